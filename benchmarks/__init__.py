@@ -1,0 +1,1 @@
+"""Benchmarks and compile checks. They run from a checkout and are not installed."""

@@ -1,0 +1,120 @@
+"""What every attention backend shares: the problem's shape, the pool and the interface.
+
+A step's queries are one flat vector of tokens, sequence after sequence. Their keys and
+values are written to the pool first, so a query attends to the pool alone. Position `p` of
+the sequence in table row `r` lives at `pool[tables[r, p // page_size], :, :, p % page_size]`.
+"""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+# Stands for minus infinity in a running maximum, where a real one would give inf - inf.
+MASKED = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    """Everything about the problem that is fixed at compile time."""
+
+    kv_heads: int
+    group: int  # Query heads for each key-value head.
+    head_dim: int
+    page_size: int
+    max_seqs: int
+    dtype: str
+    scale: float
+    window: int | None = None  # A query sees this many positions, its own included.
+    soft_cap: float | None = None
+
+    @property
+    def precision(self) -> lax.Precision | None:
+        """A card rounds float32 products to TF32 unless asked not to."""
+        return lax.Precision.HIGHEST if self.dtype == "float32" else None
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.kv_heads * self.page_size * self.head_dim * jnp.dtype(self.dtype).itemsize
+
+
+class Queries(NamedTuple):
+    """Runs of consecutive query tokens, on the host. Each field is [runs]."""
+
+    start: Ints  # Index of the run's first token in the flat vector.
+    length: Ints  # At least 1.
+    position: Ints  # Of its first token, within its sequence.
+    row: Ints  # Of the block table.
+
+    def tiled(self, size: int) -> "Queries":
+        """Cuts the runs into tiles of at most `size` tokens."""
+        if self.length.max(initial=0) <= size:
+            return self
+        run, index = expand(-(-self.length // size))
+        offset = index * size
+        length = np.minimum(self.length[run] - offset, size)
+        return Queries(self.start[run] + offset, length, self.position[run] + offset, self.row[run])
+
+    def context(self, window: int | None) -> tuple[Ints, Ints]:
+        """Returns the positions [low, high) that any token of each run can see."""
+        high = self.position + self.length
+        return np.maximum(self.position + 1 - window, 0) if window else np.zeros_like(high), high
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """Lists (owner, index within owner) for owners with `counts` members each."""
+    owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    first = np.cumsum(counts, dtype=np.int32) - counts
+    return owner, np.arange(len(owner), dtype=np.int32) - first[owner]
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedAttention(abc.ABC):
+    """A backend. It is hashable, so that it can be a static argument of `jax.jit`."""
+
+    spec: AttentionSpec
+
+    def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
+        """One layer's pool: [pages, 2, kv_heads, page_size, head_dim], keys before values."""
+        spec = self.spec
+        shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
+        return jax.ShapeDtypeStruct(shape, spec.dtype)
+
+    def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens].
+
+        A slot is page * page_size + offset. Tokens with a negative slot are dropped.
+        """
+        _, _, heads, page_size, dim = pool.shape
+        # Scattering whole rows of a 2-D view keeps XLA from transposing the pool.
+        flat = pool.reshape(-1, dim)
+        plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
+        rows = plane * page_size + (slots % page_size)[:, None]
+        rows = jnp.where(slots[:, None] < 0, len(flat), rows).reshape(-1)
+        new = lax.bitcast_convert_type(kv.astype(self.spec.dtype), pool.dtype)
+        return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(pool.shape)
+
+    @abc.abstractmethod
+    def work_size(self, tokens: int) -> int:
+        """The length of the work list for a step padded to `tokens`."""
+
+    @abc.abstractmethod
+    def list_work(self, queries: Queries, tokens: int) -> Ints:
+        """Describes a step to `attend`, on the host: [work_size(tokens)]."""
+
+    @abc.abstractmethod
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        """Attends q [tokens, kv_heads, group, head_dim] through tables [rows, pages a row].
+
+        The result is shaped like q. Its rows for padding tokens are undefined. Slots outside
+        the listed contexts may hold anything, NaN included.
+        """

@@ -1,0 +1,77 @@
+"""Attention in plain NumPy and float64, and random cases to compare a backend with it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries
+
+Floats = NDArray[np.floating]
+
+# Bounds on `Case.error`, a few times what rounding the inputs and the result explains.
+TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+def dense_attention(spec: AttentionSpec, q: Floats, kv: Floats) -> Floats:
+    """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, 2, kv_heads, d]."""
+    q, kv = q.astype(np.float64), kv.astype(np.float64)
+    scores = np.einsum("nhgd,lhd->hgnl", q, kv[:, 0], optimize=True) * spec.scale
+    if spec.soft_cap:
+        scores = np.tanh(scores / spec.soft_cap) * spec.soft_cap
+    age = np.arange(len(kv) - len(q), len(kv))[:, None] - np.arange(len(kv))
+    scores = np.where((age >= 0) & (age < (spec.window or len(kv))), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    out: Floats = np.einsum("hgnl,lhd->nhgd", weights, kv[:, 1], optimize=True)
+    return out
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A random step whose pages are shuffled, with NaN in every slot that is not in use."""
+
+    queries: Queries
+    q: Floats  # [tokens, kv_heads, group, head_dim]
+    pool: Floats
+    tables: Ints
+    expected: Floats  # [real tokens, kv_heads, group, head_dim]
+
+    @classmethod
+    def random(
+        cls, spec: AttentionSpec, seqs: Sequence[tuple[int, int]], tokens: int, seed: int = 0
+    ) -> "Case":
+        """`seqs` holds each sequence's (queries, context length including them)."""
+        rng, dtype, size = np.random.default_rng(seed), jnp.dtype(spec.dtype), spec.page_size
+        counts, lengths = np.array(seqs, np.int32).T
+        needed = -(-lengths // size)
+        # Page 0 stays NaN, and unused table entries point to it.
+        pages = iter(rng.permutation(needed.sum()) + 1)
+        pool = np.full((needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim), np.nan, dtype)
+        tables = np.zeros((spec.max_seqs, needed.max()), np.int32)
+        rows = rng.permutation(spec.max_seqs)[: len(seqs)].astype(np.int32)
+        starts = np.cumsum(counts, dtype=np.int32) - counts
+        q = rng.normal(size=(tokens, spec.kv_heads, spec.group, spec.head_dim)).astype(dtype)
+        expected = []
+        for row, start, count, length, n in zip(rows, starts, counts, lengths, needed, strict=True):
+            tables[row, :n] = [next(pages) for _ in range(n)]
+            kv = rng.normal(size=(length, 2, spec.kv_heads, spec.head_dim)).astype(dtype)
+            positions = np.arange(length)
+            pool[tables[row, positions // size], :, :, positions % size] = kv
+            expected.append(dense_attention(spec, q[start : start + count], kv))
+        queries = Queries(starts, counts, lengths - counts, rows)
+        return cls(queries, q, pool, tables, np.concatenate(expected))
+
+    def error(self, backend: PagedAttention) -> float:
+        """The worst token's distance from the reference, relative to its size; NaN if broken."""
+        work = backend.list_work(self.queries, len(self.q))
+        pool = self.pool.view(backend.pool_type(1).dtype)
+        out = jax.jit(backend.attend)(self.q, pool, self.tables, work)
+        expected = self.expected.reshape(len(self.expected), -1)
+        found = np.asarray(out, np.float64)[: len(expected)].reshape(expected.shape)
+        return float(
+            np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
+        )

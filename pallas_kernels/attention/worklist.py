@@ -1,0 +1,98 @@
+"""The list of (query tile, context span) items that a GPU kernel's grid follows.
+
+Long contexts are cut into parts until the card is full and no program outlasts the rest by
+much. A part leaves a partial result in the scratch row of its own index, so parts come first
+in the list. Whole tiles follow, longest first, then padding items, whose length is zero.
+"""
+
+import dataclasses
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from pallas_kernels.attention.base import AttentionSpec, Ints, Queries, expand
+
+# An item's fields: the tile, the positions [LOW, HIGH) to read, and whether it is a part.
+START, LENGTH, POSITION, ROW, LOW, HIGH, IS_PART = range(7)
+ITEM_FIELDS = 8
+# A merge has the tile's START and LENGTH, then the range of items that are its parts.
+FIRST_PART, PARTS = 2, 3
+MERGE_FIELDS = 4
+MAX_PARTS = 32
+
+A = TypeVar("A", Ints, jax.Array)
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkList:
+    """The layout of one token bucket's list."""
+
+    spec: AttentionSpec
+    tokens: int
+    tile: int  # Query tokens an item.
+    block: int  # Parts start at multiples of this many positions.
+    programs: int  # How many fill the card. An item is one program for each key-value head.
+    min_span: int = 128  # A shorter part costs more to merge than it saves.
+
+    @property
+    def _wanted_items(self) -> int:
+        return -(-self.programs // self.spec.kv_heads)
+
+    @property
+    def max_parts(self) -> int:
+        # Rounding to the nearest count makes at most 2 parts of 1.5 spans.
+        return min(self._wanted_items * 4 // 3 + 2, self._max_tiles * MAX_PARTS)
+
+    @property
+    def max_merges(self) -> int:
+        return min(self.max_parts // 2, self._max_tiles)
+
+    @property
+    def _max_tiles(self) -> int:
+        seqs = min(self.tokens, self.spec.max_seqs)
+        return seqs + (self.tokens - seqs) // self.tile
+
+    @property
+    def max_items(self) -> int:
+        return self._max_tiles + self.max_parts
+
+    @property
+    def size(self) -> int:
+        return self.max_items * ITEM_FIELDS + self.max_merges * MERGE_FIELDS
+
+    def fill(self, queries: Queries) -> Ints:
+        """Returns the list for a step: [size]."""
+        work = np.zeros(self.size, np.int32)
+        items, merges = self.split(work)
+        tiles = queries.tiled(self.tile)
+        low, high = tiles.context(self.spec.window)
+        low = low // self.spec.page_size * self.spec.page_size
+        extent = high - low
+        order = np.argsort(-extent)
+        listed = np.stack([*tiles, low, high], axis=1)[order]
+
+        span = max(self.min_span, int(extent.sum(dtype=np.int64)) / self._wanted_items)
+        cut = int(np.count_nonzero(extent >= 1.5 * span))
+        used = 0
+        if cut:
+            extent = extent[order[:cut]]
+            wanted = np.minimum(extent / span + 0.5, MAX_PARTS).astype(np.int32)
+            stride = -(-extent // (wanted * self.block)) * self.block
+            parts = -(-extent // stride)
+            tile, index = expand(parts)
+            used = len(tile)
+            items[:used, :IS_PART] = listed[tile]
+            items[:used, LOW] += index * stride[tile]
+            items[:used, HIGH] = np.minimum(items[:used, LOW] + stride[tile], items[:used, HIGH])
+            items[:used, IS_PART] = 1
+            merges[:cut, :FIRST_PART] = listed[:cut, :FIRST_PART]
+            merges[:cut, FIRST_PART] = np.cumsum(parts) - parts
+            merges[:cut, PARTS] = parts
+        items[used : used + len(listed) - cut, :IS_PART] = listed[cut:]
+        return work
+
+    def split(self, work: A) -> tuple[A, A]:
+        """Views work [size] as items [max_items, 8] and merges [max_merges, 4]."""
+        edge = self.max_items * ITEM_FIELDS
+        return work[:edge].reshape(-1, ITEM_FIELDS), work[edge:].reshape(-1, MERGE_FIELDS)
