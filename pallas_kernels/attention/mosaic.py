@@ -1,0 +1,607 @@
+"""Ragged paged attention on Pallas's Mosaic GPU backend, for Hopper (sm_90).
+
+One program stays on each multiprocessor and takes its share of the jobs, a job being one
+work item for one key-value head. Its last warpgroup only starts TMA copies: a warp each for
+keys, values and queries, running ahead into the next job. The other warpgroups, the
+consumers, hold 64 rows each (tokens times the heads of the group) and multiply with wgmma.
+
+Every role walks the same jobs and blocks, and every buffer has a pair of barriers, `full`
+and `free`, that alternate strictly. No wait depends on the data.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
+
+Ref = Any  # Pallas has no public type for a kernel's arguments in every supported version.
+Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted sum, maximum, total weight.
+
+ROWS = 64  # Of one wgmma.
+KEYS, VALUES = 0, 1
+SHARED_BYTES = 226 * 1024  # What a program may have, less 1 KiB for its barriers.
+MERGE_BATCH = 8  # Parts whose loads are in flight together.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    consumers: int  # Warpgroups of 64 rows: 1, or 2 that take turns on the tensor cores.
+    block: int  # Positions read at a time: 64, 128, 192 or 256; 2 consumers spill past 128.
+    stages: int  # Blocks of keys and values in shared memory, at least 2.
+    waves: int = 4  # Jobs for each multiprocessor before contexts stop being split.
+    min_span: int = 256  # The fewest positions worth a part of their own.
+    persistent: bool = True  # Else each job is a program, and the card deals them out.
+
+    def __post_init__(self) -> None:
+        if self.consumers not in (1, 2) or self.block not in (64, 128, 192, 256):
+            raise ValueError(f"{self} needs 1 or 2 consumers and a block of 64, 128, 192 or 256")
+        if not 2 <= self.stages <= 16:
+            raise ValueError(f"{self} needs 2 to 16 stages")
+
+    def shared_bytes(self, head_dim: int) -> int:
+        rows = self.consumers * ROWS
+        return 2 * ((2 * self.stages * self.block + rows) * head_dim + 2 * rows * _pad(head_dim))
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicAttention(PagedAttention):
+    cores: int = 132  # The card's multiprocessors.
+    tiling: Tiling | None = None  # Overrides the choice by bucket.
+    interpret: bool = False  # Runs on the CPU, looking for races.
+
+    def __post_init__(self) -> None:
+        if reason := self.why_unsupported(self.spec):
+            raise ValueError(reason)
+        if self.tiling and self.tiling.shared_bytes(self.spec.head_dim) > SHARED_BYTES:
+            raise ValueError(f"{self.tiling} overflows shared memory")
+
+    @staticmethod
+    def why_unsupported(spec: AttentionSpec) -> str | None:
+        """Returns None if this backend serves `spec`."""
+        if jax.__version_info__ < (0, 11, 2):
+            return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
+        if spec.dtype not in ("bfloat16", "float16"):
+            return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
+        if spec.head_dim % 16 or not 64 <= spec.head_dim <= 256:
+            return f"Mosaic attention needs a head size of 64, 80, ... 256, not {spec.head_dim}"
+        if spec.page_size % 8:
+            return f"Mosaic attention needs a page size that 8 divides, not {spec.page_size}"
+        if spec.scale <= 0:
+            return f"Mosaic attention needs a positive scale, not {spec.scale}"
+        return None
+
+    def tiling_for(self, tokens: int) -> Tiling:
+        """A bucket that single tokens can fill gets short tiles, and a larger one tall tiles."""
+        if self.tiling:
+            return self.tiling
+        narrow = self.spec.head_dim <= 128
+        tiling = Tiling(consumers=1, block=128 if narrow else 64, stages=2)
+        if tokens > self.spec.max_seqs:
+            # Tall tiles are slow to merge, so they are split less eagerly.
+            return dataclasses.replace(tiling, consumers=2 if narrow else 1, waves=2, min_span=1024)
+        return dataclasses.replace(tiling, stages=4 if self.spec.head_dim <= 80 else 2)
+
+    def _plan(self, tokens: int) -> "_Plan":
+        return _Plan(self.spec, self.tiling_for(tokens), tokens, self.cores, not self.interpret)
+
+    def work_size(self, tokens: int) -> int:
+        return self._plan(tokens).work_list.size + 1
+
+    def list_work(self, queries: Queries, tokens: int) -> Ints:
+        """The work list, then the number of its items that are not padding."""
+        layout = self._plan(tokens).work_list
+        work = layout.fill(queries)
+        return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))
+
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        spec, plan = self.spec, self._plan(len(q))
+        layout, consumers = plan.work_list, plan.tiling.consumers
+        kernel = functools.partial(
+            plgpu.kernel,
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True,
+                reduction_scratch_bytes=0,
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+            ),
+            interpret=_interpreter() if self.interpret else None,
+        )
+        out, partial, log_total = kernel(
+            functools.partial(_attend_kernel, plan),
+            out_type=(
+                jax.ShapeDtypeStruct(q.shape, q.dtype),
+                jax.ShapeDtypeStruct((layout.max_parts * layout.tile, *q.shape[1:]), q.dtype),
+                jax.ShapeDtypeStruct((layout.max_parts, plan.lanes, consumers, ROWS), jnp.float32),
+            ),
+            scratch_types=plan.shared_types(),
+            grid=(plan.programs,),
+            grid_names=("program",),
+            num_threads=consumers + 1,
+            thread_name="warpgroup",
+            kernel_name="paged_attention",
+            # TMA addresses by row and column, so only the count of rows must fit 32 bits.
+        )(work, tables, q, pool.reshape(-1, spec.head_dim))
+        out_ref = jax.new_ref(out)
+        kernel(
+            functools.partial(_merge_kernel, plan, out_ref=out_ref),
+            out_type=(),
+            grid=(layout.max_merges, spec.kv_heads, spec.group),
+            grid_names=("merge", "head", "member"),
+            kernel_name="merge_attention",
+        )(work, partial, log_total)
+        merged: jax.Array = jax.freeze(out_ref)
+        return merged
+
+
+class _Global(NamedTuple):
+    """The attention kernel's arguments and results."""
+
+    work: Ref  # [work_size], whole: XLA would launch a copy for each slice of it.
+    tables: Ref  # [rows, pages a row]
+    q: Ref  # [tokens, kv_heads, group, head_dim]
+    pool: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    out: Ref  # Like q.
+    partial: Ref  # [max_parts * tile, kv_heads, group, head_dim]
+    log_total: Ref  # [max_parts, lanes, consumers, ROWS]
+
+
+class _Shared(NamedTuple):
+    """A program's shared memory."""
+
+    kv: Ref  # [2 * stages, block, head_dim], swizzled; the keys' stages come first.
+    q: Ref  # [consumers, ROWS, head_dim], swizzled.
+    # TMA can fill a swizzled buffer only from aligned groups of 8 evenly spaced rows, which
+    # a tile's rows are not. They pass through these plain ones: [consumers, ROWS, padded].
+    inbox: Ref
+    outbox: Ref
+    kv_full: Ref  # [2 * stages] barriers.
+    kv_free: Ref
+    inbox_full: Ref  # [consumers] barriers.
+    inbox_free: Ref
+    turn: Ref  # Where two consumers meet.
+
+
+class _Job(NamedTuple):
+    """Scalars: an item's index and fields, and the query heads to compute."""
+
+    item: jax.Array
+    lane: jax.Array
+    head: jax.Array
+    member: jax.Array  # The first, within the group.
+    start: jax.Array
+    length: jax.Array
+    position: jax.Array
+    row: jax.Array
+    low: jax.Array
+    high: jax.Array
+    is_part: jax.Array
+    steps: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """The static sizes of one token bucket's kernels."""
+
+    spec: AttentionSpec
+    tiling: Tiling
+    tokens: int
+    cores: int
+    whole_tiles: bool  # Else tokens are copied singly: the interpreter cannot reshape a ref.
+
+    @property
+    def members(self) -> int:
+        """Query heads a job: the whole group, or as large a divisor of it as fits."""
+        return max(n for n in range(1, ROWS + 1) if self.spec.group % n == 0)
+
+    @property
+    def lanes(self) -> int:
+        """Jobs an item: one for each key-value head, unless a group outgrows a wgmma."""
+        return self.spec.kv_heads * self.spec.group // self.members
+
+    @property
+    def share(self) -> int:
+        """Tokens a consumer."""
+        return min(ROWS // self.members, self.tokens)
+
+    @property
+    def chunk(self) -> int:
+        """Positions a copy. It straddles neither two pages nor two groups of 64 rows."""
+        return math.gcd(self.spec.page_size, ROWS)
+
+    @property
+    def strip(self) -> int:
+        """Columns of the widest swizzle pattern that tiles a head."""
+        return math.gcd(self.spec.head_dim, 64)
+
+    @property
+    def work_list(self) -> wl.WorkList:
+        tiling = self.tiling
+        tile, programs = self.share * tiling.consumers, tiling.waves * self.cores
+        return wl.WorkList(self.spec, self.tokens, tile, tiling.block, programs, tiling.min_span)
+
+    @property
+    def programs(self) -> int:
+        jobs = self.work_list.max_items * self.lanes
+        return min(jobs, self.cores) if self.tiling.persistent else jobs
+
+    def shared_types(self) -> _Shared:
+        dim, dtype = self.spec.head_dim, jnp.dtype(self.spec.dtype)
+        consumers, block, slots = self.tiling.consumers, self.tiling.block, 2 * self.tiling.stages
+        swizzled = (plgpu.TilingTransform((8, self.strip)), plgpu.SwizzleTransform(2 * self.strip))
+        copies = 1 if self.whole_tiles else self.share
+        return _Shared(
+            kv=plgpu.SMEM((slots, block, dim), dtype, transforms=swizzled),
+            q=plgpu.SMEM((consumers, ROWS, dim), dtype, transforms=swizzled),
+            inbox=plgpu.SMEM((consumers, ROWS, _pad(dim)), dtype),
+            outbox=plgpu.SMEM((consumers, ROWS, _pad(dim)), dtype),
+            kv_full=plgpu.Barrier(num_arrivals=block // self.chunk, num_barriers=slots),
+            kv_free=plgpu.Barrier(num_arrivals=consumers, num_barriers=slots),
+            inbox_full=plgpu.Barrier(num_arrivals=copies, num_barriers=consumers),
+            inbox_free=plgpu.Barrier(num_barriers=consumers),
+            turn=plgpu.Barrier(num_arrivals=consumers),
+        )
+
+    def by_token(self, box: Ref) -> Ref:
+        """Views [ROWS, padded] as [share, members, padded]."""
+        return box.at[: self.share * self.members].reshape(self.share, self.members, box.shape[1])
+
+    def one_token(self, box: Ref, token: jax.Array) -> Ref:
+        """Picks [members, padded] out of [ROWS, padded]."""
+        return box.at[pl.ds(token * self.members, self.members)]
+
+    def slot(self, which: int | jax.Array, block: jax.Array) -> jax.Array:
+        """Where the keys or values of a program's `block`-th block go."""
+        return which * self.tiling.stages + _divmod(block, self.tiling.stages)[1]
+
+
+def _attend_kernel(plan: _Plan, *refs: Ref) -> None:
+    edge = len(_Global._fields)
+    mem, shared = _Global(*refs[:edge]), _Shared(*refs[edge:])
+    warpgroup, consumers = lax.axis_index("warpgroup"), plan.tiling.consumers
+    program = lax.axis_index("program")
+
+    # Three warpgroups start with 168 registers a thread, and the consumers need more.
+    @pl.when(warpgroup < consumers)
+    def _() -> None:
+        if consumers == 2:
+            plgpu.set_max_registers(240, action="increase")
+        _consume(plan, mem, shared, program, warpgroup)
+
+    @pl.when(warpgroup == consumers)
+    def _() -> None:
+        if consumers == 2:
+            plgpu.set_max_registers(24, action="decrease")
+
+        @plgpu.warp_map
+        def _(warp: jax.Array) -> None:
+            pl.when(warp <= VALUES)(lambda: _fetch_context(plan, mem, shared, program, warp))
+            pl.when(warp == VALUES + 1)(lambda: _fetch_queries(plan, mem, shared, program))
+
+
+def _for_each_job(
+    plan: _Plan, mem: _Global, program: jax.Array, body: Callable[[_Job, jax.Array], None]
+) -> None:
+    """Calls body(job, blocks of earlier jobs) for this program's jobs.
+
+    Jobs come longest first, so dealing them out back and forth evens the programs' loads.
+    """
+
+    def place(deal: jax.Array) -> jax.Array:
+        return jnp.where((deal & 1) == 0, program, plan.programs - 1 - program)
+
+    def visit(deal: jax.Array, blocks: jax.Array) -> jax.Array:
+        item, lane = _divmod(deal * plan.programs + place(deal), plan.lanes)
+        slab, head = _divmod(lane, plan.spec.kv_heads)
+        fields = (wl.START, wl.LENGTH, wl.POSITION, wl.ROW, wl.LOW, wl.HIGH, wl.IS_PART)
+        start, length, position, row, low, high, is_part = (
+            mem.work[item * wl.ITEM_FIELDS + field] for field in fields
+        )
+        steps = _divmod(high - low + plan.tiling.block - 1, plan.tiling.block)[0]
+        tile = (start, length, position, row, low, high, is_part)
+        body(_Job(item, lane, head, slab * plan.members, *tile, steps), blocks)
+        return blocks + steps
+
+    deals, rest = _divmod(mem.work[plan.work_list.size] * plan.lanes, plan.programs)
+    lax.fori_loop(0, jnp.where(place(deals) < rest, deals + 1, deals), visit, jnp.int32(0))
+
+
+def _fetch_context(
+    plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array, which: jax.Array
+) -> None:
+    """Streams the keys or the values of every job."""
+    spec, block, chunk = plan.spec, plan.tiling.block, plan.chunk
+
+    def fetch(job: _Job, blocks: jax.Array) -> None:
+        def first_row(position: jax.Array) -> jax.Array:
+            index, offset = _divmod(jnp.minimum(position, job.high - 1), spec.page_size)
+            plane = (mem.tables[job.row, index] * 2 + which) * spec.kv_heads + job.head
+            # Rows past the pool's end arrive as zeros, and cost no memory traffic.
+            return jnp.where(position < job.high, plane * spec.page_size + offset, len(mem.pool))
+
+        @pl.loop(0, job.steps)
+        def _(step: jax.Array) -> None:
+            slot = plan.slot(which, blocks + step)
+            # Looked up before the wait, which then hides the table's latency.
+            rows = {at: first_row(job.low + step * block + at) for at in range(0, block, chunk)}
+            plgpu.barrier_wait(shared.kv_free.at[slot])
+            for at, row in rows.items():
+                plgpu.copy_gmem_to_smem(
+                    mem.pool.at[pl.ds(row, chunk)],
+                    shared.kv.at[slot, pl.ds(at, chunk)],
+                    shared.kv_full.at[slot],
+                )
+
+    _for_each_job(plan, mem, program, fetch)
+    for stage in range(plan.tiling.stages):  # Every phase of a barrier must be awaited.
+        plgpu.barrier_wait(shared.kv_free.at[which * plan.tiling.stages + stage])
+
+
+def _fetch_queries(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array) -> None:
+    """Rows past a tile's length get its neighbour's queries or zeros, and are never stored."""
+
+    def fetch_share(job: _Job, consumer: int) -> None:
+        box, full = shared.inbox.at[consumer], shared.inbox_full.at[consumer]
+        start, heads = job.start + consumer * plan.share, _heads(plan, job, box.shape[1])
+        plgpu.barrier_wait(shared.inbox_free.at[consumer])
+        if plan.whole_tiles:
+            source = mem.q.at[pl.ds(start, plan.share), *heads]
+            plgpu.copy_gmem_to_smem(source, plan.by_token(box), full)
+            return
+
+        @pl.loop(0, plan.share)
+        def _(token: jax.Array) -> None:
+            source = mem.q.at[jnp.minimum(start + token, plan.tokens - 1), *heads]
+            plgpu.copy_gmem_to_smem(source, plan.one_token(box, token), full)
+
+    def fetch(job: _Job, _: jax.Array) -> None:
+        for consumer in range(plan.tiling.consumers):
+            fetch_share(job, consumer)
+
+    _for_each_job(plan, mem, program, fetch)
+    for consumer in range(plan.tiling.consumers):
+        plgpu.barrier_wait(shared.inbox_free.at[consumer])
+
+
+def _consume(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array, me: jax.Array) -> None:
+    dim, layout = plan.spec.head_dim, plgpu.Layout.WGMMA
+
+    def compute(job: _Job, blocks: jax.Array) -> None:
+        plgpu.barrier_wait(shared.inbox_full.at[me])
+        _move(plan, shared.inbox.at[me, :, :dim], shared.q.at[me])
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(shared.inbox_free.at[me])
+        empty = (
+            plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), layout),
+            plgpu.layout_cast(jnp.full(ROWS, MASKED, jnp.float32), layout.reduce(1)),
+            plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), layout.reduce(1)),
+        )
+        accumulate = functools.partial(_accumulate, plan, shared, me, job, blocks)
+        _store(plan, mem, shared, me, job, lax.fori_loop(0, job.steps, accumulate, empty))
+
+    plgpu.barrier_arrive(shared.inbox_free.at[me])
+    for slot in range(2 * plan.tiling.stages):
+        plgpu.barrier_arrive(shared.kv_free.at[slot])
+    # The second consumer runs one turn behind: its softmax overlaps the first's products.
+    pl.when(me == 1)(lambda: _swap_turns(plan, shared))
+    _for_each_job(plan, mem, program, compute)
+    pl.when(me == 0)(lambda: _swap_turns(plan, shared))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _swap_turns(plan: _Plan, shared: _Shared) -> None:
+    if plan.tiling.consumers == 2:
+        plgpu.barrier_arrive(shared.turn)
+        plgpu.barrier_wait(shared.turn)
+
+
+def _accumulate(
+    plan: _Plan,
+    shared: _Shared,
+    me: jax.Array,
+    job: _Job,
+    blocks: jax.Array,
+    step: jax.Array,
+    state: Softmax,
+) -> Softmax:
+    """Adds a block to the state: [ROWS, head_dim], [ROWS] and [ROWS]."""
+    spec, block = plan.spec, plan.tiling.block
+    acc, peak, total = state
+    keys, values = (plan.slot(which, blocks + step) for which in (KEYS, VALUES))
+    base = job.low + step * block
+
+    def multiply_keys(scores: Ref) -> Any:
+        plgpu.wgmma(scores, shared.q.at[me], shared.kv.at[keys].transpose((1, 0)))
+        _swap_turns(plan, shared)
+        return scores[...]
+
+    plgpu.barrier_wait(shared.kv_full.at[keys])
+    scores = pl.run_scoped(multiply_keys, plgpu.WGMMAAccumulatorRef((ROWS, block), jnp.float32))
+    plgpu.barrier_arrive(shared.kv_free.at[keys])
+
+    if spec.soft_cap:
+        scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
+    scores = _mask(plan, scores, job.position + me * plan.share - base, job.high - base)
+    # Scaling late, and into the units of exp2, leaves one multiply-add for each score.
+    unit = (spec.soft_cap or spec.scale) / math.log(2)
+    new_peak = jnp.maximum(peak, scores.max(axis=1) * unit)
+    weights, decay = jnp.exp2(scores * unit - _spread(new_peak, block)), jnp.exp2(peak - new_peak)
+    total = total * decay + weights.sum(axis=1)
+    acc, weights = acc * _spread(decay, spec.head_dim), weights.astype(spec.dtype)
+    if plan.tiling.consumers == 2:  # Keeps the softmax from sinking into the next turn.
+        acc, weights, total = lax.optimization_barrier((acc, weights, total))
+
+    plgpu.barrier_wait(shared.kv_full.at[values])
+    # The first consumer is a turn ahead, so it cleans for both.
+    ragged = (job.high - base < block) & (_divmod(job.high, plan.chunk)[1] != 0)
+    pl.when(ragged & (me == 0))(lambda: _clean(plan, shared.kv.at[values], job.high - base))
+    _swap_turns(plan, shared)
+
+    def multiply_values(acc: Ref) -> None:
+        plgpu.wgmma(acc, weights, shared.kv.at[values])
+
+    acc = pl.run_state(multiply_values)(plgpu.WGMMAAccumulatorRef.init(acc))
+    plgpu.barrier_arrive(shared.kv_free.at[values])
+    return acc, new_peak, total
+
+
+def _mask(plan: _Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> jax.Array:
+    """Masks scores [ROWS, block], given the columns of the first token and the context's end."""
+    window = plan.spec.window
+
+    def masked() -> jax.Array:
+        own = first + _divmod(_iota(scores.shape, 0), plan.members)[0]
+        # Only a column's low bits vary between threads. Split off, the rest folds into
+        # constants; whole columns would be hoisted out of the loop, into 32 registers.
+        column = _iota(scores.shape, 1)
+        fixed, varying = column & ~7, column & 7
+        seen = fixed <= jnp.minimum(own, end - 1) - varying
+        if window:
+            seen &= fixed > own - window - varying
+        return jnp.where(seen, scores, -jnp.inf)
+
+    on_edge = jnp.minimum(first + 1, end) < plan.tiling.block
+    if window:
+        on_edge |= first + plan.share > window
+    result: jax.Array = lax.cond(on_edge, masked, lambda: scores)
+    return result
+
+
+def _clean(plan: _Plan, values: Ref, end: jax.Array) -> None:
+    """Zeroes a last page's unused slots in values [block, head_dim], since 0 * NaN is NaN."""
+    slab, kept = _divmod(end, ROWS)
+    for column in range(0, plan.spec.head_dim, plan.strip):  # In strips, to spare registers.
+        strip = values.at[pl.ds(slab * ROWS, ROWS), pl.ds(column, plan.strip)]
+        strip[...] = jnp.where(_iota(strip.shape, 0) < kept, strip[...], 0)
+    plgpu.commit_smem()
+
+
+def _store(
+    plan: _Plan, mem: _Global, shared: _Shared, me: jax.Array, job: _Job, state: Softmax
+) -> None:
+    """Writes a consumer's live tokens to the result, or to the scratch rows of their part."""
+    dim, skipped = plan.spec.head_dim, me * plan.share
+    acc, peak, total = state
+    total = jnp.maximum(total, 1e-30)  # A token may see nothing of a part.
+    shared.q[me] = (acc * _spread(1 / total, dim)).astype(plan.spec.dtype)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    _move(plan, shared.q.at[me], shared.outbox.at[me, :, :dim])
+    plgpu.commit_smem()
+    box = shared.outbox.at[me]
+    # Mosaic clips the padding off a strided store, but not off a single row.
+    width = dim if plan.members == 1 else _pad(dim)
+
+    def send(target: Ref, start: jax.Array) -> None:
+        singles = jnp.minimum(job.length - skipped, plan.share)
+        if plan.whole_tiles and plan.share > 1:
+            whole = target.at[pl.ds(start, plan.share), *_heads(plan, job, _pad(dim))]
+            is_full = singles == plan.share
+            pl.when(is_full)(lambda: plgpu.copy_smem_to_gmem(plan.by_token(box), whole))
+            singles = jnp.where(is_full, 0, singles)
+
+        # The rows after a short tile belong to its neighbour.
+        @pl.loop(0, singles)
+        def _(token: jax.Array) -> None:
+            single = target.at[start + token, *_heads(plan, job, width)]
+            plgpu.copy_smem_to_gmem(plan.one_token(box, token).at[:, :width], single)
+
+    pl.when(job.is_part == 0)(lambda: send(mem.out, job.start + skipped))
+
+    @pl.when(job.is_part != 0)
+    def _() -> None:
+        send(mem.partial, job.item * plan.work_list.tile + skipped)
+        _put(mem.log_total.at[job.item, job.lane, me], peak + jnp.log(total) * (1 / math.log(2)))
+
+
+def _merge_kernel(
+    plan: _Plan, work_ref: Ref, partial_ref: Ref, log_total_ref: Ref, out_ref: Ref
+) -> None:
+    """Averages a tile's partial results for one query head, each by its total weight."""
+    merge, head, member = (lax.axis_index(axis) for axis in ("merge", "head", "member"))
+    entry = plan.work_list.max_items * wl.ITEM_FIELDS + merge * wl.MERGE_FIELDS
+    start, length, first, count = (work_ref[entry + field] for field in range(wl.MERGE_FIELDS))
+    slab, offset = _divmod(member, plan.members)
+    dim, lane = plan.spec.head_dim, slab * plan.spec.kv_heads + head
+    # A wgmma's columns can be any multiple of 8, but its rows spread over more threads.
+    layout = plgpu.Layout.WGMMA.reduce(0 if dim % ROWS else 1)
+
+    @pl.loop(0, length)
+    def _(token: jax.Array) -> None:
+        consumer, index = _divmod(token, plan.share)
+        row = index * plan.members + offset
+
+        def accumulate(batch: jax.Array, state: Softmax) -> Softmax:
+            acc, peak, total = state
+            wanted = [batch * MERGE_BATCH + n for n in range(MERGE_BATCH)]
+            parts = [first + jnp.minimum(n, count - 1) for n in wanted]
+            logs = [log_total_ref[part, lane, consumer, row] for part in parts]
+            new_peak = functools.reduce(jnp.maximum, logs, peak)
+            decay = jnp.exp2(peak - new_peak)
+            acc, total = acc * decay, total * decay
+            for n, part, log in zip(wanted, parts, logs, strict=True):
+                source = partial_ref.at[part * plan.work_list.tile + token, head, member]
+                partial = plgpu.load(source, layout=layout, optimized=False).astype(jnp.float32)
+                weight = jnp.where(n < count, jnp.exp2(log - new_peak), 0.0)
+                acc, total = acc + partial * weight, total + weight
+            return acc, new_peak, total
+
+        zeros = plgpu.layout_cast(jnp.zeros(dim, jnp.float32), layout)
+        batches = _divmod(count + MERGE_BATCH - 1, MERGE_BATCH)[0]
+        empty = (zeros, jnp.float32(MASKED), jnp.float32(0))
+        acc, _, total = lax.fori_loop(0, batches, accumulate, empty)
+        _put(out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype))
+
+
+def _heads(plan: _Plan, job: _Job, width: int) -> tuple[Any, ...]:
+    """Indexes [kv_heads, group, head_dim] for a copy, whose `width` may overhang the head."""
+    # Pallas checks the bounds of a slice only if its start is static.
+    return job.head, pl.ds(job.member, plan.members), pl.ds(job.member * 0, width)
+
+
+def _move(plan: _Plan, source: Ref, target: Ref) -> None:
+    """Copies [ROWS, head_dim] along its rows, which spares plain buffers bank conflicts."""
+    layout = plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=2 * plan.strip)
+    _put(target, plgpu.load(source, layout=layout, optimized=False))
+
+
+def _put(target: Ref, value: jax.Array) -> None:
+    """From JAX 0.12, a plain assignment is refused unless provably free of bank conflicts."""
+    if store := getattr(plgpu, "store", None):
+        store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
+def _pad(head_dim: int) -> int:
+    """TMA copies start at multiples of 128 bytes of shared memory."""
+    return -(-head_dim // 64) * 64
+
+
+def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def _spread(rows: jax.Array, columns: int) -> jax.Array:
+    """Broadcasts [ROWS] to [ROWS, columns]."""
+    return lax.broadcast_in_dim(rows, (ROWS, columns), [0])
+
+
+def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """For non-negative x, without the sign handling of `//`."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
+
+
+def _interpreter() -> Any:
+    """Looked up by name, because older versions of JAX lack it."""
+    return getattr(plgpu, "InterpretGPUParams")(detect_races=True)  # noqa: B009
