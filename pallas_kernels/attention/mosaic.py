@@ -551,7 +551,7 @@ def _merge_kernel(
             acc, total = acc * decay, total * decay
             for n, part, log in zip(wanted, parts, logs, strict=True):
                 source = partial_ref.at[part * plan.work_list.tile + token, head, member]
-                partial = plgpu.load(source, layout=layout, optimized=False).astype(jnp.float32)
+                partial = _get(source, layout).astype(jnp.float32)
                 weight = jnp.where(n < count, jnp.exp2(log - new_peak), 0.0)
                 acc, total = acc + partial * weight, total + weight
             return acc, new_peak, total
@@ -572,7 +572,12 @@ def _heads(plan: _Plan, job: _Job, width: int) -> tuple[Any, ...]:
 def _move(plan: _Plan, source: Ref, target: Ref) -> None:
     """Copies [ROWS, head_dim] along its rows, which spares plain buffers bank conflicts."""
     layout = plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=2 * plan.strip)
-    _put(target, plgpu.load(source, layout=layout, optimized=False))
+    _put(target, _get(source, layout))
+
+
+def _get(source: Ref, layout: Any) -> jax.Array:
+    load: Callable[..., jax.Array] = plgpu.load  # Its signature differs in JAX 0.10.
+    return load(source, layout=layout, optimized=False)
 
 
 def _put(target: Ref, value: jax.Array) -> None:
