@@ -1,0 +1,42 @@
+"""vLLM's offline engine, rebuilt in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.inputs import PromptType, TextPrompt, TokensPrompt
+from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxllm.engine.llm_engine import LLMEngine
+    from jaxllm.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
+    "PoolingParams",
+    "PromptType",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# These bring JAX and transformers, which take seconds to import.
+_ON_FIRST_USE = {"LLM": "jaxllm.llm", "LLMEngine": "jaxllm.engine.llm_engine"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

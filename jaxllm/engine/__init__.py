@@ -1,0 +1,1 @@
+"""From prompts to outputs: settings, intake, the loop and completion."""

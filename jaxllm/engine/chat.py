@@ -1,0 +1,93 @@
+"""Renders conversations with a chat template."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxllm.errors import VLLMValidationError, invalid, unsupported
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def render(
+    tokenizer: Any,
+    messages: Conversation | Sequence[Conversation],
+    template: str | None,
+    content_format: str,
+    options: Mapping[str, Any],
+) -> list[str]:
+    """Returns a prompt for each conversation. `options` go to the template."""
+    if content_format not in ("auto", "string", "openai"):
+        rule = "be 'auto', 'string' or 'openai'"
+        raise invalid("chat_template_content_format", content_format, rule)
+    if options["add_generation_prompt"] and options["continue_final_message"]:
+        raise invalid("add_generation_prompt", True, "be False with continue_final_message")
+    if not isinstance(messages, list | tuple):
+        raise TypeError("messages must be a list of messages, or a list of such lists.")
+    options = {"chat_template": _template_text(tokenizer, template), **options, "tokenize": False}
+    conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
+    prompts = []
+    for index, conversation in enumerate(conversations):
+        try:
+            if not conversation or not isinstance(conversation, list | tuple):
+                raise TypeError("A conversation is a non-empty list of messages.")
+            turns = [_message(message, content_format) for message in conversation]
+            prompts.append(tokenizer.apply_chat_template(turns, **options))
+        except (TypeError, ValueError, jinja2.TemplateError) as error:
+            message = f"Conversation at index {index}: {error}"
+            if isinstance(error, TypeError):
+                raise TypeError(message) from error
+            raise VLLMValidationError(message, parameter="messages") from error
+    return prompts
+
+
+def _template_text(tokenizer: Any, template: str | None) -> str | None:
+    """A template is Jinja text, a file of it, or the name of one of the tokenizer's."""
+    own = tokenizer.chat_template
+    if template is None:
+        if not own:
+            message = "The tokenizer has no chat template. Pass chat_template=, or use generate()."
+            raise VLLMValidationError(message, parameter="chat_template")
+        return None
+    if os.path.isfile(template):
+        return Path(template).read_text(encoding="utf-8-sig")
+    if "{" not in str(template) and not (isinstance(own, Mapping) and template in own):
+        raise invalid("chat_template", template, "be a Jinja template or a file that exists")
+    return template
+
+
+def _message(message: Any, content_format: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise TypeError(f"A message is a dict with a 'role' and a 'content', not {message!r}.")
+    content = message.get("content")
+    if content is None and not message.get("tool_calls"):
+        raise TypeError(f"The {message['role']} message has no 'content'.")
+    texts = [_text(part) for part in (content if isinstance(content, list) else [content or ""])]
+    parts = [{"type": "text", "text": text} for text in texts]
+    turn = {**message, "content": parts if content_format == "openai" else "\n".join(texts)}
+    if message.get("tool_calls"):
+        turn["tool_calls"] = [_tool_call(call) for call in message["tool_calls"]]
+    return turn
+
+
+def _text(part: Any) -> str:
+    if isinstance(part, Mapping):
+        if part.get("type") != "text":
+            raise unsupported("content type", part.get("type"), "Only text is.")
+        part = part.get("text")
+    if not isinstance(part, str):
+        raise TypeError(f"A message's content is a string or a list of text parts, not {part!r}.")
+    return part
+
+
+def _tool_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """OpenAI's format holds the arguments as JSON text, and templates expect them parsed."""
+    function = call.get("function", {})
+    if not isinstance(function.get("arguments"), str):
+        return call
+    arguments = json.loads(function["arguments"] or "{}")
+    return {**call, "function": {**function, "arguments": arguments}}

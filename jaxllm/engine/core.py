@@ -1,0 +1,118 @@
+"""The loop: schedule, submit, and complete the step before while this one runs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxllm.engine import startup
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.completion import Request, Sample
+from jaxllm.engine.generation_config import GenerationConfig
+from jaxllm.engine.intake import Intake
+from jaxllm.engine.progress import BarOption, open_bar
+from jaxllm.engine.tokenizer import load_tokenizer
+from jaxllm.errors import VLLMValidationError
+from jaxllm.outputs import RequestOutput
+from jaxllm.sampling import settings
+from jaxllm.scheduler.scheduler import Scheduler
+
+InFlight = tuple[list[Sample], jax.Array]
+
+
+class EngineCore:
+    """What `LLM` and `LLMEngine` share."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.args = args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        config, model = startup.describe_model(args)
+        self.generation = GenerationConfig.read(args, startup.model_source(args), config.hf_config)
+        self.tokenizer = load_tokenizer(args, config.hf_config)
+        self.runner = startup.start_runner(args, config, model)
+        self.config = dataclasses.replace(config, max_model_len=self.runner.limits.max_model_len)
+        self.intake = Intake(args, self.config, self.tokenizer, self.generation.eos_ids)
+        self.scheduler: Scheduler[Sample] = Scheduler(self.runner.limits, settings.WORDS)
+        self.requests: dict[str, Request] = {}
+        self.undelivered: list[RequestOutput] = []  # Made while `generate` drove the loop.
+        self.generated_tokens = 0
+        self._in_flight: InFlight | None = None
+        self._interrupted = False
+
+    def active_ids(self) -> set[str]:
+        """Of the requests whose last output the caller has not yet had."""
+        return self.requests.keys() | {output.request_id for output in self.undelivered}
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            name = request.request_id
+            if name in self.requests or any(o.request_id == name for o in self.undelivered):
+                message = f"Request id {name!r} is in use. Choose another, or abort it first."
+                raise VLLMValidationError(message, parameter="request_id", value=name)
+        with self._changing_state():
+            for request in requests:
+                self.requests[request.request_id] = request
+                for sample in request.samples:
+                    self.scheduler.add(sample)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        names = set(request_ids)
+        self.undelivered = [o for o in self.undelivered if o.request_id not in names]
+        with self._changing_state():
+            for name in names & self.requests.keys():
+                for sample in self.requests.pop(name).samples:
+                    self.scheduler.remove(sample)
+
+    def step(self) -> list[RequestOutput]:
+        with self._changing_state():
+            submitted = None
+            if (plan := self.scheduler.schedule()) and (tokens := self.runner.submit(plan)) is not None:
+                submitted = plan.sampled, tokens
+            if self.args.async_scheduling:
+                submitted, self._in_flight = self._in_flight, submitted
+            return self._complete(*submitted) if submitted else []
+
+    def _complete(self, samples: list[Sample], tokens: jax.Array) -> list[RequestOutput]:
+        advanced: dict[Request, list[Sample]] = {}
+        for sample, token in zip(samples, np.asarray(tokens).tolist(), strict=False):
+            if sample.removed:
+                continue  # It ended while this token was being made.
+            self.generated_tokens += 1
+            if sample.append(token):
+                advanced.setdefault(sample.request, []).append(sample)
+                if sample.finish_reason:
+                    self.scheduler.remove(sample)
+        outputs = []
+        for request, its_samples in advanced.items():
+            outputs += request.outputs(its_samples)
+            if not request.unfinished:
+                del self.requests[request.request_id]
+                request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
+        return outputs
+
+    def warmup(self, use_tqdm: BarOption) -> None:
+        tasks = self.runner.warmup_tasks()
+        with self._changing_state(), open_bar(use_tqdm, len(tasks), "Compiling") as bar:
+            for task in tasks:
+                task()
+                bar.update()
+
+    def drop_cache(self) -> None:
+        """Forgets all pages. The host has every token, so requests go on by recomputing."""
+        self._in_flight = None
+        self.scheduler = Scheduler(self.runner.limits, settings.WORDS)
+        for request in self.requests.values():
+            for sample in request.samples:
+                if not sample.finish_reason:
+                    self.scheduler.add(sample)
+
+    @contextlib.contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        """An exception or Ctrl-C inside leaves a mark, and the next entry starts from the host."""
+        if self._interrupted:
+            self.drop_cache()
+            self.runner.reset()
+        self._interrupted = True
+        yield
+        self._interrupted = False

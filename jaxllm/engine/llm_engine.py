@@ -1,0 +1,103 @@
+"""The engine that a caller drives step by step."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.core import EngineCore
+from jaxllm.engine.intake import Submission
+from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.inputs import EngineCoreRequest, PromptType
+from jaxllm.lora.request import LoRARequest
+from jaxllm.models.config import ModelConfig
+from jaxllm.outputs import RequestOutput
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import SamplingParams
+
+__all__ = ["LLMEngine"]
+
+
+class LLMEngine:
+    """Add requests at any time, and call `step` until none is unfinished."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._core = EngineCore(engine_args)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
+        return cls(engine_args)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._core.config
+
+    def get_tokenizer(self) -> Any:
+        if self._core.tokenizer is None:
+            message = "This needs a tokenizer, and the engine has skip_tokenizer_init=True."
+            raise VLLMValidationError(message, parameter="skip_tokenizer_init", value=True)
+        return self._core.tokenizer
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: EngineCoreRequest | PromptType,
+        params: SamplingParams | PoolingParams,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        prompt_text: str | None = None,
+    ) -> None:
+        """Queues a request. A lower `priority` runs sooner, and `prompt_text` is only echoed.
+
+        What an `EngineCoreRequest` sets wins over the arguments beside it. No spans are
+        recorded, so `trace_headers` has no effect.
+        """
+        if not isinstance(request_id, str):
+            raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
+        submission = Submission(
+            request_id, prompt, params, lora_request, priority, arrival_time, prompt_text
+        )
+        if isinstance(prompt, EngineCoreRequest):
+            _unwrap(prompt, submission)
+        self._core.add(self._core.intake.prepare([submission], tokenization_kwargs))
+
+    def step(self) -> list[RequestOutput]:
+        """Advances the batch. Returns the outputs that are ready, which may be none."""
+        core = self._core
+        fresh = core.step()
+        outputs, core.undelivered = core.undelivered + fresh, []
+        return outputs
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drops requests, with no further output. Unknown ids are ignored."""
+        self._core.abort([request_ids] if isinstance(request_ids, str) else request_ids)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._core.requests or self._core.undelivered)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._core.active_ids())
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Empties the prefix cache. While requests run, that needs `reset_running_requests`."""
+        if self._core.scheduler.batch.running and not reset_running_requests:
+            return False
+        self._core.drop_cache()
+        return True
+
+
+def _unwrap(request: EngineCoreRequest, submission: Submission) -> None:
+    if request.request_id != submission.request_id:
+        rule = f"equal the EngineCoreRequest's, {request.request_id!r}"
+        raise invalid("request_id", submission.request_id, rule)
+    if request.mm_features:
+        raise unsupported("mm_features", request.mm_features)
+    ids, salt = request.prompt_token_ids, request.cache_salt
+    submission.prompt = {"prompt_token_ids": ids, "cache_salt": salt}
+    submission.params = request.pooling_params or request.sampling_params or submission.params
+    submission.lora_request = request.lora_request or submission.lora_request
+    submission.priority = request.priority or submission.priority
+    if request.arrival_time is not None:
+        submission.arrival_time = request.arrival_time

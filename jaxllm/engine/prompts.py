@@ -1,0 +1,110 @@
+"""Reads a prompt in any of its forms, and gives checked token ids."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm._checks import check_integer
+from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.scheduler.sequence import Ints
+
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "type")
+_OPTIONS = (
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "truncation",
+    "max_length",
+)
+
+
+@dataclasses.dataclass(slots=True)
+class Prompt:
+    text: str | None
+    ids: Any  # None until the text is tokenised; not yet checked.
+    cache_salt: str | None = None
+
+    @classmethod
+    def parse(cls, prompt: Any) -> "Prompt":
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0) == 1:
+            prompt = {"prompt_token_ids": prompt}
+        elif not isinstance(prompt, Mapping):
+            kind = type(prompt).__name__
+            raise TypeError(f"A prompt is a string, a list of token ids or a dict, not {kind}.")
+        for key, value in prompt.items():
+            if key not in _KEYS and value is not None:
+                raise unsupported(key, value, f"A prompt's keys are {', '.join(_KEYS[:3])}.")
+        text, ids, salt = (prompt.get(key) for key in _KEYS[:3])
+        if text is None and ids is None:
+            raise TypeError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")
+        if not (isinstance(text, str | None) and isinstance(salt, str | None)):
+            raise TypeError("'prompt' and 'cache_salt' must be strings.")
+        if ids is None:
+            _check_unicode(text)
+        return cls(text, ids, salt)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        message = f"The prompt has a lone surrogate at character {error.start}. Remove it."
+        raise VLLMValidationError(message, parameter="prompt") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenization:
+    """vLLM's `tokenization_kwargs`."""
+
+    add_special_tokens: bool = True
+    keep: int | None = None  # -1 for as many as the model takes.
+    side: str = "left"  # The one that is cut.
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
+        options = {key: value for key, value in (options or {}).items() if value is not None}
+        for key in options.keys() - _OPTIONS:
+            raise unsupported(key, options[key], f"tokenization_kwargs takes {', '.join(_OPTIONS)}.")
+        keep, side = options.get("truncate_prompt_tokens"), options.get("truncation_side", "left")
+        if keep is None and options.get("truncation") not in (None, False, "do_not_truncate"):
+            keep = options.get("max_length", -1)
+        elif keep is None and "max_length" in options:
+            raise invalid("truncation", options.get("truncation"), "be True to use max_length")
+        if side not in ("left", "right"):
+            raise invalid("truncation_side", side, "be 'left' or 'right'")
+        return cls(bool(options.get("add_special_tokens", True)), keep, side)
+
+    def cut(self, ids: Ints, longest: int) -> Ints:
+        if self.keep is None:
+            return ids
+        if self.keep != -1:
+            check_integer("truncate_prompt_tokens", self.keep, 1)
+        keep = longest if self.keep == -1 else self.keep
+        return ids[-keep:] if self.side == "left" else ids[:keep]
+
+
+def checked_ids(ids: Any, vocab_size: int) -> Ints:
+    """Returns a copy, [tokens]."""
+    try:
+        array = np.asarray(ids)
+    except ValueError:  # Ragged.
+        array = np.array(None)
+    if array.shape == (0,):
+        message = "The prompt is empty. It needs at least one token."
+        raise VLLMValidationError(message, parameter="prompt")
+    huge = array.dtype == object and array.ndim == 1 and all(type(i) is int for i in array)
+    if not huge and (array.ndim != 1 or array.dtype.kind not in "iu"):
+        raise TypeError("prompt_token_ids must be a flat list of integers.")
+    if array.min() < 0 or array.max() >= vocab_size:
+        token = int(array[(array < 0) | (array >= vocab_size)][0])
+        raise VLLMValidationError(
+            f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}). Check that the "
+            "tokenizer belongs to the model.",
+            parameter="prompt_token_ids",
+            value=token,
+        )
+    return array.astype(np.int32)

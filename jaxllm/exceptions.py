@@ -1,0 +1,5 @@
+"""vLLM's import path for its errors."""
+
+from jaxllm.errors import VLLMValidationError
+
+__all__ = ["VLLMValidationError"]

@@ -1,0 +1,40 @@
+"""The forms that a prompt can take."""
+
+import dataclasses
+from typing import NotRequired, TypeAlias, TypedDict
+
+from jaxllm.lora.request import LoRARequest
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import SamplingParams
+
+__all__ = ["EngineCoreRequest", "PromptType", "TextPrompt", "TokensPrompt"]
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]  # Prompts share cached prefixes only under the same salt.
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # Only echoed in the output.
+    cache_salt: NotRequired[str]
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineCoreRequest:
+    """A request that is already tokenised. It is validated like any other."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    sampling_params: SamplingParams | None = None
+    pooling_params: PoolingParams | None = None
+    arrival_time: float | None = None
+    lora_request: LoRARequest | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    mm_features: object = None
+    data_parallel_rank: int | None = None

@@ -1,0 +1,71 @@
+"""What is known about a model before its weights are read."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxllm.errors import invalid, unsupported
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.registry import family_for
+from jaxllm.models.source import Source
+
+Overrides = Mapping[str, Any] | Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    model: str
+    hf_config: Any = dataclasses.field(repr=False)
+    dtype: str
+    max_model_len: int
+    runner_type: str = "generate"
+
+    def get_vocab_size(self) -> int:
+        return int(self.hf_config.vocab_size)
+
+    def get_hidden_size(self) -> int:
+        return int(self.hf_config.hidden_size)
+
+
+def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Decoder]]:
+    """Returns transformers' configuration, with `overrides` applied, and the model's family."""
+    from transformers import AutoConfig  # It imports torch where that is installed: seconds.
+
+    fields = source.read_json("config.json", required=True)
+    if isinstance(overrides, Mapping):
+        fields = _overridden(fields, overrides)
+    model_type, family = family_for(fields)
+    if quantization := fields.get("quantization_config"):
+        raise unsupported("quantization_config", quantization, "Use an unquantised checkpoint.")
+    fields.pop("model_type", None)
+    config = AutoConfig.for_model(model_type, **fields)
+    if callable(overrides):
+        config = overrides(config) or config
+    return config, family
+
+
+def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Rotary settings have an old and a new spelling; an override in either must win."""
+    merged = {**fields, **overrides}
+    if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
+        return merged
+    rope = {"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {}
+    rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    for spelling in ("rope_scaling", "rope_parameters"):
+        if spelling in overrides:
+            change = overrides[spelling]
+            if change is None or "rope_type" in change or "type" in change:
+                rope = {key: value for key, value in rope.items() if key == "rope_theta"}
+            rope |= change or {}
+    if "rope_theta" in overrides:
+        rope["rope_theta"] = overrides["rope_theta"]
+    merged.pop("rope_scaling", None)
+    merged.pop("rope_theta", None)
+    return merged | {"rope_parameters": rope}
+
+
+def context_length(requested: int | None, model: Decoder) -> int:
+    longest = model.dimensions.context
+    if requested is not None and requested > longest:
+        raise invalid("max_model_len", requested, f"be at most the model's context of {longest}")
+    return longest if requested in (None, -1) else requested

@@ -1,0 +1,68 @@
+"""GPT-2."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxllm.errors import unsupported
+from jaxllm.models.decoder import Attend, Decoder, Dimensions, Layer, Stem
+from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+
+
+class GPT2Stem(Stem):
+    def __init__(self, dims: Dimensions, dtype: DTypeLike) -> None:
+        self.embedding = Table("transformer.wte", dims.vocab, dims.hidden, dtype)
+        self.places = Table("transformer.wpe", dims.context, dims.hidden, dtype)
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
+        return self.embedding(ids) + self.places(positions), None
+
+
+class GPT2Layer(Layer):
+    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
+        hidden, eps = dims.hidden, config.layer_norm_epsilon
+        linear = functools.partial(Linear, dtype=dtype, bias=True, transposed=True)
+        self.dims = dims
+        self.attention_norm = LayerNorm("ln_1", hidden, eps)
+        self.qkv = linear(hidden, {"attn.c_attn": 3 * hidden})
+        self.output = linear(hidden, {"attn.c_proj": hidden})
+        self.mlp_norm = LayerNorm("ln_2", hidden, eps)
+        self.up = linear(hidden, {"mlp.c_fc": dims.mlp_width})
+        self.down = linear(dims.mlp_width, {"mlp.c_proj": hidden})
+        self.activation = activation("activation_function", config.activation_function)
+
+    def __call__(self, x: jax.Array, shared: None, attend: Attend) -> jax.Array:
+        heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.dims.head_dim)
+        x += self.output(attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1), wide=True)
+        inner = self.up(self.mlp_norm(x)).astype(jnp.float32)
+        return x + self.down(self.activation(inner), wide=True)
+
+
+class GPT2(Decoder):
+    base_prefix = "transformer."
+    layer_prefix = "transformer.h.{}."
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        for field in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
+            if getattr(config, field, False):
+                raise unsupported(field, True, "Use a checkpoint without it.")
+        vocab, hidden, head_dim = config.vocab_size, config.n_embd, config.n_embd // config.n_head
+        self.dimensions = dims = Dimensions(
+            vocab=vocab,
+            hidden=hidden,
+            heads=config.n_head,
+            kv_heads=config.n_head,
+            head_dim=head_dim,
+            mlp_width=config.n_inner or 4 * hidden,
+            context=config.n_positions,
+            attention_scale=head_dim**-0.5 if config.scale_attn_weights else 1.0,
+        )
+        self.stem = GPT2Stem(dims, dtype)
+        self.layers = nnx.List([GPT2Layer(config, dims, dtype) for _ in range(config.n_layer)])
+        self.norm = LayerNorm("transformer.ln_f", hidden, config.layer_norm_epsilon)
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)

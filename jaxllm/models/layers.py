@@ -1,0 +1,118 @@
+"""Layers that the families share.
+
+A layer is built empty: each weight holds only its shape, its dtype and the checkpoint tensors
+that it is made of. `loading.py` fills them in.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxllm.errors import unsupported
+
+_gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
+_ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": _gelu_tanh,
+    "gelu_fast": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+}
+
+
+def activation(field: str, name: str) -> Callable[[jax.Array], jax.Array]:
+    if name not in _ACTIVATIONS:
+        raise unsupported(field, name, f"The supported ones are {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def weight(
+    parts: Mapping[str, int], *trailing: int, dtype: DTypeLike, transposed: bool = False
+) -> nnx.Param[jax.Array]:
+    """Checkpoint tensors [rows, *trailing], by name, joined along their rows."""
+    empty = jax.ShapeDtypeStruct((sum(parts.values()), *trailing), dtype)
+    return nnx.Param(empty, parts=tuple(parts.items()), transposed=transposed)  # type: ignore[arg-type]
+
+
+def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """x [tokens, in] times matrix [out, in], accumulated in float32: [tokens, out] of dtype."""
+
+    def product(result: DTypeLike) -> jax.Array:
+        return lax.dot_general(
+            x.astype(matrix.dtype),
+            matrix,
+            (((1,), (1,)), ((), ())),
+            precision=lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
+            preferred_element_type=result,
+        ).astype(dtype)
+
+    # The CPU's 16-bit kernels only give float32; asking for less widens the matrix first.
+    out: jax.Array = lax.platform_dependent(
+        cpu=lambda: product(jnp.float32), default=lambda: product(dtype)
+    )
+    return out
+
+
+class Linear(nnx.Module):
+    """One or more of a checkpoint's linear layers, fused: `parts` gives their names and widths."""
+
+    def __init__(
+        self,
+        inputs: int,
+        parts: Mapping[str, int],
+        dtype: DTypeLike,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        matrices = {f"{name}.weight": rows for name, rows in parts.items()}
+        self.weight = weight(matrices, inputs, dtype=dtype, transposed=transposed)
+        biases = {f"{name}.bias": rows for name, rows in parts.items()}
+        self.bias = weight(biases, dtype=jnp.float32) if bias else None
+
+    def __call__(self, x: jax.Array, *, wide: bool = False) -> jax.Array:
+        """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
+        matrix = self.weight[...]
+        y = project(x, matrix, jnp.float32 if wide else matrix.dtype)
+        return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        self.weight = weight({f"{name}.weight": width}, dtype=jnp.float32)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[tokens, width], in float32."""
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.weight[...]
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        super().__init__(name, width, eps)
+        self.bias = weight({f"{name}.bias": width}, dtype=jnp.float32)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
+
+
+class Table(nnx.Module):
+    """A vector for each id: an embedding, an output projection, or both."""
+
+    def __init__(self, name: str, ids: int, width: int, dtype: DTypeLike) -> None:
+        self.weight = weight({f"{name}.weight": ids}, width, dtype=dtype)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        """ids [tokens] to float32 [tokens, width]."""
+        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)
+
+    def scores(self, x: jax.Array) -> jax.Array:
+        """x [rows, width] to float32 [rows, ids]."""
+        return project(x, self.weight[...], jnp.float32)

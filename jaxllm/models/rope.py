@@ -1,0 +1,89 @@
+"""Rotary position embeddings, with Llama 3, linear and YaRN scaling."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.errors import unsupported
+
+Frequencies = NDArray[np.float64]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # Radians a position, for each pair of a head's dimensions.
+    magnitude: float
+    context: int  # The positions that the scaled model covers.
+
+    @classmethod
+    def from_config(cls, config: Any, head_dim: int) -> "Rope":
+        settings, context = config.rope_parameters, config.max_position_embeddings
+        if (share := settings.get("partial_rotary_factor", 1)) not in (1, None):
+            raise unsupported("partial_rotary_factor", share, "Only whole heads are rotated.")
+        kind, magnitude = settings.get("rope_type", "default"), 1.0
+        frequencies = float(settings["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
+        trained = settings.get("original_max_position_embeddings") or context
+        factor = settings.get("factor") or context / trained
+        if kind == "linear":
+            frequencies, context = frequencies / factor, int(context * factor)
+        elif kind == "llama3":
+            frequencies = _blend(frequencies, factor, _llama3_kept(frequencies, trained, settings))
+        elif kind == "yarn":
+            frequencies = _blend(frequencies, factor, _yarn_kept(head_dim, trained, settings))
+            magnitude = _yarn_magnitude(factor, settings)
+            context = max(context, int(trained * factor))
+        elif kind != "default":
+            raise unsupported("rope_type", kind, "It can be default, linear, llama3 or yarn.")
+        return cls(tuple(frequencies.tolist()), magnitude, context)
+
+    def turns(self, positions: jax.Array) -> jax.Array:
+        """positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
+        angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
+
+
+def rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
+    """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on."""
+    cos, sin = turns[:, :, None]
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:
+    """Each frequency stays where `kept` reaches 1, and slows by `factor` where it falls to 0."""
+    kept = np.clip(kept, 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def _llama3_kept(frequencies: Frequencies, trained: int, settings: Mapping[str, Any]) -> Frequencies:
+    low, high = float(settings["low_freq_factor"]), float(settings["high_freq_factor"])
+    return (frequencies * trained / (2 * math.pi) - low) / max(high - low, 1e-9)
+
+
+def _yarn_kept(head_dim: int, trained: int, settings: Mapping[str, Any]) -> Frequencies:
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(trained / (2 * math.pi * times), settings["rope_theta"])
+
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return 1 - (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+
+
+def _yarn_magnitude(factor: float, settings: Mapping[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    if settings.get("attention_factor") is not None:
+        return float(settings["attention_factor"])
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
+    return gain(1)

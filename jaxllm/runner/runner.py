@@ -1,0 +1,89 @@
+"""The owner of the device's state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.models.decoder import Decoder
+from jaxllm.runner import step
+from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.packing import Packing
+from jaxllm.sampling.settings import Mode, mode_for
+from jaxllm.scheduler.plan import Limits, Plan, bucket_for
+from jaxllm.scheduler.sequence import Ints
+from pallas_kernels.attention import PagedAttention
+
+_SHARED_PAGES_A_CALL = 4096
+
+
+class Runner:
+    """Dispatches steps without waiting for them."""
+
+    def __init__(
+        self, model: Decoder, attention: PagedAttention, limits: Limits, device: jax.Device
+    ) -> None:
+        hardware = Hardware.of(device)
+        self.attention, self.limits, self.device = attention, limits, device
+        self.row_buckets = hardware.buckets(max(limits.max_seqs, 1))
+        structure, self._weights = step.split_model(model)
+        self._programs = step.Programs(structure, attention, on_gpu=hardware.is_gpu)
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again with an empty pool: an interrupted step may have consumed the old one."""
+        if hasattr(self, "_cache"):
+            for array in jax.tree.leaves(self._cache):
+                array.delete()  # A traceback may keep them alive, and two pools need not fit.
+        limits, pool = self.limits, self.attention.pool_type(self.limits.pages)
+        pools = [jnp.zeros(pool.shape, pool.dtype, device=self.device) for _ in self._weights.layers]
+        shape = (limits.max_seqs, limits.pages_per_seq)
+        self._cache = step.Cache(pools, jax.device_put(np.zeros(shape, np.int32), self.device))
+        self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
+
+    def submit(self, plan: Plan[Any]) -> jax.Array | None:
+        """Starts a step. The first entries of the result will be the tokens of `plan.sampled`."""
+        for start in range(0, plan.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
+            self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
+        packing = Packing(self.attention, bucket_for(self.limits.token_buckets, len(plan.rows)))
+        hidden, draws = self._forward(packing.tokens, packing.pack(plan))
+        if not plan.sampled:
+            return None
+        rows = bucket_for(self.row_buckets, len(plan.sampled))
+        tokens = self._sample(rows, mode_for(plan.sampling), hidden, draws)
+        tokens.copy_to_host_async()
+        return tokens
+
+    def warmup_tasks(self) -> list[Callable[[], object]]:
+        """A step of padding through each program. They leave the cache as it is."""
+
+        def run(tokens: int, rows: int, mode: Mode) -> None:
+            hidden, draws = self._forward(tokens, Packing(self.attention, tokens).blank())
+            self._sample(rows, mode, hidden, draws).block_until_ready()
+
+        tokens, rows = self.limits.token_buckets, self.row_buckets
+        return [
+            functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
+            *(functools.partial(run, size, rows[0], Mode.GREEDY) for size in tokens),
+            *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in Mode),
+        ]
+
+    def _share_pages(self, entries: Ints) -> None:
+        padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
+        padded[:, : entries.shape[1]] = entries
+        self._cache = self._cache._replace(tables=step.share_pages(self._cache.tables, padded))
+
+    def _forward(self, tokens: int, buffer: Ints) -> tuple[jax.Array, jax.Array]:
+        self._cache, hidden, draws = self._programs.forward(
+            tokens, self._weights, self._cache, self._last_sampled, buffer
+        )
+        return hidden, draws
+
+    def _sample(self, rows: int, mode: Mode, hidden: jax.Array, draws: jax.Array) -> jax.Array:
+        logits = self._programs.logits(rows, self._weights.head, hidden)
+        tokens: jax.Array
+        tokens, self._last_sampled = step.draw(mode, logits, draws, self._last_sampled)
+        return tokens

@@ -1,0 +1,74 @@
+"""Draws one token a row.
+
+The vocabulary is cut into blocks. A block is drawn by its total probability, then a token
+within it, both by the Gumbel-max trick. That is exact, and takes two square roots of the
+vocabulary in random numbers, not one for each token.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.sampling.settings import Mode, Settings
+from jaxllm.sampling.threshold import threshold
+
+
+def sample(logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mode) -> jax.Array:
+    """Maps float32 logits [rows, vocabulary] to tokens [rows].
+
+    The noise is a function of each row's key and position [rows] alone.
+    """
+    rows, vocab = logits.shape
+    width = 2 ** math.ceil(math.log2(vocab) / 2)
+    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf)
+    blocks = blocks.reshape(rows, -1, width)
+    block_peaks = blocks.max(axis=2)
+
+    def block_of(choice: jax.Array) -> jax.Array:
+        tokens = choice[:, None] * width + jnp.arange(width)
+        return jnp.take_along_axis(logits, tokens, axis=1, mode="fill", fill_value=-jnp.inf)
+
+    if mode == Mode.GREEDY:
+        block = block_peaks.argmax(axis=1)
+        return block * width + block_of(block).argmax(axis=1)
+
+    greedy = (settings.temperature == 0)[:, None]
+    peak = block_peaks.max(axis=1, keepdims=True)
+    sharpness = 1 / jnp.where(greedy, 1, settings.temperature[:, None])
+    floor = _lowest_kept(logits, peak, sharpness, settings, mode)
+
+    def log_weights(x: jax.Array) -> jax.Array:
+        return jnp.where(x >= floor, (x - peak) * sharpness, -jnp.inf)
+
+    masses = jnp.exp(log_weights(blocks.reshape(rows, -1))).reshape(blocks.shape).sum(axis=2)
+    noise = _gumbel(settings.key, positions, width + masses.shape[1])
+    block = jnp.where(greedy, block_peaks, jnp.log(masses) + noise[:, width:]).argmax(axis=1)
+    chosen = block_of(block)
+    token = jnp.where(greedy, chosen, log_weights(chosen) + noise[:, :width]).argmax(axis=1)
+    return block * width + token
+
+
+def _lowest_kept(
+    logits: jax.Array, peak: jax.Array, sharpness: jax.Array, settings: Settings, mode: Mode
+) -> jax.Array:
+    """The logit [rows, 1] below which min-p, then top-k, then top-p drop tokens. Ties stay."""
+    floor = peak + jnp.log(settings.min_p)[:, None] / sharpness
+    if mode >= Mode.TOP_K:
+        kth = threshold(logits, jnp.ones_like(logits), settings.top_k.astype(jnp.float32))
+        floor = jnp.maximum(floor, jnp.where(settings.top_k > 0, kth, -jnp.inf)[:, None])
+    if mode >= Mode.TOP_P:
+        weights = jnp.where(logits >= floor, jnp.exp((logits - peak) * sharpness), 0)
+        edge = threshold(logits, weights, settings.top_p * weights.sum(axis=1))
+        floor = jnp.maximum(floor, jnp.where(settings.top_p < 1, edge, -jnp.inf)[:, None])
+    return jnp.minimum(floor, peak)
+
+
+def _gumbel(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
+    """Noise [rows, count]. The generator is named, so that no JAX flag of the caller's moves it."""
+
+    def row(key: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (count,), jnp.float32, mode="low")
+
+    return jax.vmap(row)(keys, positions)

@@ -1,0 +1,61 @@
+"""A sample's settings as 32-bit words, so that they reach the sampler as data."""
+
+import enum
+import hashlib
+import struct
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import NDArray
+
+from jaxllm.sampling_params import SamplingParams
+
+WORDS = 7
+_MODE = 6
+
+
+class Mode(enum.IntEnum):
+    """The sampler programs. Each can do all that those before it can."""
+
+    GREEDY = 0
+    TEMPERATURE = 1  # And min-p, which is free.
+    TOP_P = 2
+    TOP_K = 3
+
+
+class Settings(NamedTuple):
+    """On the device. Each field is [rows], and the key [rows, 2]."""
+
+    key: jax.Array
+    temperature: jax.Array
+    top_p: jax.Array
+    min_p: jax.Array
+    top_k: jax.Array
+
+    @classmethod
+    def from_words(cls, words: jax.Array) -> "Settings":
+        """Reads words [rows, WORDS]. A row of zeros is greedy."""
+        temperature, top_p, min_p = lax.bitcast_convert_type(words[:, 2:5], jnp.float32).T
+        return cls(words[:, :2].astype(jnp.uint32), temperature, top_p, min_p, words[:, 5])
+
+
+def to_words(params: SamplingParams, seed: int, index: int, vocab_size: int) -> tuple[int, ...]:
+    """Every (seed, sample index) gets a key of its own."""
+    key = hashlib.blake2b(b"%x/%x" % (seed, index), digest_size=8).digest()
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    if params.temperature == 0:
+        mode = Mode.GREEDY
+    else:
+        mode = Mode.TOP_K if top_k else Mode.TOP_P if params.top_p < 1 else Mode.TEMPERATURE
+    # The bounds keep both within float32, and change no distribution that it can express.
+    temperature, top_p = min(params.temperature, 1e30), max(params.top_p, 1e-30)
+    data = struct.pack("<8s3f2i", key, temperature, top_p, params.min_p, top_k, mode)
+    return struct.unpack(f"<{WORDS}i", data)
+
+
+def mode_for(words: NDArray[np.int32]) -> Mode:
+    """The cheapest program that serves all of words [rows, WORDS]."""
+    return Mode(words[:, _MODE].max())

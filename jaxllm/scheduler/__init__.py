@@ -1,0 +1,1 @@
+"""Decides which tokens each step computes. Pure Python and NumPy: it never imports JAX."""

@@ -1,0 +1,51 @@
+"""The scheduler's limits, and its order for one step."""
+
+import bisect
+import dataclasses
+from typing import Generic, TypeVar
+
+from jaxllm.scheduler.sequence import Ints, Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+# In place of a token id: the token last sampled for this row, which the host may not have yet.
+LAST_SAMPLED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    max_seqs: int  # At most the largest bucket, so that every running sequence can advance.
+    max_model_len: int  # A sequence of this length must fit the pool.
+    pages: int
+    page_size: int
+    token_buckets: tuple[int, ...]  # Ascending. The last is a step's token budget.
+    cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
+    prefix_caching: bool = True
+
+    @property
+    def pages_per_seq(self) -> int:
+        return -(-self.max_model_len // self.page_size)
+
+
+def bucket_for(buckets: tuple[int, ...], size: int) -> int:
+    return buckets[bisect.bisect_left(buckets, size)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Generic[S]):
+    """Runs of consecutive tokens, one for each sequence that advances, laid end to end."""
+
+    run_rows: Ints  # [runs]
+    run_starts: Ints  # [runs], into the token arrays.
+    run_lengths: Ints  # [runs]
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    rows: Ints  # [tokens]
+    slots: Ints  # [tokens]: page * page_size + offset.
+
+    shared_pages: Ints  # [3, entries]: the (row, column, page) that the prefix cache supplied.
+
+    sampled: list[S]  # The sequences that catch up in this step, and so get a token.
+    sampled_tokens: Ints  # [sampled], into the token arrays.
+    sampling: Ints  # [sampled, words]

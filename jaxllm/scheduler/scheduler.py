@@ -1,0 +1,123 @@
+"""The policy: who runs, who waits and who is evicted."""
+
+import bisect
+import heapq
+from typing import Generic
+
+import numpy as np
+
+from jaxllm.scheduler.batch import Batch
+from jaxllm.scheduler.plan import Limits, Plan, S
+
+
+class Scheduler(Generic[S]):
+    """Continuous batching under one token budget.
+
+    The caller appends each plan's sampled tokens to its sequences, and removes those that end.
+    It may make one more plan first, but not two.
+    """
+
+    def __init__(self, limits: Limits, sampling_words: int = 0) -> None:
+        self.limits = limits
+        self.batch: Batch[S] = Batch(limits, sampling_words)
+        self.preemptions = 0
+        self._waiting: list[tuple[tuple[int, float, int], S]] = []  # A heap, pruned lazily.
+        self._just_evicted: set[S] = set()
+
+    def add(self, seq: S) -> None:
+        seq.row = None
+        heapq.heappush(self._waiting, (seq.urgency, seq))
+
+    def remove(self, seq: S) -> None:
+        """Forgets a sequence. A plan in flight may still write to its pages, before any reuse."""
+        seq.removed = True
+        if seq.row is not None:
+            self.batch.release(seq.row)
+
+    def schedule(self) -> Plan[S] | None:
+        """Returns the next step, or None if nothing can advance."""
+        self._just_evicted.clear()
+        self._plan_decodes()
+        self._trim(self._plan_chunks())
+        return self.batch.commit()
+
+    def _plan_decodes(self) -> None:
+        batch = self.batch
+        # A sequence whose last token is already being sampled has nothing left to compute.
+        batch.count[:] = batch.decoding & (batch.known < batch.limit)
+        needs_page = batch.computed + batch.count > batch.held * self.limits.page_size
+        for row in np.flatnonzero(needs_page).tolist():
+            while row in batch.running and not batch.allocator.available:
+                self._evict(self._least_urgent())
+            if row in batch.running:
+                batch.grow(row)
+
+    def _plan_chunks(self) -> list[int]:
+        """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
+        batch, rows = self.batch, []
+        begun = [batch.running[r] for r in np.flatnonzero((batch.known > 0) & (batch.decoding == 0))]
+        begun.sort(key=lambda seq: seq.urgency, reverse=True)
+        admitting = True
+        while left := self.limits.token_buckets[-1] - int(batch.count.sum()):
+            head = self._head() if admitting else None
+            if head and not (begun and begun[-1].urgency < head.urgency):
+                seq, admitting = head, self._admit(head)
+            elif begun:
+                seq = begun.pop()
+            else:
+                break
+            if seq.row is not None:
+                batch.set_chunk(seq.row, min(left, len(seq) - int(batch.computed[seq.row])))
+                rows.append(seq.row)
+        if admitting and not rows and (head := self._head()):
+            self._displace_for(head)  # Decodes took the whole budget; it runs in the next step.
+        return rows
+
+    def _head(self) -> S | None:
+        while self._waiting and self._waiting[0][1].removed:
+            heapq.heappop(self._waiting)
+        return self._waiting[0][1] if self._waiting else None
+
+    def _admit(self, head: S) -> bool:
+        if head in self._just_evicted:
+            return False  # Its newest token may still be on the device.
+        while not self.batch.admit(head):
+            if not self._displace_for(head):
+                return False
+        heapq.heappop(self._waiting)
+        return True
+
+    def _displace_for(self, seq: S) -> bool:
+        """Evicts one sequence of a less urgent priority, if one runs."""
+        victim = self._least_urgent()
+        if displaced := victim.urgency[0] > seq.urgency[0]:
+            self._evict(victim)
+        return displaced
+
+    def _least_urgent(self) -> S:
+        return max(self.batch.running.values(), key=lambda seq: seq.urgency)
+
+    def _evict(self, seq: S) -> None:
+        assert seq.row is not None
+        self.add(self.batch.release(seq.row))
+        self._just_evicted.add(seq)
+        self.preemptions += 1
+
+    def _trim(self, chunk_rows: list[int]) -> None:
+        """Ends the step on the bucket edge below, if the one above means much padding."""
+        batch, buckets = self.batch, self.limits.token_buckets
+        total = int(batch.count.sum())
+        above = bisect.bisect_left(buckets, total)
+        if not above or buckets[above] - total <= self.limits.cheap_padding:
+            return
+        excess = total - buckets[above - 1]
+        if excess >= batch.count[chunk_rows].sum():
+            return
+        while excess:
+            row = chunk_rows.pop()
+            cut = min(excess, int(batch.count[row]))
+            batch.set_chunk(row, int(batch.count[row]) - cut)
+            excess -= cut
+            if not batch.count[row] and batch.is_new(row):
+                # It may share pages that an earlier chunk is about to give up.
+                self.add(batch.release(row))

@@ -1,0 +1,52 @@
+"""What the scheduler knows about one sample of a request."""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    """Its tokens live here, on the host, so its pages can be dropped at any time."""
+
+    prompt: Ints  # [prompt length]
+    limit: int  # The length, prompt included, at which it ends.
+    urgency: tuple[int, float, int]  # Priority, arrival and a unique number; the lowest goes first.
+    sampling: tuple[int, ...] = ()  # 32-bit words for the sampler, passed on unread.
+    cache_salt: str | None = None
+    reads_cache: bool = True
+    output: list[int] = dataclasses.field(default_factory=list)
+
+    row: int | None = None  # Its row of the block table, while it runs.
+    removed: bool = False
+    cached_tokens: int | None = None  # Served by the prefix cache when it first ran.
+    _hashes: list[bytes] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    def tokens(self, start: int, stop: int) -> Ints:
+        edge = len(self.prompt)
+        if stop <= edge:
+            return self.prompt[start:stop]
+        generated = np.array(self.output[max(start - edge, 0) : stop - edge], np.int32)
+        return np.concatenate([self.prompt[start:], generated])
+
+    def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
+        """Names each of the first `pages` full pages by the salt and all tokens up to its end."""
+        hashes = self._hashes
+        if len(hashes) < pages:
+            parent = hashes[-1] if hashes else _digest(ascii(self.cache_salt).encode())
+            data = self.tokens(len(hashes) * page_size, pages * page_size).tobytes()
+            for start in range(0, len(data), 4 * page_size):
+                parent = _digest(parent + data[start : start + 4 * page_size])
+                hashes.append(parent)
+        return hashes[:pages]
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
