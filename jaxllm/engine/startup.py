@@ -12,8 +12,8 @@ from jaxllm.models.decoder import Decoder, Dimensions
 from jaxllm.models.layers import Table
 from jaxllm.models.source import Source
 from jaxllm.runner import memory
-from jaxllm.runner.backends import attention_backend
-from jaxllm.runner.compilation_cache import enable_compilation_cache
+from jaxllm.runner.backends import choose_backend
+from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.hardware import Hardware, default_device
 from jaxllm.runner.runner import Runner
 from jaxllm.scheduler.plan import Limits
@@ -60,8 +60,6 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Decoder) -> Runne
     max_seqs = min(max_seqs, budget)
     budget = min(budget, max_seqs * config.max_model_len)
     spec = attention_spec(model.dimensions, config.dtype, args.block_size, max_seqs)
-    attention = attention_backend(args.attention_backend, spec, hardware)
-
     pages = _pool_pages(args, config, model, spec, budget, device)
     limits = Limits(
         max_seqs=max_seqs,
@@ -76,10 +74,12 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Decoder) -> Runne
         cheap_padding=hardware.cheap_padding,
         prefix_caching=args.enable_prefix_caching,
     )
+    verdicts = cache_folder() if args.compilation_cache else None
+    backend, attention = choose_backend(args.attention_backend, spec, device, budget, verdicts)
     _fill(args, config, model, device)
     logger.info(
-        "%s in %s on %s, with %s and a cache of %d tokens",
-        *(args.model, config.dtype, device.device_kind, type(attention).__name__),
+        "%s in %s on %s, with %s attention and a cache of %d tokens",
+        *(args.model, config.dtype, device.device_kind, backend),
         pages * spec.page_size,
     )
     return Runner(model, attention, limits, device)

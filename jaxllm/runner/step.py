@@ -60,17 +60,15 @@ class Cache(NamedTuple):
     tables: jax.Array  # [max_seqs, pages a sequence]
 
 
+Forward = Callable[..., tuple[Cache, jax.Array, jax.Array]]
+
+
 class Programs:
     """The jitted functions of one model and attention backend. Each compiles once a bucket."""
 
     def __init__(self, structure: Structure, attention: PagedAttention, *, on_gpu: bool) -> None:
         jit = functools.partial(jax.jit, compiler_options=GPU_COMPILER_OPTIONS if on_gpu else None)
-        self.forward: Callable[..., tuple[Cache, jax.Array, jax.Array]] = functools.partial(
-            forward,
-            jax.jit(functools.partial(_enter, structure, attention), static_argnums=0, donate_argnums=2),
-            jax.jit(functools.partial(_layer, structure, attention), donate_argnums=(1, 2)),
-            jax.jit(functools.partial(_leave, structure)),
-        )
+        self.forward = forward_function(structure, attention)
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which runs as fast and compiles many times sooner.
         if on_gpu:
@@ -78,7 +76,17 @@ class Programs:
         self.logits = jit(functools.partial(_logits, structure), static_argnums=0)
 
 
-def forward(
+def forward_function(structure: Structure, attention: PagedAttention) -> Forward:
+    """`_forward` over jitted parts, so that a layer is traced once however many there are."""
+    return functools.partial(
+        _forward,
+        jax.jit(functools.partial(_enter, structure, attention), static_argnums=0, donate_argnums=2),
+        jax.jit(functools.partial(_layer, structure, attention), donate_argnums=(1, 2)),
+        jax.jit(functools.partial(_leave, structure)),
+    )
+
+
+def _forward(
     enter: Callable[..., Any],
     layer: Callable[..., Any],
     leave: Callable[..., Any],
@@ -94,7 +102,7 @@ def forward(
     )
     pools = []
     for arrays, pool in zip(weights.layers, cache.pools, strict=True):
-        x, pool = layer(arrays, x, pool, shared, slots, tables, work)  # noqa: PLW2901
+        x, pool = layer(arrays, x, pool, shared, slots, tables, work)
         pools.append(pool)
     return Cache(pools, tables), leave(weights.norm, x, draws), draws
 

@@ -1,0 +1,45 @@
+"""Configurations of the models that run with random weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+_QWEN2 = {
+    "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "vocab_size": 151936,
+    "num_key_value_heads": 2, "max_position_embeddings": 32768, "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}  # fmt: skip
+
+SHAPES: Mapping[str, Mapping[str, Any]] = {
+    # So little arithmetic that a step costs what the engine's bookkeeping costs.
+    "tiny": {
+        **_LLAMA, "vocab_size": 512, "hidden_size": 64, "intermediate_size": 64,
+        "num_hidden_layers": 1, "head_dim": 32, "num_attention_heads": 2,
+        "num_key_value_heads": 1, "max_position_embeddings": 2048,
+    },
+    "qwen2.5-0.5b": {
+        **_QWEN2, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+    },
+    "qwen2.5-3b": {
+        **_QWEN2, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36,
+        "num_attention_heads": 16,
+    },
+    "llama-3.1-8b": {
+        **_LLAMA, "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "max_position_embeddings": 131072, "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+}  # fmt: skip
+
+
+def write_config(shape: str, folder: str | Path, **changes: Any) -> str:
+    """Makes `folder` a model for load_format="dummy"."""
+    Path(folder, "config.json").write_text(json.dumps({**SHAPES[shape], **changes}))
+    return str(folder)

@@ -1,0 +1,54 @@
+"""Timing of device code, and the device's ceilings."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.models.layers import project
+from jaxllm.runner.hardware import Hardware
+
+
+def seconds(function: Callable[..., Any], *args: Any, calls: int = 4, repeats: int = 5) -> float:
+    """The median time of a call, with `calls` of them queued at once and the first discarded."""
+    jax.block_until_ready(function(*args))
+    times = []
+    for _ in range(repeats):
+        begun = time.perf_counter()
+        jax.block_until_ready([function(*args) for _ in range(calls)])
+        times.append((time.perf_counter() - begun) / calls)
+    return statistics.median(times)
+
+
+def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> jax.Array:
+    """Random data: zeros multiply faster than real weights do."""
+    array: jax.Array = jax.jit(jax.random.normal, static_argnums=(1, 2))(
+        jax.random.key(seed), shape, jnp.dtype(dtype)
+    )
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Ceilings:
+    bytes_per_s: float
+    flops: float
+
+    @classmethod
+    def measure(cls, dtype: str) -> "Ceilings":
+        """The better of a large read and a large copy, and a large square product."""
+        on_gpu = Hardware.of(jax.devices()[0]).is_gpu
+        side = 8192 if on_gpu else 2048
+        block = normal((side * 4, side * 2 if on_gpu else side * 4), "float32")
+        read = block.nbytes / seconds(jax.jit(lambda x: x.max(axis=1)), block)
+        copy = 2 * block.nbytes / seconds(jax.jit(lambda x: x + 1), block, calls=2)
+        matrix = normal((side, side), dtype)
+        product = seconds(jax.jit(lambda a: project(a, a, dtype)), matrix)
+        return cls(max(read, copy), 2 * side**3 / product)
+
+    def floor(self, bytes_moved: float, operations: float) -> float:
+        """The roofline: the seconds that the work must take at least."""
+        return max(bytes_moved / self.bytes_per_s, operations / self.flops)

@@ -1,0 +1,71 @@
+import os
+import shutil
+import tempfile
+
+# Without a card, the CUDA plugin that compiles for cards must not try to start one.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Programs are shared within a run, and kept out of the user's cache.
+_cache = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from jaxllm import LLM  # noqa: E402
+from tests import support  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return LLM(support.GPT2, dtype="float32", max_num_seqs=8, max_num_batched_tokens=32)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return LLM(
+        support.SMOL, dtype="float32", max_num_seqs=8, max_num_batched_tokens=32, max_model_len=512
+    )
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Maps a name in `support.TINY` to its folder and transformers' model."""
+    made = {}
+
+    def get(name):
+        if name not in made:
+            folder = tmp_path_factory.mktemp(name)
+            made[name] = str(folder), support.random_checkpoint(name, folder)
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def dummy_folder(tmp_path_factory):
+    from benchmarks.shapes import write_config
+
+    return write_config("tiny", tmp_path_factory.mktemp("dummy"), num_hidden_layers=2)
+
+
+@pytest.fixture
+def dummy(dummy_folder):
+    """Builds an engine for a tiny model with random weights, and without torch."""
+
+    def build(**options):
+        defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "max_model_len": 256}
+        defaults |= {"dtype": "float32", "load_format": "dummy", "skip_tokenizer_init": True}
+        return LLM(dummy_folder, **defaults | options)
+
+    return build

@@ -1,0 +1,159 @@
+"""Each backend against the NumPy reference: interpreted here, and compiled on a card."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxllm.runner.backends import candidates
+from jaxllm.runner.hardware import Hardware
+from pallas_kernels.attention import AttentionSpec, Queries
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
+from pallas_kernels.attention.triton import TritonAttention
+from pallas_kernels.attention.xla import XlaAttention
+
+
+def spec_of(kv_heads=2, group=2, head_dim=64, dtype="float32", page_size=16, **options):
+    return AttentionSpec(kv_heads, group, head_dim, page_size, 16, dtype, head_dim**-0.5, **options)
+
+
+SPECS = {
+    "one-head-each": spec_of(3, 1, dtype="float16"),
+    "group-7": spec_of(2, 7, dtype="bfloat16"),
+    "group-40": spec_of(1, 40, 32),
+    "head-80-page-5": spec_of(head_dim=80, page_size=5),
+    "head-96-window": spec_of(head_dim=96, dtype="bfloat16", window=50),
+    "head-128": spec_of(2, 4, 128, "bfloat16"),
+    "head-256-cap-window": spec_of(1, 2, 256, "bfloat16", soft_cap=1.5, window=400),
+    "cap-window-float32": spec_of(soft_cap=1.5, window=300),
+}
+STEPS = [
+    ([(1, 1), (1, 16), (1, 17), (1, 900), (4, 500)], 16),
+    ([(1, 600), (70, 70), (1, 3), (33, 450), (2, 2)], 128),
+]
+BACKENDS = {
+    "xla": XlaAttention,
+    "xla-as-on-a-card": lambda spec: XlaAttention(spec, on_gpu=True),
+    "triton": lambda spec: TritonAttention(spec, cores=4, interpret=True),
+}
+
+
+def on_card(name, spec):
+    found = candidates(spec, Hardware.of(jax.devices()[0]))
+    if name not in found:
+        pytest.skip(f"{name} does not serve this shape on this card")
+    return found[name]
+
+
+def test_the_reference_agrees_with_jax_dense_attention():
+    rng, spec = np.random.default_rng(0), spec_of(window=5)
+    q, kv = rng.normal(size=(12, 2, 2, 64)), rng.normal(size=(12, 2, 2, 64))
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(
+            q.reshape(12, 4, 64), kv[:, 0], kv[:, 1], is_causal=True, local_window_size=(4, 0)
+        )
+    found = dense_attention(spec, q[7:], kv).reshape(5, 4, 64)
+    np.testing.assert_allclose(found, expected[7:], atol=1e-5)
+
+
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_matches_the_reference(backend, spec):
+    for seqs, tokens in STEPS:
+        assert Case.random(spec, seqs, tokens).error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize("backend", ["triton", "mosaic", "xla"])
+def test_matches_the_reference_on_a_card(backend, spec):
+    for seqs, tokens in [*STEPS, ([(1, 9000), (700, 1500), (300, 300)], 1024)]:
+        assert Case.random(spec, seqs, tokens).error(on_card(backend, spec)) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["triton", "mosaic", "xla"])
+def test_writes_and_reads_past_two_to_the_31_elements(name):
+    spec = spec_of(8, 4, 128, "float16")
+    backend, pages = on_card(name, spec), 2**16 + 64
+    rng = np.random.default_rng(0)
+    q, kv = (rng.normal(size=s).astype(np.float16) for s in ((64, 8, 4, 128), (64, 2, 8, 128)))
+    tables = np.array([[pages - 1, 3, 2**16 + 1, 2**16 - 1]], np.int32)
+    slots = (tables[0, :, None] * 16 + np.arange(16)).reshape(-1)
+    pool = jnp.zeros(backend.pool_type(pages).shape, backend.pool_type(pages).dtype)
+    assert pool.size > 2**31
+    pool = jax.jit(backend.write, donate_argnums=0)(pool, kv, slots)
+    work = backend.list_work(Queries(*np.array([[0], [64], [0], [0]], np.int32)), 64)
+    out = jax.jit(backend.attend)(q, pool, tables, work)
+    np.testing.assert_allclose(np.asarray(out, np.float64), dense_attention(spec, q, kv), atol=1e-2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nan_in_one_sequence_spares_the_others(backend):
+    spec = spec_of()
+    case = Case.random(spec, [(1, 200), (5, 90), (1, 70), (3, 40)], 16)
+    pool = case.pool.copy()
+    pool[case.tables[case.queries.row[2:], 0]] = np.nan
+    healthy = dataclasses.replace(case, pool=pool, expected=case.expected[:6])
+    assert healthy.error(BACKENDS[backend](spec)) < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+def test_write_stores_tokens_and_drops_padding(backend):
+    attention = BACKENDS[backend](spec_of(dtype="bfloat16"))
+    kv = np.random.default_rng(0).normal(size=(3, 2, 2, 64)).astype(jnp.bfloat16)
+    empty = attention.pool_type(4)
+    pool = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
+    expected = np.zeros(empty.shape, jnp.bfloat16)
+    expected[2, :, :, 3], expected[0, :, :, 0] = kv[0], kv[2]
+    np.testing.assert_array_equal(np.asarray(pool).view(jnp.bfloat16), expected)
+
+
+sequences = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 20000)), min_size=1, max_size=16)
+
+
+def queries_of(seqs):
+    counts, before = np.array(seqs, np.int32).T
+    rows = np.arange(len(seqs), dtype=np.int32)
+    return Queries(np.cumsum(counts, dtype=np.int32) - counts, counts, before, rows)
+
+
+@settings(max_examples=300)
+@given(sequences, st.sampled_from([None, 7, 900]), st.sampled_from([1, 5]), st.integers(1, 600))
+def test_the_work_list_covers_each_context_once_and_stays_in_bounds(seqs, window, tile, programs):
+    queries = queries_of(seqs)
+    layout = wl.WorkList(spec_of(window=window), int(queries.length.sum()), tile, 64, programs)
+    items, merges = layout.split(layout.fill(queries))
+    assert not items[layout.max_parts :, wl.IS_PART].any()
+    assert merges[:, wl.PARTS].max(initial=0) <= wl.MAX_PARTS
+    for start, count, before, row in zip(*queries, strict=True):
+        for token, position in zip(range(start, start + count), range(before, before + count), strict=True):
+            first, length = items[:, wl.START], items[:, wl.LENGTH]
+            [mine] = np.nonzero((first <= token) & (token < first + length))
+            low, high = items[mine, wl.LOW], items[mine, wl.HIGH]
+            oldest = max(position + 1 - (window or 10**6), 0)
+            assert (items[mine, wl.ROW] == row).all()
+            assert (low[1:] == high[:-1]).all()
+            assert (low < high).all()
+            assert oldest - 16 - tile < low[0] <= oldest <= position < high[-1] <= before + count
+            if items[mine[0], wl.IS_PART]:
+                assert [first[mine[0]], length[mine[0]], mine[0], len(mine)] in merges.tolist()
+            else:
+                assert len(mine) == 1
+
+
+def test_the_xla_loop_follows_the_real_contexts():
+    """One long context among short ones adds its own spans, not the batch times as many."""
+    backend = XlaAttention(spec_of())
+    span = backend._sweeps(16)[0].span
+
+    def items(seqs):
+        return backend.list_work(queries_of(seqs), 16).reshape(7, -1)[-1].max()
+
+    assert items([(1, 3)] * 16) == 16
+    assert items([(1, 3)] * 15 + [(1, 100 * span - 1)]) == 15 + 100

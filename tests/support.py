@@ -1,0 +1,117 @@
+"""Models, prompts and references that tests share."""
+
+import contextlib
+
+import jax
+import numpy as np
+
+from jaxllm import SamplingParams
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COUNT = "One, two, three,"
+COUNT_IDS = [1440, 11, 1936, 11, 2237, 11, 3598, 11]
+COUNT_TEXT = " four, five, six, seven,"
+
+_ROTARY = {
+    "vocab_size": 301, "hidden_size": 96, "intermediate_size": 80, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256,
+}  # fmt: skip
+_SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN_TUNED = {"beta_fast": 8, "beta_slow": 2, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+TINY = {
+    "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
+    "llama-linear-biased": ("llama", {
+        **_ROTARY, "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu",
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+    }),
+    "llama-yarn": ("llama", {
+        **_ROTARY, "rope_parameters": {**_SCALED, "rope_type": "yarn", **_YARN_TUNED},
+    }),
+    "qwen2": ("qwen2", {**_ROTARY, "tie_word_embeddings": True}),
+    "qwen2-yarn": ("qwen2", {**_ROTARY, "rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+    "gpt2": ("gpt2", {"vocab_size": 301, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256}),
+}  # fmt: skip
+
+
+def random_checkpoint(name, folder):
+    """Saves a sharded checkpoint whose norms and biases are not trivial. Returns the model."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model_type, fields = TINY[name]
+    config = AutoConfig.for_model(model_type, **fields, bos_token_id=None, eos_token_id=None)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for key, tensor in model.named_parameters():
+        if tensor.ndim > 1:
+            tensor.data.normal_(0, 0.15)
+        else:
+            tensor.data.normal_(0 if key.endswith("bias") else 1, 0.3)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    return model
+
+
+def reference_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].float().numpy()
+
+
+def assert_greedy(model, outputs, count, slack=0.0):
+    """Each output is `count` tokens, each transformers' best after those before it."""
+    for output in outputs:
+        prompt, tokens = output.prompt_token_ids, output.outputs[0].token_ids
+        assert len(tokens) == count
+        logits = reference_logits(model, prompt + tokens)[len(prompt) - 1 : -1]
+        assert (logits.max(axis=1) - logits[np.arange(count), tokens]).max() <= slack
+
+
+def random_prompts(lengths, seed=0, shared=0):
+    rng = np.random.default_rng(seed)
+    prefix = rng.integers(300, size=shared).tolist()
+    return [prefix + rng.integers(300, size=n).tolist() for n in lengths]
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+
+
+def run(llm, prompts, params, **options):
+    return llm.generate(prompts, params, use_tqdm=False, **options)
+
+
+def token_ids(outputs):
+    return [output.outputs[0].token_ids for output in outputs]
+
+
+def drain(engine):
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    return outputs
+
+
+def assert_idle(llm):
+    assert not llm.llm_engine.has_unfinished_requests()
+    scheduler = llm._core.scheduler
+    assert scheduler.schedule() is None
+    assert scheduler.batch.allocator.available == scheduler.limits.pages
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program compiled, or read from the cache."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
