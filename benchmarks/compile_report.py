@@ -54,7 +54,9 @@ class Forward:
         hardware = hardware_of(target)
         dtype, seqs = hardware.fast_dtype(None), hardware.default_max_seqs
         with tempfile.TemporaryDirectory() as folder:
-            _, model = describe_model(EngineArgs(write_config(shape, folder, **changes), dtype=dtype))
+            _, model = describe_model(
+                EngineArgs(write_config(shape, folder, **changes), dtype=dtype)
+            )
         spec = attention_spec(model.dimensions, dtype, 16, seqs)
         attention = next(iter(candidates(spec, hardware).values()))
         structure, weights = step.split_model(model)
@@ -75,7 +77,9 @@ class Forward:
 
     def usage(self) -> dict[str, Usage]:
         """Of each attention kernel."""
-        first = {re.sub(r"_+\d+$", "", name): name for name in self.build.ptx if "attention" in name}
+        first = {
+            re.sub(r"_+\d+$", "", name): name for name in self.build.ptx if "attention" in name
+        }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 
 

@@ -35,7 +35,9 @@ class LLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
-        return cls(**{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)})
+        return cls(
+            **{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)}
+        )
 
     @property
     def model_config(self) -> ModelConfig:

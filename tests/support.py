@@ -19,7 +19,13 @@ _ROTARY = {
 }  # fmt: skip
 _SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {**_SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_YARN_TUNED = {"beta_fast": 8, "beta_slow": 2, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+_YARN_TUNED = {
+    "beta_fast": 8,
+    "beta_slow": 2,
+    "mscale": 2.0,
+    "mscale_all_dim": 0.5,
+    "truncate": False,
+}
 TINY = {
     "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
     "llama-linear-biased": ("llama", {
@@ -31,7 +37,9 @@ TINY = {
     }),
     "qwen2": ("qwen2", {**_ROTARY, "tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {**_ROTARY, "rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
-    "gpt2": ("gpt2", {"vocab_size": 301, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256}),
+    "gpt2": ("gpt2", {
+        "vocab_size": 301, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256,
+    }),
 }  # fmt: skip
 
 

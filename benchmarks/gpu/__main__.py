@@ -71,7 +71,9 @@ def commands(part: str, args: argparse.Namespace) -> Iterator[list[str]]:
 
 def succeeds(command: list[str]) -> bool:
     try:
-        return not subprocess.run([sys.executable, "-m", *command], timeout=_PART_SECONDS).returncode
+        return not subprocess.run(
+            [sys.executable, "-m", *command], timeout=_PART_SECONDS
+        ).returncode
     except subprocess.TimeoutExpired:
         return False
 

@@ -56,7 +56,9 @@ class Problem:
         spec = self.spec
         counts, lengths = np.array(self.seqs, np.int32).T
         rows = np.arange(len(counts), dtype=np.int32)
-        queries = Queries(np.cumsum(counts, dtype=np.int32) - counts, counts, lengths - counts, rows)
+        queries = Queries(
+            np.cumsum(counts, dtype=np.int32) - counts, counts, lengths - counts, rows
+        )
         shape = (len(rows), -(-int(lengths.max()) // spec.page_size))
         tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
         pool = backend.pool_type(tables.size)
@@ -79,10 +81,14 @@ class Problem:
         @jax.jit
         def layers(q: jax.Array, kv: list[jax.Array]) -> jax.Array:
             for k, v in zip(kv[::2], kv[1::2], strict=True):
-                q = jax.nn.dot_product_attention(q, k, v, is_causal=count > 1, implementation="cudnn")
+                q = jax.nn.dot_product_attention(
+                    q, k, v, is_causal=count > 1, implementation="cudnn"
+                )
             return q
 
-        return functools.partial(layers, normal((batch, count, heads * spec.group, dim), spec.dtype), kv)
+        return functools.partial(
+            layers, normal((batch, count, heads * spec.group, dim), spec.dtype), kv
+        )
 
 
 def check(hardware: Hardware, dtype: str) -> Iterator[str]:

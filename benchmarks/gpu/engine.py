@@ -33,7 +33,9 @@ def decode_steps(shape: str, dtype: str, ceilings: Ceilings, *, small: bool) -> 
         engine, (_, model) = LLMEngine(args), describe_model(args)
     dims, itemsize = model.dimensions, jax.numpy.dtype(dtype).itemsize
     # An untied embedding is looked up, not read whole.
-    read = weight_bytes(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
+    read = weight_bytes(model) - (
+        0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize
+    )
     token_bytes = 2 * dims.kv_heads * dims.head_dim * itemsize * len(model.layers)
     for batch, context in [(4, 32)] if small else [(1, 1024), (64, 1024), (256, 512)]:
         taken, length = steady_step(engine, batch, context)

@@ -165,7 +165,9 @@ class EngineArgs:
         """Adds a flag for each setting, such as --max-model-len and --no-enable-prefix-caching."""
         for field in dataclasses.fields(cls):
             kinds = typing.get_args(field.type) or (field.type,)
-            options: dict[str, Any] = {"type": kinds[0] if kinds[0] in (int, float, str) else _parse}
+            options: dict[str, Any] = {
+                "type": kinds[0] if kinds[0] in (int, float, str) else _parse
+            }
             if kinds[0] is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             if field.metadata:

@@ -81,12 +81,16 @@ class Sample(Sequence):
     def _extend_text(self, token: int) -> None:
         request = self.request
         if self._detokenizer is None:
-            self._detokenizer = Detokenizer(request.tokenizer, request.prompt_token_ids, request.params)
+            self._detokenizer = Detokenizer(
+                request.tokenizer, request.prompt_token_ids, request.params
+            )
         searched = len(self.text)
         self.text += self._detokenizer.step(token)
         if request.params.stop and (match := _first_stop(self.text, searched, request.params)):
             end, stop = match
-            self.text = self.text[: end if request.params.include_stop_str_in_output else end - len(stop)]
+            self.text = self.text[
+                : end if request.params.include_stop_str_in_output else end - len(stop)
+            ]
             self.finish_reason, self.stop_reason = "stop", stop
 
     def _settled_text(self) -> str:

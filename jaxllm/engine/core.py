@@ -67,7 +67,9 @@ class EngineCore:
     def step(self) -> list[RequestOutput]:
         with self._changing_state():
             submitted = None
-            if (plan := self.scheduler.schedule()) and (tokens := self.runner.submit(plan)) is not None:
+            if (plan := self.scheduler.schedule()) and (
+                tokens := self.runner.submit(plan)
+            ) is not None:
                 submitted = plan.sampled, tokens
             if self.args.async_scheduling:
                 submitted, self._in_flight = self._in_flight, submitted

@@ -39,6 +39,10 @@ class GenerationConfig:
         eos = (fields | overrides).get("eos_token_id", hf_config.eos_token_id)
         fields = overrides if args.generation_config == "vllm" else fields | overrides
         return cls(
-            {ours: fields[key] for key, ours in _SAMPLING_FIELDS.items() if fields.get(key) is not None},
+            {
+                ours: fields[key]
+                for key, ours in _SAMPLING_FIELDS.items()
+                if fields.get(key) is not None
+            },
             frozenset([eos] if isinstance(eos, int) else eos or ()),
         )

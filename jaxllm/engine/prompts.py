@@ -68,7 +68,9 @@ class Tokenization:
     def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
         options = {key: value for key, value in (options or {}).items() if value is not None}
         for key in options.keys() - _OPTIONS:
-            raise unsupported(key, options[key], f"tokenization_kwargs takes {', '.join(_OPTIONS)}.")
+            raise unsupported(
+                key, options[key], f"tokenization_kwargs takes {', '.join(_OPTIONS)}."
+            )
         keep, side = options.get("truncate_prompt_tokens"), options.get("truncation_side", "left")
         if keep is None and options.get("truncation") not in (None, False, "do_not_truncate"):
             keep = options.get("max_length", -1)

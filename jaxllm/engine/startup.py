@@ -34,7 +34,9 @@ def describe_model(args: EngineArgs) -> tuple[ModelConfig, Decoder]:
         stored = str(hf_config.dtype).removeprefix("torch.")
         dtype = Hardware.of(default_device()).fast_dtype(stored)
     model = family(hf_config, dtype)
-    return ModelConfig(args.model, hf_config, dtype, context_length(args.max_model_len, model)), model
+    return ModelConfig(
+        args.model, hf_config, dtype, context_length(args.max_model_len, model)
+    ), model
 
 
 def attention_spec(dims: Dimensions, dtype: str, page_size: int, max_seqs: int) -> AttentionSpec:
@@ -99,8 +101,12 @@ def _pool_pages(
     if args.kv_cache_memory_bytes:
         return args.kv_cache_memory_bytes // page_bytes
     one_request = -(-config.max_model_len // spec.page_size)
-    reserved = loading.weight_bytes(model) + memory.step_bytes(model.dimensions, budget, spec.max_seqs)
-    room = memory.pool_bytes(device, args.gpu_memory_utilization, reserved, one_request * page_bytes)
+    reserved = loading.weight_bytes(model) + memory.step_bytes(
+        model.dimensions, budget, spec.max_seqs
+    )
+    room = memory.pool_bytes(
+        device, args.gpu_memory_utilization, reserved, one_request * page_bytes
+    )
     # The scheduler keeps a page back for each running sequence.
     return min(room // page_bytes, spec.max_seqs * (one_request + 1))
 

@@ -61,7 +61,9 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Freque
     return frequencies * (kept + (1 - kept) / factor)
 
 
-def _llama3_kept(frequencies: Frequencies, trained: int, settings: Mapping[str, Any]) -> Frequencies:
+def _llama3_kept(
+    frequencies: Frequencies, trained: int, settings: Mapping[str, Any]
+) -> Frequencies:
     low, high = float(settings["low_freq_factor"]), float(settings["high_freq_factor"])
     return (frequencies * trained / (2 * math.pi) - low) / max(high - low, 1e-9)
 

@@ -60,7 +60,9 @@ def find_fault(
 ) -> str | None:
     """Compares the backend with the reference. A pass is remembered in the folder `verdicts`."""
     sources = sorted(Path(pallas_kernels.attention.__file__).parent.glob("*.py"))
-    identity = repr((backend, budget, device.device_kind, device.client.platform_version, jax.__version__))
+    identity = repr(
+        (backend, budget, device.device_kind, device.client.platform_version, jax.__version__)
+    )
     digest = hashlib.sha256(identity.encode() + b"".join(path.read_bytes() for path in sources))
     passed = verdicts and verdicts / f"attention-passed-v1-{digest.hexdigest()}"
     if passed and passed.exists():
@@ -69,7 +71,9 @@ def find_fault(
     seqs = [(11, 300), (1, 700), (1, 1), (3, 3)][: spec.max_seqs]
     try:
         # The smallest and the largest bucket use different tiles.
-        errors = [Case.random(spec, seqs, n).error(backend) for n in {16, max(min(budget, 2048), 16)}]
+        errors = [
+            Case.random(spec, seqs, n).error(backend) for n in {16, max(min(budget, 2048), 16)}
+        ]
     except Exception as error:  # Whatever a compiler raises.
         return str(error)[:500]
     if not np.max(errors) < TOLERANCE[spec.dtype]:

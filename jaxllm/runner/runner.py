@@ -39,7 +39,9 @@ class Runner:
             for array in jax.tree.leaves(self._cache):
                 array.delete()  # A traceback may keep them alive, and two pools need not fit.
         limits, pool = self.limits, self.attention.pool_type(self.limits.pages)
-        pools = [jnp.zeros(pool.shape, pool.dtype, device=self.device) for _ in self._weights.layers]
+        pools = [
+            jnp.zeros(pool.shape, pool.dtype, device=self.device) for _ in self._weights.layers
+        ]
         shape = (limits.max_seqs, limits.pages_per_seq)
         self._cache = step.Cache(pools, jax.device_put(np.zeros(shape, np.int32), self.device))
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)

@@ -80,7 +80,9 @@ def forward_function(structure: Structure, attention: PagedAttention) -> Forward
     """`_forward` over jitted parts, so that a layer is traced once however many there are."""
     return functools.partial(
         _forward,
-        jax.jit(functools.partial(_enter, structure, attention), static_argnums=0, donate_argnums=2),
+        jax.jit(
+            functools.partial(_enter, structure, attention), static_argnums=0, donate_argnums=2
+        ),
         jax.jit(functools.partial(_layer, structure, attention), donate_argnums=(1, 2)),
         jax.jit(functools.partial(_leave, structure)),
     )

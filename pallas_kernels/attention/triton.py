@@ -165,7 +165,13 @@ def _attend_kernel(
 
 
 def _merge_kernel(
-    merges_ref: Ref, partial_ref: Ref, log_total_ref: Ref, _: Ref, out_ref: Ref, *, spec: AttentionSpec
+    merges_ref: Ref,
+    partial_ref: Ref,
+    log_total_ref: Ref,
+    _: Ref,
+    out_ref: Ref,
+    *,
+    spec: AttentionSpec,
 ) -> None:
     """Averages a tile's partial results for one query head, each by its total weight."""
     merge, head, member = (pl.program_id(axis) for axis in range(3))

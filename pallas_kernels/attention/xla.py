@@ -43,7 +43,12 @@ class XlaAttention(PagedAttention):
         spec = self.spec
         seqs = min(tokens, spec.max_seqs)
         if self.on_gpu:
-            tile, span, lanes, run_lanes = 64, 128, min(256, 4 * seqs), max(4, min(32, tokens // 32))
+            tile, span, lanes, run_lanes = (
+                64,
+                128,
+                min(256, 4 * seqs),
+                max(4, min(32, tokens // 32)),
+            )
         else:
             tile, span, lanes, run_lanes = 32, 64, min(16, 2 * seqs), 1 if tokens < 64 else 4
         tile, span = min(tile, tokens), -(-span // spec.page_size) * spec.page_size
@@ -103,10 +108,14 @@ class XlaAttention(PagedAttention):
         real = item < end_item
 
         offsets = jnp.arange(sweep.tile)
-        tokens = jnp.where((offsets < length[:, None]) & real[:, None], start[:, None] + offsets, len(q))
+        tokens = jnp.where(
+            (offsets < length[:, None]) & real[:, None], start[:, None] + offsets, len(q)
+        )
         wanted = (low + (item - first_item) * sweep.span)[:, None] + jnp.arange(sweep.span)
         written = (wanted < (position + length)[:, None]) & real[:, None]
-        pages = tables.at[row[:, None], wanted[:, :: spec.page_size] // spec.page_size].get(mode="clip")
+        pages = tables.at[row[:, None], wanted[:, :: spec.page_size] // spec.page_size].get(
+            mode="clip"
+        )
         k = self._gather(pool, pages, 0)
         v = jnp.where(written[:, None, :, None], self._gather(pool, pages, 1), 0)
 
@@ -136,7 +145,9 @@ class XlaAttention(PagedAttention):
         acc = acc.at[leader].add(product("lhrs,lhsd->lhrd", weights.astype(v.dtype), v))
 
         # A tile that goes on in the next iteration is written again then.
-        result = (acc / total[..., None]).reshape(sweep.lanes, spec.kv_heads, sweep.tile, *q.shape[2:])
+        result = (acc / total[..., None]).reshape(
+            sweep.lanes, spec.kv_heads, sweep.tile, *q.shape[2:]
+        )
         tokens = jnp.where((leader == lane)[:, None], tokens, len(q))
         out = out.at[tokens].set(result.swapaxes(1, 2), mode="drop")
         return out, acc[leader[-1]], peak[-1], total[leader[-1]]

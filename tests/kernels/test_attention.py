@@ -65,7 +65,9 @@ def test_the_reference_agrees_with_jax_dense_attention():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_matches_the_reference(backend, spec):
     for seqs, tokens in STEPS:
-        assert Case.random(spec, seqs, tokens).error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+        assert (
+            Case.random(spec, seqs, tokens).error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+        )
 
 
 @pytest.mark.gpu
@@ -132,7 +134,9 @@ def test_the_work_list_covers_each_context_once_and_stays_in_bounds(seqs, window
     assert not items[layout.max_parts :, wl.IS_PART].any()
     assert merges[:, wl.PARTS].max(initial=0) <= wl.MAX_PARTS
     for start, count, before, row in zip(*queries, strict=True):
-        for token, position in zip(range(start, start + count), range(before, before + count), strict=True):
+        for token, position in zip(
+            range(start, start + count), range(before, before + count), strict=True
+        ):
             first, length = items[:, wl.START], items[:, wl.LENGTH]
             [mine] = np.nonzero((first <= token) & (token < first + length))
             low, high = items[mine, wl.LOW], items[mine, wl.HIGH]
