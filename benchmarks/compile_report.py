@@ -7,6 +7,7 @@ Nothing runs and nothing is tuned, so this says nothing about speed.
 
 import dataclasses
 import functools
+import math
 import re
 import tempfile
 from typing import Any
@@ -23,6 +24,7 @@ from jaxllm.runner.backends import candidates
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.packing import DRAW_WORDS, Packing
 from jaxllm.sampling import settings
+from pallas_kernels.attention import AttentionSpec
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
 _PAGES = 8192
@@ -34,10 +36,6 @@ def hardware_of(target: str) -> Hardware:
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, "int32")
-
-
-def launches(build: Build) -> int:
-    return len(re.findall(r"^\s*(?:\d+: )?k(?!CommandBuffer|Sequential)[A-Z]", build.thunks, re.M))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Forward:
                 EngineArgs(write_config(shape, folder, **changes), dtype=dtype)
             )
         spec = attention_spec(model.dimensions, dtype, 16, seqs)
-        attention = next(iter(candidates(spec, hardware).values()))
+        attention = next(iter(candidates(spec, hardware).values())).attention
         structure, weights = step.split_model(model)
         pools: list[Any] = [attention.pool_type(_PAGES)] * len(model.layers)
         cache = step.Cache(pools, _ints(seqs, model.dimensions.context // 16))  # type: ignore[arg-type]
@@ -71,9 +69,11 @@ class Forward:
         )
         return cls(build, model.dimensions, weights, cache)
 
-    @property
-    def memory(self) -> Any:
-        return self.build.compiled.memory_analysis()
+    def large_copies(self) -> list[str]:
+        """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
+        matrices = [a for a in jax.tree.leaves(self.weights) if a.ndim > 1]
+        sizes = {array.size: array for array in [*matrices, self.cache.pools[0]]}
+        return [op for array in sizes.values() for op in self.build.copies_of(array)]
 
     def usage(self) -> dict[str, Usage]:
         """Of each attention kernel."""
@@ -83,25 +83,66 @@ class Forward:
         return {kind: self.build.usage(name) for kind, name in first.items()}
 
 
-def compile_sampler(target: str, rows: int, vocab: int, mode: settings.Mode) -> Build:
-    logits = jax.ShapeDtypeStruct((rows, vocab), "float32")
-    draws = _ints(rows, DRAW_WORDS + settings.WORDS)
-    return compile_for(target, functools.partial(step.draw, mode), logits, draws, _ints(rows))
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """One sampler program, compiled for one card."""
+
+    build: Build
+    logits: jax.ShapeDtypeStruct
+
+    @classmethod
+    def compile(cls, target: str, rows: int, vocab: int, mode: settings.Mode) -> "Sampler":
+        spec = AttentionSpec(1, 1, 64, 16, rows, "float32", 1.0)
+        backend = next(iter(candidates(spec, hardware_of(target)).values()))
+        logits = jax.ShapeDtypeStruct((rows, vocab), "float32")
+        draw = functools.partial(step.draw, mode, cutoff=backend.cutoff)
+        draws = _ints(rows, DRAW_WORDS + settings.WORDS)
+        return cls(compile_for(target, draw, logits, draws, _ints(rows)), logits)
+
+    @property
+    def passes(self) -> int:
+        """Launches that read a whole array of the logits' size.
+
+        The cut-off kernel counts as four: it reads a row twice for each of two filters.
+        """
+        entry = self.build.hlo[self.build.hlo.index("\nENTRY") :]
+        lines = re.findall(r"^\s*(?:ROOT )?(%\S+) = (.*?) ([\w-]+)\((%.*?)\)(.*)", entry, re.M)
+        large = set(re.findall(r"(%\S+) = f32\[\d+,\d+\]\S* parameter", entry))
+        for name, result, *_ in lines:
+            shape = re.match(r"\w+\[([\d,]+)\]", result)
+            if shape and math.prod(map(int, shape[1].split(","))) >= self.logits.size:
+                large.add(name)
+        return sum(
+            4 if kind == "custom-call" else 1
+            for _, _, kind, operands, _ in lines
+            if kind in ("fusion", "custom-call") and large & set(re.findall(r"%[\w.-]+", operands))
+        )
+
+
+def describe(build: Build) -> str:
+    spilled = [name for name in build.ptx if build.usage(name).spill_bytes]
+    return (
+        f"{build.temporary_bytes / 2**20:.0f} MiB of temporaries, {len(spilled)} kernels spill, "
+        f"{'sorts' if build.sorts else 'no sort'}, "
+        f"{'can' if build.is_capturable else 'cannot'} be a CUDA graph"
+    )
 
 
 def main() -> None:
     for target, shape in MODELS.items():
-        for tokens in (64, hardware_of(target).default_token_budget):
+        hardware = hardware_of(target)
+        for tokens in (64, hardware.default_token_budget):
             forward = Forward.compile(target, shape, tokens)
             build, layers = forward.build, len(forward.cache.pools)
-            print(
-                f"{target} {shape} {tokens} tokens: {launches(build) / layers:.1f} launches a layer, "
-                f"{forward.memory.temp_size_in_bytes / 2**20:.0f} MiB of temporaries, "
-                f"{len(build.copies_of(forward.cache.pools[0]))} copies of the pool",
-                flush=True,
-            )
+            print(f"{target}, {shape}, {tokens} tokens: {describe(build)}")
+            print(f"    {build.launches / layers:.1f} launches a layer")
+            print(f"    {len(forward.large_copies())} copies of the pool or of a weight")
             for name, usage in forward.usage().items():
                 print(f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled")
+        for mode in settings.Mode:
+            sampler = Sampler.compile(target, 256, forward.dimensions.vocab, mode)
+            print(f"{target}, sampler, {mode.name.lower()}: {describe(sampler.build)}")
+            print(f"    {sampler.passes} passes over the logits", flush=True)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def measure(part: str, shape: str, notes: Path, *, small: bool) -> Iterator[str]
         yield "Time a layer, and in brackets the roofline's share of it."
         yield from attention.time_all(hardware, dtype, ceilings, small=small)
     elif part == "sampler":
-        yield from engine.sampler(ceilings, small=small)
+        yield from engine.sampler(hardware, ceilings, small=small)
     else:
         yield from engine.decode_steps(shape, dtype, ceilings, small=small)
 

@@ -97,7 +97,7 @@ def check(hardware: Hardware, dtype: str) -> Iterator[str]:
         spec = make_spec(shape, dtype)
         cases = Case.random(spec, seqs, 128), Case.random(spec, [*seqs, (600, 700)], 1024)
         for name, backend in candidates(spec, hardware).items():
-            error = float(np.max([case.error(backend) for case in cases]))
+            error = float(np.max([case.error(backend.attention) for case in cases]))
             if not error < TOLERANCE[dtype]:
                 raise AssertionError(f"{name} is wrong at {shape}'s heads: error {error}")
             yield f"{shape:13} {name:7} worst relative error {error:.1e}"
@@ -108,8 +108,8 @@ def time_all(hardware: Hardware, dtype: str, ceilings: Ceilings, *, small: bool)
         spec = make_spec(shape, dtype)
         for label, seqs in (SMALL_STEPS if small else STEPS).items():
             problem = Problem(spec, seqs, hardware.buckets(max(16, sum(q for q, _ in seqs)))[-1])
-            makers = {
-                name: functools.partial(problem.paged, backend)
+            makers: dict[str, Callable[[], Callable[[], jax.Array]]] = {
+                name: functools.partial(problem.paged, backend.attention)
                 for name, backend in candidates(spec, hardware).items()
             }
             if (hardware.capability or 0) >= 80 and len(set(seqs)) == 1:

@@ -1,20 +1,25 @@
 """Times the engine's decode step against its roofline, and the sampler."""
 
 import functools
+import itertools
 import tempfile
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
+from benchmarks.gpu.attention import make_spec
 from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings, normal, seconds
 from jaxllm import EngineArgs, LLMEngine, SamplingParams
 from jaxllm.engine.startup import describe_model
 from jaxllm.models.loading import weight_bytes
+from jaxllm.runner.backends import candidates
+from jaxllm.runner.hardware import Hardware
 from jaxllm.sampling.sampler import sample
-from jaxllm.sampling.settings import Mode, Settings, to_words
+from jaxllm.sampling.settings import Settings, mode_for, to_words
 from jaxllm.sampling_params import RequestOutputKind
 
 _TIMED_STEPS = 64
@@ -65,15 +70,24 @@ def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, flo
     return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2
 
 
-def sampler(ceilings: Ceilings, *, small: bool) -> Iterator[str]:
+def sampler(hardware: Hardware, ceilings: Ceilings, *, small: bool) -> Iterator[str]:
+    """Each sampler program, with the default backend's kernel and, on a card, without."""
     vocab = 1000 if small else 151936
-    words = to_words(SamplingParams(temperature=0.7, top_p=0.9, top_k=50), 0, 0, vocab)
-    for rows in (4,) if small else (16, 256):
+    filters: dict[str, dict[str, Any]] = {
+        "greedy": {"temperature": 0},
+        "temperature": {},
+        "top-p": {"top_p": 0.9},
+        "top-k and top-p": {"top_p": 0.9, "top_k": 50},
+    }
+    backends = candidates(make_spec("llama-3.1-8b", "float32"), hardware).values()
+    for rows, backend in itertools.product((4,) if small else (16, 256), backends):
         logits, cells = 3 * normal((rows, vocab), "float32"), []
-        settings = Settings.from_words(jax.numpy.array([words] * rows))
-        for mode in Mode:
-            draw = jax.jit(functools.partial(sample, mode=mode))
+        for label, options in filters.items():
+            params = SamplingParams(**{"temperature": 0.7, **options})
+            words = np.array([to_words(params, 0, 0, vocab)] * rows, np.int32)
+            draw = jax.jit(functools.partial(sample, mode=mode_for(words), cutoff=backend.cutoff))
+            settings = Settings.from_words(jax.numpy.array(words))
             taken = seconds(draw, logits, settings, jax.numpy.arange(rows), calls=16)
-            cells.append(f"{mode.name.lower()} {taken * 1e6:.0f} us")
-        one_read = logits.nbytes / ceilings.bytes_per_s
-        yield f"{rows:3} x {vocab}: {', '.join(cells)}; one read takes {one_read * 1e6:.0f} us"
+            cells.append(f"{label} {taken * 1e6:.0f} us")
+        cells.append(f"one read {logits.nbytes / ceilings.bytes_per_s * 1e6:.0f} us")
+        yield f"{rows:3} x {vocab} {backend.name:6} {', '.join(cells)}"

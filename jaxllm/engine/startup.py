@@ -77,14 +77,14 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Decoder) -> Runne
         prefix_caching=args.enable_prefix_caching,
     )
     verdicts = cache_folder() if args.compilation_cache else None
-    backend, attention = choose_backend(args.attention_backend, spec, device, budget, verdicts)
+    backend = choose_backend(args.attention_backend, spec, device, budget, verdicts)
     _fill(args, config, model, device)
     logger.info(
         "%s in %s on %s, with %s attention and a cache of %d tokens",
-        *(args.model, config.dtype, device.device_kind, backend),
+        *(args.model, config.dtype, device.device_kind, backend.name),
         pages * spec.page_size,
     )
-    return Runner(model, attention, limits, device)
+    return Runner(model, backend, limits, device)
 
 
 def _pool_pages(

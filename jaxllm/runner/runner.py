@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner import step
+from jaxllm.runner.backends import Backend
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.packing import Packing
 from jaxllm.sampling.settings import Mode, mode_for
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints
-from pallas_kernels.attention import PagedAttention
 
 _SHARED_PAGES_A_CALL = 4096
 
@@ -23,14 +23,17 @@ _SHARED_PAGES_A_CALL = 4096
 class Runner:
     """Dispatches steps without waiting for them."""
 
+    _cache: step.Cache
+
     def __init__(
-        self, model: Decoder, attention: PagedAttention, limits: Limits, device: jax.Device
+        self, model: Decoder, backend: Backend, limits: Limits, device: jax.Device
     ) -> None:
         hardware = Hardware.of(device)
-        self.attention, self.limits, self.device = attention, limits, device
+        self.attention, self.limits, self.device = backend.attention, limits, device
+        self._cutoff = backend.cutoff
         self.row_buckets = hardware.buckets(max(limits.max_seqs, 1))
         structure, self._weights = step.split_model(model)
-        self._programs = step.Programs(structure, attention, on_gpu=hardware.is_gpu)
+        self._programs = step.Programs(structure, self.attention, on_gpu=hardware.is_gpu)
         self.reset()
 
     def reset(self) -> None:
@@ -87,5 +90,7 @@ class Runner:
     def _sample(self, rows: int, mode: Mode, hidden: jax.Array, draws: jax.Array) -> jax.Array:
         logits = self._programs.logits(rows, self._weights.head, hidden)
         tokens: jax.Array
-        tokens, self._last_sampled = step.draw(mode, logits, draws, self._last_sampled)
+        tokens, self._last_sampled = step.draw(
+            mode, logits, draws, self._last_sampled, self._cutoff
+        )
         return tokens

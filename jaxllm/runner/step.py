@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
-from jaxllm.sampling.sampler import sample
+from jaxllm.sampling.sampler import Cutoff, sample
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
 from pallas_kernels.attention import PagedAttention
@@ -160,14 +160,14 @@ def _logits(structure: Structure, rows: int, head: Arrays, hidden: jax.Array) ->
     return logits
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=3)
 def draw(
-    mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array
+    mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array, cutoff: Cutoff
 ) -> tuple[jax.Array, jax.Array]:
     """Samples tokens [rows], and keeps them in last_sampled [max_seqs] for the next step."""
     draws = draws[: len(logits)]
     settings = Settings.from_words(draws[:, DRAW_WORDS:])
-    tokens = sample(logits, settings, draws[:, DRAW_POSITION], mode).astype(jnp.int32)
+    tokens = sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
     return tokens, last_sampled.at[draws[:, DRAW_ROW]].set(tokens, mode="drop")
 
 

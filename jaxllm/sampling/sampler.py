@@ -6,6 +6,7 @@ vocabulary in random numbers, not one for each token.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,13 @@ import jax.numpy as jnp
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.sampling.threshold import threshold
 
+# A kernel with the signature of `pallas_kernels.cutoff.triton.TritonCutoff`, or None for plain XLA.
+Cutoff = Callable[..., jax.Array] | None
 
-def sample(logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mode) -> jax.Array:
+
+def sample(
+    logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mode, cutoff: Cutoff = None
+) -> jax.Array:
     """Maps float32 logits [rows, vocabulary] to tokens [rows].
 
     The noise is a function of each row's key and position [rows] alone.
@@ -31,12 +37,12 @@ def sample(logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mo
 
     if mode == Mode.GREEDY:
         block = block_peaks.argmax(axis=1)
-        return block * width + block_of(block).argmax(axis=1)
+        return jnp.add(block * width, block_of(block).argmax(axis=1)).astype(jnp.int32)
 
     greedy = (settings.temperature == 0)[:, None]
     peak = block_peaks.max(axis=1, keepdims=True)
     sharpness = 1 / jnp.where(greedy, 1, settings.temperature[:, None])
-    floor = _lowest_kept(logits, peak, sharpness, settings, mode)
+    floor = _lowest_kept(logits, peak[:, 0], sharpness[:, 0], settings, mode, cutoff)[:, None]
 
     def log_weights(x: jax.Array) -> jax.Array:
         return jnp.where(x >= floor, (x - peak) * sharpness, -jnp.inf)
@@ -46,21 +52,30 @@ def sample(logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mo
     block = jnp.where(greedy, block_peaks, jnp.log(masses) + noise[:, width:]).argmax(axis=1)
     chosen = block_of(block)
     token = jnp.where(greedy, chosen, log_weights(chosen) + noise[:, :width]).argmax(axis=1)
-    return block * width + token
+    return jnp.add(block * width, token).astype(jnp.int32)
 
 
 def _lowest_kept(
-    logits: jax.Array, peak: jax.Array, sharpness: jax.Array, settings: Settings, mode: Mode
+    logits: jax.Array,
+    peak: jax.Array,
+    sharpness: jax.Array,
+    settings: Settings,
+    mode: Mode,
+    cutoff: Cutoff,
 ) -> jax.Array:
-    """The logit [rows, 1] below which min-p, then top-k, then top-p drop tokens. Ties stay."""
-    floor = peak + jnp.log(settings.min_p)[:, None] / sharpness
+    """The logit [rows] below which min-p, then top-k, then top-p drop tokens. Ties stay."""
+    floor = peak + jnp.log(settings.min_p) / sharpness
+    if cutoff and mode >= Mode.TOP_P:
+        floor = cutoff(logits, floor, peak, sharpness, settings.top_k, settings.top_p)
+        return jnp.minimum(floor, peak)
     if mode >= Mode.TOP_K:
         kth = threshold(logits, jnp.ones_like(logits), settings.top_k.astype(jnp.float32))
-        floor = jnp.maximum(floor, jnp.where(settings.top_k > 0, kth, -jnp.inf)[:, None])
+        floor = jnp.maximum(floor, jnp.where(settings.top_k > 0, kth, -jnp.inf))
     if mode >= Mode.TOP_P:
-        weights = jnp.where(logits >= floor, jnp.exp((logits - peak) * sharpness), 0)
+        weights = jnp.exp((logits - peak[:, None]) * sharpness[:, None])
+        weights = jnp.where(logits >= floor[:, None], weights, 0)
         edge = threshold(logits, weights, settings.top_p * weights.sum(axis=1))
-        floor = jnp.maximum(floor, jnp.where(settings.top_p < 1, edge, -jnp.inf)[:, None])
+        floor = jnp.maximum(floor, jnp.where(settings.top_p < 1, edge, -jnp.inf))
     return jnp.minimum(floor, peak)
 
 

@@ -101,6 +101,10 @@ class PagedAttention(abc.ABC):
         new = lax.bitcast_convert_type(kv.astype(self.spec.dtype), pool.dtype)
         return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(pool.shape)
 
+    def variants(self) -> list["PagedAttention"]:
+        """Itself, then the other tilings that are worth timing on a card."""
+        return [self]
+
     @abc.abstractmethod
     def work_size(self, tokens: int) -> int:
         """The length of the work list for a step padded to `tokens`."""

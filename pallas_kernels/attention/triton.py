@@ -36,6 +36,7 @@ class TritonAttention(PagedAttention):
     cores: int = 132  # The card's multiprocessors.
     tiling: Tiling | None = None  # Overrides the choice by bucket.
     interpret: bool = False
+    short_tiling: Tiling | None = None  # Overrides it for short tiles alone.
 
     def tiling_for(self, tokens: int) -> Tiling:
         """A bucket that single tokens can fill gets short tiles, and a larger one tall tiles."""
@@ -44,9 +45,21 @@ class TritonAttention(PagedAttention):
         spec = self.spec
         row_bytes = pl.next_power_of_2(spec.head_dim) * jnp.dtype(spec.dtype).itemsize
         tall = tokens > spec.max_seqs and spec.dtype != "float32"
+        if self.short_tiling and not tall:
+            return self.short_tiling
         rows = max(64 if tall else 16, pl.next_power_of_2(spec.group))
         # Sized so that the staged blocks fit the 99 KiB of shared memory of an L4.
         return Tiling(rows, block=min(64, max(16, 16384 // row_bytes)), warps=4, stages=3)
+
+    def variants(self) -> list[PagedAttention]:
+        if self.tiling or self.short_tiling:
+            return [self]
+        usual = self.tiling_for(1)
+        others = (
+            dataclasses.replace(usual, stages=2),
+            dataclasses.replace(usual, block=max(usual.block // 2, 16), warps=2),
+        )
+        return [self, *(dataclasses.replace(self, short_tiling=other) for other in others)]
 
     def _work_list(self, tokens: int) -> wl.WorkList:
         tiling = self.tiling_for(tokens)

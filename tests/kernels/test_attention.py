@@ -47,7 +47,7 @@ def on_card(name, spec):
     found = candidates(spec, Hardware.of(jax.devices()[0]))
     if name not in found:
         pytest.skip(f"{name} does not serve this shape on this card")
-    return found[name]
+    return found[name].attention
 
 
 def test_the_reference_agrees_with_jax_dense_attention():

@@ -1,0 +1,50 @@
+# Every target sets up the environment that it needs. PYTHON is 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+NEWEST_JAX := 0.12.1
+
+# With a card, the CUDA extra that its driver can run.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+.PHONY: demo test test-newest test-gpu test-all lint
+
+demo: .venv-demo/installed
+	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
+		"What is the capital of France?" "Write one sentence about the sea."
+
+test: $(VENV)/installed
+	$(VENV)/bin/pytest -m "not slow"
+
+# The kernels, the builds for cards and the engine on the newest JAX, without torch.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner/test_builds_for_cards.py \
+		tests/runner/test_backends.py
+
+test-gpu: $(VENV)/installed
+	$(VENV)/bin/pytest -m gpu
+
+test-all: lint test test-newest
+	$(VENV)/bin/pytest -m slow
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,$(or $(CUDA),cross)]" $(PINS)
+	touch $@
+
+.venv-newest/installed: pyproject.toml
+	python=$$(.ci/newer-python) && "$$python" -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[test,$(or $(CUDA),cross)]" jax==$(NEWEST_JAX)
+	touch $@

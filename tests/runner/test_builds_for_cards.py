@@ -1,0 +1,66 @@
+"""The real step, compiled for each card on a machine that needs none."""
+
+import importlib.util
+
+import jax
+import pytest
+
+from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
+from benchmarks.cross_compile import compile_for
+from jaxllm.runner import memory
+from jaxllm.sampling.settings import Mode
+
+pytestmark = pytest.mark.skipif(
+    not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
+    reason="compiling for a card needs JAX's CUDA plugin",
+)
+
+
+def assert_lean(target, forward, tokens):
+    build, pools = forward.build, forward.cache.pools
+    assert not forward.large_copies()
+    assert not build.sorts
+    aliased = build.compiled.memory_analysis().alias_size_in_bytes
+    assert aliased >= sum(pool.size * pool.dtype.itemsize for pool in pools)
+    assert build.temporary_bytes < memory.step_bytes(forward.dimensions, tokens, 0)
+    if target != "t4":
+        usage = forward.usage()
+        assert usage.keys() == {"paged_attention", "merge_attention"}
+        assert not any(kernel.spill_bytes for kernel in usage.values())
+        assert build.is_capturable
+
+
+@pytest.mark.parametrize("target", MODELS)
+def test_a_decode_step(target):
+    two, three = (Forward.compile(target, MODELS[target], 64, num_hidden_layers=n) for n in (2, 3))
+    assert_lean(target, three, 64)
+    if target != "t4":
+        assert 4 < three.build.launches - two.build.launches <= 13
+
+
+@pytest.mark.parametrize("target", MODELS)
+def test_a_prefill_step(target):
+    tokens = hardware_of(target).default_token_budget
+    forward = Forward.compile(target, MODELS[target], tokens, num_hidden_layers=2)
+    assert_lean(target, forward, tokens)
+
+
+@pytest.mark.parametrize("target", MODELS)
+def test_the_costliest_sampler(target):
+    sampler = Sampler.compile(target, 256, 151936, max(Mode))
+    assert not sampler.build.sorts
+    assert sampler.build.is_capturable
+    if target != "t4":
+        assert 2 < sampler.passes <= 8
+        assert not sampler.build.usage("cutoff").spill_bytes
+
+
+def test_the_report_sees_a_copy_a_sort_and_a_loop():
+    def wasteful(x, n):
+        return x.T, jax.lax.fori_loop(0, n, lambda _, row: (row * row).sort(), x[0])
+
+    x = jax.ShapeDtypeStruct((512, 256), "float32")
+    build = compile_for("l4", wasteful, x, jax.ShapeDtypeStruct((), "int32"))
+    assert build.copies_of(x)
+    assert build.sorts
+    assert not build.is_capturable
