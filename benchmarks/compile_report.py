@@ -27,7 +27,7 @@ from jaxllm.sampling import settings
 from pallas_kernels.attention import AttentionSpec
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
-_PAGES = 8192
+_PAGES = 8191
 
 
 def hardware_of(target: str) -> Hardware:
@@ -43,6 +43,7 @@ class Forward:
     """The forward pass of one model, compiled for one card and one token bucket."""
 
     build: Build
+    tokens: int
     dimensions: Dimensions
     weights: step.Weights
     cache: step.Cache
@@ -67,13 +68,15 @@ class Forward:
             donate_argnums=(1,),
             compiler_options=step.GPU_COMPILER_OPTIONS,
         )
-        return cls(build, model.dimensions, weights, cache)
+        return cls(build, tokens, model.dimensions, weights, cache)
 
     def large_copies(self) -> list[str]:
         """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
         matrices = [a for a in jax.tree.leaves(self.weights) if a.ndim > 1]
         sizes = {array.size: array for array in [*matrices, self.cache.pools[0]]}
-        return [op for array in sizes.values() for op in self.build.copies_of(array)]
+        found = [op for array in sizes.values() for op in self.build.copies_of(array)]
+        # An activation can have the same size, and starts with the token count.
+        return [op for op in found if not re.match(rf"\w+\[{self.tokens},", op)]
 
     def usage(self) -> dict[str, Usage]:
         """Of each attention kernel."""
