@@ -55,9 +55,8 @@ class Scheduler(Generic[S]):
     def _plan_chunks(self) -> list[int]:
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
-        begun = [
-            batch.running[r] for r in np.flatnonzero((batch.known > 0) & (batch.decoding == 0))
-        ]
+        prefilling = np.flatnonzero((batch.known > 0) & (batch.decoding == 0))
+        begun = [batch.running[row] for row in prefilling.tolist()]
         begun.sort(key=lambda seq: seq.urgency, reverse=True)
         admitting = True
         while left := self.limits.token_buckets[-1] - int(batch.count.sum()):

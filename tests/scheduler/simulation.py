@@ -1,0 +1,125 @@
+"""Drives a scheduler against a pretend device that checks every plan. No JAX."""
+
+import collections
+import itertools
+import zlib
+
+import numpy as np
+
+from jaxllm.scheduler.plan import LAST_SAMPLED, Limits
+from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.scheduler.sequence import Sequence
+
+
+def continued(prompt, length):
+    """The pretend model. Two token ids make it likely that sequences share what they generate."""
+    tokens = list(prompt)
+    while len(tokens) < length:
+        tokens.append(zlib.adler32(bytes(tokens)) % 7 % 2)
+    return tuple(tokens)
+
+
+def limits(**changes):
+    ample = {"max_seqs": 4, "max_model_len": 64, "pages": 64, "page_size": 4}
+    return Limits(**ample | {"token_buckets": (64,)} | changes)
+
+
+class Simulation:
+    def __init__(self, limits, *, overlapped=False):
+        self.limits, self.overlapped = limits, overlapped
+        self.scheduler = Scheduler(limits, sampling_words=1)
+        self.live, self.finished = [], []
+        self._truth, self._ends_at = {}, {}
+        self._numbers = itertools.count()
+        self._in_flight = []
+        # The device's state, which only plans change.
+        self._pool = {}  # By slot: the salt and the tokens that its keys were computed from.
+        self._table = {}
+        self._last_sampled = {}
+
+    def add(self, prompt, new=1, *, priority=0, stops_after=None, **fields):
+        number, limit = next(self._numbers), len(prompt) + new
+        seq = Sequence(
+            prompt=np.array(prompt, np.int32),
+            limit=limit,
+            urgency=(priority, 0.0, number),
+            sampling=(number,),
+            **fields,
+        )
+        self._truth[seq] = continued(prompt, limit)
+        self._ends_at[seq] = len(prompt) + min(new, stops_after or new)
+        self.live.append(seq)
+        self.scheduler.add(seq)
+        return seq
+
+    def abort(self, seq):
+        self.live.remove(seq)
+        self.scheduler.remove(seq)
+        self._check_pages()
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        self._check_pages()
+        results = self._run(plan) if plan else []
+        if self.overlapped:
+            results, self._in_flight = self._in_flight, results
+        for seq, token in results:
+            if not seq.removed:
+                seq.output.append(token)
+                if len(seq) == self._ends_at[seq]:
+                    assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
+                    self.finished.append(seq)
+                    self.abort(seq)
+        return plan
+
+    def drain(self):
+        # Enough for each sequence to run alone, a token a step, and be recomputed for each other.
+        for _ in range(2 * sum(seq.limit for seq in self.live) * len(self.live)):
+            if not self.live:
+                break
+            self.step()
+        assert not self.live
+        assert self.scheduler.schedule() is None
+        assert self.scheduler.batch.allocator.available == self.limits.pages
+
+    def _run(self, plan):
+        size, running = self.limits.page_size, self.scheduler.batch.running
+        assert 0 < len(plan.rows) <= self.limits.token_buckets[-1]
+        assert len(set(plan.slots)) == len(plan.slots)
+        assert 0 <= plan.slots.min() <= plan.slots.max() < self.limits.pages * size
+        assert plan.rows.tolist() == np.repeat(plan.run_rows, plan.run_lengths).tolist()
+        assert plan.run_rows.max() < self.limits.max_seqs
+        for row, column, page in plan.shared_pages.T.tolist():
+            self._table[row, column] = page
+
+        tokens = np.stack([plan.token_ids, plan.positions, plan.rows, plan.slots], 1).tolist()
+        for token, position, row, slot in tokens:
+            seq = running[row]
+            prefix = self._truth[seq][: position + 1]
+            assert position < seq.limit - 1
+            assert (self._last_sampled[row] if token == LAST_SAMPLED else token) == prefix[-1]
+            self._table[row, position // size] = slot // size
+            self._pool[slot] = seq.cache_salt, prefix
+        for start, length in zip(plan.run_starts, plan.run_lengths, strict=True):
+            _, last, row, _ = tokens[start + length - 1]
+            seq = running[row]
+            for position in range(last + 1):
+                slot = self._table[row, position // size] * size + position % size
+                assert self._pool[slot] == (seq.cache_salt, self._truth[seq][: position + 1])
+
+        results = []
+        for seq, index, words in zip(plan.sampled, plan.sampled_tokens, plan.sampling, strict=True):
+            _, position, row, _ = tokens[index]
+            assert running[row] is seq and tuple(words) == seq.sampling
+            self._last_sampled[row] = self._truth[seq][position + 1]
+            results.append((seq, self._last_sampled[row]))
+        return results
+
+    def _check_pages(self):
+        batch = self.scheduler.batch
+        assert set(batch.running.values()) <= set(self.live)
+        holders = collections.Counter(
+            page for row in batch.running for page in batch.table[row, : batch.held[row]].tolist()
+        )
+        assert batch.allocator.users == [holders[page] for page in range(self.limits.pages)]
+        assert batch.allocator.available == self.limits.pages - len(holders)

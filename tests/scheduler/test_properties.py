@@ -1,0 +1,79 @@
+"""Random traffic. The simulation checks each plan's reads, writes, budget and pages."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.scheduler.simulation import Simulation, continued, limits
+
+
+@st.composite
+def tight_limits(draw):
+    size, length = draw(st.sampled_from([1, 2, 3, 4, 8])), draw(st.integers(2, 32))
+    seqs = draw(st.integers(1, 6))
+    budget = seqs + draw(st.sampled_from([0, 1, 3, 8, 20, 60]))
+    return limits(
+        max_seqs=seqs,
+        max_model_len=length,
+        page_size=size,
+        pages=-(-length // size) + draw(st.sampled_from([0, 1, 3, 8, 30])),
+        token_buckets=tuple(sorted(draw(st.sets(st.integers(1, budget), max_size=3)) | {budget})),
+        cheap_padding=draw(st.sampled_from([0, 2])),
+        prefix_caching=draw(st.sampled_from([True, True, True, False])),
+    )
+
+
+def arrive(simulation, rng):
+    """Prompts are cut from two texts that the model would write, so most share a prefix."""
+    longest = simulation.limits.max_model_len
+    prompt = list(continued(rng.choice([[0], [1, 1, 0]]), longest)[: rng.randrange(1, longest)])
+    if rng.random() < 0.3:
+        prompt[rng.randrange(len(prompt))] = 2
+    simulation.add(
+        prompt,
+        rng.randint(1, longest - len(prompt)),
+        priority=rng.choice([0, 0, 0, -1, 1, 2]),
+        stops_after=rng.choice([None, None, 1, 2, 5]),
+        cache_salt=rng.choice([None, None, None, "", "None", "a"]),
+        reads_cache=rng.random() < 0.9,
+    )
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@settings(max_examples=300)
+@given(tight_limits(), st.integers(0, 2**32))
+def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(overlapped, limits, seed):
+    simulation, rng = Simulation(limits, overlapped=overlapped), random.Random(seed)
+    added = aborted = 0
+    for action in rng.choices(["add", "step", "abort"], [4, 8, 1], k=60):
+        if action == "add":
+            arrive(simulation, rng)
+            added += 1
+        elif action == "step":
+            simulation.step()
+        elif simulation.live:
+            simulation.abort(rng.choice(simulation.live))
+            aborted += 1
+    simulation.drain()
+    assert len(simulation.finished) == added - aborted
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@given(tight_limits(), st.lists(st.integers(-2, 2), min_size=2, max_size=8))
+def test_equal_requests_finish_by_priority_then_arrival(overlapped, limits, priorities):
+    simulation = Simulation(limits, overlapped=overlapped)
+    half = limits.max_model_len // 2
+    seqs = [
+        simulation.add([3 + index] * half, half, priority=priority)
+        for index, priority in enumerate(priorities)
+    ]
+    ended = {}
+    for step in range(2000):
+        simulation.step()
+        ended = dict.fromkeys(simulation.finished, step) | ended
+        if not simulation.live:
+            break
+    steps = [ended[seqs[index]] for index in sorted(range(len(seqs)), key=priorities.__getitem__)]
+    assert steps == sorted(steps)
