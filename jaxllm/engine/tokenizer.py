@@ -12,6 +12,7 @@ from jaxllm.sampling_params import SamplingParams
 
 _LONGEST_CHARACTER = 4  # In bytes, and so at most in tokens.
 _CONTEXT_TOKENS = 16
+_REPLACEMENT = "\ufffd"  # What bytes decode to while they are no whole character.
 
 
 def load_tokenizer(args: EngineArgs, hf_config: Any) -> Any:
@@ -49,29 +50,44 @@ class Detokenizer:
         spaced = params.skip_special_tokens or params.spaces_between_special_tokens
         self._unspaced = {} if spaced else self._backend.get_added_tokens_decoder()
         self._last = -1
-        self._prime(prompt)
-
-    def _prime(self, prompt: Sequence[int]) -> None:
-        """Reads the prompt's tail, from far enough back to hold some text."""
+        self._held: list[int] = []  # Tokens that have given no text yet.
         tail = list(prompt[-_CONTEXT_TOKENS:])
-        if not self._backend.decode(tail, self._skip_special):
-            tail = list(prompt)
-        # The stream holds back a chunk that ends inside a character, and would return it later.
-        for edge in range(len(tail), max(len(tail) - _LONGEST_CHARACTER, 0), -1):
-            if not self._backend.decode(tail[:edge], self._skip_special).endswith("\ufffd"):
-                self._stream.step(self._backend, tail[:edge])
-                if tail[edge:]:
-                    self._stream.step(self._backend, tail[edge:])
-                return
+        if (text := self._decode(tail)) and not text.endswith(_REPLACEMENT):
+            self._stream.step(self._backend, tail)
+        elif self._decode(prompt):  # The tail has no text, or is cut inside a character.
+            self._restart(self._begun_character(list(prompt)))
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(tokens, self._skip_special))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _begun_character(self, prompt: list[int]) -> list[int]:
+        """The prompt's last tokens, if they spell only part of a character."""
+        # A replacement character that was typed comes back as the same tokens.
+        if self._encode(self._backend.decode(prompt, False))[-2:] != prompt[-2:]:
+            for edge in range(len(prompt), max(len(prompt) - _LONGEST_CHARACTER, -1), -1):
+                if not self._decode(prompt[:edge]).endswith(_REPLACEMENT):
+                    return prompt[edge:]
+        return []
+
+    def _restart(self, tokens: list[int]) -> str:
+        """Starts a stream in the middle of some text, and returns what `tokens` add to it."""
+        self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+        self._stream.step(self._backend, self._encode("a"))
+        self._held = tokens
+        return (self._stream.step(self._backend, tokens) or "") if tokens else ""
 
     def step(self, token: int) -> str:
         """The text that this token completes; empty in the middle of a character."""
+        self._held.append(token)
         try:
             piece: str = self._stream.step(self._backend, token) or ""
         except Exception:  # tokenizers raises no narrower type.
-            # Invalid bytes changed text that was already returned. Go on from this token.
-            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
-            piece = self._stream.step(self._backend, token) or ""
+            piece = self._restart(self._held)  # Invalid bytes changed text already returned.
+        if piece:
+            self._held.clear()
         if token in self._unspaced and self._last in self._unspaced:
             piece = self._unspaced[token].content
         self._last = token
