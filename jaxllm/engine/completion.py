@@ -9,6 +9,8 @@ from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.scheduler.sequence import Sequence
 
+Mark = tuple[int, str, int, int]
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Request:
@@ -32,6 +34,9 @@ class Request:
             return []
         begun = [sample.so_far() for sample in self.samples if sample.output]
         return [self._output(begun, not self.unfinished)]
+
+    def recount(self) -> None:
+        self.unfinished = sum(not sample.finish_reason for sample in self.samples)
 
     def _output(self, completions: list[CompletionOutput], finished: bool) -> RequestOutput:
         return RequestOutput(
@@ -78,12 +83,24 @@ class Sample(Sequence):
             return False
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
+    def mark(self) -> Mark:
+        return len(self.output), self.text, self._shown_text, self._shown_tokens
+
+    def rewind(self, mark: Mark) -> None:
+        """Returns to a mark that was taken while it ran."""
+        length, self.text, self._shown_text, self._shown_tokens = mark
+        del self.output[length:]
+        self.finish_reason = self.stop_reason = self._detokenizer = None
+        self.removed = False
+
     def _extend_text(self, token: int) -> None:
         request = self.request
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(
                 request.tokenizer, request.prompt_token_ids, request.params
             )
+            for earlier in self.output[:-1]:  # There are some after a rewind.
+                self._detokenizer.step(earlier)
         searched = len(self.text)
         self.text += self._detokenizer.step(token)
         if request.params.stop and (match := _first_stop(self.text, searched, request.params)):

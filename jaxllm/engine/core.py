@@ -44,12 +44,13 @@ class EngineCore:
         """Of the requests whose last output the caller has not yet had."""
         return self.requests.keys() | {output.request_id for output in self.undelivered}
 
+    def check_unused(self, name: str) -> None:
+        if name in self.requests or any(o.request_id == name for o in self.undelivered):
+            message = f"Request id {name!r} is in use. Choose another, or abort it first."
+            raise VLLMValidationError(message, parameter="request_id", value=name)
+
     def add(self, requests: list[Request]) -> None:
-        for request in requests:
-            name = request.request_id
-            if name in self.requests or any(o.request_id == name for o in self.undelivered):
-                message = f"Request id {name!r} is in use. Choose another, or abort it first."
-                raise VLLMValidationError(message, parameter="request_id", value=name)
+        """Their ids must be unused."""
         with self._changing_state():
             for request in requests:
                 self.requests[request.request_id] = request
@@ -76,22 +77,39 @@ class EngineCore:
             return self._complete(*submitted) if submitted else []
 
     def _complete(self, samples: list[Sample], tokens: jax.Array) -> list[RequestOutput]:
+        """All or nothing: tokens that an exception takes back are sampled again, to the same."""
+        pairs = zip(samples, np.asarray(tokens).tolist(), strict=False)
+        # One that was removed ended while its token was being made.
+        live = [(sample, token) for sample, token in pairs if not sample.removed]
+        marks = [sample.mark() for sample, _ in live]
+        try:
+            outputs, ended = self._advance(live)
+        except BaseException:
+            for (sample, _), mark in zip(live, marks, strict=True):
+                sample.rewind(mark)
+            for request in {sample.request for sample, _ in live}:
+                request.recount()
+                self.requests[request.request_id] = request
+            raise
+        self.generated_tokens += len(live)
+        for request in ended:
+            request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
+        return outputs
+
+    def _advance(self, live: list[tuple[Sample, int]]) -> tuple[list[RequestOutput], list[Request]]:
+        """Appends the tokens. Returns what there is to report, and the requests that ended."""
         advanced: dict[Request, list[Sample]] = {}
-        for sample, token in zip(samples, np.asarray(tokens).tolist(), strict=False):
-            if sample.removed:
-                continue  # It ended while this token was being made.
-            self.generated_tokens += 1
+        for sample, token in live:
             if sample.append(token):
                 advanced.setdefault(sample.request, []).append(sample)
                 if sample.finish_reason:
                     self.scheduler.remove(sample)
-        outputs = []
+        outputs, ended = [], []
         for request, its_samples in advanced.items():
             outputs += request.outputs(its_samples)
             if not request.unfinished:
-                del self.requests[request.request_id]
-                request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
-        return outputs
+                ended.append(self.requests.pop(request.request_id))
+        return outputs, ended
 
     def warmup(self, use_tqdm: BarOption) -> None:
         tasks = self.runner.warmup_tasks()

@@ -56,6 +56,7 @@ class LLMEngine:
         """
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
+        self._core.check_unused(request_id)  # Before intake, which draws a seed.
         submission = Submission(
             request_id, prompt, params, lora_request, priority, arrival_time, prompt_text
         )
