@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
+
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.registry import family_for
@@ -38,15 +40,21 @@ def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[
     if quantization := fields.get("quantization_config"):
         raise unsupported("quantization_config", quantization, "Use an unquantised checkpoint.")
     fields.pop("model_type", None)
-    config = AutoConfig.for_model(model_type, **fields)
-    if callable(overrides):
-        config = overrides(config) or config
+    try:
+        config = AutoConfig.for_model(model_type, **fields)
+        if callable(overrides):
+            config = overrides(config) or config
+    except StrictDataclassError as error:
+        origin = f"config.json of {source.name!r}" + (", with hf_overrides," if overrides else "")
+        raise ValueError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
     return config, family
 
 
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rotary settings have an old and a new spelling; an override in either must win."""
     merged = {**fields, **overrides}
+    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
+        merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
         return merged
     rope = {"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {}

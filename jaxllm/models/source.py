@@ -46,16 +46,25 @@ class Source:
         """An optional file that is absent reads as empty."""
         path = self.require(filename) if required else self.find(filename)
         try:
-            return dict(json.loads(path.read_bytes())) if path else {}
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} does not hold a JSON object: {error}") from error
+            fields = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ValueError(f"{path} does not hold a JSON object.")
+        return fields
 
     def weight_files(self) -> list[Path]:
         if single := self.find("model.safetensors"):
             return [single]
         if index := self.read_json("model.safetensors.index.json"):
+            files = index.get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+                raise ValueError(
+                    f"model.safetensors.index.json of {self.name!r} has no weight_map from "
+                    "tensors to files. Download it again."
+                )
             with ThreadPoolExecutor(4) as pool:
-                return list(pool.map(self.require, sorted(set(index["weight_map"].values()))))
+                return list(pool.map(self.require, sorted(set(files.values()))))
         raise FileNotFoundError(
             f"{self.name!r} has neither model.safetensors nor model.safetensors.index.json. "
             "Pickled weights are never loaded: save them again with save_pretrained(), or pass "
