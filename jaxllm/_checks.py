@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from typing import Any
 
 from jaxllm.errors import invalid
@@ -9,7 +10,18 @@ from jaxllm.errors import invalid
 
 def is_integer(value: Any) -> bool:
     """True for Python's and NumPy's integers, and false for booleans."""
-    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    return type(value) is int or (type(value) is not bool and isinstance(value, numbers.Integral))
+
+
+def is_one_of(value: Any, options: tuple[Any, ...]) -> bool:
+    """Like `in`, but an array, which compares element by element, is none of them."""
+    return not getattr(value, "ndim", 0) and value in options
+
+
+def check_length(name: str, value: Any, low: int) -> None:
+    """Accepts a number of tokens, -1 for as many as fit, and None."""
+    if value is not None and not (is_integer(value) and (value == -1 or value >= low)):
+        raise invalid(name, value, f"be -1 or an integer of at least {low}")
 
 
 def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
@@ -23,6 +35,9 @@ def check_number(
 ) -> None:
     """Accepts finite numbers in [low, high], or in (low, high] with `above`."""
     real = type(value) is float or isinstance(value, numbers.Real)
-    if not (real and math.isfinite(value) and low <= value <= high) or (above and value == low):
+    finite = real and (
+        abs(value) <= sys.float_info.max if is_integer(value) else math.isfinite(value)
+    )
+    if not (finite and low <= value <= high) or (above and value == low):
         interval = f"{'(' if above else '['}{low}, {high}{']' if high < math.inf else ')'}"
         raise invalid(name, value, f"be a number in {interval}")

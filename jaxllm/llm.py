@@ -76,17 +76,11 @@ class LLM:
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("generate() takes either prompts or prompt_token_ids.")
         listed = _listed(prompt_token_ids if prompts is None else prompts)
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        taken = self._core.active_ids()
-        names = (name for name in map(str, self.request_counter) if name not in taken)
-        columns = (
-            listed,
-            _each("sampling_params", params, len(listed)),
-            _each("lora_request", lora_request, len(listed)),
-            _each("priority", 0 if priority is None else priority, len(listed)),
-        )
-        submissions = [Submission(next(names), *row) for row in zip(*columns, strict=True)]
         try:
+            params = sampling_params
+            if params is None:
+                params = self.get_default_sampling_params()
+            submissions = self._submissions(listed, params, lora_request, priority)
             kind = RequestOutputKind.FINAL_ONLY
             requests = self._core.intake.prepare(submissions, tokenization_kwargs, kind)
         except VLLMValidationError as error:
@@ -129,6 +123,19 @@ class LLM:
             # The template has written them.
             tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
         )
+
+    def _submissions(
+        self, prompts: list[Any], params: Any, lora_request: Any, priority: Any
+    ) -> list[Submission]:
+        taken = self._core.active_ids()
+        names = (name for name in map(str, self.request_counter) if name not in taken)
+        columns = (
+            prompts,
+            _each("sampling_params", params, len(prompts)),
+            _each("lora_request", lora_request, len(prompts)),
+            _each("priority", 0 if priority is None else priority, len(prompts)),
+        )
+        return [Submission(next(names), *row) for row in zip(*columns, strict=True)]
 
     def _run(self, requests: list[Request], use_tqdm: BarOption) -> list[RequestOutput]:
         core, names = self._core, [request.request_id for request in requests]

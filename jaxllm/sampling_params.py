@@ -5,7 +5,7 @@ import dataclasses
 import enum
 from typing import Any
 
-from jaxllm._checks import check_integer, check_number
+from jaxllm._checks import check_integer, check_length, check_number, is_one_of
 from jaxllm.errors import invalid
 
 __all__ = [
@@ -149,6 +149,7 @@ class SamplingParams:
             check_integer("max_tokens", self.max_tokens, 1)
         if self.stream_interval is not None:
             check_integer("stream_interval", self.stream_interval, 1)
+        check_length("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
         if self.temperature == 0 and self.n > 1:
             raise invalid("n", self.n, "be 1 at temperature 0, where all samples would be alike")
         if not all(isinstance(stop, str) and stop for stop in self.stop or ()):
@@ -169,7 +170,8 @@ class SamplingParams:
         return copy.deepcopy(self)
 
     def __repr__(self) -> str:
-        changed = (f"{k}={v!r}" for k, v in vars(self).items() if v != _DEFAULTS.get(k))
+        fields = vars(self).items()
+        changed = (f"{k}={v!r}" for k, v in fields if not is_one_of(v, (_DEFAULTS.get(k),)))
         return f"SamplingParams({', '.join(changed)})"
 
 

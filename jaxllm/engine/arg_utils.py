@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxllm._checks import check_integer, check_number
+from jaxllm._checks import check_integer, check_length, check_number, is_one_of
 from jaxllm.errors import invalid, unsupported
 
 if TYPE_CHECKING:
@@ -138,8 +138,10 @@ class EngineArgs:
             value = getattr(self, field.name)
             if value is None:
                 setattr(self, field.name, field.default)
-            elif "accepts" in field.metadata and value not in field.metadata["accepts"]:
+            elif "accepts" in field.metadata and not is_one_of(value, field.metadata["accepts"]):
                 raise unsupported(field.name, value)
+            elif field.type is bool and not field.metadata and not is_one_of(value, (True, False)):
+                raise invalid(field.name, value, "be True or False")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
@@ -147,8 +149,11 @@ class EngineArgs:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
         check_integer("seed", self.seed)
-        if self.max_model_len not in (None, -1):
-            check_integer("max_model_len", self.max_model_len, 2)
+        check_length("max_model_len", self.max_model_len, 2)
+        if not (isinstance(self.hf_overrides, Mapping | None) or callable(self.hf_overrides)):
+            raise invalid("hf_overrides", self.hf_overrides, "be a dict or a function")
+        if not isinstance(overrides := self.override_generation_config, Mapping | None):
+            raise invalid("override_generation_config", overrides, "be a dict")
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         self.dtype = _dtype_name(self.dtype)

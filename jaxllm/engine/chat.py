@@ -66,7 +66,8 @@ def _message(message: Any, content_format: str) -> dict[str, Any]:
     content = message.get("content")
     if content is None and not message.get("tool_calls"):
         raise TypeError(f"The {message['role']} message has no 'content'.")
-    texts = [_text(part) for part in (content if isinstance(content, list) else [content or ""])]
+    content = "" if content is None else content
+    texts = [_text(part) for part in (content if isinstance(content, list | tuple) else [content])]
     parts = [{"type": "text", "text": text} for text in texts]
     turn = {**message, "content": parts if content_format == "openai" else "\n".join(texts)}
     if message.get("tool_calls"):
@@ -84,8 +85,10 @@ def _text(part: Any) -> str:
     return part
 
 
-def _tool_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
+def _tool_call(call: Any) -> Mapping[str, Any]:
     """OpenAI's format holds the arguments as JSON text, and templates expect them parsed."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function", {}), Mapping):
+        raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {call!r}.")
     function = call.get("function", {})
     if not isinstance(function.get("arguments"), str):
         return call

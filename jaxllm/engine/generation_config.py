@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm._checks import is_integer
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import invalid
 from jaxllm.models.source import Source
@@ -37,6 +38,9 @@ class GenerationConfig:
             rule = f"hold only eos_token_id, {', '.join(_SAMPLING_FIELDS)}"
             raise invalid("override_generation_config", sorted(unknown), rule)
         eos = (fields | overrides).get("eos_token_id", hf_config.eos_token_id)
+        eos_ids = eos if isinstance(eos, list | tuple) else [] if eos is None else [eos]
+        if not all(map(is_integer, eos_ids)):
+            raise invalid("eos_token_id", eos, "be a token id or a list of them")
         fields = overrides if args.generation_config == "vllm" else fields | overrides
         return cls(
             {
@@ -44,5 +48,5 @@ class GenerationConfig:
                 for key, ours in _SAMPLING_FIELDS.items()
                 if fields.get(key) is not None
             },
-            frozenset([eos] if isinstance(eos, int) else eos or ()),
+            frozenset(map(int, eos_ids)),
         )

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer, check_number
+from jaxllm._checks import check_integer, check_number, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids
@@ -101,16 +101,16 @@ class Intake:
         # Only now are seeds drawn, so that a failed call does not change later results.
         return [self._request(*parts) for parts in accepted]
 
-    def _checked(self, params: Any, output_kind: RequestOutputKind | None) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            if type(params).__name__ in ("PoolingParams", "BeamSearchParams"):
-                raise unsupported("params", params, "Pass SamplingParams.")
-            raise TypeError(f"Expected jaxllm's SamplingParams, got {type(params)}.")
-        params = copy.copy(params)
-        params.output_kind = output_kind or params.output_kind
+    def _checked(self, given: object, output_kind: RequestOutputKind | None) -> SamplingParams:
+        if not isinstance(given, SamplingParams):
+            if type(given).__name__ in ("PoolingParams", "BeamSearchParams"):
+                raise unsupported("params", given, "Pass SamplingParams.")
+            raise TypeError(f"Expected jaxllm's SamplingParams, got {type(given)}.")
+        params = copy.copy(given)
         params.__post_init__()  # Fields may have been assigned since. It also copies the lists.
+        params.output_kind = output_kind or params.output_kind
         for name, neutral in _REFUSED.items():
-            if getattr(params, name) not in neutral:
+            if not is_one_of(getattr(params, name), neutral):
                 raise unsupported(name, getattr(params, name))
         if params.best_of not in (None, params.n):
             raise unsupported("best_of", params.best_of, "Use n.")

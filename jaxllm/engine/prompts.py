@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import check_integer
+from jaxllm._checks import check_length
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.scheduler.sequence import Ints
 
@@ -43,7 +43,7 @@ class Prompt:
             raise TypeError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")
         if not (isinstance(text, str | None) and isinstance(salt, str | None)):
             raise TypeError("'prompt' and 'cache_salt' must be strings.")
-        if ids is None:
+        if ids is None and text:
             _check_unicode(text)
         return cls(text, ids, salt)
 
@@ -66,11 +66,15 @@ class Tokenization:
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
+        if not isinstance(options, Mapping | None):
+            raise invalid("tokenization_kwargs", options, "be a dict")
         options = {key: value for key, value in (options or {}).items() if value is not None}
         for key in options.keys() - _OPTIONS:
             raise unsupported(
                 key, options[key], f"tokenization_kwargs takes {', '.join(_OPTIONS)}."
             )
+        for key in ("truncate_prompt_tokens", "max_length"):
+            check_length(key, options.get(key), 1)
         keep, side = options.get("truncate_prompt_tokens"), options.get("truncation_side", "left")
         if keep is None and options.get("truncation") not in (None, False, "do_not_truncate"):
             keep = options.get("max_length", -1)
@@ -83,8 +87,6 @@ class Tokenization:
     def cut(self, ids: Ints, longest: int) -> Ints:
         if self.keep is None:
             return ids
-        if self.keep != -1:
-            check_integer("truncate_prompt_tokens", self.keep, 1)
         keep = longest if self.keep == -1 else self.keep
         return ids[-keep:] if self.side == "left" else ids[:keep]
 
