@@ -29,13 +29,15 @@ def test_prompts_of_one_step_share_their_prefix():
     assert [seq.cached_tokens for seq in seqs] == [0, 8]
 
 
-def test_a_prompt_that_loses_its_shared_pages_to_the_trim_waits_for_them():
+@pytest.mark.parametrize(("writer_aborts", "cached"), [(False, 12), (True, 8)])
+def test_pages_that_the_trim_leaves_unwritten_are_not_shared(writer_aborts, cached):
     simulation = Simulation(limits(token_buckets=(8, 64)))
-    _, second = (simulation.add([*TEXT[:12], tail]) for tail in (1, 2))
+    first, second = (simulation.add([*TEXT[:12], tail]) for tail in (1, 2))
     assert simulation.step().run_lengths.tolist() == [8]
-    assert second.row is None
+    if writer_aborts:
+        simulation.abort(first)
     simulation.drain()
-    assert second.cached_tokens == 12
+    assert second.cached_tokens == cached
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
