@@ -44,18 +44,21 @@ def weight(
 def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     """x [tokens, in] times matrix [out, in], accumulated in float32: [tokens, out] of dtype."""
 
-    def product(result: DTypeLike) -> jax.Array:
-        return lax.dot_general(
-            x.astype(matrix.dtype),
-            matrix,
-            (((1,), (1,)), ((), ())),
-            precision=lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None,
-            preferred_element_type=result,
-        ).astype(dtype)
+    def product(left: jax.Array, right: jax.Array, result: DTypeLike, axis: int = 1) -> jax.Array:
+        precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
+        return lax.dot_general(left, right, (((1,), (axis,)), ((), ())), precision, result)
 
-    # The CPU's 16-bit kernels only give float32; asking for less widens the matrix first.
+    def on_cpu(x: jax.Array) -> jax.Array:
+        if matrix.dtype != jnp.float32:
+            # The 16-bit kernels only give float32; asking for less widens the matrix first.
+            return product(x, matrix, jnp.float32).astype(dtype)
+        # The right operand is repacked at every call, which for a matrix doubles the time of a
+        # small batch. The barriers keep XLA from swapping the operands back.
+        columns = product(matrix, lax.optimization_barrier(x.T), jnp.float32, axis=0)
+        return jnp.transpose(lax.optimization_barrier(columns)).astype(dtype)
+
     out: jax.Array = lax.platform_dependent(
-        cpu=lambda: product(jnp.float32), default=lambda: product(dtype)
+        x.astype(matrix.dtype), cpu=on_cpu, default=lambda x: product(x, matrix, dtype)
     )
     return out
 

@@ -50,9 +50,9 @@ class Rope:
 
 def rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
     """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on."""
-    cos, sin = turns[:, :, None]
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    cos, sin = turns[:, :, None, None]
+    halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
+    return (halves * cos + jnp.flip(halves, 2) * (sin * sign)).reshape(x.shape).astype(x.dtype)
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:

@@ -73,5 +73,5 @@ class Packing:
         draws[:, DRAW_WORDS:] = plan.sampling
         first = plan.positions[plan.run_starts]
         queries = Queries(plan.run_starts, plan.run_lengths, first, plan.run_rows)
-        fields.work[:] = self.attention.list_work(queries, self.tokens)
+        fields.work[:] = self.attention.list_work(queries, self.tokens, plan.tables)
         return buffer

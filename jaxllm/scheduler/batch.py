@@ -122,6 +122,7 @@ class Batch(Generic[S]):
             positions=positions,
             rows=rows,
             slots=self.table[rows, positions // size] * size + positions % size,
+            tables=self.table,
             shared_pages=shared_pages,
             sampled=[self.running[row] for row in sampled_rows.tolist()],
             sampled_tokens=ends[caught_up] - 1,

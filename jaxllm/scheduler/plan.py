@@ -44,6 +44,7 @@ class Plan(Generic[S]):
     rows: Ints  # [tokens]
     slots: Ints  # [tokens]: page * page_size + offset.
 
+    tables: Ints  # [max_seqs, pages a sequence]: a view, valid until the next plan is made.
     shared_pages: Ints  # [3, entries]: the (row, column, page) that the prefix cache supplied.
 
     sampled: list[S]  # The sequences that catch up in this step, and so get a token.

@@ -7,7 +7,7 @@ the sequence in table row `r` lives at `pool[tables[r, p // page_size], :, :, p 
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,10 @@ class PagedAttention(abc.ABC):
         shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
+    def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
+        """Rearranges pages that are laid out as above, if this backend stores them otherwise."""
+        return pages
+
     def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens].
 
@@ -110,8 +114,11 @@ class PagedAttention(abc.ABC):
         """The length of the work list for a step padded to `tokens`."""
 
     @abc.abstractmethod
-    def list_work(self, queries: Queries, tokens: int) -> Ints:
-        """Describes a step to `attend`, on the host: [work_size(tokens)]."""
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
+        """Describes a step to `attend`, on the host: [work_size(tokens)].
+
+        With the host's copy of the tables, a backend may read shared pages once for all.
+        """
 
     @abc.abstractmethod
     def attend(

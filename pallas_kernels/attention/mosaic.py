@@ -98,7 +98,7 @@ class MosaicAttention(PagedAttention):
     def work_size(self, tokens: int) -> int:
         return self._plan(tokens).work_list.size + 1
 
-    def list_work(self, queries: Queries, tokens: int) -> Ints:
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         """The work list, then the number of its items that are not padding."""
         layout = self._plan(tokens).work_list
         work = layout.fill(queries)

@@ -42,10 +42,17 @@ class Case:
 
     @classmethod
     def random(
-        cls, spec: AttentionSpec, seqs: Sequence[tuple[int, int]], tokens: int, seed: int = 0
+        cls,
+        spec: AttentionSpec,
+        seqs: Sequence[tuple[int, int]],
+        tokens: int,
+        shared: Sequence[int] = (),
     ) -> "Case":
-        """`seqs` holds each sequence's (queries, context length including them)."""
-        rng, dtype, size = np.random.default_rng(seed), jnp.dtype(spec.dtype), spec.page_size
+        """`seqs` holds each sequence's (queries, context length including them).
+
+        `shared` holds how many first pages each has in common with the one before it.
+        """
+        rng, dtype, size = np.random.default_rng(0), jnp.dtype(spec.dtype), spec.page_size
         counts, lengths = np.array(seqs, np.int32).T
         needed = -(-lengths // size)
         # Page 0 stays NaN, and unused table entries point to it.
@@ -56,19 +63,24 @@ class Case:
         starts = np.cumsum(counts, dtype=np.int32) - counts
         q = rng.normal(size=(tokens, spec.kv_heads, spec.group, spec.head_dim)).astype(dtype)
         expected = []
-        for row, start, count, length, n in zip(rows, starts, counts, lengths, needed, strict=True):
-            tables[row, :n] = [next(pages) for _ in range(n)]
-            kv = rng.normal(size=(length, 2, spec.kv_heads, spec.head_dim)).astype(dtype)
+        for i, (row, start, count, length) in enumerate(
+            zip(rows, starts, counts, lengths, strict=True)
+        ):
+            tables[row, : needed[i]] = [next(pages) for _ in range(needed[i])]
             positions = np.arange(length)
+            kv = rng.normal(size=(length, 2, spec.kv_heads, spec.head_dim))
             pool[tables[row, positions // size], :, :, positions % size] = kv
+            if shared:
+                tables[row, : shared[i]] = tables[rows[i - 1], : shared[i]]
+            kv = pool[tables[row, positions // size], :, :, positions % size]
             expected.append(dense_attention(spec, q[start : start + count], kv))
         queries = Queries(starts, counts, lengths - counts, rows)
         return cls(queries, q, pool, tables, np.concatenate(expected))
 
     def error(self, backend: PagedAttention) -> float:
         """The worst token's distance from the reference, relative to its size; NaN if broken."""
-        work = backend.list_work(self.queries, len(self.q))
-        pool = self.pool.view(backend.pool_type(1).dtype)
+        work = backend.list_work(self.queries, len(self.q), self.tables)
+        pool = backend.as_pool(self.pool)
         out = jax.jit(backend.attend)(self.q, pool, self.tables, work)
         expected = self.expected.reshape(len(self.expected), -1)
         found = np.asarray(out, np.float64)[: len(expected)].reshape(expected.shape)

@@ -69,7 +69,7 @@ class TritonAttention(PagedAttention):
     def work_size(self, tokens: int) -> int:
         return self._work_list(tokens).size
 
-    def list_work(self, queries: Queries, tokens: int) -> Ints:
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         return self._work_list(tokens).fill(queries)
 
     def attend(

@@ -113,7 +113,7 @@ def test_write_stores_tokens_and_drops_padding(backend):
     pool = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
     expected = np.zeros(empty.shape, jnp.bfloat16)
     expected[2, :, :, 3], expected[0, :, :, 0] = kv[0], kv[2]
-    np.testing.assert_array_equal(np.asarray(pool).view(jnp.bfloat16), expected)
+    np.testing.assert_array_equal(pool, attention.as_pool(expected))
 
 
 sequences = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 20000)), min_size=1, max_size=16)
@@ -157,7 +157,24 @@ def test_the_xla_loop_follows_the_real_contexts():
     span = backend._sweeps(16)[0].span
 
     def items(seqs):
-        return backend.list_work(queries_of(seqs), 16).reshape(7, -1)[-1].max()
+        return backend.list_work(queries_of(seqs), 16).reshape(9, -1)[-1].max()
 
     assert items([(1, 3)] * 16) == 16
     assert items([(1, 3)] * 15 + [(1, 100 * span - 1)]) == 15 + 100
+
+
+@pytest.mark.parametrize("name", ["group-7", "head-80-page-5", "cap-window-float32"])
+@pytest.mark.parametrize("backend", ["xla", "xla-as-on-a-card"])
+def test_sequences_that_share_their_first_pages(backend, name):
+    spec = SPECS[name]
+    seqs = [(1, 400), (40, 440), (1, 321), (9, 330), (1, 90), *[(1, 500)] * 9, (30, 350), (2, 9)]
+    case = Case.random(spec, seqs, 96, shared=[0, 20, 20, 14, 0, 0, *[25] * 8, 21, 0])
+    assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
+def test_the_xla_loop_reads_a_shared_prefix_once():
+    backend = XlaAttention(spec_of())
+    case = Case.random(backend.spec, [(1, 650)] * 16, 16, shared=[0] + [40] * 15)
+    singles, runs = backend._sweeps(16)
+    ends = backend.list_work(case.queries, 16, case.tables).reshape(9, -1)[-1]
+    assert (ends[singles.max_tiles - 1], ends[-1]) == (16, 640 // runs.span)
