@@ -20,7 +20,7 @@ test: $(VENV)/installed
 # The kernels, the builds for cards and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner/test_builds_for_cards.py \
-		tests/runner/test_backends.py
+		tests/runner/test_backends.py tests/runner/test_compilation.py
 
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu

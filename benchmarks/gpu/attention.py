@@ -107,7 +107,7 @@ def time_all(hardware: Hardware, dtype: str, ceilings: Ceilings, *, small: bool)
     for shape in HEADS:
         spec = make_spec(shape, dtype)
         for label, seqs in (SMALL_STEPS if small else STEPS).items():
-            problem = Problem(spec, seqs, hardware.buckets(max(16, sum(q for q, _ in seqs)))[-1])
+            problem = Problem(spec, seqs, max(16, sum(q for q, _ in seqs)))
             makers: dict[str, Callable[[], Callable[[], jax.Array]]] = {
                 name: functools.partial(problem.paged, backend.attention)
                 for name, backend in candidates(spec, hardware).items()

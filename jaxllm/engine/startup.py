@@ -72,7 +72,7 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Decoder) -> Runne
         ),
         pages=pages,
         page_size=spec.page_size,
-        token_buckets=hardware.buckets(budget),
+        token_buckets=hardware.buckets(budget, config.dtype),
         cheap_padding=hardware.cheap_padding,
         prefix_caching=args.enable_prefix_caching,
     )

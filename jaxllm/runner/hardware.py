@@ -40,7 +40,7 @@ class Hardware:
     @property
     def default_token_budget(self) -> int:
         if self.capability is None:
-            return 1024
+            return 384  # No faster beyond, as activations leave the caches.
         return 8192 if self.capability >= 90 else 2048
 
     @property
@@ -48,15 +48,13 @@ class Hardware:
         """About as many tokens as can be computed in the time it takes to read the weights."""
         return 96 if self.is_gpu else 16
 
-    def buckets(self, largest: int) -> tuple[int, ...]:
-        """The sizes that get a program. Small ones are far apart: they wait for memory anyway.
-
-        None is 1, because XLA's products with a single row are slower than with two.
-        """
+    def buckets(self, largest: int, dtype: str) -> tuple[int, ...]:
+        """The sizes that get a program. Small ones are far apart: they wait for memory anyway."""
         if self.is_gpu:
             sizes = [16, 64, 128, 256, 384, 512, 768, 1024]
         else:
-            sizes = [2, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256]
+            # XLA's 16-bit products are three times slower with one row than with two.
+            sizes = [1 if dtype == "float32" else 2, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256, 384]
         while sizes[-1] < largest:
             sizes.append(2 * sizes[-1])
         return (*(size for size in sizes if size < largest), largest)

@@ -31,7 +31,7 @@ class Runner:
         hardware = Hardware.of(device)
         self.attention, self.limits, self.device = backend.attention, limits, device
         self._cutoff = backend.cutoff
-        self.row_buckets = hardware.buckets(max(limits.max_seqs, 1))
+        self.row_buckets = hardware.buckets(limits.max_seqs, self.attention.spec.dtype)
         structure, self._weights = step.split_model(model)
         self._programs = step.Programs(structure, self.attention, on_gpu=hardware.is_gpu)
         self.reset()
@@ -42,12 +42,11 @@ class Runner:
             for array in jax.tree.leaves(self._cache):
                 array.delete()  # A traceback may keep them alive, and two pools need not fit.
         limits, pool = self.limits, self.attention.pool_type(self.limits.pages)
-        pools = [
-            jnp.zeros(pool.shape, pool.dtype, device=self.device) for _ in self._weights.layers
-        ]
         shape = (limits.max_seqs, limits.pages_per_seq)
-        self._cache = step.Cache(pools, jax.device_put(np.zeros(shape, np.int32), self.device))
+        tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
+        pools = [step.empty_pool(pool, self._last_sampled) for _ in self._weights.layers]
+        self._cache = step.Cache(pools, tables)
 
     def submit(self, plan: Plan[Any]) -> jax.Array | None:
         """Starts a step. The first entries of the result will be the tokens of `plan.sampled`."""

@@ -4,19 +4,46 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_BITS_A_PASS = 4
+_SIGN = 0x80000000
 
 
 def threshold(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
     """The largest t [rows] for which the weights of the logits >= t sum to target [rows].
 
-    logits and weights are [rows, vocabulary]. A radix search over the bits of t: each pass
-    weighs 15 candidates at once. Where no t reaches the target, the result is minus infinity.
+    logits and weights are [rows, vocabulary]. A radix search over the bits of t, highest first.
+    Where no t reaches the target, the result is minus infinity.
     """
-    digits = jnp.arange(1, 2**_BITS_A_PASS, dtype=jnp.uint32)[:, None]
+    found: jax.Array = lax.platform_dependent(
+        logits, weights, target, cpu=by_histogram, default=by_comparison
+    )
+    return found
 
-    def refine(index: jax.Array, prefix: jax.Array) -> jax.Array:
-        shift = (32 - _BITS_A_PASS * (index + 1)).astype(jnp.uint32)
+
+def by_histogram(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
+    """Three passes. A card would add into the bins in an order that varies from run to run."""
+    bits = lax.bitcast_convert_type(logits, jnp.uint32)
+    ranks = jnp.where(bits >= jnp.uint32(_SIGN), ~bits, bits | jnp.uint32(_SIGN))
+    rows, prefix = jnp.arange(len(logits)), jnp.zeros(len(logits), jnp.uint32)
+    for shift, width in (20, 12), (10, 10), (0, 10):
+        # Ranks below the prefix wrap around, and fall outside the bins like those above it.
+        digits = jnp.minimum((ranks - prefix[:, None]) >> shift, 2**width).astype(jnp.int32)
+        bins = jnp.zeros(len(logits) * (2**width + 1), jnp.float32)
+        bins = bins.at[(rows[:, None] * (2**width + 1) + digits).reshape(-1)].add(
+            weights.reshape(-1), mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        masses = lax.cumsum(bins.reshape(len(logits), -1).at[:, -1].set(0), axis=1, reverse=True)
+        digit = (masses[:, 1:-1] >= target[:, None]).sum(axis=1, dtype=jnp.uint32)
+        prefix, target = prefix | (digit << shift), target - masses[rows, digit + 1]
+    return _float_of_rank(prefix)
+
+
+def by_comparison(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
+    """Eight passes that each weigh 15 candidates. A loop would keep them out of a CUDA graph."""
+    digits, prefix = (
+        jnp.arange(1, 16, dtype=jnp.uint32)[:, None],
+        jnp.zeros(len(logits), jnp.uint32),
+    )
+    for shift in range(28, -1, -4):
         candidates = _float_of_rank(prefix | (digits << shift))
         masses = lax.reduce(
             tuple(jnp.where(logits >= t[:, None], weights, 0) for t in candidates),
@@ -24,20 +51,12 @@ def threshold(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.A
             lambda a, b: tuple(x + y for x, y in zip(a, b, strict=True)),
             dimensions=(1,),
         )
-        return prefix | ((jnp.stack(masses) >= target).sum(axis=0, dtype=jnp.uint32) << shift)
-
-    def search(unroll: bool) -> jax.Array:
-        start = jnp.zeros(len(logits), jnp.uint32)
-        rank: jax.Array = lax.fori_loop(0, 32 // _BITS_A_PASS, refine, start, unroll=unroll)
-        return rank
-
-    # A loop compiles sooner, but would keep a card's launches out of a CUDA graph.
-    rank = lax.platform_dependent(cpu=lambda: search(False), default=lambda: search(True))
-    return _float_of_rank(rank)
+        prefix |= (jnp.stack(masses) >= target).sum(axis=0, dtype=jnp.uint32) << shift
+    return _float_of_rank(prefix)
 
 
 def _float_of_rank(rank: jax.Array) -> jax.Array:
     """Maps uint32 onto float32, keeping the order. Ranks below minus infinity's give that."""
     rank = jnp.maximum(rank, 0x007FFFFF)
-    sign = jnp.uint32(0x80000000)
+    sign = jnp.uint32(_SIGN)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -13,6 +13,7 @@ fast that way.
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
 # and its range of items.
 _FIELDS = 9
 _MIN_SHARED_POSITIONS = 64
+_CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the cache until they are used.
 
 
 class _State(NamedTuple):
@@ -54,25 +56,33 @@ class XlaAttention(PagedAttention):
     on_gpu: bool = False  # A card pays a round trip to the host an iteration, so takes large ones.
 
     def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
-        pool = super().pool_type(pages)
+        """[pages * 2 * kv_heads, page_size * head_dim]. XLA would copy a pool with an axis of 1."""
+        spec = self.spec
         # XLA widens a 16-bit float array around a scatter where the processor lacks the type,
         # which would copy the pool. It leaves integers alone.
-        return jax.ShapeDtypeStruct(pool.shape, f"uint{8 * pool.dtype.itemsize}")
+        bits = f"uint{8 * jnp.dtype(spec.dtype).itemsize}"
+        return jax.ShapeDtypeStruct(
+            (pages * 2 * spec.kv_heads, spec.page_size * spec.head_dim), bits
+        )
 
     def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
-        keys, values = pages[:, 0], pages[:, 1]
-        pool = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
-        return pool.view(self.pool_type(1).dtype)
+        keys, values, pool = pages[:, 0], pages[:, 1], self.pool_type(len(pages))
+        planes = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
+        return planes.view(pool.dtype).reshape(pool.shape)
 
     def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        _, _, heads, page_size, dim = pool.shape
-        flat, (page, offset) = pool.reshape(-1, page_size * dim), divmod(slots, page_size)
-        plane = jnp.where(slots < 0, len(pool), page)[:, None] * 2 * heads + jnp.arange(2 * heads)
-        offset, column = offset[:, None, None], jnp.arange(dim)
-        is_key = (jnp.arange(2 * heads) < heads)[:, None]
-        place = jnp.where(is_key, column * page_size + offset, offset * dim + column)
-        new = lax.bitcast_convert_type(kv.astype(self.spec.dtype), pool.dtype).reshape(place.shape)
-        return flat.at[plane[..., None], place].set(new, mode="drop").reshape(pool.shape)
+        heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
+        page, offset = (part[:, None] for part in divmod(slots, page_size))
+        plane = jnp.where(page < 0, len(pool), page * 2 * heads) + jnp.arange(heads)
+        k, v = (
+            lax.bitcast_convert_type(kv[:, i].astype(self.spec.dtype), pool.dtype) for i in (0, 1)
+        )
+        # Indexing only leading axes keeps XLA from transposing the pool.
+        keys = pool.reshape(-1, dim, page_size).at[
+            plane[..., None], jnp.arange(dim), offset[..., None]
+        ]
+        values = keys.set(k, mode="drop").reshape(-1, page_size, dim).at[plane + heads, offset]
+        return values.set(v, mode="drop").reshape(pool.shape)
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
         """That of single tokens, then that of runs, which one token cannot have."""
@@ -80,7 +90,8 @@ class XlaAttention(PagedAttention):
         if self.on_gpu:
             singles, runs = (128, min(256, 4 * seqs)), (128, max(4, min(32, tokens // 32)))
         else:
-            singles, runs = (32, min(32, 4 * seqs)), (64, 2 if tokens < 32 else 8)
+            lanes = max(_CPU_KEYS_AN_ITERATION // (32 * self.spec.kv_heads * self.spec.head_dim), 4)
+            singles, runs = (32, min(lanes, 8 * seqs)), (64, min(lanes // 4, -(-tokens // 8)))
         tile = min(tokens, 64 if self.on_gpu else 16)
         # A token is in at most two tiles, and a shared prefix needs two sequences.
         shapes = (seqs, 1, *singles), (seqs + seqs // 2 + 2 * (tokens // tile), tile, *runs)
@@ -91,23 +102,24 @@ class XlaAttention(PagedAttention):
         return _FIELDS * sum(sweep.max_tiles for sweep in self._sweeps(tokens))
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        sweeps, single, size = self._sweeps(tokens), queries.length == 1, self.spec.page_size
+        sweeps, size = self._sweeps(tokens), self.spec.page_size
         shared = np.zeros(self.spec.max_seqs, np.int32)  # By row: positions attended together.
-        prefixes = Queries(*np.zeros((4, 0), np.int32))
-        if tables is not None and not self.spec.window:
-            prefixes, by_run = _shared_prefixes(queries, tables, size, sweeps[-1].tile // 2)
-            shared[queries.row] = by_run
-        lists = []
-        for sweep, chosen in zip(sweeps, (single, ~single), strict=False):
-            tiles = Queries(*(field[chosen] for field in queries)).tiled(sweep.tile)
+
+        def over_own_context(tiles: Queries) -> Ints:
             low, high = tiles.context(self.spec.window)
-            listed = np.array([*tiles, low // size * size + shared[tiles.row], high, tiles.start])
-            if sweep.tile > 1:
-                tiles = prefixes.tiled(sweep.tile)
-                common = [*tiles, 0 * tiles.row, shared[tiles.row], tokens + tiles.start]
-                listed = np.concatenate([listed, common], axis=1)
-            lists.append(_with_items(listed, sweep))
-        return np.concatenate(lists, axis=1).reshape(-1)
+            return np.array([*tiles, low // size * size + shared[tiles.row], high, tiles.start])
+
+        runs, tile, single = [np.zeros((7, 0), np.int32)], sweeps[-1].tile, queries.length == 1
+        if tables is not None and not self.spec.window:
+            for group, rows in _sharing_groups(queries, tables, size, tile // 2):
+                shared[rows], tiles = group.position, group.tiled(tile)
+                low, high = np.zeros_like(tiles.row), shared[tiles.row]
+                runs.append(np.array([*tiles, low, high, tokens + tiles.start]))
+        if not single.all():
+            runs.append(over_own_context(Queries(*np.array(queries)[:, ~single]).tiled(tile)))
+            queries = Queries(*np.array(queries)[:, single])
+        lists = over_own_context(queries), np.concatenate(runs, axis=1)
+        return np.concatenate(list(map(_with_items, lists, sweeps)), axis=1).reshape(-1)
 
     def attend(
         self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
@@ -187,11 +199,11 @@ class XlaAttention(PagedAttention):
 
     def _gather(self, pool: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Reads pages [lanes, n]: keys [lanes, kv_heads, d, span] and values [..., span, d]."""
-        _, _, heads, page_size, dim = pool.shape
+        heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
 
         def read(which: int) -> jax.Array:
             planes = (pages[:, None, :] * 2 + which) * heads + jnp.arange(heads)[:, None]
-            bits = pool.reshape(-1, page_size * dim).at[planes].get(mode="promise_in_bounds")
+            bits = pool.at[planes].get(mode="promise_in_bounds")
             if self.spec.dtype == "bfloat16" and not self.on_gpu:
                 # The same as converting, in code that the CPU vectorises.
                 return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
@@ -204,34 +216,32 @@ class XlaAttention(PagedAttention):
 
 def _with_items(tiles: Ints, sweep: Sweep) -> Ints:
     """Adds each tile's range of items to tiles [7, n], and pads: [_FIELDS, max_tiles]."""
-    low, high = tiles[4:6]
-    spans = -(-(high - low) // sweep.span)
-    ends = np.cumsum(spans)
     listed = np.zeros((_FIELDS, sweep.max_tiles), np.int32)
-    listed[-1] = spans.sum()
-    listed[:, : len(ends)] = *tiles, ends - spans, ends
+    if tiles.size:
+        listed[:-2, : tiles.shape[1]] = tiles
+        spans = (listed[5] - listed[4] + (sweep.span - 1)) // sweep.span
+        listed[-1] = spans.cumsum()
+        listed[-2] = listed[-1] - spans
     return listed
 
 
-def _shared_prefixes(
+def _sharing_groups(
     queries: Queries, tables: Ints, page_size: int, min_tokens: int
-) -> tuple[Queries, Ints]:
+) -> Iterator[tuple[Queries, Ints]]:
     """Finds groups of neighbouring runs that start with the same pages.
 
-    Returns each group as one run that sits just past its prefix, and the prefix's length for
-    each of the given runs, [runs], which is zero outside a group.
+    Yields each as one run whose position is the prefix's length, with its members' rows.
     """
-    before, least = queries.position // page_size, -(-_MIN_SHARED_POSITIONS // page_size)
-    links = np.minimum(before[1:], before[:-1])  # Pages that a run has in common with the next.
-    links[tables[queries.row[1:], 0] != tables[queries.row[:-1], 0]] = 0
-    groups, lengths = [], np.zeros_like(before)
-    if links.max(initial=0) >= least:
-        pages = tables[queries.row, : links.max()]
-        same = np.logical_and.accumulate(pages[1:] == pages[:-1], axis=1)
-        links = np.minimum(links, same.sum(axis=1))
-        edges = np.flatnonzero(np.diff(links >= least, prepend=False, append=False))
-        for first, last in edges.reshape(-1, 2).tolist():
-            if (count := queries.length[first : last + 1].sum()) >= min_tokens:
-                lengths[first : last + 1] = links[first:last].min() * page_size
-                groups.append((queries.start[first], count, lengths[first], queries.row[first]))
-    return Queries(*np.array(groups, np.int32).reshape(-1, 4).T), lengths
+    heads = tables[queries.row, 0]
+    if not (linked := heads[1:] == heads[:-1]).any():
+        return
+    before = queries.position // page_size
+    links = np.minimum(before[1:], before[:-1]) * linked  # Pages in common with the next run.
+    pages = tables[queries.row, : links.max()]
+    same = np.logical_and.accumulate(pages[1:] == pages[:-1], axis=1)
+    links = np.minimum(links, same.sum(axis=1)) * page_size
+    edges = np.flatnonzero(np.diff(links >= _MIN_SHARED_POSITIONS, prepend=False, append=False))
+    for first, last in edges.reshape(-1, 2).tolist():
+        if (count := queries.length[first : last + 1].sum()) >= min_tokens:
+            run = queries.start[first], count, links[first:last].min(), queries.row[first]
+            yield Queries(*np.array(run, np.int32)[:, None]), queries.row[first : last + 1]

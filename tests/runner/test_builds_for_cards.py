@@ -45,6 +45,14 @@ def test_a_prefill_step(target):
     assert_lean(target, forward, tokens)
 
 
+@pytest.mark.parametrize("target", ["l4", "t4"])
+def test_a_single_key_value_head_does_not_copy_the_pool(target):
+    forward = Forward.compile(
+        target, MODELS[target], 64, num_hidden_layers=2, num_key_value_heads=1
+    )
+    assert not forward.large_copies()
+
+
 @pytest.mark.parametrize("target", MODELS)
 def test_the_costliest_sampler(target):
     sampler = Sampler.compile(target, 256, 151936, max(Mode))

@@ -13,7 +13,7 @@ from scipy import stats
 from jaxllm import SamplingParams
 from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.settings import Mode, Settings, mode_for, to_words
-from jaxllm.sampling.threshold import threshold
+from jaxllm.sampling.threshold import by_comparison, by_histogram
 
 HERE_AND_ON_A_CARD = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -116,12 +116,13 @@ def test_every_seed_and_index_has_its_own_key():
     assert len({to_words(SamplingParams(), s, i, 9)[:2] for s in seeds for i in range(4)}) == 28
 
 
+@pytest.mark.parametrize("threshold", [by_histogram, by_comparison])
 @settings(max_examples=200)
 @given(
     st.lists(st.floats(width=32, allow_nan=False, allow_subnormal=False), min_size=12, max_size=12),
     st.integers(1, 12),
 )
-def test_the_threshold_is_the_kth_largest_to_the_bit(values, k):
+def test_the_threshold_is_the_kth_largest_to_the_bit(threshold, values, k):
     logits = np.array([values], np.float32)
     found = jax.jit(threshold)(logits, np.ones_like(logits), np.array([k], np.float32))
     assert np.asarray(logits >= found).tolist() == (logits >= np.sort(logits[0])[-k]).tolist()

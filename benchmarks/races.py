@@ -1,0 +1,202 @@
+"""Races jaxllm against its peers on this machine's CPU, and prints the ratios.
+
+    python -m benchmarks.races --vllm vllm-env/bin/python --plot docs/races.png
+
+Each engine runs `benchmarks.race` in a process of its own. They take turns, pass by pass, and
+the others are suspended meanwhile. `docs/performance.md` says how to set up the peers.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchmarks import race
+
+RACES = ("batch", "prefix", "single", "host", "start")
+_MAX_STOLEN = 0.05
+_EAGER = ["--options", '{"enforce_eager": true}']
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_KVCACHE_SPACE": "3",
+    "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+Figures = dict[str, list[float]]  # By engine, one for each round.
+
+
+class Racer:
+    """An engine that has given its first token, and is suspended between passes."""
+
+    def __init__(self, command: list[str], cache: str) -> None:
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - close() closes it
+        begun = time.perf_counter()
+        self._process = subprocess.Popen(
+            [*command, "--paced", "--passes", "1000"],
+            env={**os.environ, **_ENVIRONMENT, "JAX_COMPILATION_CACHE_DIR": cache},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            start_new_session=True,
+        )
+        self._next_report()
+        self.first_token_s = time.perf_counter() - begun
+
+    def _next_report(self) -> Mapping[str, float]:
+        for line in self._process.stdout or ():
+            if line.startswith('{"engine"'):
+                os.killpg(self._process.pid, signal.SIGSTOP)
+                return dict(json.loads(line))
+        self._log.seek(0)
+        raise SystemExit(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
+
+    def rate(self) -> float:
+        """Output tokens a second in one more pass. A disturbed pass is run again."""
+        for _ in range(3):
+            os.killpg(self._process.pid, signal.SIGCONT)
+            print(file=self._process.stdin, flush=True)
+            if (report := self._next_report())["stolen"] <= _MAX_STOLEN:
+                return report["output_tokens_per_s"]
+        raise SystemExit("Other machines keep taking the processor. Race again later.")
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+        self._log.close()
+
+
+def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
+    def command(python: str, engine: str, *more: str) -> list[str]:
+        size = ["--requests", str(args.requests)] if args.requests else []
+        return [python, "-m", "benchmarks.race", engine, workload, *size, *more]
+
+    found = {"jaxllm": command(sys.executable, "jaxllm")}
+    if args.vllm:
+        found["vLLM"] = command(args.vllm, "vllm")
+    if args.gguf and workload != "host":
+        files = "--gguf", args.gguf, "--server", args.llama_server
+        found["llama.cpp"] = command(sys.executable, "llama.cpp", *files)
+    if args.transformers and workload in ("batch", "single"):
+        found["transformers"] = command(args.transformers, "transformers")
+    return found
+
+
+def rates(workload: str, args: argparse.Namespace) -> Figures:
+    with contextlib.ExitStack() as stack:
+        cache, listed = stack.enter_context(tempfile.TemporaryDirectory()), commands(workload, args)
+        with contextlib.closing(Racer(listed["jaxllm"], cache)) as cold:
+            cold_rate = cold.rate()
+        racers = {
+            name: stack.enter_context(contextlib.closing(Racer(command, cache)))
+            for name, command in listed.items()
+        }
+        # The other peers compile nothing, and are slow: they run once.
+        rivals = {name: racers.pop(name) for name in ("jaxllm", "vLLM") if name in racers}
+        first = {name: racer.rate() for name, racer in rivals.items()}
+        figures: Figures = {name: [] for name in rivals}
+        for _ in range(args.rounds):
+            for name, racer in rivals.items():
+                figures[name].append(racer.rate())
+        figures |= {name: [racer.rate()] for name, racer in racers.items()}
+    steady = statistics.median(figures["jaxllm"])
+    print(
+        f"{workload}: jaxllm's first pass takes {steady / first['jaxllm']:.2f} x as long as later "
+        f"ones with a warm compilation cache, and {steady / cold_rate:.2f} x with an empty one"
+    )
+    return figures
+
+
+def start_times(args: argparse.Namespace) -> Figures:
+    listed = commands("single", args)
+    figures: Figures = {}
+    for _ in range(args.rounds):
+        entrants = {"jaxllm, cold": listed["jaxllm"], "jaxllm, warm": listed["jaxllm"]}
+        if args.vllm:
+            entrants["vLLM"] = listed["vLLM"] + _EAGER
+        with tempfile.TemporaryDirectory() as cache:
+            for name, command in entrants.items():
+                with contextlib.closing(Racer(command, cache)) as racer:
+                    figures.setdefault(name, []).append(racer.first_token_s)
+    return figures
+
+
+def ratios(name: str, figures: Figures) -> Figures:
+    """How many times better than vLLM each engine did, round by round."""
+    sign = -1 if name == "start" else 1
+    return {
+        engine: [(own / peer) ** sign for own, peer in zip(values, figures["vLLM"], strict=False)]
+        if len(values) > 1
+        else [(values[0] / statistics.median(figures["vLLM"])) ** sign]
+        for engine, values in figures.items()
+        if "vLLM" in figures
+    }
+
+
+def show(name: str, figures: Figures) -> None:
+    unit = "s to the first token" if name == "start" else "tokens/s"
+    for engine, values in figures.items():
+        line = f"{name}: {engine:13} {statistics.median(values):8.1f} {unit}"
+        if found := ratios(name, figures).get(engine):
+            line += f", {statistics.median(found):.2f} x vLLM ({min(found):.2f}-{max(found):.2f})"
+        print(line, flush=True)
+
+
+def plot(results: Mapping[str, Figures], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(1, len(results), figsize=(2.4 * len(results), 3), squeeze=False)
+    for axis, (name, figures) in zip(axes[0], results.items(), strict=True):
+        medians = [statistics.median(values) for values in figures.values()]
+        colours = ["C0" if engine.startswith("jaxllm") else "0.7" for engine in figures]
+        bars = axis.bar(list(figures), medians, color=colours)
+        axis.bar_label(bars, [f"{m:,.0f}" if m > 99 else f"{m:.1f}" for m in medians])
+        unit = "seconds, lower is better" if name == "start" else "output tokens/s"
+        axis.set(title=f"{name}\n{unit}", yticks=[])
+        axis.spines[["top", "right", "left"]].set_visible(False)
+        plt.setp(axis.get_xticklabels(), rotation=30, ha="right")
+    figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("races", nargs="*", help=f"of {', '.join(RACES)}; all by default")
+    parser.add_argument("--vllm", metavar="PYTHON", help="that of vLLM's environment")
+    parser.add_argument("--transformers", metavar="PYTHON", help="one that has torch")
+    parser.add_argument("--gguf", help="the model for llama.cpp; see benchmarks.to_gguf")
+    parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, help="run only so many of each workload's")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    if unknown := set(args.races) - set(RACES):
+        parser.error(f"no such race: {', '.join(unknown)}")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from benchmarks.roofline import shares
+
+    results: dict[str, Any] = {}
+    for name in args.races or RACES:
+        results[name] = start_times(args) if name == "start" else rates(name, args)
+        show(name, results[name])
+        if name != "start":
+            job = race.WORKLOADS[name].job(0)[: args.requests]
+            print(f"{name}: {shares(name, job, statistics.median(results[name]['jaxllm']))}")
+    if args.plot:
+        plot(results, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""A race's rate as a share of what this machine's matrix products and memory allow."""
+
+import tempfile
+
+import jax
+import numpy as np
+
+from benchmarks import race
+from benchmarks.shapes import write_config
+from benchmarks.timing import Ceilings
+from jaxllm import EngineArgs
+from jaxllm.engine.startup import describe_model
+from jaxllm.models.loading import weight_bytes
+
+
+def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
+    """Counts the least that any engine must do: a shared prefix is computed and read once."""
+    with tempfile.TemporaryDirectory() as folder:
+        name = write_config("tiny", folder) if workload == "host" else race.MODEL
+        _, model = describe_model(EngineArgs(name, dtype=race.DTYPE))
+    dims, shared = model.dimensions, race.WORKLOADS[workload].shared_prefix
+    prompts, outputs = np.array([(len(ids), n) for ids, n in job]).T
+    ends, depth = prompts + outputs - 1, len(model.layers)
+    layer_weights = sum(leaf.size for leaf in jax.tree.leaves(model.layers))
+    pairs = (ends**2 - shared**2).sum() / 2 + shared**2 / 2
+    operations = 2 * layer_weights * (shared + (ends - shared).sum())
+    operations += 2 * dims.vocab * dims.hidden * outputs.sum()
+    operations += 4 * pairs * dims.heads * dims.head_dim * depth
+    token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
+    read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
+    moved = outputs.max() * weight_bytes(model) + read * token_bytes
+    ceilings, seconds = Ceilings.measure(race.DTYPE), outputs.sum() / tokens_per_s
+    return (
+        f"jaxllm uses {operations / ceilings.flops / seconds:.0%} of {ceilings.flops / 1e9:.0f} "
+        f"GFLOP/s and {moved / ceilings.bytes_per_s / seconds:.0%} of "
+        f"{ceilings.bytes_per_s / 1e9:.0f} GB/s"
+    )

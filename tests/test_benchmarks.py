@@ -1,0 +1,50 @@
+"""The benchmarks at their smallest, so that they keep running. No time is asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import races
+
+
+def output_of(*command):
+    options = {"cwd": Path(__file__).parents[1], "stdout": subprocess.PIPE, "text": True}
+    return subprocess.run([sys.executable, "-m", *command], check=True, **options).stdout
+
+
+def test_the_gpu_benchmark_runs_every_part_on_the_cpu():
+    text = output_of("benchmarks.gpu", "--small", "--slots", "2")
+    for expected in ("TFLOP/s", "worst relative error", "prefill", "top-p", "x its roofline"):
+        assert expected in text
+    passes = [json.loads(line) for line in text.splitlines() if "pass_s" in line]
+    assert {report["engine"] for report in passes} >= {"jaxllm", "transformers"}
+
+
+def test_ratios_pair_rounds_and_invert_times():
+    figures = {"jaxllm": [4.0, 9.0], "vLLM": [2.0, 3.0], "llama.cpp": [5.0]}
+    assert races.ratios("batch", figures) == {"jaxllm": [2, 3], "vLLM": [1, 1], "llama.cpp": [2]}
+    assert races.ratios("start", figures)["jaxllm"] == pytest.approx([1 / 2, 1 / 3])
+
+
+@pytest.mark.slow
+def test_the_races_print_rates_and_draw_their_plot(tmp_path):
+    options = "--rounds", "1", "--requests", "2", "--plot", tmp_path / "races.png"
+    text = output_of("benchmarks.races", "host", "start", *options)
+    for expected in ("tokens/s", "GFLOP/s", "first pass", "jaxllm, warm"):
+        assert expected in text
+    assert (tmp_path / "races.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_scaling_benchmark_reports_each_size():
+    lines = output_of("benchmarks.scaling", "2", "5").splitlines()
+    assert [line.split()[0] for line in lines] == ["2", "5"]
+
+
+@pytest.mark.slow
+def test_the_compile_report_covers_each_card():
+    text = output_of("benchmarks.compile_report")
+    assert text.count("launches a layer") == text.count("0 copies of the pool") == 8
