@@ -63,6 +63,22 @@ def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     return out
 
 
+def gated(x: jax.Array, activate: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """x [tokens, 2 * width] to activate(first half) * second half, in float32."""
+
+    def along(axis: int, x: jax.Array) -> jax.Array:
+        gate, up = jnp.split(x.astype(jnp.float32), 2, axis=axis)
+        return activate(gate) * up
+
+    if x.dtype != jnp.float32:
+        return along(1, x)
+    # These transposes cancel those of `project`.
+    out: jax.Array = lax.platform_dependent(
+        x, cpu=lambda x: along(0, x.T).T, default=functools.partial(along, 1)
+    )
+    return out
+
+
 class Linear(nnx.Module):
     """One or more of a checkpoint's linear layers, fused: `parts` gives their names and widths."""
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.models.decoder import Attend, Decoder, Dimensions, Layer, Stem
-from jaxllm.models.layers import Linear, RMSNorm, Table, activation
+from jaxllm.models.layers import Linear, RMSNorm, Table, activation, gated
 from jaxllm.models.rope import Rope, rotate
 
 
@@ -47,8 +47,7 @@ class LlamaLayer(Layer):
         q, k, v = jnp.split(heads, [dims.heads, dims.heads + dims.kv_heads], axis=1)
         attended = attend(rotate(q, shared), rotate(k, shared), v)
         x += self.output(attended.reshape(len(x), -1), wide=True)
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)).astype(jnp.float32), 2, axis=1)
-        return x + self.down(self.activation(gate) * up, wide=True)
+        return x + self.down(gated(self.gate_up(self.mlp_norm(x)), self.activation), wide=True)
 
 
 class Llama(Decoder):

@@ -52,7 +52,8 @@ def rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
     """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on."""
     cos, sin = turns[:, :, None, None]
     halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
-    return (halves * cos + jnp.flip(halves, 2) * (sin * sign)).reshape(x.shape).astype(x.dtype)
+    turned: jax.Array = halves * cos + jnp.flip(halves, 2) * (sin * sign)
+    return turned.reshape(x.shape).astype(x.dtype)
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:

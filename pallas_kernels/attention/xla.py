@@ -68,7 +68,7 @@ class XlaAttention(PagedAttention):
     def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
         keys, values, pool = pages[:, 0], pages[:, 1], self.pool_type(len(pages))
         planes = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
-        return planes.view(pool.dtype).reshape(pool.shape)
+        return np.reshape(planes.view(pool.dtype), pool.shape)
 
     def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
