@@ -27,7 +27,7 @@ from jaxllm.sampling import settings
 from pallas_kernels.attention import AttentionSpec
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
-_PAGES = 8191
+_PAGES = 8191  # A prime, so that nothing else has the size of the pool.
 
 
 def hardware_of(target: str) -> Hardware:
@@ -72,11 +72,11 @@ class Forward:
 
     def large_copies(self) -> list[str]:
         """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
-        matrices = [a for a in jax.tree.leaves(self.weights) if a.ndim > 1]
-        sizes = {array.size: array for array in [*matrices, self.cache.pools[0]]}
-        found = [op for array in sizes.values() for op in self.build.copies_of(array)]
-        # An activation can have the same size, and starts with the token count.
-        return [op for op in found if not re.match(rf"\w+\[{self.tokens},", op)]
+        matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim > 1}
+        found = [op for matrix in matrices.values() for op in self.build.copies_of(matrix)]
+        # An activation can have a matrix's size. It has more axes, or starts with the tokens.
+        found = [op for op in found if re.match(rf"\w+\[(?!{self.tokens},)\d+,\d+\]", op)]
+        return found + self.build.copies_of(self.cache.pools[0])
 
     def usage(self) -> dict[str, Usage]:
         """Of each attention kernel."""

@@ -48,8 +48,9 @@ class TritonAttention(PagedAttention):
         if self.short_tiling and not tall:
             return self.short_tiling
         rows = max(64 if tall else 16, pl.next_power_of_2(spec.group))
-        # Sized so that the staged blocks fit the 99 KiB of shared memory of an L4.
-        return Tiling(rows, block=min(64, max(16, 16384 // row_bytes)), warps=4, stages=3)
+        # The staged blocks must fit an L4's 99 KiB of shared memory, and tall tiles the registers.
+        block = (8192 if tall else 16384) // row_bytes
+        return Tiling(rows, block=min(64, max(16, block)), warps=4, stages=3)
 
     def variants(self) -> list[PagedAttention]:
         if self.tiling or self.short_tiling:
@@ -96,7 +97,7 @@ class TritonAttention(PagedAttention):
             out_shape=out_type,
             grid=(layout.max_merges, spec.kv_heads, spec.group),
             input_output_aliases={3: 0},
-            compiler_params=plt.CompilerParams(num_warps=2, num_stages=1),
+            compiler_params=plt.CompilerParams(num_warps=4, num_stages=1),
             interpret=self.interpret,
             name="merge_attention",
         )(merges, partial, log_total, out)

@@ -111,7 +111,7 @@ def test_write_stores_tokens_and_drops_padding(backend):
     kv = np.random.default_rng(0).normal(size=(3, 2, 2, 64)).astype(jnp.bfloat16)
     empty = attention.pool_type(4)
     pool = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
-    expected = np.zeros(empty.shape, jnp.bfloat16)
+    expected = np.zeros((4, 2, 2, 16, 64), jnp.bfloat16)
     expected[2, :, :, 3], expected[0, :, :, 0] = kv[0], kv[2]
     np.testing.assert_array_equal(pool, attention.as_pool(expected))
 
