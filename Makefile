@@ -8,7 +8,7 @@ NEWEST_JAX := 0.12.1
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
-.PHONY: demo test test-newest test-gpu test-all lint
+.PHONY: demo test test-newest test-gpu test-slow test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -19,13 +19,14 @@ test: $(VENV)/installed
 
 # The kernels, the builds for cards and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner/test_builds_for_cards.py \
-		tests/runner/test_backends.py tests/runner/test_compilation.py
+	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner -k "not second_process"
 
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest
+test-all: lint test test-newest test-slow
+
+test-slow: $(VENV)/installed
 	$(VENV)/bin/pytest -m slow
 
 lint: $(VENV)/installed

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.layers import project
 from jaxllm.runner.hardware import Hardware
 
 
@@ -45,8 +44,14 @@ class Ceilings:
         block = normal((side * 4, side * 2 if on_gpu else side * 4), "float32")
         read = block.nbytes / seconds(jax.jit(lambda x: x.max(axis=1)), block)
         copy = 2 * block.nbytes / seconds(jax.jit(lambda x: x + 1), block, calls=2)
+        side = side if on_gpu else 1920  # Strides that are a power of two collide in a cache.
         matrix = normal((side, side), dtype)
-        product = seconds(jax.jit(lambda a: project(a, a, dtype)), matrix)
+        result = dtype if on_gpu else "float32"
+        precision = "highest" if dtype == "float32" else None
+        multiply = jax.jit(
+            lambda a: jnp.dot(a, a, precision=precision, preferred_element_type=result)
+        )
+        product = min(seconds(multiply, matrix) for _ in range(3))
         return cls(max(read, copy), 2 * side**3 / product)
 
     def floor(self, bytes_moved: float, operations: float) -> float:

@@ -106,7 +106,10 @@ def start(options="{}", **variables):
     return [json.loads(line) for line in lines.splitlines()]
 
 
-@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"])
+@pytest.mark.parametrize(
+    "variable",
+    ["XDG_CACHE_HOME", pytest.param("JAX_COMPILATION_CACHE_DIR", marks=pytest.mark.slow)],
+)
 def test_a_second_process_compiles_nothing_and_new_sampling_values_are_data(tmp_path, variable):
     ([compiled, _], other_values), second = (start(**{variable: str(tmp_path)}) for _ in range(2))
     assert compiled > 0
