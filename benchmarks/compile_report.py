@@ -73,9 +73,13 @@ class Forward:
     def large_copies(self) -> list[str]:
         """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
         matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim > 1}
-        found = [op for matrix in matrices.values() for op in self.build.copies_of(matrix)]
-        # An activation can have a matrix's size. It has more axes, or starts with the tokens.
-        found = [op for op in found if re.match(rf"\w+\[(?!{self.tokens},)\d+,\d+\]", op)]
+        # An activation can have a matrix's size, and even its shape if it starts with the tokens.
+        found = [
+            op
+            for (rows, columns), matrix in matrices.items()
+            for op in self.build.copies_of(matrix)
+            if re.match(rf"\w+\[(?!{self.tokens},)({rows}|{columns}),\d+\]", op)
+        ]
         return found + self.build.copies_of(self.cache.pools[0])
 
     def usage(self) -> dict[str, Usage]:

@@ -88,7 +88,11 @@ def _fastest(variants: Sequence[PagedAttention], device: jax.Device) -> int:
 
         def seconds() -> float:
             begun = time.perf_counter()
-            jax.block_until_ready([attend(q, zeros, tables, work) for _ in range(8)])
+            try:
+                jax.block_until_ready([attend(q, zeros, tables, work) for _ in range(8)])
+            except Exception:  # If all fail, the check of the default reports why.
+                logger.debug("%s does not run.", variant, exc_info=True)
+                return np.inf
             return time.perf_counter() - begun
 
         return seconds

@@ -44,7 +44,7 @@ class TritonAttention(PagedAttention):
             return self.tiling
         spec = self.spec
         row_bytes = pl.next_power_of_2(spec.head_dim) * jnp.dtype(spec.dtype).itemsize
-        tall = tokens > spec.max_seqs and spec.dtype != "float32"
+        tall = tokens > max(pl.next_power_of_2(spec.max_seqs), 64) and spec.dtype != "float32"
         if self.short_tiling and not tall:
             return self.short_tiling
         rows = max(64 if tall else 16, pl.next_power_of_2(spec.group))

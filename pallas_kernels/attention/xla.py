@@ -181,9 +181,9 @@ class XlaAttention(PagedAttention):
         peak = jnp.where(resumes, last.peak, MASKED).at[leader].max(scores.max(axis=-1))[leader]
         weights = jnp.exp(scores - peak[..., None])
         decay = jnp.exp(last.peak - peak)
-        total = jnp.where(resumes, last.total * decay, 0).at[leader].add(weights.sum(axis=-1))
+        total = self._add(jnp.where(resumes, last.total * decay, 0), leader, weights.sum(axis=-1))
         acc = jnp.where(resumes[..., None], last.acc * decay[..., None], 0)
-        acc = acc.at[leader].add(product("lhrs,lhsd->lhrd", weights.astype(v.dtype), v))
+        acc = self._add(acc, leader, product("lhrs,lhsd->lhrd", weights.astype(v.dtype), v))
 
         # A tile that goes on in the next iteration is written again then.
         live = (offsets < length[:, None]) & (real & (leader == lane))[:, None]
@@ -196,6 +196,15 @@ class XlaAttention(PagedAttention):
         out = store(last.out, acc / total[..., None])
         log_total = store(last.log_total, peak + jnp.log(total))
         return _State(out, log_total, acc[leader[-1]], peak[-1], total[leader[-1]])
+
+    def _add(self, sums: jax.Array, leader: jax.Array, terms: jax.Array) -> jax.Array:
+        """Adds terms [lanes, ...] to the sums [lanes, ...] of their leaders [lanes]."""
+        if not self.on_gpu:
+            return sums.at[leader].add(terms)
+        # A card would scatter with atomics, whose order, and so rounding, varies between runs.
+        follows = leader[:, None] == jnp.arange(len(leader))
+        chosen = jnp.where(follows[..., None], terms.reshape(len(leader), 1, -1), 0)
+        return sums + chosen.sum(axis=0).reshape(sums.shape)
 
     def _gather(self, pool: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Reads pages [lanes, n]: keys [lanes, kv_heads, d, span] and values [..., span, d]."""

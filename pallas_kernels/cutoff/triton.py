@@ -52,7 +52,7 @@ class TritonCutoff:
         """Raises floor [rows] to the lowest logit that top-k, then top-p keeps.
 
         logits is float32 [rows, vocabulary], and the rest [rows]. A token weighs
-        exp((logit - peak) * sharpness). top_k=0 and top_p=1 keep everything.
+        exp((logit - peak) * sharpness). top_k=0 keeps everything, as does a top_p of 0 or 1.
         """
         rows, vocab = logits.shape
         raised: jax.Array = pl.pallas_call(
@@ -85,7 +85,10 @@ class TritonCutoff:
             span = peak - _FIRST_SPAN / jnp.where(by_count, one, sharpness), peak
             return self._select(logits_ref, scratch_ref, row, floor, span, weigh, target_of)
 
-        first, last = (top_k <= 0).astype(jnp.int32), 1 + (top_p < 1).astype(jnp.int32)
+        first, last = (
+            (top_k <= 0).astype(jnp.int32),
+            1 + ((top_p > 0) & (top_p < 1)).astype(jnp.int32),
+        )
         out_ref[row] = lax.fori_loop(first, last, apply_filter, floor)
 
     def _select(

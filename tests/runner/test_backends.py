@@ -77,6 +77,11 @@ def test_a_faulty_kernel_gives_way_to_xla_unless_it_was_forced(offer, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_tiling_that_does_not_compile_loses_the_timing(offer):
+    variants = [Faulty(SPEC, fault="crash"), XlaAttention(SPEC)]
+    assert trial._fastest(variants, jax.devices("cpu")[0]) == 1
+
+
 def test_a_pass_is_remembered_with_its_tiling(offer, tmp_path, monkeypatch):
     offer(lambda kernels: kernels)
     first = choose("auto", tmp_path)
