@@ -102,7 +102,7 @@ class PagedAttention(abc.ABC):
         plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
         rows = plane * page_size + (slots % page_size)[:, None]
         rows = jnp.where(slots[:, None] < 0, len(flat), rows).reshape(-1)
-        new = lax.bitcast_convert_type(kv.astype(self.spec.dtype), pool.dtype)
+        new = kv.astype(pool.dtype)
         return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(pool.shape)
 
     def variants(self) -> list["PagedAttention"]:

@@ -24,9 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
-
-Ref = Any  # Pallas has no public type for a kernel's arguments in every supported version.
-Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted sum, maximum, total weight.
+from pallas_kernels.common import Ref, Softmax, div_rem
 
 ROWS = 64  # Of one wgmma.
 KEYS, VALUES = 0, 1
@@ -263,7 +261,7 @@ class _Plan:
 
     def slot(self, which: int | jax.Array, block: jax.Array) -> jax.Array:
         """Where the keys or values of a program's `block`-th block go."""
-        return which * self.tiling.stages + _divmod(block, self.tiling.stages)[1]
+        return which * self.tiling.stages + div_rem(block, self.tiling.stages)[1]
 
 
 def _attend_kernel(plan: _Plan, *refs: Ref) -> None:
@@ -302,18 +300,18 @@ def _for_each_job(
         return jnp.where((deal & 1) == 0, program, plan.programs - 1 - program)
 
     def visit(deal: jax.Array, blocks: jax.Array) -> jax.Array:
-        item, lane = _divmod(deal * plan.programs + place(deal), plan.lanes)
-        slab, head = _divmod(lane, plan.spec.kv_heads)
+        item, lane = div_rem(deal * plan.programs + place(deal), plan.lanes)
+        slab, head = div_rem(lane, plan.spec.kv_heads)
         fields = (wl.START, wl.LENGTH, wl.POSITION, wl.ROW, wl.LOW, wl.HIGH, wl.IS_PART)
         start, length, position, row, low, high, is_part = (
             mem.work[item * wl.ITEM_FIELDS + field] for field in fields
         )
-        steps = _divmod(high - low + plan.tiling.block - 1, plan.tiling.block)[0]
+        steps = div_rem(high - low + plan.tiling.block - 1, plan.tiling.block)[0]
         tile = (start, length, position, row, low, high, is_part)
         body(_Job(item, lane, head, slab * plan.members, *tile, steps), blocks)
         return blocks + steps
 
-    deals, rest = _divmod(mem.work[plan.work_list.size] * plan.lanes, plan.programs)
+    deals, rest = div_rem(mem.work[plan.work_list.size] * plan.lanes, plan.programs)
     lax.fori_loop(0, jnp.where(place(deals) < rest, deals + 1, deals), visit, jnp.int32(0))
 
 
@@ -325,7 +323,7 @@ def _fetch_context(
 
     def fetch(job: _Job, blocks: jax.Array) -> None:
         def first_row(position: jax.Array) -> jax.Array:
-            index, offset = _divmod(jnp.minimum(position, job.high - 1), spec.page_size)
+            index, offset = div_rem(jnp.minimum(position, job.high - 1), spec.page_size)
             plane = (mem.tables[job.row, index] * 2 + which) * spec.kv_heads + job.head
             # Rows past the pool's end arrive as zeros, and cost no memory traffic.
             return jnp.where(position < job.high, plane * spec.page_size + offset, len(mem.pool))
@@ -444,7 +442,7 @@ def _accumulate(
 
     plgpu.barrier_wait(shared.kv_full.at[values])
     # The first consumer is a turn ahead, so it cleans for both.
-    ragged = (job.high - base < block) & (_divmod(job.high, plan.chunk)[1] != 0)
+    ragged = (job.high - base < block) & (div_rem(job.high, plan.chunk)[1] != 0)
     pl.when(ragged & (me == 0))(lambda: _clean(plan, shared.kv.at[values], job.high - base))
     _swap_turns(plan, shared)
 
@@ -461,7 +459,7 @@ def _mask(plan: _Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> j
     window = plan.spec.window
 
     def masked() -> jax.Array:
-        own = first + _divmod(_iota(scores.shape, 0), plan.members)[0]
+        own = first + div_rem(_iota(scores.shape, 0), plan.members)[0]
         # Only a column's low bits vary between threads. Split off, the rest folds into
         # constants; whole columns would be hoisted out of the loop, into 32 registers.
         column = _iota(scores.shape, 1)
@@ -480,7 +478,7 @@ def _mask(plan: _Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> j
 
 def _clean(plan: _Plan, values: Ref, end: jax.Array) -> None:
     """Zeroes a last page's unused slots in values [block, head_dim], since 0 * NaN is NaN."""
-    slab, kept = _divmod(end, ROWS)
+    slab, kept = div_rem(end, ROWS)
     for column in range(0, plan.spec.head_dim, plan.strip):  # In strips, to spare registers.
         strip = values.at[pl.ds(slab * ROWS, ROWS), pl.ds(column, plan.strip)]
         strip[...] = jnp.where(_iota(strip.shape, 0) < kept, strip[...], 0)
@@ -531,14 +529,14 @@ def _merge_kernel(
     merge, head, member = (lax.axis_index(axis) for axis in ("merge", "head", "member"))
     entry = plan.work_list.max_items * wl.ITEM_FIELDS + merge * wl.MERGE_FIELDS
     start, length, first, count = (work_ref[entry + field] for field in range(wl.MERGE_FIELDS))
-    slab, offset = _divmod(member, plan.members)
+    slab, offset = div_rem(member, plan.members)
     dim, lane = plan.spec.head_dim, slab * plan.spec.kv_heads + head
     # A wgmma's columns can be any multiple of 8, but its rows spread over more threads.
     layout = plgpu.Layout.WGMMA.reduce(0 if dim % ROWS else 1)
 
     @pl.loop(0, length)
     def _(token: jax.Array) -> None:
-        consumer, index = _divmod(token, plan.share)
+        consumer, index = div_rem(token, plan.share)
         row = index * plan.members + offset
 
         def accumulate(batch: jax.Array, state: Softmax) -> Softmax:
@@ -557,7 +555,7 @@ def _merge_kernel(
             return acc, new_peak, total
 
         zeros = plgpu.layout_cast(jnp.zeros(dim, jnp.float32), layout)
-        batches = _divmod(count + MERGE_BATCH - 1, MERGE_BATCH)[0]
+        batches = div_rem(count + MERGE_BATCH - 1, MERGE_BATCH)[0]
         empty = (zeros, jnp.float32(MASKED), jnp.float32(0))
         acc, _, total = lax.fori_loop(0, batches, accumulate, empty)
         _put(out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype))
@@ -600,11 +598,6 @@ def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
 def _spread(rows: jax.Array, columns: int) -> jax.Array:
     """Broadcasts [ROWS] to [ROWS, columns]."""
     return lax.broadcast_in_dim(rows, (ROWS, columns), [0])
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """For non-negative x, without the sign handling of `//`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
 def _interpreter() -> Any:

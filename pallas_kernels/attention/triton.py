@@ -7,7 +7,6 @@ tile's tokens times the heads of the group, so keys and values are read once for
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,7 @@ from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
-
-Ref = Any  # Pallas has no public type for a kernel's arguments in every supported version.
-Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted sum, maximum, total weight.
+from pallas_kernels.common import Ref, Softmax, div_rem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +113,7 @@ def _attend_kernel(
     spec: AttentionSpec,
     tiling: Tiling,
 ) -> None:
-    item, head = _divmod(pl.program_id(0), spec.kv_heads)
+    item, head = div_rem(pl.program_id(0), spec.kv_heads)
     start, length, position, row, low, high, is_part = (items_ref[item, f] for f in range(7))
 
     @pl.when(length > 0)
@@ -124,7 +121,7 @@ def _attend_kernel(
         width = pl.next_power_of_2(spec.head_dim)
         columns = jnp.arange(width)[None, :]
         in_head = columns < spec.head_dim if width != spec.head_dim else None
-        token, member = _divmod(jnp.arange(tiling.rows), spec.group)
+        token, member = div_rem(jnp.arange(tiling.rows), spec.group)
         live = token < length
         q_mask = live[:, None] if in_head is None else live[:, None] & in_head
         q_index = ((start + token)[:, None], head, member[:, None], columns)
@@ -138,7 +135,7 @@ def _attend_kernel(
             acc, peak, total = state
             wanted = low + step * tiling.block + jnp.arange(tiling.block)
             # Past the end the last position is read again: it is valid, and gets no weight.
-            page, offset = _divmod(jnp.minimum(wanted, high - 1), spec.page_size)
+            page, offset = div_rem(jnp.minimum(wanted, high - 1), spec.page_size)
             page = tables_ref[row, page]
             k, v = (
                 plt.load(
@@ -214,8 +211,3 @@ def _base_two(spec: AttentionSpec, products: jax.Array) -> jax.Array:
     if spec.soft_cap:
         return jnp.tanh(products * (spec.scale / spec.soft_cap)) * (spec.soft_cap / math.log(2))
     return products * (spec.scale / math.log(2))
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """For non-negative x, without the sign handling of `//`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

@@ -7,7 +7,7 @@ left. So a filter reads its row twice, and a row that does not ask for it is not
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-Ref = Any  # Pallas has no public type for a kernel's arguments in every supported version.
+from pallas_kernels.common import Ref
+
 Read = Callable[[jax.Array], jax.Array]  # A line's index to its values [lanes]; gaps are -inf.
 Weigh = Callable[[jax.Array], jax.Array]
 Lists = tuple[jax.Array, jax.Array, jax.Array]  # Each lane's count, minimum and maximum.
