@@ -9,7 +9,7 @@ from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.scheduler.sequence import Sequence
 
-Mark = tuple[int, str, int, int]
+Mark = tuple[int, str, int, int, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -56,12 +56,19 @@ class Sample(Sequence):
 
     request: Request
     index: int
+    quiet_tokens: int = 0  # So many may join `output` without `append`, unless they are stop ids.
     text: str = ""
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     _detokenizer: Detokenizer | None = None
+    _decoded: int = 0  # Tokens that `text` covers.
     _shown_text: int = 0
     _shown_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        params = self.request.params
+        if params.output_kind is RequestOutputKind.FINAL_ONLY and not params.stop:
+            self.quiet_tokens = self.limit - len(self.prompt) - 1
 
     def append(self, token: int) -> bool:
         """Takes the next token. Returns whether there is now something to report."""
@@ -73,8 +80,8 @@ class Sample(Sequence):
             self.finish_reason, self.stop_reason = "stop", request.stop_ids[token]
         elif len(output) + len(self.prompt) >= self.limit:
             self.finish_reason = "length"
-        if request.tokenizer is not None and (params.include_stop_str_in_output or not stopped):
-            self._extend_text(token)
+        if request.tokenizer is not None:
+            self._extend_text(len(output) - (stopped and not params.include_stop_str_in_output))
         if self.finish_reason:
             request.unfinished -= 1
             self._detokenizer = None
@@ -84,25 +91,26 @@ class Sample(Sequence):
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
     def mark(self) -> Mark:
-        return len(self.output), self.text, self._shown_text, self._shown_tokens
+        return len(self.output), self.text, self._decoded, self._shown_text, self._shown_tokens
 
     def rewind(self, mark: Mark) -> None:
         """Returns to a mark that was taken while it ran."""
-        length, self.text, self._shown_text, self._shown_tokens = mark
+        length, self.text, self._decoded, self._shown_text, self._shown_tokens = mark
         del self.output[length:]
         self.finish_reason = self.stop_reason = self._detokenizer = None
         self.removed = False
 
-    def _extend_text(self, token: int) -> None:
+    def _extend_text(self, tokens: int) -> None:
+        """Makes the text cover the first `tokens` of the output."""
         request = self.request
         if self._detokenizer is None:
             self._detokenizer = Detokenizer(
                 request.tokenizer, request.prompt_token_ids, request.params
             )
-            for earlier in self.output[:-1]:  # There are some after a rewind.
-                self._detokenizer.step(earlier)
+            self._detokenizer.extend(self.output[: self._decoded])  # There are some after a rewind.
         searched = len(self.text)
-        self.text += self._detokenizer.step(token)
+        self.text += self._detokenizer.extend(self.output[self._decoded : tokens])
+        self._decoded = tokens
         if request.params.stop and (match := _first_stop(self.text, searched, request.params)):
             end, stop = match
             self.text = self.text[

@@ -26,7 +26,8 @@ class EngineCore:
     """What `LLM` and `LLMEngine` share."""
 
     def __init__(self, args: EngineArgs) -> None:
-        self.args = args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        args = startup.pinned(self.args)
         config, model = startup.describe_model(args)
         self.generation = GenerationConfig.read(args, startup.model_source(args), config.hf_config)
         self.tokenizer = load_tokenizer(args, config.hf_config)
@@ -78,9 +79,15 @@ class EngineCore:
 
     def _complete(self, samples: list[Sample], tokens: jax.Array) -> list[RequestOutput]:
         """All or nothing: tokens that an exception takes back are sampled again, to the same."""
-        pairs = zip(samples, np.asarray(tokens).tolist(), strict=False)
-        # One that was removed ended while its token was being made.
-        live = [(sample, token) for sample, token in pairs if not sample.removed]
+        live = []
+        for sample, token in zip(samples, np.asarray(tokens).tolist(), strict=False):
+            if sample.removed:  # It ended while its token was being made.
+                continue
+            if len(sample.output) < sample.quiet_tokens and token not in sample.request.stop_ids:
+                sample.output.append(token)  # Nothing else changes, so it is never taken back.
+            else:
+                live.append((sample, token))
+            self.generated_tokens += 1
         marks = [sample.mark() for sample, _ in live]
         try:
             outputs, ended = self._advance(live)
@@ -91,7 +98,6 @@ class EngineCore:
                 request.recount()
                 self.requests[request.request_id] = request
             raise
-        self.generated_tokens += len(live)
         for request in ended:
             request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
         return outputs

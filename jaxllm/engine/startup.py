@@ -1,5 +1,6 @@
 """Turns settings into a loaded model and a runner, failing as early as it can."""
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -24,6 +25,11 @@ logger = logging.getLogger(__name__)
 
 def model_source(args: EngineArgs) -> Source:
     return Source(args.model, args.revision, args.download_dir, args.hf_token)
+
+
+def pinned(args: EngineArgs) -> EngineArgs:
+    """Names a Hub model's commit, so that its files match and cached ones need no request."""
+    return dataclasses.replace(args, revision=model_source(args).commit() or args.revision)
 
 
 def describe_model(args: EngineArgs) -> tuple[ModelConfig, Decoder]:

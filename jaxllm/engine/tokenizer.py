@@ -1,5 +1,7 @@
 """Text to tokens, and tokens to text as they come."""
 
+import contextlib
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -78,6 +80,16 @@ class Detokenizer:
         self._stream.step(self._backend, self._encode("a"))
         self._held = tokens
         return (self._stream.step(self._backend, tokens) or "") if tokens else ""
+
+    def extend(self, tokens: list[int]) -> str:
+        """Like `step` for each, but many times sooner where all their characters are whole."""
+        if len(tokens) > 1 and not self._unspaced and not self._held:
+            with contextlib.suppress(Exception):  # See `step`.
+                stream = copy.copy(self._stream)
+                if (text := stream.step(self._backend, tokens)) and _REPLACEMENT not in text:
+                    self._stream = stream
+                    return str(text)
+        return "".join(map(self.step, tokens))
 
     def step(self, token: int) -> str:
         """The text that this token completes; empty in the middle of a character."""

@@ -1,5 +1,6 @@
 """Fills an empty model from safetensors files, or at random."""
 
+import collections
 import functools
 import logging
 import re
@@ -19,6 +20,7 @@ from jaxllm.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
+_BYTES_AHEAD = 2**28
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # Constants that older checkpoints store, and a tied head's second copy.
 _REDUNDANT = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$")
@@ -84,20 +86,24 @@ def weight_bytes(model: Decoder) -> int:
 
 
 def load_weights(model: Decoder, checkpoint: Checkpoint, device: jax.Device) -> None:
-    """Checks every tensor first. The host then holds one weight at a time."""
+    """Checks every tensor first. Reading then runs ahead of the device by a bounded amount."""
     for prefix, param in _params(model):
         for name, rows in param.parts:
             shape = (rows, *param.get_value().shape[1:])
             checkpoint.check(prefix + name, shape[::-1] if param.transposed else shape)
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
+    pending: collections.deque[jax.Array] = collections.deque()
     for prefix, param in _params(model):
+        while sum(array.nbytes for array in pending) > _BYTES_AHEAD:
+            pending.popleft().block_until_ready()
         parts = [checkpoint.read(prefix + name) for name, _ in param.parts]
         parts = [part.T if param.transposed else part for part in parts]
         joined, dtype = np.concatenate(parts) if parts[1:] else parts[0], param.get_value().dtype
         # The device converts a matrix much sooner than NumPy does; a vector is not worth a program.
         array = jax.device_put(joined if joined.ndim > 1 else joined.astype(dtype), device)
-        param.set_value(array.astype(dtype).block_until_ready())
+        pending.append(array.astype(dtype))
+        param.set_value(pending[-1])
 
 
 def randomise_weights(model: Decoder, seed: int, device: jax.Device) -> None:

@@ -42,6 +42,10 @@ class Source:
         where = "the folder" if Path(self.name).is_dir() else "the name and the connection"
         raise FileNotFoundError(f"Could not find {filename} in {self.name!r}. Check {where}.")
 
+    def commit(self) -> str | None:
+        """What `revision` stands for on the Hub; None for a folder."""
+        return None if Path(self.name).is_dir() else self.require("config.json").parent.name
+
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
         """An optional file that is absent reads as empty."""
         path = self.require(filename) if required else self.find(filename)

@@ -23,15 +23,18 @@ class Backend:
     cutoff: Cutoff = None
 
 
-def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, Backend]:
-    """The backends that can serve `spec` here, by name. The first is the default."""
+def candidates(spec: AttentionSpec, hardware: Hardware, mosaic: bool = True) -> dict[str, Backend]:
+    """The backends that can serve `spec` here, by name. The first is the default.
+
+    Without `mosaic`, which is never the default, its slow import is spared.
+    """
     found = []
     if (hardware.capability or 0) >= 80:
         from pallas_kernels.attention.triton import TritonAttention  # Pallas is slow to import.
         from pallas_kernels.cutoff.triton import TritonCutoff
 
         found.append(Backend("triton", TritonAttention(spec, hardware.cores), TritonCutoff()))
-    if hardware.capability == 90:
+    if mosaic and hardware.capability == 90:
         from pallas_kernels.attention.mosaic import MosaicAttention
 
         if not MosaicAttention.why_unsupported(spec):
@@ -54,7 +57,7 @@ def choose_backend(
     """Resolves `attention_backend`. A default kernel that fails its trial gives way to XLA."""
     if name == "interpret":
         return interpreted(spec)
-    found = candidates(spec, Hardware.of(device))
+    found = candidates(spec, Hardware.of(device), mosaic=name != "auto")
     if name != "auto" and name not in found:
         rule = f"be one of {['auto', *found]} for this model on {device.device_kind}"
         raise invalid("attention_backend", name, rule)

@@ -60,6 +60,13 @@ def test_pieces_join_to_the_continuation(pieces, byte_level, prompt, text):
     assert "".join(steps(byte_level, byte_level.encode(prompt), byte_level.encode(text))) == text
 
 
+@given(st.lists(st.lists(st.sampled_from([1, 3 + 0xE6, 3 + 0x97, 3 + 0xA5, 259, 260, 262]))))
+def test_tokens_taken_together_give_the_text_of_tokens_taken_one_by_one(pieces, groups):
+    detokenizer = Detokenizer(pieces, spelled("a"), SamplingParams())
+    one_by_one = steps(pieces, spelled("a"), [token for group in groups for token in group])
+    assert "".join(map(detokenizer.extend, groups)) == "".join(one_by_one)
+
+
 def test_a_character_appears_with_its_last_byte_or_never(pieces):
     tokens = spelled("é日 🙂")[:-1]
     assert steps(pieces, spelled("a"), tokens) == ["", "é", "", "", "日", " ", "", "", ""]

@@ -32,7 +32,7 @@ def offer(monkeypatch):
     monkeypatch.setattr(trial, "_TIMED_POOL_BYTES", 2**16)
 
     def install(change):
-        def candidates(spec, hardware):
+        def candidates(spec, hardware, mosaic):
             kernels = dataclasses.replace(backends.interpreted(spec), name="triton")
             return {"triton": change(kernels), "xla": backends.Backend("xla", XlaAttention(spec))}
 
