@@ -42,7 +42,7 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,$(or $(CUDA),cross)]" $(PINS)
+	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,xgrammar,outlines,$(or $(CUDA),cross)]" $(PINS)
 	touch $@
 
 .venv-newest/installed: pyproject.toml

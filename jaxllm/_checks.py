@@ -18,6 +18,11 @@ def is_one_of(value: Any, options: tuple[Any, ...]) -> bool:
     return not getattr(value, "ndim", 0) and value in options
 
 
+def check_switch(name: str, value: Any) -> None:
+    if not is_one_of(value, (True, False)):
+        raise invalid(name, value, "be True or False")
+
+
 def check_length(name: str, value: Any, low: int) -> None:
     """Accepts a number of tokens, -1 for as many as fit, and None."""
     if value is not None and not (is_integer(value) and (value == -1 or value >= low)):

@@ -1,5 +1,6 @@
-"""vLLM's import path for the model's description."""
+"""vLLM's import path for configuration."""
 
 from jaxllm.models.config import ModelConfig
+from jaxllm.structured.config import StructuredOutputsConfig
 
-__all__ = ["ModelConfig"]
+__all__ = ["ModelConfig", "StructuredOutputsConfig"]

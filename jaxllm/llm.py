@@ -12,6 +12,7 @@ from jaxllm.engine.completion import Request
 from jaxllm.engine.intake import Submission
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption, Progress, open_bar
+from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError
 from jaxllm.inputs import PromptType
 from jaxllm.lora.request import LoRARequest
@@ -155,6 +156,7 @@ class LLM:
         finally:
             if pending:
                 core.abort(pending)
+            warn_of(core.outcomes)
         return [results[name] for name in names]
 
 

@@ -3,9 +3,12 @@
 import copy
 import dataclasses
 import enum
+import math
+import numbers
+from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer, check_length, check_number, is_one_of
+from jaxllm._checks import check_integer, check_length, check_number, check_switch, is_one_of
 from jaxllm.errors import invalid
 
 __all__ = [
@@ -17,6 +20,7 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _MAX_N = 16384
 _MIN_TEMPERATURE = 0.01
 
@@ -29,7 +33,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclasses.dataclass
 class StructuredOutputsParams:
-    """A constraint on the output. Requests that carry one are refused."""
+    """A constraint on the output: exactly one kind. `docs/structured-outputs.md` has details."""
 
     json: Any = None
     regex: str | None = None
@@ -39,7 +43,35 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
-    structural_tag: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    close_on_length: bool = dataclasses.field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        kind = self.kind()
+        value = getattr(self, kind)
+        if kind == "choice":
+            self.choice = choice = [] if isinstance(value, str) else _as_list(kind, value)
+            if not choice or not all(isinstance(option, str) for option in choice):
+                raise invalid(kind, value, "be a list of one or more strings")
+        elif kind == "json_object":
+            check_switch(kind, value)
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if not isinstance(getattr(self, name), str | None):
+                raise invalid(name, getattr(self, name), "be a string")
+        for name in ("disable_any_whitespace", "disable_additional_properties", "close_on_length"):
+            check_switch(name, getattr(self, name))
+        if self.disable_any_whitespace and self.whitespace_pattern:
+            rule = "be unset with disable_any_whitespace"
+            raise invalid("whitespace_pattern", self.whitespace_pattern, rule)
+
+    def kind(self) -> str:
+        """The name of the field that holds the constraint."""
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if self.json_object is False:
+            given.remove("json_object")
+        if len(given) != 1:
+            raise invalid("structured_outputs", given, f"set exactly one of {_CONSTRAINTS}")
+        return given[0]
 
 
 @dataclasses.dataclass
@@ -84,6 +116,11 @@ class SamplingParams:
     min_p: float = 0.0
     seed: int | None = None
     max_tokens: int | None = 16
+    min_tokens: int = 0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: GuidedDecodingParams | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -102,16 +139,11 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
     prompt_logprob_start: int | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: GuidedDecodingParams | None = None
     repetition_detection: RepetitionDetectionParams | None = None
     logits_processors: list[Any] | None = None
     best_of: int | None = None
@@ -125,7 +157,12 @@ class SamplingParams:
         self.stop = _as_list("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         self.stop_token_ids = _as_list("stop_token_ids", self.stop_token_ids)
         self.bad_words = _as_list("bad_words", self.bad_words)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+        if self.logit_bias is not None:
+            self.logit_bias = _as_bias(self.logit_bias)
         self._check_ranges()
+        self._check_constraint()
         if self.seed == -1:
             self.seed = None
         if self.temperature == 0:
@@ -147,6 +184,10 @@ class SamplingParams:
             check_integer("seed", self.seed)
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
+            if self.min_tokens > self.max_tokens:
+                raise invalid(
+                    "min_tokens", self.min_tokens, f"be at most max_tokens={self.max_tokens}"
+                )
         if self.stream_interval is not None:
             check_integer("stream_interval", self.stream_interval, 1)
         check_length("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
@@ -161,9 +202,22 @@ class SamplingParams:
         if not isinstance(self.output_kind, RequestOutputKind):
             raise invalid("output_kind", self.output_kind, "be a RequestOutputKind")
 
+    def _check_constraint(self) -> None:
+        for name in ("structured_outputs", "guided_decoding"):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, StructuredOutputsParams):
+                raise invalid(name, value, "be a StructuredOutputsParams")
+        if self.guided_decoding and self.structured_outputs not in (None, self.guided_decoding):
+            raise invalid(
+                "guided_decoding", self.guided_decoding, "be unset with structured_outputs"
+            )
+
     @classmethod
     def from_optional(cls, **options: Any) -> "SamplingParams":
-        """Like the constructor, but None means the default (except for `max_tokens`)."""
+        """None means the default (except for `max_tokens`), and biases are clamped to ±100."""
+        if options.get("logit_bias") is not None:
+            biases = _as_bias(options["logit_bias"]).items()
+            options["logit_bias"] = {token: min(max(x, -100.0), 100.0) for token, x in biases}
         return cls(**{k: v for k, v in options.items() if v is not None or k == "max_tokens"})
 
     def clone(self) -> "SamplingParams":
@@ -180,6 +234,28 @@ def _as_list(name: str, items: Any) -> list[Any]:
         return [] if items is None else list(items)
     except TypeError:
         raise invalid(name, items, "be a list") from None
+
+
+def _token_ids(name: str, items: Any) -> list[int]:
+    if not (tokens := _as_list(name, items)):
+        raise invalid(name, items, "be None or hold a token")
+    for token in tokens:
+        check_integer(name, token, 0)
+    return list(map(int, tokens))
+
+
+def _as_bias(given: Any) -> dict[int, float]:
+    """Keys may be strings, as they are in JSON."""
+    if not isinstance(given, Mapping):
+        raise invalid("logit_bias", given, "map token ids to numbers")
+    bias = {}
+    for key, value in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key
+        check_integer("logit_bias", token, 0)
+        if not (isinstance(value, numbers.Real) and abs(value) == math.inf):
+            check_number("logit_bias", value, -math.inf)
+        bias[int(token)] = float(value)
+    return bias
 
 
 _DEFAULTS = vars(SamplingParams())

@@ -8,8 +8,9 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxllm._checks import check_integer, check_length, check_number, is_one_of
+from jaxllm._checks import check_integer, check_length, check_number, check_switch, is_one_of
 from jaxllm.errors import invalid, unsupported
+from jaxllm.structured.config import read_config
 
 if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig
@@ -78,6 +79,8 @@ class EngineArgs:
     async_scheduling: bool = True
     attention_backend: Any = "auto"
     compilation_cache: bool = True
+    structured_outputs_config: Any = None
+    guided_decoding_backend: str = "auto"
 
     runner: str = _refused("auto", "generate")
     convert: str = _refused("auto", "none")
@@ -96,8 +99,6 @@ class EngineArgs:
     return_sampling_mask: bool = _refused(False)
     pooler_config: Any = _refused()
     override_pooler_config: Any = _refused()
-    structured_outputs_config: Any = _refused()
-    guided_decoding_backend: str = _refused("auto")
     otlp_traces_endpoint: str | None = _refused()
 
     # These only qualify features that are refused where they are asked for.
@@ -140,8 +141,8 @@ class EngineArgs:
                 setattr(self, field.name, field.default)
             elif "accepts" in field.metadata and not is_one_of(value, field.metadata["accepts"]):
                 raise unsupported(field.name, value)
-            elif field.type is bool and not field.metadata and not is_one_of(value, (True, False)):
-                raise invalid(field.name, value, "be True or False")
+            elif field.type is bool and not field.metadata:
+                check_switch(field.name, value)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
@@ -156,6 +157,9 @@ class EngineArgs:
             raise invalid("override_generation_config", overrides, "be a dict")
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        self.structured_outputs_config = read_config(
+            self.structured_outputs_config, self.guided_decoding_backend
+        )
         self.dtype = _dtype_name(self.dtype)
         self.attention_backend = _backend_name(self.attention_backend)
 

@@ -1,5 +1,6 @@
-"""The loop: schedule, submit, and complete the step before while this one runs."""
+"""The loop: start a forward pass, complete the step before while it runs, then sample."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -9,17 +10,18 @@ import numpy as np
 
 from jaxllm.engine import startup
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Request, Sample
+from jaxllm.engine.completion import Outcome, Request, Sample
 from jaxllm.engine.generation_config import GenerationConfig
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.progress import BarOption, open_bar
+from jaxllm.engine.restrictions import edits_for
 from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling import settings
 from jaxllm.scheduler.scheduler import Scheduler
 
-InFlight = tuple[list[Sample], jax.Array]
+InFlight = tuple[list[Sample | None], jax.Array]  # None for a draw that nobody wants.
 
 
 class EngineCore:
@@ -36,7 +38,8 @@ class EngineCore:
         self.intake = Intake(args, self.config, self.tokenizer, self.generation.eos_ids)
         self.scheduler: Scheduler[Sample] = Scheduler(self.runner.limits, settings.WORDS)
         self.requests: dict[str, Request] = {}
-        self.undelivered: list[RequestOutput] = []  # Made while `generate` drove the loop.
+        self.undelivered: list[RequestOutput] = []  # Left by `generate`, or by an interruption.
+        self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
         self._interrupted = False
@@ -67,21 +70,30 @@ class EngineCore:
                     self.scheduler.remove(sample)
 
     def step(self) -> list[RequestOutput]:
+        older = len(self.undelivered)
         with self._changing_state():
-            submitted = None
-            if (plan := self.scheduler.schedule()) and (
-                tokens := self.runner.submit(plan)
-            ) is not None:
-                submitted = plan.sampled, tokens
-            if self.args.async_scheduling:
-                submitted, self._in_flight = self._in_flight, submitted
-            return self._complete(*submitted) if submitted else []
+            plan = self.scheduler.schedule()
+            scores = self.runner.submit(plan) if plan else None
+            refused = self._complete()
+            if plan and scores:
+                # What follows a refused token is not wanted.
+                samples = [None if sample in refused else sample for sample in plan.sampled]
+                self._in_flight = samples, self.runner.sample(scores, edits_for(samples))
+            if not self.args.async_scheduling:
+                self._complete()
+        outputs, self.undelivered = self.undelivered[older:], self.undelivered[:older]
+        return outputs
 
-    def _complete(self, samples: list[Sample], tokens: jax.Array) -> list[RequestOutput]:
-        """All or nothing: tokens that an exception takes back are sampled again, to the same."""
-        live = []
+    def _complete(self) -> set[Sample]:
+        """Hands out the tokens in flight, and returns the samples that refused theirs.
+
+        Tokens that an exception takes back are sampled again, to the same.
+        """
+        if self._in_flight is None:
+            return set()
+        (samples, tokens), self._in_flight, live = self._in_flight, None, []
         for sample, token in zip(samples, np.asarray(tokens).tolist(), strict=False):
-            if sample.removed:  # It ended while its token was being made.
+            if sample is None or sample.removed:  # It may have ended while its token was made.
                 continue
             if len(sample.output) < sample.quiet_tokens and token not in sample.request.stop_ids:
                 sample.output.append(token)  # Nothing else changes, so it is never taken back.
@@ -90,7 +102,10 @@ class EngineCore:
             self.generated_tokens += 1
         marks = [sample.mark() for sample, _ in live]
         try:
-            outputs, ended = self._advance(live)
+            refused = {sample for sample, token in live if not sample.admits(token)}
+            for sample in refused:
+                self.scheduler.redraw(sample)
+            outputs, ended = self._advance([pair for pair in live if pair[0] not in refused])
         except BaseException:
             for (sample, _), mark in zip(live, marks, strict=True):
                 sample.rewind(mark)
@@ -98,9 +113,12 @@ class EngineCore:
                 request.recount()
                 self.requests[request.request_id] = request
             raise
+        self.undelivered += outputs
         for request in ended:
+            if request.rules:
+                self.outcomes.update(s.outcome for s in request.samples if s.outcome)
             request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
-        return outputs
+        return refused
 
     def _advance(self, live: list[tuple[Sample, int]]) -> tuple[list[RequestOutput], list[Request]]:
         """Appends the tokens. Returns what there is to report, and the requests that ended."""

@@ -14,11 +14,13 @@ from jaxllm._checks import check_integer, check_number, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids
-from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.engine.restrictions import RuleMaker
+from jaxllm.errors import VLLMValidationError, unsupported
 from jaxllm.models.config import ModelConfig
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.structured.rules import Rules
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +29,12 @@ _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
     "repetition_penalty": (1,),
-    "min_tokens": (0,),
     "routed_experts_prompt_start": (0, None),
-    "logit_bias": (None, {}),
     "bad_words": ([],),
     "logits_processors": (None, []),
     **dict.fromkeys(
         (
             *("logprobs", "prompt_logprobs", "logprob_token_ids", "prompt_logprob_start"),
-            *("allowed_token_ids", "structured_outputs", "guided_decoding"),
             *("repetition_detection", "thinking_token_budget", "prompt_logprob_token_ids"),
             *("trace_decode_token_ids", "watermarking"),
         ),
@@ -66,6 +65,7 @@ class Intake:
         self._eos: dict[int, int | None] = {token: token for token in eos_ids}
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self._eos[tokenizer.eos_token_id] = None
+        self._rule_maker = RuleMaker(args, tokenizer, self._vocab_size, self._eos)
         self._honours_priority = args.scheduling_policy == "priority"
         self._warned_of_priority = False
         self._seeds = random.Random(int(args.seed))  # For requests without one.
@@ -79,14 +79,16 @@ class Intake:
     ) -> list[Request]:
         """`output_kind` overrides that of the params. Errors name the index of their prompt."""
         tokenization = Tokenization.parse(tokenization_kwargs)
-        checked: dict[int, SamplingParams] = {}  # Most calls give all prompts the same object.
+        # By id: most calls give all prompts the same object.
+        checked: dict[int, tuple[SamplingParams, Rules | None]] = {}
         prompts = []
         for index, submission in enumerate(submissions):
             with _naming(index):
                 if submission.lora_request is not None:
                     raise unsupported("lora_request", submission.lora_request)
                 if id(submission.params) not in checked:
-                    checked[id(submission.params)] = self._checked(submission.params, output_kind)
+                    params = self._checked(submission.params, output_kind)
+                    checked[id(submission.params)] = params, self._rule_maker.rules(params)
                 prompts.append(Prompt.parse(submission.prompt))
                 if prompts[-1].ids is None and self._tokenizer is None:
                     raise _needs_tokenizer("prompt", "Pass prompt_token_ids")
@@ -95,9 +97,9 @@ class Intake:
         accepted = []
         for index, (submission, prompt) in enumerate(zip(submissions, prompts, strict=True)):
             with _naming(index):
-                params = checked[id(submission.params)]
+                params, rules = checked[id(submission.params)]
                 ids = self._fitted(prompt, params, tokenization)
-                accepted.append((submission, prompt, params, ids, self._urgency(submission)))
+                accepted.append((submission, prompt, params, rules, ids, self._urgency(submission)))
         # Only now are seeds drawn, so that a failed call does not change later results.
         return [self._request(*parts) for parts in accepted]
 
@@ -116,9 +118,6 @@ class Intake:
             raise unsupported("best_of", params.best_of, "Use n.")
         if params.stop and self._tokenizer is None:
             raise _needs_tokenizer("stop", "Pass stop_token_ids")
-        for token in params.stop_token_ids or ():
-            if token >= self._vocab_size:
-                raise invalid("stop_token_ids", token, f"be below {self._vocab_size}")
         return params
 
     def _tokenise(self, prompts: list[Prompt], tokenization: Tokenization) -> None:
@@ -163,10 +162,12 @@ class Intake:
         submission: Submission,
         prompt: Prompt,
         params: SamplingParams,
+        rules: Rules | None,
         ids: Ints,
         urgency: tuple[int, float],
     ) -> Request:
-        stop_ids = {} if params.ignore_eos else self._eos
+        # A constraint that has run out ends the output, whatever `ignore_eos` says.
+        stop_ids = {} if params.ignore_eos and not (rules and rules.constraint) else self._eos
         if params.stop_token_ids:
             stop_ids = {int(token): int(token) for token in params.stop_token_ids} | stop_ids
         request = Request(
@@ -176,16 +177,19 @@ class Intake:
             params,
             stop_ids,
             self._tokenizer if params.detokenize else None,
+            rules,
             unfinished=params.n,
         )
         seed = self._seeds.getrandbits(96) if params.seed is None else int(params.seed)
         room = self._max_model_len - len(ids)
+        budget = int(min(params.max_tokens or room, room))
         request.samples = [
             Sample(
                 request=request,
                 index=index,
                 prompt=ids,
-                limit=len(ids) + int(min(params.max_tokens or room, room)),
+                limit=len(ids) + budget,
+                guide=rules.guide(budget) if rules else None,
                 urgency=(*urgency, next(self._numbers)),
                 sampling=to_words(params, seed, index, self._vocab_size),
                 cache_salt=prompt.cache_salt,

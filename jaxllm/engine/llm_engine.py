@@ -6,6 +6,7 @@ from typing import Any
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
+from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
@@ -68,7 +69,9 @@ class LLMEngine:
         """Advances the batch. Returns the outputs that are ready, which may be none."""
         core = self._core
         fresh = core.step()
-        outputs, core.undelivered = core.undelivered + fresh, []
+        core.undelivered += fresh
+        warn_of(core.outcomes)
+        outputs, core.undelivered = core.undelivered, []
         return outputs
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:

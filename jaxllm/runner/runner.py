@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +12,21 @@ from jaxllm.runner import step
 from jaxllm.runner.backends import Backend
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.packing import Packing
+from jaxllm.sampling.edits import Edits
 from jaxllm.sampling.settings import Mode, mode_for
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints
 
 _SHARED_PAGES_A_CALL = 4096
+_BIASES_A_CALL = 16384
+
+
+class Scores(NamedTuple):
+    """A step that lacks only its sampling."""
+
+    logits: jax.Array  # [rows, vocabulary]
+    draws: jax.Array
+    mode: Mode
 
 
 class Runner:
@@ -49,8 +59,8 @@ class Runner:
             pools = [jax.device_put(array, self.device) for array in empty]
         self._cache = step.Cache(pools, tables)
 
-    def submit(self, plan: Plan[Any]) -> jax.Array | None:
-        """Starts a step. The first entries of the result will be the tokens of `plan.sampled`."""
+    def submit(self, plan: Plan[Any]) -> Scores | None:
+        """Starts a step's forward pass. If it samples, `sample` must follow before the next."""
         for start in range(0, plan.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
             self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
         packing = Packing(self.attention, bucket_for(self.limits.token_buckets, len(plan.rows)))
@@ -58,16 +68,33 @@ class Runner:
         if not plan.sampled:
             return None
         rows = bucket_for(self.row_buckets, len(plan.sampled))
-        tokens = self._sample(rows, mode_for(plan.sampling), hidden, draws)
+        return Scores(self._logits(rows, hidden), draws, mode_for(plan.sampling))
+
+    def sample(self, scores: Scores, edits: Edits) -> jax.Array:
+        """The first entries of the result will be the tokens of `plan.sampled`."""
+        logits = scores.logits
+        if edits.masks:
+            masks = np.full((len(logits), -(-logits.shape[1] // 32) * 4), 255, np.uint8)
+            for row, mask in edits.masks.items():
+                masks[row] = mask
+            logits = step.apply_masks(logits, masks.view(np.uint32))
+        if edits.biases:
+            logits = _add_biases(logits, edits)
+        tokens: jax.Array
+        tokens, self._last_sampled = step.draw(
+            scores.mode, logits, scores.draws, self._last_sampled, self._cutoff
+        )
         tokens.copy_to_host_async()
         return tokens
 
     def warmup_tasks(self) -> list[Callable[[], object]]:
         """A step of padding through each program. They leave the cache as it is."""
+        bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
+        edits = Edits({0: np.array([255], np.uint8)}, {0: bias})
 
         def run(tokens: int, rows: int, mode: Mode) -> None:
             hidden, draws = self._forward(tokens, Packing(self.attention, tokens).blank())
-            self._sample(rows, mode, hidden, draws).block_until_ready()
+            self.sample(Scores(self._logits(rows, hidden), draws, mode), edits).block_until_ready()
 
         tokens, rows = self.limits.token_buckets, self.row_buckets
         return [
@@ -87,10 +114,19 @@ class Runner:
         )
         return hidden, draws
 
-    def _sample(self, rows: int, mode: Mode, hidden: jax.Array, draws: jax.Array) -> jax.Array:
-        logits = self._programs.logits(rows, self._weights.head, hidden)
-        tokens: jax.Array
-        tokens, self._last_sampled = step.draw(
-            mode, logits, draws, self._last_sampled, self._cutoff
-        )
-        return tokens
+    def _logits(self, rows: int, hidden: jax.Array) -> jax.Array:
+        logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden)
+        return logits
+
+
+def _add_biases(logits: jax.Array, edits: Edits) -> jax.Array:
+    tokens, values = zip(*edits.biases.values(), strict=True)
+    rows = np.repeat(list(edits.biases), list(map(len, tokens)))
+    padding = -len(rows) % _BIASES_A_CALL
+    places = np.array([rows, np.concatenate(tokens)], np.int32)
+    places = np.pad(places, ((0, 0), (0, padding)), constant_values=len(logits))
+    addends = np.pad(np.concatenate(values), (0, padding))
+    for start in range(0, len(addends), _BIASES_A_CALL):
+        part = slice(start, start + _BIASES_A_CALL)
+        logits = step.add_biases(logits, places[:, part], addends[part])
+    return logits

@@ -1,7 +1,7 @@
 """The pure functions that run on the device.
 
 A step is three programs, so that their buckets add and do not multiply: `forward` by token
-count, then `logits` and `draw` by sampled rows.
+count, then `logits` and `draw` by sampled rows. Masks and biases, if any, come between the two.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
+from jaxllm.sampling import edits
 from jaxllm.sampling.sampler import Cutoff, sample
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
@@ -159,6 +160,10 @@ def _logits(structure: Structure, rows: int, head: Arrays, hidden: jax.Array) ->
     """hidden [max_seqs, hidden] to float32 [rows, vocabulary]."""
     logits: jax.Array = jax.tree.unflatten(structure.head, head).scores(hidden[:rows])
     return logits
+
+
+apply_masks = jax.jit(edits.apply_masks, donate_argnums=0)
+add_biases = jax.jit(edits.add_biases, donate_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=3)

@@ -64,6 +64,11 @@ class Batch(Generic[S]):
         seq.row = None
         return seq
 
+    def step_back(self, row: int) -> None:
+        """Forgets the row's tokens on the device. The host's last is computed again, for logits."""
+        known = len(self.running[row])
+        self.computed[row], self.known[row], self.decoding[row] = known - 1, known, 0
+
     def grow(self, row: int) -> None:
         self.table[row, self.held[row]] = self.allocator.allocate()
         self.held[row] += 1

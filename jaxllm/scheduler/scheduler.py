@@ -34,6 +34,11 @@ class Scheduler(Generic[S]):
         if seq.row is not None:
             self.batch.release(seq.row)
 
+    def redraw(self, seq: S) -> None:
+        """Instead of appending a sampled token. The caller ignores any drawn after it."""
+        if seq.row is not None:
+            self.batch.step_back(seq.row)
+
     def schedule(self) -> Plan[S] | None:
         """Returns the next step, or None if nothing can advance."""
         self._just_evicted.clear()

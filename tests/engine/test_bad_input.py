@@ -8,11 +8,7 @@ import pytest
 from jaxllm import PoolingParams, SamplingParams
 from jaxllm.exceptions import VLLMValidationError
 from jaxllm.lora.request import LoRARequest
-from jaxllm.sampling_params import (
-    GuidedDecodingParams,
-    RepetitionDetectionParams,
-    StructuredOutputsParams,
-)
+from jaxllm.sampling_params import RepetitionDetectionParams
 from tests.support import greedy, run
 
 
@@ -107,12 +103,9 @@ def test_parameters_that_do_not_go_together(tiny, options, cause):
     ("name", "value"),
     [
         *[("presence_penalty", 0.5), ("frequency_penalty", -1), ("repetition_penalty", 1.1)],
-        *[("min_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0), ("logprob_token_ids", [1])],
-        *[("logit_bias", {1: 2.0}), ("bad_words", ["a"]), ("best_of", 2)],
-        *[("allowed_token_ids", [1]), ("allowed_token_ids", np.arange(3))],
+        *[("logprobs", 0), ("prompt_logprobs", 0), ("logprob_token_ids", [1])],
+        *[("bad_words", ["a"]), ("best_of", 2)],
         *[("logits_processors", [print]), ("thinking_token_budget", 0)],
-        ("structured_outputs", StructuredOutputsParams(choice=["a"])),
-        ("guided_decoding", GuidedDecodingParams(regex="a")),
         ("repetition_detection", RepetitionDetectionParams(2, 1, 3)),
     ],
 )

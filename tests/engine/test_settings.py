@@ -38,7 +38,6 @@ def test_vllms_tuning_options_are_accepted():
         *[("enable_lora", True), ("enable_sleep_mode", True), ("runner", "pooling")],
         *[("convert", "embed"), ("task", "embed"), ("reasoning_parser", "qwen3")],
         *[("logits_processors", [print]), ("masked_token_ids", np.arange(2))],
-        ("structured_outputs_config", {"backend": "xgrammar"}),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, value):

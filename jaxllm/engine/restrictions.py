@@ -1,0 +1,107 @@
+"""From a request's options to its rules, and from those to each step's edits."""
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.completion import Outcome, Sample
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.sampling.edits import Edits
+from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxllm.structured.config import backend_name
+from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.rules import Rules
+
+if TYPE_CHECKING:
+    from jaxllm.structured.compiler import Compiler
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_BIAS = 1e9  # An infinite one would leave the sampler nothing to compare.
+
+
+class RuleMaker:
+    def __init__(
+        self, args: EngineArgs, tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]
+    ) -> None:
+        self._config, self._tokenizer = args.structured_outputs_config, tokenizer
+        self._vocab_size = vocab_size
+        self._eos = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self._compiler: Compiler | None = None
+
+    def rules(self, params: SamplingParams) -> Rules | None:
+        """None if they would edit nothing."""
+        spec, bias = params.structured_outputs or params.guided_decoding, params.logit_bias or {}
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            if (token := max(getattr(params, name) or (0,))) >= self._vocab_size:
+                raise invalid(name, token, f"be below {self._vocab_size}")
+        if not (spec or bias or params.min_tokens or params.allowed_token_ids):
+            return None
+        asked = frozenset(map(int, params.stop_token_ids or ()))
+        stops = self._eos | asked
+        allowed = frozenset(params.allowed_token_ids or ()) or None
+        return Rules(
+            vocab_size=self._vocab_size,
+            stops=stops,
+            unwanted=self._eos - asked if spec and params.ignore_eos else frozenset(),
+            min_tokens=params.min_tokens,
+            allowed=allowed,
+            bias_tokens=np.fromiter(bias, np.int32),
+            bias_values=np.clip([*bias.values()], -_LARGEST_BIAS, _LARGEST_BIAS).astype(np.float32),
+            constraint=self._constraint(spec, allowed, stops) if spec else None,
+            close_on_length=bool(spec and spec.close_on_length),
+        )
+
+    def _constraint(
+        self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]
+    ) -> Constraint:
+        if self._tokenizer is None or not self._eos:
+            lacking = (
+                "a tokenizer. Drop skip_tokenizer_init"
+                if self._tokenizer is None
+                else ("an EOS token. Set eos_token_id in override_generation_config")
+            )
+            message = f"structured_outputs needs {lacking}."
+            raise VLLMValidationError(message, parameter="structured_outputs")
+        if self._compiler is None:
+            from jaxllm.structured.compiler import Compiler  # It brings jsonschema.
+
+            self._compiler = Compiler(self._tokenizer, self._vocab_size, min(self._eos))
+        config = self._config
+        spec = dataclasses.replace(  # Also checks fields that were assigned since.
+            spec,
+            disable_any_whitespace=spec.disable_any_whitespace
+            or (config.disable_any_whitespace and spec.whitespace_pattern is None),
+            disable_additional_properties=spec.disable_additional_properties
+            or config.disable_additional_properties,
+        )
+        backend = backend_name("backend", getattr(spec, "backend", None) or config.backend)
+        return self._compiler.compile(spec, backend, allowed, stops)
+
+
+def edits_for(samples: list[Sample | None]) -> Edits:
+    """For a step's draws, once their samples have all earlier tokens."""
+    edits = Edits({}, {})
+    for index, sample in enumerate(samples):
+        if sample is not None and (rules := sample.request.rules) and not sample.removed:
+            mask = rules.mask(sample.guide, sample.output, sample.limit - len(sample))
+            if mask is not None:
+                edits.masks[index] = mask
+            if len(rules.bias_tokens):
+                edits.biases[index] = rules.bias_tokens, rules.bias_values
+    return edits
+
+
+def warn_of(outcomes: collections.Counter[Outcome]) -> None:
+    """Logs one warning for all, and forgets them."""
+    if outcomes:
+        counts = (
+            f"{outcomes[outcome]} {outcome.value}" for outcome in Outcome if outcomes[outcome]
+        )
+        logger.warning("Constrained outputs: %s", " ".join(counts))
+        outcomes.clear()

@@ -1,0 +1,1 @@
+"""Constraints as token masks. Pure Python and NumPy: it never imports JAX."""

@@ -1,0 +1,111 @@
+"""llguidance: a lexer that is built as it is needed, under an Earley parser."""
+
+import llguidance
+import numpy as np
+
+from jaxllm.structured import masks
+from jaxllm.structured.backends import notation
+from jaxllm.structured.backends.base import Backend, DeadEnd, Start
+from jaxllm.structured.language import Language
+from jaxllm.structured.masks import Mask
+from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.terms import Chars, Lexeme, Meet, Term, Text
+from jaxllm.structured.vocabulary import Vocabulary
+
+# Forcing would allow only one spelling of fixed text, which allowed_token_ids may forbid.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_SPECIAL = b"\xff"
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=20_000_000,
+    step_max_items=20_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
+)
+
+
+class _Tokens:
+    """What llguidance wants of a tokenizer. Without forcing, it has no need to tokenise."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.eos_token_id = vocabulary.eos
+        self.tokens = [
+            piece or _SPECIAL + vocabulary.special.get(token, f"<[{token}]>").encode()
+            for token, piece in enumerate(vocabulary.pieces)
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+class _Matcher:
+    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
+        self._matcher, self._size = matcher, size
+
+    def allowed(self, tokens: list[int]) -> Mask:
+        if tokens:
+            self._matcher.consume_tokens(tokens)
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise DeadEnd(self._matcher.get_error().strip()[:300])
+        return np.frombuffer(bits, np.uint8, masks.mask_bytes(self._size))
+
+
+class Llguidance(Backend):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._size = vocabulary.size
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(vocabulary)))
+
+    def compile(self, term: Term, language: Language) -> Start:
+        return self._compile(_as_lark(term, language))
+
+    def compile_lark(self, grammar: str) -> Start:
+        start = self._compile(grammar)
+        try:
+            start().allowed([])
+        except DeadEnd as error:
+            raise Refusal(f"It is unsatisfiable: no output can begin ({error}).") from None
+        return start
+
+    def _compile(self, lark: str) -> Start:
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark + _OPTIONS)
+        first = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if first.is_error():
+            raise Refusal(f"llguidance says: {first.get_error().strip():.500}")
+        return lambda: _Matcher(first.deep_copy(), self._size)
+
+
+def _as_lark(start: Term, language: Language) -> str:
+    """Lexemes and meets become terminals. Outside them, each character is a terminal of its own."""
+    outline, lines = notation.Outline(start, language), []
+    names: dict[tuple[Term, bool], str] = {}
+    queue: list[tuple[Term, bool]] = []
+
+    def name(term: Term, lexical: bool) -> str:
+        key = term, lexical or isinstance(term, Lexeme | Meet | Chars)
+        if key not in names:
+            names[key] = f"{'T' if key[1] else 'r'}{len(names)}"
+            queue.append(key)
+        return names[key]
+
+    lines.append(f"start: {name(start, False)}")
+    for term, lexical in queue:
+        if isinstance(term, Text):
+            pieces = [term.data] if lexical else [c.encode() for c in term.data.decode()]
+            body = " ".join(f"/{notation.literal(piece)}/" for piece in pieces if piece) or '""'
+        elif isinstance(term, Chars):
+            body = f"/{notation.character_set(term.ranges)}/"
+        elif isinstance(term, Meet):
+            dropped = (f"~{name(part, True)}" for part in term.drop if outline.is_live(part))
+            body = " & ".join([*(name(part, True) for part in term.keep), *dropped])
+        else:
+            parts = [name(part, lexical) for part in outline.parts(term)]
+            body = notation.joined(term, parts, '""', largest=2**30 if lexical else 1000)
+        lines.append(f"{names[term, lexical]}: {body}")
+    return "\n".join(lines)
+
+
+BACKEND = Llguidance

@@ -1,0 +1,145 @@
+"""Turns `StructuredOutputsParams` into a constraint, and keeps the last few."""
+
+import functools
+import json
+import math
+from typing import Any, NamedTuple
+
+from jaxllm.errors import VLLMValidationError
+from jaxllm.sampling_params import StructuredOutputsParams
+from jaxllm.structured import backends, gbnf, lark, recursion, regex, terms
+from jaxllm.structured.backends.base import Backend
+from jaxllm.structured.constraint import Constraint, MaskCache
+from jaxllm.structured.json import values
+from jaxllm.structured.language import Language
+from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.tags import TagReader
+from jaxllm.structured.terms import Term
+from jaxllm.structured.vocabulary import Speller, Vocabulary
+
+MAX_CHARACTERS = 2**20
+_CACHED_CONSTRAINTS = 64
+_UNSATISFIABLE = "It is unsatisfiable: no output can conform to it."
+_BOUNDED_SPACE = r"( |\r?\n[ \t]{0,32})?"
+
+
+class _Key(NamedTuple):
+    kind: str
+    source: str
+    space: str
+    extra_properties: bool
+    backend: str
+    allowed: frozenset[int] | None
+    stops: frozenset[int]
+
+
+class Compiler:
+    def __init__(self, tokenizer: Any, vocab_size: int, eos: int) -> None:
+        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
+        self._masks = MaskCache(vocab_size)
+        self._compiled = functools.lru_cache(_CACHED_CONSTRAINTS)(self._compile)
+        self._speller = functools.lru_cache(4)(self._make_speller)
+        self._backend = functools.cache(self._make_backend)
+        self._schema_of = functools.lru_cache(_CACHED_CONSTRAINTS)(_schema_of)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer, self._vocab_size, self._eos)
+
+    def compile(
+        self,
+        params: StructuredOutputsParams,
+        backend: str,
+        allowed: frozenset[int] | None,
+        stops: frozenset[int],
+    ) -> Constraint:
+        """Its text is spelled with tokens that are `allowed` (None for all) and no `stops`."""
+        kind = params.kind()
+        space = _BOUNDED_SPACE if params.whitespace_pattern is None else params.whitespace_pattern
+        style = (
+            "" if params.disable_any_whitespace else space,
+            not params.disable_additional_properties,
+        )
+        try:
+            source = self._as_text(kind, getattr(params, kind))
+            return self._compiled(_Key(kind, source, *style, backend, allowed, stops))
+        except Refusal as error:
+            problem = str(error)
+        except RecursionError:
+            problem = "It is nested too deeply. Flatten it."
+        except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+            problem = f"It is malformed ({error})."
+        message = f"structured_outputs.{kind} is refused. {problem}"
+        raise VLLMValidationError(message, parameter="structured_outputs", value=params)
+
+    def _as_text(self, kind: str, value: Any) -> str:
+        if kind == "json_object":
+            return '{"type": "object"}'
+        if isinstance(value, type) or hasattr(value, "model_json_schema"):
+            return self._schema_of(value if isinstance(value, type) else type(value))
+        source = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        if len(source) > MAX_CHARACTERS:
+            raise Refusal(f"It has over {MAX_CHARACTERS} characters. Shorten it.")
+        return source
+
+    def _make_backend(self, name: str) -> Backend:
+        return backends.load(name, self._vocabulary)
+
+    def _make_speller(self, allowed: frozenset[int] | None, stops: frozenset[int]) -> Speller:
+        tokens = range(self._vocab_size) if allowed is None else allowed
+        return Speller(self._vocabulary, (token for token in tokens if token not in stops))
+
+    def _compile(self, key: _Key) -> Constraint:
+        language, term = Language(), None
+        if key.kind == "grammar" and not gbnf.is_gbnf(key.source):
+            name = "llguidance" if key.backend == "auto" else key.backend
+            grammar = lark.with_start(key.source)
+            start = self._backend(name).compile_lark(grammar)
+            if lark.never_ends(grammar):
+                raise Refusal(_UNSATISFIABLE)
+        else:
+            term = self._read(key, language)
+            language.settle(term)
+            if language.length(term) == math.inf:
+                raise Refusal(_UNSATISFIABLE)
+            nested = key.kind == "grammar" and recursion.is_recursive(term)
+            if key.kind in ("regex", "choice", "grammar") and not nested:
+                term = terms.lexeme(term)
+            name = backends.choose(key.backend, key.kind, nested)
+            start = self._backend(name).compile(term, language)
+            if key.kind in ("grammar", "structural_tag") and recursion.is_left_recursive(
+                term, language
+            ):
+                term = None
+        speller = self._speller(key.allowed, key.stops)
+        return Constraint(term, language, start, self._vocabulary, speller, self._masks)
+
+    def _read(self, key: _Key, language: Language) -> Term:
+        def from_schema(schema: Any) -> Term:
+            space = regex.full_match(key.space)
+            other = terms.meet((space,), (regex.full_match(r"[ \t\r\n]*"),))
+            if language.length(other) < math.inf:
+                raise Refusal("whitespace_pattern may match only spaces, tabs and line breaks.")
+            return values.translate(schema, values.Style(space, key.extra_properties), language)
+
+        match key.kind:
+            case "regex":
+                return regex.full_match(key.source)
+            case "grammar":
+                return gbnf.read(key.source)
+            case "choice":
+                return terms.alt(*map(terms.text, json.loads(key.source)))
+        source = json.loads(key.source, parse_constant=_no_constant)
+        if key.kind == "structural_tag":
+            return TagReader(from_schema, set(self._vocabulary.special.values())).read(source)
+        return from_schema(source)
+
+
+def _schema_of(model: Any) -> str:
+    if not hasattr(model, "model_json_schema"):
+        raise Refusal(f"{model.__name__} is no Pydantic model. Pass one, or a schema.")
+    return json.dumps(model.model_json_schema())
+
+
+def _no_constant(name: str) -> None:
+    raise Refusal(f"{name} is not JSON. Remove it.")

@@ -1,0 +1,1 @@
+"""Translates a JSON Schema into a term."""

@@ -1,0 +1,71 @@
+"""The strings that a schema allows, and how JSON writes them."""
+
+import json
+
+from jaxllm.structured import charsets, regex, terms
+from jaxllm.structured.json.formats import FORMATS
+from jaxllm.structured.json.logic import Case
+from jaxllm.structured.json.schema import refusal
+from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.terms import Alt, Chars, Meet, Repeat, Seq, Term, Text, alt, seq, text
+
+_ESCAPED = {chr(point): json.dumps(chr(point))[1:-1] for point in (*range(32), *b'"\\')}
+_ESCAPED_RANGES = charsets.of(_ESCAPED)
+
+
+def pattern(keyword: str, path: str, source: str, *, wanted: bool) -> Term:
+    """A `wanted` string must also match where `$` allows no final newline, as in JavaScript."""
+    try:
+        return regex.search(source, strict_end=wanted)
+    except Refusal as error:
+        raise refusal(keyword, path, f"cannot be enforced. {error}") from None
+
+
+def contents(case: Case, *, formats: bool = True) -> Term:
+    """The case's strings, unescaped, as if it had no `enum`."""
+    keep, drop = [], []
+    for node in case.nodes:
+        if "pattern" in node.keywords:
+            keep.append(pattern("pattern", node.path, node.get("pattern"), wanted=True))
+        if "notPattern" in node.keywords:
+            drop.append(pattern("pattern", node.path, node.get("notPattern"), wanted=False))
+        if node.get("format") == "regex":
+            raise refusal("format", node.path, "is 'regex', which cannot be enforced. Remove it.")
+        if formats and node.get("format") in FORMATS:
+            keep.append(regex.full_match(FORMATS[node.get("format")]))
+        drop.append(alt(*map(text, node.get("notEnum", ()))))
+    return terms.meet((*keep, terms.repeat(terms.ANY_CHAR, *case.bounds("Length"))), tuple(drop))
+
+
+def quoted(unescaped: Term) -> Term:
+    """Each character gets one spelling, so lengths and exclusions carry over."""
+    done: dict[Term, Term] = {}
+
+    def escaped(term: Term) -> Term:
+        if term not in done:
+            match term:
+                case Text():
+                    done[term] = text(json.dumps(term.data.decode(), ensure_ascii=False)[1:-1])
+                case Chars():
+                    done[term] = _escaped_character(term.ranges)
+                case Seq():
+                    done[term] = seq(*map(escaped, terms.links(term)))
+                case Alt():
+                    done[term] = alt(*map(escaped, term.options))
+                case Repeat():
+                    done[term] = terms.repeat(escaped(term.inner), term.low, term.high)
+                case Meet():
+                    keep, drop = (tuple(map(escaped, side)) for side in (term.keep, term.drop))
+                    done[term] = terms.meet(keep, drop)
+        return done[term]
+
+    return terms.lexeme(seq(text('"'), escaped(unescaped), text('"')))
+
+
+def _escaped_character(ranges: charsets.Ranges) -> Term:
+    endings: dict[str, str] = {}
+    for character, spelling in _ESCAPED.items():
+        if charsets.holds(ranges, ord(character)):
+            endings[spelling[:-1]] = endings.get(spelling[:-1], "") + spelling[-1]
+    escapes = (seq(text(start), terms.chars(charsets.of(ends))) for start, ends in endings.items())
+    return alt(terms.chars(charsets.without(ranges, _ESCAPED_RANGES)), *escapes)

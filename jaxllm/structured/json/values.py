@@ -1,0 +1,295 @@
+"""Writes the values that a schema allows as a term."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from jaxllm.structured import terms
+from jaxllm.structured.json import numbers, schema, strings
+from jaxllm.structured.json.logic import Case, Logic
+from jaxllm.structured.json.schema import NUMBERS, Node, identity, refusal, type_of
+from jaxllm.structured.language import Language
+from jaxllm.structured.terms import BLANK, NOTHING, Rule, Term, alt, lexeme, repeat, seq, text
+
+logger = logging.getLogger(__name__)
+
+_OVERLAPPING_PATTERNS = 4  # With more, a key matches only one.
+_UNIQUE_IN_ANY_ORDER = 8  # With more values, they come in the schema's order.
+_UNIQUE_VALUES = 256
+_STEPS_FOR_NUMBERS = 10
+_MAX_CONTAINS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    space: Term  # After an opening bracket, a comma or a colon, and before a closing bracket.
+    extra_properties: bool = True  # Where a schema lists properties and says nothing of others.
+
+
+def translate(source: Any, style: Style, language: Language) -> Term:
+    """Logs where the term is narrower than the schema."""
+    writer = _Writer(style, language)
+    start = writer.value([schema.load(source)])
+    writer.finish()
+    if writer.logic.negated_in_part:
+        # What is left of a branch may be nothing, and a branch must not vanish unannounced.
+        branches = [
+            (k, p, writer.value([a]), writer.value([b])) for k, p, a, b in writer.logic.branches
+        ]
+        writer.finish()
+        language.settle(*(term for branch in branches for term in branch[2:]))
+        for keyword, path, before, after in branches:
+            if language.length(before) < language.length(after) == math.inf:
+                problem = "cannot be enforced: no value was found that fails what it excludes."
+                raise refusal(
+                    keyword, path, f"{problem} Use anyOf, or tell the cases apart by const."
+                )
+    if writer.logic.narrowed:
+        logger.warning("The schema was narrowed. %s.", "; ".join(writer.logic.narrowed))
+    return start
+
+
+def _scalar(value: Any) -> Term:
+    if type_of(value) == "integer":
+        value = int(value)
+    return text(json.dumps(value, ensure_ascii=False))
+
+
+class _Writer:
+    def __init__(self, style: Style, language: Language) -> None:
+        self.logic, self._style, self._language = Logic(), style, language
+        self._space = lexeme(style.space)
+        self._comma, self._colon = (seq(lexeme(text(sign)), self._space) for sign in ",:")
+        self._rules: dict[tuple[Node, ...], Rule] = {}
+        self._unwritten: list[tuple[Node, ...]] = []
+
+    def value(self, nodes: Iterable[Node | None]) -> Term:
+        """A rule for the values that satisfy all the nodes. `finish` writes it."""
+        key = tuple(
+            {node: 0 for node in nodes if node and any(map(_says_something, node.keywords.items()))}
+        )
+        if any(node.get("type") == frozenset() for node in key):
+            return NOTHING
+        if key not in self._rules:
+            self._rules[key] = Rule(NOTHING)
+            self._unwritten.append(key)
+        return self._rules[key]
+
+    def finish(self) -> None:
+        while self._unwritten:
+            key = self._unwritten.pop()
+            self._rules[key].inner = alt(*map(self._case, list(self.logic.cases(key))))
+
+    def _case(self, case: Case) -> Term:
+        self.logic.spend(len(case.types))
+        options = [lexeme(alt(*map(_scalar, self._listed(case))))]
+        if not case.each("enum"):
+            if case.types & NUMBERS:
+                if any(step != int(step) for step in case.each("multipleOf")):
+                    how = "multiples that floating-point division rejects are left out"
+                    self.logic.narrow("multipleOf", case.path_of("multipleOf"), how)
+                self.logic.spend(_STEPS_FOR_NUMBERS)
+                options.append(numbers.numerals(case))
+            if "string" in case.types:
+                options.append(strings.quoted(strings.contents(case)))
+            if "array" in case.types:
+                options.append(self._array(case))
+            if "object" in case.types:
+                options.append(self._object(case))
+        return alt(*options)
+
+    def _listed(self, case: Case) -> list[Any]:
+        """What its `enum` leaves, or else which of null, true and false it allows."""
+        first, *others = case.each("enum") or [[None, True, False]]
+        common = set(map(identity, first)).intersection(*(map(identity, o) for o in others))
+        values = [v for v in first if identity(v) in common and type_of(v) in case.types]
+        allowed = strings.contents(case, formats=False) if "string" in case.types else NOTHING
+        return [
+            value
+            for value in values
+            if (type_of(value) not in NUMBERS or numbers.admits(case, value))
+            and (
+                type(value) is not str
+                or allowed is terms.ANYTHING
+                or self._language.matches(allowed, value)
+            )
+        ]
+
+    def _bracketed(self, brackets: str, members: Term, may_be_empty: bool) -> Term:
+        opening, closing = (lexeme(text(bracket)) for bracket in brackets)
+        filled = seq(members, self._space)
+        return seq(
+            opening, self._space, terms.optional(filled) if may_be_empty else filled, closing
+        )
+
+    def _array(self, case: Case) -> Term:
+        (low, high), contained = case.bounds("Items"), []
+        for node, count in case.each("contains"):
+            if count > _MAX_CONTAINS:
+                raise refusal("minContains", case.path_of("contains"), f"is over {_MAX_CONTAINS}.")
+            self.logic.narrow("contains", case.path_of("contains"), "the first items satisfy it")
+            contained += [node] * count
+        low, fixed = (
+            max(low, len(contained)),
+            max([len(contained), *map(len, case.each("prefixItems"))]),
+        )
+        if high is not None and high < low:
+            return NOTHING
+
+        def schemas(index: int) -> list[Node]:
+            own = (
+                [*node.get("prefixItems", ())[index:], node.get("items")][0] for node in case.nodes
+            )
+            return [node for node in (*own, *contained[index : index + 1]) if node]
+
+        if any(case.each("uniqueItems")) and (high is None or high > 1):
+            members = self._unique_items(case, schemas(0), fixed, low, high)
+            return self._bracketed("[]", members, low == 0)
+        fixed = max(fixed, 1) if high is None else min(max(fixed, 1), high)
+        members = repeat(
+            seq(self._comma, self.value(schemas(fixed))), max(low - fixed, 0), high and high - fixed
+        )
+        for index in reversed(range(fixed)):
+            members = seq(self._comma if index else BLANK, self.value(schemas(index)), members)
+            if index >= max(low, 1):
+                members = Rule(terms.optional(members))
+        return self._bracketed("[]", members if fixed else NOTHING, low == 0)
+
+    def _unique_items(
+        self, case: Case, nodes: list[Node], fixed: int, low: int, high: int | None
+    ) -> Term:
+        path = case.path_of("uniqueItems")
+        found: dict[Any, Term] = {}
+        for item in self.logic.cases(nodes):
+            if fixed or not (item.each("enum") or item.types <= {"null", "boolean"}):
+                problem = "is enforced only for items from one enum. List the values, or remove it."
+                raise refusal("uniqueItems", path, problem)
+            found |= {identity(value): lexeme(_scalar(value)) for value in self._listed(item)}
+        if len(found) > _UNIQUE_VALUES:
+            raise refusal("uniqueItems", path, f"has over {_UNIQUE_VALUES} values. Remove it.")
+        values = list(found.values())
+        if len(values) > _UNIQUE_IN_ANY_ORDER:
+            self.logic.narrow("uniqueItems", path, "items come in the order of their enum")
+            return self._in_order([(value, False) for value in values], NOTHING, low, high)
+        rests: dict[frozenset[Term], Term] = {}  # By the values already used.
+        for count in range(len(values) if high is None else min(len(values), high), -1, -1):
+            for used in map(frozenset, itertools.combinations(values, count)):
+                more = alt(
+                    *(seq(v, rests.get(used | {v}, NOTHING)) for v in values if v not in used)
+                )
+                ending = BLANK if count >= low else NOTHING
+                rests[used] = Rule(alt(ending, seq(self._comma, more)) if count else more)
+        return rests[frozenset()]
+
+    def _object(self, case: Case) -> Term:
+        required = {name: 0 for names in case.each("required") for name in names}
+        names = {name: 0 for listed in case.each("properties") for name in listed} | required
+        patterns = {
+            source: strings.pattern("patternProperties", node.path, source, wanted=False)
+            for node in case.nodes
+            for source in node.get("patternProperties", ())
+        }
+        keys = self._keys(case.each("propertyNames"))
+        members = []
+        for name in names:
+            matched = [p for p, term in patterns.items() if self._language.matches(term, name)]
+            allowed = keys is terms.ANYTHING or self._language.matches(keys, name)
+            value = self.value(_schemas_of(case, name, matched)) if allowed else NOTHING
+            members.append((seq(lexeme(_scalar(name)), self._colon, value), name in required))
+        extra = self._extra_member(case, keys, alt(*map(text, names)), patterns)
+        low, high = case.bounds("Properties")
+        if high is not None and high < low:
+            return NOTHING
+        if low > len(required) + 1 and extra is not NOTHING:
+            # Two keys that the model makes up could be the same, so only one of them counts.
+            if low > sum(member is not NOTHING for member, _ in members) + 1:
+                problem = "needs several keys that are not listed. List them under properties."
+                raise refusal("minProperties", case.path_of("minProperties"), problem)
+            self.logic.narrow(
+                "minProperties", case.path_of("minProperties"), "at most one unlisted key counts"
+            )
+        filled = self._in_order(members, extra, low, high)
+        return self._bracketed("{}", filled, not required and low == 0)
+
+    def _keys(self, nodes: list[Node]) -> Term:
+        options = []
+        for case in self.logic.cases(nodes):
+            if case.each("enum"):
+                options += [text(value) for value in self._listed(case) if isinstance(value, str)]
+            elif "string" in case.types:
+                options.append(strings.contents(case))
+        return alt(*options)
+
+    def _extra_member(
+        self, case: Case, keys: Term, listed: Term, patterns: dict[str, Term]
+    ) -> Term:
+        """A member whose key is not listed. Its schemas depend on the patterns that it matches."""
+        most = len(patterns)
+        if most > _OVERLAPPING_PATTERNS:
+            most = 1
+            self.logic.narrow(
+                "patternProperties", case.path_of("patternProperties"), "a key matches one pattern"
+            )
+        closed = not self._style.extra_properties and not any(
+            node.get("type") != frozenset() for node in case.each("additionalProperties")
+        )
+        least = int(closed and bool(case.each("properties") or patterns))
+        options = []
+        for count in range(least, most + 1):
+            for matched in itertools.combinations(patterns, count):
+                wanted = (
+                    strings.pattern("patternProperties", "#", p, wanted=True) for p in matched
+                )
+                unwanted = (term for source, term in patterns.items() if source not in matched)
+                key = strings.quoted(terms.meet((*wanted, keys), (listed, *unwanted)))
+                options.append(seq(key, self._colon, self.value(_schemas_of(case, None, matched))))
+        return alt(*options)
+
+    def _in_order(
+        self, members: list[tuple[Term, bool]], extra: Term, low: int, high: int | None
+    ) -> Term:
+        """One or more: of the (member, required) pairs in order, then any number of `extra`."""
+        if high is not None and extra is NOTHING and high >= len(members):
+            high = None
+        top = min(max(low, 1) if high is None else high, len(members))  # Counts beyond are alike.
+        self.logic.spend(len(members) * (top + 1))
+
+        def ending(count: int) -> Term:
+            most = None if high is None else high - count
+            if count + 1 < low or (most is not None and most < 1):
+                return BLANK if count >= max(low, 1) and most != -1 else NOTHING
+            more = repeat(seq(self._comma, extra), 0, most and most - 1)
+            some = seq(self._comma if count else BLANK, extra, more)
+            return terms.optional(some) if count >= max(low, 1) else some
+
+        rests = [ending(count) for count in range(top + 1)]  # By the members already written.
+        for member, required in reversed(members):
+            rests.append(rests[-1] if high is None else NOTHING)
+            for count in range(top + 1):
+                led = seq(self._comma if count else BLANK, member)
+                if not required and rests[count] is rests[count + 1]:
+                    rests[count] = seq(terms.optional(led), rests[count])
+                else:
+                    rests[count] = alt(
+                        seq(led, rests[count + 1]), NOTHING if required else rests[count]
+                    )
+            rests.pop()
+        return Rule(rests[0])
+
+
+def _says_something(entry: tuple[str, Any]) -> bool:
+    return entry != ("allOf", [])
+
+
+def _schemas_of(case: Case, name: str | None, matched: Iterable[str]) -> list[Node | None]:
+    """Those of a key that matches exactly these patterns."""
+    found = []
+    for node in case.nodes:
+        own = [node.get("patternProperties", {}).get(source) for source in matched]
+        own.append(node.get("properties", {}).get(name))
+        found += own if any(own) else [node.get("additionalProperties")]
+    return found

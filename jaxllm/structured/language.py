@@ -1,0 +1,260 @@
+"""Follows text through a term, and finds the shortest way to end it.
+
+What may follow a byte is again a term, its derivative. So a term is also the state of an output.
+"""
+
+import functools
+import heapq
+import math
+import string
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxllm.structured import charsets, terms
+from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.terms import (
+    BLANK,
+    NOTHING,
+    Alt,
+    Chars,
+    Checked,
+    Meet,
+    Repeat,
+    Rule,
+    Seq,
+    Term,
+    Text,
+    Wrapper,
+)
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_MEMO_ENTRIES = 30_000
+_SEARCH_STEPS = 200_000
+_READABLE = (string.ascii_letters + string.digits + " -_" + string.punctuation).encode()
+_BYTES_BY_PREFERENCE = bytes(dict.fromkeys(_READABLE + bytes(range(256))))
+_LEAST_POINT = (0, 0x80, 0x800, 0x10000)  # By the number of continuation bytes.
+
+
+class Memo(dict[K, V]):
+    """A function's results, all forgotten when they are too many."""
+
+    def __init__(self, function: Callable[[K], V], entries: int = _MEMO_ENTRIES) -> None:
+        self._function, self._entries = function, entries
+
+    def __missing__(self, key: K) -> V:
+        value = self._function(key)
+        if len(self) >= self._entries:
+            self.clear()
+        self[key] = value
+        return value
+
+
+class Language:
+    """Every result depends on the arguments alone. Only `length` takes left-recursive rules."""
+
+    def __init__(self) -> None:
+        self._derived: Memo[tuple[Term, int], Term] = Memo(self._derive)
+        self._ends: Memo[Term, bool] = Memo(self._may_end)
+        self._lengths: Memo[Term, float] = Memo(self._measure)
+        self._edges: Memo[Term, int] = Memo(self._find_edges)
+        self._searched: Memo[Meet, bytes | None] = Memo(self._search)
+        self._settled = False
+
+    def settle(self, *roots: Term) -> None:
+        """Measures the rules. Until then, no term that holds one may be used."""
+        rules = [term for term in reversed(terms.walk(*roots)) if isinstance(term, Rule)]
+        while True:
+            self._lengths.clear()
+            before = [rule.length for rule in rules]
+            for rule in rules:
+                self._lengths[rule] = rule.length = self.length(rule.inner)
+            if before == [rule.length for rule in rules]:
+                break
+        for term in reversed(terms.walk(*roots)):
+            self.length(term)  # A search that is too long refuses the constraint now.
+        self._settled = True
+
+    def after(self, term: Term, data: bytes) -> Term:
+        for byte in data:
+            if term is NOTHING:
+                break
+            term = self._derived[term, byte]
+        return term
+
+    def ends(self, term: Term) -> bool:
+        """Whether it holds the empty string."""
+        return self._ends[term]
+
+    def matches(self, term: Term, text: str) -> bool:
+        return self._ends[self.after(term, text.encode())]
+
+    def length(self, term: Term) -> float:
+        """Of its shortest string, in bytes; infinite if it has none."""
+        return self._lengths[term]
+
+    def shortest(self, term: Term, filler: str) -> bytes:
+        """One of its shortest strings, with `filler` wherever that may stand."""
+        pieces, stack = [], [term]
+        while stack:
+            match term := stack.pop():
+                case Text():
+                    pieces.append(term.data)
+                case Seq():
+                    stack += term.tail, term.head
+                case Chars():
+                    pieces.append(_example(term.ranges, term.pending, filler))
+                case Alt():
+                    stack.append(min(term.options, key=self.length))
+                case Repeat():
+                    if term.low and self.length(term):
+                        pieces.append(self.shortest(term.inner, filler) * term.low)
+                case Meet():
+                    pieces.append(self._searched[term] or b"")
+                case Checked():
+                    pieces.append(term.finish(term.read) or b"")
+                case Wrapper() if self.length(term):
+                    stack.append(term.inner)
+        return b"".join(pieces)
+
+    def _derive(self, key: tuple[Term, int]) -> Term:
+        (term, byte), derived = key, self._derived
+        match term:
+            case Text():
+                return terms.text(term.data[1:]) if term.data[:1] == bytes([byte]) else NOTHING
+            case Chars():
+                return _rest_of_char(term, byte)
+            case Seq():
+                options, rest = [], term
+                while isinstance(rest, Seq):
+                    options.append(terms.seq(derived[rest.head, byte], rest.tail))
+                    rest = rest.tail if self._ends[rest.head] else NOTHING  # type: ignore[assignment]
+                return terms.alt(*options, derived[rest, byte])
+            case Alt():
+                return terms.alt(*[derived[option, byte] for option in term.options])
+            case Repeat():
+                more = terms.repeat(term.inner, max(term.low - 1, 0), term.high and term.high - 1)
+                return terms.seq(derived[term.inner, byte], more)
+            case Meet():
+                keep = tuple(derived[part, byte] for part in term.keep)
+                return terms.meet(keep, tuple(derived[part, byte] for part in term.drop))
+            case Checked():
+                read = term.read + bytes([byte])
+                return terms.checked(derived[term.inner, byte], term.finish, read)
+        assert isinstance(term, Wrapper)
+        dead = isinstance(term, Rule) and term.length == math.inf
+        return NOTHING if dead else derived[term.inner, byte]
+
+    def _may_end(self, term: Term) -> bool:
+        ends = self._ends.__getitem__
+        match term:
+            case Seq():
+                return all(map(ends, terms.links(term)))
+            case Meet():
+                return all(map(ends, term.keep)) and not any(map(ends, term.drop))
+            case Repeat() if not term.low:
+                return True
+            case Rule() | Checked():
+                return self.length(term) == 0
+        return term is BLANK or any(map(ends, term.children))
+
+    def _measure(self, term: Term) -> float:
+        lengths = self._lengths
+        match term:
+            case Text():
+                return len(term.data)
+            case Chars():
+                return term.pending or len(chr(term.ranges[0][0]).encode())
+            case Seq():
+                total, rest = 0.0, term
+                while isinstance(rest, Seq) and rest not in lengths:
+                    total, rest = total + lengths[rest.head], rest.tail  # type: ignore[assignment]
+                return total + lengths[rest]
+            case Repeat():
+                return term.low and term.low * lengths[term.inner]
+            case Meet() | Checked():
+                found = self._searched[term] if isinstance(term, Meet) else term.finish(term.read)
+                return math.inf if found is None else len(found)
+            case Rule():
+                return term.length
+        return min(map(lengths.__getitem__, term.children), default=math.inf)
+
+    def _search(self, start: Meet) -> bytes | None:
+        """A*, deepest first among equals. No string is shorter than a kept part's shortest."""
+        queue: list[tuple[Any, ...]] = [(0, 0, 0, b"", start)]
+        done, steps = set(), 0
+        while queue:
+            *_, read, term = heapq.heappop(queue)
+            if not isinstance(term, Meet):
+                return bytes(read + self.shortest(term, "a"))
+            if self._ends[term]:
+                return bytes(read)
+            if term in done:
+                continue
+            done.add(term)
+            for byte in _distinct_bytes(self._edges[term]):
+                rest, steps = self._derived[term, byte], steps + 1
+                bound = max(map(self.length, rest.keep if isinstance(rest, Meet) else (rest,)))
+                if bound < math.inf and rest not in done:
+                    path = read + bytes([byte])
+                    heapq.heappush(queue, (len(path) + bound, -len(path), steps, path, rest))
+            if steps > _SEARCH_STEPS:
+                if self._settled:
+                    break  # The output is kept from going this way.
+                raise Refusal(
+                    "No string was found in time that satisfies its patterns, look-aheads and "
+                    "lengths together. Write them as one pattern."
+                )
+        return None
+
+    def _find_edges(self, term: Term) -> int:
+        """Has bit b set if byte b may lead elsewhere than byte b - 1."""
+        if isinstance(term, Text):
+            return 3 << term.data[0] if term.data else 0
+        if isinstance(term, Chars):
+            rests = [_rest_of_char(term, byte) for byte in range(256)]
+            return sum(1 << byte for byte in range(1, 256) if rests[byte] is not rests[byte - 1])
+        edges = 0
+        for part in terms.links(term) if isinstance(term, Seq) else term.children:
+            edges |= self._edges[part]
+            if isinstance(term, Seq) and not self._ends[part]:
+                break
+        return edges
+
+
+@functools.lru_cache(maxsize=1024)
+def _distinct_bytes(edges: int) -> list[int]:
+    """The most readable byte between each two edges."""
+    chosen: dict[int, int] = {}
+    for byte in _BYTES_BY_PREFERENCE:
+        chosen.setdefault((edges >> (byte + 1)).bit_count(), byte)
+    return list(chosen.values())
+
+
+def _rest_of_char(term: Chars, byte: int) -> Term:
+    if term.pending:
+        valid, pending, bits, least = byte >> 6 == 2, term.pending - 1, byte & 0x3F, 0
+    else:
+        pending = (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
+        valid, least = byte >> 6 != 2 and byte < 0xF8, _LEAST_POINT[pending]
+        bits = byte & (0x3F >> pending) if pending else byte
+    base = bits << 6 * pending
+    first, last = max(base, least), base + 64**pending - 1
+    if not valid or first > last:
+        return NOTHING
+    ranges = tuple(
+        (max(low, first) - base, min(high, last) - base)
+        for low, high in term.ranges
+        if low <= last and high >= first
+    )
+    return BLANK if ranges and not pending else terms.part_of_char(ranges, pending)
+
+
+@functools.lru_cache(maxsize=1024)
+def _example(ranges: charsets.Ranges, pending: int, filler: str) -> bytes:
+    least = ranges[0][0]
+    if pending:
+        return bytes(0x80 | (least >> 6 * i) & 0x3F for i in reversed(range(pending)))
+    readable = (point for point in filler.encode() + _READABLE if charsets.holds(ranges, point))
+    return chr(next(readable, least)).encode()

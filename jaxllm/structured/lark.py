@@ -1,0 +1,39 @@
+"""Checks what llguidance does not of a Lark grammar. Only llguidance reads one in full."""
+
+import math
+import re
+
+from jaxllm.structured import gbnf
+from jaxllm.structured.language import Language
+from jaxllm.structured.refusal import Refusal
+
+_HEAD = r"(?m)^[ \t]*[?!]?([a-z_][\w-]*)[ \t]*(?:\[[^\]\n]*\])?[ \t]*:"
+_LITERAL_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[imslux]*|((?://|#).*)'
+# Rewrites that leave the rules' skeleton in GBNF, with "x" for every terminal.
+_SKELETON = (
+    (r"(?m)^[ \t]*(?:%|_?[A-Z]).*|->[ \t]*\w+", ""),
+    (r"\b_?[A-Z]\w*|<[^<>\s]+>", '"x"'),
+    (_HEAD, r"\1 ::="),
+    (r"\[", "("),
+    (r"\]", ")?"),
+)
+
+
+def with_start(grammar: str) -> str:
+    """Without a rule named `start`, the first is the start."""
+    names = re.findall(_HEAD, grammar)
+    return f"{grammar}\nstart: {names[0]}" if names and "start" not in names else grammar
+
+
+def never_ends(grammar: str) -> bool:
+    """True only if every way through its rules recurses for ever."""
+    grammar = re.sub(_LITERAL_OR_COMMENT, lambda match: "" if match[1] else '"x"', grammar)
+    for pattern, replacement in _SKELETON:
+        grammar = re.sub(pattern, replacement, grammar)
+    try:
+        start = gbnf.read(grammar, "start")
+    except Refusal:  # It uses more of Lark than the skeleton covers.
+        return False
+    language = Language()
+    language.settle(start)
+    return language.length(start) == math.inf

@@ -1,0 +1,203 @@
+"""The grammar that every constraint is translated into. A term is a set of byte strings.
+
+Build terms with the functions here. They simplify, and return the same object for the same parts,
+so terms are compared and hashed by identity.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from jaxllm.structured import charsets
+from jaxllm.structured.charsets import Ranges
+
+
+class Term:
+    @property
+    def children(self) -> tuple["Term", ...]:
+        return ()
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Text(Term):
+    data: bytes
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Chars(Term):
+    """One character; or its last `pending` bytes, whose six bits each spell a value in `ranges`."""
+
+    ranges: Ranges
+    pending: int
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Seq(Term):
+    head: Term  # Never a Seq.
+    tail: Term
+
+    @property
+    def children(self) -> tuple[Term, ...]:
+        return self.head, self.tail
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Alt(Term):
+    options: tuple[Term, ...]
+
+    @property
+    def children(self) -> tuple[Term, ...]:
+        return self.options
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Meet(Term):
+    """What all of `keep` match and none of `drop`. No part may hold a rule."""
+
+    keep: tuple[Term, ...]  # The first stands in for the whole where a backend cannot intersect.
+    drop: tuple[Term, ...]
+
+    @property
+    def children(self) -> tuple[Term, ...]:
+        return self.keep + self.drop
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Wrapper(Term):
+    inner: Term
+
+    @property
+    def children(self) -> tuple[Term, ...]:
+        return (self.inner,)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Repeat(Wrapper):
+    low: int
+    high: int | None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Lexeme(Wrapper):
+    """Tells a backend that `inner` holds no rule, and that its longest match is the right one."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Checked(Wrapper):
+    """Those strings of `inner` that a function accepts. Backends see only `inner`."""
+
+    read: bytes
+    finish: Callable[[bytes], bytes | None]  # The shortest accepted ending of a start, if any.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Rule(Wrapper):
+    """A term that may refer to itself: `inner` is assigned after it is made."""
+
+    length: float = float("inf")  # Of its shortest string. `Language.settle` finds it.
+
+
+T = TypeVar("T", bound=Term)
+# Keys hold ids, not terms, or a recursive grammar would keep itself alive through this table.
+_made: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+
+def _one(kind: type[T], key: tuple[Any, ...], *fields: Any) -> T:
+    term: T | None = _made.get(key := (kind, *key))
+    if term is None:
+        term = _made[key] = kind(*fields)
+    return term
+
+
+def text(data: str | bytes) -> Term:
+    data = data.encode() if isinstance(data, str) else data
+    return _one(Text, (data,), data)
+
+
+NOTHING: Term = Alt(())
+BLANK = text("")
+
+
+def chars(ranges: Ranges) -> Term:
+    return part_of_char(charsets.without(ranges, charsets.complement(charsets.UNICODE)), 0)
+
+
+def part_of_char(ranges: Ranges, pending: int) -> Term:
+    return _one(Chars, (ranges, pending), ranges, pending) if ranges else NOTHING
+
+
+def seq(*parts: Term) -> Term:
+    if NOTHING in parts:
+        return NOTHING
+    tail = BLANK
+    for part in reversed(parts):
+        if tail is BLANK:
+            tail = part
+        elif part is not BLANK:
+            for head in reversed(list(links(part))):
+                tail = _one(Seq, (id(head), id(tail)), head, tail)
+    return tail
+
+
+def links(term: Term) -> Iterator[Term]:
+    """The parts of a sequence, in order."""
+    while isinstance(term, Seq):
+        yield term.head
+        term = term.tail
+    yield term
+
+
+def alt(*options: Term) -> Term:
+    flat = tuple({t: 0 for o in options for t in (o.options if isinstance(o, Alt) else (o,))})
+    if len(flat) < 2:
+        return flat[0] if flat else NOTHING
+    return _one(Alt, tuple(map(id, flat)), flat)
+
+
+def repeat(inner: Term, low: int = 0, high: int | None = None) -> Term:
+    if high is not None and high < low:
+        return NOTHING
+    if high == 0 or inner is BLANK or inner is NOTHING:
+        return inner if low else BLANK
+    return inner if low == high == 1 else _one(Repeat, (id(inner), low, high), inner, low, high)
+
+
+def optional(*parts: Term) -> Term:
+    return repeat(seq(*parts), 0, 1)
+
+
+ANY_CHAR = chars(charsets.UNICODE)
+ANYTHING = repeat(ANY_CHAR)
+
+
+def meet(keep: tuple[Term, ...], drop: tuple[Term, ...] = ()) -> Term:
+    keep = tuple({term: 0 for term in keep if term is not ANYTHING}) or (ANYTHING,)
+    drop = tuple({term: 0 for term in drop if term is not NOTHING})
+    if NOTHING in keep or ANYTHING in drop or any(term in drop for term in keep):
+        return NOTHING
+    if len(keep) == 1 and not drop:
+        return keep[0]
+    return _one(Meet, (len(keep), *map(id, keep + drop)), keep, drop)
+
+
+def lexeme(inner: Term) -> Term:
+    return inner if inner is NOTHING or inner is BLANK else _one(Lexeme, (id(inner),), inner)
+
+
+def checked(inner: Term, finish: Callable[[bytes], bytes | None], read: bytes = b"") -> Term:
+    if inner is NOTHING:
+        return NOTHING
+    return _one(Checked, (id(inner), read, id(finish)), inner, read, finish)
+
+
+def walk(*roots: Term) -> list[Term]:
+    """Every term that the roots reach, once, nearest first."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for term in found:
+        for child in term.children:
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found

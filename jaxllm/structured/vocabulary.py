@@ -1,0 +1,108 @@
+"""The bytes of each token, and the fewest tokens that spell some bytes."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllm.structured.language import Memo
+from jaxllm.structured.masks import mask_of
+from jaxllm.structured.refusal import Refusal
+
+Tokens = tuple[int, ...]
+
+_CHUNK = 128  # Longer text is spelled in pieces, each of which may cost one token more.
+
+
+class Vocabulary:
+    """Has an entry for each logit. Special tokens, and ids that only the model knows, are empty."""
+
+    def __init__(self, tokenizer: Any, size: int, eos: int) -> None:
+        backend = tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self.size, self.eos = size, eos
+        self.special = {
+            i: token.content for i, token in added.items() if token.special and i < size
+        }
+        self.pieces = [b""] * size
+        for token, piece in _pieces(backend).items():
+            if token < size and token not in self.special and token != eos:
+                self.pieces[token] = piece
+        self.first_bytes = np.array([piece[0] if piece else -1 for piece in self.pieces])
+        self.lengths = np.array(list(map(len, self.pieces)))
+
+
+def _pieces(backend: Any) -> dict[int, bytes]:
+    names = {token: name for name, token in backend.get_vocab().items()}
+    decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
+    if '"ByteLevel"' in decoder:
+        # Such a tokenizer names a printable byte by itself, and the others by U+0100 onwards.
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = [byte for byte in range(256) if byte not in printable]
+        table = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+        return {
+            token: bytes(map(table.__getitem__, name))
+            if table.keys() >= set(name)
+            else name.encode()
+            for token, name in names.items()
+        }
+    if json.dumps("▁", ensure_ascii=False) not in decoder:
+        raise Refusal("It needs a byte-level or a SentencePiece-style tokenizer.")
+    fallback = re.compile("<0x[0-9A-F]{2}>" if '"ByteFallback"' in decoder else "(?!)")
+    return {
+        token: bytes.fromhex(name[3:5])
+        if fallback.fullmatch(name)
+        else name.replace("▁", " ").encode()
+        for token, name in names.items()
+    }
+
+
+class Speller:
+    """Spells with some of a vocabulary's tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, tokens: Iterable[int]) -> None:
+        pieces = vocabulary.pieces
+        usable = sorted(token for token in tokens if pieces[token])
+        self.usable = mask_of(usable, vocabulary.size)
+        self._ids = {
+            pieces[token]: token for token in usable
+        }  # Byte fallbacks come first, and lose.
+        self.longest = max(map(len, self._ids), default=0)
+        self._reach = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
+        self._spelled: Memo[bytes, Tokens | None] = Memo(self._spell)
+
+    def spell(self, data: bytes) -> Tokens | None:
+        """None if these tokens cannot."""
+        tokens: Tokens = ()
+        while data:
+            edge = max(len(data) - _CHUNK, 0)
+            while edge and data[edge] >> 6 == 2:  # Not inside a character.
+                edge -= 1
+            if (spelled := self._spelled[data[edge:]]) is None:
+                return None
+            data, tokens = data[:edge], spelled + tokens
+        return tokens
+
+    def _spell(self, data: bytes) -> Tokens | None:
+        best: Tokens | None = None if data else ()
+        for size in range(min(self._reach.get(data[:2], 1), len(data)), 0, -1):
+            if (token := self._ids.get(data[:size])) is not None:
+                rest = self._spelled[data[size:]]
+                if rest is not None and (best is None or len(rest) + 1 < len(best)):
+                    best = (token, *rest)
+        return best
+
+
+class Transcript:
+    """Decodes exactly the bytes that a constraint saw, which a tokenizer's decoder may not."""
+
+    def __init__(self, vocabulary: Vocabulary, skip_special: bool) -> None:
+        self._pieces, self._special = vocabulary.pieces, {} if skip_special else vocabulary.special
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def extend(self, tokens: Sequence[int]) -> str:
+        pieces = (self._pieces[t] or self._special.get(t, "").encode() for t in tokens)
+        return self._decoder.decode(b"".join(pieces))
