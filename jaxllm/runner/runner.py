@@ -54,9 +54,7 @@ class Runner:
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
-        with jax.default_device(self.device):
-            empty = (step.empty_pool(pool, self.device) for _ in self._weights.layers)
-            pools = [jax.device_put(array, self.device) for array in empty]
+        pools = [step.empty_pool(pool, self._last_sampled) for _ in self._weights.layers]
         self._cache = step.Cache(pools, tables)
 
     def submit(self, plan: Plan[Any]) -> Scores | None:

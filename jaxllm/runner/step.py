@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.buffer_callback import buffer_callback
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
@@ -184,13 +183,11 @@ def share_pages(tables: jax.Array, entries: jax.Array) -> jax.Array:
     return tables.at[rows, columns].set(pages, mode="drop")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def empty_pool(pool: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
-    """Attention reads only what was written, so the CPU's pool is left as the system gave it.
+@functools.partial(jax.jit, static_argnums=0)
+def empty_pool(pool: jax.ShapeDtypeStruct, zeros: jax.Array) -> jax.Array:
+    """Zeros, on the device of zeros [n].
 
-    Filling it would take a second a gigabyte, and commit memory that a small job never uses.
+    The CPU runs `jnp.zeros` in the caller's thread, for about a second a gigabyte. A program
+    with some arithmetic in it runs in the background, while the first step is traced.
     """
-    if device.platform != "cpu":
-        return jnp.zeros(pool.shape, pool.dtype)
-    untouched: jax.Array = buffer_callback(lambda context, out: None, pool)()
-    return untouched
+    return jnp.broadcast_to((jnp.arange(4096) * zeros[0]).max(), pool.shape).astype(pool.dtype)
