@@ -45,6 +45,17 @@ def test_the_scaling_benchmark_reports_each_size():
 
 
 @pytest.mark.slow
+def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
+    schemas = [{"type": "string"}, {"type": "object"}, {"type": "array", "uniqueItems": True}]
+    path = tmp_path / "schemas.jsonl"
+    path.write_text("\n".join(json.dumps({"source": "a", "schema": s}) for s in schemas))
+    options = json.dumps({"max_num_seqs": 2, "max_num_batched_tokens": 2})
+    text = output_of("benchmarks.structured", path, "--max-tokens=6", "--options", options)
+    assert "2 of 3 schemas are accepted" in text
+    assert text.count("2 of 2 validate") == 2
+
+
+@pytest.mark.slow
 def test_the_compile_report_covers_each_card():
     text = output_of("benchmarks.compile_report")
     assert text.count("launches a layer") == text.count("0 copies of the pool") == 8

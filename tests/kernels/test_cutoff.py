@@ -49,6 +49,13 @@ def test_finds_the_kth_largest_to_the_bit(values, k):
     assert kth_largest(logits, k) == np.sort(logits)[-k]
 
 
+@pytest.mark.parametrize("allowed", [1, 2, 9])
+def test_a_top_k_above_what_a_mask_allows_drops_nothing_more(allowed):
+    logits = np.full(40, -np.inf, np.float32)
+    logits[3 : 3 + allowed] = -30 * np.arange(allowed)
+    assert kth_largest(logits, 10) <= logits[2 + allowed]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_ends_on_logits_that_are_not_finite(value):
     logits = np.arange(40, dtype=np.float32)
