@@ -24,6 +24,7 @@ from benchmarks import race
 
 RACES = ("batch", "prefix", "single", "host", "start")
 _MAX_STOLEN = 0.05
+_MORE_ROUNDS = {"host": 5}  # One garbage collection can take a third of its pass.
 _EAGER = ["--options", '{"enforce_eager": true}']
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -108,7 +109,7 @@ def rates(workload: str, args: argparse.Namespace) -> Figures:
         rivals = {name: racers.pop(name) for name in ("jaxllm", "vLLM") if name in racers}
         first = {name: racer.rate() for name, racer in rivals.items()}
         figures: Figures = {name: [] for name in rivals}
-        for _ in range(args.rounds):
+        for _ in range(args.rounds * _MORE_ROUNDS.get(workload, 1)):
             for name, racer in rivals.items():
                 figures[name].append(racer.rate())
         figures |= {name: [racer.rate()] for name, racer in racers.items()}
