@@ -1,5 +1,6 @@
 """A race's rate as a share of what this machine's matrix products and memory allow."""
 
+import functools
 import tempfile
 
 import jax
@@ -11,6 +12,13 @@ from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
 from jaxllm.engine.startup import describe_model
 from jaxllm.models.loading import weight_bytes
+
+
+@functools.cache
+def _best_ceilings() -> Ceilings:
+    """A shared machine reaches them only now and then."""
+    tries = [Ceilings.measure(race.DTYPE) for _ in range(5)]
+    return Ceilings(max(t.bytes_per_s for t in tries), max(t.flops for t in tries))
 
 
 def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
@@ -29,7 +37,7 @@ def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
     token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
     read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
     moved = outputs.max() * weight_bytes(model) + read * token_bytes
-    ceilings, seconds = Ceilings.measure(race.DTYPE), outputs.sum() / tokens_per_s
+    ceilings, seconds = _best_ceilings(), outputs.sum() / tokens_per_s
     return (
         f"jaxllm uses {operations / ceilings.flops / seconds:.0%} of {ceilings.flops / 1e9:.0f} "
         f"GFLOP/s and {moved / ceilings.bytes_per_s / seconds:.0%} of "

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner import step
+from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.backends import Backend
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.packing import Packing
@@ -54,7 +55,7 @@ class Runner:
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
-        pools = [step.empty_pool(pool, self._last_sampled) for _ in self._weights.layers]
+        pools = [empty_pool(pool, self.device) for _ in self._weights.layers]
         self._cache = step.Cache(pools, tables)
 
     def submit(self, plan: Plan[Any]) -> Scores | None:

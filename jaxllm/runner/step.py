@@ -181,13 +181,3 @@ def share_pages(tables: jax.Array, entries: jax.Array) -> jax.Array:
     """Records entries [3, n] of (row, column, page) in the tables."""
     rows, columns, pages = entries
     return tables.at[rows, columns].set(pages, mode="drop")
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def empty_pool(pool: jax.ShapeDtypeStruct, zeros: jax.Array) -> jax.Array:
-    """Zeros, on the device of zeros [n].
-
-    The CPU runs `jnp.zeros` in the caller's thread, for about a second a gigabyte. A program
-    with some arithmetic in it runs in the background, while the first step is traced.
-    """
-    return jnp.broadcast_to((jnp.arange(4096) * zeros[0]).max(), pool.shape).astype(pool.dtype)

@@ -2,9 +2,12 @@
 
 import types
 
+import jax
+import numpy as np
 import pytest
 
-from jaxllm.runner import memory
+from jaxllm.runner import memory, runner
+from tests.support import greedy, random_prompts, run, token_ids
 
 GIB = 2**30
 
@@ -27,6 +30,17 @@ def test_an_allocator_that_reports_nothing_asks_for_a_size():
 
 def test_the_pool_holds_no_more_than_the_limits_can_use(dummy):
     assert dummy(max_num_seqs=2, max_model_len=64)._core.runner.limits.pages == 2 * (4 + 1)
+
+
+def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
+    prompts = random_prompts([3, 40, 17]) + random_prompts([5, 9], shared=70)
+    expected = token_ids(run(dummy(), prompts, greedy(9)))
+
+    def not_a_number(pool, device):
+        return ~jax.device_put(np.zeros(pool.shape, pool.dtype), device)
+
+    monkeypatch.setattr(runner, "empty_pool", not_a_number)
+    assert token_ids(run(dummy(attention_backend="xla"), prompts, greedy(9))) == expected
 
 
 def test_an_unset_context_shrinks_to_the_cache_and_a_set_one_fails(dummy, caplog):
