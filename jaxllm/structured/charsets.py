@@ -32,5 +32,9 @@ def without(ranges: Ranges, removed: Ranges) -> Ranges:
     return complement(union(complement(ranges) + removed))
 
 
+def common(first: Ranges, second: Ranges) -> Ranges:
+    return without(first, complement(second))
+
+
 def holds(ranges: Ranges, point: int) -> bool:
     return any(low <= point <= high for low, high in ranges)

@@ -1,5 +1,7 @@
 """Plans the tokens that bring an output to a conforming end."""
 
+import math
+import re
 from collections.abc import Iterator
 
 from jaxllm.structured import terms
@@ -8,7 +10,9 @@ from jaxllm.structured.terms import Alt, Lexeme, Rule, Seq, Term
 from jaxllm.structured.vocabulary import Speller, Tokens
 
 _FILLERS = "-0 "  # Vocabularies hold long runs of these.
+_RUN = re.compile(rb"(\w)\1\1")
 _BRANCHES = 64
+_SHORT_ENDING = 256  # Bytes. A longer one gains too little by its first choice.
 
 
 class Closer:
@@ -27,18 +31,27 @@ class Closer:
                     return tokens
         return None
 
+    def lacks_only_room(self, state: Term, budget: int) -> bool:
+        """Whether a larger budget would close it. A very long ending is taken on trust."""
+        length = self._language.length(state)
+        if length > budget * self._speller.longest:
+            return length < math.inf
+        return self.closing(state, int(length)) is not None
+
     def _plain_closing(self, state: Term) -> Tokens | None:
         return self._speller.spell(self._language.shortest(state, "a"))
 
     def _best_closing(self, state: Term) -> Tokens | None:
         language = self._language
-        # Over this many bytes, a branch takes more tokens than the shortest has bytes.
-        reach = language.length(state) * self._speller.longest
-        branches = sorted(
-            (b for b in _branches(state) if language.length(b) <= reach), key=language.length
-        )
-        endings = [language.shortest(branch, "a") for branch in branches[:_BRANCHES]]
-        endings += [language.shortest(state, filler) for filler in _FILLERS]
+        endings = [language.shortest(state, "a")]
+        if len(endings[0]) <= _SHORT_ENDING or _RUN.search(endings[0]):
+            endings += [language.shortest(state, filler) for filler in _FILLERS]
+        if len(endings[0]) <= _SHORT_ENDING:
+            # Over this many bytes, a branch takes more tokens than the shortest has bytes.
+            reach = len(endings[0]) * self._speller.longest
+            branches = [branch for branch in _branches(state) if language.length(branch) <= reach]
+            branches.sort(key=language.length)
+            endings += [language.shortest(branch, "a") for branch in branches[:_BRANCHES]]
         spelled = map(self._speller.spell, dict.fromkeys(endings))
         return min((tokens for tokens in spelled if tokens is not None), key=len, default=None)
 

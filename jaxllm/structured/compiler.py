@@ -92,7 +92,7 @@ class Compiler:
     def _compile(self, key: _Key) -> Constraint:
         language, term = Language(), None
         if key.kind == "grammar" and not gbnf.is_gbnf(key.source):
-            name = "llguidance" if key.backend == "auto" else key.backend
+            name = backends.choose(key.backend, "Lark grammar", recursive=True)
             grammar = lark.with_start(key.source)
             start = self._backend(name).compile_lark(grammar)
             if lark.never_ends(grammar):
@@ -102,14 +102,12 @@ class Compiler:
             language.settle(term)
             if language.length(term) == math.inf:
                 raise Refusal(_UNSATISFIABLE)
-            nested = key.kind == "grammar" and recursion.is_recursive(term)
-            if key.kind in ("regex", "choice", "grammar") and not nested:
+            recursive = recursion.is_recursive(term)
+            if key.kind in ("regex", "choice", "grammar") and not recursive:
                 term = terms.lexeme(term)
-            name = backends.choose(key.backend, key.kind, nested)
+            name = backends.choose(key.backend, key.kind, recursive=recursive)
             start = self._backend(name).compile(term, language)
-            if key.kind in ("grammar", "structural_tag") and recursion.is_left_recursive(
-                term, language
-            ):
+            if recursive and key.kind != "json" and recursion.is_left_recursive(term, language):
                 term = None
         speller = self._speller(key.allowed, key.stops)
         return Constraint(term, language, start, self._vocabulary, speller, self._masks)
@@ -138,7 +136,12 @@ class Compiler:
 def _schema_of(model: Any) -> str:
     if not hasattr(model, "model_json_schema"):
         raise Refusal(f"{model.__name__} is no Pydantic model. Pass one, or a schema.")
-    return json.dumps(model.model_json_schema())
+    from jaxllm.structured.json import pydantic  # Only the caller needs it installed.
+
+    try:
+        return json.dumps(pydantic.schema_of(model))
+    except RuntimeError as error:
+        raise Refusal(f"Pydantic cannot describe {model.__name__}: {error}") from None
 
 
 def _no_constant(name: str) -> None:

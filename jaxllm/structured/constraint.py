@@ -120,7 +120,7 @@ class Guide:
             return True
         if place is None:
             state = self.constraint.after[self.place.state, token]
-            lacks_room = self.constraint.language.length(state) < math.inf
+            lacks_room = self.constraint.closer.lacks_only_room(state, left)
             self.place = self.place._replace(refused=True, steered=self.place.steered or lacks_room)
         else:
             self.place = place

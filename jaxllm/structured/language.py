@@ -8,7 +8,7 @@ import heapq
 import math
 import string
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from jaxllm.structured import charsets, terms
 from jaxllm.structured.refusal import Refusal
@@ -31,6 +31,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _MEMO_ENTRIES = 30_000
+_TAILS = 32
 _SEARCH_STEPS = 200_000
 _READABLE = (string.ascii_letters + string.digits + " -_" + string.punctuation).encode()
 _BYTES_BY_PREFERENCE = bytes(dict.fromkeys(_READABLE + bytes(range(256))))
@@ -44,7 +45,9 @@ class Memo(dict[K, V]):
         self._function, self._entries = function, entries
 
     def __missing__(self, key: K) -> V:
-        value = self._function(key)
+        return self.keep(key, self._function(key))
+
+    def keep(self, key: K, value: V) -> V:
         if len(self) >= self._entries:
             self.clear()
         self[key] = value
@@ -60,6 +63,7 @@ class Language:
         self._lengths: Memo[Term, float] = Memo(self._measure)
         self._edges: Memo[Term, int] = Memo(self._find_edges)
         self._searched: Memo[Meet, bytes | None] = Memo(self._search)
+        self._written: Memo[tuple[Term, str], bytes] = Memo(self._write, 2000)
         self._settled = False
 
     def settle(self, *roots: Term) -> None:
@@ -96,7 +100,19 @@ class Language:
 
     def shortest(self, term: Term, filler: str) -> bytes:
         """One of its shortest strings, with `filler` wherever that may stand."""
-        pieces, stack = [], [term]
+        # States share their tails, so the strings of a state's first few are kept.
+        links: list[Seq] = []
+        while isinstance(term, Seq) and len(links) < _TAILS and (term, filler) not in self._written:
+            links.append(term)
+            term = term.tail
+        found = self._written[term, filler]
+        for link in reversed(links):
+            found = self._written[link.head, filler] + found
+            self._written.keep((link, filler), found)
+        return found
+
+    def _write(self, key: tuple[Term, str]) -> bytes:
+        pieces, stack, filler = [], [key[0]], key[1]
         while stack:
             match term := stack.pop():
                 case Text():
@@ -126,10 +142,10 @@ class Language:
             case Chars():
                 return _rest_of_char(term, byte)
             case Seq():
-                options, rest = [], term
+                options, rest = [], cast(Term, term)
                 while isinstance(rest, Seq):
                     options.append(terms.seq(derived[rest.head, byte], rest.tail))
-                    rest = rest.tail if self._ends[rest.head] else NOTHING  # type: ignore[assignment]
+                    rest = rest.tail if self._ends[rest.head] else NOTHING
                 return terms.alt(*options, derived[rest, byte])
             case Alt():
                 return terms.alt(*[derived[option, byte] for option in term.options])
@@ -167,10 +183,14 @@ class Language:
             case Chars():
                 return term.pending or len(chr(term.ranges[0][0]).encode())
             case Seq():
-                total, rest = 0.0, term
+                links, rest = [], cast(Term, term)
                 while isinstance(rest, Seq) and rest not in lengths:
-                    total, rest = total + lengths[rest.head], rest.tail  # type: ignore[assignment]
-                return total + lengths[rest]
+                    links.append(rest)
+                    rest = rest.tail
+                total = lengths[rest]
+                for link in reversed(links):
+                    total = lengths.keep(link, total + lengths[link.head])
+                return total
             case Repeat():
                 return term.low and term.low * lengths[term.inner]
             case Meet() | Checked():

@@ -45,10 +45,13 @@ def full_match(pattern: str) -> Term:
     return _Reader(pattern, parsed.state.flags).sequence(parsed, BLANK, True)
 
 
-def search(pattern: str, *, strict_end: bool = False) -> Term:
-    """Those that `re.search` accepts. With `strict_end`, no newline follows a `$`."""
+def search(pattern: str, *, portable: bool = False) -> Term:
+    r"""Those that `re.search` accepts.
+
+    A `portable` one suits JavaScript too: no newline follows `$`, and \d and \w are ASCII.
+    """
     parsed = _parse(pattern)
-    reader = _Reader(pattern, parsed.state.flags, strict_end)
+    reader = _Reader(pattern, parsed.state.flags, portable)
     first, later = (reader.sequence(parsed, ANYTHING, start) for start in (True, False))
     return seq(ANYTHING, first) if first is later else alt(first, seq(ANY_CHAR, ANYTHING, later))
 
@@ -70,8 +73,8 @@ class _Reader:
     `start` says whether a node is at the start of the string; None if it may or may not be.
     """
 
-    def __init__(self, pattern: str, flags: int, strict_end: bool = False) -> None:
-        self._pattern, self._flags, self._strict_end = pattern, flags, strict_end
+    def __init__(self, pattern: str, flags: int, portable: bool = False) -> None:
+        self._pattern, self._flags, self._portable = pattern, flags, portable
 
     def sequence(self, nodes: Any, rest: Term, start: bool | None) -> Term:
         placed = []
@@ -82,7 +85,11 @@ class _Reader:
                 start = False if least else None if most else start
         for (kind, value), at_start in reversed(placed):
             if kind.name in _SINGLE:
-                rest = seq(chars(_characters(kind, value, self._flags)), rest)
+                ranges = _characters(kind, value, self._flags)
+                if self._portable and kind.name == "IN":
+                    in_ascii = _characters(kind, value, self._flags & ~re.UNICODE | re.ASCII)
+                    ranges = charsets.common(ranges, in_ascii)
+                rest = seq(chars(ranges), rest)
             elif kind.name in _REFUSED:
                 raise self._refusal(_REFUSED[kind.name])
             elif _looks_around(kind, value):
@@ -95,7 +102,7 @@ class _Reader:
         if kind == "SUBPATTERN":
             _, added, removed, nodes = value
             flags = _compiler._combine_flags(self._flags, added, removed)
-            return _Reader(self._pattern, flags, self._strict_end).sequence(nodes, rest, start)
+            return _Reader(self._pattern, flags, self._portable).sequence(nodes, rest, start)
         if kind == "BRANCH":
             return alt(*(self.sequence(nodes, rest, start) for nodes in value[1]))
         if kind in _REPEATS:
@@ -120,7 +127,7 @@ class _Reader:
         by_line = self._flags & re.MULTILINE and not name.endswith("STRING")
         if name.startswith("AT_END"):
             ending = optional(text("\n"), ANYTHING if by_line else BLANK)
-            if name == "AT_END_STRING" or (self._strict_end and not by_line):
+            if name == "AT_END_STRING" or (self._portable and not by_line):
                 ending = BLANK
             return BLANK if rest is BLANK else meet((rest, ending))
         if not name.startswith("AT_BEGINNING"):

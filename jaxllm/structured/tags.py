@@ -86,6 +86,8 @@ class TagReader:
         """Without the first `skip` characters of its beginning."""
         ends = spec["end"] if isinstance(spec["end"], list) else [spec["end"]]
         begin, end = self._literal(spec["begin"][skip:]), alt(*map(self._literal, ends))
+        if any(map(_has_free_text, spec["content"].get("elements", ()))):
+            raise Refusal("any_text inside a tag must be its whole content. Use a regex.")
         content = self._format(spec["content"], last=False)
         if content is ANYTHING and all(ends):
             return seq(begin, _up_to(end, end))
@@ -107,6 +109,10 @@ class TagReader:
         if spec.get("stop_after_first"):
             return alt(*firsts) if spec.get("at_least_one") else alt(free, *later)
         return seq(alt(*firsts) if spec.get("at_least_one") else BLANK, repeat(alt(*later)), free)
+
+
+def _has_free_text(spec: dict[str, Any]) -> bool:
+    return spec["type"] == "any_text" or any(map(_has_free_text, spec.get("elements", ())))
 
 
 def _up_to(marker: Term, any_marker: Term) -> Term:

@@ -120,7 +120,7 @@ BLANK = text("")
 
 
 def chars(ranges: Ranges) -> Term:
-    return part_of_char(charsets.without(ranges, charsets.complement(charsets.UNICODE)), 0)
+    return part_of_char(charsets.common(ranges, charsets.UNICODE), 0)
 
 
 def part_of_char(ranges: Ranges, pending: int) -> Term:

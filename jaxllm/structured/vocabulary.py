@@ -1,6 +1,7 @@
 """The bytes of each token, and the fewest tokens that spell some bytes."""
 
 import codecs
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -73,8 +74,9 @@ class Speller:
         self.longest = max(map(len, self._ids), default=0)
         self._reach = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
         self._spelled: Memo[bytes, Tokens | None] = Memo(self._spell)
+        self.spell = functools.lru_cache(64)(self._spell_in_chunks)
 
-    def spell(self, data: bytes) -> Tokens | None:
+    def _spell_in_chunks(self, data: bytes) -> Tokens | None:
         """None if these tokens cannot."""
         tokens: Tokens = ()
         while data:

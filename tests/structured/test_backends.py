@@ -146,11 +146,36 @@ def test_a_structural_tag_made_of_parts(llm):
         assert re.fullmatch("(?s)<t>.+</t>(no|[0-9]+)1", sample.text)
 
 
-@pytest.mark.parametrize(("installed", "chosen"), [(True, "xgrammar"), (False, "llguidance")])
-def test_auto_picks_by_constraint_among_those_installed(monkeypatch, installed, chosen):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: installed or None)
-    assert backends.choose("auto", "grammar", nested_grammar=True) == chosen
-    assert backends.choose("auto", "json", nested_grammar=False) == "llguidance"
+@pytest.mark.parametrize(
+    ("installed", "kind", "recursive", "chosen"),
+    [
+        ("llguidance xgrammar outlines_core", "grammar", True, "llguidance"),
+        ("xgrammar outlines_core", "json", False, "xgrammar"),
+        ("outlines_core", "regex", False, "outlines"),
+        ("outlines_core", "json", True, "llguidance"),  # Whose loading then says to install it.
+        ("xgrammar", "structural_tag", False, "llguidance"),
+    ],
+)
+def test_auto_picks_by_constraint_among_those_installed(
+    monkeypatch, installed, kind, recursive, chosen
+):
+    monkeypatch.setattr("importlib.util.find_spec", installed.split().__contains__)
+    assert backends.choose("auto", kind, recursive=recursive) == chosen
+
+
+def test_long_chains_of_rules_do_not_overflow_a_stack(llm):
+    names = [f"field{n}" for n in range(3000)]
+    schema = {"type": "object", "properties": {name: {"type": "null"} for name in names}}
+    chain = "\n".join(f'r{n} ::= "a" r{n + 1} | "b"' for n in range(3000))
+    gbnf_chain = f'root ::= r0\n{chain}\nr3000 ::= "b"'
+    lark_chain = gbnf_chain.replace(" ::=", ":")
+    params = [
+        constrained(9, json=schema),
+        *(constrained(99, grammar=g) for g in (gbnf_chain, lark_chain)),
+    ]
+    first, *others = samples(llm, params)
+    assert conforms(schema, first.text)
+    assert all(re.fullmatch("a*b", other.text) for other in others)
 
 
 def test_the_engine_imports_no_backend_and_no_validator_until_a_constraint_needs_one():

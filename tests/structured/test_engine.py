@@ -1,5 +1,6 @@
 """Constraints among the engine's other features."""
 
+import decimal
 import gc
 import itertools
 import json
@@ -7,6 +8,7 @@ import re
 import weakref
 
 import numpy as np
+import pydantic
 import pytest
 
 from jaxllm import SamplingParams
@@ -164,6 +166,25 @@ def test_allowed_token_ids_also_bind_the_closing(llm):
     for sample in samples(llm, params):
         assert re.fullmatch("s*yes", sample.text)
         assert set(sample.token_ids) <= {*allowed, EOS}
+
+
+def test_avoiding_what_the_allowed_ids_cannot_spell_is_not_running_out_of_tokens(llm, caplog):
+    allowed = llm.get_tokenizer().convert_tokens_to_ids(list("acd"))
+    params = constrained(sampling={"n": 8, "allowed_token_ids": allowed}, choice=["ab", "cd"])
+    assert {(s.text, s.finish_reason) for s in samples(llm, params)} == {("cd", "stop")}
+    assert not caplog.messages
+
+
+def test_pydantic_checks_that_its_own_schema_leaves_out(llm):
+    class Order(pydantic.BaseModel):
+        code: pydantic.UUID4
+        link: pydantic.HttpUrl
+        total: decimal.Decimal
+        price: pydantic.condecimal(max_digits=5, decimal_places=2, gt=0)
+        counts: dict[int, bool]
+
+    outputs = samples(llm, constrained(200, sampling={"n": 8}, json=Order))
+    assert len({Order.model_validate_json(output.text).price for output in outputs}) > 1
 
 
 def test_min_tokens_holds_off_eos_stop_ids_and_stop_strings(llm):

@@ -68,7 +68,7 @@ def at_a(schema):
         ({"grammar": 'start: "a" start'}, "unsatisfiable"),
         ({"grammar": 'start: a [B] // c\n?a: B a+ | "/" start -> d\nB: /b/'}, "unsatisfiable"),
         ({"grammar": ""}, "llguidance says"),
-        ({"grammar": 'start: "a"', "backend": "xgrammar"}, "Only llguidance reads Lark"),
+        ({"grammar": 'start: "a"', "backend": "xgrammar"}, "takes no Lark grammar"),
         ({"json_object": True, "backend": "outlines"}, "nothing recursive"),
         ({"regex": "a", "backend": "other"}, "backend must be one of"),
         ({"structural_tag": "{}"}, "lacks the field 'structures'"),

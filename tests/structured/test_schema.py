@@ -47,8 +47,9 @@ def test_random_schemas_hold_exactly_the_valid_values_unless_they_say_they_were_
             holds = writable(schema)
             for value, texts in pool:
                 valid, held = is_valid(schema, value), any(map(holds, texts))
-                # A final newline after `$` is valid in Python alone.
-                excused = valid and ("narrowed" in caplog.text or '\\n"' in texts[0])
+                # Python alone allows this string's final newline after `$`.
+                unportable = "attern" in str(schema) and '\\n"' in texts[0]
+                excused = valid and ("narrowed" in caplog.text or unportable)
                 assert held == valid or excused, (schema, value)
                 checked[held] += 1
     assert min(checked.values()) > 2000
@@ -108,6 +109,9 @@ def test_numerals_near_their_bounds(kind):
         ({"type": "string", "pattern": "^a$"}, '"a"', '"a\\n"'),
         ({"properties": {"a": {"type": "null"}}}, '{"a":null,"ab":1}', '{"a":null,"a":1}'),
         ({"properties": {"$ref": {"const": 1}, "pattern": True}}, '{"$ref":1}', '{"$ref":2}'),
+        ({"pattern": r"^\d\w$"}, '"1a"', '"٣é"'),
+        ({"not": {"pattern": r"^\d$"}}, '"a"', '"٣"'),
+        ({"pattern": "^[a-z]{2,}$", "minLength": 1, "maxLength": 3}, '"abc"', '"a"'),
         ({"multipleOf": 0.01}, "0.25", "0.07"),
     ],
 )
@@ -115,6 +119,27 @@ def test_drafts_references_and_corners(schema, good, bad):
     holds = writable(schema)
     assert holds(good)
     assert not holds(bad)
+
+
+def test_many_conditions_and_untagged_branches_keep_every_case():
+    kinds = [f"k{n}" for n in range(12)]
+    conditions = [
+        {"if": {"properties": {"k": {"const": k}}}, "then": {"required": [k]}} for k in kinds
+    ]
+    fields = {"k": {"enum": kinds}} | {k: {"type": "integer"} for k in kinds}
+    holds = writable({"type": "object", "properties": fields, "allOf": conditions})
+    assert all(holds(f'{{"k":"{k}","{k}":1}}') and not holds(f'{{"k":"{k}"}}') for k in kinds)
+
+    def branch(k):
+        return {
+            "type": "object",
+            "properties": {k: fields[k], k * 2: fields[k]},
+            "required": [k, k * 2],
+        }
+
+    holds = writable({"oneOf": list(map(branch, kinds))})
+    assert all(holds(f'{{"{k}":1,"{k}{k}":2}}') for k in kinds)
+    assert not holds('{"k0":1,"k0k0":1,"k1":1,"k1k1":1}')
 
 
 def test_a_narrowed_one_of_is_logged_and_keeps_each_branch(caplog):

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
-from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import Term
 
 
@@ -28,4 +27,5 @@ class Backend(abc.ABC):
         """Its matchers may allow more than the term does, and never less."""
 
     def compile_lark(self, grammar: str) -> Start:
-        raise Refusal("Only llguidance reads Lark. Use backend 'auto', or write GBNF.")
+        """Only for a backend that `choose` gives for Lark."""
+        raise NotImplementedError

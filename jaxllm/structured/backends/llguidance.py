@@ -1,5 +1,9 @@
 """llguidance: a lexer that is built as it is needed, under an Earley parser."""
 
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
 import llguidance
 import numpy as np
 
@@ -15,6 +19,8 @@ from jaxllm.structured.vocabulary import Vocabulary
 # Forcing would allow only one spelling of fixed text, which allowed_token_ids may forbid.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _SPECIAL = b"\xff"
+_STACK_A_RULE = 2**14  # Bytes, of address space. About 3,000 are used.
+_MAX_RULES = 100_000
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=50_000,
     initial_lexer_fuel=20_000_000,
@@ -60,22 +66,34 @@ class Llguidance(Backend):
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(vocabulary)))
 
     def compile(self, term: Term, language: Language) -> Start:
-        return self._compile(_as_lark(term, language))
+        return self.compile_lark(_as_lark(term, language))
 
     def compile_lark(self, grammar: str) -> Start:
-        start = self._compile(grammar)
-        try:
-            start().allowed([])
-        except DeadEnd as error:
-            raise Refusal(f"It is unsatisfiable: no output can begin ({error}).") from None
-        return start
+        def build() -> llguidance.LLMatcher:
+            source = llguidance.LLMatcher.grammar_from_lark(grammar + _OPTIONS)
+            matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # Some faults show only here.
+            return matcher
 
-    def _compile(self, lark: str) -> Start:
-        grammar = llguidance.LLMatcher.grammar_from_lark(lark + _OPTIONS)
-        first = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        first = _with_stack_for(grammar.count("\n"), build)
         if first.is_error():
             raise Refusal(f"llguidance says: {first.get_error().strip():.500}")
         return lambda: _Matcher(first.deep_copy(), self._size)
+
+
+def _with_stack_for(rules: int, build: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
+    """llguidance recurses along references between rules, and would crash on a long chain."""
+    if rules > _MAX_RULES:
+        raise Refusal(f"It makes a grammar of over {_MAX_RULES} rules. Simplify it.")
+    if rules < 200:
+        return build()
+    with ThreadPoolExecutor(1) as pool:
+        before = threading.stack_size(2**23 + rules * _STACK_A_RULE)
+        try:
+            future = pool.submit(build)
+        finally:
+            threading.stack_size(before)
+        return future.result()
 
 
 def _as_lark(start: Term, language: Language) -> str:

@@ -9,8 +9,9 @@ from jaxllm.structured.charsets import Ranges
 from jaxllm.structured.language import Language
 from jaxllm.structured.terms import Alt, Meet, Repeat, Seq, Term
 
-# Backends may unroll a repeat, so they are not told of larger counts. The guide enforces those.
-_LARGEST_COUNT = 1000
+# xgrammar and outlines pass over the vocabulary for each count of a repeat, so they are told of
+# no larger ones. The guide enforces those.
+_SMALL_COUNT = 4
 
 
 class Outline:
@@ -40,7 +41,7 @@ class Outline:
 
 
 def joined(
-    term: Term, parts: list[str], blank: str, gap: str = " ", largest: int = _LARGEST_COUNT
+    term: Term, parts: list[str], blank: str, gap: str = " ", largest: int = _SMALL_COUNT
 ) -> str:
     """A term that has children, from the texts of its `Outline.parts`, which are atoms."""
     if not parts:

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import outlines_core
 
-from jaxllm.structured import masks, recursion
+from jaxllm.structured import masks
 from jaxllm.structured.backends import notation
 from jaxllm.structured.backends.base import Backend, DeadEnd, Start
 from jaxllm.structured.language import Language
@@ -14,7 +14,6 @@ from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import Chars, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
-_LARGEST_COUNT = 4  # Each count is another pass over the vocabulary.
 _MAX_CHARACTERS = 200_000
 
 
@@ -44,11 +43,6 @@ class Outlines(Backend):
         self._size, self._tokens = vocabulary.size, outlines_core.Vocabulary(vocabulary.eos, ids)
 
     def compile(self, term: Term, language: Language) -> Start:
-        if recursion.is_recursive(term):
-            raise Refusal(
-                "The outlines backend takes nothing recursive, such as a value of any type. Use "
-                "backend 'auto', or give every value a type and set disable_additional_properties."
-            )
         outline = notation.Outline(term, language)
 
         @functools.cache
@@ -60,7 +54,7 @@ class Outlines(Backend):
             parts = list(map(atom, outline.parts(term)))
             if sum(map(len, parts)) > _MAX_CHARACTERS:
                 raise Refusal("It is too large for the outlines backend. Use backend 'auto'.")
-            body = notation.joined(term, parts, "", gap="", largest=_LARGEST_COUNT)
+            body = notation.joined(term, parts, "", gap="")
             return body if parts == [body] else f"(?:{body})"
 
         # Without the anchor, an alternative would hide the longer ones that start with it. But

@@ -7,6 +7,7 @@ from jaxllm.structured.json.schema import NUMBERS, TYPES, Node, identity, refusa
 from jaxllm.structured.refusal import Refusal
 
 MAX_STEPS = 100_000
+_EXACT_RIVALS = 2  # Every way to fail more branches of a oneOf would be too many.
 
 # A bound's type, and the bound that its violators keep, with what to add to it.
 _OPPOSITES = {
@@ -79,6 +80,10 @@ class Logic:
                 stack.append((case, pending))
             elif types := case.types & _own_types(node):
                 case, parents = Case(types, (*case.nodes, node)), (*parents, node)
+                if "anyOf" in node.keywords and types == _OBJECT:
+                    self.spend(len(case.nodes) // 8)
+                    if _disjoint(list(case.nodes)):  # Before it branches any further.
+                        continue
                 pending[:0] = [(part, parents) for part in self._parts_of(node)]
                 options = [[(option, parents)] for option in node.get("anyOf", ())]
                 for option in reversed(options if "anyOf" in node.keywords else [[]]):
@@ -101,11 +106,23 @@ class Logic:
         others = list(node.get("oneOf"))
         others.remove(option)
         context = node.new(type=_own_types(node), required=node.get("required", []))
-        rivals = [other for other in others if not _disjoint([context, option], [other])]
+        rivals = [other for other in others if not _disjoint([context, option, other])]
         if not rivals:
             return option
-        names = tuple(n for part in _conjuncts([node, option]) for n in part.get("properties", ()))
-        alone = option.new(allOf=[option, *(self._negation(rival, names) for rival in rivals)])
+        parts = _conjuncts([node, option])
+        names = tuple(name for part in parts for name in part.get("properties", ()))
+        own = {*names, *(name for part in parts for name in part.get("required", ()))}
+        many = len(rivals) > _EXACT_RIVALS and _types_of(parts) == _OBJECT
+        exclusions = []
+        for rival in rivals:
+            needs = (name for part in _conjuncts([rival]) for name in part.get("required", ()))
+            if many and (name := next((name for name in needs if name not in own), None)):
+                self.negated_in_part = True
+                self.narrow("oneOf", node.path, "a branch gets no extra key that marks another")
+                exclusions.append(rival.new(properties={name: rival.new(type=frozenset())}))
+            else:
+                exclusions.append(self._negation(rival, names))
+        alone = option.new(allOf=[option, *exclusions])
         self.branches.append(("oneOf", node.path, option, alone))
         return alone
 
@@ -190,17 +207,22 @@ def _other_values(node: Node, values: list[Any]) -> list[Node]:
     return options
 
 
+def _types_of(nodes: list[Node]) -> frozenset[str]:
+    return TYPES.intersection(*map(_own_types, nodes))
+
+
 def _conjuncts(nodes: list[Node]) -> list[Node]:
-    found = list(nodes)
+    found, seen = list(nodes), set(nodes)
     for node in found:
-        found += [part for part in node.get("allOf", ()) if part not in found]
+        found += [part for part in node.get("allOf", ()) if part not in seen]
+        seen.update(node.get("allOf", ()))
     return found
 
 
-def _disjoint(left: list[Node], right: list[Node], depth: int = 3) -> bool:
+def _disjoint(nodes: list[Node], depth: int = 3) -> bool:
     """True only if no value satisfies all the nodes: by type, by value, or by a property."""
-    nodes = _conjuncts(left + right)
-    types = TYPES.intersection(*map(_own_types, nodes))
+    nodes = _conjuncts(nodes)
+    types = _types_of(nodes)
     listed = [set(map(identity, node.get("enum"))) for node in nodes if "enum" in node.keywords]
     if not types or (listed and not set.intersection(*listed)):
         return True
@@ -212,6 +234,6 @@ def _disjoint(left: list[Node], right: list[Node], depth: int = 3) -> bool:
             or (None if node.get("patternProperties") else node.get("additionalProperties"))
             for node in nodes
         ]
-        if _disjoint([schema for schema in schemas if schema], [], depth - 1):
+        if _disjoint([schema for schema in schemas if schema], depth - 1):
             return True
     return False

@@ -14,9 +14,9 @@ _ESCAPED_RANGES = charsets.of(_ESCAPED)
 
 
 def pattern(keyword: str, path: str, source: str, *, wanted: bool) -> Term:
-    """A `wanted` string must also match where `$` allows no final newline, as in JavaScript."""
+    """Validators read patterns as Python or as JavaScript does. A `wanted` string suits both."""
     try:
-        return regex.search(source, strict_end=wanted)
+        return regex.search(source, portable=wanted)
     except Refusal as error:
         raise refusal(keyword, path, f"cannot be enforced. {error}") from None
 
@@ -34,7 +34,12 @@ def contents(case: Case, *, formats: bool = True) -> Term:
         if formats and node.get("format") in FORMATS:
             keep.append(regex.full_match(FORMATS[node.get("format")]))
         drop.append(alt(*map(text, node.get("notEnum", ()))))
-    return terms.meet((*keep, terms.repeat(terms.ANY_CHAR, *case.bounds("Length"))), tuple(drop))
+    (low, high), each = case.bounds("Length"), terms.ANY_CHAR
+    if len(keep) == 1 and isinstance(only := keep[0], Repeat) and isinstance(only.inner, Chars):
+        # The commonest pattern needs no intersection, which is slow to search.
+        highs = [count for count in (high, only.high) if count is not None]
+        keep, each, low, high = [], only.inner, max(low, only.low), min(highs, default=None)
+    return terms.meet((*keep, terms.repeat(each, low, high)), tuple(drop))
 
 
 def quoted(unescaped: Term) -> Term:

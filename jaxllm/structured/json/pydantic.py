@@ -1,0 +1,42 @@
+"""A Pydantic model's schema, with the commonest checks that Pydantic leaves out of it."""
+
+import re
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+
+class _Generator(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> JsonSchemaValue:
+        """Pydantic's also allows any string."""
+        number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
+        digits, places = schema.get("max_digits"), schema.get("decimal_places")
+        if places is None:
+            return number
+        limits: dict[str, Any] = {"multipleOf": float(f"1e-{places}")}
+        edge = 10 ** min(15 if digits is None else digits, 15) / 10**places  # A float holds 15.
+        return number | {"allOf": [limits | {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}]}
+
+    def uuid_schema(self, schema: Any) -> JsonSchemaValue:
+        """A version replaces the format by one that is not standard."""
+        if not (version := schema.get("version")):
+            return super().uuid_schema(schema)
+        pattern = f"^H{{8}}-H{{4}}-{version}H{{3}}-[89ab]H{{3}}-H{{12}}$".replace("H", "[0-9a-f]")
+        return super().uuid_schema(schema) | {"pattern": pattern}
+
+    def url_schema(self, schema: Any) -> JsonSchemaValue:
+        schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))
+        return super().url_schema(schema) | (
+            {"pattern": f"^({schemes})://[a-z]"} if schemes else {}
+        )
+
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
+        found = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            found["propertyNames"] = {"pattern": "^(0|-?[1-9][0-9]{0,17})$"}
+        return found
+
+
+def schema_of(model: Any) -> JsonSchemaValue:
+    found: JsonSchemaValue = model.model_json_schema(schema_generator=_Generator)
+    return found
