@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=2, help="each has other seeds")
+    parser.add_argument("--rounds", type=int, default=3, help="each has other seeds")
     parser.add_argument("--options", default="{}", help="more LLM() keywords, as JSON")
     args = parser.parse_args()
     options = {"max_model_len": 2048, **json.loads(args.options)}

@@ -52,7 +52,7 @@ def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
     options = json.dumps({"max_num_seqs": 2, "max_num_batched_tokens": 2})
     text = output_of("benchmarks.structured", path, "--max-tokens=6", "--options", options)
     assert "2 of 3 schemas are accepted" in text
-    assert text.count("2 of 2 validate") == 2
+    assert text.count("2 of 2 validate") == 3
 
 
 @pytest.mark.slow

@@ -114,11 +114,8 @@ class Compiler:
 
     def _read(self, key: _Key, language: Language) -> Term:
         def from_schema(schema: Any) -> Term:
-            space = regex.full_match(key.space)
-            other = terms.meet((space,), (regex.full_match(r"[ \t\r\n]*"),))
-            if language.length(other) < math.inf:
-                raise Refusal("whitespace_pattern may match only spaces, tabs and line breaks.")
-            return values.translate(schema, values.Style(space, key.extra_properties), language)
+            style = values.Style(_whitespace(key.space), key.extra_properties)
+            return values.translate(schema, style, language)
 
         match key.kind:
             case "regex":
@@ -131,6 +128,14 @@ class Compiler:
         if key.kind == "structural_tag":
             return TagReader(from_schema, set(self._vocabulary.special.values())).read(source)
         return from_schema(source)
+
+
+@functools.lru_cache(maxsize=8)
+def _whitespace(pattern: str) -> Term:
+    space = regex.full_match(pattern)
+    if Language().length(terms.meet((space,), (regex.full_match(r"[ \t\r\n]*"),))) < math.inf:
+        raise Refusal("whitespace_pattern may match only spaces, tabs and line breaks.")
+    return space
 
 
 def _schema_of(model: Any) -> str:

@@ -68,7 +68,8 @@ class Language:
 
     def settle(self, *roots: Term) -> None:
         """Measures the rules. Until then, no term that holds one may be used."""
-        rules = [term for term in reversed(terms.walk(*roots)) if isinstance(term, Rule)]
+        everything = terms.walk(*roots)[::-1]
+        rules = [term for term in everything if isinstance(term, Rule)]
         while True:
             self._lengths.clear()
             before = [rule.length for rule in rules]
@@ -76,7 +77,7 @@ class Language:
                 self._lengths[rule] = rule.length = self.length(rule.inner)
             if before == [rule.length for rule in rules]:
                 break
-        for term in reversed(terms.walk(*roots)):
+        for term in everything:
             self.length(term)  # A search that is too long refuses the constraint now.
         self._settled = True
 
@@ -148,7 +149,8 @@ class Language:
                     rest = rest.tail if self._ends[rest.head] else NOTHING
                 return terms.alt(*options, derived[rest, byte])
             case Alt():
-                return terms.alt(*[derived[option, byte] for option in term.options])
+                rests = [derived[option, byte] for option in term.options]
+                return terms.alt(*[rest for rest in rests if rest is not NOTHING])
             case Repeat():
                 more = terms.repeat(term.inner, max(term.low - 1, 0), term.high and term.high - 1)
                 return terms.seq(derived[term.inner, byte], more)
@@ -233,8 +235,7 @@ class Language:
         if isinstance(term, Text):
             return 3 << term.data[0] if term.data else 0
         if isinstance(term, Chars):
-            rests = [_rest_of_char(term, byte) for byte in range(256)]
-            return sum(1 << byte for byte in range(1, 256) if rests[byte] is not rests[byte - 1])
+            return _edges_of_char(term)
         edges = 0
         for part in terms.links(term) if isinstance(term, Seq) else term.children:
             edges |= self._edges[part]
@@ -250,6 +251,12 @@ def _distinct_bytes(edges: int) -> list[int]:
     for byte in _BYTES_BY_PREFERENCE:
         chosen.setdefault((edges >> (byte + 1)).bit_count(), byte)
     return list(chosen.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _edges_of_char(term: Chars) -> int:
+    rests = [_rest_of_char(term, byte) for byte in range(256)]
+    return sum(1 << byte for byte in range(1, 256) if rests[byte] is not rests[byte - 1])
 
 
 def _rest_of_char(term: Chars, byte: int) -> Term:

@@ -39,6 +39,7 @@ _REFUSED = {
 }
 
 
+@functools.lru_cache(maxsize=64)
 def full_match(pattern: str) -> Term:
     """The strings that `re.fullmatch` accepts."""
     parsed = _parse(pattern)

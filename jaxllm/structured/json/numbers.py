@@ -109,6 +109,7 @@ def _digit(first: int, last: int) -> Term:
     return terms.chars(((48 + first, 48 + last),)) if first <= last else NOTHING
 
 
+@functools.lru_cache(maxsize=1024)
 def _between(low: str, high: str, whole: int) -> Term:
     """Digits from low to high, with the point after `whole` of them. Final zeros are optional."""
     if not low:

@@ -1,5 +1,6 @@
 """The strings that a schema allows, and how JSON writes them."""
 
+import functools
 import json
 
 from jaxllm.structured import charsets, regex, terms
@@ -67,6 +68,7 @@ def quoted(unescaped: Term) -> Term:
     return terms.lexeme(seq(text('"'), escaped(unescaped), text('"')))
 
 
+@functools.lru_cache(maxsize=256)
 def _escaped_character(ranges: charsets.Ranges) -> Term:
     endings: dict[str, str] = {}
     for character, spelling in _ESCAPED.items():
