@@ -61,11 +61,9 @@ class RuleMaker:
         self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]
     ) -> Constraint:
         if self._tokenizer is None or not self._eos:
-            lacking = (
-                "a tokenizer. Drop skip_tokenizer_init"
-                if self._tokenizer is None
-                else ("an EOS token. Set eos_token_id in override_generation_config")
-            )
+            lacking = "a tokenizer. Drop skip_tokenizer_init"
+            if self._tokenizer is not None:
+                lacking = "an EOS token. Set eos_token_id in override_generation_config"
             message = f"structured_outputs needs {lacking}."
             raise VLLMValidationError(message, parameter="structured_outputs")
         if self._compiler is None:
