@@ -95,5 +95,5 @@ def test_a_clone_shares_no_list():
 
 
 def test_the_repr_shows_what_differs_from_the_defaults():
-    params = SamplingParams(top_k=5, allowed_token_ids=np.arange(2))
-    assert repr(params) == "SamplingParams(top_k=5, allowed_token_ids=array([0, 1]))"
+    params = SamplingParams(top_k=5, logprob_token_ids=np.arange(2))
+    assert repr(params) == "SamplingParams(top_k=5, logprob_token_ids=array([0, 1]))"
