@@ -15,6 +15,7 @@ from jaxllm.structured.terms import BLANK, NOTHING, Term, alt, optional, repeat,
 _DIGITS = 20  # On each side of the point, unless a bound needs more.
 _MAX_DIGITS = 60
 _PLACES_OF_A_FRACTION = 6  # Where it must not round to an integer.
+_FLOAT_DIGITS = 15
 _TRIES = 64  # Multiples to try, when floating point spoils the nearest.
 _ANY_NUMBER = (
     rf"-?(0|[1-9][0-9]{{0,{_DIGITS - 1}}})(\.[0-9]{{1,{_DIGITS}}})?([eE][+-]?[0-9][0-9]?)?"
@@ -87,7 +88,8 @@ def _range(case: Case, places: int) -> tuple[int, int]:
                 nearest = math.nextafter(nearest, inward * math.inf)
             edges[inward].append(inward * math.ceil(inward * _exact(nearest) * 10**places))
     nearest_to_zero = max([0, *edges[1], *(-edge for edge in edges[-1])])
-    digits = max(_DIGITS + places, len(str(nearest_to_zero)) + 1)
+    usual = _DIGITS + places if "integer" in case.types else max(_FLOAT_DIGITS, places + 1)
+    digits = max(usual, len(str(nearest_to_zero)) + 1)
     if digits > _MAX_DIGITS + places:
         keyword = next(keyword for keyword in _BOUNDS if case.each(keyword))
         raise refusal(keyword, case.path_of(keyword), f"needs over {_MAX_DIGITS} digits.")
@@ -148,7 +150,9 @@ def _finish(case: Case, low: int, high: int, step: int, places: int, read: bytes
         shapes = (
             (width + shown + bool(shown), width, shown)
             for width in range(max(len(whole), 1), widest + 1)
-            for shown in range(max(len(fraction), bool(point)), places + 1)
+            for shown in range(
+                max(len(fraction), bool(point), "integer" not in case.types), places + 1
+            )
         )
         for _, width, shown in sorted(shapes):
             first, last = (int((whole + fraction).ljust(width + places, fill)) for fill in "09")
