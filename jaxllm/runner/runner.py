@@ -17,6 +17,7 @@ from jaxllm.sampling.edits import Edits
 from jaxllm.sampling.settings import Mode, mode_for
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.structured.masks import mask_bytes
 
 _SHARED_PAGES_A_CALL = 4096
 _BIASES_A_CALL = 16384
@@ -73,7 +74,7 @@ class Runner:
         """The first entries of the result will be the tokens of `plan.sampled`."""
         logits = scores.logits
         if edits.masks:
-            masks = np.full((len(logits), -(-logits.shape[1] // 32) * 4), 255, np.uint8)
+            masks = np.full((len(logits), mask_bytes(logits.shape[1])), 255, np.uint8)
             for row, mask in edits.masks.items():
                 masks[row] = mask
             logits = step.apply_masks(logits, masks.view(np.uint32))

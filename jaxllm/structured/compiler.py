@@ -107,7 +107,8 @@ class Compiler:
                 term = terms.lexeme(term)
             name = backends.choose(key.backend, key.kind, recursive=recursive)
             start = self._backend(name).compile(term, language)
-            if recursive and key.kind != "json" and recursion.is_left_recursive(term, language):
+            has_gbnf = key.kind in ("grammar", "structural_tag")
+            if has_gbnf and recursive and recursion.is_left_recursive(term, language):
                 term = None
         speller = self._speller(key.allowed, key.stops)
         return Constraint(term, language, start, self._vocabulary, speller, self._masks)

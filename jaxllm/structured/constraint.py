@@ -105,8 +105,7 @@ class Guide:
             key, lambda: self._ask_backend(output) & constraint.speller.usable
         )
         if refused or (steered and closing is not None and len(closing) == left):
-            wide = mask
-            mask = constraint.cache.get((*key, left, closing), lambda: self._vetted(wide, left))
+            mask = constraint.cache.get((*key, left, closing), lambda: self._vetted(mask, left))
         return mask, constraint.language.ends(state)
 
     def take(self, token: int, left: int) -> bool:

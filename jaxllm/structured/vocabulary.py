@@ -2,7 +2,6 @@
 
 import codecs
 import functools
-import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -50,7 +49,7 @@ def _pieces(backend: Any) -> dict[int, bytes]:
             else name.encode()
             for token, name in names.items()
         }
-    if json.dumps("▁", ensure_ascii=False) not in decoder:
+    if '"▁"' not in decoder:
         raise Refusal("It needs a byte-level or a SentencePiece-style tokenizer.")
     fallback = re.compile("<0x[0-9A-F]{2}>" if '"ByteFallback"' in decoder else "(?!)")
     return {
@@ -68,9 +67,8 @@ class Speller:
         pieces = vocabulary.pieces
         usable = sorted(token for token in tokens if pieces[token])
         self.usable = mask_of(usable, vocabulary.size)
-        self._ids = {
-            pieces[token]: token for token in usable
-        }  # Byte fallbacks come first, and lose.
+        # Byte fallbacks come first, and lose.
+        self._ids = {pieces[token]: token for token in usable}
         self.longest = max(map(len, self._ids), default=0)
         self._reach = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
         self._spelled: Memo[bytes, Tokens | None] = Memo(self._spell)

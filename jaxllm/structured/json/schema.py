@@ -113,15 +113,11 @@ class _Loader:
     def load(self, schema: Any) -> Node:
         resolver = referencing.Registry().resolver_with_root(self._dialect.create_resource(schema))
         root = self._node(schema, "#", resolver)
+        # Draft 4 reads the exclusive bounds as part of the plain ones, and so does not list them.
+        active = {*self._draft.VALIDATORS, "exclusiveMinimum", "exclusiveMaximum"}
         for node, source, resolver in self._queue:
-            active = self._draft.VALIDATORS.keys()
-            if "$ref" in source and self._draft not in _DRAFTS[:2]:
-                active = {"$ref"}
-            ignored = (source.keys() & _KNOWN) - active
-            if self._draft is _DRAFTS[-1]:
-                ignored -= (
-                    {"exclusiveMinimum", "exclusiveMaximum"} if "$ref" not in source else set()
-                )
+            only_ref = "$ref" in source and self._draft not in _DRAFTS[:2]
+            ignored = (source.keys() & _KNOWN) - ({"$ref"} if only_ref else active)
             if "prefixItems" in ignored:
                 raise refusal("prefixItems", node.path, "needs draft 2020-12. Change $schema.")
             self._fill(node, source, source.keys() - ignored, resolver)
