@@ -8,14 +8,14 @@ NEWEST_JAX := 0.12.1
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
-.PHONY: demo test test-newest test-gpu test-slow test-all lint
+.PHONY: demo test test-newest test-gpu test-slow test-clients test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
 		"What is the capital of France?" "Write one sentence about the sea."
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -m "not slow"
+	$(VENV)/bin/pytest -m "not slow" $(if $(CUDA),,-n 2 --dist loadfile)
 
 # The kernels, the builds for cards and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
@@ -24,10 +24,14 @@ test-newest: .venv-newest/installed
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest test-slow
+test-all: lint test test-newest test-slow test-clients
 
 test-slow: $(VENV)/installed
 	$(VENV)/bin/pytest -m slow
+
+# lm-eval, Outlines and LangChain themselves. They bring many packages, so they are kept apart.
+test-clients: .venv-clients/installed
+	.venv-clients/bin/pytest tests/clients/real.py
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -42,10 +46,15 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,xgrammar,outlines,$(or $(CUDA),cross)]" $(PINS)
+	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	touch $@
 
 .venv-newest/installed: pyproject.toml
 	python=$$(.ci/newer-python) && "$$python" -m venv $(@D)
 	$(@D)/bin/pip install -q -e ".[test,$(or $(CUDA),cross)]" jax==$(NEWEST_JAX)
+	touch $@
+
+.venv-clients/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[test,reference,clients]"
 	touch $@

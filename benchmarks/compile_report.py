@@ -18,7 +18,7 @@ from benchmarks.cross_compile import TARGETS, Build, Usage, compile_for
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup import attention_spec, describe_model
-from jaxllm.models.decoder import Dimensions
+from jaxllm.models.base import Dimensions
 from jaxllm.runner import step
 from jaxllm.runner.backends import candidates
 from jaxllm.runner.hardware import Hardware
@@ -56,15 +56,18 @@ class Forward:
             _, model = describe_model(
                 EngineArgs(write_config(shape, folder, **changes), dtype=dtype)
             )
-        spec = attention_spec(model.dimensions, dtype, 16, seqs)
-        attention = next(iter(candidates(spec, hardware).values())).attention
-        structure, weights = step.split_model(model)
-        pools: list[Any] = [attention.pool_type(_PAGES)] * len(model.layers)
+        spec = attention_spec(model, dtype, 16, seqs)
+        attentions = {}
+        for window in {layer.window for layer in model.layers}:
+            found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
+            attentions[window] = next(iter(found.values())).attention
+        structure, weights = step.split_model(model, attentions)
+        pools: list[Any] = structure.pools(_PAGES)
         cache = step.Cache(pools, _ints(seqs, model.dimensions.context // 16))  # type: ignore[arg-type]
         build = compile_for(
             target,
-            functools.partial(step.forward_function(structure, attention), tokens),
-            *(weights, cache, _ints(seqs), _ints(Packing(attention, tokens).size)),
+            functools.partial(step.forward_function(structure), tokens),
+            *(weights, cache, _ints(seqs), _ints(Packing(structure.attentions, tokens).size)),
             donate_argnums=(1,),
             compiler_options=step.GPU_COMPILER_OPTIONS,
         )

@@ -5,31 +5,56 @@ from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.inputs import PromptType, TextPrompt, TokensPrompt
-from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxllm.engine.llm_engine import LLMEngine
     from jaxllm.llm import LLM
+    from jaxllm.models.registry import ModelRegistry
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
+    "ModelRegistry",
+    "PoolingOutput",
     "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
 ]
 
 # These bring JAX and transformers, which take seconds to import.
-_ON_FIRST_USE = {"LLM": "jaxllm.llm", "LLMEngine": "jaxllm.engine.llm_engine"}
+_ON_FIRST_USE = {
+    "LLM": "jaxllm.llm",
+    "LLMEngine": "jaxllm.engine.llm_engine",
+    "ModelRegistry": "jaxllm.models.registry",
+}
 
 
 def __getattr__(name: str) -> Any:

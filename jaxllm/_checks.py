@@ -46,3 +46,18 @@ def check_number(
     if not (finite and low <= value <= high) or (above and value == low):
         interval = f"{'(' if above else '['}{low}, {high}{']' if high < math.inf else ')'}"
         raise invalid(name, value, f"be a number in {interval}")
+
+
+def as_list(name: str, items: Any) -> list[Any]:
+    try:
+        return [] if items is None else list(items)
+    except TypeError:
+        raise invalid(name, items, "be a list") from None
+
+
+def token_ids(name: str, items: Any) -> list[int]:
+    if not (tokens := as_list(name, items)):
+        raise invalid(name, items, "be None or hold a token")
+    for token in tokens:
+        check_integer(name, token, 0)
+    return list(map(int, tokens))

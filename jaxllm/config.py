@@ -1,6 +1,7 @@
 """vLLM's import path for configuration."""
 
 from jaxllm.models.config import ModelConfig
+from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import StructuredOutputsConfig
 
-__all__ = ["ModelConfig", "StructuredOutputsConfig"]
+__all__ = ["ModelConfig", "PoolerConfig", "StructuredOutputsConfig"]

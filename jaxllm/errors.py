@@ -12,6 +12,9 @@ class VLLMValidationError(ValueError):
         self.value = value
 
 
+BAD_INPUT = VLLMValidationError, TypeError  # What one prompt can be at fault for.
+
+
 def invalid(name: str, value: Any, rule: str) -> VLLMValidationError:
     """`rule` completes the sentence "`name` must ..."."""
     return VLLMValidationError(f"{name} must {rule}, got {value!r}.", parameter=name, value=value)

@@ -18,6 +18,7 @@ class TextPrompt(TypedDict):
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # Only echoed in the output.
+    token_type_ids: NotRequired[list[int]]  # For BERT.
     cache_salt: NotRequired[str]
 
 

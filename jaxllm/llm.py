@@ -2,25 +2,43 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxllm._checks import is_integer
-from jaxllm.engine import chat
+from jaxllm.engine import beams, calls, chat, scoring
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Request
-from jaxllm.engine.intake import Submission
+from jaxllm.engine.calls import Call
+from jaxllm.engine.likelihood import read_pairs
 from jaxllm.engine.llm_engine import LLMEngine
-from jaxllm.engine.progress import BarOption, Progress, open_bar
+from jaxllm.engine.progress import BarOption
 from jaxllm.engine.restrictions import warn_of
-from jaxllm.errors import VLLMValidationError
+from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora.request import LoRARequest
+from jaxllm.metrics import Metric
 from jaxllm.models.config import ModelConfig
-from jaxllm.outputs import RequestOutput
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.outputs import (
+    BeamSearchOutput,
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    LoglikelihoodOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from jaxllm.pooling_params import TASKS, PoolingParams
+from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 
 __all__ = ["LLM"]
+
+# Each is one value, or one for each prompt.
+Prompts = PromptType | Sequence[PromptType]
+Conversations = chat.Conversation | Sequence[chat.Conversation]
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+Pooling = PoolingParams | Sequence[PoolingParams] | None
+Adapters = Sequence[LoRARequest | None] | LoRARequest | None
+Priorities = Sequence[int] | int | None
 
 
 class LLM:
@@ -30,6 +48,8 @@ class LLM:
     """
 
     def __init__(self, model: str, **options: Any) -> None:
+        if options.get("disable_log_stats") is None:
+            options["disable_log_stats"] = True
         self.llm_engine = LLMEngine(EngineArgs(model, **options))
         self.request_counter = itertools.count()
         self._core = self.llm_engine._core
@@ -44,60 +64,64 @@ class LLM:
     def model_config(self) -> ModelConfig:
         return self.llm_engine.model_config
 
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self.model_config.supported_tasks
+
+    def get_metrics(self) -> list[Metric]:
+        """A snapshot of the engine's statistics. It needs `disable_log_stats=False`."""
+        return self.llm_engine.get_metrics()
+
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses: the model's generation_config.json."""
-        return SamplingParams(**self._core.generation.sampling)
+        try:
+            return SamplingParams(**self._core.generation.sampling)
+        except VLLMValidationError as error:
+            hint = "It comes from generation_config.json: pass SamplingParams of your own."
+            error.args = (f"{error} {hint}",)
+            raise
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def warmup(self, use_tqdm: BarOption = True) -> None:
-        """Compiles every program now. Otherwise each is compiled when it is first needed."""
+        """Compiles the usual programs now. Otherwise each is compiled when it is first needed."""
         self._core.warmup(use_tqdm)
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType] | None = None,
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        prompts: Prompts | None = None,
+        sampling_params: Sampling = None,
         *,
         use_tqdm: BarOption = True,
-        lora_request: Sequence[LoRARequest | None] | LoRARequest | None = None,
-        priority: Sequence[int] | int | None = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
+        on_error: str = "raise",
     ) -> list[RequestOutput]:
         """Returns an output for each prompt, in order.
 
-        `sampling_params` and `priority` are one value, or one for each prompt. One bad prompt
-        fails the call before anything runs. `prompt_token_ids` is an older spelling of `prompts`.
+        One bad prompt fails the call before anything runs. With `on_error="skip"` its output has
+        an `error`, and the others run. `prompt_token_ids` is an older spelling of `prompts`.
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("generate() takes either prompts or prompt_token_ids.")
-        listed = _listed(prompt_token_ids if prompts is None else prompts)
-        try:
-            params = sampling_params
-            if params is None:
-                params = self.get_default_sampling_params()
-            submissions = self._submissions(listed, params, lora_request, priority)
-            kind = RequestOutputKind.FINAL_ONLY
-            requests = self._core.intake.prepare(submissions, tokenization_kwargs, kind)
-        except VLLMValidationError as error:
-            if sampling_params is None and error.parameter in self._core.generation.sampling:
-                hint = "It comes from generation_config.json: pass SamplingParams of your own."
-                error.args = (f"{error} {hint}",)
-            raise
-        return self._run(requests, use_tqdm)
+        listed = calls.listed(prompt_token_ids if prompts is None else prompts)
+        params = self._sampling(sampling_params)
+        call = self._call(listed, params, lora_request, priority, tokenization_kwargs, on_error)
+        return call.run(use_tqdm)
 
     def chat(
         self,
-        messages: chat.Conversation | Sequence[chat.Conversation],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        messages: Conversations,
+        sampling_params: Sampling = None,
         use_tqdm: BarOption = True,
-        lora_request: Sequence[LoRARequest | None] | LoRARequest | None = None,
-        priority: Sequence[int] | int | None = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -105,74 +129,197 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        *,
+        on_error: str = "raise",
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the chat template."""
+        prompts = self._render(
+            messages,
+            chat_template,
+            chat_template_content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+            tokenization_kwargs=chat.tokenization(tokenization_kwargs),
+            on_error=on_error,
+        )
+
+    def stream(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Any = None,
+        *,
+        lora_request: Iterable[LoRARequest | None] | LoRARequest | None = None,
+        priority: Iterable[int] | int | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+    ) -> Iterator[Any]:
+        """Reads prompts as the engine has room, and yields outputs as they are made.
+
+        The params are `SamplingParams` or `PoolingParams`: one, or an iterable. Their
+        `output_kind` says how often a request reports, and `prompt_index` whose output it is.
+        Closing the iterator withdraws its requests.
+        """
+        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        call = self._call(
+            calls.lazily(prompts), params, lora_request, priority, tokenization_kwargs, on_error
+        )
+        call.check_shared()
+        return call.stream()
+
+    def enqueue(
+        self,
+        prompts: Prompts,
+        sampling_params: Sampling = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
+        use_tqdm: BarOption = True,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> list[str]:
+        """Queues prompts for `wait_for_completion`, and returns their request ids."""
+        listed, params = calls.listed(prompts), self._sampling(sampling_params)
+        return self._call(listed, params, lora_request, priority, tokenization_kwargs).enqueue()
+
+    def enqueue_chat(
+        self,
+        messages: Conversations,
+        sampling_params: Sampling = None,
+        use_tqdm: BarOption = True,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        **template_options: Any,
+    ) -> list[str]:
+        """Like `enqueue`, with the keywords of `chat`."""
+        prompts = self._render(messages, **template_options)
+        tokenization = chat.tokenization(tokenization_kwargs)
+        return self.enqueue(
+            prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
+        )
+
+    def wait_for_completion(self, *, use_tqdm: BarOption = True) -> list[Any]:
+        """Finishes what was queued. Returns the final outputs, by request id.
+
+        After an interruption, calling it again loses nothing.
+        """
+        outputs = calls.finish(self._core, self._core.outbox, use_tqdm)
+        warn_of(self._core.outcomes)
+        return sorted(outputs, key=lambda output: (len(output.request_id), output.request_id))
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: BarOption = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Returns the best `beam_width` continuations of each prompt."""
+        call = self._call(calls.listed(prompts), params, lora_request)
+        return beams.beam_search(call, use_tqdm, concurrency_limit)
+
+    def loglikelihood(
+        self,
+        pairs: Iterable[tuple[PromptType, PromptType]],
+        *,
+        use_tqdm: BarOption = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+    ) -> list[LoglikelihoodOutput]:
+        """Scores the continuation of each (context, continuation) pair, texts or token ids."""
+        self._core.intake.require_head()
+        vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
+        prompts, params = read_pairs(pairs, tokenizer, vocab_size, tokenization_kwargs)
+        call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
+        return call.run(use_tqdm)
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: Pooling = None,
+        *,
+        use_tqdm: BarOption = True,
+        lora_request: Adapters = None,
+        pooling_task: str | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Returns an array for each prompt, as `pooling_task` makes it."""
+        if pooling_task is None or pooling_task not in TASKS:
+            raise invalid("pooling_task", pooling_task, f"be one of {TASKS}")
+        listed, params = calls.listed(prompts), scoring.with_task(pooling_params, pooling_task)
+        call = self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
+        return call.run(use_tqdm)
+
+    def embed(
+        self, prompts: Prompts, pooling_params: Pooling = None, **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """Returns a vector for each prompt. The keywords are those of `encode`."""
+        outputs = self.encode(prompts, pooling_params, pooling_task="embed", **options)
+        return list(map(EmbeddingRequestOutput.from_base, outputs))
+
+    def classify(
+        self, prompts: Prompts, pooling_params: Pooling = None, **options: Any
+    ) -> list[ClassificationRequestOutput]:
+        """Returns each prompt's class probabilities. The keywords are those of `encode`."""
+        outputs = self.encode(prompts, pooling_params, pooling_task="classify", **options)
+        return list(map(ClassificationRequestOutput.from_base, outputs))
+
+    def score(
+        self,
+        data_1: Prompts,
+        data_2: Prompts,
+        /,
+        *,
+        use_tqdm: BarOption = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document of `data_2` against one query, or against one query each."""
+        call = self._call(
+            iter(()), pooling_params, lora_request, None, tokenization_kwargs, on_error
+        )
+        return scoring.score(call, data_1, data_2, use_tqdm)
+
+    def _call(self, *arguments: Any) -> Call:
+        return Call(self._core, self.request_counter, *arguments)
+
+    def _sampling(self, params: Any) -> Any:
+        self._core.intake.require_head()
+        if params is None:
+            return self.get_default_sampling_params()
+        params = list(params) if calls.is_many(params) else params
+        if any(isinstance(each, PoolingParams) for each in calls.listed(params)):
+            raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
+        return params
+
+    def _render(
+        self,
+        messages: Conversations,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[Any]:
+        self._core.intake.require_head()
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        template = chat_template or self._core.args.chat_template
-        tokenizer = self.get_tokenizer()
-        return self.generate(
-            chat.render(tokenizer, messages, template, chat_template_content_format, options),
-            sampling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            priority=priority,
-            # The template has written them.
-            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
-        )
-
-    def _submissions(
-        self, prompts: list[Any], params: Any, lora_request: Any, priority: Any
-    ) -> list[Submission]:
-        taken = self._core.active_ids()
-        names = (name for name in map(str, self.request_counter) if name not in taken)
-        columns = (
-            prompts,
-            _each("sampling_params", params, len(prompts)),
-            _each("lora_request", lora_request, len(prompts)),
-            _each("priority", 0 if priority is None else priority, len(prompts)),
-        )
-        return [Submission(next(names), *row) for row in zip(*columns, strict=True)]
-
-    def _run(self, requests: list[Request], use_tqdm: BarOption) -> list[RequestOutput]:
-        core, names = self._core, [request.request_id for request in requests]
-        pending, results = set(names), {}
-        try:
-            core.add(requests)
-            with open_bar(use_tqdm, len(names), "Processed prompts") as bar:
-                progress = Progress(bar, core.generated_tokens)
-                while pending:
-                    outputs = core.step()
-                    core.undelivered += [o for o in outputs if o.request_id not in pending]
-                    finished = [o for o in outputs if o.request_id in pending]
-                    for output in finished:
-                        results[output.request_id] = output
-                        pending.remove(output.request_id)
-                    progress.update(finished, core.generated_tokens, last=not pending)
-        finally:
-            if pending:
-                core.abort(pending)
-            warn_of(core.outcomes)
-        return [results[name] for name in names]
-
-
-def _listed(prompts: Any) -> list[Any]:
-    """Tells one prompt from many. A flat list of integers is one."""
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [listed] if listed and is_integer(listed[0]) else listed
-
-
-def _each(name: str, value: Any, prompts: int) -> list[Any]:
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        return [value] * prompts
-    values = list(value)
-    if len(values) != prompts:
-        message = f"{name} has {len(values)} entries for {prompts} prompts. Give one, or one each."
-        raise VLLMValidationError(message, parameter=name, value=len(values))
-    return values
+        template, tokenizer = chat_template or self._core.args.chat_template, self.get_tokenizer()
+        return chat.render(tokenizer, messages, template, chat_template_content_format, options)

@@ -1,12 +1,42 @@
 """What requests return, under vLLM's names."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
 
-from jaxllm.logprobs import Logprob
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.logprobs import Position
 from jaxllm.lora.request import LoRARequest
+from jaxllm.metrics import RequestStateStats
 
-__all__ = ["CompletionOutput", "RequestOutput"]
+__all__ = [
+    "BeamSearchOutput",
+    "BeamSearchSequence",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "LoglikelihoodOutput",
+    "PoolingOutput",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Output:
+    """What every kind of request reports."""
+
+    error: str | None = None  # Why it did not run, under on_error="skip".
+    prompt_index: int | None = dataclasses.field(default=None, repr=False)  # Within its call.
 
 
 @dataclasses.dataclass
@@ -17,8 +47,8 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None = None
-    logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: str | None = None  # "stop" or "length"; None while it runs.
+    logprobs: Sequence[Position] | None = None
+    finish_reason: str | None = None  # "stop", "length", "repetition" or "error"; None as it runs.
     stop_reason: int | str | None = None  # The stop id or string; None for the tokenizer's EOS.
     lora_request: LoRARequest | None = None
     sampling_mask: Any = dataclasses.field(default=None, repr=False)
@@ -28,17 +58,115 @@ class CompletionOutput:
 
 
 @dataclasses.dataclass
-class RequestOutput:
+class RequestOutput(Output):
     """A request's prompt and its samples."""
 
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    prompt_logprobs: Sequence[Position | None] | None
     outputs: list[CompletionOutput]
     finished: bool
-    metrics: Any = None
+    metrics: RequestStateStats | None = dataclasses.field(default=None, compare=False)
     lora_request: LoRARequest | None = None
     encoder_prompt: str | None = dataclasses.field(default=None, repr=False)
     encoder_prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False)
     num_cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
+
+
+@dataclasses.dataclass(eq=False)
+class PoolingOutput:
+    data: NDArray[np.float32]  # [width], or [tokens, width] for a token task.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and np.array_equal(self.data, other.data)
+
+
+@dataclasses.dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(hidden_size={self.hidden_size})"
+
+
+@dataclasses.dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclasses.dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclasses.dataclass
+class PoolingRequestOutput(Output, Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+    metrics: RequestStateStats | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def like(cls, other: "PoolingRequestOutput[Any]", **changes: Any) -> Self:
+        return cls(**vars(other) | changes)
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls.like(base, outputs=EmbeddingOutput(base.outputs.data.tolist()))
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        return cls.like(base, outputs=ClassificationOutput(base.outputs.data.tolist()))
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
+        score = math.nan if base.error else base.outputs.data.item()
+        return cls.like(base, outputs=ScoringOutput(score))
+
+
+@dataclasses.dataclass
+class LoglikelihoodOutput(Output):
+    """How likely a continuation is."""
+
+    request_id: str
+    prompt_token_ids: list[int]  # The context's.
+    token_ids: list[int]  # The continuation's.
+    token_logprobs: list[float]
+    logprob: float  # Their sum.
+    is_greedy: bool  # Whether greedy decoding would give it.
+    num_cached_tokens: int = 0
+
+
+@dataclasses.dataclass
+class BeamSearchSequence:
+    """`tokens` and `text` include the prompt."""
+
+    tokens: list[int]
+    logprobs: list[Position]  # For each generated token, what was proposed in its place.
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    lora_request: LoRARequest | None = None
+
+
+@dataclasses.dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # The best first.

@@ -6,10 +6,18 @@ import enum
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
-from jaxllm._checks import check_integer, check_length, check_number, check_switch, is_one_of
-from jaxllm.errors import invalid
+from jaxllm._checks import (
+    as_list,
+    check_integer,
+    check_length,
+    check_number,
+    check_switch,
+    is_one_of,
+    token_ids,
+)
+from jaxllm.errors import invalid, unsupported
 
 __all__ = [
     "BeamSearchParams",
@@ -50,7 +58,7 @@ class StructuredOutputsParams:
         kind = self.kind()
         value = getattr(self, kind)
         if kind == "choice":
-            self.choice = choice = [] if isinstance(value, str) else _as_list(kind, value)
+            self.choice = choice = [] if isinstance(value, str) else as_list(kind, value)
             if not choice or not all(isinstance(option, str) for option in choice):
                 raise invalid(kind, value, "be a list of one or more strings")
         elif kind == "json_object":
@@ -84,22 +92,38 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
 @dataclasses.dataclass
 class RepetitionDetectionParams:
-    """When a repeating tail ends the output. Requests that carry this are refused."""
+    """Ends an output whose tail is one pattern of tokens, `min_count` times running."""
 
-    max_pattern_size: int = 0
+    max_pattern_size: int = 0  # 0 turns it off.
     min_pattern_size: int = 0
     min_count: int = 0
+
+    def __post_init__(self) -> None:
+        check_integer("max_pattern_size", self.max_pattern_size, 0)
+        check_integer("min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
+        check_integer("min_count", self.min_count, 2 if self.max_pattern_size else 0)
 
 
 @dataclasses.dataclass
 class BeamSearchParams:
-    """The settings of beam search, which is refused."""
+    """The settings of `LLM.beam_search`."""
 
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
     temperature: float = 0.0
     length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False  # There are no stop strings.
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        check_integer("beam_width", self.beam_width, 1, _MAX_N)
+        check_integer("max_tokens", self.max_tokens, 1)
+        check_number("temperature", self.temperature, 0)
+        check_number("length_penalty", self.length_penalty, -32, 32)
+        if self.structured_outputs is not None:
+            raise unsupported("structured_outputs", self.structured_outputs, "Use generate().")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -108,6 +132,10 @@ class SamplingParams:
 
     Fields may be assigned after construction: they are checked again at submission.
     """
+
+    __struct_fields__: ClassVar[
+        tuple[str, ...]
+    ]  # msgspec's name for the fields; Outlines reads it.
 
     n: int = 1
     temperature: float = 1.0
@@ -135,7 +163,6 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
     skip_clone: bool = False
     flat_logprobs: bool = False
-
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -154,14 +181,18 @@ class SamplingParams:
     routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
-        self.stop = _as_list("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
-        self.stop_token_ids = _as_list("stop_token_ids", self.stop_token_ids)
-        self.bad_words = _as_list("bad_words", self.bad_words)
+        self.stop = as_list("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        self.stop_token_ids = as_list("stop_token_ids", self.stop_token_ids)
+        words = self.bad_words
+        self.bad_words = as_list("bad_words", [words] if isinstance(words, str) else words)
+        if self.logits_processors is not None:
+            self.logits_processors = as_list("logits_processors", self.logits_processors)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _as_bias(self.logit_bias)
         self._check_ranges()
+        self._check_logprobs()
         self._check_constraint()
         if self.seed == -1:
             self.seed = None
@@ -201,6 +232,24 @@ class SamplingParams:
             check_integer("stop_token_ids", token, 0)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise invalid("output_kind", self.output_kind, "be a RequestOutputKind")
+        if not all(isinstance(word, str) and word for word in self.bad_words or ()):
+            raise invalid("bad_words", self.bad_words, "hold only non-empty strings")
+        if (detection := self.repetition_detection) is not None:
+            if not isinstance(detection, RepetitionDetectionParams):
+                raise invalid("repetition_detection", detection, "be a RepetitionDetectionParams")
+            self.repetition_detection = dataclasses.replace(detection)
+
+    def _check_logprobs(self) -> None:
+        for name, low in ("logprobs", -1), ("prompt_logprobs", -1), ("prompt_logprob_start", 0):
+            if (value := getattr(self, name)) is not None:
+                value = int(value) if isinstance(value, bool) else value
+                check_integer(name, value, low)
+                setattr(self, name, int(value))
+        if self.logprob_token_ids is not None:
+            named = as_list("logprob_token_ids", self.logprob_token_ids)
+            self.logprob_token_ids = token_ids("logprob_token_ids", named) if named else None
+            if named and self.logprobs not in (None, len(named)):
+                raise invalid("logprobs", self.logprobs, "be unset with logprob_token_ids")
 
     def _check_constraint(self) -> None:
         for name in ("structured_outputs", "guided_decoding"):
@@ -221,27 +270,13 @@ class SamplingParams:
         return cls(**{k: v for k, v in options.items() if v is not None or k == "max_tokens"})
 
     def clone(self) -> "SamplingParams":
-        return copy.deepcopy(self)
+        """Logits processors are shared, so that they are not compiled again."""
+        return copy.deepcopy(self, {id(f): f for f in self.logits_processors or ()})
 
     def __repr__(self) -> str:
         fields = vars(self).items()
         changed = (f"{k}={v!r}" for k, v in fields if not is_one_of(v, (_DEFAULTS.get(k),)))
         return f"SamplingParams({', '.join(changed)})"
-
-
-def _as_list(name: str, items: Any) -> list[Any]:
-    try:
-        return [] if items is None else list(items)
-    except TypeError:
-        raise invalid(name, items, "be a list") from None
-
-
-def _token_ids(name: str, items: Any) -> list[int]:
-    if not (tokens := _as_list(name, items)):
-        raise invalid(name, items, "be None or hold a token")
-    for token in tokens:
-        check_integer(name, token, 0)
-    return list(map(int, tokens))
 
 
 def _as_bias(given: Any) -> dict[int, float]:
@@ -259,3 +294,4 @@ def _as_bias(given: Any) -> dict[int, float]:
 
 
 _DEFAULTS = vars(SamplingParams())
+SamplingParams.__struct_fields__ = tuple(_DEFAULTS)

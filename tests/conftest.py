@@ -53,6 +53,19 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def _paired(checkpoint):
+    folder, model = checkpoint("qwen2")
+    return support.tiny_llm(folder, num_gpu_blocks_override=11, max_logprobs=-1), model
+
+
+@pytest.fixture
+def paired(_paired):
+    """A shared engine that chunks and preempts, and the same model in transformers."""
+    yield _paired
+    support.assert_idle(_paired[0])
+
+
+@pytest.fixture(scope="session")
 def dummy_folder(tmp_path_factory):
     from benchmarks.shapes import write_config
 

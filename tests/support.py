@@ -1,17 +1,21 @@
 """Models, prompts and references that tests share."""
 
 import contextlib
+import copy
 
 import jax
 import numpy as np
+from scipy.special import log_softmax
 
-from jaxllm import SamplingParams
+from jaxllm import LLM, SamplingParams
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COUNT = "One, two, three,"
 COUNT_IDS = [1440, 11, 1936, 11, 2237, 11, 3598, 11]
 COUNT_TEXT = " four, five, six, seven,"
+# Chunked prefill, too few pages for all at once, and a prefix to share.
+TIGHT = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "block_size": 16, "max_model_len": 128}
 
 _ROTARY = {
     "vocab_size": 301, "hidden_size": 96, "intermediate_size": 80, "num_hidden_layers": 2,
@@ -26,6 +30,10 @@ _YARN_TUNED = {
     "mscale_all_dim": 0.5,
     "truncate": False,
 }
+_GEMMA = {
+    **_ROTARY, "head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 17,
+    "attention_bias": True,
+}  # fmt: skip
 TINY = {
     "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
     "llama-linear-biased": ("llama", {
@@ -37,21 +45,47 @@ TINY = {
     }),
     "qwen2": ("qwen2", {**_ROTARY, "tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {**_ROTARY, "rope_parameters": {**_SCALED, "rope_type": "yarn"}}),
+    "qwen2-sliding": ("qwen2", {
+        **_ROTARY, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1,
+    }),
+    "qwen3": ("qwen3", {**_ROTARY, "head_dim": 32, "attention_bias": True}),
+    "mistral": ("mistral", {**_ROTARY, "head_dim": 32, "sliding_window": 24}),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("gemma3_text", {
+        **_GEMMA, "num_hidden_layers": 3, "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 100.0,
+    }),
+    "phi3": ("phi3", {**_ROTARY, "sliding_window": 31, "pad_token_id": None}),
+    "phi3-longrope": ("phi3", {
+        **_ROTARY, "original_max_position_embeddings": 64, "pad_token_id": None,
+        "rope_parameters": {
+            "rope_type": "longrope", "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1, 2, 3, 5, 8, 13],
+        },
+    }),
     "gpt2": ("gpt2", {
         "vocab_size": 301, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256,
     }),
 }  # fmt: skip
 
 
-def random_checkpoint(name, folder):
+BERT = "bert", {
+    "vocab_size": 301, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2,
+    "num_attention_heads": 2, "max_position_embeddings": 128,
+}  # fmt: skip
+
+
+def random_checkpoint(name, folder, head="ForCausalLM", **changes):
     """Saves a sharded checkpoint whose norms and biases are not trivial. Returns the model."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
 
     torch.manual_seed(0)
-    model_type, fields = TINY[name]
-    config = AutoConfig.for_model(model_type, **fields, bos_token_id=None, eos_token_id=None)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model_type, fields = BERT if name == "bert" else TINY[name]
+    fields = copy.deepcopy(fields) | {"bos_token_id": None, "eos_token_id": None} | changes
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    auto = getattr(transformers, f"AutoModel{head}")
+    model = auto.from_config(config, attn_implementation="eager").eval()
     for key, tensor in model.named_parameters():
         if tensor.ndim > 1:
             tensor.data.normal_(0, 0.15)
@@ -68,6 +102,10 @@ def reference_logits(model, ids):
         return model(torch.tensor([ids])).logits[0].float().numpy()
 
 
+def reference_logprobs(model, ids):
+    return log_softmax(reference_logits(model, ids).astype(np.float64), axis=-1)
+
+
 def assert_greedy(model, outputs, count, slack=0.0):
     """Each output is `count` tokens, each transformers' best after those before it."""
     for output in outputs:
@@ -75,6 +113,10 @@ def assert_greedy(model, outputs, count, slack=0.0):
         assert len(tokens) == count
         logits = reference_logits(model, prompt + tokens)[len(prompt) - 1 : -1]
         assert (logits.max(axis=1) - logits[np.arange(count), tokens]).max() <= slack
+
+
+def tiny_llm(folder, **options):
+    return LLM(folder, **{"dtype": "float32", "skip_tokenizer_init": True, **TIGHT, **options})
 
 
 def random_prompts(lengths, seed=0, shared=0):

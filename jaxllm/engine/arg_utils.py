@@ -8,8 +8,16 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxllm._checks import check_integer, check_length, check_number, check_switch, is_one_of
+from jaxllm._checks import (
+    as_list,
+    check_integer,
+    check_length,
+    check_number,
+    check_switch,
+    is_one_of,
+)
 from jaxllm.errors import invalid, unsupported
+from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import read_config
 
 if TYPE_CHECKING:
@@ -25,6 +33,10 @@ _CHOICES = {
     "load_format": ("auto", "safetensors", "hf", "dummy"),
     "tokenizer_mode": ("auto", "hf"),
     "scheduling_policy": ("priority", "fcfs"),
+    "runner": ("auto", "generate", "pooling"),
+    "convert": ("auto", "none", "embed", "classify"),
+    "task": ("auto", "generate", "embed", "embedding", "classify", "score", "reward"),
+    "logprobs_mode": ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
 }
 _POSITIVE = (
     "kv_cache_memory_bytes",
@@ -81,10 +93,18 @@ class EngineArgs:
     compilation_cache: bool = True
     structured_outputs_config: Any = None
     guided_decoding_backend: str = "auto"
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+    logits_processors: Any = None
 
-    runner: str = _refused("auto", "generate")
-    convert: str = _refused("auto", "none")
-    task: str = _refused("auto", "generate")
+    runner: str = "auto"
+    convert: str = "auto"
+    task: str = "auto"  # The older spelling of those two.
+    pooler_config: Any = None
+    override_pooler_config: Any = None  # Its older name.
+    disable_log_stats: bool = False  # `LLM` has True.
+    otlp_traces_endpoint: str | None = None
+
     quantization: str | None = _refused()
     kv_cache_dtype: str = _refused("auto")
     tensor_parallel_size: int = _refused(1)
@@ -92,22 +112,15 @@ class EngineArgs:
     data_parallel_size: int = _refused(1)
     enable_lora: bool = _refused(False)
     enable_sleep_mode: bool = _refused(False)
-    logits_processors: Any = _refused(None, [])
     masked_token_ids: Any = _refused(None, [])
     reasoning_parser: str | None = _refused(None, "")
     enable_prompt_embeds: bool = _refused(False)
     return_sampling_mask: bool = _refused(False)
-    pooler_config: Any = _refused()
-    override_pooler_config: Any = _refused()
-    otlp_traces_endpoint: str | None = _refused()
 
     # These only qualify features that are refused where they are asked for.
-    max_logprobs: int = _ignored(20)
-    logprobs_mode: str = _ignored("raw_logprobs")
     max_loras: int = _ignored(8)
     max_lora_rank: int = _ignored(16)
     max_cpu_loras: int | None = _ignored()
-    disable_log_stats: bool = _ignored(True)
 
     enable_chunked_prefill: bool = _ignored(True)
     enforce_eager: bool = _ignored(False)
@@ -160,6 +173,9 @@ class EngineArgs:
         self.structured_outputs_config = read_config(
             self.structured_outputs_config, self.guided_decoding_backend
         )
+        check_integer("max_logprobs", self.max_logprobs, -1)
+        self.logits_processors = as_list("logits_processors", self.logits_processors) or None
+        self.pooler_config = _pooler_config(self.override_pooler_config or self.pooler_config)
         self.dtype = _dtype_name(self.dtype)
         self.attention_backend = _backend_name(self.attention_backend)
 
@@ -192,6 +208,14 @@ class EngineArgs:
 
 def _parse(text: str) -> Any:
     return json.loads(text) if text.startswith(("{", "[")) else text
+
+
+def _pooler_config(given: Any) -> PoolerConfig:
+    if isinstance(given, PoolerConfig):
+        return dataclasses.replace(given)
+    if not isinstance(given, Mapping | None):
+        raise invalid("pooler_config", given, "be a PoolerConfig or a dict")
+    return PoolerConfig(**given or {})
 
 
 def _dtype_name(dtype: Any) -> str:

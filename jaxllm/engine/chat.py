@@ -19,8 +19,8 @@ def render(
     template: str | None,
     content_format: str,
     options: Mapping[str, Any],
-) -> list[str]:
-    """Returns a prompt for each conversation. `options` go to the template."""
+) -> list[str | Exception]:
+    """Returns each conversation's prompt, or why it has none. `options` go to the template."""
     if content_format not in ("auto", "string", "openai"):
         rule = "be 'auto', 'string' or 'openai'"
         raise invalid("chat_template_content_format", content_format, rule)
@@ -28,9 +28,9 @@ def render(
         raise invalid("add_generation_prompt", True, "be False with continue_final_message")
     if not isinstance(messages, list | tuple):
         raise TypeError("messages must be a list of messages, or a list of such lists.")
-    options = {"chat_template": _template_text(tokenizer, template), **options, "tokenize": False}
+    options = {"chat_template": template_text(tokenizer, template), **options, "tokenize": False}
     conversations = [messages] if messages and isinstance(messages[0], Mapping) else messages
-    prompts = []
+    prompts: list[str | Exception] = []
     for index, conversation in enumerate(conversations):
         try:
             if not conversation or not isinstance(conversation, list | tuple):
@@ -39,13 +39,17 @@ def render(
             prompts.append(tokenizer.apply_chat_template(turns, **options))
         except (TypeError, ValueError, jinja2.TemplateError) as error:
             message = f"Conversation at index {index}: {error}"
-            if isinstance(error, TypeError):
-                raise TypeError(message) from error
-            raise VLLMValidationError(message, parameter="messages") from error
+            invalid_value = VLLMValidationError(message, parameter="messages")
+            prompts.append(TypeError(message) if isinstance(error, TypeError) else invalid_value)
     return prompts
 
 
-def _template_text(tokenizer: Any, template: str | None) -> str | None:
+def tokenization(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The template has written the special tokens."""
+    return {"add_special_tokens": False, **(options or {})}
+
+
+def template_text(tokenizer: Any, template: str | None) -> str | None:
     """A template is Jinja text, a file of it, or the name of one of the tokenizer's."""
     own = tokenizer.chat_template
     if template is None:

@@ -2,18 +2,25 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxllm.engine.job import Job, Part
+from jaxllm.engine.logprobs import Scorer
 from jaxllm.engine.tokenizer import Detokenizer
+from jaxllm.logprobs import Position
 from jaxllm.outputs import CompletionOutput, RequestOutput
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams
-from jaxllm.scheduler.sequence import Sequence
+from jaxllm.runner.editing import Treatment
+from jaxllm.sampling.logprobs import Report
+from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from jaxllm.structured.constraint import Guide, Place
 from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
-Mark = tuple[int, str, int, int, int, Place | None]
+_LOOK_BACK = 16  # Tokens that may bear on the text of the next.
+
+Mark = tuple[int, str, int, int, int, Place | None, float | None]
 
 
 class Outcome(enum.Enum):
@@ -31,25 +38,47 @@ class Outcome(enum.Enum):
     FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Request:
-    """A prompt that passed intake, with its `n` samples."""
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class Request(Job):
+    """A prompt to continue, with its `n` samples."""
 
-    request_id: str
-    prompt: str | None
     prompt_token_ids: list[int]
     params: SamplingParams  # A checked copy.
     stop_ids: Mapping[int, int | None]  # To the `stop_reason` that each gives.
     tokenizer: Any  # None if no text is wanted.
     rules: Rules | None
-    samples: list["Sample"] = dataclasses.field(default_factory=list)
+    treatment: Treatment | None  # None if its draws need no edit and no report.
+    scorer: Scorer
     unfinished: int = 0
+    prompt_logprobs: list[Position | None] | None = None
+
+    def read(self, positions: range, found: Any) -> None:
+        """Position i scores token i + 1."""
+        assert self.prompt_logprobs is not None
+        top, ids = self.samples[0].ask.top, self.prompt_token_ids
+        self.prompt_logprobs[positions.start + 1 :] = [
+            self.scorer.position(found, row, top, 0, functools.partial(_before, ids, position + 1))
+            for row, position in enumerate(positions)
+        ]
+
+    def finish_reasons(self) -> list[str]:
+        return [sample.finish_reason for sample in self.samples]
+
+    def settings(self) -> dict[str, Any]:
+        params = self.params
+        budget = self.samples[0].limit - len(self.prompt_token_ids)
+        sampling = {"temperature": float(params.temperature), "top_p": float(params.top_p)}
+        return {"n": int(params.n), "max_tokens": int(params.max_tokens or budget), **sampling}
 
     def outputs(self, advanced: list["Sample"]) -> list[RequestOutput]:
         """What to report after a step that gave these samples something to show."""
         if self.params.output_kind is RequestOutputKind.DELTA:
-            done = not self.unfinished
-            return [self._output([s.delta()], done and s is advanced[-1]) for s in advanced]
+            done, advanced = not self.unfinished, sorted(advanced, key=lambda sample: sample.index)
+            firsts = [not (sample.index or sample.shown_tokens) for sample in advanced]
+            return [
+                self._output([sample.delta()], done and sample is advanced[-1], first)
+                for sample, first in zip(advanced, firsts, strict=True)
+            ]
         if self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY:
             return []
         begun = [
@@ -60,20 +89,25 @@ class Request:
     def recount(self) -> None:
         self.unfinished = sum(not sample.finish_reason for sample in self.samples)
 
-    def _output(self, completions: list[CompletionOutput], finished: bool) -> RequestOutput:
+    def _output(
+        self, completions: list[CompletionOutput], finished: bool, with_prompt: bool = True
+    ) -> RequestOutput:
+        ticket, scores = self.ticket, self.prompt_logprobs
         return RequestOutput(
-            self.request_id,
-            self.prompt,
+            ticket.request_id,
+            ticket.text,
             self.prompt_token_ids,
-            None,
+            None if scores is None else self.scorer.container(scores if with_prompt else []),
             completions,
             finished,
+            self.stats,
             num_cached_tokens=self.samples[0].cached_tokens or 0,
+            prompt_index=ticket.index,
         )
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Sample(Sequence):
+class Sample(Part):
     """A sequence, with its text and its ending."""
 
     request: Request
@@ -81,42 +115,55 @@ class Sample(Sequence):
     guide: Guide | None = None
     outcome: Outcome | None = None
     quiet_tokens: int = 0  # So many may join `output` without `append`, unless they are stop ids.
+    error: str | None = None  # Why no token can follow.
     text: str = ""
+    logprobs: list[Position] | None = None
+    cumulative_logprob: float | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     _detokenizer: Detokenizer | Transcript | None = None
     _decoded: int = 0  # Tokens that `text` covers.
     _shown_text: int = 0
-    _shown_tokens: int = 0
+    shown_tokens: int = 0
 
     def __post_init__(self) -> None:
-        params = self.request.params
-        if params.output_kind is RequestOutputKind.FINAL_ONLY and not (params.stop or self.guide):
+        request, params = self.request, self.request.params
+        if request.treatment and request.treatment.top is not None:
+            self.logprobs, self.cumulative_logprob = [], 0.0
+        elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
+            params.stop or params.bad_words or params.repetition_detection or self.guide
+        ):
             self.quiet_tokens = self.limit - len(self.prompt) - 1
 
     def admits(self, token: int) -> bool:
         """Shows its guide the next token. If this is false, another must be drawn."""
-        if self.guide is None or self.guide.error or token in self.request.stop_ids:
+        if self.guide is None or self.error or token in self.request.stop_ids:
             return True
-        return self.guide.take(token, self.limit - len(self))
+        taken = self.guide.take(token, self.limit - len(self))
+        self.error = self.guide.error
+        return taken
 
-    def append(self, token: int) -> bool:
-        """Takes a token that it admits. Returns whether there is now something to report."""
+    def append(self, token: int, report: Report | None, row: int) -> bool:
+        """Takes a token that it admits. Returns whether there is now something to show."""
         request, output = self.request, self.output
         params = request.params
-        if self.guide and self.guide.error:
-            self.finish_reason, self.stop_reason = "error", self.guide.error
+        if self.error:
+            self.finish_reason, self.stop_reason, self.outcome = "error", self.error, Outcome.FAILED
         else:
+            if report:
+                self._score(token, report, row)
             output.append(token)
             stopped = token in request.stop_ids
             if stopped:
                 self.finish_reason, self.stop_reason = "stop", request.stop_ids[token]
             elif len(output) + len(self.prompt) >= self.limit:
                 self.finish_reason = "length"
+            elif len(output) >= params.min_tokens and _repeats(output, params.repetition_detection):
+                self.finish_reason, self.stop_reason = "repetition", "repetition_detected"
             if request.tokenizer is not None:
                 self._extend_text(len(output) - (stopped and not params.include_stop_str_in_output))
         if self.finish_reason:
-            if self.guide:
+            if self.guide and not self.error:
                 self._judge(self.guide)
             request.unfinished -= 1
             self._detokenizer = None
@@ -125,13 +172,26 @@ class Sample(Sequence):
             return False
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
+    def _score(self, token: int, report: Report, row: int) -> None:
+        treatment = self.request.treatment
+        if treatment and self.logprobs is not None:
+            top, named, length = treatment.top or 0, len(treatment.named), len(self)
+            position = self.request.scorer.position(
+                report,
+                row,
+                top,
+                named,
+                lambda: self.tokens(max(length - _LOOK_BACK, 0), length).tolist(),
+            )
+            self.logprobs.append(position)
+            self.cumulative_logprob = (self.cumulative_logprob or 0.0) + position[token].logprob
+
     def _judge(self, guide: Guide) -> None:
-        if guide.error:
-            self.outcome = Outcome.FAILED
-        elif guide.place.steered:
+        if guide.place.steered:
             self.outcome, self.finish_reason, self.stop_reason = Outcome.STEERED, "length", None
-        elif self.finish_reason == "length" and not guide.conforms(self.output):
-            self.outcome = Outcome.NONE_FITS if guide.closes else Outcome.CUT
+        elif self.finish_reason != "stop" and not guide.conforms(self.output):
+            none_fits = guide.closes and self.finish_reason == "length"
+            self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
 
     def mark(self) -> Mark:
         place = self.guide.place if self.guide else None
@@ -140,14 +200,18 @@ class Sample(Sequence):
             self.text,
             self._decoded,
             self._shown_text,
-            self._shown_tokens,
+            self.shown_tokens,
             place,
+            self.cumulative_logprob,
         )
 
     def rewind(self, mark: Mark) -> None:
         """Returns to a mark that was taken while it ran."""
-        length, self.text, self._decoded, self._shown_text, self._shown_tokens, place = mark
+        length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
+        place, self.cumulative_logprob = mark[5:]
         del self.output[length:]
+        if self.logprobs:
+            del self.logprobs[length:]
         if self.guide and place:
             self.guide.place = place
         self.finish_reason = self.stop_reason = self.outcome = self._detokenizer = None
@@ -181,18 +245,41 @@ class Sample(Sequence):
         return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
 
     def so_far(self) -> CompletionOutput:
-        return self._completion(self._settled_text(), self.output.copy())
+        return self._completion(self._settled_text(), 0)
 
     def delta(self) -> CompletionOutput:
         text = self._settled_text()
-        new = self._completion(text[self._shown_text :], self.output[self._shown_tokens :])
-        self._shown_text, self._shown_tokens = len(text), len(self.output)
+        new = self._completion(text[self._shown_text :], self.shown_tokens)
+        self._shown_text, self.shown_tokens = len(text), len(self.output)
         return new
 
-    def _completion(self, text: str, token_ids: list[int]) -> CompletionOutput:
+    def _completion(self, text: str, start: int) -> CompletionOutput:
+        """With the tokens from `start` on."""
+        scores = self.logprobs
         return CompletionOutput(
-            self.index, text, token_ids, None, None, self.finish_reason, self.stop_reason
+            self.index,
+            text,
+            self.output[start:],
+            self.cumulative_logprob,
+            None if scores is None else self.request.scorer.container(scores[start:]),
+            self.finish_reason,
+            self.stop_reason,
         )
+
+
+def _before(tokens: list[int], position: int) -> list[int]:
+    return tokens[max(position - _LOOK_BACK, 0) : position]
+
+
+def _repeats(output: list[int], detection: RepetitionDetectionParams | None) -> bool:
+    if detection is None or not detection.max_pattern_size:
+        return False
+    count = detection.min_count
+    longest = min(detection.max_pattern_size, len(output) // count)
+    return any(
+        output[-1] == output[-1 - size] and output[-size * count :] == output[-size:] * count
+        for size in range(max(detection.min_pattern_size, 1), longest + 1)
+    )
 
 
 def _stops_found(text: str, searched: int, stops: Iterable[str]) -> list[tuple[int, str]]:

@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxllm.engine import startup
@@ -13,15 +13,24 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import Outcome, Request, Sample
 from jaxllm.engine.generation_config import GenerationConfig
 from jaxllm.engine.intake import Intake
+from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.restrictions import edits_for
+from jaxllm.engine.statistics import Statistics
 from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
-from jaxllm.outputs import RequestOutput
+from jaxllm.runner.reading import Found
+from jaxllm.runner.runner import Drawn
 from jaxllm.sampling import settings
+from jaxllm.sampling.logprobs import Report
+from jaxllm.scheduler.plan import Reading
 from jaxllm.scheduler.scheduler import Scheduler
 
-InFlight = tuple[list[Sample | None], jax.Array]  # None for a draw that nobody wants.
+
+class InFlight(NamedTuple):
+    readings: Iterable[tuple[Reading[Any], Callable[[], Found]]]
+    samples: list[Sample | None]  # None for a draw that nobody wants.
+    drawn: Drawn | None
 
 
 class EngineCore:
@@ -29,16 +38,16 @@ class EngineCore:
 
     def __init__(self, args: EngineArgs) -> None:
         self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        self.statistics = Statistics(self.args)
         args = startup.pinned(self.args)
         config, model = startup.describe_model(args)
         self.generation = GenerationConfig.read(args, startup.model_source(args), config.hf_config)
-        self.tokenizer = load_tokenizer(args, config.hf_config)
-        self.runner = startup.start_runner(args, config, model)
-        self.config = dataclasses.replace(config, max_model_len=self.runner.limits.max_model_len)
-        self.intake = Intake(args, self.config, self.tokenizer, self.generation.eos_ids)
-        self.scheduler: Scheduler[Sample] = Scheduler(self.runner.limits, settings.WORDS)
-        self.requests: dict[str, Request] = {}
-        self.undelivered: list[RequestOutput] = []  # Left by `generate`, or by an interruption.
+        self.tokenizer = load_tokenizer(args, config)
+        self.runner, self.config = startup.start_runner(args, config, model)
+        self.intake = Intake(args, self.config, model, self.tokenizer, self.generation.eos_ids)
+        self.scheduler: Scheduler[Any] = Scheduler(self.runner.limits, settings.WORDS)
+        self.requests: dict[str, Job] = {}
+        self.outbox = Outbox()  # `LLMEngine`'s. Each call of `LLM` has its own.
         self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
@@ -46,97 +55,124 @@ class EngineCore:
 
     def active_ids(self) -> set[str]:
         """Of the requests whose last output the caller has not yet had."""
-        return self.requests.keys() | {output.request_id for output in self.undelivered}
+        return self.requests.keys() | {output.request_id for output in self.outbox.outputs}
 
     def check_unused(self, name: str) -> None:
-        if name in self.requests or any(o.request_id == name for o in self.undelivered):
+        if name in self.requests or any(o.request_id == name for o in self.outbox.outputs):
             message = f"Request id {name!r} is in use. Choose another, or abort it first."
             raise VLLMValidationError(message, parameter="request_id", value=name)
 
-    def add(self, requests: list[Request]) -> None:
-        """Their ids must be unused."""
+    def add(self, results: Iterable[Job | Exception], outbox: Outbox) -> None:
+        """Queues the jobs among what intake gave. Their ids must be unused."""
+        jobs = [job for job in results if isinstance(job, Job)]
+        self.statistics.queued(jobs)
         with self._changing_state():
-            for request in requests:
-                self.requests[request.request_id] = request
-                for sample in request.samples:
+            for job in jobs:
+                job.outbox = outbox
+                outbox.open.add(job.ticket.request_id)
+                self.requests[job.ticket.request_id] = job
+                for sample in job.samples:
                     self.scheduler.add(sample)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         names = set(request_ids)
-        self.undelivered = [o for o in self.undelivered if o.request_id not in names]
+        self.outbox.outputs = [o for o in self.outbox.outputs if o.request_id not in names]
         with self._changing_state():
             for name in names & self.requests.keys():
-                for sample in self.requests.pop(name).samples:
-                    self.scheduler.remove(sample)
+                self._end(self.requests[name], aborted=True)
 
-    def step(self) -> list[RequestOutput]:
-        older = len(self.undelivered)
+    def step(self) -> None:
+        """Leaves each output in its request's outbox."""
         with self._changing_state():
             plan = self.scheduler.schedule()
-            scores = self.runner.submit(plan) if plan else None
+            started = self.runner.submit(plan) if plan else None
             refused = self._complete()
-            if plan and scores:
+            if plan and started:
+                self.statistics.scheduled(plan)
                 # What follows a refused token is not wanted.
                 samples = [None if sample in refused else sample for sample in plan.sampled]
-                self._in_flight = samples, self.runner.sample(scores, edits_for(samples))
+                readings = zip(plan.readings, started.readings, strict=True)
+                drawn = self.runner.sample(started, edits_for(samples))
+                self._in_flight = InFlight(readings, samples, drawn)
             if not self.args.async_scheduling:
                 self._complete()
-        outputs, self.undelivered = self.undelivered[older:], self.undelivered[:older]
-        return outputs
 
     def _complete(self) -> set[Sample]:
-        """Hands out the tokens in flight, and returns the samples that refused theirs.
-
-        Tokens that an exception takes back are sampled again, to the same.
-        """
+        """Hands out what is in flight, and returns the samples that refused their tokens."""
         if self._in_flight is None:
             return set()
-        (samples, tokens), self._in_flight, live = self._in_flight, None, []
-        for sample, token in zip(samples, np.asarray(tokens).tolist(), strict=False):
+        (readings, samples, drawn), self._in_flight = self._in_flight, None
+        for reading, wait in readings:
+            seq, positions = reading.seq, reading.positions
+            if seq.removed:
+                continue
+            if (output := seq.request.read(positions, wait())) is None:
+                seq.unread = range(positions.stop, seq.unread.stop)
+            else:
+                seq.request.outbox.outputs.append(output)
+                self._end(seq.request)
+        return self._hand_out(samples, drawn) if drawn else set()
+
+    def _hand_out(self, samples: list[Sample | None], drawn: Drawn) -> set[Sample]:
+        """Tokens that an exception takes back are sampled again, to the same."""
+        quiet, live = [], []
+        tokens = np.asarray(drawn.tokens).tolist()
+        for row, (sample, token) in enumerate(zip(samples, tokens, strict=False)):
             if sample is None or sample.removed:  # It may have ended while its token was made.
                 continue
             if len(sample.output) < sample.quiet_tokens and token not in sample.request.stop_ids:
                 sample.output.append(token)  # Nothing else changes, so it is never taken back.
+                quiet.append(sample)
             else:
-                live.append((sample, token))
-            self.generated_tokens += 1
-        marks = [sample.mark() for sample, _ in live]
+                live.append((sample, token, row))
+        report = Report(*map(np.asarray, drawn.report)) if drawn.report else None
+        marks = {sample: sample.mark() for sample, _, _ in live}
         try:
-            refused = {sample for sample, token in live if not sample.admits(token)}
+            refused = {sample for sample, token, _ in live if not sample.admits(token)}
             for sample in refused:
                 self.scheduler.redraw(sample)
-            outputs, ended = self._advance([pair for pair in live if pair[0] not in refused])
+            outputs = self._advance([draw for draw in live if draw[0] not in refused], report)
         except BaseException:
-            for (sample, _), mark in zip(live, marks, strict=True):
+            for sample, mark in marks.items():
                 sample.rewind(mark)
-            for request in {sample.request for sample, _ in live}:
+            for request in {sample.request for sample in marks}:
                 request.recount()
-                self.requests[request.request_id] = request
             raise
-        self.undelivered += outputs
-        for request in ended:
-            if request.rules:
-                self.outcomes.update(s.outcome for s in request.samples if s.outcome)
-            request.samples.clear()  # Breaks the cycle, so that its memory goes at once.
+        for request, its_outputs in outputs.items():
+            request.outbox.outputs += its_outputs
+        given = quiet + [sample for sample in marks if sample not in refused]
+        self.generated_tokens += len(given)
+        self.statistics.drew(given)
+        for request in outputs:
+            if not request.unfinished:
+                if request.rules:
+                    self.outcomes.update(s.outcome for s in request.samples if s.outcome)
+                self._end(request)
         return refused
 
-    def _advance(self, live: list[tuple[Sample, int]]) -> tuple[list[RequestOutput], list[Request]]:
-        """Appends the tokens. Returns what there is to report, and the requests that ended."""
+    def _advance(
+        self, live: list[tuple[Sample, int, int]], report: Report | None
+    ) -> dict[Request, list[Any]]:
+        """Appends the tokens, each with its row of the report. Returns what there is to show."""
         advanced: dict[Request, list[Sample]] = {}
-        for sample, token in live:
-            if sample.append(token):
+        for sample, token, row in live:
+            if sample.append(token, report, row):
                 advanced.setdefault(sample.request, []).append(sample)
                 if sample.finish_reason:
                     self.scheduler.remove(sample)
-        outputs, ended = [], []
-        for request, its_samples in advanced.items():
-            outputs += request.outputs(its_samples)
-            if not request.unfinished:
-                ended.append(self.requests.pop(request.request_id))
-        return outputs, ended
+        return {request: request.outputs(samples) for request, samples in advanced.items()}
+
+    def _end(self, job: Job, *, aborted: bool = False) -> None:
+        del self.requests[job.ticket.request_id]
+        job.outbox.open.discard(job.ticket.request_id)
+        for sample in job.samples:
+            if not sample.removed:
+                self.scheduler.remove(sample)
+        self.statistics.ended(job, aborted=aborted)
+        job.samples.clear()  # Breaks the cycle, so that its memory goes at once.
 
     def warmup(self, use_tqdm: BarOption) -> None:
-        tasks = self.runner.warmup_tasks()
+        tasks = self.runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
         with self._changing_state(), open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
                 task()
@@ -144,12 +180,14 @@ class EngineCore:
 
     def drop_cache(self) -> None:
         """Forgets all pages. The host has every token, so requests go on by recomputing."""
-        self._in_flight = None
+        self._in_flight, preemptions = None, self.scheduler.preemptions
         self.scheduler = Scheduler(self.runner.limits, settings.WORDS)
-        for request in self.requests.values():
-            for sample in request.samples:
-                if not sample.finish_reason:
-                    self.scheduler.add(sample)
+        self.scheduler.preemptions = preemptions
+        for job in list(self.requests.values()):
+            if not (running := [sample for sample in job.samples if not sample.removed]):
+                self._end(job)  # It was interrupted after its last output.
+            for sample in running:
+                self.scheduler.add(sample)
 
     @contextlib.contextmanager
     def _changing_state(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The engine that a caller drives step by step."""
 
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,8 +11,9 @@ from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
+from jaxllm.metrics import Metric
 from jaxllm.models.config import ModelConfig
-from jaxllm.outputs import RequestOutput
+from jaxllm.outputs import PoolingRequestOutput, RequestOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 
@@ -32,6 +34,29 @@ class LLMEngine:
     def model_config(self) -> ModelConfig:
         return self._core.config
 
+    @property
+    def vllm_config(self) -> Any:
+        """The resolved settings that vLLM's scripts read."""
+        limits = self._core.runner.limits
+        return types.SimpleNamespace(
+            model_config=self.model_config,
+            cache_config=types.SimpleNamespace(
+                block_size=limits.page_size,
+                num_gpu_blocks=limits.pages,
+                enable_prefix_caching=limits.prefix_caching,
+            ),
+            scheduler_config=types.SimpleNamespace(
+                max_num_seqs=limits.max_seqs, max_num_batched_tokens=limits.token_buckets[-1]
+            ),
+        )
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self.model_config.supported_tasks
+
+    def get_metrics(self) -> list[Metric]:
+        """A snapshot of the engine's counters, gauges and histograms."""
+        return self._core.statistics.metrics(self._core.scheduler)
+
     def get_tokenizer(self) -> Any:
         if self._core.tokenizer is None:
             message = "This needs a tokenizer, and the engine has skip_tokenizer_init=True."
@@ -49,37 +74,45 @@ class LLMEngine:
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
         prompt_text: str | None = None,
+        *,
+        session_id: str | None = None,
     ) -> None:
         """Queues a request. A lower `priority` runs sooner, and `prompt_text` is only echoed.
 
-        What an `EngineCoreRequest` sets wins over the arguments beside it. No spans are
-        recorded, so `trace_headers` has no effect.
+        What an `EngineCoreRequest` sets wins over the arguments beside it. Its span continues
+        the trace in `trace_headers`. `session_id` has no effect.
         """
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         self._core.check_unused(request_id)  # Before intake, which draws a seed.
         submission = Submission(
-            request_id, prompt, params, lora_request, priority, arrival_time, prompt_text
+            request_id,
+            prompt,
+            params,
+            lora_request,
+            priority,
+            arrival_time,
+            prompt_text,
+            trace_headers,
         )
         if isinstance(prompt, EngineCoreRequest):
             _unwrap(prompt, submission)
-        self._core.add(self._core.intake.prepare([submission], tokenization_kwargs))
+        self._core.add(
+            self._core.intake.prepare([submission], tokenization_kwargs), self._core.outbox
+        )
 
-    def step(self) -> list[RequestOutput]:
+    def step(self) -> list[RequestOutput | PoolingRequestOutput[Any]]:
         """Advances the batch. Returns the outputs that are ready, which may be none."""
-        core = self._core
-        fresh = core.step()
-        core.undelivered += fresh
-        warn_of(core.outcomes)
-        outputs, core.undelivered = core.undelivered, []
-        return outputs
+        self._core.step()
+        warn_of(self._core.outcomes)
+        return self._core.outbox.take()
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, with no further output. Unknown ids are ignored."""
         self._core.abort([request_ids] if isinstance(request_ids, str) else request_ids)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._core.requests or self._core.undelivered)
+        return bool(self._core.requests or self._core.outbox.outputs)
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._core.active_ids())

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import check_length
+from jaxllm._checks import as_list, check_length, is_integer
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.scheduler.sequence import Ints
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "type")
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "token_type_ids", "type")
 _OPTIONS = (
     "add_special_tokens",
     "truncate_prompt_tokens",
@@ -25,9 +25,13 @@ class Prompt:
     text: str | None
     ids: Any  # None until the text is tokenised; not yet checked.
     cache_salt: str | None = None
+    segments: Any = None  # Token types; not yet checked.
+    second_text: str | None = None  # Of a pair.
 
     @classmethod
     def parse(cls, prompt: Any) -> "Prompt":
+        if isinstance(prompt, Prompt):
+            return prompt
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0) == 1:
@@ -37,15 +41,17 @@ class Prompt:
             raise TypeError(f"A prompt is a string, a list of token ids or a dict, not {kind}.")
         for key, value in prompt.items():
             if key not in _KEYS and value is not None:
-                raise unsupported(key, value, f"A prompt's keys are {', '.join(_KEYS[:3])}.")
-        text, ids, salt = (prompt.get(key) for key in _KEYS[:3])
+                raise unsupported(key, value, f"A prompt's keys are {', '.join(_KEYS[:4])}.")
+        text, ids, salt, segments = (prompt.get(key) for key in _KEYS[:4])
         if text is None and ids is None:
             raise TypeError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")
         if not (isinstance(text, str | None) and isinstance(salt, str | None)):
             raise TypeError("'prompt' and 'cache_salt' must be strings.")
         if ids is None and text:
             _check_unicode(text)
-        return cls(text, ids, salt)
+        if ids is None and segments is not None:
+            raise TypeError("'token_type_ids' needs 'prompt_token_ids'.")
+        return cls(text, ids, salt, segments)
 
 
 def _check_unicode(text: str) -> None:
@@ -62,7 +68,7 @@ class Tokenization:
 
     add_special_tokens: bool = True
     keep: int | None = None  # -1 for as many as the model takes.
-    side: str = "left"  # The one that is cut.
+    side: str | None = None  # The one that is cut.
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
@@ -75,20 +81,62 @@ class Tokenization:
             )
         for key in ("truncate_prompt_tokens", "max_length"):
             check_length(key, options.get(key), 1)
-        keep, side = options.get("truncate_prompt_tokens"), options.get("truncation_side", "left")
+        keep, side = options.get("truncate_prompt_tokens"), options.get("truncation_side")
         if keep is None and options.get("truncation") not in (None, False, "do_not_truncate"):
             keep = options.get("max_length", -1)
         elif keep is None and "max_length" in options:
             raise invalid("truncation", options.get("truncation"), "be True to use max_length")
-        if side not in ("left", "right"):
+        if side not in (None, "left", "right"):
             raise invalid("truncation_side", side, "be 'left' or 'right'")
         return cls(bool(options.get("add_special_tokens", True)), keep, side)
 
-    def cut(self, ids: Ints, longest: int) -> Ints:
+    def settled(self, keep: int | None, side: str, longest: int) -> "Tokenization":
+        """`keep` wins over its own, `side` is a default, and `longest` stands for -1."""
+        keep = self.keep if keep is None else keep
+        return Tokenization(
+            self.add_special_tokens, longest if keep == -1 else keep, self.side or side
+        )
+
+    def cut(self, ids: Ints) -> Ints:
         if self.keep is None:
             return ids
-        keep = longest if self.keep == -1 else self.keep
-        return ids[-keep:] if self.side == "left" else ids[:keep]
+        return ids[-self.keep :] if self.side == "left" else ids[: self.keep]
+
+
+def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segments: bool) -> None:
+    """Gives the prompts their ids, and with `segments` the types of pairs' tokens."""
+    groups: dict[tuple[Tokenization, bool], list[Prompt]] = {}
+    for prompt, tokenization in texts:
+        groups.setdefault((tokenization, prompt.second_text is not None), []).append(prompt)
+    for (tokenization, paired), prompts in groups.items():
+        # The tokenizer's own cut keeps the closing special token, and some of both texts.
+        keep = (
+            tokenization.keep if tokenization.side == tokenizer.truncation_side == "right" else None
+        )
+        encoded = tokenizer(
+            [prompt.text for prompt in prompts],
+            [prompt.second_text for prompt in prompts] if paired else None,
+            add_special_tokens=tokenization.add_special_tokens,
+            truncation=bool(keep),
+            max_length=keep and int(keep),
+            return_attention_mask=False,
+            return_token_type_ids=segments and paired,
+            verbose=False,
+        )
+        for number, prompt in enumerate(prompts):
+            prompt.ids = encoded["input_ids"][number]
+            if segments and paired:
+                prompt.segments = encoded["token_type_ids"][number]
+
+
+def checked_segments(segments: Any, length: int, kinds: int) -> Ints:
+    """Returns a copy, [tokens]."""
+    if not kinds:
+        raise unsupported("token_type_ids", segments, "This model has no token types.")
+    listed = as_list("token_type_ids", segments)
+    if len(listed) != length or not all(is_integer(kind) and 0 <= kind < kinds for kind in listed):
+        raise invalid("token_type_ids", segments, f"hold an integer below {kinds} for each token")
+    return np.array(listed, np.int32)
 
 
 def checked_ids(ids: Any, vocab_size: int) -> Ints:

@@ -6,23 +6,21 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import Outcome, Sample
+from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import VLLMValidationError, invalid
-from jaxllm.sampling.edits import Edits
+from jaxllm.runner.editing import Edit, Edits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
-from jaxllm.structured.rules import Rules
+from jaxllm.structured.rules import Bans, Rules
 
 if TYPE_CHECKING:
     from jaxllm.structured.compiler import Compiler
 
 logger = logging.getLogger(__name__)
-
-_LARGEST_BIAS = 1e9  # An infinite one would leave the sampler nothing to compare.
 
 
 class RuleMaker:
@@ -35,12 +33,9 @@ class RuleMaker:
         self._compiler: Compiler | None = None
 
     def rules(self, params: SamplingParams) -> Rules | None:
-        """None if they would edit nothing."""
-        spec, bias = params.structured_outputs or params.guided_decoding, params.logit_bias or {}
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            if (token := max(getattr(params, name) or (0,))) >= self._vocab_size:
-                raise invalid(name, token, f"be below {self._vocab_size}")
-        if not (spec or bias or params.min_tokens or params.allowed_token_ids):
+        """None if they would restrict nothing."""
+        spec = params.structured_outputs or params.guided_decoding
+        if not (spec or params.bad_words or params.min_tokens or params.allowed_token_ids):
             return None
         asked = frozenset(map(int, params.stop_token_ids or ()))
         stops = self._eos | asked
@@ -51,11 +46,27 @@ class RuleMaker:
             unwanted=self._eos - asked if spec and params.ignore_eos else frozenset(),
             min_tokens=params.min_tokens,
             allowed=allowed,
-            bias_tokens=np.fromiter(bias, np.int32),
-            bias_values=np.clip([*bias.values()], -_LARGEST_BIAS, _LARGEST_BIAS).astype(np.float32),
+            bans=self._bans(params.bad_words) if params.bad_words else {},
             constraint=self._constraint(spec, allowed, stops) if spec else None,
             close_on_length=bool(spec and spec.close_on_length),
         )
+
+    def _bans(self, words: list[str]) -> Bans:
+        """Each word is banned as it is spelled at the start of a text, and after a space."""
+        if self._tokenizer is None:
+            raise needs_tokenizer("bad_words", "bad_words", "Pass logit_bias")
+        bans: dict[int, dict[tuple[int, ...], set[int]]] = {}
+        for word in words:
+            bare = word.lstrip() or word
+            for text in {bare, " " + bare} if word.strip() else {word}:
+                try:
+                    ids = self._tokenizer.encode(text, add_special_tokens=False)
+                except (TypeError, UnicodeError):
+                    ids = []
+                if not ids or max(ids) >= self._vocab_size:
+                    raise invalid("bad_words", word, "hold words that the model's tokens spell")
+                bans.setdefault(len(ids) - 1, {}).setdefault(tuple(ids[:-1]), set()).add(ids[-1])
+        return {n: {k: frozenset(v) for k, v in endings.items()} for n, endings in bans.items()}
 
     def _constraint(
         self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]
@@ -84,14 +95,17 @@ class RuleMaker:
 
 def edits_for(samples: list[Sample | None]) -> Edits:
     """For a step's draws, once their samples have all earlier tokens."""
-    edits = Edits({}, {})
+    edits = {}
     for index, sample in enumerate(samples):
-        if sample is not None and (rules := sample.request.rules) and not sample.removed:
-            mask = rules.mask(sample.guide, sample.output, sample.limit - len(sample))
-            if mask is not None:
-                edits.masks[index] = mask
-            if len(rules.bias_tokens):
-                edits.biases[index] = rules.bias_tokens, rules.bias_values
+        if sample is not None and (treatment := sample.request.treatment) and not sample.removed:
+            mask = grammar = None
+            if rules := sample.request.rules:
+                try:
+                    left = sample.limit - len(sample)
+                    mask, grammar = rules.masks(sample.guide, sample.output, left)
+                except DeadEnd as error:
+                    sample.error = str(error)
+            edits[index] = Edit(sample, treatment, mask, grammar)
     return edits
 
 

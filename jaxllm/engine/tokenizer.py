@@ -3,12 +3,16 @@
 import contextlib
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.errors import VLLMValidationError
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.pooling import text_settings
 from jaxllm.models.source import Source
 from jaxllm.sampling_params import SamplingParams
 
@@ -17,7 +21,7 @@ _CONTEXT_TOKENS = 16
 _REPLACEMENT = "\ufffd"  # What bytes decode to while they are no whole character.
 
 
-def load_tokenizer(args: EngineArgs, hf_config: Any) -> Any:
+def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Any:
     """Returns transformers' tokenizer, or None with `skip_tokenizer_init`."""
     if args.skip_tokenizer_init:
         return None
@@ -26,9 +30,10 @@ def load_tokenizer(args: EngineArgs, hf_config: Any) -> Any:
     name = os.path.expanduser(args.tokenizer or args.model)
     own = name == args.model
     revision = args.tokenizer_revision or (args.revision if own else None)
-    options = Source(name, revision, args.download_dir, args.hf_token).hub_options
+    source = Source(name, revision, args.download_dir, args.hf_token)
+    options = source.hub_options
     if own:
-        options["config"] = hf_config
+        options["config"] = config.hf_config
     problem = f"{name!r} has no usable tokenizer. Pass tokenizer=, or skip_tokenizer_init=True."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -39,7 +44,47 @@ def load_tokenizer(args: EngineArgs, hf_config: Any) -> Any:
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if not tokenizer.is_fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise ValueError(problem)
+    if config.runner_type == "pooling" and text_settings(source).get("do_lower_case"):
+        backend = tokenizer.backend_tokenizer
+        steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
     return tokenizer
+
+
+def needs_tokenizer(what: str, name: str, way_out: str) -> VLLMValidationError:
+    message = f"{what} needs a tokenizer. {way_out}, or drop skip_tokenizer_init."
+    return VLLMValidationError(message, parameter=name)
+
+
+class TokenTexts:
+    """What single tokens add to a text: "" for part of a character, and all of it for its end."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        # Decoders drop a space at the very start, so something must come before.
+        self._lead = self._backend.encode("a", add_special_tokens=False).ids
+        self._lead_length = len(self._backend.decode(self._lead, False))
+        self._known: dict[int, str] = {}
+
+    def of(self, token: int, before: Callable[[], Sequence[int]]) -> str:
+        if _REPLACEMENT not in (text := self._alone(token)):
+            return text
+        run = [token]
+        for earlier in reversed(before()):
+            if _REPLACEMENT not in self._alone(earlier):
+                break
+            run.insert(0, earlier)
+            if _REPLACEMENT not in (whole := self._decode(run)):
+                return whole
+        return "" if text.endswith(_REPLACEMENT) else text
+
+    def _alone(self, token: int) -> str:
+        if (text := self._known.get(token)) is None:
+            text = self._known[token] = self._decode([token])
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode(self._lead + tokens, False)[self._lead_length :])
 
 
 class Detokenizer:

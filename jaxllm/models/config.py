@@ -7,11 +7,36 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from jaxllm.errors import invalid, unsupported
-from jaxllm.models.decoder import Decoder
+from jaxllm.models.base import Model
 from jaxllm.models.registry import family_for
 from jaxllm.models.source import Source
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
+
+_EXPERTS = "Mixture-of-experts models are not."
+_MULTIMODAL = "Multimodal models are not. Use a text-only checkpoint."
+_OTHER = "Use a model without it."
+# Fields that would change the result of any family, unless they are empty, false or absent.
+_REFUSED = {
+    **dict.fromkeys(
+        ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), _EXPERTS
+    ),
+    **dict.fromkeys(
+        ("vision_config", "audio_config", "img_processor", "mm_vision_tower"), _MULTIMODAL
+    ),
+    **dict.fromkeys(
+        ("quantization_config", "compression_config", "quantization"),
+        "Use an unquantised checkpoint.",
+    ),
+    **dict.fromkeys(
+        (
+            *("add_cross_attention", "use_bidirectional_attention", "attention_chunk_size"),
+            *("dual_chunk_attention_config", "per_layer_config", "rope_interleaved"),
+            "classifier_from_token",
+        ),
+        _OTHER,
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +45,10 @@ class ModelConfig:
     hf_config: Any = dataclasses.field(repr=False)
     dtype: str
     max_model_len: int
-    runner_type: str = "generate"
+    runner_type: str = "generate"  # Or "pooling".
+    supported_tasks: tuple[str, ...] = ()
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
 
     def get_vocab_size(self) -> int:
         return int(self.hf_config.vocab_size)
@@ -29,25 +57,33 @@ class ModelConfig:
         return int(self.hf_config.hidden_size)
 
 
-def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Decoder]]:
-    """Returns transformers' configuration, with `overrides` applied, and the model's family."""
+def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Model], str]:
+    """Returns transformers' configuration, with `overrides` applied, and as `family_for` does."""
     from transformers import AutoConfig  # It imports torch where that is installed: seconds.
 
     fields = source.read_json("config.json", required=True)
     if isinstance(overrides, Mapping):
         fields = _overridden(fields, overrides)
-    model_type, family = family_for(fields)
-    if quantization := fields.get("quantization_config"):
-        raise unsupported("quantization_config", quantization, "Use an unquantised checkpoint.")
+    _check_fields(fields)
+    family, suffix = family_for(fields)
     fields.pop("model_type", None)
     try:
-        config = AutoConfig.for_model(model_type, **fields)
+        config = AutoConfig.for_model(family.model_type, **fields)
         if callable(overrides):
             config = overrides(config) or config
     except StrictDataclassError as error:
         origin = f"config.json of {source.name!r}" + (", with hf_overrides," if overrides else "")
         raise ValueError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
-    return config, family
+    _check_fields(vars(config))
+    if family.causal and getattr(config, "is_causal", True) is False:
+        raise unsupported("is_causal", False, _OTHER)
+    return config, family, suffix
+
+
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    for name, way_out in _REFUSED.items():
+        if fields.get(name):
+            raise unsupported(name, fields[name], way_out)
 
 
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,6 +93,12 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
         return merged
+    if fields.get("model_type") == "gemma3_text":
+        kinds = {"full_attention", "sliding_attention"}
+        nested = set(overrides.get("rope_parameters") or ()) == kinds
+        if not (nested and {"rope_scaling", "rope_theta"}.isdisjoint(overrides)):
+            raise invalid("hf_overrides", overrides, f"give rope_parameters for {sorted(kinds)}")
+        return merged | {"rope_scaling": None}
     rope = {"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {}
     rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     for spelling in ("rope_scaling", "rope_parameters"):
@@ -72,7 +114,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return merged | {"rope_parameters": rope}
 
 
-def context_length(requested: int | None, model: Decoder) -> int:
+def context_length(requested: int | None, model: Model) -> int:
     longest = model.dimensions.context
     if requested is not None and requested > longest:
         raise invalid("max_model_len", requested, f"be at most the model's context of {longest}")

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.decoder import Attend, Decoder, Dimensions, Layer, Stem
+from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem
 from jaxllm.models.layers import LayerNorm, Linear, Table, activation
 
 
@@ -42,14 +42,14 @@ class GPT2Layer(Layer):
         return x + self.down(self.activation(inner), wide=True)
 
 
-class GPT2(Decoder):
+class GPT2(Model):
+    model_type = "gpt2"
     base_prefix = "transformer."
     layer_prefix = "transformer.h.{}."
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
-        for field in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-            if getattr(config, field, False):
-                raise unsupported(field, True, "Use a checkpoint without it.")
+        if config.scale_attn_by_inverse_layer_idx:
+            raise unsupported("scale_attn_by_inverse_layer_idx", True, "Use a model without it.")
         vocab, hidden, head_dim = config.vocab_size, config.n_embd, config.n_embd // config.n_head
         self.dimensions = dims = Dimensions(
             vocab=vocab,
@@ -66,3 +66,8 @@ class GPT2(Decoder):
         self.norm = LayerNorm("transformer.ln_f", hidden, config.layer_norm_epsilon)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)
+
+    def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
+        labels = {"classifier" if per_token else "score": config.num_labels}
+        score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
+        return Classifier(score, per_token=per_token)

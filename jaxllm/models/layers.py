@@ -15,6 +15,8 @@ from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
 
+__all__ = ["LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
+
 _gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
 _ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -104,13 +106,15 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, name: str, width: int, eps: float) -> None:
+    def __init__(self, name: str, width: int, eps: float, *, offset: float = 0.0) -> None:
+        """`offset` is added to the stored weight."""
         self.weight = weight({f"{name}.weight": width}, dtype=jnp.float32)
-        self.eps = eps
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[tokens, width], in float32."""
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * self.weight[...]
+        """[..., width], in float32."""
+        gain = self.weight[...] + self.offset if self.offset else self.weight[...]
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * gain
 
 
 class LayerNorm(RMSNorm):

@@ -1,63 +1,100 @@
-"""Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
+"""Llama 2 and 3, and the parts that the families derived from it share."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxllm.models.decoder import Attend, Decoder, Dimensions, Layer, Stem
+from jaxllm.errors import unsupported
+from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem
 from jaxllm.models.layers import Linear, RMSNorm, Table, activation, gated
 from jaxllm.models.rope import Rope, rotate
 
+__all__ = ["Layout", "Llama", "LlamaLayer", "RotaryStem"]
 
-class Biases(NamedTuple):
-    qkv: bool
-    output: bool
-    mlp: bool
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where a family's layers differ from the plainest Llama's."""
+
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # Each head of Q and K is normalised.
+    fused: bool = False  # The checkpoint has qkv_proj and gate_up_proj.
+    slides: bool = False  # `sliding_window` and `layer_types` apply.
+    norm_offset: float = 0.0
+    activation_field: str = "hidden_act"
+
+    def norm(self, name: str, width: int, config: Any) -> RMSNorm:
+        return RMSNorm(name, width, config.rms_norm_eps, offset=self.norm_offset)
 
 
 class RotaryStem(Stem):
     def __init__(self, embedding: Table, rope: Rope) -> None:
         self.embedding, self.rope = embedding, rope
 
-    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         return self.embedding(ids), self.rope.turns(positions)
 
 
 class LlamaLayer(Layer):
-    def __init__(self, config: Any, dims: Dimensions, biases: Biases, dtype: DTypeLike) -> None:
-        hidden, inner, eps = dims.hidden, config.intermediate_size, config.rms_norm_eps
+    def __init__(
+        self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
+    ) -> None:
+        hidden, inner = dims.hidden, config.intermediate_size
         q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
         qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
         gate_up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-        self.dims = dims
-        self.attention_norm = RMSNorm("input_layernorm", hidden, eps)
-        self.qkv = Linear(hidden, qkv, dtype, bias=biases.qkv)
-        self.output = Linear(q, {"self_attn.o_proj": hidden}, dtype, bias=biases.output)
-        self.mlp_norm = RMSNorm("post_attention_layernorm", hidden, eps)
-        self.gate_up = Linear(hidden, gate_up, dtype, bias=biases.mlp)
-        self.down = Linear(inner, {"mlp.down_proj": hidden}, dtype, bias=biases.mlp)
-        self.activation = activation("hidden_act", config.hidden_act)
+        if layout.fused:
+            qkv, gate_up = {"self_attn.qkv_proj": q + 2 * kv}, {"mlp.gate_up_proj": 2 * inner}
+        self.dims, self.window = dims, window
+        self.attention_norm = layout.norm("input_layernorm", hidden, config)
+        self.qkv = Linear(hidden, qkv, dtype, bias=layout.qkv_bias)
+        self.q_norm, self.k_norm = (
+            layout.norm(f"self_attn.{name}", dims.head_dim, config) if layout.head_norms else None
+            for name in ("q_norm", "k_norm")
+        )
+        self.output = Linear(q, {"self_attn.o_proj": hidden}, dtype, bias=layout.output_bias)
+        self.post_attention_norm = layout.norm("post_attention_layernorm", hidden, config)
+        self.gate_up = Linear(hidden, gate_up, dtype, bias=layout.mlp_bias)
+        self.down = Linear(inner, {"mlp.down_proj": hidden}, dtype, bias=layout.mlp_bias)
+        field = layout.activation_field
+        self.activation = activation(field, getattr(config, field))
 
-    def __call__(self, x: jax.Array, shared: jax.Array, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+        x += self.attention(self.attention_norm(x), shared, attend)
+        return x + self.mlp(self.post_attention_norm(x))
+
+    def attention(self, x: jax.Array, turns: jax.Array, attend: Attend) -> jax.Array:
+        """Maps float32 [tokens, hidden] to the same, as does `mlp`."""
         dims = self.dims
-        heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, dims.head_dim)
+        heads = self.qkv(x).reshape(len(x), -1, dims.head_dim)
         q, k, v = jnp.split(heads, [dims.heads, dims.heads + dims.kv_heads], axis=1)
-        attended = attend(rotate(q, shared), rotate(k, shared), v)
-        x += self.output(attended.reshape(len(x), -1), wide=True)
-        return x + self.down(gated(self.gate_up(self.mlp_norm(x)), self.activation), wide=True)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
+        q, k = (rotate(part, turns).astype(v.dtype) for part in (q, k))
+        return self.output(attend(q, k, v).reshape(len(x), -1), wide=True)
+
+    def mlp(self, x: jax.Array) -> jax.Array:
+        return self.down(gated(self.gate_up(x), self.activation), wide=True)
 
 
-class Llama(Decoder):
+class Llama(Model):
+    model_type = "llama"
     base_prefix = "model."
     layer_prefix = "model.layers.{}."
+    layer_class: ClassVar[type[LlamaLayer]] = LlamaLayer
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         vocab, hidden, heads = config.vocab_size, config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or hidden // heads
-        rope = Rope.from_config(config, head_dim)
+        self.stem = stem = self.build_stem(
+            config, Table("model.embed_tokens", vocab, hidden, dtype), head_dim
+        )
         self.dimensions = dims = Dimensions(
             vocab=vocab,
             hidden=hidden,
@@ -65,16 +102,29 @@ class Llama(Decoder):
             kv_heads=config.num_key_value_heads or heads,
             head_dim=head_dim,
             mlp_width=2 * config.intermediate_size,
-            context=rope.context,
+            context=stem.rope.context,
             attention_scale=head_dim**-0.5,
         )
-        self.stem = RotaryStem(Table("model.embed_tokens", vocab, hidden, dtype), rope)
-        biases, depth = self.biases(config), config.num_hidden_layers
-        self.layers = nnx.List([LlamaLayer(config, dims, biases, dtype) for _ in range(depth)])
-        self.norm = RMSNorm("model.norm", hidden, config.rms_norm_eps)
+        layout = self.layout(config)
+        windows = _windows(config) if layout.slides else [None] * config.num_hidden_layers
+        self.layers = nnx.List([self.layer_class(config, dims, layout, w, dtype) for w in windows])
+        self.norm = layout.norm("model.norm", hidden, config)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)
 
-    @staticmethod
-    def biases(config: Any) -> Biases:
-        return Biases(config.attention_bias, config.attention_bias, config.mlp_bias)
+    def layout(self, config: Any) -> Layout:
+        bias = config.attention_bias
+        return Layout(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+
+    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+        rope = Rope.read(config.rope_parameters, config.max_position_embeddings, head_dim)
+        return RotaryStem(embedding, rope)
+
+
+def _windows(config: Any) -> list[int | None]:
+    """Of each layer."""
+    windows = {"full_attention": None, "sliding_attention": config.sliding_window}
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if not windows.keys() >= set(kinds):
+        raise unsupported("layer_types", sorted(set(kinds)), f"They can be {', '.join(windows)}.")
+    return [windows[kind] for kind in kinds]

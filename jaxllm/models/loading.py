@@ -16,14 +16,16 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from jaxllm.models.decoder import Decoder
+from jaxllm.models.base import Model
 
 logger = logging.getLogger(__name__)
 
 _BYTES_AHEAD = 2**28
 _FLOATS = ("F64", "F32", "F16", "BF16")
-# Constants that older checkpoints store, and a tied head's second copy.
-_REDUNDANT = re.compile(r"\.attn\.(masked_)?bias$|\.inv_freq$|^lm_head\.weight$")
+# Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
+_REDUNDANT = re.compile(
+    r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
+)
 
 
 class Checkpoint:
@@ -43,7 +45,12 @@ class Checkpoint:
         self._unused = set(self._entries)
 
     def _stored_name(self, name: str) -> str:
-        return name if name in self._entries else name.removeprefix(self._base_prefix)
+        old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+        spellings = name, old, *(n.removeprefix(self._base_prefix) for n in (name, old))
+        return next((spelling for spelling in spellings if spelling in self._entries), name)
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._entries
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         stored = self._stored_name(name)
@@ -71,21 +78,21 @@ class Checkpoint:
         with safe_open(self._entries[stored][0], "numpy") as file:
             return np.asarray(file.get_tensor(stored))
 
-    def has_own_head(self, model: Decoder) -> bool:
+    def has_own_head(self, model: Model) -> bool:
         """Whether it stores an output projection that differs from the embedding."""
         [(embedding, _)] = model.stem.embedding.weight.parts
         names = "lm_head.weight", embedding
-        if not all(self._stored_name(name) in self._entries for name in names):
+        if not all(name in self for name in names):
             return False
         head, table = map(self.read, names)
         return head.shape != table.shape or head.tobytes() != table.tobytes()
 
 
-def weight_bytes(model: Decoder) -> int:
+def weight_bytes(model: Model) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
 
 
-def load_weights(model: Decoder, checkpoint: Checkpoint, device: jax.Device) -> None:
+def load_weights(model: Model, checkpoint: Checkpoint, device: jax.Device) -> None:
     """Checks every tensor first. Reading then runs ahead of the device by a bounded amount."""
     for prefix, param in _params(model):
         for name, rows in param.parts:
@@ -106,7 +113,7 @@ def load_weights(model: Decoder, checkpoint: Checkpoint, device: jax.Device) -> 
         param.set_value(pending[-1])
 
 
-def randomise_weights(model: Decoder, seed: int, device: jax.Device) -> None:
+def randomise_weights(model: Model, seed: int, device: jax.Device) -> None:
     rng = np.random.default_rng(seed % 2**64)
     for _, param in _params(model):
         empty = param.get_value()
@@ -126,7 +133,7 @@ def _random_matrix(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> 
     return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
 
 
-def _params(model: Decoder) -> Iterator[tuple[str, Any]]:
+def _params(model: Model) -> Iterator[tuple[str, Any]]:
     """Each weight, with the prefix that its tensors' names have in a checkpoint."""
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):

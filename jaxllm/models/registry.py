@@ -1,27 +1,72 @@
 """Which family serves a checkpoint."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.errors import unsupported
-from jaxllm.models.decoder import Decoder
+from jaxllm.errors import invalid, unsupported
+from jaxllm.models.base import Model
+from jaxllm.models.bert import Bert
+from jaxllm.models.gemma import Gemma2, Gemma3
 from jaxllm.models.gpt2 import GPT2
 from jaxllm.models.llama import Llama
-from jaxllm.models.qwen2 import Qwen2
+from jaxllm.models.mistral import Mistral
+from jaxllm.models.phi3 import Phi3
+from jaxllm.models.qwen import Qwen2, Qwen3
 
-# By architecture: the `model_type` whose configuration it reads, and the module.
-_FAMILIES: Mapping[str, tuple[str, type[Decoder]]] = {
-    "LlamaForCausalLM": ("llama", Llama),
-    "Qwen2ForCausalLM": ("qwen2", Qwen2),
-    "GPT2LMHeadModel": ("gpt2", GPT2),
+__all__ = ["ModelRegistry"]
+
+_FAMILIES: dict[str, type[Model]] = {
+    "LlamaForCausalLM": Llama,
+    "Qwen2ForCausalLM": Qwen2,
+    "Qwen3ForCausalLM": Qwen3,
+    "MistralForCausalLM": Mistral,
+    "Gemma2ForCausalLM": Gemma2,
+    "Gemma3ForCausalLM": Gemma3,
+    "Phi3ForCausalLM": Phi3,
+    "GPT2LMHeadModel": GPT2,
+    "BertModel": Bert,
 }
+# An architecture is its family's name, then one of these, which names the head.
+_SUFFIX = re.compile(
+    r"(?:Text)?(ForCausalLM|LMHeadModel|Model|ForMaskedLM|For(?:Sequence|Token)Classification)$"
+)
 
 
-def family_for(config: Mapping[str, Any]) -> tuple[str, type[Decoder]]:
-    """Takes the contents of config.json. Without `architectures`, `model_type` decides."""
+class ModelRegistry:
+    """`docs/models.md` shows how to write a family."""
+
+    @staticmethod
+    def register_model(model_arch: str, model_cls: type[Model]) -> None:
+        """Serves checkpoints whose `architectures` hold `model_arch`, in engines built later."""
+        if not isinstance(model_arch, str):
+            raise invalid("model_arch", model_arch, "be a name from config.json's architectures")
+        if not (isinstance(model_cls, type) and issubclass(model_cls, Model)):
+            raise invalid("model_cls", model_cls, "be a subclass of jaxllm.models.base.Model")
+        for name in ("model_type", "base_prefix", "layer_prefix"):
+            if not hasattr(model_cls, name):
+                raise invalid("model_cls", model_cls, f"set {name}")
+        _FAMILIES[model_arch] = model_cls
+
+    @staticmethod
+    def get_supported_archs() -> list[str]:
+        return list(_FAMILIES)
+
+
+def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
+    """Takes the contents of config.json. Returns the family, and the suffix that names the head.
+
+    Without `architectures`, `model_type` decides.
+    """
+    by_name = {_SUFFIX.sub("", name): family for name, family in _FAMILIES.items()}
     names = config.get("architectures")
-    for name, (model_type, family) in _FAMILIES.items():
-        if name in names if names else model_type == config.get("model_type"):
-            return model_type, family
+    for name in map(str, names or ()):
+        suffix = _SUFFIX.search(name)
+        if family := _FAMILIES.get(name) or (suffix and by_name.get(name[: suffix.start()])):
+            return family, suffix[1] if suffix else ""
+    for family in _FAMILIES.values():
+        if not names and family.model_type == config.get("model_type"):
+            return family, ""
     field = "architectures" if names else "model_type"
-    raise unsupported(field, config.get(field), f"The supported ones are {', '.join(_FAMILIES)}.")
+    way_out = f"The supported ones are {', '.join(_FAMILIES)}. ModelRegistry can add others."
+    raise unsupported(field, config.get(field), way_out)

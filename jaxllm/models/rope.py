@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with Llama 3, linear and YaRN scaling."""
+"""Rotary position embeddings, with Llama 3, linear, YaRN and LongRoPE scaling."""
 
 import dataclasses
 import math
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
 
+__all__ = ["Rope", "rotate"]
+
 Frequencies = NDArray[np.float64]
 
 
@@ -22,8 +24,13 @@ class Rope:
     context: int  # The positions that the scaled model covers.
 
     @classmethod
-    def from_config(cls, config: Any, head_dim: int) -> "Rope":
-        settings, context = config.rope_parameters, config.max_position_embeddings
+    def read(
+        cls, settings: Mapping[str, Any], context: int, head_dim: int, *, long: bool | None = None
+    ) -> "Rope":
+        """From `rope_parameters` and `max_position_embeddings`.
+
+        A family that takes LongRoPE says with `long` which of its two sets of factors to use.
+        """
         if (share := settings.get("partial_rotary_factor", 1)) not in (1, None):
             raise unsupported("partial_rotary_factor", share, "Only whole heads are rotated.")
         kind, magnitude = settings.get("rope_type", "default"), 1.0
@@ -38,6 +45,10 @@ class Rope:
             frequencies = _blend(frequencies, factor, _yarn_kept(head_dim, trained, settings))
             magnitude = _yarn_magnitude(factor, settings)
             context = max(context, int(trained * factor))
+        elif kind == "longrope" and long is not None:
+            frequencies = frequencies / settings["long_factor" if long else "short_factor"]
+            usual = math.sqrt(1 + math.log(max(factor, 1), trained))
+            magnitude = settings.get("attention_factor") or usual
         elif kind != "default":
             raise unsupported("rope_type", kind, "It can be default, linear, llama3 or yarn.")
         return cls(tuple(frequencies.tolist()), magnitude, context)
@@ -49,7 +60,12 @@ class Rope:
 
 
 def rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
-    """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on."""
+    """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on.
+
+    Dimensions that `turns` does not reach stay as they are.
+    """
+    if (width := 2 * turns.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :width], turns), x[..., width:]], axis=-1)
     cos, sin = turns[:, :, None, None]
     halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
     turned: jax.Array = halves * cos + jnp.flip(halves, 2) * (sin * sign)

@@ -5,7 +5,7 @@ import logging
 import jax
 
 from jaxllm.errors import VLLMValidationError
-from jaxllm.models.decoder import Dimensions
+from jaxllm.models.base import Dimensions
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _WORKSPACE_BYTES = _GIB // 4  # For cuBLAS and attention.
 def step_bytes(dims: Dimensions, tokens: int, rows: int) -> int:
     """A generous estimate of the temporaries of the largest steps in flight."""
     per_token = 6 * dims.mlp_width + 16 * dims.hidden + 16 * dims.heads * dims.head_dim
-    return _WORKSPACE_BYTES + tokens * per_token + rows * dims.vocab * 4 * 4
+    return _WORKSPACE_BYTES + tokens * per_token + rows * dims.vocab * 4 * 6
 
 
 def pool_bytes(

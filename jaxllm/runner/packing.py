@@ -1,6 +1,8 @@
 """A plan as the one int32 buffer that goes to the device each step."""
 
 import dataclasses
+import functools
+import itertools
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -26,36 +28,41 @@ class Fields(NamedTuple, Generic[A]):
     rows: A  # [tokens]
     slots: A  # [tokens]
     draws: A  # [max_seqs, DRAW_WORDS + words]
-    work: A  # Attention's.
+    work: list[A]  # A list for each attention.
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """The buffer's layout for one token bucket."""
 
-    attention: PagedAttention
+    attentions: tuple[PagedAttention, ...]
     tokens: int
 
     @property
-    def _work_start(self) -> int:
-        return 4 * self.tokens + self.attention.spec.max_seqs * (DRAW_WORDS + settings.WORDS)
+    def _max_seqs(self) -> int:
+        return self.attentions[0].spec.max_seqs
+
+    @functools.cached_property
+    def _edges(self) -> list[int]:
+        sizes = [self.tokens] * 4 + [self._max_seqs * (DRAW_WORDS + settings.WORDS)]
+        sizes += [attention.work_size(self.tokens) for attention in self.attentions]
+        return list(itertools.accumulate(sizes, initial=0))
 
     @property
     def size(self) -> int:
-        return self._work_start + self.attention.work_size(self.tokens)
+        return self._edges[-1]
 
     def unpack(self, buffer: A) -> Fields[A]:
         """Views buffer [size], on the host or on the device."""
-        n, edge = self.tokens, self._work_start
-        ids, positions, rows, slots = (buffer[i * n : (i + 1) * n] for i in range(4))
-        draws = buffer[4 * n : edge].reshape(self.attention.spec.max_seqs, -1)
-        return Fields(ids, positions, rows, slots, draws, buffer[edge:])
+        parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
+        ids, positions, rows, slots, draws, *work = parts
+        return Fields(ids, positions, rows, slots, draws.reshape(self._max_seqs, -1), work)
 
     def blank(self) -> Ints:
         """A step of padding alone. Always a new array: the last may still be in transfer."""
         buffer = np.zeros(self.size, np.int32)
         fields = self.unpack(buffer)
-        fields.rows[:] = fields.draws[:, DRAW_ROW] = self.attention.spec.max_seqs
+        fields.rows[:] = fields.draws[:, DRAW_ROW] = self._max_seqs
         fields.slots[:] = -1
         return buffer
 
@@ -73,5 +80,6 @@ class Packing:
         draws[:, DRAW_WORDS:] = plan.sampling
         first = plan.positions[plan.run_starts]
         queries = Queries(plan.run_starts, plan.run_lengths, first, plan.run_rows)
-        fields.work[:] = self.attention.list_work(queries, self.tokens, plan.tables)
+        for work, attention in zip(fields.work, self.attentions, strict=True):
+            work[:] = attention.list_work(queries, self.tokens, plan.tables)
         return buffer

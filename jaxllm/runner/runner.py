@@ -1,34 +1,48 @@
 """The owner of the device's state."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxllm.models.decoder import Decoder
+from jaxllm.models.base import Model
 from jaxllm.runner import step
 from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.backends import Backend
+from jaxllm.runner.editing import Edit, Editor, Edits, Treatment, masked
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.packing import Packing
-from jaxllm.sampling.edits import Edits
+from jaxllm.runner.reading import Found, Reader
+from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, mode_for
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
-from jaxllm.scheduler.sequence import Ints
-from jaxllm.structured.masks import mask_bytes
+from jaxllm.scheduler.sequence import Ints, Sequence
 
 _SHARED_PAGES_A_CALL = 4096
-_BIASES_A_CALL = 16384
+_FEWEST_ROWS_A_CHUNK = 64
 
 
-class Scores(NamedTuple):
+def chunk_rows(max_seqs: int) -> int:
+    """The most rows of logits that a program makes."""
+    return max(max_seqs, _FEWEST_ROWS_A_CHUNK)
+
+
+class Started(NamedTuple):
     """A step that lacks only its sampling."""
 
-    logits: jax.Array  # [rows, vocabulary]
+    logits: jax.Array | None  # [rows, vocabulary]
     draws: jax.Array
     mode: Mode
+    readings: list[Callable[[], Found]]  # Each waits for one of the plan's.
+
+
+class Drawn(NamedTuple):
+    """The first rows are those of `plan.sampled`."""
+
+    tokens: jax.Array  # [rows]
+    report: logprobs.Report | None
 
 
 class Runner:
@@ -37,14 +51,24 @@ class Runner:
     _cache: step.Cache
 
     def __init__(
-        self, model: Decoder, backend: Backend, limits: Limits, device: jax.Device
+        self,
+        model: Model,
+        backends: Mapping[int | None, Backend],
+        limits: Limits,
+        device: jax.Device,
+        logprobs_mode: str,
     ) -> None:
-        hardware = Hardware.of(device)
-        self.attention, self.limits, self.device = backend.attention, limits, device
-        self._cutoff = backend.cutoff
-        self.row_buckets = hardware.buckets(limits.max_seqs, self.attention.spec.dtype)
-        structure, self._weights = step.split_model(model)
-        self._programs = step.Programs(structure, self.attention, on_gpu=hardware.is_gpu)
+        """`backends` has one for each of the layers' windows."""
+        hardware, first = Hardware.of(device), next(iter(backends.values()))
+        self.limits, self.device, self._cutoff = limits, device, first.cutoff
+        self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
+        self._reports_raw = logprobs_mode.startswith("raw")
+        self.row_buckets = hardware.buckets(limits.max_seqs, dtype)
+        attentions = {window: backend.attention for window, backend in backends.items()}
+        self._structure, self._weights = step.split_model(model, attentions)
+        self._programs = step.Programs(self._structure, on_gpu=hardware.is_gpu)
+        chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)
+        self._reader = Reader(self._programs, chunks, self._vocab, limits.max_seqs)
         self.reset()
 
     def reset(self) -> None:
@@ -52,81 +76,100 @@ class Runner:
         if hasattr(self, "_cache"):
             for array in jax.tree.leaves(self._cache):
                 array.delete()  # A traceback may keep them alive, and two pools need not fit.
-        limits, pool = self.limits, self.attention.pool_type(self.limits.pages)
+        limits = self.limits
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
-        pools = [empty_pool(pool, self.device) for _ in self._weights.layers]
+        self._editor = Editor(limits, self._vocab, self.device)
+        pools = [empty_pool(pool, self.device) for pool in self._structure.pools(limits.pages)]
         self._cache = step.Cache(pools, tables)
 
-    def submit(self, plan: Plan[Any]) -> Scores | None:
-        """Starts a step's forward pass. If it samples, `sample` must follow before the next."""
+    def submit(self, plan: Plan[Any]) -> Started:
+        """Starts a step's forward pass. `sample` must follow before the next."""
         for start in range(0, plan.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
             self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
-        packing = Packing(self.attention, bucket_for(self.limits.token_buckets, len(plan.rows)))
-        hidden, draws = self._forward(packing.tokens, packing.pack(plan))
+        if plan.copied_pages:
+            self._copy_pages(plan.copied_pages)
+        packing = self._packing(bucket_for(self.limits.token_buckets, len(plan.rows)))
+        x, hidden, draws = self._forward(packing.tokens, packing.pack(plan))
+        readings = self._reader.read(self._weights, x, plan.readings) if plan.readings else []
         if not plan.sampled:
-            return None
+            return Started(None, draws, Mode.GREEDY, readings)
         rows = bucket_for(self.row_buckets, len(plan.sampled))
-        return Scores(self._logits(rows, hidden), draws, mode_for(plan.sampling))
+        return Started(self._logits(rows, hidden), draws, mode_for(plan.sampling), readings)
 
-    def sample(self, scores: Scores, edits: Edits) -> jax.Array:
-        """The first entries of the result will be the tokens of `plan.sampled`."""
-        logits = scores.logits
-        if edits.masks:
-            masks = np.full((len(logits), mask_bytes(logits.shape[1])), 255, np.uint8)
-            for row, mask in edits.masks.items():
-                masks[row] = mask
-            logits = step.apply_masks(logits, masks.view(np.uint32))
-        if edits.biases:
-            logits = _add_biases(logits, edits)
-        tokens: jax.Array
-        tokens, self._last_sampled = step.draw(
-            scores.mode, logits, scores.draws, self._last_sampled, self._cutoff
+    def sample(self, started: Started, edits: Edits) -> Drawn | None:
+        if (logits := started.logits) is None:
+            return None
+        reported = {i: edit for i, edit in edits.items() if edit.treatment.top is not None}
+        raw = None
+        if reported and self._reports_raw:
+            grammars = {i: e.grammar for i, e in reported.items() if e.grammar is not None}
+            raw = masked(logits, grammars)
+            changed = any(e.mask is not None or e.treatment.changes_logits for e in edits.values())
+            logits = raw.copy() if changed else raw
+        if edits:
+            logits = self._editor.edited(logits, edits)
+        tokens, floor, self._last_sampled = step.draw(
+            started.mode, logits, started.draws, self._last_sampled, self._cutoff
         )
         tokens.copy_to_host_async()
-        return tokens
+        if not reported:
+            return Drawn(tokens, None)
+        source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
+        return Drawn(tokens, self._report(source, tokens, reported))
 
-    def warmup_tasks(self) -> list[Callable[[], object]]:
-        """A step of padding through each program. They leave the cache as it is."""
+    def _report(self, logits: jax.Array, tokens: jax.Array, edits: Edits) -> logprobs.Report:
+        top = max(edit.treatment.top or 0 for edit in edits.values())
+        count = max(len(edit.treatment.named) for edit in edits.values())
+        named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
+        for row, edit in edits.items():
+            named[row, : len(edit.treatment.named)] = edit.treatment.named
+        report: logprobs.Report
+        report = step.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
+        for array in report:
+            array.copy_to_host_async()
+        return report
+
+    def warmup_tasks(self, *, generates: bool) -> list[Callable[[], object]]:
+        """A step of padding through each usual program. They leave the cache as it is."""
+        nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, urgency=(0, 0, -1))
         bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
-        edits = Edits({0: np.array([255], np.uint8)}, {0: bias})
+        edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
 
-        def run(tokens: int, rows: int, mode: Mode) -> None:
-            hidden, draws = self._forward(tokens, Packing(self.attention, tokens).blank())
-            self.sample(Scores(self._logits(rows, hidden), draws, mode), edits).block_until_ready()
+        def run(tokens: int, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
+            _, hidden, draws = self._forward(tokens, self._packing(tokens).blank())
+            logits = self._logits(rows, hidden) if rows else None
+            jax.block_until_ready((hidden, self.sample(Started(logits, draws, mode, []), edits)))
 
-        tokens, rows = self.limits.token_buckets, self.row_buckets
+        tokens, rows = self.limits.token_buckets, self.row_buckets if generates else ()
         return [
             functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
-            *(functools.partial(run, size, rows[0], Mode.GREEDY) for size in tokens),
+            *(functools.partial(run, size) for size in tokens),
             *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in Mode),
         ]
+
+    def _packing(self, tokens: int) -> Packing:
+        return Packing(self._structure.attentions, tokens)
 
     def _share_pages(self, entries: Ints) -> None:
         padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
         padded[:, : entries.shape[1]] = entries
         self._cache = self._cache._replace(tables=step.share_pages(self._cache.tables, padded))
 
-    def _forward(self, tokens: int, buffer: Ints) -> tuple[jax.Array, jax.Array]:
-        self._cache, hidden, draws = self._programs.forward(
+    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        pages = self.limits.pages
+        padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
+        padded[: len(copies)] = copies
+        pools = [step.copy_pages(pages, pool, padded) for pool in self._cache.pools]
+        self._cache = self._cache._replace(pools=pools)
+
+    def _forward(self, tokens: int, buffer: Ints) -> tuple[jax.Array, jax.Array, jax.Array]:
+        self._cache, x, hidden, draws = self._programs.forward(
             tokens, self._weights, self._cache, self._last_sampled, buffer
         )
-        return hidden, draws
+        return x, hidden, draws
 
     def _logits(self, rows: int, hidden: jax.Array) -> jax.Array:
         logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden)
         return logits
-
-
-def _add_biases(logits: jax.Array, edits: Edits) -> jax.Array:
-    tokens, values = zip(*edits.biases.values(), strict=True)
-    rows = np.repeat(list(edits.biases), list(map(len, tokens)))
-    padding = -len(rows) % _BIASES_A_CALL
-    places = np.array([rows, np.concatenate(tokens)], np.int32)
-    places = np.pad(places, ((0, 0), (0, padding)), constant_values=len(logits))
-    addends = np.pad(np.concatenate(values), (0, padding))
-    for start in range(0, len(addends), _BIASES_A_CALL):
-        part = slice(start, start + _BIASES_A_CALL)
-        logits = step.add_biases(logits, places[:, part], addends[part])
-    return logits

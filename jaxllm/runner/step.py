@@ -1,21 +1,20 @@
 """The pure functions that run on the device.
 
 A step is three programs, so that their buckets add and do not multiply: `forward` by token
-count, then `logits` and `draw` by sampled rows. Masks and biases, if any, come between the two.
+count, then `logits` and `draw` by sampled rows. Edits of the logits, if any, come between the two.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.decoder import Decoder
+from jaxllm.models.base import Model
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
-from jaxllm.sampling import edits
-from jaxllm.sampling.sampler import Cutoff, sample
+from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
 from pallas_kernels.attention import PagedAttention
@@ -37,21 +36,36 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """What rebuilds a model's modules from `Weights` inside a program."""
+    """What rebuilds a model's modules from `Weights` inside a program, and how they attend."""
 
     stem: Any
-    layer: Any
+    kinds: list[tuple[Any, PagedAttention]]  # Of layer.
+    layers: list[int]  # Into `kinds`.
     norm: Any
     head: Any
+    attentions: tuple[PagedAttention, ...]  # The distinct ones.
+
+    def pools(self, pages: int) -> list[jax.ShapeDtypeStruct]:
+        return [self.kinds[kind][1].pool_type(pages) for kind in self.layers]
 
 
-def split_model(model: Decoder) -> tuple[Structure, Weights]:
+def split_model(
+    model: Model, attentions: Mapping[int | None, PagedAttention]
+) -> tuple[Structure, Weights]:
+    """`attentions` has one for each of the layers' windows."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
         jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
     )
-    layers = [jax.tree.leaves(layer) for layer in model.layers]
-    structure = Structure(stem_def, jax.tree.structure(model.layers[0]), norm_def, head_def)
-    return structure, Weights(stem, layers, norm, head)
+    kinds, layers, arrays = [], [], []
+    for layer in model.layers:
+        leaves, layer_def = jax.tree.flatten(layer)
+        if (kind := (layer_def, attentions[layer.window])) not in kinds:
+            kinds.append(kind)
+        layers.append(kinds.index(kind))
+        arrays.append(leaves)
+    distinct = tuple(dict.fromkeys(attentions.values()))
+    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct)
+    return structure, Weights(stem, arrays, norm, head)
 
 
 class Cache(NamedTuple):
@@ -61,58 +75,64 @@ class Cache(NamedTuple):
     tables: jax.Array  # [max_seqs, pages a sequence]
 
 
-Forward = Callable[..., tuple[Cache, jax.Array, jax.Array]]
+Forward = Callable[..., tuple[Cache, jax.Array, jax.Array, jax.Array]]
 
 
 class Programs:
-    """The jitted functions of one model and attention backend. Each compiles once a bucket."""
+    """The jitted functions of one model. Each compiles once a bucket."""
 
-    def __init__(self, structure: Structure, attention: PagedAttention, *, on_gpu: bool) -> None:
+    def __init__(self, structure: Structure, *, on_gpu: bool) -> None:
         jit = functools.partial(jax.jit, compiler_options=GPU_COMPILER_OPTIONS if on_gpu else None)
-        self.forward = forward_function(structure, attention)
+        self.forward = forward_function(structure)
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which runs as fast and compiles many times sooner.
         if on_gpu:
             self.forward = jit(self.forward, static_argnums=0, donate_argnums=2)
         self.logits = jit(functools.partial(_logits, structure), static_argnums=0)
+        self.states = jit(functools.partial(_states, structure))
+        self.sums = jit(functools.partial(_sums, structure))
 
 
-def forward_function(structure: Structure, attention: PagedAttention) -> Forward:
-    """`_forward` over jitted parts, so that a layer is traced once however many there are."""
+def forward_function(structure: Structure) -> Forward:
+    """`_forward` over jitted parts, so that a kind of layer is traced once."""
+    kinds = [
+        (
+            jax.jit(functools.partial(_layer, layer, attention), donate_argnums=(1, 2)),
+            structure.attentions.index(attention),
+        )
+        for layer, attention in structure.kinds
+    ]
     return functools.partial(
         _forward,
-        jax.jit(
-            functools.partial(_enter, structure, attention), static_argnums=0, donate_argnums=2
-        ),
-        jax.jit(functools.partial(_layer, structure, attention), donate_argnums=(1, 2)),
+        jax.jit(functools.partial(_enter, structure), static_argnums=0, donate_argnums=2),
+        [kinds[kind] for kind in structure.layers],
         jax.jit(functools.partial(_leave, structure)),
     )
 
 
 def _forward(
     enter: Callable[..., Any],
-    layer: Callable[..., Any],
+    layers: list[tuple[Callable[..., Any], int]],
     leave: Callable[..., Any],
     tokens: int,
     weights: Weights,
     cache: Cache,
     last_sampled: jax.Array,
     buffer: jax.Array,
-) -> tuple[Cache, jax.Array, jax.Array]:
-    """Runs a packed step. Returns the cache, the draws' hidden states and the draws."""
+) -> tuple[Cache, jax.Array, jax.Array, jax.Array]:
+    """Runs a packed step. Returns the cache, the residual, the draws' hidden states, the draws."""
     tables, x, shared, slots, work, draws = enter(
         tokens, weights.stem, cache.tables, last_sampled, buffer
     )
     pools = []
-    for arrays, pool in zip(weights.layers, cache.pools, strict=True):
-        x, pool = layer(arrays, x, pool, shared, slots, tables, work)
+    for (layer, which), arrays, pool in zip(layers, weights.layers, cache.pools, strict=True):
+        x, pool = layer(arrays, x, pool, shared, slots, tables, work[which])
         pools.append(pool)
-    return Cache(pools, tables), leave(weights.norm, x, draws), draws
+    return Cache(pools, tables), x, leave(weights.norm, x, draws), draws
 
 
 def _enter(
     structure: Structure,
-    attention: PagedAttention,
     tokens: int,
     stem: Arrays,
     tables: jax.Array,
@@ -120,8 +140,8 @@ def _enter(
     buffer: jax.Array,
 ) -> tuple[Any, ...]:
     """Unpacks the buffer, records its tokens' pages in the tables, and embeds the tokens."""
-    ids, positions, rows, slots, draws, work = Packing(attention, tokens).unpack(buffer)
-    page_size = attention.spec.page_size
+    ids, positions, rows, slots, draws, work = Packing(structure.attentions, tokens).unpack(buffer)
+    page_size = structure.attentions[0].spec.page_size
     tables = tables.at[rows, positions // page_size].set(slots // page_size, mode="drop")
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[rows].get(mode="clip"), ids)
     x, shared = jax.tree.unflatten(structure.stem, stem)(ids, positions)
@@ -129,7 +149,7 @@ def _enter(
 
 
 def _layer(
-    structure: Structure,
+    layer: Any,
     attention: PagedAttention,
     arrays: Arrays,
     x: jax.Array,
@@ -142,38 +162,71 @@ def _layer(
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
         pool = attention.write(pool, jnp.stack([k, v], axis=1), slots)
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2]).astype(attention.spec.dtype)
         return attention.attend(grouped, pool, tables, work).reshape(q.shape)
 
-    x = jax.tree.unflatten(structure.layer, arrays)(x, shared, attend)
+    x = jax.tree.unflatten(layer, arrays)(x, shared, attend)
     return x, pool
 
 
 def _leave(structure: Structure, norm: Arrays, x: jax.Array, draws: jax.Array) -> jax.Array:
     """x [tokens, hidden] to the final hidden states of the draws, [max_seqs, hidden]."""
-    hidden: jax.Array = jax.tree.unflatten(structure.norm, norm)(x[draws[:, DRAW_TOKEN]])
-    return hidden
+    return _states(structure, norm, x, draws[:, DRAW_TOKEN])
+
+
+def _normed(structure: Structure, norm: Arrays, x: jax.Array) -> jax.Array:
+    module = jax.tree.unflatten(structure.norm, norm)
+    return x if module is None else module(x)  # type: ignore[no-any-return]
+
+
+def _states(structure: Structure, norm: Arrays, x: jax.Array, indices: jax.Array) -> jax.Array:
+    """The final hidden states [rows, hidden] at indices [rows] of x [tokens, hidden]."""
+    return _normed(structure, norm, x[indices])
+
+
+def _sums(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -> jax.Array:
+    """The final hidden states, summed over ranges [rows, 2] of the tokens: [rows, hidden].
+
+    A product adds in a fixed order, which a scatter on a card does not.
+    """
+    hidden, index = _normed(structure, norm, x), jnp.arange(len(x))
+    inside = (index >= ranges[:, :1]) & (index < ranges[:, 1:])
+    finite = jnp.isfinite(hidden).all(axis=1)  # Padding need not be.
+    sums = jnp.dot(inside, jnp.where(finite[:, None], hidden, 0), precision="highest")
+    return jnp.where((inside & ~finite).any(axis=1, keepdims=True), jnp.nan, sums)
 
 
 def _logits(structure: Structure, rows: int, head: Arrays, hidden: jax.Array) -> jax.Array:
-    """hidden [max_seqs, hidden] to float32 [rows, vocabulary]."""
-    logits: jax.Array = jax.tree.unflatten(structure.head, head).scores(hidden[:rows])
+    """The first rows of hidden [any, hidden] to float32 [rows, vocabulary]."""
+    logits: jax.Array = jax.tree.unflatten(structure.head, head)(hidden[:rows])
     return logits
-
-
-apply_masks = jax.jit(edits.apply_masks, donate_argnums=0)
-add_biases = jax.jit(edits.add_biases, donate_argnums=0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=3)
 def draw(
-    mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array, cutoff: Cutoff
-) -> tuple[jax.Array, jax.Array]:
-    """Samples tokens [rows], and keeps them in last_sampled [max_seqs] for the next step."""
+    mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array, cutoff: sampler.Cutoff
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns what `sample` does, then last_sampled [max_seqs] with the new tokens."""
     draws = draws[: len(logits)]
     settings = Settings.from_words(draws[:, DRAW_WORDS:])
-    tokens = sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
-    return tokens, last_sampled.at[draws[:, DRAW_ROW]].set(tokens, mode="drop")
+    tokens, floor = sampler.sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
+    return tokens, floor, last_sampled.at[draws[:, DRAW_ROW]].set(tokens, mode="drop")
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
+    return sampler.as_sampled(logits, Settings.from_words(draws[: len(logits), DRAW_WORDS:]), floor)
+
+
+report = jax.jit(logprobs.report, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy_pages(pages: int, pool: jax.Array, copies: jax.Array) -> jax.Array:
+    """Follows copies [n, 2] of (from, to). Every backend's pool is laid out page after page."""
+    by_page = pool.reshape(pages, -1)
+    sources = by_page.at[copies[:, 0]].get(mode="clip")
+    return by_page.at[copies[:, 1]].set(sources, mode="drop").reshape(pool.shape)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -1,18 +1,10 @@
 """Edits of the logits. Each is a program of its own, run only in steps that need it."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpy.typing import NDArray
 
-
-class Edits(NamedTuple):
-    """On the host, by index among a step's draws."""
-
-    masks: dict[int, NDArray[np.uint8]]  # [bytes]: a bit for each token, the lowest first.
-    biases: dict[int, tuple[NDArray[np.int32], NDArray[np.float32]]]  # Tokens and addends.
+# A token's tally is IN_PROMPT if the prompt has it, plus IN_OUTPUT for each time the output does.
+IN_PROMPT, IN_OUTPUT = 1, 2
 
 
 def apply_masks(logits: jax.Array, masks: jax.Array) -> jax.Array:
@@ -21,6 +13,15 @@ def apply_masks(logits: jax.Array, masks: jax.Array) -> jax.Array:
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
 
-def add_biases(logits: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
-    """Adds values [n] at places [2, n] of (row, token). Rows out of range are dropped."""
-    return logits.at[places[0], places[1]].add(values, mode="drop")
+def penalise(
+    logits: jax.Array, tallies: jax.Array, rows: jax.Array, penalties: jax.Array
+) -> jax.Array:
+    """Edits logits [n, vocabulary] by rows [n] of tallies [max_seqs, vocabulary].
+
+    penalties [n, 3] holds those for repetition, frequency and presence.
+    """
+    tally = tallies.at[rows].get(mode="clip")
+    repetition, frequency, presence = penalties.T[:, :, None]
+    scaled = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    counts = tally // IN_OUTPUT
+    return jnp.where(tally > 0, scaled - frequency * counts - presence * (counts > 0), logits)

@@ -20,8 +20,8 @@ Cutoff = Callable[..., jax.Array] | None
 
 def sample(
     logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mode, cutoff: Cutoff = None
-) -> jax.Array:
-    """Maps float32 logits [rows, vocabulary] to tokens [rows].
+) -> tuple[jax.Array, jax.Array]:
+    """Maps float32 logits [rows, vocabulary] to tokens [rows], and the lowest logit kept [rows].
 
     The noise is a function of each row's key and position [rows] alone.
     """
@@ -37,7 +37,8 @@ def sample(
 
     if mode == Mode.GREEDY:
         block = block_peaks.argmax(axis=1)
-        return jnp.add(block * width, block_of(block).argmax(axis=1)).astype(jnp.int32)
+        tokens = jnp.add(block * width, block_of(block).argmax(axis=1)).astype(jnp.int32)
+        return tokens, jnp.full(rows, -jnp.inf, jnp.float32)
 
     greedy = (settings.temperature == 0)[:, None]
     peak = block_peaks.max(axis=1, keepdims=True)
@@ -52,7 +53,16 @@ def sample(
     block = jnp.where(greedy, block_peaks, jnp.log(masses) + noise[:, width:]).argmax(axis=1)
     chosen = block_of(block)
     token = jnp.where(greedy, chosen, log_weights(chosen) + noise[:, :width]).argmax(axis=1)
-    return jnp.add(block * width, token).astype(jnp.int32)
+    return jnp.add(block * width, token).astype(jnp.int32), floor[:, 0]
+
+
+def as_sampled(logits: jax.Array, settings: Settings, floor: jax.Array) -> jax.Array:
+    """The logits [rows, vocabulary] of the distribution that `sample` drew from.
+
+    A greedy row stays as it is.
+    """
+    temperature = jnp.where(settings.temperature == 0, 1, settings.temperature)
+    return jnp.where(logits >= floor[:, None], logits / temperature[:, None], -jnp.inf)
 
 
 def _lowest_kept(

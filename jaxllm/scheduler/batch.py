@@ -5,7 +5,7 @@ from typing import Generic
 import numpy as np
 
 from jaxllm.scheduler.pages import PageAllocator
-from jaxllm.scheduler.plan import LAST_SAMPLED, Limits, Plan, S
+from jaxllm.scheduler.plan import LAST_SAMPLED, Limits, Plan, Reading, S
 from jaxllm.scheduler.sequence import Ints
 
 
@@ -27,15 +27,19 @@ class Batch(Generic[S]):
         self.table = np.zeros((limits.max_seqs, limits.pages_per_seq), np.int32)
         self._sampling = np.zeros((limits.max_seqs, sampling_words), np.int32)
         self._admitted: set[int] = set()  # By the plan being made.
+        self._copies: dict[int, tuple[int, int]] = {}  # For some of those.
 
     def admit(self, seq: S) -> bool:
         """Gives it a row and pages for all its tokens, if there is room."""
         if not self._free_rows:
             return False
         size, allocator, shared = self.limits.page_size, self.allocator, []
-        if self.limits.prefix_caching and seq.reads_cache:
-            # The last token is always computed, for its logits.
-            shared = allocator.lookup(seq.page_hashes((len(seq) - 1) // size, size))
+        # The last token is always computed, for its logits.
+        reusable, tail = seq.unread.start if seq.unread else len(seq) - 1, []
+        if self._caches(seq) and seq.reads_cache:
+            shared = allocator.lookup(seq.page_hashes(reusable // size, size))
+            if seq.branches and len(shared) == reusable // size:
+                tail = allocator.lookup([seq.tail_hash(reusable, size)])
         needed = -(-len(seq) // size) - len(shared)
         # A page is kept back for each running sequence, or the newcomer would soon be evicted.
         if needed + len(self.running) > allocator.available - allocator.count_idle(shared):
@@ -45,10 +49,16 @@ class Batch(Generic[S]):
         seq.row = row = self._free_rows.pop()
         self.running[row] = seq
         self._admitted.add(row)
-        self._lengths[:, row] = len(shared) * size, 0, len(seq), seq.limit, len(pages), 0
+        if tail:
+            self._copies[row] = tail[0], pages[len(shared)]
+        computed = reusable if tail else len(shared) * size
+        self._lengths[:, row] = computed, 0, len(seq), seq.limit, len(pages), 0
         self.table[row, : len(pages)] = pages
-        self._sampling[row] = seq.sampling
+        self._sampling[row] = seq.sampling or 0
         return True
+
+    def _caches(self, seq: S) -> bool:
+        return self.limits.prefix_caching or seq.branches
 
     def is_new(self, row: int) -> bool:
         return row in self._admitted
@@ -56,11 +66,16 @@ class Batch(Generic[S]):
     def release(self, row: int) -> S:
         """Frees a row. The full pages that it generated join the prefix cache."""
         seq = self.running.pop(row)
-        self._publish(seq, row, len(seq.prompt), min(self.computed[row], len(seq)))
+        size, computed = self.limits.page_size, min(int(self.computed[row]), len(seq))
+        self._publish(seq, row, len(seq.prompt), computed)
+        if seq.branches and computed % size and not self.is_new(row):
+            tail = int(self.table[row, computed // size])
+            self.allocator.publish([seq.tail_hash(computed, size)], [tail])
         self.allocator.release(self.table[row, : self.held[row]].tolist())
         self._lengths[:, row] = 0
         self._free_rows.append(row)
         self._admitted.discard(row)
+        self._copies.pop(row, None)
         seq.row = None
         return seq
 
@@ -88,7 +103,7 @@ class Batch(Generic[S]):
     def _publish(self, seq: S, row: int, start: int, stop: int) -> None:
         size = self.limits.page_size
         first, last = start // size, stop // size
-        if self.limits.prefix_caching and first < last:
+        if first < last and self._caches(seq):
             hashes = seq.page_hashes(last, size)[first:]
             self.allocator.publish(hashes, self.table[row, first:last].tolist())
 
@@ -104,18 +119,23 @@ class Batch(Generic[S]):
         shift = np.repeat(self.computed[run_rows] - starts, lengths)
         positions = np.arange(len(rows), dtype=np.int32) + shift
 
-        token_ids = np.full(len(rows), LAST_SAMPLED, np.int32)
+        token_ids, begun, readings = np.full(len(rows), LAST_SAMPLED, np.int32), [], []
         for run in np.flatnonzero(self.decoding[run_rows] == 0):
             seq, first = self.running[run_rows[run]], int(positions[starts[run]])
             token_ids[starts[run] : ends[run]] = seq.tokens(first, first + lengths[run])
             if seq.cached_tokens is None:
                 seq.cached_tokens = first
+                begun.append(seq)
+            low, high = max(first, seq.unread.start), first + int(lengths[run])
+            if wanted := range(low, min(high, seq.unread.stop)):
+                readings.append(Reading(seq, wanted, int(starts[run]) + low - first))
 
-        shared_pages = self._shared_pages()
+        shared_pages, copied_pages = self._shared_pages(), list(self._copies.values())
         self.computed += self.count
         self.count[:] = 0
         self._admitted.clear()
-        caught_up = self.computed[run_rows] == self.known[run_rows]
+        self._copies.clear()
+        caught_up = ((self.computed == self.known) & (self.known < self.limit))[run_rows]
         sampled_rows = run_rows[caught_up]
         self.known[sampled_rows] += 1
         self.decoding[sampled_rows] = 1
@@ -129,6 +149,9 @@ class Batch(Generic[S]):
             slots=self.table[rows, positions // size] * size + positions % size,
             tables=self.table,
             shared_pages=shared_pages,
+            copied_pages=copied_pages,
+            begun=begun,
+            readings=readings,
             sampled=[self.running[row] for row in sampled_rows.tolist()],
             sampled_tokens=ends[caught_up] - 1,
             sampling=self._sampling[sampled_rows],

@@ -21,6 +21,7 @@ class Limits:
     token_buckets: tuple[int, ...]  # Ascending. The last is a step's token budget.
     cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
     prefix_caching: bool = True
+    whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
 
     @property
     def pages_per_seq(self) -> int:
@@ -29,6 +30,15 @@ class Limits:
 
 def bucket_for(buckets: tuple[int, ...], size: int) -> int:
     return buckets[bisect.bisect_left(buckets, size)]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Reading(Generic[S]):
+    """The part of a sequence's `unread` that a step computes."""
+
+    seq: S
+    positions: range
+    index: int  # Of the first, into the token arrays.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +56,9 @@ class Plan(Generic[S]):
 
     tables: Ints  # [max_seqs, pages a sequence]: a view, valid until the next plan is made.
     shared_pages: Ints  # [3, entries]: the (row, column, page) that the prefix cache supplied.
+    copied_pages: list[tuple[int, int]]  # From and to, all at once and before the step.
+    begun: list[S]  # The sequences that run for the first time.
+    readings: list[Reading[S]]
 
     sampled: list[S]  # The sequences that catch up in this step, and so get a token.
     sampled_tokens: Ints  # [sampled], into the token arrays.

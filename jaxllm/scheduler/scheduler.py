@@ -13,8 +13,8 @@ from jaxllm.scheduler.plan import Limits, Plan, S
 class Scheduler(Generic[S]):
     """Continuous batching under one token budget.
 
-    The caller appends each plan's sampled tokens to its sequences, and removes those that end.
-    It may make one more plan first, but not two.
+    The caller appends each plan's sampled tokens to its sequences, takes its readings off their
+    `unread`, and removes those that end. It may make one more plan first, but not two.
     """
 
     def __init__(self, limits: Limits, sampling_words: int = 0) -> None:
@@ -23,6 +23,10 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._waiting: list[tuple[tuple[int, float, int], S]] = []  # A heap, pruned lazily.
         self._just_evicted: set[S] = set()
+
+    @property
+    def waiting(self) -> int:
+        return sum(not seq.removed for _, seq in self._waiting)
 
     def add(self, seq: S) -> None:
         seq.row = None
@@ -43,7 +47,9 @@ class Scheduler(Generic[S]):
         """Returns the next step, or None if nothing can advance."""
         self._just_evicted.clear()
         self._plan_decodes()
-        self._trim(self._plan_chunks())
+        chunk_rows = self._plan_chunks()
+        if not self.limits.whole_prompts:
+            self._trim(chunk_rows)
         return self.batch.commit()
 
     def _plan_decodes(self) -> None:
@@ -60,12 +66,14 @@ class Scheduler(Generic[S]):
     def _plan_chunks(self) -> list[int]:
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
-        prefilling = np.flatnonzero((batch.known > 0) & (batch.decoding == 0))
+        prefilling = np.flatnonzero((batch.known > batch.computed) & (batch.decoding == 0))
         begun = [batch.running[row] for row in prefilling.tolist()]
         begun.sort(key=lambda seq: seq.urgency, reverse=True)
         admitting = True
         while left := self.limits.token_buckets[-1] - int(batch.count.sum()):
             head = self._head() if admitting else None
+            if head and self.limits.whole_prompts and len(head) > left:
+                break
             if head and not (begun and begun[-1].urgency < head.urgency):
                 seq, admitting = head, self._admit(head)
             elif begun:
@@ -108,6 +116,7 @@ class Scheduler(Generic[S]):
         self.add(self.batch.release(seq.row))
         self._just_evicted.add(seq)
         self.preemptions += 1
+        seq.preemptions += 1
 
     def _trim(self, chunk_rows: list[int]) -> None:
         """Ends the step on the bucket edge below, if the one above means much padding."""

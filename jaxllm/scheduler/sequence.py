@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +15,20 @@ class Sequence:
     """Its tokens live here, on the host, so its pages can be dropped at any time."""
 
     prompt: Ints  # [prompt length]
-    limit: int  # The length, prompt included, at which it ends.
+    limit: int  # The length, prompt included, at which it ends. At the prompt's, nothing is drawn.
     urgency: tuple[int, float, int]  # Priority, arrival and a unique number; the lowest goes first.
     sampling: tuple[int, ...] = ()  # 32-bit words for the sampler, passed on unread.
     cache_salt: str | None = None
     reads_cache: bool = True
+    branches: bool = False  # Others go on from its last token, so its last page is cached too.
+    unread: range = range(0)  # Positions whose hidden states are still wanted.
+    ask: Any = None  # What is wanted of them, passed on unread.
     output: list[int] = dataclasses.field(default_factory=list)
 
     row: int | None = None  # Its row of the block table, while it runs.
     removed: bool = False
     cached_tokens: int | None = None  # Served by the prefix cache when it first ran.
+    preemptions: int = 0
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
@@ -40,12 +45,21 @@ class Sequence:
         """Names each of the first `pages` full pages by the salt and all tokens up to its end."""
         hashes = self._hashes
         if len(hashes) < pages:
-            parent = hashes[-1] if hashes else _digest(ascii(self.cache_salt).encode())
+            parent = hashes[-1] if hashes else self._root()
             data = self.tokens(len(hashes) * page_size, pages * page_size).tobytes()
             for start in range(0, len(data), 4 * page_size):
                 parent = _digest(parent + data[start : start + 4 * page_size])
                 hashes.append(parent)
         return hashes[:pages]
+
+    def tail_hash(self, length: int, page_size: int) -> bytes:
+        """Names the partly filled page in which its first `length` tokens end."""
+        pages = length // page_size
+        parent = self.page_hashes(pages, page_size)[-1] if pages else self._root()
+        return _digest(parent + self.tokens(pages * page_size, length).tobytes())
+
+    def _root(self) -> bytes:
+        return _digest(ascii(self.cache_salt).encode())
 
 
 def _digest(data: bytes) -> bytes:

@@ -1,13 +1,14 @@
-"""What edits a request's logits: its constraint, allowed ids, minimum length and bias."""
+"""What restricts a request's tokens: its constraint, allowed ids, minimum length and bad words."""
 
 import dataclasses
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
 
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.constraint import Constraint, Guide
 from jaxllm.structured.masks import Mask, shared_mask_of
+
+# By length: the ends of an output after which some tokens would complete a bad word.
+Bans = Mapping[int, Mapping[tuple[int, ...], frozenset[int]]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -17,41 +18,53 @@ class Rules:
     unwanted: frozenset[int]  # Stops that serve only when a constraint has nothing else left.
     min_tokens: int
     allowed: frozenset[int] | None
-    bias_tokens: NDArray[np.int32]  # [entries]
-    bias_values: NDArray[np.float32]  # [entries]
+    bans: Bans
     constraint: Constraint | None
     close_on_length: bool
 
     def guide(self, budget: int) -> Guide | None:
         return Guide(self.constraint, budget, self.close_on_length) if self.constraint else None
 
-    def mask(self, guide: Guide | None, output: list[int], left: int) -> Mask | None:
-        """The tokens that may follow `output`; None for all. A dead end sets `guide.error`."""
-        early = len(output) < self.min_tokens
-        if guide is None and self.allowed is None and not early:
-            return None
-        try:
-            mask, may_end = guide.offer(output, left) if guide else (~self._mask(self.stops), True)
-        except (DeadEnd, RecursionError) as error:
-            assert guide is not None
-            guide.error = f"The constraint cannot go on: {error}"
-            return None
-        stops = self.stops
+    def masks(
+        self, guide: Guide | None, output: list[int], left: int
+    ) -> tuple[Mask | None, Mask | None]:
+        """The tokens that may follow `output`, and those that the constraint alone allows.
+
+        None stands for all. Raises `DeadEnd` if no token may.
+        """
+        early, banned = len(output) < self.min_tokens, self._banned(output)
+        if guide is None and self.allowed is None and not early and not banned:
+            return None, None
+        stops, text, grammar, may_end = self.stops, ~self._mask(self.stops), None, True
+        if guide:
+            try:
+                offered, may_end = guide.offer(output, left)
+            except (DeadEnd, RecursionError) as error:
+                raise DeadEnd(f"The constraint cannot go on: {error}") from None
+            text = text & offered
+            grammar = text | self._mask(stops) if may_end else text
         if self.allowed is not None:
-            mask, stops = mask & self._mask(self.allowed), stops & self.allowed
-        mask = mask & ~self._mask(self.stops)
-        if may_end and not early:
-            mask |= self._mask(stops - self.unwanted)
+            text, stops = text & self._mask(self.allowed), stops & self.allowed
+        if banned:
+            text, stops = text & ~self._mask(banned), stops - banned
+        mask = text | self._mask(stops - self.unwanted) if may_end and not early else text
         if mask.any():
-            return mask
-        if may_end:
-            return self._mask(stops or self.stops)
-        assert guide is not None
-        guide.error = (
-            "No token can continue the constraint. Check allowed_token_ids and stop_token_ids, "
-            "and that the tokenizer can spell it."
+            return mask, grammar
+        if may_end and (stops or guide):
+            return self._mask(stops or self.stops), grammar
+        raise DeadEnd(
+            f"No token can continue the {'constraint' if guide else 'output'}. Check "
+            "allowed_token_ids, stop_token_ids and bad_words, and that the tokenizer can spell it."
         )
-        return None
+
+    def _banned(self, output: list[int]) -> frozenset[int]:
+        banned: frozenset[int] = frozenset()
+        for length, endings in self.bans.items():
+            if length <= len(output) and (
+                more := endings.get(tuple(output[len(output) - length :]))
+            ):
+                banned = banned | more if banned else more
+        return banned
 
     def _mask(self, tokens: frozenset[int]) -> Mask:
         return shared_mask_of(tokens, self.vocab_size)

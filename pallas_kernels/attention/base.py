@@ -34,6 +34,7 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # A query sees this many positions, its own included.
     soft_cap: float | None = None
+    causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
 
     @property
     def precision(self) -> lax.Precision | None:
@@ -62,10 +63,17 @@ class Queries(NamedTuple):
         length = np.minimum(self.length[run] - offset, size)
         return Queries(self.start[run] + offset, length, self.position[run] + offset, self.row[run])
 
-    def context(self, window: int | None) -> tuple[Ints, Ints]:
-        """Returns the positions [low, high) that any token of each run can see."""
-        high = self.position + self.length
-        return np.maximum(self.position + 1 - window, 0) if window else np.zeros_like(high), high
+    def with_context(self, size: int, spec: AttentionSpec) -> tuple["Queries", Ints, Ints]:
+        """Returns the tiles, and the positions [low, high) that any token of each can see."""
+        tiles = self.tiled(size)
+        high = tiles.position + tiles.length
+        if not spec.causal:
+            # Placed past the end of its sequence, a tile has nothing ahead of it to mask.
+            high = np.repeat(self.position + self.length, -(-self.length // size))
+            tiles = tiles._replace(position=high)
+        if spec.window:
+            return tiles, np.maximum(tiles.position + 1 - spec.window, 0), high
+        return tiles, np.zeros_like(high), high
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

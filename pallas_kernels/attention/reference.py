@@ -23,7 +23,8 @@ def dense_attention(spec: AttentionSpec, q: Floats, kv: Floats) -> Floats:
     if spec.soft_cap:
         scores = np.tanh(scores / spec.soft_cap) * spec.soft_cap
     age = np.arange(len(kv) - len(q), len(kv))[:, None] - np.arange(len(kv))
-    scores = np.where((age >= 0) & (age < (spec.window or len(kv))), scores, -np.inf)
+    if spec.causal:
+        scores = np.where((age >= 0) & (age < (spec.window or len(kv))), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
     out: Floats = np.einsum("hgnl,lhd->nhgd", weights, kv[:, 1], optimize=True)

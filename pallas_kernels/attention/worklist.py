@@ -65,8 +65,7 @@ class WorkList:
         """Returns the list for a step: [size]."""
         work = np.zeros(self.size, np.int32)
         items, merges = self.split(work)
-        tiles = queries.tiled(self.tile)
-        low, high = tiles.context(self.spec.window)
+        tiles, low, high = queries.with_context(self.tile, self.spec)
         low = low // self.spec.page_size * self.spec.page_size
         extent = high - low
         order = np.argsort(-extent)

@@ -105,8 +105,8 @@ class XlaAttention(PagedAttention):
         sweeps, size = self._sweeps(tokens), self.spec.page_size
         shared = np.zeros(self.spec.max_seqs, np.int32)  # By row: positions attended together.
 
-        def over_own_context(tiles: Queries) -> Ints:
-            low, high = tiles.context(self.spec.window)
+        def over_own_context(runs: Queries) -> Ints:
+            tiles, low, high = runs.with_context(sweeps[-1].tile, self.spec)
             return np.array([*tiles, low // size * size + shared[tiles.row], high, tiles.start])
 
         runs, tile, single = [np.zeros((7, 0), np.int32)], sweeps[-1].tile, queries.length == 1
@@ -116,7 +116,7 @@ class XlaAttention(PagedAttention):
                 low, high = np.zeros_like(tiles.row), shared[tiles.row]
                 runs.append(np.array([*tiles, low, high, tokens + tiles.start]))
         if not single.all():
-            runs.append(over_own_context(Queries(*np.array(queries)[:, ~single]).tiled(tile)))
+            runs.append(over_own_context(Queries(*np.array(queries)[:, ~single])))
             queries = Queries(*np.array(queries)[:, single])
         lists = over_own_context(queries), np.concatenate(runs, axis=1)
         return np.concatenate(list(map(_with_items, lists, sweeps)), axis=1).reshape(-1)

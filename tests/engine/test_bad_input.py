@@ -5,10 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from jaxllm import PoolingParams, SamplingParams
+from jaxllm import SamplingParams
 from jaxllm.exceptions import VLLMValidationError
 from jaxllm.lora.request import LoRARequest
-from jaxllm.sampling_params import RepetitionDetectionParams
+from jaxllm.sampling_params import BeamSearchParams
 from tests.support import greedy, run
 
 
@@ -71,6 +71,9 @@ def test_lists_of_unequal_length(tiny, name, value):
         *[("max_tokens", 0), ("max_tokens", 2.0), ("min_tokens", -1), ("output_kind", "delta")],
         *[("stop", ""), ("stop", [1]), ("stop", 1), ("stop_token_ids", [-1])],
         *[("stop_token_ids", 5), ("presence_penalty", 3), ("repetition_penalty", 0)],
+        *[("logprobs", -2), ("prompt_logprobs", 1.5), ("prompt_logprob_start", -1)],
+        *[("logprob_token_ids", [-1]), ("bad_words", [""]), ("bad_words", [3])],
+        *[("repetition_detection", {"min_count": 2}), ("logits_processors", print)],
         *[("truncate_prompt_tokens", 0), ("truncate_prompt_tokens", -1.0)],
     ],
     ids=lambda value: str(value)[:24],
@@ -92,6 +95,12 @@ def test_a_parameter_out_of_range_is_refused_when_built_and_when_assigned(tiny, 
         ({"stop": "a", "detokenize": False}, "detokenize must"),
         ({"stop": "a"}, "stop needs a tokenizer"),
         ({"stop_token_ids": [512]}, "stop_token_ids must be below 512"),
+        ({"logprob_token_ids": [512]}, "logprob_token_ids must be below 512"),
+        ({"logprob_token_ids": [5], "logprobs": 3}, "logprobs must be unset"),
+        ({"logprobs": 21}, "max_logprobs=20"),
+        ({"prompt_logprobs": -1}, "max_logprobs=20"),
+        ({"prompt_logprob_start": 1}, "prompt_logprobs must be set"),
+        ({"bad_words": ["a"]}, "bad_words needs a tokenizer"),
     ],
 )
 def test_parameters_that_do_not_go_together(tiny, options, cause):
@@ -102,11 +111,7 @@ def test_parameters_that_do_not_go_together(tiny, options, cause):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("presence_penalty", 0.5), ("frequency_penalty", -1), ("repetition_penalty", 1.1)],
-        *[("logprobs", 0), ("prompt_logprobs", 0), ("logprob_token_ids", [1])],
-        *[("bad_words", ["a"]), ("best_of", 2)],
-        *[("logits_processors", [print]), ("thinking_token_budget", 0)],
-        ("repetition_detection", RepetitionDetectionParams(2, 1, 3)),
+        *[("best_of", 2), ("thinking_token_budget", 0), ("prompt_logprob_token_ids", [[1]])],
     ],
 )
 def test_a_sampling_option_that_is_not_implemented_is_refused_by_name(tiny, name, value):
@@ -118,7 +123,8 @@ def test_a_sampling_option_that_is_not_implemented_is_refused_by_name(tiny, name
     ("arguments", "error", "cause"),
     [
         ({"lora_request": LoRARequest("a", 1, "folder")}, ValueError, "lora_request=.* not supp"),
-        ({"params": PoolingParams()}, ValueError, "PoolingParams.* not supported"),
+        ({"params": BeamSearchParams(2, 2)}, ValueError, "beam_search"),
+        ({"trace_headers": "00-ab"}, ValueError, "trace_headers must"),
         ({"params": {"max_tokens": 1}}, TypeError, "SamplingParams"),
         ({"priority": 0.5}, ValueError, "priority must"),
         ({"arrival_time": math.nan}, ValueError, "arrival_time must"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from jaxllm import SamplingParams
-from jaxllm.engine.tokenizer import Detokenizer
+from jaxllm.engine.tokenizer import Detokenizer, TokenTexts
 from tests.support import GPT2
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
@@ -101,3 +101,12 @@ def test_special_tokens(pieces, skip, text):
 
 def test_an_id_that_only_the_model_knows_has_no_text(pieces):
     assert steps(pieces, spelled("a"), [5000, PIECES.index("▁a")]) == ["", " a"]
+
+
+@given(text=st.text(" abé日🙂", max_size=12))
+@example(text=" a" + "日" * 9)
+def test_the_texts_of_single_tokens_join_to_the_whole(pieces, byte_level, text):
+    for tokenizer, ids in (pieces, spelled(text)), (byte_level, byte_level.encode(text)):
+        texts = TokenTexts(tokenizer)
+        found = [texts.of(token, ids[:n][-16:].copy) for n, token in enumerate(ids)]
+        assert "".join(found) == text

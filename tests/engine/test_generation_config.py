@@ -64,7 +64,7 @@ def test_its_eos_ids_end_every_request(tiny, configured, mode):
     assert token_ids(run(llm, [1], greedy(6, ignore_eos=True))) == [best]
 
 
-@pytest.mark.parametrize(("name", "value"), [("repetition_penalty", 1.1), ("top_p", 0)])
+@pytest.mark.parametrize(("name", "value"), [("repetition_penalty", -1), ("top_p", 0)])
 def test_a_default_that_is_refused_is_traced_to_the_file(configured, name, value):
     llm = configured({name: value})
     with pytest.raises(ValueError, match=f"{name}.*generation_config.json"):

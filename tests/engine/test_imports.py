@@ -13,7 +13,9 @@ import jaxllm
     ("module", "names"),
     [
         ("", "LLM LLMEngine EngineArgs SamplingParams PoolingParams TextPrompt TokensPrompt"),
-        ("", "RequestOutput CompletionOutput"),
+        ("", "RequestOutput CompletionOutput PoolingRequestOutput PoolingOutput ModelRegistry"),
+        ("", "EmbeddingRequestOutput ClassificationRequestOutput ScoringRequestOutput"),
+        (".v1.metrics.reader", "Counter Gauge Histogram Vector"),
         (".sampling_params", "SamplingParams RequestOutputKind StructuredOutputsParams"),
         (".sampling_params", "BeamSearchParams GuidedDecodingParams RepetitionDetectionParams"),
         (".lora.request", "LoRARequest"),
@@ -26,7 +28,7 @@ import jaxllm
         (".pooling_params", "PoolingParams"),
         (".logprobs", "Logprob"),
         (".exceptions", "VLLMValidationError"),
-        (".config", "ModelConfig"),
+        (".config", "ModelConfig PoolerConfig"),
     ],
 )
 def test_each_path_leads_to_the_one_class(module, names):

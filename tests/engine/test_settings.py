@@ -35,9 +35,9 @@ def test_vllms_tuning_options_are_accepted():
     ("name", "value"),
     [
         *[("quantization", "awq"), ("kv_cache_dtype", "fp8"), ("tensor_parallel_size", 2)],
-        *[("enable_lora", True), ("enable_sleep_mode", True), ("runner", "pooling")],
-        *[("convert", "embed"), ("task", "embed"), ("reasoning_parser", "qwen3")],
-        *[("logits_processors", [print]), ("masked_token_ids", np.arange(2))],
+        *[("enable_lora", True), ("enable_sleep_mode", True)],
+        *[("reasoning_parser", "qwen3")],
+        *[("masked_token_ids", np.arange(2))],
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, value):
@@ -51,6 +51,8 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, value):
         *[("model", None), ("dtype", "int8"), ("load_format", "pt"), ("seed", "1")],
         *[("max_model_len", 0), ("max_model_len", -1.0), ("max_num_seqs", 0), ("block_size", -1)],
         *[("gpu_memory_utilization", 0), ("gpu_memory_utilization", 90)],
+        *[("runner", "draft"), ("convert", "reward"), ("logprobs_mode", "raw")],
+        *[("max_logprobs", -2), ("pooler_config", "MEAN"), ("logits_processors", print)],
         *[("scheduling_policy", "lifo"), ("attention_backend", "tritn")],
         *[("hf_overrides", "rope_theta=1"), ("override_generation_config", "top_k=1")],
         *[("enable_prefix_caching", "false"), ("trust_remote_code", "no")],
@@ -95,5 +97,5 @@ def test_a_clone_shares_no_list():
 
 
 def test_the_repr_shows_what_differs_from_the_defaults():
-    params = SamplingParams(top_k=5, logprob_token_ids=np.arange(2))
-    assert repr(params) == "SamplingParams(top_k=5, logprob_token_ids=array([0, 1]))"
+    params = SamplingParams(top_k=5, trace_decode_token_ids=np.arange(2))
+    assert repr(params) == "SamplingParams(top_k=5, trace_decode_token_ids=array([0, 1]))"

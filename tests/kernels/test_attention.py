@@ -70,6 +70,13 @@ def test_matches_the_reference(backend, spec):
         )
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_encoders_tokens_see_their_whole_sequence(backend):
+    spec = spec_of(2, 1, 32, causal=False)
+    case = Case.random(spec, [(n, n) for n in (1, 300, 17, 2)], 384)
+    assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 @pytest.mark.parametrize("backend", ["triton", "mosaic", "xla"])

@@ -6,15 +6,18 @@ import pytest
 from jaxllm import LLM
 from jaxllm.runner import step
 from tests import support
-from tests.support import assert_greedy, assert_idle, greedy, random_prompts, run, token_ids
+from tests.support import (
+    TIGHT,
+    assert_greedy,
+    assert_idle,
+    greedy,
+    random_prompts,
+    run,
+    tiny_llm,
+    token_ids,
+)
 
 BACKENDS = ["xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
-# Chunked prefill, too few pages for all at once, and a prefix to share.
-TIGHT = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "block_size": 16, "max_model_len": 128}
-
-
-def tiny_llm(folder, **options):
-    return LLM(folder, **{"dtype": "float32", "skip_tokenizer_init": True, **TIGHT, **options})
 
 
 @pytest.fixture
@@ -30,10 +33,10 @@ def logits_seen(monkeypatch):
     return seen
 
 
-def logits_error(llm, model, seen):
-    [prompt] = random_prompts([100])
+def logits_error(llm, model, seen, length=100):
+    [prompt] = random_prompts([length])
     [tokens] = token_ids(run(llm, [prompt], greedy(6)))
-    expected = support.reference_logits(model, prompt + tokens)[99:-1]
+    expected = support.reference_logits(model, prompt + tokens)[length - 1 : -1]
     return np.linalg.norm(np.array(seen) - expected) / np.linalg.norm(expected)
 
 
@@ -52,6 +55,11 @@ def test_16_bit_logits(checkpoint, logits_seen, dtype, bound, backend):
     assert 1e-4 < logits_error(llm, model, logits_seen) < bound
 
 
+def test_longrope_uses_its_short_factors_in_a_short_context(checkpoint, logits_seen):
+    folder, model = checkpoint("phi3-longrope")
+    assert logits_error(tiny_llm(folder, max_model_len=64), model, logits_seen, 50) < 5e-5
+
+
 def test_float16_holds_a_residual_beyond_its_range(checkpoint, logits_seen, tmp_path):
     model = support.random_checkpoint("llama3", tmp_path)
     model.model.layers[0].mlp.down_proj.weight.data *= 4e4
@@ -64,7 +72,7 @@ def test_float16_holds_a_residual_beyond_its_range(checkpoint, logits_seen, tmp_
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["llama3", "qwen2"])
+@pytest.mark.parametrize("name", ["llama3", "gemma3"])
 def test_greedy_when_chunked_preempted_and_cached(checkpoint, name, backend):
     folder, model = checkpoint(name)
     prompts, results = random_prompts([1, 30, 7, 16, 45, 2, 12], shared=35), []

@@ -35,7 +35,7 @@ def exact_distribution(logits, params):
 @functools.partial(jax.jit, static_argnums=3)
 def _draw(logits, words, positions, mode):
     logits = jnp.broadcast_to(logits, (len(words), logits.shape[-1]))
-    return sample(logits, Settings.from_words(words), positions, mode)
+    return sample(logits, Settings.from_words(words), positions, mode)[0]
 
 
 def draw(logits, words, positions, mode=None):

@@ -228,7 +228,7 @@ def test_bias_and_allowed_ids_against_transformers(checkpoint):
 def test_compiled_constraints_are_reused_and_the_oldest_are_freed(llm):
     def compiled(n):
         params = constrained(json={"type": "array", "items": {"$ref": "#"}, "maxItems": n})
-        return llm._core.intake._rule_maker.rules(params).constraint
+        return llm._core.intake.generation._rule_maker.rules(params).constraint
 
     assert compiled(1) is compiled(1)
     first = weakref.ref(compiled(1).term)

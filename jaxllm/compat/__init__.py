@@ -1,0 +1,77 @@
+"""Lets programs that import `vllm` run on jaxllm. Nothing happens until `install` is called."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+__all__ = ["install"]
+
+_VERSION = "0.35.0"  # Of the vLLM whose behaviour jaxllm follows.
+_HELPERS = "jaxllm.compat.helpers"
+# Where vLLM keeps what jaxllm has elsewhere. Other names map to the same path under jaxllm.
+_MOVED = {
+    "vllm.entrypoints": _HELPERS,
+    "vllm.entrypoints.llm": "jaxllm.llm",
+    "vllm.beam_search": "jaxllm.outputs",
+    "vllm.tokenizers": _HELPERS,
+    "vllm.transformers_utils": _HELPERS,
+    "vllm.transformers_utils.tokenizer": _HELPERS,
+    "vllm.renderers": _HELPERS,
+    "vllm.renderers.hf": _HELPERS,
+}
+
+
+def install() -> None:
+    """Makes `import vllm` give jaxllm's classes in this process, even if vLLM is installed."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    if "vllm" in sys.modules:
+        raise RuntimeError("vllm is already imported. Call jaxllm.compat.install() before that.")
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Distribution(importlib.metadata.Distribution):
+    """Clients ask `importlib.metadata` for vLLM's version."""
+
+    def read_text(self, filename: str) -> str | None:
+        metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {_VERSION}\n"
+        return metadata if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Path:
+        return Path(__file__).parent.joinpath(path)
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Each alias is a module of its own, which looks its names up in jaxllm's."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if name.partition(".")[0] != "vllm":
+            return None
+        target = _MOVED.get(name, "jaxllm" + name.removeprefix("vllm"))
+        try:
+            if importlib.util.find_spec(target) is None:
+                return None
+        except ModuleNotFoundError:  # Its parent is no package.
+            return None
+        return importlib.machinery.ModuleSpec(name, self, loader_state=target, is_package=True)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        assert module.__spec__ is not None
+        target = importlib.import_module(module.__spec__.loader_state)
+        vars(module).update(
+            __getattr__=functools.partial(getattr, target),
+            __dir__=functools.partial(dir, target),
+            __version__=_VERSION,
+        )
+
+    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+        if getattr(context, "name", None) in (None, "vllm"):
+            yield _Distribution()

@@ -1,0 +1,181 @@
+"""From `SamplingParams` to requests that generate."""
+
+import copy
+import dataclasses
+import functools
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm._checks import is_one_of
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.completion import Request, Sample
+from jaxllm.engine.job import Recipe, Ticket
+from jaxllm.engine.logprobs import Scorer
+from jaxllm.engine.restrictions import RuleMaker
+from jaxllm.engine.tokenizer import TokenTexts, needs_tokenizer
+from jaxllm.errors import invalid, unsupported
+from jaxllm.models.config import ModelConfig
+from jaxllm.runner.editing import Treatment
+from jaxllm.runner.reading import Scores
+from jaxllm.sampling import processors
+from jaxllm.sampling.settings import to_words
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.structured.rules import Rules
+
+# Options that would change a result and are not implemented, with the values that ask for nothing.
+_REFUSED: Mapping[str, tuple[Any, ...]] = {
+    "routed_experts_prompt_start": (0, None),
+    "thinking_token_budget": (None,),
+    "prompt_logprob_token_ids": (None,),
+    "trace_decode_token_ids": (None,),
+    "watermarking": (None, False),
+}
+# Beyond these, logits would overflow and leave the sampler nothing to compare.
+_LARGEST_BIAS = 1e9
+_REPETITION_PENALTIES = 1e-12, 1e12
+
+
+class BranchParams(SamplingParams):
+    """For one step of a beam: logprobs in any mode and number, and a cached last page."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation(Recipe):
+    spare = 1
+
+    maker: "GenerationMaker"
+    params: SamplingParams
+    stop_ids: Mapping[int, int | None]
+    rules: Rules | None
+    treatment: Treatment | None
+    scorer: Scorer
+    prompt_top: int | None
+    keep: int | None = None
+
+    def job(self, ticket: Ticket) -> Request:
+        maker, params, rules, ids = self.maker, self.params, self.rules, ticket.ids
+        request = Request(
+            ticket=ticket,
+            prompt_token_ids=ids.tolist(),
+            params=params,
+            stop_ids=self.stop_ids,
+            tokenizer=maker.tokenizer if params.detokenize else None,
+            rules=rules,
+            treatment=self.treatment,
+            scorer=self.scorer,
+            unfinished=params.n,
+        )
+        seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
+        room = maker.config.max_model_len - len(ids)
+        budget = int(min(params.max_tokens or room, room))
+        request.samples = [
+            Sample(
+                request=request,
+                index=index,
+                prompt=ids,
+                limit=len(ids) + budget,
+                guide=rules.guide(budget) if rules else None,
+                sampling=to_words(params, seed, index, maker.vocab_size),
+                reads_cache=not params.skip_reading_prefix_cache,
+                branches=isinstance(params, BranchParams),
+                **ticket.sequence_fields(),
+            )
+            for index in range(params.n)
+        ]
+        if self.prompt_top is not None:
+            # The first sample is the most urgent, so the others never have a token before this.
+            first, start = request.samples[0], min(params.prompt_logprob_start or 0, len(ids) - 1)
+            first.unread, first.ask = range(start, len(ids) - 1), Scores(ids[1:], self.prompt_top)
+            request.prompt_logprobs = [None] * (start + 1)
+        return request
+
+
+class GenerationMaker:
+    def __init__(
+        self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
+    ) -> None:
+        self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
+        self.eos: dict[int, int | None] = {token: token for token in eos_ids}
+        if tokenizer is not None and tokenizer.eos_token_id is not None:
+            self.eos[tokenizer.eos_token_id] = None
+        self.seeds = random.Random(int(args.seed))  # For requests without one.
+        self._rule_maker = RuleMaker(args, tokenizer, self.vocab_size, self.eos)
+        self._processors = [self._processor(f) for f in args.logits_processors or ()]
+
+    def recipe(
+        self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
+    ) -> Generation:
+        """`output_kind` overrides that of the params. `memo` lasts for one call."""
+        params = self._checked(given)
+        params.output_kind = output_kind or params.output_kind
+        rules = self._rule_maker.rules(params)
+        # A constraint that has run out ends the output, whatever `ignore_eos` says.
+        stop_ids = {} if params.ignore_eos and not (rules and rules.constraint) else self.eos
+        if params.stop_token_ids:
+            stop_ids = {int(token): int(token) for token in params.stop_token_ids} | stop_ids
+        treatment, prompt_top = self._treatment(params, memo), self._top(params, "prompt_logprobs")
+        scores = prompt_top is not None or treatment.top is not None
+        scorer = Scorer(
+            self.config.logprobs_mode.endswith("logprobs") or isinstance(params, BranchParams),
+            self._texts if scores and params.detokenize else None,
+            bool(params.flat_logprobs),
+        )
+        needed = rules or treatment.top is not None or treatment.changes_logits
+        return Generation(
+            *(self, params, stop_ids, rules, treatment if needed else None, scorer, prompt_top),
+            params.truncate_prompt_tokens,
+        )
+
+    @functools.cached_property
+    def _texts(self) -> TokenTexts | None:
+        return None if self.tokenizer is None else TokenTexts(self.tokenizer)
+
+    def _checked(self, given: SamplingParams) -> SamplingParams:
+        params = copy.copy(given)
+        params.__post_init__()  # Fields may have been assigned since. It also copies the lists.
+        for name, neutral in _REFUSED.items():
+            if not is_one_of(getattr(params, name), neutral):
+                raise unsupported(name, getattr(params, name))
+        if params.best_of not in (None, params.n):
+            raise unsupported("best_of", params.best_of, "Use n.")
+        if params.prompt_logprob_start and params.prompt_logprobs is None:
+            raise invalid("prompt_logprobs", None, "be set to use prompt_logprob_start")
+        if params.stop and self.tokenizer is None:
+            raise needs_tokenizer("A text stop", "stop", "Pass stop_token_ids")
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
+            if (token := max(getattr(params, name) or (0,))) >= self.vocab_size:
+                raise invalid(name, token, f"be below {self.vocab_size}")
+        return params
+
+    def _treatment(self, params: SamplingParams, memo: dict[int, Any]) -> Treatment:
+        bias = None
+        if addends := params.logit_bias:
+            values = np.clip([*addends.values()], -_LARGEST_BIAS, _LARGEST_BIAS)
+            bias = np.fromiter(addends, np.int32), values.astype(np.float32)
+        lowest, highest = _REPETITION_PENALTIES
+        repetition = min(max(params.repetition_penalty, lowest), highest)
+        penalties = repetition, params.frequency_penalty, params.presence_penalty
+        own = params.logits_processors or ()
+        memo |= {id(f): self._processor(f) for f in own if id(f) not in memo}
+        named = tuple(params.logprob_token_ids or ())
+        return Treatment(
+            bias,
+            None if penalties == (1, 0, 0) else penalties,
+            (*self._processors, *(memo[id(f)] for f in own)),
+            0 if named else self._top(params, "logprobs"),
+            named,
+        )
+
+    def _processor(self, function: Any) -> processors.Processor:
+        return processors.checked(function, self.vocab_size, self.config.max_model_len)
+
+    def _top(self, params: SamplingParams, name: str) -> int | None:
+        if (count := getattr(params, name)) is None:
+            return None
+        top, most = self.vocab_size if count == -1 else int(count), self.config.max_logprobs
+        if 0 <= most < top and not isinstance(params, BranchParams):
+            raise invalid(name, count, f"be at most the engine's max_logprobs={most}")
+        return min(top, self.vocab_size)

@@ -1,0 +1,107 @@
+"""The outline that every family fills in."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxllm.models.layers import Linear, RMSNorm, Table
+
+__all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem"]
+
+# Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dimensions:
+    vocab: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int  # Of the widest activation.
+    context: int
+    attention_scale: float
+    attention_cap: float | None = None  # Scores become cap * tanh(score / cap).
+    logit_cap: float | None = None  # Likewise.
+    segments: int = 0  # Token types. A stem that has some gets id + vocab * type.
+
+
+class Stem(nnx.Module):
+    embedding: Table
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        """Maps both [tokens] to the float32 residual [tokens, hidden], and what layers share."""
+        raise NotImplementedError
+
+
+class Layer(nnx.Module):
+    window: int | None = None  # A token attends to this many positions, its own included.
+
+    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+        """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
+        raise NotImplementedError
+
+
+class Head(nnx.Module):
+    def __init__(self, table: Table, cap: float | None) -> None:
+        self.table, self.cap = table, cap
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """x [rows, hidden] to float32 logits [rows, vocabulary]."""
+        logits = self.table.scores(x)
+        return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+class Classifier(nnx.Module):
+    """Linear layers with tanh between them. They are small, and the host applies them."""
+
+    def __init__(self, *stages: Linear, per_token: bool) -> None:
+        self.stages, self.per_token = nnx.List(stages), per_token
+
+
+class Model(nnx.Module):
+    """A stem, layers, a norm and heads. Attention is the caller's.
+
+    Weights within a layer are named without `layer_prefix`, so that layers of one kind have the
+    same structure and are traced once.
+    """
+
+    model_type: ClassVar[str]  # Names the class of transformers that reads config.json.
+    base_prefix: ClassVar[str]  # Checkpoints of the bare model lack it.
+    layer_prefix: ClassVar[str]  # With a {} for the index.
+    causal: ClassVar[bool] = True  # False for an encoder.
+
+    dimensions: Dimensions
+    stem: Stem
+    layers: nnx.List[Layer]
+    norm: RMSNorm | None
+    lm_head: Table | None  # None where it is tied to the embedding, or absent.
+    generates: bool = True
+    classifier: Classifier | None = None
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        """Builds the model empty, from transformers' configuration."""
+        raise NotImplementedError
+
+    @property
+    def head(self) -> Head:
+        table = self.stem.embedding if self.lm_head is None else self.lm_head
+        return Head(table, self.dimensions.logit_cap)
+
+    def drop_head(self) -> None:
+        self.lm_head, self.generates = nnx.data(None), False
+
+    def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
+        """The head of its ForSequenceClassification or ForTokenClassification checkpoints."""
+        labels = {"score": config.num_labels}
+        score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
+        return Classifier(score, per_token=per_token)
+
+    def fit_context(self, max_model_len: int) -> None:
+        """For a family whose arithmetic depends on the longest context."""

@@ -1,0 +1,90 @@
+"""BERT encoders."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxllm.errors import unsupported
+from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem
+from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+
+
+class BertStem(Stem):
+    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
+        def table(name: str, ids: int) -> Table:
+            return Table(f"bert.embeddings.{name}_embeddings", ids, dims.hidden, dtype)
+
+        self.vocab = dims.vocab
+        self.embedding = table("word", dims.vocab)
+        self.places = table("position", dims.context)
+        self.segments = table("token_type", dims.segments)
+        self.norm = LayerNorm("bert.embeddings.LayerNorm", dims.hidden, config.layer_norm_eps)
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
+        segments, ids = divmod(ids, self.vocab)
+        x = self.embedding(ids) + self.segments(segments) + self.places(positions)
+        return self.norm(x), None
+
+
+class BertLayer(Layer):
+    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
+        hidden, eps = dims.hidden, config.layer_norm_eps
+        linear = functools.partial(Linear, dtype=dtype, bias=True)
+        self.dims = dims
+        self.qkv = linear(
+            hidden, {f"attention.self.{n}": hidden for n in ("query", "key", "value")}
+        )
+        self.output = linear(hidden, {"attention.output.dense": hidden})
+        self.attention_norm = LayerNorm("attention.output.LayerNorm", hidden, eps)
+        self.up = linear(hidden, {"intermediate.dense": dims.mlp_width})
+        self.down = linear(dims.mlp_width, {"output.dense": hidden})
+        self.mlp_norm = LayerNorm("output.LayerNorm", hidden, eps)
+        self.activation = activation("hidden_act", config.hidden_act)
+
+    def __call__(self, x: jax.Array, shared: None, attend: Attend) -> jax.Array:
+        heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
+        attended = attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1)
+        x = self.attention_norm(x + self.output(attended, wide=True))
+        inner = self.activation(self.up(x).astype(jnp.float32))
+        return self.mlp_norm(x + self.down(inner, wide=True))
+
+
+class Bert(Model):
+    model_type = "bert"
+    base_prefix = "bert."
+    layer_prefix = "bert.encoder.layer.{}."
+    causal = False
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
+            raise unsupported("position_embedding_type", kind, "It must be absolute.")
+        if config.is_decoder:
+            raise unsupported("is_decoder", True, "BERT runs as an encoder.")
+        heads = config.num_attention_heads
+        self.dimensions = dims = Dimensions(
+            vocab=config.vocab_size,
+            hidden=config.hidden_size,
+            heads=heads,
+            kv_heads=heads,
+            head_dim=config.hidden_size // heads,
+            mlp_width=config.intermediate_size,
+            context=config.max_position_embeddings,
+            attention_scale=(config.hidden_size // heads) ** -0.5,
+            segments=config.type_vocab_size,
+        )
+        self.stem = BertStem(config, dims, dtype)
+        depth = config.num_hidden_layers
+        self.layers = nnx.List([BertLayer(config, dims, dtype) for _ in range(depth)])
+        self.norm = None
+        self.drop_head()
+
+    def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
+        hidden = self.dimensions.hidden
+        widths = {} if per_token else {"bert.pooler.dense": hidden}
+        widths["classifier"] = config.num_labels
+        stages = (Linear(hidden, {name: n}, jnp.float32, bias=True) for name, n in widths.items())
+        return Classifier(*stages, per_token=per_token)

@@ -1,0 +1,85 @@
+"""Gemma 2, and Gemma 3's text models."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxllm.errors import unsupported
+from jaxllm.models.base import Attend, Dimensions
+from jaxllm.models.layers import Table
+from jaxllm.models.llama import Layout, Llama, LlamaLayer, RotaryStem
+from jaxllm.models.rope import Rope
+
+
+class GemmaStem(RotaryStem):
+    def __init__(self, embedding: Table, rope: Rope, local_rope: Rope) -> None:
+        super().__init__(embedding, rope)
+        self.local_rope = local_rope
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        x, turns = super().__call__(ids, positions)
+        return x * x.shape[1] ** 0.5, (turns, self.local_rope.turns(positions))
+
+
+class GemmaLayer(LlamaLayer):
+    """Both halves are normalised on the way out too."""
+
+    def __init__(
+        self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
+    ) -> None:
+        super().__init__(config, dims, layout, window, dtype)
+        self.mlp_norm = layout.norm("pre_feedforward_layernorm", dims.hidden, config)
+        self.post_mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
+
+    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+        turns = shared[bool(self.window)]
+        x += self.post_attention_norm(self.attention(self.attention_norm(x), turns, attend))
+        return x + self.post_mlp_norm(self.mlp(self.mlp_norm(x)))
+
+
+class Gemma2(Llama):
+    model_type = "gemma2"
+    layer_class = GemmaLayer
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        self.dimensions = dataclasses.replace(
+            self.dimensions,
+            attention_scale=config.query_pre_attn_scalar**-0.5,
+            attention_cap=config.attn_logit_softcapping,
+            logit_cap=config.final_logit_softcapping,
+        )
+
+    def layout(self, config: Any) -> Layout:
+        return Layout(
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            slides=True,
+            norm_offset=1.0,
+            activation_field="hidden_activation",
+        )
+
+    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+        rope = super().build_stem(config, embedding, head_dim).rope
+        return GemmaStem(embedding, rope, rope)
+
+
+class Gemma3(Gemma2):
+    model_type = "gemma3_text"
+
+    def layout(self, config: Any) -> Layout:
+        if cap := config.attn_logit_softcapping:  # vLLM applies it, and transformers does not.
+            raise unsupported("attn_logit_softcapping", cap, "Gemma 3 is trained without it.")
+        return dataclasses.replace(super().layout(config), head_norms=True)
+
+    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+        longest = config.max_position_embeddings  # It already includes the scaling.
+        full, local = (
+            dataclasses.replace(
+                Rope.read(config.rope_parameters[kind], longest, head_dim), context=longest
+            )
+            for kind in ("full_attention", "sliding_attention")
+        )
+        return GemmaStem(embedding, full, local)

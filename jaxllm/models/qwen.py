@@ -1,0 +1,20 @@
+"""Qwen2 and Qwen2.5, with biases on Q, K and V, and Qwen3, with norms on Q and K."""
+
+from typing import Any
+
+from jaxllm.models.llama import Layout, Llama
+
+
+class Qwen2(Llama):
+    model_type = "qwen2"
+
+    def layout(self, config: Any) -> Layout:
+        return Layout(qkv_bias=True, slides=True)
+
+
+class Qwen3(Llama):
+    model_type = "qwen3"
+
+    def layout(self, config: Any) -> Layout:
+        bias = config.attention_bias
+        return Layout(qkv_bias=bias, output_bias=bias, head_norms=True, slides=True)

@@ -1,0 +1,87 @@
+"""Sparse updates of matrices on the device, and the two that follow sequences' tokens."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.sampling.edits import IN_OUTPUT, IN_PROMPT
+from jaxllm.scheduler.sequence import Ints, Sequence
+
+_ENTRIES_A_CALL = 16384
+
+Entries = tuple[NDArray[Any], NDArray[Any]]  # Of one row: columns [n] and addends [n].
+
+
+def add_entries(matrix: jax.Array, entries: dict[int, Entries]) -> jax.Array:
+    """Consumes `matrix`. The keys of `entries` are its rows."""
+    columns, values = zip(*entries.values(), strict=True)
+    rows = np.repeat(list(entries), list(map(len, columns)))
+    padding = -len(rows) % _ENTRIES_A_CALL
+    places = np.array([rows, np.concatenate(columns)], np.int32)
+    places = np.pad(places, ((0, 0), (0, padding)), constant_values=len(matrix))
+    addends = np.pad(np.concatenate(values).astype(matrix.dtype), (0, padding))
+    for start in range(0, len(addends), _ENTRIES_A_CALL):
+        part = slice(start, start + _ENTRIES_A_CALL)
+        matrix = _add(matrix, places[:, part], addends[part])
+    return matrix
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(matrix: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
+    return matrix.at[places[0], places[1]].add(values, mode="drop")
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
+    return matrix.at[row].set(0, mode="promise_in_bounds")
+
+
+class Ledger:
+    """A row of integers for each running sequence that needs one, allocated on first use.
+
+    It is told only what the host has accepted, so refused tokens and preemption need no care.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        entries: Callable[[Sequence, int], Entries],
+        device: jax.Device,
+    ) -> None:
+        """`entries` gives what a sequence's tokens add, from a position on."""
+        self._shape, self._entries, self._device = shape, entries, device
+        self._matrix: jax.Array | None = None
+        self._holds: dict[int, tuple[object, int]] = {}  # By row: whose tokens, and how many.
+
+    def updated(self, seqs: Iterable[Sequence]) -> jax.Array:
+        matrix = self._matrix
+        if matrix is None:
+            matrix = jnp.zeros(self._shape, jnp.int32, device=self._device)
+        entries = {}
+        for seq in seqs:
+            assert seq.row is not None
+            owner, length = self._holds.get(seq.row, (None, 0))
+            if owner != seq.urgency:
+                matrix, length = _clear(matrix, np.int32(seq.row)), 0
+            entries[seq.row] = self._entries(seq, length)
+            self._holds[seq.row] = seq.urgency, len(seq)
+        self._matrix = add_entries(matrix, entries)
+        return self._matrix
+
+
+def tallies(seq: Sequence, start: int) -> Entries:
+    """By token."""
+    prompt: Ints = seq.prompt[:0] if start else np.unique(seq.prompt)
+    output = seq.tokens(max(start, len(seq.prompt)), len(seq))
+    weights = np.repeat([IN_PROMPT, IN_OUTPUT], [len(prompt), len(output)])
+    return np.concatenate([prompt, output]), weights
+
+
+def tokens_plus_one(seq: Sequence, start: int) -> Entries:
+    """By position."""
+    return np.arange(start, len(seq)), seq.tokens(start, len(seq)) + 1

@@ -1,0 +1,54 @@
+"""Reduces rows of logits to the few numbers that requests ask for."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_BLOCK = 128
+
+
+class Report(NamedTuple):
+    """Arrays on the device, or their copies on the host."""
+
+    ids: Any  # [rows, 1 + named]: the actual token, then those asked for by id.
+    logits: Any  # [rows, 1 + named]
+    ranks: Any  # [rows, 1 + named]: how many tokens score at least as high.
+    top_ids: Any  # [rows, top], best first.
+    top_logits: Any  # [rows, top]
+    peak: Any  # [rows]
+    log_total: Any  # [rows]: a logit less the peak, less this, is a logprob.
+
+
+def report(top: int, logits: jax.Array, actual: jax.Array, named: jax.Array) -> Report:
+    """Of logits [rows, vocabulary], for the tokens actual [rows] and named [rows, any]."""
+    ids = jnp.concatenate([actual[:, None], named], axis=1)
+    chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
+    ranks = lax.map(lambda x: (logits >= x[:, None]).sum(axis=1, dtype=jnp.int32), chosen.T).T
+    top_logits, top_ids = _best(logits, top)
+    peak = top_logits[:, 0]
+    log_total = jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
+    return Report(ids, chosen, ranks, top_ids, top_logits, peak, log_total)
+
+
+def _best(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Like `lax.top_k`, which may sort. The best k lie in the k blocks with the highest peaks."""
+    rows, vocab = logits.shape
+    if 2 * k * _BLOCK > vocab:
+        return lax.top_k(logits, k)
+    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
+    _, best = lax.top_k(blocks.reshape(rows, -1, _BLOCK).max(axis=2), k)
+    # In order, so that a tie goes to the lowest id, as it does in a greedy draw.
+    ids = (jnp.sort(best)[:, :, None] * _BLOCK + jnp.arange(_BLOCK)).reshape(rows, -1)
+    candidates = jnp.take_along_axis(logits, ids, axis=1, mode="fill", fill_value=-jnp.inf)
+    values, places = lax.top_k(candidates, k)
+    return values, jnp.take_along_axis(ids, places, axis=1)
+
+
+def size_for(count: int, vocab: int) -> int:
+    """The few widths that get a program."""
+    size = 1 if count <= 1 else 8
+    while size < count:
+        size *= 4
+    return min(size, vocab)
