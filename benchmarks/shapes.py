@@ -27,6 +27,11 @@ SHAPES: Mapping[str, Mapping[str, Any]] = {
         **_QWEN2, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36,
         "num_attention_heads": 16,
     },
+    "gemma-2-2b": {"architectures": ["Gemma2ForCausalLM"]},  # transformers' defaults.
+    "minilm": {
+        "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
+        "num_hidden_layers": 6,
+    },
     "llama-3.1-8b": {
         **_LLAMA, "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
         "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,

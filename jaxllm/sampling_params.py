@@ -128,7 +128,7 @@ class BeamSearchParams:
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """Sampling options for one request. `docs/api.md` describes each, and lists those refused.
+    """Sampling options for one request. `docs/sampling.md` describes each, and lists those refused.
 
     Fields may be assigned after construction: they are checked again at submission.
     """

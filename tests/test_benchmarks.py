@@ -15,6 +15,7 @@ def output_of(*command):
     return subprocess.run([sys.executable, "-m", *command], check=True, **options).stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_part_on_the_cpu():
     text = output_of("benchmarks.gpu", "--small", "--slots", "2")
     for expected in ("TFLOP/s", "worst relative error", "prefill", "top-p", "x its roofline"):

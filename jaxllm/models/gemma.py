@@ -30,6 +30,7 @@ class GemmaLayer(LlamaLayer):
         self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
     ) -> None:
         super().__init__(config, dims, layout, window, dtype)
+        self.post_attention_norm = layout.norm("post_attention_layernorm", dims.hidden, config)
         self.mlp_norm = layout.norm("pre_feedforward_layernorm", dims.hidden, config)
         self.post_mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
 

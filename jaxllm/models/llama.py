@@ -59,7 +59,7 @@ class LlamaLayer(Layer):
             for name in ("q_norm", "k_norm")
         )
         self.output = Linear(q, {"self_attn.o_proj": hidden}, dtype, bias=layout.output_bias)
-        self.post_attention_norm = layout.norm("post_attention_layernorm", hidden, config)
+        self.mlp_norm = layout.norm("post_attention_layernorm", hidden, config)
         self.gate_up = Linear(hidden, gate_up, dtype, bias=layout.mlp_bias)
         self.down = Linear(inner, {"mlp.down_proj": hidden}, dtype, bias=layout.mlp_bias)
         field = layout.activation_field
@@ -67,7 +67,7 @@ class LlamaLayer(Layer):
 
     def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
         x += self.attention(self.attention_norm(x), shared, attend)
-        return x + self.mlp(self.post_attention_norm(x))
+        return x + self.mlp(self.mlp_norm(x))
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: Attend) -> jax.Array:
         """Maps float32 [tokens, hidden] to the same, as does `mlp`."""

@@ -35,7 +35,11 @@ TASKS = {
         "output_type": "generate_until",
         "doc_to_text": SHOTS,
         "doc_to_target": " {{city}}",
-        "generation_kwargs": {"until": [".", "\n", ",", "?", "!"], "max_gen_toks": 12},
+        "generation_kwargs": {
+            "until": [".", "\n", ",", "?", "!"],
+            "max_gen_toks": 12,
+            "do_sample": False,
+        },
         "metric_list": [{"metric": "exact_match"}],
     },
 }
@@ -74,7 +78,6 @@ def test_lm_eval_gives_the_scores_of_its_hf_backend(tmp_path):
     found, our_responses = evaluated(tmp_path, "vllm", "max_model_len=1024")
     for name, task in TASKS.items():
         for metric in (f"{entry['metric']},none" for entry in task["metric_list"]):
-            print(name, metric, found[name][metric], expected[name][metric])
             assert found[name][metric] == pytest.approx(expected[name][metric], rel=1e-4)
             assert expected[name][metric] > 0
     assert our_responses["generation"] == their_responses["generation"]
@@ -97,7 +100,7 @@ def test_outlines_round_trips_a_pydantic_model():
     texts = model("Describe Paris in JSON.", City, sampling_params=params)
     assert len([City.model_validate_json(text) for text in texts]) == 2
     texts = model.batch(["Pick a number.", "And another."], outlines.types.Regex("[0-9]{2}"))
-    assert [len(text) for text in texts if text.isdigit()] == [2, 2]
+    assert [len(text) for [text] in texts if text.isdigit()] == [2, 2]
 
 
 def test_langchain_gets_five_tokens():

@@ -10,7 +10,7 @@ from tests.support import COUNT, COUNT_TEXT, drain, greedy, random_prompts, run,
 
 
 def test_add_request_has_vllms_parameters_in_order():
-    _, *parameters = inspect.signature(LLMEngine.add_request).parameters.values()
+    _, *parameters, newer = inspect.signature(LLMEngine.add_request).parameters.values()
     required = inspect.Parameter.empty
     assert [(p.name, p.default) for p in parameters] == [
         *[("request_id", required), ("prompt", required), ("params", required)],
@@ -18,6 +18,7 @@ def test_add_request_has_vllms_parameters_in_order():
         *[("trace_headers", None), ("priority", 0), ("prompt_text", None)],
     ]
     assert {p.kind for p in parameters} == {inspect.Parameter.POSITIONAL_OR_KEYWORD}
+    assert (newer.name, newer.kind) == ("session_id", inspect.Parameter.KEYWORD_ONLY)
 
 
 def test_requests_added_between_steps_equal_one_batch(tiny, dummy_folder):

@@ -1,5 +1,6 @@
 """The real step, compiled for each card on a machine that needs none."""
 
+import functools
 import importlib.util
 
 import jax
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
 from benchmarks.cross_compile import compile_for
-from jaxllm.runner import memory
+from jaxllm.runner import memory, step
 from jaxllm.sampling.settings import Mode
 
 pytestmark = pytest.mark.skipif(
@@ -51,6 +52,28 @@ def test_a_single_key_value_head_does_not_copy_the_pool(target):
         target, MODELS[target], 64, num_hidden_layers=2, num_key_value_heads=1
     )
     assert not forward.large_copies()
+
+
+@pytest.mark.parametrize("shape", ["gemma-2-2b", "minilm"])
+@pytest.mark.parametrize("target", ["l4", "t4"])
+def test_windows_caps_and_encoders(target, shape):
+    forward = Forward.compile(target, shape, 128, num_hidden_layers=2)
+    assert not forward.large_copies()
+    assert forward.build.is_capturable == (target != "t4")
+
+
+def test_logprobs_and_page_copies_need_little_memory():
+    logits, ids = (
+        jax.ShapeDtypeStruct((256, 151936), "float32"),
+        jax.ShapeDtypeStruct((256,), "int32"),
+    )
+    named = jax.ShapeDtypeStruct((256, 8), "int32")
+    build = compile_for("l4", functools.partial(step.report, 32), logits, ids, named)
+    assert build.temporary_bytes < 4 * logits.size
+    pool = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
+    copies = jax.ShapeDtypeStruct((64, 2), "int32")
+    copy = functools.partial(step.copy_pages, 8191)
+    assert not compile_for("l4", copy, pool, copies, donate_argnums=(0,)).copies_of(pool)
 
 
 @pytest.mark.parametrize("target", MODELS)
