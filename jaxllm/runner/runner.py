@@ -161,7 +161,11 @@ class Runner:
         pages = self.limits.pages
         padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
         padded[: len(copies)] = copies
-        pools = [step.copy_pages(pages, pool, padded) for pool in self._cache.pools]
+        sources, targets = jax.device_put(tuple(padded.T), self.device)
+        pools = [
+            step.write_pages(pool, targets, step.read_pages(pages, pool, sources))
+            for pool in self._cache.pools
+        ]
         self._cache = self._cache._replace(pools=pools)
 
     def _forward(self, tokens: int, buffer: Ints) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -221,12 +221,17 @@ def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Arr
 report = jax.jit(logprobs.report, static_argnums=0)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def copy_pages(pages: int, pool: jax.Array, copies: jax.Array) -> jax.Array:
-    """Follows copies [n, 2] of (from, to). Every backend's pool is laid out page after page."""
-    by_page = pool.reshape(pages, -1)
-    sources = by_page.at[copies[:, 0]].get(mode="clip")
-    return by_page.at[copies[:, 1]].set(sources, mode="drop").reshape(pool.shape)
+# A copy of pages is two programs: one that read and wrote the pool would copy all of it.
+@functools.partial(jax.jit, static_argnums=0)
+def read_pages(pages: int, pool: jax.Array, sources: jax.Array) -> jax.Array:
+    """Pages sources [n] as [n, page]. Every backend's pool is laid out page after page."""
+    return pool.reshape(pages, -1).at[sources].get(mode="clip")
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def write_pages(pool: jax.Array, targets: jax.Array, contents: jax.Array) -> jax.Array:
+    by_page = pool.reshape(-1, contents.shape[1])
+    return by_page.at[targets].set(contents, mode="drop").reshape(pool.shape)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -71,9 +71,10 @@ def test_logprobs_and_page_copies_need_little_memory():
     build = compile_for("l4", functools.partial(step.report, 32), logits, ids, named)
     assert build.temporary_bytes < 4 * logits.size
     pool = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
-    copies = jax.ShapeDtypeStruct((64, 2), "int32")
-    copy = functools.partial(step.copy_pages, 8191)
-    assert not compile_for("l4", copy, pool, copies, donate_argnums=(0,)).copies_of(pool)
+    pages = jax.ShapeDtypeStruct((256, pool.size // 8191), pool.dtype)
+    read = compile_for("l4", functools.partial(step.read_pages, 8191), pool, ids)
+    write = compile_for("l4", step.write_pages, pool, ids, pages, donate_argnums=(0,))
+    assert not read.copies_of(pool) and not write.copies_of(pool)
 
 
 @pytest.mark.parametrize("target", MODELS)

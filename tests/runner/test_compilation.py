@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.sampling_params import BeamSearchParams
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, token_ids
 
@@ -74,6 +75,7 @@ def test_the_pool_is_updated_in_place(dummy, dtype):
 
     before = addresses()
     run(llm, random_prompts([40, 3]), greedy(4))
+    llm.beam_search(random_prompts([20]), BeamSearchParams(2, 2))
     assert addresses() == before
     nbytes = runner._cache.pools[0].nbytes
     programs = [p.get_compiled_memory_stats() for p in runner.device.client.live_executables()]
