@@ -39,9 +39,9 @@ def check_number(
     name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
     """Accepts finite numbers in [low, high], or in (low, high] with `above`."""
-    real = type(value) is float or isinstance(value, numbers.Real)
+    real = type(value) in (float, int) or isinstance(value, numbers.Real)
     finite = real and (
-        abs(value) <= sys.float_info.max if is_integer(value) else math.isfinite(value)
+        abs(value) <= sys.float_info.max if type(value) is int else math.isfinite(value)
     )
     if not (finite and low <= value <= high) or (above and value == low):
         interval = f"{'(' if above else '['}{low}, {high}{']' if high < math.inf else ')'}"
