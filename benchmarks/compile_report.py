@@ -20,9 +20,10 @@ from jaxllm import EngineArgs
 from jaxllm.engine.startup import attention_spec, describe_model
 from jaxllm.models.base import Dimensions
 from jaxllm.runner import step
-from jaxllm.runner.backends import candidates
+from jaxllm.runner.adapters import SlotLayout
+from jaxllm.runner.backends import candidates, product_for
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.packing import DRAW_WORDS, Packing
+from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.sampling import settings
 from pallas_kernels.attention import AttentionSpec
 
@@ -49,7 +50,9 @@ class Forward:
     cache: step.Cache
 
     @classmethod
-    def compile(cls, target: str, shape: str, tokens: int, **changes: Any) -> "Forward":
+    def compile(
+        cls, target: str, shape: str, tokens: int, slots: int = 0, **changes: Any
+    ) -> "Forward":
         hardware = hardware_of(target)
         dtype, seqs = hardware.fast_dtype(None), hardware.default_max_seqs
         with tempfile.TemporaryDirectory() as folder:
@@ -61,13 +64,16 @@ class Forward:
         for window in {layer.window for layer in model.layers}:
             found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
             attentions[window] = next(iter(found.values())).attention
-        structure, weights = step.split_model(model, attentions)
+        product = product_for(next(iter(found)), slots, hardware) if slots else None
+        structure, weights = step.split_model(model, attentions, product)
+        if slots:
+            weights = weights._replace(adapters=SlotLayout.of(model, slots, 16, dtype).types())
         pools: list[Any] = structure.pools(_PAGES)
         cache = step.Cache(pools, _ints(seqs, model.dimensions.context // 16))  # type: ignore[arg-type]
         build = compile_for(
             target,
-            functools.partial(step.forward_function(structure), tokens),
-            *(weights, cache, _ints(seqs), _ints(Packing(structure.attentions, tokens).size)),
+            functools.partial(step.forward_function(structure), tokens, ()),
+            *(weights, cache, _ints(seqs), _ints(structure.packing(tokens).size)),
             donate_argnums=(1,),
             compiler_options=step.GPU_COMPILER_OPTIONS,
         )
@@ -75,7 +81,7 @@ class Forward:
 
     def large_copies(self) -> list[str]:
         """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
-        matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim > 1}
+        matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim == 2}
         # An activation can have a matrix's size, and even its shape if it starts with the tokens.
         found = [
             op
@@ -86,9 +92,11 @@ class Forward:
         return found + self.build.copies_of(self.cache.pools[0])
 
     def usage(self) -> dict[str, Usage]:
-        """Of each attention kernel."""
+        """Of each Pallas kernel."""
         first = {
-            re.sub(r"_+\d+$", "", name): name for name in self.build.ptx if "attention" in name
+            re.sub(r"_+\d+$", "", name): name
+            for name in self.build.ptx
+            if re.search("attention|lora", name)
         }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 

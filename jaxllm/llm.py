@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxllm.engine import beams, calls, chat, scoring
+from jaxllm.engine import beams, calls, chat, scoring, storage
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.calls import Call
 from jaxllm.engine.likelihood import read_pairs
@@ -16,6 +16,7 @@ from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import Metric
+from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig
 from jaxllm.outputs import (
     BeamSearchOutput,
@@ -291,6 +292,48 @@ class LLM:
             iter(()), pooling_params, lora_request, None, tokenization_kwargs, on_error
         )
         return scoring.score(call, data_1, data_2, use_tqdm)
+
+    @property
+    def model(self) -> Model:
+        """A new Flax NNX module on the engine's own arrays, which works under `jax.grad`.
+
+        Changing it does not change the engine: pass it to `update_weights`. If its arrays are
+        donated, the engine refuses to run until it is given others.
+        """
+        return self._core.runner.store.lend()
+
+    def update_weights(self, weights: Any) -> None:
+        """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.
+
+        It drops the cache, and changes nothing if a name or a shape is wrong.
+        """
+        self.llm_engine.update_weights(weights)
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Level 0 pauses. 1 also frees the cache and moves the weights to the host. 2 drops both.
+
+        `mode` says what becomes of unfinished requests: "abort", "wait" or "keep".
+        """
+        self.llm_engine.sleep(level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """Takes back "weights", "kv_cache", "scheduling" or all. Returns whether it is awake."""
+        return self.llm_engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
+
+    def save(self, folder: storage.Folder) -> None:
+        """Writes a checkpoint for `LLM(folder)`. An earlier one there stays until this is whole."""
+        storage.save(self._core, folder)
+
+    def export(self, folder: storage.Folder) -> None:
+        """Writes safetensors, with the configuration and the tokenizer, for transformers."""
+        storage.export(self._core, folder)
+
+    def export_lora(self, lora_request: LoRARequest, folder: storage.Folder) -> None:
+        """Writes an adapter for PEFT."""
+        storage.export_lora(self._core, lora_request, folder)
 
     def _call(self, *arguments: Any) -> Call:
         return Call(self._core, self.request_counter, *arguments)

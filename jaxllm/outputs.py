@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+HiddenStates = dict[int, NDArray[np.float32]]  # By layer, as it was asked for: [tokens, hidden]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -48,10 +49,11 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: Sequence[Position] | None = None
-    finish_reason: str | None = None  # "stop", "length", "repetition" or "error"; None as it runs.
+    finish_reason: str | None = None  # None while it runs.
     stop_reason: int | str | None = None  # The stop id or string; None for the tokenizer's EOS.
     lora_request: LoRARequest | None = None
     sampling_mask: Any = dataclasses.field(default=None, repr=False)
+    hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -72,6 +74,9 @@ class RequestOutput(Output):
     encoder_prompt: str | None = dataclasses.field(default=None, repr=False)
     encoder_prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False)
     num_cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
+    prompt_hidden_states: HiddenStates | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
 
 @dataclasses.dataclass(eq=False)

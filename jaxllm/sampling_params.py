@@ -170,6 +170,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
     prompt_logprob_start: int | None = None
+    hidden_states: list[int] | None = None
+    prompt_hidden_states: list[int] | None = None
     bad_words: list[str] | None = None
     repetition_detection: RepetitionDetectionParams | None = None
     logits_processors: list[Any] | None = None
@@ -191,6 +193,11 @@ class SamplingParams:
             self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _as_bias(self.logit_bias)
+        for name in ("hidden_states", "prompt_hidden_states"):
+            if getattr(self, name) is not None:
+                setattr(self, name, as_list(name, getattr(self, name)))
+                for layer in getattr(self, name):
+                    check_integer(name, layer)
         self._check_ranges()
         self._check_logprobs()
         self._check_constraint()

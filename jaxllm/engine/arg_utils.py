@@ -44,6 +44,9 @@ _POSITIVE = (
     "block_size",
     "max_num_seqs",
     "max_num_batched_tokens",
+    "max_loras",
+    "max_lora_rank",
+    "max_cpu_loras",
 )
 
 
@@ -97,6 +100,11 @@ class EngineArgs:
     logprobs_mode: str = "raw_logprobs"
     logits_processors: Any = None
 
+    enable_lora: bool = False
+    max_loras: int = 8
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
+
     runner: str = "auto"
     convert: str = "auto"
     task: str = "auto"  # The older spelling of those two.
@@ -105,23 +113,19 @@ class EngineArgs:
     disable_log_stats: bool = False  # `LLM` has True.
     otlp_traces_endpoint: str | None = None
 
+    enable_lora_embedding_modules: bool = _refused(False)
+    lora_dtype: Any = _refused("auto")
     quantization: str | None = _refused()
     kv_cache_dtype: str = _refused("auto")
     tensor_parallel_size: int = _refused(1)
     pipeline_parallel_size: int = _refused(1)
     data_parallel_size: int = _refused(1)
-    enable_lora: bool = _refused(False)
-    enable_sleep_mode: bool = _refused(False)
     masked_token_ids: Any = _refused(None, [])
     reasoning_parser: str | None = _refused(None, "")
     enable_prompt_embeds: bool = _refused(False)
     return_sampling_mask: bool = _refused(False)
 
-    # These only qualify features that are refused where they are asked for.
-    max_loras: int = _ignored(8)
-    max_lora_rank: int = _ignored(16)
-    max_cpu_loras: int | None = _ignored()
-
+    enable_sleep_mode: bool = _ignored(False)  # `sleep` is always there.
     enable_chunked_prefill: bool = _ignored(True)
     enforce_eager: bool = _ignored(False)
     compilation_config: Any = _ignored()
@@ -181,9 +185,9 @@ class EngineArgs:
 
     def create_model_config(self) -> "ModelConfig":
         """Reads the model's configuration, and no weights."""
-        from jaxllm.engine.startup import describe_model  # It brings JAX.
+        from jaxllm.engine.startup import describe_model, pinned  # It brings JAX.
 
-        return describe_model(self)[0]
+        return dataclasses.replace(describe_model(pinned(self))[0], model=self.model)
 
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

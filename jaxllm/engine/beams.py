@@ -10,6 +10,7 @@ from jaxllm.engine.calls import Call
 from jaxllm.engine.generation import BranchParams
 from jaxllm.engine.job import Ticket
 from jaxllm.engine.progress import BarOption, open_bar
+from jaxllm.errors import unsupported
 from jaxllm.logprobs import Position
 from jaxllm.outputs import BeamSearchOutput, BeamSearchSequence
 from jaxllm.sampling_params import BeamSearchParams
@@ -69,6 +70,8 @@ def beam_search(
     if not isinstance(params, BeamSearchParams):
         raise TypeError(f"Expected jaxllm's BeamSearchParams, got {type(params)}.")
     params = dataclasses.replace(params)  # Checks it again.
+    if processors := core.args.logits_processors:
+        raise unsupported("logits_processors", processors, "Beam search needs an engine without.")
     if concurrency_limit is not None:
         check_integer("concurrency_limit", concurrency_limit, 1)
     branch = BranchParams(

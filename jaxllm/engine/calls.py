@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import is_integer
+from jaxllm._checks import check_integer, is_integer
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
 from jaxllm.engine.job import Outbox
@@ -84,6 +84,7 @@ class Call:
     def run(self, use_tqdm: BarOption) -> list[Any]:
         """Returns a final output for each prompt, in order."""
         core, outbox, submissions = self.core, Outbox(), list(self.submissions())
+        core.check_awake()
         if self._skips:
             self.check_shared()
         results = core.intake.prepare(
@@ -121,6 +122,10 @@ class Call:
         """What all prompts share is never the fault of one."""
         if not is_many(self.params):
             self.core.intake.recipe(self.params)
+        if not is_many(priority := self._columns["priority"]):
+            check_integer("priority", priority)
+        if self.lora_request is not None and not is_many(self.lora_request):
+            self.core.intake.library().get(self.lora_request)
 
     def _admit(self, batch: list[Submission], outbox: Outbox) -> Exception | None:
         """Returns the error that stopped it."""
@@ -137,7 +142,7 @@ class Call:
 
     def _withdraw(self, outbox: Outbox) -> None:
         if outbox.open:
-            self.core.abort(outbox.open)
+            self.core.withdraw(outbox)
         warn_of(self.core.outcomes)
 
 
@@ -172,7 +177,7 @@ def listed(prompts: Any) -> list[Any]:
     if not is_many(prompts):
         return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if items and is_integer(items[0]) else items
+    return [items] if items and all(map(is_integer, items)) else items
 
 
 def lazily(prompts: Any) -> Iterable[Any]:
@@ -207,7 +212,9 @@ def _failure(submission: Submission, error: Any) -> Output:
     elif isinstance(submission.params, Likelihood):
         output = LoglikelihoodOutput(name, [], [], [], math.nan, False)
     else:
-        text = submission.prompt if isinstance(submission.prompt, str) else None
+        prompt = submission.prompt
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        text = text if isinstance(text, str) else None
         sample = CompletionOutput(0, "", [], finish_reason="error", stop_reason=message)
         output = RequestOutput(name, text, [], None, [sample], True)
     output.error, output.prompt_index = message, submission.index

@@ -6,18 +6,26 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxllm.engine.job import Job, Part
+import numpy as np
+
+from jaxllm.engine.job import Job, Part, Pieces
 from jaxllm.engine.logprobs import Scorer
 from jaxllm.engine.tokenizer import Detokenizer
 from jaxllm.logprobs import Position
-from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.outputs import CompletionOutput, HiddenStates, RequestOutput
 from jaxllm.runner.editing import Treatment
+from jaxllm.runner.runner import Drawn
 from jaxllm.sampling.logprobs import Report
+from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from jaxllm.structured.constraint import Guide, Place
 from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
+_NO_LOGIT = (
+    "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
+    "dtype='bfloat16' or 'float32'."
+)
 _LOOK_BACK = 16  # Tokens that may bear on the text of the next.
 
 Mark = tuple[int, str, int, int, int, Place | None, float | None]
@@ -51,15 +59,37 @@ class Request(Job):
     scorer: Scorer
     unfinished: int = 0
     prompt_logprobs: list[Position | None] | None = None
+    prompt_states: HiddenStates | None = None
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)  # Of those, until they are whole.
 
     def read(self, positions: range, found: Any) -> None:
+        if self.prompt_logprobs is not None:
+            self._score_prompt(positions, found.pop(0), self.prompt_logprobs)
+        if layers := self.params.prompt_hidden_states:
+            self.pieces.put(positions, found)
+            if positions.stop == len(self.prompt_token_ids):
+                columns = map(np.concatenate, zip(*self.pieces.values(), strict=True))
+                self.prompt_states = dict(zip(layers, columns, strict=True))
+
+    def _score_prompt(
+        self, positions: range, report: Report, scores: list[Position | None]
+    ) -> None:
         """Position i scores token i + 1."""
-        assert self.prompt_logprobs is not None
-        top, ids = self.samples[0].ask.top, self.prompt_token_ids
-        self.prompt_logprobs[positions.start + 1 :] = [
-            self.scorer.position(found, row, top, 0, functools.partial(_before, ids, position + 1))
-            for row, position in enumerate(positions)
+        top, ids = self.samples[0].asks[0].top, self.prompt_token_ids
+        start = max(positions.start, self.params.prompt_logprob_start or 0)
+        scores[start + 1 :] = [
+            self.scorer.position(
+                report, i - positions.start, top, 0, functools.partial(_before, ids, i + 1)
+            )
+            for i in range(start, min(positions.stop, len(ids) - 1))
         ]
+
+    def cut_short(self) -> list[Any]:
+        running = [sample for sample in self.samples if not sample.finish_reason]
+        for sample in running:
+            sample.abort()
+        self.unfinished = 0
+        return self.outputs(running)
 
     def finish_reasons(self) -> list[str]:
         return [sample.finish_reason for sample in self.samples]
@@ -101,6 +131,8 @@ class Request(Job):
             completions,
             finished,
             self.stats,
+            ticket.lora_request,
+            prompt_hidden_states=self.prompt_states if with_prompt else None,
             num_cached_tokens=self.samples[0].cached_tokens or 0,
             prompt_index=ticket.index,
         )
@@ -119,6 +151,7 @@ class Sample(Part):
     text: str = ""
     logprobs: list[Position] | None = None
     cumulative_logprob: float | None = None
+    states: list[Any] = dataclasses.field(default_factory=list)  # For each token: [taps, hidden]
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     _detokenizer: Detokenizer | Transcript | None = None
@@ -131,27 +164,35 @@ class Sample(Part):
         if request.treatment and request.treatment.top is not None:
             self.logprobs, self.cumulative_logprob = [], 0.0
         elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
-            params.stop or params.bad_words or params.repetition_detection or self.guide
+            params.stop
+            or params.bad_words
+            or params.repetition_detection
+            or self.guide
+            or self.taps
         ):
             self.quiet_tokens = self.limit - len(self.prompt) - 1
 
     def admits(self, token: int) -> bool:
         """Shows its guide the next token. If this is false, another must be drawn."""
+        if token == NO_TOKEN:
+            self.error = self.error or _NO_LOGIT
         if self.guide is None or self.error or token in self.request.stop_ids:
             return True
         taken = self.guide.take(token, self.limit - len(self))
         self.error = self.guide.error
         return taken
 
-    def append(self, token: int, report: Report | None, row: int) -> bool:
+    def append(self, token: int, drawn: Drawn, row: int) -> bool:
         """Takes a token that it admits. Returns whether there is now something to show."""
         request, output = self.request, self.output
         params = request.params
         if self.error:
             self.finish_reason, self.stop_reason, self.outcome = "error", self.error, Outcome.FAILED
         else:
-            if report:
-                self._score(token, report, row)
+            if drawn.report:
+                self._score(token, drawn.report, row)
+            if self.taps:
+                self.states.append(np.stack([drawn.states[tap][row] for tap in self.taps]))
             output.append(token)
             stopped = token in request.stop_ids
             if stopped:
@@ -171,6 +212,11 @@ class Sample(Part):
         if params.output_kind is RequestOutputKind.FINAL_ONLY:
             return False
         return (len(output) - 1) % (params.stream_interval or 1) == 0
+
+    def abort(self) -> None:
+        if self.request.tokenizer is not None:
+            self._extend_text(len(self.output))
+        self.finish_reason = "abort"
 
     def _score(self, token: int, report: Report, row: int) -> None:
         treatment = self.request.treatment
@@ -209,7 +255,7 @@ class Sample(Part):
         """Returns to a mark that was taken while it ran."""
         length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
         place, self.cumulative_logprob = mark[5:]
-        del self.output[length:]
+        del self.output[length:], self.states[length:]
         if self.logprobs:
             del self.logprobs[length:]
         if self.guide and place:
@@ -255,7 +301,9 @@ class Sample(Part):
 
     def _completion(self, text: str, start: int) -> CompletionOutput:
         """With the tokens from `start` on."""
-        scores = self.logprobs
+        scores, states = self.logprobs, None
+        if (layers := self.request.params.hidden_states) and self.states[start:]:
+            states = dict(zip(layers, np.stack(self.states[start:], axis=1), strict=True))
         return CompletionOutput(
             self.index,
             text,
@@ -264,6 +312,8 @@ class Sample(Part):
             None if scores is None else self.request.scorer.container(scores[start:]),
             self.finish_reason,
             self.stop_reason,
+            self.request.ticket.lora_request,
+            hidden_states=states,
         )
 
 

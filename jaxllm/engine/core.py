@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxllm.engine import startup
@@ -22,13 +23,12 @@ from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.reading import Found
 from jaxllm.runner.runner import Drawn
 from jaxllm.sampling import settings
-from jaxllm.sampling.logprobs import Report
 from jaxllm.scheduler.plan import Reading
 from jaxllm.scheduler.scheduler import Scheduler
 
 
 class InFlight(NamedTuple):
-    readings: Iterable[tuple[Reading[Any], Callable[[], Found]]]
+    readings: Iterable[tuple[Reading[Any], Callable[[], list[Found]]]]
     samples: list[Sample | None]  # None for a draw that nobody wants.
     drawn: Drawn | None
 
@@ -41,17 +41,22 @@ class EngineCore:
         self.statistics = Statistics(self.args)
         args = startup.pinned(self.args)
         config, model = startup.describe_model(args)
-        self.generation = GenerationConfig.read(args, startup.model_source(args), config.hf_config)
+        source = startup.model_source(args)
+        self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
-        self.runner, self.config = startup.start_runner(args, config, model)
-        self.intake = Intake(args, self.config, model, self.tokenizer, self.generation.eos_ids)
+        self.runner, config = startup.start_runner(args, config, model)
+        self.config = config = dataclasses.replace(config, model=self.args.model)
+        store, eos_ids = self.runner.store, self.generation.eos_ids
+        self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)
         self.scheduler: Scheduler[Any] = Scheduler(self.runner.limits, settings.WORDS)
         self.requests: dict[str, Job] = {}
         self.outbox = Outbox()  # `LLMEngine`'s. Each call of `LLM` has its own.
         self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
-        self._interrupted = False
+        self.asleep: set[str] = set()  # The tags of `wake_up`.
+        self._busy = self._interrupted = False
+        self._withdrawn: list[str] = []  # While it was busy.
 
     def active_ids(self) -> set[str]:
         """Of the requests whose last output the caller has not yet had."""
@@ -74,21 +79,39 @@ class EngineCore:
                 for sample in job.samples:
                     self.scheduler.add(sample)
 
-    def abort(self, request_ids: Iterable[str]) -> None:
+    def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
+        """With `report`, each gives a last output. Otherwise none of its outputs remains."""
         names = set(request_ids)
-        self.outbox.outputs = [o for o in self.outbox.outputs if o.request_id not in names]
+        if not report:
+            self.outbox.outputs = [o for o in self.outbox.outputs if o.request_id not in names]
         with self._changing_state():
             for name in names & self.requests.keys():
-                self._end(self.requests[name], aborted=True)
+                job = self.requests[name]
+                if report:
+                    job.outbox.outputs += job.cut_short()
+                self._end(job, aborted=True)
+
+    def withdraw(self, outbox: Outbox) -> None:
+        """Aborts a caller's requests. The garbage collector may call this during a step."""
+        if self._busy:
+            self._withdrawn += outbox.open
+        else:
+            self.abort(outbox.open)
+
+    def check_awake(self) -> None:
+        if self.asleep:
+            raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
+        self.runner.store.check()
 
     def step(self) -> None:
         """Leaves each output in its request's outbox."""
+        self.check_awake()
         with self._changing_state():
-            plan = self.scheduler.schedule()
+            if plan := self.scheduler.schedule():
+                self.statistics.scheduled(plan)
             started = self.runner.submit(plan) if plan else None
             refused = self._complete()
             if plan and started:
-                self.statistics.scheduled(plan)
                 # What follows a refused token is not wanted.
                 samples = [None if sample in refused else sample for sample in plan.sampled]
                 readings = zip(plan.readings, started.readings, strict=True)
@@ -107,6 +130,7 @@ class EngineCore:
             if seq.removed:
                 continue
             if (output := seq.request.read(positions, wait())) is None:
+                seq.read_from = positions.start if seq.read_from is None else seq.read_from
                 seq.unread = range(positions.stop, seq.unread.stop)
             else:
                 seq.request.outbox.outputs.append(output)
@@ -120,18 +144,20 @@ class EngineCore:
         for row, (sample, token) in enumerate(zip(samples, tokens, strict=False)):
             if sample is None or sample.removed:  # It may have ended while its token was made.
                 continue
-            if len(sample.output) < sample.quiet_tokens and token not in sample.request.stop_ids:
+            plain = token >= 0 and token not in sample.request.stop_ids
+            if plain and len(sample.output) < sample.quiet_tokens:
                 sample.output.append(token)  # Nothing else changes, so it is never taken back.
                 quiet.append(sample)
             else:
                 live.append((sample, token, row))
-        report = Report(*map(np.asarray, drawn.report)) if drawn.report else None
+        if drawn.report or drawn.states:
+            drawn = jax.device_get(drawn)
         marks = {sample: sample.mark() for sample, _, _ in live}
         try:
             refused = {sample for sample, token, _ in live if not sample.admits(token)}
             for sample in refused:
                 self.scheduler.redraw(sample)
-            outputs = self._advance([draw for draw in live if draw[0] not in refused], report)
+            outputs = self._advance([draw for draw in live if draw[0] not in refused], drawn)
         except BaseException:
             for sample, mark in marks.items():
                 sample.rewind(mark)
@@ -145,18 +171,17 @@ class EngineCore:
         self.statistics.drew(given)
         for request in outputs:
             if not request.unfinished:
-                if request.rules:
-                    self.outcomes.update(s.outcome for s in request.samples if s.outcome)
+                self.outcomes.update(s.outcome for s in request.samples if s.outcome)
                 self._end(request)
         return refused
 
     def _advance(
-        self, live: list[tuple[Sample, int, int]], report: Report | None
+        self, live: list[tuple[Sample, int, int]], drawn: Drawn
     ) -> dict[Request, list[Any]]:
-        """Appends the tokens, each with its row of the report. Returns what there is to show."""
+        """Appends the tokens, each with its row of `drawn`. Returns what there is to show."""
         advanced: dict[Request, list[Sample]] = {}
         for sample, token, row in live:
-            if sample.append(token, report, row):
+            if sample.append(token, drawn, row):
                 advanced.setdefault(sample.request, []).append(sample)
                 if sample.finish_reason:
                     self.scheduler.remove(sample)
@@ -171,7 +196,19 @@ class EngineCore:
         self.statistics.ended(job, aborted=aborted)
         job.samples.clear()  # Breaks the cycle, so that its memory goes at once.
 
+    def update_weights(self, weights: Any) -> None:
+        """Requests go on under the new weights. A prompt that is half read is read again."""
+        update = self.runner.store.checked(weights)
+        with self._changing_state():
+            self.drop_cache()
+            for seq in (seq for job in self.requests.values() for seq in job.samples):
+                if seq.unread and seq.read_from is not None:
+                    seq.unread = range(seq.read_from, seq.unread.stop)
+            self.runner.forget_weights()
+            self.runner.store.apply(update)
+
     def warmup(self, use_tqdm: BarOption) -> None:
+        self.check_awake()
         tasks = self.runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
         with self._changing_state(), open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
@@ -180,9 +217,10 @@ class EngineCore:
 
     def drop_cache(self) -> None:
         """Forgets all pages. The host has every token, so requests go on by recomputing."""
-        self._in_flight, preemptions = None, self.scheduler.preemptions
+        self._in_flight, old = None, self.scheduler
         self.scheduler = Scheduler(self.runner.limits, settings.WORDS)
-        self.scheduler.preemptions = preemptions
+        self.scheduler.preemptions = old.preemptions
+        self.scheduler.batch.adapters.pinned = old.batch.adapters.pinned
         for job in list(self.requests.values()):
             if not (running := [sample for sample in job.samples if not sample.removed]):
                 self._end(job)  # It was interrupted after its last output.
@@ -192,9 +230,17 @@ class EngineCore:
     @contextlib.contextmanager
     def _changing_state(self) -> Iterator[None]:
         """An exception or Ctrl-C inside leaves a mark, and the next entry starts from the host."""
-        if self._interrupted:
-            self.drop_cache()
-            self.runner.reset()
-        self._interrupted = True
-        yield
-        self._interrupted = False
+        self._busy = True
+        try:
+            if self._interrupted:
+                self.drop_cache()
+                if "kv_cache" not in self.asleep:
+                    self.runner.reset()
+            self._interrupted = True
+            yield
+            while self._withdrawn:
+                if job := self.requests.get(self._withdrawn.pop()):
+                    self._end(job, aborted=True)
+            self._interrupted = False
+        finally:
+            self._busy = False

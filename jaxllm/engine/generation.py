@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import is_one_of
+from jaxllm._checks import check_integer, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.job import Recipe, Ticket
@@ -19,7 +19,7 @@ from jaxllm.engine.tokenizer import TokenTexts, needs_tokenizer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.config import ModelConfig
 from jaxllm.runner.editing import Treatment
-from jaxllm.runner.reading import Scores
+from jaxllm.runner.reading import Scores, States
 from jaxllm.sampling import processors
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
@@ -53,6 +53,8 @@ class Generation(Recipe):
     treatment: Treatment | None
     scorer: Scorer
     prompt_top: int | None
+    taps: tuple[int, ...]  # `hidden_states`, counted from the first layer.
+    prompt_taps: tuple[int, ...]
     keep: int | None = None
 
     def job(self, ticket: Ticket) -> Request:
@@ -80,16 +82,24 @@ class Generation(Recipe):
                 guide=rules.guide(budget) if rules else None,
                 sampling=to_words(params, seed, index, maker.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
+                taps=self.taps,
                 branches=isinstance(params, BranchParams),
                 **ticket.sequence_fields(),
             )
             for index in range(params.n)
         ]
+        # The first sample is the most urgent, so the others never have a token before its readings.
+        first, last = request.samples[0], len(ids) - 1
         if self.prompt_top is not None:
-            # The first sample is the most urgent, so the others never have a token before this.
-            first, start = request.samples[0], min(params.prompt_logprob_start or 0, len(ids) - 1)
-            first.unread, first.ask = range(start, len(ids) - 1), Scores(ids[1:], self.prompt_top)
+            start = min(params.prompt_logprob_start or 0, last)
+            first.unread, first.asks = (
+                range(start, last),
+                (Scores(np.roll(ids, -1), self.prompt_top),),
+            )
             request.prompt_logprobs = [None] * (start + 1)
+        if self.prompt_taps:
+            first.unread = range(len(ids))
+            first.asks += tuple(States(layer=layer) for layer in self.prompt_taps)
         return request
 
 
@@ -126,6 +136,8 @@ class GenerationMaker:
         needed = rules or treatment.top is not None or treatment.changes_logits
         return Generation(
             *(self, params, stop_ids, rules, treatment if needed else None, scorer, prompt_top),
+            self._taps("hidden_states", params.hidden_states),
+            self._taps("prompt_hidden_states", params.prompt_hidden_states),
             params.truncate_prompt_tokens,
         )
 
@@ -171,6 +183,14 @@ class GenerationMaker:
 
     def _processor(self, function: Any) -> processors.Processor:
         return processors.checked(function, self.vocab_size, self.config.max_model_len)
+
+    def _taps(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
+        if not layers:
+            return ()
+        depth = self.config.hf_config.num_hidden_layers
+        for layer in layers:
+            check_integer(name, layer, -depth - 1, depth)
+        return tuple(int(layer) % (depth + 1) for layer in layers)
 
     def _top(self, params: SamplingParams, name: str) -> int | None:
         if (count := getattr(params, name)) is None:

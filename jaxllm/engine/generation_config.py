@@ -25,6 +25,7 @@ _SAMPLING_FIELDS = {
 class GenerationConfig:
     sampling: Mapping[str, Any]  # Keywords of SamplingParams, for calls that pass none.
     eos_ids: frozenset[int]  # These end every request.
+    fields: Mapping[str, Any]  # The file's, with the settings applied.
 
     @classmethod
     def read(cls, args: EngineArgs, source: Source, hf_config: Any) -> "GenerationConfig":
@@ -49,4 +50,5 @@ class GenerationConfig:
                 if fields.get(key) is not None
             },
             frozenset(map(int, eos_ids)),
+            {**fields, "eos_token_id": list(map(int, eos_ids))} if eos_ids else fields,
         )

@@ -15,12 +15,15 @@ from jaxllm.engine.job import Job, Recipe, Ticket
 from jaxllm.engine.likelihood import Likelihood
 from jaxllm.engine.pooling import PoolingMaker
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids, checked_segments, tokenise
-from jaxllm.engine.startup import model_source
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid, unsupported
-from jaxllm.models.base import Model
+from jaxllm.lora.adapter import Adapter
+from jaxllm.lora.library import Library
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.source import Source
 from jaxllm.pooling_params import PoolingParams
+from jaxllm.runner.adapters import targets_of
+from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -46,11 +49,17 @@ class Intake:
         self,
         args: EngineArgs,
         config: ModelConfig,
-        model: Model,
+        source: Source,
+        store: WeightStore,
         tokenizer: Any,
         eos_ids: frozenset[int],
     ) -> None:
-        self._args, self._config, self._model, self._tokenizer = args, config, model, tokenizer
+        self._args, self._config, self._tokenizer = args, config, tokenizer
+        self.source, self._store, self._model = source, store, store.skeleton
+        self._library = None
+        if args.enable_lora:
+            capacity = max(args.max_cpu_loras or 0, args.max_loras)
+            self._library = Library(targets_of(self._model, args.max_lora_rank), capacity, source)
         self.generation = GenerationMaker(args, config, tokenizer, eos_ids)
         self._warned_of_priority = False
         self._numbers = itertools.count()
@@ -60,8 +69,26 @@ class Intake:
     @functools.cached_property
     def _pooling(self) -> PoolingMaker:
         """Made on first use, because it looks for files that few generating models have."""
-        args = self._args
-        return PoolingMaker(args.pooler_config, self._config, self._model, model_source(args))
+        return PoolingMaker(self._args.pooler_config, self._config, self._store, self.source)
+
+    def library(self) -> Library:
+        if self._library is None:
+            raise invalid("enable_lora", False, "be True to use a lora_request")
+        return self._library
+
+    def _adapter(self, request: Any, memo: dict[Any, Any]) -> Adapter | None:
+        """One call reads an adapter once, and fails on a bad one as soon each time."""
+        if request is None:
+            return None
+        key = "adapter", repr(request), id(getattr(request, "lora_tensors", None))
+        if key not in memo:
+            try:
+                memo[key] = self.library().get(request)
+            except VLLMValidationError as error:
+                memo[key] = error
+        if isinstance(found := memo[key], VLLMValidationError):
+            raise VLLMValidationError(str(found), parameter=found.parameter, value=found.value)
+        return found  # type: ignore[no-any-return]
 
     def require_head(self) -> None:
         if "generate" not in self._config.supported_tasks:
@@ -115,8 +142,9 @@ class Intake:
         skip: bool = False,
     ) -> list[tuple[Recipe, Ticket] | Exception]:
         tokenization = Tokenization.parse(tokenization_kwargs)
-        memo: dict[int, Any] = {}  # By id: most calls give all prompts the same params.
+        memo: dict[Any, Any] = {}  # By id: most calls give all prompts the same params.
         results: dict[int, Any] = {}
+        adapters: dict[int, Adapter | None] = {}
         parsed: dict[int, tuple[Recipe, Prompt, Tokenization]] = {}
 
         def failed(number: int, error: Exception) -> None:
@@ -130,12 +158,14 @@ class Intake:
             try:
                 if isinstance(submission.prompt, Exception):
                     raise submission.prompt
-                if submission.lora_request is not None:
-                    raise unsupported("lora_request", submission.lora_request)
+                adapters[number] = self._adapter(submission.lora_request, memo)
                 if (key := id(submission.params)) not in memo:
                     recipe = self.recipe(submission.params, output_kind, memo)
                     longest = self._config.max_model_len - recipe.spare
-                    memo[key] = recipe, tokenization.settled(recipe.keep, recipe.cut_side, longest)
+                    memo[key] = (
+                        recipe,
+                        tokenization.settled(recipe.keep, longest, pools=recipe.pools),
+                    )
                 prompt = Prompt.parse(submission.prompt)
                 if prompt.ids is None and self._tokenizer is None:
                     raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
@@ -146,13 +176,21 @@ class Intake:
         tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
         for number, (recipe, prompt, rule) in parsed.items():
             try:
-                results[number] = recipe, self._ticket(submissions[number], prompt, recipe, rule)
+                results[number] = (
+                    recipe,
+                    self._ticket(submissions[number], prompt, recipe, rule, adapters[number]),
+                )
             except BAD_INPUT as error:
                 failed(number, error)
         return [results[number] for number in range(len(submissions))]
 
     def _ticket(
-        self, submission: Submission, prompt: Prompt, recipe: Recipe, tokenization: Tokenization
+        self,
+        submission: Submission,
+        prompt: Prompt,
+        recipe: Recipe,
+        tokenization: Tokenization,
+        adapter: Adapter | None,
     ) -> Ticket:
         dims, context = self._model.dimensions, self._config.max_model_len
         ids, segments = checked_ids(prompt.ids, dims.vocab), None
@@ -181,6 +219,8 @@ class Intake:
             ids,
             segments,
             prompt.cache_salt,
+            submission.lora_request,
+            adapter,
             self._priority(submission.priority),
             time.time() if arrival is None else float(arrival),
             headers,

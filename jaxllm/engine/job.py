@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from jaxllm.lora.adapter import Adapter
+from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
 from jaxllm.runner.reading import Found
 from jaxllm.scheduler.sequence import Ints, Sequence
+
+ABORTED = "The engine went to sleep, and aborted it."
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +35,8 @@ class Ticket:
     ids: Ints  # [tokens]
     segments: Ints | None  # [tokens]: their types.
     cache_salt: str | None
+    lora_request: LoRARequest | None
+    adapter: Adapter | None
     priority: int
     arrival_time: float
     trace_headers: Mapping[str, str] | None
@@ -38,7 +44,7 @@ class Ticket:
 
     def sequence_fields(self) -> dict[str, Any]:
         urgency = self.priority, self.arrival_time, next(self.numbers)
-        return {"urgency": urgency, "cache_salt": self.cache_salt}
+        return {"urgency": urgency, "cache_salt": self.cache_salt, "adapter": self.adapter}
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -49,8 +55,12 @@ class Job:
     stats: RequestStateStats | None = None
     trace: Any = None
 
-    def read(self, positions: range, found: Found) -> Any:
-        """Takes a reading, again after an interruption. Returns its output if that ends it."""
+    def read(self, positions: range, found: list[Found]) -> Any:
+        """Takes a reading, in place of any from there on. Returns its output if that ends it."""
+        raise NotImplementedError
+
+    def cut_short(self) -> list[Any]:
+        """Its last outputs, if the engine aborts it."""
         raise NotImplementedError
 
     def finish_reasons(self) -> list[str]:
@@ -67,13 +77,23 @@ class Part(Sequence):
     """A sequence that knows its request."""
 
     request: Job
+    read_from: int | None = None  # Where `unread` began, once it has moved on.
+
+
+class Pieces(dict[int, Any]):
+    """A job's readings, by first position."""
+
+    def put(self, positions: range, piece: Any) -> None:
+        for start in [start for start in self if start >= positions.start]:
+            del self[start]
+        self[positions.start] = piece
 
 
 class Recipe:
     """Checked params. They serve any number of prompts."""
 
     spare: ClassVar[int] = 0  # Tokens of the context that a prompt must leave free.
-    cut_side: ClassVar[str] = "left"  # The default of `truncation_side`.
+    pools: ClassVar[bool] = False
     keep: int | None = None  # Overrides `truncate_prompt_tokens`.
 
     def check(self, length: int) -> None:

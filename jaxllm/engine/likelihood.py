@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.job import Job, Part, Recipe, Ticket
+from jaxllm.engine.job import ABORTED, Job, Part, Pieces, Recipe, Ticket
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
@@ -41,7 +41,7 @@ class Likelihood(Recipe):
                 prompt=ids[:-1],
                 limit=len(ids) - 1,
                 unread=range(len(ids) - 1 - self.scored, len(ids) - 1),
-                ask=Scores(ids[1:], 1),
+                asks=(Scores(ids[1:], 1),),
                 **ticket.sequence_fields(),
             )
         ]
@@ -51,10 +51,18 @@ class Likelihood(Recipe):
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class LikelihoodJob(Job):
     scored: int
-    pieces: dict[int, Report] = dataclasses.field(default_factory=dict)  # By first position.
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+
+    def cut_short(self) -> list[Any]:
+        name, index = self.ticket.request_id, self.ticket.index
+        return [
+            LoglikelihoodOutput(
+                name, [], [], [], math.nan, False, error=ABORTED, prompt_index=index
+            )
+        ]
 
     def read(self, positions: range, found: Any) -> LoglikelihoodOutput | None:
-        self.pieces[positions.start] = found
+        self.pieces.put(positions, found[0])
         [seq], ticket = self.samples, self.ticket
         if positions.stop < seq.unread.stop:
             return None

@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
@@ -103,7 +104,8 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput | PoolingRequestOutput[Any]]:
         """Advances the batch. Returns the outputs that are ready, which may be none."""
-        self._core.step()
+        if self._core.requests and self._core.asleep != {"scheduling"}:
+            self._core.step()
         warn_of(self._core.outcomes)
         return self._core.outbox.take()
 
@@ -123,6 +125,45 @@ class LLMEngine:
             return False
         self._core.drop_cache()
         return True
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter now. Otherwise its first request does."""
+        self._core.intake.library().get(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Returns whether the engine had it. Requests that use it go on."""
+        removed = self._core.intake.library().remove(lora_id)
+        self._share_pins()
+        return removed
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keeps an adapter on the host, and makes it the last to give up its slot."""
+        self._core.intake.library().pin(lora_id)
+        self._share_pins()
+        return True
+
+    def list_loras(self) -> set[int]:
+        return self._core.intake.library().ids()
+
+    def _share_pins(self) -> None:
+        self._core.scheduler.batch.adapters.pinned = self._core.intake.library().pinned()
+
+    def update_weights(self, weights: Any) -> None:
+        """As on `LLM`."""
+        self._core.update_weights(weights)
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """As on `LLM`."""
+        sleep.sleep(self._core, level, mode)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        """As on `LLM`."""
+        sleep.wake_up(self._core, tags)
+        return not self.is_sleeping()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._core.asleep)
 
 
 def _unwrap(request: EngineCoreRequest, submission: Submission) -> None:

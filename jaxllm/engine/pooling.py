@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.job import Job, Part, Recipe, Ticket
+from jaxllm.engine.job import ABORTED, Job, Part, Pieces, Recipe, Ticket
 from jaxllm.errors import invalid
+from jaxllm.lora.adapter import Adapter
 from jaxllm.models import pooling
-from jaxllm.models.base import Model
+from jaxllm.models.base import Classifier
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.layers import Linear
 from jaxllm.models.pooling import Dense, Floats
 from jaxllm.models.source import Source
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
 from jaxllm.pooling_params import PoolerConfig, PoolingParams
 from jaxllm.runner.reading import States
+from jaxllm.runner.weights import WeightStore
 
 Stage = Callable[[Floats], Floats]  # [..., in] to [..., out]
 
@@ -38,14 +41,41 @@ _ACTIVATIONS: Mapping[str, Stage] = {
 }
 
 
+class HostClassifier:
+    """The model's classifier as the engine's weights and a request's adapter now have it."""
+
+    def __init__(self, classifier: Classifier, store: WeightStore) -> None:
+        self._stages, self._store = list(classifier.stages), store
+        self._last: tuple[Any, list[Dense]] = None, []
+
+    def layers(self, adapter: Adapter | None) -> list[Dense]:
+        if self._last[0] != (key := (self._store.version, adapter)):
+            self._last = key, [self._layer(stage, adapter) for stage in self._stages]
+        return self._last[1]
+
+    def _layer(self, stage: Linear, adapter: Adapter | None) -> Dense:
+        def tensor(name: str) -> Floats:
+            own = adapter.heads.get(name) if adapter else None
+            return (self._store.tensor(name) if own is None else own).astype(np.float32)
+
+        module = stage.weight.parts[0][0].removesuffix(".weight")
+        weight = tensor(f"{module}.weight")
+        if adapter and module in adapter.factors:
+            a, b, scale = adapter.factors[module]
+            weight += scale * b.astype(np.float32) @ a.astype(np.float32)
+        bias = None if stage.bias is None else tensor(f"{module}.bias")
+        return Dense(weight, bias, tanh=stage is not self._stages[-1])
+
+
 @dataclasses.dataclass(frozen=True)
 class Pooling(Recipe):
-    cut_side = "right"
+    pools = True
 
     params: PoolingParams  # With the engine's defaults filled in.
     kind: str  # A pooling type.
     stages: tuple[Stage, ...]
     vocab_size: int
+    classifier: HostClassifier | None  # It comes before the stages.
 
     def job(self, ticket: Ticket) -> "PoolingJob":
         job, ids, length = PoolingJob(ticket=ticket, recipe=self), ticket.ids, len(ticket.ids)
@@ -56,20 +86,24 @@ class Pooling(Recipe):
                 prompt=ids if ticket.segments is None else ids + self.vocab_size * ticket.segments,
                 limit=length,
                 unread=unread,
-                ask=States(summed=self.kind == "MEAN"),
+                asks=(States(summed=self.kind == "MEAN"),),
                 reads_cache=not self.params.skip_reading_prefix_cache,
                 **ticket.sequence_fields(),
             )
         ]
         return job
 
-    def result(self, states: Floats, ids: Any) -> Floats:
+    def result(self, states: Floats, ticket: Ticket) -> Floats:
         """From the rows [any, hidden] that were read."""
+        ids = ticket.ids
         if self.kind in ("CLS", "LAST", "MEAN"):
             states = states.sum(axis=0) / (len(ids) if self.kind == "MEAN" else 1)
         elif self.params.step_tag_id is not None:
             states = states[ids == self.params.step_tag_id]
-        for stage in self.stages:
+        for stage in (
+            *(self.classifier.layers(ticket.adapter) if self.classifier else ()),
+            *self.stages,
+        ):
             states = stage(states)
         return np.ascontiguousarray(states, np.float32)
 
@@ -77,14 +111,20 @@ class Pooling(Recipe):
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class PoolingJob(Job):
     recipe: Pooling
-    pieces: dict[int, Floats] = dataclasses.field(default_factory=dict)  # By first position.
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+
+    def cut_short(self) -> list[Any]:
+        name, index, data = self.ticket.request_id, self.ticket.index, np.zeros(0, np.float32)
+        return [
+            PoolingRequestOutput(name, PoolingOutput(data), [], error=ABORTED, prompt_index=index)
+        ]
 
     def read(self, positions: range, found: Any) -> PoolingRequestOutput[PoolingOutput] | None:
-        self.pieces[positions.start] = found
+        self.pieces.put(positions, found[0])
         [seq], ticket = self.samples, self.ticket
         if positions.stop < seq.unread.stop:
             return None
-        data = self.recipe.result(np.concatenate([*self.pieces.values()]), ticket.ids)
+        data = self.recipe.result(np.concatenate([*self.pieces.values()]), ticket)
         return PoolingRequestOutput(
             ticket.request_id,
             PoolingOutput(data),
@@ -97,9 +137,10 @@ class PoolingJob(Job):
 
 class PoolingMaker:
     def __init__(
-        self, settings: PoolerConfig, config: ModelConfig, model: Model, source: Source
+        self, settings: PoolerConfig, config: ModelConfig, store: WeightStore, source: Source
     ) -> None:
-        self._settings, self._config, self._classifier = settings, config, model.classifier
+        self._settings, self._config, model = settings, config, store.skeleton
+        self._classifier = HostClassifier(model.classifier, store) if model.classifier else None
         self._pipeline = pooling.Pipeline.read(source)
         self._sequence_type = (
             settings.seq_pooling_type
@@ -112,11 +153,15 @@ class PoolingMaker:
     def recipe(self, given: PoolingParams) -> Pooling:
         settings, params = self._settings, dataclasses.replace(given)  # Checks it again.
         tasks = [task for task in self._config.supported_tasks if task != "generate"]
-        task = params.task = params.task or settings.task or tasks[0]
+        only_tokens = settings.pooling_type in ("ALL", "STEP")
+        task = params.task = params.task or settings.task or tasks[-1 if only_tokens else 0]
         if task not in tasks:
             way_out = f"be one of {tasks} for this model (see convert= in docs/pooling.md)"
             raise invalid("task", task, way_out)
         per_token, embeds = task.startswith("token"), task.endswith("embed")
+        if only_tokens and not per_token:
+            rule = f"be CLS, LAST or MEAN to {task}. Or use encode(pooling_task='token_{task}')"
+            raise invalid("pooling_type", settings.pooling_type, rule)
         kind = (settings.tok_pooling_type or "ALL") if per_token else self._sequence_type
         for name, applies, rule in (
             ("dimensions", embeds, f"be unset for the task {task!r}"),
@@ -133,7 +178,7 @@ class PoolingMaker:
         choices = params.use_activation, settings.use_activation, older, usual
         params.use_activation = next(choice for choice in choices if choice is not None)
         stages = self._embedding_stages(params) if embeds else self._class_stages(params)
-        return Pooling(params, kind, tuple(stages), self._config.get_vocab_size())
+        return Pooling(params, kind, tuple(stages), self._config.get_vocab_size(), self._classifier)
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
         dense, hf_config = self._pipeline.dense, self._config.hf_config
@@ -152,22 +197,9 @@ class PoolingMaker:
         return [*stages, unit_length] if params.use_activation else stages
 
     def _class_stages(self, params: PoolingParams) -> list[Stage]:
-        assert self._classifier is not None
-        layers, settings = list(self._classifier.stages), self._settings
-        dense = [
-            Dense(
-                np.asarray(layer.weight[...]),
-                None if layer.bias is None else np.asarray(layer.bias[...]),
-                tanh=layer is not layers[-1],
-            )
-            for layer in layers
-        ]
-        mean, sigma = settings.logit_mean or 0, settings.logit_sigma or 1
-        stages: list[Stage] = [
-            *dense,
-            lambda x: (x - mean) / sigma,
-            *_columns(params, len(dense[-1].weight)),
-        ]
+        mean, sigma = self._settings.logit_mean or 0, self._settings.logit_sigma or 1
+        labels = self._config.hf_config.num_labels
+        stages: list[Stage] = [lambda x: (x - mean) / sigma, *_columns(params, labels)]
         return [*stages, self._activation] if params.use_activation else stages
 
 

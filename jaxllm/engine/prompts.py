@@ -69,6 +69,7 @@ class Tokenization:
     add_special_tokens: bool = True
     keep: int | None = None  # -1 for as many as the model takes.
     side: str | None = None  # The one that is cut.
+    spares_special: bool = False  # A text is cut between its special tokens.
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
@@ -90,12 +91,11 @@ class Tokenization:
             raise invalid("truncation_side", side, "be 'left' or 'right'")
         return cls(bool(options.get("add_special_tokens", True)), keep, side)
 
-    def settled(self, keep: int | None, side: str, longest: int) -> "Tokenization":
-        """`keep` wins over its own, `side` is a default, and `longest` stands for -1."""
+    def settled(self, keep: int | None, longest: int, *, pools: bool) -> "Tokenization":
+        """`keep` wins over its own, and `longest` stands for -1."""
         keep = self.keep if keep is None else keep
-        return Tokenization(
-            self.add_special_tokens, longest if keep == -1 else keep, self.side or side
-        )
+        side = self.side or ("right" if pools else "left")
+        return Tokenization(self.add_special_tokens, longest if keep == -1 else keep, side, pools)
 
     def cut(self, ids: Ints) -> Ints:
         if self.keep is None:
@@ -109,20 +109,21 @@ def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segmen
     for prompt, tokenization in texts:
         groups.setdefault((tokenization, prompt.second_text is not None), []).append(prompt)
     for (tokenization, paired), prompts in groups.items():
-        # The tokenizer's own cut keeps the closing special token, and some of both texts.
-        keep = (
-            tokenization.keep if tokenization.side == tokenizer.truncation_side == "right" else None
-        )
-        encoded = tokenizer(
-            [prompt.text for prompt in prompts],
-            [prompt.second_text for prompt in prompts] if paired else None,
-            add_special_tokens=tokenization.add_special_tokens,
-            truncation=bool(keep),
-            max_length=keep and int(keep),
-            return_attention_mask=False,
-            return_token_type_ids=segments and paired,
-            verbose=False,
-        )
+        keep, usual = tokenization.spares_special and tokenization.keep, tokenizer.truncation_side
+        try:
+            tokenizer.truncation_side = tokenization.side
+            encoded = tokenizer(
+                [prompt.text for prompt in prompts],
+                [prompt.second_text for prompt in prompts] if paired else None,
+                add_special_tokens=tokenization.add_special_tokens,
+                truncation=bool(keep),
+                max_length=int(keep) if keep else None,
+                return_attention_mask=False,
+                return_token_type_ids=segments and paired,
+                verbose=False,
+            )
+        finally:
+            tokenizer.truncation_side = usual
         for number, prompt in enumerate(prompts):
             prompt.ids = encoded["input_ids"][number]
             if segments and paired:

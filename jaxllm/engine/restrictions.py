@@ -115,5 +115,8 @@ def warn_of(outcomes: collections.Counter[Outcome]) -> None:
         counts = (
             f"{outcomes[outcome]} {outcome.value}" for outcome in Outcome if outcomes[outcome]
         )
-        logger.warning("Constrained outputs: %s", " ".join(counts))
+        logger.warning(
+            "Outputs: %s" if set(outcomes) == {Outcome.FAILED} else "Constrained outputs: %s",
+            " ".join(counts),
+        )
         outcomes.clear()

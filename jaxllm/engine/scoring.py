@@ -37,11 +37,10 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
         raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
     copies = len(documents) if len(queries) == 1 else 1
     if "embed" in config.supported_tasks:
-        call = dataclasses.replace(
-            call, prompts=documents + queries, params=with_task(call.params, "embed")
-        )
-        outputs = call.run(use_tqdm)
-        pairs = zip(outputs[len(documents) :] * copies, outputs, strict=False)
+        call = dataclasses.replace(call, params=with_task(call.params, "embed"))
+        firsts = dataclasses.replace(call, prompts=queries).run(use_tqdm if queries[1:] else False)
+        seconds = dataclasses.replace(call, prompts=documents).run(use_tqdm)
+        pairs = zip(firsts * copies, seconds, strict=True)
         return [_cosine(*pair) for pair in pairs]
     if (labels := config.hf_config.num_labels) != 1:
         raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")

@@ -2,19 +2,21 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 from typing import Any
 
 from flax import nnx
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import invalid
-from jaxllm.models import loading, pooling
+from jaxllm.models import loading, pooling, snapshots
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
 from jaxllm.models.layers import Table
 from jaxllm.models.source import Source
 from jaxllm.runner import memory
-from jaxllm.runner.backends import choose_backend
+from jaxllm.runner.adapters import SlotLayout
+from jaxllm.runner.backends import choose_backend, choose_product
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.hardware import Hardware, default_device
 from jaxllm.runner.runner import Runner, chunk_rows
@@ -29,7 +31,13 @@ def model_source(args: EngineArgs) -> Source:
 
 
 def pinned(args: EngineArgs) -> EngineArgs:
-    """Names a Hub model's commit, so that its files match and cached ones need no request."""
+    """Names a saved folder's snapshot, or a Hub model's commit, so that its files match.
+
+    Cached files then need no request.
+    """
+    if snapshot := snapshots.current(Path(args.model).resolve()):
+        tokenizer = None if args.tokenizer == args.model else args.tokenizer
+        return dataclasses.replace(args, model=str(snapshot), tokenizer=tokenizer)
     return dataclasses.replace(args, revision=model_source(args).commit() or args.revision)
 
 
@@ -48,7 +56,6 @@ def describe_model(args: EngineArgs) -> tuple[ModelConfig, Model]:
         length = min(
             length, pooling.text_settings(model_source(args)).get("max_seq_length") or length
         )
-    model.fit_context(length)
     config = ModelConfig(
         args.model,
         hf_config,
@@ -119,7 +126,10 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
     max_seqs = min(max_seqs, budget)
     budget = min(budget, max_seqs * config.max_model_len)
     spec = attention_spec(model, config.dtype, args.block_size, max_seqs)
-    pages = _pool_pages(args, config, model, spec, budget, device)
+    slots = min(args.max_loras, max_seqs) if args.enable_lora else 0
+    layout = SlotLayout.of(model, slots, args.max_lora_rank, config.dtype) if slots else None
+    fixed = loading.weight_bytes((model, layout and layout.types()))
+    pages = _pool_pages(args, config, model, spec, budget, fixed, device)
     limits = Limits(
         max_seqs=max_seqs,
         max_model_len=memory.fit_context(
@@ -133,7 +143,9 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         cheap_padding=hardware.cheap_padding,
         prefix_caching=args.enable_prefix_caching and model.causal,
         whole_prompts=not model.causal,
+        adapter_slots=slots,
     )
+    model.fit_context(limits.max_model_len)
     verdicts = cache_folder() if args.compilation_cache else None
     # A window that holds the whole context needs no work list of its own.
     specs = {
@@ -147,6 +159,10 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         for each in dict.fromkeys(specs.values())
     }
     backends = {window: chosen[each] for window, each in specs.items()}
+    adapters = None
+    if layout:
+        name = next(iter(backends.values())).name
+        adapters = layout, choose_product(name, slots, layout.rank, config.dtype, device)
     _fill(args, config, model, device)
     logger.info(
         "%s in %s on %s, with %s attention and a cache of %d tokens",
@@ -160,7 +176,7 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=_tasks(model),
     )
-    return Runner(model, backends, limits, device, args.logprobs_mode), config
+    return Runner(model, backends, limits, device, args.logprobs_mode, adapters), config
 
 
 def _pool_pages(
@@ -169,6 +185,7 @@ def _pool_pages(
     model: Model,
     spec: AttentionSpec,
     budget: int,
+    fixed_bytes: int,
     device: Any,
 ) -> int:
     page_bytes = spec.page_bytes * len(model.layers)
@@ -177,9 +194,7 @@ def _pool_pages(
     if args.kv_cache_memory_bytes:
         return args.kv_cache_memory_bytes // page_bytes
     one_request = -(-config.max_model_len // spec.page_size)
-    reserved = loading.weight_bytes(model) + memory.step_bytes(
-        model.dimensions, budget, chunk_rows(spec.max_seqs)
-    )
+    reserved = fixed_bytes + memory.step_bytes(model.dimensions, budget, chunk_rows(spec.max_seqs))
     room = memory.pool_bytes(
         device, args.gpu_memory_utilization, reserved, one_request * page_bytes
     )
@@ -195,7 +210,11 @@ def _fill(args: EngineArgs, config: ModelConfig, model: Model, device: Any) -> N
         loading.randomise_weights(model, args.seed, device)
         return
     source = model_source(args)
-    checkpoint = loading.Checkpoint(source.weight_files(), model.base_prefix)
+    checkpoint: loading.Checkpoint
+    if snapshots.has_weights(Path(args.model)):
+        checkpoint = snapshots.OrbaxCheckpoint(Path(args.model), model.base_prefix)
+    else:
+        checkpoint = loading.Checkpoint(source.weight_files(), model.base_prefix)
     if model.lm_head is not None and "lm_head.weight" not in checkpoint:
         if config.runner_type == "pooling" or source.find("modules.json"):
             model.drop_head()  # Embedding models are often published without it.

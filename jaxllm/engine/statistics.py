@@ -121,7 +121,7 @@ class Statistics:
         labels, batch = self._labels, scheduler.batch
         gauges = {
             "num_requests_running": len(batch.running),
-            "num_requests_waiting": scheduler.waiting,
+            "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": 1 - batch.allocator.available / scheduler.limits.pages,
         }
         counters = {name: self._counts[name] for name in _COUNTERS}

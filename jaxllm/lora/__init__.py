@@ -1,1 +1,1 @@
-"""LoRA adapters."""
+"""Adapters: their files, and which of them an engine knows."""

@@ -1,16 +1,57 @@
 """Which adapter a request uses, under vLLM's name."""
 
 import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm._checks import check_integer, check_switch
+from jaxllm.errors import invalid
 
 __all__ = ["LoRARequest"]
 
 
 @dataclasses.dataclass(frozen=True)
 class LoRARequest:
-    """Names an adapter. Requests that carry one are refused."""
+    """Names an adapter in PEFT's format: in a folder, on the Hub, or in memory."""
 
     lora_name: str
     lora_int_id: int
     lora_path: str = ""
     base_model_name: str | None = None
-    load_inplace: bool = False
+    load_inplace: bool = False  # Reads it again, in place of whatever had this id.
+    _: dataclasses.KW_ONLY
+    lora_tensors: Mapping[str, Any] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    peft_config: Any = dataclasses.field(default=None, repr=False, compare=False)
+    lora_local_path: dataclasses.InitVar[str | None] = None  # The older `lora_path`.
+
+    def __post_init__(self, lora_local_path: str | None) -> None:
+        if not isinstance(path := self.lora_path or lora_local_path or "", str | os.PathLike):
+            raise invalid("lora_path", path, "be a folder or a Hugging Face name")
+        object.__setattr__(self, "lora_path", os.fspath(path))
+
+    def check(self) -> None:
+        check_integer("lora_int_id", self.lora_int_id, 1)
+        check_switch("load_inplace", self.load_inplace)
+        if bool(self.lora_path) == (self.lora_tensors is not None):
+            raise invalid(
+                "lora_path", self.lora_path, "be set if, and only if, lora_tensors is not"
+            )
+        if (self.peft_config is None) != (self.lora_tensors is None):
+            raise invalid(
+                "peft_config", self.peft_config, "be given with lora_tensors, and only so"
+            )
+
+    @property
+    def adapter_id(self) -> int:
+        return self.lora_int_id
+
+    @property
+    def name(self) -> str:
+        return self.lora_name
+
+    @property
+    def path(self) -> str:
+        return self.lora_path

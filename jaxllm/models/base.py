@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxllm.models import dense
 from jaxllm.models.layers import Linear, RMSNorm, Table
 
 __all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem"]
@@ -88,6 +89,25 @@ class Model(nnx.Module):
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         """Builds the model empty, from transformers' configuration."""
         raise NotImplementedError
+
+    def __call__(
+        self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
+    ) -> jax.Array:
+        """Maps tokens [..., length] to float32 logits [..., length, vocabulary]."""
+        if not self.generates:
+            raise RuntimeError("This model has no language head. Use its hidden_states().")
+        states = self.hidden_states(tokens, attention_mask, remat=remat)
+        return self.head(states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
+
+    def hidden_states(
+        self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
+    ) -> jax.Array:
+        """Maps tokens [..., length] to the final float32 states [..., length, hidden].
+
+        The mask, shaped like the tokens, is 0 for padding on either side. With `remat`, the
+        backward pass computes each layer again, in place of keeping its activations.
+        """
+        return dense.hidden_states(self, tokens, attention_mask, remat)
 
     @property
     def head(self) -> Head:

@@ -84,6 +84,9 @@ def gated(x: jax.Array, activate: Callable[[jax.Array], jax.Array]) -> jax.Array
 class Linear(nnx.Module):
     """One or more of a checkpoint's linear layers, fused: `parts` gives their names and widths."""
 
+    # The engine sets this inside its step. It maps (y, x) to y with the adapters' updates.
+    adapt: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+
     def __init__(
         self,
         inputs: int,
@@ -102,7 +105,13 @@ class Linear(nnx.Module):
         """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
         matrix = self.weight[...]
         y = project(x, matrix, jnp.float32 if wide else matrix.dtype)
+        if self.adapt is not None:
+            y = self.adapt(y, x)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
+
+
+def linears(module: nnx.Module) -> list[Linear]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Linear)]
 
 
 class RMSNorm(nnx.Module):

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _BYTES_AHEAD = 2**28
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
-_REDUNDANT = re.compile(
+REDUNDANT = re.compile(
     r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
 )
 
@@ -43,6 +43,7 @@ class Checkpoint:
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged ({error}). Download it again.") from error
         self._unused = set(self._entries)
+        self._checked: list[str] = []
 
     def _stored_name(self, name: str) -> str:
         old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
@@ -68,9 +69,10 @@ class Checkpoint:
         if dtype not in _FLOATS:
             raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
         self._unused.discard(stored)
+        self._checked.append(stored)
 
     def unused(self) -> list[str]:
-        return sorted(name for name in self._unused if not _REDUNDANT.search(name))
+        return sorted(name for name in self._unused if not REDUNDANT.search(name))
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)
@@ -88,20 +90,20 @@ class Checkpoint:
         return head.shape != table.shape or head.tobytes() != table.tobytes()
 
 
-def weight_bytes(model: Model) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
+def weight_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def load_weights(model: Model, checkpoint: Checkpoint, device: jax.Device) -> None:
     """Checks every tensor first. Reading then runs ahead of the device by a bounded amount."""
-    for prefix, param in _params(model):
+    for prefix, param in params(model):
         for name, rows in param.parts:
             shape = (rows, *param.get_value().shape[1:])
             checkpoint.check(prefix + name, shape[::-1] if param.transposed else shape)
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[jax.Array] = collections.deque()
-    for prefix, param in _params(model):
+    for prefix, param in params(model):
         while sum(array.nbytes for array in pending) > _BYTES_AHEAD:
             pending.popleft().block_until_ready()
         parts = [checkpoint.read(prefix + name) for name, _ in param.parts]
@@ -115,7 +117,7 @@ def load_weights(model: Model, checkpoint: Checkpoint, device: jax.Device) -> No
 
 def randomise_weights(model: Model, seed: int, device: jax.Device) -> None:
     rng = np.random.default_rng(seed % 2**64)
-    for _, param in _params(model):
+    for _, param in params(model):
         empty = param.get_value()
         if empty.ndim > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), device)
@@ -133,7 +135,7 @@ def _random_matrix(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> 
     return jax.random.uniform(key, shape, jnp.float32, -bound, bound).astype(dtype)
 
 
-def _params(model: Model) -> Iterator[tuple[str, Any]]:
+def params(model: Model) -> Iterator[tuple[str, Any]]:
     """Each weight, with the prefix that its tensors' names have in a checkpoint."""
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):

@@ -48,14 +48,8 @@ class Pipeline:
 
     @classmethod
     def read(cls, source: Source) -> "Pipeline":
-        if not (path := source.find("modules.json")):
-            return cls()
-        try:
-            modules = [(m["type"].split(".")[-1], m["path"]) for m in json.loads(path.read_bytes())]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ValueError(f"{path} is not a list of modules. Download it again.") from error
-        kinds = [kind for kind, _ in modules]
-        if kinds == ["Transformer"]:
+        modules = _modules(source)
+        if (kinds := [kind for kind, _ in modules]) in ([], ["Transformer"]):
             return cls()
         normalises = kinds[-1:] == ["Normalize"]
         dense = modules[2 : len(modules) - normalises]
@@ -79,6 +73,25 @@ class Pipeline:
             way_out = "It can be one of cls, mean and lasttoken. pooler_config overrides it."
             raise unsupported("pooling_mode", list(self.modes), way_out)
         return _MODES[self.modes[0]] if self.modes else None
+
+
+def _modules(source: Source) -> list[tuple[str, str]]:
+    """The class and the folder of each."""
+    if not (path := source.find("modules.json")):
+        return []
+    try:
+        return [(m["type"].split(".")[-1], m["path"]) for m in json.loads(path.read_bytes())]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError(f"{path} is not a list of modules. Download it again.") from error
+
+
+def filenames(source: Source) -> list[str]:
+    """All that this module may read."""
+    names = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+    folders = [folder for _, folder in _modules(source) if PurePosixPath(folder).parts]
+    return names + [
+        _within(f, name) for f in folders for name in ("config.json", "model.safetensors")
+    ]
 
 
 def _is_flag(key: str, value: Any) -> bool:

@@ -70,3 +70,14 @@ def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
     field = "architectures" if names else "model_type"
     way_out = f"The supported ones are {', '.join(_FAMILIES)}. ModelRegistry can add others."
     raise unsupported(field, config.get(field), way_out)
+
+
+def architecture_of(model: Model, names: list[str] | None) -> str:
+    """What config.json should call a model that was built for `names`, given the heads it has."""
+    name = names[0] if names else next(n for n, its in _FAMILIES.items() if its is type(model))
+    if model.generates:
+        return name
+    if not model.classifier:
+        return _SUFFIX.sub("", name) + "Model"
+    unit = "Token" if model.classifier.per_token else "Sequence"
+    return f"{_SUFFIX.sub('', name)}For{unit}Classification"

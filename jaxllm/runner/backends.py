@@ -12,6 +12,8 @@ from jaxllm.runner.hardware import Hardware
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.lora import GroupedProduct, reference
+from pallas_kernels.lora.xla import XlaProduct
 
 logger = logging.getLogger(__name__)
 
@@ -73,3 +75,32 @@ def choose_backend(
         logger.warning("%s: %.500s. Using the slower XLA path.", problem, error)
         return found["xla"]
     return dataclasses.replace(backend, attention=tuned)
+
+
+def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
+    """The adapters' kernel that goes with an attention backend."""
+    if name == "xla":
+        return XlaProduct(slots, on_gpu=hardware.is_gpu)
+    from pallas_kernels.lora.triton import TritonProduct
+
+    return TritonProduct(slots, hardware.cores, interpret=name == "interpret")
+
+
+def choose_product(
+    name: str, slots: int, rank: int, dtype: str, device: jax.Device
+) -> GroupedProduct:
+    """On a card, a kernel that disagrees with NumPy gives way to XLA."""
+    product = product_for(name, slots, Hardware.of(device))
+    if name in ("xla", "interpret"):
+        return product
+    try:
+        for tokens in (16, 1024):  # Their tiles differ.
+            used = [-1, *[0] * (tokens // 2), *[slots - 1] * 3]
+            with jax.default_device(device):
+                error = reference.error(product, used, tokens, dtype, rank)
+            if not error < reference.TOLERANCE[dtype]:
+                raise ArithmeticError(f"it is off by {error:.2g}")
+    except Exception as error:  # Whatever a compiler raises.
+        logger.warning("The adapters' kernel failed its check: %.500s. Using XLA.", error)
+        return product_for("xla", slots, Hardware.of(device))
+    return product

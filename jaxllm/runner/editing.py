@@ -8,12 +8,13 @@ import numpy as np
 
 from jaxllm.runner import tables
 from jaxllm.sampling import edits
-from jaxllm.sampling.processors import Processor, process
+from jaxllm.sampling.processors import Processor, identity, process
 from jaxllm.scheduler.plan import Limits
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
 
 _apply_masks = jax.jit(edits.apply_masks, donate_argnums=0)
+_process = jax.jit(process, donate_argnums=0)
 _penalise = jax.jit(edits.penalise, donate_argnums=0)
 
 
@@ -49,7 +50,6 @@ class Editor:
         rows = limits.max_seqs
         self._tallies = tables.Ledger((rows, vocab), tables.tallies, device)
         self._tokens = tables.Ledger((rows, limits.max_model_len), tables.tokens_plus_one, device)
-        self._process = jax.jit(lambda *args: process(*args), donate_argnums=0)
 
     def edited(self, logits: jax.Array, edits: Edits) -> jax.Array:
         """Consumes logits [rows, vocabulary]."""
@@ -77,14 +77,14 @@ class Editor:
         groups: dict[tuple[int, int], list[int]] = {}
         for index, edit in edits.items():
             for stage, processor in enumerate(edit.treatment.processors):
-                groups.setdefault((stage, id(processor)), []).append(index)
+                groups.setdefault((stage, identity(processor)), []).append(index)
         for (stage, _), indices in sorted(groups.items()):
             members = np.full((4, len(logits) if indices[1:] else 1), len(logits), np.int32)
             for column, index in enumerate(indices):
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])
             processor = edits[indices[0]].treatment.processors[stage]
-            logits = self._process(logits, processor, tokens, members)
+            logits = _process(logits, processor, tokens, members)
         return logits
 
 

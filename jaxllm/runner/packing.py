@@ -12,6 +12,7 @@ from jaxllm.sampling import settings
 from jaxllm.scheduler.plan import Plan
 from jaxllm.scheduler.sequence import Ints
 from pallas_kernels.attention import PagedAttention, Queries
+from pallas_kernels.lora import GroupedProduct
 
 A = TypeVar("A", Ints, jax.Array)
 
@@ -29,6 +30,7 @@ class Fields(NamedTuple, Generic[A]):
     slots: A  # [tokens]
     draws: A  # [max_seqs, DRAW_WORDS + words]
     work: list[A]  # A list for each attention.
+    tiles: A  # The grouped product's; empty without adapters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Packing:
     """The buffer's layout for one token bucket."""
 
     attentions: tuple[PagedAttention, ...]
+    product: GroupedProduct | None
     tokens: int
 
     @property
@@ -46,6 +49,7 @@ class Packing:
     def _edges(self) -> list[int]:
         sizes = [self.tokens] * 4 + [self._max_seqs * (DRAW_WORDS + settings.WORDS)]
         sizes += [attention.work_size(self.tokens) for attention in self.attentions]
+        sizes.append(self.product.work_size(self.tokens) if self.product else 0)
         return list(itertools.accumulate(sizes, initial=0))
 
     @property
@@ -55,8 +59,8 @@ class Packing:
     def unpack(self, buffer: A) -> Fields[A]:
         """Views buffer [size], on the host or on the device."""
         parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
-        ids, positions, rows, slots, draws, *work = parts
-        return Fields(ids, positions, rows, slots, draws.reshape(self._max_seqs, -1), work)
+        ids, positions, rows, slots, draws, *work, tiles = parts
+        return Fields(ids, positions, rows, slots, draws.reshape(self._max_seqs, -1), work, tiles)
 
     def blank(self) -> Ints:
         """A step of padding alone. Always a new array: the last may still be in transfer."""
@@ -82,4 +86,6 @@ class Packing:
         queries = Queries(plan.run_starts, plan.run_lengths, first, plan.run_rows)
         for work, attention in zip(fields.work, self.attentions, strict=True):
             work[:] = attention.list_work(queries, self.tokens, plan.tables)
+        if self.product:
+            fields.tiles[:] = self.product.list_work(plan.adapter_slots, self.tokens)
         return buffer

@@ -26,6 +26,7 @@ class States:
     """Asks for the final hidden state of each position, or for their sum."""
 
     summed: bool = False
+    layer: int | None = None  # The residual after so many layers instead. Not with `summed`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,37 +46,47 @@ class Reader:
         self._max_seqs = max_seqs
 
     def read(
-        self, weights: step.Weights, x: jax.Array, readings: Sequence[Reading[Any]]
-    ) -> list[Callable[[], Found]]:
-        """Starts on a step's residual x [tokens, hidden]. Each result waits for one reading."""
-        groups: dict[Any, list[Reading[Any]]] = {}
+        self,
+        weights: step.Weights,
+        residuals: dict[int, jax.Array],
+        readings: Sequence[Reading[Any]],
+    ) -> list[Callable[[], list[Found]]]:
+        """Starts on a step's residuals. Each result waits for all that one reading asks."""
+        groups: dict[Any, list[tuple[Reading[Any], Any]]] = {}
         for reading in readings:
-            ask = reading.seq.ask
-            key = logprobs.size_for(ask.top, self._vocab) if isinstance(ask, Scores) else ask
-            groups.setdefault(key, []).append(reading)
-        results = {}
-        for key, group in groups.items():
+            for ask in reading.seq.asks:
+                key = logprobs.size_for(ask.top, self._vocab) if isinstance(ask, Scores) else ask
+                groups.setdefault(key, []).append((reading, ask))
+        results, depth = {}, max(residuals)
+        for key, members in groups.items():
+            group, layer = [reading for reading, _ in members], getattr(key, "layer", None)
             counts = [len(reading.positions) for reading in group]
             if key == States(summed=True):
-                chunks, counts = [self._sums(weights, x, group)], [1] * len(group)
+                chunks, counts = [self._sums(weights, residuals[depth], group)], [1] * len(group)
+            elif layer in (None, depth):
+                take = functools.partial(self._programs.states, weights.norm, residuals[depth])
+                chunks = list(map(take, self._indices(group)))
             else:
-                chunks = self._states(weights, x, group)
+                chunks = [step.rows_at(residuals[layer], each) for each in self._indices(group)]
             if isinstance(key, int):
-                chunks = self._reports(weights, chunks, group, key)
+                targets = [ask.targets[r.positions.start : r.positions.stop] for r, ask in members]
+                chunks = self._reports(weights, chunks, np.concatenate(targets), key)
             for array in jax.tree.leaves(chunks):
                 array.copy_to_host_async()
             joined = functools.cache(functools.partial(_joined, chunks))
-            for reading, stop, count in zip(group, np.cumsum(counts), counts, strict=True):
-                results[reading.seq] = functools.partial(_rows, joined, slice(stop - count, stop))
-        return [results[reading.seq] for reading in readings]
+            for (reading, ask), stop, count in zip(members, np.cumsum(counts), counts, strict=True):
+                results[reading.seq, id(ask)] = joined, slice(stop - count, stop)
+        return [
+            functools.partial(_rows, [results[r.seq, id(ask)] for ask in r.seq.asks])
+            for r in readings
+        ]
 
     def _chunks(self, values: NDArray[Any]) -> list[Ints]:
         size = self._buckets[-1]
         return list(np.pad(values, (0, -len(values) % size)).astype(np.int32).reshape(-1, size))
 
-    def _states(self, weights: step.Weights, x: jax.Array, group: list[Reading[Any]]) -> list[Any]:
-        indices = np.concatenate([r.index + np.arange(len(r.positions)) for r in group])
-        return [self._programs.states(weights.norm, x, chunk) for chunk in self._chunks(indices)]
+    def _indices(self, group: list[Reading[Any]]) -> list[Ints]:
+        return self._chunks(np.concatenate([r.index + np.arange(len(r.positions)) for r in group]))
 
     def _sums(self, weights: step.Weights, x: jax.Array, group: list[Reading[Any]]) -> Any:
         ranges = np.zeros((self._max_seqs, 2), np.int32)
@@ -83,11 +94,8 @@ class Reader:
         return self._programs.sums(weights.norm, x, ranges)
 
     def _reports(
-        self, weights: step.Weights, states: list[Any], group: list[Reading[Any]], top: int
+        self, weights: step.Weights, states: list[Any], targets: Ints, top: int
     ) -> list[Any]:
-        targets = np.concatenate(
-            [r.seq.ask.targets[r.positions.start : r.positions.stop] for r in group]
-        )
         reports, size = [], self._buckets[-1]
         for number, (hidden, actual) in enumerate(zip(states, self._chunks(targets), strict=True)):
             rows = bucket_for(self._buckets, min(len(targets) - number * size, size))
@@ -100,6 +108,6 @@ def _joined(chunks: list[Any]) -> Any:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 
-def _rows(joined: Callable[[], Any], rows: slice) -> Any:
+def _rows(parts: list[tuple[Callable[[], Any], slice]]) -> list[Found]:
     """Copies, so that a result keeps no other's memory alive."""
-    return jax.tree.map(lambda array: array[rows].copy(), joined())
+    return [jax.tree.map(lambda x, rows=rows: x[rows].copy(), joined()) for joined, rows in parts]

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxllm.lora.adapter import Adapter
 from jaxllm.models.base import Model
 from jaxllm.runner import step
+from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.backends import Backend
 from jaxllm.runner.editing import Edit, Editor, Edits, Treatment, masked
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.packing import Packing
 from jaxllm.runner.reading import Found, Reader
+from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, mode_for
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints, Sequence
+from pallas_kernels.lora import GroupedProduct
 
 _SHARED_PAGES_A_CALL = 4096
 _FEWEST_ROWS_A_CHUNK = 64
@@ -35,20 +38,23 @@ class Started(NamedTuple):
     logits: jax.Array | None  # [rows, vocabulary]
     draws: jax.Array
     mode: Mode
-    readings: list[Callable[[], Found]]  # Each waits for one of the plan's.
+    readings: list[Callable[[], list[Found]]]  # Each waits for one of the plan's.
+    states: dict[int, jax.Array]  # By tap: [max_seqs, hidden]
 
 
 class Drawn(NamedTuple):
     """The first rows are those of `plan.sampled`."""
 
-    tokens: jax.Array  # [rows]
+    tokens: Any  # [rows]
     report: logprobs.Report | None
+    states: dict[int, Any]
 
 
 class Runner:
     """Dispatches steps without waiting for them."""
 
     _cache: step.Cache
+    _layout: SlotLayout | None
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class Runner:
         limits: Limits,
         device: jax.Device,
         logprobs_mode: str,
+        adapters: tuple[SlotLayout, GroupedProduct] | None = None,
     ) -> None:
         """`backends` has one for each of the layers' windows."""
         hardware, first = Hardware.of(device), next(iter(backends.values()))
@@ -65,22 +72,43 @@ class Runner:
         self._reports_raw = logprobs_mode.startswith("raw")
         self.row_buckets = hardware.buckets(limits.max_seqs, dtype)
         attentions = {window: backend.attention for window, backend in backends.items()}
-        self._structure, self._weights = step.split_model(model, attentions)
+        self._layout, product = adapters if adapters else (None, None)
+        self.store = WeightStore(model, device)
+        self._structure, self._places = step.split_model(self.store.indices, attentions, product)
+        self._slots: list[Slots] = self._places.adapters
+        self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
         self._programs = step.Programs(self._structure, on_gpu=hardware.is_gpu)
         chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)
         self._reader = Reader(self._programs, chunks, self._vocab, limits.max_seqs)
         self.reset()
 
+    @property
+    def _weights(self) -> step.Weights:
+        if self._arranged is None or self._arranged[0] != self.store.version:
+            weights = jax.tree.map(self.store.arrays.__getitem__, self._places)
+            self._arranged = self.store.version, weights._replace(adapters=self._slots)
+        return self._arranged[1]
+
+    def forget_weights(self) -> None:
+        """So that arrays which the store lets go of are freed."""
+        self._arranged = None
+
+    def release(self) -> None:
+        """Frees everything but the weights, until `reset`."""
+        for array in jax.tree.leaves((vars(self).pop("_cache", None), self._slots)):
+            array.delete()  # A traceback may keep them alive, and two pools need not fit.
+        self._slots, self._arranged = self._places.adapters, None
+        self._editor = Editor(self.limits, self._vocab, self.device)
+
     def reset(self) -> None:
         """Starts again with an empty pool: an interrupted step may have consumed the old one."""
-        if hasattr(self, "_cache"):
-            for array in jax.tree.leaves(self._cache):
-                array.delete()  # A traceback may keep them alive, and two pools need not fit.
+        self.release()
+        if self._layout:
+            self._slots = self._layout.allocate(self.device)
         limits = self.limits
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
-        self._editor = Editor(limits, self._vocab, self.device)
         pools = [empty_pool(pool, self.device) for pool in self._structure.pools(limits.pages)]
         self._cache = step.Cache(pools, tables)
 
@@ -90,13 +118,27 @@ class Runner:
             self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
         if plan.copied_pages:
             self._copy_pages(plan.copied_pages)
-        packing = self._packing(bucket_for(self.limits.token_buckets, len(plan.rows)))
-        x, hidden, draws = self._forward(packing.tokens, packing.pack(plan))
-        readings = self._reader.read(self._weights, x, plan.readings) if plan.readings else []
+        for slot, adapter in plan.adapter_loads.items():
+            assert self._layout and isinstance(adapter, Adapter)
+            self._slots, self._arranged = self._layout.load(self._slots, slot, adapter), None
+        packing = self._structure.packing(bucket_for(self.limits.token_buckets, len(plan.rows)))
+        depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
+        taps = drawn_taps | {
+            getattr(ask, "layer", None) for r in plan.readings for ask in r.seq.asks
+        }
+        _, residuals, hidden, draws = self._forward(
+            packing.tokens,
+            packing.pack(plan),
+            tuple(sorted(taps - {None, depth})),  # type: ignore[type-var, arg-type]
+        )
+        readings = self._reader.read(self._weights, residuals, plan.readings)
         if not plan.sampled:
-            return Started(None, draws, Mode.GREEDY, readings)
-        rows = bucket_for(self.row_buckets, len(plan.sampled))
-        return Started(self._logits(rows, hidden), draws, mode_for(plan.sampling), readings)
+            return Started(None, draws, Mode.GREEDY, readings, {})
+        logits = self._logits(bucket_for(self.row_buckets, len(plan.sampled)), hidden)
+        states = {
+            n: hidden if n == depth else step.rows_drawn(residuals[n], draws) for n in drawn_taps
+        }
+        return Started(logits, draws, mode_for(plan.sampling), readings, states)
 
     def sample(self, started: Started, edits: Edits) -> Drawn | None:
         if (logits := started.logits) is None:
@@ -115,9 +157,9 @@ class Runner:
         )
         tokens.copy_to_host_async()
         if not reported:
-            return Drawn(tokens, None)
+            return Drawn(tokens, None, started.states)
         source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
-        return Drawn(tokens, self._report(source, tokens, reported))
+        return Drawn(tokens, self._report(source, tokens, reported), started.states)
 
     def _report(self, logits: jax.Array, tokens: jax.Array, edits: Edits) -> logprobs.Report:
         top = max(edit.treatment.top or 0 for edit in edits.values())
@@ -138,9 +180,11 @@ class Runner:
         edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
 
         def run(tokens: int, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
-            _, hidden, draws = self._forward(tokens, self._packing(tokens).blank())
+            *_, hidden, draws = self._forward(tokens, self._structure.packing(tokens).blank())
             logits = self._logits(rows, hidden) if rows else None
-            jax.block_until_ready((hidden, self.sample(Started(logits, draws, mode, []), edits)))
+            jax.block_until_ready(
+                (hidden, self.sample(Started(logits, draws, mode, [], {}), edits))
+            )
 
         tokens, rows = self.limits.token_buckets, self.row_buckets if generates else ()
         return [
@@ -148,9 +192,6 @@ class Runner:
             *(functools.partial(run, size) for size in tokens),
             *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in Mode),
         ]
-
-    def _packing(self, tokens: int) -> Packing:
-        return Packing(self._structure.attentions, tokens)
 
     def _share_pages(self, entries: Ints) -> None:
         padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
@@ -168,11 +209,12 @@ class Runner:
         ]
         self._cache = self._cache._replace(pools=pools)
 
-    def _forward(self, tokens: int, buffer: Ints) -> tuple[jax.Array, jax.Array, jax.Array]:
-        self._cache, x, hidden, draws = self._programs.forward(
-            tokens, self._weights, self._cache, self._last_sampled, buffer
+    def _forward(self, tokens: int, buffer: Ints, taps: tuple[int, ...] = ()) -> step.Pass:
+        result = self._programs.forward(
+            tokens, taps, self._weights, self._cache, self._last_sampled, buffer
         )
-        return x, hidden, draws
+        self._cache = result.cache
+        return result
 
     def _logits(self, rows: int, hidden: jax.Array) -> jax.Array:
         logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden)

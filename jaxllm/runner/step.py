@@ -13,11 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.models.base import Model
+from jaxllm.models.layers import linears
+from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
 from pallas_kernels.attention import PagedAttention
+from pallas_kernels.lora import GroupedProduct
 
 Arrays = list[jax.Array]
 
@@ -32,6 +35,7 @@ class Weights(NamedTuple):
     layers: list[Arrays]
     norm: Arrays
     head: Arrays
+    adapters: list[Slots]  # For each layer; all empty without adapters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +48,19 @@ class Structure:
     norm: Any
     head: Any
     attentions: tuple[PagedAttention, ...]  # The distinct ones.
+    product: GroupedProduct | None
+
+    def packing(self, tokens: int) -> Packing:
+        return Packing(self.attentions, self.product, tokens)
 
     def pools(self, pages: int) -> list[jax.ShapeDtypeStruct]:
         return [self.kinds[kind][1].pool_type(pages) for kind in self.layers]
 
 
 def split_model(
-    model: Model, attentions: Mapping[int | None, PagedAttention]
+    model: Model,
+    attentions: Mapping[int | None, PagedAttention],
+    product: GroupedProduct | None = None,
 ) -> tuple[Structure, Weights]:
     """`attentions` has one for each of the layers' windows."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
@@ -64,8 +74,8 @@ def split_model(
         layers.append(kinds.index(kind))
         arrays.append(leaves)
     distinct = tuple(dict.fromkeys(attentions.values()))
-    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct)
-    return structure, Weights(stem, arrays, norm, head)
+    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct, product)
+    return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
 class Cache(NamedTuple):
@@ -75,7 +85,16 @@ class Cache(NamedTuple):
     tables: jax.Array  # [max_seqs, pages a sequence]
 
 
-Forward = Callable[..., tuple[Cache, jax.Array, jax.Array, jax.Array]]
+class Pass(NamedTuple):
+    """What `forward` returns."""
+
+    cache: Cache
+    residuals: dict[int, jax.Array]  # [tokens, hidden] after so many layers: the taps, and all.
+    hidden: jax.Array  # [max_seqs, hidden]: the final states of the draws.
+    draws: jax.Array
+
+
+Forward = Callable[..., Pass]
 
 
 class Programs:
@@ -87,7 +106,7 @@ class Programs:
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which runs as fast and compiles many times sooner.
         if on_gpu:
-            self.forward = jit(self.forward, static_argnums=0, donate_argnums=2)
+            self.forward = jit(self.forward, static_argnums=(0, 1), donate_argnums=3)
         self.logits = jit(functools.partial(_logits, structure), static_argnums=0)
         self.states = jit(functools.partial(_states, structure))
         self.sums = jit(functools.partial(_sums, structure))
@@ -97,7 +116,10 @@ def forward_function(structure: Structure) -> Forward:
     """`_forward` over jitted parts, so that a kind of layer is traced once."""
     kinds = [
         (
-            jax.jit(functools.partial(_layer, layer, attention), donate_argnums=(1, 2)),
+            jax.jit(
+                functools.partial(_layer, layer, attention, structure.product),
+                donate_argnums=(1, 2),
+            ),
             structure.attentions.index(attention),
         )
         for layer, attention in structure.kinds
@@ -115,20 +137,26 @@ def _forward(
     layers: list[tuple[Callable[..., Any], int]],
     leave: Callable[..., Any],
     tokens: int,
+    taps: tuple[int, ...],
     weights: Weights,
     cache: Cache,
     last_sampled: jax.Array,
     buffer: jax.Array,
-) -> tuple[Cache, jax.Array, jax.Array, jax.Array]:
-    """Runs a packed step. Returns the cache, the residual, the draws' hidden states, the draws."""
-    tables, x, shared, slots, work, draws = enter(
+) -> Pass:
+    """Runs a packed step."""
+    tables, x, shared, slots, work, tiles, draws = enter(
         tokens, weights.stem, cache.tables, last_sampled, buffer
     )
-    pools = []
-    for (layer, which), arrays, pool in zip(layers, weights.layers, cache.pools, strict=True):
-        x, pool = layer(arrays, x, pool, shared, slots, tables, work[which])
-        pools.append(pool)
-    return Cache(pools, tables), x, leave(weights.norm, x, draws), draws
+    pools, residuals = list(cache.pools), {}
+    for n, (layer, which) in enumerate(layers):
+        if n in taps:
+            residuals[n] = jnp.copy(x)
+        adapters = weights.adapters[n], tiles
+        x, pools[n] = layer(
+            weights.layers[n], x, pools[n], shared, slots, tables, work[which], adapters
+        )
+    residuals[len(layers)] = x
+    return Pass(Cache(pools, tables), residuals, leave(weights.norm, x, draws), draws)
 
 
 def _enter(
@@ -140,17 +168,18 @@ def _enter(
     buffer: jax.Array,
 ) -> tuple[Any, ...]:
     """Unpacks the buffer, records its tokens' pages in the tables, and embeds the tokens."""
-    ids, positions, rows, slots, draws, work = Packing(structure.attentions, tokens).unpack(buffer)
+    ids, positions, rows, slots, draws, work, tiles = structure.packing(tokens).unpack(buffer)
     page_size = structure.attentions[0].spec.page_size
     tables = tables.at[rows, positions // page_size].set(slots // page_size, mode="drop")
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[rows].get(mode="clip"), ids)
     x, shared = jax.tree.unflatten(structure.stem, stem)(ids, positions)
-    return tables, x, shared, slots, work, draws
+    return tables, x, shared, slots, work, tiles if structure.product else None, draws
 
 
 def _layer(
     layer: Any,
     attention: PagedAttention,
+    product: GroupedProduct | None,
     arrays: Arrays,
     x: jax.Array,
     pool: jax.Array,
@@ -158,6 +187,7 @@ def _layer(
     slots: jax.Array,
     tables: jax.Array,
     work: jax.Array,
+    adapters: tuple[Slots, jax.Array],
 ) -> tuple[jax.Array, jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
@@ -165,7 +195,12 @@ def _layer(
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2]).astype(attention.spec.dtype)
         return attention.attend(grouped, pool, tables, work).reshape(q.shape)
 
-    x = jax.tree.unflatten(layer, arrays)(x, shared, attend)
+    module, (factors, tiles) = jax.tree.unflatten(layer, arrays), adapters
+    if product:
+        for linear, (a, b) in zip(linears(module), factors, strict=True):
+            widths = tuple(width for _, width in linear.weight.parts)
+            linear.adapt = functools.partial(product.add, a=a, b=b, widths=widths, work=tiles)
+    x = module(x, shared, attend)
     return x, pool
 
 
@@ -216,6 +251,16 @@ def draw(
 @functools.partial(jax.jit, donate_argnums=0)
 def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
     return sampler.as_sampled(logits, Settings.from_words(draws[: len(logits), DRAW_WORDS:]), floor)
+
+
+@jax.jit
+def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return x[indices]
+
+
+@jax.jit
+def rows_drawn(x: jax.Array, draws: jax.Array) -> jax.Array:
+    return x[draws[:, DRAW_TOKEN]]
 
 
 report = jax.jit(logprobs.report, static_argnums=0)

@@ -11,6 +11,8 @@ from jaxllm.errors import VLLMValidationError
 
 __all__ = ["History"]
 
+_LARGEST = 1e30  # Stands for infinity, which would leave the sampler nothing to compare.
+
 Processor = Callable[["History", jax.Array], jax.Array]  # And a pytree.
 
 
@@ -33,11 +35,13 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
         if jax.tree_util.all_leaves([function]):
             hashable = function if isinstance(function, Hashable) else function.__call__
             processor = jax.tree_util.Partial(hashable)
-        logits = jax.ShapeDtypeStruct((vocab,), jnp.float32)
-        history = History(*(jax.ShapeDtypeStruct(s, "int32") for s in ((max_model_len,), (), ())))  # type: ignore[arg-type]
-        result = jax.eval_shape(lambda f, *rest: f(*rest), processor, history, logits)
+        shapes = (2, max_model_len), (2,), (2,)
+        history = History(*(jax.ShapeDtypeStruct(shape, "int32") for shape in shapes))  # type: ignore[arg-type]
+        logits = jax.ShapeDtypeStruct((2, vocab), jnp.float32)
+        batched = jax.vmap(lambda f, *rest: f(*rest), in_axes=(None, 0, 0))
+        result = jax.eval_shape(batched, processor, history, logits)
         if getattr(result, "shape", None) != logits.shape:
-            raise TypeError(f"It returns {result}.")
+            raise TypeError(f"For two rows, it returns {result}.")
     except Exception as error:  # Whatever the function raises.
         raise VLLMValidationError(
             f"logits_processors must hold JAX functions from (history, logits) to logits [{vocab}]"
@@ -46,6 +50,14 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
             value=function,
         ) from error
     return processor  # type: ignore[no-any-return]
+
+
+def identity(processor: Processor) -> int:
+    """The same for processors that `checked` made of one function."""
+    bare = isinstance(processor, jax.tree_util.Partial) and not (
+        processor.args or processor.keywords
+    )
+    return id(processor.func if bare else processor)  # type: ignore[attr-defined]
 
 
 def process(
@@ -60,4 +72,5 @@ def process(
     before = logits.at[places].get(mode="clip")
     history = History(tokens.at[rows].get(mode="clip") - 1, lengths, prompt_lengths)
     after = jax.vmap(lambda *args: processor(*args))(history, before).astype(jnp.float32)
+    after = jnp.minimum(after, _LARGEST)
     return logits.at[places].set(jnp.where(before > -jnp.inf, after, before), mode="drop")

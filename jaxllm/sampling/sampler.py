@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jaxllm.sampling.settings import Mode, Settings
 from jaxllm.sampling.threshold import threshold
 
+NO_TOKEN = -2  # For a row whose best logit is not finite.
+
 # A kernel with the signature of `pallas_kernels.cutoff.triton.TritonCutoff`, or None for plain XLA.
 Cutoff = Callable[..., jax.Array] | None
 
@@ -35,9 +37,13 @@ def sample(
         tokens = choice[:, None] * width + jnp.arange(width)
         return jnp.take_along_axis(logits, tokens, axis=1, mode="fill", fill_value=-jnp.inf)
 
+    def token_at(block: jax.Array, offset: jax.Array) -> jax.Array:
+        sound = jnp.isfinite(block_peaks.max(axis=1))
+        return jnp.where(sound, block * width + offset, NO_TOKEN).astype(jnp.int32)
+
     if mode == Mode.GREEDY:
         block = block_peaks.argmax(axis=1)
-        tokens = jnp.add(block * width, block_of(block).argmax(axis=1)).astype(jnp.int32)
+        tokens = token_at(block, block_of(block).argmax(axis=1))
         return tokens, jnp.full(rows, -jnp.inf, jnp.float32)
 
     greedy = (settings.temperature == 0)[:, None]
@@ -53,7 +59,7 @@ def sample(
     block = jnp.where(greedy, block_peaks, jnp.log(masses) + noise[:, width:]).argmax(axis=1)
     chosen = block_of(block)
     token = jnp.where(greedy, chosen, log_weights(chosen) + noise[:, :width]).argmax(axis=1)
-    return jnp.add(block * width, token).astype(jnp.int32), floor[:, 0]
+    return token_at(block, token), floor[:, 0]
 
 
 def as_sampled(logits: jax.Array, settings: Settings, floor: jax.Array) -> jax.Array:

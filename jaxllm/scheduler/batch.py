@@ -4,6 +4,7 @@ from typing import Generic
 
 import numpy as np
 
+from jaxllm.scheduler.adapters import AdapterSlots
 from jaxllm.scheduler.pages import PageAllocator
 from jaxllm.scheduler.plan import LAST_SAMPLED, Limits, Plan, Reading, S
 from jaxllm.scheduler.sequence import Ints
@@ -15,6 +16,8 @@ class Batch(Generic[S]):
     def __init__(self, limits: Limits, sampling_words: int) -> None:
         self.limits = limits
         self.allocator = PageAllocator(limits.pages)
+        self.adapters = AdapterSlots(limits.adapter_slots)
+        self._adapter_slot = np.zeros(limits.max_seqs, np.int32)
         self.running: dict[int, S] = {}
         self._free_rows = list(reversed(range(limits.max_seqs)))
         self._lengths = np.zeros((6, limits.max_seqs), np.int32)
@@ -30,7 +33,7 @@ class Batch(Generic[S]):
         self._copies: dict[int, tuple[int, int]] = {}  # For some of those.
 
     def admit(self, seq: S) -> bool:
-        """Gives it a row and pages for all its tokens, if there is room."""
+        """Gives it a row and all its pages, if there is room. Its adapter must have room."""
         if not self._free_rows:
             return False
         size, allocator, shared = self.limits.page_size, self.allocator, []
@@ -49,6 +52,7 @@ class Batch(Generic[S]):
         seq.row = row = self._free_rows.pop()
         self.running[row] = seq
         self._admitted.add(row)
+        self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
         if tail:
             self._copies[row] = tail[0], pages[len(shared)]
         computed = reusable if tail else len(shared) * size
@@ -72,6 +76,7 @@ class Batch(Generic[S]):
             tail = int(self.table[row, computed // size])
             self.allocator.publish([seq.tail_hash(computed, size)], [tail])
         self.allocator.release(self.table[row, : self.held[row]].tolist())
+        self.adapters.release(seq.adapter)
         self._lengths[:, row] = 0
         self._free_rows.append(row)
         self._admitted.discard(row)
@@ -112,6 +117,9 @@ class Batch(Generic[S]):
         run_rows = np.flatnonzero(self.count).astype(np.int32)
         if not len(run_rows):
             return None
+        if self.limits.adapter_slots:
+            run_rows = run_rows[np.argsort(self._adapter_slot[run_rows], kind="stable")]
+        loads, self.adapters.loads = self.adapters.loads, {}
         size, lengths = self.limits.page_size, self.count[run_rows]
         ends = np.cumsum(lengths, dtype=np.int32)
         starts = ends - lengths
@@ -147,6 +155,8 @@ class Batch(Generic[S]):
             positions=positions,
             rows=rows,
             slots=self.table[rows, positions // size] * size + positions % size,
+            adapter_slots=self._adapter_slot[rows],
+            adapter_loads=loads,
             tables=self.table,
             shared_pages=shared_pages,
             copied_pages=copied_pages,

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 from typing import Generic, TypeVar
 
-from jaxllm.scheduler.sequence import Ints, Sequence
+from jaxllm.scheduler.sequence import Adapter, Ints, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
@@ -22,6 +22,7 @@ class Limits:
     cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
     prefix_caching: bool = True
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
+    adapter_slots: int = 0
 
     @property
     def pages_per_seq(self) -> int:
@@ -53,6 +54,8 @@ class Plan(Generic[S]):
     positions: Ints  # [tokens]
     rows: Ints  # [tokens]
     slots: Ints  # [tokens]: page * page_size + offset.
+    adapter_slots: Ints  # [tokens], ascending; -1 for no adapter.
+    adapter_loads: dict[int, Adapter]  # By slot, before the step.
 
     tables: Ints  # [max_seqs, pages a sequence]: a view, valid until the next plan is made.
     shared_pages: Ints  # [3, entries]: the (row, column, page) that the prefix cache supplied.

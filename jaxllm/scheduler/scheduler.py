@@ -1,13 +1,13 @@
 """The policy: who runs, who waits and who is evicted."""
 
 import bisect
-import heapq
 from typing import Generic
 
 import numpy as np
 
 from jaxllm.scheduler.batch import Batch
 from jaxllm.scheduler.plan import Limits, Plan, S
+from jaxllm.scheduler.queue import Queue
 
 
 class Scheduler(Generic[S]):
@@ -21,22 +21,20 @@ class Scheduler(Generic[S]):
         self.limits = limits
         self.batch: Batch[S] = Batch(limits, sampling_words)
         self.preemptions = 0
-        self._waiting: list[tuple[tuple[int, float, int], S]] = []  # A heap, pruned lazily.
+        self.waiting: Queue[S] = Queue(by_adapter=limits.adapter_slots > 0)
         self._just_evicted: set[S] = set()
-
-    @property
-    def waiting(self) -> int:
-        return sum(not seq.removed for _, seq in self._waiting)
+        self._overtakes = [0] * limits.adapter_slots  # Since each slot was loaded.
 
     def add(self, seq: S) -> None:
         seq.row = None
-        heapq.heappush(self._waiting, (seq.urgency, seq))
+        self.waiting.add(seq)
 
     def remove(self, seq: S) -> None:
         """Forgets a sequence. A plan in flight may still write to its pages, before any reuse."""
         seq.removed = True
         if seq.row is not None:
             self.batch.release(seq.row)
+        self.waiting.first_with(seq.adapter)  # Prunes, so that no adapter is kept alive.
 
     def redraw(self, seq: S) -> None:
         """Instead of appending a sampled token. The caller ignores any drawn after it."""
@@ -88,17 +86,41 @@ class Scheduler(Generic[S]):
         return rows
 
     def _head(self) -> S | None:
-        while self._waiting and self._waiting[0][1].removed:
-            heapq.heappop(self._waiting)
-        return self._waiting[0][1] if self._waiting else None
+        """The most urgent sequence, unless its adapter must wait for a slot.
+
+        Its equals whose adapters have one may then overtake it, but only a batch's worth for each
+        slot. So some slot falls idle in the end, and none starves.
+        """
+        first, slots = self.waiting.first(), self.batch.adapters
+        if first is None or slots.has_room(first.adapter) or self._free_slot_for(first):
+            return first
+        lenient = (a for a, n in slots.slot_of.items() if self._overtakes[n] < self.limits.max_seqs)
+        others = filter(None, map(self.waiting.first_with, (None, *lenient)))
+        equals = (seq for seq in others if seq.urgency[0] == first.urgency[0])
+        return min(equals, key=lambda seq: seq.urgency, default=None)
+
+    def _free_slot_for(self, seq: S) -> bool:
+        """Evicts all the users of one adapter, if all are of a less urgent priority."""
+        running = self.batch.running.values()
+        needed = {None, *(other.adapter for other in running if other.urgency[0] <= seq.urgency[0])}
+        if victims := [other for other in running if other.adapter not in needed]:
+            adapter = max(victims, key=lambda other: other.urgency).adapter
+            for victim in victims:
+                if victim.adapter == adapter:
+                    self._evict(victim)
+        return bool(victims)
 
     def _admit(self, head: S) -> bool:
         if head in self._just_evicted:
             return False  # Its newest token may still be on the device.
+        slot_of = self.batch.adapters.slot_of
+        overtakes, loads = head is not self.waiting.first(), head.adapter not in slot_of
         while not self.batch.admit(head):
             if not self._displace_for(head):
                 return False
-        heapq.heappop(self._waiting)
+        if head.adapter is not None:
+            slot = slot_of[head.adapter]
+            self._overtakes[slot] = 0 if loads else self._overtakes[slot] + overtakes
         return True
 
     def _displace_for(self, seq: S) -> bool:

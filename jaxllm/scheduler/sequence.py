@@ -2,12 +2,19 @@
 
 import dataclasses
 import hashlib
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+
+
+class Adapter(Protocol):
+    """Those with equal digests are equal."""
+
+    @property
+    def digest(self) -> bytes: ...
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -19,10 +26,12 @@ class Sequence:
     urgency: tuple[int, float, int]  # Priority, arrival and a unique number; the lowest goes first.
     sampling: tuple[int, ...] = ()  # 32-bit words for the sampler, passed on unread.
     cache_salt: str | None = None
+    adapter: Adapter | None = None
     reads_cache: bool = True
     branches: bool = False  # Others go on from its last token, so its last page is cached too.
     unread: range = range(0)  # Positions whose hidden states are still wanted.
-    ask: Any = None  # What is wanted of them, passed on unread.
+    asks: tuple[Any, ...] = ()  # What is wanted of them, passed on unread.
+    taps: tuple[int, ...] = ()  # Layers whose hidden states each draw reports, likewise.
     output: list[int] = dataclasses.field(default_factory=list)
 
     row: int | None = None  # Its row of the block table, while it runs.
@@ -42,7 +51,7 @@ class Sequence:
         return np.concatenate([self.prompt[start:], generated])
 
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
-        """Names each of the first `pages` full pages by the salt and all tokens up to its end."""
+        """Names each of the first `pages` full pages by salt, adapter and tokens up to its end."""
         hashes = self._hashes
         if len(hashes) < pages:
             parent = hashes[-1] if hashes else self._root()
@@ -59,7 +68,7 @@ class Sequence:
         return _digest(parent + self.tokens(pages * page_size, length).tobytes())
 
     def _root(self) -> bytes:
-        return _digest(ascii(self.cache_salt).encode())
+        return _digest(ascii((self.cache_salt, self.adapter and self.adapter.digest)).encode())
 
 
 def _digest(data: bytes) -> bytes:

@@ -122,7 +122,7 @@ def test_a_sampling_option_that_is_not_implemented_is_refused_by_name(tiny, name
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ({"lora_request": LoRARequest("a", 1, "folder")}, ValueError, "lora_request=.* not supp"),
+        ({"lora_request": LoRARequest("a", 1, "folder")}, ValueError, "enable_lora must be True"),
         ({"params": BeamSearchParams(2, 2)}, ValueError, "beam_search"),
         ({"trace_headers": "00-ab"}, ValueError, "trace_headers must"),
         ({"params": {"max_tokens": 1}}, TypeError, "SamplingParams"),

@@ -35,7 +35,7 @@ def test_vllms_tuning_options_are_accepted():
     ("name", "value"),
     [
         *[("quantization", "awq"), ("kv_cache_dtype", "fp8"), ("tensor_parallel_size", 2)],
-        *[("enable_lora", True), ("enable_sleep_mode", True)],
+        *[("enable_lora_embedding_modules", True), ("lora_dtype", "float32")],
         *[("reasoning_parser", "qwen3")],
         *[("masked_token_ids", np.arange(2))],
     ],

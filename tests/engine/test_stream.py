@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from jaxllm import PoolingParams, SamplingParams
+from jaxllm.runner.runner import Runner
 from jaxllm.sampling_params import RequestOutputKind
 from tests.support import COUNT, COUNT_TEXT, drain, greedy, random_prompts, run, token_ids
 
@@ -43,6 +44,15 @@ def test_other_callers_take_none_of_its_outputs(tiny):
     assert [len(ids) for ids in token_ids(stream)] == [9, 30]
 
 
+def test_a_stream_may_be_collected_in_the_middle_of_a_step(tiny, monkeypatch):
+    expected, streams = token_ids(run(tiny, [[4]], greedy(9))), [tiny.stream([[1]], greedy(200))]
+    next(streams[0])
+    submit = Runner.submit
+    monkeypatch.setattr(Runner, "submit", lambda *args: streams.clear() or submit(*args))
+    assert token_ids(run(tiny, [[4]], greedy(9))) == expected
+    assert not tiny.llm_engine.has_unfinished_requests()
+
+
 def broken():
     yield from ([1], [2])
     raise OSError("disk")
@@ -78,11 +88,19 @@ def test_bad_prompts_are_skipped_in_place(tiny, caplog):
         assert f"index {index}" in output.error and cause in output.error
         assert output.finished and output.outputs[0].finish_reason == "error"
     assert "Skipped 4 bad prompts" in caplog.text
+    outputs = run(tiny, [3, [1], {"prompt": "a"}], greedy(1), on_error="skip")
+    assert [(bool(o.error), o.prompt) for o in outputs] == [
+        (True, None),
+        (False, None),
+        (True, "a"),
+    ]
 
 
 def test_what_all_prompts_share_is_never_skipped(tiny):
     with pytest.raises(ValueError, match="max_logprobs"):
         run(tiny, [[1], [2]], SamplingParams(logprobs=99), on_error="skip")
+    with pytest.raises(ValueError, match="priority must"):
+        run(tiny, [[1], [2]], greedy(1), priority="high", on_error="skip")
     with pytest.raises(ValueError, match="on_error must"):
         tiny.stream([[1]], on_error="ignore")
 

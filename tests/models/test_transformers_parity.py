@@ -57,7 +57,12 @@ def test_16_bit_logits(checkpoint, logits_seen, dtype, bound, backend):
 
 def test_longrope_uses_its_short_factors_in_a_short_context(checkpoint, logits_seen):
     folder, model = checkpoint("phi3-longrope")
-    assert logits_error(tiny_llm(folder, max_model_len=64), model, logits_seen, 50) < 5e-5
+    assert (
+        logits_error(
+            tiny_llm(folder, max_model_len=None, num_gpu_blocks_override=4), model, logits_seen, 50
+        )
+        < 5e-5
+    )
 
 
 def test_float16_holds_a_residual_beyond_its_range(checkpoint, logits_seen, tmp_path):

@@ -45,6 +45,9 @@ def test_a_cross_encoders_scores():
         np.testing.assert_allclose(
             scores, model.predict(list(zip(first, second, strict=True))), atol=1e-4
         )
+    left = {"truncate_prompt_tokens": 16, "truncation_side": "left"}
+    [cut] = llm.score(query, TEXTS[3], tokenization_kwargs=left, use_tqdm=False)
+    assert llm.get_tokenizer().decode(cut.prompt_token_ids).startswith("[CLS] how big is berlin")
     good, bad = llm.score(query, [TEXTS[0], 7], on_error="skip", use_tqdm=False)
     assert good.outputs.score > 0 and "Pair at index 1" in bad.error
 

@@ -120,6 +120,11 @@ def test_token_classifiers_and_steps(tmp_path, name):
     assert_close(steps, [softmax(logits[2::3, [3, 0]], axis=1)])
 
 
+def test_a_pooling_type_for_tokens_is_not_ignored(dummy):
+    with pytest.raises(ValueError, match=r"pooling_type must .*token_embed"):
+        dummy(runner="pooling", pooler_config={"pooling_type": "ALL"}).embed([1])
+
+
 def test_matryoshka_dimensions(checkpoint):
     folder, model = checkpoint("qwen2")
     llm = tiny_llm(folder, runner="pooling", hf_overrides={"matryoshka_dimensions": [8, 32]})

@@ -62,6 +62,19 @@ def test_windows_caps_and_encoders(target, shape):
     assert forward.build.is_capturable == (target != "t4")
 
 
+@pytest.mark.parametrize(
+    ("target", "tokens"), [("h100", 64), ("h100", 8192), ("a100", 64), ("l4", 2048), ("t4", 64)]
+)
+def test_a_step_with_adapters(target, tokens):
+    forward = Forward.compile(target, MODELS[target], tokens, slots=11, num_hidden_layers=1)
+    assert not forward.large_copies()
+    assert not any(map(forward.build.copies_of, jax.tree.leaves(forward.weights.adapters)))
+    if target != "t4":
+        assert forward.build.is_capturable
+        kernels = [forward.build.usage(name) for name in forward.build.ptx if "lora" in name]
+        assert len(kernels) >= 2 and not any(kernel.spill_bytes for kernel in kernels)
+
+
 def test_logprobs_and_page_copies_need_little_memory():
     logits, ids = (
         jax.ShapeDtypeStruct((256, 151936), "float32"),

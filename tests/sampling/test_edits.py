@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.sampling_params import RepetitionDetectionParams
+from jaxllm.sampling_params import (
+    BeamSearchParams,
+    RepetitionDetectionParams,
+    StructuredOutputsParams,
+)
 from tests.support import (
     COUNT,
     COUNT_IDS,
@@ -139,6 +143,8 @@ def test_processors_run_in_order_and_cannot_lift_a_mask(dummy):
         greedy(1, allowed_token_ids=[4, 7]),
     ]
     assert token_ids(run(llm, [[1]] * 3, params)) == [[511], [0], [7]]
+    with pytest.raises(ValueError, match=r"logits_processors=.* Beam search"):
+        llm.beam_search([[1]], BeamSearchParams(2, 2))
 
 
 def test_the_arguments_of_a_partial_are_data(paired):
@@ -171,3 +177,36 @@ def in_place(ids, logits):
 def test_what_is_no_jax_processor_is_refused_at_once(paired, processor):
     with pytest.raises(ValueError, match="index 0: logits_processors must hold JAX functions"):
         run(paired[0], [5], SamplingParams(logits_processors=[processor]))
+
+
+def test_a_processor_that_vmap_cannot_take_is_refused_at_once(paired):
+    def on_the_host(_, logits):
+        return jax.pure_callback(np.negative, logits, logits)
+
+    with pytest.raises(ValueError, match="vmap"):
+        run(paired[0], [5], SamplingParams(logits_processors=[on_the_host]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"allowed_token_ids": [93]},
+        {"allowed_token_ids": [93], "temperature": 1, "top_p": 0.9, "logprobs": 1},
+        {
+            "allowed_token_ids": [93, 50256],
+            "structured_outputs": StructuredOutputsParams(regex="~{5}"),
+        },
+    ],
+)
+def test_a_processor_that_leaves_no_token_ends_in_an_error(gpt2, options):
+    params = SamplingParams(**{"temperature": 0, "logits_processors": [no_token_twice]} | options)
+    failed, other = (o.outputs[0] for o in run(gpt2, [COUNT] * 2, [params, greedy(5)]))
+    assert (failed.token_ids, failed.finish_reason) == ([93], "error")
+    assert "logits_processors" in failed.stop_reason and other.token_ids == COUNT_IDS[:5]
+
+
+def test_an_infinite_logit_wins(paired):
+    params = SamplingParams(
+        top_p=0.9, max_tokens=2, logits_processors=[lambda _, x: x.at[7].set(jnp.inf)]
+    )
+    assert token_ids(run(paired[0], [5], params)) == [[7, 7]]

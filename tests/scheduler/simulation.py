@@ -36,6 +36,7 @@ class Simulation:
         self._pool = {}  # By slot: the salt and the tokens that its keys were computed from.
         self._table = {}
         self._last_sampled = {}
+        self._adapters = {-1: None}
 
     def add(self, prompt, new=1, *, priority=0, stops_after=None, **fields):
         number, limit = next(self._numbers), len(prompt) + new
@@ -92,6 +93,12 @@ class Simulation:
         for row, column, page in plan.shared_pages.T.tolist():
             self._table[row, column] = page
 
+        if self.limits.adapter_slots:
+            self._adapters |= plan.adapter_loads
+            slots = plan.adapter_slots.tolist()
+            assert slots == sorted(slots) and slots[-1] < self.limits.adapter_slots
+            assert [self._adapters[s] for s in slots] == [running[r].adapter for r in plan.rows]
+
         tokens = np.stack([plan.token_ids, plan.positions, plan.rows, plan.slots], 1).tolist()
         for token, position, row, slot in tokens:
             seq = running[row]
@@ -99,13 +106,17 @@ class Simulation:
             assert position < seq.limit - 1
             assert (self._last_sampled[row] if token == LAST_SAMPLED else token) == prefix[-1]
             self._table[row, position // size] = slot // size
-            self._pool[slot] = seq.cache_salt, prefix
+            self._pool[slot] = seq.cache_salt, seq.adapter, prefix
         for start, length in zip(plan.run_starts, plan.run_lengths, strict=True):
             _, last, row, _ = tokens[start + length - 1]
             seq = running[row]
             for position in range(last + 1):
                 slot = self._table[row, position // size] * size + position % size
-                assert self._pool[slot] == (seq.cache_salt, self._truth[seq][: position + 1])
+                assert self._pool[slot] == (
+                    seq.cache_salt,
+                    seq.adapter,
+                    self._truth[seq][: position + 1],
+                )
 
         results = []
         for seq, index, words in zip(plan.sampled, plan.sampled_tokens, plan.sampling, strict=True):

@@ -1,0 +1,32 @@
+"""Reads the arrays that users pass, whichever library made them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxllm.errors import VLLMValidationError
+
+
+def check_floats(name: str, tensor: Any) -> None:
+    """Reads none of its values."""
+    kind = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+    problem = None
+    if kind not in ("float64", "float32", "float16", "bfloat16") or not hasattr(tensor, "shape"):
+        problem = f"is of type {kind}. Give an array of floats"
+    elif getattr(tensor, "is_meta", False) or not hasattr(tensor, "__array__"):
+        problem = "has no values"
+    elif hasattr(tensor, "is_deleted") and tensor.is_deleted():
+        problem = "was deleted or donated. Give the array that replaced it"
+    if problem:
+        raise VLLMValidationError(f"Tensor {name} {problem}.", parameter=name)
+
+
+def on_host(tensor: Any) -> NDArray[Any]:
+    """It may share the tensor's memory."""
+    if hasattr(tensor, "detach"):  # torch's, which NumPy cannot take in bfloat16.
+        tensor = tensor.detach().cpu()
+        if str(tensor.dtype) == "torch.bfloat16":
+            return np.asarray(tensor.float()).astype(ml_dtypes.bfloat16)
+    return np.asarray(tensor)

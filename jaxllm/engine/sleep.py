@@ -1,0 +1,38 @@
+"""Hands the device's memory to a trainer, and takes it back."""
+
+from collections.abc import Iterable
+
+from jaxllm._checks import as_list, check_integer
+from jaxllm.engine.core import EngineCore
+from jaxllm.errors import invalid
+
+_TAGS = ("scheduling", "kv_cache", "weights")
+_MODES = ("abort", "wait", "keep")
+
+
+def sleep(core: EngineCore, level: int, mode: str) -> None:
+    check_integer("level", level, 0, 2)
+    if mode not in _MODES:
+        raise invalid("mode", mode, f"be one of {_MODES}")
+    if mode == "abort":
+        core.abort(list(core.requests), report=True)
+    while mode == "wait" and core.requests:
+        core.step()
+    core.asleep.update(_TAGS if level else _TAGS[:1])
+    if level:
+        core.drop_cache()
+        core.runner.release()
+        core.runner.store.release(keep=level == 1)
+
+
+def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
+    tags = _TAGS if tags is None else as_list("tags", [tags] if isinstance(tags, str) else tags)
+    if not all(tag in _TAGS for tag in tags):
+        raise invalid("tags", tags, f"be among {_TAGS}")
+    if "weights" in tags:
+        core.runner.store.restore()
+    if "kv_cache" in tags and "kv_cache" in core.asleep:
+        core.runner.reset()
+    core.asleep.difference_update(tags)
+    if tags and core.asleep == {"scheduling"}:  # Waking the last of the memory wakes it all.
+        core.asleep.clear()

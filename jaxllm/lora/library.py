@@ -1,0 +1,82 @@
+"""The adapters that an engine knows, by id."""
+
+import dataclasses
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.lora import files
+from jaxllm.lora.adapter import Adapter, Targets
+from jaxllm.lora.request import LoRARequest
+from jaxllm.models.source import Source
+
+
+class Library:
+    """Keeps those used last. A request holds its own adapter, so nothing here can affect it."""
+
+    def __init__(self, targets: Targets, capacity: int, hub: Source) -> None:
+        """`hub` has the options for downloads."""
+        self._targets, self._capacity, self._hub = targets, capacity, hub
+        self._kept: OrderedDict[int, Adapter] = OrderedDict()
+        self._origins: dict[int, tuple[str, str]] = {}  # Name and path.
+        # Those that were dropped but are still in use need not be read again.
+        self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        self._pinned: set[int] = set()
+
+    def ids(self) -> set[int]:
+        return set(self._kept)
+
+    def pinned(self) -> set[Adapter]:
+        return {self._kept[number] for number in self._pinned}
+
+    def get(self, request: LoRARequest) -> Adapter:
+        if not isinstance(request, LoRARequest):
+            raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
+        request.check()
+        number, origin = int(request.lora_int_id), (request.lora_name, request.lora_path)
+        adapter = known = None if request.load_inplace else self._alive.get(number)
+        if known is None or request.lora_tensors is not None:
+            adapter = self._read(request)
+        assert adapter is not None
+        if known is not None and (adapter != known or origin != self._origins[number]):
+            rule = (
+                f"not be that of another adapter, {self._origins[number]}, unless load_inplace=True"
+            )
+            raise invalid("lora_int_id", number, rule)
+        self._kept[number] = self._alive[number] = adapter = known or adapter
+        self._origins[number] = origin
+        self._kept.move_to_end(number)
+        spare = [other for other in self._kept if other not in self._pinned and other != number]
+        for other in spare[: max(len(self._kept) - self._capacity, 0)]:
+            del self._kept[other]
+        return adapter
+
+    def remove(self, number: int) -> bool:
+        self._pinned.discard(number)
+        self._alive.pop(number, None)
+        return self._kept.pop(number, None) is not None
+
+    def pin(self, number: int) -> None:
+        if number not in self._kept:
+            raise invalid("lora_id", number, f"be one of list_loras(), {sorted(self._kept)}")
+        self._pinned.add(number)
+
+    def _read(self, request: LoRARequest) -> Adapter:
+        try:
+            if request.lora_tensors is None:
+                name = os.path.expanduser(request.lora_path)
+                config, tensors = files.read(
+                    dataclasses.replace(self._hub, name=name, revision=None)
+                )
+            else:
+                config, tensors = request.peft_config, request.lora_tensors
+                config = config.to_dict() if hasattr(config, "to_dict") else config
+                if not (isinstance(config, Mapping) and isinstance(tensors, Mapping)):
+                    raise ValueError("peft_config and lora_tensors must be dicts.")
+            return Adapter.build(config, tensors, self._targets)
+        except (ValueError, OSError) as error:
+            parameter = getattr(error, "parameter", "lora_path")
+            message = f"Adapter {request.lora_name!r}: {error}"
+            raise VLLMValidationError(message, parameter=parameter, value=request) from error

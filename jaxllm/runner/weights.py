@@ -1,0 +1,209 @@
+"""The model's arrays: lent to a trainer, replaced, moved to the host, and read by name."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from numpy.typing import NDArray
+
+from jaxllm._arrays import check_floats, on_host
+from jaxllm.errors import VLLMValidationError
+from jaxllm.models import loading
+from jaxllm.models.base import Model
+
+
+class _Place(NamedTuple):
+    """Where one of a checkpoint's tensors lives."""
+
+    leaf: int
+    rows: slice
+    shape: tuple[int, ...]  # In the checkpoint.
+    transposed: bool
+
+
+# By leaf: a whole array, or some of its checkpoint's tensors.
+Update = dict[int, Any]
+
+
+class WeightStore:
+    def __init__(self, model: Model, device: jax.Device) -> None:
+        self.arrays: list[Any]  # None for one that is not on the device.
+        self.arrays, self._structure = jax.tree.flatten(model)
+        self.version = 0  # Changes whenever `arrays` does.
+        self._device = device
+        self._types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.arrays]
+        self._shared = False  # With a caller, who may donate them.
+        self._parked: dict[int, tuple[NDArray[Any], weakref.ref[jax.Array]]] = {}
+        self._partial: dict[int, dict[str, NDArray[Any]]] = {}  # Of leaves that are gone.
+        self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
+        self.indices: Model = jax.tree.unflatten(self._structure, range(len(self.arrays)))
+        self.skeleton: Model = jax.tree.unflatten(self._structure, self._types)
+        self._places: dict[str, _Place] = {}
+        self._names: dict[int, list[str]] = {}
+        for prefix, param in loading.params(self.indices):
+            leaf, start = param.get_value(), 0
+            self._names[leaf] = [prefix + name for name, _ in param.parts]
+            for name, rows in param.parts:
+                shape = (rows, *self._types[leaf].shape[1:])
+                shape = shape[::-1] if param.transposed else shape
+                place = _Place(leaf, slice(start, start + rows), shape, param.transposed)
+                self._places[prefix + name], start = place, start + rows
+
+    def lend(self) -> Model:
+        """A module of the caller's own, on these arrays."""
+        self.check()
+        self._shared = True
+        return jax.tree.unflatten(self._structure, self.arrays)  # type: ignore[no-any-return]
+
+    def check(self) -> None:
+        """Raises unless all are on the device."""
+        if self._parked:
+            raise RuntimeError("The weights are asleep on the host. Call wake_up().")
+        if self._shared and (gone := [n for n, array in enumerate(self.arrays) if _gone(array)]):
+            names = [
+                name
+                for leaf in gone
+                for name in self._names[leaf]
+                if name not in self._partial.get(leaf, ())
+            ]
+            raise RuntimeError(
+                f"The engine lacks {len(names)} tensors, such as {names[0]}: they were donated, or "
+                "dropped by sleep(level=2). Pass the current weights to update_weights()."
+            )
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        """On the host, as a checkpoint has it."""
+        return self._part(name, self._on_host(self._places[name].leaf))
+
+    def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        for leaf, names in self._names.items():
+            whole = self._on_host(leaf)
+            yield from ((name, np.ascontiguousarray(self._part(name, whole))) for name in names)
+
+    def _part(self, name: str, whole: NDArray[Any]) -> NDArray[Any]:
+        place = self._places[name]
+        return whole[place.rows].T if place.transposed else whole[place.rows]
+
+    def _on_host(self, leaf: int) -> NDArray[Any]:
+        if leaf in self._parked:
+            return self._parked[leaf][0]
+        if _gone(self.arrays[leaf]):
+            self.check()
+        # Through a second handle: an array keeps its host copy for as long as it lives.
+        return np.array(jax.device_put(self.arrays[leaf], self._device))
+
+    def checked(self, weights: Any) -> Update:
+        """Takes what `LLM.update_weights` does, and changes nothing."""
+        if not isinstance(weights, Mapping | nnx.Module):
+            try:
+                weights = dict(weights)
+            except (TypeError, ValueError):
+                raise TypeError("update_weights() takes a model, or tensors by name.") from None
+        if isinstance(weights, Mapping) and not any(
+            isinstance(v, Mapping) for v in weights.values()
+        ):
+            return self._by_name(weights)
+        return self._by_path(weights)
+
+    def _by_path(self, tree: Any) -> Update:
+        leaves = dict(_paths(self.indices))
+        update = {}
+        for path, array in _paths(tree):
+            if path not in leaves:
+                raise _bad(path, "is no weight of this model. Give one like llm.model")
+            check_floats(path, array)
+            _check_shape(path, array, self._types[leaves[path]].shape)
+            update[leaves[path]] = array
+        return update
+
+    def _by_name(self, tensors: Mapping[str, Any]) -> Update:
+        update: Update = {}
+        [embedding] = (name for name, _ in self.skeleton.stem.embedding.weight.parts)
+        for key, tensor in tensors.items():
+            name = key if key in self._places else f"{self._base_prefix}{key}"
+            if key == "lm_head.weight" and self._tied:
+                name = embedding
+            elif name not in self._places:
+                if loading.REDUNDANT.search(str(key)):
+                    continue
+                raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")
+            check_floats(key, tensor)
+            _check_shape(key, tensor, self._places[name].shape)
+            parts = update.setdefault(self._places[name].leaf, {})
+            if name in parts and not np.array_equal(on_host(parts[name]), on_host(tensor)):
+                raise _bad(key, f"differs from another that stands for {name}. Give only one")
+            parts[name] = tensor
+        return update
+
+    def apply(self, update: Update) -> None:
+        """One array at a time, so that the device never holds two models for it."""
+        self._shared = True
+        self.version += 1
+        sharding = jax.sharding.SingleDeviceSharding(self._device)
+        for leaf, new in update.items():
+            dtype = self._types[leaf].dtype
+            if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
+                continue
+            if not isinstance(new, jax.Array):
+                new = np.array(on_host(new), dtype)  # A copy: the CPU may adopt its memory.
+            if not (isinstance(new, jax.Array) and new.committed and new.sharding == sharding):
+                new = jax.device_put(new, self._device)
+            self.arrays[leaf] = new if new.dtype == dtype else new.astype(dtype)
+            self._parked.pop(leaf, None)
+            self._partial.pop(leaf, None)
+
+    def _joined(self, leaf: int, given: dict[str, Any]) -> NDArray[Any] | None:
+        """None while some parts of a leaf that is gone have yet to come."""
+        names = self._names[leaf]
+        parts = self._partial.get(leaf, {}) | {name: on_host(t) for name, t in given.items()}
+        if len(parts) == len(names):
+            whole = np.empty(self._types[leaf].shape, self._types[leaf].dtype)
+        elif leaf in self._parked or not _gone(self.arrays[leaf]):
+            whole = self._on_host(leaf).copy()
+        else:
+            self._partial[leaf] = {name: part.copy() for name, part in parts.items()}
+            return None
+        for name, part in parts.items():
+            self._part(name, whole)[...] = part
+        return whole
+
+    def release(self, *, keep: bool) -> None:
+        """Lets go of the device's arrays. With `keep`, the host gets copies first."""
+        self._shared = True
+        self.version += 1
+        for leaf, array in enumerate(self.arrays):
+            if keep and not _gone(array):
+                self._parked[leaf] = self._on_host(leaf), weakref.ref(array)
+            self.arrays[leaf] = None
+        if not keep:
+            self._parked.clear()
+
+    def restore(self) -> None:
+        """An array that a trainer has kept alive is used again, not copied."""
+        self.version += 1
+        for leaf, (copy, reference) in list(self._parked.items()):
+            array = reference()
+            self.arrays[leaf] = jax.device_put(copy, self._device) if _gone(array) else array
+            del self._parked[leaf]
+
+
+def _gone(array: jax.Array | None) -> bool:
+    return array is None or array.is_deleted()
+
+
+def _paths(tree: Any) -> Iterator[tuple[str, Any]]:
+    """The same for a module, its `nnx.State` and that as nested dicts."""
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        yield jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value"), leaf
+
+
+def _bad(name: str, problem: str) -> VLLMValidationError:
+    return VLLMValidationError(f"{name!r} {problem}. Nothing was changed.", parameter="weights")
+
+
+def _check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
+    if tuple(array.shape) != shape:
+        raise _bad(name, f"has shape {tuple(array.shape)}, but the model needs {shape}")

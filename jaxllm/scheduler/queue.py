@@ -1,0 +1,45 @@
+"""The sequences that wait, most urgent first: all together, and by adapter."""
+
+import heapq
+from typing import Generic
+
+from jaxllm.scheduler.plan import S
+from jaxllm.scheduler.sequence import Adapter
+
+Heap = list[tuple[tuple[int, float, int], S]]
+
+
+class Queue(Generic[S]):
+    """A sequence leaves by getting a row or by being removed. Its entries are pruned lazily."""
+
+    def __init__(self, *, by_adapter: bool) -> None:
+        self._all: Heap[S] = []
+        self._by_adapter: dict[Adapter | None, Heap[S]] | None = {} if by_adapter else None
+
+    def __len__(self) -> int:
+        return len({seq for _, seq in self._all if _waits(seq)})
+
+    def add(self, seq: S) -> None:
+        heapq.heappush(self._all, (seq.urgency, seq))
+        if self._by_adapter is not None:
+            heapq.heappush(self._by_adapter.setdefault(seq.adapter, []), (seq.urgency, seq))
+
+    def first(self) -> S | None:
+        return _first(self._all)
+
+    def first_with(self, adapter: Adapter | None) -> S | None:
+        if not self._by_adapter or adapter not in self._by_adapter:
+            return None
+        if (seq := _first(self._by_adapter[adapter])) is None:
+            del self._by_adapter[adapter]
+        return seq
+
+
+def _waits(seq: S) -> bool:
+    return seq.row is None and not seq.removed
+
+
+def _first(heap: Heap[S]) -> S | None:
+    while heap and not _waits(heap[0][1]):
+        heapq.heappop(heap)
+    return heap[0][1] if heap else None

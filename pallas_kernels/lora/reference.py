@@ -1,0 +1,43 @@
+"""Compares a grouped product with plain NumPy, on a random case."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.lora.base import GroupedProduct
+
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+
+
+def error(
+    product: GroupedProduct,
+    slots: Sequence[int],
+    tokens: int,
+    dtype: str,
+    rank: int = 16,
+    inputs: int = 300,
+    widths: tuple[int, ...] = (200, 40, 72),
+) -> float:
+    """The worst token's relative error, or NaN. Padding and unused slots hold NaN."""
+    rng, count = np.random.default_rng(0), len(slots)
+    shapes = (
+        *((tokens, sum(widths)), (tokens, inputs)),
+        *((product.slots, len(widths), rank, inputs), (product.slots, sum(widths), rank)),
+    )
+    y, x, a, b = (
+        (rng.normal(size=shape) * scale).astype(jnp.dtype(dtype))
+        for shape, scale in zip(shapes, (1, 1, inputs**-0.5, rank**-0.5), strict=True)
+    )
+    unused = ~np.isin(np.arange(product.slots), slots)
+    x[count:] = a[unused] = b[unused] = np.nan
+    expected, parts = y[:count].astype(np.float64), np.repeat(np.arange(len(widths)), widths)
+    for token, slot in enumerate(slots):
+        if slot >= 0:
+            low = a[slot].astype(np.float64) @ x[token].astype(np.float64)
+            expected[token] += (b[slot].astype(np.float64) * low[parts]).sum(axis=1)
+    work = product.list_work(np.array(slots, np.int32), tokens)
+    out = jax.jit(product.add, static_argnums=4)(y, x, a, b, widths, work)
+    distance = np.linalg.norm(np.asarray(out, np.float64)[:count] - expected, axis=1)
+    return float(np.max(distance / np.linalg.norm(expected, axis=1)))

@@ -1,0 +1,154 @@
+"""`save`, `export` and what reads them."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm import LLM
+from jaxllm.engine import storage
+from jaxllm.models import snapshots
+from tests.support import COUNT, COUNT_TEXT, greedy, reference_logits, run, tiny_llm
+
+TOKENS = np.arange(40)
+
+
+def arrays(llm):
+    return jax.device_get(jax.tree.leaves(llm.model))
+
+
+def assert_same(llm, expected):
+    for ours, theirs in zip(arrays(llm), expected, strict=True):
+        assert ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()
+
+
+def scaled(llm):
+    llm.update_weights(jax.tree.map(lambda w: np.asarray(w) * 0.75, llm.model))
+    return arrays(llm)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3-longrope", "gpt2", "qwen2-yarn"])
+def test_both_forms_give_the_updated_models_logits(checkpoint, tmp_path, monkeypatch, name):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(storage, "_BYTES_A_SHARD", 200_000)
+    monkeypatch.setattr(snapshots, "_BYTES_A_READ", 200_000)
+    llm = tiny_llm(checkpoint(name)[0], max_model_len=64)
+    expected = scaled(llm)
+    llm.save(tmp_path / "saved")
+    llm.export(tmp_path / "exported")
+    loaded, logits = tiny_llm(tmp_path / "saved", max_model_len=64), llm.model(TOKENS)
+    assert_same(loaded, expected)
+    np.testing.assert_array_equal(loaded.model(TOKENS), logits)
+    theirs = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "exported", attn_implementation="eager"
+    )
+    np.testing.assert_allclose(reference_logits(theirs, TOKENS.tolist()), logits, atol=1e-4)
+
+
+def test_16_bits_overrides_and_saving_over_its_own_folder(dummy, tmp_path):
+    options = {"hf_overrides": {"rope_theta": 77.0}, "override_generation_config": {"top_k": 3}}
+    dummy(dtype="bfloat16", **options).save(tmp_path)
+    llm = tiny_llm(tmp_path, dtype="bfloat16")
+    for _ in range(2):
+        expected = scaled(llm)
+        llm.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+    loaded = tiny_llm(tmp_path, dtype="bfloat16")
+    assert_same(loaded, expected)
+    assert loaded.model_config.hf_config.rope_parameters["rope_theta"] == 77
+    assert loaded.get_default_sampling_params().top_k == 3
+    loaded.export(tmp_path / "exported")
+    assert_same(tiny_llm(tmp_path / "exported", dtype="bfloat16"), expected)
+
+
+def test_a_real_model_keeps_its_tokenizer(gpt2, tmp_path):
+    gpt2.save(tmp_path)
+    llm = LLM(tmp_path, dtype="float32", max_num_seqs=8, max_num_batched_tokens=32)
+    assert run(llm, COUNT, greedy(8))[0].outputs[0].text == COUNT_TEXT
+
+
+def test_an_embedding_model_keeps_its_pooling(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    llm = LLM("sentence-transformers/all-MiniLM-L6-v2", dtype="float32", max_num_seqs=8)
+    llm.save(tmp_path / "saved")
+    loaded = LLM(tmp_path / "saved", dtype="float32", max_num_seqs=8)
+    loaded.export(tmp_path / "exported")
+    expected = SentenceTransformer(str(tmp_path / "exported"), device="cpu").encode(COUNT)
+    for each in llm, loaded:
+        np.testing.assert_allclose(each.embed(COUNT)[0].outputs.embedding, expected, atol=1e-5)
+
+
+_KILLED = """
+import os, signal, sys, jax
+from jaxllm import LLM
+from jaxllm.engine import storage
+
+llm = LLM(sys.argv[1], dtype="float32", skip_tokenizer_init=True, max_model_len=32)
+llm.update_weights(jax.tree.map(lambda w: jax.device_get(w) * 0, llm.model))
+storage._write_description = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+llm.save(sys.argv[1])
+"""
+
+
+def test_a_save_that_is_killed_or_fails_leaves_the_earlier_one_whole(dummy, tmp_path, monkeypatch):
+    llm = dummy()
+    llm.save(tmp_path)
+    earlier = arrays(llm)
+    assert subprocess.run([sys.executable, "-c", _KILLED, tmp_path]).returncode == -9
+    assert len(list(tmp_path.iterdir())) == 3
+    assert_same(tiny_llm(tmp_path), earlier)
+
+    def full(*_):
+        raise OSError("No space left on device")
+
+    scaled(llm)
+    monkeypatch.setattr(snapshots, "flush", full)
+    with pytest.raises(OSError, match="No space"):
+        llm.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+    assert_same(tiny_llm(tmp_path), earlier)
+
+
+def test_a_folder_with_other_files_is_left_alone(dummy, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for write in (dummy().save, dummy().export):
+        with pytest.raises(FileExistsError, match="new or an empty folder"):
+            write(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+
+
+def test_format_1_opens():
+    """Its tensors were `np.arange(size) / 64`, in its checkpoint's shapes."""
+    tensors = dict(tiny_llm(FORMAT_1)._core.runner.store.tensors())
+    assert len(tensors) == 12
+    for tensor in tensors.values():
+        np.testing.assert_array_equal(tensor.reshape(-1), np.arange(tensor.size) / 64)
+
+
+def empty_the_data(folder):
+    for path in folder.glob("*/orbax/**/d/*"):
+        path.write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda f: (f / "jaxllm.json").write_text('{"format": 2}'), "format 2.*Upgrade"),
+        (lambda f: (f / "jaxllm.json").write_text("{"), "damaged"),
+        (lambda f: shutil.rmtree(next(f.glob("snapshot-*"))), "snapshot is missing"),
+        (empty_the_data, "damaged"),
+    ],
+)
+def test_a_newer_or_damaged_checkpoint_is_named(tmp_path, spoil, cause):
+    spoil(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    with pytest.raises(ValueError, match=cause):
+        tiny_llm(tmp_path / "copy")
