@@ -1,7 +1,6 @@
 """The folders that `LLM.save` writes. `docs/training.md` gives the format."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -47,9 +46,11 @@ def replacing(folder: Path) -> Iterator[Path]:
     """Yields an empty snapshot. Only once it is whole does one rename make it the current one."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        handle = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, handle)
-        with contextlib.suppress(OSError):  # Some file systems have no locks.
+        with contextlib.suppress(ImportError, OSError):  # Some systems have no such locks.
+            import fcntl
+
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
             fcntl.flock(handle, fcntl.LOCK_EX)
         earlier = current(folder)
         if not earlier and not all(_SNAPSHOT.fullmatch(path.name) for path in folder.iterdir()):

@@ -10,6 +10,10 @@ from jax import lax
 
 from pallas_kernels.lora.base import LENGTH, GroupedProduct
 
+# Up to here, multiplying term by term makes one loop that reads b and updates y where they lie.
+# That takes the CPU a third less time than a product, which copies both.
+_UNROLLED_RANK = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class XlaProduct(GroupedProduct):
@@ -18,7 +22,7 @@ class XlaProduct(GroupedProduct):
     def tile(self, tokens: int) -> int:
         if self.on_gpu:
             return min(max(tokens // 8, 16), 128, tokens)
-        return min(tokens, 4) if tokens <= 16 else 16 if tokens <= 128 else 32
+        return min(tokens, 8) if tokens <= 64 else 16 if tokens <= 128 else 32
 
     def add(
         self,
@@ -52,12 +56,16 @@ def _tile_by_tile(
         offsets = first - start + jnp.arange(size)
         inputs = lax.dynamic_slice_in_dim(columns, first, size, axis=1).astype(jnp.float32)
         low = a[slot].reshape(-1, len(columns)).astype(jnp.float32) @ inputs
-        low = jnp.where((offsets >= 0) & (offsets < length), low, 0).reshape(-1, rank, size)
-        update = jnp.concatenate(
-            [b[slot, i:j].astype(jnp.float32) @ low[part] for part, (i, j) in enumerate(parts)]
-        )
-        update += lax.dynamic_slice_in_dim(sums, first, size, axis=1)
-        return lax.dynamic_update_slice_in_dim(sums, update, first, axis=1)
+        low = lax.optimization_barrier(jnp.where((offsets >= 0) & (offsets < length), low, 0))
+        for part, (i, j) in enumerate(parts):
+            block = lax.dynamic_slice(sums, (i, first), (j - i, size))
+            if rank > _UNROLLED_RANK:
+                block += b[slot, i:j].astype(jnp.float32) @ low[part * rank : (part + 1) * rank]
+            for r in range(rank if rank <= _UNROLLED_RANK else 0):
+                column = lax.dynamic_slice(b, (slot, i, r), (1, j - i, 1))[0]
+                block += column.astype(jnp.float32) * low[part * rank + r]
+            sums = lax.dynamic_update_slice(sums, block, (i, first))
+        return sums
 
     sums = lax.fori_loop(0, (tiles[LENGTH] > 0).sum(), add_tile, y.T.astype(jnp.float32))
     return jnp.transpose(sums).astype(y.dtype)
