@@ -39,6 +39,8 @@ def check_number(
     name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False
 ) -> None:
     """Accepts finite numbers in [low, high], or in (low, high] with `above`."""
+    if type(value) is float and low < value <= min(high, sys.float_info.max):
+        return
     real = type(value) in (float, int) or isinstance(value, numbers.Real)
     finite = real and (
         abs(value) <= sys.float_info.max if type(value) is int else math.isfinite(value)

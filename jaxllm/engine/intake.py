@@ -20,6 +20,7 @@ from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid, unsupported
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.library import Library
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.pooling import lasting
 from jaxllm.models.source import Source
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.adapters import targets_of
@@ -55,7 +56,7 @@ class Intake:
         eos_ids: frozenset[int],
     ) -> None:
         self._args, self._config, self._tokenizer = args, config, tokenizer
-        self.source, self._store, self._model = source, store, store.skeleton
+        self.source, self._store, self._model = lasting(source), store, store.skeleton
         self._library = None
         if args.enable_lora:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
@@ -80,7 +81,11 @@ class Intake:
         """One call reads an adapter once, and fails on a bad one as soon each time."""
         if request is None:
             return None
-        key = "adapter", repr(request), id(getattr(request, "lora_tensors", None))
+        key = (
+            "adapter",
+            repr(request),
+            *(id(getattr(request, name, None)) for name in ("lora_tensors", "peft_config")),
+        )
         if key not in memo:
             try:
                 memo[key] = self.library().get(request)

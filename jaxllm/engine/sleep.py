@@ -16,6 +16,8 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
         raise invalid("mode", mode, f"be one of {_MODES}")
     if mode == "abort":
         core.abort(list(core.requests), report=True)
+    if mode == "wait" and core.asleep == {"scheduling"}:
+        core.asleep.clear()
     while mode == "wait" and core.requests:
         core.step()
     core.asleep.update(_TAGS if level else _TAGS[:1])

@@ -47,7 +47,8 @@ def describe_model(args: EngineArgs) -> tuple[ModelConfig, Model]:
     dtype = args.dtype
     if dtype == "auto":
         stored = str(hf_config.dtype).removeprefix("torch.")
-        dtype = Hardware.of(default_device()).fast_dtype(stored)
+        saved = snapshots.has_weights(Path(args.model))  # Training must resume unrounded.
+        dtype = stored if saved else Hardware.of(default_device()).fast_dtype(stored)
     model = family(hf_config, dtype)
     _fit_heads(args, model, hf_config, suffix)
     pools = args.runner == "pooling" or _convert(args) != "none" or not model.generates

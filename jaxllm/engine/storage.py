@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import json
 import os
 import shutil
@@ -22,6 +21,7 @@ from jaxllm.models.registry import architecture_of
 Folder = str | os.PathLike[str]
 
 _BYTES_A_SHARD = 2**31
+_CONFIGS = "config.json", "adapter_config.json"
 
 
 def save(core: EngineCore, folder: Folder) -> None:
@@ -29,8 +29,6 @@ def save(core: EngineCore, folder: Folder) -> None:
     with snapshots.replacing(folder) as snapshot:
         snapshots.write_weights(snapshot, dict(core.runner.store.tensors()))
         _write_description(core, snapshot)
-    if Path(core.intake.source.name).parent == folder:  # The snapshot that it came from is gone.
-        core.intake.source = dataclasses.replace(core.intake.source, name=str(snapshot))
 
 
 def export(core: EngineCore, folder: Folder) -> None:
@@ -50,8 +48,11 @@ def export(core: EngineCore, folder: Folder) -> None:
 
 def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> None:
     adapter = core.intake.library().get(lora_request)
+    model = core.runner.store.skeleton
+    name = architecture_of(model, core.config.hf_config.architectures)
+    bare = name.endswith("Model") and not name.endswith("LMHeadModel")
     with _creating(folder) as draft:
-        files.write(adapter, draft)
+        files.write(adapter, draft, model.base_prefix if bare else "")
 
 
 def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
@@ -67,16 +68,19 @@ def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _creating(given: Folder) -> Iterator[Path]:
-    """Yields a draft that becomes the folder once it is whole."""
-    folder = Path(given).expanduser().resolve()
+    """Yields a draft. Its files move into the folder once all are whole, the configuration last."""
+    folder = Path(given).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not empty. Export to a new or an empty folder.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as beside:
-        (draft := Path(beside, "draft")).mkdir()
-        yield draft
-        snapshots.flush(*draft.rglob("*"))
-        draft.replace(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
+        yield Path(name)
+        snapshots.flush(*Path(name).rglob("*"))
+        paths = sorted(Path(name).iterdir(), key=lambda path: path.name in _CONFIGS)
+        for path in paths:
+            if path.is_file():
+                shutil.copymode(paths[-1], path)  # safetensors makes its files private.
+            path.rename(folder / path.name)
 
 
 def _write_description(core: EngineCore, folder: Path) -> None:
@@ -91,7 +95,4 @@ def _write_description(core: EngineCore, folder: Path) -> None:
         (folder / "generation_config.json").write_text(json.dumps(core.generation.fields, indent=2))
     if core.tokenizer is not None:
         core.tokenizer.save_pretrained(folder)
-    for name in pooling.filenames(core.intake.source):
-        if path := core.intake.source.find(name):
-            (folder / name).parent.mkdir(exist_ok=True, parents=True)
-            shutil.copyfile(path, folder / name)
+    pooling.copy_files(core.intake.source, folder)

@@ -54,9 +54,7 @@ class Adapter:
     digest: bytes
     factors: Mapping[str, Factors] = dataclasses.field(compare=False, repr=False)
     heads: Mapping[str, NDArray[Any]] = dataclasses.field(compare=False, repr=False)
-    # As PEFT has them.
-    config: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
-    tensors: Mapping[str, NDArray[Any]] = dataclasses.field(compare=False, repr=False)
+    origin: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # Of its config.
 
     @classmethod
     def build(
@@ -65,7 +63,8 @@ class Adapter:
         """Copies the tensors."""
         _check_config(config)
         halves: dict[str, dict[str, NDArray[Any]]] = {}
-        tensors, heads, unmatched = {}, {}, []
+        heads, unmatched = {}, []
+        keys: dict[Any, str] = {}
         for key, tensor in given.items():
             name = str(key).removeprefix(PREFIX)
             match = _FACTOR.fullmatch(name)
@@ -73,26 +72,22 @@ class Adapter:
             if target is None or target not in (targets.linears if match else targets.heads):
                 unmatched.append(str(key))
                 continue
+            if (other := keys.setdefault((target, match and match[2]), key)) != key:
+                raise _bad(f"{other} and {key} are the same tensor. Give those of one adapter.")
             check_floats(key, tensor)
             if not np.isfinite(array := np.array(on_host(tensor))).all():
                 raise _bad(f"Tensor {key} is not finite. Use an earlier checkpoint.")
             if match:
                 halves.setdefault(match[1], {})[match[2]] = array
-                name = f"{match[1]}.lora_{match[2]}.weight"
             else:
                 heads[target] = _shaped(key, array, targets.heads[target])
-            tensors[PREFIX + name] = array
         _check_matched(unmatched, bool(halves))
         factors = {
             targets.resolve(name) or name: _factors(name, pair, config, targets)
             for name, pair in halves.items()
         }
-        config = {
-            **config,
-            "peft_type": "LORA",
-            "target_modules": config.get("target_modules") or list(halves),
-        }
-        return cls(_digest(factors, heads), factors, heads, config, tensors)
+        origin = {name: config.get(name) for name in ("base_model_name_or_path", "task_type")}
+        return cls(_digest(factors, heads), factors, heads, origin)
 
 
 def _bad(message: str) -> VLLMValidationError:

@@ -1,6 +1,8 @@
 """PEFT's files."""
 
 import json
+import re
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from jaxllm.lora.adapter import Adapter
+from jaxllm.lora.adapter import PREFIX, Adapter
 from jaxllm.models.source import Source
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -29,10 +31,25 @@ def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         raise ValueError(f"{path} cannot be read ({error}). Save it again.") from error
 
 
-def write(adapter: Adapter, folder: Path) -> None:
-    def listed(value: Any) -> Any:
-        return sorted(value) if isinstance(value, set | frozenset) else value.item()
-
-    (folder / _CONFIG).write_text(json.dumps(adapter.config, indent=2, default=listed))
-    tensors = {name: np.ascontiguousarray(array) for name, array in adapter.tensors.items()}
-    save_file(tensors, folder / _TENSORS, metadata={"format": "pt"})
+def write(adapter: Adapter, folder: Path, absent_prefix: str) -> None:
+    """Names each module, with its rank and scale. A bare model's names lack `absent_prefix`."""
+    factors = {name.removeprefix(absent_prefix): each for name, each in adapter.factors.items()}
+    tensors = dict(adapter.heads)
+    for name, (a, b, _) in factors.items():
+        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+    ranks = {re.escape(name): len(each.a) for name, each in factors.items()}
+    alphas = {re.escape(name): float(each.scale * len(each.a)) for name, each in factors.items()}
+    rank, alpha = (statistics.mode(values.values()) for values in (ranks, alphas))
+    config = {
+        "peft_type": "LORA",
+        **adapter.origin,
+        "target_modules": list(factors),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.heads}) or None,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: its for name, its in ranks.items() if its != rank},
+        "alpha_pattern": {name: its for name, its in alphas.items() if its != alpha},
+    }
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2))
+    stored = {PREFIX + name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    save_file(stored, folder / _TENSORS, metadata={"format": "pt"})

@@ -21,6 +21,9 @@ class Library:
         self._targets, self._capacity, self._hub = targets, capacity, hub
         self._kept: OrderedDict[int, Adapter] = OrderedDict()
         self._origins: dict[int, tuple[str, str]] = {}  # Name and path.
+        self._read_from: weakref.WeakValueDictionary[int, LoRARequest] = (
+            weakref.WeakValueDictionary()
+        )
         # Those that were dropped but are still in use need not be read again.
         self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._pinned: set[int] = set()
@@ -37,16 +40,21 @@ class Library:
         request.check()
         number, origin = int(request.lora_int_id), (request.lora_name, request.lora_path)
         adapter = known = None if request.load_inplace else self._alive.get(number)
-        if known is None or request.lora_tensors is not None:
+        other_arrays = (
+            request.lora_tensors is not None and self._read_from.get(number) is not request
+        )
+        if known is None or other_arrays or origin != self._origins[number]:
             adapter = self._read(request)
         assert adapter is not None
-        if known is not None and (adapter != known or origin != self._origins[number]):
+        if number in self._kept and known and (adapter != known or origin != self._origins[number]):
             rule = (
                 f"not be that of another adapter, {self._origins[number]}, unless load_inplace=True"
             )
             raise invalid("lora_int_id", number, rule)
-        self._kept[number] = self._alive[number] = adapter = known or adapter
-        self._origins[number] = origin
+        self._kept[number] = self._alive[number] = adapter = (
+            known if known and known == adapter else adapter
+        )
+        self._origins[number], self._read_from[number] = origin, request
         self._kept.move_to_end(number)
         spare = [other for other in self._kept if other not in self._pinned and other != number]
         for other in spare[: max(len(self._kept) - self._capacity, 0)]:

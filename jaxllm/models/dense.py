@@ -23,6 +23,12 @@ def hidden_states(model: "Model", tokens: Any, mask: Any, remat: bool) -> jax.Ar
     mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
     if mask.shape != tokens.shape:
         raise invalid("attention_mask", mask.shape, f"have the tokens' shape, {tokens.shape}")
+    if not isinstance(used := jnp.where(mask, tokens, 0), jax.core.Tracer):
+        low, high, vocab = int(used.min()), int(used.max()), model.dimensions.vocab
+        if low < 0 or high >= vocab:
+            raise invalid(
+                "tokens", low if low < 0 else high, f"be from 0 to {vocab - 1}, or masked"
+            )
     mask = mask.reshape(-1, tokens.shape[-1])
     positions = jnp.maximum(mask.cumsum(axis=1) - 1, 0)
     x, shared = model.stem(tokens.reshape(-1), positions.reshape(-1))

@@ -1,9 +1,13 @@
 """What a checkpoint says about pooling: sentence-transformers' modules, and its activation."""
 
+import contextlib
 import dataclasses
 import json
 import logging
-from pathlib import PurePosixPath
+import shutil
+import tempfile
+import weakref
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -85,13 +89,26 @@ def _modules(source: Source) -> list[tuple[str, str]]:
         raise ValueError(f"{path} is not a list of modules. Download it again.") from error
 
 
-def filenames(source: Source) -> list[str]:
+def copy_files(source: Source, folder: Path) -> None:
     """All that this module may read."""
     names = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
-    folders = [folder for _, folder in _modules(source) if PurePosixPath(folder).parts]
-    return names + [
-        _within(f, name) for f in folders for name in ("config.json", "model.safetensors")
-    ]
+    with contextlib.suppress(ValueError):  # Reading the copy reports it.
+        parts = [part for _, part in _modules(source) if PurePosixPath(part).parts]
+        names += [_within(p, name) for p in parts for name in ("config.json", "model.safetensors")]
+    for name in names:
+        if path := source.find(name):
+            (folder / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copyfile(path, folder / name)
+
+
+def lasting(source: Source) -> Source:
+    """A source of this module's files that outlives a local folder, which a later save prunes."""
+    if not Path(source.name).is_dir():
+        return source
+    copy = dataclasses.replace(source, name=tempfile.mkdtemp(prefix="jaxllm-"))
+    weakref.finalize(copy, shutil.rmtree, copy.name, ignore_errors=True)
+    copy_files(source, Path(copy.name))
+    return copy
 
 
 def _is_flag(key: str, value: Any) -> bool:

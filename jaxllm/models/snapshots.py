@@ -19,6 +19,7 @@ from jaxllm.models.loading import Checkpoint
 FORMAT = 1
 _POINTER = "jaxllm.json"
 _SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{32}")
+_DRAFT = ".draft"
 _WEIGHTS = "orbax"
 _BYTES_A_READ = 2**29
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -53,24 +54,25 @@ def replacing(folder: Path) -> Iterator[Path]:
             stack.callback(os.close, handle)
             fcntl.flock(handle, fcntl.LOCK_EX)
         earlier = current(folder)
-        if not earlier and not all(_SNAPSHOT.fullmatch(path.name) for path in folder.iterdir()):
+        names = [path.name for path in folder.iterdir()]
+        if not earlier and not all(
+            _SNAPSHOT.fullmatch(name.removesuffix(_DRAFT)) for name in names
+        ):
             raise FileExistsError(f"{folder} holds other files. Save to a new or an empty folder.")
-        _prune(folder)
-        stack.callback(_prune, folder)
+        for abandoned in folder.glob(f"snapshot-*{_DRAFT}"):
+            shutil.rmtree(abandoned, ignore_errors=True)
         snapshot = folder / f"snapshot-{uuid.uuid4().hex}"
-        snapshot.mkdir()
-        yield snapshot
-        (snapshot / _POINTER).write_text(json.dumps({"format": FORMAT, "snapshot": snapshot.name}))
-        flush(snapshot, *snapshot.rglob("*"), folder)
+        (draft := snapshot.with_suffix(_DRAFT)).mkdir()
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        yield draft
+        (draft / _POINTER).write_text(json.dumps({"format": FORMAT, "snapshot": snapshot.name}))
+        flush(draft, *draft.rglob("*"))
+        draft.rename(snapshot)
+        flush(folder)
         (snapshot / _POINTER).replace(folder / _POINTER)
         flush(folder)
-
-
-def _prune(folder: Path) -> None:
-    kept = current(folder)
-    for path in folder.iterdir():
-        if _SNAPSHOT.fullmatch(path.name) and path != kept:
-            shutil.rmtree(path, ignore_errors=True)
+        if earlier:
+            shutil.rmtree(earlier, ignore_errors=True)
 
 
 def flush(*paths: Path) -> None:

@@ -77,6 +77,7 @@ class Runner:
         self._structure, self._places = step.split_model(self.store.indices, attentions, product)
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
+        self._packings = {size: self._structure.packing(size) for size in limits.token_buckets}
         self._programs = step.Programs(self._structure, on_gpu=hardware.is_gpu)
         chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)
         self._reader = Reader(self._programs, chunks, self._vocab, limits.max_seqs)
@@ -121,7 +122,7 @@ class Runner:
         for slot, adapter in plan.adapter_loads.items():
             assert self._layout and isinstance(adapter, Adapter)
             self._slots, self._arranged = self._layout.load(self._slots, slot, adapter), None
-        packing = self._structure.packing(bucket_for(self.limits.token_buckets, len(plan.rows)))
+        packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
         depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
         taps = drawn_taps | {
             getattr(ask, "layer", None) for r in plan.readings for ask in r.seq.asks
@@ -180,7 +181,7 @@ class Runner:
         edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
 
         def run(tokens: int, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
-            *_, hidden, draws = self._forward(tokens, self._structure.packing(tokens).blank())
+            *_, hidden, draws = self._forward(tokens, self._packings[tokens].blank())
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
                 (hidden, self.sample(Started(logits, draws, mode, [], {}), edits))

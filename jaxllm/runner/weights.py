@@ -180,6 +180,7 @@ class WeightStore:
             self.arrays[leaf] = None
         if not keep:
             self._parked.clear()
+            self._partial.clear()
 
     def restore(self) -> None:
         """An array that a trainer has kept alive is used again, not copied."""

@@ -1,5 +1,6 @@
 """Which adapters an engine knows, and those that it refuses."""
 
+import dataclasses
 import json
 import pickle
 
@@ -57,6 +58,11 @@ def test_other_arrays_under_one_id_are_noticed(adapted):
     with pytest.raises(ValueError, match="load_inplace"):
         engine.add_lora(request(0.2))
     assert engine.add_lora(request(0.2, load_inplace=True))
+    strong = request(0.2, load_inplace=True)
+    off = dataclasses.replace(strong, peft_config={"r": 2, "lora_alpha": 0})
+    outputs = run(adapted[0], [[1, 2]] * 2, greedy(1, logprobs=3), lora_request=[strong, off])
+    assert_scores(adapted[1], outputs[1])
+    assert outputs[0].outputs[0].logprobs != outputs[1].outputs[0].logprobs
 
 
 def tensors(change):
@@ -77,6 +83,10 @@ def config(**changes):
 
 def misnamed(tensors):
     return {k.replace("model.layers", "language_model.model.layers"): x for k, x in tensors.items()}
+
+
+def doubled(tensors):
+    return tensors | {k.replace(".weight", ".ref.weight"): x.copy() for k, x in tensors.items()}
 
 
 class Trap:
@@ -102,6 +112,7 @@ FAULTS = {
     "model.norm.weight.*modules_to_save": ({"modules_to_save": ["model.norm"]}, None),
     "28 keys match no .*language_model": ({}, tensors(misnamed)),
     "shape .* this model": ({}, tensors(lambda t: {k: x[:, :-1].copy() for k, x in t.items()})),
+    "lora_A.* are the same tensor": ({}, tensors(doubled)),
     "only lora_A": ({}, tensors(lambda t: {k: x for k, x in t.items() if "lora_A" in k})),
     "no lora_A and lora_B": ({}, tensors(lambda t: {})),
     "not finite": ({}, tensors(lambda t: {k: x * np.nan for k, x in t.items()})),

@@ -1,5 +1,7 @@
 """Adapters against PEFT."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -86,8 +88,6 @@ def test_the_prefix_cache_is_keyed_on_content(adapted, tmp_path):
 
 
 def test_arrays_in_memory_and_their_export(adapted, tmp_path):
-    import copy
-
     import jax.numpy as jnp
     import peft
 
@@ -96,7 +96,7 @@ def test_arrays_in_memory_and_their_export(adapted, tmp_path):
     tensors, config = peft.get_peft_model_state_dict(model), model.peft_config["default"]
     plain = random_adapter(base, target_modules=["v_proj"])
     bare = {
-        name.removeprefix("base_model.model."): jnp.array(tensor.detach())
+        name.removeprefix("base_model.model.model."): jnp.array(tensor.detach())
         for name, tensor in plain.named_parameters()
         if "lora" in name
     }
@@ -129,6 +129,7 @@ def test_every_call_takes_an_adapter(adapted, tmp_path):
 
 
 def test_an_encoder_whose_adapter_brings_its_own_classifier(tmp_path):
+    import peft
     import torch
 
     base = support.random_checkpoint("bert", tmp_path / "base", "ForSequenceClassification")
@@ -138,6 +139,8 @@ def test_an_encoder_whose_adapter_brings_its_own_classifier(tmp_path):
     llm, prompts = tiny_llm(tmp_path / "base", enable_lora=True), random_prompts([9, 30])
     requests = [LoRARequest("a", 1, tmp_path / "a"), None]
     outputs = llm.classify(prompts, PoolingParams(use_activation=False), lora_request=requests)
+    llm.export_lora(requests[0], tmp_path / "again")
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "again")
     for expected, prompt, output in zip((model, base), prompts, outputs, strict=True):
         logits = expected(torch.tensor([prompt])).logits[0].tolist()
         assert output.outputs.probs == pytest.approx(logits, abs=2e-4)

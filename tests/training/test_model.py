@@ -112,6 +112,12 @@ def test_other_forms_of_the_pytree(llm, form):
     assert_consistent(llm, model)
 
 
+@pytest.mark.parametrize("tokens", [[1, 301], [-100], [0.5], [1] * 257])
+def test_tokens_that_the_module_cannot_take(llm, tokens):
+    with pytest.raises(ValueError, match="tokens must"):
+        llm.model(tokens)
+
+
 def test_changing_the_module_alone_changes_nothing(llm):
     original, model = llm.model, llm.model
     model.norm.weight[...] *= 2

@@ -73,6 +73,21 @@ def test_unfinished_requests(gpt2, level, mode):
     assert_idle(gpt2)
 
 
+def test_waiting_finishes_what_a_pause_held_and_level_2_forgets_a_partial_update(checkpoint):
+    (folder, base), query = checkpoint("qwen2"), "model.layers.0.self_attn.q_proj.weight"
+    llm, tensors = tiny_llm(folder), base.state_dict()
+    llm.sleep(0)
+    llm.enqueue([1], SCORED)
+    llm.sleep(2, "wait")
+    assert_scores(base, *llm.wait_for_completion())
+    llm.update_weights({query: tensors.pop(query)})
+    llm.sleep(2)
+    llm.update_weights(tensors)
+    llm.wake_up()
+    with pytest.raises(RuntimeError, match=f"lacks 1 tensors, such as {query}"):
+        run(llm, [1], SCORED)
+
+
 def test_bad_arguments(dummy):
     llm = dummy()
     for name, call in {

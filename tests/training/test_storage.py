@@ -53,7 +53,7 @@ def test_both_forms_give_the_updated_models_logits(checkpoint, tmp_path, monkeyp
 def test_16_bits_overrides_and_saving_over_its_own_folder(dummy, tmp_path):
     options = {"hf_overrides": {"rope_theta": 77.0}, "override_generation_config": {"top_k": 3}}
     dummy(dtype="bfloat16", **options).save(tmp_path)
-    llm = tiny_llm(tmp_path, dtype="bfloat16")
+    llm = tiny_llm(tmp_path, dtype="auto")
     for _ in range(2):
         expected = scaled(llm)
         llm.save(tmp_path)
@@ -64,6 +64,28 @@ def test_16_bits_overrides_and_saving_over_its_own_folder(dummy, tmp_path):
     assert loaded.get_default_sampling_params().top_k == 3
     loaded.export(tmp_path / "exported")
     assert_same(tiny_llm(tmp_path / "exported", dtype="bfloat16"), expected)
+
+
+def test_an_engine_outlives_the_folder_that_it_came_from(dummy, tmp_path, monkeypatch):
+    dummy().save(tmp_path / "first")
+    llm = tiny_llm(tmp_path / "first")
+    archived = shutil.move(
+        next((tmp_path / "first").glob("snapshot-*")), mkdir(tmp_path / "second")
+    )
+    shutil.rmtree(tmp_path / "first")
+    for _ in range(2):
+        llm.save(tmp_path / "second")
+    assert_same(tiny_llm(archived), arrays(llm))  # It was never the folder's own.
+    monkeypatch.chdir(mkdir(tmp_path / "exported"))
+    llm.export(".")
+    assert len({path.stat().st_mode for path in Path().iterdir()}) == 1
+    assert_same(tiny_llm("."), arrays(llm))
+    assert len(llm.embed([1])[0].outputs.embedding) == 64
+
+
+def mkdir(path):
+    path.mkdir()
+    return path
 
 
 def test_a_real_model_keeps_its_tokenizer(gpt2, tmp_path):
