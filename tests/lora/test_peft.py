@@ -146,6 +146,7 @@ def test_an_encoder_whose_adapter_brings_its_own_classifier(tmp_path):
         assert output.outputs.probs == pytest.approx(logits, abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_real_model_through_the_engine_and_chat(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM

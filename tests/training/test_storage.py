@@ -88,6 +88,7 @@ def mkdir(path):
     return path
 
 
+@pytest.mark.slow
 def test_a_real_model_keeps_its_tokenizer(gpt2, tmp_path):
     gpt2.save(tmp_path)
     llm = LLM(tmp_path, dtype="float32", max_num_seqs=8, max_num_batched_tokens=32)
