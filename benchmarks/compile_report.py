@@ -10,19 +10,21 @@ import functools
 import math
 import re
 import tempfile
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from benchmarks.cross_compile import TARGETS, Build, Usage, compile_for
+from benchmarks.cross_compile import Build, Usage, compile_for
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
-from jaxllm.engine.startup import attention_spec, describe_model
+from jaxllm.engine.description import describe_model
+from jaxllm.engine.sizing import Sizing
+from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Dimensions
 from jaxllm.runner import step
-from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.backends import candidates, product_for
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.sampling import settings
 from pallas_kernels.attention import AttentionSpec
@@ -32,7 +34,7 @@ _PAGES = 8191  # A prime, so that nothing else has the size of the pool.
 
 
 def hardware_of(target: str) -> Hardware:
-    return Hardware(TARGETS[target].sm, TARGETS[target].cores)
+    return CARDS[target][0]
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
@@ -48,36 +50,50 @@ class Forward:
     dimensions: Dimensions
     weights: step.Weights
     cache: step.Cache
+    structure: step.Structure
+    plan: MemoryPlan  # Of an engine whose largest bucket this is.
 
     @classmethod
     def compile(
-        cls, target: str, shape: str, tokens: int, slots: int = 0, **changes: Any
+        cls,
+        target: str,
+        shape: str,
+        tokens: int,
+        slots: int = 0,
+        settings: Mapping[str, Any] | None = None,
+        taps: tuple[int, ...] = (),
+        **changes: Any,
     ) -> "Forward":
+        """`settings` are the engine's, and `changes` go to the model's configuration."""
         hardware = hardware_of(target)
-        dtype, seqs = hardware.fast_dtype(None), hardware.default_max_seqs
+        sizes: dict[str, Any] = {
+            "max_num_batched_tokens": tokens,
+            "num_gpu_blocks_override": _PAGES,
+        }
+        sizes |= {"enable_lora": bool(slots), "max_loras": slots or 1, **(settings or {})}
         with tempfile.TemporaryDirectory() as folder:
-            _, model = describe_model(
-                EngineArgs(write_config(shape, folder, **changes), dtype=dtype)
-            )
-        spec = attention_spec(model, dtype, 16, seqs)
+            args = EngineArgs(write_config(shape, folder, **changes), **sizes)
+            config, model = describe_model(args, hardware)
+        footprint, plan = Sizing(args, config, model, hardware, None).settle()
+        spec, seqs, tokens = footprint.spec, plan.max_num_seqs, plan.max_num_batched_tokens
         attentions = {}
         for window in {layer.window for layer in model.layers}:
             found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
             attentions[window] = next(iter(found.values())).attention
         product = product_for(next(iter(found)), slots, hardware) if slots else None
         structure, weights = step.split_model(model, attentions, product)
-        if slots:
-            weights = weights._replace(adapters=SlotLayout.of(model, slots, 16, dtype).types())
+        if footprint.layout:
+            weights = weights._replace(adapters=footprint.layout.types())
         pools: list[Any] = structure.pools(_PAGES)
-        cache = step.Cache(pools, _ints(seqs, model.dimensions.context // 16))  # type: ignore[arg-type]
+        cache = step.Cache(pools, _ints(seqs, footprint.limits.pages_per_seq))  # type: ignore[arg-type]
         build = compile_for(
             target,
-            functools.partial(step.forward_function(structure), tokens, ()),
+            functools.partial(step.forward_function(structure), tokens, taps),
             *(weights, cache, _ints(seqs), _ints(structure.packing(tokens).size)),
             donate_argnums=(1,),
             compiler_options=step.GPU_COMPILER_OPTIONS,
         )
-        return cls(build, tokens, model.dimensions, weights, cache)
+        return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
 
     def large_copies(self) -> list[str]:
         """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
@@ -87,7 +103,7 @@ class Forward:
             op
             for (rows, columns), matrix in matrices.items()
             for op in self.build.copies_of(matrix)
-            if re.match(rf"\w+\[(?!{self.tokens},)({rows}|{columns}),\d+\]", op)
+            if re.match(rf"\w+\[(?!({self.tokens}|{2 * self.tokens}),)({rows}|{columns}),\d+\]", op)
         ]
         return found + self.build.copies_of(self.cache.pools[0])
 

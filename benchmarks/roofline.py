@@ -10,8 +10,8 @@ from benchmarks import race
 from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
-from jaxllm.engine.startup import describe_model
-from jaxllm.models.loading import weight_bytes
+from jaxllm.engine.description import describe_model
+from jaxllm.runner.memory import bytes_of
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
     operations += 4 * pairs * dims.heads * dims.head_dim * depth
     token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
     read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
-    moved = outputs.max() * weight_bytes(model) + read * token_bytes
+    moved = outputs.max() * bytes_of(model) + read * token_bytes
     ceilings, seconds = _best_ceilings(), outputs.sum() / tokens_per_s
     return (
         f"jaxllm uses {operations / ceilings.flops / seconds:.0%} of {ceilings.flops / 1e9:.0f} "

@@ -1,11 +1,13 @@
 """Checks of the numbers that users pass."""
 
+import itertools
 import math
 import numbers
 import sys
 from typing import Any
 
-from jaxllm.errors import invalid
+from jaxllm import _limits
+from jaxllm.errors import VLLMValidationError, invalid
 
 
 def is_integer(value: Any) -> bool:
@@ -50,11 +52,23 @@ def check_number(
         raise invalid(name, value, f"be a number in {interval}")
 
 
+def check_size(name: str, size: int, most: int, unit: str) -> None:
+    if size > most:
+        message = f"{name} is past its limit of {most:,} {unit}. Shorten it."
+        raise VLLMValidationError(message, parameter=name)
+
+
 def as_list(name: str, items: Any) -> list[Any]:
+    """It reads no further than the limit for `name`, if that has one."""
+    if items is None:
+        return []
+    most = _limits.ENTRIES.get(name, sys.maxsize - 1)
     try:
-        return [] if items is None else list(items)
+        listed = list(itertools.islice(items, most + 1))
     except TypeError:
         raise invalid(name, items, "be a list") from None
+    check_size(name, len(listed), most, "entries")
+    return listed
 
 
 def token_ids(name: str, items: Any) -> list[int]:

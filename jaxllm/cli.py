@@ -2,50 +2,86 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import jaxllm
 from jaxllm import EngineArgs, SamplingParams
+
+_SAMPLING = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "min_p": float}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxllm", description=jaxllm.__doc__)
     parser.add_argument("--version", action="version", version=jaxllm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    generate = commands.add_parser("generate", help="print a completion of each prompt")
-    generate.add_argument("name", metavar="MODEL", help="a Hugging Face name or a folder")
+
+    def command(name: str, run: Callable[..., None], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.add_argument("name", metavar="MODEL", help="a Hugging Face name or a folder")
+        added.set_defaults(run=run)
+        return added
+
+    generate = command("generate", _generate, "print a completion of each prompt")
     generate.add_argument("prompts", metavar="PROMPT", nargs="+")
     generate.add_argument("--chat", action="store_true", help="send each prompt as a user's turn")
-    generate.add_argument("--max-tokens", type=int, default=128, help="default: 128")
-    generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, greedy")
-    generate.add_argument("--top-p", type=float, default=1.0)
-    generate.add_argument("--top-k", type=int, default=0)
-    generate.add_argument("--min-p", type=float, default=0.0)
-    generate.add_argument("--stop", action="append", help="may be given several times")
-    EngineArgs.add_cli_args(generate)
+    batch = command("batch", _batch, "run a file of requests; run it again to resume")
+    batch.add_argument("input", metavar="IN", type=Path, help="a JSON line for each request")
+    batch.add_argument("output", metavar="OUT", type=Path, help="gets one for each result")
+    plan = command("plan", _plan, "print the memory plan, from the configuration alone")
+    plan.add_argument("--gpu", type=str.lower, help="t4, l4, a100, a100-80gb or h100; else here")
+    for each in generate, batch:
+        for name, kind in _SAMPLING.items():
+            each.add_argument("--" + name.replace("_", "-"), type=kind)
+        each.add_argument("--stop", action="append", help="may be given several times")
+    generate.set_defaults(max_tokens=128, temperature=0.0)
+    for each in generate, batch, plan:
+        EngineArgs.add_cli_args(each)
     return parser
 
 
-def _generate(args: argparse.Namespace) -> None:
-    if args.model is not None:
-        raise ValueError("Give the model as the first argument, not with --model.")
-    args.model = args.name
-    fields = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "stop")
-    params = SamplingParams(**{name: getattr(args, name) for name in fields})
-    llm, bar = jaxllm.LLM.from_engine_args(EngineArgs.from_cli_args(args)), sys.stderr.isatty()
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    values = {name: getattr(args, name) for name in (*_SAMPLING, "stop")}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _generate(args: argparse.Namespace, settings: EngineArgs) -> None:
+    params = SamplingParams(**_sampling(args))
+    llm, bar = jaxllm.LLM.from_engine_args(settings), sys.stderr.isatty()
     if args.chat:
         turns = [[{"role": "user", "content": prompt}] for prompt in args.prompts]
         outputs = llm.chat(turns, params, use_tqdm=bar)
     else:
         outputs = llm.generate(args.prompts, params, use_tqdm=bar)
     for prompt, output in zip(args.prompts, outputs, strict=True):
+        if output.error:
+            raise ValueError(output.error)
         text = output.outputs[0].text
         print(f"> {prompt}\n{text}\n" if len(outputs) > 1 else text)
 
 
+def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
+    from jaxllm.batch.job import run_batch  # It brings JAX.
+
+    settings.disable_log_stats = True
+    results = run_batch(settings, args.input, args.output, _sampling(args), use_tqdm=True)
+    print(f"{args.output}: {results.count} results, {results.errors} errors", file=sys.stderr)
+
+
+def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
+    from jaxllm.engine.startup import plan_memory
+
+    print(plan_memory(settings, args.gpu))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        _generate(_parser().parse_args(argv))
+        args = _parser().parse_args(argv)
+        if args.model is not None:
+            raise ValueError("Give the model as the first argument, not with --model.")
+        args.model = args.name
+        args.run(args, EngineArgs.from_cli_args(args))
     except (ValueError, OSError) as error:
         print(f"jaxllm: {error}", file=sys.stderr)
         return 1

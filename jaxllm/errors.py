@@ -17,11 +17,15 @@ BAD_INPUT = VLLMValidationError, TypeError  # What one prompt can be at fault fo
 
 def invalid(name: str, value: Any, rule: str) -> VLLMValidationError:
     """`rule` completes the sentence "`name` must ..."."""
-    return VLLMValidationError(f"{name} must {rule}, got {value!r}.", parameter=name, value=value)
+    message = f"{name} must {rule}, got {_shown(value, 200)}."
+    return VLLMValidationError(message, parameter=name, value=value)
 
 
 def unsupported(name: str, value: Any, way_out: str = "Leave it unset.") -> VLLMValidationError:
-    shown = repr(value)
-    shown = shown if len(shown) <= 80 else shown[:77] + "..."
-    message = f"{name}={shown} is not supported by this version of jaxllm. {way_out}"
+    message = f"{name}={_shown(value, 80)} is not supported by this version of jaxllm. {way_out}"
     return VLLMValidationError(message, parameter=name, value=value)
+
+
+def _shown(value: Any, width: int) -> str:
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."

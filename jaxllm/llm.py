@@ -1,20 +1,19 @@
 """The offline interface: many prompts in, their outputs back in order."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 from jaxllm.engine import beams, calls, chat, scoring, storage
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.calls import Call
+from jaxllm.engine.calls import Call, Caller
 from jaxllm.engine.likelihood import read_pairs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
-from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora.request import LoRARequest
+from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig
@@ -52,14 +51,35 @@ class LLM:
         if options.get("disable_log_stats") is None:
             options["disable_log_stats"] = True
         self.llm_engine = LLMEngine(EngineArgs(model, **options))
-        self.request_counter = itertools.count()
         self._core = self.llm_engine._core
+        self._caller = Caller(self._core)
+        self.request_counter = self._caller.counter
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
         return cls(
             **{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)}
         )
+
+    def close(self) -> None:
+        """Frees all of its device memory, as dropping the last reference to it does."""
+        self.llm_engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        """The most that it will hold on the device."""
+        return self.llm_engine.memory_plan
+
+    @property
+    def partial_outputs(self) -> dict[int, Any]:
+        """What the last interrupted call had finished, by the index of the prompt."""
+        return self._caller.partial_outputs
 
     @property
     def model_config(self) -> ModelConfig:
@@ -90,7 +110,7 @@ class LLM:
 
     def warmup(self, use_tqdm: BarOption = True) -> None:
         """Compiles the usual programs now. Otherwise each is compiled when it is first needed."""
-        self._core.warmup(use_tqdm)
+        self._core.alone(self._core.warmup, use_tqdm)
 
     def generate(
         self,
@@ -173,7 +193,7 @@ class LLM:
         call = self._call(
             calls.lazily(prompts), params, lora_request, priority, tokenization_kwargs, on_error
         )
-        call.check_shared()
+        self._core.alone(call.check_shared)
         return call.stream()
 
     def enqueue(
@@ -211,9 +231,7 @@ class LLM:
 
         After an interruption, calling it again loses nothing.
         """
-        outputs = calls.finish(self._core, self._core.outbox, use_tqdm)
-        warn_of(self._core.outcomes)
-        return sorted(outputs, key=lambda output: (len(output.request_id), output.request_id))
+        return calls.collect(self._core, use_tqdm)
 
     def beam_search(
         self,
@@ -239,7 +257,9 @@ class LLM:
         """Scores the continuation of each (context, continuation) pair, texts or token ids."""
         self._core.intake.require_head()
         vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
-        prompts, params = read_pairs(pairs, tokenizer, vocab_size, tokenization_kwargs)
+        prompts, params = self._core.alone(
+            read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs
+        )
         call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
 
@@ -255,25 +275,34 @@ class LLM:
         on_error: str = "raise",
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """Returns an array for each prompt, as `pooling_task` makes it."""
-        if pooling_task is None or pooling_task not in TASKS:
-            raise invalid("pooling_task", pooling_task, f"be one of {TASKS}")
-        listed, params = calls.listed(prompts), scoring.with_task(pooling_params, pooling_task)
-        call = self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
+        call = self._pooling(
+            prompts, pooling_params, pooling_task, lora_request, tokenization_kwargs, on_error
+        )
         return call.run(use_tqdm)
 
     def embed(
-        self, prompts: Prompts, pooling_params: Pooling = None, **options: Any
+        self,
+        prompts: Prompts,
+        pooling_params: Pooling = None,
+        *,
+        use_tqdm: BarOption = True,
+        **options: Any,
     ) -> list[EmbeddingRequestOutput]:
         """Returns a vector for each prompt. The keywords are those of `encode`."""
-        outputs = self.encode(prompts, pooling_params, pooling_task="embed", **options)
-        return list(map(EmbeddingRequestOutput.from_base, outputs))
+        call = self._pooling(prompts, pooling_params, "embed", **options)
+        return call.run(use_tqdm, EmbeddingRequestOutput.from_base)
 
     def classify(
-        self, prompts: Prompts, pooling_params: Pooling = None, **options: Any
+        self,
+        prompts: Prompts,
+        pooling_params: Pooling = None,
+        *,
+        use_tqdm: BarOption = True,
+        **options: Any,
     ) -> list[ClassificationRequestOutput]:
         """Returns each prompt's class probabilities. The keywords are those of `encode`."""
-        outputs = self.encode(prompts, pooling_params, pooling_task="classify", **options)
-        return list(map(ClassificationRequestOutput.from_base, outputs))
+        call = self._pooling(prompts, pooling_params, "classify", **options)
+        return call.run(use_tqdm, ClassificationRequestOutput.from_base)
 
     def score(
         self,
@@ -300,7 +329,7 @@ class LLM:
         Changing it does not change the engine: pass it to `update_weights`. If its arrays are
         donated, the engine refuses to run until it is given others.
         """
-        return self._core.runner.store.lend()
+        return self._core.alone(self._core.runner.store.lend)
 
     def update_weights(self, weights: Any) -> None:
         """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.
@@ -325,18 +354,32 @@ class LLM:
 
     def save(self, folder: storage.Folder) -> None:
         """Writes a checkpoint for `LLM(folder)`. An earlier one there stays until this is whole."""
-        storage.save(self._core, folder)
+        self._core.alone(storage.save, self._core, folder)
 
     def export(self, folder: storage.Folder) -> None:
         """Writes safetensors, with the configuration and the tokenizer, for transformers."""
-        storage.export(self._core, folder)
+        self._core.alone(storage.export, self._core, folder)
 
     def export_lora(self, lora_request: LoRARequest, folder: storage.Folder) -> None:
         """Writes an adapter for PEFT."""
-        storage.export_lora(self._core, lora_request, folder)
+        self._core.alone(storage.export_lora, self._core, lora_request, folder)
 
     def _call(self, *arguments: Any) -> Call:
-        return Call(self._core, self.request_counter, *arguments)
+        return Call(self._caller, *arguments)
+
+    def _pooling(
+        self,
+        prompts: Prompts,
+        params: Pooling,
+        task: str | None,
+        lora_request: Adapters = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+    ) -> Call:
+        if task is None or task not in TASKS:
+            raise invalid("pooling_task", task, f"be one of {TASKS}")
+        listed, params = calls.listed(prompts), scoring.with_task(params, task)
+        return self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
 
     def _sampling(self, params: Any) -> Any:
         self._core.intake.require_head()

@@ -36,7 +36,7 @@ HiddenStates = dict[int, NDArray[np.float32]]  # By layer, as it was asked for: 
 class Output:
     """What every kind of request reports."""
 
-    error: str | None = None  # Why it did not run, under on_error="skip".
+    error: str | None = None  # Why it failed, or under on_error="skip" did not run.
     prompt_index: int | None = dataclasses.field(default=None, repr=False)  # Within its call.
 
 

@@ -8,11 +8,13 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from jaxllm import _limits
 from jaxllm._checks import (
     as_list,
     check_integer,
     check_length,
     check_number,
+    check_size,
     check_switch,
     is_one_of,
     token_ids,
@@ -29,7 +31,6 @@ __all__ = [
 ]
 
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
-_MAX_N = 16384
 _MIN_TEMPERATURE = 0.01
 
 
@@ -118,7 +119,7 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        check_integer("beam_width", self.beam_width, 1, _MAX_N)
+        check_integer("beam_width", self.beam_width, 1, _limits.BEAMS)
         check_integer("max_tokens", self.max_tokens, 1)
         check_number("temperature", self.temperature, 0)
         check_number("length_penalty", self.length_penalty, -32, 32)
@@ -209,7 +210,7 @@ class SamplingParams:
             self.temperature = max(self.temperature, _MIN_TEMPERATURE)
 
     def _check_ranges(self) -> None:
-        check_integer("n", self.n, 1, _MAX_N)
+        check_integer("n", self.n, 1, _limits.SAMPLES)
         check_number("temperature", self.temperature, 0)
         check_number("top_p", self.top_p, 0, 1, above=True)
         check_integer("top_k", self.top_k, -1)
@@ -231,16 +232,17 @@ class SamplingParams:
         check_length("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
         if self.temperature == 0 and self.n > 1:
             raise invalid("n", self.n, "be 1 at temperature 0, where all samples would be alike")
-        if not all(isinstance(stop, str) and stop for stop in self.stop or ()):
-            raise invalid("stop", self.stop, "hold only non-empty strings")
+        for name, phrases in ("stop", self.stop), ("bad_words", self.bad_words):
+            for phrase in phrases or ():
+                if not (isinstance(phrase, str) and phrase):
+                    raise invalid(name, phrases, "hold only non-empty strings")
+                check_size(name, len(phrase), _limits.PHRASE_CHARACTERS, "characters an entry")
         if self.stop and not self.detokenize:
             raise invalid("detokenize", self.detokenize, "be True to match stop strings")
         for token in self.stop_token_ids or ():
             check_integer("stop_token_ids", token, 0)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise invalid("output_kind", self.output_kind, "be a RequestOutputKind")
-        if not all(isinstance(word, str) and word for word in self.bad_words or ()):
-            raise invalid("bad_words", self.bad_words, "hold only non-empty strings")
         if (detection := self.repetition_detection) is not None:
             if not isinstance(detection, RepetitionDetectionParams):
                 raise invalid("repetition_detection", detection, "be a RepetitionDetectionParams")
@@ -290,6 +292,7 @@ def _as_bias(given: Any) -> dict[int, float]:
     """Keys may be strings, as they are in JSON."""
     if not isinstance(given, Mapping):
         raise invalid("logit_bias", given, "map token ids to numbers")
+    check_size("logit_bias", len(given), _limits.ENTRIES["logit_bias"], "entries")
     bias = {}
     for key, value in given.items():
         token = int(key) if isinstance(key, str) and key.isdecimal() else key

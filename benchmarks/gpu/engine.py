@@ -14,12 +14,12 @@ from benchmarks.gpu.attention import make_spec
 from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings, normal, seconds
 from jaxllm import EngineArgs, LLMEngine, SamplingParams
-from jaxllm.engine.startup import describe_model
-from jaxllm.models.loading import weight_bytes
+from jaxllm.engine.description import describe_model
 from jaxllm.runner.backends import candidates
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.memory import bytes_of
 from jaxllm.sampling.sampler import sample
-from jaxllm.sampling.settings import Settings, mode_for, to_words
+from jaxllm.sampling.settings import Settings, modes_of, to_words
 from jaxllm.sampling_params import RequestOutputKind
 
 _TIMED_STEPS = 64
@@ -38,9 +38,7 @@ def decode_steps(shape: str, dtype: str, ceilings: Ceilings, *, small: bool) -> 
         engine, (_, model) = LLMEngine(args), describe_model(args)
     dims, itemsize = model.dimensions, jax.numpy.dtype(dtype).itemsize
     # An untied embedding is looked up, not read whole.
-    read = weight_bytes(model) - (
-        0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize
-    )
+    read = bytes_of(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
     token_bytes = 2 * dims.kv_heads * dims.head_dim * itemsize * len(model.layers)
     for batch, context in [(4, 32)] if small else [(1, 1024), (64, 1024), (256, 512)]:
         taken, length = steady_step(engine, batch, context)
@@ -85,7 +83,9 @@ def sampler(hardware: Hardware, ceilings: Ceilings, *, small: bool) -> Iterator[
         for label, options in filters.items():
             params = SamplingParams(**{"temperature": 0.7, **options})
             words = np.array([to_words(params, 0, 0, vocab)] * rows, np.int32)
-            draw = jax.jit(functools.partial(sample, mode=mode_for(words), cutoff=backend.cutoff))
+            draw = jax.jit(
+                functools.partial(sample, mode=modes_of(words)[-1], cutoff=backend.cutoff)
+            )
             settings = Settings.from_words(jax.numpy.array(words))
             taken = seconds(draw, logits, settings, jax.numpy.arange(rows), calls=16)
             cells.append(f"{label} {taken * 1e6:.0f} us")

@@ -77,6 +77,7 @@ class EngineArgs:
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = None
     chat_template: str | None = None
     dtype: Any = "auto"
+    quantization: str | None = None
     load_format: str = "auto"
     seed: int = 0
     generation_config: str = "auto"
@@ -92,6 +93,7 @@ class EngineArgs:
     enable_prefix_caching: bool = True
     scheduling_policy: str = "priority"
     async_scheduling: bool = True
+    batch_invariant: bool = False
     attention_backend: Any = "auto"
     compilation_cache: bool = True
     structured_outputs_config: Any = None
@@ -115,7 +117,6 @@ class EngineArgs:
 
     enable_lora_embedding_modules: bool = _refused(False)
     lora_dtype: Any = _refused("auto")
-    quantization: str | None = _refused()
     kv_cache_dtype: str = _refused("auto")
     tensor_parallel_size: int = _refused(1)
     pipeline_parallel_size: int = _refused(1)
@@ -163,6 +164,9 @@ class EngineArgs:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
+        if not is_one_of(self.quantization, (None, "int8")):
+            way_out = "Pass quantization='int8' with an unquantised checkpoint."
+            raise unsupported("quantization", self.quantization, way_out)
         for name in _POSITIVE:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1)
@@ -185,7 +189,7 @@ class EngineArgs:
 
     def create_model_config(self) -> "ModelConfig":
         """Reads the model's configuration, and no weights."""
-        from jaxllm.engine.startup import describe_model, pinned  # It brings JAX.
+        from jaxllm.engine.description import describe_model, pinned  # It brings JAX.
 
         return dataclasses.replace(describe_model(pinned(self))[0], model=self.model)
 

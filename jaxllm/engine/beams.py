@@ -28,11 +28,18 @@ class _Search:
     beams: list[BeamSearchSequence]
     ended: list[BeamSearchSequence] = dataclasses.field(default_factory=list)
 
-    def advance(self, proposals: Iterator[Position]) -> None:
-        """Takes as many as it has beams."""
+    def advance(self, proposals: Iterator[Position | str]) -> None:
+        """Takes as many as it has beams. One that is an error ends the search."""
+        taken = list(zip(self.beams, proposals, strict=False))
+        if errors := [(beam, error) for beam, error in taken if isinstance(error, str)]:
+            [(beam, error), *_] = errors
+            beam.finish_reason, beam.stop_reason = "error", error
+            self.beams, self.ended, self.steps_left = [beam], [], 0
+            return
         going: list[Any] = []
         stopping: list[Any] = []
-        for beam, position in zip(self.beams, proposals, strict=False):
+        for beam, position in taken:
+            assert not isinstance(position, str)
             for token, score in position.items():
                 candidate = beam.cum_logprob + score.logprob, beam, token, position
                 (stopping if token in self.eos else going).append(candidate)
@@ -55,9 +62,17 @@ class _Search:
             for total, beam, token, position in best
         ]
 
+    def output(self, tokenizer: Any) -> BeamSearchOutput:
+        beams, skip = self.best(self.ended + self.beams), self.params.skip_special_tokens
+        for beam in beams if tokenizer else ():
+            beam.text = tokenizer.decode(beam.tokens, skip_special_tokens=skip)
+        return BeamSearchOutput(beams)
+
     def best(self, beams: list[BeamSearchSequence]) -> list[BeamSearchSequence]:
         def score(beam: BeamSearchSequence) -> float:
-            return float(beam.cum_logprob / len(beam.logprobs) ** self.params.length_penalty)
+            return float(
+                beam.cum_logprob / max(len(beam.logprobs), 1) ** self.params.length_penalty
+            )
 
         return heapq.nlargest(self.params.beam_width, beams, key=score)
 
@@ -80,7 +95,27 @@ def beam_search(
         logprobs=2 * params.beam_width,
         detokenize=False,
     )
-    submissions, searches = list(dataclasses.replace(call, params=branch).submissions()), []
+    searches: list[_Search] = []
+
+    def finished() -> dict[int, BeamSearchOutput]:
+        ended = ((n, search) for n, search in enumerate(searches) if not search.steps_left)
+        return core.alone(lambda: {n: search.output(core.tokenizer) for n, search in ended})
+
+    # More than one batch at a time would only push one another out of the cache.
+    size = concurrency_limit or max(core.runner.limits.max_seqs // params.beam_width, 1)
+    with call.caller.keeping(finished):
+        searches += core.alone(_searches, dataclasses.replace(call, params=branch), params)
+        with open_bar(use_tqdm, len(searches), "Beam search") as bar:
+            for start in range(0, len(searches), size):
+                group = searches[start : start + size]
+                while going := [search for search in group if search.steps_left]:
+                    _step(call, branch, going)
+                bar.update(len(group))
+        return list(finished().values())
+
+
+def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
+    core, submissions, searches = call.core, list(call.submissions()), []
     eos = {} if params.ignore_eos else core.intake.generation.eos
     for submission, result in zip(submissions, core.intake.tickets(submissions, None), strict=True):
         assert not isinstance(result, Exception)
@@ -88,29 +123,14 @@ def beam_search(
         steps = min(params.max_tokens, core.config.max_model_len - len(ticket.ids))
         root = BeamSearchSequence(ticket.ids.tolist(), [])
         searches.append(_Search(ticket, submission.lora_request, params, eos, steps, [root]))
-
-    # More than one batch at a time would only push one another out of the cache.
-    size = concurrency_limit or max(core.runner.limits.max_seqs // params.beam_width, 1)
-    with open_bar(use_tqdm, len(searches), "Beam search") as bar:
-        for start in range(0, len(searches), size):
-            group = searches[start : start + size]
-            while going := [search for search in group if search.steps_left]:
-                _step(call, branch, going)
-            bar.update(len(group))
-
-    outputs = [BeamSearchOutput(search.best(search.ended + search.beams)) for search in searches]
-    for output in outputs if core.tokenizer else ():
-        for beam in output.sequences:
-            skip = params.skip_special_tokens
-            beam.text = core.tokenizer.decode(beam.tokens, skip_special_tokens=skip)
-    return outputs
+    return searches
 
 
 def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
     beams = [(search, beam) for search in searches for beam in search.beams]
     prompts = [{"prompt_token_ids": b.tokens, "cache_salt": s.ticket.cache_salt} for s, b in beams]
     adapters = [search.lora_request for search, _ in beams]
-    outputs = Call(call.core, call.counter, prompts, branch, adapters).run(use_tqdm=False)
-    proposals = (output.outputs[0].logprobs[0] for output in outputs)
+    outputs = Call(call.caller, prompts, branch, adapters).outputs(use_tqdm=False)
+    proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)
     for search in searches:
         search.advance(proposals)

@@ -1,29 +1,23 @@
 """Drives the engine for one call of `LLM`: all prompts at once, or lazily."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-import numpy as np
-
 from jaxllm._checks import check_integer, is_integer
+from jaxllm.engine import failures
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
-from jaxllm.engine.job import Outbox
+from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.likelihood import Likelihood
 from jaxllm.engine.progress import BarOption, Progress, open_bar
 from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.outputs import (
-    CompletionOutput,
-    LoglikelihoodOutput,
     Output,
-    PoolingOutput,
-    PoolingRequestOutput,
-    RequestOutput,
 )
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import RequestOutputKind
@@ -31,14 +25,35 @@ from jaxllm.sampling_params import RequestOutputKind
 logger = logging.getLogger(__name__)
 
 _MISSING = object()
+_FINAL = RequestOutputKind.FINAL_ONLY
+
+
+@dataclasses.dataclass
+class Caller:
+    """What the calls of one `LLM` share."""
+
+    core: EngineCore
+    counter: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    partial_outputs: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def keeping(self, finished: Callable[[], dict[int, Any]]) -> Iterator[None]:
+        """Keeps what a call has finished if it is cut short. Bad input replaces nothing."""
+        try:
+            yield
+        except BaseException as error:
+            if (outputs := finished()) or isinstance(error, KeyboardInterrupt):
+                self.partial_outputs = outputs
+            if outputs:
+                logger.warning("%d finished outputs are in llm.partial_outputs.", len(outputs))
+            raise
 
 
 @dataclasses.dataclass
 class Call:
     """Its params, adapter and priority are each one value, or one for each prompt."""
 
-    core: EngineCore
-    counter: Iterator[int]
+    caller: Caller
     prompts: Iterable[Any]
     params: Any
     lora_request: Any = None
@@ -47,7 +62,7 @@ class Call:
     on_error: str = "raise"
 
     def __post_init__(self) -> None:
-        self._skips = skips(self.on_error)
+        self.core, self._skips = self.caller.core, skips(self.on_error)
         self._columns = {
             "params": self.params,
             "lora_request": self.lora_request,
@@ -69,36 +84,44 @@ class Call:
             for name, value in zip(columns, row, strict=True):
                 if value is _MISSING:
                     raise _unequal(name, self._columns[name], f"{index} entries for more")
-            while (name := str(next(self.counter))) in taken or name in self.core.requests:
+            while (name := str(next(self.caller.counter))) in taken or name in self.core.requests:
                 pass
             params, lora_request, priority = row
             yield Submission(name, prompt, params, lora_request, priority, index=index)
 
     def enqueue(self) -> list[str]:
-        submissions = list(self.submissions())
-        kind = RequestOutputKind.FINAL_ONLY
-        jobs = self.core.intake.prepare(submissions, self.tokenization_kwargs, kind)
-        self.core.add(jobs, self.core.outbox)
-        return [submission.request_id for submission in submissions]
+        core = self.core
+        names: list[str] = []
 
-    def run(self, use_tqdm: BarOption) -> list[Any]:
-        """Returns a final output for each prompt, in order."""
-        core, outbox, submissions = self.core, Outbox(), list(self.submissions())
-        core.check_awake()
-        if self._skips:
-            self.check_shared()
-        results = core.intake.prepare(
-            submissions, self.tokenization_kwargs, RequestOutputKind.FINAL_ONLY, skip=self._skips
-        )
-        pairs = zip(submissions, results, strict=True)
-        failures = [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]
-        _warn_of_skipped(failures)
+        def add() -> None:
+            submissions = list(self.submissions())
+            names.extend(submission.request_id for submission in submissions)
+            core.add(
+                core.intake.prepare(submissions, self.tokenization_kwargs, _FINAL), core.outbox
+            )
+
         try:
-            core.add(results, outbox)
-            outputs = failures + finish(core, outbox, use_tqdm)
+            core.alone(add)
+        except KeyboardInterrupt:
+            core.abort(names)
+            raise
+        return names
+
+    def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
+        """Returns a final output for each prompt, in order, as `convert` makes it."""
+        outbox = Outbox()
+        with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(outbox)}):
+            return list(map(convert, self.outputs(use_tqdm, outbox)))
+
+    def outputs(self, use_tqdm: BarOption, outbox: Outbox | None = None) -> list[Any]:
+        """Like `run`, for a part of a call: an interruption keeps nothing."""
+        outbox = outbox or Outbox()
+        try:
+            self.core.alone(self._admit_all, outbox)
+            finish(self.core, outbox, use_tqdm)
         finally:
             self._withdraw(outbox)
-        return sorted(outputs, key=lambda output: output.prompt_index or 0)
+        return _ordered(outbox)
 
     def stream(self) -> Iterator[Any]:
         """Keeps the queue filled, and no more. An error waits for the prompts before it."""
@@ -108,11 +131,17 @@ class Call:
             while more or outbox.open or outbox.outputs:
                 if more and (room := window - len(outbox.open)) >= window // 4 and room > 0:
                     batch, error = _take(submissions, room)
-                    error = self._admit(batch, outbox) or error
+                    error = core.alone(self._admit, batch, outbox) or error
                     more = len(batch) == room and error is None
                 if outbox.open:
                     core.step()
-                yield from outbox.take()
+                while outbox.outputs:  # One at a time, so that the rest can be kept.
+                    output = outbox.outputs[0]
+                    del outbox.outputs[0]
+                    yield output
+        except KeyboardInterrupt:
+            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(outbox)}):
+                raise
         finally:
             self._withdraw(outbox)
         if error:
@@ -127,18 +156,32 @@ class Call:
         if self.lora_request is not None and not is_many(self.lora_request):
             self.core.intake.library().get(self.lora_request)
 
+    def _admit_all(self, outbox: Outbox) -> None:
+        core, submissions = self.core, list(self.submissions())
+        core.check_awake()
+        if self._skips:
+            self.check_shared()
+        results = core.intake.prepare(
+            submissions, self.tokenization_kwargs, _FINAL, skip=self._skips
+        )
+        self._add(submissions, results, outbox)
+
     def _admit(self, batch: list[Submission], outbox: Outbox) -> Exception | None:
         """Returns the error that stopped it."""
         results = self.core.intake.prepare(batch, self.tokenization_kwargs, skip=True)
-        bad = {n: result for n, result in enumerate(results) if isinstance(result, Exception)}
-        if bad and not self._skips:
-            self.core.add(results[: min(bad)], outbox)
-            return bad[min(bad)]
-        self.core.add(results, outbox)
-        failures = [_failure(batch[number], error) for number, error in bad.items()]
-        _warn_of_skipped(failures)
-        outbox.outputs += failures
+        for number, result in enumerate(results):
+            if isinstance(result, Exception) and not self._skips:
+                self.core.add(results[:number], outbox)
+                return result
+        self._add(batch, results, outbox)
         return None
+
+    def _add(self, batch: list[Submission], results: list[Job | Exception], outbox: Outbox) -> None:
+        pairs = zip(batch, results, strict=True)
+        if failed := [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]:
+            logger.warning("Skipped %d bad prompts. The first: %s", len(failed), failed[0].error)
+            outbox.outputs += failed
+        self.core.add(results, outbox)
 
     def _withdraw(self, outbox: Outbox) -> None:
         if outbox.open:
@@ -146,20 +189,36 @@ class Call:
         warn_of(self.core.outcomes)
 
 
-def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> list[Any]:
-    """Steps until the outbox has no open request, and returns its final outputs."""
-
-    def final(outputs: list[Any]) -> list[Any]:
-        return [output for output in outputs if getattr(output, "finished", True)]
-
+def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
+    """Steps until the outbox has no open request."""
     seen = len(outbox.outputs)
     with open_bar(use_tqdm, len(outbox.open), "Processed prompts") as bar:
         progress = Progress(bar, core.generated_tokens)
         while outbox.open:
             core.step()
-            fresh, seen = final(outbox.outputs[seen:]), len(outbox.outputs)
-            progress.update(fresh, core.generated_tokens, last=not outbox.open)
-    return final(outbox.take())
+            fresh = outbox.outputs[seen:]
+            seen += len(fresh)
+            progress.update(_final(fresh), core.generated_tokens, last=not outbox.open)
+
+
+def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
+    """Finishes what was queued, and returns the final outputs by request id."""
+    finish(core, core.outbox, use_tqdm)
+    warn_of(core.outcomes)
+    outputs = core.outbox.take()
+    try:
+        return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
+    except KeyboardInterrupt:
+        core.outbox.outputs[:0] = outputs
+        raise
+
+
+def _final(outputs: list[Any]) -> list[Any]:
+    return [output for output in outputs if getattr(output, "finished", True)]
+
+
+def _ordered(outbox: Outbox) -> list[Any]:
+    return sorted(_final(outbox.outputs), key=lambda output: output.prompt_index)
 
 
 def skips(on_error: Any) -> bool:
@@ -205,22 +264,10 @@ def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:
     )
 
 
-def _failure(submission: Submission, error: Any) -> Output:
-    name, message, output = submission.request_id, str(error), Output()
+def _failure(submission: Submission, error: object) -> Output:
+    facts = submission.request_id, submission.index, str(error)
     if isinstance(submission.params, PoolingParams):
-        output = PoolingRequestOutput(name, PoolingOutput(np.zeros(0, np.float32)), [])
-    elif isinstance(submission.params, Likelihood):
-        output = LoglikelihoodOutput(name, [], [], [], math.nan, False)
-    else:
-        prompt = submission.prompt
-        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-        text = text if isinstance(text, str) else None
-        sample = CompletionOutput(0, "", [], finish_reason="error", stop_reason=message)
-        output = RequestOutput(name, text, [], None, [sample], True)
-    output.error, output.prompt_index = message, submission.index
-    return output
-
-
-def _warn_of_skipped(failures: list[Output]) -> None:
-    if failures:
-        logger.warning("Skipped %d bad prompts. The first: %s", len(failures), failures[0].error)
+        return failures.pooling(*facts)
+    if isinstance(submission.params, Likelihood):
+        return failures.likelihood(*facts)
+    return failures.generation(*facts, submission.prompt)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.job import Job, Part, Pieces
+from jaxllm.engine.job import NOT_FINITE, Job, Part, Pieces
 from jaxllm.engine.logprobs import Scorer
 from jaxllm.engine.tokenizer import Detokenizer
 from jaxllm.logprobs import Position
@@ -44,6 +44,7 @@ class Outcome(enum.Enum):
     )
     CUT = "were cut off and do not conform. Raise max_tokens or max_model_len."
     FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
+    NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -77,6 +78,10 @@ class Request(Job):
         """Position i scores token i + 1."""
         top, ids = self.samples[0].asks[0].top, self.prompt_token_ids
         start = max(positions.start, self.params.prompt_logprob_start or 0)
+        if self.samples[0].error or not np.isfinite(report.peak).all():
+            for sample in self.samples:
+                sample.error, sample.quiet_tokens = NOT_FINITE, 0
+            return
         scores[start + 1 :] = [
             self.scorer.position(
                 report, i - positions.start, top, 0, functools.partial(_before, ids, i + 1)
@@ -116,7 +121,9 @@ class Request(Job):
         ]
         return [self._output(begun, not self.unfinished)]
 
-    def recount(self) -> None:
+    def rewind(self, marks: Mapping["Sample", Mark]) -> None:
+        for sample, mark in marks.items():
+            sample.rewind(mark)
         self.unfinished = sum(not sample.finish_reason for sample in self.samples)
 
     def _output(
@@ -134,6 +141,9 @@ class Request(Job):
             ticket.lora_request,
             prompt_hidden_states=self.prompt_states if with_prompt else None,
             num_cached_tokens=self.samples[0].cached_tokens or 0,
+            error=next(
+                (str(c.stop_reason) for c in completions if c.finish_reason == "error"), None
+            ),
             prompt_index=ticket.index,
         )
 
@@ -187,7 +197,11 @@ class Sample(Part):
         request, output = self.request, self.output
         params = request.params
         if self.error:
-            self.finish_reason, self.stop_reason, self.outcome = "error", self.error, Outcome.FAILED
+            self.finish_reason, self.stop_reason = "error", self.error
+            overflowed = self.error in (_NO_LOGIT, NOT_FINITE)
+            self.outcome = Outcome.NOT_FINITE if overflowed else Outcome.FAILED
+            if request.tokenizer is not None:
+                self._extend_text(len(output))
         else:
             if drawn.report:
                 self._score(token, drawn.report, row)

@@ -1,18 +1,21 @@
 """The loop: start a forward pass, complete the step before while it runs, then sample."""
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+import functools
+import traceback
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
-from jaxllm.engine import startup
+from jaxllm.engine import description, startup
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Outcome, Request, Sample
+from jaxllm.engine.completion import Mark, Outcome, Request, Sample
 from jaxllm.engine.generation_config import GenerationConfig
+from jaxllm.engine.guard import Guard, uninterrupted
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.progress import BarOption, open_bar
@@ -22,9 +25,13 @@ from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.reading import Found
 from jaxllm.runner.runner import Drawn
+from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.sampling import settings
 from jaxllm.scheduler.plan import Reading
 from jaxllm.scheduler.scheduler import Scheduler
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class InFlight(NamedTuple):
@@ -34,14 +41,18 @@ class InFlight(NamedTuple):
 
 
 class EngineCore:
-    """What `LLM` and `LLMEngine` share."""
+    """What `LLM` and `LLMEngine` share. Whatever touches its state does so through `alone`.
+
+    Python raises KeyboardInterrupt only where a function starts, a loop turns or C code returns,
+    so statements with none of those between them happen together or not at all.
+    """
 
     def __init__(self, args: EngineArgs) -> None:
         self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
         self.statistics = Statistics(self.args)
-        args = startup.pinned(self.args)
-        config, model = startup.describe_model(args)
-        source = startup.model_source(args)
+        args = description.pinned(self.args)
+        config, model = description.describe_model(args)
+        source = description.model_source(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         self.runner, config = startup.start_runner(args, config, model)
@@ -55,12 +66,71 @@ class EngineCore:
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
         self.asleep: set[str] = set()  # The tags of `wake_up`.
-        self._busy = self._interrupted = False
-        self._withdrawn: list[str] = []  # While it was busy.
+        self.closed = False
+        self._guard = Guard()
+        self._interrupted = False  # In the middle of a change.
+        self._withdrawn: list[Outbox] = []  # Whose requests have yet to be aborted.
+        weakref.finalize(
+            self, self.runner.close
+        ).atexit = False  # Even if a cycle holds the runner.
+
+    def alone(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs it with no other thread in the engine, once nothing is left half done."""
+        if self._guard.held_here:
+            return function(*args, **kwargs)
+
+        def settled() -> T:
+            if (self._interrupted or self._withdrawn) and not self.closed:
+                self.change(self._settle)
+            return function(*args, **kwargs)
+
+        return self._guard.run(settled)
+
+    def change(self, function: Callable[..., object], *args: Any) -> None:
+        """Like `alone`. An exception leaves a mark, and the next entry starts from the host."""
+
+        def marked() -> None:
+            self.check_open()
+            if self._interrupted:
+                self.drop_cache()
+                if "kv_cache" not in self.asleep:
+                    self.runner.reset()
+            self._interrupted = True
+            try:
+                function(*args)
+            except KeyboardInterrupt as error:
+                traceback.clear_frames(error.__traceback__)  # A notebook keeps it, and its arrays.
+                raise
+            self._interrupted = False
+
+        self.alone(uninterrupted, marked)
+
+    def _settle(self) -> None:
+        while self._withdrawn:
+            self._abort(set(self._withdrawn[0].open), False)
+            del self._withdrawn[0]
+
+    def close(self) -> None:
+        def release() -> None:
+            self.closed, self._in_flight, self.requests = True, None, {}
+            self.outbox.take()
+            self.runner.close()
+
+        self._guard.run(functools.partial(uninterrupted, release))
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError(CLOSED)
+
+    def check_awake(self) -> None:
+        self.check_open()
+        if self.asleep:
+            raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
+        self.runner.store.check()
 
     def active_ids(self) -> set[str]:
         """Of the requests whose last output the caller has not yet had."""
-        return self.requests.keys() | {output.request_id for output in self.outbox.outputs}
+        return self.alone(lambda: {*self.requests, *(o.request_id for o in self.outbox.outputs)})
 
     def check_unused(self, name: str) -> None:
         if name in self.requests or any(o.request_id == name for o in self.outbox.outputs):
@@ -69,56 +139,57 @@ class EngineCore:
 
     def add(self, results: Iterable[Job | Exception], outbox: Outbox) -> None:
         """Queues the jobs among what intake gave. Their ids must be unused."""
-        jobs = [job for job in results if isinstance(job, Job)]
+        self.change(self._add, [job for job in results if isinstance(job, Job)], outbox)
+
+    def _add(self, jobs: list[Job], outbox: Outbox) -> None:
         self.statistics.queued(jobs)
-        with self._changing_state():
-            for job in jobs:
-                job.outbox = outbox
-                outbox.open.add(job.ticket.request_id)
-                self.requests[job.ticket.request_id] = job
-                for sample in job.samples:
-                    self.scheduler.add(sample)
+        for job in jobs:
+            job.outbox, self.requests[job.ticket.request_id] = outbox, job
+            outbox.open.add(job.ticket.request_id)
+            for sample in job.samples:
+                self.scheduler.add(sample)
 
     def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
         """With `report`, each gives a last output. Otherwise none of its outputs remains."""
-        names = set(request_ids)
+        self.change(self._abort, set(request_ids), report)
+
+    def _abort(self, names: set[str], report: bool) -> None:
         if not report:
-            self.outbox.outputs = [o for o in self.outbox.outputs if o.request_id not in names]
-        with self._changing_state():
-            for name in names & self.requests.keys():
-                job = self.requests[name]
-                if report:
-                    job.outbox.outputs += job.cut_short()
-                self._end(job, aborted=True)
+            waiting = self.outbox.outputs
+            waiting[:] = [output for output in waiting if output.request_id not in names]
+        for name in names & self.requests.keys():
+            job = self.requests[name]
+            job.deliver(job.cut_short() if report else [], last=True)
+            self._end(job, aborted=True)
 
     def withdraw(self, outbox: Outbox) -> None:
         """Aborts a caller's requests. The garbage collector may call this during a step."""
-        if self._busy:
-            self._withdrawn += outbox.open
-        else:
-            self.abort(outbox.open)
-
-    def check_awake(self) -> None:
-        if self.asleep:
-            raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
-        self.runner.store.check()
+        self._withdrawn.append(outbox)
+        if not self._guard.busy:
+            self.alone(lambda: None)
 
     def step(self) -> None:
         """Leaves each output in its request's outbox."""
-        self.check_awake()
-        with self._changing_state():
-            if plan := self.scheduler.schedule():
-                self.statistics.scheduled(plan)
-            started = self.runner.submit(plan) if plan else None
-            refused = self._complete()
-            if plan and started:
-                # What follows a refused token is not wanted.
-                samples = [None if sample in refused else sample for sample in plan.sampled]
-                readings = zip(plan.readings, started.readings, strict=True)
-                drawn = self.runner.sample(started, edits_for(samples))
-                self._in_flight = InFlight(readings, samples, drawn)
-            if not self.args.async_scheduling:
-                self._complete()
+
+        def if_awake() -> None:
+            self.check_awake()
+            self.change(self._step)
+
+        self.alone(if_awake)
+
+    def _step(self) -> None:
+        if plan := self.scheduler.schedule():
+            self.statistics.scheduled(plan)
+        started = self.runner.submit(plan) if plan else None
+        refused = self._complete()
+        if plan and started:
+            # What follows a refused token is not wanted.
+            samples = [None if sample in refused else sample for sample in plan.sampled]
+            readings = zip(plan.readings, started.readings, strict=True)
+            drawn = self.runner.sample(started, edits_for(samples))
+            self._in_flight = InFlight(readings, samples, drawn)
+        if not self.args.async_scheduling:
+            self._complete()
 
     def _complete(self) -> set[Sample]:
         """Hands out what is in flight, and returns the samples that refused their tokens."""
@@ -133,7 +204,8 @@ class EngineCore:
                 seq.read_from = positions.start if seq.read_from is None else seq.read_from
                 seq.unread = range(positions.stop, seq.unread.stop)
             else:
-                seq.request.outbox.outputs.append(output)
+                seq.request.deliver([output], last=True)
+                self.outcomes.update([Outcome.NOT_FINITE] if output.error else [])
                 self._end(seq.request)
         return self._hand_out(samples, drawn) if drawn else set()
 
@@ -152,25 +224,26 @@ class EngineCore:
                 live.append((sample, token, row))
         if drawn.report or drawn.states:
             drawn = jax.device_get(drawn)
-        marks = {sample: sample.mark() for sample, _, _ in live}
+        marks: dict[Request, dict[Sample, Mark]] = {}
+        for sample, _, _ in live:
+            marks.setdefault(sample.request, {})[sample] = sample.mark()
         try:
             refused = {sample for sample, token, _ in live if not sample.admits(token)}
             for sample in refused:
                 self.scheduler.redraw(sample)
             outputs = self._advance([draw for draw in live if draw[0] not in refused], drawn)
+            for request, its_outputs in outputs.items():
+                request.deliver(its_outputs, last=not request.unfinished)
+                del marks[request]
         except BaseException:
-            for sample, mark in marks.items():
-                sample.rewind(mark)
-            for request in {sample.request for sample in marks}:
-                request.recount()
+            for request, its_marks in marks.items():
+                request.rewind(its_marks)
             raise
-        for request, its_outputs in outputs.items():
-            request.outbox.outputs += its_outputs
-        given = quiet + [sample for sample in marks if sample not in refused]
+        given = quiet + [sample for sample, _, _ in live if sample not in refused]
         self.generated_tokens += len(given)
         self.statistics.drew(given)
         for request in outputs:
-            if not request.unfinished:
+            if request.done:
                 self.outcomes.update(s.outcome for s in request.samples if s.outcome)
                 self._end(request)
         return refused
@@ -188,59 +261,44 @@ class EngineCore:
         return {request: request.outputs(samples) for request, samples in advanced.items()}
 
     def _end(self, job: Job, *, aborted: bool = False) -> None:
-        del self.requests[job.ticket.request_id]
-        job.outbox.open.discard(job.ticket.request_id)
         for sample in job.samples:
             if not sample.removed:
                 self.scheduler.remove(sample)
         self.statistics.ended(job, aborted=aborted)
+        job.outbox.open.discard(job.ticket.request_id)
+        del self.requests[job.ticket.request_id]
         job.samples.clear()  # Breaks the cycle, so that its memory goes at once.
 
     def update_weights(self, weights: Any) -> None:
         """Requests go on under the new weights. A prompt that is half read is read again."""
-        update = self.runner.store.checked(weights)
-        with self._changing_state():
-            self.drop_cache()
-            for seq in (seq for job in self.requests.values() for seq in job.samples):
-                if seq.unread and seq.read_from is not None:
-                    seq.unread = range(seq.read_from, seq.unread.stop)
-            self.runner.forget_weights()
-            self.runner.store.apply(update)
+        self.change(self._update_weights, self.runner.store.checked(weights))
+
+    def _update_weights(self, update: Update) -> None:
+        self.drop_cache()
+        for seq in (seq for job in self.requests.values() for seq in job.samples):
+            if seq.unread and seq.read_from is not None:
+                seq.unread = range(seq.read_from, seq.unread.stop)
+        self.runner.forget_weights()
+        self.runner.store.apply(update)
 
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()
         tasks = self.runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
-        with self._changing_state(), open_bar(use_tqdm, len(tasks), "Compiling") as bar:
+        with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
-                task()
+                self.change(task)
                 bar.update()
 
     def drop_cache(self) -> None:
         """Forgets all pages. The host has every token, so requests go on by recomputing."""
-        self._in_flight, old = None, self.scheduler
-        self.scheduler = Scheduler(self.runner.limits, settings.WORDS)
-        self.scheduler.preemptions = old.preemptions
-        self.scheduler.batch.adapters.pinned = old.batch.adapters.pinned
+        scheduler: Scheduler[Any] = Scheduler(self.runner.limits, settings.WORDS)
+        scheduler.preemptions = self.scheduler.preemptions
+        scheduler.batch.adapters.pinned = self.scheduler.batch.adapters.pinned
+        self._in_flight, self.scheduler = None, scheduler
         for job in list(self.requests.values()):
-            if not (running := [sample for sample in job.samples if not sample.removed]):
-                self._end(job)  # It was interrupted after its last output.
-            for sample in running:
-                self.scheduler.add(sample)
-
-    @contextlib.contextmanager
-    def _changing_state(self) -> Iterator[None]:
-        """An exception or Ctrl-C inside leaves a mark, and the next entry starts from the host."""
-        self._busy = True
-        try:
-            if self._interrupted:
-                self.drop_cache()
-                if "kv_cache" not in self.asleep:
-                    self.runner.reset()
-            self._interrupted = True
-            yield
-            while self._withdrawn:
-                if job := self.requests.get(self._withdrawn.pop()):
-                    self._end(job, aborted=True)
-            self._interrupted = False
-        finally:
-            self._busy = False
+            for sample in job.samples:
+                sample.row = None
+                if not (sample.removed or job.done):
+                    scheduler.add(sample)
+            if job.done:  # It was interrupted after its last output.
+                self._end(job)

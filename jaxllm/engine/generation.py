@@ -73,6 +73,7 @@ class Generation(Recipe):
         seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         room = maker.config.max_model_len - len(ids)
         budget = int(min(params.max_tokens or room, room))
+        inner_taps = tuple({*self.taps, *self.prompt_taps} - {maker.depth})
         request.samples = [
             Sample(
                 request=request,
@@ -83,6 +84,7 @@ class Generation(Recipe):
                 sampling=to_words(params, seed, index, maker.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
                 taps=self.taps,
+                inner_taps=inner_taps,
                 branches=isinstance(params, BranchParams),
                 **ticket.sequence_fields(),
             )
@@ -108,6 +110,7 @@ class GenerationMaker:
         self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
     ) -> None:
         self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
+        self.depth: int = config.hf_config.num_hidden_layers
         self.eos: dict[int, int | None] = {token: token for token in eos_ids}
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
@@ -187,7 +190,7 @@ class GenerationMaker:
     def _taps(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
         if not layers:
             return ()
-        depth = self.config.hf_config.num_hidden_layers
+        depth = self.depth
         for layer in layers:
             check_integer(name, layer, -depth - 1, depth)
         return tuple(int(layer) % (depth + 1) for layer in layers)

@@ -70,7 +70,7 @@ class Intake:
     @functools.cached_property
     def _pooling(self) -> PoolingMaker:
         """Made on first use, because it looks for files that few generating models have."""
-        return PoolingMaker(self._args.pooler_config, self._config, self._store, self.source)
+        return PoolingMaker(self._args, self._config, self._store, self.source)
 
     def library(self) -> Library:
         if self._library is None:

@@ -11,6 +11,7 @@ from jaxllm.runner.reading import Found
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 ABORTED = "The engine went to sleep, and aborted it."
+NOT_FINITE = "The model's numbers are not finite. Try dtype='bfloat16' or 'float32'."
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,6 +55,11 @@ class Job:
     outbox: Outbox = dataclasses.field(init=False)
     stats: RequestStateStats | None = None
     trace: Any = None
+    done: bool = False  # Its last output is in the outbox.
+
+    def deliver(self, outputs: list[Any], *, last: bool) -> None:
+        self.outbox.outputs += outputs
+        self.done = last
 
     def read(self, positions: range, found: list[Found]) -> Any:
         """Takes a reading, in place of any from there on. Returns its output if that ends it."""

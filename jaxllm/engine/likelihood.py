@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.job import ABORTED, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine import failures
+from jaxllm.engine.job import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
@@ -54,12 +55,7 @@ class LikelihoodJob(Job):
     pieces: Pieces = dataclasses.field(default_factory=Pieces)
 
     def cut_short(self) -> list[Any]:
-        name, index = self.ticket.request_id, self.ticket.index
-        return [
-            LoglikelihoodOutput(
-                name, [], [], [], math.nan, False, error=ABORTED, prompt_index=index
-            )
-        ]
+        return [failures.likelihood(self.ticket.request_id, self.ticket.index, ABORTED)]
 
     def read(self, positions: range, found: Any) -> LoglikelihoodOutput | None:
         self.pieces.put(positions, found[0])
@@ -67,6 +63,8 @@ class LikelihoodJob(Job):
         if positions.stop < seq.unread.stop:
             return None
         report = Report(*map(np.concatenate, zip(*self.pieces.values(), strict=True)))
+        if not np.isfinite(report.peak).all():
+            return failures.likelihood(ticket.request_id, ticket.index, NOT_FINITE)
         logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()
         return LoglikelihoodOutput(
             ticket.request_id,

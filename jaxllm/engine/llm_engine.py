@@ -1,8 +1,9 @@
 """The engine that a caller drives step by step."""
 
+import functools
 import types
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
@@ -12,6 +13,7 @@ from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
+from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
 from jaxllm.models.config import ModelConfig
 from jaxllm.outputs import PoolingRequestOutput, RequestOutput
@@ -19,6 +21,19 @@ from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 
 __all__ = ["LLMEngine"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _alone(
+    method: Callable[Concatenate["LLMEngine", P], T],
+) -> Callable[Concatenate["LLMEngine", P], T]:
+    @functools.wraps(method)
+    def guarded(engine: "LLMEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return engine._core.alone(method, engine, *args, **kwargs)
+
+    return guarded
 
 
 class LLMEngine:
@@ -30,6 +45,20 @@ class LLMEngine:
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
         return cls(engine_args)
+
+    def close(self) -> None:
+        """Frees all of its device memory, and drops unfinished requests. It cannot run again."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return self._core.runner.memory_plan
 
     @property
     def model_config(self) -> ModelConfig:
@@ -54,6 +83,7 @@ class LLMEngine:
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
 
+    @_alone
     def get_metrics(self) -> list[Metric]:
         """A snapshot of the engine's counters, gauges and histograms."""
         return self._core.statistics.metrics(self._core.scheduler)
@@ -64,6 +94,7 @@ class LLMEngine:
             raise VLLMValidationError(message, parameter="skip_tokenizer_init", value=True)
         return self._core.tokenizer
 
+    @_alone
     def add_request(
         self,
         request_id: str,
@@ -113,50 +144,59 @@ class LLMEngine:
         """Drops requests, with no further output. Unknown ids are ignored."""
         self._core.abort([request_ids] if isinstance(request_ids, str) else request_ids)
 
+    @_alone
     def has_unfinished_requests(self) -> bool:
         return bool(self._core.requests or self._core.outbox.outputs)
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._core.active_ids())
 
+    @_alone
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Empties the prefix cache. While requests run, that needs `reset_running_requests`."""
         if self._core.scheduler.batch.running and not reset_running_requests:
             return False
-        self._core.drop_cache()
+        self._core.change(self._core.drop_cache)
         return True
 
+    @_alone
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now. Otherwise its first request does."""
         self._core.intake.library().get(lora_request)
         return True
 
+    @_alone
     def remove_lora(self, lora_id: int) -> bool:
         """Returns whether the engine had it. Requests that use it go on."""
         removed = self._core.intake.library().remove(lora_id)
         self._share_pins()
         return removed
 
+    @_alone
     def pin_lora(self, lora_id: int) -> bool:
         """Keeps an adapter on the host, and makes it the last to give up its slot."""
         self._core.intake.library().pin(lora_id)
         self._share_pins()
         return True
 
+    @_alone
     def list_loras(self) -> set[int]:
         return self._core.intake.library().ids()
 
     def _share_pins(self) -> None:
         self._core.scheduler.batch.adapters.pinned = self._core.intake.library().pinned()
 
+    @_alone
     def update_weights(self, weights: Any) -> None:
         """As on `LLM`."""
         self._core.update_weights(weights)
 
+    @_alone
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """As on `LLM`."""
         sleep.sleep(self._core, level, mode)
 
+    @_alone
     def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         """As on `LLM`."""
         sleep.wake_up(self._core, tags)

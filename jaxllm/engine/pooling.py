@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.engine.job import ABORTED, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine import failures
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.job import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
 from jaxllm.errors import invalid
 from jaxllm.lora.adapter import Adapter
 from jaxllm.models import pooling
@@ -16,7 +18,7 @@ from jaxllm.models.layers import Linear
 from jaxllm.models.pooling import Dense, Floats
 from jaxllm.models.source import Source
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
-from jaxllm.pooling_params import PoolerConfig, PoolingParams
+from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.reading import States
 from jaxllm.runner.weights import WeightStore
 
@@ -76,6 +78,7 @@ class Pooling(Recipe):
     stages: tuple[Stage, ...]
     vocab_size: int
     classifier: HostClassifier | None  # It comes before the stages.
+    sums: bool  # The device adds up each chunk, whose edges then decide the rounding.
 
     def job(self, ticket: Ticket) -> "PoolingJob":
         job, ids, length = PoolingJob(ticket=ticket, recipe=self), ticket.ids, len(ticket.ids)
@@ -86,7 +89,7 @@ class Pooling(Recipe):
                 prompt=ids if ticket.segments is None else ids + self.vocab_size * ticket.segments,
                 limit=length,
                 unread=unread,
-                asks=(States(summed=self.kind == "MEAN"),),
+                asks=(States(summed=self.sums),),
                 reads_cache=not self.params.skip_reading_prefix_cache,
                 **ticket.sequence_fields(),
             )
@@ -114,17 +117,16 @@ class PoolingJob(Job):
     pieces: Pieces = dataclasses.field(default_factory=Pieces)
 
     def cut_short(self) -> list[Any]:
-        name, index, data = self.ticket.request_id, self.ticket.index, np.zeros(0, np.float32)
-        return [
-            PoolingRequestOutput(name, PoolingOutput(data), [], error=ABORTED, prompt_index=index)
-        ]
+        return [failures.pooling(self.ticket.request_id, self.ticket.index, ABORTED)]
 
     def read(self, positions: range, found: Any) -> PoolingRequestOutput[PoolingOutput] | None:
         self.pieces.put(positions, found[0])
         [seq], ticket = self.samples, self.ticket
         if positions.stop < seq.unread.stop:
             return None
-        data = self.recipe.result(np.concatenate([*self.pieces.values()]), ticket)
+        if not np.isfinite(states := np.concatenate([*self.pieces.values()])).all():
+            return failures.pooling(ticket.request_id, ticket.index, NOT_FINITE)
+        data = self.recipe.result(states, ticket)
         return PoolingRequestOutput(
             ticket.request_id,
             PoolingOutput(data),
@@ -137,9 +139,10 @@ class PoolingJob(Job):
 
 class PoolingMaker:
     def __init__(
-        self, settings: PoolerConfig, config: ModelConfig, store: WeightStore, source: Source
+        self, args: EngineArgs, config: ModelConfig, store: WeightStore, source: Source
     ) -> None:
-        self._settings, self._config, model = settings, config, store.skeleton
+        settings, model = args.pooler_config, store.skeleton
+        self._settings, self._config, self._invariant = settings, config, args.batch_invariant
         self._classifier = HostClassifier(model.classifier, store) if model.classifier else None
         self._pipeline = pooling.Pipeline.read(source)
         self._sequence_type = (
@@ -178,7 +181,8 @@ class PoolingMaker:
         choices = params.use_activation, settings.use_activation, older, usual
         params.use_activation = next(choice for choice in choices if choice is not None)
         stages = self._embedding_stages(params) if embeds else self._class_stages(params)
-        return Pooling(params, kind, tuple(stages), self._config.get_vocab_size(), self._classifier)
+        vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
+        return Pooling(params, kind, tuple(stages), vocab_size, self._classifier, sums)
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
         dense, hf_config = self._pipeline.dense, self._config.hf_config
@@ -199,7 +203,10 @@ class PoolingMaker:
     def _class_stages(self, params: PoolingParams) -> list[Stage]:
         mean, sigma = self._settings.logit_mean or 0, self._settings.logit_sigma or 1
         labels = self._config.hf_config.num_labels
-        stages: list[Stage] = [lambda x: (x - mean) / sigma, *_columns(params, labels)]
+        stages: list[Stage] = [
+            lambda x: np.float32(1 / sigma) * (x - np.float32(mean)),
+            *_columns(params, labels),
+        ]
         return [*stages, self._activation] if params.use_activation else stages
 
 

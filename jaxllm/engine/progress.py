@@ -11,13 +11,13 @@ BarOption = bool | Callable[..., Any]  # vLLM's `use_tqdm`: a switch, or a facto
 _SECONDS_BETWEEN_RATES = 0.25
 
 
-def open_bar(option: BarOption, total: int, description: str) -> Any:
+def open_bar(option: BarOption, total: int, description: str, done: int = 0) -> Any:
     if callable(option):
         return option(total=total, desc=description, dynamic_ncols=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A notebook without ipywidgets gets the text bar.
         from tqdm.auto import tqdm
-    return tqdm(total=total, desc=description, dynamic_ncols=True, disable=not option)
+    return tqdm(total=total, initial=done, desc=description, dynamic_ncols=True, disable=not option)
 
 
 class Progress:

@@ -1,12 +1,13 @@
 """Reads a prompt in any of its forms, and gives checked token ids."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import as_list, check_length, is_integer
+from jaxllm import _limits
+from jaxllm._checks import as_list, check_length, check_size, is_integer
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.scheduler.sequence import Ints
 
@@ -48,18 +49,21 @@ class Prompt:
         if not (isinstance(text, str | None) and isinstance(salt, str | None)):
             raise TypeError("'prompt' and 'cache_salt' must be strings.")
         if ids is None and text:
-            _check_unicode(text)
+            _check_text(text)
+        if isinstance(ids, Sized) and getattr(ids, "ndim", None) != 0:
+            check_size("prompt", len(ids), _limits.PROMPT_TOKENS, "tokens")
         if ids is None and segments is not None:
             raise TypeError("'token_type_ids' needs 'prompt_token_ids'.")
         return cls(text, ids, salt, segments)
 
 
-def _check_unicode(text: str) -> None:
+def _check_text(text: str) -> None:
     try:
-        text.encode()
+        size = len(text[: _limits.PROMPT_BYTES + 1].encode())
     except UnicodeEncodeError as error:
         message = f"The prompt has a lone surrogate at character {error.start}. Remove it."
         raise VLLMValidationError(message, parameter="prompt") from None
+    check_size("prompt", size, _limits.PROMPT_BYTES, "bytes")
 
 
 @dataclasses.dataclass(frozen=True)

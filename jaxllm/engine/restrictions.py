@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_ERRORS = {Outcome.FAILED, Outcome.NOT_FINITE}
+
 
 class RuleMaker:
     def __init__(
@@ -111,12 +113,10 @@ def edits_for(samples: list[Sample | None]) -> Edits:
 
 def warn_of(outcomes: collections.Counter[Outcome]) -> None:
     """Logs one warning for all, and forgets them."""
-    if outcomes:
-        counts = (
-            f"{outcomes[outcome]} {outcome.value}" for outcome in Outcome if outcomes[outcome]
-        )
+    if counts := {
+        outcome: n for outcome in (Outcome if outcomes else ()) if (n := outcomes.pop(outcome, 0))
+    }:
         logger.warning(
-            "Outputs: %s" if set(outcomes) == {Outcome.FAILED} else "Constrained outputs: %s",
-            " ".join(counts),
+            "Outputs: %s" if counts.keys() <= _ERRORS else "Constrained outputs: %s",
+            " ".join(f"{count} {outcome.value}" for outcome, count in counts.items()),
         )
-        outcomes.clear()

@@ -38,15 +38,16 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
     copies = len(documents) if len(queries) == 1 else 1
     if "embed" in config.supported_tasks:
         call = dataclasses.replace(call, params=with_task(call.params, "embed"))
-        firsts = dataclasses.replace(call, prompts=queries).run(use_tqdm if queries[1:] else False)
-        seconds = dataclasses.replace(call, prompts=documents).run(use_tqdm)
-        pairs = zip(firsts * copies, seconds, strict=True)
-        return [_cosine(*pair) for pair in pairs]
+        bar = use_tqdm if queries[1:] else False
+        with call.caller.keeping(dict):
+            firsts = dataclasses.replace(call, prompts=queries).outputs(bar) * copies
+        call = dataclasses.replace(call, prompts=documents)
+        return call.run(use_tqdm, lambda second: _cosine(firsts[second.prompt_index], second))
     if (labels := config.hf_config.num_labels) != 1:
         raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
     prompts = list(map(_pair, queries * copies, documents, range(len(documents))))
     call = dataclasses.replace(call, prompts=prompts, params=with_task(call.params, "classify"))
-    return list(map(ScoringRequestOutput.from_base, call.run(use_tqdm)))
+    return call.run(use_tqdm, ScoringRequestOutput.from_base)
 
 
 def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:

@@ -1,6 +1,6 @@
 """Hands the device's memory to a trainer, and takes it back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from jaxllm._checks import as_list, check_integer
 from jaxllm.engine.core import EngineCore
@@ -14,12 +14,17 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
     check_integer("level", level, 0, 2)
     if mode not in _MODES:
         raise invalid("mode", mode, f"be one of {_MODES}")
+    core.check_open()
     if mode == "abort":
         core.abort(list(core.requests), report=True)
     if mode == "wait" and core.asleep == {"scheduling"}:
         core.asleep.clear()
     while mode == "wait" and core.requests:
         core.step()
+    core.change(_release, core, level)
+
+
+def _release(core: EngineCore, level: int) -> None:
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
         core.drop_cache()
@@ -31,6 +36,10 @@ def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
     tags = _TAGS if tags is None else as_list("tags", [tags] if isinstance(tags, str) else tags)
     if not all(tag in _TAGS for tag in tags):
         raise invalid("tags", tags, f"be among {_TAGS}")
+    core.change(_restore, core, tags)
+
+
+def _restore(core: EngineCore, tags: Collection[str]) -> None:
     if "weights" in tags:
         core.runner.store.restore()
     if "kv_cache" in tags and "kv_cache" in core.asleep:

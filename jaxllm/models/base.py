@@ -10,7 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.models import dense
-from jaxllm.models.layers import Linear, RMSNorm, Table
+from jaxllm.models.int8 import Quantised
+from jaxllm.models.layers import Linear, RMSNorm, Table, linears
 
 __all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem"]
 
@@ -116,6 +117,14 @@ class Model(nnx.Module):
 
     def drop_head(self) -> None:
         self.lm_head, self.generates = nnx.data(None), False
+
+    def quantise(self) -> None:
+        """Makes the large matrices of an empty model load as int8."""
+        tables = filter(None, (self.stem.embedding, self.lm_head))
+        modules: list[Any] = [*tables, *linears(self.layers)]
+        for module in modules:
+            if not isinstance(empty := module.weight.get_value(), Quantised):
+                module.weight.set_value(Quantised.like(empty))
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
         """The head of its ForSequenceClassification or ForTokenClassification checkpoints."""

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
+from jaxllm.models.int8 import Quantised
 
 __all__ = ["LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
 
@@ -43,8 +44,10 @@ def weight(
     return nnx.Param(empty, parts=tuple(parts.items()), transposed=transposed)  # type: ignore[arg-type]
 
 
-def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+def project(x: jax.Array, matrix: jax.Array | Quantised, dtype: DTypeLike) -> jax.Array:
     """x [tokens, in] times matrix [out, in], accumulated in float32: [tokens, out] of dtype."""
+    if isinstance(matrix, Quantised):
+        return matrix.project(x).astype(dtype)
 
     def product(left: jax.Array, right: jax.Array, result: DTypeLike, axis: int = 1) -> jax.Array:
         precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
@@ -103,7 +106,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, *, wide: bool = False) -> jax.Array:
         """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
-        matrix = self.weight[...]
+        matrix = self.weight.get_value()
         y = project(x, matrix, jnp.float32 if wide else matrix.dtype)
         if self.adapt is not None:
             y = self.adapt(y, x)
@@ -143,8 +146,11 @@ class Table(nnx.Module):
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """ids [tokens] to float32 [tokens, width]."""
-        return self.weight[...].at[ids].get(mode="clip").astype(jnp.float32)
+        table: jax.Array | Quantised = self.weight.get_value()
+        if isinstance(table, Quantised):
+            return table.rows(ids)
+        return table.at[ids].get(mode="clip").astype(jnp.float32)
 
     def scores(self, x: jax.Array) -> jax.Array:
         """x [rows, width] to float32 [rows, ids]."""
-        return project(x, self.weight[...], jnp.float32)
+        return project(x, self.weight.get_value(), jnp.float32)

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.models.base import Model
+from jaxllm.models.int8 import Quantised, is_quantised, quantise
 
 logger = logging.getLogger(__name__)
 
-_BYTES_AHEAD = 2**28
+BYTES_AHEAD = 2**28
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
 REDUNDANT = re.compile(
@@ -90,8 +91,22 @@ class Checkpoint:
         return head.shape != table.shape or head.tobytes() != table.tobytes()
 
 
-def weight_bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+def converted(array: jax.Array, like: Any) -> Any:
+    """To the type of the weight `like`, on the array's own device."""
+    if isinstance(like, Quantised):
+        return quantise(array, like.dtype)
+    return array if array.dtype == like.dtype else array.astype(like.dtype)
+
+
+def placed(array: NDArray[Any], like: Any, device: jax.Device) -> Any:
+    """From the host, with the type of the weight `like`. The device holds little beside it."""
+    if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
+        array = array.astype(like.dtype)
+    if array.nbytes <= BYTES_AHEAD or (array.dtype == like.dtype and not is_quantised(like)):
+        return converted(jax.device_put(array, device), like)
+    blocks = np.array_split(array, -(-2 * array.nbytes // BYTES_AHEAD))
+    done = [jax.device_get(converted(jax.device_put(block, device), like)) for block in blocks]
+    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *done), device)
 
 
 def load_weights(model: Model, checkpoint: Checkpoint, device: jax.Device) -> None:
@@ -102,26 +117,24 @@ def load_weights(model: Model, checkpoint: Checkpoint, device: jax.Device) -> No
             checkpoint.check(prefix + name, shape[::-1] if param.transposed else shape)
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
-    pending: collections.deque[jax.Array] = collections.deque()
+    pending: collections.deque[tuple[Any, int]] = collections.deque()
     for prefix, param in params(model):
-        while sum(array.nbytes for array in pending) > _BYTES_AHEAD:
-            pending.popleft().block_until_ready()
         parts = [checkpoint.read(prefix + name) for name, _ in param.parts]
         parts = [part.T if param.transposed else part for part in parts]
-        joined, dtype = np.concatenate(parts) if parts[1:] else parts[0], param.get_value().dtype
-        # The device converts a matrix much sooner than NumPy does; a vector is not worth a program.
-        array = jax.device_put(joined if joined.ndim > 1 else joined.astype(dtype), device)
-        pending.append(array.astype(dtype))
-        param.set_value(pending[-1])
+        joined, empty = np.concatenate(parts) if parts[1:] else parts[0], param.get_value()
+        while pending and sum(size for _, size in pending) + joined.nbytes > BYTES_AHEAD:
+            jax.block_until_ready(pending.popleft())
+        param.set_value(placed(joined, empty, device))
+        pending.append((param.get_value(), joined.nbytes))
 
 
 def randomise_weights(model: Model, seed: int, device: jax.Device) -> None:
     rng = np.random.default_rng(seed % 2**64)
     for _, param in params(model):
         empty = param.get_value()
-        if empty.ndim > 1:
+        if len(empty.shape) > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), device)
-            param.set_value(_random_matrix(key, empty.shape, empty.dtype))
+            param.set_value(converted(_random_matrix(key, empty.shape, empty.dtype), empty))
         else:
             mean = 0 if param.parts[0][0].endswith("bias") else 1
             vector = rng.normal(mean, 0.02, empty.shape).astype(empty.dtype)

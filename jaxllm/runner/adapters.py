@@ -57,6 +57,12 @@ class SlotLayout:
         ]
         return cls(layers, slots, rank, dtype)
 
+    @property
+    def slot_bytes(self) -> int:
+        linears = (linear for layer in self.layers for linear in layer)
+        rows = sum(len(parts) * inputs + sum(parts.values()) for inputs, parts in linears)
+        return rows * self.rank * jnp.dtype(self.dtype).itemsize
+
     def types(self) -> list[Slots]:
         def of(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self.slots, *shape), self.dtype)
@@ -76,6 +82,7 @@ class SlotLayout:
 
     def load(self, slots: list[Slots], slot: int, adapter: Adapter | None) -> list[Slots]:
         """Consumes `slots`. Lower ranks, and layers that the adapter leaves alone, get zeros."""
+        jax.block_until_ready(slots)  # So that one adapter at most is on its way.
         factors, dtype, loaded = adapter.factors if adapter else {}, jnp.dtype(self.dtype), []
         for arrays, layer in zip(slots, self.layers, strict=True):
             contents = []

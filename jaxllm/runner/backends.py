@@ -11,7 +11,7 @@ from jaxllm.runner import trial
 from jaxllm.runner.hardware import Hardware
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
-from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.attention.xla import xla_attention
 from pallas_kernels.lora import GroupedProduct, reference
 from pallas_kernels.lora.xla import XlaProduct
 
@@ -41,7 +41,7 @@ def candidates(spec: AttentionSpec, hardware: Hardware, mosaic: bool = True) -> 
 
         if not MosaicAttention.why_unsupported(spec):
             found.append(Backend("mosaic", MosaicAttention(spec, hardware.cores), TritonCutoff()))
-    found.append(Backend("xla", XlaAttention(spec, on_gpu=hardware.is_gpu)))
+    found.append(Backend("xla", xla_attention(spec, hardware.is_gpu)))
     return {backend.name: backend for backend in found}
 
 

@@ -46,8 +46,8 @@ Edits = dict[int, Edit]  # By index among a step's draws.
 
 
 class Editor:
-    def __init__(self, limits: Limits, vocab: int, device: jax.Device) -> None:
-        rows = limits.max_seqs
+    def __init__(self, limits: Limits, vocab: int, device: jax.Device, fixed_order: bool) -> None:
+        rows, self._fixed_order = limits.max_seqs, fixed_order
         self._tallies = tables.Ledger((rows, vocab), tables.tallies, device)
         self._tokens = tables.Ledger((rows, limits.max_model_len), tables.tokens_plus_one, device)
 
@@ -79,7 +79,8 @@ class Editor:
             for stage, processor in enumerate(edit.treatment.processors):
                 groups.setdefault((stage, identity(processor)), []).append(index)
         for (stage, _), indices in sorted(groups.items()):
-            members = np.full((4, len(logits) if indices[1:] else 1), len(logits), np.int32)
+            width = len(logits) if indices[1:] or self._fixed_order else 1
+            members = np.full((4, width), len(logits), np.int32)
             for column, index in enumerate(indices):
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])

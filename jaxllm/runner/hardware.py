@@ -1,15 +1,19 @@
 """What suits a device: its dtype, its batch limits and its buckets."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import jax
+
+SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
     capability: int | None = None  # A CUDA card's, such as 90; None for the CPU.
     cores: int = 1  # A card's multiprocessors.
+    name: str = "the CPU"
 
     @classmethod
     def of(cls, device: jax.Device) -> "Hardware":
@@ -20,7 +24,8 @@ class Hardware:
                 f"jaxllm runs on CUDA cards and CPUs, and JAX chose {device.device_kind}. "
                 "Set JAX_PLATFORMS=cpu to use the CPU."
             )
-        return cls(int(device.compute_capability.replace(".", "")), device.core_count)
+        capability = int(device.compute_capability.replace(".", ""))
+        return cls(capability, device.core_count, device.device_kind)
 
     @property
     def is_gpu(self) -> bool:
@@ -44,6 +49,11 @@ class Hardware:
         return 8192 if self.capability >= 90 else 2048
 
     @property
+    def invariant_batch(self) -> int:
+        """The default size of the one bucket that `batch_invariant` has."""
+        return 256 if self.is_gpu else 64
+
+    @property
     def cheap_padding(self) -> int:
         """About as many tokens as can be computed in the time it takes to read the weights."""
         return 96 if self.is_gpu else 16
@@ -58,6 +68,23 @@ class Hardware:
         while sizes[-1] < largest:
             sizes.append(2 * sizes[-1])
         return (*(size for size in sizes if size < largest), largest)
+
+
+# With the GiB that CUDA can allocate, rounded down.
+CARDS = {
+    "t4": (Hardware(75, 40, "Tesla T4"), 14.5),
+    "l4": (Hardware(89, 58, "NVIDIA L4"), 21.9),
+    "a100": (Hardware(80, 108, "NVIDIA A100 40GB"), 39.3),
+    "a100-80gb": (Hardware(80, 108, "NVIDIA A100 80GB"), 79.1),
+    "h100": (Hardware(90, 132, "NVIDIA H100 80GB"), 79.1),
+}
+
+
+def allocator_share() -> float:
+    """How much of a card JAX takes."""
+    return float(
+        os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(SHARE_VARIABLE) or 0.75
+    )
 
 
 def default_device() -> jax.Device:

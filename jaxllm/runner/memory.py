@@ -1,63 +1,158 @@
-"""Sizes the pool, from shapes alone and before any weight is read."""
+"""Bounds on what a runner allocates, from shapes alone.
 
-import logging
+The factors count the arrays of each size that a program may hold at once. The tests compare them
+with the compiler's own analysis of every program.
+"""
+
+import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxllm.errors import VLLMValidationError
-from jaxllm.models.base import Dimensions
+from jaxllm import _limits
+from jaxllm.models.base import Dimensions, Model
+from jaxllm.models.int8 import is_quantised
+from jaxllm.models.layers import linears
+from jaxllm.models.loading import BYTES_AHEAD
+from jaxllm.runner.adapters import SlotLayout
+from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.reading import chunk_rows, waiting_bytes
+from jaxllm.runner.tables import UPLOAD_BYTES
+from jaxllm.sampling.logprobs import size_for
+from jaxllm.scheduler.plan import Limits
+from pallas_kernels.attention import AttentionSpec
+from pallas_kernels.attention.xla import xla_attention
 
-logger = logging.getLogger(__name__)
-
-_GIB = 2**30
-_CPU_POOL_BYTES = 2 * _GIB
-_DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
-_WORKSPACE_BYTES = _GIB // 4  # For cuBLAS and attention.
+_WORD = 4
+_CARD_WORKSPACE = 2**27  # For cuBLAS, and the kernels' partial results.
+_SMALL_ARRAYS = 2**20  # Work lists, indices, histograms and the like.
 
 
-def step_bytes(dims: Dimensions, tokens: int, rows: int) -> int:
-    """A generous estimate of the temporaries of the largest steps in flight."""
-    per_token = 6 * dims.mlp_width + 16 * dims.hidden + 16 * dims.heads * dims.head_dim
-    return _WORKSPACE_BYTES + tokens * per_token + rows * dims.vocab * 4 * 6
+def bytes_of(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def pool_bytes(
-    device: jax.Device, utilization: float | None, reserved: int, one_request: int
-) -> int:
-    """The most that the pool may take, once `reserved` bytes are set aside for other things."""
-    if device.platform == "cpu":
-        return max(_CPU_POOL_BYTES, one_request)
-    stats = device.memory_stats() or {}
-    if not stats.get("bytes_limit"):
-        raise VLLMValidationError(
-            "JAX's allocator does not report the card's memory. Pass kv_cache_memory_bytes.",
-            parameter="kv_cache_memory_bytes",
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """What memory depends on in a model. Walking its modules takes milliseconds."""
+
+    dimensions: Dimensions
+    depth: int
+    generates: bool
+    quantised: bool
+    weight_bytes: int
+    largest: int  # Elements of one weight.
+    matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
+
+    @classmethod
+    def of(cls, model: Model) -> "Shapes":
+        matrices = [linear.weight.get_value() for linear in linears(model.layers[0])]
+        return cls(
+            model.dimensions,
+            len(model.layers),
+            model.generates,
+            any(map(is_quantised, matrices)),
+            bytes_of(model),
+            max(leaf.size for leaf in jax.tree.leaves(model)),
+            [matrix.shape for matrix in matrices],
         )
-    free = stats["bytes_limit"] - stats["bytes_in_use"]
-    allowed = int(free * (utilization or _DEFAULT_UTILIZATION))
-    if allowed <= reserved:
-        raise VLLMValidationError(
-            f"The weights and the largest step need {reserved / _GIB:.1f} GiB, and "
-            f"{allowed / _GIB:.1f} GiB may be used. Raise gpu_memory_utilization, lower "
-            "max_num_seqs or max_num_batched_tokens, or set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 "
-            "before JAX starts (it takes 75% of a card by default).",
-            parameter="gpu_memory_utilization",
-            value=utilization,
-        )
-    return allowed - reserved
 
 
-def fit_context(wanted: int, capacity: int, *, may_shrink: bool) -> int:
-    """The longest context, given a pool of `capacity` tokens: one request must always fit."""
-    if wanted <= capacity:
-        return wanted
-    if may_shrink and capacity > 1:
-        logger.warning("max_model_len is %d, not %d: the cache holds no more.", capacity, wanted)
-        return capacity
-    shorter = f"Set max_model_len to at most {capacity}, or give" if capacity > 1 else "Give"
-    raise VLLMValidationError(
-        f"The cache holds {capacity} tokens, fewer than max_model_len={wanted}. {shorter} the "
-        "cache more (gpu_memory_utilization, kv_cache_memory_bytes, num_gpu_blocks_override).",
-        parameter="max_model_len",
-        value=wanted,
-    )
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """Each property is in bytes, and is the field of `MemoryPlan` with its name."""
+
+    model: Shapes
+    spec: AttentionSpec
+    limits: Limits
+    layout: SlotLayout | None
+    hardware: Hardware
+    max_logprobs: int
+
+    @property
+    def weights(self) -> int:
+        return self.model.weight_bytes
+
+    @property
+    def adapters(self) -> int:
+        """One more slot's worth is on its way while an adapter loads."""
+        return self.layout.slot_bytes * (self.layout.slots + 1) if self.layout else 0
+
+    @property
+    def page(self) -> int:
+        return self.spec.page_bytes * self.model.depth
+
+    @property
+    def cache(self) -> int:
+        limits = self.limits
+        return limits.pages * self.page + _WORD * limits.max_seqs * (limits.pages_per_seq + 1)
+
+    @property
+    def sampler(self) -> int:
+        limits, columns = self.limits, self.model.dimensions.vocab + self.limits.max_model_len
+        return _WORD * limits.max_seqs * columns if self.model.generates else 0
+
+    @property
+    def steps(self) -> int:
+        limits, dims = self.limits, self.model.dimensions
+        tokens, depth = limits.token_buckets[-1], self.model.depth
+        state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_seqs)
+        # The residual, what layers share, the packed step, and readings on their way to the host.
+        each = tokens * (state + 4 * _WORD * dims.head_dim + 32 * _WORD) + 2 * chunk * state
+        each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
+        if not self.model.generates:
+            return 2 * each
+        named = _limits.ENTRIES["logprob_token_ids"]
+        # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
+        each += limits.max_seqs * (depth * state + dims.vocab // 8 + _WORD)
+        each += limits.max_seqs * self._report_row(2 * _limits.BEAMS, named)
+        each += 2 * chunk * self._report_row(1, 0)
+        # The logits as they came and as they are edited, and those of a prompt or the step before.
+        return 2 * each + 3 * self._logits + limits.tapped_rows * state + UPLOAD_BYTES
+
+    @property
+    def temporaries(self) -> int:
+        limits = self.limits
+        copied_pages = 2 * limits.max_seqs * self.spec.page_bytes
+        histories = 4 * _WORD * limits.max_seqs * limits.max_model_len
+        sampling = 7 * self._logits + histories + 5 * _WORD * 4097 * limits.max_seqs
+        programs = self._forward, copied_pages, sampling if self.model.generates else 0
+        workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
+        return max(programs) + self._widened + workspace
+
+    @property
+    def loading(self) -> int:
+        """Beside the weights, and before all else: some of them as a checkpoint may store them."""
+        return min(BYTES_AHEAD, _WORD * self.weights)
+
+    @property
+    def _logits(self) -> int:
+        return _WORD * chunk_rows(self.limits.max_seqs) * self.model.dimensions.vocab
+
+    def _report_row(self, least: int, named: int) -> int:
+        vocab = self.model.dimensions.vocab
+        top = vocab if self.max_logprobs == -1 else max(self.max_logprobs, least)
+        return _WORD * (2 * size_for(top, vocab) + 4 * size_for(named, vocab) + 8)
+
+    @property
+    def _forward(self) -> int:
+        dims, tokens = self.model.dimensions, self.limits.token_buckets[-1]
+        # A product's result is in float32 at most, and with int8 weights it has two digits.
+        copies = 3 if self.model.quantised else 2
+        width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
+        width += 8 * dims.heads * dims.head_dim
+        # Any kernel may have to give way to XLA's attention, which needs the most.
+        needed = xla_attention(self.spec, self.hardware.is_gpu).temporary_bytes(tokens)
+        if self.layout:  # Each tile may copy its slot, and be mostly padding.
+            slots, rank = self.layout.slots, self.layout.rank
+            sides = max(rows + 3 * columns for rows, columns in self.model.matrices)
+            needed += _WORD * sides * (slots + 16) * rank + _WORD * sides * slots * 16
+        return needed + _WORD * tokens * width
+
+    @property
+    def _widened(self) -> int:
+        """A CPU without the instructions multiplies float32 copies of 16-bit matrices."""
+        narrow = jnp.dtype(self.spec.dtype).itemsize < _WORD and not self.hardware.is_gpu
+        layer = sum(rows * columns for rows, columns in self.model.matrices)
+        return _WORD * max(self.model.largest, layer) if narrow and not self.model.quantised else 0

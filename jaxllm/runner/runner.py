@@ -8,28 +8,24 @@ import jax
 import numpy as np
 
 from jaxllm.lora.adapter import Adapter
+from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
 from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.backends import Backend
 from jaxllm.runner.editing import Edit, Editor, Edits, Treatment, masked
+from jaxllm.runner.free_memory import promise
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.reading import Found, Reader
+from jaxllm.runner.reading import Found, Reader, chunk_rows
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
-from jaxllm.sampling.settings import Mode, mode_for
+from jaxllm.sampling.settings import Mode, modes_of
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints, Sequence
 from pallas_kernels.lora import GroupedProduct
 
 _SHARED_PAGES_A_CALL = 4096
-_FEWEST_ROWS_A_CHUNK = 64
-
-
-def chunk_rows(max_seqs: int) -> int:
-    """The most rows of logits that a program makes."""
-    return max(max_seqs, _FEWEST_ROWS_A_CHUNK)
 
 
 class Started(NamedTuple):
@@ -37,7 +33,7 @@ class Started(NamedTuple):
 
     logits: jax.Array | None  # [rows, vocabulary]
     draws: jax.Array
-    mode: Mode
+    modes: list[Mode]  # Ascending.
     readings: list[Callable[[], list[Found]]]  # Each waits for one of the plan's.
     states: dict[int, jax.Array]  # By tap: [max_seqs, hidden]
 
@@ -61,6 +57,7 @@ class Runner:
         model: Model,
         backends: Mapping[int | None, Backend],
         limits: Limits,
+        memory_plan: MemoryPlan,
         device: jax.Device,
         logprobs_mode: str,
         adapters: tuple[SlotLayout, GroupedProduct] | None = None,
@@ -70,7 +67,9 @@ class Runner:
         self.limits, self.device, self._cutoff = limits, device, first.cutoff
         self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
         self._reports_raw = logprobs_mode.startswith("raw")
-        self.row_buckets = hardware.buckets(limits.max_seqs, dtype)
+        self.memory_plan, self._fixed_order = memory_plan, first.attention.spec.fixed_order
+        kept = slice(-1 if self._fixed_order else 0, None)
+        self.row_buckets = hardware.buckets(limits.max_seqs, dtype)[kept]
         attentions = {window: backend.attention for window, backend in backends.items()}
         self._layout, product = adapters if adapters else (None, None)
         self.store = WeightStore(model, device)
@@ -79,8 +78,8 @@ class Runner:
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
         self._packings = {size: self._structure.packing(size) for size in limits.token_buckets}
         self._programs = step.Programs(self._structure, on_gpu=hardware.is_gpu)
-        chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)
-        self._reader = Reader(self._programs, chunks, self._vocab, limits.max_seqs)
+        chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)[kept]
+        self._reader = Reader(self._programs, chunks, limits, model.dimensions)
         self.reset()
 
     @property
@@ -96,10 +95,16 @@ class Runner:
 
     def release(self) -> None:
         """Frees everything but the weights, until `reset`."""
-        for array in jax.tree.leaves((vars(self).pop("_cache", None), self._slots)):
+        state = [vars(self).pop(name, None) for name in ("_cache", "_last_sampled")]
+        for array in jax.tree.leaves((state, self._slots)):
             array.delete()  # A traceback may keep them alive, and two pools need not fit.
         self._slots, self._arranged = self._places.adapters, None
-        self._editor = Editor(self.limits, self._vocab, self.device)
+        self._editor = Editor(self.limits, self._vocab, self.device, self._fixed_order)
+        promise(self, self.device, 0)
+
+    def close(self) -> None:
+        self.release()
+        self.store.close()
 
     def reset(self) -> None:
         """Starts again with an empty pool: an interrupted step may have consumed the old one."""
@@ -111,7 +116,10 @@ class Runner:
         tables = jax.device_put(np.zeros(shape, np.int32), self.device)
         self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
         pools = [empty_pool(pool, self.device) for pool in self._structure.pools(limits.pages)]
-        self._cache = step.Cache(pools, tables)
+        self._cache, plan = step.Cache(pools, tables), self.memory_plan
+        # The CPU's pool takes memory only as it is written.
+        untouched = plan.cache if self.device.platform == "cpu" else 0
+        promise(self, self.device, untouched + plan.sampler + plan.steps + plan.temporaries)
 
     def submit(self, plan: Plan[Any]) -> Started:
         """Starts a step's forward pass. `sample` must follow before the next."""
@@ -124,22 +132,15 @@ class Runner:
             self._slots, self._arranged = self._layout.load(self._slots, slot, adapter), None
         packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
         depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
-        taps = drawn_taps | {
-            getattr(ask, "layer", None) for r in plan.readings for ask in r.seq.asks
-        }
-        _, residuals, hidden, draws = self._forward(
-            packing.tokens,
-            packing.pack(plan),
-            tuple(sorted(taps - {None, depth})),  # type: ignore[type-var, arg-type]
-        )
+        _, residuals, hidden, draws = self._forward(packing.tokens, packing.pack(plan), plan.taps)
         readings = self._reader.read(self._weights, residuals, plan.readings)
         if not plan.sampled:
-            return Started(None, draws, Mode.GREEDY, readings, {})
+            return Started(None, draws, [], readings, {})
         logits = self._logits(bucket_for(self.row_buckets, len(plan.sampled)), hidden)
         states = {
             n: hidden if n == depth else step.rows_drawn(residuals[n], draws) for n in drawn_taps
         }
-        return Started(logits, draws, mode_for(plan.sampling), readings, states)
+        return Started(logits, draws, modes_of(plan.sampling), readings, states)
 
     def sample(self, started: Started, edits: Edits) -> Drawn | None:
         if (logits := started.logits) is None:
@@ -153,14 +154,24 @@ class Runner:
             logits = raw.copy() if changed else raw
         if edits:
             logits = self._editor.edited(logits, edits)
-        tokens, floor, self._last_sampled = step.draw(
-            started.mode, logits, started.draws, self._last_sampled, self._cutoff
-        )
+        tokens, floor = self._draw(logits, started)
         tokens.copy_to_host_async()
         if not reported:
             return Drawn(tokens, None, started.states)
         source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
         return Drawn(tokens, self._report(source, tokens, reported), started.states)
+
+    def _draw(self, logits: jax.Array, started: Started) -> tuple[jax.Array, jax.Array]:
+        """The last mode can serve all. In a fixed order, each row gets the program of its own."""
+        modes, floors = started.modes[-1:], None
+        if self._fixed_order:
+            modes, floors = started.modes, jax.device_put(np.zeros(len(logits), "f4"), self.device)
+        for mode in modes:
+            tokens, floors, self._last_sampled = step.draw(
+                mode, logits, started.draws, self._last_sampled, self._cutoff, floors
+            )
+        assert floors is not None
+        return tokens, floors
 
     def _report(self, logits: jax.Array, tokens: jax.Array, edits: Edits) -> logprobs.Report:
         top = max(edit.treatment.top or 0 for edit in edits.values())
@@ -168,7 +179,6 @@ class Runner:
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
         for row, edit in edits.items():
             named[row, : len(edit.treatment.named)] = edit.treatment.named
-        report: logprobs.Report
         report = step.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
         for array in report:
             array.copy_to_host_async()
@@ -184,7 +194,7 @@ class Runner:
             *_, hidden, draws = self._forward(tokens, self._packings[tokens].blank())
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
-                (hidden, self.sample(Started(logits, draws, mode, [], {}), edits))
+                (hidden, self.sample(Started(logits, draws, [mode], [], {}), edits))
             )
 
         tokens, rows = self.limits.token_buckets, self.row_buckets if generates else ()

@@ -17,7 +17,7 @@ from jaxllm.models.layers import linears
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
-from jaxllm.sampling.settings import Mode, Settings
+from jaxllm.sampling.settings import MODE, Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.lora import GroupedProduct
@@ -25,7 +25,7 @@ from pallas_kernels.lora import GroupedProduct
 Arrays = list[jax.Array]
 
 # XLA's own matrix kernels need tuning for each shape, which would take most of the start-up.
-GPU_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Weights(NamedTuple):
@@ -101,22 +101,29 @@ class Programs:
     """The jitted functions of one model. Each compiles once a bucket."""
 
     def __init__(self, structure: Structure, *, on_gpu: bool) -> None:
-        jit = functools.partial(jax.jit, compiler_options=GPU_COMPILER_OPTIONS if on_gpu else None)
-        self.forward = forward_function(structure)
-        # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
-        # layer's program again and again, which runs as fast and compiles many times sooner.
+        options: dict[str, Any] | None = None
+        fixed = structure.attentions[0].spec.fixed_order
         if on_gpu:
-            self.forward = jit(self.forward, static_argnums=(0, 1), donate_argnums=3)
+            options = GPU_COMPILER_OPTIONS | ({"xla_gpu_autotune_level": 0} if fixed else {})
+        jit = functools.partial(jax.jit, compiler_options=options)
+        # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
+        # layer's program again and again, which runs as fast and compiles many times sooner. So
+        # does a card that keeps a fixed order, where taps must not change what is fused.
+        self.forward: Forward
+        if on_gpu and not fixed:
+            self.forward = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
+        else:
+            self.forward = forward_function(structure, jit)
         self.logits = jit(functools.partial(_logits, structure), static_argnums=0)
         self.states = jit(functools.partial(_states, structure))
         self.sums = jit(functools.partial(_sums, structure))
 
 
-def forward_function(structure: Structure) -> Forward:
+def forward_function(structure: Structure, jit: Callable[..., Any] = jax.jit) -> Forward:
     """`_forward` over jitted parts, so that a kind of layer is traced once."""
     kinds = [
         (
-            jax.jit(
+            jit(
                 functools.partial(_layer, layer, attention, structure.product),
                 donate_argnums=(1, 2),
             ),
@@ -126,9 +133,9 @@ def forward_function(structure: Structure) -> Forward:
     ]
     return functools.partial(
         _forward,
-        jax.jit(functools.partial(_enter, structure), static_argnums=0, donate_argnums=2),
+        jit(functools.partial(_enter, structure), static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
-        jax.jit(functools.partial(_leave, structure)),
+        jit(functools.partial(_leave, structure)),
     )
 
 
@@ -191,7 +198,11 @@ def _layer(
 ) -> tuple[jax.Array, jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
-        pool = attention.write(pool, jnp.stack([k, v], axis=1), slots)
+        # Zero times a value that is not finite would reach the tokens before it, whose pages other
+        # requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
+        sound = jnp.isfinite(k) & jnp.isfinite(v)
+        kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
+        pool = attention.write(pool, kv, slots)
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2]).astype(attention.spec.dtype)
         return attention.attend(grouped, pool, tables, work).reshape(q.shape)
 
@@ -239,13 +250,25 @@ def _logits(structure: Structure, rows: int, head: Arrays, hidden: jax.Array) ->
 
 @functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=3)
 def draw(
-    mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array, cutoff: sampler.Cutoff
+    mode: Mode,
+    logits: jax.Array,
+    draws: jax.Array,
+    last_sampled: jax.Array,
+    cutoff: sampler.Cutoff,
+    floors: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns what `sample` does, then last_sampled [max_seqs] with the new tokens."""
+    """Returns what `sample` does, then last_sampled [max_seqs] with the new tokens.
+
+    Given the floors [rows] of other modes' draws, it changes only the rows of its own mode.
+    """
     draws = draws[: len(logits)]
-    settings = Settings.from_words(draws[:, DRAW_WORDS:])
+    settings, rows = Settings.from_words(draws[:, DRAW_WORDS:]), draws[:, DRAW_ROW]
     tokens, floor = sampler.sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
-    return tokens, floor, last_sampled.at[draws[:, DRAW_ROW]].set(tokens, mode="drop")
+    if floors is not None:
+        own = draws[:, DRAW_WORDS + MODE] == mode
+        tokens = jnp.where(own, tokens, last_sampled.at[rows].get(mode="clip"))
+        floor = jnp.where(own, floor, floors)
+    return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -263,7 +286,12 @@ def rows_drawn(x: jax.Array, draws: jax.Array) -> jax.Array:
     return x[draws[:, DRAW_TOKEN]]
 
 
-report = jax.jit(logprobs.report, static_argnums=0)
+_report, _normalisers = jax.jit(logprobs.report, static_argnums=0), jax.jit(logprobs.normalisers)
+
+
+def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Report:
+    """Two programs, so that a row's sum is rounded alike whatever its neighbours ask for."""
+    return logprobs.Report(*_report(top, logits, actual, named), *_normalisers(logits))
 
 
 # A copy of pages is two programs: one that read and wrote the pool would copy all of it.

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from jaxllm.sampling.edits import IN_OUTPUT, IN_PROMPT
 from jaxllm.scheduler.sequence import Ints, Sequence
 
-_ENTRIES_A_CALL = 16384
+_ENTRIES_A_CALL, _CALLS_AHEAD = 16384, 8
+UPLOAD_BYTES = 3 * 12 * _ENTRIES_A_CALL * _CALLS_AHEAD  # For biases and both ledgers.
 
 Entries = tuple[NDArray[Any], NDArray[Any]]  # Of one row: columns [n] and addends [n].
 
@@ -26,6 +27,8 @@ def add_entries(matrix: jax.Array, entries: dict[int, Entries]) -> jax.Array:
     places = np.pad(places, ((0, 0), (0, padding)), constant_values=len(matrix))
     addends = np.pad(np.concatenate(values).astype(matrix.dtype), (0, padding))
     for start in range(0, len(addends), _ENTRIES_A_CALL):
+        if start and not start % (_ENTRIES_A_CALL * _CALLS_AHEAD):
+            matrix.block_until_ready()
         part = slice(start, start + _ENTRIES_A_CALL)
         matrix = _add(matrix, places[:, part], addends[part])
     return matrix

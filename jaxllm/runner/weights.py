@@ -13,6 +13,9 @@ from jaxllm._arrays import check_floats, on_host
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models import loading
 from jaxllm.models.base import Model
+from jaxllm.models.int8 import Quantised, is_quantised
+
+CLOSED = "The engine is closed. Make a new one."
 
 
 class _Place(NamedTuple):
@@ -31,12 +34,13 @@ Update = dict[int, Any]
 class WeightStore:
     def __init__(self, model: Model, device: jax.Device) -> None:
         self.arrays: list[Any]  # None for one that is not on the device.
-        self.arrays, self._structure = jax.tree.flatten(model)
+        self.arrays, self._structure = jax.tree.flatten(model, is_leaf=is_quantised)
         self.version = 0  # Changes whenever `arrays` does.
         self._device = device
-        self._types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.arrays]
+        self._types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), self.arrays)
         self._shared = False  # With a caller, who may donate them.
-        self._parked: dict[int, tuple[NDArray[Any], weakref.ref[jax.Array]]] = {}
+        self._closed = False
+        self._parked: dict[int, tuple[Any, weakref.ref[Any]]] = {}
         self._partial: dict[int, dict[str, NDArray[Any]]] = {}  # Of leaves that are gone.
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
         self.indices: Model = jax.tree.unflatten(self._structure, range(len(self.arrays)))
@@ -55,11 +59,18 @@ class WeightStore:
     def lend(self) -> Model:
         """A module of the caller's own, on these arrays."""
         self.check()
+        if any(map(is_quantised, self.arrays)):
+            raise RuntimeError(
+                "int8 weights have no gradients. Train the model of an engine without "
+                "quantization, and pass it to this one's update_weights()."
+            )
         self._shared = True
         return jax.tree.unflatten(self._structure, self.arrays)  # type: ignore[no-any-return]
 
     def check(self) -> None:
         """Raises unless all are on the device."""
+        if self._closed:
+            raise RuntimeError(CLOSED)
         if self._parked:
             raise RuntimeError("The weights are asleep on the host. Call wake_up().")
         if self._shared and (gone := [n for n, array in enumerate(self.arrays) if _gone(array)]):
@@ -88,12 +99,16 @@ class WeightStore:
         return whole[place.rows].T if place.transposed else whole[place.rows]
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
+        stored = self._host_copy(leaf)
+        return stored.widened() if isinstance(stored, Quantised) else np.asarray(stored)
+
+    def _host_copy(self, leaf: int) -> Any:
         if leaf in self._parked:
             return self._parked[leaf][0]
         if _gone(self.arrays[leaf]):
             self.check()
         # Through a second handle: an array keeps its host copy for as long as it lives.
-        return np.array(jax.device_put(self.arrays[leaf], self._device))
+        return jax.tree.map(np.array, jax.device_put(self.arrays[leaf], self._device))
 
     def checked(self, weights: Any) -> Update:
         """Takes what `LLM.update_weights` does, and changes nothing."""
@@ -144,14 +159,16 @@ class WeightStore:
         self.version += 1
         sharding = jax.sharding.SingleDeviceSharding(self._device)
         for leaf, new in update.items():
-            dtype = self._types[leaf].dtype
+            like = self._types[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
                 continue
-            if not isinstance(new, jax.Array):
-                new = np.array(on_host(new), dtype)  # A copy: the CPU may adopt its memory.
-            if not (isinstance(new, jax.Array) and new.committed and new.sharding == sharding):
-                new = jax.device_put(new, self._device)
-            self.arrays[leaf] = new if new.dtype == dtype else new.astype(dtype)
+            if not isinstance(new, jax.Array):  # A copy: the CPU may adopt its memory.
+                new = loading.placed(np.array(on_host(new), like.dtype), like, self._device)
+            elif new.committed and new.sharding == sharding:
+                new = loading.converted(new, like)
+            else:
+                new = loading.converted(jax.device_put(new, self._device), like)
+            self.arrays[leaf] = new
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
 
@@ -176,11 +193,18 @@ class WeightStore:
         self.version += 1
         for leaf, array in enumerate(self.arrays):
             if keep and not _gone(array):
-                self._parked[leaf] = self._on_host(leaf), weakref.ref(array)
+                self._parked[leaf] = self._host_copy(leaf), weakref.ref(array)
             self.arrays[leaf] = None
         if not keep:
             self._parked.clear()
             self._partial.clear()
+
+    def close(self) -> None:
+        """Arrays that no caller has had are deleted, in case a traceback refers to them."""
+        own, self._closed = [] if self._shared else jax.tree.leaves(self.arrays), True
+        self.release(keep=False)
+        for array in own:
+            array.delete()
 
     def restore(self) -> None:
         """An array that a trainer has kept alive is used again, not copied."""
@@ -191,8 +215,8 @@ class WeightStore:
             del self._parked[leaf]
 
 
-def _gone(array: jax.Array | None) -> bool:
-    return array is None or array.is_deleted()
+def _gone(array: Any) -> bool:
+    return array is None or (not is_quantised(array) and array.is_deleted())
 
 
 def _paths(tree: Any) -> Iterator[tuple[str, Any]]:

@@ -21,15 +21,21 @@ class Report(NamedTuple):
     log_total: Any  # [rows]: a logit less the peak, less this, is a logprob.
 
 
-def report(top: int, logits: jax.Array, actual: jax.Array, named: jax.Array) -> Report:
-    """Of logits [rows, vocabulary], for the tokens actual [rows] and named [rows, any]."""
+def report(
+    top: int, logits: jax.Array, actual: jax.Array, named: jax.Array
+) -> tuple[jax.Array, ...]:
+    """A `Report`'s first fields, from logits [rows, vocabulary], actual [rows], named [rows, n]."""
     ids = jnp.concatenate([actual[:, None], named], axis=1)
     chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
     ranks = lax.map(lambda x: (logits >= x[:, None]).sum(axis=1, dtype=jnp.int32), chosen.T).T
     top_logits, top_ids = _best(logits, top)
-    peak = top_logits[:, 0]
-    log_total = jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
-    return Report(ids, chosen, ranks, top_ids, top_logits, peak, log_total)
+    return ids, chosen, ranks, top_ids, top_logits
+
+
+def normalisers(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Its last two."""
+    peak = logits.max(axis=1)
+    return peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
 
 
 def _best(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

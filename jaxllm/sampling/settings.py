@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxllm.sampling_params import SamplingParams
 
 WORDS = 7
-_MODE = 6
+MODE = 6  # The word that holds it.
 
 
 class Mode(enum.IntEnum):
@@ -56,6 +56,6 @@ def to_words(params: SamplingParams, seed: int, index: int, vocab_size: int) -> 
     return struct.unpack(f"<{WORDS}i", data)
 
 
-def mode_for(words: NDArray[np.int32]) -> Mode:
-    """The cheapest program that serves all of words [rows, WORDS]."""
-    return Mode(words[:, _MODE].max())
+def modes_of(words: NDArray[np.int32]) -> list[Mode]:
+    """Those that words [rows, WORDS] ask for, ascending."""
+    return list(map(Mode, np.flatnonzero(np.bincount(words[:, MODE])).tolist()))

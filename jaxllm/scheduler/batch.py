@@ -1,5 +1,6 @@
 """The running sequences: a row each in a few arrays, and the pages that they hold."""
 
+from collections import Counter
 from typing import Generic
 
 import numpy as np
@@ -19,6 +20,7 @@ class Batch(Generic[S]):
         self.adapters = AdapterSlots(limits.adapter_slots)
         self._adapter_slot = np.zeros(limits.max_seqs, np.int32)
         self.running: dict[int, S] = {}
+        self.taps: Counter[int] = Counter()  # How many running sequences tap each inner layer.
         self._free_rows = list(reversed(range(limits.max_seqs)))
         self._lengths = np.zeros((6, limits.max_seqs), np.int32)
         self.computed: Ints = self._lengths[0]  # Tokens in the pool once earlier plans have run.
@@ -53,6 +55,8 @@ class Batch(Generic[S]):
         self.running[row] = seq
         self._admitted.add(row)
         self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
+        if seq.inner_taps:
+            self.taps += Counter(seq.inner_taps)
         if tail:
             self._copies[row] = tail[0], pages[len(shared)]
         computed = reusable if tail else len(shared) * size
@@ -77,6 +81,8 @@ class Batch(Generic[S]):
             self.allocator.publish([seq.tail_hash(computed, size)], [tail])
         self.allocator.release(self.table[row, : self.held[row]].tolist())
         self.adapters.release(seq.adapter)
+        if seq.inner_taps:
+            self.taps -= Counter(seq.inner_taps)
         self._lengths[:, row] = 0
         self._free_rows.append(row)
         self._admitted.discard(row)
@@ -162,6 +168,7 @@ class Batch(Generic[S]):
             copied_pages=copied_pages,
             begun=begun,
             readings=readings,
+            taps=tuple(sorted(self.taps)),
             sampled=[self.running[row] for row in sampled_rows.tolist()],
             sampled_tokens=ends[caught_up] - 1,
             sampling=self._sampling[sampled_rows],

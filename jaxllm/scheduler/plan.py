@@ -23,6 +23,12 @@ class Limits:
     prefix_caching: bool = True
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
+    tapped_rows: int = 2**62  # The most that a step's bucket times its inner taps may be.
+
+    def budget(self, taps: int) -> int:
+        """A step's tokens. It is never below `max_seqs`, however many layers are tapped."""
+        fitting = bisect.bisect_right(self.token_buckets, self.tapped_rows // max(taps, 1))
+        return self.token_buckets[fitting - 1]
 
     @property
     def pages_per_seq(self) -> int:
@@ -62,6 +68,7 @@ class Plan(Generic[S]):
     copied_pages: list[tuple[int, int]]  # From and to, all at once and before the step.
     begun: list[S]  # The sequences that run for the first time.
     readings: list[Reading[S]]
+    taps: tuple[int, ...]  # The running sequences' inner ones, ascending.
 
     sampled: list[S]  # The sequences that catch up in this step, and so get a token.
     sampled_tokens: Ints  # [sampled], into the token arrays.

@@ -68,7 +68,7 @@ class Scheduler(Generic[S]):
         begun = [batch.running[row] for row in prefilling.tolist()]
         begun.sort(key=lambda seq: seq.urgency, reverse=True)
         admitting = True
-        while left := self.limits.token_buckets[-1] - int(batch.count.sum()):
+        while (left := self.limits.budget(len(batch.taps)) - int(batch.count.sum())) > 0:
             head = self._head() if admitting else None
             if head and self.limits.whole_prompts and len(head) > left:
                 break
@@ -143,18 +143,25 @@ class Scheduler(Generic[S]):
     def _trim(self, chunk_rows: list[int]) -> None:
         """Ends the step on the bucket edge below, if the one above means much padding."""
         batch, buckets = self.batch, self.limits.token_buckets
+        # The last to be admitted may have lowered the budget.
+        self._cut(chunk_rows, int(batch.count.sum()) - self.limits.budget(len(batch.taps)))
         total = int(batch.count.sum())
         above = bisect.bisect_left(buckets, total)
         if not above or buckets[above] - total <= self.limits.cheap_padding:
             return
-        excess = total - buckets[above - 1]
-        if excess >= batch.count[chunk_rows].sum():
-            return
-        while excess:
+        if (excess := total - buckets[above - 1]) < batch.count[chunk_rows].sum():
+            self._cut(chunk_rows, excess)
+
+    def _cut(self, chunk_rows: list[int], excess: int) -> None:
+        """Takes tokens off the last chunks. Rows that are left with none leave the list."""
+        batch = self.batch
+        while excess > 0:
             row = chunk_rows.pop()
             cut = min(excess, int(batch.count[row]))
             batch.set_chunk(row, int(batch.count[row]) - cut)
             excess -= cut
-            if not batch.count[row] and batch.is_new(row):
+            if batch.count[row]:
+                chunk_rows.append(row)
+            elif batch.is_new(row):
                 # It may share pages that an earlier chunk is about to give up.
                 self.add(batch.release(row))

@@ -32,6 +32,7 @@ class Sequence:
     unread: range = range(0)  # Positions whose hidden states are still wanted.
     asks: tuple[Any, ...] = ()  # What is wanted of them, passed on unread.
     taps: tuple[int, ...] = ()  # Layers whose hidden states each draw reports, likewise.
+    inner_taps: tuple[int, ...] = ()  # Layers whose residuals its steps must keep, for either.
     output: list[int] = dataclasses.field(default_factory=list)
 
     row: int | None = None  # Its row of the block table, while it runs.

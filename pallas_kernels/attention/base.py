@@ -35,6 +35,7 @@ class AttentionSpec:
     window: int | None = None  # A query sees this many positions, its own included.
     soft_cap: float | None = None
     causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
+    fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
 
     @property
     def precision(self) -> lax.Precision | None:

@@ -75,6 +75,8 @@ class MosaicAttention(PagedAttention):
             return f"Mosaic attention needs a head size of 64, 80, ... 256, not {spec.head_dim}"
         if spec.page_size % 8:
             return f"Mosaic attention needs a page size that 8 divides, not {spec.page_size}"
+        if spec.fixed_order:
+            return "Mosaic attention does not keep a fixed order"
         if not spec.causal:
             return "Mosaic attention needs a causal model"
         if spec.scale <= 0:

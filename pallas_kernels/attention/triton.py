@@ -50,7 +50,7 @@ class TritonAttention(PagedAttention):
         return Tiling(rows, block=min(64, max(16, block)), warps=4, stages=3)
 
     def variants(self) -> list[PagedAttention]:
-        if self.tiling or self.short_tiling:
+        if self.tiling or self.short_tiling or self.spec.fixed_order:
             return [self]
         usual = self.tiling_for(1)
         others = (

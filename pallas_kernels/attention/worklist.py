@@ -66,13 +66,15 @@ class WorkList:
         work = np.zeros(self.size, np.int32)
         items, merges = self.split(work)
         tiles, low, high = queries.with_context(self.tile, self.spec)
-        low = low // self.spec.page_size * self.spec.page_size
+        # Blocks that a token cannot see change none of its bits, so only their edges must be fixed.
+        edge = self.block if self.spec.fixed_order else self.spec.page_size
+        low = low // edge * edge
         extent = high - low
         order = np.argsort(-extent)
         listed = np.stack([*tiles, low, high], axis=1)[order]
 
         span = max(self.min_span, int(extent.sum(dtype=np.int64)) / self._wanted_items)
-        cut = int(np.count_nonzero(extent >= 1.5 * span))
+        cut = 0 if self.spec.fixed_order else int(np.count_nonzero(extent >= 1.5 * span))
         used = 0
         if cut:
             extent = extent[order[:cut]]

@@ -22,7 +22,8 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
+from pallas_kernels.common import Softmax
 
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
 # and its range of items.
@@ -98,6 +99,18 @@ class XlaAttention(PagedAttention):
         sweeps = [Sweep(n, t, span + -span % page_size, lanes) for n, t, span, lanes in shapes]
         return sweeps[:tokens]
 
+    def temporary_bytes(self, tokens: int) -> int:
+        """A bound on what `attend` holds, beside a few arrays shaped like q."""
+        spec = self.spec
+
+        def of(sweep: Sweep) -> int:
+            rows = sweep.tile * spec.group
+            gathered = (2 if self.on_gpu and spec.dtype != "float32" else 4) * sweep.span
+            floats = (gathered + 5 * rows) * spec.head_dim + 4 * rows * sweep.span
+            return 4 * sweep.lanes * spec.kv_heads * floats
+
+        return sum(map(of, self._sweeps(tokens)))
+
     def work_size(self, tokens: int) -> int:
         return _FIELDS * sum(sweep.max_tiles for sweep in self._sweeps(tokens))
 
@@ -156,24 +169,9 @@ class XlaAttention(PagedAttention):
         real = item < end_item
 
         wanted = (low + (item - first_item) * sweep.span)[:, None] + jnp.arange(sweep.span)
-        written = (wanted < high[:, None]) & real[:, None]
-        columns = wanted[:, :: spec.page_size] // spec.page_size
-        k, v = self._gather(pool, tables.at[row[:, None], columns].get(mode="clip"))
-        v = jnp.where(written[:, None, :, None], v, 0)
-
-        queries = q.at[start[:, None] + offsets].get(mode="clip").swapaxes(1, 2)
-        queries = queries.reshape(sweep.lanes, spec.kv_heads, -1, spec.head_dim)
-        product = functools.partial(
-            jnp.einsum, precision=spec.precision, preferred_element_type=jnp.float32
+        scores, v = self._scores(
+            sweep.tile, q, pool, tables, start, position, row, wanted, high * real
         )
-        scores = product("lhrd,lhds->lhrs", queries.astype(k.dtype), k) * spec.scale
-        if spec.soft_cap:
-            scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
-        age = (position[:, None] + jnp.repeat(offsets, spec.group))[:, :, None] - wanted[:, None]
-        seen = (age >= 0) & written[:, None]
-        if spec.window:
-            seen &= age < spec.window
-        scores = jnp.where(seen[:, None], scores, -jnp.inf)
 
         # A tile's lanes gather in the first of them, which also takes over the last iteration's.
         leader = jnp.where(real, jnp.maximum(lane - (item - first_item), 0), lane)
@@ -183,7 +181,7 @@ class XlaAttention(PagedAttention):
         decay = jnp.exp(last.peak - peak)
         total = self._add(jnp.where(resumes, last.total * decay, 0), leader, weights.sum(axis=-1))
         acc = jnp.where(resumes[..., None], last.acc * decay[..., None], 0)
-        acc = self._add(acc, leader, product("lhrs,lhsd->lhrd", weights.astype(v.dtype), v))
+        acc = self._add(acc, leader, self._weighted(weights, v))
 
         # A tile that goes on in the next iteration is written again then.
         live = (offsets < length[:, None]) & (real & (leader == lane))[:, None]
@@ -196,6 +194,50 @@ class XlaAttention(PagedAttention):
         out = store(last.out, acc / total[..., None])
         log_total = store(last.log_total, peak + jnp.log(total))
         return _State(out, log_total, acc[leader[-1]], peak[-1], total[leader[-1]])
+
+    def _scores(
+        self,
+        tile: int,
+        q: jax.Array,
+        pool: jax.Array,
+        tables: jax.Array,
+        start: jax.Array,
+        position: jax.Array,
+        row: jax.Array,
+        wanted: jax.Array,
+        high: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Of each lane's tile for its positions wanted [lanes, span]. The rest are [lanes].
+
+        Returns scores [lanes, kv_heads, rows, span], and values [lanes, kv_heads, span, d].
+        """
+        spec, offsets, written = self.spec, jnp.arange(tile), wanted < high[:, None]
+        columns = wanted[:, :: spec.page_size] // spec.page_size
+        k, v = self._gather(pool, tables.at[row[:, None], columns].get(mode="clip"))
+        queries = q.at[start[:, None] + offsets].get(mode="clip").swapaxes(1, 2)
+        queries = queries.reshape(len(wanted), spec.kv_heads, -1, spec.head_dim)
+        scores = self._product("lhrd,lhds->lhrs", queries, k) * spec.scale
+        if spec.soft_cap:
+            scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
+        age = (position[:, None] + jnp.repeat(offsets, spec.group))[:, :, None] - wanted[:, None]
+        seen = (age >= 0) & written[:, None]
+        if spec.window:
+            seen &= age < spec.window
+        return jnp.where(seen[:, None], scores, -jnp.inf), jnp.where(
+            written[:, None, :, None], v, 0
+        )
+
+    def _weighted(self, weights: jax.Array, v: jax.Array) -> jax.Array:
+        return self._product("lhrs,lhsd->lhrd", weights, v)
+
+    def _product(self, axes: str, x: jax.Array, stored: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            axes,
+            x.astype(stored.dtype),
+            stored,
+            precision=self.spec.precision,
+            preferred_element_type=jnp.float32,
+        )
 
     def _add(self, sums: jax.Array, leader: jax.Array, terms: jax.Array) -> jax.Array:
         """Adds terms [lanes, ...] to the sums [lanes, ...] of their leaders [lanes]."""
@@ -221,6 +263,63 @@ class XlaAttention(PagedAttention):
 
         keys = read(0).reshape(len(pages), heads, -1, dim, page_size).swapaxes(2, 3)
         return keys.reshape(len(pages), heads, dim, -1), read(1).reshape(len(pages), heads, -1, dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class OrderedAttention(XlaAttention):
+    """For `fixed_order`: a lane keeps its tile, and takes its spans one after another.
+
+    Spans start at fixed positions, and one that a token cannot see changes none of its bits.
+    """
+
+    def _sweeps(self, tokens: int) -> list[Sweep]:
+        tile, span, lanes = (4, 256, 32) if self.on_gpu else (4, 64, 4)
+        seqs = min(tokens, self.spec.max_seqs)
+        tiles = seqs + (tokens - seqs) // tile
+        return [Sweep(tiles + -tiles % lanes, tile, span + -span % self.spec.page_size, lanes)]
+
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
+        [sweep] = self._sweeps(tokens)
+        tiles, low, high = queries.with_context(sweep.tile, self.spec)
+        low = low // sweep.span * sweep.span
+        listed = np.array([*tiles, low, high, tiles.start])
+        return _with_items(listed[:, np.argsort(low - high)], sweep).reshape(-1)  # Longest first.
+
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        [sweep], spec = self._sweeps(len(q)), self.spec
+        groups, offsets = work.reshape(_FIELDS, -1, sweep.lanes), jnp.arange(sweep.tile)
+
+        def attend_group(number: jax.Array, out: jax.Array) -> jax.Array:
+            start, length, position, row, low, high, _, first_item, end_item = groups[:, number]
+
+            def add_span(span: jax.Array, state: Softmax) -> Softmax:
+                acc, peak, total = state
+                wanted = (low + span * sweep.span)[:, None] + jnp.arange(sweep.span)
+                scores, v = self._scores(
+                    sweep.tile, q, pool, tables, start, position, row, wanted, high
+                )
+                new_peak = jnp.maximum(peak, scores.max(axis=-1))
+                weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
+                acc = acc * decay[..., None] + self._weighted(weights, v)
+                return acc, new_peak, total * decay + weights.sum(axis=-1)
+
+            rows = sweep.lanes, spec.kv_heads, sweep.tile * spec.group
+            acc = jnp.zeros((*rows, spec.head_dim), jnp.float32)
+            empty = acc, acc[..., 0] + MASKED, acc[..., 0]
+            acc, _, total = lax.fori_loop(0, (end_item - first_item)[0], add_span, empty)
+            by_token = (acc / total[..., None]).reshape(*rows[:2], sweep.tile, *q.shape[2:])
+            places = jnp.where(offsets < length[:, None], start[:, None] + offsets, len(q))
+            return out.at[places].set(by_token.swapaxes(1, 2), mode="drop")
+
+        used = (groups[1, :, 0] > 0).sum()
+        out: jax.Array = lax.fori_loop(0, used, attend_group, jnp.zeros(q.shape, jnp.float32))
+        return out.astype(q.dtype)
+
+
+def xla_attention(spec: AttentionSpec, on_gpu: bool) -> XlaAttention:
+    return (OrderedAttention if spec.fixed_order else XlaAttention)(spec, on_gpu)
 
 
 def _with_items(tiles: Ints, sweep: Sweep) -> Ints:

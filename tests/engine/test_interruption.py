@@ -1,17 +1,34 @@
 """Ctrl-C, wherever it lands."""
 
+import contextlib
 import itertools
+import os
+import signal
+import sys
 
 import pytest
 
+import jaxllm
+from benchmarks.soak import soak
+from jaxllm import PoolingParams, SamplingParams
 from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.progress import Progress
 from jaxllm.engine.tokenizer import Detokenizer
 from jaxllm.runner.runner import Runner
-from jaxllm.sampling_params import RequestOutputKind
+from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind
 from jaxllm.scheduler.batch import Batch
 from jaxllm.scheduler.scheduler import Scheduler
-from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, assert_idle, drain, greedy, run
+from tests.support import (
+    COUNT,
+    COUNT_IDS,
+    COUNT_TEXT,
+    assert_idle,
+    drain,
+    greedy,
+    random_prompts,
+    run,
+    token_ids,
+)
 
 
 @pytest.fixture
@@ -91,3 +108,140 @@ def test_an_interrupted_generate_spares_the_requests_of_the_engine(llm, interrup
     with pytest.raises(KeyboardInterrupt):
         run(llm, "Chapter 1", greedy(200))
     assert drain(llm.llm_engine)[-1].outputs[0].text == COUNT_TEXT
+
+
+@contextlib.contextmanager
+def interrupted_at(nth):
+    """Raises at the nth place in jaxllm where Python looks for signals: a call, or C's return."""
+    root, seen = os.path.dirname(jaxllm.__file__), itertools.count()
+
+    def profile(frame, event, _):
+        inside = event in ("call", "c_return") and frame.f_code.co_filename.startswith(root)
+        # A generator that is being closed has nobody to raise to.
+        if inside and frame.f_code.co_name != "<genexpr>" and next(seen) == nth:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
+
+
+def sweep(scenario, stride):
+    """Runs it once whole, and then with an interrupt at every so many places."""
+    places = next(scenario(-1))
+    assert places > 500
+    for nth in range(0, places, stride):
+        scenario(nth)
+
+
+STRIDES = [17, pytest.param(1, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_at_any_instant_generate_leaves_nothing_pending_and_keeps_what_finished(tiny, stride):
+    prompts, params = random_prompts([3, 20, 5]), [greedy(n, logprobs=0) for n in (1, 4, 2)]
+    expected, kept = token_ids(run(tiny, prompts, params)), set()
+
+    def scenario(nth):
+        tiny.reset_prefix_cache()
+        tiny.partial_outputs.clear()
+        try:
+            with interrupted_at(nth) as seen:
+                outputs = run(tiny, prompts, params)
+            assert token_ids(outputs) == expected
+        except KeyboardInterrupt:
+            kept.add(frozenset(tiny.partial_outputs))
+            for index, output in tiny.partial_outputs.items():
+                assert output.outputs[0].token_ids == expected[index]
+        assert_idle(tiny)
+        return seen
+
+    sweep(scenario, stride)
+    assert kept == set(map(frozenset, [(), [0], [0, 2], [0, 1, 2]]))
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_at_any_instant_stepping_loses_and_repeats_nothing(tiny, stride):
+    engine, prompts = tiny.llm_engine, random_prompts([3, 40, 5])
+    delta = SamplingParams(n=2, seed=1, max_tokens=3, output_kind=RequestOutputKind.DELTA)
+    params = [delta, greedy(2, prompt_logprobs=0), PoolingParams(task="embed")]
+    results = []
+
+    def scenario(nth):
+        tiny.reset_prefix_cache()
+        for name, prompt, its_params in zip("abc", prompts, params, strict=True):
+            engine.add_request(name, prompt, its_params)
+        outputs = []
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(nth) as seen:
+            while engine.has_unfinished_requests():
+                outputs += engine.step()
+        outputs += drain(engine)
+        assert sorted(o.request_id for o in outputs if o.finished) == ["a", "b", "c"]
+        pieces = [
+            (o.request_id, s.index, s.token_ids)
+            for o in outputs
+            if o.request_id != "c"
+            for s in o.outputs
+        ]
+        results.append(sorted(pieces, key=lambda piece: piece[:2]))
+        assert results[-1] == results[0]
+        assert_idle(tiny)
+        return seen
+
+    sweep(scenario, stride)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog):
+    prompts, params = random_prompts([40, 9]), [greedy(1), greedy(50)]
+    expected, programs = token_ids(run(tiny, prompts, params)), tiny._core.runner._programs
+    forward, calls, usual = programs.forward, itertools.count(), signal.getsignal(signal.SIGINT)
+
+    def pressed(*args):
+        result = forward(*args)  # The pool is consumed, and its successor not yet stored.
+        for _ in range(presses if next(calls) == 5 else 0):
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(programs, "forward", pressed)
+    with pytest.raises(KeyboardInterrupt):
+        run(tiny, prompts, params)
+    assert signal.getsignal(signal.SIGINT) is usual
+    assert list(tiny.partial_outputs) == [0] and "partial_outputs" in caplog.text
+    assert_idle(tiny)
+    outputs = run(tiny, prompts, params)
+    assert token_ids(outputs) == expected
+    assert outputs[0].num_cached_tokens == (32 if presses == 1 else 0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm, prompts: llm.embed(prompts, use_tqdm=False),
+        lambda llm, prompts: llm.score(prompts[0], prompts, use_tqdm=False),
+        lambda llm, prompts: llm.beam_search(prompts, BeamSearchParams(2, 1), concurrency_limit=1),
+    ],
+    ids=["embed", "score", "beam_search"],
+)
+def test_other_calls_keep_outputs_of_their_own_kind(tiny, interrupt, call):
+    prompts = random_prompts([15] * 12)
+    kind = type(call(tiny, prompts)[0])
+    interrupt(Runner, "submit", 5)
+    with pytest.raises(KeyboardInterrupt):
+        call(tiny, prompts)
+    kept = dict(tiny.partial_outputs)
+    assert 0 < len(kept) < 12 and {type(output) for output in kept.values()} == {kind}
+    with pytest.raises(ValueError, match="empty"):
+        run(tiny, [[]], greedy(1))
+    assert tiny.partial_outputs == kept
+
+
+def test_a_short_soak():
+    report = soak(150, seconds_between_interrupts=0.15, compared=30)
+    counts = report.counts
+    assert counts["finished"] + counts["aborted"] == 150
+    assert counts["same"] > 15 and not counts["different"] and not counts["leaked pages"]
+    assert counts["aborted"] and counts["interrupts"] and counts["preemptions"]
+    assert report.device_peak <= report.device_allowed

@@ -8,8 +8,10 @@ import pytest
 
 from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
 from benchmarks.cross_compile import compile_for
-from jaxllm.runner import memory, step
-from jaxllm.sampling.settings import Mode
+from jaxllm.runner import step
+from jaxllm.runner.packing import DRAW_WORDS
+from jaxllm.sampling import edits, processors
+from jaxllm.sampling.settings import WORDS, Mode
 
 pytestmark = pytest.mark.skipif(
     not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
@@ -17,13 +19,13 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def assert_lean(target, forward, tokens):
+def assert_lean(target, forward):
     build, pools = forward.build, forward.cache.pools
     assert not forward.large_copies()
     assert not build.sorts
     aliased = build.compiled.memory_analysis().alias_size_in_bytes
     assert aliased >= sum(pool.size * pool.dtype.itemsize for pool in pools)
-    assert build.temporary_bytes < memory.step_bytes(forward.dimensions, tokens, 0)
+    assert build.temporary_bytes < forward.plan.temporaries
     if target != "t4":
         usage = forward.usage()
         assert usage.keys() == {"paged_attention", "merge_attention"}
@@ -34,7 +36,7 @@ def assert_lean(target, forward, tokens):
 @pytest.mark.parametrize("target", MODELS)
 def test_a_decode_step(target):
     two, three = (Forward.compile(target, MODELS[target], 64, num_hidden_layers=n) for n in (2, 3))
-    assert_lean(target, three, 64)
+    assert_lean(target, three)
     if target != "t4":
         assert 4 < three.build.launches - two.build.launches <= 13
 
@@ -43,7 +45,7 @@ def test_a_decode_step(target):
 def test_a_prefill_step(target):
     tokens = hardware_of(target).default_token_budget
     forward = Forward.compile(target, MODELS[target], tokens, num_hidden_layers=2)
-    assert_lean(target, forward, tokens)
+    assert_lean(target, forward)
 
 
 @pytest.mark.parametrize("target", ["l4", "t4"])
@@ -59,6 +61,7 @@ def test_a_single_key_value_head_does_not_copy_the_pool(target):
 def test_windows_caps_and_encoders(target, shape):
     forward = Forward.compile(target, shape, 128, num_hidden_layers=2)
     assert not forward.large_copies()
+    assert forward.build.temporary_bytes < forward.plan.temporaries
     assert forward.build.is_capturable == (target != "t4")
 
 
@@ -68,11 +71,79 @@ def test_windows_caps_and_encoders(target, shape):
 def test_a_step_with_adapters(target, tokens):
     forward = Forward.compile(target, MODELS[target], tokens, slots=11, num_hidden_layers=1)
     assert not forward.large_copies()
+    assert forward.build.temporary_bytes < forward.plan.temporaries
     assert not any(map(forward.build.copies_of, jax.tree.leaves(forward.weights.adapters)))
     if target != "t4":
         assert forward.build.is_capturable
         kernels = [forward.build.usage(name) for name in forward.build.ptx if "lora" in name]
         assert len(kernels) >= 2 and not any(kernel.spill_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("t4", 64), ("t4", 2048), ("h100", 64)])
+def test_int8_weights_are_read_as_they_are(target, tokens):
+    settings = {"quantization": "int8"}
+    forward = Forward.compile(target, "llama-3.1-8b", tokens, 0, settings, num_hidden_layers=1)
+    assert not forward.large_copies()
+    assert forward.build.temporary_bytes < forward.plan.temporaries
+    hidden = jax.ShapeDtypeStruct((64, 4096), "float32")
+    logits = functools.partial(step._logits, forward.structure, 64)
+    options = {"compiler_options": step.GPU_COMPILER_OPTIONS}
+    head = compile_for(target, logits, forward.weights.head, hidden, **options)
+    assert head.temporary_bytes < 128256 * 4096 / 2
+
+
+@pytest.mark.parametrize("target", ["l4", "t4"])
+def test_a_step_in_a_fixed_order(target):
+    settings = {"batch_invariant": True}
+    forward = Forward.compile(target, MODELS[target], 256, 0, settings, num_hidden_layers=1)
+    assert not forward.large_copies()
+    assert forward.build.temporary_bytes < forward.plan.temporaries
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["t4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("l4", "a100", "h100"))],
+)
+def test_the_plan_bounds_every_program_after_the_forward_pass(target):
+    forward = Forward.compile(
+        target, MODELS[target], 256, 0, {"max_logprobs": -1}, (0,), num_hidden_layers=1
+    )
+    plan, dims, weights, pool = (
+        forward.plan,
+        forward.dimensions,
+        forward.weights,
+        forward.cache.pools[0],
+    )
+    rows, vocab = plan.max_num_seqs, dims.vocab
+
+    def of(*shape, dtype="int32"):
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    bound = functools.partial
+    logits, x = of(rows, vocab, dtype="float32"), of(256, dims.hidden, dtype="float32")
+    ids, draws, floors = of(rows), of(rows, DRAW_WORDS + WORDS), of(rows, dtype="float32")
+    pages = of(rows, pool.size // 8191, dtype=pool.dtype)
+    ban = jax.tree_util.Partial(lambda history, scores: scores.at[history.tokens].add(-1.0))
+    programs = [
+        (bound(step._logits, forward.structure, rows), weights.head, x),
+        (bound(step._states, forward.structure), weights.norm, x, ids),
+        (bound(step._sums, forward.structure), weights.norm, x, of(rows, 2)),
+        *((bound(step.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
+        (step.as_sampled, logits, draws, floors),
+        (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
+        (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
+        (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
+        (bound(step.read_pages, 8191), pool, ids),
+    ]
+    options = {"compiler_options": step.GPU_COMPILER_OPTIONS}
+    builds = [compile_for(target, *program, **options) for program in programs]
+    builds += [compile_for(target, step.write_pages, pool, ids, pages, donate_argnums=(0,))]
+    builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
+    temporaries = [build.temporary_bytes for build in (*builds, forward.build)]
+    assert plan.temporaries / 4 < max(temporaries) < plan.temporaries
+    for build in (*builds, forward.build):
+        memory = build.compiled.memory_analysis()
+        assert memory.output_size_in_bytes - memory.alias_size_in_bytes < plan.steps / 2
 
 
 def test_logprobs_and_page_copies_need_little_memory():

@@ -1,31 +1,189 @@
-"""How large the pool is made."""
+"""The memory plan: its sizes, its refusals, and that it bounds what runs."""
 
-import types
+import gc
+import re
 
 import jax
 import numpy as np
 import pytest
 
-from jaxllm.runner import memory, runner
+from benchmarks.lora import random_adapter
+from benchmarks.shapes import write_config
+from benchmarks.soak import Watch, device_bytes
+from jaxllm import LLM, EngineArgs, SamplingParams
+from jaxllm.cli import main
+from jaxllm.engine import startup
+from jaxllm.engine.description import describe_model
+from jaxllm.engine.sizing import Sizing
+from jaxllm.runner import free_memory, runner
+from jaxllm.runner.hardware import CARDS
+from jaxllm.sampling_params import BeamSearchParams
 from tests.support import greedy, random_prompts, run, token_ids
 
 GIB = 2**30
 
 
-def card(**stats):
-    return types.SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_config("llama-3.1-8b", tmp_path_factory.mktemp("llama"))
 
 
-def test_a_card_gives_a_share_of_what_is_free_less_what_is_reserved():
-    device = card(bytes_limit=12 * GIB, bytes_in_use=2 * GIB)
-    assert memory.pool_bytes(device, 0.5, 3 * GIB, 1) == 2 * GIB
-    with pytest.raises(ValueError, match=r"need 6\.0 GiB, and 5\.0 GiB may be used"):
-        memory.pool_bytes(device, 0.5, 6 * GIB, 1)
+@pytest.fixture(autouse=True)
+def usual_share(monkeypatch):
+    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
+        monkeypatch.delenv(name, raising=False)
 
 
-def test_an_allocator_that_reports_nothing_asks_for_a_size():
+def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
+    assert main(["plan", llama, "--gpu", "T4", "--quantization", "int8"]) == 0
+    tokens = re.search(r"holds ([\d,]+) tokens", capsys.readouterr().out)[1]
+    plan = startup.plan_memory(EngineArgs(llama, quantization="int8"), "t4")
+    assert int(tokens.replace(",", "")) == plan.cached_tokens >= 8192
+    assert plan.weights == pytest.approx(8.03e9, rel=0.005)
+    assert plan.cache == pytest.approx(plan.cached_tokens * 2 * 32 * 8 * 128 * 2, rel=0.005)
+    assert 0.99 * plan.limit < plan.total <= plan.limit < 0.75 * 15 * GIB
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "way_out"),
+    [
+        ("t4", {}, {"quantization": "int8"}),
+        ("a100", {"dtype": "float32"}, {"dtype": "bfloat16"}),
+        ("a100", {"max_model_len": 131072}, {"max_model_len": int}),
+        ("h100", {"kv_cache_memory_bytes": 70 * GIB}, {"kv_cache_memory_bytes": None}),
+        ("h100", {"gpu_memory_utilization": 0.1}, {"gpu_memory_utilization": None}),
+        ("t4", {"max_model_len": 131072}, {"max_model_len": None, "quantization": "int8"}),
+    ],
+)
+def test_a_refusal_gives_the_numbers_and_settings_that_do_fit(llama, card, settings, way_out):
+    with pytest.raises(ValueError, match=r"weights need \d+\.\d+ GiB") as refusal:
+        startup.plan_memory(EngineArgs(llama, **settings), card)
+    advice = str(refusal.value).split("would fit:")[1]
+    for name, value in way_out.items():
+        value = int(re.search(rf"{name}=(\d+)", advice)[1]) if value is int else value
+        assert (f"{name} left unset" if value is None else f"{name}={value!r}") in advice
+        settings = settings | {name: value}
+    plan = startup.plan_memory(EngineArgs(llama, **settings), card)
+    assert plan.total <= plan.limit
+
+
+def test_a_model_that_cannot_fit_fails_before_its_weights_are_looked_for(llama, monkeypatch):
+    monkeypatch.setattr(startup, "free_bytes", lambda device: GIB)
+    with pytest.raises(ValueError, match=r"does not fit .* smaller model"):
+        LLM(llama, skip_tokenizer_init=True)
+
+
+class Card:
+    platform = "gpu"
+
+    def __init__(self, **stats):
+        self.memory_stats = lambda: stats
+
+
+def test_a_card_offers_what_neither_the_process_holds_nor_another_engine_has_planned():
+    card, other = Card(bytes_limit=12 * GIB, bytes_in_use=2 * GIB), Card()
+    free_memory.promise(other, card, 3 * GIB)
+    assert free_memory.free_bytes(card) == 7 * GIB
+    del other
+    assert free_memory.free_bytes(card) == 10 * GIB
+
+
+def test_an_allocator_that_reports_nothing_asks_for_a_size(llama):
+    args, (hardware, _) = EngineArgs(llama), CARDS["l4"]
+    sizing = Sizing(args, *describe_model(args, hardware), hardware, free_memory.free_bytes(Card()))
     with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
-        memory.pool_bytes(card(), None, 0, 1)
+        sizing.settle()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "left"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": 1, "memory.stat": ""}, 8192),
+        (
+            "0::/a/b",
+            {
+                "a/memory.max": 5000,
+                "a/memory.current": 3000,
+                "a/memory.stat": "anon 9\ninactive_file 700",
+            },
+            2700,
+        ),
+        (
+            "4:memory:/unseen",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "total_active_file 20",
+            },
+            420,
+        ),
+    ],
+)
+def test_the_cpu_offers_the_least_of_the_machine_and_the_container(
+    tmp_path, membership, files, left
+):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (
+        files | {"proc/self/cgroup": membership, "proc/meminfo": "MemAvailable: 8 kB"}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert free_memory.host_bytes(tmp_path) == left
+
+
+def _ban_history(history, logits):
+    return logits.at[history.tokens].add(-1.0)
+
+
+_WIDE_VOCABULARY = {"vocab_size": 30011}
+_WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 16}
+_DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
+
+
+def _slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (_WIDE_VOCABULARY, {"max_logprobs": -1}),
+        _slow(_WIDE_LAYERS, {"enable_lora": True}),
+        _slow(_WIDE_LAYERS | _WIDE_VOCABULARY, {"quantization": "int8"}),
+        _slow(_WIDE_LAYERS, {"quantization": "int8", "dtype": "bfloat16"}),
+        _slow(_WIDE_LAYERS, {"dtype": "bfloat16", "enable_lora": True, "max_lora_rank": 64}),
+        _slow(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
+        _slow(_DEEP, {}),
+        _slow({"num_attention_heads": 32, "num_key_value_heads": 32}, {}),
+        _slow({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),
+    ],
+)
+def test_the_plan_bounds_every_program_and_every_array(tmp_path, shape, settings):
+    gc.collect()
+    client, before = jax.devices()[0].client, device_bytes()
+    sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "max_model_len": 300}
+    dummy = {"dtype": "float32", "load_format": "dummy", "skip_tokenizer_init": True}
+    llm = LLM(write_config("tiny", tmp_path, **shape), **sizes | dummy | settings)
+    older, plan = client.live_executables(), llm.memory_plan
+    known = {id(program) for program in older}
+    top, depth = settings.get("max_logprobs", 20), shape.get("num_hidden_layers", 1)
+    costly = SamplingParams(
+        max_tokens=3, top_k=9, top_p=0.9, logprobs=top, prompt_logprobs=min(max(top, 20), 20),
+        repetition_penalty=1.1, logit_bias={5: 1.0}, min_tokens=2, stop_token_ids=[7],
+        logits_processors=[_ban_history], hidden_states=list(range(depth + 1)),
+        prompt_hidden_states=list(range(depth + 1)),
+    )  # fmt: skip
+    adapter = random_adapter(llm, 1) if settings.get("enable_lora") else None
+    with Watch(llm, before) as watch:
+        run(llm, random_prompts([290, *[2] * 7], seed=1), greedy(2), lora_request=adapter)
+        run(llm, random_prompts([2] * 7 + [256]), costly, lora_request=adapter)
+        llm.beam_search(random_prompts([20]), BeamSearchParams(8, 2))
+    assert plan.weights + plan.cache <= watch.peak <= plan.total - plan.temporaries
+    programs = [
+        p.get_compiled_memory_stats() for p in client.live_executables() if id(p) not in known
+    ]
+    temporaries = max(program.temp_size_in_bytes for program in programs)
+    assert plan.temporaries / 16 < temporaries <= plan.temporaries
 
 
 def test_the_pool_holds_no_more_than_the_limits_can_use(dummy):

@@ -12,7 +12,7 @@ from scipy import stats
 
 from jaxllm import SamplingParams
 from jaxllm.sampling.sampler import sample
-from jaxllm.sampling.settings import Mode, Settings, mode_for, to_words
+from jaxllm.sampling.settings import Mode, Settings, modes_of, to_words
 from jaxllm.sampling.threshold import by_comparison, by_histogram
 
 HERE_AND_ON_A_CARD = pytest.mark.parametrize(
@@ -40,7 +40,9 @@ def _draw(logits, words, positions, mode):
 
 def draw(logits, words, positions, mode=None):
     words = np.array(words, np.int32)
-    return np.asarray(_draw(logits, words, positions, mode_for(words) if mode is None else mode))
+    return np.asarray(
+        _draw(logits, words, positions, modes_of(words)[-1] if mode is None else mode)
+    )
 
 
 def assert_frequencies(tokens, p):

@@ -1,0 +1,21 @@
+"""The most that one request may hold. `docs/memory.md` states each."""
+
+PROMPT_BYTES = 2**24
+PROMPT_TOKENS = 2**24  # Before any truncation.
+SAMPLES = 16384
+BEAMS = 1024
+PHRASE_CHARACTERS = 4096  # Of a stop string or a bad word.
+BATCH_LINE_CHARACTERS = 2**25
+
+# Entries of each list in `SamplingParams`. Some serve to name all of a vocabulary.
+ENTRIES = {
+    "stop": 1024,
+    "bad_words": 65536,
+    "stop_token_ids": 2**20,
+    "allowed_token_ids": 2**20,
+    "logit_bias": 2**20,
+    "logprob_token_ids": 2048,
+    "logits_processors": 64,
+    "hidden_states": 1024,
+    "prompt_hidden_states": 1024,
+}

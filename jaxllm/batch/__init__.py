@@ -1,0 +1,1 @@
+"""`jaxllm batch`: a file of requests to a file of results, resumable at any point."""

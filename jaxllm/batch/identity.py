@@ -1,0 +1,54 @@
+"""What must stay the same for a job to resume: the model, and the settings that shape results."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.description import pinned
+from jaxllm.models import snapshots
+
+# Sizes and kernels are left out: a job may go on with another card.
+_SETTINGS = (
+    *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
+    *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
+    *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
+    *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
+)
+_MODEL_FILES = "*.safetensors", "*config.json", "tokenizer*", "*.jinja", "modules.json"
+
+
+def model_identity(args: EngineArgs) -> str:
+    """A folder's is its content, so that it survives being moved to another machine."""
+    args = pinned(args)
+    folder = Path(args.model)
+    if not folder.is_dir():
+        return f"{args.model}@{args.revision}"
+    if snapshots.has_weights(folder):
+        return folder.name
+    paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
+    digests = [f"{path.name} {_digest(path)}" for path in paths if path.is_file()]
+    return hashlib.sha256("\n".join(digests).encode()).hexdigest()
+
+
+def settings_of(args: EngineArgs, sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Only those that were changed, so that settings added later leave old jobs resumable."""
+    usual = EngineArgs(args.model)
+    changed = {n: getattr(args, n) for n in _SETTINGS if getattr(args, n) != getattr(usual, n)}
+    if os.path.isfile(args.chat_template or ""):
+        changed["chat_template"] = _digest(Path(str(args.chat_template)))
+    return dict(json.loads(json.dumps(changed | dict(sampling), default=_changed_fields)))
+
+
+def _changed_fields(config: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(config)
+    return {f.name: getattr(config, f.name) for f in fields if getattr(config, f.name) != f.default}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,61 @@
+"""Keeps other threads, and the first Ctrl-C, out of the engine's work."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Guard:
+    """A lock that threads take in turn.
+
+    It runs a function, where a context manager written in Python could be interrupted between
+    taking the lock and entering its block.
+    """
+
+    def __init__(self) -> None:
+        self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._holder: int | None = None
+
+    @property
+    def held_here(self) -> bool:
+        return self._holder == threading.get_ident()
+
+    @property
+    def busy(self) -> bool:
+        return self._queue.locked() or self._lock.locked()
+
+    def run(self, function: Callable[[], T]) -> T:
+        # A thread that steps in a loop would take the lock again before a waiting one wakes.
+        with self._queue, self._lock:
+            pass
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                return function()
+            finally:
+                self._holder = None
+
+
+def uninterrupted(function: Callable[[], T]) -> T:
+    """Holds one Ctrl-C back until `function` returns. A second takes effect at once.
+
+    JAX is not written to be interrupted while it traces, and a whole step keeps its cache.
+    """
+    usual, pressed = signal.getsignal(signal.SIGINT), []
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        return function()
+
+    def hold(*_: Any) -> None:
+        pressed.append(True)
+        signal.signal(signal.SIGINT, usual)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        return function()
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pressed:
+            usual(signal.SIGINT, None)

@@ -1,0 +1,70 @@
+"""How much of a device a new engine may count on."""
+
+import contextlib
+import gc
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+# What live engines have planned and do not hold between steps. No allocator knows of it.
+_promised: weakref.WeakKeyDictionary[object, tuple[jax.Device, int]] = weakref.WeakKeyDictionary()
+
+# For each version of cgroups: its folder, its limit, its use, and the prefix of its statistics.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def promise(owner: object, device: jax.Device, size: int) -> None:
+    """Keeps `size` bytes from later engines, while `owner` lives or until its next promise."""
+    _promised[owner] = device, size
+
+
+def free_bytes(device: jax.Device) -> int | None:
+    """None if the device does not say."""
+    if _promised and device.platform != "cpu":
+        gc.collect()  # An engine that was dropped may be waiting in a cycle.
+    free = host_bytes() if device.platform == "cpu" else _card_bytes(device)
+    if free is None:
+        return None
+    return max(free - sum(size for its, size in list(_promised.values()) if its == device), 0)
+
+
+def _card_bytes(device: jax.Device) -> int | None:
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def host_bytes(root: Path = Path("/")) -> int | None:
+    """The least that the machine, the container and any group above it leave."""
+    found = list(_left_by_cgroups(root))
+    with contextlib.suppress(OSError, KeyError):
+        found.append(_fields(root / "proc/meminfo")["MemAvailable:"] * 1024)
+    if not found:
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(found, default=None)
+
+
+def _left_by_cgroups(root: Path) -> Iterator[int]:
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.is_file() else ():
+        _, controller, name = line.split(":", 2)
+        if controller in _CGROUPS:
+            mount, limit, usage, prefix = _CGROUPS[controller]
+            group = Path(name.lstrip("/"))
+            for each in group, *group.parents:
+                folder = root / "sys/fs/cgroup" / mount / each
+                with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                    most, used = (int((folder / file).read_text()) for file in (limit, usage))
+                    stats = _fields(folder / "memory.stat")
+                    files = (stats.get(f"{prefix}{n}_file", 0) for n in ("active", "inactive"))
+                    yield most - used + sum(files)  # Cached files give way.
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}

@@ -1,0 +1,263 @@
+"""`jaxllm batch`, on GPT-2."""
+
+import hashlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import jsonschema
+import pytest
+
+from jaxllm.batch import job, lines
+from jaxllm.cli import main
+from jaxllm.models.source import Source
+from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, GPT2
+
+TEMPLATE = ["--chat-template", "One, two, {{ messages[0].content }},"]
+SAMPLED = [{"prompt": f"Chapître {n} 日本", "max_tokens": 1 + n % 3} for n in range(6)]
+
+
+@pytest.fixture
+def batch(gpt2, tmp_path, monkeypatch):
+    """Runs the command on the shared engine. It returns the status and the results."""
+    engine, source, target = gpt2.llm_engine, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    monkeypatch.setattr(engine, "close", lambda: engine.abort_request(gpt2._core.active_ids()))
+
+    def lend(args):
+        monkeypatch.setattr(gpt2._core.args, "chat_template", args.chat_template)
+        return engine
+
+    monkeypatch.setattr(job, "LLMEngine", lend)
+
+    def run(requests, *flags, model=GPT2):
+        source.write_bytes(requests if isinstance(requests, bytes) else text_of(requests).encode())
+        status = main(["batch", model, str(source), str(target), *flags])
+        return status, None if status else read(target)
+
+    run.target = target
+    return run
+
+
+def text_of(requests):
+    return "".join(
+        (r if isinstance(r, str) else json.dumps(r, ensure_ascii=False)) + "\n" for r in requests
+    )
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_results_come_in_order_with_their_ids_and_options(batch, capsys):
+    schema = {"type": "array", "items": {"type": "boolean"}}
+    requests = [
+        {"id": "a", "prompt": COUNT, "max_tokens": 8, "logprobs": 1, "metadata": {"k": "\u2028"}},
+        {"id": 7, "messages": [{"role": "user", "content": "three"}], "stop": ",", "prompt": None},
+        {"prompt_token_ids": [3198, 11, 734, 11, 1115, 11]},
+        {
+            "prompt": "List:",
+            "temperature": 1,
+            "n": 2,
+            "max_tokens": 6,
+            "structured_outputs": {"json": schema},
+        },
+    ]
+    _, results = batch(requests, "--temperature", "0", "--max-tokens", "3", *TEMPLATE)
+    assert [result["id"] for result in results] == ["a", 7, 2, 3]
+    assert [result["text"] for result in results[:3]] == [COUNT_TEXT, " four", " four, five"]
+    [first] = results[0]["outputs"]
+    assert first["token_ids"] == COUNT_IDS and first["logprobs"][0]["1440"]["rank"] == 1
+    assert results[0]["metadata"] == {"k": "\u2028"} and len(results[3]["outputs"]) == 2
+    for sample in results[3]["outputs"]:
+        jsonschema.validate(json.loads(sample["text"]), schema)
+    assert "4/4" in capsys.readouterr().err
+
+
+def test_openais_lines(batch, caplog):
+    def line(name, url, **body):
+        return {
+            "custom_id": name,
+            "method": "POST",
+            "url": url,
+            "body": {"model": "gpt-4o", **body},
+        }
+
+    turn, chat_url = [{"role": "user", "content": "three"}], "/v1/chat/completions"
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 5}}}
+    requests = [
+        line(
+            "c",
+            chat_url,
+            messages=turn,
+            temperature=0,
+            max_completion_tokens=2,
+            logprobs=True,
+            top_logprobs=2,
+        ),
+        line("t", "/v1/completions", prompt=[COUNT], temperature=0, max_tokens=1, logprobs=0),
+        line("j", chat_url, messages=turn, response_format=form, stream=False),
+        line("e", "/v1/embeddings", input="Hello"),
+        line("bad", "/v1/completions", prompt=COUNT, echo=True),
+    ]
+    _, results = batch(requests, *TEMPLATE)
+    assert [(r["id"], r["custom_id"]) for r in results] == [(r["custom_id"],) * 2 for r in requests]
+    chat, text, shaped, vector = (result["response"]["body"] for result in results[:4])
+    assert chat["choices"][0]["message"] == {"role": "assistant", "content": " four,"}
+    assert chat["usage"] == {"prompt_tokens": 6, "completion_tokens": 2, "total_tokens": 8}
+    score = chat["choices"][0]["logprobs"]["content"][0]
+    assert (
+        score["token"] == score["top_logprobs"][0]["token"] == " four"
+        and len(score["top_logprobs"]) == 2
+    )
+    assert text["choices"][0]["logprobs"]["token_logprobs"] == [
+        pytest.approx(score["logprob"], abs=1e-4)
+    ]
+    assert json.loads(shaped["choices"][0]["message"]["content"]) == 5
+    assert len(vector["data"][0]["embedding"]) == 768
+    assert results[4]["response"] is None and "echo" in results[4]["error"]["message"]
+    assert caplog.text.count("gpt-4o") == 1
+
+
+def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, monkeypatch):
+    monkeypatch.setattr(lines, "BATCH_LINE_CHARACTERS", 9000)
+    bad = {
+        '{"prompt": ': "not JSON",
+        "[1]": "object",
+        "[" * 8000: "nested",
+        '{"prompt": "\udce9"}': "UTF-8",
+        json.dumps({"prompt": "x" * 30000}): "limit",
+        '{"id": NaN, "prompt": "x"}': "NaN",
+        '{"id": "x"}': "prompt",
+        '{"prompt": 5}': "string",
+        '{"prompt": "x", "temprature": 1}': "temprature",
+        '{"prompt": "x", "top_p": 3}': "top_p",
+        '{"prompt": "x", "structured_outputs": {"regex": "("}}': "(",
+        '{"messages": [{"role": "user", "content": "x"}]}': "chat template",
+        json.dumps({"prompt": "x " * 2000}): "max_model_len",
+        '{"custom_id": "y", "url": "/v1/images", "body": 4}': "url",
+    }
+    data = text_of(["", *bad, {"prompt": COUNT, "temperature": 0, "max_tokens": 8}]).encode(
+        errors="surrogateescape"
+    )
+    status, (*errors, last) = batch(data)
+    assert status == 0 and last["text"] == COUNT_TEXT
+    for number, (result, cause) in enumerate(zip(errors, bad.values(), strict=True), 2):
+        assert result["error"]["line"] == number and cause in result["error"]["message"]
+    assert batch(data)[1] == [*errors, last]
+
+
+def test_files_as_people_save_them_give_the_same_results(batch):
+    text, (_, expected) = text_of(SAMPLED), batch(SAMPLED)
+    spaced = "\n \n" + text.replace("\n", "\n\n")
+    for data in (
+        *(text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *(each.encode() for each in (spaced, text[:-1], text.replace("\n", "\r\n"))),
+    ):
+        assert batch(data) == (0, expected)  # As the same job.
+        batch.target.unlink()
+        assert batch(data) == (0, expected)
+
+
+def test_it_resumes_from_wherever_the_output_was_cut(batch):
+    _, expected = batch(SAMPLED)
+    whole = batch.target.read_bytes()
+    edge = whole.index(b"\n") + 1
+    for kept in (
+        *(whole[:n] for n in (0, 9, edge - 1, edge, edge + 9, -1)),
+        whole[:edge] + b"\0" * 99,
+    ):
+        batch.target.write_bytes(kept)
+        assert batch(SAMPLED) == (0, expected)
+
+
+def test_a_full_disk_stops_it_and_the_same_command_resumes(batch, capsys):
+    _, expected = batch(SAMPLED)
+    size = batch.target.stat().st_size
+    batch.target.unlink()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size // 2, limits[1]))
+    try:
+        status, _ = batch(SAMPLED)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "resumes" in capsys.readouterr().err
+    assert batch.target.stat().st_size == size // 2
+    assert batch(SAMPLED) == (0, expected)
+
+
+def test_it_refuses_to_resume_another_job_and_changes_nothing(batch, capsys, dummy_folder):
+    batch(SAMPLED)
+    first, second, *_ = batch.target.read_bytes().splitlines(keepends=True)
+
+    def assert_refused(cause, kept, requests=SAMPLED, *flags, **options):
+        batch.target.write_bytes(kept)
+        assert batch(requests, *flags, **options)[0] == 1
+        assert cause in capsys.readouterr().err and batch.target.read_bytes() == kept
+
+    assert_refused("another input", first + b"{", SAMPLED[:-1])
+    assert_refused("another model", first, model=dummy_folder)
+    assert_refused("temperature unset", first, SAMPLED, "--temperature", "0")
+    assert_refused("seed unset", first, SAMPLED, "--seed", "1")
+    assert_refused("Line 2", first + first)
+    assert_refused("Line 1", b"{\n" + second)
+    with job.Results(batch.target):
+        assert_refused("Another job", first)
+    batch.target.with_name("out.jsonl.resume").unlink()
+    assert_refused("missing", first)
+
+
+def test_format_1_resumes(batch):
+    line = {"id": 0, "text": "kept", "finish_reason": "length", "outputs": [], "error": None}
+    state = {
+        "format": 1,
+        "input": hashlib.sha256(text_of(SAMPLED).encode()).hexdigest(),
+        "model": f"{GPT2}@{Source(GPT2).commit()}",
+        "settings": {"dtype": "float32", "top_k": 5},
+    }
+    batch.target.write_text(text_of([line]))
+    batch.target.with_name("out.jsonl.resume").write_text(json.dumps(state))
+    _, results = batch(SAMPLED, "--dtype", "float", "--top-k", "5", "--max-num-seqs", "3")
+    assert results[0] == line and [result["id"] for result in results] == list(range(6))
+
+
+def test_a_slow_request_holds_back_a_bounded_number_of_results(batch, monkeypatch):
+    sizes, append = [], job.Results.append
+    monkeypatch.setattr(
+        job.Results, "append", lambda self, new: sizes.append(len(new)) or append(self, new)
+    )
+    batch([{"prompt": COUNT, "max_tokens": 40, "ignore_eos": True}, *["{}"] * 2000])
+    assert sum(sizes) == 2001 and max(sizes) == 64 * 8
+
+
+@pytest.mark.slow
+def test_after_kills_nothing_is_lost_or_doubled(dummy_folder, tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text(
+        text_of({"prompt": [n % 500, 3], "max_tokens": 1 + n % 40} for n in range(3000))
+    )
+    flags = [
+        "--load-format=dummy",
+        "--skip-tokenizer-init",
+        "--batch-invariant",
+        "--max-num-seqs=8",
+    ]
+
+    def start(name):
+        command = [sys.executable, "-m", "jaxllm", "batch", dummy_folder, source, tmp_path / name]
+        return subprocess.Popen(command + flags, stderr=subprocess.DEVNULL)
+
+    assert start("whole").wait() == 0
+    whole, target = (tmp_path / "whole").read_bytes(), tmp_path / "killed"
+    for share, kind in (0.1, signal.SIGKILL), (0.3, signal.SIGINT), (0.6, signal.SIGKILL):
+        process = start("killed")
+        while process.poll() is None and not (
+            target.exists() and target.stat().st_size > share * len(whole)
+        ):
+            time.sleep(0.01)
+        process.send_signal(kind)
+        assert process.wait()
+    assert start("killed").wait() == 0
+    assert target.read_bytes() == whole
