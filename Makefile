@@ -26,8 +26,10 @@ test-gpu: $(VENV)/installed
 
 test-all: lint test test-newest test-slow test-clients
 
+# With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed
-	$(VENV)/bin/pytest -m slow
+	$(VENV)/bin/pip install -q -e ".[ray,notebooks]"
+	$(VENV)/bin/pytest -m slow $(if $(CUDA),,-n 2)
 
 # lm-eval, Outlines and LangChain themselves. They bring many packages, so they are kept apart.
 test-clients: .venv-clients/installed

@@ -15,13 +15,15 @@ from typing import Any
 
 import jax
 
-from benchmarks.cross_compile import Build, Usage, compile_for
+from benchmarks.cross_compile import Build, Usage, cards, compile_for
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.description import describe_model
 from jaxllm.engine.sizing import Sizing
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Dimensions
+from jaxllm.models.placement import Placement
+from jaxllm.models.sharding import shard
 from jaxllm.runner import step
 from jaxllm.runner.backends import candidates, product_for
 from jaxllm.runner.hardware import CARDS, Hardware
@@ -48,7 +50,7 @@ class Forward:
     build: Build
     tokens: int
     dimensions: Dimensions
-    weights: step.Weights
+    weights: step.Weights  # One shard's, as is the cache.
     cache: step.Cache
     structure: step.Structure
     plan: MemoryPlan  # Of an engine whose largest bucket this is.
@@ -74,24 +76,38 @@ class Forward:
         with tempfile.TemporaryDirectory() as folder:
             args = EngineArgs(write_config(shape, folder, **changes), **sizes)
             config, model = describe_model(args, hardware)
-        footprint, plan = Sizing(args, config, model, hardware, None).settle()
+        shards = args.tensor_parallel_size
+        placement = Placement(cards(target, shards), shards)
+        footprint, plan = Sizing(args, config, model, shards, hardware, None).settle()
         spec, seqs, tokens = footprint.spec, plan.max_num_seqs, plan.max_num_batched_tokens
         attentions = {}
         for window in {layer.window for layer in model.layers}:
             found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
             attentions[window] = next(iter(found.values())).attention
         product = product_for(next(iter(found)), slots, hardware) if slots else None
-        structure, weights = step.split_model(model, attentions, product)
+        structure, weights = step.split_model(
+            shard(model, shards, fixed_order=args.batch_invariant).part,
+            attentions,
+            product,
+            placement,
+        )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
         pools: list[Any] = structure.pools(_PAGES)
         cache = step.Cache(pools, _ints(seqs, footprint.limits.pages_per_seq))  # type: ignore[arg-type]
+        stacked = functools.partial(jax.tree.map, placement.stacked_type)
         build = compile_for(
             target,
             functools.partial(step.forward_function(structure), tokens, taps),
-            *(weights, cache, _ints(seqs), _ints(structure.packing(tokens).size)),
+            *(
+                stacked(weights),
+                cache._replace(pools=stacked(pools)),
+                _ints(seqs),
+                _ints(structure.packing(tokens).size),
+            ),
             donate_argnums=(1,),
             compiler_options=step.GPU_COMPILER_OPTIONS,
+            mesh=placement.mesh,
         )
         return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
 

@@ -12,7 +12,7 @@ _QWEN2 = {
     "tie_word_embeddings": True,
 }  # fmt: skip
 
-SHAPES: Mapping[str, Mapping[str, Any]] = {
+SHAPES: dict[str, Mapping[str, Any]] = {
     # So little arithmetic that a step costs what the engine's bookkeeping costs.
     "tiny": {
         **_LLAMA, "vocab_size": 512, "hidden_size": 64, "intermediate_size": 64,
@@ -41,6 +41,10 @@ SHAPES: Mapping[str, Mapping[str, Any]] = {
             "original_max_position_embeddings": 8192,
         },
     },
+}  # fmt: skip
+SHAPES["llama-3.1-70b"] = {
+    **SHAPES["llama-3.1-8b"], "hidden_size": 8192, "intermediate_size": 28672,
+    "num_hidden_layers": 80, "num_attention_heads": 64,
 }  # fmt: skip
 
 

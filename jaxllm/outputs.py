@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxllm._readable import Readable
 from jaxllm.logprobs import Position
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
@@ -32,16 +33,16 @@ T = TypeVar("T")
 HiddenStates = dict[int, NDArray[np.float32]]  # By layer, as it was asked for: [tokens, hidden]
 
 
-@dataclasses.dataclass(kw_only=True)
-class Output:
+@dataclasses.dataclass(kw_only=True, repr=False)
+class Output(Readable):
     """What every kind of request reports."""
 
     error: str | None = None  # Why it failed, or under on_error="skip" did not run.
     prompt_index: int | None = dataclasses.field(default=None, repr=False)  # Within its call.
 
 
-@dataclasses.dataclass
-class CompletionOutput:
+@dataclasses.dataclass(repr=False)
+class CompletionOutput(Readable):
     """One sample of a request."""
 
     index: int
@@ -51,7 +52,7 @@ class CompletionOutput:
     logprobs: Sequence[Position] | None = None
     finish_reason: str | None = None  # None while it runs.
     stop_reason: int | str | None = None  # The stop id or string; None for the tokenizer's EOS.
-    lora_request: LoRARequest | None = None
+    lora_request: LoRARequest | None = dataclasses.field(default=None, repr=False)
     sampling_mask: Any = dataclasses.field(default=None, repr=False)
     hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -59,7 +60,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(repr=False)
 class RequestOutput(Output):
     """A request's prompt and its samples."""
 
@@ -69,7 +70,7 @@ class RequestOutput(Output):
     prompt_logprobs: Sequence[Position | None] | None
     outputs: list[CompletionOutput]
     finished: bool
-    metrics: RequestStateStats | None = dataclasses.field(default=None, compare=False)
+    metrics: RequestStateStats | None = dataclasses.field(default=None, repr=False, compare=False)
     lora_request: LoRARequest | None = None
     encoder_prompt: str | None = dataclasses.field(default=None, repr=False)
     encoder_prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False)
@@ -79,16 +80,16 @@ class RequestOutput(Output):
     )
 
 
-@dataclasses.dataclass(eq=False)
-class PoolingOutput:
+@dataclasses.dataclass(eq=False, repr=False)
+class PoolingOutput(Readable):
     data: NDArray[np.float32]  # [width], or [tokens, width] for a token task.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PoolingOutput) and np.array_equal(self.data, other.data)
 
 
-@dataclasses.dataclass
-class EmbeddingOutput:
+@dataclasses.dataclass(repr=False)
+class EmbeddingOutput(Readable):
     embedding: list[float]
 
     @property
@@ -99,8 +100,8 @@ class EmbeddingOutput:
         return f"EmbeddingOutput(hidden_size={self.hidden_size})"
 
 
-@dataclasses.dataclass
-class ClassificationOutput:
+@dataclasses.dataclass(repr=False)
+class ClassificationOutput(Readable):
     probs: list[float]
 
     @property
@@ -108,19 +109,19 @@ class ClassificationOutput:
         return len(self.probs)
 
 
-@dataclasses.dataclass
-class ScoringOutput:
+@dataclasses.dataclass(repr=False)
+class ScoringOutput(Readable):
     score: float
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(repr=False)
 class PoolingRequestOutput(Output, Generic[T]):
     request_id: str
     outputs: T
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
-    metrics: RequestStateStats | None = dataclasses.field(default=None, compare=False)
+    metrics: RequestStateStats | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @classmethod
     def like(cls, other: "PoolingRequestOutput[Any]", **changes: Any) -> Self:
@@ -146,7 +147,7 @@ class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
         return cls.like(base, outputs=ScoringOutput(score))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(repr=False)
 class LoglikelihoodOutput(Output):
     """How likely a continuation is."""
 
@@ -159,8 +160,8 @@ class LoglikelihoodOutput(Output):
     num_cached_tokens: int = 0
 
 
-@dataclasses.dataclass
-class BeamSearchSequence:
+@dataclasses.dataclass(repr=False)
+class BeamSearchSequence(Readable):
     """`tokens` and `text` include the prompt."""
 
     tokens: list[int]
@@ -172,6 +173,6 @@ class BeamSearchSequence:
     lora_request: LoRARequest | None = None
 
 
-@dataclasses.dataclass
-class BeamSearchOutput:
+@dataclasses.dataclass(repr=False)
+class BeamSearchOutput(Readable):
     sequences: list[BeamSearchSequence]  # The best first.

@@ -16,7 +16,7 @@ from pathlib import Path
 
 PARTS = ("ceilings", "check", "attention", "sampler", "decode", "race")
 _SHAPES = ("qwen2.5-0.5b", "llama-3.1-8b")
-_PART_SECONDS = 240
+_PART_SECONDS = 900
 
 
 def measure(part: str, shape: str, notes: Path, *, small: bool) -> Iterator[str]:
@@ -65,15 +65,14 @@ def commands(part: str, args: argparse.Namespace) -> Iterator[list[str]]:
             # One batch, as large as fits: it would take minutes over the whole workload.
             one_batch = ["--slots", str(args.slots), "--requests", str(args.slots)]
             yield ["benchmarks.race", "transformers", *one_batch, *race]
-        if importlib.util.find_spec("vllm"):
+        if args.vllm or importlib.util.find_spec("vllm"):
             yield ["benchmarks.race", "vllm", *race]
 
 
-def succeeds(command: list[str]) -> bool:
+def succeeds(command: list[str], vllm: str | None) -> bool:
+    python = vllm if vllm and command[1] == "vllm" else sys.executable
     try:
-        return not subprocess.run(
-            [sys.executable, "-m", *command], timeout=_PART_SECONDS
-        ).returncode
+        return not subprocess.run([python, "-m", *command], timeout=_PART_SECONDS).returncode
     except subprocess.TimeoutExpired:
         return False
 
@@ -84,6 +83,7 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="tiny sizes, which a CPU can run")
     parser.add_argument("--shapes", nargs="+", default=_SHAPES)
     parser.add_argument("--slots", type=int, default=256, help="the batch size of transformers")
+    parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM")
     parser.add_argument("--notes", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -101,7 +101,7 @@ def main() -> int:
             print(f"== {part}", flush=True)
             # An empty compilation cache for each part, so that start-up times are cold.
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, part))
-            failed += [" ".join(c[:3]) for c in commands(part, args) if not succeeds(c)]
+            failed += [" ".join(c[:3]) for c in commands(part, args) if not succeeds(c, args.vllm)]
             print(f"({time.perf_counter() - begun:.0f} s)", flush=True)
             if not args.notes.exists():
                 break  # Every other part is measured against the ceilings.

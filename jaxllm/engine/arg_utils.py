@@ -39,6 +39,7 @@ _CHOICES = {
     "logprobs_mode": ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
 }
 _POSITIVE = (
+    "tensor_parallel_size",
     "kv_cache_memory_bytes",
     "num_gpu_blocks_override",
     "block_size",
@@ -83,6 +84,8 @@ class EngineArgs:
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None
 
+    tensor_parallel_size: int = 1
+    mesh: Any = None
     max_model_len: int | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
@@ -118,7 +121,6 @@ class EngineArgs:
     enable_lora_embedding_modules: bool = _refused(False)
     lora_dtype: Any = _refused("auto")
     kv_cache_dtype: str = _refused("auto")
-    tensor_parallel_size: int = _refused(1)
     pipeline_parallel_size: int = _refused(1)
     data_parallel_size: int = _refused(1)
     masked_token_ids: Any = _refused(None, [])
@@ -203,7 +205,7 @@ class EngineArgs:
             }
             if kinds[0] is bool:
                 options = {"action": argparse.BooleanOptionalAction}
-            if field.metadata:
+            if field.metadata or field.name == "mesh":
                 options["help"] = argparse.SUPPRESS
             parser.add_argument("--" + field.name.replace("_", "-"), **options)
         return parser

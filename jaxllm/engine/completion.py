@@ -1,356 +1,67 @@
-"""Turns sampled tokens into text, stops and outputs."""
+"""Gives a step's tokens to their samples, and the outputs to their callers."""
 
-import dataclasses
-import enum
-import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxllm.engine.job import NOT_FINITE, Job, Part, Pieces
-from jaxllm.engine.logprobs import Scorer
-from jaxllm.engine.tokenizer import Detokenizer
-from jaxllm.logprobs import Position
-from jaxllm.outputs import CompletionOutput, HiddenStates, RequestOutput
-from jaxllm.runner.editing import Treatment
+from jaxllm.engine.request import Request
+from jaxllm.engine.sample import Mark, Sample
 from jaxllm.runner.runner import Drawn
-from jaxllm.sampling.logprobs import Report
-from jaxllm.sampling.sampler import NO_TOKEN
-from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
-from jaxllm.structured.constraint import Guide, Place
-from jaxllm.structured.rules import Rules
-from jaxllm.structured.vocabulary import Transcript
+from jaxllm.scheduler.scheduler import Scheduler
 
-_NO_LOGIT = (
-    "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
-    "dtype='bfloat16' or 'float32'."
-)
-_LOOK_BACK = 16  # Tokens that may bear on the text of the next.
-
-Mark = tuple[int, str, int, int, int, Place | None, float | None]
+Draw = tuple[Sample, int, int]  # With its token, and its row of `Drawn`.
 
 
-class Outcome(enum.Enum):
-    """An ending of a constrained sample that the user is warned of. Each follows a count."""
-
-    STEERED = (
-        "ran out of tokens and were steered to a conforming end (finish_reason 'length'). Raise "
-        "max_tokens to let them end by themselves."
-    )
-    NONE_FITS = (
-        "do not conform, because no conforming output fits max_tokens and the context. Raise "
-        "max_tokens or max_model_len."
-    )
-    CUT = "were cut off and do not conform. Raise max_tokens or max_model_len."
-    FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
-    NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
+class Handed(NamedTuple):
+    given: list[Sample]
+    refused: set[Sample]  # They draw again.
+    ended: list[Request]
 
 
-@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Request(Job):
-    """A prompt to continue, with its `n` samples."""
-
-    prompt_token_ids: list[int]
-    params: SamplingParams  # A checked copy.
-    stop_ids: Mapping[int, int | None]  # To the `stop_reason` that each gives.
-    tokenizer: Any  # None if no text is wanted.
-    rules: Rules | None
-    treatment: Treatment | None  # None if its draws need no edit and no report.
-    scorer: Scorer
-    unfinished: int = 0
-    prompt_logprobs: list[Position | None] | None = None
-    prompt_states: HiddenStates | None = None
-    pieces: Pieces = dataclasses.field(default_factory=Pieces)  # Of those, until they are whole.
-
-    def read(self, positions: range, found: Any) -> None:
-        if self.prompt_logprobs is not None:
-            self._score_prompt(positions, found.pop(0), self.prompt_logprobs)
-        if layers := self.params.prompt_hidden_states:
-            self.pieces.put(positions, found)
-            if positions.stop == len(self.prompt_token_ids):
-                columns = map(np.concatenate, zip(*self.pieces.values(), strict=True))
-                self.prompt_states = dict(zip(layers, columns, strict=True))
-
-    def _score_prompt(
-        self, positions: range, report: Report, scores: list[Position | None]
-    ) -> None:
-        """Position i scores token i + 1."""
-        top, ids = self.samples[0].asks[0].top, self.prompt_token_ids
-        start = max(positions.start, self.params.prompt_logprob_start or 0)
-        if self.samples[0].error or not np.isfinite(report.peak).all():
-            for sample in self.samples:
-                sample.error, sample.quiet_tokens = NOT_FINITE, 0
-            return
-        scores[start + 1 :] = [
-            self.scorer.position(
-                report, i - positions.start, top, 0, functools.partial(_before, ids, i + 1)
-            )
-            for i in range(start, min(positions.stop, len(ids) - 1))
-        ]
-
-    def cut_short(self) -> list[Any]:
-        running = [sample for sample in self.samples if not sample.finish_reason]
-        for sample in running:
-            sample.abort()
-        self.unfinished = 0
-        return self.outputs(running)
-
-    def finish_reasons(self) -> list[str]:
-        return [sample.finish_reason for sample in self.samples]
-
-    def settings(self) -> dict[str, Any]:
-        params = self.params
-        budget = self.samples[0].limit - len(self.prompt_token_ids)
-        sampling = {"temperature": float(params.temperature), "top_p": float(params.top_p)}
-        return {"n": int(params.n), "max_tokens": int(params.max_tokens or budget), **sampling}
-
-    def outputs(self, advanced: list["Sample"]) -> list[RequestOutput]:
-        """What to report after a step that gave these samples something to show."""
-        if self.params.output_kind is RequestOutputKind.DELTA:
-            done, advanced = not self.unfinished, sorted(advanced, key=lambda sample: sample.index)
-            firsts = [not (sample.index or sample.shown_tokens) for sample in advanced]
-            return [
-                self._output([sample.delta()], done and sample is advanced[-1], first)
-                for sample, first in zip(advanced, firsts, strict=True)
-            ]
-        if self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY:
-            return []
-        begun = [
-            sample.so_far() for sample in self.samples if sample.output or sample.finish_reason
-        ]
-        return [self._output(begun, not self.unfinished)]
-
-    def rewind(self, marks: Mapping["Sample", Mark]) -> None:
-        for sample, mark in marks.items():
-            sample.rewind(mark)
-        self.unfinished = sum(not sample.finish_reason for sample in self.samples)
-
-    def _output(
-        self, completions: list[CompletionOutput], finished: bool, with_prompt: bool = True
-    ) -> RequestOutput:
-        ticket, scores = self.ticket, self.prompt_logprobs
-        return RequestOutput(
-            ticket.request_id,
-            ticket.text,
-            self.prompt_token_ids,
-            None if scores is None else self.scorer.container(scores if with_prompt else []),
-            completions,
-            finished,
-            self.stats,
-            ticket.lora_request,
-            prompt_hidden_states=self.prompt_states if with_prompt else None,
-            num_cached_tokens=self.samples[0].cached_tokens or 0,
-            error=next(
-                (str(c.stop_reason) for c in completions if c.finish_reason == "error"), None
-            ),
-            prompt_index=ticket.index,
-        )
-
-
-@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Sample(Part):
-    """A sequence, with its text and its ending."""
-
-    request: Request
-    index: int
-    guide: Guide | None = None
-    outcome: Outcome | None = None
-    quiet_tokens: int = 0  # So many may join `output` without `append`, unless they are stop ids.
-    error: str | None = None  # Why no token can follow.
-    text: str = ""
-    logprobs: list[Position] | None = None
-    cumulative_logprob: float | None = None
-    states: list[Any] = dataclasses.field(default_factory=list)  # For each token: [taps, hidden]
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
-    _detokenizer: Detokenizer | Transcript | None = None
-    _decoded: int = 0  # Tokens that `text` covers.
-    _shown_text: int = 0
-    shown_tokens: int = 0
-
-    def __post_init__(self) -> None:
-        request, params = self.request, self.request.params
-        if request.treatment and request.treatment.top is not None:
-            self.logprobs, self.cumulative_logprob = [], 0.0
-        elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
-            params.stop
-            or params.bad_words
-            or params.repetition_detection
-            or self.guide
-            or self.taps
-        ):
-            self.quiet_tokens = self.limit - len(self.prompt) - 1
-
-    def admits(self, token: int) -> bool:
-        """Shows its guide the next token. If this is false, another must be drawn."""
-        if token == NO_TOKEN:
-            self.error = self.error or _NO_LOGIT
-        if self.guide is None or self.error or token in self.request.stop_ids:
-            return True
-        taken = self.guide.take(token, self.limit - len(self))
-        self.error = self.guide.error
-        return taken
-
-    def append(self, token: int, drawn: Drawn, row: int) -> bool:
-        """Takes a token that it admits. Returns whether there is now something to show."""
-        request, output = self.request, self.output
-        params = request.params
-        if self.error:
-            self.finish_reason, self.stop_reason = "error", self.error
-            overflowed = self.error in (_NO_LOGIT, NOT_FINITE)
-            self.outcome = Outcome.NOT_FINITE if overflowed else Outcome.FAILED
-            if request.tokenizer is not None:
-                self._extend_text(len(output))
+def hand_out(samples: list[Sample | None], drawn: Drawn, scheduler: Scheduler[Any]) -> Handed:
+    """An exception takes back the tokens of undelivered outputs. They are drawn again, alike."""
+    quiet, live = [], []
+    tokens = np.asarray(drawn.tokens).tolist()
+    for row, (sample, token) in enumerate(zip(samples, tokens, strict=False)):
+        if sample is None or sample.removed:  # It may have ended while its token was made.
+            continue
+        plain = token >= 0 and token not in sample.request.stop_ids
+        if plain and len(sample.output) < sample.quiet_tokens:
+            sample.output.append(token)  # Nothing else changes, so it is never taken back.
+            quiet.append(sample)
         else:
-            if drawn.report:
-                self._score(token, drawn.report, row)
-            if self.taps:
-                self.states.append(np.stack([drawn.states[tap][row] for tap in self.taps]))
-            output.append(token)
-            stopped = token in request.stop_ids
-            if stopped:
-                self.finish_reason, self.stop_reason = "stop", request.stop_ids[token]
-            elif len(output) + len(self.prompt) >= self.limit:
-                self.finish_reason = "length"
-            elif len(output) >= params.min_tokens and _repeats(output, params.repetition_detection):
-                self.finish_reason, self.stop_reason = "repetition", "repetition_detected"
-            if request.tokenizer is not None:
-                self._extend_text(len(output) - (stopped and not params.include_stop_str_in_output))
-        if self.finish_reason:
-            if self.guide and not self.error:
-                self._judge(self.guide)
-            request.unfinished -= 1
-            self._detokenizer = None
-            return True
-        if params.output_kind is RequestOutputKind.FINAL_ONLY:
-            return False
-        return (len(output) - 1) % (params.stream_interval or 1) == 0
-
-    def abort(self) -> None:
-        if self.request.tokenizer is not None:
-            self._extend_text(len(self.output))
-        self.finish_reason = "abort"
-
-    def _score(self, token: int, report: Report, row: int) -> None:
-        treatment = self.request.treatment
-        if treatment and self.logprobs is not None:
-            top, named, length = treatment.top or 0, len(treatment.named), len(self)
-            position = self.request.scorer.position(
-                report,
-                row,
-                top,
-                named,
-                lambda: self.tokens(max(length - _LOOK_BACK, 0), length).tolist(),
-            )
-            self.logprobs.append(position)
-            self.cumulative_logprob = (self.cumulative_logprob or 0.0) + position[token].logprob
-
-    def _judge(self, guide: Guide) -> None:
-        if guide.place.steered:
-            self.outcome, self.finish_reason, self.stop_reason = Outcome.STEERED, "length", None
-        elif self.finish_reason != "stop" and not guide.conforms(self.output):
-            none_fits = guide.closes and self.finish_reason == "length"
-            self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
-
-    def mark(self) -> Mark:
-        place = self.guide.place if self.guide else None
-        return (
-            len(self.output),
-            self.text,
-            self._decoded,
-            self._shown_text,
-            self.shown_tokens,
-            place,
-            self.cumulative_logprob,
-        )
-
-    def rewind(self, mark: Mark) -> None:
-        """Returns to a mark that was taken while it ran."""
-        length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
-        place, self.cumulative_logprob = mark[5:]
-        del self.output[length:], self.states[length:]
-        if self.logprobs:
-            del self.logprobs[length:]
-        if self.guide and place:
-            self.guide.place = place
-        self.finish_reason = self.stop_reason = self.outcome = self._detokenizer = None
-        self.removed = False
-
-    def _extend_text(self, tokens: int) -> None:
-        """Makes the text cover the first `tokens` of the output."""
-        request, params = self.request, self.request.params
-        if self._detokenizer is None:
-            self._detokenizer = (
-                Transcript(self.guide.constraint.vocabulary, params.skip_special_tokens)
-                if self.guide
-                else Detokenizer(request.tokenizer, request.prompt_token_ids, params)
-            )
-            self._detokenizer.extend(self.output[: self._decoded])  # There are some after a rewind.
-        searched = len(self.text)
-        self.text += self._detokenizer.extend(self.output[self._decoded : tokens])
-        self._decoded = tokens
-        if params.stop and len(self.output) > params.min_tokens:
-            for end, stop in _stops_found(self.text, searched, params.stop):
-                kept = self.text[: end if params.include_stop_str_in_output else end - len(stop)]
-                if self.guide is None or self.guide.constraint.accepts(kept):
-                    self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
-                    break
-
-    def _settled_text(self) -> str:
-        """The text, less any tail that a stop string could still take back."""
-        params = self.request.params
-        if self.finish_reason or not params.stop or params.include_stop_str_in_output:
-            return self.text
-        return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
-
-    def so_far(self) -> CompletionOutput:
-        return self._completion(self._settled_text(), 0)
-
-    def delta(self) -> CompletionOutput:
-        text = self._settled_text()
-        new = self._completion(text[self._shown_text :], self.shown_tokens)
-        self._shown_text, self.shown_tokens = len(text), len(self.output)
-        return new
-
-    def _completion(self, text: str, start: int) -> CompletionOutput:
-        """With the tokens from `start` on."""
-        scores, states = self.logprobs, None
-        if (layers := self.request.params.hidden_states) and self.states[start:]:
-            states = dict(zip(layers, np.stack(self.states[start:], axis=1), strict=True))
-        return CompletionOutput(
-            self.index,
-            text,
-            self.output[start:],
-            self.cumulative_logprob,
-            None if scores is None else self.request.scorer.container(scores[start:]),
-            self.finish_reason,
-            self.stop_reason,
-            self.request.ticket.lora_request,
-            hidden_states=states,
-        )
+            live.append((sample, token, row))
+    if drawn.report or drawn.states:
+        drawn = jax.device_get(drawn)
+    marks: dict[Request, dict[Sample, Mark]] = {}
+    for sample, _, _ in live:
+        marks.setdefault(sample.request, {})[sample] = sample.mark()
+    try:
+        refused = {sample for sample, token, _ in live if not sample.admits(token)}
+        for sample in refused:
+            scheduler.redraw(sample)
+        live = [draw for draw in live if draw[0] not in refused]
+        advanced = _advance(live, drawn, scheduler)
+        for request, its_samples in advanced.items():
+            request.deliver(request.outputs(its_samples), last=not request.unfinished)
+            del marks[request]
+    except BaseException:
+        for request, its_marks in marks.items():
+            request.rewind(its_marks)
+        raise
+    ended = [request for request in advanced if request.done]
+    return Handed(quiet + [sample for sample, _, _ in live], refused, ended)
 
 
-def _before(tokens: list[int], position: int) -> list[int]:
-    return tokens[max(position - _LOOK_BACK, 0) : position]
-
-
-def _repeats(output: list[int], detection: RepetitionDetectionParams | None) -> bool:
-    if detection is None or not detection.max_pattern_size:
-        return False
-    count = detection.min_count
-    longest = min(detection.max_pattern_size, len(output) // count)
-    return any(
-        output[-1] == output[-1 - size] and output[-size * count :] == output[-size:] * count
-        for size in range(max(detection.min_pattern_size, 1), longest + 1)
-    )
-
-
-def _stops_found(text: str, searched: int, stops: Iterable[str]) -> list[tuple[int, str]]:
-    """Where stop strings end after `searched`, earliest first. Ties go to list order."""
-    found = []
-    for stop in stops:
-        start = max(searched - len(stop), -1)
-        while (start := text.find(stop, start + 1)) >= 0:
-            found.append((start + len(stop), stop))
-    return sorted(found, key=lambda match: match[0])
+def _advance(
+    live: list[Draw], drawn: Drawn, scheduler: Scheduler[Any]
+) -> dict[Request, list[Sample]]:
+    """Appends the tokens. Returns the samples that have something to show."""
+    advanced: dict[Request, list[Sample]] = {}
+    for sample, token, row in live:
+        if sample.append(token, drawn, row):
+            advanced.setdefault(sample.request, []).append(sample)
+            if sample.finish_reason:
+                scheduler.remove(sample)
+    return advanced

@@ -8,21 +8,20 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import jax
-import numpy as np
-
 from jaxllm.engine import description, startup
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Mark, Outcome, Request, Sample
+from jaxllm.engine.completion import hand_out
 from jaxllm.engine.generation_config import GenerationConfig
 from jaxllm.engine.guard import Guard, uninterrupted
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.restrictions import edits_for
+from jaxllm.engine.sample import Outcome, Sample
 from jaxllm.engine.statistics import Statistics
 from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
+from jaxllm.runner.devices import outside_any_mesh
 from jaxllm.runner.reading import Found
 from jaxllm.runner.runner import Drawn
 from jaxllm.runner.weights import CLOSED, Update
@@ -55,7 +54,8 @@ class EngineCore:
         source = description.model_source(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
-        self.runner, config = startup.start_runner(args, config, model)
+        with outside_any_mesh():
+            self.runner, config = startup.start_runner(args, config, model)
         self.config = config = dataclasses.replace(config, model=self.args.model)
         store, eos_ids = self.runner.store, self.generation.eos_ids
         self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)
@@ -80,9 +80,10 @@ class EngineCore:
             return function(*args, **kwargs)
 
         def settled() -> T:
-            if (self._interrupted or self._withdrawn) and not self.closed:
-                self.change(self._settle)
-            return function(*args, **kwargs)
+            with outside_any_mesh():
+                if (self._interrupted or self._withdrawn) and not self.closed:
+                    self.change(self._settle)
+                return function(*args, **kwargs)
 
         return self._guard.run(settled)
 
@@ -207,58 +208,15 @@ class EngineCore:
                 seq.request.deliver([output], last=True)
                 self.outcomes.update([Outcome.NOT_FINITE] if output.error else [])
                 self._end(seq.request)
-        return self._hand_out(samples, drawn) if drawn else set()
-
-    def _hand_out(self, samples: list[Sample | None], drawn: Drawn) -> set[Sample]:
-        """Tokens that an exception takes back are sampled again, to the same."""
-        quiet, live = [], []
-        tokens = np.asarray(drawn.tokens).tolist()
-        for row, (sample, token) in enumerate(zip(samples, tokens, strict=False)):
-            if sample is None or sample.removed:  # It may have ended while its token was made.
-                continue
-            plain = token >= 0 and token not in sample.request.stop_ids
-            if plain and len(sample.output) < sample.quiet_tokens:
-                sample.output.append(token)  # Nothing else changes, so it is never taken back.
-                quiet.append(sample)
-            else:
-                live.append((sample, token, row))
-        if drawn.report or drawn.states:
-            drawn = jax.device_get(drawn)
-        marks: dict[Request, dict[Sample, Mark]] = {}
-        for sample, _, _ in live:
-            marks.setdefault(sample.request, {})[sample] = sample.mark()
-        try:
-            refused = {sample for sample, token, _ in live if not sample.admits(token)}
-            for sample in refused:
-                self.scheduler.redraw(sample)
-            outputs = self._advance([draw for draw in live if draw[0] not in refused], drawn)
-            for request, its_outputs in outputs.items():
-                request.deliver(its_outputs, last=not request.unfinished)
-                del marks[request]
-        except BaseException:
-            for request, its_marks in marks.items():
-                request.rewind(its_marks)
-            raise
-        given = quiet + [sample for sample, _, _ in live if sample not in refused]
+        if drawn is None:
+            return set()
+        given, refused, ended = hand_out(samples, drawn, self.scheduler)
         self.generated_tokens += len(given)
         self.statistics.drew(given)
-        for request in outputs:
-            if request.done:
-                self.outcomes.update(s.outcome for s in request.samples if s.outcome)
-                self._end(request)
+        for request in ended:
+            self.outcomes.update(s.outcome for s in request.samples if s.outcome)
+            self._end(request)
         return refused
-
-    def _advance(
-        self, live: list[tuple[Sample, int, int]], drawn: Drawn
-    ) -> dict[Request, list[Any]]:
-        """Appends the tokens, each with its row of `drawn`. Returns what there is to show."""
-        advanced: dict[Request, list[Sample]] = {}
-        for sample, token, row in live:
-            if sample.append(token, drawn, row):
-                advanced.setdefault(sample.request, []).append(sample)
-                if sample.finish_reason:
-                    self.scheduler.remove(sample)
-        return {request: request.outputs(samples) for request, samples in advanced.items()}
 
     def _end(self, job: Job, *, aborted: bool = False) -> None:
         for sample in job.samples:

@@ -12,7 +12,8 @@ from jaxllm.models import pooling, snapshots
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
 from jaxllm.models.source import Source
-from jaxllm.runner.hardware import Hardware, default_device
+from jaxllm.runner.devices import default_device
+from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxllm._checks import check_integer, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.job import Recipe, Ticket
 from jaxllm.engine.logprobs import Scorer
+from jaxllm.engine.request import Request
 from jaxllm.engine.restrictions import RuleMaker
+from jaxllm.engine.sample import Sample
 from jaxllm.engine.tokenizer import TokenTexts, needs_tokenizer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.config import ModelConfig

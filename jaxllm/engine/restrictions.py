@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import Outcome, Sample
+from jaxllm.engine.sample import Outcome, Sample
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.runner.editing import Edit, Edits

@@ -13,6 +13,7 @@ from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.sharding import Sharded, shard, sizes_that_divide
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import SHARE_VARIABLE, Hardware, allocator_share
 from jaxllm.runner.memory import Footprint, Shapes
@@ -21,6 +22,7 @@ from jaxllm.scheduler.plan import Limits, bucket_for
 _CPU_POOL_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
 _LARGEST_SHARE = 0.95  # Of a card, that JAX's allocator may be given.
+_MOST_CARDS = 8  # That a refusal suggests.
 _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
 _PARTS = "weights", "adapters", "cache", "sampler", "steps", "temporaries"
 
@@ -32,6 +34,7 @@ class Sizing:
     args: EngineArgs
     config: ModelConfig
     model: Model  # It may be empty.
+    shards: int
     hardware: Hardware
     free: int | None  # Bytes; None if the device does not say.
 
@@ -47,7 +50,7 @@ class Sizing:
             raise self._refusal(footprint)
         limits = footprint.limits
         return footprint, MemoryPlan(
-            device=self.hardware.name,
+            device=self._name,
             **{part: getattr(footprint, part) for part in _PARTS},
             limit=self._limit,
             cached_tokens=_capacity(limits),
@@ -55,6 +58,10 @@ class Sizing:
             max_num_seqs=limits.max_seqs,
             max_num_batched_tokens=limits.token_buckets[-1],
         )
+
+    @property
+    def _name(self) -> str:
+        return self.hardware.name + (f" (each of {self.shards})" if self.shards > 1 else "")
 
     @property
     def _sets_cache(self) -> bool:
@@ -132,20 +139,26 @@ class Sizing:
             adapter_slots=slots,
             tapped_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
         )
-        spec = attention_spec(model, dtype, args.block_size, seqs, args.batch_invariant)
+        spec = attention_spec(
+            self._sharded.part, dtype, args.block_size, seqs, args.batch_invariant
+        )
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
         return Footprint(self._shapes, spec, limits, layout, self.hardware, args.max_logprobs)
 
     @functools.cached_property
+    def _sharded(self) -> Sharded:
+        return shard(self.model, self.shards, fixed_order=self.args.batch_invariant)
+
+    @functools.cached_property
     def _shapes(self) -> Shapes:
-        return Shapes.of(self.model)
+        return Shapes.of(self._sharded)
 
     @functools.cached_property
     def _layout(self) -> SlotLayout | None:
         args = self.args
         if not args.enable_lora:
             return None
-        return SlotLayout.of(self.model, 1, args.max_lora_rank, self.config.dtype)
+        return SlotLayout.of(self._sharded, 1, args.max_lora_rank, self.config.dtype)
 
     def _fits(self, footprint: Footprint) -> bool:
         limits, limit = footprint.limits, self._limit
@@ -170,7 +183,7 @@ class Sizing:
         working = max(working, footprint.loading - pages * footprint.page)
         ways = "; ".join(self._ways_out(capacity))
         return VLLMValidationError(
-            f"{self.args.model} does not fit {self.hardware.name}, where {size_text(limit or 0)} "
+            f"{self.args.model} does not fit {self._name}, where {size_text(limit or 0)} "
             f"may be used. Its weights need {size_text(footprint.weights)}, its steps "
             f"{size_text(working)}, and a cache of {pages * limits.page_size} tokens "
             f"{size_text(pages * footprint.page)}. "
@@ -180,43 +193,49 @@ class Sizing:
         )
 
     def _ways_out(self, capacity: int) -> Iterator[str]:
-        """The smallest sets of changes that were tried and fit."""
-        changes = list(self._changes(capacity))
+        """The smallest sets of changes that were tried and fit, then the fewest cards that do."""
+        changes, found = list(self._changes(capacity)), list[str]()
         for count in range(1, len(changes) + 1):
-            found = False
-            for chosen in itertools.combinations(changes, count):
-                merged = {name: value for change in chosen for name, value in change.items()}
-                other = self._changed(merged)
-                if other._fits(sizes := other._footprint()):
-                    found = True
-                    named = " with ".join(_spelled(*each) for each in merged.items())
-                    yield f"{named} (a cache of {_capacity(sizes.limits)} tokens)"
-            if found:
-                return
+            sets = itertools.combinations(changes, count)
+            if found := list(filter(None, map(self._tried, map(dict, sets)))):
+                break
+        yield from found
+        if self.hardware.is_gpu and self.args.mesh is None:
+            sizes = (n for n in sizes_that_divide(self.model) if self.shards < n <= _MOST_CARDS)
+            tried = filter(None, (self._tried({"tensor_parallel_size": n}) for n in sizes))
+            yield from itertools.islice(tried, 1)
 
-    def _changes(self, capacity: int) -> Iterator[dict[str, Any]]:
+    def _tried(self, changes: dict[str, Any]) -> str | None:
+        other = self._changed(changes)
+        if not other._fits(footprint := other._footprint()):
+            return None
+        named = " with ".join(_spelled(*change) for change in changes.items())
+        return f"{named} (a cache of {_capacity(footprint.limits)} tokens)"
+
+    def _changes(self, capacity: int) -> Iterator[tuple[str, Any]]:
         args = self.args
         if args.max_model_len not in (None, -1):
-            yield {"max_model_len": capacity if 1 < capacity < args.max_model_len else None}
+            yield "max_model_len", capacity if 1 < capacity < args.max_model_len else None
         sizes = "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"
         for name in (*sizes, "kv_cache_memory_bytes", "num_gpu_blocks_override"):
             if getattr(args, name) is not None:
-                yield {name: None}
+                yield name, None
         if self.config.dtype == "float32" and self.hardware.is_gpu:
-            yield {"dtype": self.hardware.fast_dtype(None)}
+            yield "dtype", self.hardware.fast_dtype(None)
         if args.quantization is None:
-            yield {"quantization": "int8"}
+            yield "quantization", "int8"
         if self.hardware.is_gpu and allocator_share() < _LARGEST_SHARE:
-            yield {SHARE_VARIABLE: _LARGEST_SHARE}
+            yield SHARE_VARIABLE, _LARGEST_SHARE
 
     def _changed(self, changes: dict[str, Any]) -> "Sizing":
         settings, free = dict(changes), self.free
         if share := settings.pop(SHARE_VARIABLE, None):
             free = free and int(free * share / allocator_share())
         args = dataclasses.replace(self.args, **settings)
+        shards = settings.get("tensor_parallel_size", self.shards)
         if settings.keys().isdisjoint({"max_model_len", "dtype", "quantization"}):
-            return dataclasses.replace(self, args=args, free=free)
-        return Sizing(args, *describe_model(args, self.hardware), self.hardware, free)
+            return dataclasses.replace(self, args=args, shards=shards, free=free)
+        return Sizing(args, *describe_model(args, self.hardware), shards, self.hardware, free)
 
 
 def _spelled(name: str, value: Any) -> str:

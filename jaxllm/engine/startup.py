@@ -14,41 +14,49 @@ from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models import loading, snapshots
 from jaxllm.models.base import Model
+from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Table
+from jaxllm.models.placement import Placement
+from jaxllm.models.sharding import shard
 from jaxllm.runner.backends import Backend, choose_backend, choose_product
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
+from jaxllm.runner.devices import choose_placement
 from jaxllm.runner.free_memory import free_bytes
-from jaxllm.runner.hardware import CARDS, Hardware, allocator_share, default_device
+from jaxllm.runner.hardware import CARDS, Hardware, allocator_share
 from jaxllm.runner.memory import Footprint
 from jaxllm.runner.runner import Runner
+from jaxllm.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
 
 
 def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     """For an idle card of this name, or else for this machine as it is. It reads no weights."""
-    free: int | None
     if card is None:
-        hardware, free = Hardware.of(default_device()), free_bytes(default_device())
-    elif card in CARDS:
-        hardware, gibibytes = CARDS[card]
-        free = int(gibibytes * 2**30 * allocator_share())
-    else:
+        return _sizing_here(args, *describe_model(pinned(args)))[0].settle()[1]
+    if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
-    return Sizing(args, *describe_model(pinned(args), hardware), hardware, free).settle()[1]
+    hardware, gibibytes = CARDS[card]
+    free, shards = int(gibibytes * 2**30 * allocator_share()), args.tensor_parallel_size
+    return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
+
+
+def _sizing_here(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[Sizing, Placement]:
+    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
+    hardware, free = Hardware.of(placement.devices[0]), free_bytes(placement.devices)
+    return Sizing(args, config, model, placement.shards, hardware, free), placement
 
 
 def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[Runner, ModelConfig]:
-    """Plans the memory, then loads the weights into `model` and allocates the pool.
+    """Plans the memory, then loads the weights and allocates the pool.
 
     The description that it returns has what the memory and the checkpoint turned out to allow.
     """
     if args.compilation_cache:
         enable_compilation_cache()
-    device = default_device()
-    sizing = Sizing(args, config, model, Hardware.of(device), free_bytes(device))
-    footprint, plan = sizing.settle()
+    sizing, placement = _sizing_here(args, config, model)
+    (footprint, plan), device = sizing.settle(), placement.devices[0]
     checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
     if checkpoint and _match_head(args, config, model, checkpoint):
         footprint, plan = dataclasses.replace(sizing).settle()
@@ -63,13 +71,15 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
             layout,
             choose_product(names[-1], layout.slots, layout.rank, config.dtype, device),
         )
+    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     if checkpoint:
-        loading.load_weights(model, checkpoint, device)
+        weights = loading.load_weights(sharded, checkpoint, placement)
     else:
-        loading.randomise_weights(model, args.seed, device)
+        weights = loading.random_weights(sharded, args.seed, placement)
+    store = WeightStore(sharded, weights, placement)
     logger.info(
         "%s in %s on %s, with %s attention and a cache of %d tokens",
-        *(args.model, config.dtype, device.device_kind, " and ".join(names), plan.cached_tokens),
+        *(args.model, config.dtype, plan.device, " and ".join(names), plan.cached_tokens),
     )
     config = dataclasses.replace(
         config,
@@ -77,7 +87,9 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    runner = Runner(model, backends, footprint.limits, plan, device, args.logprobs_mode, adapters)
+    runner = Runner(
+        sharded.part, store, backends, footprint.limits, plan, args.logprobs_mode, adapters
+    )
     return runner, config
 
 
@@ -102,14 +114,14 @@ def _backends(
     return {window: chosen[each] for window, each in specs.items()}
 
 
-def _checkpoint(args: EngineArgs, model: Model) -> loading.Checkpoint:
+def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:
     if snapshots.has_weights(Path(args.model)):
         return snapshots.OrbaxCheckpoint(Path(args.model), model.base_prefix)
-    return loading.Checkpoint(model_source(args).weight_files(), model.base_prefix)
+    return Checkpoint(model_source(args).weight_files(), model.base_prefix)
 
 
 def _match_head(
-    args: EngineArgs, config: ModelConfig, model: Model, checkpoint: loading.Checkpoint
+    args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
 ) -> bool:
     """Gives the model the language head that the checkpoint has. Returns whether that changed."""
     before = model.lm_head

@@ -39,21 +39,18 @@ class Library:
             raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
         request.check()
         number, origin = int(request.lora_int_id), (request.lora_name, request.lora_path)
-        adapter = known = None if request.load_inplace else self._alive.get(number)
-        other_arrays = (
-            request.lora_tensors is not None and self._read_from.get(number) is not request
-        )
-        if known is None or other_arrays or origin != self._origins[number]:
-            adapter = self._read(request)
-        assert adapter is not None
-        if number in self._kept and known and (adapter != known or origin != self._origins[number]):
+        known = None if request.load_inplace else self._alive.get(number)
+        same_origin = known is not None and origin == self._origins[number]
+        same_arrays = request.lora_tensors is None or self._read_from.get(number) is request
+        adapter = known if known and same_origin and same_arrays else self._read(request)
+        if known and number in self._kept and not (same_origin and adapter == known):
             rule = (
                 f"not be that of another adapter, {self._origins[number]}, unless load_inplace=True"
             )
             raise invalid("lora_int_id", number, rule)
-        self._kept[number] = self._alive[number] = adapter = (
-            known if known and known == adapter else adapter
-        )
+        if known and adapter == known:
+            adapter = known  # So that the host holds one copy.
+        self._kept[number] = self._alive[number] = adapter
         self._origins[number], self._read_from[number] = origin, request
         self._kept.move_to_end(number)
         spare = [other for other in self._kept if other not in self._pinned and other != number]

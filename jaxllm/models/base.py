@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from jaxllm.models import dense
 from jaxllm.models.int8 import Quantised
 from jaxllm.models.layers import Linear, RMSNorm, Table, linears
+from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
-__all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem"]
+__all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem", "usual_splits"]
 
 # Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -48,6 +49,24 @@ class Layer(nnx.Module):
     def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
         raise NotImplementedError
+
+    def splits(self) -> list[tuple[Linear, Split]]:
+        """How shards divide it. Only a class that defines this itself runs on several devices."""
+        raise NotImplementedError
+
+
+def usual_splits(
+    dims: Dimensions, qkv: Linear, output: Linear, up: Linear, down: Linear
+) -> list[tuple[Linear, Split]]:
+    """Each shard has some heads and some of the MLP, so `output` and `down` each end in a sum."""
+    q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+    inner = down.weight.get_value().shape[1]
+    return [
+        (qkv, Split(OUTPUTS, (q, kv, kv), dims.head_dim)),
+        (output, Split(INPUTS, (q,))),
+        (up, Split(OUTPUTS, (inner,) * (sum(up.widths) // inner))),  # It may hold the gate too.
+        (down, Split(INPUTS, (inner,))),
+    ]
 
 
 class Head(nnx.Module):

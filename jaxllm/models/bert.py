@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem
+from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem, usual_splits
 from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+from jaxllm.models.splits import Split
 
 
 class BertStem(Stem):
@@ -51,6 +52,9 @@ class BertLayer(Layer):
         x = self.attention_norm(x + self.output(attended, wide=True))
         inner = self.activation(self.up(x).astype(jnp.float32))
         return self.mlp_norm(x + self.down(inner, wide=True))
+
+    def splits(self) -> list[tuple[Linear, Split]]:
+        return usual_splits(self.dims, self.qkv, self.output, self.up, self.down)
 
 
 class Bert(Model):

@@ -26,6 +26,8 @@ class GemmaStem(RotaryStem):
 class GemmaLayer(LlamaLayer):
     """Both halves are normalised on the way out too."""
 
+    splits = LlamaLayer.splits
+
     def __init__(
         self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
     ) -> None:

@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem
+from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem, usual_splits
 from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+from jaxllm.models.splits import Split
 
 
 class GPT2Stem(Stem):
@@ -40,6 +41,9 @@ class GPT2Layer(Layer):
         x += self.output(attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1), wide=True)
         inner = self.up(self.mlp_norm(x)).astype(jnp.float32)
         return x + self.down(self.activation(inner), wide=True)
+
+    def splits(self) -> list[tuple[Linear, Split]]:
+        return usual_splits(self.dims, self.qkv, self.output, self.up, self.down)
 
 
 class GPT2(Model):

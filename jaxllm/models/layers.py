@@ -6,6 +6,7 @@ that it is made of. `loading.py` fills them in.
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
 from jaxllm.models.int8 import Quantised
+from jaxllm.models.placement import AXIS
 
 __all__ = ["LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
 
@@ -89,6 +91,8 @@ class Linear(nnx.Module):
 
     # The engine sets this inside its step. It maps (y, x) to y with the adapters' updates.
     adapt: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+    # Where each shard has some of the inputs, this adds up their results, given the weight's dtype.
+    total: Callable[[jax.Array, Any], jax.Array] | None = None
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class Linear(nnx.Module):
     ) -> None:
         matrices = {f"{name}.weight": rows for name, rows in parts.items()}
         self.weight = weight(matrices, inputs, dtype=dtype, transposed=transposed)
+        self.widths = tuple(parts.values())
         biases = {f"{name}.bias": rows for name, rows in parts.items()}
         self.bias = weight(biases, dtype=jnp.float32) if bias else None
 
@@ -110,6 +115,8 @@ class Linear(nnx.Module):
         y = project(x, matrix, jnp.float32 if wide else matrix.dtype)
         if self.adapt is not None:
             y = self.adapt(y, x)
+        if self.total is not None:
+            y = self.total(y, matrix.dtype)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
 
 
@@ -141,11 +148,21 @@ class LayerNorm(RMSNorm):
 class Table(nnx.Module):
     """A vector for each id: an embedding, an output projection, or both."""
 
+    all_ids: int | None = None  # Their number, where each shard has only some.
+
     def __init__(self, name: str, ids: int, width: int, dtype: DTypeLike) -> None:
         self.weight = weight({f"{name}.weight": ids}, width, dtype=dtype)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """ids [tokens] to float32 [tokens, width]."""
+        if self.all_ids is None:
+            return self._rows(ids)
+        count = self.weight.get_value().shape[0]
+        own = ids - lax.axis_index(AXIS) * count
+        rows = jnp.where(((own >= 0) & (own < count))[:, None], self._rows(own), 0)
+        return lax.psum(rows, AXIS)  # type: ignore[no-any-return]
+
+    def _rows(self, ids: jax.Array) -> jax.Array:
         table: jax.Array | Quantised = self.weight.get_value()
         if isinstance(table, Quantised):
             return table.rows(ids)
@@ -153,4 +170,7 @@ class Table(nnx.Module):
 
     def scores(self, x: jax.Array) -> jax.Array:
         """x [rows, width] to float32 [rows, ids]."""
-        return project(x, self.weight.get_value(), jnp.float32)
+        scores = project(x, self.weight.get_value(), jnp.float32)
+        if self.all_ids is not None:
+            scores = lax.all_gather(scores, AXIS, axis=1, tiled=True)[:, : self.all_ids]
+        return scores

@@ -9,9 +9,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem
+from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem, usual_splits
 from jaxllm.models.layers import Linear, RMSNorm, Table, activation, gated
 from jaxllm.models.rope import Rope, rotate
+from jaxllm.models.splits import Split
 
 __all__ = ["Layout", "Llama", "LlamaLayer", "RotaryStem"]
 
@@ -81,6 +82,9 @@ class LlamaLayer(Layer):
 
     def mlp(self, x: jax.Array) -> jax.Array:
         return self.down(gated(self.gate_up(x), self.activation), wide=True)
+
+    def splits(self) -> list[tuple[Linear, Split]]:
+        return usual_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)
 
 
 class Llama(Model):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
-from jaxllm.models.loading import Checkpoint
+from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.source import Source
 
 logger = logging.getLogger(__name__)

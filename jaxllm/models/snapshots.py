@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm.models.loading import Checkpoint
+from jaxllm.models.checkpoints import Checkpoint, Reader
 
 FORMAT = 1
 _POINTER = "jaxllm.json"
@@ -126,6 +126,9 @@ class OrbaxCheckpoint(Checkpoint):
             with self._reading():
                 self._ahead = self._checkpointer.restore(self._path, wanted)
         return self._ahead.pop(name)
+
+    def reader(self, name: str) -> Reader:
+        return self.read(name).__getitem__
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ import numpy as np
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.models.base import Model
 from jaxllm.models.layers import linears
+from jaxllm.models.loading import numbered
+from jaxllm.models.placement import OWN, SAME, Placement
+from jaxllm.models.sharding import Sharded
+from jaxllm.models.splits import INPUTS, Split
 
 Slots = list[tuple[Any, Any]]  # Of one layer: `GroupedProduct`'s a and b for each of its linears.
 
@@ -42,25 +46,40 @@ def targets_of(model: Model, max_rank: int) -> Targets:
     return Targets(shapes, heads, model.base_prefix, max_rank)
 
 
+class _Target(NamedTuple):
+    """A linear layer."""
+
+    parts: dict[str, int]  # Their full names, and their widths.
+    inputs: int
+    split: Split | None
+    own_shape: tuple[int, ...]  # Of a shard's part of its matrix.
+
+
 @dataclasses.dataclass(frozen=True)
 class SlotLayout:
-    layers: list[list[tuple[int, dict[str, int]]]]  # For each linear: its inputs, and its parts.
+    """Its sizes are those of one shard."""
+
+    layers: list[list[_Target]]
     slots: int
     rank: int
     dtype: str
 
     @classmethod
-    def of(cls, model: Model, slots: int, rank: int, dtype: str) -> "SlotLayout":
+    def of(cls, model: Sharded, slots: int, rank: int, dtype: str) -> "SlotLayout":
+        (whole, indices), (own, _) = numbered(model.whole), numbered(model.part)
         layers = [
-            [(w.shape[1], parts) for w, parts in _modules(model.layer_prefix.format(n), layer)]
-            for n, layer in enumerate(model.layers)
+            [
+                _Target(parts, whole[leaf].shape[1], model.splits[leaf], own[leaf].shape)
+                for leaf, parts in _modules(indices.layer_prefix.format(n), layer)
+            ]
+            for n, layer in enumerate(indices.layers)
         ]
         return cls(layers, slots, rank, dtype)
 
     @property
     def slot_bytes(self) -> int:
-        linears = (linear for layer in self.layers for linear in layer)
-        rows = sum(len(parts) * inputs + sum(parts.values()) for inputs, parts in linears)
+        targets = (target for layer in self.layers for target in layer)
+        rows = sum(len(t.parts) * t.own_shape[1] + t.own_shape[0] for t in targets)
         return rows * self.rank * jnp.dtype(self.dtype).itemsize
 
     def types(self) -> list[Slots]:
@@ -69,38 +88,62 @@ class SlotLayout:
 
         return [
             [
-                (of(len(parts), self.rank, n), of(sum(parts.values()), self.rank))
-                for n, parts in layer
+                (of(len(t.parts), self.rank, t.own_shape[1]), of(t.own_shape[0], self.rank))
+                for t in layer
             ]
             for layer in self.layers
         ]
 
-    def allocate(self, device: jax.Device) -> list[Slots]:
+    def allocate(self, placement: Placement) -> list[Slots]:
         """It also compiles what `load` runs."""
-        zeros = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype, device=device), self.types())
-        return self.load(zeros, 0, None)
 
-    def load(self, slots: list[Slots], slot: int, adapter: Adapter | None) -> list[Slots]:
-        """Consumes `slots`. Lower ranks, and layers that the adapter leaves alone, get zeros."""
+        def zeros(_: int, device: jax.Device) -> Any:
+            return jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype, device=device), self.types())
+
+        return self.load(placement.stacked(zeros), 0, None, placement)
+
+    def load(
+        self, slots: list[Slots], slot: int, adapter: Adapter | None, placement: Placement
+    ) -> list[Slots]:
+        """Consumes `slots`."""
         jax.block_until_ready(slots)  # So that one adapter at most is on its way.
-        factors, dtype, loaded = adapter.factors if adapter else {}, jnp.dtype(self.dtype), []
+        loaded = []
         for arrays, layer in zip(slots, self.layers, strict=True):
-            contents = []
-            for inputs, parts in layer:
-                a = np.zeros((len(parts), self.rank, inputs), dtype)
-                b, start = np.zeros((sum(parts.values()), self.rank), dtype), 0
-                for part, (name, width) in enumerate(parts.items()):
-                    if name in factors:
-                        down, up, scale = factors[name]
-                        a[part, : len(down)] = down
-                        b[start : start + width, : len(down)] = up.astype(np.float32) * scale
-                    start += width
-                contents.append((a, b))
-            loaded.append(_write(arrays, np.int32(slot), contents))
+            wholes = [self._factors(target, adapter) for target in layer]
+            contents = placement.stacked(functools.partial(_parts, layer, wholes, placement.shards))
+            loaded.append(_writer(placement)(arrays, np.int32(slot), contents))
         return loaded
 
+    def _factors(self, target: _Target, adapter: Adapter | None) -> tuple[Any, Any]:
+        """Lower ranks, and layers that the adapter leaves alone, get zeros."""
+        factors, dtype = adapter.factors if adapter else {}, jnp.dtype(self.dtype)
+        a = np.zeros((len(target.parts), self.rank, target.inputs), dtype)
+        b, start = np.zeros((sum(target.parts.values()), self.rank), dtype), 0
+        for part, (name, width) in enumerate(target.parts.items()):
+            if name in factors:
+                down, up, scale = factors[name]
+                a[part, : len(down)] = down
+                b[start : start + width, : len(down)] = up.astype(np.float32) * scale
+            start += width
+        return a, b
 
-@functools.partial(jax.jit, donate_argnums=0)
+
+def _parts(layer: list[_Target], wholes: Slots, shards: int, shard: int, device: jax.Device) -> Any:
+    parts = []
+    for split, (a, b) in zip((target.split for target in layer), wholes, strict=True):
+        if split and split.axis == INPUTS:
+            a = dataclasses.replace(split, axis=2).part(a, shard, shards)
+        elif split:
+            b = split.part(b, shard, shards)
+        parts.append((a, b))
+    return jax.device_put(parts, device)
+
+
+@functools.cache
+def _writer(placement: Placement) -> Any:
+    return jax.jit(placement.per_shard(_write, (OWN, SAME, OWN), OWN), donate_argnums=0)
+
+
 def _write(arrays: Slots, slot: jax.Array, contents: Slots) -> Slots:
     def write(array: jax.Array, content: jax.Array) -> Any:
         # As integers, because the CPU would widen, and so copy, all of a 16-bit float array.

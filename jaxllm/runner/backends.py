@@ -11,7 +11,7 @@ from jaxllm.runner import trial
 from jaxllm.runner.hardware import Hardware
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
-from pallas_kernels.attention.xla import xla_attention
+from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.lora import GroupedProduct, reference
 from pallas_kernels.lora.xla import XlaProduct
 

@@ -46,10 +46,12 @@ Edits = dict[int, Edit]  # By index among a step's draws.
 
 
 class Editor:
-    def __init__(self, limits: Limits, vocab: int, device: jax.Device, fixed_order: bool) -> None:
+    def __init__(
+        self, limits: Limits, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
+    ) -> None:
         rows, self._fixed_order = limits.max_seqs, fixed_order
-        self._tallies = tables.Ledger((rows, vocab), tables.tallies, device)
-        self._tokens = tables.Ledger((rows, limits.max_model_len), tables.tokens_plus_one, device)
+        self._tallies = tables.Ledger((rows, vocab), tables.tallies, where)
+        self._tokens = tables.Ledger((rows, limits.max_model_len), tables.tokens_plus_one, where)
 
     def edited(self, logits: jax.Array, edits: Edits) -> jax.Array:
         """Consumes logits [rows, vocabulary]."""

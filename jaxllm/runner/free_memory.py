@@ -1,16 +1,20 @@
 """How much of a device a new engine may count on."""
 
+import collections
 import contextlib
 import gc
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
+Devices = Sequence[jax.Device]
+
 # What live engines have planned and do not hold between steps. No allocator knows of it.
-_promised: weakref.WeakKeyDictionary[object, tuple[jax.Device, int]] = weakref.WeakKeyDictionary()
+_promised: weakref.WeakKeyDictionary[object, tuple[Devices, int]] = weakref.WeakKeyDictionary()
 
 # For each version of cgroups: its folder, its limit, its use, and the prefix of its statistics.
 _CGROUPS = {
@@ -19,19 +23,26 @@ _CGROUPS = {
 }
 
 
-def promise(owner: object, device: jax.Device, size: int) -> None:
-    """Keeps `size` bytes from later engines, while `owner` lives or until its next promise."""
-    _promised[owner] = device, size
+def promise(owner: object, devices: Devices, size: int) -> None:
+    """Keeps `size` bytes of each from later engines, while `owner` lives or until it says again."""
+    _promised[owner] = devices, size
 
 
-def free_bytes(device: jax.Device) -> int | None:
-    """None if the device does not say."""
-    if _promised and device.platform != "cpu":
+def free_bytes(devices: Devices) -> int | None:
+    """What each has at least. None if they do not say."""
+    on_cpu = devices[0].platform == "cpu"
+    if _promised and not on_cpu:
         gc.collect()  # An engine that was dropped may be waiting in a cycle.
-    free = host_bytes() if device.platform == "cpu" else _card_bytes(device)
-    if free is None:
-        return None
-    return max(free - sum(size for its, size in list(_promised.values()) if its == device), 0)
+    promised: collections.Counter[Any] = collections.Counter()
+    for its_devices, size in list(_promised.values()):
+        for device in its_devices:
+            promised["host" if device.platform == "cpu" else device] += size
+    offers: dict[Any, int | None] = (
+        {"host": host_bytes()} if on_cpu else {d: _card_bytes(d) for d in devices}
+    )
+    left = [free - promised[where] for where, free in offers.items() if free is not None]
+    sharers = len(devices) if on_cpu else 1  # Simulated devices all use the host's memory.
+    return max(min(left), 0) // sharers if len(left) == len(offers) else None
 
 
 def _card_bytes(device: jax.Device) -> int | None:

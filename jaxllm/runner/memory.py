@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm import _limits
-from jaxllm.models.base import Dimensions, Model
+from jaxllm.models.base import Dimensions
 from jaxllm.models.int8 import is_quantised
 from jaxllm.models.layers import linears
 from jaxllm.models.loading import BYTES_AHEAD
+from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.reading import chunk_rows, waiting_bytes
@@ -22,7 +23,7 @@ from jaxllm.runner.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.scheduler.plan import Limits
 from pallas_kernels.attention import AttentionSpec
-from pallas_kernels.attention.xla import xla_attention
+from pallas_kernels.attention.ordered import xla_attention
 
 _WORD = 4
 _CARD_WORKSPACE = 2**27  # For cuBLAS, and the kernels' partial results.
@@ -35,9 +36,10 @@ def bytes_of(tree: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
-    """What memory depends on in a model. Walking its modules takes milliseconds."""
+    """What memory depends on in a shard's model. Walking its modules takes milliseconds."""
 
     dimensions: Dimensions
+    shards: int
     depth: int
     generates: bool
     quantised: bool
@@ -46,10 +48,12 @@ class Shapes:
     matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
 
     @classmethod
-    def of(cls, model: Model) -> "Shapes":
+    def of(cls, sharded: Sharded) -> "Shapes":
+        model = sharded.part
         matrices = [linear.weight.get_value() for linear in linears(model.layers[0])]
         return cls(
             model.dimensions,
+            sharded.shards,
             len(model.layers),
             model.generates,
             any(map(is_quantised, matrices)),
@@ -142,6 +146,7 @@ class Footprint:
         copies = 3 if self.model.quantised else 2
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
         width += 8 * dims.heads * dims.head_dim
+        width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
         # Any kernel may have to give way to XLA's attention, which needs the most.
         needed = xla_attention(self.spec, self.hardware.is_gpu).temporary_bytes(tokens)
         if self.layout:  # Each tile may copy its slot, and be mostly padding.

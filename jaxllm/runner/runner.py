@@ -10,6 +10,8 @@ import numpy as np
 from jaxllm.lora.adapter import Adapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
+from jaxllm.models.loading import numbered
+from jaxllm.models.placement import SAME
 from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.allocation import empty_pool
@@ -17,6 +19,7 @@ from jaxllm.runner.backends import Backend
 from jaxllm.runner.editing import Edit, Editor, Edits, Treatment, masked
 from jaxllm.runner.free_memory import promise
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.packing import DRAW_TOKEN
 from jaxllm.runner.reading import Found, Reader, chunk_rows
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
@@ -55,16 +58,17 @@ class Runner:
     def __init__(
         self,
         model: Model,
+        store: WeightStore,
         backends: Mapping[int | None, Backend],
         limits: Limits,
         memory_plan: MemoryPlan,
-        device: jax.Device,
         logprobs_mode: str,
         adapters: tuple[SlotLayout, GroupedProduct] | None = None,
     ) -> None:
-        """`backends` has one for each of the layers' windows."""
-        hardware, first = Hardware.of(device), next(iter(backends.values()))
-        self.limits, self.device, self._cutoff = limits, device, first.cutoff
+        """`model` is one shard's, and empty. `backends` has one for each of its layers' windows."""
+        self.store, self.limits, self.placement = store, limits, store.placement
+        hardware, first = Hardware.of(self.placement.devices[0]), next(iter(backends.values()))
+        self._cutoff = first.cutoff and self.placement.per_shard(first.cutoff, (SAME,) * 6)
         self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
         self._reports_raw = logprobs_mode.startswith("raw")
         self.memory_plan, self._fixed_order = memory_plan, first.attention.spec.fixed_order
@@ -72,8 +76,9 @@ class Runner:
         self.row_buckets = hardware.buckets(limits.max_seqs, dtype)[kept]
         attentions = {window: backend.attention for window, backend in backends.items()}
         self._layout, product = adapters if adapters else (None, None)
-        self.store = WeightStore(model, device)
-        self._structure, self._places = step.split_model(self.store.indices, attentions, product)
+        self._structure, self._places = step.split_model(
+            numbered(model)[1], attentions, product, self.placement
+        )
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
         self._packings = {size: self._structure.packing(size) for size in limits.token_buckets}
@@ -99,8 +104,10 @@ class Runner:
         for array in jax.tree.leaves((state, self._slots)):
             array.delete()  # A traceback may keep them alive, and two pools need not fit.
         self._slots, self._arranged = self._places.adapters, None
-        self._editor = Editor(self.limits, self._vocab, self.device, self._fixed_order)
-        promise(self, self.device, 0)
+        self._editor = Editor(
+            self.limits, self._vocab, self.placement.everywhere, self._fixed_order
+        )
+        promise(self, self.placement.devices, 0)
 
     def close(self) -> None:
         self.release()
@@ -110,16 +117,18 @@ class Runner:
         """Starts again with an empty pool: an interrupted step may have consumed the old one."""
         self.release()
         if self._layout:
-            self._slots = self._layout.allocate(self.device)
+            self._slots = self._layout.allocate(self.placement)
         limits = self.limits
         shape = (limits.max_seqs, limits.pages_per_seq)
-        tables = jax.device_put(np.zeros(shape, np.int32), self.device)
-        self._last_sampled = jax.device_put(np.zeros(limits.max_seqs, np.int32), self.device)
-        pools = [empty_pool(pool, self.device) for pool in self._structure.pools(limits.pages)]
+        tables, self._last_sampled = self._upload((np.zeros(shape, "i4"), np.zeros(shape[0], "i4")))
+        types = self._structure.pools(limits.pages)
+        pools = self.placement.stacked(lambda _, device: [empty_pool(t, device) for t in types])
         self._cache, plan = step.Cache(pools, tables), self.memory_plan
         # The CPU's pool takes memory only as it is written.
-        untouched = plan.cache if self.device.platform == "cpu" else 0
-        promise(self, self.device, untouched + plan.sampler + plan.steps + plan.temporaries)
+        untouched = plan.cache if self.placement.devices[0].platform == "cpu" else 0
+        promise(
+            self, self.placement.devices, untouched + plan.sampler + plan.steps + plan.temporaries
+        )
 
     def submit(self, plan: Plan[Any]) -> Started:
         """Starts a step's forward pass. `sample` must follow before the next."""
@@ -129,7 +138,8 @@ class Runner:
             self._copy_pages(plan.copied_pages)
         for slot, adapter in plan.adapter_loads.items():
             assert self._layout and isinstance(adapter, Adapter)
-            self._slots, self._arranged = self._layout.load(self._slots, slot, adapter), None
+            self._arranged = None
+            self._slots = self._layout.load(self._slots, slot, adapter, self.placement)
         packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
         depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
         _, residuals, hidden, draws = self._forward(packing.tokens, packing.pack(plan), plan.taps)
@@ -138,7 +148,8 @@ class Runner:
             return Started(None, draws, [], readings, {})
         logits = self._logits(bucket_for(self.row_buckets, len(plan.sampled)), hidden)
         states = {
-            n: hidden if n == depth else step.rows_drawn(residuals[n], draws) for n in drawn_taps
+            n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
+            for n in drawn_taps
         }
         return Started(logits, draws, modes_of(plan.sampling), readings, states)
 
@@ -165,7 +176,7 @@ class Runner:
         """The last mode can serve all. In a fixed order, each row gets the program of its own."""
         modes, floors = started.modes[-1:], None
         if self._fixed_order:
-            modes, floors = started.modes, jax.device_put(np.zeros(len(logits), "f4"), self.device)
+            modes, floors = started.modes, self._upload(np.zeros(len(logits), "f4"))
         for mode in modes:
             tokens, floors, self._last_sampled = step.draw(
                 mode, logits, started.draws, self._last_sampled, self._cutoff, floors
@@ -204,6 +215,9 @@ class Runner:
             *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in Mode),
         ]
 
+    def _upload(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self.placement.everywhere)
+
     def _share_pages(self, entries: Ints) -> None:
         padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
         padded[:, : entries.shape[1]] = entries
@@ -213,9 +227,11 @@ class Runner:
         pages = self.limits.pages
         padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
         padded[: len(copies)] = copies
-        sources, targets = jax.device_put(tuple(padded.T), self.device)
+        sources, targets = self._upload(tuple(padded.T))
         pools = [
-            step.write_pages(pool, targets, step.read_pages(pages, pool, sources))
+            self._programs.write_pages(
+                pool, targets, self._programs.read_pages(pages, pool, sources)
+            )
             for pool in self._cache.pools
         ]
         self._cache = self._cache._replace(pools=pools)

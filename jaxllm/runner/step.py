@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxllm.models.base import Model
 from jaxllm.models.layers import linears
+from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
@@ -49,6 +50,7 @@ class Structure:
     head: Any
     attentions: tuple[PagedAttention, ...]  # The distinct ones.
     product: GroupedProduct | None
+    placement: Placement
 
     def packing(self, tokens: int) -> Packing:
         return Packing(self.attentions, self.product, tokens)
@@ -60,9 +62,10 @@ class Structure:
 def split_model(
     model: Model,
     attentions: Mapping[int | None, PagedAttention],
-    product: GroupedProduct | None = None,
+    product: GroupedProduct | None,
+    placement: Placement,
 ) -> tuple[Structure, Weights]:
-    """`attentions` has one for each of the layers' windows."""
+    """Of one shard's model. `attentions` has one for each of the layers' windows."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
         jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
     )
@@ -74,7 +77,7 @@ def split_model(
         layers.append(kinds.index(kind))
         arrays.append(leaves)
     distinct = tuple(dict.fromkeys(attentions.values()))
-    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct, product)
+    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct, product, placement)
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
@@ -114,28 +117,31 @@ class Programs:
             self.forward = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
         else:
             self.forward = forward_function(structure, jit)
-        self.logits = jit(functools.partial(_logits, structure), static_argnums=0)
-        self.states = jit(functools.partial(_states, structure))
-        self.sums = jit(functools.partial(_sums, structure))
+        self.logits = jit(_program(structure, _logits, OWN, SAME), static_argnums=0)
+        self.states = jit(_program(structure, _states, OWN, SAME, SAME))
+        self.sums = jit(_program(structure, _sums, OWN, SAME, SAME))
+        per_shard = structure.placement.per_shard
+        self.read_pages = jax.jit(per_shard(read_pages, (OWN, SAME), OWN), static_argnums=0)
+        self.write_pages = jax.jit(per_shard(write_pages, (OWN, SAME, OWN), OWN), donate_argnums=0)
+
+
+def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) -> Any:
+    return structure.placement.per_shard(functools.partial(function, structure), takes)
 
 
 def forward_function(structure: Structure, jit: Callable[..., Any] = jax.jit) -> Forward:
     """`_forward` over jitted parts, so that a kind of layer is traced once."""
-    kinds = [
-        (
-            jit(
-                functools.partial(_layer, layer, attention, structure.product),
-                donate_argnums=(1, 2),
-            ),
-            structure.attentions.index(attention),
-        )
-        for layer, attention in structure.kinds
-    ]
+    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, OWN, SAME)
+    for layer, attention in structure.kinds:
+        function = functools.partial(_layer, layer, attention, structure.product)
+        program = structure.placement.per_shard(function, takes, (SAME, OWN))
+        kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
+    enter = _program(structure, _enter, OWN, SAME, SAME, SAME)
     return functools.partial(
         _forward,
-        jit(functools.partial(_enter, structure), static_argnums=0, donate_argnums=2),
+        jit(enter, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
-        jit(functools.partial(_leave, structure)),
+        jit(_program(structure, _leave, OWN, SAME, SAME)),
     )
 
 
@@ -158,9 +164,16 @@ def _forward(
     for n, (layer, which) in enumerate(layers):
         if n in taps:
             residuals[n] = jnp.copy(x)
-        adapters = weights.adapters[n], tiles
         x, pools[n] = layer(
-            weights.layers[n], x, pools[n], shared, slots, tables, work[which], adapters
+            weights.layers[n],
+            x,
+            pools[n],
+            shared,
+            slots,
+            tables,
+            work[which],
+            weights.adapters[n],
+            tiles,
         )
     residuals[len(layers)] = x
     return Pass(Cache(pools, tables), residuals, leave(weights.norm, x, draws), draws)
@@ -194,7 +207,8 @@ def _layer(
     slots: jax.Array,
     tables: jax.Array,
     work: jax.Array,
-    adapters: tuple[Slots, jax.Array],
+    factors: Slots,
+    tiles: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
@@ -206,11 +220,12 @@ def _layer(
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2]).astype(attention.spec.dtype)
         return attention.attend(grouped, pool, tables, work).reshape(q.shape)
 
-    module, (factors, tiles) = jax.tree.unflatten(layer, arrays), adapters
+    module = jax.tree.unflatten(layer, arrays)
     if product:
         for linear, (a, b) in zip(linears(module), factors, strict=True):
-            widths = tuple(width for _, width in linear.weight.parts)
-            linear.adapt = functools.partial(product.add, a=a, b=b, widths=widths, work=tiles)
+            linear.adapt = functools.partial(
+                product.add, a=a, b=b, widths=linear.widths, work=tiles
+            )
     x = module(x, shared, attend)
     return x, pool
 
@@ -281,11 +296,6 @@ def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x[indices]
 
 
-@jax.jit
-def rows_drawn(x: jax.Array, draws: jax.Array) -> jax.Array:
-    return x[draws[:, DRAW_TOKEN]]
-
-
 _report, _normalisers = jax.jit(logprobs.report, static_argnums=0), jax.jit(logprobs.normalisers)
 
 
@@ -295,13 +305,11 @@ def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Rep
 
 
 # A copy of pages is two programs: one that read and wrote the pool would copy all of it.
-@functools.partial(jax.jit, static_argnums=0)
 def read_pages(pages: int, pool: jax.Array, sources: jax.Array) -> jax.Array:
     """Pages sources [n] as [n, page]. Every backend's pool is laid out page after page."""
     return pool.reshape(pages, -1).at[sources].get(mode="clip")
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def write_pages(pool: jax.Array, targets: jax.Array, contents: jax.Array) -> jax.Array:
     by_page = pool.reshape(-1, contents.shape[1])
     return by_page.at[targets].set(contents, mode="drop").reshape(pool.shape)

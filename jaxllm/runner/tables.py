@@ -54,17 +54,17 @@ class Ledger:
         self,
         shape: tuple[int, int],
         entries: Callable[[Sequence, int], Entries],
-        device: jax.Device,
+        where: jax.sharding.Sharding,
     ) -> None:
         """`entries` gives what a sequence's tokens add, from a position on."""
-        self._shape, self._entries, self._device = shape, entries, device
+        self._shape, self._entries, self._where = shape, entries, where
         self._matrix: jax.Array | None = None
         self._holds: dict[int, tuple[object, int]] = {}  # By row: whose tokens, and how many.
 
     def updated(self, seqs: Iterable[Sequence]) -> jax.Array:
         matrix = self._matrix
         if matrix is None:
-            matrix = jnp.zeros(self._shape, jnp.int32, device=self._device)
+            matrix = jnp.zeros(self._shape, jnp.int32, device=self._where)
         entries = {}
         for seq in seqs:
             assert seq.row is not None

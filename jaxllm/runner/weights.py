@@ -13,7 +13,10 @@ from jaxllm._arrays import check_floats, on_host
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models import loading
 from jaxllm.models.base import Model
-from jaxllm.models.int8 import Quantised, is_quantised
+from jaxllm.models.checkpoints import REDUNDANT
+from jaxllm.models.int8 import is_quantised
+from jaxllm.models.placement import AXIS, Placement
+from jaxllm.models.sharding import Sharded
 
 CLOSED = "The engine is closed. Make a new one."
 
@@ -32,22 +35,20 @@ Update = dict[int, Any]
 
 
 class WeightStore:
-    def __init__(self, model: Model, device: jax.Device) -> None:
-        self.arrays: list[Any]  # None for one that is not on the device.
-        self.arrays, self._structure = jax.tree.flatten(model, is_leaf=is_quantised)
+    def __init__(self, sharded: Sharded, arrays: list[Any], placement: Placement) -> None:
+        self.arrays = arrays  # Stacked. None for one that is not on the device.
         self.version = 0  # Changes whenever `arrays` does.
-        self._device = device
-        self._types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), self.arrays)
+        self.skeleton = model = sharded.whole
+        self._types, self._indices = loading.numbered(model)
+        self._splits, self.placement = sharded.splits, placement
         self._shared = False  # With a caller, who may donate them.
         self._closed = False
-        self._parked: dict[int, tuple[Any, weakref.ref[Any]]] = {}
+        self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}  # With each shard's.
         self._partial: dict[int, dict[str, NDArray[Any]]] = {}  # Of leaves that are gone.
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
-        self.indices: Model = jax.tree.unflatten(self._structure, range(len(self.arrays)))
-        self.skeleton: Model = jax.tree.unflatten(self._structure, self._types)
         self._places: dict[str, _Place] = {}
         self._names: dict[int, list[str]] = {}
-        for prefix, param in loading.params(self.indices):
+        for prefix, param in loading.params(self._indices):
             leaf, start = param.get_value(), 0
             self._names[leaf] = [prefix + name for name, _ in param.parts]
             for name, rows in param.parts:
@@ -57,15 +58,24 @@ class WeightStore:
                 self._places[prefix + name], start = place, start + rows
 
     def lend(self) -> Model:
-        """A module of the caller's own, on these arrays."""
+        """A module of the caller's own, on these arrays, or if they are sharded on copies."""
         self.check()
         if any(map(is_quantised, self.arrays)):
             raise RuntimeError(
                 "int8 weights have no gradients. Train the model of an engine without "
                 "quantization, and pass it to this one's update_weights()."
             )
-        self._shared = True
-        return jax.tree.unflatten(self._structure, self.arrays)  # type: ignore[no-any-return]
+        self._shared |= self.placement.is_single
+        return jax.tree.map(self._lent, self._indices)  # type: ignore[no-any-return]
+
+    def _lent(self, leaf: int) -> Any:
+        """Shards' parts interleave fused tensors, and repeat heads. A trainer needs neither."""
+        if self.placement.is_single:
+            return self.arrays[leaf]
+        whole, split, spec = self._on_host(leaf), self._splits[leaf], jax.P()
+        if split and not whole.shape[split.axis] % self.placement.shards:
+            spec = jax.P(*[None] * split.axis, AXIS)
+        return jax.device_put(whole, jax.NamedSharding(self.placement.mesh, spec))
 
     def check(self) -> None:
         """Raises unless all are on the device."""
@@ -99,16 +109,16 @@ class WeightStore:
         return whole[place.rows].T if place.transposed else whole[place.rows]
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
-        stored = self._host_copy(leaf)
-        return stored.widened() if isinstance(stored, Quantised) else np.asarray(stored)
+        parts = [part.widened() if is_quantised(part) else part for part in self._host_parts(leaf)]
+        split = self._splits[leaf]
+        return split.whole(parts) if split else np.asarray(parts[0])
 
-    def _host_copy(self, leaf: int) -> Any:
+    def _host_parts(self, leaf: int) -> list[Any]:
         if leaf in self._parked:
             return self._parked[leaf][0]
         if _gone(self.arrays[leaf]):
             self.check()
-        # Through a second handle: an array keeps its host copy for as long as it lives.
-        return jax.tree.map(np.array, jax.device_put(self.arrays[leaf], self._device))
+        return self.placement.host_parts(self.arrays[leaf])
 
     def checked(self, weights: Any) -> Update:
         """Takes what `LLM.update_weights` does, and changes nothing."""
@@ -124,7 +134,7 @@ class WeightStore:
         return self._by_path(weights)
 
     def _by_path(self, tree: Any) -> Update:
-        leaves = dict(_paths(self.indices))
+        leaves = dict(_paths(self._indices))
         update = {}
         for path, array in _paths(tree):
             if path not in leaves:
@@ -142,7 +152,7 @@ class WeightStore:
             if key == "lm_head.weight" and self._tied:
                 name = embedding
             elif name not in self._places:
-                if loading.REDUNDANT.search(str(key)):
+                if REDUNDANT.search(str(key)):
                     continue
                 raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")
             check_floats(key, tensor)
@@ -157,18 +167,13 @@ class WeightStore:
         """One array at a time, so that the device never holds two models for it."""
         self._shared = True
         self.version += 1
-        sharding = jax.sharding.SingleDeviceSharding(self._device)
         for leaf, new in update.items():
             like = self._types[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
                 continue
             if not isinstance(new, jax.Array):  # A copy: the CPU may adopt its memory.
-                new = loading.placed(np.array(on_host(new), like.dtype), like, self._device)
-            elif new.committed and new.sharding == sharding:
-                new = loading.converted(new, like)
-            else:
-                new = loading.converted(jax.device_put(new, self._device), like)
-            self.arrays[leaf] = new
+                new = np.array(on_host(new), like.dtype)
+            self.arrays[leaf] = loading.stacked(new, like, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
 
@@ -193,7 +198,7 @@ class WeightStore:
         self.version += 1
         for leaf, array in enumerate(self.arrays):
             if keep and not _gone(array):
-                self._parked[leaf] = self._host_copy(leaf), weakref.ref(array)
+                self._parked[leaf] = self._host_parts(leaf), weakref.ref(array)
             self.arrays[leaf] = None
         if not keep:
             self._parked.clear()
@@ -209,9 +214,10 @@ class WeightStore:
     def restore(self) -> None:
         """An array that a trainer has kept alive is used again, not copied."""
         self.version += 1
-        for leaf, (copy, reference) in list(self._parked.items()):
-            array = reference()
-            self.arrays[leaf] = jax.device_put(copy, self._device) if _gone(array) else array
+        for leaf, (parts, reference) in list(self._parked.items()):
+            if _gone(array := reference()):
+                array = self.placement.stacked(lambda n, to, own=parts: jax.device_put(own[n], to))  # type: ignore[misc]
+            self.arrays[leaf] = array
             del self._parked[leaf]
 
 

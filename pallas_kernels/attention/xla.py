@@ -22,12 +22,11 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
-from pallas_kernels.common import Softmax
+from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
 
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
 # and its range of items.
-_FIELDS = 9
+FIELDS = 9
 _MIN_SHARED_POSITIONS = 64
 _CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the cache until they are used.
 
@@ -112,7 +111,7 @@ class XlaAttention(PagedAttention):
         return sum(map(of, self._sweeps(tokens)))
 
     def work_size(self, tokens: int) -> int:
-        return _FIELDS * sum(sweep.max_tiles for sweep in self._sweeps(tokens))
+        return FIELDS * sum(sweep.max_tiles for sweep in self._sweeps(tokens))
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         sweeps, size = self._sweeps(tokens), self.spec.page_size
@@ -132,13 +131,13 @@ class XlaAttention(PagedAttention):
             runs.append(over_own_context(Queries(*np.array(queries)[:, ~single])))
             queries = Queries(*np.array(queries)[:, single])
         lists = over_own_context(queries), np.concatenate(runs, axis=1)
-        return np.concatenate(list(map(_with_items, lists, sweeps)), axis=1).reshape(-1)
+        return np.concatenate(list(map(with_items, lists, sweeps)), axis=1).reshape(-1)
 
     def attend(
         self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         sweeps = self._sweeps(len(q))
-        lists = jnp.split(work.reshape(_FIELDS, -1), [sweeps[0].max_tiles], axis=1)
+        lists = jnp.split(work.reshape(FIELDS, -1), [sweeps[0].max_tiles], axis=1)
         out = jnp.zeros((2 * len(q), *q.shape[1:]), jnp.float32)
         log_total = jnp.full(out.shape[:-1], MASKED, jnp.float32)
         for sweep, tiles in zip(sweeps, lists, strict=False):
@@ -265,66 +264,9 @@ class XlaAttention(PagedAttention):
         return keys.reshape(len(pages), heads, dim, -1), read(1).reshape(len(pages), heads, -1, dim)
 
 
-@dataclasses.dataclass(frozen=True)
-class OrderedAttention(XlaAttention):
-    """For `fixed_order`: a lane keeps its tile, and takes its spans one after another.
-
-    Spans start at fixed positions, and one that a token cannot see changes none of its bits.
-    """
-
-    def _sweeps(self, tokens: int) -> list[Sweep]:
-        tile, span, lanes = (4, 256, 32) if self.on_gpu else (4, 64, 4)
-        seqs = min(tokens, self.spec.max_seqs)
-        tiles = seqs + (tokens - seqs) // tile
-        return [Sweep(tiles + -tiles % lanes, tile, span + -span % self.spec.page_size, lanes)]
-
-    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        [sweep] = self._sweeps(tokens)
-        tiles, low, high = queries.with_context(sweep.tile, self.spec)
-        low = low // sweep.span * sweep.span
-        listed = np.array([*tiles, low, high, tiles.start])
-        return _with_items(listed[:, np.argsort(low - high)], sweep).reshape(-1)  # Longest first.
-
-    def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
-    ) -> jax.Array:
-        [sweep], spec = self._sweeps(len(q)), self.spec
-        groups, offsets = work.reshape(_FIELDS, -1, sweep.lanes), jnp.arange(sweep.tile)
-
-        def attend_group(number: jax.Array, out: jax.Array) -> jax.Array:
-            start, length, position, row, low, high, _, first_item, end_item = groups[:, number]
-
-            def add_span(span: jax.Array, state: Softmax) -> Softmax:
-                acc, peak, total = state
-                wanted = (low + span * sweep.span)[:, None] + jnp.arange(sweep.span)
-                scores, v = self._scores(
-                    sweep.tile, q, pool, tables, start, position, row, wanted, high
-                )
-                new_peak = jnp.maximum(peak, scores.max(axis=-1))
-                weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
-                acc = acc * decay[..., None] + self._weighted(weights, v)
-                return acc, new_peak, total * decay + weights.sum(axis=-1)
-
-            rows = sweep.lanes, spec.kv_heads, sweep.tile * spec.group
-            acc = jnp.zeros((*rows, spec.head_dim), jnp.float32)
-            empty = acc, acc[..., 0] + MASKED, acc[..., 0]
-            acc, _, total = lax.fori_loop(0, (end_item - first_item)[0], add_span, empty)
-            by_token = (acc / total[..., None]).reshape(*rows[:2], sweep.tile, *q.shape[2:])
-            places = jnp.where(offsets < length[:, None], start[:, None] + offsets, len(q))
-            return out.at[places].set(by_token.swapaxes(1, 2), mode="drop")
-
-        used = (groups[1, :, 0] > 0).sum()
-        out: jax.Array = lax.fori_loop(0, used, attend_group, jnp.zeros(q.shape, jnp.float32))
-        return out.astype(q.dtype)
-
-
-def xla_attention(spec: AttentionSpec, on_gpu: bool) -> XlaAttention:
-    return (OrderedAttention if spec.fixed_order else XlaAttention)(spec, on_gpu)
-
-
-def _with_items(tiles: Ints, sweep: Sweep) -> Ints:
-    """Adds each tile's range of items to tiles [7, n], and pads: [_FIELDS, max_tiles]."""
-    listed = np.zeros((_FIELDS, sweep.max_tiles), np.int32)
+def with_items(tiles: Ints, sweep: Sweep) -> Ints:
+    """Adds each tile's range of items to tiles [7, n], and pads: [FIELDS, max_tiles]."""
+    listed = np.zeros((FIELDS, sweep.max_tiles), np.int32)
     if tiles.size:
         listed[:-2, : tiles.shape[1]] = tiles
         spans = (listed[5] - listed[4] + (sweep.span - 1)) // sweep.span

@@ -11,8 +11,9 @@ import pytest
 import jaxllm
 from benchmarks.soak import soak
 from jaxllm import PoolingParams, SamplingParams
-from jaxllm.engine.completion import Request, Sample
 from jaxllm.engine.progress import Progress
+from jaxllm.engine.request import Request
+from jaxllm.engine.sample import Sample
 from jaxllm.engine.tokenizer import Detokenizer
 from jaxllm.runner.runner import Runner
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind

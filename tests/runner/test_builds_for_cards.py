@@ -8,6 +8,9 @@ import pytest
 
 from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
 from benchmarks.cross_compile import compile_for
+from benchmarks.shapes import write_config
+from jaxllm import EngineArgs
+from jaxllm.engine.startup import plan_memory
 from jaxllm.runner import step
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.sampling import edits, processors
@@ -144,6 +147,40 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     for build in (*builds, forward.build):
         memory = build.compiled.memory_analysis()
         assert memory.output_size_in_bytes - memory.alias_size_in_bytes < plan.steps / 2
+
+
+def _slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("cards", "tokens", "depth"),
+    [(4, 64, 2), _slow(4, 8192, 80), _slow(8, 8192, 80), _slow(8, 64, 80)],
+)
+def test_llama_70b_on_several_h100s(cards, tokens, depth, tmp_path):
+    settings = {"tensor_parallel_size": cards}
+    forward = Forward.compile("h100", "llama-3.1-70b", tokens, 0, settings, num_hidden_layers=depth)
+    assert_lean("h100", forward)
+    assert forward.build.collectives() == {"all-reduce": 2 * depth + 1}  # One is the embedding's.
+    plan = plan_memory(EngineArgs(write_config("llama-3.1-70b", tmp_path), **settings), "h100")
+    assert plan.weights == pytest.approx(2 * 70.55e9 / cards, rel=0.001)
+    assert plan.max_num_batched_tokens == 8192 and plan.max_model_len == 131072
+    assert forward.build.temporary_bytes < plan.temporaries and plan.total <= plan.limit
+    held = forward.build.compiled.memory_analysis().argument_size_in_bytes
+    assert held < forward.plan.weights + forward.plan.cache + 2**22
+
+
+def test_sharded_adapters_int8_and_the_head_gather_only_the_logits():
+    settings = {"tensor_parallel_size": 4, "quantization": "int8"}
+    forward = Forward.compile("h100", "llama-3.1-70b", 64, 3, settings, num_hidden_layers=1)
+    assert forward.build.collectives() == {"all-reduce": 3} and not forward.large_copies()
+    placement, hidden = forward.structure.placement, jax.ShapeDtypeStruct((64, 8192), "float32")
+    logits = functools.partial(step.Programs(forward.structure, on_gpu=False).logits, 64)
+    head = jax.tree.map(placement.stacked_type, forward.weights.head)
+    options = {"mesh": placement.mesh, "compiler_options": step.GPU_COMPILER_OPTIONS}
+    build = compile_for("h100", logits, head, hidden, **options)
+    assert build.collectives() == {"all-gather": 1}
+    assert build.temporary_bytes < 4 * 4 * 64 * 128256
 
 
 def test_logprobs_and_page_copies_need_little_memory():

@@ -78,7 +78,7 @@ def test_the_pool_is_updated_in_place(dummy, dtype):
     llm.beam_search(random_prompts([20]), BeamSearchParams(2, 2))
     assert addresses() == before
     nbytes = runner._cache.pools[0].nbytes
-    programs = [p.get_compiled_memory_stats() for p in runner.device.client.live_executables()]
+    programs = [p.get_compiled_memory_stats() for p in jax.devices()[0].client.live_executables()]
     updaters = [p for p in programs if p.alias_size_in_bytes >= nbytes > p.alias_size_in_bytes / 3]
     assert updaters
     assert max(p.temp_size_in_bytes for p in updaters) < nbytes / 2

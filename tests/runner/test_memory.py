@@ -48,6 +48,7 @@ def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
     ("card", "settings", "way_out"),
     [
         ("t4", {}, {"quantization": "int8"}),
+        ("t4", {}, {"tensor_parallel_size": 2}),
         ("a100", {"dtype": "float32"}, {"dtype": "bfloat16"}),
         ("a100", {"max_model_len": 131072}, {"max_model_len": int}),
         ("h100", {"kv_cache_memory_bytes": 70 * GIB}, {"kv_cache_memory_bytes": None}),
@@ -82,15 +83,17 @@ class Card:
 
 def test_a_card_offers_what_neither_the_process_holds_nor_another_engine_has_planned():
     card, other = Card(bytes_limit=12 * GIB, bytes_in_use=2 * GIB), Card()
-    free_memory.promise(other, card, 3 * GIB)
-    assert free_memory.free_bytes(card) == 7 * GIB
+    free_memory.promise(other, [card], 3 * GIB)
+    assert free_memory.free_bytes([card]) == 7 * GIB
     del other
-    assert free_memory.free_bytes(card) == 10 * GIB
+    assert free_memory.free_bytes([card]) == 10 * GIB
 
 
 def test_an_allocator_that_reports_nothing_asks_for_a_size(llama):
     args, (hardware, _) = EngineArgs(llama), CARDS["l4"]
-    sizing = Sizing(args, *describe_model(args, hardware), hardware, free_memory.free_bytes(Card()))
+    sizing = Sizing(
+        args, *describe_model(args, hardware), 1, hardware, free_memory.free_bytes([Card()])
+    )
     with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
         sizing.settle()
 

@@ -1,4 +1,4 @@
-"""Ragged paged attention on Pallas's Mosaic GPU backend, for Hopper (sm_90).
+"""The bodies of the Mosaic kernels.
 
 One program stays on each multiprocessor and takes its share of the jobs, a job being one
 work item for one key-value head. Its last warpgroup only starts TMA copies: a warp each for
@@ -9,7 +9,6 @@ Every role walks the same jobs and blocks, and every buffer has a pair of barrie
 and `free`, that alternate strictly. No wait depends on the data.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -17,134 +16,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import MASKED
+from pallas_kernels.attention.mosaic.plan import ROWS, Plan, Shared, padded
 from pallas_kernels.common import Ref, Softmax, div_rem
 
-ROWS = 64  # Of one wgmma.
 KEYS, VALUES = 0, 1
-SHARED_BYTES = 226 * 1024  # What a program may have, less 1 KiB for its barriers.
 MERGE_BATCH = 8  # Parts whose loads are in flight together.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    consumers: int  # Warpgroups of 64 rows: 1, or 2 that take turns on the tensor cores.
-    block: int  # Positions read at a time: 64, 128, 192 or 256; 2 consumers spill past 128.
-    stages: int  # Blocks of keys and values in shared memory, at least 2.
-    waves: int = 4  # Jobs for each multiprocessor before contexts stop being split.
-    min_span: int = 256  # The fewest positions worth a part of their own.
-    persistent: bool = True  # Else each job is a program, and the card deals them out.
-
-    def __post_init__(self) -> None:
-        if self.consumers not in (1, 2) or self.block not in (64, 128, 192, 256):
-            raise ValueError(f"{self} needs 1 or 2 consumers and a block of 64, 128, 192 or 256")
-        if not 2 <= self.stages <= 16:
-            raise ValueError(f"{self} needs 2 to 16 stages")
-
-    def shared_bytes(self, head_dim: int) -> int:
-        rows = self.consumers * ROWS
-        return 2 * ((2 * self.stages * self.block + rows) * head_dim + 2 * rows * _pad(head_dim))
-
-
-@dataclasses.dataclass(frozen=True)
-class MosaicAttention(PagedAttention):
-    cores: int = 132  # The card's multiprocessors.
-    tiling: Tiling | None = None  # Overrides the choice by bucket.
-    interpret: bool = False  # Runs on the CPU, looking for races.
-
-    def __post_init__(self) -> None:
-        if reason := self.why_unsupported(self.spec):
-            raise ValueError(reason)
-        if self.tiling and self.tiling.shared_bytes(self.spec.head_dim) > SHARED_BYTES:
-            raise ValueError(f"{self.tiling} overflows shared memory")
-
-    @staticmethod
-    def why_unsupported(spec: AttentionSpec) -> str | None:
-        """Returns None if this backend serves `spec`."""
-        if jax.__version_info__ < (0, 11, 2):
-            return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
-        if spec.dtype not in ("bfloat16", "float16"):
-            return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
-        if spec.head_dim % 16 or not 64 <= spec.head_dim <= 256:
-            return f"Mosaic attention needs a head size of 64, 80, ... 256, not {spec.head_dim}"
-        if spec.page_size % 8:
-            return f"Mosaic attention needs a page size that 8 divides, not {spec.page_size}"
-        if spec.fixed_order:
-            return "Mosaic attention does not keep a fixed order"
-        if not spec.causal:
-            return "Mosaic attention needs a causal model"
-        if spec.scale <= 0:
-            return f"Mosaic attention needs a positive scale, not {spec.scale}"
-        return None
-
-    def tiling_for(self, tokens: int) -> Tiling:
-        """A bucket that single tokens can fill gets short tiles, and a larger one tall tiles."""
-        if self.tiling:
-            return self.tiling
-        narrow = self.spec.head_dim <= 128
-        tiling = Tiling(consumers=1, block=128 if narrow else 64, stages=2)
-        if tokens > self.spec.max_seqs:
-            # Tall tiles are slow to merge, so they are split less eagerly.
-            return dataclasses.replace(tiling, consumers=2 if narrow else 1, waves=2, min_span=1024)
-        return dataclasses.replace(tiling, stages=4 if self.spec.head_dim <= 80 else 2)
-
-    def _plan(self, tokens: int) -> "_Plan":
-        return _Plan(self.spec, self.tiling_for(tokens), tokens, self.cores, not self.interpret)
-
-    def work_size(self, tokens: int) -> int:
-        return self._plan(tokens).work_list.size + 1
-
-    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """The work list, then the number of its items that are not padding."""
-        layout = self._plan(tokens).work_list
-        work = layout.fill(queries)
-        return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))
-
-    def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
-    ) -> jax.Array:
-        spec, plan = self.spec, self._plan(len(q))
-        layout, consumers = plan.work_list, plan.tiling.consumers
-        kernel = functools.partial(
-            plgpu.kernel,
-            compiler_params=plgpu.CompilerParams(
-                approx_math=True,
-                reduction_scratch_bytes=0,
-                lowering_semantics=plgpu.LoweringSemantics.Lane,
-            ),
-            interpret=_interpreter() if self.interpret else None,
-        )
-        out, partial, log_total = kernel(
-            functools.partial(_attend_kernel, plan),
-            out_type=(
-                jax.ShapeDtypeStruct(q.shape, q.dtype),
-                jax.ShapeDtypeStruct((layout.max_parts * layout.tile, *q.shape[1:]), q.dtype),
-                jax.ShapeDtypeStruct((layout.max_parts, plan.lanes, consumers, ROWS), jnp.float32),
-            ),
-            scratch_types=plan.shared_types(),
-            grid=(plan.programs,),
-            grid_names=("program",),
-            num_threads=consumers + 1,
-            thread_name="warpgroup",
-            kernel_name="paged_attention",
-            # TMA addresses by row and column, so only the count of rows must fit 32 bits.
-        )(work, tables, q, pool.reshape(-1, spec.head_dim))
-        out_ref = jax.new_ref(out)
-        kernel(
-            functools.partial(_merge_kernel, plan, out_ref=out_ref),
-            out_type=(),
-            grid=(layout.max_merges, spec.kv_heads, spec.group),
-            grid_names=("merge", "head", "member"),
-            kernel_name="merge_attention",
-        )(work, partial, log_total)
-        merged: jax.Array = jax.freeze(out_ref)
-        return merged
 
 
 class _Global(NamedTuple):
@@ -157,22 +39,6 @@ class _Global(NamedTuple):
     out: Ref  # Like q.
     partial: Ref  # [max_parts * tile, kv_heads, group, head_dim]
     log_total: Ref  # [max_parts, lanes, consumers, ROWS]
-
-
-class _Shared(NamedTuple):
-    """A program's shared memory."""
-
-    kv: Ref  # [2 * stages, block, head_dim], swizzled; the keys' stages come first.
-    q: Ref  # [consumers, ROWS, head_dim], swizzled.
-    # TMA can fill a swizzled buffer only from aligned groups of 8 evenly spaced rows, which
-    # a tile's rows are not. They pass through these plain ones: [consumers, ROWS, padded].
-    inbox: Ref
-    outbox: Ref
-    kv_full: Ref  # [2 * stages] barriers.
-    kv_free: Ref
-    inbox_full: Ref  # [consumers] barriers.
-    inbox_free: Ref
-    turn: Ref  # Where two consumers meet.
 
 
 class _Job(NamedTuple):
@@ -192,85 +58,9 @@ class _Job(NamedTuple):
     steps: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plan:
-    """The static sizes of one token bucket's kernels."""
-
-    spec: AttentionSpec
-    tiling: Tiling
-    tokens: int
-    cores: int
-    whole_tiles: bool  # Else tokens are copied singly: the interpreter cannot reshape a ref.
-
-    @property
-    def members(self) -> int:
-        """Query heads a job: the whole group, or as large a divisor of it as fits."""
-        return max(n for n in range(1, ROWS + 1) if self.spec.group % n == 0)
-
-    @property
-    def lanes(self) -> int:
-        """Jobs an item: one for each key-value head, unless a group outgrows a wgmma."""
-        return self.spec.kv_heads * self.spec.group // self.members
-
-    @property
-    def share(self) -> int:
-        """Tokens a consumer."""
-        return min(ROWS // self.members, self.tokens)
-
-    @property
-    def chunk(self) -> int:
-        """Positions a copy. It straddles neither two pages nor two groups of 64 rows."""
-        return math.gcd(self.spec.page_size, ROWS)
-
-    @property
-    def strip(self) -> int:
-        """Columns of the widest swizzle pattern that tiles a head."""
-        return math.gcd(self.spec.head_dim, 64)
-
-    @property
-    def work_list(self) -> wl.WorkList:
-        tiling = self.tiling
-        tile, programs = self.share * tiling.consumers, tiling.waves * self.cores
-        return wl.WorkList(self.spec, self.tokens, tile, tiling.block, programs, tiling.min_span)
-
-    @property
-    def programs(self) -> int:
-        jobs = self.work_list.max_items * self.lanes
-        return min(jobs, self.cores) if self.tiling.persistent else jobs
-
-    def shared_types(self) -> _Shared:
-        dim, dtype = self.spec.head_dim, jnp.dtype(self.spec.dtype)
-        consumers, block, slots = self.tiling.consumers, self.tiling.block, 2 * self.tiling.stages
-        swizzled = (plgpu.TilingTransform((8, self.strip)), plgpu.SwizzleTransform(2 * self.strip))
-        copies = 1 if self.whole_tiles else self.share
-        return _Shared(
-            kv=plgpu.SMEM((slots, block, dim), dtype, transforms=swizzled),
-            q=plgpu.SMEM((consumers, ROWS, dim), dtype, transforms=swizzled),
-            inbox=plgpu.SMEM((consumers, ROWS, _pad(dim)), dtype),
-            outbox=plgpu.SMEM((consumers, ROWS, _pad(dim)), dtype),
-            kv_full=plgpu.Barrier(num_arrivals=block // self.chunk, num_barriers=slots),
-            kv_free=plgpu.Barrier(num_arrivals=consumers, num_barriers=slots),
-            inbox_full=plgpu.Barrier(num_arrivals=copies, num_barriers=consumers),
-            inbox_free=plgpu.Barrier(num_barriers=consumers),
-            turn=plgpu.Barrier(num_arrivals=consumers),
-        )
-
-    def by_token(self, box: Ref) -> Ref:
-        """Views [ROWS, padded] as [share, members, padded]."""
-        return box.at[: self.share * self.members].reshape(self.share, self.members, box.shape[1])
-
-    def one_token(self, box: Ref, token: jax.Array) -> Ref:
-        """Picks [members, padded] out of [ROWS, padded]."""
-        return box.at[pl.ds(token * self.members, self.members)]
-
-    def slot(self, which: int | jax.Array, block: jax.Array) -> jax.Array:
-        """Where the keys or values of a program's `block`-th block go."""
-        return which * self.tiling.stages + div_rem(block, self.tiling.stages)[1]
-
-
-def _attend_kernel(plan: _Plan, *refs: Ref) -> None:
+def attend_kernel(plan: Plan, *refs: Ref) -> None:
     edge = len(_Global._fields)
-    mem, shared = _Global(*refs[:edge]), _Shared(*refs[edge:])
+    mem, shared = _Global(*refs[:edge]), Shared(*refs[edge:])
     warpgroup, consumers = lax.axis_index("warpgroup"), plan.tiling.consumers
     program = lax.axis_index("program")
 
@@ -293,7 +83,7 @@ def _attend_kernel(plan: _Plan, *refs: Ref) -> None:
 
 
 def _for_each_job(
-    plan: _Plan, mem: _Global, program: jax.Array, body: Callable[[_Job, jax.Array], None]
+    plan: Plan, mem: _Global, program: jax.Array, body: Callable[[_Job, jax.Array], None]
 ) -> None:
     """Calls body(job, blocks of earlier jobs) for this program's jobs.
 
@@ -320,7 +110,7 @@ def _for_each_job(
 
 
 def _fetch_context(
-    plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array, which: jax.Array
+    plan: Plan, mem: _Global, shared: Shared, program: jax.Array, which: jax.Array
 ) -> None:
     """Streams the keys or the values of every job."""
     spec, block, chunk = plan.spec, plan.tiling.block, plan.chunk
@@ -350,7 +140,7 @@ def _fetch_context(
         plgpu.barrier_wait(shared.kv_free.at[which * plan.tiling.stages + stage])
 
 
-def _fetch_queries(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array) -> None:
+def _fetch_queries(plan: Plan, mem: _Global, shared: Shared, program: jax.Array) -> None:
     """Rows past a tile's length get its neighbour's queries or zeros, and are never stored."""
 
     def fetch_share(job: _Job, consumer: int) -> None:
@@ -376,7 +166,7 @@ def _fetch_queries(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Arra
         plgpu.barrier_wait(shared.inbox_free.at[consumer])
 
 
-def _consume(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array, me: jax.Array) -> None:
+def _consume(plan: Plan, mem: _Global, shared: Shared, program: jax.Array, me: jax.Array) -> None:
     dim, layout = plan.spec.head_dim, plgpu.Layout.WGMMA
 
     def compute(job: _Job, blocks: jax.Array) -> None:
@@ -402,15 +192,15 @@ def _consume(plan: _Plan, mem: _Global, shared: _Shared, program: jax.Array, me:
     plgpu.wait_smem_to_gmem(0)
 
 
-def _swap_turns(plan: _Plan, shared: _Shared) -> None:
+def _swap_turns(plan: Plan, shared: Shared) -> None:
     if plan.tiling.consumers == 2:
         plgpu.barrier_arrive(shared.turn)
         plgpu.barrier_wait(shared.turn)
 
 
 def _accumulate(
-    plan: _Plan,
-    shared: _Shared,
+    plan: Plan,
+    shared: Shared,
     me: jax.Array,
     job: _Job,
     blocks: jax.Array,
@@ -458,7 +248,7 @@ def _accumulate(
     return acc, new_peak, total
 
 
-def _mask(plan: _Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> jax.Array:
+def _mask(plan: Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> jax.Array:
     """Masks scores [ROWS, block], given the columns of the first token and the context's end."""
     window = plan.spec.window
 
@@ -480,7 +270,7 @@ def _mask(plan: _Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> j
     return result
 
 
-def _clean(plan: _Plan, values: Ref, end: jax.Array) -> None:
+def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
     """Zeroes a last page's unused slots in values [block, head_dim], since 0 * NaN is NaN."""
     slab, kept = div_rem(end, ROWS)
     for column in range(0, plan.spec.head_dim, plan.strip):  # In strips, to spare registers.
@@ -490,7 +280,7 @@ def _clean(plan: _Plan, values: Ref, end: jax.Array) -> None:
 
 
 def _store(
-    plan: _Plan, mem: _Global, shared: _Shared, me: jax.Array, job: _Job, state: Softmax
+    plan: Plan, mem: _Global, shared: Shared, me: jax.Array, job: _Job, state: Softmax
 ) -> None:
     """Writes a consumer's live tokens to the result, or to the scratch rows of their part."""
     dim, skipped = plan.spec.head_dim, me * plan.share
@@ -502,12 +292,12 @@ def _store(
     plgpu.commit_smem()
     box = shared.outbox.at[me]
     # Mosaic clips the padding off a strided store, but not off a single row.
-    width = dim if plan.members == 1 else _pad(dim)
+    width = dim if plan.members == 1 else padded(dim)
 
     def send(target: Ref, start: jax.Array) -> None:
         singles = jnp.minimum(job.length - skipped, plan.share)
         if plan.whole_tiles and plan.share > 1:
-            whole = target.at[pl.ds(start, plan.share), *_heads(plan, job, _pad(dim))]
+            whole = target.at[pl.ds(start, plan.share), *_heads(plan, job, padded(dim))]
             is_full = singles == plan.share
             pl.when(is_full)(lambda: plgpu.copy_smem_to_gmem(plan.by_token(box), whole))
             singles = jnp.where(is_full, 0, singles)
@@ -526,8 +316,8 @@ def _store(
         _put(mem.log_total.at[job.item, job.lane, me], peak + jnp.log(total) * (1 / math.log(2)))
 
 
-def _merge_kernel(
-    plan: _Plan, work_ref: Ref, partial_ref: Ref, log_total_ref: Ref, out_ref: Ref
+def merge_kernel(
+    plan: Plan, work_ref: Ref, partial_ref: Ref, log_total_ref: Ref, out_ref: Ref
 ) -> None:
     """Averages a tile's partial results for one query head, each by its total weight."""
     merge, head, member = (lax.axis_index(axis) for axis in ("merge", "head", "member"))
@@ -565,13 +355,13 @@ def _merge_kernel(
         _put(out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype))
 
 
-def _heads(plan: _Plan, job: _Job, width: int) -> tuple[Any, ...]:
+def _heads(plan: Plan, job: _Job, width: int) -> tuple[Any, ...]:
     """Indexes [kv_heads, group, head_dim] for a copy, whose `width` may overhang the head."""
     # Pallas checks the bounds of a slice only if its start is static.
     return job.head, pl.ds(job.member, plan.members), pl.ds(job.member * 0, width)
 
 
-def _move(plan: _Plan, source: Ref, target: Ref) -> None:
+def _move(plan: Plan, source: Ref, target: Ref) -> None:
     """Copies [ROWS, head_dim] along its rows, which spares plain buffers bank conflicts."""
     layout = plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=2 * plan.strip)
     _put(target, _get(source, layout))
@@ -590,11 +380,6 @@ def _put(target: Ref, value: jax.Array) -> None:
         target[...] = value
 
 
-def _pad(head_dim: int) -> int:
-    """TMA copies start at multiples of 128 bytes of shared memory."""
-    return -(-head_dim // 64) * 64
-
-
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
 
@@ -602,8 +387,3 @@ def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:
 def _spread(rows: jax.Array, columns: int) -> jax.Array:
     """Broadcasts [ROWS] to [ROWS, columns]."""
     return lax.broadcast_in_dim(rows, (ROWS, columns), [0])
-
-
-def _interpreter() -> Any:
-    """Looked up by name, because older versions of JAX lack it."""
-    return getattr(plgpu, "InterpretGPUParams")(detect_races=True)  # noqa: B009

@@ -1,0 +1,94 @@
+"""Reads the tensors of safetensors files."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from jaxllm.models.base import Model
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+# Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
+REDUNDANT = re.compile(
+    r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
+)
+
+Reader = Callable[[tuple[slice, ...]], NDArray[Any]]  # Of a tensor, given a slice of each axis.
+
+
+class Checkpoint:
+    """The tensors of some safetensors files. Only their headers are read at first."""
+
+    def __init__(self, files: list[Path], base_prefix: str) -> None:
+        self._base_prefix = base_prefix
+        self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        for path in files:
+            try:
+                with safe_open(path, "numpy") as file:
+                    for name in file.keys():  # noqa: SIM118 - it is not iterable
+                        header = file.get_slice(name)
+                        self._entries[name] = path, tuple(header.get_shape()), header.get_dtype()
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged ({error}). Download it again.") from error
+        self._unused = set(self._entries)
+        self._checked: list[str] = []
+
+    def _stored_name(self, name: str) -> str:
+        old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+        spellings = name, old, *(n.removeprefix(self._base_prefix) for n in (name, old))
+        return next((spelling for spelling in spellings if spelling in self._entries), name)
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._entries
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        stored = self._stored_name(name)
+        if stored not in self._entries:
+            raise ValueError(
+                f"The checkpoint has no tensor {name}. Check that config.json belongs to these "
+                "weights and that no file is missing."
+            )
+        _, found, dtype = self._entries[stored]
+        if found != shape:
+            raise ValueError(
+                f"Tensor {stored} has shape {found}, but the configuration needs {shape}. Check "
+                "that config.json belongs to these weights."
+            )
+        if dtype not in _FLOATS:
+            raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
+        self._unused.discard(stored)
+        self._checked.append(stored)
+
+    def unused(self) -> list[str]:
+        return sorted(name for name in self._unused if not REDUNDANT.search(name))
+
+    def read(self, name: str) -> NDArray[Any]:
+        stored = self._stored_name(name)
+        # Opened for each tensor, so that the pages already read are unmapped.
+        with safe_open(self._entries[stored][0], "numpy") as file:
+            return np.asarray(file.get_tensor(stored))
+
+    def reader(self, name: str) -> Reader:
+        stored = self._stored_name(name)
+        path, shape, _ = self._entries[stored]
+
+        def read(index: tuple[slice, ...]) -> NDArray[Any]:
+            if all(each == slice(0, size) for each, size in zip(index, shape, strict=True)):
+                return self.read(name)
+            with safe_open(path, "numpy") as file:
+                return np.asarray(file.get_slice(stored)[index])
+
+        return read
+
+    def has_own_head(self, model: Model) -> bool:
+        """Whether it stores an output projection that differs from the embedding."""
+        [(embedding, _)] = model.stem.embedding.weight.parts
+        names = "lm_head.weight", embedding
+        if not all(name in self for name in names):
+            return False
+        head, table = map(self.read, names)
+        return head.shape != table.shape or head.tobytes() != table.tobytes()

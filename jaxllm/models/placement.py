@@ -1,0 +1,83 @@
+"""The devices that hold a model, and arrays of which each shard has its own part.
+
+Such an array is stacked: its parts lie end to end along its first axis. Inside `per_shard`, a
+function sees one part, so the same code serves one device and many.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+AXIS = "tensor"
+# How an argument or a result lies: stacked, or the same on every device.
+OWN, SAME = jax.P(AXIS), jax.P()
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    devices: tuple[jax.Device, ...]  # Shard after shard, and again for each replica.
+    shards: int = 1
+
+    @functools.cached_property
+    def mesh(self) -> jax.sharding.Mesh:
+        return jax.sharding.Mesh(np.reshape(self.devices, (-1, self.shards)), ("replica", AXIS))
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.devices) == 1
+
+    @functools.cached_property
+    def everywhere(self) -> jax.sharding.Sharding:
+        if self.is_single:
+            return jax.sharding.SingleDeviceSharding(self.devices[0])
+        return jax.NamedSharding(self.mesh, SAME)
+
+    def stacked(self, make: Callable[[int, jax.Device], Any]) -> Any:
+        """`make` gives a shard's pytree, on a device."""
+        trees = [make(n % self.shards, device) for n, device in enumerate(self.devices)]
+        if self.is_single:
+            return trees[0]
+
+        def stack(*parts: jax.Array) -> jax.Array:
+            whole = self.stacked_type(parts[0])
+            return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, parts)
+
+        return jax.tree.map(stack, *trees)
+
+    def stacked_type(self, part: Any) -> jax.ShapeDtypeStruct:
+        shape = (self.shards * part.shape[0], *part.shape[1:])
+        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=jax.NamedSharding(self.mesh, OWN))
+
+    def host_parts(self, tree: Any) -> list[Any]:
+        """Copies of each shard's part of a stacked pytree."""
+
+        def copied(array: jax.Array, device: jax.Device) -> Any:
+            [part] = (each.data for each in array.addressable_shards if each.device == device)
+            # Through a second handle: an array keeps its host copy for as long as it lives.
+            return np.array(jax.device_put(part, device))
+
+        first = self.devices[: self.shards]
+        return [jax.tree.map(functools.partial(copied, device=device), tree) for device in first]
+
+    def per_shard(
+        self, function: Callable[..., Any], takes: Sequence[jax.P], gives: Any = SAME
+    ) -> Callable[..., Any]:
+        """`takes` describes its last arguments. Any before those are static."""
+        if self.is_single:
+            return function
+
+        def mapped(*args: Any) -> Any:
+            static, data = args[: -len(takes)], args[-len(takes) :]
+            return jax.shard_map(
+                functools.partial(function, *static),
+                mesh=self.mesh,
+                in_specs=tuple(takes),
+                out_specs=gives,
+                check_vma=False,  # Pallas kernels do not say how their results vary.
+            )(*data)
+
+        return mapped

@@ -1,0 +1,101 @@
+"""Divides a model among shards: its heads, its MLPs' widths and its vocabulary."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.errors import invalid
+from jaxllm.models.base import Dimensions, Model
+from jaxllm.models.int8 import Quantised, is_quantised
+from jaxllm.models.placement import AXIS
+from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """Both models are empty, and list their weights in the same order."""
+
+    whole: Model
+    part: Model  # What one shard computes with.
+    splits: list[Split | None]  # For each weight; None where every shard has all of it.
+    shards: int
+
+
+def sizes_that_divide(model: Model) -> list[int]:
+    # A subclass may mix heads in ways that its parent's splits would silently break.
+    if not all("splits" in vars(type(layer)) for layer in model.layers):
+        return [1]
+    heads, kv_heads = model.dimensions.heads, model.dimensions.kv_heads
+    sizes = (n for n in range(1, heads + 1) if not heads % n)
+    return [n for n in sizes if not (kv_heads % n and n % kv_heads)]
+
+
+def check_size(model: Model, shards: int, devices: int | None = None) -> None:
+    sizes, dims = sizes_that_divide(model), model.dimensions
+    if shards in sizes and shards <= (devices or shards):
+        return
+    reason = f"the model has {dims.heads} heads and {dims.kv_heads} key-value heads"
+    if len(sizes) == 1 and dims.heads > 1:
+        reason = f"{type(model.layers[0]).__name__} defines no splits() of its own"
+    if devices:
+        sizes, reason = [n for n in sizes if n <= devices], f"{reason}; JAX has {devices} device(s)"
+    raise invalid("tensor_parallel_size", shards, f"be one of {sizes} ({reason})")
+
+
+def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
+    leaves, structure = jax.tree.flatten(model, is_leaf=is_quantised)
+    if shards == 1:
+        return Sharded(model, model, [None] * len(leaves), 1)
+    check_size(model, shards)
+    part: Model = jax.tree.unflatten(structure, leaves)
+    dims, splits = model.dimensions, {}
+    part.dimensions = dataclasses.replace(
+        dims,
+        heads=dims.heads // shards,
+        kv_heads=max(dims.kv_heads // shards, 1),
+        mlp_width=-(-dims.mlp_width // shards),
+    )
+
+    def divide(param: Any, split: Split) -> None:
+        empty = _part_type(param.get_value(), split, shards)
+        splits[id(empty)] = split
+        param.set_value(empty)
+
+    for table in filter(None, (part.stem.embedding, part.lm_head)):
+        divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
+        table.all_ids = dims.vocab
+    for layer in part.layers:
+        for linear, split in layer.splits():
+            divide(linear.weight, split)
+            if split.axis == INPUTS:
+                linear.total = _total_in_order if fixed_order else _total
+                continue
+            lengths = split.lengths(shards)
+            linear.widths = tuple(lengths) if linear.widths[1:] else (sum(lengths),)
+            if linear.bias is not None:
+                divide(linear.bias, split)
+        for name, value in list(vars(layer).items()):
+            if isinstance(value, Dimensions):
+                setattr(layer, name, part.dimensions)
+    weights = jax.tree.leaves(part, is_leaf=is_quantised)
+    return Sharded(model, part, [splits.get(id(weight)) for weight in weights], shards)
+
+
+def _part_type(whole: Any, split: Split, shards: int) -> Any:
+    part = jax.ShapeDtypeStruct(split.part_shape(whole.shape, shards), whole.dtype)
+    return Quantised.like(part) if is_quantised(whole) else part
+
+
+def _total(y: jax.Array, dtype: Any) -> jax.Array:
+    """bfloat16 travels as it is, in half the time. float16 could overflow."""
+    total: jax.Array = lax.psum(y.astype(dtype) if dtype == jnp.bfloat16 else y, AXIS)
+    return total.astype(y.dtype)
+
+
+def _total_in_order(y: jax.Array, dtype: Any) -> jax.Array:
+    """An all-reduce adds in an order that depends on where in the array a token lies."""
+    first, *rest = lax.all_gather(y, AXIS)
+    return sum(rest, first)  # type: ignore[no-any-return]

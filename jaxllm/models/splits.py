@@ -1,0 +1,59 @@
+"""How one weight is divided among shards."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+OUTPUTS, INPUTS = 0, 1  # A matrix's axes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Each shard takes its share of every section of one axis.
+
+    Heads stay whole, and are repeated if there are fewer than shards. Anything else that does not
+    divide is padded with zeros.
+    """
+
+    axis: int
+    sections: tuple[int, ...]  # Their lengths.
+    head_dim: int | None = None
+
+    def lengths(self, shards: int) -> list[int]:
+        """Of a shard's share of each section."""
+        return [max(-(-section // shards), self.head_dim or 1) for section in self.sections]
+
+    def _shares(self, shard: int, shards: int) -> Iterator[tuple[slice, slice]]:
+        """Where each lies in the whole, and in the shard's part."""
+        before = filled = 0
+        for section, length in zip(self.sections, self.lengths(shards), strict=True):
+            index = shard * section // shards // length if self.head_dim else shard
+            start, stop = min(index * length, section), min((index + 1) * length, section)
+            if start < stop:
+                yield slice(before + start, before + stop), slice(filled, filled + stop - start)
+            before, filled = before + section, filled + length
+
+    def part_shape(self, shape: tuple[int, ...], shards: int) -> tuple[int, ...]:
+        return (*shape[: self.axis], sum(self.lengths(shards)), *shape[self.axis + 1 :])
+
+    def part(self, whole: Any, shard: int, shards: int) -> NDArray[Any]:
+        """It reads only the shard's slices of `whole`, which may be anything that has them."""
+        lead = (slice(None),) * self.axis
+        pieces = [(place, whole[*lead, share]) for share, place in self._shares(shard, shards)]
+        dtype = pieces[0][1].dtype if pieces else np.float32
+        part = np.zeros(self.part_shape(whole.shape, shards), dtype)
+        for place, piece in pieces:
+            part[*lead, place] = piece
+        return part
+
+    def whole(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        shape, lead = list(parts[0].shape), (slice(None),) * self.axis
+        shape[self.axis] = sum(self.sections)
+        whole = np.empty(shape, parts[0].dtype)
+        for shard, part in enumerate(parts):
+            for share, place in self._shares(shard, len(parts)):
+                whole[*lead, share] = part[*lead, place]
+        return whole

@@ -1,0 +1,261 @@
+"""Sharded engines against transformers and PEFT. `test_on_four_devices.py` runs these."""
+
+import collections
+import gc
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.lora import random_adapter
+from jaxllm import ModelRegistry
+from jaxllm.models.checkpoints import Checkpoint
+from jaxllm.models.llama import Llama, LlamaLayer
+from jaxllm.sampling_params import BeamSearchParams, SamplingParams
+from tests import support
+from tests.engine.test_batch_invariance import assert_invariant
+from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm, token_ids
+
+# Fewer key-value heads than devices; neither the MLP nor the vocabulary of 301 divides.
+ROTARY = {"num_attention_heads": 8, "hidden_size": 128, "intermediate_size": 82}
+CHANGES = {"gpt2": {"n_head": 4}, "bert": {"num_attention_heads": 4}}
+CHANGES["mistral"] = ROTARY | {"num_key_value_heads": 4}
+CHANGES["gemma2"] = ROTARY | {"num_key_value_heads": 1}
+slow = pytest.mark.slow
+
+
+def saved(name, folder, **options):
+    return support.random_checkpoint(name, folder, **CHANGES.get(name, ROTARY) | options)
+
+
+def bytes_by_device():
+    gc.collect()
+    buffers = {
+        (shard.device.id, shard.data.unsafe_buffer_pointer()): shard.data.nbytes
+        for array in jax.live_arrays()
+        for shard in array.addressable_shards
+    }
+    held = collections.Counter()
+    for (device, _), size in buffers.items():
+        held[device] += size
+    return held
+
+
+def assert_matches(llm, model, atol=2e-4, **options):
+    prompts = random_prompts([3, 50]) + random_prompts([4, 9], shared=35)
+    for output in run(llm, prompts, greedy(5, logprobs=0), **options):
+        prompt, [sample] = output.prompt_token_ids, output.outputs
+        expected = reference_logprobs(model, prompt + sample.token_ids)[len(prompt) - 1 : -1]
+        found = [
+            position[token].logprob
+            for position, token in zip(sample.logprobs, sample.token_ids, strict=True)
+        ]
+        np.testing.assert_allclose(found, expected[np.arange(5), sample.token_ids], atol=atol)
+        np.testing.assert_allclose(found, expected.max(axis=1), atol=2 * atol)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt2",
+        *(
+            pytest.param(name, marks=slow)
+            for name in (
+                "llama-linear-biased",
+                "qwen2",
+                "qwen3",
+                "mistral",
+                "gemma2",
+                "gemma3",
+                "phi3",
+            )
+        ),
+    ],
+)
+def test_each_family_matches_and_each_device_holds_its_share(tmp_path, name):
+    model, before = saved(name, tmp_path), bytes_by_device()
+    with tiny_llm(str(tmp_path), tensor_parallel_size=4, num_gpu_blocks_override=9) as llm:
+        held, plan = bytes_by_device() - before, llm.memory_plan
+        assert held == dict.fromkeys(range(4), plan.weights + plan.cache)
+        whole = 4 * sum(tensor.numel() for tensor in model.parameters())
+        assert whole / 4 < plan.weights < whole / 2.3  # Some is repeated.
+        assert_matches(llm, model)
+    assert not bytes_by_device() - before
+
+
+@slow
+def test_an_encoder_with_a_classifier(tmp_path):
+    import torch
+
+    model, prompts = (
+        saved("bert", tmp_path, head="ForSequenceClassification"),
+        random_prompts([5, 30]),
+    )
+    outputs = tiny_llm(str(tmp_path), tensor_parallel_size=4).classify(prompts, use_tqdm=False)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = model(torch.tensor([prompt])).logits[0].softmax(0).detach()
+        np.testing.assert_allclose(output.outputs.probs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("qwen2", "xla"),
+        pytest.param("phi3", "xla", marks=slow),
+        pytest.param("qwen3", "interpret", marks=slow),
+    ],
+)
+def test_adapters_match_peft(tmp_path, name, backend):
+    import peft
+
+    model = saved(name, tmp_path / "base")
+    settings = {
+        "enable_lora": True,
+        "attention_backend": backend,
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 8,
+    }
+    llm = tiny_llm(str(tmp_path / "base"), tensor_parallel_size=4, **settings)
+    request = random_adapter(llm, 1)
+    request.peft_config["lora_alpha"] = 1600
+    llm.export_lora(request, tmp_path / "adapter")
+    assert_matches(
+        llm, peft.PeftModel.from_pretrained(model, tmp_path / "adapter"), lora_request=request
+    )
+    [best] = token_ids(run(llm, [[1, 2]], greedy(2)))
+    assert token_ids(run(llm, [[1, 2]], SamplingParams(top_k=1, top_p=0.9, max_tokens=2))) == [best]
+
+
+def test_a_shard_reads_only_its_slices(tmp_path, monkeypatch):
+    saved("mistral", tmp_path)
+    reader, sizes = Checkpoint.reader, collections.defaultdict(list)
+
+    def watched(checkpoint, name):
+        def read(index):
+            sizes[name].append((piece := reader(checkpoint, name)(index)).size)
+            return piece
+
+        return read
+
+    monkeypatch.setattr(Checkpoint, "reader", watched)
+    tiny_llm(str(tmp_path), tensor_parallel_size=4)
+    assert sizes["model.layers.0.self_attn.k_proj.weight"] == [32 * 128] * 4
+    assert sizes["model.layers.1.mlp.down_proj.weight"] == [128 * n for n in (21, 21, 21, 19)]
+    assert sizes["lm_head.weight"] == [128 * n for n in (76, 76, 76, 73)]
+
+
+@slow
+def test_updates_gradients_sleep_and_checkpoints(tmp_path):
+    model, folder = saved("qwen2", tmp_path / "base"), str(tmp_path / "base")
+    llm, single = tiny_llm(folder, tensor_parallel_size=4, load_format="dummy"), tiny_llm(folder)
+    llm.update_weights(model.state_dict())
+    llm.sleep()
+    llm.save(tmp_path / "saved")
+    llm.wake_up()
+    assert_matches(llm, model)
+    llm.export(tmp_path / "exported")
+    exported = type(model).from_pretrained(tmp_path / "exported").state_dict()
+    assert all(tensor.equal(exported[name]) for name, tensor in model.state_dict().items())
+    assert_matches(tiny_llm(str(tmp_path / "saved"), tensor_parallel_size=2), model)
+
+    for engine in llm, single:
+        gradient = jax.grad(lambda m: jax.nn.log_softmax(m(np.arange(9)))[:, 7].mean())(
+            engine.model
+        )
+        engine.update_weights(jax.tree.map(lambda w, g: w + 0.01 * g, engine.model, gradient))
+    for ours, expected in zip(
+        *(jax.tree.leaves(engine.model) for engine in (llm, single)), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+@slow
+def test_every_other_program_agrees_with_one_device(tmp_path):
+    saved("llama3", tmp_path)
+    params = SamplingParams(
+        n=2, seed=3, top_p=0.9, max_tokens=4, repetition_penalty=1.3, logit_bias={4: 2},
+        allowed_token_ids=range(200), prompt_logprobs=1, hidden_states=[1],
+        logits_processors=[lambda history, logits: logits.at[history.length].add(3.0)],
+    )  # fmt: skip
+    results, prompts = [], random_prompts([20])
+    for size in 1, 4:
+        llm = tiny_llm(
+            str(tmp_path), tensor_parallel_size=size, pooler_config={"pooling_type": "MEAN"}
+        )
+        [output], [beams] = (
+            run(llm, prompts, params),
+            llm.beam_search(prompts, BeamSearchParams(2, 3)),
+        )
+        results.append(
+            [
+                [sample.token_ids for sample in output.outputs],
+                output.outputs[1].hidden_states[1],
+                [next(iter(position.values())).logprob for position in output.prompt_logprobs[1:]],
+                [beam.tokens for beam in beams.sequences],
+                llm.embed(prompts, use_tqdm=False)[0].outputs.embedding,
+            ]
+        )
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@slow
+def test_int8_and_bfloat16_stay_close_and_a_save_loses_nothing(tmp_path):
+    model, folder, prompts = (
+        saved("qwen2", tmp_path / "base"),
+        str(tmp_path / "base"),
+        random_prompts([20]),
+    )
+    assert_matches(tiny_llm(folder, tensor_parallel_size=4, dtype="bfloat16"), model, atol=0.3)
+    settings = {"tensor_parallel_size": 4, "quantization": "int8"}
+    llm = tiny_llm(folder, **settings)
+    assert_matches(llm, model, atol=0.3)
+    llm.save(tmp_path / "saved")
+    first, second = (
+        run(each, prompts, greedy(3, logprobs=2, skip_reading_prefix_cache=True))[0].outputs
+        for each in (llm, tiny_llm(str(tmp_path / "saved"), **settings))
+    )
+    assert first == second
+
+
+@slow
+def test_batch_invariance(tmp_path):
+    saved("qwen2", tmp_path)
+    settings = {"batch_invariant": True, "num_gpu_blocks_override": 10}
+    assert_invariant(tiny_llm(str(tmp_path), tensor_parallel_size=4, **settings))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("shape", "names", "shards"),
+    [((2, 2), ("model", "data"), 2), ((2,), ("x",), 2), ((1,), ("x",), 1)],
+)
+def test_the_callers_mesh(tmp_path, shape, names, shards):
+    model, before = saved("qwen2", tmp_path), bytes_by_device()
+    devices = jax.devices()[-np.prod(shape) :]
+    mesh = jax.make_mesh(shape, names, devices=devices)
+    with jax.set_mesh(mesh):
+        llm = tiny_llm(str(tmp_path), mesh=mesh)
+        assert_matches(llm, model)
+    assert set(bytes_by_device() - before) == {device.id for device in devices}
+    assert llm._core.runner.placement.shards == shards
+
+
+def test_a_size_that_cannot_work_names_those_that_do(dummy):
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 6, "hidden_size": 96}
+    for size in 4, 5, 6:
+        with pytest.raises(
+            ValueError, match=rf"one of \[1, 2, 3\] .*24 heads.*4 device.*got {size}"
+        ):
+            dummy(tensor_parallel_size=size, hf_overrides=heads)
+    with pytest.raises(ValueError, match="the mesh's 2"):
+        dummy(tensor_parallel_size=4, mesh=jax.make_mesh((2,), ("x",)))
+    with pytest.raises(ValueError, match=r"jax\.sharding\.Mesh"):
+        dummy(mesh=jax.devices())
+
+    class Other(Llama):
+        layer_class = type("OtherLayer", (LlamaLayer,), {})
+
+    ModelRegistry.register_model("OtherForCausalLM", Other)
+    with pytest.raises(ValueError, match=r"OtherLayer defines no splits"):
+        dummy(tensor_parallel_size=2, hf_overrides={"architectures": ["OtherForCausalLM"]})

@@ -1,0 +1,95 @@
+"""A dataset through a real Ray cluster on this machine."""
+
+import os
+import signal
+import types
+
+import pytest
+
+from jaxllm import SamplingParams
+from tests.support import COUNT, COUNT_TEXT, GPT2, assert_greedy, greedy, random_prompts
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ray():
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    sizes = {"num_cpus": 4, "num_gpus": 0, "object_store_memory": 2**28}
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
+    yield ray
+    ray.shutdown()
+
+
+def test_a_worker_that_is_killed_halfway_loses_and_doubles_nothing(ray, checkpoint, tmp_path):
+    from jaxllm.ray_data import generate
+
+    (folder, model), prompts = checkpoint("qwen2"), random_prompts([4, 9] * 60)
+    marker = tmp_path / "killed"
+
+    def columns(output):
+        if output.prompt_token_ids == prompts[60] and not marker.exists():
+            marker.write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"tokens": output.outputs[0].token_ids, "worker": os.getpid()}
+
+    rows = [{"id": n, "prompt": prompt} for n, prompt in enumerate(prompts)]
+    settings = {
+        "dtype": "float32",
+        "skip_tokenizer_init": True,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 8,
+    }
+    dataset = ray.data.from_items(rows, override_num_blocks=12)
+    results = generate(
+        dataset, folder, greedy(3), workers=2, batch_size=10, columns=columns, **settings
+    ).take_all()
+    assert sorted(row["id"] for row in results) == list(range(120))
+    assert {row["worker"] for row in results} - {int(marker.read_text())}
+    for row in results:
+        sample = types.SimpleNamespace(token_ids=list(row["tokens"]))
+        assert_greedy(
+            model,
+            [types.SimpleNamespace(prompt_token_ids=prompts[row["id"]], outputs=[sample])],
+            3,
+            1e-4,
+        )
+
+
+def test_conversations_params_by_row_and_a_bad_row(ray):
+    from jaxllm.ray_data import generate
+
+    turn = [{"role": "user", "content": COUNT}]
+    rows = [
+        {"messages": turn, "most": 8},
+        {"messages": [], "most": 3},
+        {"messages": turn, "most": 1},
+    ]
+    settings = {"dtype": "float32", "max_num_seqs": 1, "chat_template": "{{ messages[0].content }}"}
+
+    def params(row):
+        return SamplingParams(temperature=0, max_tokens=row["most"])
+
+    results = {
+        r["most"]: r
+        for r in generate(ray.data.from_items(rows), GPT2, params, **settings).take_all()
+    }
+    assert [results[most]["text"] for most in (8, 3, 1)] == [COUNT_TEXT, None, " four"]
+    assert "conversation" in results[3]["error"] and results[8]["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"sampling_params": SamplingParams(n=2)}, "columns"),
+        ({"seed": 1}, "seed"),
+        ({"dtype": "x"}, "dtype"),
+    ],
+)
+def test_mistakes_fail_on_the_driver(ray, options, cause):
+    from jaxllm.ray_data import generate
+
+    with pytest.raises(ValueError, match=cause):
+        generate(ray.data.range(1), GPT2, **options)
