@@ -13,7 +13,6 @@ from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries
 from pallas_kernels.attention.mosaic.kernels import attend_kernel, merge_kernel
 from pallas_kernels.attention.mosaic.plan import ROWS, SHARED_BYTES, Plan, Tiling
-from pallas_kernels.common import Ref, Softmax, div_rem
 
 __all__ = ["SHARED_BYTES", "MosaicAttention", "Tiling"]
 
