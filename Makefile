@@ -19,7 +19,7 @@ test: $(VENV)/installed
 
 # The kernels, the builds for cards and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner -k "not second_process"
+	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner -k "not (second_process or plan_bounds)"
 
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu

@@ -1,12 +1,16 @@
 """Runs a Ray dataset of prompts through one engine on each worker. It needs the extra `ray`."""
 
+import functools
+import itertools
+import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxllm._checks import check_integer
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.errors import invalid
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.lora.request import LoRARequest
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
 
@@ -17,6 +21,8 @@ except ImportError as error:
     raise ImportError('jaxllm.ray_data needs Ray. Run pip install "ray[data]".') from error
 
 __all__ = ["generate"]
+
+logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 Params = SamplingParams | Callable[[Row], SamplingParams] | None
@@ -34,6 +40,7 @@ def generate(
     model: str,
     sampling_params: Params = None,
     *,
+    lora_request: LoRARequest | None = None,
     workers: int = 1,
     batch_size: int = 1024,
     columns: Columns | None = None,
@@ -48,7 +55,7 @@ def generate(
     args = EngineArgs(model, **settings)  # A mistake fails here, and not on every worker.
     check_integer("workers", workers, 1)
     check_integer("batch_size", batch_size, 1)
-    if args.seed:
+    if settings.get("seed") is not None:
         rule = "be unset, as workers would draw alike. Give each row a seed in its SamplingParams"
         raise invalid("seed", args.seed, rule)
     if isinstance(sampling_params, SamplingParams):
@@ -61,20 +68,31 @@ def generate(
         ray.init()
     cards = args.tensor_parallel_size if ray.cluster_resources().get("GPU") else 0
     options: Row = {"compute": ray.data.ActorPoolStrategy(size=workers), "num_gpus": cards}
+    options |= worker_options or {}
+    if not cards and "num_gpus" not in (worker_options or {}):
+        logger.warning("Ray has no card now, so workers use CPUs. worker_options can set num_gpus.")
     return dataset.map_batches(
         _Worker,
-        fn_constructor_args=(model, settings, sampling_params, columns),
+        fn_constructor_args=(model, settings, sampling_params, lora_request, columns),
         batch_size=batch_size,
         batch_format="pyarrow",
-        **options | dict(worker_options or {}),
+        **options,
     )
 
 
 class _Worker:
-    def __init__(self, model: str, settings: Row, params: Params, columns: Columns | None) -> None:
+    def __init__(
+        self,
+        model: str,
+        settings: Row,
+        params: Params,
+        lora_request: LoRARequest | None,
+        columns: Columns | None,
+    ) -> None:
         from jaxllm.llm import LLM  # The driver needs no JAX.
 
         self._llm, self._params, self._columns = LLM(model, **settings), params, columns
+        self._lora_request = lora_request
         # Otherwise every worker would give a repeated prompt the same samples.
         self._llm._core.intake.generation.seeds.seed(os.urandom(16))
 
@@ -82,26 +100,41 @@ class _Worker:
         names = [name for name in _PROMPT_COLUMNS if name in table.column_names]
         if len(names) != 1:
             raise invalid("columns", table.column_names, "have one of 'prompt' and 'messages'")
-        params: Any = self._params
-        if callable(params):
-            params = [_check_shown(params(row), self._columns) for row in table.to_pylist()]
-        prompts: Any = table[names[0]].to_pylist()
-        run = self._llm.generate if names == ["prompt"] else self._llm.chat
-        outputs = run(prompts, params, use_tqdm=False, on_error="skip")
-        added = [None if o.error else (self._columns or _usual_columns)(o) for o in outputs]
-        keys = (
-            dict.fromkeys(key for row in added for key in row or ())
-            if self._columns
-            else _USUAL.names
+        _check_unused(table, ["error", *(() if self._columns else _USUAL.names)])
+        outputs = self._outputs(table, names[0])
+        errors = [each if isinstance(each, str) else each.error for each in outputs]
+        columns = self._columns or _usual_columns
+        rows = [{} if error else columns(o) for o, error in zip(outputs, errors, strict=True)]
+        keys = dict.fromkeys(itertools.chain(*rows)) if self._columns else _USUAL.names
+        _check_unused(table, keys)
+        for key in keys:
+            kind = None if self._columns else _USUAL.field(key).type
+            table = table.append_column(key, pyarrow.array([row.get(key) for row in rows], kind))
+        return table.append_column("error", pyarrow.array(errors, _TEXT))
+
+    def _outputs(self, table: pyarrow.Table, column: str) -> list[Any]:
+        """For each row its output, or why it has no params."""
+        prompts: Any = table[column].to_pylist()
+        run: Any = self._llm.generate if column == "prompt" else self._llm.chat
+        run = functools.partial(
+            run, use_tqdm=False, lora_request=self._lora_request, on_error="skip"
         )
-        results = {key: [row and row.get(key) for row in added] for key in keys}
-        new = pyarrow.table(results, None if self._columns else _USUAL)
-        errors = pyarrow.array([output.error for output in outputs], _TEXT)
-        for name, column in (*zip(new.column_names, new.columns, strict=True), ("error", errors)):
-            if name in table.column_names:
-                raise invalid("columns", name, "not be in the dataset already. Rename that one")
-            table = table.append_column(name, column)
-        return table
+        if not callable(self._params):
+            return list(run(prompts, self._params))
+        params, results = {}, dict[int, Any]()
+        for number, row in enumerate(table.to_pylist()):
+            try:
+                params[number] = self._params(row)
+            except VLLMValidationError as error:
+                results[number] = str(error)
+        shown = [_check_shown(each, self._columns) for each in params.values()]
+        results.update(zip(params, run([prompts[n] for n in params], shown), strict=True))
+        return [results[number] for number in range(len(prompts))]
+
+
+def _check_unused(table: pyarrow.Table, names: Iterable[str]) -> None:
+    if taken := sorted({*names} & {*table.column_names}):
+        raise invalid("columns", taken, "not be in the dataset already. Rename those")
 
 
 def _usual_columns(output: RequestOutput) -> Row:

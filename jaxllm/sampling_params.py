@@ -31,6 +31,10 @@ __all__ = [
 ]
 
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_SWITCHES = (
+    *("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"),
+    *("spaces_between_special_tokens", "skip_reading_prefix_cache", "flat_logprobs"),
+)
 _MIN_TEMPERATURE = 0.01
 
 
@@ -210,6 +214,9 @@ class SamplingParams:
             self.temperature = max(self.temperature, _MIN_TEMPERATURE)
 
     def _check_ranges(self) -> None:
+        for name in _SWITCHES:
+            if type(value := getattr(self, name)) is not bool and value is not None:
+                check_switch(name, value)
         check_integer("n", self.n, 1, _limits.SAMPLES)
         check_number("temperature", self.temperature, 0)
         check_number("top_p", self.top_p, 0, 1, above=True)

@@ -1,5 +1,6 @@
 """The package as users install it: outside the checkout, and without torch."""
 
+import json
 import subprocess
 import sys
 import venv
@@ -40,7 +41,13 @@ def test_generates_and_chats(form, tmp_path, monkeypatch):
         [source] = tmp_path.glob("*.whl")
     venv.create(tmp_path / "env", with_pip=True)
     programs = tmp_path / "env" / "bin"
-    output(programs / "pip", "install", "-q", source)
+    # The notebooks' first cell, beside a folder with the package's name, as after a clone.
+    (tmp_path / "jaxllm").mkdir()
+    notebook = json.loads((ROOT / "notebooks/quick_start.ipynb").read_text())
+    cell = "".join(notebook["cells"][1]["source"])
+    output(programs / "python", "-c", cell.replace('SOURCE = ""', f"SOURCE = {str(source)!r}"))
+    (tmp_path / "jaxllm").rmdir()
+    assert (tmp_path / "env/share/jaxllm/benchmarks/gpu/__main__.py").is_file()
     counted, *_, answer = output(programs / "python", "-c", _SCRIPT, support.SMOL).splitlines()
     assert counted.startswith(" four, five")
     assert "Paris" in answer

@@ -65,6 +65,7 @@ def test_conversations_params_by_row_and_a_bad_row(ray):
     rows = [
         {"messages": turn, "most": 8},
         {"messages": [], "most": 3},
+        {"messages": turn, "most": 0},
         {"messages": turn, "most": 1},
     ]
     settings = {"dtype": "float32", "max_num_seqs": 1, "chat_template": "{{ messages[0].content }}"}
@@ -77,6 +78,7 @@ def test_conversations_params_by_row_and_a_bad_row(ray):
         for r in generate(ray.data.from_items(rows), GPT2, params, **settings).take_all()
     }
     assert [results[most]["text"] for most in (8, 3, 1)] == [COUNT_TEXT, None, " four"]
+    assert "max_tokens" in results[0]["error"]
     assert "conversation" in results[3]["error"] and results[8]["error"] is None
 
 
@@ -84,7 +86,7 @@ def test_conversations_params_by_row_and_a_bad_row(ray):
     ("options", "cause"),
     [
         ({"sampling_params": SamplingParams(n=2)}, "columns"),
-        ({"seed": 1}, "seed"),
+        ({"seed": 0}, "seed"),
         ({"dtype": "x"}, "dtype"),
     ],
 )

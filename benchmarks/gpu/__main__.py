@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PARTS = ("ceilings", "check", "attention", "sampler", "decode", "race")
-_SHAPES = ("qwen2.5-0.5b", "llama-3.1-8b")
+_SHAPES = {"qwen2.5-0.5b": 0, "llama-3.1-8b": 30}  # With the GiB of the cards that run each.
 _PART_SECONDS = 900
 
 
@@ -69,6 +69,14 @@ def commands(part: str, args: argparse.Namespace) -> Iterator[list[str]]:
             yield ["benchmarks.race", "vllm", *race]
 
 
+def card_gib() -> float:
+    """Without starting JAX, which would take the card from the parts."""
+    listing = subprocess.getoutput(
+        "nvidia-smi --query-gpu=memory.total --format=csv,noheader"
+    ).split()
+    return int(listing[0]) / 1024 if listing and listing[0].isdigit() else 0
+
+
 def succeeds(command: list[str], vllm: str | None) -> bool:
     python = vllm if vllm and command[1] == "vllm" else sys.executable
     try:
@@ -81,13 +89,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--small", action="store_true", help="tiny sizes, which a CPU can run")
-    parser.add_argument("--shapes", nargs="+", default=_SHAPES)
+    parser.add_argument("--shapes", nargs="+", help="by default, those that suit the card")
     parser.add_argument("--slots", type=int, default=256, help="the batch size of transformers")
     parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM")
     parser.add_argument("--notes", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
+    args.shapes = args.shapes or [shape for shape, gib in _SHAPES.items() if gib <= card_gib()]
     if args.notes:
         for line in measure(args.parts[0], args.shapes[0], args.notes, small=args.small):
             print(line, flush=True)

@@ -41,6 +41,12 @@ def decode_steps(shape: str, dtype: str, ceilings: Ceilings, *, small: bool) -> 
     read = bytes_of(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
     token_bytes = 2 * dims.kv_heads * dims.head_dim * itemsize * len(model.layers)
     for batch, context in [(4, 32)] if small else [(1, 1024), (64, 1024), (256, 512)]:
+        # The first request goes on decoding while the later prompts are read.
+        plan = engine.memory_plan
+        longest = context + 2 * (batch * context // plan.max_num_batched_tokens + _TIMED_STEPS)
+        if batch > plan.max_num_seqs or batch * longest > plan.cached_tokens:
+            yield f"{shape:13} {batch:3} x {context:4} tokens: more than the cache holds"
+            continue
         taken, length = steady_step(engine, batch, context)
         floor = ceilings.floor(read, 2 * batch * read / itemsize)
         floor += batch * length * token_bytes / ceilings.bytes_per_s
@@ -64,6 +70,8 @@ def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, flo
     for _ in range(_TIMED_STEPS):
         engine.step()
     taken = (time.perf_counter() - begun) / _TIMED_STEPS
+    if any(sample.preemptions or sample.removed for sample in samples):
+        raise RuntimeError("Some requests did not run in every timed step.")
     engine.abort_request(names)
     return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2
 

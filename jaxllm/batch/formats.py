@@ -14,6 +14,7 @@ Json = dict[str, Any]
 _CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message"
+_CONTROL_KEYS = {"chat_template", "tokenize", "truncation", "max_length", "padding"}
 # Of OpenAI's: those that change no result, and the values of others that ask for nothing.
 _IDLE_KEYS = "model", "user", "metadata", "store", "service_tier", "prompt_cache_key"
 _NEUTRAL = {
@@ -44,10 +45,12 @@ class Ask:
         if [prompt, messages, ids].count(None) != 2:
             raise ValueError("It needs exactly one of 'prompt', 'messages' and 'prompt_token_ids'.")
         if messages is None:
-            return cls(ids if prompt is None else prompt, options=options)
+            return cls({"prompt_token_ids": ids} if prompt is None else prompt, options=options)
         template = {key: options.pop(key) for key in _TEMPLATE_KEYS if key in options}
         if not isinstance(keywords := options.pop("chat_template_kwargs", {}), dict):
             raise invalid("chat_template_kwargs", keywords, "be an object")
+        for key in sorted(keywords.keys() & _CONTROL_KEYS):
+            raise unsupported(key, keywords[key], "A line can set only the template's variables.")
         return cls(None, messages, template | keywords, options)
 
 
@@ -60,7 +63,7 @@ class OwnFormat:
             self.head["metadata"] = fields["metadata"]
 
     def ask(self, fields: Mapping[str, Any]) -> Ask:
-        return Ask.of({k: v for k, v in _given(fields).items() if k not in ("id", "metadata")})
+        return Ask.of({k: v for k, v in _given(fields).items() if k not in self.head})
 
     def failure(self, message: str, line: int) -> Json:
         error = {"line": line, "message": message}
@@ -78,14 +81,14 @@ class OwnFormat:
 
 class OpenAiFormat(OwnFormat):
     def __init__(self, fields: Mapping[str, Any], index: int) -> None:
-        name = fields.get("custom_id", fields.get("id"))
+        name = _given(fields).get("custom_id", fields.get("id"))
         self.head = dict.fromkeys(("id", "custom_id"), index if name is None else name)
         self._url, self._name, self._top = fields.get("url"), f"batch-{index}", 0
 
     def ask(self, fields: Mapping[str, Any]) -> Ask:
         if self._url not in (urls := (_CHAT, _COMPLETIONS, _EMBEDDINGS)):
             raise invalid("url", self._url, f"be one of {urls}")
-        if fields.get("method", "POST") != "POST":
+        if fields.get("method") not in ("POST", None):
             raise invalid("method", fields["method"], "be 'POST'")
         if not isinstance(fields.get("body"), dict):
             raise invalid("body", fields.get("body"), "be an object")
@@ -114,8 +117,12 @@ class OpenAiFormat(OwnFormat):
                     "It has both 'response_format' and 'structured_outputs'. Drop one."
                 )
             body["structured_outputs"] = constraint
-        if self._url == _CHAT and body.pop("logprobs", False):
-            body["logprobs"] = self._top = body.pop("top_logprobs", 0)
+        if self._url == _CHAT:
+            wanted, self._top = body.pop("logprobs", False), body.pop("top_logprobs", 0)
+            if wanted:
+                body["logprobs"] = self._top
+            elif self._top:
+                raise invalid("logprobs", wanted, "be true to use top_logprobs")
         return Ask.of(body)
 
     def failure(self, message: str, line: int) -> Json:
@@ -158,7 +165,7 @@ class OpenAiFormat(OwnFormat):
 
 
 def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
-    theirs = not fields.keys().isdisjoint({"custom_id", "url", "body"})
+    theirs = not _given(fields).keys().isdisjoint({"custom_id", "url", "body"})
     return (OpenAiFormat if theirs else OwnFormat)(fields, index)
 
 

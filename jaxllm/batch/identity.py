@@ -19,7 +19,10 @@ _SETTINGS = (
     *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
     *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
 )
-_MODEL_FILES = "*.safetensors", "*config.json", "tokenizer*", "*.jinja", "modules.json"
+_MODEL_FILES = (
+    *("*.safetensors", "*config*.json", "*.jinja", "modules.json", "[0-9]_*/*"),
+    *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
 
 
 def model_identity(args: EngineArgs) -> str:
@@ -31,7 +34,9 @@ def model_identity(args: EngineArgs) -> str:
     if snapshots.has_weights(folder):
         return folder.name
     paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
-    digests = [f"{path.name} {_digest(path)}" for path in paths if path.is_file()]
+    digests = [
+        f"{path.relative_to(folder).as_posix()} {_digest(path)}" for path in paths if path.is_file()
+    ]
     return hashlib.sha256("\n".join(digests).encode()).hexdigest()
 
 

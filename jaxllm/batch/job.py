@@ -15,6 +15,7 @@ from jaxllm.engine import chat
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import open_bar
+from jaxllm.engine.startup import plan_memory
 from jaxllm.errors import unsupported
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import (
@@ -45,6 +46,8 @@ def run_batch(
 ) -> Results:
     """`sampling` has defaults for the lines."""
     SamplingParams(**sampling)
+    if target.exists() and target.samefile(source):
+        raise ValueError(f"{target} is the input. Name another file for the output.")
     total, digest = survey(source)
     job = {
         "input": digest,
@@ -56,16 +59,29 @@ def run_batch(
         if results.count:
             logger.warning("%s has %d of %d results already.", target, results.count, total)
         if results.count < total:
+            args = _as_begun(args, results.max_model_len) if results.count else args
             lines = itertools.islice(read_lines(source), results.count, None)
             with (
                 LLMEngine(args) as engine,
                 open_bar(use_tqdm, total, "Requests", results.count) as bar,
             ):
+                if not results.count:
+                    results.begin(job, engine.model_config.max_model_len)
                 for ready in _Run(engine, sampling, results.count).results(lines):
                     results.append(ready)
                     bar.update(len(ready))
         results.sync()
     return results
+
+
+def _as_begun(args: EngineArgs, length: int | None) -> EngineArgs:
+    """An unset `max_model_len` follows the memory, and decides where outputs are cut."""
+    if length is None or (now := plan_memory(args, None).max_model_len) == length:
+        return args
+    if now > length:
+        return dataclasses.replace(args, max_model_len=length)
+    logger.warning("The job began with max_model_len=%d, and only %d fits now.", length, now)
+    return args
 
 
 def _read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
@@ -113,7 +129,7 @@ class _Run:
             if isinstance(fields, ValueError):
                 raise fields
             ask = form.ask(fields)
-            self._note_model(fields.get("body", {}).get("model"))
+            self._note_model((fields.get("body") or {}).get("model"))
             params, prompt, tokenization = self._params(ask, line.index), ask.prompt, None
             if ask.messages is not None:
                 prompt, tokenization = self._rendered(ask), chat.tokenization(None)

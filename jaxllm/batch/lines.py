@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ class Line:
             raise ValueError(f"It is past the limit of {BATCH_LINE_CHARACTERS:,} characters.")
         try:
             self.text.encode()
-            fields = json.loads(self.text, parse_constant=_refuse)
+            fields = json.loads(self.text, parse_constant=_finite, parse_float=_finite)
         except UnicodeEncodeError as error:
             raise ValueError(f"Column {error.start + 1} is not UTF-8. Save it as UTF-8.") from None
         except json.JSONDecodeError as error:
@@ -34,8 +35,10 @@ class Line:
         return fields
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"It holds {constant}, which JSON does not have. Write null or a number.")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"It holds {text:.40}, which is not finite. Write null or a number.")
+    return number
 
 
 def read_lines(path: Path) -> Iterator[Line]:

@@ -25,6 +25,7 @@ class Results:
         self._path, self._state = path, path.with_name(path.name + ".resume")
         self._synced = time.monotonic()
         self.count = self.errors = 0
+        self.max_model_len: int | None = None  # Of the engine that began it.
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,11 +47,15 @@ class Results:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
+    def begin(self, job: Mapping[str, Any], max_model_len: int) -> None:
+        """Before the first result."""
+        state = {"format": FORMAT, **job, "max_model_len": max_model_len}
+        self._state.write_text(json.dumps(state, indent=2))
+        flush(self._state, self._state.parent)
+
     def resume(self, job: Mapping[str, Any], ids: Iterable[Any]) -> None:
         """Takes up the results that are there, if they are this job's. `ids` are the input's."""
         if not self._path.stat().st_size:
-            self._state.write_text(json.dumps({"format": FORMAT, **job}, indent=2))
-            flush(self._state, self._state.parent)
             return
         self._check(job)
         size, expected = 0, iter(ids)
@@ -91,6 +96,7 @@ class Results:
         for name in ("input", "model"):
             if state.get(name) != job[name]:
                 raise ValueError(f"{self._path} holds results for another {name}. {way_out}")
+        self.max_model_len = state.get("max_model_len")
         then, now = state.get("settings", {}), job["settings"]
         for name in sorted({*then, *now}):
             if then.get(name) != now.get(name):

@@ -13,8 +13,8 @@ from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
 from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.likelihood import Likelihood
+from jaxllm.engine.outcomes import warn_of
 from jaxllm.engine.progress import BarOption, Progress, open_bar
-from jaxllm.engine.restrictions import warn_of
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.outputs import (
     Output,
@@ -44,7 +44,7 @@ class Caller:
         except BaseException as error:
             if (outputs := finished()) or isinstance(error, KeyboardInterrupt):
                 self.partial_outputs = outputs
-            if outputs:
+            if outputs and not isinstance(error, GeneratorExit):
                 logger.warning("%d finished outputs are in llm.partial_outputs.", len(outputs))
             raise
 
@@ -139,7 +139,7 @@ class Call:
                     output = outbox.outputs[0]
                     del outbox.outputs[0]
                     yield output
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, GeneratorExit):  # The second, if the caller's loop is left.
             with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(outbox)}):
                 raise
         finally:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -37,7 +35,7 @@ def render(
                 raise TypeError("A conversation is a non-empty list of messages.")
             turns = [_message(message, content_format) for message in conversation]
             prompts.append(tokenizer.apply_chat_template(turns, **options))
-        except (TypeError, ValueError, jinja2.TemplateError) as error:
+        except Exception as error:  # A template can raise anything.
             message = f"Conversation at index {index}: {error}"
             invalid_value = VLLMValidationError(message, parameter="messages")
             prompts.append(TypeError(message) if isinstance(error, TypeError) else invalid_value)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,9 +14,10 @@ from jaxllm.engine.generation_config import GenerationConfig
 from jaxllm.engine.guard import Guard, uninterrupted
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.job import Job, Outbox
+from jaxllm.engine.outcomes import Outcome
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.restrictions import edits_for
-from jaxllm.engine.sample import Outcome, Sample
+from jaxllm.engine.sample import Sample
 from jaxllm.engine.statistics import Statistics
 from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
@@ -80,10 +80,14 @@ class EngineCore:
             return function(*args, **kwargs)
 
         def settled() -> T:
-            with outside_any_mesh():
-                if (self._interrupted or self._withdrawn) and not self.closed:
-                    self.change(self._settle)
-                return function(*args, **kwargs)
+            try:
+                with outside_any_mesh():
+                    if (self._interrupted or self._withdrawn) and not self.closed:
+                        self.change(self._settle)
+                    return function(*args, **kwargs)
+            finally:
+                if self.closed:
+                    uninterrupted(self._release)
 
         return self._guard.run(settled)
 
@@ -112,12 +116,14 @@ class EngineCore:
             del self._withdrawn[0]
 
     def close(self) -> None:
-        def release() -> None:
-            self.closed, self._in_flight, self.requests = True, None, {}
-            self.outbox.take()
-            self.runner.close()
+        """From a signal handler during a step, it takes effect when the step ends."""
+        self.closed = True
+        self.alone(lambda: None)
 
-        self._guard.run(functools.partial(uninterrupted, release))
+    def _release(self) -> None:
+        self._in_flight, self.requests = None, {}
+        self.outbox.take()
+        self.runner.close()
 
     def check_open(self) -> None:
         if self.closed:

@@ -16,7 +16,8 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self._queue, self._lock = threading.Lock(), threading.Lock()
+        # Re-entrant, because a signal handler or a finaliser may come in at any point.
+        self._queue, self._lock = threading.RLock(), threading.RLock()
         self._holder: int | None = None
 
     @property
@@ -25,7 +26,7 @@ class Guard:
 
     @property
     def busy(self) -> bool:
-        return self._queue.locked() or self._lock.locked()
+        return self._holder is not None
 
     def run(self, function: Callable[[], T]) -> T:
         # A thread that steps in a loop would take the lock again before a waiting one wakes.

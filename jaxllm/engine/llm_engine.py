@@ -9,7 +9,7 @@ from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
-from jaxllm.engine.restrictions import warn_of
+from jaxllm.engine.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
@@ -146,7 +146,7 @@ class LLMEngine:
 
     @_alone
     def has_unfinished_requests(self) -> bool:
-        return bool(self._core.requests or self._core.outbox.outputs)
+        return not self._core.closed and bool(self._core.requests or self._core.outbox.outputs)
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._core.active_ids())

@@ -1,13 +1,11 @@
 """From a request's options to its rules, and from those to each step's edits."""
 
-import collections
 import dataclasses
-import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.sample import Outcome, Sample
+from jaxllm.engine.sample import Sample
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.runner.editing import Edit, Edits
@@ -19,10 +17,6 @@ from jaxllm.structured.rules import Bans, Rules
 
 if TYPE_CHECKING:
     from jaxllm.structured.compiler import Compiler
-
-logger = logging.getLogger(__name__)
-
-_ERRORS = {Outcome.FAILED, Outcome.NOT_FINITE}
 
 
 class RuleMaker:
@@ -109,14 +103,3 @@ def edits_for(samples: list[Sample | None]) -> Edits:
                     sample.error = str(error)
             edits[index] = Edit(sample, treatment, mask, grammar)
     return edits
-
-
-def warn_of(outcomes: collections.Counter[Outcome]) -> None:
-    """Logs one warning for all, and forgets them."""
-    if counts := {
-        outcome: n for outcome in (Outcome if outcomes else ()) if (n := outcomes.pop(outcome, 0))
-    }:
-        logger.warning(
-            "Outputs: %s" if counts.keys() <= _ERRORS else "Constrained outputs: %s",
-            " ".join(f"{count} {outcome.value}" for outcome, count in counts.items()),
-        )

@@ -1,13 +1,13 @@
 """One sample of a request: its tokens become text, and it finds its end."""
 
 import dataclasses
-import enum
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxllm.engine.job import NOT_FINITE, Part
+from jaxllm.engine.outcomes import Outcome
 from jaxllm.engine.tokenizer import Detokenizer
 from jaxllm.logprobs import Position
 from jaxllm.outputs import CompletionOutput
@@ -28,22 +28,6 @@ _NO_LOGIT = (
 LOOK_BACK = 16  # Tokens that may bear on the text of the next.
 
 Mark = tuple[int, str, int, int, int, Place | None, float | None]
-
-
-class Outcome(enum.Enum):
-    """An ending that the user is warned of. Each follows a count."""
-
-    STEERED = (
-        "ran out of tokens and were steered to a conforming end (finish_reason 'length'). Raise "
-        "max_tokens to let them end by themselves."
-    )
-    NONE_FITS = (
-        "do not conform, because no conforming output fits max_tokens and the context. Raise "
-        "max_tokens or max_model_len."
-    )
-    CUT = "were cut off and do not conform. Raise max_tokens or max_model_len."
-    FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
-    NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)

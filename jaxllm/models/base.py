@@ -96,6 +96,7 @@ class Model(nnx.Module):
     model_type: ClassVar[str]  # Names the class of transformers that reads config.json.
     base_prefix: ClassVar[str]  # Checkpoints of the bare model lack it.
     layer_prefix: ClassVar[str]  # With a {} for the index.
+    token_classifier: ClassVar[str] = "score"  # Its name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
 
     dimensions: Dimensions
@@ -116,8 +117,7 @@ class Model(nnx.Module):
         """Maps tokens [..., length] to float32 logits [..., length, vocabulary]."""
         if not self.generates:
             raise RuntimeError("This model has no language head. Use its hidden_states().")
-        states = self.hidden_states(tokens, attention_mask, remat=remat)
-        return self.head(states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
+        return dense.run(dense.logits, self, tokens, attention_mask, remat)
 
     def hidden_states(
         self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
@@ -127,7 +127,7 @@ class Model(nnx.Module):
         The mask, shaped like the tokens, is 0 for padding on either side. With `remat`, the
         backward pass computes each layer again, in place of keeping its activations.
         """
-        return dense.hidden_states(self, tokens, attention_mask, remat)
+        return dense.run(dense.hidden_states, self, tokens, attention_mask, remat)
 
     @property
     def head(self) -> Head:
@@ -147,7 +147,7 @@ class Model(nnx.Module):
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
         """The head of its ForSequenceClassification or ForTokenClassification checkpoints."""
-        labels = {"score": config.num_labels}
+        labels = {self.token_classifier if per_token else "score": config.num_labels}
         score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
         return Classifier(score, per_token=per_token)
 

@@ -1,6 +1,7 @@
 """A model's pass over whole sequences, with no cache. It is what gradients go through."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,6 +12,25 @@ from jaxllm.errors import invalid
 
 if TYPE_CHECKING:
     from jaxllm.models.base import Dimensions, Layer, Model
+
+
+def run(
+    function: Callable[..., jax.Array], model: "Model", tokens: Any, mask: Any, remat: bool
+) -> jax.Array:
+    """With explicit mesh axes, the compiler shards the pass. Its result lies as the tokens do."""
+    function = functools.partial(function, remat=remat)
+    mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
+    if not mesh.explicit_axes:
+        return function(model, tokens, mask)
+    tokens = jnp.asarray(tokens)
+    result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
+    return jax.jit(jax.sharding.auto_axes(function, out_sharding=result))(model, tokens, mask)  # type: ignore[no-any-return]
+
+
+def logits(model: "Model", tokens: Any, mask: Any, remat: bool) -> jax.Array:
+    """Maps tokens [..., length] to [..., length, vocabulary]."""
+    states = hidden_states(model, tokens, mask, remat)
+    return model.head(states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
 
 
 def hidden_states(model: "Model", tokens: Any, mask: Any, remat: bool) -> jax.Array:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem, usual_splits
+from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem, usual_splits
 from jaxllm.models.layers import LayerNorm, Linear, Table, activation
 from jaxllm.models.splits import Split
 
@@ -50,6 +50,7 @@ class GPT2(Model):
     model_type = "gpt2"
     base_prefix = "transformer."
     layer_prefix = "transformer.h.{}."
+    token_classifier = "classifier"
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         if config.scale_attn_by_inverse_layer_idx:
@@ -70,8 +71,3 @@ class GPT2(Model):
         self.norm = LayerNorm("transformer.ln_f", hidden, config.layer_norm_epsilon)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)
-
-    def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
-        labels = {"classifier" if per_token else "score": config.num_labels}
-        score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
-        return Classifier(score, per_token=per_token)

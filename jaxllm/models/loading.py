@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.int8 import Quantised, is_quantised, quantise
-from jaxllm.models.placement import Placement
+from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
 
@@ -44,7 +44,7 @@ def stacked(whole: Any, like: Any, split: Split | None, placement: Placement) ->
     if placement.is_single and isinstance(whole, jax.Array):
         adopted = whole.committed and whole.sharding == placement.everywhere
         return _converted(whole if adopted else jax.device_put(whole, placement.everywhere), like)
-    whole = np.asarray(whole) if isinstance(whole, jax.Array) else whole
+    whole = host_copy(whole) if isinstance(whole, jax.Array) else whole
 
     def part(shard: int, device: jax.Device) -> Any:
         array = split.part(whole, shard, placement.shards) if split else whole[(slice(None),)]

@@ -11,16 +11,24 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 AXIS = "tensor"
 # How an argument or a result lies: stacked, or the same on every device.
 OWN, SAME = jax.P(AXIS), jax.P()
 
 
+def host_copy(array: jax.Array) -> NDArray[Any]:
+    """Through a second handle: an array keeps its host copy for as long as it lives."""
+    return np.array(jax.device_put(array, array.sharding))
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     devices: tuple[jax.Device, ...]  # Shard after shard, and again for each replica.
     shards: int = 1
+    # The caller's mesh, if it gave one, and those of its axes that count the shards.
+    given: tuple[jax.sharding.Mesh, tuple[str, ...]] | None = None
 
     @functools.cached_property
     def mesh(self) -> jax.sharding.Mesh:
@@ -57,8 +65,7 @@ class Placement:
 
         def copied(array: jax.Array, device: jax.Device) -> Any:
             [part] = (each.data for each in array.addressable_shards if each.device == device)
-            # Through a second handle: an array keeps its host copy for as long as it lives.
-            return np.array(jax.device_put(part, device))
+            return host_copy(part)
 
         first = self.devices[: self.shards]
         return [jax.tree.map(functools.partial(copied, device=device), tree) for device in first]

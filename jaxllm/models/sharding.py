@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 
 from jaxllm.errors import invalid
@@ -60,9 +61,8 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
     )
 
     def divide(param: Any, split: Split) -> None:
-        empty = _part_type(param.get_value(), split, shards)
-        splits[id(empty)] = split
-        param.set_value(empty)
+        splits[id(param)] = split
+        param.set_value(_part_type(param.get_value(), split, shards))
 
     for table in filter(None, (part.stem.embedding, part.lm_head)):
         divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
@@ -80,8 +80,8 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
         for name, value in list(vars(layer).items()):
             if isinstance(value, Dimensions):
                 setattr(layer, name, part.dimensions)
-    weights = jax.tree.leaves(part, is_leaf=is_quantised)
-    return Sharded(model, part, [splits.get(id(weight)) for weight in weights], shards)
+    params = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return Sharded(model, part, [splits.get(id(param)) for param in params], shards)
 
 
 def _part_type(whole: Any, split: Split, shards: int) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import subprocess
@@ -38,6 +39,8 @@ def _warn_of_unseen_card() -> None:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10)
         name, driver = listing.stdout.splitlines()[0].rsplit(",", 1)
         extra = "cuda13" if int(driver.split(".")[0]) >= _FIRST_CUDA13_DRIVER else "cuda12"
+        plugins = (n for n in ("cuda12", "cuda13") if importlib.util.find_spec(f"jax_{n}_plugin"))
+        extra = min(extra, next(plugins, extra))  # JAX would try to start both of two.
         logger.warning(
             "JAX cannot see this machine's %s, so jaxllm runs on the CPU. Run pip install \"jax[%s]"
             '==%s" and restart Python, or set JAX_PLATFORMS=cpu.',
@@ -61,7 +64,7 @@ def choose_placement(model: Model, size: int, mesh: Any) -> Placement:
     if size not in (1, shards):
         raise invalid("tensor_parallel_size", size, f"be unset, or the mesh's {shards}")
     check_size(model, shards)
-    return Placement(tuple(devices.flat), shards)
+    return Placement(tuple(devices.flat), shards, (mesh, (axis,) if axis else mesh.axis_names))
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:

@@ -65,7 +65,7 @@ class Shapes:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """Each property is in bytes, and is the field of `MemoryPlan` with its name."""
+    """Each property is in bytes. Most are `MemoryPlan`'s fields."""
 
     model: Shapes
     spec: AttentionSpec
@@ -124,6 +124,11 @@ class Footprint:
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
         workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
         return max(programs) + self._widened + workspace
+
+    @property
+    def total(self) -> int:
+        working = self.sampler + self.steps + self.temporaries
+        return self.weights + self.adapters + self.cache + working
 
     @property
     def loading(self) -> int:

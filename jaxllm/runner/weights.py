@@ -73,9 +73,10 @@ class WeightStore:
         if self.placement.is_single:
             return self.arrays[leaf]
         whole, split, spec = self._on_host(leaf), self._splits[leaf], jax.P()
+        mesh, axes = self.placement.given or (self.placement.mesh, AXIS)
         if split and not whole.shape[split.axis] % self.placement.shards:
-            spec = jax.P(*[None] * split.axis, AXIS)
-        return jax.device_put(whole, jax.NamedSharding(self.placement.mesh, spec))
+            spec = jax.P(*[None] * split.axis, axes)
+        return jax.device_put(whole, jax.NamedSharding(mesh, spec))
 
     def check(self) -> None:
         """Raises unless all are on the device."""

@@ -31,6 +31,11 @@ class Limits:
         return self.token_buckets[fitting - 1]
 
     @property
+    def capacity(self) -> int:
+        """The pool's tokens."""
+        return self.pages * self.page_size
+
+    @property
     def pages_per_seq(self) -> int:
         return -(-self.max_model_len // self.page_size)
 

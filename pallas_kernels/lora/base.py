@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_kernels.attention.base import Ints, expand
 
-START, LENGTH, SLOT = range(3)  # A tile's fields. Padding tiles come last, with no length.
+LENGTH = 1  # A tile is (start, length, slot). Padding tiles come last, with no length.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,7 @@ def batch(gpt2, tmp_path, monkeypatch):
 
     def lend(args):
         monkeypatch.setattr(gpt2._core.args, "chat_template", args.chat_template)
+        run.args = args
         return engine
 
     monkeypatch.setattr(job, "LLMEngine", lend)
@@ -56,7 +57,7 @@ def test_results_come_in_order_with_their_ids_and_options(batch, capsys):
     requests = [
         {"id": "a", "prompt": COUNT, "max_tokens": 8, "logprobs": 1, "metadata": {"k": "\u2028"}},
         {"id": 7, "messages": [{"role": "user", "content": "three"}], "stop": ",", "prompt": None},
-        {"prompt_token_ids": [3198, 11, 734, 11, 1115, 11]},
+        {"prompt_token_ids": [3198, 11, 734, 11, 1115, 11], "body": None, "custom_id": None},
         {
             "prompt": "List:",
             "temperature": 1,
@@ -131,6 +132,10 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
         json.dumps({"prompt": "x" * 30000}): "limit",
         '{"id": NaN, "prompt": "x"}': "NaN",
         '{"id": "x"}': "prompt",
+        '{"metadata": 1e999, "prompt": "x"}': "1e999",
+        '{"prompt_token_ids": "hello"}': "integers",
+        '{"prompt": "x", "ignore_eos": "false"}': "ignore_eos",
+        '{"messages": [], "chat_template_kwargs": {"chat_template": "{{1/0}}"}}': "variables",
         '{"prompt": 5}': "string",
         '{"prompt": "x", "temprature": 1}': "temprature",
         '{"prompt": "x", "top_p": 3}': "top_p",
@@ -207,6 +212,8 @@ def test_it_refuses_to_resume_another_job_and_changes_nothing(batch, capsys, dum
         assert_refused("Another job", first)
     batch.target.with_name("out.jsonl.resume").unlink()
     assert_refused("missing", first)
+    assert main(["batch", GPT2, str(batch.target), str(batch.target)]) == 1
+    assert "is the input" in capsys.readouterr().err
 
 
 def test_format_1_resumes(batch):
@@ -216,10 +223,12 @@ def test_format_1_resumes(batch):
         "input": hashlib.sha256(text_of(SAMPLED).encode()).hexdigest(),
         "model": f"{GPT2}@{Source(GPT2).commit()}",
         "settings": {"dtype": "float32", "top_k": 5},
+        "max_model_len": 512,
     }
     batch.target.write_text(text_of([line]))
     batch.target.with_name("out.jsonl.resume").write_text(json.dumps(state))
     _, results = batch(SAMPLED, "--dtype", "float", "--top-k", "5", "--max-num-seqs", "3")
+    assert batch.args.max_model_len == 512
     assert results[0] == line and [result["id"] for result in results] == list(range(6))
 
 

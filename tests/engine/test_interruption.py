@@ -239,6 +239,13 @@ def test_other_calls_keep_outputs_of_their_own_kind(tiny, interrupt, call):
     assert tiny.partial_outputs == kept
 
 
+def test_a_stream_keeps_what_it_had_not_yielded_to_an_interrupted_loop(tiny):
+    with pytest.raises(KeyboardInterrupt):
+        for _ in tiny.stream(random_prompts([3] * 4), greedy(1)):
+            raise KeyboardInterrupt
+    assert list(tiny.partial_outputs) == [1, 2, 3]
+
+
 def test_a_short_soak():
     report = soak(150, seconds_between_interrupts=0.15, compared=30)
     counts = report.counts

@@ -1,6 +1,7 @@
 """Closing and dropping engines, and sharing one among threads."""
 
 import gc
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,3 +132,20 @@ def test_closing_stops_another_threads_call(dummy):
         llm.close()
         with pytest.raises(RuntimeError, match="closed"):
             future.result()
+
+
+def test_a_signal_handler_may_close_it_during_a_step(dummy, baseline, monkeypatch):
+    llm, draw = dummy(), Runner._draw
+
+    def signalled(*args):
+        signal.raise_signal(signal.SIGUSR1)
+        return draw(*args)
+
+    monkeypatch.setattr(Runner, "_draw", signalled)
+    usual = signal.signal(signal.SIGUSR1, lambda *_: llm.close())
+    try:
+        with pytest.raises(RuntimeError, match="closed"):
+            run(llm, [[1, 2]], greedy(5))
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert device_bytes() == baseline

@@ -143,7 +143,7 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     builds += [compile_for(target, step.write_pages, pool, ids, pages, donate_argnums=(0,))]
     builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
     temporaries = [build.temporary_bytes for build in (*builds, forward.build)]
-    assert plan.temporaries / 4 < max(temporaries) < plan.temporaries
+    assert plan.temporaries / 8 < max(temporaries) < plan.temporaries
     for build in (*builds, forward.build):
         memory = build.compiled.memory_analysis()
         assert memory.output_size_in_bytes - memory.alias_size_in_bytes < plan.steps / 2

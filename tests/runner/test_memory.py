@@ -49,6 +49,16 @@ def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
     [
         ("t4", {}, {"quantization": "int8"}),
         ("t4", {}, {"tensor_parallel_size": 2}),
+        (
+            "l4",
+            {"quantization": "int8", "enable_lora": True, "max_lora_rank": 256},
+            {"max_loras": 1},
+        ),
+        (
+            "t4",
+            {"quantization": "int8", "batch_invariant": True, "max_model_len": 8192},
+            {"max_num_seqs": 32},
+        ),
         ("a100", {"dtype": "float32"}, {"dtype": "bfloat16"}),
         ("a100", {"max_model_len": 131072}, {"max_model_len": int}),
         ("h100", {"kv_cache_memory_bytes": 70 * GIB}, {"kv_cache_memory_bytes": None}),

@@ -237,6 +237,13 @@ def test_the_callers_mesh(tmp_path, shape, names, shards):
     with jax.set_mesh(mesh):
         llm = tiny_llm(str(tmp_path), mesh=mesh)
         assert_matches(llm, model)
+        tokens = np.arange(8).reshape(2, 4)
+        batch = jax.device_put(tokens, jax.P(names[-1]))
+        logits = jax.jit(lambda m, x: m(x))(llm.model, batch)
+        llm.update_weights(jax.grad(lambda m: m(batch).mean())(llm.model))
+    np.testing.assert_allclose(
+        np.asarray(logits)[1], support.reference_logits(model, [4, 5, 6, 7]), atol=2e-4
+    )
     assert set(bytes_by_device() - before) == {device.id for device in devices}
     assert llm._core.runner.placement.shards == shards
 

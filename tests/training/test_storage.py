@@ -151,7 +151,8 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 
 def test_format_1_opens():
     """Its tensors were `np.arange(size) / 64`, in its checkpoint's shapes."""
-    tensors = dict(tiny_llm(FORMAT_1)._core.runner.store.tensors())
+    with tiny_llm(FORMAT_1) as llm:
+        tensors = dict(llm._core.runner.store.tensors())
     assert len(tensors) == 12
     for tensor in tensors.values():
         np.testing.assert_array_equal(tensor.reshape(-1), np.arange(tensor.size) / 64)
