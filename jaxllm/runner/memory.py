@@ -44,7 +44,6 @@ class Shapes:
     generates: bool
     quantised: bool
     weight_bytes: int
-    largest: int  # Elements of one weight.
     matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
 
     @classmethod
@@ -58,7 +57,6 @@ class Shapes:
             model.generates,
             any(map(is_quantised, matrices)),
             bytes_of(model),
-            max(leaf.size for leaf in jax.tree.leaves(model)),
             [matrix.shape for matrix in matrices],
         )
 
@@ -123,7 +121,7 @@ class Footprint:
         sampling = 7 * self._logits + histories + 5 * _WORD * 4097 * limits.max_seqs
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
         workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
-        return max(programs) + self._widened + workspace
+        return max(programs) + self._copied_weights + workspace
 
     @property
     def total(self) -> int:
@@ -161,8 +159,16 @@ class Footprint:
         return needed + _WORD * tokens * width
 
     @property
-    def _widened(self) -> int:
-        """A CPU without the instructions multiplies float32 copies of 16-bit matrices."""
-        narrow = jnp.dtype(self.spec.dtype).itemsize < _WORD and not self.hardware.is_gpu
-        layer = sum(rows * columns for rows, columns in self.model.matrices)
-        return _WORD * max(self.model.largest, layer) if narrow and not self.model.quantised else 0
+    def _copied_weights(self) -> int:
+        """A card pads a matrix whose sides do not suit its tensor cores, at every use.
+
+        A CPU without the instructions multiplies float32 copies of 16-bit matrices.
+        """
+        model, dims, size = self.model, self.model.dimensions, jnp.dtype(self.spec.dtype).itemsize
+        programs = model.matrices, [(-(-dims.vocab // model.shards), dims.hidden)]
+        if self.hardware.is_gpu:
+            odd = ([(m + 16, n + 16) for m, n in its if m % 16 or n % 16] for its in programs)
+            return (1 if model.quantised else size) * max(sum(m * n for m, n in its) for its in odd)
+        if size == _WORD or model.quantised:
+            return 0
+        return _WORD * max(sum(m * n for m, n in its) for its in programs)

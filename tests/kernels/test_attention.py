@@ -13,6 +13,7 @@ from jaxllm.runner.backends import candidates
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.ordered import OrderedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
@@ -68,6 +69,14 @@ def test_matches_the_reference(backend, spec):
         assert (
             Case.random(spec, seqs, tokens).error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
         )
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_fixed_order_matches_the_reference(on_gpu):
+    spec = dataclasses.replace(SPECS["cap-window-float32"], page_size=5, fixed_order=True)
+    assert (
+        Case.random(spec, *STEPS[1]).error(OrderedAttention(spec, on_gpu)) < TOLERANCE[spec.dtype]
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -77,7 +77,7 @@ def test_float16_holds_a_residual_beyond_its_range(checkpoint, logits_seen, tmp_
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["llama3", "gemma3"])
+@pytest.mark.parametrize("name", ["llama3", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_greedy_when_chunked_preempted_and_cached(checkpoint, name, backend):
     folder, model = checkpoint(name)
     prompts, results = random_prompts([1, 30, 7, 16, 45, 2, 12], shared=35), []

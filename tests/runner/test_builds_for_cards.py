@@ -95,6 +95,15 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
     assert head.temporary_bytes < 128256 * 4096 / 2
 
 
+def test_the_plan_allows_for_padding_matrices_of_odd_sizes():
+    odd = {"vocab_size": 32001, "intermediate_size": 14333, "num_hidden_layers": 1}
+    forward = Forward.compile("t4", "llama-3.1-8b", 3, **odd)
+    logits = functools.partial(step._logits, forward.structure, 3)
+    hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), step.GPU_COMPILER_OPTIONS
+    head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
+    assert max(head.temporary_bytes, forward.build.temporary_bytes) < forward.plan.temporaries
+
+
 @pytest.mark.parametrize("target", ["l4", "t4"])
 def test_a_step_in_a_fixed_order(target):
     settings = {"batch_invariant": True}
