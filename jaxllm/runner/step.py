@@ -108,7 +108,9 @@ class Programs:
         fixed = structure.attentions[0].spec.fixed_order
         if on_gpu:
             options = GPU_COMPILER_OPTIONS | ({"xla_gpu_autotune_level": 0} if fixed else {})
-        jit = functools.partial(jax.jit, compiler_options=options)
+        jit: Callable[..., Any] = functools.partial(jax.jit, compiler_options=options)
+        if not (on_gpu or structure.placement.is_single):
+            jit = _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which runs as fast and compiles many times sooner. So
         # does a card that keeps a fixed order, where taps must not change what is fused.
@@ -123,6 +125,12 @@ class Programs:
         per_shard = structure.placement.per_shard
         self.read_pages = jax.jit(per_shard(read_pages, (OWN, SAME), OWN), static_argnums=0)
         self.write_pages = jax.jit(per_shard(write_pages, (OWN, SAME, OWN), OWN), donate_argnums=0)
+
+
+def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Simulated devices share a few threads, and their all-reduces deadlock if many are queued."""
+    jitted = jax.jit(function, **options)
+    return lambda *args: jax.block_until_ready(jitted(*args))
 
 
 def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) -> Any:
