@@ -70,9 +70,8 @@ class EngineCore:
         self._guard = Guard()
         self._interrupted = False  # In the middle of a change.
         self._withdrawn: list[Outbox] = []  # Whose requests have yet to be aborted.
-        weakref.finalize(
-            self, self.runner.close
-        ).atexit = False  # Even if a cycle holds the runner.
+        # Even if a cycle of unfinished requests holds the runner.
+        weakref.finalize(self, self.runner.close).atexit = False
 
     def alone(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs it with no other thread in the engine, once nothing is left half done."""

@@ -1,7 +1,9 @@
 """Allocates the pool. Attention reads only what was written, so its contents do not matter."""
 
+import _thread
 import ctypes
 import functools
+import queue
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,24 @@ _FFI_VERSION = 0, 1
 
 
 def empty_pool(pool: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
-    with jax.default_device(device):
-        array = _untouched(pool) if device.platform == "cpu" else jnp.zeros(pool.shape, pool.dtype)
-    committed: jax.Array = jax.device_put(array, device)
-    return committed
+    if device.platform != "cpu":
+        return jnp.zeros(pool.shape, pool.dtype, device=device)
+
+    results: queue.SimpleQueue[jax.Array | Exception] = queue.SimpleQueue()
+
+    def allocate() -> None:
+        try:
+            with jax.default_device(device):
+                results.put(jax.device_put(_untouched(pool), device).block_until_ready())
+        except Exception as error:
+            results.put(error)
+
+    # A Ctrl-C inside `_handle` would crash the process, and only the main thread gets one. The
+    # locks of `threading` and of executors are written in Python, and would not survive it either.
+    _thread.start_new_thread(allocate, ())
+    if isinstance(result := results.get(), Exception):
+        raise result
+    return result
 
 
 @functools.partial(jax.jit, static_argnums=0)

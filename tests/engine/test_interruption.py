@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+import jax
 import pytest
 
 import jaxllm
@@ -15,6 +16,7 @@ from jaxllm.engine.progress import Progress
 from jaxllm.engine.request import Request
 from jaxllm.engine.sample import Sample
 from jaxllm.engine.tokenizer import Detokenizer
+from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.runner import Runner
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind
 from jaxllm.scheduler.batch import Batch
@@ -244,6 +246,16 @@ def test_a_stream_keeps_what_it_had_not_yielded_to_an_interrupted_loop(tiny):
         for _ in tiny.stream(random_prompts([3] * 4), greedy(1)):
             raise KeyboardInterrupt
     assert list(tiny.partial_outputs) == [1, 2, 3]
+
+
+def test_the_pools_foreign_function_never_runs_where_a_ctrl_c_could_reach_it():
+    called = []
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+    try:
+        empty_pool(jax.ShapeDtypeStruct((7, 13), "uint32"), jax.devices("cpu")[0])
+    finally:
+        sys.setprofile(None)
+    assert "empty_pool" in called and "_handle" not in called
 
 
 def test_a_short_soak():
