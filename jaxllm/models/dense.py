@@ -19,8 +19,9 @@ def run(
 ) -> jax.Array:
     """With explicit mesh axes, the compiler shards the pass. Its result lies as the tokens do."""
     function = functools.partial(function, remat=remat)
-    mesh = jax.typeof(jax.tree.leaves(model)[0]).sharding.mesh
-    if not mesh.explicit_axes:
+    arrays = (a for a in (jax.tree.leaves(model)[0], tokens) if isinstance(a, jax.Array))
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
         return function(model, tokens, mask)
     tokens = jnp.asarray(tokens)
     result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
