@@ -5,6 +5,7 @@ import copy
 
 import jax
 import numpy as np
+import pytest
 from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
@@ -123,6 +124,10 @@ def random_prompts(lengths, seed=0, shared=0):
     rng = np.random.default_rng(seed)
     prefix = rng.integers(300, size=shared).tolist()
     return [prefix + rng.integers(300, size=n).tolist() for n in lengths]
+
+
+def slow_case(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def greedy(max_tokens, **options):

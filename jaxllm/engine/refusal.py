@@ -31,17 +31,14 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
             value=context,
         )
     pages = limits.pages if sizing.sets_cache else limits.pages_per_seq
-    cache, steps = (
-        pages * footprint.page,
-        footprint.sampler + footprint.steps + footprint.temporaries,
-    )
+    cache = pages * footprint.page
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))
     too_long = capacity > 1 and not sizing.sets_cache
     return VLLMValidationError(
         f"{model} does not fit {sizing.name}, where {size_text(sizing.limit or 0)} may be used. "
         f"Its weights need {size_text(footprint.weights)}, {adapters}its steps "
-        f"{size_text(max(steps, footprint.loading - cache))}, and a cache of "
+        f"{size_text(max(footprint.working, footprint.loading - cache))}, and a cache of "
         f"{pages * limits.page_size} tokens {size_text(cache)}. "
         + (f"Any of these would fit: {ways}." if ways else "Choose a smaller model."),
         parameter="max_model_len" if too_long else "model",

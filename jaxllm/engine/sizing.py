@@ -78,9 +78,8 @@ class Sizing:
             return self._with_cache(hardware.invariant_batch, hardware.invariant_batch)
         while True:
             footprint = self._with_cache(seqs, tokens)
-            working = footprint.sampler + footprint.steps + footprint.temporaries
             spare = (self.limit or 2**63) - footprint.total + footprint.cache
-            roomy = self.fits(footprint) and (self.sets_cache or spare >= working)
+            roomy = self.fits(footprint) and (self.sets_cache or spare >= footprint.working)
             if roomy or (seqs, tokens) == (_FEWEST_SEQS, _FEWEST_TOKENS):
                 return footprint
             seqs, tokens = max(seqs // 2, _FEWEST_SEQS), max(tokens // 2, _FEWEST_TOKENS)

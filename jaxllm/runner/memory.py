@@ -124,9 +124,13 @@ class Footprint:
         return max(programs) + self._copied_weights + workspace
 
     @property
+    def working(self) -> int:
+        """What follows from the batch limits."""
+        return self.sampler + self.steps + self.temporaries
+
+    @property
     def total(self) -> int:
-        working = self.sampler + self.steps + self.temporaries
-        return self.weights + self.adapters + self.cache + working
+        return self.weights + self.adapters + self.cache + self.working
 
     @property
     def loading(self) -> int:

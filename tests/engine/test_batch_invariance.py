@@ -8,7 +8,7 @@ import pytest
 from benchmarks.lora import random_adapter
 from jaxllm import LLM, SamplingParams
 from tests import support
-from tests.support import assert_greedy, greedy, random_prompts, run, tiny_llm
+from tests.support import assert_greedy, greedy, random_prompts, run, slow_case, tiny_llm
 
 
 def _favour_the_last(history, logits):
@@ -50,18 +50,14 @@ def assert_invariant(llm, adapters=(None,), count=15):
     assert llm._core.scheduler.preemptions and any(o.num_cached_tokens for o in outputs)
 
 
-def _slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("qwen2-sliding", {"enable_lora": True, "max_loras": 2}),
-        _slow("gemma2", {"dtype": "bfloat16"}),
-        _slow("gpt2", {"quantization": "int8", "logprobs_mode": "processed_logprobs"}),
-        _slow("llama3", {"dtype": "float16", "max_num_batched_tokens": 37, "max_num_seqs": 7}),
-        _slow("mistral", {"attention_backend": "interpret", "enable_lora": True}),
+        slow_case("gemma2", {"dtype": "bfloat16"}),
+        slow_case("gpt2", {"quantization": "int8", "logprobs_mode": "processed_logprobs"}),
+        slow_case("llama3", {"dtype": "float16", "max_num_batched_tokens": 37, "max_num_seqs": 7}),
+        slow_case("mistral", {"attention_backend": "interpret", "enable_lora": True}),
     ],
 )
 def test_company_chunks_preemption_and_the_cache_change_no_bit(checkpoint, name, settings):

@@ -15,6 +15,7 @@ from jaxllm.runner import step
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.sampling import edits, processors
 from jaxllm.sampling.settings import WORDS, Mode
+from tests.support import slow_case
 
 pytestmark = pytest.mark.skipif(
     not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
@@ -158,13 +159,9 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         assert memory.output_size_in_bytes - memory.alias_size_in_bytes < plan.steps / 2
 
 
-def _slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("cards", "tokens", "depth"),
-    [(4, 64, 2), _slow(4, 8192, 80), _slow(8, 8192, 80), _slow(8, 64, 80)],
+    [(4, 64, 2), slow_case(4, 8192, 80), slow_case(8, 8192, 80), slow_case(8, 64, 80)],
 )
 def test_llama_70b_on_several_h100s(cards, tokens, depth, tmp_path):
     settings = {"tensor_parallel_size": cards}

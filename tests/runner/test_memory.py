@@ -18,7 +18,7 @@ from jaxllm.engine.sizing import Sizing
 from jaxllm.runner import free_memory, runner
 from jaxllm.runner.hardware import CARDS
 from jaxllm.sampling_params import BeamSearchParams
-from tests.support import greedy, random_prompts, run, token_ids
+from tests.support import greedy, random_prompts, run, slow_case, token_ids
 
 GIB = 2**30
 
@@ -153,22 +153,18 @@ _WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_he
 _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
 
 
-def _slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
         (_WIDE_VOCABULARY, {"max_logprobs": -1}),
-        _slow(_WIDE_LAYERS, {"enable_lora": True}),
-        _slow(_WIDE_LAYERS | _WIDE_VOCABULARY, {"quantization": "int8"}),
-        _slow(_WIDE_LAYERS, {"quantization": "int8", "dtype": "bfloat16"}),
-        _slow(_WIDE_LAYERS, {"dtype": "bfloat16", "enable_lora": True, "max_lora_rank": 64}),
-        _slow(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
-        _slow(_DEEP, {}),
-        _slow({"num_attention_heads": 32, "num_key_value_heads": 32}, {}),
-        _slow({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),
+        slow_case(_WIDE_LAYERS, {"enable_lora": True}),
+        slow_case(_WIDE_LAYERS | _WIDE_VOCABULARY, {"quantization": "int8"}),
+        slow_case(_WIDE_LAYERS, {"quantization": "int8", "dtype": "bfloat16"}),
+        slow_case(_WIDE_LAYERS, {"dtype": "bfloat16", "enable_lora": True, "max_lora_rank": 64}),
+        slow_case(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
+        slow_case(_DEEP, {}),
+        slow_case({"num_attention_heads": 32, "num_key_value_heads": 32}, {}),
+        slow_case({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),
     ],
 )
 def test_the_plan_bounds_every_program_and_every_array(tmp_path, shape, settings):
