@@ -1,6 +1,5 @@
 """The output file, which also records progress, and the file beside it that names the job."""
 
-import contextlib
 import json
 import os
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from jaxllm.models.snapshots import flush
+from jaxllm._files import flush, lock
 
 FORMAT = 1
 _SECONDS_BETWEEN_SYNCS = 5
@@ -30,18 +29,9 @@ class Results:
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("ab", buffering=0)
-        try:
-            with contextlib.suppress(ImportError):
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock(self._file.fileno(), wait=False):
             self._file.close()
-            raise ValueError(
-                f"Another job is writing {self._path}. Wait for it, or stop it."
-            ) from None
-        except OSError:  # Some file systems have no locks.
-            pass
+            raise ValueError(f"Another job is writing {self._path}. Wait for it, or stop it.")
         return self
 
     def __exit__(self, *exception: object) -> None:

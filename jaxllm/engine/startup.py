@@ -17,6 +17,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Table
+from jaxllm.models.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner.backends import Backend, choose_backend, choose_product
@@ -116,7 +117,7 @@ def _backends(
 
 def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:
     if snapshots.has_weights(Path(args.model)):
-        return snapshots.OrbaxCheckpoint(Path(args.model), model.base_prefix)
+        return OrbaxCheckpoint(Path(args.model), model.base_prefix)
     return Checkpoint(model_source(args).weight_files(), model.base_prefix)
 
 

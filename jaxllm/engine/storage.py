@@ -12,10 +12,12 @@ from typing import Any
 
 from safetensors.numpy import save_file
 
+from jaxllm._files import flush
 from jaxllm.engine.core import EngineCore
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models import pooling, snapshots
+from jaxllm.models.orbax_weights import write_weights
 from jaxllm.models.registry import architecture_of
 
 Folder = str | os.PathLike[str]
@@ -27,7 +29,7 @@ _CONFIGS = "config.json", "adapter_config.json"
 def save(core: EngineCore, folder: Folder) -> None:
     folder = Path(folder).expanduser().resolve()
     with snapshots.replacing(folder) as snapshot:
-        snapshots.write_weights(snapshot, dict(core.runner.store.tensors()))
+        write_weights(snapshot, dict(core.runner.store.tensors()))
         _write_description(core, snapshot)
 
 
@@ -75,7 +77,7 @@ def _creating(given: Folder) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
         yield Path(name)
-        snapshots.flush(*Path(name).rglob("*"))
+        flush(*Path(name).rglob("*"))
         paths = sorted(Path(name).iterdir(), key=lambda path: path.name in _CONFIGS)
         for path in paths:
             if path.is_file():

@@ -11,7 +11,7 @@ import pytest
 
 from jaxllm import LLM
 from jaxllm.engine import storage
-from jaxllm.models import snapshots
+from jaxllm.models import orbax_weights, snapshots
 from tests.support import COUNT, COUNT_TEXT, greedy, reference_logits, run, tiny_llm
 
 TOKENS = np.arange(40)
@@ -36,7 +36,7 @@ def test_both_forms_give_the_updated_models_logits(checkpoint, tmp_path, monkeyp
     from transformers import AutoModelForCausalLM
 
     monkeypatch.setattr(storage, "_BYTES_A_SHARD", 200_000)
-    monkeypatch.setattr(snapshots, "_BYTES_A_READ", 200_000)
+    monkeypatch.setattr(orbax_weights, "_BYTES_A_READ", 200_000)
     llm = tiny_llm(checkpoint(name)[0], max_model_len=64)
     expected = scaled(llm)
     llm.save(tmp_path / "saved")

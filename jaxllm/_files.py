@@ -1,0 +1,29 @@
+"""Locks and flushes, where the system has them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def lock(handle: int, *, wait: bool) -> bool:
+    """Holds until the handle is closed. False only if another process has the lock."""
+    with contextlib.suppress(ImportError, OSError):  # Some systems have no such locks.
+        import fcntl
+
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+    return True
+
+
+def flush(*paths: Path) -> None:
+    for path in paths:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        except OSError:
+            if path.is_file():  # Some file systems cannot flush a folder.
+                raise
+        finally:
+            os.close(handle)
