@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from jaxllm.structured import terms
-from jaxllm.structured.language import Language, Memo
+from jaxllm.structured.language import Language
+from jaxllm.structured.memo import Memo
 from jaxllm.structured.terms import Alt, Lexeme, Rule, Seq, Term
 from jaxllm.structured.vocabulary import Speller, Tokens
 

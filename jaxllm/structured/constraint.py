@@ -11,8 +11,9 @@ import numpy as np
 from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd, Matcher, Start
 from jaxllm.structured.closing import Closer
-from jaxllm.structured.language import Language, Memo
+from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
+from jaxllm.structured.memo import Memo
 from jaxllm.structured.terms import Term
 from jaxllm.structured.vocabulary import Speller, Tokens, Vocabulary
 

@@ -7,10 +7,10 @@ import functools
 import heapq
 import math
 import string
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from jaxllm.structured import charsets, terms
+from jaxllm.structured.memo import Memo
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import (
     BLANK,
@@ -27,31 +27,11 @@ from jaxllm.structured.terms import (
     Wrapper,
 )
 
-K = TypeVar("K")
-V = TypeVar("V")
-
-_MEMO_ENTRIES = 30_000
 _TAILS = 32
 _SEARCH_STEPS = 200_000
 _READABLE = (string.ascii_letters + string.digits + " -_" + string.punctuation).encode()
 _BYTES_BY_PREFERENCE = bytes(dict.fromkeys(_READABLE + bytes(range(256))))
 _LEAST_POINT = (0, 0x80, 0x800, 0x10000)  # By the number of continuation bytes.
-
-
-class Memo(dict[K, V]):
-    """A function's results, all forgotten when they are too many."""
-
-    def __init__(self, function: Callable[[K], V], entries: int = _MEMO_ENTRIES) -> None:
-        self._function, self._entries = function, entries
-
-    def __missing__(self, key: K) -> V:
-        return self.keep(key, self._function(key))
-
-    def keep(self, key: K, value: V) -> V:
-        if len(self) >= self._entries:
-            self.clear()
-        self[key] = value
-        return value
 
 
 class Language:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.structured.language import Memo
 from jaxllm.structured.masks import mask_of
+from jaxllm.structured.memo import Memo
 from jaxllm.structured.refusal import Refusal
 
 Tokens = tuple[int, ...]
