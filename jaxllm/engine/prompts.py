@@ -156,7 +156,11 @@ def checked_ids(ids: Any, vocab_size: int) -> Ints:
     huge = array.dtype == object and array.ndim == 1 and all(type(i) is int for i in array)
     if not huge and (array.ndim != 1 or array.dtype.kind not in "iu"):
         raise TypeError("prompt_token_ids must be a flat list of integers.")
-    if array.min() < 0 or array.max() >= vocab_size:
+    lowest = array.min()
+    # Among integers, NumPy reads a boolean as 0 or 1.
+    if lowest <= 1 and isinstance(ids, list | tuple) and {bool, np.bool_} & {*map(type, ids)}:
+        raise TypeError("prompt_token_ids must be a list of integers, without booleans.")
+    if lowest < 0 or array.max() >= vocab_size:
         token = int(array[(array < 0) | (array >= vocab_size)][0])
         raise VLLMValidationError(
             f"Token id {token} is outside the vocabulary (0 to {vocab_size - 1}). Check that the "

@@ -26,6 +26,8 @@ from tests.support import greedy, run
         ({"prompt_token_ids": [1], "multi_modal_data": {"image": 0}}, ValueError, "multi_modal"),
         ({"prompt_embeds": np.zeros((2, 64))}, VLLMValidationError, "prompt_embeds"),
         ([1.0], TypeError, "list of integers"),
+        ([2, True], TypeError, "without booleans"),
+        ((np.False_, 2), TypeError, "without booleans"),
         ([[1], [2, 3]], TypeError, "flat list"),
         (["a"], TypeError, "list of integers"),
         (None, TypeError, "not NoneType"),
