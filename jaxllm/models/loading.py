@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +32,32 @@ def numbered(model: Model) -> tuple[list[Any], Model]:
     return weights, jax.tree.unflatten(structure, range(len(weights)))
 
 
-def params(model: Model) -> Iterator[tuple[str, Any]]:
+def _params(model: Model) -> Iterator[tuple[str, Any]]:
     """Each weight, with the prefix that its tensors' names have in a checkpoint."""
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):
             yield model.layer_prefix.format(path[1]) if path[0] == "layers" else "", node
+
+
+class Place(NamedTuple):
+    """Where one of a checkpoint's tensors lives."""
+
+    leaf: int
+    rows: slice
+    shape: tuple[int, ...]  # In the checkpoint.
+    transposed: bool
+
+
+def places(model: Model) -> dict[str, Place]:
+    """By the tensor's name, with the parts of a fused weight in order."""
+    (weights, indices), found = numbered(model), {}
+    for prefix, param in _params(indices):
+        leaf, start = param.get_value(), 0
+        for name, rows in param.parts:
+            shape = (rows, *weights[leaf].shape[1:])[:: -1 if param.transposed else 1]
+            found[prefix + name] = Place(leaf, slice(start, start + rows), shape, param.transposed)
+            start += rows
+    return found
 
 
 def stacked(whole: Any, like: Any, split: Split | None, placement: Placement) -> Any:
@@ -97,14 +118,12 @@ class _Stored:
 def load_weights(model: Sharded, checkpoint: Checkpoint, placement: Placement) -> list[Any]:
     """Checks every tensor first. Reading then runs ahead of the device by a bounded amount."""
     weights, indices = numbered(model.whole)
-    for prefix, param in params(indices):
-        for name, rows in param.parts:
-            shape = (rows, *weights[param.get_value()].shape[1:])
-            checkpoint.check(prefix + name, shape[::-1] if param.transposed else shape)
+    for name, place in places(model.whole).items():
+        checkpoint.check(name, place.shape)
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
-    for prefix, param in params(indices):
+    for prefix, param in _params(indices):
         like = weights[leaf := param.get_value()]
         size = 4 * math.prod(like.shape)
         while pending and size + sum(its for _, its in pending) > BYTES_AHEAD:
@@ -118,7 +137,7 @@ def load_weights(model: Sharded, checkpoint: Checkpoint, placement: Placement) -
 def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]:
     """The same however they are sharded."""
     rng, (weights, indices) = np.random.default_rng(seed % 2**64), numbered(model.whole)
-    for _, param in params(indices):
+    for _, param in _params(indices):
         like = weights[leaf := param.get_value()]
         if len(like.shape) > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), placement.devices[0])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,16 +20,6 @@ from jaxllm.models.sharding import Sharded
 
 CLOSED = "The engine is closed. Make a new one."
 
-
-class _Place(NamedTuple):
-    """Where one of a checkpoint's tensors lives."""
-
-    leaf: int
-    rows: slice
-    shape: tuple[int, ...]  # In the checkpoint.
-    transposed: bool
-
-
 # By leaf: a whole array, or some of its checkpoint's tensors.
 Update = dict[int, Any]
 
@@ -46,16 +36,10 @@ class WeightStore:
         self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}  # With each shard's.
         self._partial: dict[int, dict[str, NDArray[Any]]] = {}  # Of leaves that are gone.
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
-        self._places: dict[str, _Place] = {}
+        self._places = loading.places(model)
         self._names: dict[int, list[str]] = {}
-        for prefix, param in loading.params(self._indices):
-            leaf, start = param.get_value(), 0
-            self._names[leaf] = [prefix + name for name, _ in param.parts]
-            for name, rows in param.parts:
-                shape = (rows, *self._types[leaf].shape[1:])
-                shape = shape[::-1] if param.transposed else shape
-                place = _Place(leaf, slice(start, start + rows), shape, param.transposed)
-                self._places[prefix + name], start = place, start + rows
+        for name, place in self._places.items():
+            self._names.setdefault(place.leaf, []).append(name)
 
     def lend(self) -> Model:
         """A module of the caller's own, on these arrays, or if they are sharded on copies."""
