@@ -44,6 +44,12 @@ def test_the_older_keyword_for_token_ids(llm):
     assert output.outputs[0].text == COUNT_TEXT
 
 
+def test_request_ids_come_from_the_request_counter(tiny):
+    taken = next(tiny.request_counter)
+    ids = [output.request_id for output in run(tiny, [[1], [2]], greedy(1))]
+    assert ids == [str(taken + 1), str(taken + 2)]
+
+
 def test_no_prompts_give_no_outputs(tiny):
     assert run(tiny, [], greedy(1)) == []
 

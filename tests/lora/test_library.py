@@ -13,6 +13,12 @@ from tests.lora.support import assert_scores, random_adapter
 from tests.support import drain, greedy, run
 
 
+def test_a_request_has_vllms_order_of_fields_and_its_short_names():
+    request = LoRARequest("sql", 3, "folder", "base")
+    assert (request.name, request.adapter_id, request.path) == ("sql", 3, "folder")
+    assert (request.base_model_name, request.load_inplace) == ("base", False)
+
+
 def test_add_list_pin_and_remove(adapted, tmp_path):
     engine = adapted[0].llm_engine
     random_adapter(adapted[1], tmp_path)

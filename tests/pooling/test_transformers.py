@@ -105,6 +105,7 @@ def test_sequence_classifiers(tmp_path, name, fields, activate):
     llm, logits = tiny_llm(tmp_path), [forward(model, prompt) for prompt in PROMPTS]
     outputs = llm.classify(PROMPTS, use_tqdm=False)
     assert_close([np.array(o.outputs.probs) for o in outputs], map(activate, logits))
+    assert outputs[0].outputs.num_classes == fields["num_labels"]
     assert_close(encoded(llm, "classify", use_activation=False), logits)
     with pytest.raises(ValueError, match=r"task must be one of \['classify'"):
         llm.embed(PROMPTS)
