@@ -10,13 +10,14 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,20 +65,38 @@ class Racer:
         self._log.seek(0)
         raise SystemExit(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
 
-    def rate(self) -> float:
-        """Output tokens a second in one more pass. A disturbed pass is run again."""
-        for _ in range(3):
-            os.killpg(self._process.pid, signal.SIGCONT)
-            print(file=self._process.stdin, flush=True)
-            if (report := self._next_report())["stolen"] <= _MAX_STOLEN:
-                return report["output_tokens_per_s"]
-        raise SystemExit("Other machines keep taking the processor. Race again later.")
+    def attempt(self) -> float | None:
+        """Output tokens a second in one more pass; None if that was disturbed."""
+        os.killpg(self._process.pid, signal.SIGCONT)
+        print(file=self._process.stdin, flush=True)
+        report = self._next_report()
+        return report["output_tokens_per_s"] if report["stolen"] <= _MAX_STOLEN else None
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()
+
+
+def undisturbed(attempt: Callable[[], float | None]) -> float:
+    for _ in range(3):
+        if (rate := attempt()) is not None:
+            return rate
+    raise SystemExit("Other machines keep taking the processor. Race again later.")
+
+
+def first_rate(command: list[str], cache: str, *, empty: bool) -> float:
+    """Each attempt is a new process: a pass that is run again has nothing left to compile."""
+
+    def attempt() -> float | None:
+        if empty:
+            shutil.rmtree(cache)
+            os.mkdir(cache)
+        with contextlib.closing(Racer(command, cache)) as racer:
+            return racer.attempt()
+
+    return undisturbed(attempt)
 
 
 def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
@@ -99,24 +118,24 @@ def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
 def rates(workload: str, args: argparse.Namespace) -> Figures:
     with contextlib.ExitStack() as stack:
         cache, listed = stack.enter_context(tempfile.TemporaryDirectory()), commands(workload, args)
-        with contextlib.closing(Racer(listed["jaxllm"], cache)) as cold:
-            cold_rate = cold.rate()
+        cold, warm = (first_rate(listed["jaxllm"], cache, empty=empty) for empty in (True, False))
         racers = {
             name: stack.enter_context(contextlib.closing(Racer(command, cache)))
             for name, command in listed.items()
         }
         # The other peers compile nothing, and are slow: they run once.
         rivals = {name: racers.pop(name) for name in ("jaxllm", "vLLM") if name in racers}
-        first = {name: racer.rate() for name, racer in rivals.items()}
+        for racer in rivals.values():
+            racer.attempt()  # It may compile.
         figures: Figures = {name: [] for name in rivals}
         for _ in range(args.rounds * _MORE_ROUNDS.get(workload, 1)):
             for name, racer in rivals.items():
-                figures[name].append(racer.rate())
-        figures |= {name: [racer.rate()] for name, racer in racers.items()}
+                figures[name].append(undisturbed(racer.attempt))
+        figures |= {name: [undisturbed(racer.attempt)] for name, racer in racers.items()}
     steady = statistics.median(figures["jaxllm"])
     print(
-        f"{workload}: jaxllm's first pass takes {steady / first['jaxllm']:.2f} x as long as later "
-        f"ones with a warm compilation cache, and {steady / cold_rate:.2f} x with an empty one"
+        f"{workload}: jaxllm's first pass takes {steady / warm:.2f} x as long as later "
+        f"ones with a warm compilation cache, and {steady / cold:.2f} x with an empty one"
     )
     return figures
 

@@ -30,6 +30,26 @@ def test_ratios_pair_rounds_and_invert_times():
     assert races.ratios("start", figures)["jaxllm"] == pytest.approx([1 / 2, 1 / 3])
 
 
+# Its first process is disturbed. Its rate tells the pass, and what the cache held at the start.
+_RACER = """
+import json, os, pathlib, sys
+cache, started = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]), pathlib.Path(sys.argv[1])
+disturbed, cached = not started.exists(), len(list(cache.iterdir()))
+started.touch(), (cache / "program").touch()
+print(json.dumps({"engine": "fake"}), flush=True)
+for number, _ in enumerate(sys.stdin, 1):
+    report = {"output_tokens_per_s": 10 * number + cached, "stolen": disturbed and number == 1}
+    print(json.dumps({"engine": "fake", **report}), flush=True)
+"""
+
+
+@pytest.mark.parametrize(("empty", "expected"), [(True, 10), (False, 11)])
+def test_a_disturbed_first_pass_is_measured_in_a_new_process(tmp_path, empty, expected):
+    (cache := tmp_path / "cache").mkdir()
+    command = [sys.executable, "-c", _RACER, str(tmp_path / "started")]
+    assert races.first_rate(command, str(cache), empty=empty) == expected
+
+
 @pytest.mark.slow
 def test_the_races_print_rates_and_draw_their_plot(tmp_path):
     options = "--rounds", "1", "--requests", "2", "--plot", tmp_path / "races.png"
