@@ -1,8 +1,9 @@
 """The offline interface: many prompts in, their outputs back in order."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar, cast
 
 from jaxllm.engine import beams, calls, chat, scoring, storage
 from jaxllm.engine.arg_utils import EngineArgs
@@ -39,6 +40,24 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 Pooling = PoolingParams | Sequence[PoolingParams] | None
 Adapters = Sequence[LoRARequest | None] | LoRARequest | None
 Priorities = Sequence[int] | int | None
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _owns_partial_outputs(method: _Method) -> _Method:
+    """A Ctrl-C before any prompt has run must not pass an earlier call's outputs off as its own."""
+
+    @functools.wraps(method)
+    def call(self: "LLM", *args: Any, **kwargs: Any) -> Any:
+        earlier = self._caller.partial_outputs
+        try:
+            return method(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            if self._caller.partial_outputs is earlier:
+                self._caller.partial_outputs = {}
+            raise
+
+    return cast(_Method, call)
 
 
 class LLM:
@@ -112,6 +131,7 @@ class LLM:
         """Compiles the usual programs now. Otherwise each is compiled when it is first needed."""
         self._core.alone(self._core.warmup, use_tqdm)
 
+    @_owns_partial_outputs
     def generate(
         self,
         prompts: Prompts | None = None,
@@ -136,6 +156,7 @@ class LLM:
         call = self._call(listed, params, lora_request, priority, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
 
+    @_owns_partial_outputs
     def chat(
         self,
         messages: Conversations,
@@ -233,6 +254,7 @@ class LLM:
         """
         return calls.collect(self._core, use_tqdm)
 
+    @_owns_partial_outputs
     def beam_search(
         self,
         prompts: Prompts,
@@ -245,6 +267,7 @@ class LLM:
         call = self._call(calls.listed(prompts), params, lora_request)
         return beams.beam_search(call, use_tqdm, concurrency_limit)
 
+    @_owns_partial_outputs
     def loglikelihood(
         self,
         pairs: Iterable[tuple[PromptType, PromptType]],
@@ -263,6 +286,7 @@ class LLM:
         call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
 
+    @_owns_partial_outputs
     def encode(
         self,
         prompts: Prompts,
@@ -280,6 +304,7 @@ class LLM:
         )
         return call.run(use_tqdm)
 
+    @_owns_partial_outputs
     def embed(
         self,
         prompts: Prompts,
@@ -292,6 +317,7 @@ class LLM:
         call = self._pooling(prompts, pooling_params, "embed", **options)
         return call.run(use_tqdm, EmbeddingRequestOutput.from_base)
 
+    @_owns_partial_outputs
     def classify(
         self,
         prompts: Prompts,
@@ -304,6 +330,7 @@ class LLM:
         call = self._pooling(prompts, pooling_params, "classify", **options)
         return call.run(use_tqdm, ClassificationRequestOutput.from_base)
 
+    @_owns_partial_outputs
     def score(
         self,
         data_1: Prompts,

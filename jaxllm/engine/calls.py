@@ -42,7 +42,7 @@ class Caller:
         try:
             yield
         except BaseException as error:
-            if (outputs := finished()) or isinstance(error, KeyboardInterrupt):
+            if (outputs := finished()) or not isinstance(error, Exception):
                 self.partial_outputs = outputs
             if outputs and not isinstance(error, GeneratorExit):
                 logger.warning("%d finished outputs are in llm.partial_outputs.", len(outputs))
@@ -203,6 +203,7 @@ def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
 
 def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
     """Finishes what was queued, and returns the final outputs by request id."""
+    core.check_open()
     finish(core, core.outbox, use_tqdm)
     warn_of(core.outcomes)
     outputs = core.outbox.take()

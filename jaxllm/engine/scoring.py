@@ -39,8 +39,7 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
     if "embed" in config.supported_tasks:
         call = dataclasses.replace(call, params=with_task(call.params, "embed"))
         bar = use_tqdm if queries[1:] else False
-        with call.caller.keeping(dict):
-            firsts = dataclasses.replace(call, prompts=queries).outputs(bar) * copies
+        firsts = dataclasses.replace(call, prompts=queries).outputs(bar) * copies
         call = dataclasses.replace(call, prompts=documents)
         return call.run(use_tqdm, lambda second: _cosine(firsts[second.prompt_index], second))
     if (labels := config.hf_config.num_labels) != 1:

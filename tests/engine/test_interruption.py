@@ -11,7 +11,7 @@ import pytest
 
 import jaxllm
 from benchmarks.soak import soak
-from jaxllm import PoolingParams, SamplingParams
+from jaxllm import LLM, PoolingParams, SamplingParams
 from jaxllm.engine.progress import Progress
 from jaxllm.engine.request import Request
 from jaxllm.engine.sample import Sample
@@ -246,6 +246,32 @@ def test_a_stream_keeps_what_it_had_not_yielded_to_an_interrupted_loop(tiny):
         for _ in tiny.stream(random_prompts([3] * 4), greedy(1)):
             raise KeyboardInterrupt
     assert list(tiny.partial_outputs) == [1, 2, 3]
+    with pytest.raises(KeyboardInterrupt):
+        for _ in tiny.stream(random_prompts([3]), greedy(1)):
+            raise KeyboardInterrupt
+    assert tiny.partial_outputs == {}
+
+
+class Pressed(list):
+    def __iter__(self):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(LLM.generate, LLM.loglikelihood, LLM.embed, LLM.classify),
+        lambda llm, prompts: llm.chat(prompts, chat_template="{{ 1 }}"),
+        lambda llm, prompts: llm.encode(prompts, pooling_task="embed"),
+        lambda llm, prompts: llm.score("a", prompts),
+        lambda llm, prompts: llm.beam_search(prompts, BeamSearchParams(2, 1)),
+    ],
+)
+def test_a_ctrl_c_while_prompts_are_read_keeps_nothing_of_an_earlier_call(llm, call):
+    llm.partial_outputs[0] = "earlier"
+    with pytest.raises(KeyboardInterrupt):
+        call(llm, Pressed())
+    assert llm.partial_outputs == {}
 
 
 def test_the_pools_foreign_function_never_runs_where_a_ctrl_c_could_reach_it():

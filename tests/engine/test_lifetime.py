@@ -43,7 +43,8 @@ def test_dropping_closing_and_leaving_a_block_each_free_everything(dummy, baseli
     assert device_bytes() == baseline
     llm.close()
     assert not llm.llm_engine.has_unfinished_requests()
-    for use in lambda: list(stream), lambda: run(llm, [[1]], BUSY), lambda: llm.model, llm.wake_up:
+    uses = lambda: list(stream), lambda: run(llm, [[1]], BUSY), lambda: llm.model
+    for use in *uses, llm.wake_up, llm.wait_for_completion:
         with pytest.raises(RuntimeError, match="closed"):
             use()
 
