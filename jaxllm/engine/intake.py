@@ -14,7 +14,14 @@ from jaxllm.engine.generation import GenerationMaker
 from jaxllm.engine.job import Job, Recipe, Ticket
 from jaxllm.engine.likelihood import Likelihood
 from jaxllm.engine.pooling import PoolingMaker
-from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids, checked_segments, tokenise
+from jaxllm.engine.prompts import (
+    Prompt,
+    Tokenization,
+    checked_ids,
+    checked_segments,
+    plainly_longer,
+    tokenise,
+)
 from jaxllm.engine.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid, unsupported
 from jaxllm.lora.adapter import Adapter
@@ -172,8 +179,8 @@ class Intake:
                         tokenization.settled(recipe.keep, longest, pools=recipe.pools),
                     )
                 prompt = Prompt.parse(submission.prompt)
-                if prompt.ids is None and self._tokenizer is None:
-                    raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
+                if prompt.ids is None:
+                    self._check_text(prompt.text or "", *memo[key])
                 parsed[number] = memo[key][0], prompt, memo[key][1]
             except BAD_INPUT as error:
                 failed(number, error)
@@ -189,6 +196,23 @@ class Intake:
                 failed(number, error)
         return [results[number] for number in range(len(submissions))]
 
+    def _check_text(self, text: str, recipe: Recipe, tokenization: Tokenization) -> None:
+        if self._tokenizer is None:
+            raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
+        context = self._config.max_model_len
+        if tokenization.keep is None and plainly_longer(self._tokenizer, text, context):
+            raise self._too_long(f"more than {context}", recipe)
+
+    def _too_long(self, length: int | str, recipe: Recipe) -> VLLMValidationError:
+        room = "must also hold one of output" if recipe.spare > 0 else "must hold them"
+        return VLLMValidationError(
+            f"The prompt has {length} tokens, and max_model_len={self._config.max_model_len} "
+            f"{room}. Shorten it, raise max_model_len (and the cache's capacity with it), or pass "
+            "tokenization_kwargs={'truncate_prompt_tokens': -1}.",
+            parameter="prompt",
+            value=length,
+        )
+
     def _ticket(
         self,
         submission: Submission,
@@ -203,14 +227,7 @@ class Intake:
             segments = tokenization.cut(checked_segments(prompt.segments, len(ids), dims.segments))
         ids = tokenization.cut(ids)
         if len(ids) > context - recipe.spare:
-            room = "must also hold one of output" if recipe.spare > 0 else "must hold them"
-            raise VLLMValidationError(
-                f"The prompt has {len(ids)} tokens, and max_model_len={context} {room}. Shorten "
-                "it, raise max_model_len (and the cache's capacity with it), or pass "
-                "tokenization_kwargs={'truncate_prompt_tokens': -1}.",
-                parameter="prompt",
-                value=len(ids),
-            )
+            raise self._too_long(len(ids), recipe)
         recipe.check(len(ids))
         arrival, headers = submission.arrival_time, submission.trace_headers
         if arrival is not None:

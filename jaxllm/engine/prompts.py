@@ -19,6 +19,8 @@ _OPTIONS = (
     "truncation",
     "max_length",
 )
+_LONG_TEXT = 2**18  # Characters. A tokenizer takes about 250 bytes of memory for each.
+_TOKENS_AT_A_CUT = 1024  # More than cutting a text can add.
 
 
 @dataclasses.dataclass(slots=True)
@@ -105,6 +107,17 @@ class Tokenization:
         if self.keep is None:
             return ids
         return ids[-self.keep :] if self.side == "left" else ids[: self.keep]
+
+
+def plainly_longer(tokenizer: Any, text: str, tokens: int) -> bool:
+    """Whether the start of a long text already has more tokens. It spares tokenising the rest."""
+    size = _LONG_TEXT
+    while size < len(text):
+        ids = tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
+        if len(ids) > tokens + _TOKENS_AT_A_CUT:
+            return True
+        size *= 4
+    return False
 
 
 def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segments: bool) -> None:

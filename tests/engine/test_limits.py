@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.engine.prompts import plainly_longer
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import greedy, run
 
@@ -49,3 +50,16 @@ def test_other_sizes_are_refused_in_few_words(make, cause):
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(tiny, unit, kind):
     with pytest.raises(ValueError, match=f"index 1.*16,777,216 {kind}"):
         run(tiny, [[1], unit * (2**23 + 1)], greedy(1, truncate_prompt_tokens=5))
+
+
+def test_a_long_text_is_refused_from_its_start_unless_it_is_to_be_cut(llm):
+    text = "Hello world. " * 2**15
+    with pytest.raises(ValueError, match=r"index 1.*more than 1024 tokens.*truncate_prompt_tokens"):
+        run(llm, ["Hi", text], greedy(1))
+    [output] = run(llm, text, greedy(1, truncate_prompt_tokens=4))
+    assert output.prompt_token_ids == llm.get_tokenizer().encode(" Hello world. ")
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(llm):
+    tokenizer, text = llm.get_tokenizer(), (" " + "-" * 64) * 2**13
+    assert not plainly_longer(tokenizer, text, len(tokenizer.encode(text)))
