@@ -23,10 +23,14 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
     limits, model = footprint.limits, sizing.args.model
     capacity, context = limits.capacity, limits.max_model_len
     if sizing.sets_cache and capacity < context:
-        shorter = f"Set max_model_len to at most {capacity}, or give" if capacity > 1 else "Give"
+        problem = (
+            f"fewer than max_model_len={context}. Set max_model_len to at most {capacity}, or give"
+            if capacity > 1
+            else f"too few for any request: a page takes {footprint.page:,} bytes. Give"
+        )
         return VLLMValidationError(
-            f"The cache holds {capacity} tokens, fewer than max_model_len={context}. {shorter} "
-            "the cache more (kv_cache_memory_bytes, num_gpu_blocks_override).",
+            f"The cache holds {capacity} tokens, {problem} the cache more "
+            "(kv_cache_memory_bytes, num_gpu_blocks_override).",
             parameter="max_model_len",
             value=context,
         )
@@ -35,11 +39,13 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))
     too_long = capacity > 1 and not sizing.sets_cache
+    chosen = sizing.sets_cache or sizing.args.max_model_len not in (None, -1)
+    which = f"a cache of {pages * limits.page_size} tokens" if chosen else "the smallest cache"
     return VLLMValidationError(
         f"{model} does not fit {sizing.name}, where {size_text(sizing.limit or 0)} may be used. "
         f"Its weights need {size_text(footprint.weights)}, {adapters}its steps "
-        f"{size_text(max(footprint.working, footprint.loading - cache))}, and a cache of "
-        f"{pages * limits.page_size} tokens {size_text(cache)}. "
+        f"{size_text(max(footprint.working, footprint.loading - cache))}, and {which} "
+        f"{size_text(cache)}. "
         + (f"Any of these would fit: {ways}." if ways else "Choose a smaller model."),
         parameter="max_model_len" if too_long else "model",
         value=context if too_long else model,
@@ -47,16 +53,17 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
 
 
 def _ways_out(sizing: "Sizing", capacity: int) -> list[str]:
-    """The smallest sets of changes that fit, then the fewest cards that do."""
-    changes, found = list(_changes(sizing, capacity)), list[str]()
-    for count in *range(1, _MOST_CHANGES + 1), len(changes):
-        sets = map(dict, itertools.combinations(changes, count))
-        if found := list(filter(None, (_tried(sizing, each) for each in sets))):
-            break
+    """The smallest sets of changes that fit, then the fewest cards that do, changing least."""
+    changes = list(_changes(sizing, capacity))
+    counts = *range(1, _MOST_CHANGES + 1), len(changes)
+    by_size = [list(map(dict, itertools.combinations(changes, count))) for count in counts]
+    fitting = (list(filter(None, (_tried(sizing, each) for each in sets))) for sets in by_size)
+    found = next(filter(None, fitting), list[str]())
     if sizing.hardware.is_gpu and sizing.args.mesh is None:
-        sizes = (n for n in sizes_that_divide(sizing.model) if sizing.shards < n <= _MOST_CARDS)
-        tried = filter(None, (_tried(sizing, {"tensor_parallel_size": n}) for n in sizes))
-        found += itertools.islice(tried, 1)
+        sizes = [n for n in sizes_that_divide(sizing.model) if sizing.shards < n <= _MOST_CARDS]
+        sets = itertools.product([{}, *by_size[0], dict(changes)], sizes)
+        tried = (_tried(sizing, {"tensor_parallel_size": n} | each) for each, n in sets)
+        found += itertools.islice(filter(None, tried), 1)
     return found
 
 

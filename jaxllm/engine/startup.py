@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
+from jaxllm._checks import check_number
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.description import describe_model, model_source, pinned, tasks_of
 from jaxllm.engine.sizing import Sizing
@@ -24,7 +25,7 @@ from jaxllm.runner.backends import Backend, choose_backend, choose_product
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.devices import choose_placement
 from jaxllm.runner.free_memory import free_bytes
-from jaxllm.runner.hardware import CARDS, Hardware, allocator_share
+from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share
 from jaxllm.runner.memory import Footprint
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.weights import WeightStore
@@ -39,6 +40,7 @@ def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
+    check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
     free, shards = int(gibibytes * 2**30 * allocator_share()), args.tensor_parallel_size
     return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
 

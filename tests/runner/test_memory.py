@@ -78,6 +78,24 @@ def test_a_refusal_gives_the_numbers_and_settings_that_do_fit(llama, card, setti
     assert plan.total <= plan.limit
 
 
+def test_a_refusal_offers_more_cards_together_with_int8(tmp_path):
+    folder = write_config("llama-3.1-70b", tmp_path)
+    advice = "the smallest cache.*tensor_parallel_size=8 with quantization='int8'"
+    with pytest.raises(ValueError, match=advice):
+        startup.plan_memory(EngineArgs(folder), "l4")
+
+
+def test_a_cache_of_less_than_a_page_is_refused_with_a_pages_size(llama):
+    with pytest.raises(ValueError, match=f"a page takes {16 * 2 * 32 * 8 * 128 * 2:,} bytes"):
+        startup.plan_memory(EngineArgs(llama, kv_cache_memory_bytes=20), "h100")
+
+
+def test_a_plan_counts_on_no_more_than_the_whole_card(llama, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "95")
+    with pytest.raises(ValueError, match=r"XLA_PYTHON_CLIENT_MEM_FRACTION.*\(0, 1\]"):
+        startup.plan_memory(EngineArgs(llama), "t4")
+
+
 def test_a_model_that_cannot_fit_fails_before_its_weights_are_looked_for(llama, monkeypatch):
     monkeypatch.setattr(startup, "free_bytes", lambda device: GIB)
     with pytest.raises(ValueError, match=r"does not fit .* smaller model"):
