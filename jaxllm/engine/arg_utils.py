@@ -225,6 +225,9 @@ def _pooler_config(given: Any) -> PoolerConfig:
         return dataclasses.replace(given)
     if not isinstance(given, Mapping | None):
         raise invalid("pooler_config", given, "be a PoolerConfig or a dict")
+    known = [field.name for field in dataclasses.fields(PoolerConfig)]
+    if not set(given or {}) <= set(known):
+        raise invalid("pooler_config", given, f"have no keys but {', '.join(known)}")
     return PoolerConfig(**given or {})
 
 

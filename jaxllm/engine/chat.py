@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxllm._checks import check_switch
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -22,6 +23,8 @@ def render(
     if content_format not in ("auto", "string", "openai"):
         rule = "be 'auto', 'string' or 'openai'"
         raise invalid("chat_template_content_format", content_format, rule)
+    for name in "add_generation_prompt", "continue_final_message":
+        check_switch(name, options[name])
     if options["add_generation_prompt"] and options["continue_final_message"]:
         raise invalid("add_generation_prompt", True, "be False with continue_final_message")
     if not isinstance(messages, list | tuple):

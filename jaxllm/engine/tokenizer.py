@@ -10,6 +10,7 @@ from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.chat import template_text
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.pooling import text_settings
@@ -44,6 +45,8 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Any:
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if not tokenizer.is_fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise ValueError(problem)
+    if args.chat_template:
+        template_text(tokenizer, args.chat_template)  # A mistyped file fails now.
     if config.runner_type == "pooling" and text_settings(source).get("do_lower_case"):
         backend = tokenizer.backend_tokenizer
         steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]

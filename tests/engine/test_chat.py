@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxllm import LLM
 from tests.support import COUNT, COUNT_TEXT, GPT2, greedy, run
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -98,6 +99,11 @@ def test_a_bad_conversation_is_named_by_index(llm, conversation, error, cause):
 def test_a_bad_template_or_option_is_named(llm, options, cause):
     with pytest.raises(ValueError, match=cause):
         prompts(llm, [HELLO], **options)
+
+
+def test_a_mistyped_template_file_fails_at_start():
+    with pytest.raises(ValueError, match="a file that exists"):
+        LLM(GPT2, chat_template="missing.jinja")
 
 
 def test_chat_needs_a_tokenizer(tiny):

@@ -99,3 +99,8 @@ def test_a_clone_shares_no_list():
 def test_the_repr_shows_what_differs_from_the_defaults():
     params = SamplingParams(top_k=5, trace_decode_token_ids=np.arange(2))
     assert repr(params) == "SamplingParams(top_k=5, trace_decode_token_ids=array([0, 1]))"
+
+
+def test_an_unknown_key_of_the_poolers_settings_lists_the_known():
+    with pytest.raises(ValueError, match=r"pooler_config.*pooling_type"):
+        EngineArgs("model", pooler_config={"x": 1})
