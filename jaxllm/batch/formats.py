@@ -170,8 +170,12 @@ def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
 
 
 def _given(fields: Mapping[str, Any]) -> Json:
-    """A table that is saved as JSON has null wherever a row lacks a column."""
-    return {key: value for key, value in fields.items() if value is not None}
+    """A table saved as JSON has null in each gap, and floats for the integers of that column."""
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in fields.items()
+        if value is not None
+    }
 
 
 def _constraint(response_format: Any) -> Json | None:

@@ -10,7 +10,7 @@ from typing import Any
 from jaxllm.batch import identity
 from jaxllm.batch.formats import Ask, Json, OwnFormat, format_of
 from jaxllm.batch.lines import Line, read_lines, survey
-from jaxllm.batch.results import Results
+from jaxllm.batch.results import Results, state_of
 from jaxllm.engine import chat
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # In batches: how many requests are queued, and how far past an unfinished one reading may go.
 _QUEUED, _AHEAD = 2, 64
+_OTHER_DTYPE = "The job began in %s, and goes on in %s. To keep it, stop and pass --dtype %s."
 _NESTED = {
     "structured_outputs": StructuredOutputsParams,
     "repetition_detection": RepetitionDetectionParams,
@@ -46,8 +47,9 @@ def run_batch(
 ) -> Results:
     """`sampling` has defaults for the lines."""
     SamplingParams(**sampling)
-    if target.exists() and target.samefile(source):
-        raise ValueError(f"{target} is the input. Name another file for the output.")
+    for written in target, state_of(target):
+        if written.exists() and written.samefile(source):
+            raise ValueError(f"{written} is the input. Name another file for the output.")
     total, digest = survey(source)
     job = {
         "input": digest,
@@ -65,8 +67,11 @@ def run_batch(
                 LLMEngine(args) as engine,
                 open_bar(use_tqdm, total, "Requests", results.count) as bar,
             ):
+                config = engine.model_config
                 if not results.count:
-                    results.begin(job, engine.model_config.max_model_len)
+                    results.begin(job, config.max_model_len, config.dtype)
+                elif results.dtype not in (None, config.dtype):
+                    logger.warning(_OTHER_DTYPE, results.dtype, config.dtype, results.dtype)
                 for ready in _Run(engine, sampling, results.count).results(lines):
                     results.append(ready)
                     bar.update(len(ready))

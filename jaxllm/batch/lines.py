@@ -35,7 +35,9 @@ class Line:
         return fields
 
 
-def _finite(text: str) -> float:
+def _finite(text: str) -> float | None:
+    if text == "NaN":  # What pandas holds for an empty cell.
+        return None
     if not math.isfinite(number := float(text)):
         raise ValueError(f"It holds {text:.40}, which is not finite. Write null or a number.")
     return number

@@ -15,16 +15,22 @@ _SECONDS_BETWEEN_SYNCS = 5
 _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
+def state_of(output: Path) -> Path:
+    return output.with_name(output.name + ".resume")
+
+
 class Results:
     """Whole lines are results, in input order. A last line without its end does not count."""
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
-        self._path, self._state = path, path.with_name(path.name + ".resume")
+        self._path, self._state = path, state_of(path)
         self._synced = time.monotonic()
         self.count = self.errors = 0
-        self.max_model_len: int | None = None  # Of the engine that began it.
+        # Of the engine that began it.
+        self.max_model_len: int | None = None
+        self.dtype: str | None = None
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -37,9 +43,9 @@ class Results:
     def __exit__(self, *exception: object) -> None:
         self._file.close()
 
-    def begin(self, job: Mapping[str, Any], max_model_len: int) -> None:
+    def begin(self, job: Mapping[str, Any], max_model_len: int, dtype: str) -> None:
         """Before the first result."""
-        state = {"format": FORMAT, **job, "max_model_len": max_model_len}
+        state = {"format": FORMAT, **job, "max_model_len": max_model_len, "dtype": dtype}
         self._state.write_text(json.dumps(state, indent=2))
         flush(self._state, self._state.parent)
 
@@ -86,8 +92,10 @@ class Results:
         for name in ("input", "model"):
             if state.get(name) != job[name]:
                 raise ValueError(f"{self._path} holds results for another {name}. {way_out}")
-        self.max_model_len = state.get("max_model_len")
+        self.max_model_len, self.dtype = state.get("max_model_len"), state.get("dtype")
         then, now = state.get("settings", {}), job["settings"]
+        if self.dtype and "dtype" in now:  # It may name what "auto" meant.
+            then["dtype"] = self.dtype
         for name in sorted({*then, *now}):
             if then.get(name) != now.get(name):
                 was = f"{name}={then[name]!r}" if name in then else f"{name} unset"

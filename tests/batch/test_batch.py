@@ -130,7 +130,9 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
         "[" * 8000: "nested",
         '{"prompt": "\udce9"}': "UTF-8",
         json.dumps({"prompt": "x" * 30000}): "limit",
-        '{"id": NaN, "prompt": "x"}': "NaN",
+        '{"id": Infinity, "prompt": "x"}': "Infinity",
+        '{"prompt": "x", "max_tokens": 1.5}': "max_tokens",
+        '{"messages": [], "add_generation_prompt": "no"}': "add_generation_prompt",
         '{"id": "x"}': "prompt",
         '{"metadata": 1e999, "prompt": "x"}': "1e999",
         '{"prompt_token_ids": "hello"}': "integers",
@@ -152,6 +154,13 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
     for number, (result, cause) in enumerate(zip(errors, bad.values(), strict=True), 2):
         assert result["error"]["line"] == number and cause in result["error"]["message"]
     assert batch(data)[1] == [*errors, last]
+
+
+def test_a_table_with_gaps_reads_as_its_rows_do(batch):
+    gap = float("nan")
+    row = {"id": "a", "prompt": COUNT, "messages": gap, "max_tokens": 8.0, "top_k": gap}
+    _, [result] = batch([row | {"metadata": {"score": gap}}], "--temperature", "0")
+    assert (result["id"], result["text"], result["metadata"]) == ("a", COUNT_TEXT, {"score": None})
 
 
 def test_files_as_people_save_them_give_the_same_results(batch):
@@ -212,8 +221,10 @@ def test_it_refuses_to_resume_another_job_and_changes_nothing(batch, capsys, dum
         assert_refused("Another job", first)
     batch.target.with_name("out.jsonl.resume").unlink()
     assert_refused("missing", first)
-    assert main(["batch", GPT2, str(batch.target), str(batch.target)]) == 1
-    assert "is the input" in capsys.readouterr().err
+    for source in batch.target, batch.target.with_name("out.jsonl.resume"):
+        source.write_text(text_of(SAMPLED))
+        assert main(["batch", GPT2, str(source), str(batch.target)]) == 1
+        assert "is the input" in capsys.readouterr().err
 
 
 def test_format_1_resumes(batch):
@@ -224,12 +235,26 @@ def test_format_1_resumes(batch):
         "model": f"{GPT2}@{Source(GPT2).commit()}",
         "settings": {"dtype": "float32", "top_k": 5},
         "max_model_len": 512,
+        "dtype": "float32",
     }
     batch.target.write_text(text_of([line]))
     batch.target.with_name("out.jsonl.resume").write_text(json.dumps(state))
     _, results = batch(SAMPLED, "--dtype", "float", "--top-k", "5", "--max-num-seqs", "3")
     assert batch.args.max_model_len == 512
     assert results[0] == line and [result["id"] for result in results] == list(range(6))
+
+
+def test_a_job_may_name_the_dtype_it_began_in_and_warns_of_another(batch, caplog, capsys):
+    _, expected = batch(SAMPLED)
+    first = batch.target.read_bytes().splitlines(keepends=True)[0]
+    batch.target.write_bytes(first)
+    assert batch(SAMPLED, "--dtype", "float16")[0] == 1
+    assert "begun with dtype='float32'" in capsys.readouterr().err
+    assert batch(SAMPLED, "--dtype", "float32") == (0, expected) and "began" not in caplog.text
+    state = batch.target.with_name("out.jsonl.resume")
+    state.write_text(state.read_text().replace("float32", "bfloat16"))
+    batch.target.write_bytes(first)
+    assert batch(SAMPLED) == (0, expected) and "--dtype bfloat16" in caplog.text
 
 
 def test_a_slow_request_holds_back_a_bounded_number_of_results(batch, monkeypatch):
