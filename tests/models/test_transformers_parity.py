@@ -18,6 +18,9 @@ from tests.support import (
 )
 
 BACKENDS = ["xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
+SLOWLY_INTERPRETED = ["xla", support.slow_case("interpret"), BACKENDS[-1]]
+# Between them they have groups, windows and soft caps, which is what the kernels see of a family.
+KERNEL_CASES = ["llama3", "gemma2"]
 
 
 @pytest.fixture
@@ -40,14 +43,21 @@ def logits_error(llm, model, seen, length=100):
     return np.linalg.norm(np.array(seen) - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", support.TINY)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "xla") for name in support.TINY),
+        *((name, "interpret") for name in KERNEL_CASES),
+        *(support.slow_case(n, "interpret") for n in support.TINY if n not in KERNEL_CASES),
+        *(pytest.param(name, "auto", marks=pytest.mark.gpu) for name in support.TINY),
+    ],
+)
 def test_float32_logits(checkpoint, logits_seen, name, backend):
     folder, model = checkpoint(name)
     assert logits_error(tiny_llm(folder, attention_backend=backend), model, logits_seen) < 5e-5
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOWLY_INTERPRETED)
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.06), ("float16", 0.008)])
 def test_16_bit_logits(checkpoint, logits_seen, dtype, bound, backend):
     folder, model = checkpoint("llama3")

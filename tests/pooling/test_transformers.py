@@ -78,7 +78,12 @@ def test_a_mean_survives_chunks_preemption_and_the_cache(checkpoint):
 
 
 @pytest.mark.parametrize(
-    "backend", ["xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
+    "backend",
+    [
+        "xla",
+        pytest.param("interpret", marks=pytest.mark.slow),
+        pytest.param("auto", marks=pytest.mark.gpu),
+    ],
 )
 def test_bert(tmp_path, backend):
     model = random_checkpoint("bert", tmp_path, "")

@@ -113,10 +113,8 @@ def test_a_step_in_a_fixed_order(target):
     assert forward.build.temporary_bytes < forward.plan.temporaries
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["t4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("l4", "a100", "h100"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", MODELS)
 def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     forward = Forward.compile(
         target, MODELS[target], 256, 0, {"max_logprobs": -1}, (0,), num_hidden_layers=1

@@ -64,7 +64,7 @@ def test_warmup_leaves_running_requests_alone(dummy):
     assert support.drain(llm.llm_engine)[-1].outputs[0].token_ids == expected
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", support.slow_case("float16")])
 def test_the_pool_is_updated_in_place(dummy, dtype):
     llm = dummy(dtype=dtype, num_gpu_blocks_override=5003)
     runner = llm._core.runner
