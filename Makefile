@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?=
 NEWEST_JAX := 0.12.1
+# The first that has Mosaic GPU's interface as the kernels use it.
+MIDDLE_JAX := 0.11.2
 
 # With a card, the CUDA extra that its driver can run.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
-.PHONY: demo test test-newest test-gpu test-slow test-clients test-all lint
+.PHONY: demo test test-newest test-middle test-gpu test-slow test-clients test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -21,10 +23,15 @@ test: $(VENV)/installed
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner -k "not (second_process or plan_bounds)"
 
+# One build for each card, and the Mosaic kernel's, on a JAX between the other two.
+test-middle: .venv-middle/installed
+	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py::test_a_decode_step \
+		tests/kernels/test_mosaic.py
+
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest test-slow test-clients
+test-all: lint test test-newest test-middle test-slow test-clients
 
 # With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed
@@ -51,9 +58,11 @@ $(VENV)/installed: pyproject.toml
 	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	touch $@
 
-.venv-newest/installed: pyproject.toml
-	python=$$(.ci/newer-python) && "$$python" -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,$(or $(CUDA),cross)]" jax==$(NEWEST_JAX)
+.venv-newest/installed: JAX := $(NEWEST_JAX)
+.venv-middle/installed: JAX := $(MIDDLE_JAX)
+.venv-newest/installed .venv-middle/installed: pyproject.toml
+	python=$$(.ci/find-python 3.12 3.13 3.14) && "$$python" -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[test,$(or $(CUDA),cross)]" jax==$(JAX)
 	touch $@
 
 .venv-clients/installed: pyproject.toml

@@ -25,11 +25,10 @@ from jaxllm.models.base import Dimensions
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner import step
-from jaxllm.runner.backends import candidates, product_for
+from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.sampling import settings
-from pallas_kernels.attention import AttentionSpec
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
 _PAGES = 8191  # A prime, so that nothing else has the size of the pool.
@@ -84,7 +83,7 @@ class Forward:
         for window in {layer.window for layer in model.layers}:
             found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
             attentions[window] = next(iter(found.values())).attention
-        product = product_for(next(iter(found)), slots, hardware) if slots else None
+        product = product_for("auto", slots, hardware) if slots else None
         structure, weights = step.split_model(
             shard(model, shards, fixed_order=args.batch_invariant).part,
             attentions,
@@ -142,10 +141,8 @@ class Sampler:
 
     @classmethod
     def compile(cls, target: str, rows: int, vocab: int, mode: settings.Mode) -> "Sampler":
-        spec = AttentionSpec(1, 1, 64, 16, rows, "float32", 1.0)
-        backend = next(iter(candidates(spec, hardware_of(target)).values()))
         logits = jax.ShapeDtypeStruct((rows, vocab), "float32")
-        draw = functools.partial(step.draw, mode, cutoff=backend.cutoff)
+        draw = functools.partial(step.draw, mode, cutoff=cutoff_for("auto", hardware_of(target)))
         draws = _ints(rows, DRAW_WORDS + settings.WORDS)
         return cls(compile_for(target, draw, logits, draws, _ints(rows)), logits)
 

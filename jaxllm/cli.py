@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise ValueError("Give the model as the first argument, not with --model.")
         args.model = args.name
         args.run(args, EngineArgs.from_cli_args(args))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"jaxllm: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,13 +1,17 @@
 """The package as users install it: outside the checkout, and without torch."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
-import venv
+import tomllib
 from pathlib import Path
 
+import jax
 import pytest
+from packaging.requirements import Requirement
 
+from jaxllm import _flax
 from tests import support
 
 ROOT = Path(__file__).parents[1]
@@ -26,9 +30,15 @@ print(llm.chat(question, params)[0].outputs[0].text)
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_generates_and_chats(form, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("python", "form"),
+    [
+        ("3.13", "wheel"),
+        support.slow_case("3.13", "git"),
+        *(support.slow_case(v, form) for v in ("3.11", "3.12") for form in ("wheel", "git")),
+    ],
+)
+def test_with_nothing_pinned_it_generates_and_chats(python, form, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
     def output(*command):
@@ -39,7 +49,7 @@ def test_generates_and_chats(form, tmp_path, monkeypatch):
     if form == "wheel":
         output(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
         [source] = tmp_path.glob("*.whl")
-    venv.create(tmp_path / "env", with_pip=True)
+    output(output(ROOT / ".ci/find-python", python).strip(), "-m", "venv", tmp_path / "env")
     programs = tmp_path / "env" / "bin"
     # The notebooks' first cell, beside a folder with the package's name, as after a clone.
     (tmp_path / "jaxllm").mkdir()
@@ -53,3 +63,28 @@ def test_generates_and_chats(form, tmp_path, monkeypatch):
     assert "Paris" in answer
     question = "What is the capital of Italy?"
     assert "Rome" in output(programs / "jaxllm", "generate", support.SMOL, "--chat", question)
+
+
+@pytest.mark.parametrize(
+    ("fault", "program"),
+    [
+        ("AttributeError", "from jaxllm import LLM"),
+        ("ImportError", "from jaxllm.v1.engine.llm_engine import LLMEngine"),
+        ("TypeError", "import jaxllm.cli; raise SystemExit(jaxllm.cli.main(['plan', '.']))"),
+    ],
+)
+def test_a_flax_that_does_not_fit_jax_is_named_with_the_remedy(tmp_path, fault, program):
+    (tmp_path / "flax.py").write_text(f"raise {fault}('no _registry')")
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {program}"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    message = result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert f"Flax {importlib.metadata.version('flax')} cannot be imported" in message
+    assert f"JAX {jax.__version__} (no _registry). Run pip install" in message
+
+
+def test_the_remedy_installs_what_the_project_requires():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    applying = (r for r in map(Requirement, listed) if not r.marker or r.marker.evaluate())
+    required = {r.name: r.specifier for r in applying}
+    assert (required["jax"], required["flax"]) == (_flax.JAX_VERSIONS, _flax.FLAX_VERSIONS)

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.gpu.attention import make_spec
 from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings, normal, seconds
 from jaxllm import EngineArgs, LLMEngine, SamplingParams
 from jaxllm.engine.description import describe_model
-from jaxllm.runner.backends import candidates
+from jaxllm.runner.backends import cutoff_for
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.memory import bytes_of
 from jaxllm.sampling.sampler import sample
@@ -85,17 +84,15 @@ def sampler(hardware: Hardware, ceilings: Ceilings, *, small: bool) -> Iterator[
         "top-p": {"top_p": 0.9},
         "top-k and top-p": {"top_p": 0.9, "top_k": 50},
     }
-    backends = candidates(make_spec("llama-3.1-8b", "float32"), hardware).values()
-    for rows, backend in itertools.product((4,) if small else (16, 256), backends):
+    cutoffs = dict.fromkeys(cutoff_for(name, hardware) for name in ("auto", "xla"))
+    for rows, cutoff in itertools.product((4,) if small else (16, 256), cutoffs):
         logits, cells = 3 * normal((rows, vocab), "float32"), []
         for label, options in filters.items():
             params = SamplingParams(**{"temperature": 0.7, **options})
             words = np.array([to_words(params, 0, 0, vocab)] * rows, np.int32)
-            draw = jax.jit(
-                functools.partial(sample, mode=modes_of(words)[-1], cutoff=backend.cutoff)
-            )
+            draw = jax.jit(functools.partial(sample, mode=modes_of(words)[-1], cutoff=cutoff))
             settings = Settings.from_words(jax.numpy.array(words))
             taken = seconds(draw, logits, settings, jax.numpy.arange(rows), calls=16)
             cells.append(f"{label} {taken * 1e6:.0f} us")
         cells.append(f"one read {logits.nbytes / ceilings.bytes_per_s * 1e6:.0f} us")
-        yield f"{rows:3} x {vocab} {backend.name:6} {', '.join(cells)}"
+        yield f"{rows:3} x {vocab} {'kernel' if cutoff else 'xla':6} {', '.join(cells)}"

@@ -4,8 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from flax import nnx
-
+from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import invalid
 from jaxllm.models import pooling, snapshots

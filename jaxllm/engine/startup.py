@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 
 import jax
-from flax import nnx
 
 from jaxllm._checks import check_number
+from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.description import describe_model, model_source, pinned, tasks_of
 from jaxllm.engine.sizing import Sizing
@@ -21,7 +21,7 @@ from jaxllm.models.layers import Table
 from jaxllm.models.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
-from jaxllm.runner.backends import Backend, choose_backend, choose_product
+from jaxllm.runner.backends import Backend, choose_backend, choose_cutoff, choose_product
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.devices import choose_placement
 from jaxllm.runner.free_memory import free_bytes
@@ -67,12 +67,14 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         lengths = plan.max_model_len, config.max_model_len
         logger.warning("max_model_len is %d, not %d: the cache holds no more.", *lengths)
     model.fit_context(plan.max_model_len)
-    backends, adapters = _backends(args, model, footprint, device), None
+    verdicts = cache_folder() if args.compilation_cache else None
+    backends, adapters = _backends(args, model, footprint, device, verdicts), None
+    cutoff = choose_cutoff(args.attention_backend, device, verdicts)
     names = sorted({backend.name for backend in backends.values()})
     if layout := footprint.layout:
         adapters = (
             layout,
-            choose_product(names[-1], layout.slots, layout.rank, config.dtype, device),
+            choose_product(args.attention_backend, layout.slots, layout.rank, config.dtype, device),
         )
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     if checkpoint:
@@ -91,17 +93,16 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         supported_tasks=tasks_of(model),
     )
     runner = Runner(
-        sharded.part, store, backends, footprint.limits, plan, args.logprobs_mode, adapters
+        sharded.part, store, backends, cutoff, footprint.limits, plan, args.logprobs_mode, adapters
     )
     return runner, config
 
 
 def _backends(
-    args: EngineArgs, model: Model, footprint: Footprint, device: jax.Device
+    args: EngineArgs, model: Model, footprint: Footprint, device: jax.Device, verdicts: Path | None
 ) -> dict[int | None, Backend]:
     """For each of the layers' windows."""
     spec, limits = footprint.spec, footprint.limits
-    verdicts = cache_folder() if args.compilation_cache else None
     # A window that holds the whole context needs no work list of its own.
     specs = {
         window: dataclasses.replace(spec, window=window)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxllm._flax import nnx
 from jaxllm.models import dense
 from jaxllm.models.int8 import Quantised
 from jaxllm.models.layers import Linear, RMSNorm, Table, linears

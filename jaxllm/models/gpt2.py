@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem, usual_splits
 from jaxllm.models.layers import LayerNorm, Linear, Table, activation

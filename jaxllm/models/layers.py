@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.int8 import Quantised
 from jaxllm.models.placement import AXIS

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
+from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.int8 import Quantised, is_quantised, quantise

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
+from jaxllm._flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.base import Dimensions, Model
 from jaxllm.models.int8 import Quantised, is_quantised

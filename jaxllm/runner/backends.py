@@ -1,6 +1,11 @@
-"""Chooses the kernels that an engine runs."""
+"""Chooses the kernels that an engine runs: attention, the cut-off and the adapters' product.
+
+Each is chosen and checked by itself, so one that is absent or wrong costs only its own speed.
+"""
 
 import dataclasses
+import functools
+import importlib
 import logging
 from pathlib import Path
 
@@ -22,7 +27,22 @@ logger = logging.getLogger(__name__)
 class Backend:
     name: str
     attention: PagedAttention
-    cutoff: Cutoff = None
+
+
+@functools.cache
+def has_triton() -> bool:
+    """Returns whether Pallas has its Triton backend, which JAX 0.12.2 removed."""
+    try:
+        importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        return False
+    return True
+
+
+def _uses_triton(name: str, hardware: Hardware) -> bool:
+    """Returns whether Triton kernels may serve an engine with this `attention_backend`."""
+    suits = name == "interpret" or (name != "xla" and (hardware.capability or 0) >= 80)
+    return suits and has_triton()  # Pallas is slow to import, so that test comes last.
 
 
 def candidates(spec: AttentionSpec, hardware: Hardware, mosaic: bool = True) -> dict[str, Backend]:
@@ -31,43 +51,41 @@ def candidates(spec: AttentionSpec, hardware: Hardware, mosaic: bool = True) -> 
     Without `mosaic`, which is never the default, its slow import is spared.
     """
     found = []
-    if (hardware.capability or 0) >= 80:
-        from pallas_kernels.attention.triton import TritonAttention  # Pallas is slow to import.
-        from pallas_kernels.cutoff.triton import TritonCutoff
+    if _uses_triton("auto", hardware):
+        from pallas_kernels.attention.triton import TritonAttention
 
-        found.append(Backend("triton", TritonAttention(spec, hardware.cores), TritonCutoff()))
+        found.append(Backend("triton", TritonAttention(spec, hardware.cores)))
+    found.append(Backend("xla", xla_attention(spec, hardware.is_gpu)))
     if mosaic and hardware.capability == 90:
         from pallas_kernels.attention.mosaic import MosaicAttention
 
         if not MosaicAttention.why_unsupported(spec):
-            found.append(Backend("mosaic", MosaicAttention(spec, hardware.cores), TritonCutoff()))
-    found.append(Backend("xla", xla_attention(spec, hardware.is_gpu)))
+            found.append(Backend("mosaic", MosaicAttention(spec, hardware.cores)))
     return {backend.name: backend for backend in found}
 
 
 def interpreted(spec: AttentionSpec) -> Backend:
     from pallas_kernels.attention.triton import TritonAttention
-    from pallas_kernels.cutoff.triton import TritonCutoff
 
-    attention = TritonAttention(spec, cores=1, interpret=True)
-    return Backend("interpret", attention, TritonCutoff(interpret=True))
+    return Backend("interpret", TritonAttention(spec, cores=1, interpret=True))
 
 
 def choose_backend(
     name: str, spec: AttentionSpec, device: jax.Device, budget: int, verdicts: Path | None
 ) -> Backend:
     """Resolves `attention_backend`. A default kernel that fails its trial gives way to XLA."""
-    if name == "interpret":
+    if name == "interpret" and has_triton():
         return interpreted(spec)
-    found = candidates(spec, Hardware.of(device), mosaic=name != "auto")
+    found = candidates(spec, Hardware.of(device), mosaic=name not in ("auto", "xla"))
     if name != "auto" and name not in found:
-        rule = f"be one of {['auto', *found]} for this model on {device.device_kind}"
+        where = f"{device.device_kind} with JAX {jax.__version__}"
+        rule = f"be one of {['auto', *found]} for this model on {where}"
         raise invalid("attention_backend", name, rule)
     backend = next(iter(found.values())) if name == "auto" else found[name]
     if backend.name == "xla":
         return backend
     try:
-        tuned = trial.tuned_and_checked(backend.attention, backend.cutoff, device, budget, verdicts)
+        tuned = trial.tuned_and_checked(backend.attention, device, budget, verdicts)
     except Exception as error:  # Whatever a compiler raises.
         problem = f"The {backend.name} kernels failed their check on {device.device_kind}"
         if name != "auto":
@@ -77,9 +95,30 @@ def choose_backend(
     return dataclasses.replace(backend, attention=tuned)
 
 
+def cutoff_for(name: str, hardware: Hardware) -> Cutoff:
+    """Returns the top-k and top-p kernel for this `attention_backend`, or None for plain XLA."""
+    if not _uses_triton(name, hardware):
+        return None
+    from pallas_kernels.cutoff.triton import TritonCutoff
+
+    return TritonCutoff(interpret=name == "interpret")
+
+
+def choose_cutoff(name: str, device: jax.Device, verdicts: Path | None) -> Cutoff:
+    """On a card, a kernel that disagrees with NumPy gives way to XLA."""
+    cutoff = cutoff_for(name, Hardware.of(device))
+    if cutoff and name != "interpret":
+        try:
+            trial.check_cutoff(cutoff, device, verdicts)
+        except Exception as error:  # Whatever a compiler raises.
+            logger.warning("The sampler's kernel failed its check: %.500s. Using XLA.", error)
+            return None
+    return cutoff
+
+
 def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
-    """The adapters' kernel that goes with an attention backend."""
-    if name == "xla":
+    """Returns the adapters' kernel for this `attention_backend`."""
+    if not _uses_triton(name, hardware):
         return XlaProduct(slots, on_gpu=hardware.is_gpu)
     from pallas_kernels.lora.triton import TritonProduct
 
@@ -91,7 +130,7 @@ def choose_product(
 ) -> GroupedProduct:
     """On a card, a kernel that disagrees with NumPy gives way to XLA."""
     product = product_for(name, slots, Hardware.of(device))
-    if name in ("xla", "interpret"):
+    if isinstance(product, XlaProduct) or name == "interpret":
         return product
     try:
         for tokens in (16, 1024):  # Their tiles differ.

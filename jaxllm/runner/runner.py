@@ -23,6 +23,7 @@ from jaxllm.runner.packing import DRAW_TOKEN
 from jaxllm.runner.reading import Found, Reader, chunk_rows
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
+from jaxllm.sampling.sampler import Cutoff
 from jaxllm.sampling.settings import Mode, modes_of
 from jaxllm.scheduler.plan import Limits, Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints, Sequence
@@ -60,6 +61,7 @@ class Runner:
         model: Model,
         store: WeightStore,
         backends: Mapping[int | None, Backend],
+        cutoff: Cutoff,
         limits: Limits,
         memory_plan: MemoryPlan,
         logprobs_mode: str,
@@ -68,7 +70,7 @@ class Runner:
         """`model` is one shard's, and empty. `backends` has one for each of its layers' windows."""
         self.store, self.limits, self.placement = store, limits, store.placement
         hardware, first = Hardware.of(self.placement.devices[0]), next(iter(backends.values()))
-        self._cutoff = first.cutoff and self.placement.per_shard(first.cutoff, (SAME,) * 6)
+        self._cutoff = cutoff and self.placement.per_shard(cutoff, (SAME,) * 6)
         self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
         self._reports_raw = logprobs_mode.startswith("raw")
         self.memory_plan, self._fixed_order = memory_plan, first.attention.spec.fixed_order

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_kernels
-from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import PagedAttention, Queries
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.cutoff import reference as cutoff_reference
@@ -25,25 +24,46 @@ _CLEAR_WIN = 0.95  # A tiling displaces the default only beyond the noise of the
 
 
 def tuned_and_checked(
-    attention: PagedAttention,
-    cutoff: Cutoff,
-    device: jax.Device,
-    budget: int,
-    verdicts: Path | None,
+    attention: PagedAttention, device: jax.Device, budget: int, verdicts: Path | None
 ) -> PagedAttention:
-    """Raises if a kernel is wrong. A pass is remembered in the folder `verdicts`."""
+    """Raises if the kernel is wrong. A pass is remembered in the folder `verdicts`."""
     variants = attention.variants()
-    identity = (variants, cutoff, budget, device.device_kind, device.client.platform_version)
-    verdict = verdicts / f"kernels-v1-{_digest(identity)}" if verdicts else None
+    verdict = _verdict_file((variants, budget), device, verdicts)
     if verdict:
         with contextlib.suppress(OSError, ValueError, IndexError):
             return variants[int(verdict.read_text())]
     best = _fastest(variants, device) if variants[1:] else 0
-    _check(variants[best], cutoff, device, budget)
+    _check(variants[best], device, budget)
+    _remember(verdict, best)
+    return variants[best]
+
+
+def check_cutoff(
+    cutoff: Callable[..., jax.Array], device: jax.Device, verdicts: Path | None
+) -> None:
+    """Raises if the kernel is wrong. A pass is remembered in the folder `verdicts`."""
+    verdict = _verdict_file(cutoff, device, verdicts)
+    if not (verdict and verdict.exists()):
+        with jax.default_device(device):
+            error = cutoff_reference.CutoffCase.random(12, 20000).error(cutoff)
+        _require("the cut-off of top-k and top-p", error, cutoff_reference.TOLERANCE)
+        _remember(verdict, 0)
+
+
+def _verdict_file(kernel: object, device: jax.Device, verdicts: Path | None) -> Path | None:
+    identity = kernel, device.device_kind, device.client.platform_version
+    return verdicts / f"kernels-v1-{_digest(identity)}" if verdicts else None
+
+
+def _remember(verdict: Path | None, tiling: int) -> None:
     if verdict:
         with contextlib.suppress(OSError):
-            verdict.write_text(str(best))
-    return variants[best]
+            verdict.write_text(str(tiling))
+
+
+def _require(kernel: str, error: float, tolerance: float) -> None:
+    if not error < tolerance:
+        raise ArithmeticError(f"{kernel} is off by {error:.2g}")
 
 
 def _digest(identity: object) -> str:
@@ -105,24 +125,15 @@ def _fastest(variants: Sequence[PagedAttention], device: jax.Device) -> int:
     return int(times.argmin())
 
 
-def _check(attention: PagedAttention, cutoff: Cutoff, device: jax.Device, budget: int) -> None:
+def _check(attention: PagedAttention, device: jax.Device, budget: int) -> None:
     spec = attention.spec
-
-    def require(kernel: str, error: float, tolerance: float) -> None:
-        if not error < tolerance:
-            raise ArithmeticError(f"{kernel} is off by {error:.2g}")
 
     def check_attention(tokens: int) -> Callable[[], None]:
         seqs = [(11, 300), (1, 700), (1, 1), (3, 3)][: spec.max_seqs]
         case = attention_reference.Case.random(spec, seqs, tokens)
         tolerance = attention_reference.TOLERANCE[spec.dtype]
-        return lambda: require("attention", case.error(attention), tolerance)
-
-    def check_cutoff() -> None:
-        if cutoff:
-            error = cutoff_reference.CutoffCase.random(12, 20000).error(cutoff)
-            require("the cut-off of top-k and top-p", error, cutoff_reference.TOLERANCE)
+        return lambda: _require("attention", case.error(attention), tolerance)
 
     # The smallest and the largest bucket use different tiles.
     buckets = {16, max(min(budget, 2048), 16)}
-    _side_by_side([*map(check_attention, buckets), check_cutoff], device)
+    _side_by_side(list(map(check_attention, buckets)), device)

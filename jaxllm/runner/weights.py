@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from numpy.typing import NDArray
 
 from jaxllm._arrays import check_floats, on_host
+from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models import loading
 from jaxllm.models.base import Model

@@ -1,6 +1,7 @@
 """How kernels are chosen, tried on first use, and replaced when they are wrong."""
 
 import dataclasses
+import sys
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxllm.runner import backends, trial
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.lora.xla import XlaProduct
 from tests.support import greedy, random_prompts, run, token_ids
 
 SPEC = AttentionSpec(1, 2, 64, 16, 4, "float16", 0.125)
@@ -62,19 +64,49 @@ FAULTS = {
     "off by 0.1": {"attention": Faulty(SPEC)},
     "off by nan": {"attention": Faulty(SPEC, fault="nan")},
     "ptxas is unhappy": {"attention": Faulty(SPEC, fault="crash")},
-    "top-p is off": {"attention": XlaAttention(SPEC), "cutoff": lambda logits, floor, *_: floor},
 }
 
 
 @pytest.mark.parametrize("symptom", FAULTS)
 def test_a_faulty_kernel_gives_way_to_xla_unless_it_was_forced(offer, tmp_path, caplog, symptom):
-    offer(lambda kernels: dataclasses.replace(kernels, **{"cutoff": None, **FAULTS[symptom]}))
+    offer(lambda kernels: dataclasses.replace(kernels, **FAULTS[symptom]))
     chosen = choose("auto", tmp_path)
-    assert (chosen.name, chosen.cutoff) == ("xla", None)
+    assert chosen.name == "xla"
     assert symptom in caplog.text
     with pytest.raises(RuntimeError, match="attention_backend='xla'"):
         choose("triton", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_cutoff_is_checked_by_itself(tmp_path, monkeypatch, caplog):
+    device, right = jax.devices("cpu")[0], backends.cutoff_for("interpret", Hardware())
+    monkeypatch.setattr(backends, "cutoff_for", lambda *_: lambda logits, floor, *_: floor)
+    assert backends.choose_cutoff("auto", device, tmp_path) is None
+    assert "top-p is off" in caplog.text and not list(tmp_path.iterdir())
+    monkeypatch.setattr(backends, "cutoff_for", lambda *_: right)
+    assert backends.choose_cutoff("auto", device, tmp_path) == right
+    monkeypatch.setattr(trial, "_require", lambda *_: pytest.fail("checked again"))
+    assert backends.choose_cutoff("auto", device, tmp_path) == right
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Pallas as JAX 0.12.2 has it."""
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    for kernel in "attention", "cutoff", "lora":
+        monkeypatch.setitem(sys.modules, f"pallas_kernels.{kernel}.triton", None)
+    monkeypatch.setattr(backends, "has_triton", backends.has_triton.__wrapped__)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_card_needs_no_triton(without_triton, capability):
+    card, mosaic = Hardware(capability), capability == 90 and jax.__version_info__ >= (0, 11, 2)
+    assert list(backends.candidates(SPEC, card)) == ["xla", "mosaic"][: 1 + mosaic]
+    for name in "auto", "xla", "mosaic":
+        assert backends.cutoff_for(name, card) is None
+        assert backends.product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
+    with pytest.raises(ValueError, match=f"attention_backend must.*JAX {jax.__version__}"):
+        choose("interpret", None)
 
 
 def test_a_tiling_that_does_not_compile_loses_the_timing(offer):
