@@ -356,7 +356,7 @@ class LLM:
         Changing it does not change the engine: pass it to `update_weights`. If its arrays are
         donated, the engine refuses to run until it is given others.
         """
-        return self._core.alone(self._core.runner.store.lend)
+        return self._core.alone(self._core.runner.lend_model)
 
     def update_weights(self, weights: Any) -> None:
         """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.

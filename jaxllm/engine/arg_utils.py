@@ -28,7 +28,7 @@ __all__ = ["EngineArgs"]
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
 }
-_ATTENTION_BACKENDS = ("auto", "xla", "triton", "mosaic", "interpret")
+_ATTENTION_BACKENDS = ("auto", "native", "xla", "triton", "mosaic", "interpret")
 _CHOICES = {
     "load_format": ("auto", "safetensors", "hf", "dummy"),
     "tokenizer_mode": ("auto", "hf"),

@@ -49,13 +49,14 @@ class EngineCore:
     def __init__(self, args: EngineArgs) -> None:
         self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
         self.statistics = Statistics(self.args)
+        kernels = startup.prepare_kernels(self.args)
         args = description.pinned(self.args)
         config, model = description.describe_model(args)
         source = description.model_source(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         with outside_any_mesh():
-            self.runner, config = startup.start_runner(args, config, model)
+            self.runner, config = startup.start_runner(args, config, model, kernels)
         self.config = config = dataclasses.replace(config, model=self.args.model)
         store, eos_ids = self.runner.store, self.generation.eos_ids
         self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)

@@ -23,10 +23,11 @@ from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner.backends import Backend, choose_backend, choose_cutoff, choose_product
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
-from jaxllm.runner.devices import choose_placement
+from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share
 from jaxllm.runner.memory import Footprint
+from jaxllm.runner.native import NativeKernels
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.weights import WeightStore
 
@@ -36,7 +37,8 @@ logger = logging.getLogger(__name__)
 def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     """For an idle card of this name, or else for this machine as it is. It reads no weights."""
     if card is None:
-        return _sizing_here(args, *describe_model(pinned(args)))[0].settle()[1]
+        sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=_wants_native(args))
+        return sizing.settle()[1]
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
@@ -45,20 +47,46 @@ def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
 
 
-def _sizing_here(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[Sizing, Placement]:
+def _wants_native(args: EngineArgs) -> bool:
+    if args.attention_backend not in ("auto", "native"):
+        return False
+    has_mesh = isinstance(args.mesh, jax.sharding.Mesh) and not args.mesh.empty
+    return bool((args.mesh.devices.flat[0] if has_mesh else default_device()).platform == "cpu")
+
+
+def _sizing_here(
+    args: EngineArgs, config: ModelConfig, model: Model, *, native: bool
+) -> tuple[Sizing, Placement]:
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
-    hardware, free = Hardware.of(placement.devices[0]), free_bytes(placement.devices)
+    hardware, free = Hardware.of(placement.devices[0], native=native), free_bytes(placement.devices)
     return Sizing(args, config, model, placement.shards, hardware, free), placement
 
 
-def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[Runner, ModelConfig]:
+def _cache_folder(args: EngineArgs) -> Path | None:
+    return cache_folder() if args.compilation_cache else None
+
+
+def prepare_kernels(args: EngineArgs) -> NativeKernels | None:
+    """Turns on the compilation cache, and on a CPU starts to build the native kernels.
+
+    It comes first, so that the build runs beside the reading of the tokenizer and the weights.
+    """
+    if args.compilation_cache:
+        enable_compilation_cache()
+    if not _wants_native(args):
+        return None
+    return NativeKernels(_cache_folder(args), required=args.attention_backend == "native")
+
+
+def start_runner(
+    args: EngineArgs, config: ModelConfig, model: Model, kernels: NativeKernels | None
+) -> tuple[Runner, ModelConfig]:
     """Plans the memory, then loads the weights and allocates the pool.
 
     The description that it returns has what the memory and the checkpoint turned out to allow.
     """
-    if args.compilation_cache:
-        enable_compilation_cache()
-    sizing, placement = _sizing_here(args, config, model)
+    native = kernels is not None and kernels.expected()
+    sizing, placement = _sizing_here(args, config, model, native=native)
     (footprint, plan), device = sizing.settle(), placement.devices[0]
     checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
     if checkpoint and _match_head(args, config, model, checkpoint):
@@ -67,24 +95,27 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         lengths = plan.max_model_len, config.max_model_len
         logger.warning("max_model_len is %d, not %d: the cache holds no more.", *lengths)
     model.fit_context(plan.max_model_len)
-    verdicts = cache_folder() if args.compilation_cache else None
-    backends, adapters = _backends(args, model, footprint, device, verdicts), None
-    cutoff = choose_cutoff(args.attention_backend, device, verdicts)
-    names = sorted({backend.name for backend in backends.values()})
+    backends, adapters = _backends(args, model, footprint, device), None
+    cutoff = choose_cutoff(args.attention_backend, device, _cache_folder(args))
     if layout := footprint.layout:
-        adapters = (
-            layout,
-            choose_product(args.attention_backend, layout.slots, layout.rank, config.dtype, device),
-        )
+        name = "native" if native else args.attention_backend
+        adapters = layout, choose_product(name, layout.slots, layout.rank, config.dtype, device)
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     if checkpoint:
-        weights = loading.load_weights(sharded, checkpoint, placement)
+        weights = loading.load_weights(sharded, checkpoint, placement, native=native)
     else:
         weights = loading.random_weights(sharded, args.seed, placement)
+    if kernels and native and not kernels.wait():
+        del weights  # XLA needs them in another form, and a plan of its own.
+        return start_runner(
+            args, dataclasses.replace(config, max_model_len=plan.max_model_len), model, None
+        )
     store = WeightStore(sharded, weights, placement)
+    names = " and ".join(sorted({backend.name for backend in backends.values()}))
     logger.info(
-        "%s in %s on %s, with %s attention and a cache of %d tokens",
-        *(args.model, config.dtype, plan.device, " and ".join(names), plan.cached_tokens),
+        "%s in %s on %s, with %s %s and a cache of %d tokens",
+        *(args.model, config.dtype, plan.device, names, "kernels" if native else "attention"),
+        plan.cached_tokens,
     )
     config = dataclasses.replace(
         config,
@@ -93,16 +124,17 @@ def start_runner(args: EngineArgs, config: ModelConfig, model: Model) -> tuple[R
         supported_tasks=tasks_of(model),
     )
     runner = Runner(
-        sharded.part, store, backends, cutoff, footprint.limits, plan, args.logprobs_mode, adapters
+        *(sharded.part, store, backends, cutoff, sizing.hardware, footprint.limits, plan),
+        *(args.logprobs_mode, adapters),
     )
     return runner, config
 
 
 def _backends(
-    args: EngineArgs, model: Model, footprint: Footprint, device: jax.Device, verdicts: Path | None
+    args: EngineArgs, model: Model, footprint: Footprint, device: jax.Device
 ) -> dict[int | None, Backend]:
     """For each of the layers' windows."""
-    spec, limits = footprint.spec, footprint.limits
+    spec, limits, native = footprint.spec, footprint.limits, footprint.hardware.native
     # A window that holds the whole context needs no work list of its own.
     specs = {
         window: dataclasses.replace(spec, window=window)
@@ -110,9 +142,9 @@ def _backends(
         else spec
         for window in dict.fromkeys(layer.window for layer in model.layers)
     }
-    budget = limits.token_buckets[-1]
+    budget, verdicts = limits.token_buckets[-1], _cache_folder(args)
     chosen = {
-        each: choose_backend(args.attention_backend, each, device, budget, verdicts)
+        each: choose_backend(args.attention_backend, each, device, budget, verdicts, native=native)
         for each in dict.fromkeys(specs.values())
     }
     return {window: chosen[each] for window, each in specs.items()}

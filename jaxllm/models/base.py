@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.models import dense
-from jaxllm.models.int8 import Quantised
-from jaxllm.models.layers import Linear, RMSNorm, Table, linears
+from jaxllm.models.formats import Int8
+from jaxllm.models.layers import Linear, Module, RMSNorm, Table, linears
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 __all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem", "usual_splits"]
@@ -43,12 +43,16 @@ class Stem(nnx.Module):
         raise NotImplementedError
 
 
-class Layer(nnx.Module):
+class Layer(Module):
     window: int | None = None  # A token attends to this many positions, its own included.
 
     def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
         raise NotImplementedError
+
+    def add(self, x: jax.Array, update: jax.Array) -> jax.Array:
+        """Adds an update to the residual x. Both are [tokens, hidden]."""
+        return self.native.add(x, update.astype(x.dtype)) if self.native else x + update
 
     def splits(self) -> list[tuple[Linear, Split]]:
         """How shards divide it. Only a class that defines this itself runs on several devices."""
@@ -140,10 +144,8 @@ class Model(nnx.Module):
     def quantise(self) -> None:
         """Makes the large matrices of an empty model load as int8."""
         tables = filter(None, (self.stem.embedding, self.lm_head))
-        modules: list[Any] = [*tables, *linears(self.layers)]
-        for module in modules:
-            if not isinstance(empty := module.weight.get_value(), Quantised):
-                module.weight.set_value(Quantised.like(empty))
+        for matrix in (*tables, *linears(self.layers)):
+            matrix.set_format(Int8(matrix.format.dtype))
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
         """The head of its ForSequenceClassification or ForTokenClassification checkpoints."""

@@ -38,8 +38,9 @@ class GemmaLayer(LlamaLayer):
 
     def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
         turns = shared[bool(self.window)]
-        x += self.post_attention_norm(self.attention(self.attention_norm(x), turns, attend))
-        return x + self.post_mlp_norm(self.mlp(self.mlp_norm(x)))
+        attended = self.attention(self.attention_norm(x), turns, attend)
+        x = self.add(x, self.post_attention_norm(attended))
+        return self.add(x, self.post_mlp_norm(self.mlp(self.mlp_norm(x))))
 
 
 class Gemma2(Llama):

@@ -6,7 +6,7 @@ that it is made of. `loading.py` fills them in.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,13 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
-from jaxllm.models.int8 import Quantised
+from jaxllm.models.formats import Dense, Weight, WeightFormat
 from jaxllm.models.placement import AXIS
+from pallas_kernels.native.calls import Rows
 
 __all__ = ["LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
+
+M = TypeVar("M")
 
 _gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
 _ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
@@ -42,36 +45,17 @@ def weight(
     parts: Mapping[str, int], *trailing: int, dtype: DTypeLike, transposed: bool = False
 ) -> nnx.Param[jax.Array]:
     """Checkpoint tensors [rows, *trailing], by name, joined along their rows."""
-    empty = jax.ShapeDtypeStruct((sum(parts.values()), *trailing), dtype)
-    return nnx.Param(empty, parts=tuple(parts.items()), transposed=transposed)  # type: ignore[arg-type]
+    dense = Dense(jnp.dtype(dtype))
+    empty: Any = dense.empty((sum(parts.values()), *trailing))
+    return nnx.Param(empty, parts=tuple(parts.items()), transposed=transposed, format=dense)
 
 
-def project(x: jax.Array, matrix: jax.Array | Quantised, dtype: DTypeLike) -> jax.Array:
-    """x [tokens, in] times matrix [out, in], accumulated in float32: [tokens, out] of dtype."""
-    if isinstance(matrix, Quantised):
-        return matrix.project(x).astype(dtype)
-
-    def product(left: jax.Array, right: jax.Array, result: DTypeLike, axis: int = 1) -> jax.Array:
-        precision = lax.Precision.HIGHEST if matrix.dtype == jnp.float32 else None
-        return lax.dot_general(left, right, (((1,), (axis,)), ((), ())), precision, result)
-
-    def on_cpu(x: jax.Array) -> jax.Array:
-        if matrix.dtype != jnp.float32:
-            # The 16-bit kernels only give float32; asking for less widens the matrix first.
-            return product(x, matrix, jnp.float32).astype(dtype)
-        # The right operand is repacked at every call, which for a matrix doubles the time of a
-        # small batch. The barriers keep XLA from swapping the operands back.
-        columns = product(matrix, lax.optimization_barrier(x.T), jnp.float32, axis=0)
-        return jnp.transpose(lax.optimization_barrier(columns)).astype(dtype)
-
-    out: jax.Array = lax.platform_dependent(
-        x.astype(matrix.dtype), cpu=on_cpu, default=lambda x: product(x, matrix, dtype)
-    )
-    return out
-
-
-def gated(x: jax.Array, activate: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def gated(
+    x: jax.Array, activate: Callable[[jax.Array], jax.Array], native: Rows | None = None
+) -> jax.Array:
     """x [tokens, 2 * width] to activate(first half) * second half, in float32."""
+    if native and activate in (jax.nn.silu, _gelu_tanh):
+        return native.gated(x.astype(jnp.float32), gelu=activate is _gelu_tanh)
 
     def along(axis: int, x: jax.Array) -> jax.Array:
         gate, up = jnp.split(x.astype(jnp.float32), 2, axis=axis)
@@ -79,14 +63,67 @@ def gated(x: jax.Array, activate: Callable[[jax.Array], jax.Array]) -> jax.Array
 
     if x.dtype != jnp.float32:
         return along(1, x)
-    # These transposes cancel those of `project`.
+    # These transposes cancel those of `Dense.matmul`.
     out: jax.Array = lax.platform_dependent(
         x, cpu=lambda x: along(0, x.T).T, default=functools.partial(along, 1)
     )
     return out
 
 
-class Linear(nnx.Module):
+class Module(nnx.Module):
+    """A module that can compute with the native CPU kernels."""
+
+    native: Rows | None = None
+
+    def use_native(self, native: Rows) -> None:
+        """The engine calls this inside its step, on a copy that lasts for one trace."""
+        self.native = native
+
+
+def modules(root: nnx.Module | None, kind: type[M]) -> list[M]:
+    """Lists the modules of this kind within `root`, itself included."""
+    return [node for _, node in nnx.iter_graph(root) if isinstance(node, kind)]
+
+
+class Matrix(Module):
+    """A layer whose `weight` is multiplied or looked up through its `WeightFormat`."""
+
+    weight: nnx.Param[Any]
+    _stored: Weight | None = None  # The weight as the native kernels read it.
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.weight.format  # type: ignore[no-any-return]
+
+    def set_format(self, format: WeightFormat) -> None:
+        """Changes how a layer that is still empty will store its weight."""
+        self.weight.set_value(format.empty(self.weight.get_value().shape))
+        self.weight.set_metadata("format", format)
+
+    def use_native(self, native: Rows) -> None:
+        """Hands the weight, as it is stored, to the native kernels.
+
+        A family that reads `weight` itself still finds its usual dtype there. Otherwise the
+        compiler drops that conversion.
+        """
+        super().use_native(native)
+        self._stored = nnx.data(self.weight.get_value())
+        self.weight.set_value(self.format.widened(self._stored))
+
+    @property
+    def _operand(self) -> Weight:
+        return self._stored if self.native else self.weight.get_value()
+
+    def matmul(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Multiplies x [tokens, in], and returns [tokens, out] of `dtype`."""
+        return self.format.matmul(x, self._operand, dtype, self.native)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """Looks up ids [tokens], and returns float32 [tokens, in]."""
+        return self.format.rows(self._operand, ids)
+
+
+class Linear(Matrix):
     """One or more of a checkpoint's linear layers, fused: `parts` gives their names and widths."""
 
     # The engine sets this inside its step. It maps (y, x) to y with the adapters' updates.
@@ -103,28 +140,27 @@ class Linear(nnx.Module):
         bias: bool = False,
         transposed: bool = False,
     ) -> None:
-        matrices = {f"{name}.weight": rows for name, rows in parts.items()}
-        self.weight = weight(matrices, inputs, dtype=dtype, transposed=transposed)
+        tensors = {f"{name}.weight": rows for name, rows in parts.items()}
+        self.weight = weight(tensors, inputs, dtype=dtype, transposed=transposed)
         self.widths = tuple(parts.values())
         biases = {f"{name}.bias": rows for name, rows in parts.items()}
         self.bias = weight(biases, dtype=jnp.float32) if bias else None
 
     def __call__(self, x: jax.Array, *, wide: bool = False) -> jax.Array:
         """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
-        matrix = self.weight.get_value()
-        y = project(x, matrix, jnp.float32 if wide else matrix.dtype)
+        y = self.matmul(x, jnp.float32 if wide else self.format.dtype)
         if self.adapt is not None:
             y = self.adapt(y, x)
         if self.total is not None:
-            y = self.total(y, matrix.dtype)
+            y = self.total(y, self.format.dtype)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
 
 
 def linears(module: nnx.Module) -> list[Linear]:
-    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Linear)]
+    return modules(module, Linear)
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Module):
     def __init__(self, name: str, width: int, eps: float, *, offset: float = 0.0) -> None:
         """`offset` is added to the stored weight."""
         self.weight = weight({f"{name}.weight": width}, dtype=jnp.float32)
@@ -133,6 +169,8 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., width], in float32."""
         gain = self.weight[...] + self.offset if self.offset else self.weight[...]
+        if self.native and x.ndim > 1 and x.dtype == jnp.float32:
+            return self.native.rms_norm(x, gain, self.eps)
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * gain
 
 
@@ -145,7 +183,7 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
 
 
-class Table(nnx.Module):
+class Table(Matrix):
     """A vector for each id: an embedding, an output projection, or both."""
 
     all_ids: int | None = None  # Their number, where each shard has only some.
@@ -156,21 +194,15 @@ class Table(nnx.Module):
     def __call__(self, ids: jax.Array) -> jax.Array:
         """ids [tokens] to float32 [tokens, width]."""
         if self.all_ids is None:
-            return self._rows(ids)
+            return self.rows(ids)
         count = self.weight.get_value().shape[0]
         own = ids - lax.axis_index(AXIS) * count
-        rows = jnp.where(((own >= 0) & (own < count))[:, None], self._rows(own), 0)
+        rows = jnp.where(((own >= 0) & (own < count))[:, None], self.rows(own), 0)
         return lax.psum(rows, AXIS)  # type: ignore[no-any-return]
-
-    def _rows(self, ids: jax.Array) -> jax.Array:
-        table: jax.Array | Quantised = self.weight.get_value()
-        if isinstance(table, Quantised):
-            return table.rows(ids)
-        return table.at[ids].get(mode="clip").astype(jnp.float32)
 
     def scores(self, x: jax.Array) -> jax.Array:
         """x [rows, width] to float32 [rows, ids]."""
-        scores = project(x, self.weight.get_value(), jnp.float32)
+        scores = self.matmul(x, jnp.float32)
         if self.all_ids is not None:
             scores = lax.all_gather(scores, AXIS, axis=1, tiled=True)[:, : self.all_ids]
         return scores

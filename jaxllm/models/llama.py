@@ -67,21 +67,28 @@ class LlamaLayer(Layer):
         self.activation = activation(field, getattr(config, field))
 
     def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
-        x += self.attention(self.attention_norm(x), shared, attend)
-        return x + self.mlp(self.mlp_norm(x))
+        x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
+        return self.add(x, self.mlp(self.mlp_norm(x)))
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: Attend) -> jax.Array:
         """Maps float32 [tokens, hidden] to the same, as does `mlp`."""
-        dims = self.dims
-        heads = self.qkv(x).reshape(len(x), -1, dims.head_dim)
-        q, k, v = jnp.split(heads, [dims.heads, dims.heads + dims.kv_heads], axis=1)
+        # The native kernels pass float32 from one to the next in every dtype.
+        heads = self.qkv(x, wide=bool(self.native)).reshape(len(x), -1, self.dims.head_dim)
+        return self.output(attend(*self._qkv(heads, turns)).reshape(len(x), -1), wide=True)
+
+    def _qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
+        """Cuts heads [tokens, all, head_dim] into Q, K and V. It normalises and rotates Q and K."""
+        counts, native = (self.dims.heads, self.dims.kv_heads, self.dims.kv_heads), self.native
+        if native and not (self.q_norm and self.k_norm):
+            return native.rotate_heads(heads, turns, *counts)
+        q, k, v = jnp.split(heads, [counts[0], counts[0] + counts[1]], axis=1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
-        q, k = (rotate(part, turns).astype(v.dtype) for part in (q, k))
-        return self.output(attend(q, k, v).reshape(len(x), -1), wide=True)
+        return [*(rotate(part, turns, native).astype(v.dtype) for part in (q, k)), v]
 
     def mlp(self, x: jax.Array) -> jax.Array:
-        return self.down(gated(self.gate_up(x), self.activation), wide=True)
+        inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
+        return self.down(inner, wide=True)
 
     def splits(self) -> list[tuple[Linear, Split]]:
         return usual_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)

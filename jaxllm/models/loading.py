@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import Checkpoint
-from jaxllm.models.int8 import Quantised, is_quantised, quantise
+from jaxllm.models.formats import Weight, WeightFormat, is_packed
+from jaxllm.models.layers import Matrix, modules
 from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
@@ -28,7 +29,7 @@ BYTES_AHEAD = 2**28
 
 def numbered(model: Model) -> tuple[list[Any], Model]:
     """Its weights, and a model that has their indices in their places."""
-    weights, structure = jax.tree.flatten(model, is_leaf=is_quantised)
+    weights, structure = jax.tree.flatten(model, is_leaf=is_packed)
     return weights, jax.tree.unflatten(structure, range(len(weights)))
 
 
@@ -37,6 +38,12 @@ def _params(model: Model) -> Iterator[tuple[str, Any]]:
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):
             yield model.layer_prefix.format(path[1]) if path[0] == "layers" else "", node
+
+
+def formats(model: Model) -> list[WeightFormat]:
+    """Returns the format of each weight, in the order of `numbered`."""
+    params = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Param))
+    return [param.format for param in params]
 
 
 class Place(NamedTuple):
@@ -60,34 +67,37 @@ def places(model: Model) -> dict[str, Place]:
     return found
 
 
-def stacked(whole: Any, like: Any, split: Split | None, placement: Placement) -> Any:
-    """Gives each device its part of an array, or of what has its slices, typed as `like` is."""
+def stacked(
+    whole: Any,
+    format: WeightFormat,
+    split: Split | None,
+    placement: Placement,
+    *,
+    native: bool = False,
+) -> Weight:
+    """Gives each device its part of an array, or of what has its slices, in this format."""
     if placement.is_single and isinstance(whole, jax.Array):
         adopted = whole.committed and whole.sharding == placement.everywhere
-        return _converted(whole if adopted else jax.device_put(whole, placement.everywhere), like)
+        return format.encode(whole if adopted else jax.device_put(whole, placement.everywhere))
     whole = host_copy(whole) if isinstance(whole, jax.Array) else whole
 
-    def part(shard: int, device: jax.Device) -> Any:
+    def part(shard: int, device: jax.Device) -> Weight:
         array = split.part(whole, shard, placement.shards) if split else whole[(slice(None),)]
-        return _placed(array, like, device)
+        if format.can_keep(array.dtype, native=native):
+            return jax.device_put(array, device)
+        return _encoded(array, format, device)
 
     return placement.stacked(part)
 
 
-def _converted(array: jax.Array, like: Any) -> Any:
-    if isinstance(like, Quantised):
-        return quantise(array, like.dtype)
-    return array if array.dtype == like.dtype else array.astype(like.dtype)
-
-
-def _placed(array: NDArray[Any], like: Any, device: jax.Device) -> Any:
+def _encoded(array: NDArray[Any], format: WeightFormat, device: jax.Device) -> Weight:
     """The device holds little beside the result."""
     if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
-        array = array.astype(like.dtype)
-    if array.nbytes <= BYTES_AHEAD or (array.dtype == like.dtype and not is_quantised(like)):
-        return _converted(jax.device_put(array, device), like)
+        array = array.astype(format.dtype)
+    if array.nbytes <= BYTES_AHEAD:
+        return format.encode(jax.device_put(array, device))
     blocks = np.array_split(array, -(-2 * array.nbytes // BYTES_AHEAD))
-    done = [jax.device_get(_converted(jax.device_put(block, device), like)) for block in blocks]
+    done = [jax.device_get(format.encode(jax.device_put(block, device))) for block in blocks]
     return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *done), device)
 
 
@@ -115,9 +125,15 @@ class _Stored:
         return np.concatenate(pieces) if pieces[1:] else pieces[0]
 
 
-def load_weights(model: Sharded, checkpoint: Checkpoint, placement: Placement) -> list[Any]:
-    """Checks every tensor first. Reading then runs ahead of the device by a bounded amount."""
+def load_weights(
+    model: Sharded, checkpoint: Checkpoint, placement: Placement, *, native: bool = False
+) -> list[Weight]:
+    """Checks every tensor first. Reading then runs ahead of the device by a bounded amount.
+
+    With `native`, matrices may stay in a form that only the native kernels read.
+    """
     weights, indices = numbered(model.whole)
+    for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
     for name, place in places(model.whole).items():
         checkpoint.check(name, place.shape)
     if unused := checkpoint.unused():
@@ -129,7 +145,9 @@ def load_weights(model: Sharded, checkpoint: Checkpoint, placement: Placement) -
         while pending and size + sum(its for _, its in pending) > BYTES_AHEAD:
             jax.block_until_ready(pending.popleft())
         stored = _Stored(checkpoint, prefix, param, like.shape)
-        weights[leaf] = stacked(stored, like, model.splits[leaf], placement)
+        weights[leaf] = stacked(
+            stored, param.format, model.splits[leaf], placement, native=leaf in for_kernels
+        )
         pending.append((weights[leaf], size))
     return weights
 
@@ -141,10 +159,10 @@ def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]
         like = weights[leaf := param.get_value()]
         if len(like.shape) > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), placement.devices[0])
-            whole = _random_matrix(key, like.shape, like.dtype)
+            whole = _random_matrix(key, like.shape, param.format.dtype)
         else:
             whole = rng.normal(0 if param.parts[0][0].endswith("bias") else 1, 0.02, like.shape)
-        weights[leaf] = stacked(whole, like, model.splits[leaf], placement)
+        weights[leaf] = stacked(whole, param.format, model.splits[leaf], placement)
     return weights
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
+from pallas_kernels.native.calls import Rows
 
 __all__ = ["Rope", "rotate"]
 
@@ -59,11 +60,13 @@ class Rope:
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
 
 
-def rotate(x: jax.Array, turns: jax.Array) -> jax.Array:
+def rotate(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:
     """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on.
 
     Dimensions that `turns` does not reach stay as they are.
     """
+    if native:
+        return native.rotate_heads(x.astype(jnp.float32), turns, x.shape[1])[0].astype(x.dtype)
     if (width := 2 * turns.shape[-1]) < x.shape[-1]:
         return jnp.concatenate([rotate(x[..., :width], turns), x[..., width:]], axis=-1)
     cos, sin = turns[:, :, None, None]

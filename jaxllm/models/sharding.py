@@ -10,7 +10,7 @@ from jax import lax
 from jaxllm._flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.base import Dimensions, Model
-from jaxllm.models.int8 import Quantised, is_quantised
+from jaxllm.models.formats import is_packed
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
@@ -47,7 +47,7 @@ def check_size(model: Model, shards: int, devices: int | None = None) -> None:
 
 
 def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
-    leaves, structure = jax.tree.flatten(model, is_leaf=is_quantised)
+    leaves, structure = jax.tree.flatten(model, is_leaf=is_packed)
     if shards == 1:
         return Sharded(model, model, [None] * len(leaves), 1)
     check_size(model, shards)
@@ -62,7 +62,7 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
 
     def divide(param: Any, split: Split) -> None:
         splits[id(param)] = split
-        param.set_value(_part_type(param.get_value(), split, shards))
+        param.set_value(param.format.empty(split.part_shape(param.get_value().shape, shards)))
 
     for table in filter(None, (part.stem.embedding, part.lm_head)):
         divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
@@ -82,11 +82,6 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
                 setattr(layer, name, part.dimensions)
     params = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, nnx.Param))
     return Sharded(model, part, [splits.get(id(param)) for param in params], shards)
-
-
-def _part_type(whole: Any, split: Split, shards: int) -> Any:
-    part = jax.ShapeDtypeStruct(split.part_shape(whole.shape, shards), whole.dtype)
-    return Quantised.like(part) if is_quantised(whole) else part
 
 
 def _total(y: jax.Array, dtype: Any) -> jax.Array:

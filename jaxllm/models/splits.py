@@ -43,7 +43,8 @@ class Split:
         """It reads only the shard's slices of `whole`, which may be anything that has them."""
         lead = (slice(None),) * self.axis
         pieces = [(place, whole[*lead, share]) for share, place in self._shares(shard, shards)]
-        dtype = pieces[0][1].dtype if pieces else np.float32
+        # A shard of padding alone needs the others' type, which one value shows.
+        dtype = (pieces[0][1] if pieces else whole[(slice(0, 1),)]).dtype
         part = np.zeros(self.part_shape(whole.shape, shards), dtype)
         for place, piece in pieces:
             part[*lead, place] = piece

@@ -16,8 +16,10 @@ from jaxllm.runner import trial
 from jaxllm.runner.hardware import Hardware
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
+from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.lora import GroupedProduct, reference
+from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
 
 logger = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ def candidates(spec: AttentionSpec, hardware: Hardware, mosaic: bool = True) -> 
 
     Without `mosaic`, which is never the default, its slow import is spared.
     """
-    found = []
+    found = [Backend("native", NativeAttention(spec))] if hardware.native else []
     if _uses_triton("auto", hardware):
         from pallas_kernels.attention.triton import TritonAttention
 
@@ -71,18 +73,24 @@ def interpreted(spec: AttentionSpec) -> Backend:
 
 
 def choose_backend(
-    name: str, spec: AttentionSpec, device: jax.Device, budget: int, verdicts: Path | None
+    name: str,
+    spec: AttentionSpec,
+    device: jax.Device,
+    budget: int,
+    verdicts: Path | None,
+    *,
+    native: bool = False,
 ) -> Backend:
     """Resolves `attention_backend`. A default kernel that fails its trial gives way to XLA."""
     if name == "interpret" and has_triton():
         return interpreted(spec)
-    found = candidates(spec, Hardware.of(device), mosaic=name not in ("auto", "xla"))
+    found = candidates(spec, Hardware.of(device, native=native), mosaic=name not in ("auto", "xla"))
     if name != "auto" and name not in found:
         where = f"{device.device_kind} with JAX {jax.__version__}"
         rule = f"be one of {['auto', *found]} for this model on {where}"
         raise invalid("attention_backend", name, rule)
     backend = next(iter(found.values())) if name == "auto" else found[name]
-    if backend.name == "xla":
+    if backend.name in ("xla", "native"):
         return backend
     try:
         tuned = trial.tuned_and_checked(backend.attention, device, budget, verdicts)
@@ -118,6 +126,8 @@ def choose_cutoff(name: str, device: jax.Device, verdicts: Path | None) -> Cutof
 
 def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
     """Returns the adapters' kernel for this `attention_backend`."""
+    if name == "native":
+        return NativeProduct(slots)
     if not _uses_triton(name, hardware):
         return XlaProduct(slots, on_gpu=hardware.is_gpu)
     from pallas_kernels.lora.triton import TritonProduct
@@ -130,7 +140,7 @@ def choose_product(
 ) -> GroupedProduct:
     """On a card, a kernel that disagrees with NumPy gives way to XLA."""
     product = product_for(name, slots, Hardware.of(device))
-    if isinstance(product, XlaProduct) or name == "interpret":
+    if isinstance(product, XlaProduct) or name in ("native", "interpret"):
         return product
     try:
         for tokens in (16, 1024):  # Their tiles differ.

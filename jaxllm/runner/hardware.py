@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -14,11 +15,12 @@ class Hardware:
     capability: int | None = None  # A CUDA card's, such as 90; None for the CPU.
     cores: int = 1  # A card's multiprocessors.
     name: str = "the CPU"
+    native: bool = False  # The CPU runs the C++ kernels, which skip a bucket's padding.
 
     @classmethod
-    def of(cls, device: jax.Device) -> "Hardware":
+    def of(cls, device: jax.Device, *, native: bool = False) -> "Hardware":
         if device.platform == "cpu":
-            return cls()
+            return cls(native=native)
         if "cuda" not in device.client.platform_version.lower():
             raise RuntimeError(
                 f"jaxllm runs on CUDA cards and CPUs, and JAX chose {device.device_kind}. "
@@ -56,12 +58,14 @@ class Hardware:
     @property
     def cheap_padding(self) -> int:
         """About as many tokens as can be computed in the time it takes to read the weights."""
-        return 96 if self.is_gpu else 16
+        return 96 if self.is_gpu else sys.maxsize if self.native else 16
 
     def buckets(self, largest: int, dtype: str) -> tuple[int, ...]:
         """The sizes that get a program. Small ones are far apart: they wait for memory anyway."""
         if self.is_gpu:
             sizes = [16, 64, 128, 256, 384, 512, 768, 1024]
+        elif self.native:
+            sizes = [4, 16, 64, 128, 384]
         else:
             # XLA's 16-bit products are three times slower with one row than with two.
             sizes = [1 if dtype == "float32" else 2, 8, 16, 32, 48, 64, 80, 96, 128, 192, 256, 384]

@@ -8,11 +8,10 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxllm import _limits
 from jaxllm.models.base import Dimensions
-from jaxllm.models.int8 import is_quantised
+from jaxllm.models.formats import WeightFormat
 from jaxllm.models.layers import linears
 from jaxllm.models.loading import BYTES_AHEAD
 from jaxllm.models.sharding import Sharded
@@ -42,7 +41,7 @@ class Shapes:
     shards: int
     depth: int
     generates: bool
-    quantised: bool
+    format: WeightFormat  # Of the large matrices.
     weight_bytes: int
     matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
 
@@ -55,7 +54,7 @@ class Shapes:
             sharded.shards,
             len(model.layers),
             model.generates,
-            any(map(is_quantised, matrices)),
+            model.stem.embedding.format,
             bytes_of(model),
             [matrix.shape for matrix in matrices],
         )
@@ -149,8 +148,7 @@ class Footprint:
     @property
     def _forward(self) -> int:
         dims, tokens = self.model.dimensions, self.limits.token_buckets[-1]
-        # A product's result is in float32 at most, and with int8 weights it has two digits.
-        copies = 3 if self.model.quantised else 2
+        copies = self.model.format.product_copies
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
         width += 8 * dims.heads * dims.head_dim
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
@@ -164,15 +162,12 @@ class Footprint:
 
     @property
     def _copied_weights(self) -> int:
-        """A card pads a matrix whose sides do not suit its tensor cores, at every use.
-
-        A CPU without the instructions multiplies float32 copies of 16-bit matrices.
-        """
-        model, dims, size = self.model, self.model.dimensions, jnp.dtype(self.spec.dtype).itemsize
-        programs = model.matrices, [(-(-dims.vocab // model.shards), dims.hidden)]
-        if self.hardware.is_gpu:
-            odd = ([(m + 16, n + 16) for m, n in its if m % 16 or n % 16] for its in programs)
-            return (1 if model.quantised else size) * max(sum(m * n for m, n in its) for its in odd)
-        if size == _WORD or model.quantised:
+        """Counts the copies of matrices that XLA's products make in one program."""
+        if self.hardware.native:
             return 0
-        return _WORD * max(sum(m * n for m, n in its) for its in programs)
+        model, dims, on_gpu = self.model, self.model.dimensions, self.hardware.is_gpu
+        programs = model.matrices, [(-(-dims.vocab // model.shards), dims.hidden)]
+        return max(
+            sum(model.format.temporary_bytes(shape, on_gpu=on_gpu) for shape in shapes)
+            for shapes in programs
+        )

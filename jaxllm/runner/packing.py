@@ -28,6 +28,7 @@ class Fields(NamedTuple, Generic[A]):
     positions: A  # [tokens]
     rows: A  # [tokens]
     slots: A  # [tokens]
+    count: A  # [1]: how many tokens are real.
     draws: A  # [max_seqs, DRAW_WORDS + words]
     work: list[A]  # A list for each attention.
     tiles: A  # The grouped product's; empty without adapters.
@@ -47,7 +48,7 @@ class Packing:
 
     @functools.cached_property
     def _edges(self) -> list[int]:
-        sizes = [self.tokens] * 4 + [self._max_seqs * (DRAW_WORDS + settings.WORDS)]
+        sizes = [self.tokens] * 4 + [1, self._max_seqs * (DRAW_WORDS + settings.WORDS)]
         sizes += [attention.work_size(self.tokens) for attention in self.attentions]
         sizes.append(self.product.work_size(self.tokens) if self.product else 0)
         return list(itertools.accumulate(sizes, initial=0))
@@ -59,8 +60,9 @@ class Packing:
     def unpack(self, buffer: A) -> Fields[A]:
         """Views buffer [size], on the host or on the device."""
         parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
-        ids, positions, rows, slots, draws, *work, tiles = parts
-        return Fields(ids, positions, rows, slots, draws.reshape(self._max_seqs, -1), work, tiles)
+        ids, positions, rows, slots, count, draws, *work, tiles = parts
+        draws = draws.reshape(self._max_seqs, -1)
+        return Fields(ids, positions, rows, slots, count, draws, work, tiles)
 
     def blank(self) -> Ints:
         """A step of padding alone. Always a new array: the last may still be in transfer."""
@@ -73,6 +75,7 @@ class Packing:
     def pack(self, plan: Plan[Any]) -> Ints:
         buffer = self.blank()
         fields, count = self.unpack(buffer), len(plan.token_ids)
+        fields.count[0] = count
         fields.token_ids[:count] = plan.token_ids
         fields.positions[:count] = plan.positions
         fields.rows[:count] = plan.rows

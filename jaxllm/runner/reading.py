@@ -113,8 +113,9 @@ class Reader:
     ) -> Iterator[logprobs.Report]:
         size = self._buckets[-1]
         for number, (hidden, actual) in enumerate(zip(states, self._chunks(targets), strict=True)):
-            rows = bucket_for(self._buckets, min(len(targets) - number * size, size))
-            logits = self._programs.logits(rows, weights.head, hidden)
+            count = min(len(targets) - number * size, size)
+            rows = bucket_for(self._buckets, count)
+            logits = self._programs.logits(rows, weights.head, hidden, np.array([count], np.int32))
             yield step.report(top, logits, actual[:rows], np.zeros((rows, 0), np.int32))
             del logits  # Before the next are made.
 

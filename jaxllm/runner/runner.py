@@ -62,6 +62,7 @@ class Runner:
         store: WeightStore,
         backends: Mapping[int | None, Backend],
         cutoff: Cutoff,
+        hardware: Hardware,
         limits: Limits,
         memory_plan: MemoryPlan,
         logprobs_mode: str,
@@ -69,7 +70,7 @@ class Runner:
     ) -> None:
         """`model` is one shard's, and empty. `backends` has one for each of its layers' windows."""
         self.store, self.limits, self.placement = store, limits, store.placement
-        hardware, first = Hardware.of(self.placement.devices[0]), next(iter(backends.values()))
+        first, self._native = next(iter(backends.values())), hardware.native
         self._cutoff = cutoff and self.placement.per_shard(cutoff, (SAME,) * 6)
         self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
         self._reports_raw = logprobs_mode.startswith("raw")
@@ -79,7 +80,7 @@ class Runner:
         attentions = {window: backend.attention for window, backend in backends.items()}
         self._layout, product = adapters if adapters else (None, None)
         self._structure, self._places = step.split_model(
-            numbered(model)[1], attentions, product, self.placement
+            numbered(model)[1], attentions, product, self.placement, native=self._native
         )
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
@@ -99,6 +100,11 @@ class Runner:
     def forget_weights(self) -> None:
         """So that arrays which the store lets go of are freed."""
         self._arranged = None
+
+    def lend_model(self) -> Model:
+        """Returns what `llm.model` gives. The store may replace its arrays for that."""
+        self.forget_weights()
+        return self.store.lend()
 
     def release(self) -> None:
         """Frees everything but the weights, until `reset`."""
@@ -124,10 +130,12 @@ class Runner:
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables, self._last_sampled = self._upload((np.zeros(shape, "i4"), np.zeros(shape[0], "i4")))
         types = self._structure.pools(limits.pages)
-        pools = self.placement.stacked(lambda _, device: [empty_pool(t, device) for t in types])
+        pools = self.placement.stacked(
+            lambda _, device: [empty_pool(t, device, native=self._native) for t in types]
+        )
         self._cache, plan = step.Cache(pools, tables), self.memory_plan
-        # The CPU's pool takes memory only as it is written.
-        untouched = plan.cache if self.placement.devices[0].platform == "cpu" else 0
+        # A native pool takes memory only as it is written, and weights may yet be widened.
+        untouched = plan.cache + plan.weights // 2 if self._native else 0
         promise(
             self, self.placement.devices, untouched + plan.sampler + plan.steps + plan.temporaries
         )
@@ -148,7 +156,7 @@ class Runner:
         readings = self._reader.read(self._weights, residuals, plan.readings)
         if not plan.sampled:
             return Started(None, draws, [], readings, {})
-        logits = self._logits(bucket_for(self.row_buckets, len(plan.sampled)), hidden)
+        logits = self._logits(len(plan.sampled), hidden)
         states = {
             n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
             for n in drawn_taps
@@ -176,6 +184,11 @@ class Runner:
 
     def _draw(self, logits: jax.Array, started: Started) -> tuple[jax.Array, jax.Array]:
         """The last mode can serve all. In a fixed order, each row gets the program of its own."""
+        if self._native:
+            tokens, floor, self._last_sampled = step.draw_natively(
+                logits, started.draws, self._last_sampled
+            )
+            return tokens, floor
         modes, floors = started.modes[-1:], None
         if self._fixed_order:
             modes, floors = started.modes, self._upload(np.zeros(len(logits), "f4"))
@@ -211,10 +224,11 @@ class Runner:
             )
 
         tokens, rows = self.limits.token_buckets, self.row_buckets if generates else ()
+        modes = [Mode.GREEDY] if self._native else Mode  # One native program serves them all.
         return [
             functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
             *(functools.partial(run, size) for size in tokens),
-            *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in Mode),
+            *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in modes),
         ]
 
     def _upload(self, arrays: Any) -> Any:
@@ -245,6 +259,7 @@ class Runner:
         self._cache = result.cache
         return result
 
-    def _logits(self, rows: int, hidden: jax.Array) -> jax.Array:
-        logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden)
+    def _logits(self, count: int, hidden: jax.Array) -> jax.Array:
+        rows, real = bucket_for(self.row_buckets, count), np.array([count], np.int32)
+        logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden, real)
         return logits

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.models.base import Model
-from jaxllm.models.layers import linears
+from jaxllm.models.layers import Module, linears, modules
 from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
@@ -22,6 +22,7 @@ from jaxllm.sampling.settings import MODE, Mode, Settings
 from jaxllm.scheduler.plan import LAST_SAMPLED
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.native.calls import Rows
 
 Arrays = list[jax.Array]
 
@@ -51,6 +52,14 @@ class Structure:
     attentions: tuple[PagedAttention, ...]  # The distinct ones.
     product: GroupedProduct | None
     placement: Placement
+    native: bool  # Whether the native CPU kernels multiply.
+
+    def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
+        """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
+        module = jax.tree.unflatten(part, arrays)
+        for each in modules(module, Module) if self.native else ():
+            each.use_native(Rows(rows, count, self.attentions[0].spec.fixed_order))
+        return module
 
     def packing(self, tokens: int) -> Packing:
         return Packing(self.attentions, self.product, tokens)
@@ -64,6 +73,8 @@ def split_model(
     attentions: Mapping[int | None, PagedAttention],
     product: GroupedProduct | None,
     placement: Placement,
+    *,
+    native: bool = False,
 ) -> tuple[Structure, Weights]:
     """Of one shard's model. `attentions` has one for each of the layers' windows."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
@@ -77,7 +88,9 @@ def split_model(
         layers.append(kinds.index(kind))
         arrays.append(leaves)
     distinct = tuple(dict.fromkeys(attentions.values()))
-    structure = Structure(stem_def, kinds, layers, norm_def, head_def, distinct, product, placement)
+    structure = Structure(
+        stem_def, kinds, layers, norm_def, head_def, distinct, product, placement, native
+    )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
@@ -119,7 +132,7 @@ class Programs:
             self.forward = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
         else:
             self.forward = forward_function(structure, jit)
-        self.logits = jit(_program(structure, _logits, OWN, SAME), static_argnums=0)
+        self.logits = jit(_program(structure, _logits, OWN, SAME, SAME), static_argnums=0)
         self.states = jit(_program(structure, _states, OWN, SAME, SAME))
         self.sums = jit(_program(structure, _sums, OWN, SAME, SAME))
         per_shard = structure.placement.per_shard
@@ -139,9 +152,9 @@ def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) 
 
 def forward_function(structure: Structure, jit: Callable[..., Any] = jax.jit) -> Forward:
     """`_forward` over jitted parts, so that a kind of layer is traced once."""
-    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, OWN, SAME)
+    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, SAME, OWN, SAME)
     for layer, attention in structure.kinds:
-        function = functools.partial(_layer, layer, attention, structure.product)
+        function = functools.partial(_layer, structure, layer, attention)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
         kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
     enter = _program(structure, _enter, OWN, SAME, SAME, SAME)
@@ -165,7 +178,7 @@ def _forward(
     buffer: jax.Array,
 ) -> Pass:
     """Runs a packed step."""
-    tables, x, shared, slots, work, tiles, draws = enter(
+    tables, x, shared, count, slots, work, tiles, draws = enter(
         tokens, weights.stem, cache.tables, last_sampled, buffer
     )
     pools, residuals = list(cache.pools), {}
@@ -177,6 +190,7 @@ def _forward(
             x,
             pools[n],
             shared,
+            count,
             slots,
             tables,
             work[which],
@@ -196,22 +210,24 @@ def _enter(
     buffer: jax.Array,
 ) -> tuple[Any, ...]:
     """Unpacks the buffer, records its tokens' pages in the tables, and embeds the tokens."""
-    ids, positions, rows, slots, draws, work, tiles = structure.packing(tokens).unpack(buffer)
+    fields = structure.packing(tokens).unpack(buffer)
+    ids, positions, rows, slots, count, draws, work, tiles = fields
     page_size = structure.attentions[0].spec.page_size
     tables = tables.at[rows, positions // page_size].set(slots // page_size, mode="drop")
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[rows].get(mode="clip"), ids)
-    x, shared = jax.tree.unflatten(structure.stem, stem)(ids, positions)
-    return tables, x, shared, slots, work, tiles if structure.product else None, draws
+    x, shared = structure.module(structure.stem, stem, tokens, count)(ids, positions)
+    return tables, x, shared, count, slots, work, tiles if structure.product else None, draws
 
 
 def _layer(
+    structure: Structure,
     layer: Any,
     attention: PagedAttention,
-    product: GroupedProduct | None,
     arrays: Arrays,
     x: jax.Array,
     pool: jax.Array,
     shared: Any,
+    count: jax.Array,
     slots: jax.Array,
     tables: jax.Array,
     work: jax.Array,
@@ -220,16 +236,13 @@ def _layer(
 ) -> tuple[jax.Array, jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         nonlocal pool
-        # Zero times a value that is not finite would reach the tokens before it, whose pages other
-        # requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
-        sound = jnp.isfinite(k) & jnp.isfinite(v)
-        kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
-        pool = attention.write(pool, kv, slots)
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2]).astype(attention.spec.dtype)
+        pool = attention.update(pool, k, v, slots)
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
+        grouped = grouped if structure.native else grouped.astype(attention.spec.dtype)
         return attention.attend(grouped, pool, tables, work).reshape(q.shape)
 
-    module = jax.tree.unflatten(layer, arrays)
-    if product:
+    module = structure.module(layer, arrays, len(x), count)
+    if product := structure.product:
         for linear, (a, b) in zip(linears(module), factors, strict=True):
             linear.adapt = functools.partial(
                 product.add, a=a, b=b, widths=linear.widths, work=tiles
@@ -265,9 +278,14 @@ def _sums(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -
     return jnp.where((inside & ~finite).any(axis=1, keepdims=True), jnp.nan, sums)
 
 
-def _logits(structure: Structure, rows: int, head: Arrays, hidden: jax.Array) -> jax.Array:
-    """The first rows of hidden [any, hidden] to float32 [rows, vocabulary]."""
-    logits: jax.Array = jax.tree.unflatten(structure.head, head)(hidden[:rows])
+def _logits(
+    structure: Structure, rows: int, head: Arrays, hidden: jax.Array, count: Any = None
+) -> jax.Array:
+    """Maps the first rows of hidden [any, hidden] to float32 [rows, vocabulary].
+
+    The native kernels compute only the first count [1] of those.
+    """
+    logits: jax.Array = structure.module(structure.head, head, rows, count)(hidden[:rows])
     return logits
 
 
@@ -291,6 +309,18 @@ def draw(
         own = draws[:, DRAW_WORDS + MODE] == mode
         tokens = jnp.where(own, tokens, last_sampled.at[rows].get(mode="clip"))
         floor = jnp.where(own, floor, floors)
+    return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+def draw_natively(
+    logits: jax.Array, draws: jax.Array, last_sampled: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Does what `draw` does, for every mode at once, with the native kernel."""
+    draws = draws[: len(logits)]
+    rows = draws[:, DRAW_ROW]
+    real = Rows(len(logits), (rows < len(last_sampled)).sum(keepdims=True, dtype=jnp.int32))
+    tokens, floor = real.sample(logits, draws[:, DRAW_POSITION : DRAW_WORDS + MODE])
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 

@@ -14,7 +14,6 @@ from jaxllm.errors import VLLMValidationError
 from jaxllm.models import loading
 from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import REDUNDANT
-from jaxllm.models.int8 import is_quantised
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
 
@@ -30,6 +29,7 @@ class WeightStore:
         self.version = 0  # Changes whenever `arrays` does.
         self.skeleton = model = sharded.whole
         self._types, self._indices = loading.numbered(model)
+        self._formats = loading.formats(model)
         self._splits, self.placement = sharded.splits, placement
         self._shared = False  # With a caller, who may donate them.
         self._closed = False
@@ -44,13 +44,22 @@ class WeightStore:
     def lend(self) -> Model:
         """A module of the caller's own, on these arrays, or if they are sharded on copies."""
         self.check()
-        if any(map(is_quantised, self.arrays)):
+        if not all(format.trainable for format in self._formats):
             raise RuntimeError(
                 "int8 weights have no gradients. Train the model of an engine without "
                 "quantization, and pass it to this one's update_weights()."
             )
-        self._shared |= self.placement.is_single
+        if self.placement.is_single:
+            self._widen()
+            self._shared = True
         return jax.tree.map(self._lent, self._indices)  # type: ignore[no-any-return]
+
+    def _widen(self) -> None:
+        """Gives a trainer's dtype to weights that were kept in 16 bits for the native kernels."""
+        self.version += 1
+        for leaf, format in enumerate(self._formats):
+            if not _gone(self.arrays[leaf]):
+                self.arrays[leaf] = jax.block_until_ready(format.widened(self.arrays[leaf]))
 
     def _lent(self, leaf: int) -> Any:
         """Shards' parts interleave fused tensors, and repeat heads. A trainer needs neither."""
@@ -94,7 +103,7 @@ class WeightStore:
         return whole[place.rows].T if place.transposed else whole[place.rows]
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
-        parts = [part.widened() if is_quantised(part) else part for part in self._host_parts(leaf)]
+        parts = list(map(self._formats[leaf].dequantize, self._host_parts(leaf)))
         split = self._splits[leaf]
         return split.whole(parts) if split else np.asarray(parts[0])
 
@@ -153,12 +162,12 @@ class WeightStore:
         self._shared = True
         self.version += 1
         for leaf, new in update.items():
-            like = self._types[leaf]
+            format = self._formats[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
                 continue
             if not isinstance(new, jax.Array):  # A copy: the CPU may adopt its memory.
-                new = np.array(on_host(new), like.dtype)
-            self.arrays[leaf] = loading.stacked(new, like, self._splits[leaf], self.placement)
+                new = np.array(on_host(new), format.dtype)
+            self.arrays[leaf] = loading.stacked(new, format, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
 
@@ -167,7 +176,7 @@ class WeightStore:
         names = self._names[leaf]
         parts = self._partial.get(leaf, {}) | {name: on_host(t) for name, t in given.items()}
         if len(parts) == len(names):
-            whole = np.empty(self._types[leaf].shape, self._types[leaf].dtype)
+            whole = np.empty(self._types[leaf].shape, self._formats[leaf].dtype)
         elif leaf in self._parked or not _gone(self.arrays[leaf]):
             whole = self._on_host(leaf).copy()
         else:
@@ -207,7 +216,7 @@ class WeightStore:
 
 
 def _gone(array: Any) -> bool:
-    return array is None or (not is_quantised(array) and array.is_deleted())
+    return array is None or (isinstance(array, jax.Array) and array.is_deleted())
 
 
 def _paths(tree: Any) -> Iterator[tuple[str, Any]]:

@@ -114,6 +114,16 @@ class PagedAttention(abc.ABC):
         new = kv.astype(pool.dtype)
         return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(pool.shape)
 
+    def update(self, pool: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
+        """Writes a step's k and v [tokens, kv_heads, head_dim], which need not be finite.
+
+        Zero times a value that is not finite would reach the tokens before it, whose pages other
+        requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
+        """
+        sound = jnp.isfinite(k) & jnp.isfinite(v)
+        kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
+        return self.write(pool, kv, slots)
+
     def variants(self) -> list["PagedAttention"]:
         """Itself, then the other tilings that are worth timing on a card."""
         return [self]

@@ -1,0 +1,7 @@
+"""The ways in which a weight can be stored on a device, each with its products."""
+
+from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat, is_packed
+from jaxllm.models.formats.dense import Dense
+from jaxllm.models.formats.int8 import Int8
+
+__all__ = ["Dense", "Int8", "PackedWeight", "Weight", "WeightFormat", "is_packed"]

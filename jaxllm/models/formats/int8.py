@@ -1,0 +1,89 @@
+"""Matrices in 8 bits, and products that read them as they are."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from jaxllm.models.formats.base import PackedWeight, WeightFormat, padded_on_a_card
+from pallas_kernels.native.calls import Rows
+
+_LARGEST = 127
+_RADIX = 2 * _LARGEST  # The second digit of an input spans half a step of the first, each way.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Int8Weight(PackedWeight):
+    """Stands for the matrix values / 127 * peaks."""
+
+    values: Any  # int8 [rows, columns]
+    peaks: Any  # float32 [rows]: the largest magnitude in each.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Int8(WeightFormat):
+    trainable = False
+    product_copies = 3  # Each input has two digits.
+
+    def empty(self, shape: tuple[int, ...]) -> Int8Weight:
+        peaks = jax.ShapeDtypeStruct(shape[:1], jnp.float32)
+        return Int8Weight(jax.ShapeDtypeStruct(shape, jnp.int8), peaks)
+
+    def encode(self, matrix: jax.Array) -> Int8Weight:
+        weight: Int8Weight = _quantise(matrix, self.dtype)
+        return weight
+
+    def dequantize(self, weight: Int8Weight) -> NDArray[Any]:
+        matrix: NDArray[Any] = np.asarray(weight.values) / np.float32(_LARGEST)
+        matrix *= np.asarray(weight.peaks)[:, None]
+        return matrix.astype(self.dtype, copy=False)
+
+    def rows(self, weight: Int8Weight, ids: jax.Array) -> jax.Array:
+        values, peaks = (part.at[ids].get(mode="clip") for part in (weight.values, weight.peaks))
+        return jnp.multiply(values.astype(jnp.float32), peaks[:, None] / _LARGEST)
+
+    def matmul(
+        self, x: jax.Array, weight: Int8Weight, dtype: DTypeLike, native: Rows | None = None
+    ) -> jax.Array:
+        """Widening the matrix would copy it, so the inputs become integers instead.
+
+        Their rounding is 254 times finer than the matrix's. XLA takes each as two 8-bit digits in
+        one product, and the native kernels as one 16-bit number.
+        """
+        if native:
+            return native.matmul(x, weight.values, weight.peaks).astype(dtype)
+        x = x.astype(jnp.float32)
+        step = jnp.abs(x).max(axis=1, keepdims=True) / _LARGEST
+        steps = x / jnp.where(step > 0, step, 1)
+        high = jnp.round(steps)
+        digits = jnp.concatenate([high, jnp.round((steps - high) * _RADIX)]).astype(jnp.int8)
+        sums = lax.dot_general(
+            digits, weight.values, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32
+        )
+        first, second = jnp.split(sums.astype(jnp.float32), 2)
+        y = jnp.multiply(first + second / _RADIX, step * (weight.peaks / _LARGEST))
+        return y.astype(dtype)
+
+    def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
+        return padded_on_a_card(shape) if on_gpu else 0
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _quantise(matrix: jax.Array, dtype: Any) -> Int8Weight:
+    """Rounds matrix [rows, columns], as `dtype` holds it."""
+    bits = jnp.finfo(dtype)
+    matrix = lax.reduce_precision(matrix.astype(jnp.float32), 8, bits.nmant)
+    peaks = jnp.abs(matrix).max(axis=1)
+    shares = matrix / jnp.where(peaks > 0, peaks, 1)[:, None]
+    return Int8Weight(jnp.round(shares * _LARGEST).astype(jnp.int8), peaks)

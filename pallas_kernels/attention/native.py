@@ -1,0 +1,61 @@
+"""Ragged paged attention on the CPU, through the C++ kernels in `pallas_kernels/native`.
+
+The host only says which positions each token sees. The kernel cuts the tokens into tiles, and finds
+from the block tables which of them can read pages together.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from pallas_kernels.attention.base import Ints, PagedAttention, Queries
+from pallas_kernels.native.calls import call, floats
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeAttention(PagedAttention):
+    def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
+        """[pages, all of a page], as integers: XLA would widen 16-bit floats to copy a page."""
+        size = jnp.dtype(self.spec.dtype).itemsize
+        return jax.ShapeDtypeStruct((pages, self.spec.page_bytes // size), f"uint{8 * size}")
+
+    def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
+        return pages.view(self.pool_type(0).dtype).reshape(len(pages), -1)
+
+    def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        return self.update(pool, kv[:, 0], kv[:, 1], slots)
+
+    def update(self, pool: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
+        k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)
+        result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
+        updated: jax.Array = call("write_cache", result, pool, k, v, slots, updates=True)
+        return updated
+
+    def work_size(self, tokens: int) -> int:
+        return 3 * tokens
+
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
+        """Lists each token's row of the tables, and the positions [low, high) that it sees."""
+        each, low, high = queries.with_context(1, self.spec)
+        work = np.zeros((3, tokens), np.int32)
+        work[:, : len(low)] = each.row, low, high
+        return work.reshape(-1)
+
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        spec = self.spec
+        out: jax.Array = call(
+            "attend",
+            floats(*q.shape),
+            *(q.astype(jnp.float32), pool, tables, work),
+            scale=spec.scale,
+            soft_cap=spec.soft_cap or 0,
+            float16=spec.dtype == "float16",
+            fixed_order=spec.fixed_order,
+        )
+        return out.astype(q.dtype)

@@ -1,0 +1,330 @@
+// Attention over a paged KV cache, and the write into that cache.
+//
+// The cache is [pages, 2, kv_heads, page_size, head_dim], flat after its first axis, with keys
+// before values. A task takes a tile of neighbouring tokens and one key-value head, and walks the
+// context in blocks with a running softmax. Tokens that have the same pages in a block read it
+// together: those of one prompt do, and so do requests behind one prefix. Blocks start at fixed
+// positions, and one that a token cannot see changes none of its bits.
+#pragma once
+
+#include "panels.h"
+#include "threads.h"
+
+#ifndef WA
+#define WA 3
+#endif
+constexpr int64_t kBlock = 64;       // Positions.
+constexpr int64_t kTileQueries = 192;  // A tile's tokens times the query heads of its group.
+constexpr float kMasked = -1e30f;    // A running maximum starts here: -inf would give inf - inf.
+
+struct Cache {
+  char* data;
+  int64_t pages, heads, page_size, dim, value_bytes;
+
+  // Returns whether the array can be a cache of such heads.
+  bool read(const Array& array, int64_t kv_heads, int64_t head_dim) {
+    if (!(array.is(U16, kAny, kAny) || array.is(U32, kAny, kAny)) || !kv_heads || !head_dim)
+      return false;
+    const int64_t slots = array.dims[1] / (2 * kv_heads * head_dim);
+    *this = {array.as<char>(), array.dims[0], kv_heads, slots, head_dim, array.dtype == U16 ? 2 : 4};
+    return slots && array.dims[1] == 2 * kv_heads * slots * head_dim;
+  }
+
+  char* key(int64_t page, int64_t head, int64_t offset) const {
+    return data + ((2 * page * heads + head) * page_size + offset) * dim * value_bytes;
+  }
+
+  int64_t key_to_value() const { return heads * page_size * dim; }  // In values, not bytes.
+};
+
+// Zero times a value that is not finite would reach the tokens before it, whose pages other
+// requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
+template <class Word>
+static void write_head(const Word* __restrict k, const Word* __restrict v, Word* __restrict key,
+                       Word* __restrict value, int64_t dim, Word exponent) {
+  for (int64_t i = 0; i < dim; ++i) {
+    const bool sound = ((k[i] & exponent) != exponent) & ((v[i] & exponent) != exponent);
+    key[i] = k[i] | Word(sound - 1);  // All ones are a NaN.
+    value[i] = v[i] & Word(-sound);
+  }
+}
+
+// Takes the cache, k and v [tokens, kv_heads, head_dim] and slots [tokens], and updates the cache
+// in place. Tokens with a negative slot are dropped.
+static Error write_cache(const Call& call) {
+  REQUIRE(call.has(4, 1));
+  const Array &k = call.input(1), &v = call.input(2), &slots = call.input(3);
+  REQUIRE(k.is(F32, kAny, kAny, kAny) || k.is(BF16, kAny, kAny, kAny) || k.is(F16, kAny, kAny, kAny));
+  REQUIRE(v.is(k.dtype, k.dims[0], k.dims[1], k.dims[2]) && slots.is(S32, k.dims[0]));
+  Cache cache;
+  REQUIRE(call.output(0).data == call.input(0).data && cache.read(call.output(0), k.dims[1], k.dims[2]));
+  REQUIRE(cache.value_bytes == (k.dtype == F32 ? 4 : 2));
+  for (int64_t token = 0; token < k.dims[0]; ++token) {
+    const int64_t slot = slots.as<int32_t>()[token];
+    REQUIRE(slot < cache.pages * cache.page_size);
+    for (int64_t head = 0; slot >= 0 && head < cache.heads; ++head) {
+      const int64_t at = (token * cache.heads + head) * cache.dim;
+      const auto write = [&](auto exponent) {
+        using Word = decltype(exponent);
+        auto* key = reinterpret_cast<Word*>(cache.key(slot / cache.page_size, head, slot % cache.page_size));
+        write_head(k.as<Word>() + at, v.as<Word>() + at, key, key + cache.key_to_value(), cache.dim, exponent);
+      };
+      if (k.dtype == F32) write(uint32_t(0x7f800000));
+      else write(uint16_t(k.dtype == BF16 ? 0x7f80 : 0x7c00));
+    }
+  }
+  return nullptr;
+}
+
+struct Attention {
+  Cache cache;
+  const float* q;  // [tokens, kv_heads, group, head_dim], as is the result.
+  float* out;
+  const int32_t *tables, *row, *low, *high;  // A token sees the positions [low, high) of its row.
+  int64_t columns, group;
+  float scale, soft_cap;
+
+  // A query's state is its weighted sum of values, padded to whole panels, then these two.
+  int64_t width() const { return round_up(cache.dim, kPanel); }
+  int64_t state_size() const { return width() + kLanes; }
+  enum { kPeak, kTotal };
+
+  int64_t offset(int64_t token, int64_t head) const {
+    return (token * cache.heads + head) * group * cache.dim;
+  }
+
+  const int32_t* table(int64_t token) const { return tables + row[token] * columns; }
+};
+
+// Tokens [first, last), which read the positions [low, high) of one block through `table`.
+struct Segment {
+  int64_t first, last, low, high;
+  const int32_t* table;
+
+  int64_t block() const { return low / kBlock * kBlock; }
+};
+
+// Finds the first segment in this block among tokens [first, last). It is empty if there is none.
+static Segment find_segment(const Attention& a, int64_t block, int64_t first, int64_t last) {
+  const auto sees = [&](int64_t t) { return a.low[t] < block + kBlock && block < a.high[t]; };
+  while (first < last && !sees(first)) ++first;
+  Segment s{first, first, block + kBlock, block, first < last ? a.table(first) : nullptr};
+  for (; s.last < last && sees(s.last); ++s.last) {
+    const int64_t high = min<int64_t>(a.high[s.last], block + kBlock);
+    if (const int32_t* table = a.table(s.last); table != s.table) {
+      const int64_t from = block / a.cache.page_size, to = ceil_div(high, a.cache.page_size);
+      if (memcmp(table + from, s.table + from, 4 * (to - from))) break;
+    }
+    s.low = min(s.low, max<int64_t>(a.low[s.last], block)), s.high = max(s.high, high);
+  }
+  return s;
+}
+
+// What one thread works in.
+struct Workspace {
+  float *queries, *states, *scores;  // Each has a row for each query of the tile.
+  Floats *keys, *values;             // One block, as panels.
+};
+
+// Points at the key of each position of a segment's block. Positions outside the segment may hold
+// anything, so they point at its nearest one, and are masked later.
+static Error locate(const Attention& a, const Segment& s, int64_t head, const char** keys) {
+  const Cache& cache = a.cache;
+  int64_t i = 0;
+  for (int64_t at = s.low, column = at / cache.page_size; at < s.high; ++column) {
+    const int64_t page = s.table[column], end = min(s.high, (column + 1) * cache.page_size);
+    REQUIRE(0 <= page && page < cache.pages);
+    const char* key = cache.key(page, head, at - column * cache.page_size);
+    while (i < at - s.block()) keys[i++] = key;
+    for (; at < end; ++at, key += cache.dim * cache.value_bytes) keys[i++] = key;
+  }
+  for (; i < kBlock; ++i) keys[i] = keys[i - 1];
+  return nullptr;
+}
+
+// Turns one query's scores for a block into weights, and brings its state to their scale.
+// It sees the block's positions [low, high). Its other scores may hold anything.
+INLINE void softmax(const Attention& a, float* scores, int low, int high, float* state) {
+  constexpr int kVectors = kBlock / kLanes;
+  if (a.soft_cap)
+    for (float* at = scores; at < scores + kBlock; at += kLanes)
+      store(at, tanh_lanes(load<Floats>(at) / a.soft_cap) * a.soft_cap);
+  for (int i = 0; (low > 0 || high < kBlock) && i < kBlock; i += kLanes) {
+    const Ints position = lane_numbers(kEachLane) + i;
+    store(scores + i, (position >= low) & (position < high) ? load<Floats>(scores + i) : splat(-kInfinity));
+  }
+  const float earlier = state[a.width() + a.kPeak];
+  Floats peaks = splat(earlier), totals{};
+  UNROLL for (int i = 0; i < kVectors; ++i) peaks = max(peaks, load<Floats>(scores + i * kLanes));
+  const float peak = max_lanes(peaks);
+  UNROLL for (int i = 0; i < kVectors; ++i) {
+    const Floats weights = exp_negative(load<Floats>(scores + i * kLanes) - peak);
+    store(scores + i * kLanes, weights);
+    totals += weights;
+  }
+  if (peak != earlier) {
+    const Floats decay = exp_negative(splat(earlier - peak));
+    for (int64_t at = 0; at < a.state_size(); at += kLanes)
+      store(state + at, load<Floats>(state + at) * decay);
+    state[a.width() + a.kPeak] = peak;
+  }
+  state[a.width() + a.kTotal] += sum_lanes(totals);
+}
+
+// Copies the positions [low, high) of a block to panels of keys and of values.
+template <class T>
+static void gather(const Attention& a, const char* const* located, int64_t low, int64_t high,
+                   const Workspace& w) {
+  const auto keys = reinterpret_cast<const T* const*>(located);
+  const int64_t dim = a.cache.dim, to_value = a.cache.key_to_value();
+  // Memory is quickest when it is asked for much at once, and from several pages in turn. These are
+  // real reads, because a processor drops such a burst of prefetches.
+  const auto touch = [](const T* at) { (void)*reinterpret_cast<const volatile char*>(at); };
+  for (int64_t offset = 0; offset < 16; ++offset)
+    for (int64_t i = 0; i < dim; i += kCacheLine / sizeof(T))
+      for (int64_t at = offset; at < high; at += 16)
+        touch(keys[at] + i), touch(keys[at] + to_value + i);
+  for (int64_t at = 0; at < high; at += kPanel)
+    pack_panel<FloatMath>(keys + at, 0, dim, w.keys + at / kLanes * a.width());
+  for (int64_t i = 0; i < dim; i += kPanel) {
+    Floats* panel = w.values + 2 * i / kPanel * kBlock;
+    const auto copy = [=](int64_t count) __attribute__((always_inline)) {
+      for (int64_t at = low; at < high; ++at) {
+        const T* values = keys[at] + to_value + i;
+        panel[2 * at] = widen(values, count);
+        panel[2 * at + 1] = count > kLanes ? widen(values + kLanes, count - kLanes) : Floats{};
+      }
+    };
+    dim - i >= kPanel ? copy(kPanel) : copy(dim - i);
+  }
+}
+
+using Gather = decltype(&gather<float>);
+
+// Adds a segment's block to the states of its tokens. `first` is the tile's first token.
+static void attend_segment(const Attention& a, const Segment& s, int64_t first, const Workspace& w) {
+  const int64_t block = s.block(), low = s.low - block, high = s.high - block, dim = a.cache.dim;
+  const int64_t skipped = (s.first - first) * a.group, queries = (s.last - s.first) * a.group;
+  float* states = w.states + skipped * a.state_size();
+  Upcoming none{reinterpret_cast<uintptr_t>(states), 0};
+  for (int64_t at = 0; at < high; at += kPanel) {
+    const Floats* keys = w.keys + at / kLanes * a.width();
+    multiply_panel<FloatMath>(
+        queries, {w.queries + skipped * dim, dim, keys, dim, w.scores + at, kBlock, false}, none);
+  }
+  for (int64_t token = s.first, query = 0; token < s.last; ++token)
+    for (int64_t member = 0; member < a.group; ++member, ++query)
+      softmax(a, w.scores + query * kBlock, a.low[token] - block,
+              a.high[token] - block, states + query * a.state_size());
+  for (int64_t i = 0; i < dim; i += kPanel) {
+    const Floats* values = w.values + 2 * (i / kPanel * kBlock + low);
+    multiply_panel<FloatMath>(
+        queries, {w.scores + low, kBlock, values, high - low, states + i, a.state_size(), true}, none);
+  }
+}
+
+// Computes the states of tokens [first, last) over one of `parts` shares of their contexts.
+static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64_t last, int64_t head,
+                         int64_t part, int64_t parts, const Workspace& w) {
+  const int64_t size = a.group * a.cache.dim;
+  int64_t begin = INT64_MAX, end = 0;
+  for (int64_t token = first; token < last; ++token) {
+    const float* q = a.q + a.offset(token, head);
+    for (int64_t i = 0; i < size; i += kLanes)
+      store_part(w.queries + (token - first) * size + i, 4 * (size - i), widen(q + i, size - i) * a.scale);
+    begin = min(begin, a.low[token] / kBlock), end = max(end, ceil_div(a.high[token], kBlock));
+  }
+  for (int64_t query = 0; query < (last - first) * a.group; ++query) {
+    memset(w.states + query * a.state_size(), 0, 4 * a.state_size());
+    w.states[query * a.state_size() + a.width() + a.kPeak] = kMasked;
+  }
+  const int64_t share = ceil_div(end - begin, parts);
+  begin += part * share, end = min(end, begin + share);
+  for (int64_t block = begin * kBlock; block < end * kBlock; block += kBlock) {
+    for (Segment s = find_segment(a, block, first, last); s.first < last;
+         s = find_segment(a, block, s.last, last)) {
+      const char* keys[kBlock];
+      if (Error error = locate(a, s, head, keys)) return error;
+      gather(a, keys, s.low - block, s.high - block, w);
+      attend_segment(a, s, first, w);
+    }
+  }
+  return nullptr;
+}
+
+// Writes the results of tokens [first, last) from their `parts` sets of states, `stride` apart.
+static void finish(const Attention& a, int64_t first, int64_t last, int64_t head, const float* states,
+                   int64_t parts, int64_t stride) {
+  const int64_t dim = a.cache.dim;
+  for (int64_t query = 0; query < (last - first) * a.group; ++query, states += a.state_size()) {
+    float* out = a.out + a.offset(first + query / a.group, head) + query % a.group * dim;
+    float peak = kMasked;
+    for (int64_t part = 0; part < parts; ++part) peak = max(peak, states[part * stride + a.width() + a.kPeak]);
+    for (int64_t i = 0; i < dim; i += kLanes) {
+      Floats sums{}, total{};
+      for (const float* state = states; state < states + parts * stride; state += stride) {
+        const Floats share = parts > 1 ? exp_negative(splat(state[a.width() + a.kPeak] - peak)) : splat(1);
+        sums += share * load<Floats>(state + i), total += share * state[a.width() + a.kTotal];
+      }
+      store_part(out + i, 4 * (dim - i), sums / total);
+    }
+  }
+}
+
+// Takes q, the cache, the block tables, and the row, low and high of each token [3, tokens].
+// Padding tokens come last, and have a high of zero. Their results are left as they were found.
+static Error attend(const Call& call) {
+  REQUIRE(call.has(4, 1));
+  const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3), &out = call.output(0);
+  REQUIRE(q.is(F32, kAny, kAny, kAny, kAny) && out.is(F32, q.dims[0], q.dims[1], q.dims[2], q.dims[3]));
+  REQUIRE(tables.is(S32, kAny, kAny) && work.is(S32, 3 * q.dims[0]) && q.dims[2] > 0);
+  const int32_t* lists = work.as<int32_t>();
+  Attention a{{}, q.as<float>(), out.as<float>(), tables.as<int32_t>(),
+              lists, lists + q.dims[0], lists + 2 * q.dims[0], tables.dims[1], q.dims[2],
+              float(call.attribute("scale")), float(call.attribute("soft_cap"))};
+  REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
+  const Gather gather_block = a.cache.value_bytes == 4 ? gather<float>
+                              : call.attribute("float16") ? gather<Float16> : gather<Bfloat16>;
+  int64_t tokens = 0, positions = 0;
+  for (; tokens < q.dims[0] && a.high[tokens]; ++tokens) {
+    REQUIRE(0 <= a.row[tokens] && a.row[tokens] < tables.dims[0]);
+    REQUIRE(0 <= a.low[tokens] && a.low[tokens] < a.high[tokens]);
+    REQUIRE(a.high[tokens] <= a.columns * a.cache.page_size);
+    positions += a.high[tokens] - a.low[tokens];
+  }
+  if (!tokens) return nullptr;
+
+  // Tiles are as large as leaves each thread a few tasks. If that is too few, contexts are split.
+  const int64_t heads = a.cache.heads, wanted = WA * thread_count(call);
+  const int64_t largest = max<int64_t>(kTileQueries / a.group, 1);
+  const int64_t tile = ceil_div(tokens, max(ceil_div(tokens, largest), ceil_div(wanted, heads)));
+  const int64_t tasks = ceil_div(tokens, tile) * heads, queries = tile * a.group;
+  const int64_t most_parts = call.attribute("fixed_order") ? 1 : ceil_div(positions / tokens, 2 * kBlock);
+  const int64_t parts = min(ceil_div(wanted, tasks), most_parts), stride = queries * a.state_size();
+  Scratch shared;
+  float* partial = shared.floats(parts > 1 ? tasks * parts * stride : 0);
+  if (!partial) return kOutOfMemory;
+
+  const int64_t cost = 2 * positions * heads * (a.group + 8) * a.cache.dim;
+  const Error error = parallel_for(call, tasks * parts, cost, [&](int64_t from, int64_t to) -> Error {
+    const int64_t panels = kBlock * a.width();
+    float* memory = thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.cache.dim));
+    if (!memory) return kOutOfMemory;
+    Workspace w{memory + 2 * panels + stride + queries * kBlock, memory + 2 * panels,
+                memory + 2 * panels + stride, reinterpret_cast<Floats*>(memory),
+                reinterpret_cast<Floats*>(memory + panels)};
+    for (int64_t item = from; item < to; ++item) {
+      const int64_t task = item / parts, head = task % heads;
+      const int64_t first = task / heads * tile, last = min(first + tile, tokens);
+      if (parts > 1) w.states = partial + item * stride;
+      if (Error error = attend_tile(a, gather_block, first, last, head, item % parts, parts, w)) return error;
+      if (parts == 1) finish(a, first, last, head, w.states, 1, stride);
+    }
+    return nullptr;
+  });
+  for (int64_t task = 0; !error && parts > 1 && task < tasks; ++task) {
+    const int64_t first = task / heads * tile;
+    finish(a, first, min(first + tile, tokens), task % heads, partial + task * parts * stride, parts, stride);
+  }
+  return error;
+}

@@ -1,0 +1,192 @@
+// y [rows, outputs] = x [rows, inputs] times the transpose of weights [outputs, inputs].
+//
+// Weights are read as checkpoints lay them out, so the engine, a trainer and a saved file share one
+// array. Many rows go through panels, which are made on the way and stay in the cache. A few rows
+// wait for memory anyway, and take plain dot products.
+#pragma once
+
+#include "panels.h"
+#include "threads.h"
+
+constexpr int64_t kRowBlock = 192;  // So many rows of x stay in the cache.
+constexpr int64_t kFewRows = 6;
+constexpr int kSections = 4;
+constexpr int64_t kReadAhead = 512;  // Bytes.
+constexpr float kLargestInput = 127 * 254;  // As in the XLA form, whose inputs have two digits.
+
+template <class T> struct Product {
+  const float* x;  // Words. A row is padded with zeros to whole vectors, or else has `inputs`.
+  int64_t x_stride;
+  const T* weights;
+  float* y;
+  int64_t y_stride, rows, inputs, outputs;
+  bool adds = false;  // To y, in place of overwriting it. Only panels can.
+
+  // Past the last output, the last is read again, and the results are dropped.
+  const T* weight_row(int64_t output) const { return weights + min(output, outputs - 1) * inputs; }
+};
+
+// Computes the outputs first, first + section, ... below `end` for `Rows` rows from `row`.
+template <class Math, int Rows, class T>
+NOINLINE void dot_tile(const Product<T>& p, int64_t row, int64_t first, int64_t section, int64_t end) {
+  constexpr int64_t kValues = kLanes * Math::kPerWord;
+  const int64_t whole = p.inputs / kValues * kValues, rest = p.inputs - whole, stride = p.x_stride;
+  const T* weights[kSections];
+  UNROLL for (int j = 0; j < kSections; ++j) weights[j] = p.weight_row(first + j * section);
+  const float* x = p.x + row * stride;
+  Floats totals[Rows][kSections] = {};
+  for (int64_t at = 0; at < whole;) {
+    typename Math::Sums sums[Rows][kSections] = {};
+    const int64_t stop = min(whole, at + Math::kDepth * kValues);
+    for (; at < stop; at += kValues, x += kLanes) {
+      Floats words[Rows];
+      UNROLL for (int i = 0; i < Rows; ++i) words[i] = load<Floats>(x + i * stride);
+      UNROLL for (int j = 0; j < kSections; ++j) {
+        prefetch(reinterpret_cast<uintptr_t>(weights[j] + at) + kReadAhead);
+        const Floats weight = Math::words(weights[j] + at, kValues);
+        UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] = Math::add(sums[i][j], words[i], weight);
+      }
+    }
+    UNROLL for (int i = 0; i < Rows; ++i)
+      UNROLL for (int j = 0; j < kSections; ++j)
+        totals[i][j] += __builtin_convertvector(sums[i][j], Floats);
+  }
+  for (int i = 0; i < Rows; ++i) {
+    for (int64_t j = 0; j < kSections && first + j * section < end; ++j) {
+      Floats total = totals[i][j];
+      if (rest) {
+        const Floats words = load_part<Floats>(x + i * stride, 4 * ceil_div(rest, Math::kPerWord));
+        const Floats weight = Math::words(weights[j] + whole, rest);
+        total += __builtin_convertvector(Math::add(typename Math::Sums{}, words, weight), Floats);
+      }
+      p.y[(row + i) * p.y_stride + first + j * section] = sum_lanes(total);
+    }
+  }
+}
+
+// A core reads several distant streams faster than one, so the outputs are cut into sections.
+template <class Math, class T>
+NOINLINE void multiply_by_dots(const Product<T>& p, int64_t begin, int64_t end) {
+  constexpr decltype(&dot_tile<Math, 1, T>) kTiles[] = {dot_tile<Math, 1, T>, dot_tile<Math, 2, T>, dot_tile<Math, 3, T>};
+  const int64_t section = ceil_div(end - begin, kSections);
+  for (int64_t first = begin; first < begin + section; ++first)
+    for (int64_t row = 0; row < p.rows; row += 3)
+      kTiles[min<int64_t>(p.rows - row, 3) - 1](p, row, first, section, end);
+}
+
+template <class Math, class T>
+NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end) {
+  Floats panel[2 * Math::kDepth];
+  float edge[kRowBlock * kPanel];  // Takes the results of a last panel that is not full.
+  const int64_t words = ceil_div(p.inputs, Math::kPerWord);
+  const int64_t depth = round_up(ceil_div(words, ceil_div(words, Math::kDepth)), kLanes);
+  for (int64_t row = 0; row < p.rows; row += kRowBlock) {
+    const int64_t rows = min(kRowBlock, p.rows - row);
+    const int64_t fetches = max<int64_t>(ceil_div(rows, kRows) * (words / kWordsPerFetch), 1);
+    const int64_t step = min<int64_t>(ceil_div(kPanel * p.inputs * sizeof(T), fetches), kCacheLine);
+    for (int64_t first = begin; first < end; first += kPanel) {
+      const T* weights[kPanel];
+      for (int j = 0; j < kPanel; ++j) weights[j] = p.weight_row(first + j);
+      Upcoming upcoming{reinterpret_cast<uintptr_t>(p.weight_row(first + kPanel)), step};
+      const bool full = first + kPanel <= end;
+      float* y = p.y + row * p.y_stride + first;
+      for (int64_t i = 0; !full && p.adds && i < rows; ++i)
+        memcpy(edge + i * kPanel, y + i * p.y_stride, 4 * (end - first));
+      for (int64_t word = 0; word < words; word += depth) {
+        const int64_t start = word * Math::kPerWord;
+        pack_panel<Math>(weights, start, min(depth * Math::kPerWord, p.inputs - start), panel);
+        multiply_panel<Math>(rows,
+                             {p.x + row * p.x_stride + word, p.x_stride, panel, min(depth, words - word),
+                              full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
+                             upcoming);
+      }
+      for (int64_t i = 0; !full && i < rows; ++i)
+        memcpy(y + i * p.y_stride, edge + i * kPanel, 4 * (end - first));
+    }
+  }
+}
+
+// Computes outputs [begin, end) on this thread.
+template <class Math, class T>
+static void multiply(const Product<T>& p, int64_t begin, int64_t end, bool fixed_order) {
+  if (fixed_order || p.rows > kFewRows) multiply_by_panels<Math>(p, begin, end);
+  else multiply_by_dots<Math>(p, begin, end);
+}
+
+// Rounds a row to 16-bit integers, and returns what one of them stands for.
+static float to_integers(const float* x, int64_t count, char* to) {
+  Ints sizes{};  // As integers, NaN is the largest.
+  for (int64_t at = 0; at < count; at += kLanes)
+    sizes = max(sizes, (Ints)widen(x + at, count - at) & 0x7fffffff);
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, sizes[lane]);
+  const float step = load<float>(&largest) / kLargestInput, scale = step > 0 ? 1 / step : 0;
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats rounded = widen(x + at, count - at) * scale + 0x1.8p23f;  // Its low bits.
+    store(to + 2 * at, __builtin_convertvector((Bits)rounded, Halves));
+  }
+  return step;
+}
+
+// Rounds a row to the nearest bfloat16 values, with ties to even.
+static void to_bfloat16(const float* x, int64_t count, char* to) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats values = widen(x + at, count - at);
+    const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store(to + 2 * at, __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
+  }
+}
+
+template <class Math, class T> static Error matmul_as(const Call& call, int64_t rows) {
+  const Array &x = call.input(0), &weights = call.input(1), &y = call.output(0);
+  const int64_t outputs = weights.dims[0], inputs = weights.dims[1];
+  const float* peaks = sizeof(T) == 1 ? call.input(3).as<float>() : nullptr;
+  Product<T> p{x.as<float>(), inputs, weights.as<T>(), y.as<float>(), outputs, rows, inputs, outputs};
+  float* steps = nullptr;
+  if constexpr (Math::kPerWord == 2) {
+    p.x_stride = round_up(inputs, kLanes) / 2;
+    float* words = thread_scratch.floats(rows * (p.x_stride + 1));
+    if (!words) return kOutOfMemory;
+    p.x = words, steps = words + rows * p.x_stride;
+    for (int64_t row = 0; row < rows; ++row) {
+      char* to = reinterpret_cast<char*>(words + row * p.x_stride);
+      if (peaks) steps[row] = to_integers(x.as<float>() + row * inputs, inputs, to) / 127;
+      else to_bfloat16(x.as<float>() + row * inputs, inputs, to);
+    }
+  }
+  const bool fixed_order = call.attribute("fixed_order");
+  // Reading a weight from memory costs about as much as a few multiplications.
+  const int64_t work = (rows + 4) * inputs * outputs;
+  return parallel_for(call, ceil_div(outputs, kPanel), work, [&](int64_t from, int64_t to) -> Error {
+    const int64_t begin = from * kPanel, end = min(to * kPanel, outputs);
+    multiply<Math>(p, begin, end, fixed_order);
+    for (int64_t row = 0; peaks && row < rows; ++row) {
+      for (int64_t at = begin; at < end; at += kLanes) {
+        float* sums = p.y + row * outputs + at;
+        const Floats scales = widen(peaks + at, end - at) * steps[row];
+        store_part(sums, 4 * (end - at), widen(sums, end - at) * scales);
+      }
+    }
+    return nullptr;
+  });
+}
+
+// Takes x, the weights, how many rows of x are real, and for int8 the peak of each row of weights.
+// The other rows of y are left as they were found.
+static Error matmul(const Call& call) {
+  REQUIRE(call.has(3, 1) || call.has(4, 1));
+  const Array &x = call.input(0), &weights = call.input(1), &count = call.input(2),
+              &y = call.output(0);
+  REQUIRE(x.is(F32, kAny, kAny) && x.dims[1] > 0 && weights.is(weights.dtype, kAny, x.dims[1]));
+  REQUIRE(y.is(F32, x.dims[0], weights.dims[0]) && count.is(S32, 1));
+  REQUIRE(weights.dtype != S8 || (call.has(4, 1) && call.input(3).is(F32, weights.dims[0])));
+  const int64_t rows = *count.as<int32_t>();
+  REQUIRE(0 <= rows && rows <= x.dims[0]);
+  if (weights.dtype == S8) return matmul_as<IntegerMath, int8_t>(call, rows);
+  if (weights.dtype == F32) return matmul_as<FloatMath, float>(call, rows);
+  if (weights.dtype == F16) return matmul_as<FloatMath, Float16>(call, rows);
+  REQUIRE(weights.dtype == BF16);
+  if constexpr (kHasBfloatPairs)
+    if (call.attribute("bfloat16_inputs")) return matmul_as<BfloatMath, Bfloat16>(call, rows);
+  return matmul_as<FloatMath, Bfloat16>(call, rows);
+}
