@@ -10,7 +10,7 @@ MIDDLE_JAX := 0.11.2
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
-.PHONY: demo test test-newest test-middle test-gpu test-slow test-clients test-all lint
+.PHONY: demo test test-newest test-middle test-xla test-gpu test-slow test-clients test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -28,10 +28,16 @@ test-middle: .venv-middle/installed
 	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py::test_a_decode_step \
 		tests/kernels/test_mosaic.py
 
+# With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
+test-xla: $(VENV)/installed
+	CXX=no-compiler $(VENV)/bin/pytest -n 2 --dist loadfile -k "not (interpret or triton)" \
+		$(addprefix tests/,batch engine lora models pooling sampling sharded training) \
+		$(addprefix tests/runner/,test_compilation.py test_memory.py) tests/structured/test_engine.py
+
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest test-middle test-slow test-clients
+test-all: lint test test-newest test-middle test-xla test-slow test-clients
 
 # With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed

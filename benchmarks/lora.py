@@ -24,21 +24,24 @@ _RANK = 16
 
 def random_adapter(llm: LLM, number: int) -> LoRARequest:
     rng, tensors = np.random.default_rng(number), {}
-    for name, (outputs, inputs) in targets_of(llm.model, _RANK).linears.items():
+    skeleton = llm._core.runner.store.skeleton  # `llm.model` would widen 16-bit weights.
+    for name, (outputs, inputs) in targets_of(skeleton, _RANK).linears.items():
         for factor, shape in ("A", (_RANK, inputs)), ("B", (outputs, _RANK)):
             tensors[f"{name}.lora_{factor}.weight"] = 0.01 * rng.standard_normal(shape, np.float32)
     config = {"r": _RANK, "lora_alpha": _RANK}
     return LoRARequest(str(number), number, lora_tensors=tensors, peft_config=config)
 
 
-def contender(adapters: int, requests: int, **options: Any) -> Callable[[int], float]:
+def contender(
+    adapters: int, requests: int, workload: str = "batch", **options: Any
+) -> Callable[[int], float]:
     """Returns a function from a seed to output tokens a second."""
     llm = LLM(race.MODEL, dtype=race.DTYPE, max_model_len=race.MAX_LEN, **options)
     loras = [random_adapter(llm, number + 1) for number in range(adapters)] or [None]  # type: ignore[list-item]
-    batch = race.WORKLOADS["batch"]
+    lengths = race.WORKLOADS[workload]
 
     def rate(seed: int) -> float:
-        job = race.Workload(requests, batch.prompt, batch.output).job(seed)
+        job = race.Workload(requests, lengths.prompt, lengths.output).job(seed)
         params = [
             SamplingParams(temperature=race.TEMPERATURE, max_tokens=n, ignore_eos=True)
             for _, n in job

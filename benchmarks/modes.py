@@ -1,7 +1,7 @@
 """What `quantization="int8"` and `batch_invariant=True` cost.
 
 python -m benchmarks.modes perplexity   # of int8, on Python's language reference
-python -m benchmarks.modes speed        # of both, on the `batch` race's requests
+python -m benchmarks.modes speed        # of both, on the `batch` race, and of int8 on `single`
 """
 
 import argparse
@@ -41,6 +41,8 @@ def main() -> None:
         "invariant / usual", contender(0, args.requests, batch_invariant=True), usual, args.rounds
     )
     compare("int8 / usual", contender(0, args.requests, quantization="int8"), usual, args.rounds)
+    alone, usual = (contender(0, 1, "single", quantization=q) for q in ("int8", None))
+    compare("int8 / usual, on one request", alone, usual, args.rounds)
 
 
 if __name__ == "__main__":

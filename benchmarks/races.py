@@ -8,6 +8,8 @@ the others are suspended meanwhile. `docs/performance.md` says how to set up the
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import os
 import shutil
@@ -23,9 +25,9 @@ from typing import Any
 
 from benchmarks import race
 
-RACES = ("batch", "prefix", "single", "host", "start")
+RACES = ("batch", "prefix", "single", "host", "long", "start")
 _MAX_STOLEN = 0.05
-_MORE_ROUNDS = {"host": 5}  # One garbage collection can take a third of its pass.
+_MORE_ROUNDS = {"host": 5, "single": 2}  # Their passes are short, and so more easily disturbed.
 _EAGER = ["--options", '{"enforce_eager": true}']
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -86,28 +88,37 @@ def undisturbed(attempt: Callable[[], float | None]) -> float:
     raise SystemExit("Other machines keep taking the processor. Race again later.")
 
 
-def first_rate(command: list[str], cache: str, *, empty: bool) -> float:
-    """Each attempt is a new process: a pass that is run again has nothing left to compile."""
+def first_pass(command: list[str], cache: str, *, empty: bool) -> tuple[Racer, float]:
+    """Starts an engine, and returns it with the rate of its first pass.
+
+    Each attempt is a new process: a pass that is run again has nothing left to compile.
+    """
+    racers: list[Racer] = []
 
     def attempt() -> float | None:
         if empty:
             shutil.rmtree(cache)
             os.mkdir(cache)
-        with contextlib.closing(Racer(command, cache)) as racer:
-            return racer.attempt()
+        racers[:] = [Racer(command, cache)]
+        if (rate := racers[0].attempt()) is None:
+            racers[0].close()
+        return rate
 
-    return undisturbed(attempt)
+    rate = undisturbed(attempt)
+    return racers[0], rate
 
 
 def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
     def command(python: str, engine: str, *more: str) -> list[str]:
-        size = ["--requests", str(args.requests)] if args.requests else []
-        return [python, "-m", "benchmarks.race", engine, workload, *size, *more]
+        more += ("--requests", str(args.requests)) if args.requests else ()
+        return [python, "-m", "benchmarks.race", engine, workload, "--model", args.model, *more]
 
-    found = {"jaxllm": command(sys.executable, "jaxllm")}
+    found = {
+        f"jaxllm, JAX {_jax_version(python)}": command(python, "jaxllm") for python in args.jaxllm
+    }
     if args.vllm:
         found["vLLM"] = command(args.vllm, "vllm")
-    if args.gguf and workload != "host":
+    if args.gguf and workload in args.llama_races:
         files = "--gguf", args.gguf, "--server", args.llama_server
         found["llama.cpp"] = command(sys.executable, "llama.cpp", *files)
     if args.transformers and workload in ("batch", "single"):
@@ -115,42 +126,48 @@ def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
     return found
 
 
+@functools.cache
+def _jax_version(python: str) -> str:
+    program = "import importlib.metadata as m; print(m.version('jax'))"
+    return subprocess.check_output([python, "-c", program], text=True).strip()
+
+
 def rates(workload: str, args: argparse.Namespace) -> Figures:
+    """Prints how long the first passes took, and returns the rates of the later ones."""
+    racers: dict[str, Racer] = {}
+    firsts: dict[tuple[str, str], float] = {}
     with contextlib.ExitStack() as stack:
-        cache, listed = stack.enter_context(tempfile.TemporaryDirectory()), commands(workload, args)
-        cold, warm = (first_rate(listed["jaxllm"], cache, empty=empty) for empty in (True, False))
-        racers = {
-            name: stack.enter_context(contextlib.closing(Racer(command, cache)))
-            for name, command in listed.items()
-        }
-        # The other peers compile nothing, and are slow: they run once.
-        rivals = {name: racers.pop(name) for name in ("jaxllm", "vLLM") if name in racers}
-        for racer in rivals.values():
-            racer.attempt()  # It may compile.
-        figures: Figures = {name: [] for name in rivals}
+        for name, command in commands(workload, args).items():
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            if name.startswith("jaxllm") and not args.no_first_passes:
+                racer, firsts[name, "an empty"] = first_pass(command, cache, empty=True)
+                racer.close()
+            racers[name], firsts[name, "a warm"] = first_pass(command, cache, empty=False)
+            stack.callback(racers[name].close)
+        figures: Figures = {name: [] for name in racers}
         for _ in range(args.rounds * _MORE_ROUNDS.get(workload, 1)):
-            for name, racer in rivals.items():
+            for name, racer in racers.items():
                 figures[name].append(undisturbed(racer.attempt))
-        figures |= {name: [undisturbed(racer.attempt)] for name, racer in racers.items()}
-    steady = statistics.median(figures["jaxllm"])
-    print(
-        f"{workload}: jaxllm's first pass takes {steady / warm:.2f} x as long as later "
-        f"ones with a warm compilation cache, and {steady / cold:.2f} x with an empty one"
-    )
+    for (name, state), rate in firsts.items():
+        if name.startswith("jaxllm") and not args.no_first_passes:
+            line = f"{statistics.median(figures[name]) / rate:.2f} x as long as its later ones"
+            line += f", and {firsts['vLLM', 'a warm'] / rate:.2f} x vLLM's" if args.vllm else ""
+            print(f"{workload}: the first pass of {name} with {state} cache takes {line}")
     return figures
 
 
 def start_times(args: argparse.Namespace) -> Figures:
-    listed = commands("single", args)
     figures: Figures = {}
-    for _ in range(args.rounds):
-        entrants = {"jaxllm, cold": listed["jaxllm"], "jaxllm, warm": listed["jaxllm"]}
-        if args.vllm:
-            entrants["vLLM"] = listed["vLLM"] + _EAGER
+    for _, (name, command) in itertools.product(
+        range(args.rounds), commands("single", args).items()
+    ):
+        entrants = {name: command + _EAGER} if name == "vLLM" else {}
+        if name.startswith("jaxllm"):
+            entrants = {f"{name}, cold": command, f"{name}, warm": command}
         with tempfile.TemporaryDirectory() as cache:
-            for name, command in entrants.items():
-                with contextlib.closing(Racer(command, cache)) as racer:
-                    figures.setdefault(name, []).append(racer.first_token_s)
+            for entrant, its_command in entrants.items():
+                with contextlib.closing(Racer(its_command, cache)) as racer:
+                    figures.setdefault(entrant, []).append(racer.first_token_s)
     return figures
 
 
@@ -158,9 +175,7 @@ def ratios(name: str, figures: Figures) -> Figures:
     """How many times better than vLLM each engine did, round by round."""
     sign = -1 if name == "start" else 1
     return {
-        engine: [(own / peer) ** sign for own, peer in zip(values, figures["vLLM"], strict=False)]
-        if len(values) > 1
-        else [(values[0] / statistics.median(figures["vLLM"])) ** sign]
+        engine: [(own / peer) ** sign for own, peer in zip(values, figures["vLLM"], strict=True)]
         for engine, values in figures.items()
         if "vLLM" in figures
     }
@@ -169,7 +184,7 @@ def ratios(name: str, figures: Figures) -> Figures:
 def show(name: str, figures: Figures) -> None:
     unit = "s to the first token" if name == "start" else "tokens/s"
     for engine, values in figures.items():
-        line = f"{name}: {engine:13} {statistics.median(values):8.1f} {unit}"
+        line = f"{name}: {engine:24} {statistics.median(values):8.1f} {unit}"
         if found := ratios(name, figures).get(engine):
             line += f", {statistics.median(found):.2f} x vLLM ({min(found):.2f}-{max(found):.2f})"
         print(line, flush=True)
@@ -194,10 +209,20 @@ def plot(results: Mapping[str, Figures], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", help=f"of {', '.join(RACES)}; all by default")
+    parser.add_argument(
+        "--jaxllm",
+        metavar="PYTHON",
+        nargs="+",
+        default=[sys.executable],
+        help="those of environments with different versions of JAX",
+    )
     parser.add_argument("--vllm", metavar="PYTHON", help="that of vLLM's environment")
     parser.add_argument("--transformers", metavar="PYTHON", help="one that has torch")
     parser.add_argument("--gguf", help="the model for llama.cpp; see benchmarks.to_gguf")
     parser.add_argument("--llama-server", default="llama-server")
+    parser.add_argument("--llama-races", nargs="+", default=["single"], help="those that it joins")
+    parser.add_argument("--model", default=race.MODEL)
+    parser.add_argument("--no-first-passes", action="store_true", help="do not measure them")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, help="run only so many of each workload's")
     parser.add_argument("--plot", type=Path)
@@ -213,7 +238,8 @@ def main() -> None:
         show(name, results[name])
         if name != "start":
             job = race.WORKLOADS[name].job(0)[: args.requests]
-            print(f"{name}: {shares(name, job, statistics.median(results[name]['jaxllm']))}")
+            rate = statistics.median(next(iter(results[name].values())))
+            print(f"{name}: {shares(name, args.model, job, rate)}", flush=True)
     if args.plot:
         plot(results, args.plot)
 

@@ -11,7 +11,6 @@ from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
 from jaxllm.engine.description import describe_model
-from jaxllm.runner.memory import bytes_of
 
 
 @functools.cache
@@ -21,10 +20,10 @@ def _best_ceilings() -> Ceilings:
     return Ceilings(max(t.bytes_per_s for t in tries), max(t.flops for t in tries))
 
 
-def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
+def shares(workload: str, model_name: str, job: race.Job, tokens_per_s: float) -> str:
     """Counts the least that any engine must do: a shared prefix is computed and read once."""
     with tempfile.TemporaryDirectory() as folder:
-        name = write_config("tiny", folder) if workload == "host" else race.MODEL
+        name = write_config("tiny", folder) if workload == "host" else model_name
         _, model = describe_model(EngineArgs(name, dtype=race.DTYPE))
     dims, shared = model.dimensions, race.WORKLOADS[workload].shared_prefix
     prompts, outputs = np.array([(len(ids), n) for ids, n in job]).T
@@ -36,7 +35,9 @@ def shares(workload: str, job: race.Job, tokens_per_s: float) -> str:
     operations += 4 * pairs * dims.heads * dims.head_dim * depth
     token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
     read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
-    moved = outputs.max() * bytes_of(model) + read * token_bytes
+    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
+    moved = outputs.max() * 2 * weights  # The checkpoints have 16 bits.
+    moved += read * token_bytes
     ceilings, seconds = _best_ceilings(), outputs.sum() / tokens_per_s
     return (
         f"jaxllm uses {operations / ceilings.flops / seconds:.0%} of {ceilings.flops / 1e9:.0f} "

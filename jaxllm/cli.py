@@ -1,8 +1,10 @@
 """The `jaxllm` command."""
 
 import argparse
+import contextlib
+import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +77,28 @@ def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
     print(plan_memory(settings, args.gpu))
 
 
+@contextlib.contextmanager
+def _showing_the_log() -> Iterator[None]:
+    """Prints the engine's start-up line, which names the device and the kernels, to stderr."""
+    logger, handler = logging.getLogger("jaxllm"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
         if args.model is not None:
             raise ValueError("Give the model as the first argument, not with --model.")
         args.model = args.name
-        args.run(args, EngineArgs.from_cli_args(args))
+        with _showing_the_log():
+            args.run(args, EngineArgs.from_cli_args(args))
     except (ValueError, OSError, ImportError) as error:
         print(f"jaxllm: {error}", file=sys.stderr)
         return 1

@@ -9,6 +9,13 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
+from jaxllm.runner.compilation_cache import cache_folder
+from jaxllm.runner.native import NativeKernels
+
+# `make test-xla` hides the compiler, so that every engine falls back to XLA.
+ON_XLA = not NativeKernels(cache_folder(), required=False).wait()
+needs_compiler = pytest.mark.skipif(ON_XLA, reason="needs a C++ compiler")
+NATIVE = pytest.param("native", marks=needs_compiler)
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

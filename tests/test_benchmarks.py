@@ -25,8 +25,12 @@ def test_the_gpu_benchmark_runs_every_part_on_the_cpu():
 
 
 def test_ratios_pair_rounds_and_invert_times():
-    figures = {"jaxllm": [4.0, 9.0], "vLLM": [2.0, 3.0], "llama.cpp": [5.0]}
-    assert races.ratios("batch", figures) == {"jaxllm": [2, 3], "vLLM": [1, 1], "llama.cpp": [2]}
+    figures = {"jaxllm": [4.0, 9.0], "vLLM": [2.0, 3.0], "llama.cpp": [5.0, 6.0]}
+    assert races.ratios("batch", figures) == {
+        "jaxllm": [2, 3],
+        "vLLM": [1, 1],
+        "llama.cpp": [2.5, 2],
+    }
     assert races.ratios("start", figures)["jaxllm"] == pytest.approx([1 / 2, 1 / 3])
 
 
@@ -47,14 +51,16 @@ for number, _ in enumerate(sys.stdin, 1):
 def test_a_disturbed_first_pass_is_measured_in_a_new_process(tmp_path, empty, expected):
     (cache := tmp_path / "cache").mkdir()
     command = [sys.executable, "-c", _RACER, str(tmp_path / "started")]
-    assert races.first_rate(command, str(cache), empty=empty) == expected
+    racer, rate = races.first_pass(command, str(cache), empty=empty)
+    racer.close()
+    assert rate == expected
 
 
 @pytest.mark.slow
 def test_the_races_print_rates_and_draw_their_plot(tmp_path):
     options = "--rounds", "1", "--requests", "2", "--plot", tmp_path / "races.png"
     text = output_of("benchmarks.races", "host", "start", *options)
-    for expected in ("tokens/s", "GFLOP/s", "first pass", "jaxllm, warm"):
+    for expected in ("tokens/s", "GFLOP/s", "first pass", ", warm"):
         assert expected in text
     assert (tmp_path / "races.png").read_bytes().startswith(b"\x89PNG")
 

@@ -35,7 +35,7 @@ class Dimensions:
     segments: int = 0  # Token types. A stem that has some gets id + vocab * type.
 
 
-class Stem(nnx.Module):
+class Stem(Module):
     embedding: Table
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:

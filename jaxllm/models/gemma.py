@@ -20,7 +20,7 @@ class GemmaStem(RotaryStem):
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)
-        return x * x.shape[1] ** 0.5, (turns, self.local_rope.turns(positions))
+        return x * x.shape[1] ** 0.5, (turns, self.local_rope.turns(positions, self.native))
 
 
 class GemmaLayer(LlamaLayer):

@@ -39,7 +39,7 @@ class RotaryStem(Stem):
         self.embedding, self.rope = embedding, rope
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        return self.embedding(ids), self.rope.turns(positions)
+        return self.embedding(ids), self.rope.turns(positions, self.native)
 
 
 class LlamaLayer(Layer):

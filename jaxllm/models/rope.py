@@ -54,10 +54,12 @@ class Rope:
             raise unsupported("rope_type", kind, "It can be default, linear, llama3 or yarn.")
         return cls(tuple(frequencies.tolist()), magnitude, context)
 
-    def turns(self, positions: jax.Array) -> jax.Array:
+    def turns(self, positions: jax.Array, native: Rows | None = None) -> jax.Array:
         """positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
         angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.magnitude
+        # On a CPU, XLA takes up to half a second to compile these for each bucket.
+        turns = native.cos_sin(angles) if native else jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        return turns * self.magnitude
 
 
 def rotate(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:

@@ -1,35 +1,33 @@
 """Decides whether an engine runs the native CPU kernels, and builds them while it starts."""
 
 import logging
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 from pallas_kernels.native import build
 
 logger = logging.getLogger(__name__)
 
-# A process opens the library once, and all its engines share it. By the compiler that was found,
-# so that installing one takes effect without a restart.
-_builds: dict[tuple[str, ...], Future[None]] = {}
 _reported: set[str] = set()
 
 
 class NativeKernels:
     """One engine's request for the kernels. The build runs in another thread."""
 
+    # A process opens the library once, and all its engines share it. After a failure the next
+    # engine tries again, so that installing a compiler needs no restart.
+    _shared: ClassVar[Future[None] | None] = None
+    _lock: ClassVar = threading.Lock()
+
     def __init__(self, cache: Path | None, *, required: bool) -> None:
         self._required = required
-        try:
-            compiler = tuple(build.compiler())
-        except build.BuildError as error:
-            self._build: Future[None] = Future()
-            self._build.set_exception(error)
-            return
-        if compiler not in _builds:
-            thread = ThreadPoolExecutor(1, "jaxllm-build")
-            _builds[compiler] = thread.submit(lambda: build.register(build.load(cache)))
-            thread.shutdown(wait=False)
-        self._build = _builds[compiler]
+        with self._lock:
+            shared = NativeKernels._shared
+            if shared is None or (shared.done() and shared.exception()):
+                shared = NativeKernels._shared = _start(cache)
+        self._build = shared
 
     def expected(self) -> bool:
         """Returns whether the kernels are ready or may yet be, without waiting."""
@@ -49,3 +47,17 @@ class NativeKernels:
                 logger.warning("%s. Using the slower XLA path. %s.", problem, way_out)
             return False
         return True
+
+
+def _start(cache: Path | None) -> Future[None]:
+    """A missing compiler is known at once, so that no weights are read in vain."""
+    try:
+        build.compiler()
+    except build.BuildError as error:
+        failed: Future[None] = Future()
+        failed.set_exception(error)
+        return failed
+    thread = ThreadPoolExecutor(1, "jaxllm-build")
+    started = thread.submit(lambda: build.register(build.load(cache)))
+    thread.shutdown(wait=False)
+    return started

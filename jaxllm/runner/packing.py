@@ -28,7 +28,7 @@ class Fields(NamedTuple, Generic[A]):
     positions: A  # [tokens]
     rows: A  # [tokens]
     slots: A  # [tokens]
-    count: A  # [1]: how many tokens are real.
+    num_tokens: A  # [1]: how many tokens are real.
     draws: A  # [max_seqs, DRAW_WORDS + words]
     work: list[A]  # A list for each attention.
     tiles: A  # The grouped product's; empty without adapters.
@@ -75,7 +75,7 @@ class Packing:
     def pack(self, plan: Plan[Any]) -> Ints:
         buffer = self.blank()
         fields, count = self.unpack(buffer), len(plan.token_ids)
-        fields.count[0] = count
+        fields.num_tokens[0] = count
         fields.token_ids[:count] = plan.token_ids
         fields.positions[:count] = plan.positions
         fields.rows[:count] = plan.rows

@@ -56,10 +56,13 @@ class WeightStore:
 
     def _widen(self) -> None:
         """Gives a trainer's dtype to weights that were kept in 16 bits for the native kernels."""
-        self.version += 1
         for leaf, format in enumerate(self._formats):
-            if not _gone(self.arrays[leaf]):
-                self.arrays[leaf] = jax.block_until_ready(format.widened(self.arrays[leaf]))
+            if (
+                not _gone(self.arrays[leaf])
+                and (wide := format.widened(self.arrays[leaf])) is not self.arrays[leaf]
+            ):
+                self.version += 1
+                self.arrays[leaf] = jax.block_until_ready(wide)
 
     def _lent(self, leaf: int) -> Any:
         """Shards' parts interleave fused tensors, and repeat heads. A trainer needs neither."""
@@ -170,6 +173,7 @@ class WeightStore:
             self.arrays[leaf] = loading.stacked(new, format, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
+        self._widen()  # All at once, so that later updates compile nothing.
 
     def _joined(self, leaf: int, given: dict[str, Any]) -> NDArray[Any] | None:
         """None while some parts of a leaf that is gone have yet to come."""

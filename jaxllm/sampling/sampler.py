@@ -31,7 +31,8 @@ def sample(
     width = 2 ** math.ceil(math.log2(vocab) / 2)
     blocks = jnp.pad(logits, ((0, 0), (0, -vocab % width)), constant_values=-jnp.inf)
     blocks = blocks.reshape(rows, -1, width)
-    block_peaks = blocks.max(axis=2)
+    # The CPU's maximum may overlook a NaN, but not an infinity.
+    block_peaks = jnp.where(jnp.isnan(blocks), jnp.inf, blocks).max(axis=2)
 
     def block_of(choice: jax.Array) -> jax.Array:
         tokens = choice[:, None] * width + jnp.arange(width)

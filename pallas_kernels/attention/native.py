@@ -24,7 +24,7 @@ class NativeAttention(PagedAttention):
         return jax.ShapeDtypeStruct((pages, self.spec.page_bytes // size), f"uint{8 * size}")
 
     def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
-        return pages.view(self.pool_type(0).dtype).reshape(len(pages), -1)
+        return np.reshape(pages.view(self.pool_type(0).dtype), (len(pages), -1))
 
     def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         return self.update(pool, kv[:, 0], kv[:, 1], slots)

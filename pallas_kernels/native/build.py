@@ -13,16 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import jaxlib
+import jaxlib.version
 
 SOURCE = Path(__file__).with_name("source")
 KERNELS = (
-    *("add", "add_adapters", "allocate", "attend", "gated", "matmul"),
+    *("add", "add_adapters", "allocate", "attend", "cos_sin", "gated", "matmul"),
     *("rms_norm", "rotate_heads", "sample", "write_cache"),
 )
 
 _COMPILERS = "c++", "g++", "clang++"
-_FLAGS = (
+FLAGS = (
     "-std=c++17",
     "-O2",
     "-fPIC",
@@ -31,7 +31,7 @@ _FLAGS = (
     "-fno-math-errno",
     "-w",
 )
-_THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _SECONDS = 300
 
 
@@ -50,13 +50,13 @@ def compiler() -> list[str]:
     raise BuildError("no C++ compiler is installed")
 
 
-def load(cache: Path | None, flags: Sequence[str] = (_THIS_PROCESSOR,)) -> ctypes.CDLL:
+def load(cache: Path | None, flags: Sequence[str] = (THIS_PROCESSOR,)) -> ctypes.CDLL:
     """Returns the library, from the folder `cache` if it is there and whole, or else newly built.
 
     A file's name holds a hash of all that it was built from, then a hash of its content. Processes
     that build at once each rename a whole file into place, so they need no lock.
     """
-    command = [*compiler(), *_FLAGS, *flags]
+    command = [*compiler(), *FLAGS, *flags]
     prefix = f"cpu-kernels-v1-{_identity(command)}-"
     for path in sorted(cache.glob(f"{prefix}*.so")) if cache else ():
         with contextlib.suppress(OSError):
@@ -87,7 +87,7 @@ def _identity(command: list[str]) -> str:
     """The compiler's predefined macros name its version and the processor's features."""
     macros = sorted(_run(*command, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
     sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
-    return _digest(repr((command, macros, jaxlib.__version__, sources)).encode())
+    return _digest(repr((command, macros, jaxlib.version.__version__, sources)).encode())
 
 
 def _digest(data: bytes) -> str:

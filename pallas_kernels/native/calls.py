@@ -87,6 +87,11 @@ class Rows:
         y: jax.Array = call("gated", floats(len(x), x.shape[1] // 2), x, self._count(x), gelu=gelu)
         return y
 
+    def cos_sin(self, angles: jax.Array) -> jax.Array:
+        """Maps float32 angles [rows, pairs] to their cosines and sines [2, rows, pairs]."""
+        y: jax.Array = call("cos_sin", floats(2, *angles.shape), angles, self._count(angles))
+        return y
+
     def rotate_heads(self, x: jax.Array, turns: jax.Array, *heads: int) -> list[jax.Array]:
         """Cuts float32 x [rows, all heads, head_dim] into parts with so many heads.
 

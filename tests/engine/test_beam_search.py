@@ -8,6 +8,7 @@ from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
     COUNT,
     COUNT_TEXT,
+    NATIVE,
     assert_idle,
     random_prompts,
     reference_logprobs,
@@ -45,7 +46,7 @@ def test_with_fewer_rows_and_pages_than_beams(paired, width, limit):
 
 
 @pytest.mark.parametrize(
-    "backend", ["xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
+    "backend", [NATIVE, "xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
 )
 def test_a_step_of_a_beam_computes_one_token(checkpoint, monkeypatch, backend):
     (folder, model), [prompt] = checkpoint("qwen2"), random_prompts([27])

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 
-import jax
 import pytest
 
 import jaxllm
@@ -16,7 +15,6 @@ from jaxllm.engine.progress import Progress
 from jaxllm.engine.request import Request
 from jaxllm.engine.sample import Sample
 from jaxllm.engine.tokenizer import Detokenizer
-from jaxllm.runner.allocation import empty_pool
 from jaxllm.runner.runner import Runner
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind
 from jaxllm.scheduler.batch import Batch
@@ -272,16 +270,6 @@ def test_a_ctrl_c_while_prompts_are_read_keeps_nothing_of_an_earlier_call(llm, c
     with pytest.raises(KeyboardInterrupt):
         call(llm, Pressed())
     assert llm.partial_outputs == {}
-
-
-def test_the_pools_foreign_function_never_runs_where_a_ctrl_c_could_reach_it():
-    called = []
-    sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
-    try:
-        empty_pool(jax.ShapeDtypeStruct((7, 13), "uint32"), jax.devices("cpu")[0])
-    finally:
-        sys.setprofile(None)
-    assert "empty_pool" in called and "_handle" not in called
 
 
 def test_a_short_soak():

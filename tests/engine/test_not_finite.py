@@ -5,12 +5,12 @@ import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.sampling_params import BeamSearchParams
-from tests.support import assert_idle, greedy, random_prompts, run, token_ids
+from tests.support import NATIVE, assert_idle, greedy, random_prompts, run, token_ids
 
 POISON = 400
 
 
-@pytest.fixture(params=["xla", pytest.param("interpret", marks=pytest.mark.slow)])
+@pytest.fixture(params=[NATIVE, "xla", pytest.param("interpret", marks=pytest.mark.slow)])
 def poisoned(dummy, request):
     """One token's embedding is infinite."""
     llm = dummy(

@@ -13,10 +13,12 @@ from jaxllm.runner.backends import candidates
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import OrderedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
+from tests.support import ON_XLA
 
 
 def spec_of(kv_heads=2, group=2, head_dim=64, dtype="float32", page_size=16, **options):
@@ -38,6 +40,7 @@ STEPS = [
     ([(1, 600), (70, 70), (1, 3), (33, 450), (2, 2)], 128),
 ]
 BACKENDS = {
+    **({} if ON_XLA else {"native": NativeAttention}),
     "xla": XlaAttention,
     "xla-as-on-a-card": lambda spec: XlaAttention(spec, on_gpu=True),
     "triton": lambda spec: TritonAttention(spec, cores=4, interpret=True),

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxllm.models import loading
-from jaxllm.models.int8 import quantise
-from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm
+from jaxllm.models.formats import Int8
+from pallas_kernels.native.calls import Rows
+from tests.support import NATIVE, greedy, random_prompts, reference_logprobs, run, tiny_llm
 
 
 def rounded(matrix):
@@ -75,18 +76,21 @@ def test_updates_sleep_and_checkpoints(checkpoint, tmp_path):
 def test_widening_loses_nothing(dtype):
     matrix = np.random.default_rng(0).standard_t(3, size=(300, 200)).astype(np.float32)
     matrix[5] = 0
-    first = quantise(matrix, jnp.dtype(dtype))
-    second = quantise(first.widened(), jnp.dtype(dtype))
+    int8 = Int8(jnp.dtype(dtype))
+    first = int8.encode(matrix)
+    second = int8.encode(int8.dequantize(first))
     assert np.array_equal(first.values, second.values) and np.array_equal(first.peaks, second.peaks)
 
 
 @pytest.mark.parametrize("tokens", [1, 16])
-def test_a_product_survives_outliers_and_copies_no_weight(tokens):
+@pytest.mark.parametrize("backend", [NATIVE, "xla"])
+def test_a_product_survives_outliers_and_copies_no_weight(tokens, backend):
     rng = np.random.default_rng(0)
     matrix, x = (rng.normal(size=(n, 1024)).astype(np.float32) for n in (2048, tokens))
     x[:, 3] *= 1000
-    weight = quantise(matrix, jnp.dtype("float32"))
-    program = jax.jit(lambda w, x: w.project(x)).lower(weight, x).compile()
+    int8, native = Int8(jnp.dtype("float32")), Rows(tokens, np.array([tokens], np.int32))
+    weight, native = int8.encode(matrix), native if backend == "native" else None
+    program = jax.jit(lambda w, x: int8.matmul(x, w, "float32", native)).lower(weight, x).compile()
     coarse = x @ rounded(matrix).T
     assert np.linalg.norm(program(weight, x) - coarse) < np.linalg.norm(x @ matrix.T - coarse) / 10
     assert program.memory_analysis().temp_size_in_bytes < matrix.size / 4

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.runner import step
+from jaxllm.runner.runner import Runner
 from tests import support
 from tests.support import (
     TIGHT,
@@ -17,8 +17,8 @@ from tests.support import (
     token_ids,
 )
 
-BACKENDS = ["xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
-SLOWLY_INTERPRETED = ["xla", support.slow_case("interpret"), BACKENDS[-1]]
+BACKENDS = [support.NATIVE, "xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
+SLOWLY_INTERPRETED = [support.NATIVE, "xla", support.slow_case("interpret"), BACKENDS[-1]]
 # Between them they have groups, windows and soft caps, which is what the kernels see of a family.
 KERNEL_CASES = ["llama3", "gemma2"]
 
@@ -26,13 +26,13 @@ KERNEL_CASES = ["llama3", "gemma2"]
 @pytest.fixture
 def logits_seen(monkeypatch):
     """The first row of the logits that each step samples from."""
-    seen, draw = [], step.draw
+    seen, draw = [], Runner._draw
 
-    def recording(mode, logits, *rest):
+    def recording(runner, logits, started):
         seen.append(np.asarray(logits[0]))
-        return draw(mode, logits, *rest)
+        return draw(runner, logits, started)
 
-    monkeypatch.setattr(step, "draw", recording)
+    monkeypatch.setattr(Runner, "_draw", recording)
     return seen
 
 
@@ -46,6 +46,7 @@ def logits_error(llm, model, seen, length=100):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
+        *(pytest.param(name, "native", marks=support.needs_compiler) for name in support.TINY),
         *((name, "xla") for name in support.TINY),
         *((name, "interpret") for name in KERNEL_CASES),
         *(support.slow_case(n, "interpret") for n in support.TINY if n not in KERNEL_CASES),

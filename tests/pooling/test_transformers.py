@@ -8,6 +8,7 @@ from jaxllm import PoolingParams, PoolingRequestOutput, RequestOutput
 from jaxllm.config import PoolerConfig
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
+    NATIVE,
     assert_greedy,
     assert_idle,
     drain,
@@ -80,6 +81,7 @@ def test_a_mean_survives_chunks_preemption_and_the_cache(checkpoint):
 @pytest.mark.parametrize(
     "backend",
     [
+        NATIVE,
         "xla",
         pytest.param("interpret", marks=pytest.mark.slow),
         pytest.param("auto", marks=pytest.mark.gpu),

@@ -180,9 +180,10 @@ def test_sharded_adapters_int8_and_the_head_gather_only_the_logits():
     assert forward.build.collectives() == {"all-reduce": 3} and not forward.large_copies()
     placement, hidden = forward.structure.placement, jax.ShapeDtypeStruct((64, 8192), "float32")
     logits = functools.partial(step.Programs(forward.structure, on_gpu=False).logits, 64)
+    count = jax.ShapeDtypeStruct((1,), "int32")
     head = jax.tree.map(placement.stacked_type, forward.weights.head)
     options = {"mesh": placement.mesh, "compiler_options": step.GPU_COMPILER_OPTIONS}
-    build = compile_for("h100", logits, head, hidden, **options)
+    build = compile_for("h100", logits, head, hidden, count, **options)
     assert build.collectives() == {"all-gather": 1}
     assert build.temporary_bytes < 4 * 4 * 64 * 128256
 

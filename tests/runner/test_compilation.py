@@ -15,7 +15,7 @@ from jaxllm.sampling_params import BeamSearchParams
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, token_ids
 
-BACKENDS = ["xla", pytest.param("auto", marks=pytest.mark.gpu)]
+BACKENDS = [support.NATIVE, "xla", pytest.param("auto", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

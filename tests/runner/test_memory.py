@@ -221,11 +221,12 @@ def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
     prompts = random_prompts([3, 40, 17]) + random_prompts([5, 9], shared=70)
     expected = token_ids(run(dummy(), prompts, greedy(9)))
 
-    def not_a_number(pool, device):
+    def not_a_number(pool, device, native):
         return ~jax.device_put(np.zeros(pool.shape, pool.dtype), device)
 
     monkeypatch.setattr(runner, "empty_pool", not_a_number)
-    assert token_ids(run(dummy(attention_backend="xla"), prompts, greedy(9))) == expected
+    for backend in "auto", "xla":
+        assert token_ids(run(dummy(attention_backend=backend), prompts, greedy(9))) == expected
 
 
 def test_an_unset_context_shrinks_to_the_cache_and_a_set_one_fails(dummy, caplog):

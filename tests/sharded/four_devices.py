@@ -100,8 +100,8 @@ def test_an_encoder_with_a_classifier(tmp_path):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        ("qwen2", "xla"),
-        pytest.param("phi3", "xla", marks=slow),
+        ("qwen2", "auto"),
+        pytest.param("phi3", "auto", marks=slow),
         pytest.param("qwen3", "interpret", marks=slow),
     ],
 )

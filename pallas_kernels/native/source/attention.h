@@ -10,12 +10,9 @@
 #include "panels.h"
 #include "threads.h"
 
-#ifndef WA
-#define WA 3
-#endif
-constexpr int64_t kBlock = 64;       // Positions.
+constexpr int64_t kBlock = 64;         // Positions.
 constexpr int64_t kTileQueries = 192;  // A tile's tokens times the query heads of its group.
-constexpr float kMasked = -1e30f;    // A running maximum starts here: -inf would give inf - inf.
+constexpr float kMasked = -1e30f;      // A running maximum starts here: -inf would give inf - inf.
 
 struct Cache {
   char* data;
@@ -26,7 +23,8 @@ struct Cache {
     if (!(array.is(U16, kAny, kAny) || array.is(U32, kAny, kAny)) || !kv_heads || !head_dim)
       return false;
     const int64_t slots = array.dims[1] / (2 * kv_heads * head_dim);
-    *this = {array.as<char>(), array.dims[0], kv_heads, slots, head_dim, array.dtype == U16 ? 2 : 4};
+    *this = {array.as<char>(),          array.dims[0], kv_heads, slots, head_dim,
+             array.dtype == U16 ? 2 : 4};
     return slots && array.dims[1] == 2 * kv_heads * slots * head_dim;
   }
 
@@ -40,12 +38,17 @@ struct Cache {
 // Zero times a value that is not finite would reach the tokens before it, whose pages other
 // requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
 template <class Word>
-static void write_head(const Word* __restrict k, const Word* __restrict v, Word* __restrict key,
-                       Word* __restrict value, int64_t dim, Word exponent) {
-  for (int64_t i = 0; i < dim; ++i) {
-    const bool sound = ((k[i] & exponent) != exponent) & ((v[i] & exponent) != exponent);
-    key[i] = k[i] | Word(sound - 1);  // All ones are a NaN.
-    value[i] = v[i] & Word(-sound);
+static void write_head(const Word* k, const Word* v, Word* key, Word* value, int64_t dim,
+                       Word exponent) {
+  typedef Word Words __attribute__((vector_size(sizeof(Floats))));
+  for (int64_t i = 0; i < dim; i += sizeof(Words) / sizeof(Word)) {
+    const int64_t bytes = (dim - i) * sizeof(Word);
+    const Words its_key = load_part<Words>(k + i, bytes),
+                its_value = load_part<Words>(v + i, bytes);
+    const Words faults =
+        (Words)(((its_key & exponent) == exponent) | ((its_value & exponent) == exponent));
+    store_part(key + i, bytes, its_key | faults);  // All ones are a NaN.
+    store_part(value + i, bytes, its_value & ~faults);
   }
 }
 
@@ -54,26 +57,35 @@ static void write_head(const Word* __restrict k, const Word* __restrict v, Word*
 static Error write_cache(const Call& call) {
   REQUIRE(call.has(4, 1));
   const Array &k = call.input(1), &v = call.input(2), &slots = call.input(3);
-  REQUIRE(k.is(F32, kAny, kAny, kAny) || k.is(BF16, kAny, kAny, kAny) || k.is(F16, kAny, kAny, kAny));
+  REQUIRE(k.is(F32, kAny, kAny, kAny) || k.is(BF16, kAny, kAny, kAny) ||
+          k.is(F16, kAny, kAny, kAny));
   REQUIRE(v.is(k.dtype, k.dims[0], k.dims[1], k.dims[2]) && slots.is(S32, k.dims[0]));
   Cache cache;
-  REQUIRE(call.output(0).data == call.input(0).data && cache.read(call.output(0), k.dims[1], k.dims[2]));
+  REQUIRE(call.output(0).data == call.input(0).data &&
+          cache.read(call.output(0), k.dims[1], k.dims[2]));
   REQUIRE(cache.value_bytes == (k.dtype == F32 ? 4 : 2));
-  for (int64_t token = 0; token < k.dims[0]; ++token) {
-    const int64_t slot = slots.as<int32_t>()[token];
-    REQUIRE(slot < cache.pages * cache.page_size);
-    for (int64_t head = 0; slot >= 0 && head < cache.heads; ++head) {
-      const int64_t at = (token * cache.heads + head) * cache.dim;
-      const auto write = [&](auto exponent) {
-        using Word = decltype(exponent);
-        auto* key = reinterpret_cast<Word*>(cache.key(slot / cache.page_size, head, slot % cache.page_size));
-        write_head(k.as<Word>() + at, v.as<Word>() + at, key, key + cache.key_to_value(), cache.dim, exponent);
-      };
-      if (k.dtype == F32) write(uint32_t(0x7f800000));
-      else write(uint16_t(k.dtype == BF16 ? 0x7f80 : 0x7c00));
+  int64_t tokens = k.dims[0];
+  while (tokens && slots.as<int32_t>()[tokens - 1] < 0) --tokens;
+  const int64_t work = 16 * tokens * cache.heads * cache.dim;
+  return parallel_for(call, tokens, work, [&](int64_t from, int64_t to) -> Error {
+    for (int64_t token = from; token < to; ++token) {
+      const int64_t slot = slots.as<int32_t>()[token];
+      REQUIRE(slot < cache.pages * cache.page_size);
+      for (int64_t head = 0; slot >= 0 && head < cache.heads; ++head) {
+        const int64_t at = (token * cache.heads + head) * cache.dim;
+        const auto write = [&](auto exponent) {
+          using Word = decltype(exponent);
+          auto* key = reinterpret_cast<Word*>(
+              cache.key(slot / cache.page_size, head, slot % cache.page_size));
+          write_head(k.as<Word>() + at, v.as<Word>() + at, key, key + cache.key_to_value(),
+                     cache.dim, exponent);
+        };
+        if (k.dtype == F32) write(uint32_t(0x7f800000));
+        else write(uint16_t(k.dtype == BF16 ? 0x7f80 : 0x7c00));
+      }
     }
-  }
-  return nullptr;
+    return nullptr;
+  });
 }
 
 struct Attention {
@@ -151,11 +163,13 @@ INLINE void softmax(const Attention& a, float* scores, int low, int high, float*
       store(at, tanh_lanes(load<Floats>(at) / a.soft_cap) * a.soft_cap);
   for (int i = 0; (low > 0 || high < kBlock) && i < kBlock; i += kLanes) {
     const Ints position = lane_numbers(kEachLane) + i;
-    store(scores + i, (position >= low) & (position < high) ? load<Floats>(scores + i) : splat(-kInfinity));
+    store(scores + i,
+          (position >= low) & (position < high) ? load<Floats>(scores + i) : splat(-kInfinity));
   }
   const float earlier = state[a.width() + a.kPeak];
   Floats peaks = splat(earlier), totals{};
-  UNROLL for (int i = 0; i < kVectors; ++i) peaks = max(peaks, load<Floats>(scores + i * kLanes));
+  UNROLL for (int i = 0; i < kVectors; ++i)
+    peaks = max(peaks, load<Floats>(scores + i * kLanes));
   const float peak = max_lanes(peaks);
   UNROLL for (int i = 0; i < kVectors; ++i) {
     const Floats weights = exp_negative(load<Floats>(scores + i * kLanes) - peak);
@@ -202,7 +216,8 @@ static void gather(const Attention& a, const char* const* located, int64_t low, 
 using Gather = decltype(&gather<float>);
 
 // Adds a segment's block to the states of its tokens. `first` is the tile's first token.
-static void attend_segment(const Attention& a, const Segment& s, int64_t first, const Workspace& w) {
+static void attend_segment(const Attention& a, const Segment& s, int64_t first,
+                           const Workspace& w) {
   const int64_t block = s.block(), low = s.low - block, high = s.high - block, dim = a.cache.dim;
   const int64_t skipped = (s.first - first) * a.group, queries = (s.last - s.first) * a.group;
   float* states = w.states + skipped * a.state_size();
@@ -214,24 +229,26 @@ static void attend_segment(const Attention& a, const Segment& s, int64_t first, 
   }
   for (int64_t token = s.first, query = 0; token < s.last; ++token)
     for (int64_t member = 0; member < a.group; ++member, ++query)
-      softmax(a, w.scores + query * kBlock, a.low[token] - block,
-              a.high[token] - block, states + query * a.state_size());
+      softmax(a, w.scores + query * kBlock, a.low[token] - block, a.high[token] - block,
+              states + query * a.state_size());
   for (int64_t i = 0; i < dim; i += kPanel) {
     const Floats* values = w.values + 2 * (i / kPanel * kBlock + low);
     multiply_panel<FloatMath>(
-        queries, {w.scores + low, kBlock, values, high - low, states + i, a.state_size(), true}, none);
+        queries, {w.scores + low, kBlock, values, high - low, states + i, a.state_size(), true},
+        none);
   }
 }
 
 // Computes the states of tokens [first, last) over one of `parts` shares of their contexts.
-static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64_t last, int64_t head,
-                         int64_t part, int64_t parts, const Workspace& w) {
+static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64_t last,
+                         int64_t head, int64_t part, int64_t parts, const Workspace& w) {
   const int64_t size = a.group * a.cache.dim;
   int64_t begin = INT64_MAX, end = 0;
   for (int64_t token = first; token < last; ++token) {
     const float* q = a.q + a.offset(token, head);
     for (int64_t i = 0; i < size; i += kLanes)
-      store_part(w.queries + (token - first) * size + i, 4 * (size - i), widen(q + i, size - i) * a.scale);
+      store_part(w.queries + (token - first) * size + i, 4 * (size - i),
+                 widen(q + i, size - i) * a.scale);
     begin = min(begin, a.low[token] / kBlock), end = max(end, ceil_div(a.high[token], kBlock));
   }
   for (int64_t query = 0; query < (last - first) * a.group; ++query) {
@@ -253,17 +270,19 @@ static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64
 }
 
 // Writes the results of tokens [first, last) from their `parts` sets of states, `stride` apart.
-static void finish(const Attention& a, int64_t first, int64_t last, int64_t head, const float* states,
-                   int64_t parts, int64_t stride) {
+static void finish(const Attention& a, int64_t first, int64_t last, int64_t head,
+                   const float* states, int64_t parts, int64_t stride) {
   const int64_t dim = a.cache.dim;
   for (int64_t query = 0; query < (last - first) * a.group; ++query, states += a.state_size()) {
     float* out = a.out + a.offset(first + query / a.group, head) + query % a.group * dim;
     float peak = kMasked;
-    for (int64_t part = 0; part < parts; ++part) peak = max(peak, states[part * stride + a.width() + a.kPeak]);
+    for (int64_t part = 0; part < parts; ++part)
+      peak = max(peak, states[part * stride + a.width() + a.kPeak]);
     for (int64_t i = 0; i < dim; i += kLanes) {
       Floats sums{}, total{};
       for (const float* state = states; state < states + parts * stride; state += stride) {
-        const Floats share = parts > 1 ? exp_negative(splat(state[a.width() + a.kPeak] - peak)) : splat(1);
+        const Floats share =
+            parts > 1 ? exp_negative(splat(state[a.width() + a.kPeak] - peak)) : splat(1);
         sums += share * load<Floats>(state + i), total += share * state[a.width() + a.kTotal];
       }
       store_part(out + i, 4 * (dim - i), sums / total);
@@ -275,16 +294,27 @@ static void finish(const Attention& a, int64_t first, int64_t last, int64_t head
 // Padding tokens come last, and have a high of zero. Their results are left as they were found.
 static Error attend(const Call& call) {
   REQUIRE(call.has(4, 1));
-  const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3), &out = call.output(0);
-  REQUIRE(q.is(F32, kAny, kAny, kAny, kAny) && out.is(F32, q.dims[0], q.dims[1], q.dims[2], q.dims[3]));
+  const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3),
+              &out = call.output(0);
+  REQUIRE(q.is(F32, kAny, kAny, kAny, kAny) &&
+          out.is(F32, q.dims[0], q.dims[1], q.dims[2], q.dims[3]));
   REQUIRE(tables.is(S32, kAny, kAny) && work.is(S32, 3 * q.dims[0]) && q.dims[2] > 0);
   const int32_t* lists = work.as<int32_t>();
-  Attention a{{}, q.as<float>(), out.as<float>(), tables.as<int32_t>(),
-              lists, lists + q.dims[0], lists + 2 * q.dims[0], tables.dims[1], q.dims[2],
-              float(call.attribute("scale")), float(call.attribute("soft_cap"))};
+  Attention a{{},
+              q.as<float>(),
+              out.as<float>(),
+              tables.as<int32_t>(),
+              lists,
+              lists + q.dims[0],
+              lists + 2 * q.dims[0],
+              tables.dims[1],
+              q.dims[2],
+              float(call.attribute("scale")),
+              float(call.attribute("soft_cap"))};
   REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
-  const Gather gather_block = a.cache.value_bytes == 4 ? gather<float>
-                              : call.attribute("float16") ? gather<Float16> : gather<Bfloat16>;
+  const Gather gather_block = a.cache.value_bytes == 4    ? gather<float>
+                              : call.attribute("float16") ? gather<Float16>
+                                                          : gather<Bfloat16>;
   int64_t tokens = 0, positions = 0;
   for (; tokens < q.dims[0] && a.high[tokens]; ++tokens) {
     REQUIRE(0 <= a.row[tokens] && a.row[tokens] < tables.dims[0]);
@@ -295,36 +325,41 @@ static Error attend(const Call& call) {
   if (!tokens) return nullptr;
 
   // Tiles are as large as leaves each thread a few tasks. If that is too few, contexts are split.
-  const int64_t heads = a.cache.heads, wanted = WA * thread_count(call);
+  const int64_t heads = a.cache.heads, wanted = 4 * thread_count(call);
   const int64_t largest = max<int64_t>(kTileQueries / a.group, 1);
   const int64_t tile = ceil_div(tokens, max(ceil_div(tokens, largest), ceil_div(wanted, heads)));
   const int64_t tasks = ceil_div(tokens, tile) * heads, queries = tile * a.group;
-  const int64_t most_parts = call.attribute("fixed_order") ? 1 : ceil_div(positions / tokens, 2 * kBlock);
+  const int64_t most_parts =
+      call.attribute("fixed_order") ? 1 : ceil_div(positions / tokens, 2 * kBlock);
   const int64_t parts = min(ceil_div(wanted, tasks), most_parts), stride = queries * a.state_size();
   Scratch shared;
   float* partial = shared.floats(parts > 1 ? tasks * parts * stride : 0);
   if (!partial) return kOutOfMemory;
 
   const int64_t cost = 2 * positions * heads * (a.group + 8) * a.cache.dim;
-  const Error error = parallel_for(call, tasks * parts, cost, [&](int64_t from, int64_t to) -> Error {
-    const int64_t panels = kBlock * a.width();
-    float* memory = thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.cache.dim));
-    if (!memory) return kOutOfMemory;
-    Workspace w{memory + 2 * panels + stride + queries * kBlock, memory + 2 * panels,
-                memory + 2 * panels + stride, reinterpret_cast<Floats*>(memory),
-                reinterpret_cast<Floats*>(memory + panels)};
-    for (int64_t item = from; item < to; ++item) {
-      const int64_t task = item / parts, head = task % heads;
-      const int64_t first = task / heads * tile, last = min(first + tile, tokens);
-      if (parts > 1) w.states = partial + item * stride;
-      if (Error error = attend_tile(a, gather_block, first, last, head, item % parts, parts, w)) return error;
-      if (parts == 1) finish(a, first, last, head, w.states, 1, stride);
-    }
-    return nullptr;
-  });
+  const Error error =
+      parallel_for(call, tasks * parts, cost, [&](int64_t from, int64_t to) -> Error {
+        const int64_t panels = kBlock * a.width();
+        float* memory =
+            thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.cache.dim));
+        if (!memory) return kOutOfMemory;
+        Workspace w{memory + 2 * panels + stride + queries * kBlock, memory + 2 * panels,
+                    memory + 2 * panels + stride, reinterpret_cast<Floats*>(memory),
+                    reinterpret_cast<Floats*>(memory + panels)};
+        for (int64_t item = from; item < to; ++item) {
+          const int64_t task = item / parts, head = task % heads;
+          const int64_t first = task / heads * tile, last = min(first + tile, tokens);
+          if (parts > 1) w.states = partial + item * stride;
+          if (Error error = attend_tile(a, gather_block, first, last, head, item % parts, parts, w))
+            return error;
+          if (parts == 1) finish(a, first, last, head, w.states, 1, stride);
+        }
+        return nullptr;
+      });
   for (int64_t task = 0; !error && parts > 1 && task < tasks; ++task) {
     const int64_t first = task / heads * tile;
-    finish(a, first, min(first + tile, tokens), task % heads, partial + task * parts * stride, parts, stride);
+    finish(a, first, min(first + tile, tokens), task % heads, partial + task * parts * stride,
+           parts, stride);
   }
   return error;
 }

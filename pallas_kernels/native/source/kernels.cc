@@ -23,15 +23,16 @@ static Error allocate(const Call& call) {
   return nullptr;
 }
 
-#define EXPORT(kernel)                                                          \
+#define EXPORT(kernel)                                                  \
   extern "C" XLA_FFI_Error* jaxllm_##kernel(XLA_FFI_CallFrame* frame) { \
-    return handle(frame, kernel);                                               \
+    return handle(frame, kernel);                                       \
   }
 
 EXPORT(add)
 EXPORT(add_adapters)
 EXPORT(allocate)
 EXPORT(attend)
+EXPORT(cos_sin)
 EXPORT(gated)
 EXPORT(matmul)
 EXPORT(rms_norm)

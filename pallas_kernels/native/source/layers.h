@@ -22,10 +22,12 @@ template <class Body> static Error for_each_row(const Call& call, const Body& bo
 static Error add(const Call& call) {
   REQUIRE(call.has(3, 1));
   const Array &a = call.input(0), &b = call.input(2), &y = call.output(0);
-  REQUIRE(a.is(F32, kAny, kAny) && b.is(F32, a.dims[0], a.dims[1]) && y.is(F32, a.dims[0], a.dims[1]));
+  REQUIRE(a.is(F32, kAny, kAny) && b.is(F32, a.dims[0], a.dims[1]) &&
+          y.is(F32, a.dims[0], a.dims[1]));
   return for_each_row(call, [&](int64_t row) {
     for (int64_t left = a.dims[1], at = row * left; left > 0; at += kLanes, left -= kLanes)
-      store_part(y.as<float>() + at, 4 * left, widen(a.as<float>() + at, left) + widen(b.as<float>() + at, left));
+      store_part(y.as<float>() + at, 4 * left,
+                 widen(a.as<float>() + at, left) + widen(b.as<float>() + at, left));
   });
 }
 
@@ -48,7 +50,8 @@ static Error rms_norm(const Call& call) {
       }
       const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + eps);
       for (int64_t i = 0; i < width; i += kLanes)
-        store_part(to + i, 4 * (width - i), widen(from + i, width - i) * scale * widen(gains + i, width - i));
+        store_part(to + i, 4 * (width - i),
+                   widen(from + i, width - i) * scale * widen(gains + i, width - i));
     }
   });
 }
@@ -69,6 +72,21 @@ static Error gated(const Call& call) {
       const Floats logit = gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
       const Floats decay = exp_negative(-max(logit, -logit));
       store_part(to + i, 4 * (width - i), gate * (logit < 0 ? decay : splat(1)) / (1 + decay) * up);
+    }
+  });
+}
+
+// Gives the cosines and sines [2, rows, pairs] of angles [rows, pairs].
+static Error cos_sin(const Call& call) {
+  REQUIRE(call.has(2, 1));
+  const Array &angles = call.input(0), &y = call.output(0);
+  REQUIRE(angles.is(F32, kAny, kAny) && y.is(F32, 2, angles.dims[0], angles.dims[1]));
+  const int64_t pairs = angles.dims[1];
+  float *cosines = y.as<float>(), *sines = cosines + angles.dims[0] * pairs;
+  return for_each_row(call, [&](int64_t row) {
+    for (int64_t at = row * pairs; at < (row + 1) * pairs; ++at) {
+      const float angle = angles.as<float>()[at];
+      cosines[at] = __builtin_cosf(angle), sines[at] = __builtin_sinf(angle);
     }
   });
 }

@@ -11,7 +11,7 @@
 constexpr int64_t kRowBlock = 192;  // So many rows of x stay in the cache.
 constexpr int64_t kFewRows = 6;
 constexpr int kSections = 4;
-constexpr int64_t kReadAhead = 512;  // Bytes.
+constexpr int64_t kReadAhead = 512;         // Bytes.
 constexpr float kLargestInput = 127 * 254;  // As in the XLA form, whose inputs have two digits.
 
 template <class T> struct Product {
@@ -28,11 +28,13 @@ template <class T> struct Product {
 
 // Computes the outputs first, first + section, ... below `end` for `Rows` rows from `row`.
 template <class Math, int Rows, class T>
-NOINLINE void dot_tile(const Product<T>& p, int64_t row, int64_t first, int64_t section, int64_t end) {
+NOINLINE void dot_tile(const Product<T>& p, int64_t row, int64_t first, int64_t section,
+                     int64_t end) {
   constexpr int64_t kValues = kLanes * Math::kPerWord;
   const int64_t whole = p.inputs / kValues * kValues, rest = p.inputs - whole, stride = p.x_stride;
   const T* weights[kSections];
-  UNROLL for (int j = 0; j < kSections; ++j) weights[j] = p.weight_row(first + j * section);
+  UNROLL for (int j = 0; j < kSections; ++j)
+    weights[j] = p.weight_row(first + j * section);
   const float* x = p.x + row * stride;
   Floats totals[Rows][kSections] = {};
   for (int64_t at = 0; at < whole;) {
@@ -40,15 +42,17 @@ NOINLINE void dot_tile(const Product<T>& p, int64_t row, int64_t first, int64_t 
     const int64_t stop = min(whole, at + Math::kDepth * kValues);
     for (; at < stop; at += kValues, x += kLanes) {
       Floats words[Rows];
-      UNROLL for (int i = 0; i < Rows; ++i) words[i] = load<Floats>(x + i * stride);
+      UNROLL for (int i = 0; i < Rows; ++i)
+        words[i] = load<Floats>(x + i * stride);
       UNROLL for (int j = 0; j < kSections; ++j) {
         prefetch(reinterpret_cast<uintptr_t>(weights[j] + at) + kReadAhead);
         const Floats weight = Math::words(weights[j] + at, kValues);
-        UNROLL for (int i = 0; i < Rows; ++i) sums[i][j] = Math::add(sums[i][j], words[i], weight);
+        UNROLL for (int i = 0; i < Rows; ++i)
+          sums[i][j] = Math::add(sums[i][j], words[i], weight);
       }
     }
-    UNROLL for (int i = 0; i < Rows; ++i)
-      UNROLL for (int j = 0; j < kSections; ++j)
+    UNROLL for (int i = 0; i < Rows; ++i) UNROLL
+      for (int j = 0; j < kSections; ++j)
         totals[i][j] += __builtin_convertvector(sums[i][j], Floats);
   }
   for (int i = 0; i < Rows; ++i) {
@@ -67,7 +71,8 @@ NOINLINE void dot_tile(const Product<T>& p, int64_t row, int64_t first, int64_t 
 // A core reads several distant streams faster than one, so the outputs are cut into sections.
 template <class Math, class T>
 NOINLINE void multiply_by_dots(const Product<T>& p, int64_t begin, int64_t end) {
-  constexpr decltype(&dot_tile<Math, 1, T>) kTiles[] = {dot_tile<Math, 1, T>, dot_tile<Math, 2, T>, dot_tile<Math, 3, T>};
+  constexpr decltype(&dot_tile<Math, 1, T>) kTiles[] = {dot_tile<Math, 1, T>, dot_tile<Math, 2, T>,
+                                                        dot_tile<Math, 3, T>};
   const int64_t section = ceil_div(end - begin, kSections);
   for (int64_t first = begin; first < begin + section; ++first)
     for (int64_t row = 0; row < p.rows; row += 3)
@@ -95,10 +100,11 @@ NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end
       for (int64_t word = 0; word < words; word += depth) {
         const int64_t start = word * Math::kPerWord;
         pack_panel<Math>(weights, start, min(depth * Math::kPerWord, p.inputs - start), panel);
-        multiply_panel<Math>(rows,
-                             {p.x + row * p.x_stride + word, p.x_stride, panel, min(depth, words - word),
-                              full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
-                             upcoming);
+        multiply_panel<Math>(
+            rows,
+            {p.x + row * p.x_stride + word, p.x_stride, panel, min(depth, words - word),
+             full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
+            upcoming);
       }
       for (int64_t i = 0; !full && i < rows; ++i)
         memcpy(y + i * p.y_stride, edge + i * kPanel, 4 * (end - first));
@@ -133,7 +139,8 @@ static void to_bfloat16(const float* x, int64_t count, char* to) {
   for (int64_t at = 0; at < count; at += kLanes) {
     const Floats values = widen(x + at, count - at);
     const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store(to + 2 * at, __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
+    store(to + 2 * at,
+          __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
   }
 }
 
@@ -141,7 +148,8 @@ template <class Math, class T> static Error matmul_as(const Call& call, int64_t 
   const Array &x = call.input(0), &weights = call.input(1), &y = call.output(0);
   const int64_t outputs = weights.dims[0], inputs = weights.dims[1];
   const float* peaks = sizeof(T) == 1 ? call.input(3).as<float>() : nullptr;
-  Product<T> p{x.as<float>(), inputs, weights.as<T>(), y.as<float>(), outputs, rows, inputs, outputs};
+  Product<T> p{x.as<float>(), inputs, weights.as<T>(), y.as<float>(),
+               outputs,       rows,   inputs,          outputs};
   float* steps = nullptr;
   if constexpr (Math::kPerWord == 2) {
     p.x_stride = round_up(inputs, kLanes) / 2;
@@ -157,18 +165,19 @@ template <class Math, class T> static Error matmul_as(const Call& call, int64_t 
   const bool fixed_order = call.attribute("fixed_order");
   // Reading a weight from memory costs about as much as a few multiplications.
   const int64_t work = (rows + 4) * inputs * outputs;
-  return parallel_for(call, ceil_div(outputs, kPanel), work, [&](int64_t from, int64_t to) -> Error {
-    const int64_t begin = from * kPanel, end = min(to * kPanel, outputs);
-    multiply<Math>(p, begin, end, fixed_order);
-    for (int64_t row = 0; peaks && row < rows; ++row) {
-      for (int64_t at = begin; at < end; at += kLanes) {
-        float* sums = p.y + row * outputs + at;
-        const Floats scales = widen(peaks + at, end - at) * steps[row];
-        store_part(sums, 4 * (end - at), widen(sums, end - at) * scales);
-      }
-    }
-    return nullptr;
-  });
+  return parallel_for(call, ceil_div(outputs, kPanel), work,
+                      [&](int64_t from, int64_t to) -> Error {
+                        const int64_t begin = from * kPanel, end = min(to * kPanel, outputs);
+                        multiply<Math>(p, begin, end, fixed_order);
+                        for (int64_t row = 0; peaks && row < rows; ++row) {
+                          for (int64_t at = begin; at < end; at += kLanes) {
+                            float* sums = p.y + row * outputs + at;
+                            const Floats scales = widen(peaks + at, end - at) * steps[row];
+                            store_part(sums, 4 * (end - at), widen(sums, end - at) * scales);
+                          }
+                        }
+                        return nullptr;
+                      });
 }
 
 // Takes x, the weights, how many rows of x are real, and for int8 the peak of each row of weights.

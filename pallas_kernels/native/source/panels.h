@@ -13,21 +13,27 @@ constexpr int kPanel = 2 * kLanes;
 struct FloatMath {
   using Sums = Floats;
   static constexpr int64_t kPerWord = 1, kDepth = 1024;
-  template <class T> INLINE Floats words(const T* from, int64_t count) { return widen(from, count); }
+  template <class T> INLINE Floats words(const T* from, int64_t count) {
+    return widen(from, count);
+  }
   INLINE Sums add(Sums sums, Floats a, Floats b) { return multiply_add(sums, a, b); }
 };
 
 struct BfloatMath {
   using Sums = Floats;
   static constexpr int64_t kPerWord = 2, kDepth = 1024;
-  INLINE Floats words(const Bfloat16* from, int64_t count) { return load_part<Floats>(from, 2 * count); }
+  INLINE Floats words(const Bfloat16* from, int64_t count) {
+    return load_part<Floats>(from, 2 * count);
+  }
   INLINE Sums add(Sums sums, Floats a, Floats b) { return add_bfloat_pairs(sums, a, b); }
 };
 
 struct IntegerMath {
   using Sums = Ints;
   static constexpr int64_t kPerWord = 2, kDepth = 256;  // More could overflow 32 bits.
-  INLINE Floats words(const int8_t* from, int64_t count) { return (Floats)widen(from, count); }
+  INLINE Floats words(const int8_t* from, int64_t count) {
+    return (Floats)widen(from, count);
+  }
   INLINE Sums add(Sums sums, Floats a, Floats b) { return add_integer_pairs(sums, a, b); }
 };
 
@@ -51,15 +57,19 @@ NOINLINE void pack_panel(const T* const* rows, int64_t start, int64_t count, Flo
     Floats *to = panel + half, block[kLanes];
     for (int64_t done = 0; done < count; done += kValues, to += 2 * kLanes) {
       if (count - done >= kValues) {
-        UNROLL for (int i = 0; i < kLanes; ++i) block[i] = Math::words(rows[i] + start + done, kValues);
+        UNROLL for (int i = 0; i < kLanes; ++i)
+          block[i] = Math::words(rows[i] + start + done, kValues);
       } else {
         Floats ends[kLanes];
-        _Pragma("GCC unroll 1")
-        for (int i = 0; i < kLanes; ++i) ends[i] = Math::words(rows[i] + start + done, count - done);
-        UNROLL for (int i = 0; i < kLanes; ++i) block[i] = ends[i];
+        ROLLED
+        for (int i = 0; i < kLanes; ++i)
+          ends[i] = Math::words(rows[i] + start + done, count - done);
+        UNROLL for (int i = 0; i < kLanes; ++i)
+          block[i] = ends[i];
       }
       transpose(block);
-      UNROLL for (int i = 0; i < kLanes; ++i) to[2 * i] = block[i];
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        to[2 * i] = block[i];
     }
   }
 }
@@ -93,13 +103,16 @@ NOINLINE void multiply_tile(const PanelProduct& p, Upcoming& upcoming) {
     }
     ++x, panel += 2;
   };
-  UNROLL for (int i = 0; i < Rows; ++i) __builtin_prefetch(p.y + i * p.y_stride, 1);
+  UNROLL for (int i = 0; i < Rows; ++i)
+    __builtin_prefetch(p.y + i * p.y_stride, 1);
   Upcoming next = upcoming;
   for (int64_t left = p.words / kWordsPerFetch; left; --left) {
     next.fetch();
-    UNROLL for (int i = 0; i < kWordsPerFetch; ++i) add_word();
+    UNROLL for (int i = 0; i < kWordsPerFetch; ++i)
+      add_word();
   }
-  _Pragma("GCC unroll 1") for (int64_t left = p.words % kWordsPerFetch; left; --left) add_word();
+  ROLLED for (int64_t left = p.words % kWordsPerFetch; left; --left)
+    add_word();
   upcoming = next;
   float* y = p.y;
   const int64_t y_stride = p.y_stride;

@@ -18,8 +18,9 @@ static void threefry(uint32_t key0, uint32_t key1, Bits& a, Bits& b) {
   const uint32_t keys[] = {key0, key1, key0 ^ key1 ^ 0x1bd11bda};
   const int turns[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
   a = Bits{} + key0, b += key1;
-  for (uint32_t round = 1; round <= 5; ++round) {
-    for (int turn : turns[(round - 1) % 2]) a += b, b = (b << turn | b >> (32 - turn)) ^ a;
+  UNROLL for (uint32_t round = 1; round <= 5; ++round) {
+    UNROLL for (int turn : turns[(round - 1) % 2])
+      a += b, b = (b << turn | b >> (32 - turn)) ^ a;
     a += keys[round % 3], b += keys[(round + 1) % 3] + round;
   }
 }
@@ -60,7 +61,9 @@ static float threshold(const float* logits, const float* weights, int64_t count,
   for (int64_t i = 0; i < count; ++i) candidates[kept] = i, kept += !weights || weights[i] > 0;
   const int shifts[] = {21, 10, 0};
   for (int shift : shifts) {
-    const auto bin_of = [&](int64_t i) { return rank_of(logits[candidates[i]]) >> shift & (kBins - 1); };
+    const auto bin_of = [&](int64_t i) {
+      return rank_of(logits[candidates[i]]) >> shift & (kBins - 1);
+    };
     double masses[kBins] = {};
     for (int64_t i = 0; i < kept; ++i) masses[bin_of(i)] += weights ? weights[candidates[i]] : 1;
     uint32_t lowest = 0, bin = kBins - 1;
@@ -107,12 +110,14 @@ static int32_t draw_token(const float* logits, int64_t vocab, const Draw& draw, 
     double total = 0;
     memset(weights + vocab, 0, 4 * (padded - vocab));
     for (int64_t at = 0; at < vocab; at += kLanes) {
-      const Floats x = logits_at(at), weight = x == peak ? splat(1) : exp_negative((x - peak) * sharpness);
+      const Floats x = logits_at(at),
+                   weight = x == peak ? splat(1) : exp_negative((x - peak) * sharpness);
       store(weights + at, x >= lowest ? weight : Floats{});
     }
     for (int64_t block = 0; block < blocks; ++block) {
       Floats sums{};
-      for (int64_t at = 0; at < width; at += kLanes) sums += widen(weights + block * width + at, width - at);
+      for (int64_t at = 0; at < width; at += kLanes)
+        sums += widen(weights + block * width + at, width - at);
       total += masses[block] = sum_lanes(sums);
     }
     return total;
@@ -142,12 +147,16 @@ static Error sample(const Call& call) {
   memset(tokens.data, 0, 4 * size), memset(floors.data, 0, 4 * size);
   int64_t width = 1;
   while (width * width < vocab) width *= 2;
-  return parallel_for(call, rows, 16 * rows * vocab, [&](int64_t from, int64_t to) -> Error {
-    float* memory = thread_scratch.floats(2 * (vocab + width + kLanes));
-    if (!memory) return kOutOfMemory;
-    for (int64_t row = from; row < to; ++row)
-      tokens.as<int32_t>()[row] = draw_token(logits.as<float>() + row * vocab, vocab, draws.as<Draw>()[row],
-                                             floors.as<float>()[row], memory, width);
-    return nullptr;
-  });
+  const Error error =
+      parallel_for(call, rows, 16 * rows * vocab, [&](int64_t from, int64_t to) -> Error {
+        float* memory = thread_scratch.floats(2 * (vocab + width + kLanes));
+        if (!memory) return kOutOfMemory;
+        for (int64_t row = from; row < to; ++row)
+          tokens.as<int32_t>()[row] =
+              draw_token(logits.as<float>() + row * vocab, vocab, draws.as<Draw>()[row],
+                         floors.as<float>()[row], memory, width);
+        return nullptr;
+      });
+  dismiss_helpers(call);
+  return error;
 }

@@ -17,13 +17,20 @@ static bool multiplies_right(const T (&weight_of)[5], const Input (&input_of)[5]
   for (int i = 0; i < kHeight * kInputs; ++i) x[i] = input_of[pick(i + 11)];
   bool right = true;
   for (int rows = 3; rows <= kHeight; rows += kHeight - 3) {
-    const Product<T> p{reinterpret_cast<const float*>(x), kInputs / Math::kPerWord, weights, y,
-                       kOutputs, rows, kInputs, kOutputs};
+    const Product<T> p{reinterpret_cast<const float*>(x),
+                       kInputs / Math::kPerWord,
+                       weights,
+                       y,
+                       kOutputs,
+                       rows,
+                       kInputs,
+                       kOutputs};
     multiply<Math>(p, 0, kOutputs, rows > 3);
     for (int at = 0; at < rows * kOutputs; ++at) {
       int sum = 0;
       for (int i = 0; i < kInputs; ++i)
-        sum += (pick(at / kOutputs * kInputs + i + 11) - 2) * (pick(at % kOutputs * kInputs + i) - 2);
+        sum +=
+            (pick(at / kOutputs * kInputs + i + 11) - 2) * (pick(at % kOutputs * kInputs + i) - 2);
       right &= y[at] == sum;
     }
   }
@@ -38,6 +45,8 @@ static bool self_check() {
   const int16_t shorts[] = {-2, -1, 0, 1, 2};
   if constexpr (kHasBfloatPairs)
     if (!multiplies_right<BfloatMath>(bfloats, bfloats)) return false;
-  return multiplies_right<FloatMath>(floats, floats) && multiplies_right<FloatMath>(bfloats, floats) &&
-         multiplies_right<FloatMath>(halves, floats) && multiplies_right<IntegerMath>(bytes, shorts);
+  return multiplies_right<FloatMath>(floats, floats) &&
+         multiplies_right<FloatMath>(bfloats, floats) &&
+         multiplies_right<FloatMath>(halves, floats) &&
+         multiplies_right<IntegerMath>(bytes, shorts);
 }

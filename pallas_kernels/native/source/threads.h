@@ -10,7 +10,7 @@
 // Waking a thread pays only if it then gets about this many multiplications to do.
 constexpr int64_t kWorkPerThread = 1 << 17;
 constexpr int64_t kMostThreads = 256;
-constexpr int64_t kLingerNanoseconds = 300000;
+constexpr int64_t kLingerNanoseconds = 1000000;
 
 // Memory that grows on demand, and lasts as long as its owner.
 class Scratch {
@@ -39,7 +39,9 @@ static int64_t thread_count(const Call& call) {
   int64_t count = 1;
   XLA_FFI_ThreadPool_NumThreads_Args args{XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, nullptr,
                                           call.ctx, &count};
-  return call.succeeded(call.api->XLA_FFI_ThreadPool_NumThreads(&args)) ? min(max<int64_t>(count, 1), kMostThreads) : 1;
+  return call.succeeded(call.api->XLA_FFI_ThreadPool_NumThreads(&args))
+             ? min(max<int64_t>(count, 1), kMostThreads)
+             : 1;
 }
 
 static int64_t nanoseconds() {
@@ -49,7 +51,9 @@ static int64_t nanoseconds() {
 }
 
 // One turn of a waiting loop. Now and then it gives way, as the awaited thread may need this core.
-INLINE void wait_a_turn(int64_t turn) { turn % 64 ? relax() : void(sched_yield()); }
+INLINE void wait_a_turn(int64_t turn) {
+  turn % 64 ? relax() : void(sched_yield());
+}
 
 // A helper may start long after the loop has ended, so the last thread to leave frees this.
 struct Loop {
@@ -62,9 +66,11 @@ struct Loop {
   void work() {
     for (int64_t begin = __atomic_load_n(&next, __ATOMIC_RELAXED); begin < count;) {
       const int64_t end = begin + ceil_div(count - begin, 2 * threads - 1);
-      if (!__atomic_compare_exchange_n(&next, &begin, end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+      if (!__atomic_compare_exchange_n(&next, &begin, end, false, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED))
         continue;
-      if (Error failure = run(body, begin, end)) __atomic_store_n(&error, failure, __ATOMIC_RELAXED);
+      if (Error failure = run(body, begin, end))
+        __atomic_store_n(&error, failure, __ATOMIC_RELAXED);
       __atomic_add_fetch(&done, end - begin, __ATOMIC_RELEASE);
       begin = __atomic_load_n(&next, __ATOMIC_RELAXED);
     }
@@ -78,11 +84,12 @@ struct Loop {
 // A step makes hundreds of short calls, and waking a thread for each would take a good part of
 // them. So a helper that has finished waits briefly at a seat, where the next call finds it.
 struct alignas(kCacheLine) Seat {
-  static constexpr uintptr_t kEmpty = 0, kWaiting = 1;
+  static constexpr uintptr_t kEmpty = 0, kWaiting = 1, kDismissed = 2;
   uintptr_t state;  // One of those, or else the helper's next loop.
 
   bool change(uintptr_t from, uintptr_t to) {
-    return __atomic_compare_exchange_n(&state, &from, to, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    return __atomic_compare_exchange_n(&state, &from, to, false, __ATOMIC_ACQ_REL,
+                                       __ATOMIC_ACQUIRE);
   }
 
   // Returns null if no loop came.
@@ -92,11 +99,18 @@ struct alignas(kCacheLine) Seat {
       wait_a_turn(turn);
       if (nanoseconds() - begun > kLingerNanoseconds) break;
     }
-    return change(kWaiting, kEmpty) ? nullptr : reinterpret_cast<Loop*>(__atomic_exchange_n(&state, kEmpty, __ATOMIC_ACQ_REL));
+    const uintptr_t found = __atomic_exchange_n(&state, kEmpty, __ATOMIC_ACQ_REL);
+    return found > kDismissed ? reinterpret_cast<Loop*>(found) : nullptr;
   }
 };
 
 static Seat seats[kMostThreads];
+
+// Sends waiting helpers back to XLA. The host needs their cores when a step has ended.
+static void dismiss_helpers(const Call& call) {
+  for (Seat *seat = seats, *end = seats + thread_count(call); seat < end; ++seat)
+    seat->change(Seat::kWaiting, Seat::kDismissed);
+}
 
 static void help(void* first) {
   for (Loop* loop = static_cast<Loop*>(first); loop;) {

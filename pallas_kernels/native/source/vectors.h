@@ -8,6 +8,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 // A tile of kRows x 2 vectors of sums fills most of the registers. The tests set LANES to run
 // another processor's shapes here.
@@ -30,8 +31,12 @@ typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
 
-struct Bfloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
 constexpr float kInfinity = __builtin_inff();
 constexpr int kCacheLine = 64;
@@ -64,14 +69,18 @@ template <class V> INLINE void store_part(void* to, int64_t bytes, V v) {
 }
 
 // Asks for memory that will be needed soon. This is no read, so the address may be any.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 // Makes the list 0, 1, ... kLanes - 1 for templates that compute something for each lane.
 template <int... I> struct Lanes {};
 template <int N, int... I> struct CountTo : CountTo<N - 1, N - 1, I...> {};
-template <int... I> struct CountTo<0, I...> { using List = Lanes<I...>; };
+template <int... I> struct CountTo<0, I...> {
+  using List = Lanes<I...>;
+};
 constexpr CountTo<kLanes>::List kEachLane;
 
 template <int... I> INLINE Ints lane_numbers(Lanes<I...>) { return Ints{I...}; }
@@ -135,9 +144,7 @@ INLINE Floats exp_negative(Floats x) {
   const Floats r = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // The two sum to ln 2.
   Floats series = r * (1.f / 5040) + 1.f / 720;
   const float factorials[] = {120, 24, 6, 2, 1, 1};
-  UNROLL for (float factorial : factorials) {
-    series = series * r + 1 / factorial;
-  }
+  UNROLL for (float factorial : factorials) { series = series * r + 1 / factorial; }
   return x < -87.f ? Floats{} : series * (Floats)((Bits)shifted << 23);
 }
 
@@ -145,21 +152,28 @@ INLINE Floats tanh_lanes(Floats x) {
   const Floats size = max(x, -x), decay = exp_negative(-2 * size), far = (1 - decay) / (1 + decay);
   // Near zero that difference loses digits, so the Taylor series takes over.
   const Floats s = x * x;
-  const Floats near = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const Floats near =
+      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
   return size < 0.25f ? near : x < 0 ? -far : far;
 }
 
 // GCC splits these conversions into halves, where x86 has one instruction for each.
 #if !defined(LANES) && defined(__AVX2__) && (!defined(__AVX512F__) || defined(__AVX512BW__))
 #define X86_INSTRUCTIONS
-#define CONVERT(instruction, Result, from) \
-  ({ Result result; asm(instruction " %1, %0" : "=v"(result) : "v"(from)); result; })
+#define CONVERT(instruction, Result, from)                 \
+  ({                                                       \
+    Result result;                                         \
+    asm(instruction " %1, %0" : "=v"(result) : "v"(from)); \
+    result;                                                \
+  })
 #else
 #define CONVERT(instruction, Result, from) __builtin_convertvector(from, Result)
 #endif
 
 // Each loads up to kLanes of the `count` values that remain, as float32, then zeros.
-INLINE Floats widen(const float* from, int64_t count) { return load_part<Floats>(from, 4 * count); }
+INLINE Floats widen(const float* from, int64_t count) {
+  return load_part<Floats>(from, 4 * count);
+}
 
 INLINE Floats widen(const Bfloat16* from, int64_t count) {
   return (Floats)(CONVERT("vpmovzxwd", Bits, load_part<Halves>(from, 2 * count)) << 16);
@@ -178,7 +192,10 @@ INLINE Floats widen(const Float16* from, int64_t count) {
   const Ints bits = __builtin_convertvector(halves, Ints), size = bits & 0x7fff;
   const Ints tiny = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
   const Ints usual = (size << 13) + (112 << 23), special = usual + (112 << 23);
-  return (Floats)((size < 0x400 ? tiny : size < 0x7c00 ? usual : special) | (Ints)((Bits)(bits ^ size) << 16));
+  return (Floats)((size < 0x400    ? tiny
+                   : size < 0x7c00 ? usual
+                                   : special) |
+                  (Ints)((Bits)(bits ^ size) << 16));
 #endif
 }
 

@@ -1,0 +1,172 @@
+"""An engine on the native kernels: how it gets them, does without, and stores its weights."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks.shapes import write_config
+from jaxllm import LLM, SamplingParams
+from jaxllm.runner import native
+from pallas_kernels.native import build
+from tests.support import compilations, greedy, needs_compiler, random_prompts, run, token_ids
+
+pytestmark = needs_compiler
+
+PROMPTS = random_prompts([3, 50, 20, 1], shared=17)
+PARAMS = [greedy(9, logprobs=0)] + [
+    SamplingParams(seed=1, max_tokens=9, logprobs=0, **options)
+    for options in ({}, {"top_p": 0.5}, {"top_k": 40, "top_p": 0.8})
+]
+SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 128}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A checkpoint in bfloat16."""
+    root = tmp_path_factory.mktemp("bfloat16")
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "bfloat16"}
+    LLM(write_config("tiny", root, num_hidden_layers=2), **options, **SIZES).export(root / "model")
+    return root / "model"
+
+
+def engine(folder, **options):
+    return LLM(folder, dtype="float32", skip_tokenizer_init=True, **SIZES | options)
+
+
+def results(llm):
+    llm.reset_prefix_cache()
+    outputs = run(llm, PROMPTS, PARAMS)
+    return token_ids(outputs), [output.outputs[0].cumulative_logprob for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def on_xla(folder):
+    tokens, logprobs = results(engine(folder, attention_backend="xla"))
+    return tokens, pytest.approx(logprobs, abs=1e-4)
+
+
+def matrix_types(llm):
+    return {array.dtype.name for array in llm._core.runner.store.arrays if array.ndim == 2}
+
+
+def test_the_default_is_native_says_so_and_gives_xlas_results(folder, on_xla, caplog):
+    with caplog.at_level("INFO", "jaxllm"):
+        llm = engine(folder)
+    assert "with native kernels" in caplog.text
+    assert results(llm) == on_xla
+
+
+@pytest.mark.parametrize("first_use", ["model", "update"])
+def test_16_bit_weights_stay_so_until_training_needs_them(folder, tmp_path, first_use):
+    llm = engine(folder)
+    expected, tensors = results(llm), dict(llm._core.runner.store.tensors())
+    llm.sleep()
+    llm.wake_up()
+    llm.save(tmp_path)
+    assert matrix_types(llm) == {"bfloat16"} and results(llm) == expected
+    assert matrix_types(saved := engine(tmp_path)) == {"float32"} and results(saved) == expected
+
+    name = "model.layers.1.mlp.up_proj.weight"
+    if first_use == "model":
+        assert {array.dtype.name for array in jax.tree.leaves(llm.model)} == {"float32"}
+    else:
+        llm.update_weights({name: tensors[name]})
+    assert matrix_types(llm) == {"float32"} and results(llm) == expected
+    finer = tensors[name] + np.float32(1e-5)  # bfloat16 would round most of this away.
+    with compilations() as compiled:
+        llm.update_weights({name: finer})
+        assert results(llm) != expected
+    assert not compiled
+    np.testing.assert_array_equal(llm._core.runner.store.tensor(name), finer)
+
+
+def test_a_family_that_reads_a_weight_itself_finds_float32(folder, on_xla, monkeypatch):
+    from jaxllm.models.llama import LlamaLayer
+
+    def mlp(self, x):
+        assert self.gate_up.weight[...].dtype == jnp.float32
+        gate, up = jnp.split(x @ self.gate_up.weight[...].T, 2, axis=1)
+        # Twice as many rows as tokens, so the step's count of real rows does not apply.
+        return self.down(jnp.tile(jax.nn.silu(gate) * up, (2, 1)), wide=True)[len(x) :]
+
+    monkeypatch.setattr(LlamaLayer, "mlp", mlp)
+    assert results(engine(folder)) == on_xla
+
+
+@pytest.fixture
+def unbuilt(monkeypatch):
+    """Makes this process forget that it has the kernels."""
+    monkeypatch.setattr(native.NativeKernels, "_shared", None)
+    monkeypatch.setattr(native, "_reported", set())
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_on_xla(
+    folder, on_xla, unbuilt, monkeypatch, caplog
+):
+    monkeypatch.setenv("CXX", "absent++")
+    engine(folder)
+    assert results(engine(folder)) == on_xla
+    [record] = caplog.records
+    assert "'absent++', which is not installed. Using the slower XLA path" in record.message
+    with pytest.raises(RuntimeError, match=r"absent\+\+.*attention_backend='xla'"):
+        engine(folder, attention_backend="native")
+
+
+def test_a_build_that_fails_after_the_weights_were_read_ends_on_xla(
+    folder, on_xla, unbuilt, monkeypatch, caplog
+):
+    awaited, wait = threading.Event(), native.NativeKernels.wait
+
+    def load(cache):
+        assert awaited.wait(60)
+        raise build.BuildError("c++ failed: out of memory")
+
+    monkeypatch.setattr(build, "load", load)
+    monkeypatch.setattr(native.NativeKernels, "wait", lambda self: awaited.set() or wait(self))
+    llm = engine(folder)
+    assert matrix_types(llm) == {"float32"} and results(llm) == on_xla
+    assert caplog.text.count("out of memory") == 1
+
+
+_INTERRUPTED = """
+import os, signal, sys, threading, time
+from jaxllm import LLM
+from jaxllm.runner import native, runner
+
+def pressing(function):
+    def call(*args, **options):
+        threading.Timer(0.05, os.killpg, (0, signal.SIGINT)).start()  # As a terminal sends it.
+        while True:
+            function(*args, **options)
+    return call
+
+def start():
+    return LLM(sys.argv[1], skip_tokenizer_init=True, attention_backend="native", max_model_len=64)
+
+for owner, name in (native.NativeKernels, "wait"), (runner, "empty_pool"):
+    usual = getattr(owner, name)
+    setattr(owner, name, pressing(usual))
+    try:
+        start()
+    except KeyboardInterrupt:
+        print("interrupted")
+    setattr(owner, name, usual)
+print(len(start().generate([[1, 2]], use_tqdm=False)[0].outputs[0].token_ids))
+"""
+
+
+def test_two_processes_build_at_once_through_a_ctrl_c_in_the_build_and_one_in_allocation(
+    folder, tmp_path
+):
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    options = {"env": env, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    command = [sys.executable, "-c", _INTERRUPTED, folder]
+    for process in [subprocess.Popen(command, **options) for _ in range(2)]:
+        assert process.communicate(timeout=300)[0].split() == ["interrupted"] * 2 + ["16"]
+    assert len(list(tmp_path.glob("cpu-kernels-*"))) == 1
