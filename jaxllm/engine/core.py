@@ -21,7 +21,7 @@ from jaxllm.engine.sample import Sample
 from jaxllm.engine.statistics import Statistics
 from jaxllm.engine.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.devices import outside_any_mesh
+from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
 from jaxllm.runner.reading import Found
 from jaxllm.runner.runner import Drawn
 from jaxllm.runner.weights import CLOSED, Update
@@ -81,7 +81,7 @@ class EngineCore:
 
         def settled() -> T:
             try:
-                with outside_any_mesh():
+                with outside_any_mesh(), unchecked_for_nans():
                     if (self._interrupted or self._withdrawn) and not self.closed:
                         self.change(self._settle)
                     return function(*args, **kwargs)

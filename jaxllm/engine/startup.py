@@ -10,6 +10,7 @@ from jaxllm._checks import check_number
 from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.description import describe_model, model_source, pinned, tasks_of
+from jaxllm.engine.guard import uninterrupted
 from jaxllm.engine.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan
@@ -27,7 +28,7 @@ from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share
 from jaxllm.runner.memory import Footprint
-from jaxllm.runner.native import NativeKernels
+from jaxllm.runner.native import NativeKernels, has_compiler
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.weights import WeightStore
 
@@ -37,7 +38,8 @@ logger = logging.getLogger(__name__)
 def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     """For an idle card of this name, or else for this machine as it is. It reads no weights."""
     if card is None:
-        sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=_wants_native(args))
+        native = _wants_native(args) and has_compiler()
+        sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=native)
         return sizing.settle()[1]
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
@@ -85,6 +87,8 @@ def start_runner(
 
     The description that it returns has what the memory and the checkpoint turned out to allow.
     """
+    # JAX imports some of itself for its first program, and cannot repeat that after a Ctrl-C.
+    uninterrupted(jax.jit(lambda: 0).lower)
     native = kernels is not None and kernels.expected()
     sizing, placement = _sizing_here(args, config, model, native=native)
     (footprint, plan), device = sizing.settle(), placement.devices[0]
@@ -124,8 +128,15 @@ def start_runner(
         supported_tasks=tasks_of(model),
     )
     runner = Runner(
-        *(sharded.part, store, backends, cutoff, sizing.hardware, footprint.limits, plan),
-        *(args.logprobs_mode, adapters),
+        model=sharded.part,
+        store=store,
+        backends=backends,
+        cutoff=cutoff,
+        hardware=sizing.hardware,
+        limits=footprint.limits,
+        memory_plan=plan,
+        logprobs_mode=args.logprobs_mode,
+        adapters=adapters,
     )
     return runner, config
 

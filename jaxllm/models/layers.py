@@ -148,11 +148,12 @@ class Linear(Matrix):
 
     def __call__(self, x: jax.Array, *, wide: bool = False) -> jax.Array:
         """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
-        y = self.matmul(x, jnp.float32 if wide else self.format.dtype)
+        dtype = self.format.dtype_of(self.weight.get_value())
+        y = self.matmul(x, jnp.float32 if wide else dtype)
         if self.adapt is not None:
             y = self.adapt(y, x)
         if self.total is not None:
-            y = self.total(y, self.format.dtype)
+            y = self.total(y, dtype)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
 
 

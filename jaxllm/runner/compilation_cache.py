@@ -14,15 +14,26 @@ _MINIMUM_TIME = "jax_persistent_cache_min_compile_time_secs"
 _JAX_DEFAULT_MINIMUM = 1.0
 
 
-def cache_folder() -> Path | None:
+def _chosen() -> str | None:
     config: Any = jax.config
-    return Path(config.jax_compilation_cache_dir) if config.jax_compilation_cache_dir else None
+    return config.jax_compilation_cache_dir or None
+
+
+def _default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm")
+
+
+def cache_folder() -> Path | None:
+    """Returns the folder for jaxllm's own files: JAX's, unless that is a URL such as gs://."""
+    if (chosen := _chosen()) is None:
+        return None
+    return _default_folder() if "://" in chosen else Path(chosen)
 
 
 def enable_compilation_cache() -> None:
     """Chooses a folder and keeps quick compilations too, except where the user has chosen."""
-    if cache_folder() is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm")
+    if _chosen() is None:
+        folder = _default_folder()
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -72,3 +72,9 @@ def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
     return (
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
     )
+
+
+def unchecked_for_nans() -> contextlib.AbstractContextManager[Any]:
+    """`jax_debug_nans` would trip on a bucket's padding. The engine checks its logits itself."""
+    config: Any = jax.config
+    return jax.debug_nans(False) if config.jax_debug_nans else contextlib.nullcontext()

@@ -49,6 +49,13 @@ class NativeKernels:
         return True
 
 
+def has_compiler() -> bool:
+    try:
+        return bool(build.compiler())
+    except build.BuildError:
+        return False
+
+
 def _start(cache: Path | None) -> Future[None]:
     """A missing compiler is known at once, so that no weights are read in vain."""
     try:

@@ -135,7 +135,9 @@ class Runner:
         )
         self._cache, plan = step.Cache(pools, tables), self.memory_plan
         # A native pool takes memory only as it is written, and weights may yet be widened.
-        untouched = plan.cache + plan.weights // 2 if self._native else 0
+        held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
+        growth = max(plan.weights - held // self.placement.shards, 0)
+        untouched = plan.cache + growth if self._native else 0
         promise(
             self, self.placement.devices, untouched + plan.sampler + plan.steps + plan.temporaries
         )

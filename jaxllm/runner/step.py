@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.layers import Module, linears, modules
 from jaxllm.models.placement import OWN, SAME, Placement
@@ -53,12 +54,14 @@ class Structure:
     product: GroupedProduct | None
     placement: Placement
     native: bool  # Whether the native CPU kernels multiply.
+    skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
 
     def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
         """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
         module = jax.tree.unflatten(part, arrays)
+        padded = rows if self.skips_padding else None
         for each in modules(module, Module) if self.native else ():
-            each.use_native(Rows(rows, count, self.attentions[0].spec.fixed_order))
+            each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
         return module
 
     def packing(self, tokens: int) -> Packing:
@@ -88,8 +91,12 @@ def split_model(
         layers.append(kinds.index(kind))
         arrays.append(leaves)
     distinct = tuple(dict.fromkeys(attentions.values()))
+    # A registered family may sort its tokens or put heads first, so its padding is computed too.
+    parts = model.stem, model.head, *(model.layers[layers.index(kind)] for kind in set(layers))
+    classes = {type(each) for part in parts for each in modules(part, nnx.Module)}
+    built_in = all(each.__module__.startswith("jaxllm.") for each in classes)
     structure = Structure(
-        stem_def, kinds, layers, norm_def, head_def, distinct, product, placement, native
+        stem_def, kinds, layers, norm_def, head_def, distinct, product, placement, native, built_in
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 

@@ -57,12 +57,13 @@ class WeightStore:
     def _widen(self) -> None:
         """Gives a trainer's dtype to weights that were kept in 16 bits for the native kernels."""
         for leaf, format in enumerate(self._formats):
-            if (
-                not _gone(self.arrays[leaf])
-                and (wide := format.widened(self.arrays[leaf])) is not self.arrays[leaf]
-            ):
+            if _gone(stored := self.arrays[leaf]):
+                continue
+            with jax.ensure_compile_time_eval():  # The caller may be inside a jitted function.
+                wide = jax.block_until_ready(format.widened(stored))
+            if wide is not stored:
                 self.version += 1
-                self.arrays[leaf] = jax.block_until_ready(wide)
+                self.arrays[leaf] = wide
 
     def _lent(self, leaf: int) -> Any:
         """Shards' parts interleave fused tensors, and repeat heads. A trainer needs neither."""

@@ -17,15 +17,16 @@ import jaxlib.version
 
 SOURCE = Path(__file__).with_name("source")
 KERNELS = (
-    *("add", "add_adapters", "allocate", "attend", "cos_sin", "gated", "matmul"),
-    *("rms_norm", "rotate_heads", "sample", "write_cache"),
-)
+    "add", "add_adapters", "allocate", "attend", "cos_sin", "gated", "matmul", "rms_norm",
+    "rotate_heads", "sample", "write_cache",
+)  # fmt: skip
 
 _COMPILERS = "c++", "g++", "clang++"
 FLAGS = (
     "-std=c++17",
     "-O2",
     "-fPIC",
+    "-fvisibility=default",
     "-ffp-contract=fast",
     "-fno-exceptions",
     "-fno-math-errno",
@@ -41,7 +42,11 @@ class BuildError(Exception):
 
 def compiler() -> list[str]:
     """Returns the command that the variable CXX holds, or else the system's compiler."""
-    if command := shlex.split(os.environ.get("CXX", "")):
+    try:
+        command = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise BuildError(f"CXX holds no command ({error})") from error
+    if command:
         if not shutil.which(command[0]):
             raise BuildError(f"CXX names {command[0]!r}, which is not installed")
         return command

@@ -36,7 +36,7 @@ class Rows:
     computed whole.
     """
 
-    padded: int
+    padded: int | None
     count: jax.Array  # int32 [1]: how many of the first rows are real.
     fixed_order: bool = False  # A row's rounding does not depend on how many there are.
 

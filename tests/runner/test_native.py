@@ -12,8 +12,10 @@ import pytest
 
 from benchmarks.shapes import write_config
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner import native
+from jaxllm.models.llama import Llama, LlamaLayer
+from jaxllm.runner import compilation_cache, native
 from pallas_kernels.native import build
+from pallas_kernels.native.calls import Rows
 from tests.support import compilations, greedy, needs_compiler, random_prompts, run, token_ids
 
 pytestmark = needs_compiler
@@ -87,8 +89,6 @@ def test_16_bit_weights_stay_so_until_training_needs_them(folder, tmp_path, firs
 
 
 def test_a_family_that_reads_a_weight_itself_finds_float32(folder, on_xla, monkeypatch):
-    from jaxllm.models.llama import LlamaLayer
-
     def mlp(self, x):
         assert self.gate_up.weight[...].dtype == jnp.float32
         gate, up = jnp.split(x @ self.gate_up.weight[...].T, 2, axis=1)
@@ -97,6 +97,50 @@ def test_a_family_that_reads_a_weight_itself_finds_float32(folder, on_xla, monke
 
     monkeypatch.setattr(LlamaLayer, "mlp", mlp)
     assert results(engine(folder)) == on_xla
+
+
+def test_a_family_may_reorder_its_tokens_or_put_another_axis_first(folder, on_xla, monkeypatch):
+    class Sorting(LlamaLayer):
+        def mlp(self, x):
+            order = jnp.argsort(x[:, 0] > 0)
+            return super().mlp(x[order])[jnp.argsort(order)]
+
+        def __call__(self, x, shared, attend):
+            # As many copies as the bucket has tokens, so that they look like its rows.
+            copies = self.attention_norm(jnp.broadcast_to(x, (len(x), *x.shape)))
+            x = x + self.attention(copies[-1], shared, attend)
+            return x + self.mlp(self.mlp_norm(x))
+
+    monkeypatch.setattr(Llama, "layer_class", Sorting)
+    assert results(engine(folder)) == on_xla
+
+
+def test_the_model_may_first_be_read_inside_a_jitted_function(folder, on_xla):
+    llm = engine(folder)
+    assert jax.eval_shape(lambda tokens: llm.model(tokens), jnp.arange(5)).shape[0] == 5
+    assert results(llm) == on_xla
+
+
+def test_a_copy_of_the_model_computes_in_the_dtype_that_it_was_cast_to(folder):
+    narrow = LLM(folder, dtype="bfloat16", skip_tokenizer_init=True, **SIZES).model
+    copy, tokens = jax.tree.map(lambda x: x.astype(jnp.float32), narrow), jnp.arange(5)
+    np.testing.assert_array_equal(copy(tokens), engine(folder).model(tokens))
+
+
+def test_padding_does_not_trip_the_nan_check_of_jax(folder, on_xla, monkeypatch):
+    def cos_sin(self, angles, usual=Rows.cos_sin):
+        real = jnp.arange(len(angles))[:, None] < self.count
+        return jnp.where(real, usual(self, angles), jnp.nan)
+
+    monkeypatch.setattr(Rows, "cos_sin", cos_sin)
+    with jax.debug_nans(True):
+        assert results(engine(folder)) == on_xla
+
+
+def test_the_library_stays_local_when_compiled_programs_go_to_a_bucket(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compilation_cache, "_chosen", lambda: "gs://bucket/cache")
+    assert compilation_cache.cache_folder() == tmp_path / "jaxllm"
 
 
 @pytest.fixture

@@ -44,6 +44,10 @@ class WeightFormat(abc.ABC):
     def encode(self, matrix: jax.Array) -> Weight:
         """Makes a weight from a matrix of any floating type, on the matrix's device."""
 
+    def dtype_of(self, weight: Weight) -> Any:
+        """Returns the NumPy dtype that products with this weight are computed in."""
+        return self.dtype
+
     def can_keep(self, dtype: DTypeLike, *, native: bool = False) -> bool:
         """Returns whether an array of this type can be a weight as it is.
 

@@ -31,6 +31,10 @@ class Dense(WeightFormat):
     def encode(self, matrix: jax.Array) -> jax.Array:
         return matrix if matrix.dtype == self.dtype else matrix.astype(self.dtype)
 
+    def dtype_of(self, weight: jax.Array) -> Any:
+        """A trainer may have cast its copy of the model."""
+        return weight.dtype
+
     def can_keep(self, dtype: DTypeLike, *, native: bool = False) -> bool:
         narrower = self.dtype == jnp.float32 and dtype in (jnp.bfloat16, jnp.float16)
         return bool(dtype == self.dtype or (native and narrower))
@@ -50,7 +54,7 @@ class Dense(WeightFormat):
         if native:
             return native.matmul(x, weight, bfloat16=self.dtype == jnp.bfloat16).astype(dtype)
         out: jax.Array = lax.platform_dependent(
-            x.astype(self.dtype),
+            x.astype(weight.dtype),
             cpu=lambda x: _product_on_cpu(x, weight).astype(dtype),
             default=lambda x: _product(x, weight, dtype),
         )

@@ -343,9 +343,12 @@ static Error attend(const Call& call) {
         float* memory =
             thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.cache.dim));
         if (!memory) return kOutOfMemory;
-        Workspace w{memory + 2 * panels + stride + queries * kBlock, memory + 2 * panels,
-                    memory + 2 * panels + stride, reinterpret_cast<Floats*>(memory),
-                    reinterpret_cast<Floats*>(memory + panels)};
+        Workspace w;
+        w.keys = reinterpret_cast<Floats*>(memory);
+        w.values = reinterpret_cast<Floats*>(memory + panels);
+        w.states = memory + 2 * panels;
+        w.scores = w.states + stride;
+        w.queries = w.scores + queries * kBlock;
         for (int64_t item = from; item < to; ++item) {
           const int64_t task = item / parts, head = task % heads;
           const int64_t first = task / heads * tile, last = min(first + tile, tokens);

@@ -85,6 +85,9 @@ def test_each_failure_names_its_cause(cache, source, monkeypatch):
     monkeypatch.setenv("CXX", shlex.join([sys.executable, "-c", "import time; time.sleep(60)"]))
     with pytest.raises(build.BuildError, match="timed out"):
         build.load(cache)
+    monkeypatch.setenv("CXX", "'g++")
+    with pytest.raises(build.BuildError, match="CXX holds no command"):
+        build.load(cache)
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(build.BuildError, match=r"no C\+\+ compiler"):
