@@ -6,6 +6,7 @@ count, then `logits` and `draw` by sampled rows. Edits of the logits, if any, co
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -132,19 +133,23 @@ class Programs:
         if not (on_gpu or structure.placement.is_single):
             jit = _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
-        # layer's program again and again, which runs as fast and compiles many times sooner. So
-        # does a card that keeps a fixed order, where taps must not change what is fused.
-        self.forward: Forward
-        if on_gpu and not fixed:
-            self.forward = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
-        else:
-            self.forward = forward_function(structure, jit)
+        # layer's program again and again, which compiles much sooner, and costs time only in the
+        # native kernels' shortest steps. A fixed order always goes by layers, so that taps cannot
+        # change what is fused.
+        self._whole = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
+        self._by_layer = forward_function(structure, jit)
+        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 4 if structure.native else 0
         self.logits = jit(_program(structure, _logits, OWN, SAME, SAME), static_argnums=0)
         self.states = jit(_program(structure, _states, OWN, SAME, SAME))
         self.sums = jit(_program(structure, _sums, OWN, SAME, SAME))
         per_shard = structure.placement.per_shard
         self.read_pages = jax.jit(per_shard(read_pages, (OWN, SAME), OWN), static_argnums=0)
         self.write_pages = jax.jit(per_shard(write_pages, (OWN, SAME, OWN), OWN), donate_argnums=0)
+
+    def forward(self, tokens: int, *arguments: Any) -> Pass:
+        """Runs `_forward` for a bucket of so many tokens."""
+        program: Forward = self._whole if tokens <= self._most_for_whole else self._by_layer
+        return program(tokens, *arguments)
 
 
 def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

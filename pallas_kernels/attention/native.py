@@ -30,7 +30,8 @@ class NativeAttention(PagedAttention):
         return self.update(pool, kv[:, 0], kv[:, 1], slots)
 
     def update(self, pool: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
-        k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)
+        if not (self.spec.dtype == "bfloat16" and k.dtype == v.dtype == jnp.float32):
+            k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)  # Or the kernel rounds.
         result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
         updated: jax.Array = call("write_cache", result, pool, k, v, slots, updates=True)
         return updated
@@ -52,7 +53,10 @@ class NativeAttention(PagedAttention):
         out: jax.Array = call(
             "attend",
             floats(*q.shape),
-            *(q.astype(jnp.float32), pool, tables, work),
+            q.astype(jnp.float32),
+            pool,
+            tables,
+            work,
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0,
             float16=spec.dtype == "float16",

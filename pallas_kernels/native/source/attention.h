@@ -1,92 +1,20 @@
-// Attention over a paged KV cache, and the write into that cache.
+// Attention over the paged KV cache.
 //
-// The cache is [pages, 2, kv_heads, page_size, head_dim], flat after its first axis, with keys
-// before values. A task takes a tile of neighbouring tokens and one key-value head, and walks the
-// context in blocks with a running softmax. Tokens that have the same pages in a block read it
-// together: those of one prompt do, and so do requests behind one prefix. Blocks start at fixed
-// positions, and one that a token cannot see changes none of its bits.
+// A task takes a tile of neighbouring tokens and one key-value head, and walks the context in
+// blocks with a running softmax. Tokens that have the same pages in a block read it together: those
+// of one prompt do, and so do requests behind one prefix. Blocks start at fixed positions, and one
+// that a token cannot see changes none of its bits.
+//
+// Where the processor multiplies pairs of bfloat16 values, such a cache is multiplied as it is. The
+// queries and the softmax's weights are then rounded to bfloat16, as they are on a card.
 #pragma once
 
+#include "cache.h"
 #include "panels.h"
-#include "threads.h"
 
 constexpr int64_t kBlock = 64;         // Positions.
 constexpr int64_t kTileQueries = 192;  // A tile's tokens times the query heads of its group.
 constexpr float kMasked = -1e30f;      // A running maximum starts here: -inf would give inf - inf.
-
-struct Cache {
-  char* data;
-  int64_t pages, heads, page_size, dim, value_bytes;
-
-  // Returns whether the array can be a cache of such heads.
-  bool read(const Array& array, int64_t kv_heads, int64_t head_dim) {
-    if (!(array.is(U16, kAny, kAny) || array.is(U32, kAny, kAny)) || !kv_heads || !head_dim)
-      return false;
-    const int64_t slots = array.dims[1] / (2 * kv_heads * head_dim);
-    *this = {array.as<char>(),          array.dims[0], kv_heads, slots, head_dim,
-             array.dtype == U16 ? 2 : 4};
-    return slots && array.dims[1] == 2 * kv_heads * slots * head_dim;
-  }
-
-  char* key(int64_t page, int64_t head, int64_t offset) const {
-    return data + ((2 * page * heads + head) * page_size + offset) * dim * value_bytes;
-  }
-
-  int64_t key_to_value() const { return heads * page_size * dim; }  // In values, not bytes.
-};
-
-// Zero times a value that is not finite would reach the tokens before it, whose pages other
-// requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
-template <class Word>
-static void write_head(const Word* k, const Word* v, Word* key, Word* value, int64_t dim,
-                       Word exponent) {
-  typedef Word Words __attribute__((vector_size(sizeof(Floats))));
-  for (int64_t i = 0; i < dim; i += sizeof(Words) / sizeof(Word)) {
-    const int64_t bytes = (dim - i) * sizeof(Word);
-    const Words its_key = load_part<Words>(k + i, bytes),
-                its_value = load_part<Words>(v + i, bytes);
-    const Words faults =
-        (Words)(((its_key & exponent) == exponent) | ((its_value & exponent) == exponent));
-    store_part(key + i, bytes, its_key | faults);  // All ones are a NaN.
-    store_part(value + i, bytes, its_value & ~faults);
-  }
-}
-
-// Takes the cache, k and v [tokens, kv_heads, head_dim] and slots [tokens], and updates the cache
-// in place. Tokens with a negative slot are dropped.
-static Error write_cache(const Call& call) {
-  REQUIRE(call.has(4, 1));
-  const Array &k = call.input(1), &v = call.input(2), &slots = call.input(3);
-  REQUIRE(k.is(F32, kAny, kAny, kAny) || k.is(BF16, kAny, kAny, kAny) ||
-          k.is(F16, kAny, kAny, kAny));
-  REQUIRE(v.is(k.dtype, k.dims[0], k.dims[1], k.dims[2]) && slots.is(S32, k.dims[0]));
-  Cache cache;
-  REQUIRE(call.output(0).data == call.input(0).data &&
-          cache.read(call.output(0), k.dims[1], k.dims[2]));
-  REQUIRE(cache.value_bytes == (k.dtype == F32 ? 4 : 2));
-  int64_t tokens = k.dims[0];
-  while (tokens && slots.as<int32_t>()[tokens - 1] < 0) --tokens;
-  const int64_t work = 16 * tokens * cache.heads * cache.dim;
-  return parallel_for(call, tokens, work, [&](int64_t from, int64_t to) -> Error {
-    for (int64_t token = from; token < to; ++token) {
-      const int64_t slot = slots.as<int32_t>()[token];
-      REQUIRE(slot < cache.pages * cache.page_size);
-      for (int64_t head = 0; slot >= 0 && head < cache.heads; ++head) {
-        const int64_t at = (token * cache.heads + head) * cache.dim;
-        const auto write = [&](auto exponent) {
-          using Word = decltype(exponent);
-          auto* key = reinterpret_cast<Word*>(
-              cache.key(slot / cache.page_size, head, slot % cache.page_size));
-          write_head(k.as<Word>() + at, v.as<Word>() + at, key, key + cache.key_to_value(),
-                     cache.dim, exponent);
-        };
-        if (k.dtype == F32) write(uint32_t(0x7f800000));
-        else write(uint16_t(k.dtype == BF16 ? 0x7f80 : 0x7c00));
-      }
-    }
-    return nullptr;
-  });
-}
 
 struct Attention {
   Cache cache;
@@ -95,6 +23,7 @@ struct Attention {
   const int32_t *tables, *row, *low, *high;  // A token sees the positions [low, high) of its row.
   int64_t columns, group;
   float scale, soft_cap;
+  bool in_pairs;  // Of bfloat16 values.
 
   // A query's state is its weighted sum of values, padded to whole panels, then these two.
   int64_t width() const { return round_up(cache.dim, kPanel); }
@@ -156,6 +85,8 @@ static Error locate(const Attention& a, const Segment& s, int64_t head, const ch
 
 // Turns one query's scores for a block into weights, and brings its state to their scale.
 // It sees the block's positions [low, high). Its other scores may hold anything.
+// In pairs, a word holds the weights of two positions that are kLanes apart.
+template <class Math>
 INLINE void softmax(const Attention& a, float* scores, int low, int high, float* state) {
   constexpr int kVectors = kBlock / kLanes;
   if (a.soft_cap)
@@ -171,10 +102,14 @@ INLINE void softmax(const Attention& a, float* scores, int low, int high, float*
   UNROLL for (int i = 0; i < kVectors; ++i)
     peaks = max(peaks, load<Floats>(scores + i * kLanes));
   const float peak = max_lanes(peaks);
-  UNROLL for (int i = 0; i < kVectors; ++i) {
-    const Floats weights = exp_negative(load<Floats>(scores + i * kLanes) - peak);
-    store(scores + i * kLanes, weights);
-    totals += weights;
+  UNROLL for (float* at = scores; at < scores + kBlock; at += kPanel) {
+    const Floats left = exp_negative(load<Floats>(at) - peak);
+    const Floats right = exp_negative(load<Floats>(at + kLanes) - peak);
+    totals += left + right;
+    if (Math::kPerWord == 1) store(at, left), store(at + kLanes, right);
+    else
+      store(scores + (at - scores) / 2,
+            ((Bits)left + 0x8000) >> 16 | ((Bits)right + 0x8000) & 0xffff0000);
   }
   if (peak != earlier) {
     const Floats decay = exp_negative(splat(earlier - peak));
@@ -185,11 +120,15 @@ INLINE void softmax(const Attention& a, float* scores, int low, int high, float*
   state[a.width() + a.kTotal] += sum_lanes(totals);
 }
 
-// Copies the positions [low, high) of a block to panels of keys and of values.
-template <class T>
-static void gather(const Attention& a, const char* const* located, int64_t low, int64_t high,
+// The words [first, last) of a query's weights for a block, which hold all that may not be zero.
+struct Words {
+  int64_t first, last;
+};
+
+// Copies a block to panels: its keys below position `high`, and the values that `words` weigh.
+template <class Math, class T>
+static void gather(const Attention& a, const T* const* keys, int64_t high, Words words,
                    const Workspace& w) {
-  const auto keys = reinterpret_cast<const T* const*>(located);
   const int64_t dim = a.cache.dim, to_value = a.cache.key_to_value();
   // Memory is quickest when it is asked for much at once, and from several pages in turn. These are
   // real reads, because a processor drops such a burst of prefetches.
@@ -199,56 +138,81 @@ static void gather(const Attention& a, const char* const* located, int64_t low, 
       for (int64_t at = offset; at < high; at += 16)
         touch(keys[at] + i), touch(keys[at] + to_value + i);
   for (int64_t at = 0; at < high; at += kPanel)
-    pack_panel<FloatMath>(keys + at, 0, dim, w.keys + at / kLanes * a.width());
+    pack_panel<Math>(keys + at, 0, dim, w.keys + at / kLanes * a.width());
   for (int64_t i = 0; i < dim; i += kPanel) {
     Floats* panel = w.values + 2 * i / kPanel * kBlock;
     const auto copy = [=](int64_t count) __attribute__((always_inline)) {
-      for (int64_t at = low; at < high; ++at) {
-        const T* values = keys[at] + to_value + i;
-        panel[2 * at] = widen(values, count);
-        panel[2 * at + 1] = count > kLanes ? widen(values + kLanes, count - kLanes) : Floats{};
+      for (int64_t word = words.first; word < words.last; ++word) {
+        if constexpr (Math::kPerWord == 1) {
+          const T* values = keys[word] + to_value + i;
+          panel[2 * word] = widen(values, count);
+          panel[2 * word + 1] = count > kLanes ? widen(values + kLanes, count - kLanes) : Floats{};
+        } else {
+          const T* const* pair = keys + word / kLanes * kLanes + word;
+          const Shorts left = load_part<Shorts>(pair[0] + to_value + i, 2 * count);
+          const Shorts right = load_part<Shorts>(pair[kLanes] + to_value + i, 2 * count);
+          panel[2 * word] = Pair<0>::of(left, right),
+                    panel[2 * word + 1] = Pair<1>::of(left, right);
+        }
       }
     };
     dim - i >= kPanel ? copy(kPanel) : copy(dim - i);
   }
 }
 
-using Gather = decltype(&gather<float>);
-
 // Adds a segment's block to the states of its tokens. `first` is the tile's first token.
-static void attend_segment(const Attention& a, const Segment& s, int64_t first,
-                           const Workspace& w) {
+template <class Math, class T>
+static void attend_segment(const Attention& a, const Segment& s, const char* const* located,
+                           int64_t first, const Workspace& w) {
   const int64_t block = s.block(), low = s.low - block, high = s.high - block, dim = a.cache.dim;
+  const Words words = Math::kPerWord == 1
+                          ? Words{low, high}
+                          : Words{low / kPanel * kLanes, ceil_div(high, kPanel) * kLanes};
+  gather<Math>(a, reinterpret_cast<const T* const*>(located), high, words, w);
   const int64_t skipped = (s.first - first) * a.group, queries = (s.last - s.first) * a.group;
   float* states = w.states + skipped * a.state_size();
   Upcoming none{reinterpret_cast<uintptr_t>(states), 0};
   for (int64_t at = 0; at < high; at += kPanel) {
     const Floats* keys = w.keys + at / kLanes * a.width();
-    multiply_panel<FloatMath>(
-        queries, {w.queries + skipped * dim, dim, keys, dim, w.scores + at, kBlock, false}, none);
+    multiply_panel<Math>(queries,
+                         {w.queries + skipped * a.width(), a.width(), keys,
+                          ceil_div(dim, Math::kPerWord), w.scores + at, kBlock, false},
+                         none);
   }
   for (int64_t token = s.first, query = 0; token < s.last; ++token)
     for (int64_t member = 0; member < a.group; ++member, ++query)
-      softmax(a, w.scores + query * kBlock, a.low[token] - block, a.high[token] - block,
-              states + query * a.state_size());
+      softmax<Math>(a, w.scores + query * kBlock, a.low[token] - block, a.high[token] - block,
+                    states + query * a.state_size());
   for (int64_t i = 0; i < dim; i += kPanel) {
-    const Floats* values = w.values + 2 * (i / kPanel * kBlock + low);
-    multiply_panel<FloatMath>(
-        queries, {w.scores + low, kBlock, values, high - low, states + i, a.state_size(), true},
-        none);
+    const Floats* values = w.values + 2 * (i / kPanel * kBlock + words.first);
+    multiply_panel<Math>(queries,
+                         {w.scores + words.first, kBlock, values, words.last - words.first,
+                          states + i, a.state_size(), true},
+                         none);
   }
 }
 
+using AttendSegment = decltype(&attend_segment<FloatMath, float>);
+
+static AttendSegment choose_arithmetic(const Attention& a, bool float16) {
+  if constexpr (kHasBfloatPairs)
+    if (a.in_pairs) return attend_segment<BfloatMath, Bfloat16>;
+  if (a.cache.value_bytes == 4) return attend_segment<FloatMath, float>;
+  return float16 ? attend_segment<FloatMath, Float16> : attend_segment<FloatMath, Bfloat16>;
+}
+
 // Computes the states of tokens [first, last) over one of `parts` shares of their contexts.
-static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64_t last,
+static Error attend_tile(const Attention& a, AttendSegment add_segment, int64_t first, int64_t last,
                          int64_t head, int64_t part, int64_t parts, const Workspace& w) {
-  const int64_t size = a.group * a.cache.dim;
+  const int64_t dim = a.cache.dim;
   int64_t begin = INT64_MAX, end = 0;
+  float* query = w.queries;
   for (int64_t token = first; token < last; ++token) {
     const float* q = a.q + a.offset(token, head);
-    for (int64_t i = 0; i < size; i += kLanes)
-      store_part(w.queries + (token - first) * size + i, 4 * (size - i),
-                 widen(q + i, size - i) * a.scale);
+    for (int64_t member = 0; member < a.group; ++member, q += dim, query += a.width()) {
+      for (int64_t i = 0; i < dim; i += kLanes) store(query + i, widen(q + i, dim - i) * a.scale);
+      if (a.in_pairs) to_bfloat16(query, dim, query);
+    }
     begin = min(begin, a.low[token] / kBlock), end = max(end, ceil_div(a.high[token], kBlock));
   }
   for (int64_t query = 0; query < (last - first) * a.group; ++query) {
@@ -262,8 +226,7 @@ static Error attend_tile(const Attention& a, Gather gather, int64_t first, int64
          s = find_segment(a, block, s.last, last)) {
       const char* keys[kBlock];
       if (Error error = locate(a, s, head, keys)) return error;
-      gather(a, keys, s.low - block, s.high - block, w);
-      attend_segment(a, s, first, w);
+      add_segment(a, s, keys, first, w);
     }
   }
   return nullptr;
@@ -312,9 +275,9 @@ static Error attend(const Call& call) {
               float(call.attribute("scale")),
               float(call.attribute("soft_cap"))};
   REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
-  const Gather gather_block = a.cache.value_bytes == 4    ? gather<float>
-                              : call.attribute("float16") ? gather<Float16>
-                                                          : gather<Bfloat16>;
+  const bool float16 = call.attribute("float16");
+  a.in_pairs = kHasBfloatPairs && a.cache.value_bytes == 2 && !float16;
+  const AttendSegment add_segment = choose_arithmetic(a, float16);
   int64_t tokens = 0, positions = 0;
   for (; tokens < q.dims[0] && a.high[tokens]; ++tokens) {
     REQUIRE(0 <= a.row[tokens] && a.row[tokens] < tables.dims[0]);
@@ -340,8 +303,7 @@ static Error attend(const Call& call) {
   const Error error =
       parallel_for(call, tasks * parts, cost, [&](int64_t from, int64_t to) -> Error {
         const int64_t panels = kBlock * a.width();
-        float* memory =
-            thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.cache.dim));
+        float* memory = thread_scratch.floats(2 * panels + stride + queries * (kBlock + a.width()));
         if (!memory) return kOutOfMemory;
         Workspace w;
         w.keys = reinterpret_cast<Floats*>(memory);
@@ -353,7 +315,7 @@ static Error attend(const Call& call) {
           const int64_t task = item / parts, head = task % heads;
           const int64_t first = task / heads * tile, last = min(first + tile, tokens);
           if (parts > 1) w.states = partial + item * stride;
-          if (Error error = attend_tile(a, gather_block, first, last, head, item % parts, parts, w))
+          if (Error error = attend_tile(a, add_segment, first, last, head, item % parts, parts, w))
             return error;
           if (parts == 1) finish(a, first, last, head, w.states, 1, stride);
         }

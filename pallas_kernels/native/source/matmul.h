@@ -21,9 +21,22 @@ template <class T> struct Product {
   float* y;
   int64_t y_stride, rows, inputs, outputs;
   bool adds = false;  // To y, in place of overwriting it. Only panels can.
+  // For integers: what a unit stands for in each row of x, and in each row of the weights.
+  const float *steps = nullptr, *peaks = nullptr;
 
   // Past the last output, the last is read again, and the results are dropped.
   const T* weight_row(int64_t output) const { return weights + min(output, outputs - 1) * inputs; }
+
+  // Turns the sums of integers for outputs [begin, end) of `count` rows into what they stand for.
+  void scale(int64_t first_row, int64_t count, int64_t begin, int64_t end) const {
+    for (int64_t row = first_row; sizeof(T) == 1 && steps && row < first_row + count; ++row) {
+      for (int64_t at = begin; at < end; at += kLanes) {
+        float* sums = y + row * y_stride + at;
+        const Floats scales = widen(peaks + at, end - at) * steps[row];
+        store_part(sums, 4 * (end - at), widen(sums, end - at) * scales);
+      }
+    }
+  }
 };
 
 // Computes the outputs first, first + section, ... below `end` for `Rows` rows from `row`.
@@ -77,6 +90,7 @@ NOINLINE void multiply_by_dots(const Product<T>& p, int64_t begin, int64_t end) 
   for (int64_t first = begin; first < begin + section; ++first)
     for (int64_t row = 0; row < p.rows; row += 3)
       kTiles[min<int64_t>(p.rows - row, 3) - 1](p, row, first, section, end);
+  p.scale(0, p.rows, begin, end);
 }
 
 template <class Math, class T>
@@ -108,6 +122,7 @@ NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end
       }
       for (int64_t i = 0; !full && i < rows; ++i)
         memcpy(y + i * p.y_stride, edge + i * kPanel, 4 * (end - first));
+      p.scale(row, rows, first, min(first + kPanel, end));
     }
   }
 }
@@ -120,7 +135,7 @@ static void multiply(const Product<T>& p, int64_t begin, int64_t end, bool fixed
 }
 
 // Rounds a row to 16-bit integers, and returns what one of them stands for.
-static float to_integers(const float* x, int64_t count, char* to) {
+static float to_integers(const float* x, int64_t count, void* to) {
   Ints sizes{};  // As integers, NaN is the largest.
   for (int64_t at = 0; at < count; at += kLanes)
     sizes = max(sizes, (Ints)widen(x + at, count - at) & 0x7fffffff);
@@ -129,55 +144,42 @@ static float to_integers(const float* x, int64_t count, char* to) {
   const float step = load<float>(&largest) / kLargestInput, scale = step > 0 ? 1 / step : 0;
   for (int64_t at = 0; at < count; at += kLanes) {
     const Floats rounded = widen(x + at, count - at) * scale + 0x1.8p23f;  // Its low bits.
-    store(to + 2 * at, __builtin_convertvector((Bits)rounded, Halves));
+    store(static_cast<int16_t*>(to) + at, __builtin_convertvector((Bits)rounded, Halves));
   }
   return step;
-}
-
-// Rounds a row to the nearest bfloat16 values, with ties to even.
-static void to_bfloat16(const float* x, int64_t count, char* to) {
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const Floats values = widen(x + at, count - at);
-    const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store(to + 2 * at,
-          __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
-  }
 }
 
 template <class Math, class T> static Error matmul_as(const Call& call, int64_t rows) {
   const Array &x = call.input(0), &weights = call.input(1), &y = call.output(0);
   const int64_t outputs = weights.dims[0], inputs = weights.dims[1];
-  const float* peaks = sizeof(T) == 1 ? call.input(3).as<float>() : nullptr;
   Product<T> p{x.as<float>(), inputs, weights.as<T>(), y.as<float>(),
                outputs,       rows,   inputs,          outputs};
-  float* steps = nullptr;
   if constexpr (Math::kPerWord == 2) {
     p.x_stride = round_up(inputs, kLanes) / 2;
     float* words = thread_scratch.floats(rows * (p.x_stride + 1));
     if (!words) return kOutOfMemory;
-    p.x = words, steps = words + rows * p.x_stride;
-    for (int64_t row = 0; row < rows; ++row) {
-      char* to = reinterpret_cast<char*>(words + row * p.x_stride);
-      if (peaks) steps[row] = to_integers(x.as<float>() + row * inputs, inputs, to) / 127;
-      else to_bfloat16(x.as<float>() + row * inputs, inputs, to);
-    }
+    float* steps = words + rows * p.x_stride;
+    const auto round_rows = [&](int64_t from, int64_t to) -> Error {
+      for (int64_t row = from; row < to; ++row) {
+        const float* values = x.as<float>() + row * inputs;
+        float* rounded = words + row * p.x_stride;
+        if (sizeof(T) == 1) steps[row] = to_integers(values, inputs, rounded) / 127;
+        else to_bfloat16(values, inputs, rounded);
+      }
+      return nullptr;
+    };
+    if (Error error = parallel_for(call, rows, 8 * rows * inputs, round_rows)) return error;
+    p.x = words;
+    if (sizeof(T) == 1) p.steps = steps, p.peaks = call.input(3).as<float>();
   }
   const bool fixed_order = call.attribute("fixed_order");
+  const auto multiply_panels = [&](int64_t from, int64_t to) -> Error {
+    multiply<Math>(p, from * kPanel, min(to * kPanel, outputs), fixed_order);
+    return nullptr;
+  };
   // Reading a weight from memory costs about as much as a few multiplications.
   const int64_t work = (rows + 4) * inputs * outputs;
-  return parallel_for(call, ceil_div(outputs, kPanel), work,
-                      [&](int64_t from, int64_t to) -> Error {
-                        const int64_t begin = from * kPanel, end = min(to * kPanel, outputs);
-                        multiply<Math>(p, begin, end, fixed_order);
-                        for (int64_t row = 0; peaks && row < rows; ++row) {
-                          for (int64_t at = begin; at < end; at += kLanes) {
-                            float* sums = p.y + row * outputs + at;
-                            const Floats scales = widen(peaks + at, end - at) * steps[row];
-                            store_part(sums, 4 * (end - at), widen(sums, end - at) * scales);
-                          }
-                        }
-                        return nullptr;
-                      });
+  return parallel_for(call, ceil_div(outputs, kPanel), work, multiply_panels);
 }
 
 // Takes x, the weights, how many rows of x are real, and for int8 the peak of each row of weights.

@@ -44,7 +44,7 @@ struct Upcoming {
   int64_t step;  // Bytes for each call of fetch().
 
   void fetch() {
-    prefetch(address);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // To the second level.
     address += step;
   }
 };
@@ -86,7 +86,8 @@ struct PanelProduct {
   bool adds;  // To y, in place of overwriting it.
 };
 
-constexpr int kWordsPerFetch = 4;
+// Memory delivers a cache line in about the time that a tile takes for so many words.
+constexpr int kWordsPerFetch = kLanes == 16 ? 1 : 4;
 
 template <class Math, int Rows>
 NOINLINE void multiply_tile(const PanelProduct& p, Upcoming& upcoming) {

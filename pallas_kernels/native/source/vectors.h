@@ -86,11 +86,11 @@ constexpr CountTo<kLanes>::List kEachLane;
 template <int... I> INLINE Ints lane_numbers(Lanes<I...>) { return Ints{I...}; }
 
 // Lane i of the result is lane Pick::at(i) of a followed by b.
-template <class Pick, int... I> INLINE Floats shuffle(Floats a, Floats b, Lanes<I...>) {
+template <class Pick, class V, int... I> INLINE V shuffle(V a, V b, Lanes<I...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::at(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{Pick::at(I)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::at(I)...});
 #endif
 }
 
@@ -121,6 +121,15 @@ template <int Run = 1> INLINE void transpose(Floats (&v)[kLanes]) {
     }
   }
 }
+
+// Makes words of the low or the high half of the 16-bit values in a, each with its like in b.
+template <int High> struct Pair {
+  static constexpr int at(int i) { return i % 2 * 2 * kLanes + High * kLanes + i / 2; }
+
+  INLINE Floats of(Shorts a, Shorts b) {
+    return (Floats)shuffle<Pair>(a, b, CountTo<2 * kLanes>::List{});
+  }
+};
 
 template <int Distance> struct Exchange {
   static constexpr int at(int i) { return i ^ Distance; }
@@ -202,6 +211,17 @@ INLINE Floats widen(const Float16* from, int64_t count) {
 // Loads up to 2 * kLanes of the `count` values that remain, as 16-bit integers, then zeros.
 INLINE Shorts widen(const int8_t* from, int64_t count) {
   return CONVERT("vpmovsxbw", Shorts, load_part<Bytes>(from, count));
+}
+
+// Rounds `count` values to the nearest bfloat16, with ties to even, and pads them with zeros to a
+// multiple of kLanes. `to` may be `x`.
+INLINE void to_bfloat16(const float* x, int64_t count, void* to) {
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Floats values = widen(x + at, count - at);
+    const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store(static_cast<Bfloat16*>(to) + at,
+          __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
+  }
 }
 
 // GCC leaves some sums unfused on x86, which would make a row's rounding depend on its tile.

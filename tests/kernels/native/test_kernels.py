@@ -154,9 +154,12 @@ def test_attention(spec, runs):
     assert case.error(NativeAttention(spec)) < TOLERANCE[spec.dtype]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("window", [None, 70])
-def test_in_a_fixed_order_attention_has_the_same_bits_alone_in_a_chunk_and_behind_a_prefix(window):
-    spec = AttentionSpec(2, 3, 40, 16, 4, "float32", 0.2, window, fixed_order=True)
+def test_in_a_fixed_order_attention_has_the_same_bits_alone_in_a_chunk_and_behind_a_prefix(
+    window, dtype
+):
+    spec = AttentionSpec(2, 3, 40, 16, 4, dtype, 0.2, window, fixed_order=True)
     case, backend = Case.random(spec, [(90, 300), (1, 290)], 91, [0, 13]), NativeAttention(spec)
 
     def attend(queries, q):
@@ -170,10 +173,10 @@ def test_in_a_fixed_order_attention_has_the_same_bits_alone_in_a_chunk_and_behin
 
 
 @some
-@given(specs, st.lists(st.integers(-3, 9), min_size=1, max_size=8, unique=True))
-def test_the_cache_write_stores_tokens_drops_padding_and_marks_faults_in_the_key(spec, slots):
+@given(specs, st.lists(st.integers(-3, 9), min_size=1, max_size=8, unique=True), st.booleans())
+def test_the_cache_write_stores_tokens_drops_padding_and_marks_faults_in_the_key(spec, slots, wide):
     backend, shape = NativeAttention(spec), (len(slots), spec.kv_heads, spec.head_dim)
-    k, v = (normal(*shape, dtype=spec.dtype, seed=seed) for seed in (0, 1))
+    k, v = (normal(*shape, dtype="float32" if wide else spec.dtype, seed=seed) for seed in (0, 1))
     v[0, 0, -1] = np.inf
     expected = normal(10, 2, spec.kv_heads, spec.page_size, spec.head_dim, dtype=spec.dtype)
     pool = backend.update(jnp.array(backend.as_pool(expected)), k, v, np.array(slots, np.int32))
