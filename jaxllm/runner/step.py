@@ -134,11 +134,11 @@ class Programs:
             jit = _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which compiles much sooner, and costs time only in the
-        # native kernels' shortest steps. A fixed order always goes by layers, so that taps cannot
+        # native kernels' short steps. A fixed order always goes by layers, so that taps cannot
         # change what is fused.
         self._whole = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
         self._by_layer = forward_function(structure, jit)
-        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 4 if structure.native else 0
+        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
         self.logits = jit(_program(structure, _logits, OWN, SAME, SAME), static_argnums=0)
         self.states = jit(_program(structure, _states, OWN, SAME, SAME))
         self.sums = jit(_program(structure, _sums, OWN, SAME, SAME))

@@ -126,9 +126,10 @@ struct Words {
 };
 
 // Copies a block to panels: its keys below position `high`, and the values that `words` weigh.
+// Meanwhile it asks for the values of the `next` block.
 template <class Math, class T>
-static void gather(const Attention& a, const T* const* keys, int64_t high, Words words,
-                   const Workspace& w) {
+static void gather(const Attention& a, const T* const* keys, const T* const* next, int64_t high,
+                   Words words, const Workspace& w) {
   const int64_t dim = a.cache.dim, to_value = a.cache.key_to_value();
   // Memory is quickest when it is asked for much at once, and from several pages in turn. These are
   // real reads, because a processor drops such a burst of prefetches.
@@ -143,6 +144,9 @@ static void gather(const Attention& a, const T* const* keys, int64_t high, Words
     Floats* panel = w.values + 2 * i / kPanel * kBlock;
     const auto copy = [=](int64_t count) __attribute__((always_inline)) {
       for (int64_t word = words.first; word < words.last; ++word) {
+        for (int64_t at = word * Math::kPerWord; at < (word + 1) * Math::kPerWord; ++at)
+          for (int64_t line = 0; line < kPanel; line += kCacheLine / sizeof(T))
+            prefetch_far(reinterpret_cast<uintptr_t>(next[at] + to_value + i) + line * sizeof(T));
         if constexpr (Math::kPerWord == 1) {
           const T* values = keys[word] + to_value + i;
           panel[2 * word] = widen(values, count);
@@ -161,23 +165,29 @@ static void gather(const Attention& a, const T* const* keys, int64_t high, Words
 }
 
 // Adds a segment's block to the states of its tokens. `first` is the tile's first token.
+// `located` points at its keys, and `next` at those of the segment that follows.
 template <class Math, class T>
 static void attend_segment(const Attention& a, const Segment& s, const char* const* located,
-                           int64_t first, const Workspace& w) {
+                           const char* const* next, int64_t first, const Workspace& w) {
   const int64_t block = s.block(), low = s.low - block, high = s.high - block, dim = a.cache.dim;
   const Words words = Math::kPerWord == 1
                           ? Words{low, high}
                           : Words{low / kPanel * kLanes, ceil_div(high, kPanel) * kLanes};
-  gather<Math>(a, reinterpret_cast<const T* const*>(located), high, words, w);
+  gather<Math>(a, reinterpret_cast<const T* const*>(located),
+               reinterpret_cast<const T* const*>(next), high, words, w);
   const int64_t skipped = (s.first - first) * a.group, queries = (s.last - s.first) * a.group;
   float* states = w.states + skipped * a.state_size();
-  Upcoming none{reinterpret_cast<uintptr_t>(states), 0};
+  // A few queries wait for memory, so each of their products asks for a quarter of the next keys.
+  int quarter = 0;
+  const auto multiply = [&](const PanelProduct& product) {
+    Upcoming upcoming{reinterpret_cast<uintptr_t>(next[min(quarter++, 3) * kBlock / 4]),
+                      queries <= kRows ? kCacheLine : 0};
+    multiply_panel<Math>(queries, product, upcoming);
+  };
   for (int64_t at = 0; at < high; at += kPanel) {
     const Floats* keys = w.keys + at / kLanes * a.width();
-    multiply_panel<Math>(queries,
-                         {w.queries + skipped * a.width(), a.width(), keys,
-                          ceil_div(dim, Math::kPerWord), w.scores + at, kBlock, false},
-                         none);
+    multiply({w.queries + skipped * a.width(), a.width(), keys, ceil_div(dim, Math::kPerWord),
+              w.scores + at, kBlock, false});
   }
   for (int64_t token = s.first, query = 0; token < s.last; ++token)
     for (int64_t member = 0; member < a.group; ++member, ++query)
@@ -185,10 +195,8 @@ static void attend_segment(const Attention& a, const Segment& s, const char* con
                     states + query * a.state_size());
   for (int64_t i = 0; i < dim; i += kPanel) {
     const Floats* values = w.values + 2 * (i / kPanel * kBlock + words.first);
-    multiply_panel<Math>(queries,
-                         {w.scores + words.first, kBlock, values, words.last - words.first,
-                          states + i, a.state_size(), true},
-                         none);
+    multiply({w.scores + words.first, kBlock, values, words.last - words.first, states + i,
+              a.state_size(), true});
   }
 }
 
@@ -221,14 +229,19 @@ static Error attend_tile(const Attention& a, AttendSegment add_segment, int64_t 
   }
   const int64_t share = ceil_div(end - begin, parts);
   begin += part * share, end = min(end, begin + share);
+  // Each segment waits until the next is located, so that it can ask for that one's memory.
+  const char* keys[2][kBlock];
+  Segment waiting{};
+  int turn = 0;
   for (int64_t block = begin * kBlock; block < end * kBlock; block += kBlock) {
     for (Segment s = find_segment(a, block, first, last); s.first < last;
          s = find_segment(a, block, s.last, last)) {
-      const char* keys[kBlock];
-      if (Error error = locate(a, s, head, keys)) return error;
-      add_segment(a, s, keys, first, w);
+      if (Error error = locate(a, s, head, keys[turn])) return error;
+      if (waiting.table) add_segment(a, waiting, keys[!turn], keys[turn], first, w);
+      waiting = s, turn = !turn;
     }
   }
+  if (waiting.table) add_segment(a, waiting, keys[!turn], keys[!turn], first, w);
   return nullptr;
 }
 

@@ -27,9 +27,16 @@ template <class T> struct Product {
   // Past the last output, the last is read again, and the results are dropped.
   const T* weight_row(int64_t output) const { return weights + min(output, outputs - 1) * inputs; }
 
-  // Turns the sums of integers for outputs [begin, end) of `count` rows into what they stand for.
-  void scale(int64_t first_row, int64_t count, int64_t begin, int64_t end) const {
-    for (int64_t row = first_row; sizeof(T) == 1 && steps && row < first_row + count; ++row) {
+  Product of_rows(int64_t first, int64_t last) const {
+    Product part = *this;
+    part.x += first * x_stride, part.y += first * y_stride, part.rows = last - first;
+    if (steps) part.steps += first;
+    return part;
+  }
+
+  // Turns the sums of integers for outputs [begin, end) into what they stand for.
+  void scale(int64_t begin, int64_t end) const {
+    for (int64_t row = 0; sizeof(T) == 1 && steps && row < rows; ++row) {
       for (int64_t at = begin; at < end; at += kLanes) {
         float* sums = y + row * y_stride + at;
         const Floats scales = widen(peaks + at, end - at) * steps[row];
@@ -90,7 +97,7 @@ NOINLINE void multiply_by_dots(const Product<T>& p, int64_t begin, int64_t end) 
   for (int64_t first = begin; first < begin + section; ++first)
     for (int64_t row = 0; row < p.rows; row += 3)
       kTiles[min<int64_t>(p.rows - row, 3) - 1](p, row, first, section, end);
-  p.scale(0, p.rows, begin, end);
+  p.scale(begin, end);
 }
 
 template <class Math, class T>
@@ -99,35 +106,31 @@ NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end
   float edge[kRowBlock * kPanel];  // Takes the results of a last panel that is not full.
   const int64_t words = ceil_div(p.inputs, Math::kPerWord);
   const int64_t depth = round_up(ceil_div(words, ceil_div(words, Math::kDepth)), kLanes);
-  for (int64_t row = 0; row < p.rows; row += kRowBlock) {
-    const int64_t rows = min(kRowBlock, p.rows - row);
-    const int64_t fetches = max<int64_t>(ceil_div(rows, kRows) * (words / kWordsPerFetch), 1);
-    const int64_t step = min<int64_t>(ceil_div(kPanel * p.inputs * sizeof(T), fetches), kCacheLine);
-    for (int64_t first = begin; first < end; first += kPanel) {
-      const T* weights[kPanel];
-      for (int j = 0; j < kPanel; ++j) weights[j] = p.weight_row(first + j);
-      Upcoming upcoming{reinterpret_cast<uintptr_t>(p.weight_row(first + kPanel)), step};
-      const bool full = first + kPanel <= end;
-      float* y = p.y + row * p.y_stride + first;
-      for (int64_t i = 0; !full && p.adds && i < rows; ++i)
-        memcpy(edge + i * kPanel, y + i * p.y_stride, 4 * (end - first));
-      for (int64_t word = 0; word < words; word += depth) {
-        const int64_t start = word * Math::kPerWord;
-        pack_panel<Math>(weights, start, min(depth * Math::kPerWord, p.inputs - start), panel);
-        multiply_panel<Math>(
-            rows,
-            {p.x + row * p.x_stride + word, p.x_stride, panel, min(depth, words - word),
-             full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
-            upcoming);
-      }
-      for (int64_t i = 0; !full && i < rows; ++i)
-        memcpy(y + i * p.y_stride, edge + i * kPanel, 4 * (end - first));
-      p.scale(row, rows, first, min(first + kPanel, end));
+  const int64_t fetches = max<int64_t>(ceil_div(p.rows, kRows) * (words / kWordsPerFetch), 1);
+  const int64_t step = min<int64_t>(ceil_div(kPanel * p.inputs * sizeof(T), fetches), kCacheLine);
+  for (int64_t first = begin; first < end; first += kPanel) {
+    const T* weights[kPanel];
+    for (int j = 0; j < kPanel; ++j) weights[j] = p.weight_row(first + j);
+    Upcoming upcoming{reinterpret_cast<uintptr_t>(p.weight_row(first + kPanel)), step};
+    const bool full = first + kPanel <= end;
+    float* y = p.y + first;
+    for (int64_t i = 0; !full && p.adds && i < p.rows; ++i)
+      memcpy(edge + i * kPanel, y + i * p.y_stride, 4 * (end - first));
+    for (int64_t word = 0; word < words; word += depth) {
+      const int64_t start = word * Math::kPerWord;
+      pack_panel<Math>(weights, start, min(depth * Math::kPerWord, p.inputs - start), panel);
+      multiply_panel<Math>(p.rows,
+                           {p.x + word, p.x_stride, panel, min(depth, words - word),
+                            full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
+                           upcoming);
     }
+    for (int64_t i = 0; !full && i < p.rows; ++i)
+      memcpy(y + i * p.y_stride, edge + i * kPanel, 4 * (end - first));
+    p.scale(first, min(first + kPanel, end));
   }
 }
 
-// Computes outputs [begin, end) on this thread.
+// Computes outputs [begin, end) of at most kRowBlock rows, on this thread.
 template <class Math, class T>
 static void multiply(const Product<T>& p, int64_t begin, int64_t end, bool fixed_order) {
   if (fixed_order || p.rows > kFewRows) multiply_by_panels<Math>(p, begin, end);
@@ -173,13 +176,21 @@ template <class Math, class T> static Error matmul_as(const Call& call, int64_t 
     if (sizeof(T) == 1) p.steps = steps, p.peaks = call.input(3).as<float>();
   }
   const bool fixed_order = call.attribute("fixed_order");
+  // Many rows are cut into even blocks. Each thread then has rows of its own, as it does in the
+  // kernels before and after this one.
+  const int64_t blocks = ceil_div(rows, kRowBlock), panels = ceil_div(outputs, kPanel);
   const auto multiply_panels = [&](int64_t from, int64_t to) -> Error {
-    multiply<Math>(p, from * kPanel, min(to * kPanel, outputs), fixed_order);
+    for (int64_t block = from / panels; block * panels < to; ++block) {
+      const int64_t begin = max<int64_t>(from - block * panels, 0) * kPanel;
+      const int64_t end = min((to - block * panels) * kPanel, outputs);
+      multiply<Math>(p.of_rows(rows * block / blocks, rows * (block + 1) / blocks), begin, end,
+                     fixed_order);
+    }
     return nullptr;
   };
   // Reading a weight from memory costs about as much as a few multiplications.
   const int64_t work = (rows + 4) * inputs * outputs;
-  return parallel_for(call, ceil_div(outputs, kPanel), work, multiply_panels);
+  return parallel_for(call, blocks * panels, work, multiply_panels);
 }
 
 // Takes x, the weights, how many rows of x are real, and for int8 the peak of each row of weights.

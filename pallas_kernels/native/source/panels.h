@@ -44,7 +44,7 @@ struct Upcoming {
   int64_t step;  // Bytes for each call of fetch().
 
   void fetch() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // To the second level.
+    prefetch_far(address);
     address += step;
   }
 };

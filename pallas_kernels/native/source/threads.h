@@ -59,20 +59,27 @@ INLINE void wait_a_turn(int64_t turn) {
 struct Loop {
   Error (*run)(const void* body, int64_t begin, int64_t end);
   const void* body;
-  int64_t count, threads, users, next, done;
+  int64_t count, threads, users, joined, done;
   Error error;
+  int64_t taken[kMostThreads];  // How much of each thread's share has been begun.
 
-  // Ranges start long, so that memory is read in order, and end short, so that all end together.
-  void work() {
-    for (int64_t begin = __atomic_load_n(&next, __ATOMIC_RELAXED); begin < count;) {
-      const int64_t end = begin + ceil_div(count - begin, 2 * threads - 1);
-      if (!__atomic_compare_exchange_n(&next, &begin, end, false, __ATOMIC_RELAXED,
+  // A thread goes through a share of its own, so that it reads memory in order and finds its rows
+  // of the call before in its cache. Then it helps with the others.
+  void work(int64_t own) {
+    for (int64_t i = 0; i < threads; ++i) work_on((own + i) % threads);
+  }
+
+  // Ranges get shorter and shorter, so that all threads end together.
+  void work_on(int64_t share) {
+    const int64_t first = count * share / threads, size = count * (share + 1) / threads - first;
+    for (int64_t begin; (begin = __atomic_load_n(taken + share, __ATOMIC_RELAXED)) < size;) {
+      const int64_t end = begin + ceil_div(size - begin, 2);
+      if (!__atomic_compare_exchange_n(taken + share, &begin, end, false, __ATOMIC_RELAXED,
                                        __ATOMIC_RELAXED))
         continue;
-      if (Error failure = run(body, begin, end))
+      if (Error failure = run(body, first + begin, first + end))
         __atomic_store_n(&error, failure, __ATOMIC_RELAXED);
       __atomic_add_fetch(&done, end - begin, __ATOMIC_RELEASE);
-      begin = __atomic_load_n(&next, __ATOMIC_RELAXED);
     }
   }
 
@@ -114,7 +121,7 @@ static void dismiss_helpers(const Call& call) {
 
 static void help(void* first) {
   for (Loop* loop = static_cast<Loop*>(first); loop;) {
-    loop->work();
+    loop->work(__atomic_add_fetch(&loop->joined, 1, __ATOMIC_RELAXED));
     // There is a seat less than threads, so that the pool always has one for XLA's own work.
     Seat *seat = seats, *end = seats + loop->threads - 1;
     while (seat < end && !seat->change(Seat::kEmpty, Seat::kWaiting)) ++seat;
@@ -124,7 +131,7 @@ static void help(void* first) {
 }
 
 // The caller works too, and waits only for ranges that were begun, so a busy pool cannot hang it.
-static Error run_loop(const Call& call, Loop settings) {
+static Error run_loop(const Call& call, const Loop& settings) {
   Loop* loop = static_cast<Loop*>(malloc(sizeof(Loop)));
   if (!loop) return kOutOfMemory;
   *loop = settings;
@@ -134,7 +141,7 @@ static Error run_loop(const Call& call, Loop settings) {
     if (seat->change(Seat::kWaiting, reinterpret_cast<uintptr_t>(loop))) continue;
     if (!call.succeeded(call.api->XLA_FFI_ThreadPool_Schedule(&args))) loop->leave();
   }
-  loop->work();
+  loop->work(0);
   for (int64_t turn = 1; __atomic_load_n(&loop->done, __ATOMIC_ACQUIRE) < settings.count; ++turn)
     wait_a_turn(turn);
   const Error error = loop->error;

@@ -73,6 +73,11 @@ INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// The same for memory that is needed later, and would crowd the first cache until then.
+INLINE void prefetch_far(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 
 // Makes the list 0, 1, ... kLanes - 1 for templates that compute something for each lane.
