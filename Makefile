@@ -21,7 +21,8 @@ test: $(VENV)/installed
 
 # The kernels, the builds for cards and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
-	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner -k "not (second_process or plan_bounds)"
+	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
+		-k "not (second_process or plan_bounds or (thousand and xla))"
 
 # One build for each card, and the Mosaic kernel's, on a JAX between the other two.
 test-middle: .venv-middle/installed

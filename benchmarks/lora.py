@@ -47,6 +47,7 @@ def contender(
             for _, n in job
         ]
         chosen = [loras[index % len(loras)] for index in range(requests)]
+        llm.reset_prefix_cache()  # Another comparison may have used this seed.
         begun = time.perf_counter()
         llm.generate([ids for ids, _ in job], params, use_tqdm=False, lora_request=chosen)
         return sum(n for _, n in job) / (time.perf_counter() - begun)

@@ -21,6 +21,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-newest` makes all the builds for cards. The oldest JAX has one for each kernel."""
+    kept = "decode_step[", "with_adapters[h100", "costliest_sampler[h100"
+    for item in items if jax.__version_info__ < (0, 11) else ():
+        if item.path.name == "test_builds_for_cards.py" and not any(k in item.name for k in kept):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")

@@ -84,7 +84,7 @@ class Case:
         pool = backend.as_pool(self.pool)
         out = jax.jit(backend.attend)(self.q, pool, self.tables, work)
         expected = self.expected.reshape(len(self.expected), -1)
-        found = np.asarray(out, np.float64)[: len(expected)].reshape(expected.shape)
+        found = np.asarray(out)[: len(expected)].astype(np.float64).reshape(expected.shape)
         return float(
             np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
         )

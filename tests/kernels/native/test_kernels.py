@@ -39,8 +39,15 @@ def padded(x, padding=2, **options):
 
 
 def assert_close(found, expected, tolerance=1e-5):
-    found = np.asarray(found, np.float64)[: len(expected)]
+    found = np.asarray(found)[: len(expected)].astype(float)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def assert_product(found, x, weights):
+    """A sum may cancel, so its rounding is measured against the size of its terms."""
+    x, weights = x.astype(float), weights.astype(float)
+    errors = np.abs(np.asarray(found)[: len(x)] - x @ weights.T)
+    assert (errors <= 1e-5 * np.sqrt(x**2 @ weights.T**2)).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -51,7 +58,7 @@ def assert_close(found, expected, tolerance=1e-5):
 def test_a_product(dtype, rows, inputs, outputs, fixed):
     x, weights = normal(rows, inputs), normal(outputs, inputs, dtype=dtype, seed=1)
     native, longer = padded(x, fixed_order=fixed)
-    assert_close(native.matmul(longer, weights), x.astype(float) @ weights.astype(float).T)
+    assert_product(native.matmul(longer, weights), x, weights)
 
 
 @some
@@ -61,7 +68,7 @@ def test_a_product_of_bfloat16_inputs(rows, inputs, outputs):
     x, weights = (normal(n, inputs, dtype="bfloat16", seed=n) for n in (rows, outputs))
     native, longer = padded(x)
     found = native.matmul(longer, weights, bfloat16=True)
-    assert_close(found, x.astype(float) @ weights.astype(float).T)
+    assert_product(found, x, weights)
 
 
 @some
