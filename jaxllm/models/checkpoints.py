@@ -1,17 +1,20 @@
 """Reads the tensors of safetensors files."""
 
+import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.models.base import Model
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 # Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
 REDUNDANT = re.compile(
     r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
@@ -26,12 +29,15 @@ class Checkpoint:
     def __init__(self, files: list[Path], base_prefix: str) -> None:
         self._base_prefix = base_prefix
         self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._offsets: dict[str, int] = {}  # Of each tensor's first byte in its file.
         for path in files:
             try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118 - it is not iterable
-                        header = file.get_slice(name)
-                        self._entries[name] = path, tuple(header.get_shape()), header.get_dtype()
+                with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                    for name in checked.keys():  # noqa: SIM118 - it is not iterable
+                        entry = header[name]
+                        self._entries[name] = path, tuple(entry["shape"]), entry["dtype"]
+                        self._offsets[name] = file.tell() + entry["data_offsets"][0]
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged ({error}). Download it again.") from error
         self._unused = set(self._entries)
@@ -52,25 +58,31 @@ class Checkpoint:
                 f"The checkpoint has no tensor {name}. Check that config.json belongs to these "
                 "weights and that no file is missing."
             )
-        _, found, dtype = self._entries[stored]
+        _, found, _ = self._entries[stored]
         if found != shape:
             raise ValueError(
                 f"Tensor {stored} has shape {found}, but the configuration needs {shape}. Check "
                 "that config.json belongs to these weights."
             )
-        if dtype not in _FLOATS:
-            raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
+        self._float_type(stored)
         self._unused.discard(stored)
         self._checked.append(stored)
+
+    def _float_type(self, stored: str) -> Any:
+        _, _, dtype = self._entries[stored]
+        if dtype not in _FLOATS:
+            raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
+        return _FLOATS[dtype]
 
     def unused(self) -> list[str]:
         return sorted(name for name in self._unused if not REDUNDANT.search(name))
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)
-        # Opened for each tensor, so that the pages already read are unmapped.
-        with safe_open(self._entries[stored][0], "numpy") as file:
-            return np.asarray(file.get_tensor(stored))
+        path, shape, _ = self._entries[stored]
+        # Unlike safetensors, NumPy lets other threads run while it reads.
+        dtype, offset = self._float_type(stored), self._offsets[stored]
+        return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
     def reader(self, name: str) -> Reader:
         stored = self._stored_name(name)

@@ -4,7 +4,8 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from jaxllm.models.splits import Split
 logger = logging.getLogger(__name__)
 
 BYTES_AHEAD = 2**28
+_HOST_BYTES_AHEAD, _READERS = 2**30, 4
 
 
 def numbered(model: Model) -> tuple[list[Any], Model]:
@@ -125,6 +127,30 @@ class _Stored:
         return np.concatenate(pieces) if pieces[1:] else pieces[0]
 
 
+def read_ahead(stored: Iterable[Any]) -> Iterator[NDArray[Any]]:
+    """Reads each whole, in order. Threads read the next few while the caller uploads one."""
+    pending: collections.deque[tuple[Future[NDArray[Any]], int]] = collections.deque()
+    with ThreadPoolExecutor(_READERS, "jaxllm-read") as threads:
+        for each in stored:
+            size = 2 * math.prod(each.shape)  # Most checkpoints have 16 bits.
+            while pending and size + sum(its for _, its in pending) > _HOST_BYTES_AHEAD:
+                yield pending.popleft()[0].result()
+            pending.append((threads.submit(each.__getitem__, (slice(None),)), size))
+        while pending:
+            yield pending.popleft()[0].result()
+
+
+def expected_types(model: Model, stored: str | None) -> list[Any]:
+    """Returns the types that loading will give. `stored` is a dtype that matrices may keep."""
+    weights, indices = numbered(model)
+    if stored in ("bfloat16", "float16"):
+        for matrix in modules(indices, Matrix):
+            if matrix.weight.format.can_keep(jnp.dtype(stored), native=True):
+                leaf = matrix.weight.get_value()
+                weights[leaf] = jax.ShapeDtypeStruct(weights[leaf].shape, stored)
+    return weights
+
+
 def load_weights(
     model: Sharded, checkpoint: Checkpoint, placement: Placement, *, native: bool = False
 ) -> list[Weight]:
@@ -139,12 +165,18 @@ def load_weights(
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
-    for prefix, param in _params(indices):
+    params = list(_params(indices))
+    arrays: Iterable[Any] = (
+        _Stored(checkpoint, prefix, param, weights[param.get_value()].shape)
+        for prefix, param in params
+    )
+    if placement.devices[0].platform != "cpu":  # The CPU's plan has no room for more.
+        arrays = read_ahead(arrays)
+    for (_, param), stored in zip(params, arrays, strict=True):
         like = weights[leaf := param.get_value()]
         size = 4 * math.prod(like.shape)
         while pending and size + sum(its for _, its in pending) > BYTES_AHEAD:
             jax.block_until_ready(pending.popleft())
-        stored = _Stored(checkpoint, prefix, param, like.shape)
         weights[leaf] = stacked(
             stored, param.format, model.splits[leaf], placement, native=leaf in for_kernels
         )

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineArgs
+from jaxllm.models import loading
 from jaxllm.runner import hardware
 from tests.support import assert_greedy, greedy, random_prompts, run, token_ids
 
@@ -218,3 +219,22 @@ def test_dtype_auto_is_what_the_device_is_fast_at(
     monkeypatch.setattr(hardware, "_cpu_has_bfloat16", lambda: cpu_has_bfloat16)
     edit_config(folder, dtype=stored)
     assert EngineArgs(folder).create_model_config().dtype == expected
+
+
+def test_reading_ahead_keeps_the_order_and_its_bound(monkeypatch):
+    monkeypatch.setattr(loading, "_HOST_BYTES_AHEAD", 2 * 30)
+    begun = []
+
+    class Stored:
+        def __init__(self, size):
+            self.shape = (size,)
+
+        def __getitem__(self, index):
+            begun.append(self.shape[0])
+            return np.zeros(self.shape)[index]
+
+    sizes, taken = [10, 10, 10, 50, 5, 20, 10], []
+    for array in loading.read_ahead(map(Stored, sizes)):
+        assert sum(begun) - sum(taken) <= max(30, len(array))
+        taken.append(len(array))
+    assert taken == sizes
