@@ -1,6 +1,7 @@
 """The sampler against a NumPy version that sorts."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jaxllm import SamplingParams
+from jaxllm.sampling import sampler
 from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.settings import Mode, Settings, modes_of, to_words
-from jaxllm.sampling.threshold import by_comparison, by_histogram
+from jaxllm.sampling.threshold import by_histogram, by_integer_histogram
+from pallas_kernels.cutoff.reference import TOLERANCE, CutoffCase
 
 HERE_AND_ON_A_CARD = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -118,7 +121,7 @@ def test_every_seed_and_index_has_its_own_key():
     assert len({to_words(SamplingParams(), s, i, 9)[:2] for s in seeds for i in range(4)}) == 28
 
 
-@pytest.mark.parametrize("threshold", [by_histogram, by_comparison])
+@pytest.mark.parametrize("threshold", [by_histogram, by_integer_histogram])
 @settings(max_examples=200)
 @given(
     st.lists(st.floats(width=32, allow_nan=False, allow_subnormal=False), min_size=12, max_size=12),
@@ -128,3 +131,16 @@ def test_the_threshold_is_the_kth_largest_to_the_bit(threshold, values, k):
     logits = np.array([values], np.float32)
     found = jax.jit(threshold)(logits, np.ones_like(logits), np.array([k], np.float32))
     assert np.asarray(logits >= found).tolist() == (logits >= np.sort(logits[0])[-k]).tolist()
+
+
+@pytest.mark.parametrize("vocab", [5, 1000, 151936])
+def test_a_cards_search_for_top_k_and_top_p_matches_a_sort(vocab, monkeypatch):
+    monkeypatch.setattr(sampler, "threshold", by_integer_histogram)
+
+    def lowest_kept(logits, floor, peak, sharpness, top_k, top_p):
+        filters = types.SimpleNamespace(min_p=0, top_k=top_k, top_p=top_p)
+        logits = jax.numpy.where(logits >= floor[:, None], logits, -np.inf)
+        found = sampler._lowest_kept(logits, peak, sharpness, filters, max(Mode), None)
+        return jax.numpy.maximum(found, floor)
+
+    assert CutoffCase.random(30, vocab).error(lowest_kept) < TOLERANCE
