@@ -10,7 +10,10 @@ MIDDLE_JAX := 0.11.2
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
-.PHONY: demo test test-newest test-middle test-xla test-gpu test-slow test-clients test-all lint
+CARD_TESTS := $(addprefix tests/,kernels/test_mma.py kernels/test_wgmma.py runner/test_backends.py \
+	runner/test_builds_for_cards.py)
+
+.PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-slow test-clients test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -24,10 +27,15 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
 		-k "not (second_process or plan_bounds or (thousand and xla))"
 
-# One build for each card, and the Mosaic kernel's, on a JAX between the other two.
+# One build for each card, and the Mosaic kernel's numbers, on a JAX between the other two.
 test-middle: .venv-middle/installed
-	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py::test_a_decode_step \
-		tests/kernels/test_mosaic.py
+	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py tests/kernels \
+		-k "decode_step or t4_decodes or (test_mma and (mixed or cp_async))"
+
+# The slow tests of the Mosaic kernels and the builds for cards, on both versions that have them.
+test-cards: .venv-newest/installed .venv-middle/installed
+	.venv-newest/bin/pytest -m slow -n 2 $(CARD_TESTS)
+	.venv-middle/bin/pytest -n 2 $(CARD_TESTS) -k "not (70b or real_checkpoint or every_tiling)"
 
 # With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
 test-xla: $(VENV)/installed
@@ -38,7 +46,7 @@ test-xla: $(VENV)/installed
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest test-middle test-xla test-slow test-clients
+test-all: lint test test-newest test-middle test-cards test-xla test-slow test-clients
 
 # With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed

@@ -1,14 +1,16 @@
 """Compiles the real step for cards, on a machine with none, and prints what it would cost.
 
-    JAX_PLATFORMS=cpu python -m benchmarks.compile_report
+    JAX_PLATFORMS=cpu python -m benchmarks.compile_report [--without-triton] [CARD ...]
 
 Nothing runs and nothing is tuned, so this says nothing about speed.
 """
 
+import argparse
 import dataclasses
 import functools
 import math
 import re
+import sys
 import tempfile
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +30,7 @@ from jaxllm.runner import step
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.packing import DRAW_WORDS
+from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, forward_function
 from jaxllm.sampling import settings
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
@@ -63,9 +66,13 @@ class Forward:
         slots: int = 0,
         settings: Mapping[str, Any] | None = None,
         taps: tuple[int, ...] = (),
+        form: int = 0,
         **changes: Any,
     ) -> "Forward":
-        """`settings` are the engine's, and `changes` go to the model's configuration."""
+        """`settings` are the engine's, and `changes` go to the model's configuration.
+
+        `form` counts among the attention's `forms`, so from 1 a T4 gets a step of single tokens.
+        """
         hardware = hardware_of(target)
         sizes: dict[str, Any] = {
             "max_num_batched_tokens": tokens,
@@ -81,8 +88,9 @@ class Forward:
         spec, seqs, tokens = footprint.spec, plan.max_num_seqs, plan.max_num_batched_tokens
         attentions = {}
         for window in {layer.window for layer in model.layers}:
-            found = candidates(dataclasses.replace(spec, window=window), hardware, mosaic=False)
-            attentions[window] = next(iter(found.values())).attention
+            found = candidates(dataclasses.replace(spec, window=window), hardware)
+            attention = found.get(args.attention_backend) or next(iter(found.values()))
+            attentions[window] = attention.forms(tokens, plan.max_model_len)[: form + 1][-1]
         product = product_for("auto", slots, hardware) if slots else None
         structure, weights = step.split_model(
             shard(model, shards, fixed_order=args.batch_invariant).part,
@@ -97,7 +105,7 @@ class Forward:
         stacked = functools.partial(jax.tree.map, placement.stacked_type)
         build = compile_for(
             target,
-            functools.partial(step.forward_function(structure), tokens, taps),
+            functools.partial(forward_function(structure), tokens, taps),
             *(
                 stacked(weights),
                 cache._replace(pools=stacked(pools)),
@@ -105,7 +113,7 @@ class Forward:
                 _ints(structure.packing(tokens).size),
             ),
             donate_argnums=(1,),
-            compiler_options=step.GPU_COMPILER_OPTIONS,
+            compiler_options=GPU_COMPILER_OPTIONS,
             mesh=placement.mesh,
         )
         return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
@@ -125,7 +133,7 @@ class Forward:
     def usage(self) -> dict[str, Usage]:
         """Of each Pallas kernel."""
         first = {
-            re.sub(r"_+\d+$", "", name): name
+            re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
             if re.search("attention|lora", name)
         }
@@ -150,7 +158,8 @@ class Sampler:
     def passes(self) -> int:
         """Launches that read a whole array of the logits' size.
 
-        The cut-off kernel counts as four: it reads a row twice for each of two filters.
+        The cut-off kernel counts as four: it reads a row twice for each of two filters. The
+        gather of the one block that was drawn does not count.
         """
         entry = self.build.hlo[self.build.hlo.index("\nENTRY") :]
         lines = re.findall(r"^\s*(?:ROOT )?(%\S+) = (.*?) ([\w-]+)\((%.*?)\)(.*)", entry, re.M)
@@ -161,9 +170,22 @@ class Sampler:
                 large.add(name)
         return sum(
             4 if kind == "custom-call" else 1
-            for _, _, kind, operands, _ in lines
+            for _, result, kind, operands, rest in lines
             if kind in ("fusion", "custom-call") and large & set(re.findall(r"%[\w.-]+", operands))
+            if not self._only_gathers(result, rest)
         )
+
+    def _only_gathers(self, result: str, options: str) -> bool:
+        """Returns whether a launch gathers a small part of the logits, and sums nothing up."""
+        shape, called = (
+            re.match(r"\w+\[([\d,]+)\]", result),
+            re.search(r"calls=(%[\w.-]+)", options),
+        )
+        if not (shape and called and "kind=kLoop" in options):
+            return False
+        body = self.build.hlo.split(f"\n{called[1]} (")[1].split("\n}")[0]
+        small = math.prod(map(int, shape[1].split(","))) * 100 < self.logits.size
+        return small and " gather(" in body and " reduce(" not in body
 
 
 def describe(build: Build) -> str:
@@ -175,21 +197,32 @@ def describe(build: Build) -> str:
     )
 
 
+def report(target: str) -> None:
+    shape, hardware = MODELS[target], hardware_of(target)
+    for tokens in (64, hardware.default_token_budget):
+        forward = Forward.compile(target, shape, tokens, form=2)
+        build, layers = forward.build, len(forward.cache.pools)
+        attention = type(forward.structure.attentions[0]).__name__
+        print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
+        print(f"    {build.launches / layers:.1f} launches a layer")
+        print(f"    {len(forward.large_copies())} copies of the pool or of a weight")
+        for name, usage in forward.usage().items():
+            print(f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled")
+    for mode in settings.Mode:
+        sampler = Sampler.compile(target, 256, forward.dimensions.vocab, mode)
+        print(f"{target}, sampler, {mode.name.lower()}: {describe(sampler.build)}")
+        print(f"    {sampler.passes} passes over the logits", flush=True)
+
+
 def main() -> None:
-    for target, shape in MODELS.items():
-        hardware = hardware_of(target)
-        for tokens in (64, hardware.default_token_budget):
-            forward = Forward.compile(target, shape, tokens)
-            build, layers = forward.build, len(forward.cache.pools)
-            print(f"{target}, {shape}, {tokens} tokens: {describe(build)}")
-            print(f"    {build.launches / layers:.1f} launches a layer")
-            print(f"    {len(forward.large_copies())} copies of the pool or of a weight")
-            for name, usage in forward.usage().items():
-                print(f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled")
-        for mode in settings.Mode:
-            sampler = Sampler.compile(target, 256, forward.dimensions.vocab, mode)
-            print(f"{target}, sampler, {mode.name.lower()}: {describe(sampler.build)}")
-            print(f"    {sampler.passes} passes over the logits", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cards", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("--without-triton", action="store_true", help="as on JAX 0.12.2")
+    args = parser.parse_args()
+    if args.without_triton:
+        sys.modules["jax.experimental.pallas.triton"] = None  # type: ignore[assignment]
+    for target in args.cards:
+        report(target)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
+import importlib
 import os
 import shutil
+import sys
 import tempfile
 
 # Without a card, the CUDA plugin that compiles for cards must not try to start one.
@@ -15,6 +17,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from jaxllm import LLM  # noqa: E402
+from jaxllm.runner import backends  # noqa: E402
 from tests import support  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,7 +27,12 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test-newest` makes all the builds for cards. The oldest JAX has one for each kernel."""
-    kept = "decode_step[", "with_adapters[h100", "costliest_sampler[h100"
+    kept = (
+        "decode_step[",
+        "t4_decodes[qwen2.5-3b-64-2",
+        "with_adapters[h100",
+        "costliest_sampler[h100",
+    )
     for item in items if jax.__version_info__ < (0, 11) else ():
         if item.path.name == "test_builds_for_cards.py" and not any(k in item.name for k in kept):
             item.add_marker(pytest.mark.slow)
@@ -33,6 +41,30 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Collects each Mosaic kernel's verdict, which the interpreter forgets at the next one."""
+    callbacks = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
+    callbacks.reset_gpu_interpret_mode_state()
+    verdicts, clean_up = [], callbacks._clean_up_shared_memory
+
+    def record(token):
+        verdicts.append(callbacks.get_races().races_found)
+        return clean_up(token)
+
+    monkeypatch.setattr(callbacks, "_clean_up_shared_memory", record)
+    return verdicts
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Pallas as JAX 0.12.2 has it."""
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    for kernel in "attention", "cutoff", "lora":
+        monkeypatch.setitem(sys.modules, f"pallas_kernels.{kernel}.triton", None)
+    monkeypatch.setattr(backends, "has_triton", backends.has_triton.__wrapped__)
 
 
 @pytest.fixture(scope="session")

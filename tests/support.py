@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import importlib.util
+import threading
 
 import jax
 import numpy as np
@@ -11,11 +13,17 @@ from scipy.special import log_softmax
 from jaxllm import LLM, SamplingParams
 from jaxllm.runner.compilation_cache import cache_folder
 from jaxllm.runner.native import NativeKernels
+from jaxllm.runner.precompiler import THREAD_NAME
 
 # `make test-xla` hides the compiler, so that every engine falls back to XLA.
 ON_XLA = not NativeKernels(cache_folder(), required=False).wait()
 needs_compiler = pytest.mark.skipif(ON_XLA, reason="needs a C++ compiler")
 NATIVE = pytest.param("native", marks=needs_compiler)
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+needs_cuda_plugin = pytest.mark.skipif(
+    not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
+    reason="compiling for a card needs JAX's CUDA plugin",
+)
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -163,9 +171,16 @@ def assert_idle(llm):
     assert scheduler.batch.allocator.available == scheduler.limits.pages
 
 
+def finish_precompiling():
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:
+            thread.join()
+
+
 @contextlib.contextmanager
 def compilations():
     """Yields a list that gains an entry for each program compiled, or read from the cache."""
+    finish_precompiling()
     seen = []
 
     def listen(event, duration, **details):

@@ -57,7 +57,7 @@ def test_with_nothing_pinned_it_generates_and_chats(python, form, tmp_path, monk
     cell = "".join(notebook["cells"][1]["source"])
     output(programs / "python", "-c", cell.replace('SOURCE = ""', f"SOURCE = {str(source)!r}"))
     (tmp_path / "jaxllm").rmdir()
-    assert (tmp_path / "env/share/jaxllm/benchmarks/gpu/__main__.py").is_file()
+    assert (tmp_path / "env/share/jaxllm/benchmarks/card/__main__.py").is_file()
     counted, *_, answer = output(programs / "python", "-c", _SCRIPT, support.SMOL).splitlines()
     assert counted.startswith(" four, five")
     assert "Paris" in answer

@@ -28,7 +28,7 @@ __all__ = ["EngineArgs"]
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
 }
-_ATTENTION_BACKENDS = ("auto", "native", "xla", "triton", "mosaic", "interpret")
+_ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "interpret")
 _CHOICES = {
     "load_format": ("auto", "safetensors", "hf", "dummy"),
     "tokenizer_mode": ("auto", "hf"),
@@ -139,7 +139,7 @@ class EngineArgs:
     model_impl: str = _ignored("auto")
     cpu_offload_gb: float = _ignored(0)
     fully_sharded_loras: bool = _ignored(False)
-    use_tqdm_on_load: bool = _ignored(True)
+    use_tqdm_on_load: bool = _ignored(True)  # It only hides a bar.
     language_model_only: bool = _ignored(False)
     limit_mm_per_prompt: Any = _ignored()
     additional_config: Any = _ignored()

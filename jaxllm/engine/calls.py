@@ -193,7 +193,7 @@ def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
     """Steps until the outbox has no open request."""
     seen = len(outbox.outputs)
     with open_bar(use_tqdm, len(outbox.open), "Processed prompts") as bar:
-        progress = Progress(bar, core.generated_tokens)
+        progress = Progress(bar, core.generated_tokens, lambda: core.runner.precompiler.remaining)
         while outbox.open:
             core.step()
             fresh = outbox.outputs[seen:]

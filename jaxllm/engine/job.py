@@ -11,7 +11,7 @@ from jaxllm.runner.reading import Found
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 ABORTED = "The engine went to sleep, and aborted it."
-NOT_FINITE = "The model's numbers are not finite. Try dtype='bfloat16' or 'float32'."
+NOT_FINITE = "The model's numbers are not finite. Try dtype='float32', or from sm_80 'bfloat16'."
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,24 +9,35 @@ from jaxllm.outputs import RequestOutput
 
 BarOption = bool | Callable[..., Any]  # vLLM's `use_tqdm`: a switch, or a factory of bars.
 _SECONDS_BETWEEN_RATES = 0.25
+_SECONDS_UNSEEN = 2
 
 
-def open_bar(option: BarOption, total: int, description: str, done: int = 0) -> Any:
+def open_bar(option: BarOption, total: int, description: str, done: int = 0, **more: Any) -> Any:
     if callable(option):
         return option(total=total, desc=description, dynamic_ncols=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A notebook without ipywidgets gets the text bar.
         from tqdm.auto import tqdm
-    return tqdm(total=total, initial=done, desc=description, dynamic_ncols=True, disable=not option)
+    return tqdm(
+        total=total, initial=done, desc=description, dynamic_ncols=True, disable=not option, **more
+    )
+
+
+def late_bar(shown: bool, total: int, description: str) -> Any:
+    """Returns a bar that appears only if the work takes a while, and leaves no line behind."""
+    return open_bar(shown, total, description, delay=_SECONDS_UNSEEN, leave=False)
 
 
 class Progress:
     """Counts finished prompts, and shows token rates even while none has finished."""
 
-    def __init__(self, bar: Any, generated_before: int) -> None:
+    def __init__(self, bar: Any, generated_before: int, compiling: Callable[[], int]) -> None:
+        """`compiling` counts the programs that threads have yet to compile."""
         self._bar, self._generated_before = bar, generated_before
         self._started = self._shown = time.perf_counter()
-        self._prompt_tokens = 0
+        self._prompt_tokens, self._compiling = 0, compiling
+        if compiling():  # The first step may have to wait.
+            self._show()
 
     def update(self, finished: list[RequestOutput], generated: int, *, last: bool) -> None:
         if finished:
@@ -37,4 +48,8 @@ class Progress:
             self._shown, elapsed = now, now - self._started
             read, written = self._prompt_tokens, generated - self._generated_before
             rates = f"input: {read / elapsed:,.0f} toks/s, output: {written / elapsed:,.0f} toks/s"
-            self._bar.set_postfix_str(rates)
+            self._show(rates)
+
+    def _show(self, *notes: str) -> None:
+        left = self._compiling()
+        self._bar.set_postfix_str(", ".join([*notes, *[f"compiling {left} more"] * bool(left)]))

@@ -9,7 +9,7 @@ from jaxllm.engine.description import describe_model
 from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import size_text
 from jaxllm.models.sharding import sizes_that_divide
-from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share
+from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
 from jaxllm.runner.memory import Footprint
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _tried(sizing: "Sizing", changes: dict[str, Any]) -> str | None:
     """Describes the changes, if they fit."""
     settings, free, described = dict(changes), sizing.free, (sizing.config, sizing.model)
     if share := settings.pop(SHARE_VARIABLE, None):
-        free = free and int(free * share / allocator_share())
+        free = free and idle_card_offer(int(free / allocator_share()), share)
     args = dataclasses.replace(sizing.args, **settings)
     if settings.keys() & {"max_model_len", "dtype", "quantization"}:
         described = describe_model(args, sizing.hardware)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _NO_LOGIT = (
     "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
-    "dtype='bfloat16' or 'float32'."
+    "dtype='float32', or from sm_80 'bfloat16'."
 )
 LOOK_BACK = 16  # Tokens that may bear on the text of the next.
 

@@ -15,6 +15,7 @@ from jaxllm.models.sharding import Sharded, shard
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.memory import Footprint, Shapes
+from jaxllm.runner.page_counts import steady_count
 from jaxllm.scheduler.plan import Limits, bucket_for
 
 _CPU_POOL_BYTES = 2**31
@@ -33,6 +34,7 @@ class Sizing:
     shards: int
     hardware: Hardware
     free: int | None  # Bytes; None if the device does not say.
+    last_pages: int | None = None  # What the last engine with these settings had.
 
     def settle(self) -> tuple[Footprint, MemoryPlan]:
         """Raises unless it fits."""
@@ -99,9 +101,10 @@ class Sizing:
         if self.sets_cache:
             pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or 0) // full.page
         elif limit is not None:
-            pages = min(pages, (limit - full.total) // full.page)
-            if pages < limits.pages_per_seq:  # A shorter context has smaller tables too.
-                pages = self._pages_for_one_request(seqs, tokens, limit, limits.pages_per_seq)
+            most, least = (limit - full.total) // full.page, limits.pages_per_seq
+            if most < least:  # A shorter context has smaller tables too.
+                most, least = self._pages_for_one_request(seqs, tokens, limit, least), 0
+            pages = min(pages, max(steady_count(most, full.page, self.last_pages), least))
         if args.max_model_len in (None, -1) and pages * limits.page_size < context:
             full = self._without_cache(seqs, tokens, max(max(pages, 1) * limits.page_size, 2))
         return dataclasses.replace(full, limits=dataclasses.replace(full.limits, pages=pages))
@@ -137,6 +140,7 @@ class Sizing:
         spec = attention_spec(
             self._sharded.part, dtype, args.block_size, seqs, args.batch_invariant
         )
+        spec = dataclasses.replace(spec, decode_bucket=bucket_for(buckets, seqs))
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
         return Footprint(self._shapes, spec, limits, layout, self.hardware, args.max_logprobs)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -11,6 +12,7 @@ from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.description import describe_model, model_source, pinned, tasks_of
 from jaxllm.engine.guard import uninterrupted
+from jaxllm.engine.progress import late_bar
 from jaxllm.engine.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan
@@ -21,16 +23,20 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Table
 from jaxllm.models.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.placement import Placement
-from jaxllm.models.sharding import shard
-from jaxllm.runner.backends import Backend, choose_backend, choose_cutoff, choose_product
+from jaxllm.models.sharding import Sharded, shard
+from jaxllm.runner import page_counts
+from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
-from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share
+from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
 from jaxllm.runner.memory import Footprint
 from jaxllm.runner.native import NativeKernels, has_compiler
+from jaxllm.runner.precompiler import Precompiler
 from jaxllm.runner.runner import Runner
+from jaxllm.runner.selection import choose_kernels
 from jaxllm.runner.weights import WeightStore
+from pallas_kernels.attention import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +51,8 @@ def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
     check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
-    free, shards = int(gibibytes * 2**30 * allocator_share()), args.tensor_parallel_size
+    free = idle_card_offer(int(gibibytes * 2**30), allocator_share())
+    shards = args.tensor_parallel_size
     return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
 
 
@@ -61,7 +68,14 @@ def _sizing_here(
 ) -> tuple[Sizing, Placement]:
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
     hardware, free = Hardware.of(placement.devices[0], native=native), free_bytes(placement.devices)
-    return Sizing(args, config, model, placement.shards, hardware, free), placement
+    last = page_counts.read_count(_count_file(args, hardware))
+    return Sizing(args, config, model, placement.shards, hardware, free, last), placement
+
+
+def _count_file(args: EngineArgs, hardware: Hardware) -> Path | None:
+    """Engines that differ in a plain setting other than the seed keep their counts apart."""
+    plain = {k: v for k, v in vars(args).items() if isinstance(v, str | int | float)}
+    return page_counts.count_file(_cache_folder(args), (plain | {"seed": 0}, hardware))
 
 
 def _cache_folder(args: EngineArgs) -> Path | None:
@@ -95,27 +109,30 @@ def start_runner(
     checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
     if checkpoint and _match_head(args, config, model, checkpoint):
         footprint, plan = dataclasses.replace(sizing).settle()
+    if not sizing.sets_cache:
+        page_counts.write_count(_count_file(args, sizing.hardware), footprint.limits.pages)
+    if sizing.hardware.widens(config.dtype):
+        message = "%s has no bfloat16 products, so they run as float32. dtype='float16' is faster."
+        logger.warning(message, plan.device)
     if plan.max_model_len < config.max_model_len:
         lengths = plan.max_model_len, config.max_model_len
         logger.warning("max_model_len is %d, not %d: the cache holds no more.", *lengths)
     model.fit_context(plan.max_model_len)
-    backends, adapters = _backends(args, model, footprint, device), None
-    cutoff = choose_cutoff(args.attention_backend, device, _cache_folder(args))
-    if layout := footprint.layout:
-        name = "native" if native else args.attention_backend
-        adapters = layout, choose_product(name, layout.slots, layout.rank, config.dtype, device)
+    specs, folder = _attention_specs(model, footprint), _cache_folder(args)
+    chosen = choose_kernels(args.attention_backend, specs, footprint, device, folder)
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
-    if checkpoint:
-        weights = loading.load_weights(sharded, checkpoint, placement, native=native)
-    else:
-        weights = loading.random_weights(sharded, args.seed, placement)
+    blueprint = Blueprint(sharded.part, placement, chosen, footprint)
+    weights, precompiler = _load_and_compile(
+        args, config, sharded, checkpoint, blueprint, kernels if native else None
+    )
     if kernels and native and not kernels.wait():
+        precompiler.stop()
         del weights  # XLA needs them in another form, and a plan of its own.
         return start_runner(
             args, dataclasses.replace(config, max_model_len=plan.max_model_len), model, None
         )
     store = WeightStore(sharded, weights, placement)
-    names = " and ".join(sorted({backend.name for backend in backends.values()}))
+    names = " and ".join(chosen.names)
     logger.info(
         "%s in %s on %s, with %s %s and a cache of %d tokens",
         *(args.model, config.dtype, plan.device, names, "kernels" if native else "attention"),
@@ -127,38 +144,50 @@ def start_runner(
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    runner = Runner(
-        model=sharded.part,
-        store=store,
-        backends=backends,
-        cutoff=cutoff,
-        hardware=sizing.hardware,
-        limits=footprint.limits,
-        memory_plan=plan,
-        logprobs_mode=args.logprobs_mode,
-        adapters=adapters,
-    )
-    return runner, config
+    return Runner(blueprint, store, precompiler, plan, args.logprobs_mode), config
 
 
-def _backends(
-    args: EngineArgs, model: Model, footprint: Footprint, device: jax.Device
-) -> dict[int | None, Backend]:
-    """For each of the layers' windows."""
-    spec, limits, native = footprint.spec, footprint.limits, footprint.hardware.native
+def _load_and_compile(
+    args: EngineArgs,
+    config: ModelConfig,
+    model: Sharded,
+    checkpoint: Checkpoint | None,
+    blueprint: Blueprint,
+    kernels: NativeKernels | None,
+) -> tuple[list[Any], Precompiler]:
+    """Loads the weights while threads compile. They go on with what is left after that.
+
+    On a CPU the steps need every core, so only a few programs are compiled ahead.
+    """
+    placement, native = blueprint.placement, kernels is not None
+    # If the configuration is wrong about this, a step compiles its program again.
+    stored = str(config.hf_config.dtype).removeprefix("torch.") if checkpoint and native else None
+    types = loading.expected_types(model.part, stored)
+    lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
+    precompiler = Precompiler(kernels.build if kernels else None)
+    with late_bar(bool(args.use_tqdm_on_load), len(lowerings), "Loading and compiling") as bar:
+        try:
+            for program in precompiler.start(lowerings):
+                program.add_done_callback(lambda _: bar.update())
+            if checkpoint:
+                weights = loading.load_weights(model, checkpoint, placement, native=native)
+            else:
+                weights = loading.random_weights(model, args.seed, placement)
+        except BaseException:
+            precompiler.stop()
+            raise
+    return weights, precompiler
+
+
+def _attention_specs(model: Model, footprint: Footprint) -> dict[int | None, AttentionSpec]:
+    """Returns one for each of the layers' windows."""
     # A window that holds the whole context needs no work list of its own.
-    specs = {
-        window: dataclasses.replace(spec, window=window)
-        if 0 < (window or 0) < limits.max_model_len
-        else spec
+    return {
+        window: dataclasses.replace(footprint.spec, window=window)
+        if 0 < (window or 0) < footprint.limits.max_model_len
+        else footprint.spec
         for window in dict.fromkeys(layer.window for layer in model.layers)
     }
-    budget, verdicts = limits.token_buckets[-1], _cache_folder(args)
-    chosen = {
-        each: choose_backend(args.attention_backend, each, device, budget, verdicts, native=native)
-        for each in dict.fromkeys(specs.values())
-    }
-    return {window: chosen[each] for window, each in specs.items()}
 
 
 def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:

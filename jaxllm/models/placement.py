@@ -57,8 +57,14 @@ class Placement:
         return jax.tree.map(stack, *trees)
 
     def stacked_type(self, part: Any) -> jax.ShapeDtypeStruct:
+        if self.is_single:
+            return self.shared_type(part)
         shape = (self.shards * part.shape[0], *part.shape[1:])
         return jax.ShapeDtypeStruct(shape, part.dtype, sharding=jax.NamedSharding(self.mesh, OWN))
+
+    def shared_type(self, array: Any) -> jax.ShapeDtypeStruct:
+        """Returns the type of such an array when every device has all of it."""
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.everywhere)
 
     def host_parts(self, tree: Any) -> list[Any]:
         """Copies of each shard's part of a stacked pytree."""

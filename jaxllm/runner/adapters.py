@@ -16,6 +16,7 @@ from jaxllm.models.loading import numbered
 from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import INPUTS, Split
+from jaxllm.runner.allocation import zeros_on
 
 Slots = list[tuple[Any, Any]]  # Of one layer: `GroupedProduct`'s a and b for each of its linears.
 
@@ -98,7 +99,7 @@ class SlotLayout:
         """It also compiles what `load` runs."""
 
         def zeros(_: int, device: jax.Device) -> Any:
-            return jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype, device=device), self.types())
+            return jax.tree.map(lambda t: zeros_on(t, device), self.types())
 
         return self.load(placement.stacked(zeros), 0, None, placement)
 

@@ -14,10 +14,16 @@ def empty_pool(pool: jax.ShapeDtypeStruct, device: jax.Device, *, native: bool) 
     XLA always fills, even for `lax.empty`. A native kernel that does nothing does not.
     """
     if not native:
-        return jnp.zeros(pool.shape, pool.dtype, device=device)
+        return zeros_on(pool, device)
     with jax.default_device(device):
         array: jax.Array = jax.device_put(_untouched(pool), device)
     return array
+
+
+def zeros_on(like: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
+    """`device=` alone would fill the array on the default device, and then copy it."""
+    with jax.default_device(device):
+        return jnp.zeros(like.shape, like.dtype, device=device)
 
 
 @functools.partial(jax.jit, static_argnums=0)

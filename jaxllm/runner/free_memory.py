@@ -11,6 +11,9 @@ from typing import Any
 
 import jax
 
+from jaxllm.runner.driver import free_on_card
+from jaxllm.runner.hardware import card_offer
+
 Devices = Sequence[jax.Device]
 
 # What live engines have planned and do not hold between steps. No allocator knows of it.
@@ -47,7 +50,13 @@ def free_bytes(devices: Devices) -> int | None:
 
 def _card_bytes(device: jax.Device) -> int | None:
     stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+    if not (limit := stats.get("bytes_limit")):
+        return None
+    used: int = stats["bytes_in_use"]
+    pool, free = stats.get("pool_bytes") or used, free_on_card(device.local_hardware_id)
+    if free is None:  # Then only what JAX takes by default is counted on.
+        free = max(limit * 3 // 4 - pool, 0)
+    return max(card_offer(limit, pool, free) - used, 0)
 
 
 def host_bytes(root: Path = Path("/")) -> int | None:

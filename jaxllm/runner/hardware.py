@@ -8,6 +8,8 @@ from pathlib import Path
 import jax
 
 SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# What a card keeps outside JAX's allocator: the code of programs and libraries, graphs and NCCL.
+CARD_RESERVE = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Hardware:
     @property
     def is_gpu(self) -> bool:
         return self.capability is not None
+
+    def widens(self, dtype: str) -> bool:
+        """Returns whether products of this type run as float32, on a copy of their matrix."""
+        return dtype == "bfloat16" and (self.capability or 80) < 80
 
     def fast_dtype(self, stored: str | None) -> str:
         """What dtype="auto" means for a checkpoint of dtype `stored`."""
@@ -63,7 +69,7 @@ class Hardware:
     def buckets(self, largest: int, dtype: str) -> tuple[int, ...]:
         """The sizes that get a program. Small ones are far apart: they wait for memory anyway."""
         if self.is_gpu:
-            sizes = [16, 64, 128, 256, 384, 512, 768, 1024]
+            sizes = [16, 64, 128, 192, 256, 384, 512, 768, 1024]
         elif self.native:
             sizes = [4, 16, 64, 128, 384]
         else:
@@ -74,7 +80,7 @@ class Hardware:
         return (*(size for size in sizes if size < largest), largest)
 
 
-# With the GiB that CUDA can allocate, rounded down.
+# With the GiB that are free once a CUDA context is open, rounded down.
 CARDS = {
     "t4": (Hardware(75, 40, "Tesla T4"), 14.5),
     "l4": (Hardware(89, 58, "NVIDIA L4"), 21.9),
@@ -85,10 +91,25 @@ CARDS = {
 
 
 def allocator_share() -> float:
-    """How much of a card JAX takes."""
-    return float(
-        os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(SHARE_VARIABLE) or 0.75
-    )
+    """Returns how much of a card JAX's allocator may take."""
+    if chosen := os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(SHARE_VARIABLE):
+        return float(chosen)
+    # From JAX 0.12.1, a pool that starts with 75% of the card may grow to all of it.
+    preallocates = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+    return 1.0 if preallocates and jax.__version_info__ >= (0, 12, 1) else 0.75
+
+
+def card_offer(limit: int, pool: int, free: int) -> int:
+    """Returns the bytes that JAX's allocator can really have, those in use included.
+
+    `limit` is its own, `pool` is what it has taken from the card, and `free` is what nobody has.
+    """
+    return min(limit, pool + max(free - CARD_RESERVE, 0))
+
+
+def idle_card_offer(size: int, share: float) -> int:
+    """Returns `card_offer` for a card with so many bytes free, before JAX has taken any."""
+    return card_offer(int(size * share), 0, size)
 
 
 def _cpu_has_bfloat16() -> bool:

@@ -5,13 +5,14 @@ with the compiler's own analysis of every program.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 
 from jaxllm import _limits
 from jaxllm.models.base import Dimensions
-from jaxllm.models.formats import WeightFormat
+from jaxllm.models.formats import Dense, WeightFormat
 from jaxllm.models.layers import linears
 from jaxllm.models.loading import BYTES_AHEAD
 from jaxllm.models.sharding import Sharded
@@ -20,8 +21,10 @@ from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.reading import chunk_rows, waiting_bytes
 from jaxllm.runner.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
+from jaxllm.sampling.threshold import BINS
 from jaxllm.scheduler.plan import Limits
 from pallas_kernels.attention import AttentionSpec
+from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
 
 _WORD = 4
@@ -117,7 +120,7 @@ class Footprint:
         limits = self.limits
         copied_pages = 2 * limits.max_seqs * self.spec.page_bytes
         histories = 4 * _WORD * limits.max_seqs * limits.max_model_len
-        sampling = 7 * self._logits + histories + 5 * _WORD * 4097 * limits.max_seqs
+        sampling = 7 * self._logits + histories + self._histograms
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
         workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
         return max(programs) + self._copied_weights + workspace
@@ -140,6 +143,11 @@ class Footprint:
     def _logits(self) -> int:
         return _WORD * chunk_rows(self.limits.max_seqs) * self.model.dimensions.vocab
 
+    @property
+    def _histograms(self) -> int:
+        """Counts those of top-k and top-p in XLA."""
+        return 5 * _WORD * (BINS if self.hardware.is_gpu else 4097) * self.limits.max_seqs
+
     def _report_row(self, least: int, named: int) -> int:
         vocab = self.model.dimensions.vocab
         top = vocab if self.max_logprobs == -1 else max(self.max_logprobs, least)
@@ -152,8 +160,11 @@ class Footprint:
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
         width += 8 * dims.heads * dims.head_dim
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
-        # Any kernel may have to give way to XLA's attention, which needs the most.
+        # Any kernel may have to give way to XLA's attention, which mostly needs more.
         needed = xla_attention(self.spec, self.hardware.is_gpu).temporary_bytes(tokens)
+        if (self.hardware.capability or 0) >= 80 and not MmaAttention.why_unsupported(self.spec):
+            variants = MmaAttention(self.spec, cores=self.hardware.cores).variants()
+            needed = max(needed, *(each.temporary_bytes(tokens) for each in variants))
         if self.layout:  # Each tile may copy its slot, and be mostly padding.
             slots, rank = self.layout.slots, self.layout.rank
             sides = max(rows + 3 * columns for rows, columns in self.model.matrices)
@@ -167,7 +178,10 @@ class Footprint:
             return 0
         model, dims, on_gpu = self.model, self.model.dimensions, self.hardware.is_gpu
         programs = model.matrices, [(-(-dims.vocab // model.shards), dims.hidden)]
-        return max(
-            sum(model.format.temporary_bytes(shape, on_gpu=on_gpu) for shape in shapes)
-            for shapes in programs
-        )
+        widens = self.hardware.widens(self.spec.dtype) and isinstance(model.format, Dense)
+
+        def copied(shape: tuple[int, ...]) -> int:
+            widened = _WORD * math.prod(shape) if widens else 0
+            return widened + model.format.temporary_bytes(shape, on_gpu=on_gpu)
+
+        return max(sum(map(copied, shapes)) for shapes in programs)

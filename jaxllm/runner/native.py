@@ -27,16 +27,16 @@ class NativeKernels:
             shared = NativeKernels._shared
             if shared is None or (shared.done() and shared.exception()):
                 shared = NativeKernels._shared = _start(cache)
-        self._build = shared
+        self.build = shared
 
     def expected(self) -> bool:
         """Returns whether the kernels are ready or may yet be, without waiting."""
-        return not self._build.done() or self.wait()
+        return not self.build.done() or self.wait()
 
     def wait(self) -> bool:
         """Returns whether the kernels are ready. If not, it raises or warns, once a process."""
         try:
-            self._build.result()
+            self.build.result()
         except build.BuildError as error:
             problem = f"The native CPU kernels could not be built: {error}"
             way_out = "Install g++ or clang++, or pass attention_backend='xla'"

@@ -72,6 +72,11 @@ class Packing:
         fields.slots[:] = -1
         return buffer
 
+    def for_step(self, plan: Plan[Any]) -> "Packing":
+        """Returns the layout with the forms of attention that suit this step."""
+        forms = tuple(each.form_for(_queries(plan), self.tokens) for each in self.attentions)
+        return self if forms == self.attentions else Packing(forms, self.product, self.tokens)
+
     def pack(self, plan: Plan[Any]) -> Ints:
         buffer = self.blank()
         fields, count = self.unpack(buffer), len(plan.token_ids)
@@ -85,10 +90,14 @@ class Packing:
         draws[:, DRAW_ROW] = plan.rows[plan.sampled_tokens]
         draws[:, DRAW_POSITION] = plan.positions[plan.sampled_tokens] + 1
         draws[:, DRAW_WORDS:] = plan.sampling
-        first = plan.positions[plan.run_starts]
-        queries = Queries(plan.run_starts, plan.run_lengths, first, plan.run_rows)
         for work, attention in zip(fields.work, self.attentions, strict=True):
-            work[:] = attention.list_work(queries, self.tokens, plan.tables)
+            work[:] = attention.list_work(_queries(plan), self.tokens, plan.tables)
         if self.product:
             fields.tiles[:] = self.product.list_work(plan.adapter_slots, self.tokens)
         return buffer
+
+
+def _queries(plan: Plan[Any]) -> Queries:
+    return Queries(
+        plan.run_starts, plan.run_lengths, plan.positions[plan.run_starts], plan.run_rows
+    )

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from jaxllm.models.base import Dimensions
 from jaxllm.runner import step
+from jaxllm.runner.programs import Programs
 from jaxllm.sampling import logprobs
 from jaxllm.scheduler.plan import Limits, Reading, bucket_for
 from jaxllm.scheduler.sequence import Ints
@@ -53,7 +54,7 @@ class Scores:
 
 class Reader:
     def __init__(
-        self, programs: step.Programs, buckets: tuple[int, ...], limits: Limits, dims: Dimensions
+        self, programs: Programs, buckets: tuple[int, ...], limits: Limits, dims: Dimensions
     ) -> None:
         """The last of `buckets` is the size of a chunk."""
         self._programs, self._buckets, self._vocab = programs, buckets, dims.vocab

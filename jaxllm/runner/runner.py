@@ -1,7 +1,7 @@
 """The owner of the device's state."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,24 +10,20 @@ import numpy as np
 from jaxllm.lora.adapter import Adapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
-from jaxllm.models.loading import numbered
-from jaxllm.models.placement import SAME
 from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.allocation import empty_pool
-from jaxllm.runner.backends import Backend
+from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.editing import Edit, Editor, Edits, Treatment, masked
 from jaxllm.runner.free_memory import promise
-from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.packing import DRAW_TOKEN
-from jaxllm.runner.reading import Found, Reader, chunk_rows
+from jaxllm.runner.packing import DRAW_TOKEN, Packing
+from jaxllm.runner.precompiler import Precompiler
+from jaxllm.runner.reading import Found, Reader
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
-from jaxllm.sampling.sampler import Cutoff
 from jaxllm.sampling.settings import Mode, modes_of
-from jaxllm.scheduler.plan import Limits, Plan, bucket_for
+from jaxllm.scheduler.plan import Plan, bucket_for
 from jaxllm.scheduler.sequence import Ints, Sequence
-from pallas_kernels.lora import GroupedProduct
 
 _SHARED_PAGES_A_CALL = 4096
 
@@ -58,36 +54,25 @@ class Runner:
 
     def __init__(
         self,
-        model: Model,
+        blueprint: Blueprint,
         store: WeightStore,
-        backends: Mapping[int | None, Backend],
-        cutoff: Cutoff,
-        hardware: Hardware,
-        limits: Limits,
+        precompiler: Precompiler,
         memory_plan: MemoryPlan,
         logprobs_mode: str,
-        adapters: tuple[SlotLayout, GroupedProduct] | None = None,
     ) -> None:
-        """`model` is one shard's, and empty. `backends` has one for each of its layers' windows."""
-        self.store, self.limits, self.placement = store, limits, store.placement
-        first, self._native = next(iter(backends.values())), hardware.native
-        self._cutoff = cutoff and self.placement.per_shard(cutoff, (SAME,) * 6)
-        self._vocab, dtype = model.dimensions.vocab, first.attention.spec.dtype
+        self.store, self.precompiler, self.memory_plan = store, precompiler, memory_plan
+        self.limits, self.placement = blueprint.limits, blueprint.placement
+        self.row_buckets, self._layout = blueprint.row_buckets, blueprint.layout
+        self._structure, self._places = blueprint.structure, blueprint.places
+        self._programs, self._cutoff = blueprint.programs, blueprint.cutoff
+        self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
+        self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
         self._reports_raw = logprobs_mode.startswith("raw")
-        self.memory_plan, self._fixed_order = memory_plan, first.attention.spec.fixed_order
-        kept = slice(-1 if self._fixed_order else 0, None)
-        self.row_buckets = hardware.buckets(limits.max_seqs, dtype)[kept]
-        attentions = {window: backend.attention for window, backend in backends.items()}
-        self._layout, product = adapters if adapters else (None, None)
-        self._structure, self._places = step.split_model(
-            numbered(model)[1], attentions, product, self.placement, native=self._native
-        )
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
-        self._packings = {size: self._structure.packing(size) for size in limits.token_buckets}
-        self._programs = step.Programs(self._structure, on_gpu=hardware.is_gpu)
-        chunks = hardware.buckets(chunk_rows(limits.max_seqs), dtype)[kept]
-        self._reader = Reader(self._programs, chunks, limits, model.dimensions)
+        self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
+        chunks = blueprint.chunk_buckets
+        self._reader = Reader(self._programs, chunks, self.limits, blueprint.dimensions)
         self.reset()
 
     @property
@@ -118,6 +103,7 @@ class Runner:
         promise(self, self.placement.devices, 0)
 
     def close(self) -> None:
+        self.precompiler.stop()
         self.release()
         self.store.close()
 
@@ -153,8 +139,9 @@ class Runner:
             self._arranged = None
             self._slots = self._layout.load(self._slots, slot, adapter, self.placement)
         packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
+        packing = packing.for_step(plan)
         depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
-        _, residuals, hidden, draws = self._forward(packing.tokens, packing.pack(plan), plan.taps)
+        _, residuals, hidden, draws = self._forward(packing, packing.pack(plan), plan.taps)
         readings = self._reader.read(self._weights, residuals, plan.readings)
         if not plan.sampled:
             return Started(None, draws, [], readings, {})
@@ -218,19 +205,21 @@ class Runner:
         bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
         edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
 
-        def run(tokens: int, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
-            *_, hidden, draws = self._forward(tokens, self._packings[tokens].blank())
+        def run(packing: Packing, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
+            *_, hidden, draws = self._forward(packing, packing.blank())
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
                 (hidden, self.sample(Started(logits, draws, [mode], [], {}), edits))
             )
 
-        tokens, rows = self.limits.token_buckets, self.row_buckets if generates else ()
+        packings, rows = self._all_packings, self.row_buckets if generates else ()
         modes = [Mode.GREEDY] if self._native else Mode  # One native program serves them all.
+        nowhere = self.limits.pages, self.limits.pages
         return [
             functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
-            *(functools.partial(run, size) for size in tokens),
-            *(functools.partial(run, tokens[0], size, mode) for size in rows for mode in modes),
+            *(functools.partial(run, packing) for packing in packings),
+            *(functools.partial(run, packings[0], size, mode) for size in rows for mode in modes),
+            *(functools.partial(self._copy_pages, [nowhere] * size) for size in rows),
         ]
 
     def _upload(self, arrays: Any) -> Any:
@@ -246,17 +235,17 @@ class Runner:
         padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
         padded[: len(copies)] = copies
         sources, targets = self._upload(tuple(padded.T))
-        pools = [
-            self._programs.write_pages(
-                pool, targets, self._programs.read_pages(pages, pool, sources)
-            )
-            for pool in self._cache.pools
-        ]
+        # The plan has room for `max_seqs` pages in passing, so few pages go many layers at a time.
+        pools, layers = list(self._cache.pools), max(self.limits.max_seqs // len(padded), 1)
+        for first in range(0, len(pools), layers):
+            some = slice(first, first + layers)
+            contents = self._programs.read_pages(pages, pools[some], sources)
+            pools[some] = self._programs.write_pages(pools[some], targets, contents)
         self._cache = self._cache._replace(pools=pools)
 
-    def _forward(self, tokens: int, buffer: Ints, taps: tuple[int, ...] = ()) -> step.Pass:
+    def _forward(self, packing: Packing, buffer: Ints, taps: tuple[int, ...] = ()) -> step.Pass:
         result = self._programs.forward(
-            tokens, taps, self._weights, self._cache, self._last_sampled, buffer
+            packing, taps, self._weights, self._cache, self._last_sampled, buffer
         )
         self._cache = result.cache
         return result

@@ -6,8 +6,7 @@ count, then `logits` and `draw` by sampled rows. Edits of the logits, if any, co
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.layers import Module, linears, modules
-from jaxllm.models.placement import OWN, SAME, Placement
+from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
@@ -27,9 +26,6 @@ from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.native.calls import Rows
 
 Arrays = list[jax.Array]
-
-# XLA's own matrix kernels need tuning for each shape, which would take most of the start-up.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 
 class Weights(NamedTuple):
@@ -118,102 +114,7 @@ class Pass(NamedTuple):
     draws: jax.Array
 
 
-Forward = Callable[..., Pass]
-
-
-class Programs:
-    """The jitted functions of one model. Each compiles once a bucket."""
-
-    def __init__(self, structure: Structure, *, on_gpu: bool) -> None:
-        options: dict[str, Any] | None = None
-        fixed = structure.attentions[0].spec.fixed_order
-        if on_gpu:
-            options = GPU_COMPILER_OPTIONS | ({"xla_gpu_autotune_level": 0} if fixed else {})
-        jit: Callable[..., Any] = functools.partial(jax.jit, compiler_options=options)
-        if not (on_gpu or structure.placement.is_single):
-            jit = _awaited_jit
-        # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
-        # layer's program again and again, which compiles much sooner, and costs time only in the
-        # native kernels' short steps. A fixed order always goes by layers, so that taps cannot
-        # change what is fused.
-        self._whole = jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
-        self._by_layer = forward_function(structure, jit)
-        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
-        self.logits = jit(_program(structure, _logits, OWN, SAME, SAME), static_argnums=0)
-        self.states = jit(_program(structure, _states, OWN, SAME, SAME))
-        self.sums = jit(_program(structure, _sums, OWN, SAME, SAME))
-        per_shard = structure.placement.per_shard
-        self.read_pages = jax.jit(per_shard(read_pages, (OWN, SAME), OWN), static_argnums=0)
-        self.write_pages = jax.jit(per_shard(write_pages, (OWN, SAME, OWN), OWN), donate_argnums=0)
-
-    def forward(self, tokens: int, *arguments: Any) -> Pass:
-        """Runs `_forward` for a bucket of so many tokens."""
-        program: Forward = self._whole if tokens <= self._most_for_whole else self._by_layer
-        return program(tokens, *arguments)
-
-
-def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Simulated devices share a few threads, and their all-reduces deadlock if many are queued."""
-    jitted = jax.jit(function, **options)
-    return lambda *args: jax.block_until_ready(jitted(*args))
-
-
-def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) -> Any:
-    return structure.placement.per_shard(functools.partial(function, structure), takes)
-
-
-def forward_function(structure: Structure, jit: Callable[..., Any] = jax.jit) -> Forward:
-    """`_forward` over jitted parts, so that a kind of layer is traced once."""
-    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, SAME, OWN, SAME)
-    for layer, attention in structure.kinds:
-        function = functools.partial(_layer, structure, layer, attention)
-        program = structure.placement.per_shard(function, takes, (SAME, OWN))
-        kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
-    enter = _program(structure, _enter, OWN, SAME, SAME, SAME)
-    return functools.partial(
-        _forward,
-        jit(enter, static_argnums=0, donate_argnums=2),
-        [kinds[kind] for kind in structure.layers],
-        jit(_program(structure, _leave, OWN, SAME, SAME)),
-    )
-
-
-def _forward(
-    enter: Callable[..., Any],
-    layers: list[tuple[Callable[..., Any], int]],
-    leave: Callable[..., Any],
-    tokens: int,
-    taps: tuple[int, ...],
-    weights: Weights,
-    cache: Cache,
-    last_sampled: jax.Array,
-    buffer: jax.Array,
-) -> Pass:
-    """Runs a packed step."""
-    tables, x, shared, count, slots, work, tiles, draws = enter(
-        tokens, weights.stem, cache.tables, last_sampled, buffer
-    )
-    pools, residuals = list(cache.pools), {}
-    for n, (layer, which) in enumerate(layers):
-        if n in taps:
-            residuals[n] = jnp.copy(x)
-        x, pools[n] = layer(
-            weights.layers[n],
-            x,
-            pools[n],
-            shared,
-            count,
-            slots,
-            tables,
-            work[which],
-            weights.adapters[n],
-            tiles,
-        )
-    residuals[len(layers)] = x
-    return Pass(Cache(pools, tables), residuals, leave(weights.norm, x, draws), draws)
-
-
-def _enter(
+def enter(
     structure: Structure,
     tokens: int,
     stem: Arrays,
@@ -231,7 +132,7 @@ def _enter(
     return tables, x, shared, count, slots, work, tiles if structure.product else None, draws
 
 
-def _layer(
+def run_layer(
     structure: Structure,
     layer: Any,
     attention: PagedAttention,
@@ -263,9 +164,9 @@ def _layer(
     return x, pool
 
 
-def _leave(structure: Structure, norm: Arrays, x: jax.Array, draws: jax.Array) -> jax.Array:
+def leave(structure: Structure, norm: Arrays, x: jax.Array, draws: jax.Array) -> jax.Array:
     """x [tokens, hidden] to the final hidden states of the draws, [max_seqs, hidden]."""
-    return _states(structure, norm, x, draws[:, DRAW_TOKEN])
+    return states_of(structure, norm, x, draws[:, DRAW_TOKEN])
 
 
 def _normed(structure: Structure, norm: Arrays, x: jax.Array) -> jax.Array:
@@ -273,12 +174,12 @@ def _normed(structure: Structure, norm: Arrays, x: jax.Array) -> jax.Array:
     return x if module is None else module(x)  # type: ignore[no-any-return]
 
 
-def _states(structure: Structure, norm: Arrays, x: jax.Array, indices: jax.Array) -> jax.Array:
+def states_of(structure: Structure, norm: Arrays, x: jax.Array, indices: jax.Array) -> jax.Array:
     """The final hidden states [rows, hidden] at indices [rows] of x [tokens, hidden]."""
     return _normed(structure, norm, x[indices])
 
 
-def _sums(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -> jax.Array:
+def sums_of(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -> jax.Array:
     """The final hidden states, summed over ranges [rows, 2] of the tokens: [rows, hidden].
 
     A product adds in a fixed order, which a scatter on a card does not.
@@ -290,7 +191,7 @@ def _sums(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -
     return jnp.where((inside & ~finite).any(axis=1, keepdims=True), jnp.nan, sums)
 
 
-def _logits(
+def logits_of(
     structure: Structure, rows: int, head: Arrays, hidden: jax.Array, count: Any = None
 ) -> jax.Array:
     """Maps the first rows of hidden [any, hidden] to float32 [rows, vocabulary].
@@ -355,14 +256,16 @@ def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Rep
 
 
 # A copy of pages is two programs: one that read and wrote the pool would copy all of it.
-def read_pages(pages: int, pool: jax.Array, sources: jax.Array) -> jax.Array:
-    """Pages sources [n] as [n, page]. Every backend's pool is laid out page after page."""
-    return pool.reshape(pages, -1).at[sources].get(mode="clip")
+def read_pages(pages: int, pools: Arrays, sources: jax.Array) -> Arrays:
+    """Reads pages sources [n] of each pool as [n, page]. Every backend lays out page after page."""
+    return [pool.reshape(pages, -1).at[sources].get(mode="clip") for pool in pools]
 
 
-def write_pages(pool: jax.Array, targets: jax.Array, contents: jax.Array) -> jax.Array:
-    by_page = pool.reshape(-1, contents.shape[1])
-    return by_page.at[targets].set(contents, mode="drop").reshape(pool.shape)
+def write_pages(pools: Arrays, targets: jax.Array, contents: Arrays) -> Arrays:
+    return [
+        pool.reshape(-1, new.shape[1]).at[targets].set(new, mode="drop").reshape(pool.shape)
+        for pool, new in zip(pools, contents, strict=True)
+    ]
 
 
 @functools.partial(jax.jit, donate_argnums=0)

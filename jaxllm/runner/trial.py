@@ -1,139 +1,165 @@
-"""On first use of a card and a shape: times a few tilings, and checks the fastest against NumPy."""
+"""Runs the kernels' checks in a child process, on first use of a card and a shape.
+
+A kernel that has never run here may wait forever, spoil the CUDA context or abort in its compiler.
+In a child, that costs the user's process only the time limit.
+"""
 
 import contextlib
+import dataclasses
 import hashlib
+import json
 import logging
-import time
-from collections.abc import Callable, Sequence
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import pallas_kernels
-from pallas_kernels.attention import PagedAttention, Queries
-from pallas_kernels.attention import reference as attention_reference
-from pallas_kernels.cutoff import reference as cutoff_reference
+from jaxllm.runner.checks import Check, Timings
 
 logger = logging.getLogger(__name__)
 
-_TIMED_POOL_BYTES = 2**28  # Several times a card's cache.
-_CLEAR_WIN = 0.95  # A tiling displaces the default only beyond the noise of the timing.
+# A child's limit for compiling, and then for each check. It is ample even on two slow cores.
+SECONDS = 120
+# A child writes these lines once it has its device and its programs. Each further one is a verdict.
+_OPENED, _COMPILED = "opened", "compiled"
+# These come from the user, or from a host that is out of memory, so they say nothing of a kernel.
+_OUTSIDE_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 
 
-def tuned_and_checked(
-    attention: PagedAttention, device: jax.Device, budget: int, verdicts: Path | None
-) -> PagedAttention:
-    """Raises if the kernel is wrong. A pass is remembered in the folder `verdicts`."""
-    variants = attention.variants()
-    verdict = _verdict_file((variants, budget), device, verdicts)
-    if verdict:
-        with contextlib.suppress(OSError, ValueError, IndexError):
-            return variants[int(verdict.read_text())]
-    best = _fastest(variants, device) if variants[1:] else 0
-    _check(variants[best], device, budget)
-    _remember(verdict, best)
-    return variants[best]
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    timings: Timings = dataclasses.field(default_factory=list)
+    problem: str | None = None
+    lasting: bool = True  # False if the child lacked the device or its memory, which may change.
+    file: Path | None = None  # Where it is kept.
 
 
-def check_cutoff(
-    cutoff: Callable[..., jax.Array], device: jax.Device, verdicts: Path | None
-) -> None:
-    """Raises if the kernel is wrong. A pass is remembered in the folder `verdicts`."""
-    verdict = _verdict_file(cutoff, device, verdicts)
-    if not (verdict and verdict.exists()):
-        with jax.default_device(device):
-            error = cutoff_reference.CutoffCase.random(12, 20000).error(cutoff)
-        _require("the cut-off of top-k and top-p", error, cutoff_reference.TOLERANCE)
-        _remember(verdict, 0)
+def verdicts(checks: Sequence[Check], device: jax.Device, folder: Path | None) -> list[Verdict]:
+    """Gives each check's verdict. Those that `folder` does not hold are found and kept there."""
+    files = {check: folder and folder / _file_name(check, device) for check in checks}
+    found = {check: kept for check, file in files.items() if (kept := _read(file))}
+    if untried := [check for check in files if check not in found]:
+        logger.info("Checking %d kernels on %s.", len(untried), device.device_kind)
+        for check, verdict in zip(untried, _tried(untried, device), strict=True):
+            found[check] = _keep(verdict, files[check])
+    return [found[check] for check in checks]
 
 
-def _verdict_file(kernel: object, device: jax.Device, verdicts: Path | None) -> Path | None:
-    identity = kernel, device.device_kind, device.client.platform_version
-    return verdicts / f"kernels-v1-{_digest(identity)}" if verdicts else None
+def _tried(checks: list[Check], device: jax.Device) -> Iterator[Verdict]:
+    """A child stops at its first failure, which may have spoilt the device. Another goes on."""
+    while checks:
+        found = _in_a_child(checks, device) or [
+            verdict for check in checks for verdict in _in_a_child([check], device)
+        ]
+        yield from found
+        checks = checks[len(found) :]
 
 
-def _remember(verdict: Path | None, tiling: int) -> None:
-    if verdict:
-        with contextlib.suppress(OSError):
-            verdict.write_text(str(tiling))
+def _in_a_child(checks: list[Check], device: jax.Device) -> list[Verdict]:
+    """Gives the verdicts up to the first failure, or none if any check may be to blame for it."""
+    variables = {
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_PLATFORMS": "cpu" if device.platform == "cpu" else "cuda,cpu",
+    }
+    status, ending = 0, f"it did not end within {SECONDS} s"
+    with tempfile.NamedTemporaryFile("r") as report, tempfile.TemporaryFile() as log:
+        try:
+            status = subprocess.run(
+                [sys.executable, "-P", "-m", __name__, report.name],
+                input=pickle.dumps((checks, device.local_hardware_id, SECONDS)),
+                env=os.environ | variables,
+                stdout=log,
+                stderr=log,
+                timeout=SECONDS * (len(checks) + 2),
+            ).returncode
+            log.seek(0)
+            words = log.read().decode(errors="replace").strip()
+            logger.debug("The kernels' check ended with status %d. %s", status, words)
+            if status != -signal.SIGALRM:
+                last = words.rpartition(os.linesep)[2]
+                ending = f"its process ended with status {status}: {last}"
+        except subprocess.TimeoutExpired:
+            logger.debug("The kernels' check outlived its own alarm.")
+        except OSError as error:
+            ending = str(error)
+        lines = report.read().splitlines()
+    if _OPENED not in lines:
+        problem = f"a second process could not use the device ({ending})"
+        return [Verdict(problem=problem, lasting=False)] * len(checks)
+    done = [Verdict(**json.loads(line)) for line in lines[2:]]
+    if len(done) == len(checks) or any(verdict.problem for verdict in done):
+        return done
+    if -status in _OUTSIDE_SIGNALS:
+        return done + [Verdict(problem=ending, lasting=False)] * (len(checks) - len(done))
+    return [*done, Verdict(problem=ending)] if _COMPILED in lines or len(checks) == 1 else []
 
 
-def _require(kernel: str, error: float, tolerance: float) -> None:
-    if not error < tolerance:
-        raise ArithmeticError(f"{kernel} is off by {error:.2g}")
+def run_here(check: Check) -> Verdict:
+    """Runs a check in this process, on the default device."""
+    try:
+        return Verdict(check.run())
+    except Exception as error:  # Whatever a compiler or the driver raises.
+        short = any(word in str(error) for word in ("OUT_OF_MEMORY", "Out of memory"))
+        return Verdict(problem=f"{error}"[:500] or repr(error), lasting=not short)
 
 
-def _digest(identity: object) -> str:
-    """Changes with the kernels' source, and with JAX."""
+def _file_name(check: Check, device: jax.Device) -> str:
+    """Changes with the check, the card, JAX and the kernels' source."""
+    identity = check, device.device_kind, device.client.platform_version, jax.__version__
     sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
-    text = repr((identity, jax.__version__)).encode()
-    return hashlib.sha256(text + b"".join(path.read_bytes() for path in sources)).hexdigest()
+    text = repr(identity).encode() + b"".join(path.read_bytes() for path in sources)
+    return f"kernels-v2-{hashlib.sha256(text).hexdigest()}.json"
 
 
-def _side_by_side(tasks: Sequence[Callable[[], object]], device: jax.Device) -> None:
-    """Their time goes into compiling, which leaves the interpreter free."""
-
-    def run(task: Callable[[], object]) -> None:
-        with jax.default_device(device):
-            task()
-
-    with ThreadPoolExecutor(len(tasks)) as pool:
-        list(pool.map(run, tasks))
+def _read(file: Path | None) -> Verdict | None:
+    if file:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return Verdict(**json.loads(file.read_text()), file=file)
+    return None
 
 
-def _fastest(variants: Sequence[PagedAttention], device: jax.Device) -> int:
-    """The index of the variant that decodes a batch of uneven contexts soonest."""
-    spec = variants[0].spec
-    seqs = min(spec.max_seqs, 128)
-    pages = max(_TIMED_POOL_BYTES // spec.page_bytes // seqs, 1)
-    rows = np.arange(seqs, dtype=np.int32)
-    positions = np.linspace(pages * spec.page_size - 1, pages * spec.page_size // 2, seqs)
-    queries = Queries(rows, np.ones_like(rows), positions.astype(np.int32), rows)
-    pool = variants[0].pool_type(seqs * pages)
-    q, tables = jax.device_put(
-        (
-            np.ones((seqs, spec.kv_heads, spec.group, spec.head_dim), jnp.dtype(spec.dtype)),
-            np.random.default_rng(0).permutation(seqs * pages).astype(np.int32).reshape(seqs, -1),
-        ),
-        device,
-    )
-    zeros = jnp.zeros(pool.shape, pool.dtype, device=device)
-
-    def timer(variant: PagedAttention) -> Callable[[], float]:
-        attend = jax.jit(variant.attend)
-        work = jax.device_put(variant.list_work(queries, seqs), device)
-
-        def seconds() -> float:
-            begun = time.perf_counter()
-            try:
-                jax.block_until_ready([attend(q, zeros, tables, work) for _ in range(8)])
-            except Exception:  # If all fail, the check of the default reports why.
-                logger.debug("%s does not run.", variant, exc_info=True)
-                return np.inf
-            return time.perf_counter() - begun
-
-        return seconds
-
-    timers = [timer(variant) for variant in variants]
-    _side_by_side(timers, device)
-    times = np.min([[seconds() for seconds in timers] for _ in range(4)], axis=0)
-    logger.debug("Seconds for each tiling: %s", times)
-    times[0] *= _CLEAR_WIN
-    return int(times.argmin())
+def _keep(verdict: Verdict, file: Path | None) -> Verdict:
+    if file and verdict.lasting:
+        with contextlib.suppress(OSError):
+            file.write_text(_as_json(verdict))
+            return dataclasses.replace(verdict, file=file)
+    return verdict
 
 
-def _check(attention: PagedAttention, device: jax.Device, budget: int) -> None:
-    spec = attention.spec
+def _as_json(verdict: Verdict) -> str:
+    fields = "timings", "problem", "lasting"
+    return json.dumps({name: getattr(verdict, name) for name in fields})
 
-    def check_attention(tokens: int) -> Callable[[], None]:
-        seqs = [(11, 300), (1, 700), (1, 1), (3, 3)][: spec.max_seqs]
-        case = attention_reference.Case.random(spec, seqs, tokens)
-        tolerance = attention_reference.TOLERANCE[spec.dtype]
-        return lambda: _require("attention", case.error(attention), tolerance)
 
-    # The smallest and the largest bucket use different tiles.
-    buckets = {16, max(min(budget, 2048), 16)}
-    _side_by_side(list(map(check_attention, buckets)), device)
+def _main() -> None:
+    """Takes the checks from standard input, and writes its lines to the file that is named."""
+    checks, card, seconds = pickle.load(sys.stdin.buffer)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)  # This ends the process wherever it hangs, even if its parent is gone.
+    jax.config.update("jax_cuda_visible_devices", str(card))
+    jax.block_until_ready(jax.jit(lambda x: x + 1)(0))
+    with open(sys.argv[1], "w", buffering=1) as report:
+        print(_OPENED, file=report)
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            for task in (task for check in checks for task in check.compilations()):
+                threads.submit(task)
+        print(_COMPILED, file=report)
+        for check in checks:
+            signal.alarm(seconds)
+            verdict = run_here(check)
+            print(_as_json(verdict), file=report)
+            if verdict.problem:
+                break
+
+
+if __name__ == "__main__":
+    _main()

@@ -36,6 +36,7 @@ class AttentionSpec:
     soft_cap: float | None = None
     causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
+    decode_bucket: int = 0  # What `max_seqs` single tokens are padded to, if that is more.
 
     @property
     def precision(self) -> lax.Precision | None:
@@ -45,6 +46,15 @@ class AttentionSpec:
     @property
     def page_bytes(self) -> int:
         return 2 * self.kv_heads * self.page_size * self.head_dim * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def decode_tokens(self) -> int:
+        """The largest bucket that a step of single tokens can have."""
+        return max(self.max_seqs, self.decode_bucket)
+
+    def may_be_decode(self, tokens: int) -> bool:
+        """Returns whether a bucket serves steps of single tokens. Those get short tiles."""
+        return tokens <= self.decode_tokens
 
 
 class Queries(NamedTuple):
@@ -127,6 +137,21 @@ class PagedAttention(abc.ABC):
     def variants(self) -> list["PagedAttention"]:
         """Itself, then the other tilings that are worth timing on a card."""
         return [self]
+
+    def forms(self, tokens: int, context: int) -> list["PagedAttention"]:
+        """Lists itself, then any forms that suit only some of a bucket's steps, smallest first.
+
+        No sequence is longer than `context`. They share its pool, and each needs its own program.
+        """
+        return [self]
+
+    def form_for(self, queries: Queries, tokens: int) -> "PagedAttention":
+        """Picks the one of `forms` that runs a step."""
+        return self
+
+    def temporary_bytes(self, tokens: int) -> int:
+        """Bounds what `attend` holds, beside a few arrays shaped like q and 128 MiB."""
+        return 0
 
     @abc.abstractmethod
     def work_size(self, tokens: int) -> int:

@@ -80,9 +80,13 @@ class Case:
 
     def error(self, backend: PagedAttention) -> float:
         """The worst token's distance from the reference, relative to its size; NaN if broken."""
+        backend = backend.form_for(self.queries, len(self.q))
         work = backend.list_work(self.queries, len(self.q), self.tables)
         pool = backend.as_pool(self.pool)
-        out = jax.jit(backend.attend)(self.q, pool, self.tables, work)
+        return self.error_of(jax.jit(backend.attend)(self.q, pool, self.tables, work))
+
+    def error_of(self, out: jax.Array) -> float:
+        """Gives the same measure for a result that is shaped like q."""
         expected = self.expected.reshape(len(self.expected), -1)
         found = np.asarray(out)[: len(expected)].astype(np.float64).reshape(expected.shape)
         return float(

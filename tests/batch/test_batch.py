@@ -8,13 +8,14 @@ import subprocess
 import sys
 import time
 
-import jsonschema
 import pytest
 
 from jaxllm.batch import job, lines
 from jaxllm.cli import main
 from jaxllm.models.source import Source
 from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, GPT2
+
+jsonschema = pytest.importorskip("jsonschema")
 
 TEMPLATE = ["--chat-template", "One, two, {{ messages[0].content }},"]
 SAMPLED = [{"prompt": f"Chapître {n} 日本", "max_tokens": 1 + n % 3} for n in range(6)]

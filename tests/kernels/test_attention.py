@@ -18,6 +18,7 @@ from pallas_kernels.attention.ordered import OrderedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.attention.xla_decode import CardXlaAttention
 from tests.support import ON_XLA
 
 
@@ -39,10 +40,11 @@ STEPS = [
     ([(1, 1), (1, 16), (1, 17), (1, 900), (4, 500)], 16),
     ([(1, 600), (70, 70), (1, 3), (33, 450), (2, 2)], 128),
 ]
+SINGLES = [(1, 1), (1, 16), (1, 65), (1, 900), (1, 4000)]
 BACKENDS = {
     **({} if ON_XLA else {"native": NativeAttention}),
     "xla": XlaAttention,
-    "xla-as-on-a-card": lambda spec: XlaAttention(spec, on_gpu=True),
+    "xla-as-on-a-card": CardXlaAttention,
     "triton": lambda spec: TritonAttention(spec, cores=4, interpret=True),
 }
 
@@ -51,7 +53,7 @@ def on_card(name, spec):
     found = candidates(spec, Hardware.of(jax.devices()[0]))
     if name not in found:
         pytest.skip(f"{name} does not serve this shape on this card")
-    return found[name].attention
+    return found[name]
 
 
 def test_the_reference_agrees_with_jax_dense_attention():
@@ -74,6 +76,26 @@ def test_matches_the_reference(backend, spec):
         )
 
 
+@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_a_cards_step_of_single_tokens_matches_the_reference(spec):
+    case, backend = Case.random(spec, SINGLES, 6), CardXlaAttention(spec)
+    assert backend.form_for(case.queries, 6) != backend
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+
+
+def test_nan_in_one_single_token_spares_the_others_and_is_not_lost():
+    spec = spec_of()
+    case, backend = Case.random(spec, [(1, 200), (1, 90), (1, 170)], 4), CardXlaAttention(spec)
+    pool, form = case.pool.copy(), backend.form_for(case.queries, 4)
+    pool[case.tables[case.queries.row[2], 5], 0, :, 3, 7] = np.nan
+    work = form.list_work(case.queries, 4)
+    out = jax.jit(form.attend)(case.q, form.as_pool(pool), case.tables, work)
+    assert (
+        dataclasses.replace(case, expected=case.expected[:2]).error_of(out) < TOLERANCE["float32"]
+    )
+    assert np.isnan(out[2]).all()
+
+
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_fixed_order_matches_the_reference(on_gpu):
     spec = dataclasses.replace(SPECS["cap-window-float32"], page_size=5, fixed_order=True)
@@ -91,14 +113,14 @@ def test_an_encoders_tokens_see_their_whole_sequence(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-@pytest.mark.parametrize("backend", ["triton", "mosaic", "xla"])
+@pytest.mark.parametrize("backend", ["mosaic", "wgmma", "triton", "xla"])
 def test_matches_the_reference_on_a_card(backend, spec):
-    for seqs, tokens in [*STEPS, ([(1, 9000), (700, 1500), (300, 300)], 1024)]:
+    for seqs, tokens in [*STEPS, (SINGLES, 16), ([(1, 9000), (700, 1500), (300, 300)], 1024)]:
         assert Case.random(spec, seqs, tokens).error(on_card(backend, spec)) < TOLERANCE[spec.dtype]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triton", "mosaic", "xla"])
+@pytest.mark.parametrize("name", ["mosaic", "wgmma", "triton", "xla"])
 def test_writes_and_reads_past_two_to_the_31_elements(name):
     spec = spec_of(8, 4, 128, "float16")
     backend, pages = on_card(name, spec), 2**16 + 64
@@ -168,6 +190,20 @@ def test_the_work_list_covers_each_context_once_and_stays_in_bounds(seqs, window
                 assert [first[mine[0]], length[mine[0]], mine[0], len(mine)] in merges.tolist()
             else:
                 assert len(mine) == 1
+
+
+@given(st.lists(st.integers(0, 5000), min_size=1, max_size=16), st.sampled_from([None, 7, 900]))
+def test_the_forms_that_are_compiled_ahead_cover_every_step_of_single_tokens(before, window):
+    backend, queries = (
+        CardXlaAttention(spec_of(window=window)),
+        queries_of([(1, n) for n in before]),
+    )
+    form = backend.form_for(queries, len(before))
+    assert form in backend.forms(len(before), max(before) + 1)[1:]
+    token, _, first, low, high = form.list_work(queries, len(before)).reshape(5, -1)
+    covered = np.maximum(np.minimum(first + form.span, high) - np.maximum(first, low), 0)
+    expected = [min(n + 1, window or 10**6) for n in before]
+    assert np.bincount(token, covered).tolist() == expected
 
 
 def test_the_xla_loop_follows_the_real_contexts():

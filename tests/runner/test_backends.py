@@ -1,58 +1,77 @@
 """How kernels are chosen, tried on first use, and replaced when they are wrong."""
 
 import dataclasses
+import functools
 import sys
+import types
 
 import jax
 import numpy as np
 import pytest
 
-from jaxllm import SamplingParams
-from jaxllm.runner import backends, trial
+from benchmarks.shapes import write_config
+from jaxllm import LLM, EngineArgs, SamplingParams
+from jaxllm.engine.description import describe_model
+from jaxllm.engine.sizing import Sizing
+from jaxllm.runner import backends, checks, selection, trial
 from jaxllm.runner.hardware import Hardware
-from pallas_kernels.attention import AttentionSpec
+from jaxllm.runner.trial import Verdict
+from pallas_kernels.attention import AttentionSpec, Queries
+from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.attention.phased import PhasedAttention
+from pallas_kernels.attention.reference import TOLERANCE, Case
+from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.lora.xla import XlaProduct
-from tests.support import greedy, random_prompts, run, token_ids
+from tests import support
+from tests.runner.faulty import Faulty, IdleCutoff, IdleProduct
+from tests.support import greedy, random_prompts, run, slow_case, token_ids
 
 SPEC = AttentionSpec(1, 2, 64, 16, 4, "float16", 0.125)
-
-
-@dataclasses.dataclass(frozen=True)
-class Faulty(XlaAttention):
-    fault: str = "wrong"
-
-    def attend(self, *arrays):
-        if self.fault == "crash":
-            raise RuntimeError("ptxas is unhappy")
-        return super().attend(*arrays) * (1.1 if self.fault == "wrong" else np.nan)
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 
 @pytest.fixture
 def offer(monkeypatch):
-    """Makes `change(interpreted kernels)` the default, as the Triton kernels are on a card."""
-    monkeypatch.setattr(trial, "_TIMED_POOL_BYTES", 2**16)
+    """Makes the CPU offer kernels as a card does. Each is a function of the spec."""
+    small = functools.partial(checks.AttentionCheck, pool_bytes=2**16)
+    monkeypatch.setattr(selection, "AttentionCheck", small)
 
-    def install(change):
-        def candidates(spec, hardware, mosaic):
-            kernels = dataclasses.replace(backends.interpreted(spec), name="triton")
-            return {"triton": change(kernels), "xla": backends.Backend("xla", XlaAttention(spec))}
-
-        monkeypatch.setattr(backends, "candidates", candidates)
+    def install(**kernels):
+        makers = kernels | {"xla": XlaAttention}
+        monkeypatch.setattr(
+            backends, "candidates", lambda spec, _: {n: make(spec) for n, make in makers.items()}
+        )
 
     return install
 
 
-def choose(name, verdicts):
-    return backends.choose_backend(name, SPEC, jax.devices("cpu")[0], 16, verdicts)
+def faulty(fault="none", *others):
+    return functools.partial(Faulty, fault=fault, others=others)
+
+
+def choose(name, folder, spec=SPEC, layout=None):
+    limits = types.SimpleNamespace(token_buckets=(4, 16))
+    footprint = types.SimpleNamespace(hardware=Hardware(), layout=layout, limits=limits)
+    return selection.choose_kernels(name, {None: spec}, footprint, jax.devices("cpu")[0], folder)
+
+
+def forbid_children(monkeypatch):
+    monkeypatch.setattr(trial, "_in_a_child", lambda *_: pytest.fail("checked again"))
 
 
 @pytest.mark.parametrize(
-    ("capability", "default"),
-    [(None, "xla"), (75, "xla"), (80, "triton"), (89, "triton"), (90, "triton")],
+    ("capability", "mosaic", "others"),
+    [
+        (None, [], ["xla"]),
+        (75, [], ["xla"]),
+        (80, ["mosaic"], ["triton", "xla"]),
+        (89, ["mosaic"], ["triton", "xla"]),
+        (90, ["mosaic", "wgmma"], ["triton", "xla"]),
+    ],
 )
-def test_the_default_follows_the_card(capability, default):
-    assert next(iter(backends.candidates(SPEC, Hardware(capability)))) == default
+def test_the_candidates_follow_the_card(capability, mosaic, others):
+    assert list(backends.candidates(SPEC, Hardware(capability))) == mosaic * HAS_MOSAIC + others
 
 
 def test_a_backend_that_the_device_lacks_names_those_it_has():
@@ -60,84 +79,211 @@ def test_a_backend_that_the_device_lacks_names_those_it_has():
         choose("triton", None)
 
 
-FAULTS = {
-    "off by 0.1": {"attention": Faulty(SPEC)},
-    "off by nan": {"attention": Faulty(SPEC, fault="nan")},
-    "ptxas is unhappy": {"attention": Faulty(SPEC, fault="crash")},
-}
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        ("hangs when run", "did not end within 15 s"),
+        slow_case("hangs", "did not end within 15 s"),
+        ("aborts", "status -6: LLVM ERROR"),
+        ("wrong in prefill", "off by 0.1"),
+        slow_case("nan", "off by nan"),
+        slow_case("does not compile", "ptxas is unhappy"),
+    ],
+)
+def test_an_engine_with_a_faulty_kernel_ends_on_xla_with_one_warning(
+    offer, dummy, tmp_path, monkeypatch, caplog, fault, symptom
+):
+    monkeypatch.setattr("jaxllm.engine.startup._cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr("jaxllm.engine.startup._wants_native", lambda _: False)
+    monkeypatch.setattr(trial, "SECONDS", 15 if "hangs" in fault else 300)
+    prompts = random_prompts([3, 40])
+    expected = token_ids(run(dummy(attention_backend="xla"), prompts, greedy(3)))
+    offer(mosaic=faulty(fault))
+    for _ in range(2):
+        caplog.clear()
+        with caplog.at_level("INFO", "jaxllm"):
+            llm = dummy()
+        [warning] = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+        [verdict] = tmp_path.glob("kernels-v2-*")
+        assert symptom in warning and "slower XLA path" in warning and str(verdict) in warning
+        assert "with xla attention" in caplog.text
+        forbid_children(monkeypatch)
+    assert token_ids(run(llm, prompts, greedy(3))) == expected
+    with pytest.raises(RuntimeError, match=f"{symptom}.*attention_backend='auto'"):
+        dummy(attention_backend="mosaic")
 
 
-@pytest.mark.parametrize("symptom", FAULTS)
-def test_a_faulty_kernel_gives_way_to_xla_unless_it_was_forced(offer, tmp_path, caplog, symptom):
-    offer(lambda kernels: dataclasses.replace(kernels, **FAULTS[symptom]))
+def test_a_kernel_that_aborts_does_not_take_the_others_with_it(offer, tmp_path, caplog):
+    offer(mosaic=faulty("aborts"), triton=faulty("does not compile", "none"))
     chosen = choose("auto", tmp_path)
-    assert chosen.name == "xla"
-    assert symptom in caplog.text
-    with pytest.raises(RuntimeError, match="attention_backend='xla'"):
-        choose("triton", tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert chosen.names == ("triton",) and chosen.attentions[None] == Faulty(SPEC)
+    [warning] = caplog.messages
+    assert "mosaic" in warning and "triton" not in warning
 
 
-def test_the_cutoff_is_checked_by_itself(tmp_path, monkeypatch, caplog):
-    device, right = jax.devices("cpu")[0], backends.cutoff_for("interpret", Hardware())
-    monkeypatch.setattr(backends, "cutoff_for", lambda *_: lambda logits, floor, *_: floor)
-    assert backends.choose_cutoff("auto", device, tmp_path) is None
-    assert "top-p is off" in caplog.text and not list(tmp_path.iterdir())
-    monkeypatch.setattr(backends, "cutoff_for", lambda *_: right)
-    assert backends.choose_cutoff("auto", device, tmp_path) == right
-    monkeypatch.setattr(trial, "_require", lambda *_: pytest.fail("checked again"))
-    assert backends.choose_cutoff("auto", device, tmp_path) == right
+@pytest.mark.slow
+def test_a_kernel_that_hangs_is_waited_for_once(offer, monkeypatch):
+    children, in_a_child = [], trial._in_a_child
+
+    def counted(checks, device):
+        children.append([check.attention.fault for check in checks])
+        return in_a_child(checks, device)
+
+    monkeypatch.setattr(trial, "_in_a_child", counted)
+    monkeypatch.setattr(trial, "SECONDS", 40)
+    offer(mosaic=faulty("hangs when run"), wgmma=faulty("wrong"), triton=faulty())
+    assert choose("auto", None).names == ("triton",)
+    assert children == [["hangs when run", "wrong", "none"], ["wrong", "none"], ["none"]]
 
 
-@pytest.fixture
-def without_triton(monkeypatch):
-    """Pallas as JAX 0.12.2 has it."""
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    for kernel in "attention", "cutoff", "lora":
-        monkeypatch.setitem(sys.modules, f"pallas_kernels.{kernel}.triton", None)
-    monkeypatch.setattr(backends, "has_triton", backends.has_triton.__wrapped__)
+def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkeypatch, caplog):
+    offer(mosaic=faulty())
+    products = {"auto": IdleProduct(2), "xla": XlaProduct(2)}
+    monkeypatch.setattr(backends, "cutoff_for", lambda *_: IdleCutoff())
+    monkeypatch.setattr(backends, "product_for", lambda name, *_: products[name])
+    monkeypatch.setattr(trial, "_in_a_child", lambda checks, _: list(map(trial.run_here, checks)))
+    chosen = choose("auto", None, layout=types.SimpleNamespace(slots=2, rank=8, dtype="float32"))
+    assert (chosen.names, chosen.cutoff, chosen.product) == (("mosaic",), None, XlaProduct(2))
+    [warning] = caplog.messages
+    assert "top-k and top-p: it is off" in warning and "adapter: it is off" in warning
+
+
+@pytest.mark.slow
+def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_path, monkeypatch):
+    tried = [
+        checks.AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
+        checks.CutoffCheck(backends.cutoff_for("interpret", Hardware())),
+        checks.ProductCheck(backends.product_for("interpret", 2, Hardware()), 16, "float32"),
+    ]
+    device = jax.devices("cpu")[0]
+    found = trial.verdicts(tried, device, tmp_path)
+    assert [each.problem for each in found] == [None] * 3
+    assert [[seconds > 0 for seconds in each] for each in found[0].timings] == [[True] * 3] * 2
+    found[1].file.write_text("")  # As a full disk leaves it.
+    assert trial.verdicts(tried, device, tmp_path) == found
+    forbid_children(monkeypatch)
+    assert trial.verdicts(tried, device, tmp_path) == found
+
+
+@pytest.mark.parametrize("lack", ["device", slow_case("memory"), slow_case("status -15")])
+def test_a_child_that_lacks_the_device_or_memory_or_is_stopped_leaves_no_verdict(
+    offer, tmp_path, monkeypatch, caplog, lack
+):
+    offer(mosaic=faulty({"memory": "lacks memory", "status -15": "is stopped"}.get(lack, "none")))
+    if lack == "device":
+        monkeypatch.setattr(sys, "executable", "false")
+    assert choose("auto", tmp_path).names == ("xla",)
+    assert len(caplog.messages) == 1 and lack in caplog.text and not list(tmp_path.iterdir())
+    if lack == "device":  # A kernel that was asked for by name is then checked in this process.
+        assert choose("mosaic", tmp_path).names == ("mosaic",)
+        offer(mosaic=faulty("wrong"))
+        with pytest.raises(RuntimeError, match=r"off by 0\.1"):
+            choose("mosaic", tmp_path)
+
+
+def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
+    def picked(first, second, spec=SPEC):
+        found = [Verdict(first), Verdict(second)]
+        monkeypatch.setattr(trial, "verdicts", lambda *_: found)
+        return choose("auto", None, spec).attentions[None]
+
+    offer(mosaic=faulty("a", "b"), triton=faulty("c"))
+    a, b, c = Faulty(SPEC, fault="a", others=("b",)), Faulty(SPEC, fault="b"), faulty("c")(SPEC)
+    assert picked([[1, 0.5], [1, None]], [[0.6], [0.7]]) == PhasedAttention(SPEC, b, c)
+    assert picked([[1, 0.97], [1, 2]], [[0.99], [0.96]]) == a  # That much is noise.
+    fixed = dataclasses.replace(SPEC, fixed_order=True)
+    assert picked([[1, 0.1]], [[0.1]], fixed).fault == "a"
+
+
+@pytest.mark.parametrize(("seqs", "bucket"), [(1, 16), (8, 16), (64, 64), (100, 128)])
+def test_a_full_batch_of_single_tokens_counts_as_decoding_on_a_card(tmp_path, seqs, bucket):
+    args, t4 = EngineArgs(write_config("qwen2.5-0.5b", tmp_path), max_num_seqs=seqs), Hardware(75)
+    footprint, _ = Sizing(args, *describe_model(args, t4), 1, t4, 2**33).settle()
+    attention, ones = xla_attention(footprint.spec, True), np.ones(seqs, np.int32)
+    queries = Queries(ones.cumsum() - 1, ones, 30 * ones, ones.cumsum() - 1)
+    assert attention.form_for(queries, bucket).span == 64
+    assert not footprint.spec.may_be_decode(bucket + 1)
+
+
+def test_the_check_times_no_more_sequences_than_the_engine_has():
+    spec = dataclasses.replace(SPEC, decode_bucket=16)
+    check = checks.AttentionCheck(Faulty(spec), budget=64, pool_bytes=2**16)
+    assert [(step._tokens, step._timed.length.tolist()) for step in check._steps] == [
+        (16, [1, 1, 1, 1]),
+        (64, [64]),
+    ]
+
+
+def test_each_bucket_gets_its_own_kernel():
+    right, wrong = TritonAttention(SPEC, cores=1, interpret=True), Faulty(SPEC, fault="nan")
+    for tokens, kernels in (4, (right, wrong)), (5, (wrong, right)):
+        error = Case.random(SPEC, [(3, 40)], tokens).error(PhasedAttention(SPEC, *kernels))
+        assert error < TOLERANCE[SPEC.dtype]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_a_card_needs_no_triton(without_triton, capability):
-    card, mosaic = Hardware(capability), capability == 90 and jax.__version_info__ >= (0, 11, 2)
-    assert list(backends.candidates(SPEC, card)) == ["xla", "mosaic"][: 1 + mosaic]
+    card, mosaic = Hardware(capability), ["mosaic", "wgmma"][: HAS_MOSAIC * (1 + capability // 90)]
+    assert list(backends.candidates(SPEC, card)) == [*mosaic, "xla"]
     for name in "auto", "xla", "mosaic":
         assert backends.cutoff_for(name, card) is None
         assert backends.product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
     with pytest.raises(ValueError, match=f"attention_backend must.*JAX {jax.__version__}"):
-        choose("interpret", None)
+        choose("interpret", None, dataclasses.replace(SPEC, dtype="float32"))
 
 
-def test_a_tiling_that_does_not_compile_loses_the_timing(offer):
-    variants = [Faulty(SPEC, fault="crash"), XlaAttention(SPEC)]
-    assert trial._fastest(variants, jax.devices("cpu")[0]) == 1
-
-
-def test_a_pass_is_remembered_with_its_tiling(offer, tmp_path, monkeypatch):
-    offer(lambda kernels: kernels)
-    first = choose("auto", tmp_path)
-    assert first.name == "triton"
-    monkeypatch.setattr(trial, "_check", lambda *_: pytest.fail("checked again"))
-    assert choose("auto", tmp_path) == first
-
-    [verdict], checks = tmp_path.iterdir(), []
-    verdict.write_text("")  # As a full disk leaves it.
-    monkeypatch.setattr(trial, "_fastest", lambda *_: 2)
-    monkeypatch.setattr(trial, "_check", lambda attention, *_: checks.append(attention))
-    assert [choose("auto", tmp_path).attention for _ in range(2)] == checks * 2
-    assert checks[0].short_tiling
+MIXED_PARAMS = [greedy(12)] + [
+    SamplingParams(seed=1, max_tokens=12, **options)
+    for options in ({"top_p": 0.5}, {"top_k": 5}, {"top_k": 40, "top_p": 0.8})
+]
 
 
 @pytest.mark.parametrize("name", ["interpret", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_the_engine_gives_the_same_tokens_through_the_kernels(dummy, name, caplog):
     prompts = random_prompts([3, 50, 20, 1], shared=17)
-    params = [greedy(12)] + [
-        SamplingParams(seed=1, max_tokens=12, **options)
-        for options in ({"top_p": 0.5}, {"top_k": 5}, {"top_k": 40, "top_p": 0.8})
-    ]
-    expected = token_ids(run(dummy(attention_backend="xla"), prompts, params))
+    expected = token_ids(run(dummy(attention_backend="xla"), prompts, MIXED_PARAMS))
     with caplog.at_level("INFO", "jaxllm"):
         llm = dummy(attention_backend=name)
     assert f"with {name} attention" in caplog.text
-    assert token_ids(run(llm, prompts, params)) == expected
+    assert token_ids(run(llm, prompts, MIXED_PARAMS)) == expected
+
+
+def test_the_engine_gives_the_same_tokens_through_a_t4s_attention(dummy, monkeypatch):
+    """Contexts grow past what the shortest span covers, and warming up has compiled each form."""
+
+    def tokens_of(llm):
+        jobs = random_prompts([250]), random_prompts([3, 70, 20])
+        return [token_ids(run(llm, prompts, greedy(9, ignore_eos=True))) for prompts in jobs]
+
+    limits = {"attention_backend": "xla", "max_model_len": 300, "max_num_batched_tokens": 8}
+    expected = tokens_of(dummy(**limits))
+    monkeypatch.setattr(backends, "xla_attention", lambda spec, _: xla_attention(spec, True))
+    llm, spans = dummy(**limits), set()
+    llm.warmup(use_tqdm=False)
+    programs = llm._core.runner._programs
+    forward = programs.forward
+
+    def record(packing, *arguments):
+        spans.add(getattr(packing.attentions[0], "span", None))
+        return forward(packing, *arguments)
+
+    monkeypatch.setattr(programs, "forward", record)
+    with support.compilations() as compiled:
+        assert tokens_of(llm) == expected
+    assert spans == {None, 64, 192} and not compiled
+
+
+@pytest.mark.slow
+@support.needs_mosaic
+def test_a_real_checkpoint_gives_transformers_tokens_through_the_mosaic_kernel(without_triton):
+    # These are transformers' greedy tokens in float32.
+    expected = {
+        "The capital of France is": [7042, 30, 7042, 314],
+        "Water freezes at zero degrees Celsius, and at sea level it boils at one hundred degrees":
+            [20590, 30, 198, 198],
+    }  # fmt: skip
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
+    llm = LLM(support.SMOL, dtype="float16", attention_backend="interpret", **limits)
+    [attention] = llm._core.runner._structure.attentions
+    assert type(attention).__name__ == "MmaAttention"
+    assert token_ids(run(llm, list(expected), greedy(4))) == list(expected.values())

@@ -1,26 +1,24 @@
 """The real step, compiled for each card on a machine that needs none."""
 
 import functools
-import importlib.util
 
 import jax
 import pytest
 
 from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
 from benchmarks.cross_compile import compile_for
+from benchmarks.precompile import card_lowerings
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup import plan_memory
 from jaxllm.runner import step
 from jaxllm.runner.packing import DRAW_WORDS
+from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, Programs
 from jaxllm.sampling import edits, processors
 from jaxllm.sampling.settings import WORDS, Mode
-from tests.support import slow_case
+from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
-pytestmark = pytest.mark.skipif(
-    not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-    reason="compiling for a card needs JAX's CUDA plugin",
-)
+pytestmark = needs_cuda_plugin
 
 
 def assert_lean(target, forward):
@@ -37,16 +35,66 @@ def assert_lean(target, forward):
         assert build.is_capturable
 
 
+@pytest.fixture
+def default_kernels(request):
+    """Where JAX has the Mosaic kernel, it is the default, and must need nothing of Triton."""
+    if jax.__version_info__ >= (0, 11, 2):
+        request.getfixturevalue("without_triton")
+
+
 @pytest.mark.parametrize("target", MODELS)
-def test_a_decode_step(target):
+def test_a_decode_step(target, default_kernels):
     two, three = (Forward.compile(target, MODELS[target], 64, num_hidden_layers=n) for n in (2, 3))
     assert_lean(target, three)
     if target != "t4":
         assert 4 < three.build.launches - two.build.launches <= 13
 
 
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize("tokens", [64, 2048])
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("h100", "wgmma"), ("h100", "triton"), ("a100", "triton"), ("l4", "triton")],
+)
+def test_a_step_with_another_candidate(target, name, tokens):
+    settings = {"attention_backend": name}
+    forward = Forward.compile(target, MODELS[target], tokens, 0, settings, num_hidden_layers=2)
+    assert_lean(target, forward)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "form", "dtype"),
+    [
+        ("qwen2.5-3b", 64, 2, "auto"),
+        slow_case("qwen2.5-3b", 256, 4, "float32"),
+        slow_case("qwen2.5-0.5b", 16, 1, "auto"),
+        slow_case("llama-3.1-8b", 128, 4, "auto"),
+        slow_case("gemma-2-2b", 256, 3, "auto"),
+    ],
+)
+def test_a_t4_decodes_without_a_loop_or_a_copy_of_its_contexts(shape, tokens, form, dtype):
+    forward = Forward.compile(
+        "t4", shape, tokens, 0, {"dtype": dtype}, (), form, num_hidden_layers=2
+    )
+    assert_lean("t4", forward)
+    assert forward.build.is_capturable
+    attention = forward.structure.attentions[0]
+    keys = 4 * tokens * attention.span * attention.spec.page_bytes // (2 * attention.spec.page_size)
+    assert forward.build.temporary_bytes < max(keys, 2**24)
+
+
+def test_the_plan_counts_the_float32_copies_that_bfloat16_needs_on_a_t4():
+    settings = {"dtype": "bfloat16", "max_num_seqs": 16}
+    forward = Forward.compile("t4", "qwen2.5-3b", 16, 0, settings, num_hidden_layers=1)
+    logits = functools.partial(step.logits_of, forward.structure, 16)
+    hidden, options = jax.ShapeDtypeStruct((16, 2048), "float32"), GPU_COMPILER_OPTIONS
+    head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
+    assert 4 * 151936 * 2048 <= head.temporary_bytes < forward.plan.temporaries
+
+
 @pytest.mark.parametrize("target", MODELS)
-def test_a_prefill_step(target):
+def test_a_prefill_step(target, default_kernels):
     tokens = hardware_of(target).default_token_budget
     forward = Forward.compile(target, MODELS[target], tokens, num_hidden_layers=2)
     assert_lean(target, forward)
@@ -90,8 +138,8 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
     assert not forward.large_copies()
     assert forward.build.temporary_bytes < forward.plan.temporaries
     hidden = jax.ShapeDtypeStruct((64, 4096), "float32")
-    logits = functools.partial(step._logits, forward.structure, 64)
-    options = {"compiler_options": step.GPU_COMPILER_OPTIONS}
+    logits = functools.partial(step.logits_of, forward.structure, 64)
+    options = {"compiler_options": GPU_COMPILER_OPTIONS}
     head = compile_for(target, logits, forward.weights.head, hidden, **options)
     assert head.temporary_bytes < 128256 * 4096 / 2
 
@@ -99,8 +147,8 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
 def test_the_plan_allows_for_padding_matrices_of_odd_sizes():
     odd = {"vocab_size": 32001, "intermediate_size": 14333, "num_hidden_layers": 1}
     forward = Forward.compile("t4", "llama-3.1-8b", 3, **odd)
-    logits = functools.partial(step._logits, forward.structure, 3)
-    hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), step.GPU_COMPILER_OPTIONS
+    logits = functools.partial(step.logits_of, forward.structure, 3)
+    hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), GPU_COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert max(head.temporary_bytes, forward.build.temporary_bytes) < forward.plan.temporaries
 
@@ -136,19 +184,19 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     pages = of(rows, pool.size // 8191, dtype=pool.dtype)
     ban = jax.tree_util.Partial(lambda history, scores: scores.at[history.tokens].add(-1.0))
     programs = [
-        (bound(step._logits, forward.structure, rows), weights.head, x),
-        (bound(step._states, forward.structure), weights.norm, x, ids),
-        (bound(step._sums, forward.structure), weights.norm, x, of(rows, 2)),
+        (bound(step.logits_of, forward.structure, rows), weights.head, x),
+        (bound(step.states_of, forward.structure), weights.norm, x, ids),
+        (bound(step.sums_of, forward.structure), weights.norm, x, of(rows, 2)),
         *((bound(step.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
         (step.as_sampled, logits, draws, floors),
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
-        (bound(step.read_pages, 8191), pool, ids),
+        (bound(step.read_pages, 8191), [pool], ids),
     ]
-    options = {"compiler_options": step.GPU_COMPILER_OPTIONS}
+    options = {"compiler_options": GPU_COMPILER_OPTIONS}
     builds = [compile_for(target, *program, **options) for program in programs]
-    builds += [compile_for(target, step.write_pages, pool, ids, pages, donate_argnums=(0,))]
+    builds += [compile_for(target, step.write_pages, [pool], ids, [pages], donate_argnums=(0,))]
     builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
     temporaries = [build.temporary_bytes for build in (*builds, forward.build)]
     assert plan.temporaries / 8 < max(temporaries) < plan.temporaries
@@ -179,13 +227,33 @@ def test_sharded_adapters_int8_and_the_head_gather_only_the_logits():
     forward = Forward.compile("h100", "llama-3.1-70b", 64, 3, settings, num_hidden_layers=1)
     assert forward.build.collectives() == {"all-reduce": 3} and not forward.large_copies()
     placement, hidden = forward.structure.placement, jax.ShapeDtypeStruct((64, 8192), "float32")
-    logits = functools.partial(step.Programs(forward.structure, on_gpu=False).logits, 64)
+    logits = functools.partial(Programs(forward.structure, on_gpu=False).logits, 64)
     count = jax.ShapeDtypeStruct((1,), "int32")
     head = jax.tree.map(placement.stacked_type, forward.weights.head)
-    options = {"mesh": placement.mesh, "compiler_options": step.GPU_COMPILER_OPTIONS}
+    options = {"mesh": placement.mesh, "compiler_options": GPU_COMPILER_OPTIONS}
     build = compile_for("h100", logits, head, hidden, count, **options)
     assert build.collectives() == {"all-gather": 1}
     assert build.temporary_bytes < 4 * 4 * 64 * 128256
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("a100", {}),
+        slow_case("t4", {"enable_lora": True}),
+        slow_case("h100", {"tensor_parallel_size": 2, "enable_lora": True}),
+        slow_case("h100", {"tensor_parallel_size": 2, "batch_invariant": True}),
+    ],
+)
+def test_what_a_card_compiles_ahead_does_compile(target, settings, tmp_path, without_triton):
+    folder = write_config("qwen2.5-0.5b", tmp_path, num_hidden_layers=1, vocab_size=1000)
+    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "max_model_len": 256}
+    args = EngineArgs(folder, num_gpu_blocks_override=64, **limits, **settings)
+    lowerings, _ = card_lowerings(target, args)
+    assert len(lowerings) == 1 + len(Mode) + (2 if target == "t4" else 1)
+    for lowering in lowerings[:2] + lowerings[1 + len(Mode) :]:
+        assert all(each.compile().as_text() for each in lowering())
 
 
 def test_logprobs_and_page_copies_need_little_memory():
@@ -198,8 +266,8 @@ def test_logprobs_and_page_copies_need_little_memory():
     assert build.temporary_bytes < 4 * logits.size
     pool = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
     pages = jax.ShapeDtypeStruct((256, pool.size // 8191), pool.dtype)
-    read = compile_for("l4", functools.partial(step.read_pages, 8191), pool, ids)
-    write = compile_for("l4", step.write_pages, pool, ids, pages, donate_argnums=(0,))
+    read = compile_for("l4", functools.partial(step.read_pages, 8191), [pool], ids)
+    write = compile_for("l4", step.write_pages, [pool], ids, [pages], donate_argnums=(0,))
     assert not read.copies_of(pool) and not write.copies_of(pool)
 
 
@@ -208,9 +276,15 @@ def test_the_costliest_sampler(target):
     sampler = Sampler.compile(target, 256, 151936, max(Mode))
     assert not sampler.build.sorts
     assert sampler.build.is_capturable
+    assert 2 < sampler.passes <= 8
     if target != "t4":
-        assert 2 < sampler.passes <= 8
         assert not sampler.build.usage("cutoff").spill_bytes
+
+
+@pytest.mark.parametrize(("target", "rows", "most"), [("h100", 256, 10), slow_case("t4", 16, 8)])
+def test_the_costliest_sampler_without_triton(target, rows, most, without_triton):
+    sampler = Sampler.compile(target, rows, 128256, max(Mode))
+    assert sampler.build.is_capturable and not sampler.build.sorts and 2 < sampler.passes <= most
 
 
 def test_the_report_sees_a_copy_a_sort_and_a_loop():

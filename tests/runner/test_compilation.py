@@ -46,9 +46,9 @@ def test_after_warmup_a_thousand_mixed_prompts_compile_nothing_and_keep_their_or
     support.assert_idle(llm)
 
 
-def test_a_bucket_compiles_only_when_first_needed(dummy):
+def test_on_a_cpu_a_middle_bucket_compiles_when_first_needed(dummy):
     llm = dummy(max_model_len=200)
-    for length, compiles in ((3, True), (4, False), (30, True), (29, False)):
+    for length, compiles in ((15, True), (16, False), (30, False)):
         with compilations() as compiled:
             run(llm, random_prompts([length], seed=length), greedy(3))
         assert bool(compiled) == compiles

@@ -1,11 +1,15 @@
 """The memory plan: its sizes, its refusals, and that it bounds what runs."""
 
+import ctypes
 import gc
 import re
+import subprocess
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from benchmarks.lora import random_adapter
 from benchmarks.shapes import write_config
@@ -15,10 +19,18 @@ from jaxllm.cli import main
 from jaxllm.engine import startup
 from jaxllm.engine.description import describe_model
 from jaxllm.engine.sizing import Sizing
-from jaxllm.runner import free_memory, runner
-from jaxllm.runner.hardware import CARDS
+from jaxllm.runner import driver, free_memory, page_counts, runner
+from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.sampling_params import BeamSearchParams
-from tests.support import greedy, random_prompts, run, slow_case, token_ids
+from tests.support import (
+    finish_precompiling,
+    greedy,
+    needs_compiler,
+    random_prompts,
+    run,
+    slow_case,
+    token_ids,
+)
 
 GIB = 2**30
 
@@ -30,6 +42,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def usual_share(monkeypatch):
+    """JAX's allocator takes 75% of a card, on every version."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
         monkeypatch.delenv(name, raising=False)
 
@@ -41,7 +55,7 @@ def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
     assert int(tokens.replace(",", "")) == plan.cached_tokens >= 8192
     assert plan.weights == pytest.approx(8.03e9, rel=0.005)
     assert plan.cache == pytest.approx(plan.cached_tokens * 2 * 32 * 8 * 128 * 2, rel=0.005)
-    assert 0.99 * plan.limit < plan.total <= plan.limit < 0.75 * 15 * GIB
+    assert 0.98 * plan.limit < plan.total <= plan.limit < 0.75 * 15 * GIB
 
 
 @pytest.mark.parametrize(
@@ -103,18 +117,133 @@ def test_a_model_that_cannot_fit_fails_before_its_weights_are_looked_for(llama, 
 
 
 class Card:
-    platform = "gpu"
+    platform, local_hardware_id = "gpu", 3
 
     def __init__(self, **stats):
         self.memory_stats = lambda: stats
 
 
-def test_a_card_offers_what_neither_the_process_holds_nor_another_engine_has_planned():
-    card, other = Card(bytes_limit=12 * GIB, bytes_in_use=2 * GIB), Card()
+def test_a_card_offers_what_neither_the_process_holds_nor_another_engine_has_planned(monkeypatch):
+    monkeypatch.setattr(free_memory, "free_on_card", lambda ordinal: 4 * GIB)
+    card, other = Card(bytes_limit=12 * GIB, pool_bytes=12 * GIB, bytes_in_use=2 * GIB), Card()
     free_memory.promise(other, [card], 3 * GIB)
     assert free_memory.free_bytes([card]) == 7 * GIB
     del other
     assert free_memory.free_bytes([card]) == 10 * GIB
+
+
+@pytest.mark.parametrize(
+    ("limit", "pool", "used", "unheld", "offered"),
+    [
+        (80, 60, 2, 19, 76),  # The pool may grow, up to the reserve.
+        (80, 60, 2, 0.5, 58),  # Another process has the rest.
+        (60, 0, 0, 30, 29),  # With no preallocation, another process came first.
+        (60, None, 10, 30, 29),  # An allocator without a pool.
+        (80, 60, 2, None, 58),  # The driver does not answer.
+    ],
+)
+def test_a_card_offers_no_more_than_it_has(monkeypatch, limit, pool, used, unheld, offered):
+    monkeypatch.setattr(free_memory, "free_on_card", lambda ordinal: unheld and int(unheld * GIB))
+    stats = {"bytes_limit": limit, "pool_bytes": pool, "bytes_in_use": used}
+    card = Card(**{name: size * GIB for name, size in stats.items() if size is not None})
+    assert free_memory.free_bytes([card]) == offered * GIB
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "share"),
+    [
+        ((0, 11, 2), {}, 0.75),
+        ((0, 12, 1), {}, 1),
+        ((0, 12, 1), {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, 0.75),
+        ((0, 12, 1), {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}, 0.9),
+        ((0, 10, 2), {"XLA_CLIENT_MEM_FRACTION": "0.99"}, 0.99),
+    ],
+)
+def test_the_plan_for_a_card_is_what_an_engine_finds_on_it(
+    llama, monkeypatch, version, variables, share
+):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    size = int(CARDS["a100"][1] * GIB)
+    pool = int(size * 0.75)
+    monkeypatch.setattr(free_memory, "free_on_card", lambda ordinal: size - pool)
+    card = Card(bytes_limit=int(size * share), pool_bytes=pool, bytes_in_use=0)
+    limit = startup.plan_memory(EngineArgs(llama), "a100").limit
+    assert limit == int(0.95 * free_memory.free_bytes([card]))
+    assert limit == pytest.approx(0.95 * min(size * share, size - GIB))
+
+
+_DRIVER = """
+#include <cstddef>
+static int depth, holds;
+extern "C" {
+int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return ordinal > 3; }
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  *context = reinterpret_cast<void*>((size_t{1} << 40) + device);
+  return holds++;
+}
+int cuCtxPushCurrent_v2(void* context) { return depth++ || size_t(context) != (1ul << 40) + 3; }
+int cuMemGetInfo_v2(size_t* free, size_t* total) { *free = size_t{5} << 32; return depth != 1; }
+int cuCtxPopCurrent_v2(void**) { return --depth; }
+int cuDevicePrimaryCtxRelease_v2(int) { return --holds; }
+}
+"""
+
+
+@needs_compiler
+def test_the_driver_is_asked_within_the_cards_context_and_left_as_it_was(tmp_path, monkeypatch):
+    (source := tmp_path / "driver.cc").write_text(_DRIVER)
+    subprocess.run(["c++", "-shared", "-fPIC", source, "-o", tmp_path / "driver.so"], check=True)
+    library = ctypes.CDLL(str(tmp_path / "driver.so"))
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    assert [driver.free_on_card(n) for n in (3, 3, 4)] == [20 * GIB, 20 * GIB, None]
+
+
+@pytest.mark.gpu
+def test_a_card_can_allocate_what_it_offers():
+    device = jax.devices()[0]
+    assert driver.free_on_card(device.local_hardware_id)
+    piece = int(0.95 * free_memory.free_bytes([device])) // 32
+    arrays = [jax.numpy.ones((piece // 4096, 1024), "float32") for _ in range(32)]
+    assert all(array[-1, -1] == 1 for array in arrays)
+
+
+@given(st.integers(1, 10**6), st.integers(2**10, 2**23), st.floats(-1, 1))
+def test_the_page_count_wastes_little_and_outlasts_a_small_change(most, page, change):
+    count = page_counts.steady_count(most, page, None)
+    assert 0.93 * most <= count <= most
+    later = most + int(change * min(most // 32, 2**27 // page))
+    assert page_counts.steady_count(later, page, count) == count
+    assert page_counts.steady_count(count - 1, page, count) < count
+
+
+def test_a_restart_with_slightly_different_free_memory_compiles_nothing(dummy, monkeypatch):
+    """Where memory limits the cache, and with it the context."""
+    settings = {"max_model_len": None, "hf_overrides": {"max_position_embeddings": 10**6}}
+    events = []
+    jax.monitoring.register_event_listener(listen := lambda event, **_: events.append(event))
+
+    def start(free):
+        monkeypatch.setattr(startup, "free_bytes", lambda devices: free)
+        events.clear()
+        llm = dummy(**settings)
+        run(llm, [[5, 6]], greedy(2))
+        finish_precompiling()
+        return llm.memory_plan.cached_tokens, sum("cache_misses" in event for event in events)
+
+    tokens, compiled = start(2**26)
+    assert compiled and [start(int(2**26 * n)) for n in (0.99, 1.04)] == [(tokens, 0)] * 2
+    assert start(2**25)[0] < tokens
+    jax.monitoring.unregister_event_listener(listen)
+
+
+def test_bfloat16_on_a_card_without_it_is_warned_of(dummy, monkeypatch, caplog):
+    assert [CARDS[card][0].widens("bfloat16") for card in ("t4", "a100")] == [True, False]
+    monkeypatch.setattr(Hardware, "widens", lambda self, dtype: True)
+    dummy(dtype="bfloat16")
+    assert "dtype='float16' is faster" in caplog.text
 
 
 def test_an_allocator_that_reports_nothing_asks_for_a_size(llama):

@@ -2,7 +2,7 @@
 
 import json
 
-import jsonschema
+import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
@@ -10,6 +10,8 @@ from jaxllm.structured import regex
 from jaxllm.structured.json import values
 from jaxllm.structured.language import Language
 from tests.support import run
+
+jsonschema = pytest.importorskip("jsonschema")
 
 NAMES = ["a", "b", "name", 'q"', "日"]
 SCALARS = [None, True, False, 0, 1, -3, 7, 2.5, -0.25, "", "a", "ab", "日\n", "yes"]

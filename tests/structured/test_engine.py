@@ -8,7 +8,6 @@ import re
 import weakref
 
 import numpy as np
-import pydantic
 import pytest
 
 from jaxllm import SamplingParams
@@ -18,6 +17,8 @@ from jaxllm.structured.backends import llguidance
 from jaxllm.structured.constraint import Guide
 from tests.structured.support import conforms, constrained, samples
 from tests.support import assert_idle, compilations, drain, greedy, reference_logits, run
+
+pydantic = pytest.importorskip("pydantic")
 
 NOTE = {
     "type": "object",

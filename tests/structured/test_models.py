@@ -3,13 +3,14 @@
 import json
 import re
 
-import pydantic
 import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.structured.support import conforms, constrained
 from tests.support import assert_idle, drain, run
+
+pydantic = pytest.importorskip("pydantic")
 
 GREEDY = {"temperature": 0}
 FLAG = {

@@ -1,24 +1,23 @@
-"""Ragged paged attention on Pallas's Mosaic GPU backend, for Hopper (sm_90)."""
+"""Ragged paged attention with Hopper's wgmma (sm_90), on Pallas's Mosaic GPU backend."""
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries
-from pallas_kernels.attention.mosaic.kernels import attend_kernel, merge_kernel
-from pallas_kernels.attention.mosaic.plan import ROWS, SHARED_BYTES, Plan, Tiling
+from pallas_kernels.attention.wgmma.kernels import attend_kernel, merge_kernel
+from pallas_kernels.attention.wgmma.plan import ROWS, SHARED_BYTES, Plan, Tiling
 
-__all__ = ["SHARED_BYTES", "MosaicAttention", "Tiling"]
+__all__ = ["SHARED_BYTES", "Tiling", "WgmmaAttention"]
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicAttention(PagedAttention):
+class WgmmaAttention(PagedAttention):
     cores: int = 132  # The card's multiprocessors.
     tiling: Tiling | None = None  # Overrides the choice by bucket.
     interpret: bool = False  # Runs on the CPU, looking for races.
@@ -33,19 +32,19 @@ class MosaicAttention(PagedAttention):
     def why_unsupported(spec: AttentionSpec) -> str | None:
         """Returns None if this backend serves `spec`."""
         if jax.__version_info__ < (0, 11, 2):
-            return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
+            return f"wgmma attention needs JAX 0.11.2 or newer, not {jax.__version__}"
         if spec.dtype not in ("bfloat16", "float16"):
-            return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
+            return f"wgmma attention needs bfloat16 or float16, not {spec.dtype}"
         if spec.head_dim % 16 or not 64 <= spec.head_dim <= 256:
-            return f"Mosaic attention needs a head size of 64, 80, ... 256, not {spec.head_dim}"
+            return f"wgmma attention needs a head size of 64, 80, ... 256, not {spec.head_dim}"
         if spec.page_size % 8:
-            return f"Mosaic attention needs a page size that 8 divides, not {spec.page_size}"
+            return f"wgmma attention needs a page size that 8 divides, not {spec.page_size}"
         if spec.fixed_order:
-            return "Mosaic attention does not keep a fixed order"
+            return "wgmma attention does not keep a fixed order"
         if not spec.causal:
-            return "Mosaic attention needs a causal model"
+            return "wgmma attention needs a causal model"
         if spec.scale <= 0:
-            return f"Mosaic attention needs a positive scale, not {spec.scale}"
+            return f"wgmma attention needs a positive scale, not {spec.scale}"
         return None
 
     def tiling_for(self, tokens: int) -> Tiling:
@@ -54,7 +53,7 @@ class MosaicAttention(PagedAttention):
             return self.tiling
         narrow = self.spec.head_dim <= 128
         tiling = Tiling(consumers=1, block=128 if narrow else 64, stages=2)
-        if tokens > self.spec.max_seqs:
+        if not self.spec.may_be_decode(tokens):
             # Tall tiles are slow to merge, so they are split less eagerly.
             return dataclasses.replace(tiling, consumers=2 if narrow else 1, waves=2, min_span=1024)
         return dataclasses.replace(tiling, stages=4 if self.spec.head_dim <= 80 else 2)
@@ -76,15 +75,7 @@ class MosaicAttention(PagedAttention):
     ) -> jax.Array:
         spec, plan = self.spec, self._plan(len(q))
         layout, consumers = plan.work_list, plan.tiling.consumers
-        kernel = functools.partial(
-            plgpu.kernel,
-            compiler_params=plgpu.CompilerParams(
-                approx_math=True,
-                reduction_scratch_bytes=0,
-                lowering_semantics=plgpu.LoweringSemantics.Lane,
-            ),
-            interpret=_interpreter() if self.interpret else None,
-        )
+        kernel = mosaic.kernel(interpret=self.interpret)
         out, partial, log_total = kernel(
             functools.partial(attend_kernel, plan),
             out_type=(
@@ -110,8 +101,3 @@ class MosaicAttention(PagedAttention):
         )(work, partial, log_total)
         merged: jax.Array = jax.freeze(out_ref)
         return merged
-
-
-def _interpreter() -> Any:
-    """Looked up by name, because older versions of JAX lack it."""
-    return getattr(plgpu, "InterpretGPUParams")(detect_races=True)  # noqa: B009

@@ -1,4 +1,4 @@
-"""The bodies of the Mosaic kernels.
+"""The bodies of the wgmma kernels.
 
 One program stays on each multiprocessor and takes its share of the jobs, a job being one
 work item for one key-value head. Its last warpgroup only starts TMA copies: a warp each for
@@ -20,9 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED
-from pallas_kernels.attention.mosaic.plan import ROWS, Plan, Shared, padded
+from pallas_kernels.attention.wgmma.plan import ROWS, Plan, Shared, padded
 from pallas_kernels.common import Ref, Softmax, div_rem
 
 KEYS, VALUES = 0, 1
@@ -313,7 +314,9 @@ def _store(
     @pl.when(job.is_part != 0)
     def _() -> None:
         send(mem.partial, job.item * plan.work_list.tile + skipped)
-        _put(mem.log_total.at[job.item, job.lane, me], peak + jnp.log(total) * (1 / math.log(2)))
+        mosaic.store(
+            mem.log_total.at[job.item, job.lane, me], peak + jnp.log(total) * (1 / math.log(2))
+        )
 
 
 def merge_kernel(
@@ -325,8 +328,7 @@ def merge_kernel(
     start, length, first, count = (work_ref[entry + field] for field in range(wl.MERGE_FIELDS))
     slab, offset = div_rem(member, plan.members)
     dim, lane = plan.spec.head_dim, slab * plan.spec.kv_heads + head
-    # A wgmma's columns can be any multiple of 8, but its rows spread over more threads.
-    layout = plgpu.Layout.WGMMA.reduce(0 if dim % ROWS else 1)
+    layout = mosaic.vector_layout(dim)
 
     @pl.loop(0, length)
     def _(token: jax.Array) -> None:
@@ -343,7 +345,7 @@ def merge_kernel(
             acc, total = acc * decay, total * decay
             for n, part, log in zip(wanted, parts, logs, strict=True):
                 source = partial_ref.at[part * plan.work_list.tile + token, head, member]
-                partial = _get(source, layout).astype(jnp.float32)
+                partial = mosaic.load(source, layout).astype(jnp.float32)
                 weight = jnp.where(n < count, jnp.exp2(log - new_peak), 0.0)
                 acc, total = acc + partial * weight, total + weight
             return acc, new_peak, total
@@ -352,7 +354,9 @@ def merge_kernel(
         batches = div_rem(count + MERGE_BATCH - 1, MERGE_BATCH)[0]
         empty = (zeros, jnp.float32(MASKED), jnp.float32(0))
         acc, _, total = lax.fori_loop(0, batches, accumulate, empty)
-        _put(out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype))
+        mosaic.store(
+            out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype)
+        )
 
 
 def _heads(plan: Plan, job: _Job, width: int) -> tuple[Any, ...]:
@@ -364,20 +368,7 @@ def _heads(plan: Plan, job: _Job, width: int) -> tuple[Any, ...]:
 def _move(plan: Plan, source: Ref, target: Ref) -> None:
     """Copies [ROWS, head_dim] along its rows, which spares plain buffers bank conflicts."""
     layout = plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=2 * plan.strip)
-    _put(target, _get(source, layout))
-
-
-def _get(source: Ref, layout: Any) -> jax.Array:
-    load: Callable[..., jax.Array] = plgpu.load  # Its signature differs in JAX 0.10.
-    return load(source, layout=layout, optimized=False)
-
-
-def _put(target: Ref, value: jax.Array) -> None:
-    """From JAX 0.12, a plain assignment is refused unless provably free of bank conflicts."""
-    if store := getattr(plgpu, "store", None):
-        store(target, value, optimized=False)
-    else:
-        target[...] = value
+    mosaic.store(target, mosaic.load(source, layout))
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The tilings of the Mosaic kernels, and the static sizes that follow from one."""
+"""The tilings of the wgmma kernels, and the static sizes that follow from one."""
 
 import dataclasses
 import math

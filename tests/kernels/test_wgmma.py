@@ -1,8 +1,6 @@
 """The Hopper kernel: its numbers and races under the interpreter, its build for an H100."""
 
 import dataclasses
-import importlib
-import importlib.util
 from typing import Any
 
 import jax
@@ -12,18 +10,13 @@ import pytest
 from benchmarks.cross_compile import compile_for
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec
-from pallas_kernels.attention.mosaic import SHARED_BYTES, MosaicAttention, Tiling
 from pallas_kernels.attention.reference import TOLERANCE, Case
+from pallas_kernels.attention.wgmma import SHARED_BYTES, Tiling, WgmmaAttention
+from tests.support import needs_cuda_plugin, needs_mosaic
 
-pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the backend needs JAX 0.11.2"
-)
+pytestmark = needs_mosaic
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12, 1), reason="Mosaic's interpreter runs this from JAX 0.12.1"
-)
-needs_compiler = pytest.mark.skipif(
-    not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
-    reason="compiling for a card needs JAX's CUDA plugin",
 )
 
 ONE = Tiling(consumers=1, block=64, stages=3, min_span=64)
@@ -38,23 +31,8 @@ def make_spec(**changes: Any) -> AttentionSpec:
     return dataclasses.replace(spec, **changes)
 
 
-def check(backend: MosaicAttention, case: Case) -> None:
+def check(backend: WgmmaAttention, case: Case) -> None:
     assert case.error(backend) < TOLERANCE[backend.spec.dtype]
-
-
-@pytest.fixture
-def races(monkeypatch: pytest.MonkeyPatch) -> list[bool]:
-    """Collects each kernel's verdict, which the interpreter forgets when the next one starts."""
-    callbacks = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
-    callbacks.reset_gpu_interpret_mode_state()
-    verdicts, clean_up = [], callbacks._clean_up_shared_memory
-
-    def record(token: jax.Array) -> Any:
-        verdicts.append(callbacks.get_races().races_found)
-        return clean_up(token)
-
-    monkeypatch.setattr(callbacks, "_clean_up_shared_memory", record)
-    return verdicts
 
 
 @needs_interpreter
@@ -75,14 +53,14 @@ def test_matches_reference_without_races(
     spec: AttentionSpec, tiling: Tiling | None, seqs: list[tuple[int, int]], races: list[bool]
 ) -> None:
     case = Case.random(spec, seqs, tokens=sum(queries for queries, _ in seqs) + 1)
-    check(MosaicAttention(spec, cores=3, tiling=tiling, interpret=True), case)
+    check(WgmmaAttention(spec, cores=3, tiling=tiling, interpret=True), case)
     assert races == [False, False]
 
 
 @needs_interpreter
 def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
     spec = make_spec(kv_heads=1, group=2)
-    backend = MosaicAttention(spec, cores=3, tiling=ONE, interpret=True)
+    backend = WgmmaAttention(spec, cores=3, tiling=ONE, interpret=True)
     case = Case.random(spec, [(1, 700)], tokens=1)
     work = backend.list_work(case.queries, 1)
     items = work[: work[-1] * wl.ITEM_FIELDS].reshape(-1, wl.ITEM_FIELDS)
@@ -91,7 +69,7 @@ def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
     assert races == [False, False]
 
 
-@needs_compiler
+@needs_cuda_plugin
 @pytest.mark.parametrize(
     ("changes", "tokens"),
     [
@@ -104,7 +82,7 @@ def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
 )
 def test_compiles_for_h100(changes: dict[str, Any], tokens: int) -> None:
     spec = make_spec(kv_heads=8, max_seqs=256, **changes)
-    backend = MosaicAttention(spec)
+    backend = WgmmaAttention(spec)
     pool = backend.pool_type(200_000)
     assert pool.size > 2**31
     build = compile_for(
@@ -128,7 +106,7 @@ def test_compiles_for_h100(changes: dict[str, Any], tokens: int) -> None:
 @pytest.mark.parametrize("tokens", [1, 2048])
 @pytest.mark.parametrize("head_dim", range(64, 257, 16))
 def test_default_tilings_fit_shared_memory(head_dim: int, tokens: int) -> None:
-    tiling = MosaicAttention(make_spec(head_dim=head_dim)).tiling_for(tokens)
+    tiling = WgmmaAttention(make_spec(head_dim=head_dim)).tiling_for(tokens)
     assert tiling.shared_bytes(head_dim) <= SHARED_BYTES
 
 
@@ -137,11 +115,11 @@ def test_default_tilings_fit_shared_memory(head_dim: int, tokens: int) -> None:
 )
 def test_says_why_a_spec_is_not_served(changes: dict[str, Any]) -> None:
     spec, [value] = make_spec(**changes), changes.values()
-    assert str(value) in (MosaicAttention.why_unsupported(spec) or "")
+    assert str(value) in (WgmmaAttention.why_unsupported(spec) or "")
     with pytest.raises(ValueError, match=str(value)):
-        MosaicAttention(spec)
+        WgmmaAttention(spec)
 
 
 def test_refuses_a_tiling_that_overflows_shared_memory() -> None:
     with pytest.raises(ValueError, match="shared memory"):
-        MosaicAttention(make_spec(head_dim=256), tiling=TWO)
+        WgmmaAttention(make_spec(head_dim=256), tiling=TWO)

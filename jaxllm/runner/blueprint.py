@@ -1,0 +1,109 @@
+"""An engine's programs and the types of their arguments, all known before its weights load."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.models.base import Model
+from jaxllm.models.loading import numbered
+from jaxllm.models.placement import SAME, Placement
+from jaxllm.runner import step
+from jaxllm.runner.memory import Footprint
+from jaxllm.runner.packing import DRAW_WORDS, Packing
+from jaxllm.runner.precompiler import Lowering
+from jaxllm.runner.programs import Programs
+from jaxllm.runner.reading import chunk_rows
+from jaxllm.runner.selection import Kernels
+from jaxllm.sampling import settings
+from jaxllm.sampling.settings import Mode
+
+
+class Blueprint:
+    def __init__(
+        self, model: Model, placement: Placement, kernels: Kernels, footprint: Footprint
+    ) -> None:
+        """`model` is one shard's, and empty."""
+        self.dimensions, self._generates = model.dimensions, model.generates
+        self.placement, self.hardware = placement, footprint.hardware
+        self.limits, self.layout = footprint.limits, footprint.layout
+        self.fixed_order = footprint.spec.fixed_order
+        self.cutoff = kernels.cutoff and placement.per_shard(kernels.cutoff, (SAME,) * 6)
+        # `places` has the index of each weight among the model's.
+        self.structure, self.places = step.split_model(
+            numbered(model)[1],
+            kernels.attentions,
+            kernels.product,
+            placement,
+            native=self.hardware.native,
+        )
+        self.programs = Programs(self.structure, on_gpu=self.hardware.is_gpu)
+        kept, seqs = slice(-1 if self.fixed_order else 0, None), self.limits.max_seqs
+        self.row_buckets = self.hardware.buckets(seqs, footprint.spec.dtype)[kept]
+        self.chunk_buckets = self.hardware.buckets(chunk_rows(seqs), footprint.spec.dtype)[kept]
+
+    def packings(self) -> list[Packing]:
+        """Lists each bucket's usual forward pass, then those with other forms of attention."""
+        ranked, attentions = [], self.structure.attentions
+        for tokens in self.limits.token_buckets:
+            forms = [each.forms(tokens, self.limits.max_model_len) for each in attentions]
+            for rank in range(max(map(len, forms))):
+                chosen = tuple(each[min(rank, len(each) - 1)] for each in forms)
+                ranked.append((rank, Packing(chosen, self.structure.product, tokens)))
+        return [packing for _, packing in sorted(ranked, key=lambda pair: pair[0])]
+
+    def lowerings(self, weight_types: list[Any], *, every: bool) -> list[Lowering]:
+        """Lists programs for plain generation, smallest first, for weights of these types.
+
+        Without `every`, it lists only those that any job of more than a few tokens needs.
+        """
+        if not (self.hardware.is_gpu or self.placement.is_single):
+            return []  # Simulated devices' programs are not plain jitted functions.
+        placement, limits = self.placement, self.limits
+        weights = jax.tree.map(placement.stacked_type, weight_types)
+        weights = jax.tree.map(weights.__getitem__, self.places)
+        if self.layout:
+            slots = jax.tree.map(placement.stacked_type, self.layout.types())
+            weights = weights._replace(adapters=slots)
+        pools = jax.tree.map(placement.stacked_type, self.structure.pools(limits.pages))
+        cache = step.Cache(pools, self._type(limits.max_seqs, limits.pages_per_seq))
+
+        def forward(packing: Packing) -> list[jax.stages.Lowered]:
+            last_sampled = self._type(limits.max_seqs)
+            arguments = (), weights, cache, last_sampled, packing.blank()
+            return self.programs.lower_forward(packing, *arguments)
+
+        packings, buckets = self.packings(), limits.token_buckets
+        rows = self.row_buckets if self._generates else ()
+        if not every:
+            packings = [p for p in packings if p.tokens in (buckets[0], buckets[-1])]
+        sized: list[tuple[float, Lowering]] = []
+        for size in rows if every else rows[:1]:
+            sized += [(size, each) for each in self._samplers(size, weights.head, every)]
+        for packing in packings:
+            usual = packing.attentions == self.structure.attentions
+            sized.append((packing.tokens if usual else np.inf, functools.partial(forward, packing)))
+        return [lowering for _, lowering in sorted(sized, key=lambda pair: pair[0])]
+
+    def _samplers(self, rows: int, head: Any, every: bool) -> Iterator[Lowering]:
+        """Lists the head and the samplers for a bucket of sampled rows."""
+        seqs, dims = self.limits.max_seqs, self.dimensions
+        hidden, count = self._type(seqs, dims.hidden, dtype="float32"), np.zeros(1, np.int32)
+        logits = self._type(rows, dims.vocab, dtype="float32")
+        types = logits, self._type(seqs, DRAW_WORDS + settings.WORDS), self._type(seqs)
+        floors = self._type(rows, dtype="float32") if self.fixed_order else None
+        yield functools.partial(_lowered, self.programs.logits, rows, head, hidden, count)
+        if self.hardware.native:
+            yield functools.partial(_lowered, step.draw_natively, *types)
+        elif every:
+            for mode in Mode:
+                yield functools.partial(_lowered, step.draw, mode, *types, self.cutoff, floors)
+
+    def _type(self, *shape: int, dtype: str = "int32") -> Any:
+        return self.placement.shared_type(jax.ShapeDtypeStruct(shape, dtype))
+
+
+def _lowered(program: Any, *arguments: Any) -> list[jax.stages.Lowered]:
+    return [program.lower(*arguments)]

@@ -1,0 +1,162 @@
+"""Compares kernels with NumPy, and times those that compete. `trial` runs them in a child."""
+
+import abc
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.lora import reference as lora_reference
+
+# For each bucket that was tried, the seconds of each variant. One that does not compile has None.
+Timings = list[list[float | None]]
+
+# Each sequence's queries, and its context including them.
+_CHECKED = (1, 700), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17)
+_TIMED_PROMPT = 512
+
+
+class Check(abc.ABC):
+    """It is pickled, and its `repr` identifies it between processes."""
+
+    def compilations(self) -> Sequence[Callable[[], object]]:
+        """Lists work that `run` would do and that threads may do before. It runs no kernel."""
+        return ()
+
+    @abc.abstractmethod
+    def run(self) -> Timings:
+        """Raises if the kernel is wrong."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CutoffCheck(Check):
+    cutoff: Callable[..., jax.Array]
+
+    def run(self) -> Timings:
+        error = cutoff_reference.CutoffCase.random(12, 20000).error(self.cutoff)
+        _require(error, cutoff_reference.TOLERANCE)
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductCheck(Check):
+    product: GroupedProduct
+    rank: int
+    dtype: str
+
+    def run(self) -> Timings:
+        for tokens in 16, 1024:  # Their tiles differ.
+            used = [-1, *[0] * (tokens // 2), *[self.product.slots - 1] * 3]
+            error = lora_reference.error(self.product, used, tokens, self.dtype, self.rank)
+            _require(error, lora_reference.TOLERANCE[self.dtype])
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionCheck(Check):
+    """Each variant is checked and timed through one program, on a decode and a prefill bucket."""
+
+    attention: PagedAttention
+    budget: int  # The engine's largest bucket.
+    pool_bytes: int = 2**28  # A card's cache holds a fraction of this.
+
+    @functools.cached_property
+    def _steps(self) -> list["_Step"]:
+        spec = self.attention.spec
+        buckets = [min(spec.decode_tokens, 128)]
+        if not spec.may_be_decode(self.budget):
+            buckets.append(min(self.budget, max(2048, 2 * spec.decode_tokens)))
+        if spec.fixed_order:  # Such an engine has one bucket.
+            buckets = [self.budget]
+        return [_Step(spec, tokens, self.pool_bytes) for tokens in buckets]
+
+    def compilations(self) -> Sequence[Callable[[], object]]:
+        variants = self.attention.variants()
+        return [functools.partial(s.program, each) for s in self._steps for each in variants]
+
+    def run(self) -> Timings:
+        return [step.seconds(self.attention.variants()) for step in self._steps]
+
+
+class _Step:
+    """The shapes of one bucket, with a step to check and a step to time."""
+
+    def __init__(self, spec: AttentionSpec, tokens: int, pool_bytes: int) -> None:
+        self._spec, self._tokens = spec, tokens
+        decodes = spec.may_be_decode(tokens)
+        seqs = min(tokens if decodes else max(tokens // _TIMED_PROMPT, 1), spec.max_seqs)
+        count = 1 if decodes else tokens // seqs
+        rows, counts = np.arange(seqs, dtype=np.int32), np.full(seqs, count, np.int32)
+        # Decoding sequences have uneven contexts, and a prompt's chunk has one before it.
+        longest = pool_bytes // spec.page_bytes // seqs * spec.page_size if decodes else 0
+        longest = max(longest, 2 * count)
+        lengths = np.linspace(longest, longest // 2 if decodes else longest, seqs).astype(np.int32)
+        self._timed = Queries(rows * counts, counts, lengths - counts, rows)
+        self._checked: list[tuple[int, int]] = []
+        for count, length in _CHECKED:
+            room = tokens - sum(each for each, _ in self._checked)
+            if count <= room and len(self._checked) < spec.max_seqs:
+                self._checked.append((count, length))
+        columns = -(-longest // spec.page_size)
+        needed = [-(-length // spec.page_size) for _, length in self._checked]
+        self._pages = max(seqs * columns, sum(needed) + 1)
+        self._table_shape = spec.max_seqs, max(columns, *needed)
+        self._programs: dict[PagedAttention, Any] = {}
+
+    def program(self, variant: PagedAttention) -> Any:
+        """Returns the compiled variant, or the exception that compiling it raised."""
+        if variant not in self._programs:
+            spec, of = self._spec, jax.ShapeDtypeStruct
+            q = of((self._tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
+            ints = of(self._table_shape, "int32"), of((variant.work_size(self._tokens),), "int32")
+            try:
+                lowered = jax.jit(variant.attend).lower(q, variant.pool_type(self._pages), *ints)
+                self._programs[variant] = lowered.compile()
+            except Exception as error:  # Whatever a compiler raises.
+                self._programs[variant] = error
+        return self._programs[variant]
+
+    def seconds(self, variants: Sequence[PagedAttention]) -> list[float | None]:
+        programs = [self.program(variant) for variant in variants]
+        if all(isinstance(program, Exception) for program in programs):
+            raise programs[0]
+        case = attention_reference.Case.random(self._spec, self._checked, self._tokens)
+        return [
+            None if isinstance(program, Exception) else self._checked_and_timed(each, case)
+            for each, program in zip(variants, programs, strict=True)
+        ]
+
+    def _checked_and_timed(self, variant: PagedAttention, case: attention_reference.Case) -> float:
+        attend, q = self.program(variant), jnp.asarray(case.q)
+        pool = _padded(variant.as_pool(case.pool), variant.pool_type(self._pages).shape)
+        tables = _padded(case.tables, self._table_shape)
+        out = attend(q, pool, tables, variant.list_work(case.queries, self._tokens))
+        _require(case.error_of(out), attention_reference.TOLERANCE[self._spec.dtype])
+
+        pages = np.random.default_rng(0).permutation(self._pages).astype(np.int32)
+        tables = jnp.asarray(np.resize(pages, self._table_shape))
+        work, best = jnp.asarray(variant.list_work(self._timed, self._tokens)), math.inf
+        for _ in range(4):
+            begun = time.perf_counter()
+            jax.block_until_ready([attend(q, pool, tables, work) for _ in range(4)])
+            best = min(best, time.perf_counter() - begun)
+        return best / 4
+
+
+def _padded(array: Any, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.pad(array, [(0, full - has) for full, has in zip(shape, array.shape, strict=True)])
+
+
+def _require(error: float, tolerance: float) -> None:
+    if not error < tolerance:
+        raise ArithmeticError(f"it is off by {error:.2g}")

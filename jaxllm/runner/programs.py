@@ -1,0 +1,155 @@
+"""The functions of `step`, jitted for one model."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.models.placement import OWN, SAME
+from jaxllm.runner import step
+from jaxllm.runner.packing import Packing
+from jaxllm.runner.step import Cache, Pass, Structure, Weights
+from pallas_kernels.attention import PagedAttention
+
+# XLA's own matrix kernels need tuning for each shape, which would take most of the start-up, so
+# cuBLAS picks by its heuristics, as it does for PyTorch. Tuning would also allocate copies of the
+# operands beside the pool, and make a result's bits depend on a timing.
+GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+}
+
+
+class _Parts(NamedTuple):
+    """The jitted parts of a forward pass. Layers of one kind share theirs."""
+
+    enter: Any
+    layers: list[tuple[Any, int]]  # Each with the index of its attention.
+    leave: Any
+
+
+class Programs:
+    """Each of them compiles once a bucket."""
+
+    def __init__(self, structure: Structure, *, on_gpu: bool) -> None:
+        self._structure, options = structure, GPU_COMPILER_OPTIONS if on_gpu else None
+        jit: Callable[..., Any] = functools.partial(jax.jit, compiler_options=options)
+        self._jit = jit = jit if on_gpu or structure.placement.is_single else _awaited_jit
+        # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
+        # layer's program again and again, which compiles much sooner, and costs time only in the
+        # native kernels' short steps. A fixed order always goes by layers, so that taps cannot
+        # change what is fused.
+        fixed = structure.attentions[0].spec.fixed_order
+        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
+        self._forwards: dict[tuple[PagedAttention, ...], tuple[Any, _Parts]] = {}
+        self.logits = jit(_program(structure, step.logits_of, OWN, SAME, SAME), static_argnums=0)
+        self.states = jit(_program(structure, step.states_of, OWN, SAME, SAME))
+        self.sums = jit(_program(structure, step.sums_of, OWN, SAME, SAME))
+        per_shard = structure.placement.per_shard
+        self.read_pages = jax.jit(per_shard(step.read_pages, (OWN, SAME), OWN), static_argnums=0)
+        write_pages = per_shard(step.write_pages, (OWN, SAME, OWN), OWN)
+        self.write_pages = jax.jit(write_pages, donate_argnums=0)
+
+    def forward(self, packing: Packing, *arguments: Any) -> Pass:
+        """Runs `_forward` for a bucket. The arguments are its last five."""
+        whole, parts = self._forward_with(packing.attentions)
+        if packing.tokens > self._most_for_whole:
+            return _forward(parts, packing.tokens, *arguments)
+        result: Pass = whole(packing.tokens, *arguments)
+        return result
+
+    def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
+        """Lowers what `forward` would run for arguments of these types."""
+        whole, parts = self._forward_with(packing.attentions)
+        if packing.tokens <= self._most_for_whole:
+            return [whole.lower(packing.tokens, *arguments)]
+        lowered: dict[Any, Any] = {}
+
+        def lower(part: Any, *types: Any) -> Any:
+            if part not in lowered:
+                lowered[part] = part.lower(*types)
+            return jax.tree.map(self._structure.placement.shared_type, lowered[part].out_info)
+
+        enter, leave = (functools.partial(lower, part) for part in (parts.enter, parts.leave))
+        layers = [(functools.partial(lower, layer), which) for layer, which in parts.layers]
+        _forward(_Parts(enter, layers, leave), packing.tokens, *arguments)
+        return list(lowered.values())
+
+    def _forward_with(self, forms: tuple[PagedAttention, ...]) -> tuple[Any, _Parts]:
+        """Returns the pass as one program and in parts, with a form for each of the attentions."""
+        if forms not in self._forwards:
+            usual = self._structure
+            form_of = dict(zip(usual.attentions, forms, strict=True))
+            kinds = [(layer, form_of[attention]) for layer, attention in usual.kinds]
+            structure = dataclasses.replace(usual, attentions=forms, kinds=kinds)
+            whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
+            # Another thread may have come first, and its programs are the ones being compiled.
+            self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
+        return self._forwards[forms]
+
+
+def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Simulated devices share a few threads, and their all-reduces deadlock if many are queued."""
+    jitted = jax.jit(function, **options)
+    return lambda *args: jax.block_until_ready(jitted(*args))
+
+
+def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) -> Any:
+    return structure.placement.per_shard(functools.partial(function, structure), takes)
+
+
+def forward_function(structure: Structure) -> Callable[..., Pass]:
+    """Returns `_forward` over jitted parts, so that a kind of layer is traced once."""
+    return functools.partial(_forward, _parts(structure, jax.jit))
+
+
+def _parts(structure: Structure, jit: Callable[..., Any]) -> _Parts:
+    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, SAME, OWN, SAME)
+    for layer, attention in structure.kinds:
+        function = functools.partial(step.run_layer, structure, layer, attention)
+        program = structure.placement.per_shard(function, takes, (SAME, OWN))
+        kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
+    enter = _program(structure, step.enter, OWN, SAME, SAME, SAME)
+    return _Parts(
+        jit(enter, static_argnums=0, donate_argnums=2),
+        [kinds[kind] for kind in structure.layers],
+        jit(_program(structure, step.leave, OWN, SAME, SAME)),
+    )
+
+
+def _forward(
+    parts: _Parts,
+    tokens: int,
+    taps: tuple[int, ...],
+    weights: Weights,
+    cache: Cache,
+    last_sampled: jax.Array,
+    buffer: jax.Array,
+) -> Pass:
+    """Runs a packed step."""
+    enter, layers, leave = parts
+    tables, x, shared, count, slots, work, tiles, draws = enter(
+        tokens, weights.stem, cache.tables, last_sampled, buffer
+    )
+    pools, residuals = list(cache.pools), {}
+    for n, (layer, which) in enumerate(layers):
+        if n in taps:
+            residuals[n] = jnp.copy(x)
+        x, pools[n] = layer(
+            weights.layers[n],
+            x,
+            pools[n],
+            shared,
+            count,
+            slots,
+            tables,
+            work[which],
+            weights.adapters[n],
+            tiles,
+        )
+    residuals[len(layers)] = x
+    return Pass(Cache(pools, tables), residuals, leave(weights.norm, x, draws), draws)

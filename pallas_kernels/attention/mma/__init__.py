@@ -1,0 +1,90 @@
+"""Ragged paged attention on Pallas's Mosaic GPU backend, for every card from sm_80 on.
+
+Pallas takes a second to import, so that waits until a kernel is traced.
+"""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries, expand
+from pallas_kernels.attention.mma.plan import Plan, Tiling
+
+__all__ = ["MmaAttention", "Tiling"]
+
+
+@dataclasses.dataclass(frozen=True)
+class MmaAttention(PagedAttention):
+    capability: int = 90
+    cores: int = 132  # The card's multiprocessors.
+    choice: int = 0  # Among each bucket's `tilings`.
+    tiling: Tiling | None = None  # Overrides the choice.
+    interpret: bool = False  # Runs on the CPU, looking for races.
+
+    def __post_init__(self) -> None:
+        if reason := self.why_unsupported(self.spec):
+            raise ValueError(reason)
+
+    @staticmethod
+    def why_unsupported(spec: AttentionSpec) -> str | None:
+        """Returns None if this backend serves `spec`."""
+        if jax.__version_info__ < (0, 11, 2):
+            return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
+        if spec.dtype not in ("bfloat16", "float16"):
+            return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
+        if spec.head_dim % 16 or spec.head_dim > 256:
+            return f"Mosaic attention needs a head size of 16, 32, ... 256, not {spec.head_dim}"
+        if spec.page_size % (16 if spec.head_dim % 32 else 8):
+            return f"Mosaic attention needs a page size that 16 divides, not {spec.page_size}"
+        return None
+
+    def tilings(self, tokens: int) -> list[Tiling]:
+        """Lists the default for a bucket, then the others that are worth timing."""
+        narrow = self.spec.head_dim <= 128
+        block = 64 if narrow else 32
+        if not self.spec.may_be_decode(tokens):
+            # Tall tiles are slow to merge, so they are split less eagerly.
+            tall = Tiling(64 if narrow else 32, block, 2, waves=2, min_span=1024)
+            return [tall, dataclasses.replace(tall, block=block // 2, stages=3)]
+        # Short tiles only wait for memory, so they vary in how many bytes are on their way.
+        return [Tiling(16, block, 2), Tiling(16, 32, 4 if narrow else 3)]
+
+    def variants(self) -> list[PagedAttention]:
+        if self.tiling or self.choice or self.spec.fixed_order:
+            return [self]
+        return [self, dataclasses.replace(self, choice=1)]
+
+    def plan(self, tokens: int) -> Plan:
+        tiling = self.tiling or self.tilings(tokens)[self.choice]
+        return Plan(self.spec, tiling, tokens, self.cores)
+
+    def temporary_bytes(self, tokens: int) -> int:
+        return self.plan(tokens).partial_bytes
+
+    def work_size(self, tokens: int) -> int:
+        return self.plan(tokens).token_list + 2 * tokens
+
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
+        """Lists the items, then for each token its first partial result's row and their number."""
+        plan = self.plan(tokens)
+        items, merges = plan.work_list.split(plan.work_list.fill(queries))
+        whole = np.flatnonzero((items[:, wl.LENGTH] > 0) & (items[:, wl.IS_PART] == 0))
+        unsplit = np.column_stack([items[whole, : wl.FIRST_PART], whole, np.ones_like(whole)])
+        start, length, first, parts = np.concatenate([merges, unsplit], dtype=np.int32).T
+        tile, index = expand(length)
+        by_token = np.zeros((2, tokens), np.int32)
+        by_token[:, start[tile] + index] = (
+            first[tile] * plan.rows + index * plan.members,
+            parts[tile],
+        )
+        return np.concatenate([items.reshape(-1), by_token.reshape(-1)])
+
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        from pallas_kernels.attention.mma.kernels import attend
+
+        tma = self.interpret or self.capability >= 90
+        return attend(self.plan(len(q)), q, pool, tables, work, tma=tma, interpret=self.interpret)

@@ -1,0 +1,311 @@
+"""The two kernels of `MmaAttention`.
+
+In the first, a program takes one work item for one key-value head. The rows of its products are
+the tile's tokens times the heads of the group, so keys and values are read once for all of them.
+It copies later blocks of the context while it computes one.
+
+Mosaic has no masked store, so a program writes all its rows to a place of its own. The second
+kernel takes each token's rows from there, and merges them if its context was split.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import mosaic
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.base import MASKED
+from pallas_kernels.attention.mma.plan import Plan, strip_for
+from pallas_kernels.common import Ref, Softmax, div_rem
+from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+
+_KEYS, _VALUES = 0, 1
+_PARTS_AT_ONCE = 4  # The merge has the loads of so many parts in flight together.
+
+
+def attend(
+    plan: Plan,
+    q: jax.Array,
+    pool: jax.Array,
+    tables: jax.Array,
+    work: jax.Array,
+    *,
+    tma: bool,
+    interpret: bool,
+) -> jax.Array:
+    """Does what `PagedAttention.attend` does."""
+    dim, block, stages = plan.spec.head_dim, plan.tiling.block, plan.tiling.stages
+    product = Product(q.dtype, plan.rows // 16, interpret)
+    copies = (TmaCopies if tma else Copies)(stages, 2 * block // plan.chunk)
+    # A tile's rows become neighbours, and the last tile's may overhang the tokens.
+    by_lane = q.reshape(len(q), plan.lanes, plan.members, dim).swapaxes(0, 1)
+    by_lane = jnp.pad(by_lane.reshape(plan.lanes, -1, dim), ((0, 0), (0, plan.rows), (0, 0)))
+    items = plan.work_list.max_items
+    partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=2048)(
+        functools.partial(_attend_kernel, plan, product, copies),
+        out_type=(
+            jax.ShapeDtypeStruct((plan.lanes, items * plan.rows, dim), q.dtype),
+            jax.ShapeDtypeStruct((plan.lanes, items * plan.rows), jnp.float32),
+        ),
+        scratch_types=[
+            _swizzled((2 * stages, block, dim), q.dtype, strip_for(dim, plan.chunk)),
+            _swizzled((plan.rows, block), q.dtype, min(block, 64)),
+            *copies.scratch_types(),
+        ],
+        grid=(items * plan.lanes,),
+        grid_names=("program",),
+        kernel_name="paged_attention",
+        # A copy addresses by row and column, so only the count of rows must fit 32 bits.
+    )(work, tables, by_lane, pool.reshape(-1, dim))
+    heads = plan.lanes * plan.members
+    # No thread of the merge reads what it writes, so it needs no barriers.
+    merged: jax.Array = mosaic.kernel(interpret=interpret, unsafe_no_auto_barriers=True)(
+        functools.partial(_merge_kernel, plan),
+        out_type=jax.ShapeDtypeStruct((len(q), heads, dim), q.dtype),
+        grid=(len(q) * heads // plan.merged_heads,),
+        grid_names=("program",),
+        kernel_name="merge_attention",
+    )(work, partial, log_total)
+    return merged.reshape(q.shape)
+
+
+def _swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:
+    if strip is None:  # Such heads are rare, and their plain rows meet few bank conflicts.
+        return plgpu.SMEM(shape, dtype)
+    transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(2 * strip)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def _attend_kernel(
+    plan: Plan,
+    product: Product,
+    copies: Copies,
+    work: Ref,
+    tables: Ref,
+    q: Ref,
+    pool: Ref,
+    partial: Ref,
+    log_total: Ref,
+    kv: Ref,
+    weights: Ref,
+    *scratch: Ref,
+) -> None:
+    """Reads q [lanes, tokens * members + rows, head_dim] and pool [any, head_dim].
+
+    Writes partial [lanes, items * rows, head_dim] and log_total [lanes, items * rows].
+    """
+    item, lane = div_rem(lax.axis_index("program"), plan.lanes)
+
+    def field(index: int) -> jax.Array:
+        value: jax.Array = work[item * wl.ITEM_FIELDS + index]
+        return value
+
+    start, position, row, low, high = map(field, (wl.START, wl.POSITION, wl.ROW, wl.LOW, wl.HIGH))
+
+    @pl.when(high > low)
+    def _() -> None:
+        head = div_rem(lane, plan.lanes // plan.spec.kv_heads)[0]
+        context = _Context(plan, copies, list(scratch), tables, pool, kv, head, row, low, high)
+        for block in range(plan.tiling.stages - 1):
+            context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
+        queries = mosaic.load(q.at[lane, pl.ds(start * plan.members, plan.rows)], product.left)
+        add_block = functools.partial(_add_block, product, context, queries, weights, position)
+
+        def step(block: jax.Array, carry: Any) -> Any:
+            """Looks up pages a turn before it copies them, which hides the table's latency."""
+            state, sources = carry
+            ahead = block + plan.tiling.stages - 1
+            copies.reuse()
+            context.fetch(ahead, sources)
+            sources = context.locate(ahead + 1)
+            return add_block(block, state), sources
+
+        empty = (
+            product.full((plan.rows, plan.spec.head_dim), 0),
+            product.full((plan.rows,), MASKED),
+            product.full((plan.rows, plan.tiling.block) if plan.rows < 64 else (plan.rows,), 0),
+        )
+        first = empty, context.locate(jnp.int32(plan.tiling.stages - 1))
+        (acc, peak, total), _ = lax.fori_loop(0, context.blocks, step, first)
+        # A token may see nothing of a part.
+        total = jnp.maximum(total.sum(axis=1) if total.ndim == 2 else total, 1e-30)
+        own = lane, pl.ds(item * plan.rows, plan.rows)
+        mosaic.store(partial.at[own], (acc * product.spread(1 / total, acc)).astype(partial.dtype))
+        mosaic.store(log_total.at[own], peak + jnp.log(total) * (1 / math.log(2)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """Streams positions [low, high) of one sequence and head from the pool into shared memory."""
+
+    plan: Plan
+    copies: Copies
+    scratch: list[Ref]
+    tables: Ref  # [rows, pages a row]
+    pool: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    kv: Ref  # [2 * stages, block, head_dim]: for each stage, its keys and then its values.
+    head: jax.Array
+    row: jax.Array
+    low: jax.Array
+    high: jax.Array
+
+    @property
+    def blocks(self) -> jax.Array:
+        size = self.plan.tiling.block
+        return div_rem(self.high - self.low + size - 1, size)[0]
+
+    def locate(self, block: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+        """Returns the page and the offset of each chunk. Past the end, that is the last again."""
+        plan, size = self.plan, self.plan.tiling.block
+        last = div_rem(self.high - 1, plan.chunk)[0] * plan.chunk
+        positions = (self.low + block * size + at for at in range(0, size, plan.chunk))
+        places = (div_rem(jnp.minimum(each, last), plan.spec.page_size) for each in positions)
+        return [(self.tables[self.row, column], offset) for column, offset in places]
+
+    def fetch(self, block: jax.Array, sources: list[tuple[jax.Array, jax.Array]]) -> None:
+        """Starts to copy a block, if the context has it."""
+        spec, chunk, stage = self.plan.spec, self.plan.chunk, self._stage(block)
+
+        @pl.when(block < self.blocks)
+        def _() -> None:
+            for n, (page, offset) in enumerate(sources):
+                for which in _KEYS, _VALUES:
+                    first = ((page * 2 + which) * spec.kv_heads + self.head) * spec.page_size
+                    source = self.pool.at[pl.ds(first + offset, chunk)]
+                    target = self.kv.at[2 * stage + which, pl.ds(n * chunk, chunk)]
+                    self.copies.start(self.scratch, stage, source, target)
+
+    def wait(self, block: jax.Array) -> tuple[Ref, Ref]:
+        """Returns a block's keys and values, each [block, head_dim]."""
+        stage = self._stage(block)
+        self.copies.wait(self.scratch, stage, self.blocks - 1 - block)
+        return self.kv.at[2 * stage + _KEYS], self.kv.at[2 * stage + _VALUES]
+
+    def _stage(self, block: jax.Array) -> jax.Array:
+        return div_rem(block, self.plan.tiling.stages)[1]
+
+
+def _add_block(
+    product: Product,
+    context: _Context,
+    queries: jax.Array,
+    weights_ref: Ref,
+    position: jax.Array,
+    block: jax.Array,
+    state: Softmax,
+) -> Softmax:
+    """Adds a block to the running softmax of queries [rows, head_dim].
+
+    Where warps share out the columns, a sum over them takes two barriers. The total then stays
+    [rows, block] until the end.
+    """
+    plan, spec = context.plan, context.plan.spec
+    (acc, peak, total), (keys, values) = state, context.wait(block)
+    base = context.low + block * plan.tiling.block
+    end = context.high - base
+    pl.when(end < plan.tiling.block)(lambda: _clean(plan, values, end))
+
+    scores = product.add(product.full(weights_ref.shape, 0), queries, keys, transposed=True)
+    # They are scaled into the units of exp2, which a card computes in one instruction.
+    if spec.soft_cap:
+        scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
+    scores *= (spec.soft_cap or spec.scale) / math.log(2)
+    scores = _mask(plan, product, scores, position - base, end)
+    new_peak = jnp.maximum(peak, scores.max(axis=1))
+    weights, decay = jnp.exp2(scores - product.spread(new_peak, scores)), jnp.exp2(peak - new_peak)
+    if total.ndim == 2:
+        total = total * product.spread(decay, total) + weights
+    else:
+        total = total * decay + weights.sum(axis=1)
+    # A result's layout is not an operand's, so the weights pass through shared memory.
+    mosaic.store(weights_ref, weights.astype(weights_ref.dtype))
+    acc = product.add(
+        acc * product.spread(decay, acc), mosaic.load(weights_ref, product.left), values
+    )
+    return acc, new_peak, total
+
+
+def _mask(
+    plan: Plan, product: Product, scores: jax.Array, first: jax.Array, end: jax.Array
+) -> jax.Array:
+    """Masks scores [rows, block], given the columns of the first token and the context's end."""
+    window, shape = plan.spec.window, (plan.rows, plan.tiling.block)
+
+    def masked() -> jax.Array:
+        own = first + div_rem(product.iota(shape, 0), plan.members)[0]
+        # Only a column's low bits vary between threads. Split off, the rest folds into
+        # constants. Whole columns would be hoisted out of the loop, into a register each.
+        column, low_bits = product.iota(shape, 1), 32 // product.row_warps - 1
+        fixed, varying = column & ~low_bits, column & low_bits
+        seen = fixed <= jnp.minimum(own, end - 1) - varying
+        if window:
+            seen &= fixed > own - window - varying
+        return jnp.where(seen, scores, -jnp.inf)
+
+    on_edge = jnp.minimum(first + 1, end) < plan.tiling.block
+    if window:
+        on_edge |= first + plan.work_list.tile > window
+    result: jax.Array = lax.cond(on_edge, masked, lambda: scores)
+    return result
+
+
+def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
+    """Zeroes values [block, head_dim] past the context's end, since 0 * NaN is NaN."""
+    layout = Product(values.dtype, 1, interpret=False).left
+
+    @pl.loop(div_rem(end, 16)[0], plan.tiling.block // 16)
+    def _(slab: jax.Array) -> None:
+        part = values.at[pl.ds(slab * 16, 16)]
+        kept = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout) < end - slab * 16
+        mosaic.store(part, jnp.where(kept, mosaic.load(part, layout), 0))
+
+
+def _merge_kernel(plan: Plan, work: Ref, partial: Ref, log_total: Ref, out: Ref) -> None:
+    """Writes a few heads of one token to out [tokens, heads, head_dim]."""
+    token, group = div_rem(lax.axis_index("program"), out.shape[1] // plan.merged_heads)
+    head = group * plan.merged_heads
+    lane, member = div_rem(head, plan.members)
+    first, parts = (work[plan.token_list + at + token] for at in (0, plan.tokens))
+    layout = mosaic.vector_layout(plan.spec.head_dim)
+
+    @pl.when(parts == 1)
+    def _() -> None:
+        rows = range(plan.merged_heads)
+        results = [mosaic.load(partial.at[lane, first + member + n], layout) for n in rows]
+        for n, result in enumerate(results):
+            mosaic.store(out.at[token, head + n], result)
+
+    def add_parts(batch: jax.Array, states: list[Softmax]) -> list[Softmax]:
+        wanted = [batch * _PARTS_AT_ONCE + n for n in range(_PARTS_AT_ONCE)]
+        rows = [first + jnp.minimum(n, parts - 1) * plan.rows + member for n in wanted]
+        return [
+            add_to_head(state, [row + n for row in rows], [each < parts for each in wanted])
+            for n, state in enumerate(states)
+        ]
+
+    def add_to_head(state: Softmax, rows: list[jax.Array], real: list[jax.Array]) -> Softmax:
+        """Adds partial results to an average, each by its total weight."""
+        acc, peak, total = state
+        logs = [log_total[lane, row] for row in rows]
+        new_peak = functools.reduce(jnp.maximum, logs, peak)
+        decay = jnp.exp2(peak - new_peak)
+        acc, total = acc * decay, total * decay
+        for row, log, counts in zip(rows, logs, real, strict=True):
+            weight = jnp.where(counts, jnp.exp2(log - new_peak), 0.0)
+            acc += mosaic.load(partial.at[lane, row], layout).astype(jnp.float32) * weight
+            total += weight
+        return acc, new_peak, total
+
+    @pl.when(parts > 1)
+    def _() -> None:
+        zeros = plgpu.layout_cast(jnp.zeros(plan.spec.head_dim, jnp.float32), layout)
+        empty = [(zeros, jnp.float32(MASKED), jnp.float32(0))] * plan.merged_heads
+        batches = div_rem(parts + _PARTS_AT_ONCE - 1, _PARTS_AT_ONCE)[0]
+        for n, (acc, _, total) in enumerate(lax.fori_loop(0, batches, add_parts, empty)):
+            mosaic.store(out.at[token, head + n], (acc * (1 / total)).astype(out.dtype))

@@ -1,0 +1,82 @@
+"""The tilings of the `mma` kernel, and the static sizes that follow from one."""
+
+import dataclasses
+import functools
+import math
+
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.base import AttentionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    rows: int  # The fewest rows that a product has: 16, 32 or 64.
+    block: int  # Positions read at a time: 32, 64 or 128. With more than 16 rows, also 16.
+    stages: int  # Blocks of keys and values in shared memory, at least 2.
+    waves: int = 4  # Programs for each multiprocessor before contexts stop being split.
+    min_span: int = 128  # The fewest positions worth a part of their own.
+
+
+def strip_for(head_dim: int, chunk: int) -> int | None:
+    """Returns the columns of the widest swizzle pattern with which a chunk can be copied, if any.
+
+    A copy is made of tiles of 8 positions by such a strip, and the four warps need equal shares.
+    """
+    strips = (n for n in (64, 32, 16) if head_dim % n == 0)
+    return next((n for n in strips if chunk // 8 * (head_dim // n) % 4 == 0), None)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if number % n == 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static sizes of one token bucket's kernels."""
+
+    spec: AttentionSpec
+    tiling: Tiling
+    tokens: int
+    cores: int
+
+    @functools.cached_property
+    def members(self) -> int:
+        """Counts a program's query heads: the whole group, or as large a divisor as fits."""
+        return _largest_divisor(self.spec.group, 64 if self.spec.head_dim <= 128 else 32)
+
+    @property
+    def lanes(self) -> int:
+        """Counts an item's programs: one for each key-value head, unless a group is divided."""
+        return self.spec.kv_heads * self.spec.group // self.members
+
+    @property
+    def rows(self) -> int:
+        """Counts a product's rows, which hold tokens times members."""
+        # With 16 rows, each of the four warps needs a multiple of 8 of the head's columns.
+        least = max(self.tiling.rows, self.members, 32 if self.spec.head_dim % 32 else 16)
+        return 1 << (least - 1).bit_length()
+
+    @property
+    def chunk(self) -> int:
+        """Counts the positions of one copy, which never straddles two pages."""
+        return math.gcd(self.spec.page_size, self.tiling.block)
+
+    @property
+    def merged_heads(self) -> int:
+        """Counts the query heads that one program of the second kernel merges."""
+        return _largest_divisor(self.members, 2 if self.spec.head_dim % 64 else 8)
+
+    @functools.cached_property
+    def work_list(self) -> wl.WorkList:
+        tiling, tile = self.tiling, self.rows // self.members
+        programs = tiling.waves * self.cores
+        return wl.WorkList(self.spec, self.tokens, tile, tiling.block, programs, tiling.min_span)
+
+    @property
+    def token_list(self) -> int:
+        """Returns where the tokens' entries start in the work list."""
+        return self.work_list.max_items * wl.ITEM_FIELDS
+
+    @property
+    def partial_bytes(self) -> int:
+        return self.lanes * self.work_list.max_items * self.rows * (2 * self.spec.head_dim + 4)

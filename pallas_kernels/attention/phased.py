@@ -1,0 +1,32 @@
+"""One attention backend for the buckets of decode steps, and another for the larger ones."""
+
+import dataclasses
+
+import jax
+
+from pallas_kernels.attention.base import Ints, PagedAttention, Queries
+
+
+@dataclasses.dataclass(frozen=True)
+class PhasedAttention(PagedAttention):
+    """Both must keep the pool as `PagedAttention` lays it out."""
+
+    decode: PagedAttention
+    prefill: PagedAttention
+
+    def _for(self, tokens: int) -> PagedAttention:
+        return self.decode if self.spec.may_be_decode(tokens) else self.prefill
+
+    def temporary_bytes(self, tokens: int) -> int:
+        return self._for(tokens).temporary_bytes(tokens)
+
+    def work_size(self, tokens: int) -> int:
+        return self._for(tokens).work_size(tokens)
+
+    def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
+        return self._for(tokens).list_work(queries, tokens, tables)
+
+    def attend(
+        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        return self._for(len(q)).attend(q, pool, tables, work)

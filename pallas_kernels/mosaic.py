@@ -1,0 +1,165 @@
+"""What Mosaic GPU kernels share, with the two things that differ from one card to the next.
+
+A kernel's body multiplies through `Product` and copies through a `Copies`, so that the same body
+runs on an A100, on an H100 and under the interpreter.
+
+| Where       | Product   | Copies     |
+|-------------|-----------|------------|
+| A100 and L4 | `mma`     | `cp.async` |
+| H100        | `mma`     | TMA        |
+| Interpreter | `jnp.dot` | TMA        |
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu
+
+from pallas_kernels.common import Ref
+
+plgpu: Any = mosaic_gpu  # Older versions of JAX lack many of the names that are used here.
+
+
+def kernel(*, interpret: bool, reduction_bytes: int = 0, **options: Any) -> Callable[..., Any]:
+    """Returns `plgpu.kernel` with the compiler's options. The interpreter looks for races."""
+    return functools.partial(
+        plgpu.kernel,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            reduction_scratch_bytes=reduction_bytes,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            **options,
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )
+
+
+def load(source: Ref, layout: Any) -> jax.Array:
+    """Reads global memory, or shared memory where bank conflicts matter little."""
+    value: jax.Array = plgpu.load(source, layout=layout, optimized=False)
+    return value
+
+
+def store(target: Ref, value: jax.Array) -> None:
+    """From JAX 0.12, a plain assignment is refused unless provably free of bank conflicts."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
+def vector_layout(length: int) -> Any:
+    """Returns a layout for a vector whose length 8 divides, over as many threads as it allows."""
+    if length % 128 == 0:
+        return plgpu.Layout.WG_STRIDED((length,), vec_size=length // 128)
+    return plgpu.Layout.WGMMA.reduce(0 if length % 64 else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Products on the tensor cores, and the register layouts of their operands."""
+
+    dtype: Any
+    row_warps: int  # Of the four warps, so many share out the rows. The others take columns.
+    interpret: bool
+
+    @property
+    def result(self) -> Any:
+        return plgpu.Layout.MMA_ACC(self.dtype, m_warps=self.row_warps)
+
+    @property
+    def left(self) -> Any:
+        return plgpu.Layout.MMA_LHS(self.dtype, m_warps=self.row_warps)
+
+    @property
+    def right(self) -> Any:
+        return plgpu.Layout.MMA_RHS(self.dtype, m_warps=self.row_warps)
+
+    def add(self, acc: jax.Array, a: jax.Array, b: Ref, *, transposed: bool = False) -> jax.Array:
+        """Returns acc [m, n] + a [m, k] @ b [k, n]. If `transposed`, b is stored as [n, k].
+
+        b is in shared memory, and is read a strip at a time, which spares registers.
+        """
+        strip = 64 if transposed else 16  # A strip of columns must hold whole swizzle patterns.
+        for start in range(0, a.shape[1], strip):
+            part = slice(start, min(start + strip, a.shape[1]))
+            right = b.at[:, part].transpose((1, 0)) if transposed else b.at[part]
+            if self.interpret:
+                acc += jnp.dot(a[:, part], right[...], preferred_element_type=jnp.float32)
+            else:
+                acc = plgpu.mma(acc, a[:, part], load(right, self.right))
+        return acc
+
+    def full(self, shape: tuple[int, ...], value: float) -> jax.Array:
+        """Returns a float32 result [m, n], or one number for each of its rows [m]."""
+        layout = self.result if shape[1:] else self.result.reduce(1)
+        array: jax.Array = plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+        return array
+
+    def spread(self, rows: jax.Array, like: jax.Array) -> jax.Array:
+        """Broadcasts rows [m] to the shape of a result [m, n]."""
+        array: jax.Array = plgpu.layout_cast(
+            lax.broadcast_in_dim(rows, like.shape, [0]), self.result
+        )
+        return array
+
+    def iota(self, shape: tuple[int, int], axis: int) -> jax.Array:
+        array: jax.Array = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self.result)
+        return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Copies:
+    """A ring of buffers in shared memory that `cp.async` fills, on cards before Hopper.
+
+    Block `n` of a stream goes to stage `n % stages`. Blocks are started in order, at most
+    `stages - 1` ahead of the one that is awaited.
+    """
+
+    stages: int
+    a_block: int  # Every block takes so many copies.
+
+    def scratch_types(self) -> list[Any]:
+        """Lists what the other methods get as `scratch`."""
+        return []
+
+    def reuse(self) -> None:
+        """Comes between reading a stage and starting the copies that overwrite it."""
+
+    def start(self, scratch: list[Ref], stage: jax.Array, source: Ref, target: Ref) -> None:
+        """Nothing checks that the source is in bounds."""
+        plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+    def wait(self, scratch: list[Ref], stage: jax.Array, later: jax.Array) -> None:
+        """Waits for a stage's block, which `later` more blocks of the stream follow."""
+        # The instruction takes a constant: the number of the latest copies that may stay in flight.
+        ahead = self.stages - 1
+        lax.cond(
+            later >= ahead,
+            lambda: self._wait_until(scratch, ahead * self.a_block),
+            lambda: self._wait_until(scratch, 0),
+        )
+
+    def _wait_until(self, scratch: list[Ref], in_flight: int) -> None:
+        plgpu.wait_gmem_to_smem(in_flight)
+
+
+class TmaCopies(Copies):
+    """The same ring on Hopper and under the interpreter, with a barrier for each stage."""
+
+    def scratch_types(self) -> list[Any]:
+        return [plgpu.Barrier(num_arrivals=self.a_block, num_barriers=self.stages)]
+
+    def reuse(self) -> None:
+        plgpu.commit_smem()
+
+    def start(self, scratch: list[Ref], stage: jax.Array, source: Ref, target: Ref) -> None:
+        plgpu.copy_gmem_to_smem(source, target, scratch[0].at[stage])
+
+    def wait(self, scratch: list[Ref], stage: jax.Array, later: jax.Array) -> None:
+        plgpu.barrier_wait(scratch[0].at[stage])

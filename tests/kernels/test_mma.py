@@ -1,0 +1,216 @@
+"""The Mosaic kernel from sm_80: its numbers and races under the interpreter, and its builds."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from benchmarks.cross_compile import TARGETS, compile_for
+from pallas_kernels import mosaic
+from pallas_kernels.attention import AttentionSpec, Queries
+from pallas_kernels.attention import worklist as wl
+from pallas_kernels.attention.mma import MmaAttention, Tiling, kernels
+from pallas_kernels.attention.reference import TOLERANCE, Case
+from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
+
+pytestmark = needs_mosaic
+
+MIXED = [(1, 300), (37, 60), (3, 19), (1, 1)]  # Each sequence's (queries, context).
+
+
+def spec_of(kv_heads=1, group=4, head_dim=64, page_size=16, dtype="float16", **options):
+    return AttentionSpec(kv_heads, group, head_dim, page_size, 4, dtype, head_dim**-0.5, **options)
+
+
+def case_of(spec, seqs):
+    return Case.random(spec, seqs, tokens=sum(queries for queries, _ in seqs) + 1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "choice", "seqs"),
+    [
+        (spec_of(2, 2, 128, dtype="bfloat16"), 0, [(1, 400), (1, 128), (1, 77)]),
+        (spec_of(group=7), 1, MIXED),
+        (spec_of(group=3, head_dim=96, window=40, soft_cap=2.0), 0, [(30, 200), (1, 90)]),
+        (spec_of(group=1, head_dim=32, causal=False), 0, [(70, 70), (1, 1), (17, 17)]),
+        slow_case(spec_of(window=150, page_size=8), 1, [(2, 333)]),
+        slow_case(spec_of(group=1, head_dim=80, page_size=128), 0, [(1, 203), (9, 9)]),
+        slow_case(spec_of(group=2, head_dim=256, page_size=48), 1, MIXED),
+        slow_case(spec_of(2, 66, 16), 0, [(3, 70)]),
+        slow_case(spec_of(window=70, fixed_order=True), 0, MIXED),
+    ],
+    ids=[
+        "decode",
+        "mixed",
+        "window-cap",
+        "encoder",
+        "split-window",
+        "large-pages",
+        "wide",
+        "large-group",
+        "fixed",
+    ],
+)
+def test_matches_the_reference_without_races(spec, choice, seqs, races):
+    backend = MmaAttention(spec, cores=3, choice=choice, interpret=True)
+    assert case_of(spec, seqs).error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False, False]
+
+
+def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(races):
+    spec = spec_of(group=2)
+    backend = MmaAttention(spec, cores=3, tiling=Tiling(16, 32, 2, min_span=32), interpret=True)
+    case = Case.random(spec, [(1, 350)], tokens=1)
+    assert backend.list_work(case.queries, 1)[-1] == 11
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False, False]
+
+
+def test_nan_in_one_sequence_spares_its_neighbour_in_the_same_rows():
+    spec = spec_of()
+    case = case_of(spec, [(2, 40), (3, 20)])
+    pool, q = case.pool.copy(), case.q.copy()
+    pool[case.tables[case.queries.row[1], 0]] = q[2:] = np.nan
+    healthy = dataclasses.replace(case, pool=pool, q=q, expected=case.expected[:2])
+    assert healthy.error(MmaAttention(spec, cores=1, interpret=True)) < TOLERANCE[spec.dtype]
+
+
+def test_in_a_fixed_order_a_token_has_the_same_bits_alone_and_in_a_chunk():
+    spec = spec_of(group=2, window=100, fixed_order=True)
+    backend, case = MmaAttention(spec, interpret=True), Case.random(spec, [(20, 200)], 20)
+    alone = Queries(*np.array([[3], [1], [187], case.queries.row], np.int32))
+    chunk, single = (
+        jax.jit(backend.attend)(q, case.pool, case.tables, backend.list_work(queries, 20))
+        for q, queries in ((case.q, case.queries), (np.roll(case.q, -4, axis=0), alone))
+    )
+    assert case.error_of(chunk) < TOLERANCE[spec.dtype]
+    np.testing.assert_array_equal(single[3], chunk[7])
+
+
+@dataclasses.dataclass(frozen=True)
+class CountedCopies(mosaic.Copies):
+    """Acts out `cp.async`, which the interpreter lacks: a wait covers all but the latest copies.
+
+    Each copy has a barrier of its own, and two counters say how many were started and awaited.
+    """
+
+    slack: int = 0  # So many copies too many may stay in flight.
+
+    def scratch_types(self):
+        barriers = mosaic.plgpu.Barrier(num_barriers=64)
+        return [barriers, mosaic.plgpu.SMEM((2,), jnp.int32)]
+
+    reuse = mosaic.TmaCopies.reuse
+
+    def start(self, scratch, stage, source, target):
+        barriers, counts = scratch
+        mosaic.plgpu.copy_gmem_to_smem(source, target, barriers.at[counts[0]])
+        counts[0] += 1
+
+    def _wait_until(self, scratch, in_flight):
+        barriers, counts = scratch
+        until = jnp.maximum(counts[0] - (in_flight and in_flight + self.slack), counts[1])
+        lax.fori_loop(
+            counts[1], until, lambda n, _: mosaic.plgpu.barrier_wait(barriers.at[n]), None
+        )
+        counts[1] = until
+
+
+def error_with_counted_copies(monkeypatch, stages, slack):
+    body = kernels._attend_kernel
+
+    def from_zero(*arguments):
+        arguments[-1][...] = jnp.zeros(2, jnp.int32)
+        body(*arguments)
+
+    monkeypatch.setattr(kernels, "_attend_kernel", from_zero)
+    monkeypatch.setattr(kernels, "TmaCopies", lambda *sizes: CountedCopies(*sizes, slack))
+    spec, tiling = spec_of(group=1 + slack), Tiling(16, 32, stages, min_span=1024)
+    case = Case.random(spec, [(1, 170), (1, 40), (1, 3)], 3)
+    return case.error(MmaAttention(spec, cores=1, tiling=tiling, interpret=True))
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_the_counts_of_cp_async_cover_what_is_read(monkeypatch, races, stages):
+    assert error_with_counted_copies(monkeypatch, stages, 0) < TOLERANCE["float16"]
+    assert races == [False, False]
+
+
+def test_one_copy_too_many_in_flight_is_noticed(monkeypatch, races):
+    try:
+        error_with_counted_copies(monkeypatch, 2, 1)
+    except Exception as error:  # From JAX 0.12.1 a race raises.
+        assert "race" in str(error).lower()
+    else:
+        assert races[0]
+
+
+sequences = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9000)), min_size=1, max_size=4)
+
+
+@settings(max_examples=100)
+@given(sequences, st.sampled_from([1, 7, 66]), st.sampled_from([None, 900]), st.integers(1, 132))
+def test_each_token_finds_the_rows_that_hold_its_whole_context(seqs, group, window, cores):
+    counts, before = np.array(seqs, np.int32).T
+    starts, tokens = np.cumsum(counts, dtype=np.int32) - counts, int(counts.sum()) + 1
+    backend = MmaAttention(spec_of(group=group, window=window), cores=cores)
+    work = backend.list_work(Queries(starts, counts, before, np.arange(len(seqs))), tokens)
+    plan = backend.plan(tokens)
+    assert work.shape == (backend.work_size(tokens),) and work.dtype == np.int32
+    items = work[: plan.token_list].reshape(-1, wl.ITEM_FIELDS)
+    firsts, parts = work[plan.token_list :].reshape(2, -1)
+    positions = np.concatenate([b + np.arange(n) for n, b in seqs])
+    for token, position in enumerate(positions):
+        item, row = divmod(firsts[token], plan.rows)
+        mine = items[item : item + parts[token]]
+        assert len(mine) == parts[token] > 0 and row + plan.members <= plan.rows
+        assert (mine[:, wl.START] + row // plan.members == token).all()
+        assert (mine[1:, wl.LOW] == mine[:-1, wl.HIGH]).all() and not mine[0, wl.LOW] % plan.chunk
+        assert mine[0, wl.LOW] <= max(position + 1 - (window or 10**6), 0)
+        assert position < mine[-1, wl.HIGH]
+    assert parts[-1] == 0
+
+
+SHAPES = {
+    "llama": {"head_dim": 128, "dtype": "bfloat16"},
+    "qwen-0.5b": {"group": 7},
+    "gemma": {"head_dim": 256, "group": 2, "window": 4096, "soft_cap": 50.0},
+    "encoder": {"head_dim": 32, "group": 1, "causal": False},
+    "head-80": {"head_dim": 80, "group": 1},
+    "head-96-page-8": {"head_dim": 96, "page_size": 8},
+    "group-48": {"head_dim": 128, "group": 48},
+}
+
+
+@pytest.mark.slow  # The quick builds are those of whole steps.
+@needs_cuda_plugin
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("target", ["a100", "l4", "h100"])
+def test_every_tiling_compiles_without_spills(target, shape):
+    spec, of = dataclasses.replace(spec_of(8, **SHAPES[shape]), max_seqs=256), jax.ShapeDtypeStruct
+    for backend in MmaAttention(spec, TARGETS[target].sm, TARGETS[target].cores).variants():
+        pool = backend.pool_type(2**32 // spec.page_bytes + 1)
+        assert pool.size > 2**31
+        for tokens in 64, 2048:
+            q = of((tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
+            ints = of((256, 512), "int32"), of((backend.work_size(tokens),), "int32")
+            build = compile_for(target, backend.attend, q, pool, *ints)
+            assert not build.copies_of(pool)
+            assert not any(build.usage(name).spill_bytes for name in build.ptx)
+            [ptx] = [text for name, text in build.ptx.items() if "paged_attention" in name]
+            copy = "cp.async.bulk.tensor" if target == "h100" else "cp.async.wait_group"
+            assert "mma.sync" in ptx and copy in ptx
+
+
+@pytest.mark.parametrize(
+    "changes", [{"dtype": "float32"}, {"head_dim": 72}, {"head_dim": 512}, {"page_size": 4}]
+)
+def test_says_why_a_spec_is_not_served(changes):
+    [value] = changes.values()
+    with pytest.raises(ValueError, match=str(value)):
+        MmaAttention(spec_of(**changes))
