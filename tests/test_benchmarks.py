@@ -16,12 +16,9 @@ def output_of(*command):
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_every_part_on_the_cpu():
-    text = output_of("benchmarks.gpu", "--small", "--slots", "2")
-    for expected in ("TFLOP/s", "worst relative error", "prefill", "top-p", "x its roofline"):
-        assert expected in text
-    passes = [json.loads(line) for line in text.splitlines() if "pass_s" in line]
-    assert {report["engine"] for report in passes} >= {"jaxllm", "transformers"}
+def test_the_gpu_benchmark_takes_the_names_of_its_parts():
+    text = output_of("benchmarks.gpu", "check", "decode", "--small", "--shapes", "tiny")
+    assert "kernels: status passed" in text and "roofline_ms" in text and "tiles" not in text
 
 
 def test_ratios_pair_rounds_and_invert_times():
@@ -83,6 +80,12 @@ def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_compile_report_covers_each_card():
-    text = output_of("benchmarks.compile_report")
-    assert text.count("launches a layer") == text.count("0 copies of the pool") == 8
+def test_the_compile_report_covers_the_cards_that_are_named():
+    text = output_of("benchmarks.compile_report", "l4", "t4")
+    assert text.count("launches a layer") == text.count("0 copies of the pool") == 4
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_compiling_ahead_reports_both_caches():
+    text = output_of("benchmarks.precompile", "cpu", "--rounds=1")
+    assert text.count("times sooner") == 4

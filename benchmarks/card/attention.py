@@ -1,4 +1,4 @@
-"""Checks each attention backend against the reference, and times it."""
+"""Times an attention backend's tilings, or cuDNN, against the roofline."""
 
 import dataclasses
 import functools
@@ -7,40 +7,46 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from benchmarks.timing import Ceilings, normal, seconds
+from benchmarks.card.machine import HEADS, Machine, attention_spec
+from benchmarks.card.report import Result
+from benchmarks.timing import normal, seconds
 from jaxllm.runner.backends import candidates
-from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
-from pallas_kernels.attention.reference import TOLERANCE, Case
+from pallas_kernels.attention.xla import XlaAttention
 
 Seqs = Sequence[tuple[int, int]]  # Each sequence's queries, and its context including them.
 
-# Key-value heads, group and head size.
-HEADS = {"llama-3.1-8b": (8, 4, 128), "qwen2.5-0.5b": (2, 7, 64)}
+# The most telling come first, in case the time runs out.
 STEPS: Mapping[str, Seqs] = {
     "decode 256 x 1k": [(1, 1024)] * 256,
-    "decode 256 x 0.1-2k": [(1, 100 + 7 * i) for i in range(256)],
-    "decode 64 x 4k": [(1, 4096)] * 64,
-    "decode 1 x 32k": [(1, 32768)],
-    "decode 1 x 1k": [(1, 1024)],
     "prefill 16 x 512": [(512, 512)] * 16,
+    "decode 1 x 32k": [(1, 32768)],
+    "decode 256 x 0.1-2k": [(1, 100 + 7 * i) for i in range(256)],
     "prefill 1 x 8k": [(8192, 8192)],
     "mixed 256 x 1k + 3 x 256": [(1, 1024)] * 256 + [(256, 256)] * 3,
+    "decode 64 x 4k": [(1, 4096)] * 64,
+    "decode 1 x 1k": [(1, 1024)],
 }
 SMALL_STEPS: Mapping[str, Seqs] = {"decode": [(1, 64)] * 4, "prefill": [(32, 32)]}
-_LAYERS = 8  # Calls in one program, each on its own pool, as in a model.
-
-
-def make_spec(shape: str, dtype: str) -> AttentionSpec:
-    heads, group, dim = HEADS[shape]
-    return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
+_MOST_LAYERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     spec: AttentionSpec
     seqs: Seqs
-    tokens: int
+    free: int  # Bytes of the device's memory.
+
+    @property
+    def tokens(self) -> int:
+        return max(16, sum(count for count, _ in self.seqs))
+
+    @property
+    def layers(self) -> int:
+        """Calls in one program, each on its own pool. Drawing a pool takes room for several."""
+        longest = max(length for _, length in self.seqs)
+        pool = len(self.seqs) * -(-longest // self.spec.page_size) * self.spec.page_bytes
+        return min(max(self.free // (4 * pool), 1), _MOST_LAYERS)
 
     @property
     def kv_bytes(self) -> int:
@@ -52,17 +58,18 @@ class Problem:
         return 4 * pairs * self.spec.kv_heads * self.spec.group * self.spec.head_dim
 
     def paged(self, backend: PagedAttention) -> Callable[[], jax.Array]:
-        """`_LAYERS` calls of the backend over shuffled pages."""
+        """Returns a function that makes the calls of the backend, over shuffled pages."""
         spec = self.spec
         counts, lengths = np.array(self.seqs, np.int32).T
         rows = np.arange(len(counts), dtype=np.int32)
         queries = Queries(
             np.cumsum(counts, dtype=np.int32) - counts, counts, lengths - counts, rows
         )
+        backend = backend.form_for(queries, self.tokens)
         shape = (len(rows), -(-int(lengths.max()) // spec.page_size))
         tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
         pool = backend.pool_type(tables.size)
-        pools = [normal(pool.shape, spec.dtype, i).view(pool.dtype) for i in range(_LAYERS)]
+        pools = [normal(pool.shape, spec.dtype, i).view(pool.dtype) for i in range(self.layers)]
         q = normal((self.tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
 
         @jax.jit
@@ -76,7 +83,7 @@ class Problem:
         """The same calls of cuDNN's attention on dense arrays. All sequences must be alike."""
         spec, [(count, length)] = self.spec, set(self.seqs)
         batch, heads, dim = len(self.seqs), spec.kv_heads, spec.head_dim
-        kv = [normal((batch, length, heads, dim), spec.dtype, i) for i in range(2 * _LAYERS)]
+        kv = [normal((batch, length, heads, dim), spec.dtype, i) for i in range(2 * self.layers)]
 
         @jax.jit
         def layers(q: jax.Array, kv: list[jax.Array]) -> jax.Array:
@@ -91,31 +98,22 @@ class Problem:
         )
 
 
-def check(hardware: Hardware, dtype: str) -> Iterator[str]:
-    seqs = [(1, 1500), (1, 1), (70, 70), (37, 900), (1, 16), (1, 17)]
-    for shape in HEADS:
-        spec = make_spec(shape, dtype)
-        cases = Case.random(spec, seqs, 128), Case.random(spec, [*seqs, (600, 700)], 1024)
-        for name, backend in candidates(spec, hardware).items():
-            error = float(np.max([case.error(backend.attention) for case in cases]))
-            if not error < TOLERANCE[dtype]:
-                raise AssertionError(f"{name} is wrong at {shape}'s heads: error {error}")
-            yield f"{shape:13} {name:7} worst relative error {error:.1e}"
-
-
-def time_all(hardware: Hardware, dtype: str, ceilings: Ceilings, *, small: bool) -> Iterator[str]:
-    for shape in HEADS:
-        spec = make_spec(shape, dtype)
-        for label, seqs in (SMALL_STEPS if small else STEPS).items():
-            problem = Problem(spec, seqs, max(16, sum(q for q, _ in seqs)))
-            makers: dict[str, Callable[[], Callable[[], jax.Array]]] = {
-                name: functools.partial(problem.paged, backend.attention)
-                for name, backend in candidates(spec, hardware).items()
-            }
-            if (hardware.capability or 0) >= 80 and len(set(seqs)) == 1:
-                makers["cudnn"] = problem.cudnn
-            floor, cells = ceilings.floor(problem.kv_bytes, problem.operations), []
-            for name, make in makers.items():
-                taken = seconds(make(), repeats=3) / _LAYERS
-                cells.append(f"{name} {taken * 1e6:6.0f} us ({floor / taken:3.0%})")
-            yield f"{shape:13} {label:24} " + "  ".join(cells)
+def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
+    """Times a layer. Tiling 0 is the backend's default, and cuDNN needs sequences all alike."""
+    shape = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
+    spec = attention_spec(shape, machine.dtype)
+    for label, seqs in (SMALL_STEPS if machine.small else STEPS).items():
+        problem = Problem(spec, seqs, machine.free)
+        makers: list[Callable[[], Callable[[], jax.Array]]]
+        if name == "cudnn":
+            makers = [problem.cudnn] if len(set(seqs)) == 1 else []
+        else:
+            variants = candidates(spec, machine.hardware)[name].variants()
+            if name == "xla" and machine.hardware.is_gpu and "decode" in label:
+                variants.append(XlaAttention(spec, on_gpu=True))  # It always loops.
+            makers = [functools.partial(problem.paged, variant) for variant in variants]
+        floor = machine.ceilings.floor(problem.kv_bytes, problem.operations)
+        for tiling, make in enumerate(makers):
+            taken = seconds(make(), repeats=3) / problem.layers
+            case = {"heads": shape, "step": label, "tiling": tiling}
+            yield case | {"us": taken * 1e6, "share_of_roofline": floor / taken}

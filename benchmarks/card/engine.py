@@ -1,0 +1,131 @@
+"""Times an engine's start with its default limits, and its decode steps against their roofline."""
+
+import collections
+import contextlib
+import logging
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.card.machine import Machine
+from benchmarks.card.report import Result
+from benchmarks.shapes import write_config
+from jaxllm import EngineArgs, LLMEngine, SamplingParams
+from jaxllm.engine import description, startup
+from jaxllm.models import loading
+from jaxllm.runner.memory import bytes_of
+from jaxllm.sampling_params import RequestOutputKind
+
+_TIMED_STEPS = 64
+_PHASES = {
+    "describe_s": (description, "describe_model"),
+    "kernel_checks_s": (startup, "choose_kernels"),
+    "weights_s": (loading, "random_weights"),
+    "pool_s": (startup, "Runner"),
+}
+
+
+def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> Iterator[Result]:
+    """Logs each phase as it ends, so that a start that hangs shows where."""
+    logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
+    logging.getLogger("jaxllm").setLevel(logging.DEBUG)
+    events: collections.Counter[str] = collections.Counter()
+    jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
+    begun = time.perf_counter()
+    jax.devices()
+    times = {"imports_s": imports_s, "device_s": time.perf_counter() - begun}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for phase, (owner, name) in _PHASES.items():
+            stack.enter_context(_timed(owner, name, phase, times))
+        model = write_config(machine.shape, folder)
+        options: dict[str, Any] = {"dtype": machine.dtype, "attention_backend": backend}
+        args = EngineArgs(model, load_format="dummy", skip_tokenizer_init=True, **options)
+        engine = LLMEngine(args)
+    yield {"shape": machine.shape, "backend": backend, **times}
+    ready = time.perf_counter()
+    engine.add_request("first", [20, 21, 22], SamplingParams(temperature=0.6, max_tokens=1))
+    while engine.has_unfinished_requests():
+        engine.step()
+    yield {
+        "first_step_s": time.perf_counter() - ready,
+        "to_first_token_s": imports_s + time.perf_counter() - begun,
+        **{name: events[name] for name in ("cache_hits", "cache_misses")},
+    }
+    while engine._core.runner.precompiler.remaining:  # It would disturb the timing of the steps.
+        time.sleep(0.1)
+    yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
+    if steps:
+        yield _memory(engine)
+        yield from _decode_steps(engine, machine)
+        yield _memory(engine)
+
+
+def _timed(owner: Any, name: str, phase: str, times: dict[str, float]) -> Any:
+    """Returns a context in which the seconds of a function's calls are added to `times`."""
+    function, times[phase] = getattr(owner, name), 0.0
+
+    def call(*args: Any, **options: Any) -> Any:
+        begun = time.perf_counter()
+        result = jax.block_until_ready(function(*args, **options))
+        times[phase] += time.perf_counter() - begun
+        logging.getLogger("jaxllm").debug("%s is %.2f so far.", phase, times[phase])
+        return result
+
+    return mock.patch.object(owner, name, call)
+
+
+def _memory(engine: LLMEngine) -> Result:
+    """The CPU does not say what its peak is."""
+    plan, stats = engine.memory_plan, jax.devices()[0].memory_stats() or {}
+    peak = stats.get("peak_bytes_in_use")
+    return {
+        "cached_tokens": plan.cached_tokens,
+        "planned_gib": plan.total / 2**30,
+        "peak_gib": peak and peak / 2**30,
+    }
+
+
+def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
+    """Times whole steps through `LLMEngine.step`, host included, at temperature 0.6."""
+    model, plan = engine._core.runner.store.skeleton, engine.memory_plan
+    dims, itemsize = model.dimensions, jnp.dtype(machine.dtype).itemsize
+    # An untied embedding is looked up, not read whole.
+    read = bytes_of(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
+    token_bytes = 2 * dims.kv_heads * dims.head_dim * itemsize * len(model.layers)
+    for batch, context in [(4, 32)] if machine.small else [(1, 1024), (64, 1024), (256, 512)]:
+        # The first request goes on decoding while the later prompts are read.
+        longest = context + 2 * (batch * context // plan.max_num_batched_tokens + _TIMED_STEPS)
+        if batch > plan.max_num_seqs or batch * longest > plan.cached_tokens:
+            yield {"sequences": batch, "context": context, "left_out": "the cache is too small"}
+            continue
+        taken, length = steady_step(engine, batch, context)
+        floor = machine.ceilings.floor(read, 2 * batch * read / itemsize)
+        floor += batch * length * token_bytes / machine.ceilings.bytes_per_s
+        times = {"step_ms": taken * 1e3, "roofline_ms": floor * 1e3, "ratio": taken / floor}
+        yield {"sequences": batch, "context": round(length), **times}
+
+
+def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, float]:
+    """Returns the seconds of a step once every request decodes, and the mean context then."""
+    rng, names = np.random.default_rng(batch), [str(i) for i in range(batch)]
+    kind = RequestOutputKind.FINAL_ONLY
+    params = SamplingParams(temperature=0.6, max_tokens=None, ignore_eos=True, output_kind=kind)
+    for name in names:
+        engine.add_request(name, rng.integers(20, 500, context).tolist(), params)
+    samples = [engine._core.requests[name].samples[0] for name in names]
+    while min(len(sample.output) for sample in samples) < 8:
+        engine.step()
+    begun = time.perf_counter()
+    for _ in range(_TIMED_STEPS):
+        engine.step()
+    taken = (time.perf_counter() - begun) / _TIMED_STEPS
+    if any(sample.preemptions or sample.removed for sample in samples):
+        raise RuntimeError("Some requests did not run in every timed step.")
+    engine.abort_request(names)
+    return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2

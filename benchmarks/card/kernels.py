@@ -1,0 +1,54 @@
+"""Compares one kernel with NumPy, with NaN in all that it must not read."""
+
+from collections.abc import Iterator
+
+from benchmarks.card.machine import HEADS, Machine, attention_spec
+from benchmarks.card.report import Result
+from jaxllm.runner.backends import candidates, cutoff_for, product_for
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.lora import reference as lora_reference
+
+Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and its tolerance.
+
+
+def check(machine: Machine, kernel: str) -> Iterator[Result]:
+    """Reports every case before it fails for a wrong one."""
+    kind, name = kernel.split("/")
+    errors = {"attention": _attention, "adapters": _adapters, "cutoff": _cutoff}[kind]
+    wrong = []
+    for case, error, tolerance in errors(machine, name):
+        yield {"case": case, "error": error, "tolerance": tolerance}
+        if not error < tolerance:
+            wrong.append(case)
+    if wrong:
+        raise SystemExit(f"{kernel} is wrong for {'; '.join(wrong)}.")
+
+
+def _attention(machine: Machine, name: str) -> Errors:
+    seqs = [(1, 1500), (1, 1), (70, 70), (37, 900), (1, 16), (1, 17)]
+    steps = {128: seqs} if machine.small else {128: seqs, 1024: [*seqs, (600, 700)]}
+    steps |= {16: [(1, length) for _, length in seqs]}
+    for shape in HEADS:
+        spec = attention_spec(shape, machine.dtype)
+        if backend := candidates(spec, machine.hardware).get(name):
+            for tokens, its_seqs in steps.items():
+                case = attention_reference.Case.random(spec, its_seqs, tokens)
+                tolerance = attention_reference.TOLERANCE[machine.dtype]
+                yield f"{shape}, {tokens} tokens", case.error(backend), tolerance
+
+
+def _adapters(machine: Machine, name: str) -> Errors:
+    product = product_for(name, 4, machine.hardware)
+    for tokens in 16, 1024:
+        slots = [-1, *[0] * (tokens // 2), 3, 3, 3]
+        error = lora_reference.error(product, slots, tokens, machine.dtype)
+        yield f"{tokens} tokens", error, lora_reference.TOLERANCE[machine.dtype]
+
+
+def _cutoff(machine: Machine, name: str) -> Errors:
+    cutoff = cutoff_for(name, machine.hardware)
+    assert cutoff
+    for vocab in 20000, 151936:
+        error = cutoff_reference.CutoffCase.random(12, vocab).error(cutoff)
+        yield f"{vocab} logits", error, cutoff_reference.TOLERANCE

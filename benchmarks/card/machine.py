@@ -1,0 +1,87 @@
+"""What the first stage finds out, which the others are measured against."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+
+import jax
+
+from benchmarks.card.report import Result
+from benchmarks.timing import Ceilings
+from jaxllm.runner.backends import candidates, cutoff_for, product_for
+from jaxllm.runner.free_memory import free_bytes
+from jaxllm.runner.hardware import Hardware
+from pallas_kernels.attention import AttentionSpec
+from pallas_kernels.lora.xla import XlaProduct
+
+Measurement = Callable[..., Iterator[Result]]
+
+# Key-value heads, group and head size.
+HEADS = {"llama-3.1-8b": (8, 4, 128), "qwen2.5-0.5b": (2, 7, 64)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    hardware: Hardware
+    dtype: str
+    ceilings: Ceilings
+    free: int  # Bytes.
+    shape: str  # Of the model to run.
+    small: bool
+
+    @classmethod
+    def of(cls, facts: Result) -> "Machine":
+        """Takes the results of `describe`, with the run's settings."""
+        return cls(
+            hardware=Hardware(facts["capability"], facts["cores"], facts["device"]),
+            dtype=facts["dtype"],
+            ceilings=Ceilings(facts["gb_per_s"] * 1e9, facts["tflop_per_s"] * 1e12),
+            free=int(facts["free_gib"] * 2**30),
+            shape=facts["shape"],
+            small=facts["small"],
+        )
+
+
+def attention_spec(shape: str, dtype: str) -> AttentionSpec:
+    heads, group, dim = HEADS[shape]
+    return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
+
+
+def describe(*, small: bool) -> Iterator[Result]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "transformers")}
+    yield {"python": platform.python_version(), **versions, "driver": _ask_driver("driver_version")}
+    device = jax.devices()[0]
+    hardware = Hardware.of(device)
+    if not (hardware.is_gpu or small):
+        raise SystemExit("JAX sees no card. Pass --small to try the benchmark on the CPU.")
+    dtype, limit = hardware.fast_dtype(None), (device.memory_stats() or {}).get("bytes_limit", 0)
+    yield {"device": hardware.name, "capability": hardware.capability, "cores": hardware.cores}
+    yield {
+        "bytes_limit_gib": limit / 2**30,
+        "free_gib": (free_bytes([device]) or 0) / 2**30,
+        "driver_total": _ask_driver("memory.total"),
+        "driver_free": _ask_driver("memory.free"),
+    }
+    ceilings = Ceilings.measure(dtype)
+    rates = {"gb_per_s": ceilings.bytes_per_s / 1e9, "tflop_per_s": ceilings.flops / 1e12}
+    yield {"dtype": dtype, **rates}
+    yield {"kernels": _kernels(hardware, dtype)}
+
+
+def _kernels(hardware: Hardware, dtype: str) -> list[str]:
+    """Names each kernel that an engine here could choose."""
+    backends = candidates(attention_spec("llama-3.1-8b", dtype), hardware)
+    names = [*(f"attention/{name}" for name in backends), "adapters/xla"]
+    if not isinstance(product_for("auto", 1, hardware), XlaProduct):
+        names.append("adapters/auto")
+    return [*names, "cutoff/auto"] if cutoff_for("auto", hardware) else names
+
+
+def _ask_driver(field: str) -> str | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()

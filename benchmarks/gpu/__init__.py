@@ -1,1 +1,0 @@
-"""Everything worth measuring on a card. Run it as `python -m benchmarks.gpu`."""
