@@ -22,18 +22,19 @@ demo: .venv-demo/installed
 test: $(VENV)/installed
 	$(VENV)/bin/pytest -m "not slow" $(if $(CUDA),,-n 2 --dist loadfile)
 
-# The kernels, the builds for cards and the engine on the newest JAX, without torch.
+# One build for each card, each kind of kernel, and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
-		-k "not (second_process or plan_bounds or (thousand and xla))"
+		-k "decode_step or t4_decodes or (test_mma and mixed) or default_is_native or cut_short"
 
 # One build for each card, and the Mosaic kernel's numbers, on a JAX between the other two.
 test-middle: .venv-middle/installed
 	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py tests/kernels \
 		-k "decode_step or t4_decodes or (test_mma and (mixed or cp_async))"
 
-# The slow tests of the Mosaic kernels and the builds for cards, on both versions that have them.
+# All the tests of the kernels and the builds for cards, on both versions that have Mosaic GPU.
 test-cards: .venv-newest/installed .venv-middle/installed
+	.venv-newest/bin/pytest -m "not slow" -n 2 tests/kernels tests/runner
 	.venv-newest/bin/pytest -m slow -n 2 $(CARD_TESTS)
 	.venv-middle/bin/pytest -n 2 $(CARD_TESTS) -k "not (70b or real_checkpoint or every_tiling)"
 

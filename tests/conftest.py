@@ -8,6 +8,8 @@ import tempfile
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Where workers share a few cores, torch's threads spend their time waiting for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Programs are shared within a run, and kept out of the user's cache.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)

@@ -82,7 +82,7 @@ def test_a_backend_that_the_device_lacks_names_those_it_has():
 @pytest.mark.parametrize(
     ("fault", "symptom"),
     [
-        ("hangs when run", "did not end within 15 s"),
+        slow_case("hangs when run", "did not end within 15 s"),
         slow_case("hangs", "did not end within 15 s"),
         ("aborts", "status -6: LLVM ERROR"),
         ("wrong in prefill", "off by 0.1"),

@@ -60,12 +60,12 @@ def test_a_checkpoint_whose_matrices_stay_in_16_bits_is_foreseen():
 
 def test_a_step_that_meets_the_threads_compiles_no_program_twice(dummy, as_on_a_card):
     options = {"max_num_seqs": 3, "max_num_batched_tokens": 4, "attention_backend": "auto"}
-    dummy(max_model_len=171, **options)
-    with compilations() as alone:
-        dummy(max_model_len=187, **options)
+    with dummy(max_model_len=171, **options):  # An engine that is dropped stops its threads.
         support.finish_precompiling()
-    with compilations() as met:
-        run(dummy(max_model_len=203, **options), [[5]], greedy(2))
+    with compilations() as alone, dummy(max_model_len=187, **options):
+        support.finish_precompiling()
+    with compilations() as met, dummy(max_model_len=203, **options) as llm:
+        run(llm, [[5]], greedy(2))
         support.finish_precompiling()
     assert sorted(step_programs(met)) == sorted(step_programs(alone))
 

@@ -10,6 +10,11 @@ from benchmarks.shapes import write_config
 from jaxllm import LLM
 from tests.support import assert_idle
 
+try:
+    import jsonschema  # noqa: F401
+except ImportError:  # `pytest -m gpu` must still collect on a machine that has little but JAX.
+    collect_ignore_glob = ["test_*.py"]
+
 LOGITS = 1001  # Wider than either tokenizer, and no multiple of 32.
 
 
