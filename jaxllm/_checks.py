@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from jaxllm import _limits
+from jaxllm._columns import check_not_table
 from jaxllm.errors import VLLMValidationError, invalid
 
 
@@ -62,6 +63,8 @@ def as_list(name: str, items: Any) -> list[Any]:
     """It reads no further than the limit for `name`, if that has one."""
     if items is None:
         return []
+    check_not_table(name, items)
+    items = items.to_pylist() if hasattr(items, "to_pylist") else items
     most = _limits.ENTRIES.get(name, sys.maxsize - 1)
     try:
         listed = list(itertools.islice(items, most + 1))
@@ -74,6 +77,8 @@ def as_list(name: str, items: Any) -> list[Any]:
 def token_ids(name: str, items: Any) -> list[int]:
     if not (tokens := as_list(name, items)):
         raise invalid(name, items, "be None or hold a token")
+    if {*map(type, tokens)} == {int} and min(tokens) >= 0:
+        return tokens
     for token in tokens:
         check_integer(name, token, 0)
     return list(map(int, tokens))

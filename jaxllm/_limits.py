@@ -6,6 +6,7 @@ SAMPLES = 16384
 BEAMS = 1024
 PHRASE_CHARACTERS = 4096  # Of a stop string or a bad word.
 BATCH_LINE_CHARACTERS = 2**25
+BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 
 # Entries of each list in `SamplingParams`. Some serve to name all of a vocabulary.
 ENTRIES = {

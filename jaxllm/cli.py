@@ -1,17 +1,31 @@
 """The `jaxllm` command."""
 
 import argparse
-import contextlib
-import logging
+import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jaxllm
 from jaxllm import EngineArgs, SamplingParams
+from jaxllm.sampling_params import StructuredOutputsParams
 
-_SAMPLING = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "min_p": float}
+_SAMPLING = {
+    "max_tokens": (int, "the most tokens of an output"),
+    "temperature": (float, "0 takes the likeliest token, and 1 samples as the model does"),
+    "top_p": (float, "sample from the likeliest tokens that hold this share"),
+    "top_k": (int, "sample from so many of the likeliest tokens"),
+    "min_p": (float, "drop tokens below this share of the likeliest one's probability"),
+}
+_BATCH_EXAMPLE = """\
+Each line of IN is a request, and may set any field of SamplingParams:
+
+  {"id": "a", "prompt": "The capital of France is", "max_tokens": 8}
+  {"id": "b", "messages": [{"role": "user", "content": "Name a river."}]}
+
+Lines of OpenAI's batch format work too. The sampling flags are defaults for the lines.
+"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,38 +33,87 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=jaxllm.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: Callable[..., None], summary: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
+    def command(
+        name: str, run: Callable[..., None], summary: str, operands: str = "", details: str = ""
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name,
+            help=summary,
+            usage=f"jaxllm {name} MODEL{operands} [options]",
+            description=f"{summary[0].upper()}{summary[1:]}.\n\n{details}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         added.add_argument("name", metavar="MODEL", help="a Hugging Face name or a folder")
+        added.add_argument("--quiet", action="store_true", help="print no progress on stderr")
         added.set_defaults(run=run)
         return added
 
-    generate = command("generate", _generate, "print a completion of each prompt")
-    generate.add_argument("prompts", metavar="PROMPT", nargs="+")
+    summary = "print a completion of each prompt"
+    generate = command("generate", _generate, summary, " PROMPT [PROMPT ...]")
+    generate.add_argument("prompts", metavar="PROMPT", nargs="+", help="a text to continue")
     generate.add_argument("--chat", action="store_true", help="send each prompt as a user's turn")
-    batch = command("batch", _batch, "run a file of requests; run it again to resume")
-    batch.add_argument("input", metavar="IN", type=Path, help="a JSON line for each request")
-    batch.add_argument("output", metavar="OUT", type=Path, help="gets one for each result")
+    summary = "run a file of requests; run it again to resume"
+    batch = command("batch", _batch, summary, " IN OUT", _BATCH_EXAMPLE)
+    batch.add_argument(
+        "input", metavar="IN", type=Path, help="JSON lines or a JSON array, plain or in gzip"
+    )
+    batch.add_argument("output", metavar="OUT", type=Path, help="gets a JSON line for each result")
+    batch.add_argument(
+        "--retry-failed", action="store_true", help="run failed lines again, mended or not"
+    )
+    batch.add_argument(
+        "--lora-modules",
+        metavar="NAME=PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="adapters that a line can name as its 'adapter' or 'model'",
+    )
     plan = command("plan", _plan, "print the memory plan, from the configuration alone")
     plan.add_argument("--gpu", type=str.lower, help="t4, l4, a100, a100-80gb or h100; else here")
-    for each in generate, batch:
-        for name, kind in _SAMPLING.items():
-            each.add_argument("--" + name.replace("_", "-"), type=kind)
-        each.add_argument("--stop", action="append", help="may be given several times")
-    generate.set_defaults(max_tokens=128, temperature=0.0)
+    _add_sampling(generate, {"max_tokens": 128, "temperature": 0.0})
+    _add_sampling(batch, {})
     for each in generate, batch, plan:
         EngineArgs.add_cli_args(each)
     return parser
 
 
+def _add_sampling(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, (kind, meaning) in _SAMPLING.items():
+        default = defaults.get(name)
+        meaning += "" if default is None else f" (default: {default})"
+        group.add_argument("--" + name.replace("_", "-"), type=kind, default=default, help=meaning)
+    group.add_argument("--stop", action="append", help="ends an output; may be given several times")
+    group.add_argument(
+        "--schema", metavar="FILE", type=Path, help="a JSON Schema that the outputs conform to"
+    )
+
+
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(args, name) for name in (*_SAMPLING, "stop")}
+    if args.schema:
+        values["structured_outputs"] = {"json": _read_schema(args.schema)}
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _read_schema(path: Path) -> Any:
+    """Checks it before the model loads, as otherwise every line would fail."""
+    from jaxllm.structured.compiler import check_schema  # It brings jsonschema.
+
+    try:
+        check_schema(schema := json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"--schema {path} is not a usable JSON Schema: {error}") from error
+    return schema
+
+
 def _generate(args: argparse.Namespace, settings: EngineArgs) -> None:
-    params = SamplingParams(**_sampling(args))
-    llm, bar = jaxllm.LLM.from_engine_args(settings), sys.stderr.isatty()
+    options = _sampling(args)
+    if args.schema:
+        options["structured_outputs"] = StructuredOutputsParams(**options["structured_outputs"])
+    params = SamplingParams(**options)
+    llm, bar = jaxllm.LLM.from_engine_args(settings), sys.stderr.isatty() and not args.quiet
     if args.chat:
         turns = [[{"role": "user", "content": prompt}] for prompt in args.prompts]
         outputs = llm.chat(turns, params, use_tqdm=bar)
@@ -67,8 +130,19 @@ def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
     from jaxllm.batch.job import run_batch  # It brings JAX.
 
     settings.disable_log_stats = True
-    results = run_batch(settings, args.input, args.output, _sampling(args), use_tqdm=True)
-    print(f"{args.output}: {results.count} results, {results.errors} errors", file=sys.stderr)
+    results = run_batch(
+        settings,
+        args.input,
+        args.output,
+        _sampling(args),
+        use_tqdm=not args.quiet,
+        retry_failed=args.retry_failed,
+        lora_modules=args.lora_modules,
+    )
+    advice = ". Once they are mended, --retry-failed runs them again" if results.errors else ""
+    if results.errors or not args.quiet:
+        summary = f"{args.output}: {results.count} results, {results.errors} errors{advice}"
+        print(summary, file=sys.stderr)
 
 
 def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
@@ -77,28 +151,15 @@ def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
     print(plan_memory(settings, args.gpu))
 
 
-@contextlib.contextmanager
-def _showing_the_log() -> Iterator[None]:
-    """Prints the engine's start-up line, which names the device and the kernels, to stderr."""
-    logger, handler = logging.getLogger("jaxllm"), logging.StreamHandler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
         if args.model is not None:
             raise ValueError("Give the model as the first argument, not with --model.")
         args.model = args.name
-        with _showing_the_log():
-            args.run(args, EngineArgs.from_cli_args(args))
+        if args.quiet:
+            args.use_tqdm_on_load = False
+        args.run(args, EngineArgs.from_cli_args(args))
     except (ValueError, OSError, ImportError) as error:
         print(f"jaxllm: {error}", file=sys.stderr)
         return 1

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar, cast
 
+from jaxllm._columns import is_many
 from jaxllm.engine import beams, calls, chat, scoring, storage
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.calls import Call, Caller
@@ -124,7 +125,13 @@ class LLM:
             error.args = (f"{error} {hint}",)
             raise
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return self._core.runner.placement.shards
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """There is no KV connector, so `reset_connector` has no effect, here or in `sleep`."""
         return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def warmup(self, use_tqdm: BarOption = True) -> None:
@@ -141,6 +148,7 @@ class LLM:
         lora_request: Adapters = None,
         priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
@@ -148,6 +156,7 @@ class LLM:
 
         One bad prompt fails the call before anything runs. With `on_error="skip"` its output has
         an `error`, and the others run. `prompt_token_ids` is an older spelling of `prompts`.
+        No prompt may hold an image, so `mm_processor_kwargs` has no effect in any method.
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("generate() takes either prompts or prompt_token_ids.")
@@ -171,6 +180,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         *,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
@@ -225,6 +235,7 @@ class LLM:
         priority: Priorities = None,
         use_tqdm: BarOption = True,
         tokenization_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[str]:
         """Queues prompts for `wait_for_completion`, and returns their request ids."""
         listed, params = calls.listed(prompts), self._sampling(sampling_params)
@@ -238,6 +249,8 @@ class LLM:
         lora_request: Adapters = None,
         priority: Priorities = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        *,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         **template_options: Any,
     ) -> list[str]:
         """Like `enqueue`, with the keywords of `chat`."""
@@ -247,10 +260,13 @@ class LLM:
             prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
         )
 
-    def wait_for_completion(self, *, use_tqdm: BarOption = True) -> list[Any]:
+    def wait_for_completion(
+        self, output_type: Any = None, *, use_tqdm: BarOption = True
+    ) -> list[Any]:
         """Finishes what was queued. Returns the final outputs, by request id.
 
-        After an interruption, calling it again loses nothing.
+        After an interruption, calling it again loses nothing. `output_type` only informs vLLM's
+        type checker.
         """
         return calls.collect(self._core, use_tqdm)
 
@@ -365,7 +381,7 @@ class LLM:
         """
         self.llm_engine.update_weights(weights)
 
-    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+    def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = False) -> None:
         """Level 0 pauses. 1 also frees the cache and moves the weights to the host. 2 drops both.
 
         `mode` says what becomes of unfinished requests: "abort", "wait" or "keep".
@@ -412,7 +428,7 @@ class LLM:
         self._core.intake.require_head()
         if params is None:
             return self.get_default_sampling_params()
-        params = list(params) if calls.is_many(params) else params
+        params = list(params) if is_many(params) else params
         if any(isinstance(each, PoolingParams) for each in calls.listed(params)):
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         return params
@@ -435,4 +451,5 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         template, tokenizer = chat_template or self._core.args.chat_template, self.get_tokenizer()
-        return chat.render(tokenizer, messages, template, chat_template_content_format, options)
+        renderer = chat.Renderer(tokenizer, template, chat_template_content_format)
+        return renderer.render(messages, options)

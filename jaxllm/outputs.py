@@ -55,6 +55,7 @@ class CompletionOutput(Readable):
     lora_request: LoRARequest | None = dataclasses.field(default=None, repr=False)
     sampling_mask: Any = dataclasses.field(default=None, repr=False)
     hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
+    force_closed: bool = False  # Closing a constraint in time overruled the model's own choice.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

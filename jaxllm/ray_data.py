@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxllm._checks import check_integer
+from jaxllm._columns import plain
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora.request import LoRARequest
@@ -101,7 +102,8 @@ class _Worker:
         if len(names) != 1:
             raise invalid("columns", table.column_names, "have one of 'prompt' and 'messages'")
         _check_unused(table, ["error", *(() if self._columns else _USUAL.names)])
-        outputs = self._outputs(table, names[0])
+        outputs, params = self._outputs(table, names[0])
+        constrained = any(p and (p.structured_outputs or p.guided_decoding) for p in params)
         errors = [each if isinstance(each, str) else each.error for each in outputs]
         columns = self._columns or _usual_columns
         rows = [{} if error else columns(o) for o, error in zip(outputs, errors, strict=True)]
@@ -110,17 +112,22 @@ class _Worker:
         for key in keys:
             kind = None if self._columns else _USUAL.field(key).type
             table = table.append_column(key, pyarrow.array([row.get(key) for row in rows], kind))
+        if constrained and not self._columns:
+            _check_unused(table, ["force_closed"])
+            pairs = zip(outputs, errors, strict=True)
+            forced = [None if error else output.outputs[0].force_closed for output, error in pairs]
+            table = table.append_column("force_closed", pyarrow.array(forced, pyarrow.bool_()))
         return table.append_column("error", pyarrow.array(errors, _TEXT))
 
-    def _outputs(self, table: pyarrow.Table, column: str) -> list[Any]:
-        """For each row its output, or why it has no params."""
-        prompts: Any = table[column].to_pylist()
+    def _outputs(self, table: pyarrow.Table, column: str) -> tuple[list[Any], list[Any]]:
+        """Returns each row's output, or why it has no params, and then the params in use."""
+        prompts: Any = plain(table[column], drop_nulls=True)  # Those are the keys of other rows.
         run: Any = self._llm.generate if column == "prompt" else self._llm.chat
         run = functools.partial(
             run, use_tqdm=False, lora_request=self._lora_request, on_error="skip"
         )
         if not callable(self._params):
-            return list(run(prompts, self._params))
+            return list(run(prompts, self._params)), [self._params]
         params, results = {}, dict[int, Any]()
         for number, row in enumerate(table.to_pylist()):
             try:
@@ -129,7 +136,7 @@ class _Worker:
                 results[number] = str(error)
         shown = [_check_shown(each, self._columns) for each in params.values()]
         results.update(zip(params, run([prompts[n] for n in params], shown), strict=True))
-        return [results[number] for number in range(len(prompts))]
+        return [results[number] for number in range(len(prompts))], shown
 
 
 def _check_unused(table: pyarrow.Table, names: Iterable[str]) -> None:

@@ -167,6 +167,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
     skip_clone: bool = False
+    output_text_buffer_length: int = 0  # vLLM sets it itself. It has no effect here.
     flat_logprobs: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0

@@ -1,29 +1,31 @@
 """What a line asks for and how its result is written: jaxllm's own lines, and OpenAI's."""
 
+import base64
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from jaxllm.batch.scores import Json, OpenAiScores, finite, own_scores
 from jaxllm.errors import invalid, unsupported
-from jaxllm.logprobs import Position
 from jaxllm.outputs import CompletionOutput, RequestOutput
 
-Json = dict[str, Any]
-
 _CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-_TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message"
+_TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message", "reasoning_effort"
 _CONTROL_KEYS = {"chat_template", "tokenize", "truncation", "max_length", "padding"}
 # Of OpenAI's: those that change no result, and the values of others that ask for nothing.
-_IDLE_KEYS = "model", "user", "metadata", "store", "service_tier", "prompt_cache_key"
+_IDLE_KEYS = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options"),
+)
 _NEUTRAL = {
     "stream": False,
     "echo": False,
     "tool_choice": "auto",
-    "parallel_tool_calls": True,
-    "encoding_format": "float",
+    "modalities": ["text"],
+    "verbosity": "medium",
 }
+_TOKENIZATION_KEYS = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
 
 
 @dataclasses.dataclass
@@ -35,6 +37,14 @@ class Ask:
     template: Json = dataclasses.field(default_factory=dict)  # For the chat template.
     options: Json = dataclasses.field(default_factory=dict)  # Of the params.
     embeds: bool = False
+    tokenization: Json = dataclasses.field(init=False)
+    adapter: Any = dataclasses.field(init=False)
+    model: Any = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        options = self.options
+        self.tokenization = {key: options.pop(key) for key in _TOKENIZATION_KEYS if key in options}
+        self.adapter, self.model = options.pop("adapter", None), options.pop("model", None)
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Ask":
@@ -69,13 +79,14 @@ class OwnFormat:
         error = {"line": line, "message": message}
         return self.head | {"text": None, "finish_reason": "error", "outputs": [], "error": error}
 
-    def result(self, output: Any, model: str) -> Json:
+    def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
         first = output.outputs[0]
         result = self.head | {"text": first.text, "finish_reason": first.finish_reason}
+        result["force_closed"] = first.force_closed
         result["outputs"] = list(map(_own_sample, output.outputs))
         result["prompt_tokens"] = len(output.prompt_token_ids)
         if output.prompt_logprobs is not None:
-            result["prompt_logprobs"] = _own_scores(output.prompt_logprobs)
+            result["prompt_logprobs"] = own_scores(output.prompt_logprobs)
         return result | {"error": None}
 
 
@@ -84,6 +95,7 @@ class OpenAiFormat(OwnFormat):
         name = _given(fields).get("custom_id", fields.get("id"))
         self.head = dict.fromkeys(("id", "custom_id"), index if name is None else name)
         self._url, self._name, self._top = fields.get("url"), f"batch-{index}", 0
+        self._encoding = "float"
 
     def ask(self, fields: Mapping[str, Any]) -> Ask:
         if self._url not in (urls := (_CHAT, _COMPLETIONS, _EMBEDDINGS)):
@@ -92,12 +104,19 @@ class OpenAiFormat(OwnFormat):
             raise invalid("method", fields["method"], "be 'POST'")
         if not isinstance(fields.get("body"), dict):
             raise invalid("body", fields.get("body"), "be an object")
+        if fields.get("adapter") is not None:
+            raise invalid("adapter", fields["adapter"], "be inside the body")
         body = {
             key: value for key, value in _given(fields["body"]).items() if key not in _IDLE_KEYS
         }
         for key, neutral in _NEUTRAL.items():
             if (value := body.pop(key, neutral)) != neutral:
                 raise unsupported(key, value)
+        if body.pop("parallel_tool_calls", True) is not True and body.get("tools"):
+            raise unsupported("parallel_tool_calls", False, "Tool calls stay as text.")
+        if (encoding := body.pop("encoding_format", "float")) not in ("float", "base64"):
+            raise invalid("encoding_format", encoding, "be 'float' or 'base64'")
+        self._encoding = encoding
         if (
             needed := {_CHAT: "messages", _EMBEDDINGS: "input"}.get(self._url, "prompt")
         ) not in body:
@@ -129,21 +148,25 @@ class OpenAiFormat(OwnFormat):
         error = {"code": "invalid_request", "line": line, "message": message}
         return self.head | {"response": None, "error": error}
 
-    def result(self, output: Any, model: str) -> Json:
+    def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
         read = len(output.prompt_token_ids)
         usage = {"prompt_tokens": read, "total_tokens": read}
         if self._url == _EMBEDDINGS:
-            data = {"object": "embedding", "index": 0, "embedding": output.outputs.data.tolist()}
+            vector = output.outputs.data.astype("<f4")
+            written = (
+                vector.tolist() if self._encoding == "float" else base64.b64encode(vector).decode()
+            )
+            data = {"object": "embedding", "index": 0, "embedding": written}
             body: Json = {"object": "list", "data": [data]}
         else:
             written = sum(len(sample.token_ids) for sample in output.outputs)
             usage |= {"completion_tokens": written, "total_tokens": read + written}
-            body = self._completion(output)
+            body = self._completion(output, scores)
         body |= {"model": model, "usage": usage}
         response = {"status_code": 200, "request_id": self._name, "body": body}
         return self.head | {"response": response, "error": None}
 
-    def _completion(self, output: RequestOutput) -> Json:
+    def _completion(self, output: RequestOutput, scores: OpenAiScores) -> Json:
         chat, choices = self._url == _CHAT, []
         for sample in output.outputs:
             choice: Json = {"index": sample.index, "finish_reason": sample.finish_reason}
@@ -151,16 +174,14 @@ class OpenAiFormat(OwnFormat):
                 choice["message"] = {"role": "assistant", "content": sample.text}
             else:
                 choice["text"] = sample.text
-            choice["logprobs"] = None
+            choice |= {"logprobs": None, "force_closed": sample.force_closed}
             if sample.logprobs is not None:
-                choice["logprobs"] = (
-                    _chat_scores(sample, self._top) if chat else _text_scores(sample)
-                )
+                choice["logprobs"] = scores.chat(sample, self._top) if chat else scores.text(sample)
             choices.append(choice)
         kind = "chat.completion" if chat else "text_completion"
         body = {"id": self._name, "object": kind, "created": int(time.time()), "choices": choices}
         if output.prompt_logprobs is not None:
-            body["prompt_logprobs"] = _own_scores(output.prompt_logprobs)
+            body["prompt_logprobs"] = own_scores(output.prompt_logprobs)
         return body
 
 
@@ -190,55 +211,10 @@ def _constraint(response_format: Any) -> Json | None:
     raise invalid("response_format", response_format, rule)
 
 
-def _finite(logprob: float) -> float:
-    return max(logprob, _LOWEST_LOGPROB)
-
-
 def _own_sample(sample: CompletionOutput) -> Json:
-    names = "text", "token_ids", "finish_reason", "stop_reason"
+    names = "text", "token_ids", "finish_reason", "stop_reason", "force_closed"
     fields = {name: getattr(sample, name) for name in names}
     if sample.logprobs is not None:
-        fields["cumulative_logprob"] = _finite(sample.cumulative_logprob or 0)
-        fields["logprobs"] = _own_scores(sample.logprobs)
+        fields["cumulative_logprob"] = finite(sample.cumulative_logprob or 0)
+        fields["logprobs"] = own_scores(sample.logprobs)
     return fields
-
-
-def _own_scores(positions: Sequence[Position | None]) -> list[Json | None]:
-    return [
-        None
-        if position is None
-        else {
-            str(token): {
-                "logprob": _finite(score.logprob),
-                "rank": score.rank,
-                "decoded_token": score.decoded_token,
-            }
-            for token, score in position.items()
-        }
-        for position in positions
-    ]
-
-
-def _chat_scores(sample: CompletionOutput, top: int) -> Json:
-    def entry(score: Any) -> Json:
-        text = score.decoded_token or ""
-        return {"token": text, "logprob": _finite(score.logprob), "bytes": list(text.encode())}
-
-    content = []
-    for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
-        best = sorted(position.values(), key=lambda score: -score.logprob)[:top]
-        content.append(entry(position[token]) | {"top_logprobs": list(map(entry, best))})
-    return {"content": content}
-
-
-def _text_scores(sample: CompletionOutput) -> Json:
-    positions = sample.logprobs or ()
-    chosen = [position[token] for token, position in zip(sample.token_ids, positions, strict=True)]
-    return {
-        "tokens": [score.decoded_token for score in chosen],
-        "token_logprobs": [_finite(score.logprob) for score in chosen],
-        "top_logprobs": [
-            {score.decoded_token: _finite(score.logprob) for score in position.values()}
-            for position in positions
-        ],
-    }

@@ -46,6 +46,10 @@ def settings_of(args: EngineArgs, sampling: Mapping[str, Any]) -> dict[str, Any]
     changed = {n: getattr(args, n) for n in _SETTINGS if getattr(args, n) != getattr(usual, n)}
     if os.path.isfile(args.chat_template or ""):
         changed["chat_template"] = _digest(Path(str(args.chat_template)))
+    if constraint := sampling.get(
+        "structured_outputs"
+    ):  # The order of its keys shapes the results.
+        sampling = {**sampling, "structured_outputs": json.dumps(constraint)}
     return dict(json.loads(json.dumps(changed | dict(sampling), default=_changed_fields)))
 
 

@@ -1,21 +1,43 @@
-"""Reads a file of JSON lines, however it was saved, one line at a time."""
+"""Reads the requests of a file of JSON lines, or of a JSON array, however it was saved."""
 
+import contextlib
 import dataclasses
+import gzip
 import hashlib
+import io
+import itertools
 import json
+import logging
 import math
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from jaxllm._limits import BATCH_LINE_CHARACTERS
+from jaxllm._limits import BATCH_ARRAY_CHARACTERS, BATCH_LINE_CHARACTERS
+
+logger = logging.getLogger(__name__)
+
+DIGEST_BYTES = 8
+_GZIP = b"\x1f\x8b"
+_LINES_TO_JUDGE_BY = 1000
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Line:
     index: int  # Among the lines that are not blank, from 0.
-    number: int  # As an editor counts.
+    number: int  # As an editor counts. In an array, the place from 1.
     text: str | None  # None past the limit.
+
+    @property
+    def data(self) -> bytes:
+        """Saving the file in another encoding, or with other line ends, does not change it."""
+        return (self.text or "").encode(errors="surrogatepass") + b"\n"
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.blake2b(self.data, digest_size=DIGEST_BYTES).digest()
 
     def fields(self) -> dict[str, Any]:
         """Raises ValueError unless it holds a JSON object."""
@@ -46,28 +68,116 @@ def _finite(text: str) -> float | None:
 def read_lines(path: Path) -> Iterator[Line]:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
+    try:
+        with _open_text(path) as file:
+            first = next(_lines(file), None)
+            file.seek(0)
+            starts_array = first and (first.text is None or first.text.startswith("["))
+            elements = _array(path, file) if starts_array else None
+            file.seek(0)
+            yield from _lines(file) if elements is None else elements
+    except UnicodeDecodeError as error:
+        raise _other_kind(path, f"is not valid {error.encoding} text") from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from error
+
+
+def _open_text(path: Path) -> TextIO:
     with path.open("rb") as start:
+        opener: Any = gzip.open if start.read(2) == _GZIP else open
+    with opener(path, "rb") as start:
         encoding = json.detect_encoding(start.read(4))
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    with path.open(encoding=encoding, errors=errors) as file:
-        index = number = 0
-        while text := file.readline(BATCH_LINE_CHARACTERS + 1):
-            number, whole = number + 1, len(text.rstrip("\n")) <= BATCH_LINE_CHARACTERS
-            while not whole and text and not text.endswith("\n"):
-                text = file.readline(2**20)
-            # Joining files leaves their byte-order marks inside.
-            if (text := text.lstrip("\ufeff").strip()) or not whole:
-                yield Line(index, number, text if whole else None)
-                index += 1
+    return io.TextIOWrapper(opener(path, "rb"), encoding, errors)
 
 
-def survey(path: Path) -> tuple[int, str]:
-    """Counts the requests, and gives a digest that saving the file another way does not change."""
-    count, digest = 0, hashlib.sha256()
+def _lines(file: TextIO) -> Iterator[Line]:
+    index = number = 0
+    while text := file.readline(BATCH_LINE_CHARACTERS + 1):
+        number, whole = number + 1, len(text.rstrip("\n")) <= BATCH_LINE_CHARACTERS
+        while not whole and text and not text.endswith("\n"):
+            text = file.readline(2**20)
+        # Joining files leaves their byte-order marks inside.
+        if (text := text.lstrip("\ufeff").strip()) or not whole:
+            yield Line(index, number, text if whole else None)
+            index += 1
+
+
+def _array(path: Path, file: TextIO) -> Iterator[Line] | None:
+    """Returns None for JSON lines of which the first is a list, and so only a bad line."""
+    text = file.read(BATCH_ARRAY_CHARACTERS + 1)
+    if not text[:_LINES_TO_JUDGE_BY].lstrip().startswith("["):
+        return None
     try:
-        for line in read_lines(path):
-            count += 1
-            digest.update((line.text or "").encode(errors="surrogatepass") + b"\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not valid {error.encoding}. Save it as UTF-8.") from error
-    return count, digest.hexdigest()
+        if len(text) > BATCH_ARRAY_CHARACTERS:
+            raise ValueError(f"it has over {BATCH_ARRAY_CHARACTERS:,} characters")
+        elements = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        later = text.split("\n", _LINES_TO_JUDGE_BY)[1:_LINES_TO_JUDGE_BY]
+        objects = sum(line.startswith("{") and line.rstrip().endswith("}") for line in later)
+        if getattr(error, "msg", None) == "Extra data" or objects > 1:
+            return None
+        problem = f"{path} cannot be read as a JSON array: {error}"
+        raise ValueError(f"{problem}. Mend it, or save one request a line.") from None
+    texts = (json.dumps(element, ensure_ascii=False) for element in elements)
+    return (Line(index, index + 1, text) for index, text in enumerate(texts))
+
+
+def _other_kind(path: Path, problem: str) -> ValueError:
+    return ValueError(
+        f"{path} {problem}. A job reads JSON lines or a JSON array, plain or in gzip. For CSV, "
+        "Excel, Parquet or plain text, make a table with a 'prompt' column, and save it with "
+        "pandas' to_json(path, orient='records', lines=True)."
+    )
+
+
+def survey(path: Path) -> bytes:
+    """Returns the requests' digests, end to end. It refuses a file that holds none."""
+    first = [line.text or "{}" for line in itertools.islice(read_lines(path), _LINES_TO_JUDGE_BY)]
+    starts = (text for text in first if text[0] == "{" and text[1:] and "\0" not in text)
+    if first and not (first[0].startswith('{"') or any(text[-1] == "}" for text in starts)):
+        raise _other_kind(path, "holds no JSON object of a request")
+    if len(first) == 1 and re.search(r'"(prompt|messages|body)": ?\{"0":', first[0]):
+        raise _other_kind(path, "holds a table by columns")
+    digests = bytearray()
+    for line in read_lines(path):
+        digests += line.digest
+    return bytes(digests)
+
+
+class Surveyed:
+    """Reads a file again, as far as it is still what the survey found."""
+
+    def __init__(self, path: Path, digests: bytes) -> None:
+        self._path, self._digests = path, digests
+        self.total, self._unchanged, self._grown = len(digests) // DIGEST_BYTES, 0, False
+
+    def __iter__(self) -> Iterator[Line]:
+        with contextlib.suppress(ValueError, FileNotFoundError):  # `check` reports the change.
+            for line in read_lines(self._path):
+                self._grown = line.index == self.total
+                if not self._digests.startswith(line.digest, line.index * DIGEST_BYTES):
+                    return
+                self._unchanged = line.index + 1
+                yield line
+
+    def check(self) -> None:
+        """Call it once all lines have been taken."""
+        if self._unchanged < self.total:
+            raise ValueError(
+                f"{self._path} changed while the job ran, at request {self._unchanged + 1}. The "
+                "results before that are sound. Restore the input and run the same command, or "
+                "choose another output."
+            )
+        if self._grown:
+            logger.warning("%s has grown. The same command runs the new lines.", self._path)
+
+
+def prefix_with_digest(path: Path, digest: str | None) -> int | None:
+    """Returns how many first requests have this SHA-256, which is all that format 1 recorded."""
+    running = hashlib.sha256()
+    for line in read_lines(path):
+        running.update(line.data)
+        if running.hexdigest() == digest:
+            return line.index + 1
+    return None

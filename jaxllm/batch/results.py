@@ -1,22 +1,24 @@
-"""The output file, which also records progress, and the file beside it that names the job."""
+"""The output file, which also records progress."""
 
+import contextlib
 import json
+import logging
 import os
+import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from jaxllm._files import flush, lock
+from jaxllm.batch.state import State, state_of
 
-FORMAT = 1
+logger = logging.getLogger(__name__)
+
 _SECONDS_BETWEEN_SYNCS = 5
+_SHARE_FOR_SYNCING = 0.05  # Of the time, at most. During a retry, a sync copies the whole output.
 # Valid inside JSON strings, but some readers end a line at them.
 _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-
-
-def state_of(output: Path) -> Path:
-    return output.with_name(output.name + ".resume")
 
 
 class Results:
@@ -25,100 +27,137 @@ class Results:
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
-        self._path, self._state = path, state_of(path)
-        self._synced = time.monotonic()
-        self.count = self.errors = 0
-        # Of the engine that began it.
-        self.max_model_len: int | None = None
-        self.dtype: str | None = None
+        self.path = path
+        self._state: State | None = None
+        self.count = self._size = 0
+        self.failed: set[int] = set()  # The indices of the results that are errors.
+        self._retried: dict[int, bytes] = {}  # Lines that have yet to replace those in the file.
+        self._next_sync = time.monotonic() + _SECONDS_BETWEEN_SYNCS
+
+    @property
+    def errors(self) -> int:
+        return len(self.failed)
 
     def __enter__(self) -> Self:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._path.open("ab", buffering=0)
-        if not lock(self._file.fileno(), wait=False):
-            self._file.close()
-            raise ValueError(f"Another job is writing {self._path}. Wait for it, or stop it.")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._locked(self.path)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        try:
+            if self._retried:
+                with contextlib.suppress(OSError):  # Another error is already on its way.
+                    self.sync()
+        finally:
+            self._file.close()
 
-    def begin(self, job: Mapping[str, Any], max_model_len: int, dtype: str) -> None:
-        """Before the first result."""
-        state = {"format": FORMAT, **job, "max_model_len": max_model_len, "dtype": dtype}
-        self._state.write_text(json.dumps(state, indent=2))
-        flush(self._state, self._state.parent)
+    def _locked(self, path: Path) -> BinaryIO:
+        file = path.open("a+b", buffering=0)
+        if not lock(file.fileno(), wait=False):
+            file.close()
+            raise ValueError(f"Another job is writing {self.path}. Wait for it, or stop it.")
+        return file
 
-    def resume(self, job: Mapping[str, Any], ids: Iterable[Any]) -> None:
-        """Takes up the results that are there, if they are this job's. `ids` are the input's."""
-        if not self._path.stat().st_size:
-            return
-        self._check(job)
-        size, expected = 0, iter(ids)
-        with self._path.open("rb") as file:
+    def scan(self, ids: Iterable[Any], unchecked: Collection[int]) -> None:
+        """Counts the results in the file. Each must have its request's id, unless `unchecked`."""
+        expected = iter(ids)
+        with self.path.open("rb") as file:
             for line in file:
                 if not line.endswith(b"\n"):
                     break
                 try:
                     result = json.loads(line)
                     sound, failed = result["id"] == next(expected), result["error"] is not None
+                    sound |= self.count in unchecked
                 except (ValueError, LookupError, TypeError, StopIteration):
                     if not file.peek(1):
                         break
                     sound = failed = False
                 if not sound:
                     raise ValueError(
-                        f"Line {self.count + 1} of {self._path} is not the result of request "
+                        f"Line {self.count + 1} of {self.path} is not the result of request "
                         f"{self.count + 1}. Delete it and the lines after it, and run again."
                     )
-                size, self.count, self.errors = (
-                    size + len(line),
-                    self.count + 1,
-                    self.errors + failed,
-                )
-        self._file.truncate(size)
+                self.failed.update([self.count] if failed else [])
+                self._size, self.count = self._size + len(line), self.count + 1
 
-    def _check(self, job: Mapping[str, Any]) -> None:
-        way_out = f"Choose another output, or delete {self._path} to start again."
-        try:
-            state = dict(json.loads(self._state.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            message = f"{self._path} is not empty, and {self._state} is missing or damaged."
-            raise ValueError(f"{message} {way_out}") from None
-        if (version := state.get("format")) != FORMAT:
-            raise ValueError(
-                f"{self._state} has format {version}, and this jaxllm reads {FORMAT}. Upgrade."
-            )
-        for name in ("input", "model"):
-            if state.get(name) != job[name]:
-                raise ValueError(f"{self._path} holds results for another {name}. {way_out}")
-        self.max_model_len, self.dtype = state.get("max_model_len"), state.get("dtype")
-        then, now = state.get("settings", {}), job["settings"]
-        if self.dtype and "dtype" in now:  # It may name what "auto" meant.
-            then["dtype"] = self.dtype
-        for name in sorted({*then, *now}):
-            if then.get(name) != now.get(name):
-                was = f"{name}={then[name]!r}" if name in then else f"{name} unset"
-                raise ValueError(
-                    f"{self._path} was begun with {was}. Resume with the same. {way_out}"
-                )
+    def begin(self, state: State) -> None:
+        """Records the job, and drops any torn line. It comes before the first new result."""
+        with self._writing():
+            state.write(self.path)
+            self._file.truncate(self._size)
+        self._state = state
 
-    def append(self, results: list[dict[str, Any]]) -> None:
-        lines = (
-            json.dumps(result, ensure_ascii=False).translate(_SEPARATORS) for result in results
-        )
-        data = memoryview("".join(line + "\n" for line in lines).encode(errors="backslashreplace"))
-        try:
+    def append(self, results: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
+        """Takes them with their indices, in order. One that is there already is replaced."""
+        new = [_line(result) for index, result in results if index >= self.count]
+        self._retried |= {index: _line(result) for index, result in results if index < self.count}
+        data = memoryview(b"".join(new))
+        with self._writing():
             while data:
-                data = data[self._file.write(data) :]
-            if time.monotonic() - self._synced > _SECONDS_BETWEEN_SYNCS:
-                self.sync()
-        except OSError as error:
-            message = f"Could not write {self._path} ({error.strerror})."
-            raise OSError(f"{message} Once that is mended, the same command resumes.") from error
-        self.count += len(results)
-        self.errors += sum(result["error"] is not None for result in results)
+                written = self._file.write(data)
+                data, self._size = data[written:], self._size + written
+        self.count += len(new)
+        for index, result in results:
+            (self.failed.discard if result["error"] is None else self.failed.add)(index)
+        if time.monotonic() > self._next_sync:
+            self.sync()
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
-        self._synced = time.monotonic()
+        """Flushes the results to disk, and checks that the path still leads to them."""
+        started, own = time.monotonic(), os.fstat(self._file.fileno())
+        deleted = not self.path.exists()
+        replaced = not (deleted or os.path.samestat(own, self.path.stat()))
+        if replaced or own.st_size != self._size:
+            raise OSError(
+                f"Another program changed {self.path} while the job wrote it. Check the file: the "
+                "same command resumes from the results that it holds."
+            )
+        with self._writing():
+            if deleted:
+                logger.warning("%s was deleted while the job ran. It is restored.", self.path)
+            if deleted or self._retried:
+                self._rewrite()
+            if self._state and not state_of(self.path).exists():
+                self._state.write(self.path)
+            os.fsync(self._file.fileno())
+        pause = (time.monotonic() - started) / _SHARE_FOR_SYNCING
+        self._next_sync = time.monotonic() + max(_SECONDS_BETWEEN_SYNCS, pause)
+
+    def _rewrite(self) -> None:
+        """Copies the file with the retried results in place, then renames the copy over it."""
+        target = self.path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(target.name + ".draft")
+        draft.unlink(missing_ok=True)
+        copy = self._locked(draft)
+        try:
+            self._file.seek(0)
+            with (
+                open(self._file.fileno(), "rb", closefd=False) as old,
+                open(copy.fileno(), "ab", closefd=False) as new,
+            ):
+                new.writelines(self._retried.get(index, line) for index, line in enumerate(old))
+            os.fsync(copy.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+            self._file, copy, self._retried = copy, self._file, {}
+        finally:
+            copy.close()
+            draft.unlink(missing_ok=True)
+            self._size = os.fstat(self._file.fileno()).st_size
+        flush(target.parent)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"Could not write {self.path} ({error.strerror})."
+            raise OSError(f"{message} Once that is mended, the same command resumes.") from error
+
+
+def _line(result: Mapping[str, Any]) -> bytes:
+    text = json.dumps(result, ensure_ascii=False).translate(_SEPARATORS)
+    return (text + "\n").encode(errors="backslashreplace")

@@ -24,6 +24,11 @@ _MOVED = {
     "vllm.tokenizers": _HELPERS,
     "vllm.transformers_utils": _HELPERS,
     "vllm.transformers_utils.tokenizer": _HELPERS,
+    "vllm.utils": _HELPERS,
+    "vllm.utils.argparse_utils": _HELPERS,
+    "vllm.utils.print_utils": _HELPERS,
+    "vllm.distributed": _HELPERS,
+    "vllm.distributed.parallel_state": _HELPERS,
     "vllm.renderers": _HELPERS,
     "vllm.renderers.hf": _HELPERS,
 }

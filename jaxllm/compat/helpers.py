@@ -1,11 +1,51 @@
 """Functions inside vLLM that its clients call."""
 
+import argparse
+import gc
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from jaxllm.engine.chat import template_text
 from jaxllm.errors import invalid
 
-__all__ = ["get_tokenizer", "resolve_chat_template"]
+__all__ = [
+    "FlexibleArgumentParser",
+    "cleanup_dist_env_and_memory",
+    "destroy_distributed_environment",
+    "destroy_model_parallel",
+    "get_tokenizer",
+    "print_embeddings",
+    "resolve_chat_template",
+]
+
+
+class FlexibleArgumentParser(argparse.ArgumentParser):
+    """Takes `--max_model_len` for `--max-model-len`."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        def spelled(argument: str) -> str:
+            flag, equals, value = argument.partition("=")
+            dashed = flag.replace("_", "-")
+            return dashed + equals + value if dashed in self._option_string_actions else argument
+
+        given = sys.argv[1:] if args is None else args
+        return super().parse_known_args(list(map(spelled, given)), namespace)
+
+
+def cleanup_dist_env_and_memory(shutdown_ray: bool = False) -> None:
+    """Frees the engines that nothing refers to any more. There is no process group to end."""
+    gc.collect()
+    if shutdown_ray and (ray := sys.modules.get("ray")):
+        ray.shutdown()
+
+
+destroy_model_parallel = destroy_distributed_environment = cleanup_dist_env_and_memory
+
+
+def print_embeddings(embeds: Sequence[float], prefix: str = "Embeddings") -> None:
+    shown = [*map(str, embeds[:4]), *["..."] * (len(embeds) > 4)]
+    print(f"{prefix}: [{', '.join(shown)}] (size={len(embeds)})")
 
 
 def get_tokenizer(

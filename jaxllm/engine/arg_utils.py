@@ -2,9 +2,7 @@
 
 import argparse
 import dataclasses
-import json
 import os
-import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +14,8 @@ from jaxllm._checks import (
     check_switch,
     is_one_of,
 )
+from jaxllm.engine import flags
+from jaxllm.engine.vllm_keywords import REFUSED, VllmKeywords
 from jaxllm.errors import invalid, unsupported
 from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import read_config
@@ -51,28 +51,20 @@ _POSITIVE = (
 )
 
 
-def _refused(default: Any = None, *also: Any) -> Any:
-    """A field that would change results and is not implemented: only these values pass."""
-    return dataclasses.field(default=default, repr=False, metadata={"accepts": (default, *also)})
-
-
-def _ignored(default: Any = None) -> Any:
-    """A field that changes no result here."""
-    return dataclasses.field(default=default, repr=False, metadata={"ignored": True})
-
-
 @dataclasses.dataclass
-class EngineArgs:
+class EngineArgs(VllmKeywords):  # type: ignore[misc]
     """`docs/api.md` describes each setting. None always means the default."""
 
     model: str
     _: dataclasses.KW_ONLY
     tokenizer: str | None = None
     revision: str | None = None
+    served_model_name: Any = None
     tokenizer_revision: str | None = None
     tokenizer_mode: str = "auto"
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
+    code_revision: str | None = None
     download_dir: str | None = None
     hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = None
@@ -101,6 +93,7 @@ class EngineArgs:
     compilation_cache: bool = True
     structured_outputs_config: Any = None
     guided_decoding_backend: str = "auto"
+    reasoning_parser: str | None = None
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
     logits_processors: Any = None
@@ -117,39 +110,8 @@ class EngineArgs:
     override_pooler_config: Any = None  # Its older name.
     disable_log_stats: bool = False  # `LLM` has True.
     otlp_traces_endpoint: str | None = None
-
-    enable_lora_embedding_modules: bool = _refused(False)
-    lora_dtype: Any = _refused("auto")
-    kv_cache_dtype: str = _refused("auto")
-    pipeline_parallel_size: int = _refused(1)
-    data_parallel_size: int = _refused(1)
-    masked_token_ids: Any = _refused(None, [])
-    reasoning_parser: str | None = _refused(None, "")
-    enable_prompt_embeds: bool = _refused(False)
-    return_sampling_mask: bool = _refused(False)
-
-    enable_sleep_mode: bool = _ignored(False)  # `sleep` is always there.
-    enable_chunked_prefill: bool = _ignored(True)
-    enforce_eager: bool = _ignored(False)
-    compilation_config: Any = _ignored()
-    disable_custom_all_reduce: bool = _ignored(False)
-    distributed_executor_backend: Any = _ignored()
-    attention_config: Any = _ignored()
-    enable_extensible_kv_cache: bool = _ignored(False)
-    model_impl: str = _ignored("auto")
-    cpu_offload_gb: float = _ignored(0)
-    fully_sharded_loras: bool = _ignored(False)
-    use_tqdm_on_load: bool = _ignored(True)  # It only hides a bar.
-    language_model_only: bool = _ignored(False)
-    limit_mm_per_prompt: Any = _ignored()
-    additional_config: Any = _ignored()
-    speculative_config: Any = _ignored()
-    speculative_model: str | None = _ignored()
-    num_speculative_tokens: int | None = _ignored()
-    swap_space: float = _ignored(0)
-    device: Any = _ignored()
-    max_seq_len_to_capture: int | None = _ignored()
-    disable_async_output_proc: bool = _ignored(False)
+    use_tqdm_on_load: bool = True
+    log_level: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -159,9 +121,9 @@ class EngineArgs:
             value = getattr(self, field.name)
             if value is None:
                 setattr(self, field.name, field.default)
-            elif "accepts" in field.metadata and not is_one_of(value, field.metadata["accepts"]):
-                raise unsupported(field.name, value)
-            elif field.type is bool and not field.metadata:
+            elif field.name in REFUSED and not is_one_of(value, REFUSED[field.name][1:]):
+                raise unsupported(field.name, value, REFUSED[field.name][0])
+            elif field.type is bool:
                 check_switch(field.name, value)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
@@ -181,7 +143,7 @@ class EngineArgs:
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         self.structured_outputs_config = read_config(
-            self.structured_outputs_config, self.guided_decoding_backend
+            self.structured_outputs_config, self.guided_decoding_backend, self.reasoning_parser
         )
         check_integer("max_logprobs", self.max_logprobs, -1)
         self.logits_processors = as_list("logits_processors", self.logits_processors) or None
@@ -198,26 +160,13 @@ class EngineArgs:
     @classmethod
     def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Adds a flag for each setting, such as --max-model-len and --no-enable-prefix-caching."""
-        for field in dataclasses.fields(cls):
-            kinds = typing.get_args(field.type) or (field.type,)
-            options: dict[str, Any] = {
-                "type": kinds[0] if kinds[0] in (int, float, str) else _parse
-            }
-            if kinds[0] is bool:
-                options = {"action": argparse.BooleanOptionalAction}
-            if field.metadata or field.name == "mesh":
-                options["help"] = argparse.SUPPRESS
-            parser.add_argument("--" + field.name.replace("_", "-"), **options)
+        flags.add_flags(parser, dataclasses.fields(cls), _CHOICES)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
         values: dict[str, Any] = {f.name: vars(args).get(f.name) for f in dataclasses.fields(cls)}
         return cls(**values)
-
-
-def _parse(text: str) -> Any:
-    return json.loads(text) if text.startswith(("{", "[")) else text
 
 
 def _pooler_config(given: Any) -> PoolerConfig:

@@ -116,6 +116,7 @@ def beam_search(
 
 def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
     core, submissions, searches = call.core, list(call.submissions()), []
+    core.check_awake()
     eos = {} if params.ignore_eos else core.intake.generation.eos
     for submission, result in zip(submissions, core.intake.tickets(submissions, None), strict=True):
         assert not isinstance(result, Exception)
@@ -130,7 +131,7 @@ def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
     beams = [(search, beam) for search in searches for beam in search.beams]
     prompts = [{"prompt_token_ids": b.tokens, "cache_salt": s.ticket.cache_salt} for s, b in beams]
     adapters = [search.lora_request for search, _ in beams]
-    outputs = Call(call.caller, prompts, branch, adapters).outputs(use_tqdm=False)
+    outputs = Call(call.caller, prompts, branch, adapters).outputs(False, continuing=True)
     proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)
     for search in searches:
         search.advance(proposals)

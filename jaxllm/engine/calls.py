@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from jaxllm._checks import check_integer, is_integer
+from jaxllm._columns import check_not_table, is_many, rows_of, scalar
 from jaxllm.engine import failures
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.intake import Submission
@@ -69,6 +70,7 @@ class Call:
             "priority": 0 if self.priority is None else self.priority,
         }
         for name, value in self._columns.items():
+            check_not_table(name, value)
             sized = isinstance(value, Sized) and isinstance(self.prompts, Sized)
             if sized and is_many(value) and len(value) != len(self.prompts):  # type: ignore[arg-type]
                 raise _unequal(name, value, f"{len(value)} entries for {len(self.prompts)}")  # type: ignore[arg-type]
@@ -87,6 +89,7 @@ class Call:
             while (name := str(next(self.caller.counter))) in taken or name in self.core.requests:
                 pass
             params, lora_request, priority = row
+            prompt, priority = scalar(prompt), scalar(priority)
             yield Submission(name, prompt, params, lora_request, priority, index=index)
 
     def enqueue(self) -> list[str]:
@@ -113,11 +116,17 @@ class Call:
         with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(outbox)}):
             return list(map(convert, self.outputs(use_tqdm, outbox)))
 
-    def outputs(self, use_tqdm: BarOption, outbox: Outbox | None = None) -> list[Any]:
-        """Like `run`, for a part of a call: an interruption keeps nothing."""
+    def outputs(
+        self, use_tqdm: BarOption, outbox: Outbox | None = None, *, continuing: bool = False
+    ) -> list[Any]:
+        """Like `run`, for a part of a call: an interruption keeps nothing.
+
+        A call that is `continuing` has begun, so it waits if another thread has paused the engine.
+        """
         outbox = outbox or Outbox()
         try:
-            self.core.alone(self._admit_all, outbox)
+            while not self.core.unless_paused(self._admit_all, outbox, waits=continuing):
+                pass
             finish(self.core, outbox, use_tqdm)
         finally:
             self._withdraw(outbox)
@@ -128,13 +137,14 @@ class Call:
         core, outbox, submissions = self.core, Outbox(), self.submissions()
         window, error, more = 2 * core.runner.limits.max_seqs, None, True
         try:
+            core.alone(core.check_awake)
             while more or outbox.open or outbox.outputs:
                 if more and (room := window - len(outbox.open)) >= window // 4 and room > 0:
                     batch, error = _take(submissions, room)
                     error = core.alone(self._admit, batch, outbox) or error
                     more = len(batch) == room and error is None
                 if outbox.open:
-                    core.step()
+                    core.unless_paused(core.step)
                 while outbox.outputs:  # One at a time, so that the rest can be kept.
                     output = outbox.outputs[0]
                     del outbox.outputs[0]
@@ -195,7 +205,7 @@ def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
     with open_bar(use_tqdm, len(outbox.open), "Processed prompts") as bar:
         progress = Progress(bar, core.generated_tokens, lambda: core.runner.precompiler.remaining)
         while outbox.open:
-            core.step()
+            core.unless_paused(core.step)
             fresh = outbox.outputs[seen:]
             seen += len(fresh)
             progress.update(_final(fresh), core.generated_tokens, last=not outbox.open)
@@ -228,20 +238,18 @@ def skips(on_error: Any) -> bool:
     return bool(on_error == "skip")
 
 
-def is_many(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
 def listed(prompts: Any) -> list[Any]:
     """Tells one prompt from many. A flat list of integers is one."""
+    check_not_table("prompts", prompts)
     if not is_many(prompts):
-        return [prompts]
-    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+        return [scalar(prompts)]
+    items = rows_of("prompts", prompts)
     return [items] if items and all(map(is_integer, items)) else items
 
 
 def lazily(prompts: Any) -> Iterable[Any]:
     """Like `listed`, but it reads nothing from what may be long."""
+    check_not_table("prompts", prompts)
     whole = isinstance(prompts, list | tuple) or getattr(prompts, "ndim", 0) == 1
     return listed(prompts) if whole or not is_many(prompts) else prompts  # type: ignore[no-any-return]
 

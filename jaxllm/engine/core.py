@@ -2,16 +2,19 @@
 
 import collections
 import dataclasses
+import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from jaxllm._notices import Notices
 from jaxllm.engine import description, startup
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.completion import hand_out
 from jaxllm.engine.generation_config import GenerationConfig
-from jaxllm.engine.guard import Guard, uninterrupted
+from jaxllm.engine.guard import Guard, check_not_forked, uninterrupted
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.job import Job, Outbox
 from jaxllm.engine.outcomes import Outcome
@@ -32,6 +35,8 @@ from jaxllm.scheduler.scheduler import Scheduler
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_SECONDS_BETWEEN_LOOKS = 0.01
+
 
 class InFlight(NamedTuple):
     readings: Iterable[tuple[Reading[Any], Callable[[], list[Found]]]]
@@ -47,16 +52,20 @@ class EngineCore:
     """
 
     def __init__(self, args: EngineArgs) -> None:
+        check_not_forked()
         self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        notices = Notices(self.args.use_tqdm_on_load, self.args.log_level)
         self.statistics = Statistics(self.args)
         kernels = startup.prepare_kernels(self.args)
         args = description.pinned(self.args)
-        config, model = description.describe_model(args)
         source = description.model_source(args)
+        source.require("config.json")  # A mistyped name gets its error and nothing else.
+        notices.say(f"Loading {self.args.model}")
+        config, model = description.describe_model(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         with outside_any_mesh():
-            self.runner, config = startup.start_runner(args, config, model, kernels)
+            self.runner, config = startup.start_runner(args, config, model, kernels, notices)
         self.config = config = dataclasses.replace(config, model=self.args.model)
         store, eos_ids = self.runner.store, self.generation.eos_ids
         self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)
@@ -67,6 +76,7 @@ class EngineCore:
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
         self.asleep: set[str] = set()  # The tags of `wake_up`.
+        self.sleeper: int | None = None  # The thread that put it to sleep, until it runs again.
         self.closed = False
         self._guard = Guard()
         self._interrupted = False  # In the middle of a change.
@@ -134,6 +144,27 @@ class EngineCore:
         if self.asleep:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
         self.runner.store.check()
+
+    def unless_paused(
+        self, function: Callable[..., object], *args: Any, waits: bool = True
+    ) -> bool:
+        """Like `alone`, but it idles and returns False while another thread has it asleep.
+
+        After `sleep(level=2)` that lasts until the weights are back.
+        """
+
+        def attempt() -> bool:
+            if self.sleeper is not None and not self.closed:
+                if not (self.asleep or self.runner.store.lacks_weights):
+                    self.sleeper = None
+                elif waits and self.sleeper != threading.get_ident():
+                    return False
+            function(*args)
+            return True
+
+        if not (ran := self.alone(attempt)):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return ran
 
     def active_ids(self) -> set[str]:
         """Of the requests whose last output the caller has not yet had."""

@@ -7,9 +7,10 @@ from typing import Any
 from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import invalid
-from jaxllm.models import pooling, snapshots
+from jaxllm.models import snapshots
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
+from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.models.source import Source
 from jaxllm.runner.devices import default_device
 from jaxllm.runner.hardware import Hardware
@@ -46,9 +47,7 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
     pools = args.runner == "pooling" or _convert(args) != "none" or not model.generates
     length = context_length(args.max_model_len, model)
     if pools and args.max_model_len in (None, -1):
-        length = min(
-            length, pooling.text_settings(model_source(args)).get("max_seq_length") or length
-        )
+        length = min(length, TextSettings.read(model_source(args)).max_seq_length or length)
     config = ModelConfig(
         args.model,
         hf_config,

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from jaxllm._checks import check_integer, is_one_of
+from jaxllm.engine import token_lists
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.job import Recipe, Ticket
 from jaxllm.engine.logprobs import Scorer
 from jaxllm.engine.request import Request
 from jaxllm.engine.restrictions import RuleMaker
 from jaxllm.engine.sample import Sample
+from jaxllm.engine.token_lists import TokenList, TokenLists
 from jaxllm.engine.tokenizer import TokenTexts, needs_tokenizer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.config import ModelConfig
@@ -35,7 +37,6 @@ _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "watermarking": (None, False),
 }
 # Beyond these, logits would overflow and leave the sampler nothing to compare.
-_LARGEST_BIAS = 1e9
 _REPETITION_PENALTIES = 1e-12, 1e12
 
 
@@ -56,6 +57,7 @@ class Generation(Recipe):
     prompt_top: int | None
     taps: tuple[int, ...]  # `hidden_states`, counted from the first layer.
     prompt_taps: tuple[int, ...]
+    lists: Mapping[str, TokenList]
     keep: int | None = None
 
     def job(self, ticket: Ticket) -> Request:
@@ -65,6 +67,8 @@ class Generation(Recipe):
             prompt_token_ids=ids.tolist(),
             params=params,
             stop_ids=self.stop_ids,
+            stop_specials=maker.stop_specials(params),
+            lists=self.lists,
             tokenizer=maker.tokenizer if params.detokenize else None,
             rules=rules,
             treatment=self.treatment,
@@ -74,6 +78,7 @@ class Generation(Recipe):
         seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         room = maker.config.max_model_len - len(ids)
         budget = int(min(params.max_tokens or room, room))
+        thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
         inner_taps = tuple({*self.taps, *self.prompt_taps} - {maker.depth})
         request.samples = [
             Sample(
@@ -81,7 +86,7 @@ class Generation(Recipe):
                 index=index,
                 prompt=ids,
                 limit=len(ids) + budget,
-                guide=rules.guide(budget) if rules else None,
+                guide=rules.guide(budget, thinking_end) if rules else None,
                 sampling=to_words(params, seed, index, maker.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
                 taps=self.taps,
@@ -117,20 +122,23 @@ class GenerationMaker:
             self.eos[tokenizer.eos_token_id] = None
         self.seeds = random.Random(int(args.seed))  # For requests without one.
         self._rule_maker = RuleMaker(args, tokenizer, self.vocab_size, self.eos)
+        self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
 
     def recipe(
         self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
     ) -> Generation:
         """`output_kind` overrides that of the params. `memo` lasts for one call."""
-        params = self._checked(given)
+        params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules = self._rule_maker.rules(params)
+        rules, stops = self._rule_maker.rules(params, lists), lists["stop_token_ids"].converted
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
-        stop_ids = {} if params.ignore_eos and not (rules and rules.constraint) else self.eos
-        if params.stop_token_ids:
-            stop_ids = {int(token): int(token) for token in params.stop_token_ids} | stop_ids
-        treatment, prompt_top = self._treatment(params, memo), self._top(params, "prompt_logprobs")
+        if params.ignore_eos and not (rules and rules.constraint):
+            stop_ids = stops.asked if stops else {}
+        else:
+            stop_ids = stops.with_eos if stops else self.eos
+        treatment = self._treatment(params, lists["logit_bias"].converted, memo)
+        prompt_top = self._top(params, "prompt_logprobs")
         scores = prompt_top is not None or treatment.top is not None
         scorer = Scorer(
             self.config.logprobs_mode.endswith("logprobs") or isinstance(params, BranchParams),
@@ -142,16 +150,38 @@ class GenerationMaker:
             *(self, params, stop_ids, rules, treatment if needed else None, scorer, prompt_top),
             self._taps("hidden_states", params.hidden_states),
             self._taps("prompt_hidden_states", params.prompt_hidden_states),
+            lists,
             params.truncate_prompt_tokens,
         )
+
+    def stop_specials(self, params: SamplingParams) -> dict[int, str]:
+        """Returns the special tokens that a stop string holds, and the text leaves out."""
+        if not (params.stop and params.skip_special_tokens):
+            return {}
+        stops = "\0".join(params.stop)
+        candidates = (self._specials.get(character, ()) for character in set(stops))
+        return {token: text for each in candidates for token, text in each if text in stops}
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, list[tuple[int, str]]]:
+        """Lists the special tokens by their first character."""
+        found: dict[str, list[tuple[int, str]]] = {}
+        for token, added in self.tokenizer.backend_tokenizer.get_added_tokens_decoder().items():
+            if added.special:
+                found.setdefault(added.content[:1], []).append((token, added.content))
+        return found
 
     @functools.cached_property
     def _texts(self) -> TokenTexts | None:
         return None if self.tokenizer is None else TokenTexts(self.tokenizer)
 
-    def _checked(self, given: SamplingParams) -> SamplingParams:
+    def _checked(self, given: SamplingParams) -> tuple[SamplingParams, dict[str, TokenList]]:
+        """Checks a copy, because fields may have been assigned since it was made."""
         params = copy.copy(given)
-        params.__post_init__()  # Fields may have been assigned since. It also copies the lists.
+        lists = {name: self._lists.get(name, getattr(given, name)) for name in token_lists.NAMES}
+        vars(params).update(dict.fromkeys(lists))
+        params.__post_init__()
+        vars(params).update({name: each.checked for name, each in lists.items()})
         for name, neutral in _REFUSED.items():
             if not is_one_of(getattr(params, name), neutral):
                 raise unsupported(name, getattr(params, name))
@@ -161,16 +191,11 @@ class GenerationMaker:
             raise invalid("prompt_logprobs", None, "be set to use prompt_logprob_start")
         if params.stop and self.tokenizer is None:
             raise needs_tokenizer("A text stop", "stop", "Pass stop_token_ids")
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
-            if (token := max(getattr(params, name) or (0,))) >= self.vocab_size:
-                raise invalid(name, token, f"be below {self.vocab_size}")
-        return params
+        if (token := max(params.logprob_token_ids or (0,))) >= self.vocab_size:
+            raise invalid("logprob_token_ids", token, f"be below {self.vocab_size}")
+        return params, lists
 
-    def _treatment(self, params: SamplingParams, memo: dict[int, Any]) -> Treatment:
-        bias = None
-        if addends := params.logit_bias:
-            values = np.clip([*addends.values()], -_LARGEST_BIAS, _LARGEST_BIAS)
-            bias = np.fromiter(addends, np.int32), values.astype(np.float32)
+    def _treatment(self, params: SamplingParams, bias: Any, memo: dict[int, Any]) -> Treatment:
         lowest, highest = _REPETITION_PENALTIES
         repetition = min(max(params.repetition_penalty, lowest), highest)
         penalties = repetition, params.frequency_penalty, params.presence_penalty

@@ -1,11 +1,26 @@
 """Keeps other threads, and the first Ctrl-C, out of the engine's work."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_started_in: list[int] = []  # The id of the process that built the first engine.
+
+
+def check_not_forked() -> None:
+    """A fork has none of JAX's threads, and would wait for them for ever."""
+    if not _started_in:
+        _started_in.append(os.getpid())
+    elif _started_in[0] != os.getpid():
+        raise RuntimeError(
+            "This process is a fork of one that has run an engine, and JAX cannot work after a "
+            "fork. Start workers with multiprocessing.get_context('spawn'), or give all the "
+            "prompts to one generate() in the parent."
+        )
 
 
 class Guard:
@@ -29,6 +44,7 @@ class Guard:
         return self._holder is not None
 
     def run(self, function: Callable[[], T]) -> T:
+        check_not_forked()
         # A thread that steps in a loop would take the lock again before a waiting one wakes.
         with self._queue, self._lock:
             pass

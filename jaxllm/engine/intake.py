@@ -67,7 +67,8 @@ class Intake:
         self._library = None
         if args.enable_lora:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
-            self._library = Library(targets_of(self._model, args.max_lora_rank), capacity, source)
+            targets = targets_of(self._model, args.max_lora_rank, store.holds)
+            self._library = Library(targets, capacity, source)
         self.generation = GenerationMaker(args, config, tokenizer, eos_ids)
         self._warned_of_priority = False
         self._numbers = itertools.count()
@@ -75,9 +76,9 @@ class Intake:
             self.recipe(PoolingParams())  # Settings that cannot serve fail now.
 
     @functools.cached_property
-    def _pooling(self) -> PoolingMaker:
+    def pooling(self) -> PoolingMaker:
         """Made on first use, because it looks for files that few generating models have."""
-        return PoolingMaker(self._args, self._config, self._store, self.source)
+        return PoolingMaker(self._args, self._config, self._store, self.source, self._tokenizer)
 
     def library(self) -> Library:
         if self._library is None:
@@ -117,7 +118,7 @@ class Intake:
         memo: dict[int, Any] | None = None,
     ) -> Recipe:
         if isinstance(params, PoolingParams):
-            return self._pooling.recipe(params)
+            return self.pooling.recipe(params)
         if isinstance(params, BeamSearchParams):
             raise unsupported("params", params, "Pass them to beam_search().")
         if not isinstance(params, SamplingParams | Likelihood):
@@ -174,13 +175,11 @@ class Intake:
                 if (key := id(submission.params)) not in memo:
                     recipe = self.recipe(submission.params, output_kind, memo)
                     longest = self._config.max_model_len - recipe.spare
-                    memo[key] = (
-                        recipe,
-                        tokenization.settled(recipe.keep, longest, pools=recipe.pools),
-                    )
+                    memo[key] = recipe, recipe.tokenization(tokenization, longest)
                 prompt = Prompt.parse(submission.prompt)
                 if prompt.ids is None:
                     self._check_text(prompt.text or "", *memo[key])
+                    prompt.ids = memo[key][0].own_ids(prompt, memo[key][1])
                 parsed[number] = memo[key][0], prompt, memo[key][1]
             except BAD_INPUT as error:
                 failed(number, error)
@@ -229,6 +228,7 @@ class Intake:
         if len(ids) > context - recipe.spare:
             raise self._too_long(len(ids), recipe)
         recipe.check(len(ids))
+        recipe.check_adapter(adapter)
         arrival, headers = submission.arrival_time, submission.trace_headers
         if arrival is not None:
             check_number("arrival_time", arrival, 0)

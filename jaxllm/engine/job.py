@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from jaxllm.engine.prompts import Prompt, Tokenization
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
@@ -99,8 +100,18 @@ class Recipe:
     """Checked params. They serve any number of prompts."""
 
     spare: ClassVar[int] = 0  # Tokens of the context that a prompt must leave free.
-    pools: ClassVar[bool] = False
     keep: int | None = None  # Overrides `truncate_prompt_tokens`.
+
+    def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
+        """Returns how its texts are tokenised. `longest` is the most that a prompt may have."""
+        return asked.settled(self.keep, longest, pools=False)
+
+    def own_ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
+        """Returns a text's ids, if it is not simply tokenised."""
+        return None
+
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        """Raises if it cannot serve with this adapter, or without one."""
 
     def check(self, length: int) -> None:
         """Raises if it cannot serve a prompt of this many tokens, although they fit."""

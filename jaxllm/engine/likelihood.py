@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm._columns import rows_of
 from jaxllm.engine import failures
 from jaxllm.engine.job import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
 from jaxllm.engine.prompts import Prompt, Tokenization, checked_ids
@@ -87,7 +88,7 @@ def read_pairs(
         raise invalid("truncation_side", "right", "be 'left', which keeps the continuation")
     reader = _PairReader(tokenizer, vocab_size, tokenization.add_special_tokens)
     results: list[tuple[Any, Likelihood]] = []
-    for index, pair in enumerate(pairs):
+    for index, pair in enumerate(rows_of("pairs", pairs)):
         try:
             results.append(reader.read(pair))
         except BAD_INPUT as error:
@@ -109,6 +110,7 @@ class _PairReader:
             self._start = tokenizer.eos_token_id if bos is None else bos
 
     def read(self, pair: Any) -> tuple[Prompt, Likelihood]:
+        pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
         before, after = map(Prompt.parse, pair)

@@ -152,7 +152,9 @@ class LLMEngine:
         return len(self._core.active_ids())
 
     @_alone
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         """Empties the prefix cache. While requests run, that needs `reset_running_requests`."""
         if self._core.scheduler.batch.running and not reset_running_requests:
             return False

@@ -11,8 +11,8 @@ class Outcome(enum.Enum):
     """Each follows a count."""
 
     STEERED = (
-        "ran out of tokens and were steered to a conforming end (finish_reason 'length'). Raise "
-        "max_tokens to let them end by themselves."
+        "ran out of tokens and were steered to a conforming end (finish_reason 'length'). They "
+        "have force_closed=True. Raise max_tokens to let them end by themselves."
     )
     NONE_FITS = (
         "do not conform, because no conforming output fits max_tokens and the context. Raise "

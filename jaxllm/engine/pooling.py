@@ -9,12 +9,13 @@ import numpy as np
 from jaxllm.engine import failures
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.job import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
-from jaxllm.errors import invalid
+from jaxllm.engine.pooling_texts import PoolingTexts
+from jaxllm.engine.prompts import Prompt, Tokenization
+from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora.adapter import Adapter
 from jaxllm.models import pooling
-from jaxllm.models.base import Classifier
+from jaxllm.models.base import Classifier, StageSpec
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.layers import Linear
 from jaxllm.models.pooling import Dense, Floats
 from jaxllm.models.source import Source
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
@@ -43,42 +44,67 @@ _ACTIVATIONS: Mapping[str, Stage] = {
 }
 
 
+def _activate(name: str | None, labels: int) -> Stage:
+    return _ACTIVATIONS[name or ("Sigmoid" if labels == 1 else "Softmax")]
+
+
 class HostClassifier:
     """The model's classifier as the engine's weights and a request's adapter now have it."""
 
-    def __init__(self, classifier: Classifier, store: WeightStore) -> None:
-        self._stages, self._store = list(classifier.stages), store
+    def __init__(self, classifier: Classifier, store: WeightStore, activation: str | None) -> None:
+        self._specs, self._borrows = classifier.specs(), classifier.borrowed is not None
+        self._store, self.activation = store, activation
         self._last: tuple[Any, list[Dense]] = None, []
+
+    def labels(self, adapter: Adapter | None) -> int:
+        last = self._specs[-1]
+        if adapter and (weight := adapter.heads.get(f"{last.name}.weight")) is not None:
+            return len(weight)
+        if self._borrows:
+            raise VLLMValidationError(
+                f"The checkpoint has no tensor {last.name}.weight. Pass a lora_request whose "
+                "adapter holds that head.",
+                parameter="lora_request",
+            )
+        return last.outputs
 
     def layers(self, adapter: Adapter | None) -> list[Dense]:
         if self._last[0] != (key := (self._store.version, adapter)):
-            self._last = key, [self._layer(stage, adapter) for stage in self._stages]
+            self._last = key, [self._layer(spec, adapter) for spec in self._specs]
         return self._last[1]
 
-    def _layer(self, stage: Linear, adapter: Adapter | None) -> Dense:
+    def _layer(self, spec: StageSpec, adapter: Adapter | None) -> Dense:
         def tensor(name: str) -> Floats:
             own = adapter.heads.get(name) if adapter else None
             return (self._store.tensor(name) if own is None else own).astype(np.float32)
 
-        module = stage.weight.parts[0][0].removesuffix(".weight")
-        weight = tensor(f"{module}.weight")
-        if adapter and module in adapter.factors:
-            a, b, scale = adapter.factors[module]
+        weight = tensor(f"{spec.name}.weight")
+        if adapter and spec.name in adapter.factors:
+            a, b, scale = adapter.factors[spec.name]
             weight += scale * b.astype(np.float32) @ a.astype(np.float32)
-        bias = None if stage.bias is None else tensor(f"{module}.bias")
-        return Dense(weight, bias, tanh=stage is not self._stages[-1])
+        bias = tensor(f"{spec.name}.bias") if spec.bias else None
+        return Dense(weight, bias, tanh=spec is not self._specs[-1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Pooling(Recipe):
-    pools = True
-
     params: PoolingParams  # With the engine's defaults filled in.
     kind: str  # A pooling type.
     stages: tuple[Stage, ...]
     vocab_size: int
     classifier: HostClassifier | None  # It comes before the stages.
     sums: bool  # The device adds up each chunk, whose edges then decide the rounding.
+    texts: PoolingTexts
+
+    def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
+        return self.texts.settled(asked, longest)
+
+    def own_ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
+        return self.texts.ids(prompt, tokenization)
+
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        if self.classifier:
+            _check_columns(self.params, self.classifier.labels(adapter))
 
     def job(self, ticket: Ticket) -> "PoolingJob":
         job, ids, length = PoolingJob(ticket=ticket, recipe=self), ticket.ids, len(ticket.ids)
@@ -108,6 +134,9 @@ class Pooling(Recipe):
             *self.stages,
         ):
             states = stage(states)
+        if self.classifier and self.params.use_activation:
+            labels = self.classifier.labels(ticket.adapter)
+            states = _activate(self.classifier.activation, labels)(states)
         return np.ascontiguousarray(states, np.float32)
 
 
@@ -139,19 +168,28 @@ class PoolingJob(Job):
 
 class PoolingMaker:
     def __init__(
-        self, args: EngineArgs, config: ModelConfig, store: WeightStore, source: Source
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        store: WeightStore,
+        source: Source,
+        tokenizer: Any,
     ) -> None:
         settings, model = args.pooler_config, store.skeleton
         self._settings, self._config, self._invariant = settings, config, args.batch_invariant
-        self._classifier = HostClassifier(model.classifier, store) if model.classifier else None
-        self._pipeline = pooling.Pipeline.read(source)
+        self.pipeline = pipeline = pooling.Pipeline.read(source)
+        self._texts = PoolingTexts(args, config, pipeline, tokenizer, causal=model.causal)
         self._sequence_type = (
             settings.seq_pooling_type
-            or self._pipeline.pooling_type()
+            or self.pipeline.pooling_type()
             or ("LAST" if model.causal else "CLS")
         )
-        if model.classifier:
-            self._activation = _ACTIVATIONS[pooling.class_activation(source, config.hf_config)]
+        activation = None
+        if model.classifier or pipeline.scores_pairs:
+            activation = pooling.class_activation(source, config.hf_config)
+        self.pair_activation = _activate(activation, 1)
+        head = model.classifier
+        self.classifier = HostClassifier(head, store, activation) if head else None
 
     def recipe(self, given: PoolingParams) -> Pooling:
         settings, params = self._settings, dataclasses.replace(given)  # Checks it again.
@@ -177,15 +215,15 @@ class PoolingMaker:
                 raise invalid(name, getattr(params, name), rule)
         older, usual = settings.softmax, True
         if embeds:
-            older, usual = settings.normalize, self._pipeline.normalises
+            older, usual = settings.normalize, self.pipeline.normalises
         choices = params.use_activation, settings.use_activation, older, usual
         params.use_activation = next(choice for choice in choices if choice is not None)
         stages = self._embedding_stages(params) if embeds else self._class_stages(params)
         vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
-        return Pooling(params, kind, tuple(stages), vocab_size, self._classifier, sums)
+        return Pooling(params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts)
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
-        dense, hf_config = self._pipeline.dense, self._config.hf_config
+        dense, hf_config = self.pipeline.dense, self._config.hf_config
         width = len(dense[-1].weight) if dense else self._config.get_hidden_size()
         if (count := params.dimensions) is not None:
             listed = getattr(hf_config, "matryoshka_dimensions", None)
@@ -197,22 +235,27 @@ class PoolingMaker:
             if count > width or (listed and count not in listed):
                 rule = f"be one of {listed}" if listed else f"be at most {width}"
                 raise invalid("dimensions", count, rule)
-        stages: list[Stage] = [*dense, lambda x: x[..., :count], *_columns(params, count or width)]
-        return [*stages, unit_length] if params.use_activation else stages
+        _check_columns(params, count or width)
+        stages: list[Stage] = [*dense, lambda x: x[..., :count], *_columns(params)]
+        stages += [unit_length] if params.use_activation else []
+        if (
+            params.task == "embed"
+            and not count
+            and (kept := self.pipeline.general.get("truncate_dim"))
+        ):
+            stages.append(lambda x: x[..., :kept])  # sentence-transformers does not rescale it.
+        return stages
 
     def _class_stages(self, params: PoolingParams) -> list[Stage]:
         mean, sigma = self._settings.logit_mean or 0, self._settings.logit_sigma or 1
-        labels = self._config.hf_config.num_labels
-        stages: list[Stage] = [
-            lambda x: np.float32(1 / sigma) * (x - np.float32(mean)),
-            *_columns(params, labels),
-        ]
-        return [*stages, self._activation] if params.use_activation else stages
+        return [lambda x: np.float32(1 / sigma) * (x - np.float32(mean)), *_columns(params)]
 
 
-def _columns(params: PoolingParams, width: int) -> list[Stage]:
-    if (columns := params.returned_token_ids) is None:
-        return []
-    if max(columns) >= width:
+def _columns(params: PoolingParams) -> list[Stage]:
+    columns = params.returned_token_ids
+    return [] if columns is None else [lambda x: x[..., columns]]
+
+
+def _check_columns(params: PoolingParams, width: int) -> None:
+    if (columns := params.returned_token_ids) is not None and max(columns) >= width:
         raise invalid("returned_token_ids", columns, f"be below {width}")
-    return [lambda x: x[..., columns]]

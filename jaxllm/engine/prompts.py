@@ -126,6 +126,7 @@ def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segmen
     for prompt, tokenization in texts:
         groups.setdefault((tokenization, prompt.second_text is not None), []).append(prompt)
     for (tokenization, paired), prompts in groups.items():
+        typed = segments and paired and "token_type_ids" in tokenizer.model_input_names
         keep, usual = tokenization.spares_special and tokenization.keep, tokenizer.truncation_side
         try:
             tokenizer.truncation_side = tokenization.side
@@ -136,14 +137,14 @@ def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segmen
                 truncation=bool(keep),
                 max_length=int(keep) if keep else None,
                 return_attention_mask=False,
-                return_token_type_ids=segments and paired,
+                return_token_type_ids=typed,
                 verbose=False,
             )
         finally:
             tokenizer.truncation_side = usual
         for number, prompt in enumerate(prompts):
             prompt.ids = encoded["input_ids"][number]
-            if segments and paired:
+            if typed:
                 prompt.segments = encoded["token_type_ids"][number]
 
 

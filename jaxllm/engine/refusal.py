@@ -9,6 +9,7 @@ from jaxllm.engine.description import describe_model
 from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import size_text
 from jaxllm.models.sharding import sizes_that_divide
+from jaxllm.runner.free_memory import live_engines
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
 from jaxllm.runner.memory import Footprint
 
@@ -38,6 +39,10 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
     cache = pages * footprint.page
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))
+    needed = footprint.weights + footprint.adapters + footprint.working + cache
+    others = other_engines()
+    alone_fits = others and needed <= (sizing.limit or 0) + sum(live_engines())
+    last_resort = "" if alone_fits else "Choose a smaller model."
     too_long = capacity > 1 and not sizing.sets_cache
     chosen = sizing.sets_cache or sizing.args.max_model_len not in (None, -1)
     which = f"a cache of {pages * limits.page_size} tokens" if chosen else "the smallest cache"
@@ -46,9 +51,21 @@ def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
         f"Its weights need {size_text(footprint.weights)}, {adapters}its steps "
         f"{size_text(max(footprint.working, footprint.loading - cache))}, and {which} "
         f"{size_text(cache)}. "
-        + (f"Any of these would fit: {ways}." if ways else "Choose a smaller model."),
+        + others
+        + (f"Any of these would fit: {ways}." if ways else last_resort),
         parameter="max_model_len" if too_long else "model",
         value=context if too_long else model,
+    )
+
+
+def other_engines() -> str:
+    """Running a notebook's cell again builds the new engine while the old one is still alive."""
+    if not (sizes := live_engines()):
+        return ""
+    who = "Another engine" if len(sizes) == 1 else f"{len(sizes)} other engines"
+    return (
+        f"{who} of this process, perhaps from an earlier run of the same cell, still "
+        f"hold{'s' * (len(sizes) == 1)} {size_text(sum(sizes))}: call llm.close() first. "
     )
 
 

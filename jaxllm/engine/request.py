@@ -1,8 +1,10 @@
 """A request that generates: what its samples share, and its outputs."""
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 from jaxllm.structured.rules import Rules
 
+_INDEX = operator.attrgetter("index")
+
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class Request(Job):
@@ -25,17 +29,24 @@ class Request(Job):
     prompt_token_ids: list[int]
     params: SamplingParams  # A checked copy.
     stop_ids: Mapping[int, int | None]  # To the `stop_reason` that each gives.
+    stop_specials: Mapping[int, str]  # The skipped special tokens that its stop strings hold.
     tokenizer: Any  # None if no text is wanted.
+    lists: object  # It holds them only so that later requests can share them.
     rules: Rules | None
     treatment: Treatment | None  # None if its draws need no edit and no report.
     scorer: Scorer
     unfinished: int = 0
+    failed: bool = False  # Whether any sample has ended in an error.
     prompt_logprobs: list[Position | None] | None = None
     prompt_states: HiddenStates | None = None
     pieces: Pieces = dataclasses.field(default_factory=Pieces)  # Of those, until they are whole.
+    # What cumulative outputs repeat: each begun sample's latest report, and the prompt's scores.
+    _reported: list[CompletionOutput] | None = None
+    _prompt_scores: Sequence[Position | None] | None = None
 
     def read(self, positions: range, found: Any) -> None:
         if self.prompt_logprobs is not None:
+            self._prompt_scores = None
             self._score_prompt(positions, found.pop(0), self.prompt_logprobs)
         if layers := self.params.prompt_hidden_states:
             self.pieces.put(positions, found)
@@ -87,34 +98,43 @@ class Request(Job):
             ]
         if self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY:
             return []
-        begun = [
-            sample.so_far() for sample in self.samples if sample.output or sample.finish_reason
-        ]
-        return [self._output(begun, not self.unfinished)]
+        if self._reported is None or not self.unfinished:
+            begun = (sample for sample in self.samples if sample.output or sample.finish_reason)
+            self._reported = [sample.so_far() for sample in begun]
+        else:
+            for sample in advanced:
+                at = bisect.bisect_left(self._reported, sample.index, key=_INDEX)
+                known = at < len(self._reported) and self._reported[at].index == sample.index
+                self._reported[at : at + known] = [sample.so_far()]
+        return [self._output(self._reported[:], not self.unfinished)]
 
     def rewind(self, marks: Mapping[Sample, Mark]) -> None:
         for sample, mark in marks.items():
             sample.rewind(mark)
+        self._reported = None
         self.unfinished = sum(not sample.finish_reason for sample in self.samples)
 
     def _output(
         self, completions: list[CompletionOutput], finished: bool, with_prompt: bool = True
     ) -> RequestOutput:
-        ticket, scores = self.ticket, self.prompt_logprobs
+        ticket, scores = self.ticket, None
+        if self.prompt_logprobs is not None:
+            if self._prompt_scores is None:
+                self._prompt_scores = self.scorer.container(self.prompt_logprobs)
+            scores = self._prompt_scores if with_prompt else self.scorer.container([])
+        failed = (c for c in completions if c.finish_reason == "error") if self.failed else ()
         return RequestOutput(
             ticket.request_id,
             ticket.text,
             self.prompt_token_ids,
-            None if scores is None else self.scorer.container(scores if with_prompt else []),
+            scores,
             completions,
             finished,
             self.stats,
             ticket.lora_request,
             prompt_hidden_states=self.prompt_states if with_prompt else None,
             num_cached_tokens=self.samples[0].cached_tokens or 0,
-            error=next(
-                (str(c.stop_reason) for c in completions if c.finish_reason == "error"), None
-            ),
+            error=next((str(completion.stop_reason) for completion in failed), None),
             prompt_index=ticket.index,
         )
 

@@ -1,19 +1,20 @@
 """From a request's options to its rules, and from those to each step's edits."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.sample import Sample
-from jaxllm.engine.tokenizer import needs_tokenizer
-from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.engine.token_lists import TokenList
+from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.editing import Edit, Edits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
-from jaxllm.structured.rules import Bans, Rules
+from jaxllm.structured.reasoning import Reasoning
+from jaxllm.structured.rules import Rules
 
 if TYPE_CHECKING:
     from jaxllm.structured.compiler import Compiler
@@ -27,42 +28,30 @@ class RuleMaker:
         self._vocab_size = vocab_size
         self._eos = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._compiler: Compiler | None = None
+        self._reasoning, parser = None, self._config.reasoning_parser
+        if parser and tokenizer is not None and not self._config.enable_in_reasoning:
+            self._reasoning = Reasoning.of(parser, tokenizer, self._eos)
 
-    def rules(self, params: SamplingParams) -> Rules | None:
+    def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
         """None if they would restrict nothing."""
         spec = params.structured_outputs or params.guided_decoding
         if not (spec or params.bad_words or params.min_tokens or params.allowed_token_ids):
             return None
-        asked = frozenset(map(int, params.stop_token_ids or ()))
-        stops = self._eos | asked
-        allowed = frozenset(params.allowed_token_ids or ()) or None
+        allowed, asked = lists["allowed_token_ids"].converted, lists["stop_token_ids"].converted
+        stops, unwanted = asked.tokens if asked else self._eos, frozenset[int]()
+        if spec and params.ignore_eos:
+            unwanted = frozenset(t for t in self._eos if not (asked and t in asked.asked))
         return Rules(
             vocab_size=self._vocab_size,
             stops=stops,
-            unwanted=self._eos - asked if spec and params.ignore_eos else frozenset(),
+            unwanted=unwanted,
             min_tokens=params.min_tokens,
             allowed=allowed,
-            bans=self._bans(params.bad_words) if params.bad_words else {},
+            bans=lists["bad_words"].converted or {},
             constraint=self._constraint(spec, allowed, stops) if spec else None,
             close_on_length=bool(spec and spec.close_on_length),
+            reasoning=self._reasoning,
         )
-
-    def _bans(self, words: list[str]) -> Bans:
-        """Each word is banned as it is spelled at the start of a text, and after a space."""
-        if self._tokenizer is None:
-            raise needs_tokenizer("bad_words", "bad_words", "Pass logit_bias")
-        bans: dict[int, dict[tuple[int, ...], set[int]]] = {}
-        for word in words:
-            bare = word.lstrip() or word
-            for text in {bare, " " + bare} if word.strip() else {word}:
-                try:
-                    ids = self._tokenizer.encode(text, add_special_tokens=False)
-                except (TypeError, UnicodeError):
-                    ids = []
-                if not ids or max(ids) >= self._vocab_size:
-                    raise invalid("bad_words", word, "hold words that the model's tokens spell")
-                bans.setdefault(len(ids) - 1, {}).setdefault(tuple(ids[:-1]), set()).add(ids[-1])
-        return {n: {k: frozenset(v) for k, v in endings.items()} for n, endings in bans.items()}
 
     def _constraint(
         self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]

@@ -1,21 +1,22 @@
 """One sample of a request: its tokens become text, and it finds its end."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxllm.engine.job import NOT_FINITE, Part
 from jaxllm.engine.outcomes import Outcome
+from jaxllm.engine.stop_strings import Skipped, find_stops
 from jaxllm.engine.tokenizer import Detokenizer
-from jaxllm.logprobs import Position
-from jaxllm.outputs import CompletionOutput
+from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
+from jaxllm.outputs import CompletionOutput, HiddenStates
 from jaxllm.runner.runner import Drawn
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.sampler import NO_TOKEN
+from jaxllm.sampling.settings import with_new_key
 from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind
-from jaxllm.structured.constraint import Guide, Place
+from jaxllm.structured.guide import Guide, Place
 from jaxllm.structured.vocabulary import Transcript
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _NO_LOGIT = (
 )
 LOOK_BACK = 16  # Tokens that may bear on the text of the next.
 
-Mark = tuple[int, str, int, int, int, Place | None, float | None]
+Mark = tuple[int, str, int, int, int, Place | None, float | None, tuple[int, ...], Skipped]
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -48,6 +49,8 @@ class Sample(Part):
     stop_reason: int | str | None = None
     _detokenizer: Detokenizer | Transcript | None = None
     _decoded: int = 0  # Tokens that `text` covers.
+    _skipped: Skipped = ()  # The special tokens that `text` lacks and a stop string holds.
+    _shown: tuple[int, FlatLogprobs, HiddenStates | None] | None = None  # `so_far` builds on it.
     _shown_text: int = 0
     shown_tokens: int = 0
 
@@ -68,10 +71,15 @@ class Sample(Part):
         """Shows its guide the next token. If this is false, another must be drawn."""
         if token == NO_TOKEN:
             self.error = self.error or _NO_LOGIT
-        if self.guide is None or self.error or token in self.request.stop_ids:
+        if self.guide is None or self.error:
             return True
-        taken = self.guide.take(token, self.limit - len(self))
+        if token in self.request.stop_ids:
+            taken = self.guide.take_stop(token)
+        else:
+            taken = self.guide.take(token, self.limit - len(self))
         self.error = self.guide.error
+        if not taken:
+            self.sampling = with_new_key(self.sampling)
         return taken
 
     def append(self, token: int, drawn: Drawn, row: int) -> bool:
@@ -80,6 +88,7 @@ class Sample(Part):
         params = request.params
         if self.error:
             self.finish_reason, self.stop_reason = "error", self.error
+            request.failed = True
             overflowed = self.error in (_NO_LOGIT, NOT_FINITE)
             self.outcome = Outcome.NOT_FINITE if overflowed else Outcome.FAILED
             if request.tokenizer is not None:
@@ -145,18 +154,21 @@ class Sample(Part):
             self.shown_tokens,
             place,
             self.cumulative_logprob,
+            self.sampling,
+            self._skipped,
         )
 
     def rewind(self, mark: Mark) -> None:
         """Returns to a mark that was taken while it ran."""
         length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
-        place, self.cumulative_logprob = mark[5:]
+        place, self.cumulative_logprob, self.sampling, self._skipped = mark[5:]
         del self.output[length:], self.states[length:]
         if self.logprobs:
             del self.logprobs[length:]
         if self.guide and place:
             self.guide.place = place
-        self.finish_reason = self.stop_reason = self.outcome = self._detokenizer = None
+        self.finish_reason = self.stop_reason = self.outcome = None
+        self._detokenizer = self._shown = None
         self.removed = False
 
     def _extend_text(self, tokens: int) -> None:
@@ -169,13 +181,20 @@ class Sample(Part):
                 else Detokenizer(request.tokenizer, request.prompt_token_ids, params)
             )
             self._detokenizer.extend(self.output[: self._decoded])  # There are some after a rewind.
-        searched = len(self.text)
-        self.text += self._detokenizer.extend(self.output[self._decoded : tokens])
+        searched, fresh = len(self.text), self.output[self._decoded : tokens]
+        self.text += self._detokenizer.extend(fresh)
         self._decoded = tokens
-        if params.stop and len(self.output) > params.min_tokens:
-            for end, stop in _stops_found(self.text, searched, params.stop):
-                kept = self.text[: end if params.include_stop_str_in_output else end - len(stop)]
-                if self.guide is None or self.guide.constraint.accepts(kept):
+        if not params.stop:
+            return
+        goes_on = fresh and self.finish_reason != "stop"
+        if special := request.stop_specials.get(fresh[-1], "") if goes_on else "":
+            self._skipped = (*self._skipped[-LOOK_BACK:], (len(self.text), special))
+        if len(self.output) > params.min_tokens:
+            found = find_stops(self.text, searched, params.stop, self._skipped, special)
+            for start, end, stop in found:
+                kept = self.text[: end if params.include_stop_str_in_output else start]
+                guide = self.guide
+                if guide is None or guide.accepts(kept, self.output, params.skip_special_tokens):
                     self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
                     break
 
@@ -187,7 +206,26 @@ class Sample(Part):
         return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
 
     def so_far(self) -> CompletionOutput:
-        return self._completion(self._settled_text(), 0)
+        """Flattens and stacks only the positions that are new since the last call.
+
+        The last output is built anew, so that nothing a caller did to earlier ones can reach it.
+        """
+        if self.finish_reason:
+            self._shown = None
+            return self._completion(self._settled_text(), 0)
+        count, flat, states = self._shown or (0, FlatLogprobs(), None)
+        latest = self._completion(self._settled_text(), count)
+        latest.token_ids = self.output[:]
+        if self.logprobs is not None:
+            flattens = self.request.scorer.flat
+            latest.logprobs = (
+                FlatPrefix(flat, self.logprobs[count:]) if flattens else self.logprobs[:]
+            )
+        if states:
+            new = latest.hidden_states or {layer: rows[:0] for layer, rows in states.items()}
+            latest.hidden_states = {n: np.concatenate([states[n], new[n]]) for n in states}
+        self._shown = len(self.output), flat, latest.hidden_states
+        return latest
 
     def delta(self) -> CompletionOutput:
         text = self._settled_text()
@@ -210,6 +248,7 @@ class Sample(Part):
             self.stop_reason,
             self.request.ticket.lora_request,
             hidden_states=states,
+            force_closed=bool(self.guide and self.guide.place.steered),
         )
 
 
@@ -222,13 +261,3 @@ def _repeats(output: list[int], detection: RepetitionDetectionParams | None) -> 
         output[-1] == output[-1 - size] and output[-size * count :] == output[-size:] * count
         for size in range(max(detection.min_pattern_size, 1), longest + 1)
     )
-
-
-def _stops_found(text: str, searched: int, stops: Iterable[str]) -> list[tuple[int, str]]:
-    """Where stop strings end after `searched`, earliest first. Ties go to list order."""
-    found = []
-    for stop in stops:
-        start = max(searched - len(stop), -1)
-        while (start := text.find(stop, start + 1)) >= 0:
-            found.append((start + len(stop), stop))
-    return sorted(found, key=lambda match: match[0])

@@ -136,6 +136,7 @@ class Sizing:
             whole_prompts=not model.causal,
             adapter_slots=slots,
             tapped_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
+            short_context=model.stem.short_context,
         )
         spec = attention_spec(
             self._sharded.part, dtype, args.block_size, seqs, args.batch_invariant

@@ -1,5 +1,6 @@
 """Hands the device's memory to a trainer, and takes it back."""
 
+import threading
 from collections.abc import Collection, Iterable
 
 from jaxllm._checks import as_list, check_integer
@@ -25,6 +26,7 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
 
 
 def _release(core: EngineCore, level: int) -> None:
+    core.sleeper = threading.get_ident()
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
         core.drop_cache()

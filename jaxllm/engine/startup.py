@@ -9,15 +9,17 @@ import jax
 
 from jaxllm._checks import check_number
 from jaxllm._flax import nnx
+from jaxllm._notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.description import describe_model, model_source, pinned, tasks_of
 from jaxllm.engine.guard import uninterrupted
 from jaxllm.engine.progress import late_bar
+from jaxllm.engine.refusal import other_engines
 from jaxllm.engine.sizing import Sizing
 from jaxllm.errors import invalid
-from jaxllm.memory_plan import MemoryPlan
+from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models import loading, snapshots
-from jaxllm.models.base import Model
+from jaxllm.models.base import Classifier, Model
 from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Table
@@ -95,7 +97,11 @@ def prepare_kernels(args: EngineArgs) -> NativeKernels | None:
 
 
 def start_runner(
-    args: EngineArgs, config: ModelConfig, model: Model, kernels: NativeKernels | None
+    args: EngineArgs,
+    config: ModelConfig,
+    model: Model,
+    kernels: NativeKernels | None,
+    notices: Notices,
 ) -> tuple[Runner, ModelConfig]:
     """Plans the memory, then loads the weights and allocates the pool.
 
@@ -116,27 +122,33 @@ def start_runner(
         logger.warning(message, plan.device)
     if plan.max_model_len < config.max_model_len:
         lengths = plan.max_model_len, config.max_model_len
-        logger.warning("max_model_len is %d, not %d: the cache holds no more.", *lengths)
+        message = f"max_model_len is %d, not %d: the cache holds no more. {other_engines()}"
+        logger.warning(message.strip(), *lengths)
     model.fit_context(plan.max_model_len)
     specs, folder = _attention_specs(model, footprint), _cache_folder(args)
-    chosen = choose_kernels(args.attention_backend, specs, footprint, device, folder)
+    notices.say(
+        f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
+        f"{plan.device}, with max_model_len={plan.max_model_len}"
+    )
+    with notices.if_slow("Checking and timing the attention kernels, once for this card"):
+        chosen = choose_kernels(args.attention_backend, specs, footprint, device, folder)
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     blueprint = Blueprint(sharded.part, placement, chosen, footprint)
     weights, precompiler = _load_and_compile(
-        args, config, sharded, checkpoint, blueprint, kernels if native else None
+        args, config, sharded, checkpoint, blueprint, kernels if native else None, notices
     )
-    if kernels and native and not kernels.wait():
+    with notices.if_slow("Building the CPU kernels, once for this machine"):
+        failed = kernels and native and not kernels.wait()
+    if failed:
         precompiler.stop()
         del weights  # XLA needs them in another form, and a plan of its own.
-        return start_runner(
-            args, dataclasses.replace(config, max_model_len=plan.max_model_len), model, None
-        )
+        config = dataclasses.replace(config, max_model_len=plan.max_model_len)
+        return start_runner(args, config, model, None, notices)
     store = WeightStore(sharded, weights, placement)
     names = " and ".join(chosen.names)
-    logger.info(
-        "%s in %s on %s, with %s %s and a cache of %d tokens",
-        *(args.model, config.dtype, plan.device, names, "kernels" if native else "attention"),
-        plan.cached_tokens,
+    notices.say(
+        f"{args.model} in {config.dtype} on {plan.device}, with {names} "
+        f"{'kernels' if native else 'attention'} and a cache of {plan.cached_tokens} tokens"
     )
     config = dataclasses.replace(
         config,
@@ -144,7 +156,7 @@ def start_runner(
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    return Runner(blueprint, store, precompiler, plan, args.logprobs_mode), config
+    return Runner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
 
 
 def _load_and_compile(
@@ -154,6 +166,7 @@ def _load_and_compile(
     checkpoint: Checkpoint | None,
     blueprint: Blueprint,
     kernels: NativeKernels | None,
+    notices: Notices,
 ) -> tuple[list[Any], Precompiler]:
     """Loads the weights while threads compile. They go on with what is left after that.
 
@@ -165,7 +178,7 @@ def _load_and_compile(
     types = loading.expected_types(model.part, stored)
     lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
     precompiler = Precompiler(kernels.build if kernels else None)
-    with late_bar(bool(args.use_tqdm_on_load), len(lowerings), "Loading and compiling") as bar:
+    with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
         try:
             for program in precompiler.start(lowerings):
                 program.add_done_callback(lambda _: bar.update())
@@ -199,8 +212,15 @@ def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:
 def _match_head(
     args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
 ) -> bool:
-    """Gives the model the language head that the checkpoint has. Returns whether that changed."""
-    before = model.lm_head
+    """Gives the model the heads that the checkpoint has. Returns whether that changed any."""
+    before = model.lm_head, model.classifier
+    if getattr(config.hf_config, "tie_word_embeddings", False):
+        checkpoint.tie(model.stem.embedding.weight.parts[0][0])
+    if model.classifier and args.enable_lora:
+        *stages, last = model.classifier.stages
+        if last.weight.parts[0][0] not in checkpoint:  # PEFT keeps a new head in the adapter.
+            per_token, spec = model.classifier.per_token, model.classifier.specs()[-1]
+            model.classifier = nnx.data(Classifier(*stages, per_token=per_token, borrowed=spec))
     if model.lm_head is not None and "lm_head.weight" not in checkpoint:
         if config.runner_type == "pooling" or model_source(args).find("modules.json"):
             model.drop_head()  # Embedding models are often published without it.
@@ -210,4 +230,4 @@ def _match_head(
         model.lm_head = nnx.data(Table("lm_head", dims.vocab, dims.hidden, config.dtype))
         if args.quantization:
             model.quantise()
-    return model.lm_head is not before
+    return model.lm_head is not before[0] or model.classifier is not before[1]

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import json
+import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +21,9 @@ from jaxllm.lora.request import LoRARequest
 from jaxllm.models import pooling, snapshots
 from jaxllm.models.orbax_weights import write_weights
 from jaxllm.models.registry import architecture_of
+from jaxllm.models.source import NotFetched
+
+logger = logging.getLogger(__name__)
 
 Folder = str | os.PathLike[str]
 
@@ -28,7 +33,7 @@ _CONFIGS = "config.json", "adapter_config.json"
 
 def save(core: EngineCore, folder: Folder) -> None:
     folder = Path(folder).expanduser().resolve()
-    with snapshots.replacing(folder) as snapshot:
+    with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
         write_weights(snapshot, dict(core.runner.store.tensors()))
         _write_description(core, snapshot)
 
@@ -53,8 +58,15 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
     model = core.runner.store.skeleton
     name = architecture_of(model, core.config.hf_config.architectures)
     bare = name.endswith("Model") and not name.endswith("LMHeadModel")
+    if model.classifier:
+        task = "TOKEN_CLS" if model.classifier.per_token else "SEQ_CLS"
+    else:
+        task = "FEATURE_EXTRACTION" if bare else "CAUSAL_LM"
+    base = core.args.model
+    base = str(Path(base).resolve()) if Path(base).is_dir() else base
     with _creating(folder) as draft:
-        files.write(adapter, draft, model.base_prefix if bare else "")
+        origin = {"base_model_name_or_path": base, "task_type": task}
+        files.write(adapter, draft, model.base_prefix if bare else "", origin)
 
 
 def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
@@ -75,7 +87,7 @@ def _creating(given: Folder) -> Iterator[Path]:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not empty. Export to a new or an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
+    with _naming_failures(folder), tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
         yield Path(name)
         flush(*Path(name).rglob("*"))
         paths = sorted(Path(name).iterdir(), key=lambda path: path.name in _CONFIGS)
@@ -83,6 +95,19 @@ def _creating(given: Folder) -> Iterator[Path]:
             if path.is_file():
                 shutil.copymode(paths[-1], path)  # safetensors makes its files private.
             path.rename(folder / path.name)
+
+
+@contextlib.contextmanager
+def _naming_failures(folder: Path) -> Iterator[None]:
+    """Orbax, safetensors and tokenizers report the system's errors in types of their own."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"(?i)os.error\D{0,8}(\d+)", str(error))
+        if not (number := getattr(error, "errno", None) or (found and int(found[1]))):
+            raise
+        problem = f"Could not write {folder} ({os.strerror(number)})"
+        raise OSError(number, f"{problem}. Mend that, or choose another folder.") from None
 
 
 def _write_description(core: EngineCore, folder: Path) -> None:
@@ -97,4 +122,7 @@ def _write_description(core: EngineCore, folder: Path) -> None:
         (folder / "generation_config.json").write_text(json.dumps(core.generation.fields, indent=2))
     if core.tokenizer is not None:
         core.tokenizer.save_pretrained(folder)
-    pooling.copy_files(core.intake.source, folder)
+    try:
+        pooling.copy_files(core.intake.source, folder)
+    except NotFetched as error:  # The weights may be hours of training, so they are kept.
+        logger.warning("Any files of sentence-transformers are missing from the copy: %s", error)

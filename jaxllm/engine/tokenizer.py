@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from tokenizers.decoders import DecodeStream
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.chat import template_text
+from jaxllm.engine.description import model_source
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.pooling import text_settings
+from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.models.source import Source
 from jaxllm.sampling_params import SamplingParams
 
@@ -22,7 +24,9 @@ _CONTEXT_TOKENS = 16
 _REPLACEMENT = "\ufffd"  # What bytes decode to while they are no whole character.
 
 
-def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Any:
+def load_tokenizer(
+    args: EngineArgs, config: ModelConfig, settings: TextSettings | None = None
+) -> Any:
     """Returns transformers' tokenizer, or None with `skip_tokenizer_init`."""
     if args.skip_tokenizer_init:
         return None
@@ -35,23 +39,61 @@ def load_tokenizer(args: EngineArgs, config: ModelConfig) -> Any:
     options = source.hub_options
     if own:
         options["config"] = config.hf_config
-    problem = f"{name!r} has no usable tokenizer. Pass tokenizer=, or skip_tokenizer_init=True."
+    if args.code_revision:
+        options["code_revision"] = args.code_revision
+    if settings is None:
+        pools = config.runner_type == "pooling"
+        settings = TextSettings.read(model_source(args)) if pools else TextSettings()
+    _fetch_first(source)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=args.trust_remote_code, **options
+            name,
+            trust_remote_code=args.trust_remote_code,
+            mistral_format=False,  # With mistral-common, it would prefer a tekken.json.
+            **settings.tokenizer_options | options,
         )
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{problem} ({error})") from error
+    except (OSError, ValueError, ImportError) as error:
+        raise _unusable(source, f" ({error})") from error
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
-    if not tokenizer.is_fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise ValueError(problem)
+    fast = getattr(tokenizer, "is_fast", False)
+    if not fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise _unusable(source)
+    tokenizer.chat_template = _without_marks(tokenizer.chat_template)
     if args.chat_template:
         template_text(tokenizer, args.chat_template)  # A mistyped file fails now.
-    if config.runner_type == "pooling" and text_settings(source).get("do_lower_case"):
+    if settings.lower_case:
         backend = tokenizer.backend_tokenizer
         steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
         backend.normalizer = normalizers.Sequence(steps)
     return tokenizer
+
+
+def _fetch_first(source: Source) -> None:
+    """transformers goes on without a file that it could not fetch, and misreads a tekken.json."""
+    if source.find("tokenizer.json"):
+        source.find("tokenizer_config.json")
+    elif source.is_at_hand("tekken.json"):
+        raise _unusable(source)
+
+
+def _unusable(source: Source, cause: str = "") -> ValueError:
+    way_out = f"Pass tokenizer=, or skip_tokenizer_init=True.{cause}"
+    if not source.is_at_hand("tokenizer.json"):
+        if source.is_at_hand("tekken.json"):
+            way_out = (
+                "It has only Mistral's tekken.json, which is not read. Pass as tokenizer= the same "
+                "model in Hugging Face's format, which has a tokenizer.json."
+            )
+        elif source.is_at_hand("tokenizer.model") and not importlib.util.find_spec("sentencepiece"):
+            way_out = "It has only a tokenizer.model. Run pip install sentencepiece protobuf."
+    return ValueError(f"{source.name!r} has no usable tokenizer. {way_out}")
+
+
+def _without_marks(template: Any) -> Any:
+    """transformers keeps the byte-order mark of a template's file, and the model would see it."""
+    if isinstance(template, dict):
+        return {name: _without_marks(text) for name, text in template.items()}
+    return template and template.removeprefix("\ufeff")
 
 
 def needs_tokenizer(what: str, name: str, way_out: str) -> VLLMValidationError:

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ _LATENCIES = {
     **{phase: f"time_in_model_{phase}" for phase in ("prefill", "decode", "inference")},
 }
 _PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
+_TLS_VARIABLES = "OTEL_EXPORTER_OTLP_(TRACES_)?(INSECURE|CERTIFICATE)"
 
 
 class Tracing:
@@ -95,7 +97,13 @@ def _exporting_provider(endpoint: str) -> Any:
         raise ImportError(
             "otlp_traces_endpoint needs jaxllm's extra 'otel'. Install it."
         ) from error
-    provider = TracerProvider()
+    provider, options = TracerProvider(), {}
+    if protocol == "grpc" and not endpoint.startswith(("http://", "https://")):
+        endpoint = endpoint.removeprefix("grpc://")
+        # As in vLLM it is plain text, unless OpenTelemetry's own variables speak of TLS.
+        if not any(re.fullmatch(_TLS_VARIABLES, name) for name in os.environ):
+            options["insecure"] = True
     # A step can end hundreds of requests, and the default queue would drop some.
-    provider.add_span_processor(BatchSpanProcessor(exporter(endpoint), max_queue_size=2**16))
+    processor = BatchSpanProcessor(exporter(endpoint, **options), max_queue_size=2**16)
+    provider.add_span_processor(processor)
     return provider

@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
+import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,29 @@ from jaxllm._arrays import check_floats, on_host
 from jaxllm._checks import check_integer, check_number
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
+logger = logging.getLogger(__name__)
+
 PREFIX = "base_model.model."  # PEFT's, before the model's own names.
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 _EMBEDDINGS = re.compile(r"lora_embedding_|\b(lm_head|embed_tokens|wte|wpe|\w+_embeddings)\b")
 _VARIANTS = re.compile(
-    r"use_(?!rslora$)\w+|(?!(eva|corda|loftq|lora_ga|megatron)_)\w+_config|lora_bias"
+    r"use_(?!rslora$)\w+|(?!(eva|corda|loftq|lora_ga|megatron|runtime)_)\w+_config|lora_bias"
     r"|alora_invocation_tokens|layer_replication|trainable_token_indices|target_parameters"
 )
+# The other keys of PEFT's LoraConfig: those that are applied, those whose effect the saved tensors
+# show, and those that matter only in training.
+_UNDERSTOOD = frozenset(
+    (
+        *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("modules_to_save", "fan_in_fan_out", "ensure_weight_tying", "task_type"),
+        *("init_lora_weights", "lora_dropout", "inference_mode", "qalora_group_size"),
+        *("eva_config", "corda_config", "loftq_config", "lora_ga_config", "megatron_config"),
+        *("megatron_core", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+        "runtime_config",
+    )
+)
+_POOLER = re.compile(r"(\w+\.)?pooler\.dense\.")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # They leave the base weights alone.
 
 
@@ -38,8 +55,10 @@ class Targets:
 
     linears: Mapping[str, tuple[int, int]]  # By name: outputs and inputs.
     heads: Mapping[str, tuple[int, ...]]  # A classifier's tensors, which it may replace.
+    last_head: str | None  # The layer that gives the labels. An adapter's may have more or fewer.
     base_prefix: str
     max_rank: int
+    holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has this very tensor.
 
     def resolve(self, name: str) -> str | None:
         """An adapter for the bare model lacks the prefix."""
@@ -70,7 +89,8 @@ class Adapter:
             match = _FACTOR.fullmatch(name)
             target = targets.resolve(match[1] if match else name)
             if target is None or target not in (targets.linears if match else targets.heads):
-                unmatched.append(str(key))
+                if not _changes_nothing(name, tensor, targets):
+                    unmatched.append(str(key))
                 continue
             if (other := keys.setdefault((target, match and match[2]), key)) != key:
                 raise _bad(f"{other} and {key} are the same tensor. Give those of one adapter.")
@@ -80,8 +100,9 @@ class Adapter:
             if match:
                 halves.setdefault(match[1], {})[match[2]] = array
             else:
-                heads[target] = _shaped(key, array, targets.heads[target])
+                heads[target] = array
         _check_matched(unmatched, bool(halves))
+        _check_heads(heads, {targets.resolve(name) for name in halves}, targets)
         factors = {
             targets.resolve(name) or name: _factors(name, pair, config, targets)
             for name, pair in halves.items()
@@ -94,6 +115,28 @@ def _bad(message: str) -> VLLMValidationError:
     return VLLMValidationError(message, parameter="lora_request")
 
 
+def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:
+    """PEFT may save copies of the embeddings, and factors for a pooler that embeddings skip."""
+    if _POOLER.match(name):
+        return True
+    if not _EMBEDDINGS.search(name) or "lora_" in name:
+        return False
+    check_floats(name, tensor)
+    return targets.holds(name.replace(".base_layer.", "."), on_host(tensor))
+
+
+def _check_heads(heads: Mapping[str, NDArray[Any]], adapted: set[Any], targets: Targets) -> None:
+    last = [name for name in targets.heads if name.rpartition(".")[0] == targets.last_head]
+    given = [name for name in last if name in heads]
+    if given and given != last and targets.last_head not in targets.linears:
+        raise _bad(f"It has only {given} of the head {last}. Save it again.")
+    own_labels = given and given == last and targets.last_head not in adapted
+    for name, array in heads.items():
+        shape = targets.heads[name]
+        rows = heads[last[0]].shape[:1] if own_labels and name in last else shape[:1]
+        _shaped(name, array, (*rows, *shape[1:]))
+
+
 def _check_config(config: Mapping[str, Any]) -> None:
     plain = "Merge it into the model with PEFT, or train a plain LoRA."
     if (kind := config.get("peft_type") or "LORA") != "LORA":
@@ -101,6 +144,12 @@ def _check_config(config: Mapping[str, Any]) -> None:
     for name, value in config.items():
         if (value and _VARIANTS.fullmatch(name)) or (name == "bias" and value != "none"):
             raise unsupported(name, value, plain)
+    if unknown := [name for name, value in config.items() if value and name not in _UNDERSTOOD]:
+        logger.warning(
+            "The adapter's configuration sets %s, which jaxllm does not apply. Compare a result "
+            "with PEFT's.",
+            ", ".join(f"{name}={config[name]!r:.60}" for name in unknown),
+        )
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         way_out = "It changes the base weights. Have PEFT convert it to a plain LoRA when saving."
         raise unsupported("init_lora_weights", start, way_out)

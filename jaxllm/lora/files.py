@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from jaxllm.lora.adapter import PREFIX, Adapter
 from jaxllm.models.source import Source
 
-_CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
+NAMES = _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
@@ -31,8 +31,11 @@ def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         raise ValueError(f"{path} cannot be read ({error}). Save it again.") from error
 
 
-def write(adapter: Adapter, folder: Path, absent_prefix: str) -> None:
-    """Names each module, with its rank and scale. A bare model's names lack `absent_prefix`."""
+def write(adapter: Adapter, folder: Path, absent_prefix: str, origin: Mapping[str, Any]) -> None:
+    """Names each module, with its rank and scale. A bare model's names lack `absent_prefix`.
+
+    `origin` has the base model and the task, for an adapter whose own configuration lacks them.
+    """
     factors = {name.removeprefix(absent_prefix): each for name, each in adapter.factors.items()}
     tensors = dict(adapter.heads)
     for name, (a, b, _) in factors.items():
@@ -42,7 +45,7 @@ def write(adapter: Adapter, folder: Path, absent_prefix: str) -> None:
     rank, alpha = (statistics.mode(values.values()) for values in (ranks, alphas))
     config = {
         "peft_type": "LORA",
-        **adapter.origin,
+        **{name: adapter.origin.get(name) or value for name, value in origin.items()},
         "target_modules": list(factors),
         "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.heads}) or None,
         "r": rank,

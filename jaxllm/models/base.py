@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,17 @@ class Dimensions:
 
 class Stem(Module):
     embedding: Table
+    short_context: int | None = None  # If set, longer sequences are embedded in another way.
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         """Maps both [tokens] to the float32 residual [tokens, hidden], and what layers share."""
         raise NotImplementedError
+
+    def by_length(
+        self, ids: jax.Array, positions: jax.Array, long: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """Like a call. long [tokens] marks the tokens of sequences beyond `short_context`."""
+        return self(ids, positions)
 
 
 class Layer(Module):
@@ -83,11 +90,28 @@ class Head(nnx.Module):
         return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
+class StageSpec(NamedTuple):
+    """Describes one linear layer of a classifier."""
+
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool
+
+
 class Classifier(nnx.Module):
     """Linear layers with tanh between them. They are small, and the host applies them."""
 
-    def __init__(self, *stages: Linear, per_token: bool) -> None:
-        self.stages, self.per_token = nnx.List(stages), per_token
+    def __init__(self, *stages: Linear, per_token: bool, borrowed: StageSpec | None = None) -> None:
+        """`borrowed` is a last layer that the checkpoint lacks, and each adapter must bring."""
+        self.stages, self.per_token, self.borrowed = nnx.List(stages), per_token, borrowed
+
+    def specs(self) -> list[StageSpec]:
+        own = []
+        for stage in self.stages:
+            name = stage.weight.parts[0][0].removesuffix(".weight")
+            own.append(StageSpec(name, *stage.weight.get_value().shape, stage.bias is not None))  # type: ignore[call-arg,arg-type]
+        return [*own, self.borrowed] if self.borrowed else own
 
 
 class Model(nnx.Module):

@@ -30,6 +30,7 @@ class Checkpoint:
         self._base_prefix = base_prefix
         self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         self._offsets: dict[str, int] = {}  # Of each tensor's first byte in its file.
+        self._aliases: dict[str, str] = {}  # To the name in the file.
         for path in files:
             try:
                 with safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -47,6 +48,14 @@ class Checkpoint:
         old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
         spellings = name, old, *(n.removeprefix(self._base_prefix) for n in (name, old))
         return next((spelling for spelling in spellings if spelling in self._entries), name)
+
+    def tie(self, embedding: str) -> None:
+        """Of two tied tensors, a checkpoint may have kept the head and not the embedding."""
+        for head in "lm_head.weight", "cls.predictions.decoder.weight":
+            if embedding not in self and head in self._entries:
+                self._entries[embedding] = self._entries[head]
+                self._offsets[embedding] = self._offsets[head]
+                self._aliases[embedding] = head
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
@@ -92,7 +101,7 @@ class Checkpoint:
             if all(each == slice(0, size) for each, size in zip(index, shape, strict=True)):
                 return self.read(name)
             with safe_open(path, "numpy") as file:
-                return np.asarray(file.get_slice(stored)[index])
+                return np.asarray(file.get_slice(self._aliases.get(stored, stored))[index])
 
         return read
 

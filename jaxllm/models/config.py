@@ -1,12 +1,13 @@
 """What is known about a model before its weights are read."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
-from jaxllm.errors import invalid, unsupported
+from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.registry import family_for
 from jaxllm.models.source import Source
@@ -59,18 +60,20 @@ class ModelConfig:
 
 def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Model], str]:
     """Returns transformers' configuration, with `overrides` applied, and as `family_for` does."""
-    from transformers import AutoConfig  # It imports torch where that is installed: seconds.
-
     fields = source.read_json("config.json", required=True)
-    if isinstance(overrides, Mapping):
-        fields = _overridden(fields, overrides)
-    _check_fields(fields)
-    family, suffix = family_for(fields)
-    fields.pop("model_type", None)
     try:
-        config = AutoConfig.for_model(family.model_type, **fields)
-        if callable(overrides):
-            config = overrides(config) or config
+        edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
+        fields = _overridden(fields, changes or {})
+        _check_fields(fields)
+        family, suffix = family_for(fields)
+        config = _build(family.model_type, fields)
+        if type(edited) is type(config):
+            # Building derives some fields anew, which is wanted only of these.
+            stale = {"num_hidden_layers", "layer_types"} & set(changes or ()) == {
+                "num_hidden_layers"
+            }
+            derived = "rope_parameters", "rope_theta", "rope_scaling", *["layer_types"] * stale
+            vars(config).update({k: v for k, v in vars(edited).items() if k not in derived})
     except StrictDataclassError as error:
         origin = f"config.json of {source.name!r}" + (", with hf_overrides," if overrides else "")
         raise ValueError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
@@ -78,6 +81,26 @@ def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[
     if family.causal and getattr(config, "is_causal", True) is False:
         raise unsupported("is_causal", False, _OTHER)
     return config, family, suffix
+
+
+def _build(model_type: str, fields: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig  # It imports torch where that is installed: seconds.
+
+    own = {key: value for key, value in copy.deepcopy(fields).items() if key != "model_type"}
+    return AutoConfig.for_model(model_type, **own)
+
+
+def _edit(function: Callable[[Any], Any], fields: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns the configuration that a function makes, and its changes as a dict of overrides."""
+    try:
+        model_type = family_for(fields)[0].model_type
+    except VLLMValidationError:  # The function may be there to name a supported architecture.
+        model_type = fields.get("model_type", "")
+    config = _build(model_type, fields)
+    before = copy.deepcopy(vars(config))
+    after = vars(config := function(config) or config)
+    changed = (key for key in {*before, *after} if before.get(key) != after.get(key))
+    return config, {key: after.get(key) for key in changed if not key.startswith("_")}
 
 
 def _check_fields(fields: Mapping[str, Any]) -> None:
@@ -106,7 +129,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
             change = overrides[spelling]
             if change is None or "rope_type" in change or "type" in change:
                 rope = {key: value for key, value in rope.items() if key == "rope_theta"}
-            rope |= change or {}
+            rope |= {k: v for k, v in (change or {}).items() if (k, v) != ("rope_theta", None)}
     if "rope_theta" in overrides:
         rope["rope_theta"] = overrides["rope_theta"]
     merged.pop("rope_scaling", None)

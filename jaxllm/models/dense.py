@@ -52,7 +52,10 @@ def hidden_states(model: "Model", tokens: Any, mask: Any, remat: bool) -> jax.Ar
             )
     mask = mask.reshape(-1, tokens.shape[-1])
     positions = jnp.maximum(mask.cumsum(axis=1) - 1, 0)
-    x, shared = model.stem(tokens.reshape(-1), positions.reshape(-1))
+    long = mask.sum(axis=1) > (model.stem.short_context or model.dimensions.context)
+    x, shared = model.stem.by_length(
+        tokens.reshape(-1), positions.reshape(-1), jnp.repeat(long, mask.shape[1])
+    )
     apply = _rematerialised_layer if remat else _layer
     for layer in model.layers:
         x = apply(model.dimensions, model.causal, layer, x, shared, mask, positions)

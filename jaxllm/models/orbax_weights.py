@@ -1,6 +1,9 @@
 """Writes and reads a snapshot's tensors, with Orbax."""
 
 import contextlib
+import logging
+import sys
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,14 +16,40 @@ from jaxllm.models.checkpoints import Checkpoint, Reader
 from jaxllm.models.snapshots import WEIGHTS
 
 _BYTES_A_READ = 2**29
+_SECONDS_FOR_OTHER_WRITES = 0.5  # After one has failed, those under way fail within this.
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def write_weights(snapshot: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
     import orbax.checkpoint as ocp  # It takes a second.
 
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as checkpointer:
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False)
+    with _one_error(), ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save((snapshot / WEIGHTS).resolve(), dict(tensors))
+
+
+@contextlib.contextmanager
+def _one_error() -> Iterator[None]:
+    """Orbax raises a failed write, and each of its threads would also print a traceback of it."""
+    absl, usual_hook = logging.getLogger("absl"), sys.unraisablehook
+
+    def below_error(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    def hook(unraisable: Any) -> None:
+        if "Event loop is closed" not in str(unraisable.exc_value):
+            usual_hook(unraisable)
+
+    absl.addFilter(below_error)
+    sys.unraisablehook = hook
+    try:
+        yield
+    except Exception:
+        time.sleep(_SECONDS_FOR_OTHER_WRITES)
+        raise
+    finally:
+        sys.unraisablehook = usual_hook
+        absl.removeFilter(below_error)
 
 
 class OrbaxCheckpoint(Checkpoint):

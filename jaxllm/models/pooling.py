@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +17,12 @@ from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
 from jaxllm.models.checkpoints import Checkpoint
+from jaxllm.models.sentence_transformers import (
+    GENERAL_FILE,
+    TEXT_FILES,
+    TextSettings,
+    warn_of_unknown_keys,
+)
 from jaxllm.models.source import Source
 
 logger = logging.getLogger(__name__)
@@ -49,28 +57,52 @@ class Pipeline:
     modes: tuple[str, ...] = ()  # Of its Pooling module.
     dense: tuple[Dense, ...] = ()
     normalises: bool = True
+    general: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its own file.
+    text: TextSettings = dataclasses.field(default_factory=TextSettings)
 
     @classmethod
     def read(cls, source: Source) -> "Pipeline":
-        modules = _modules(source)
-        if (kinds := [kind for kind, _ in modules]) in ([], ["Transformer"]):
+        if not (modules := _modules(source)):
             return cls()
+        general, text = source.read_json(GENERAL_FILE), TextSettings.read(source)
+        warn_of_unknown_keys("general", GENERAL_FILE, general)
+        text.check()
+        pipeline = cls(general=general, text=text)
+        if pipeline.default_prompt and not text.message_format:
+            message = (
+                "sentence-transformers puts %r before each text, or a pair's first. Do so too."
+            )
+            logger.warning(message, pipeline.default_prompt)
+        if (kinds := [kind for kind, _ in modules]) == ["Transformer"]:
+            return pipeline
         normalises = kinds[-1:] == ["Normalize"]
         dense = modules[2 : len(modules) - normalises]
         if kinds[:2] != ["Transformer", "Pooling"] or any(kind != "Dense" for kind, _ in dense):
             rule = "They can be Transformer, Pooling, any number of Dense, then Normalize."
             raise unsupported("modules.json", kinds, rule)
-        general = source.read_json("config_sentence_transformers.json")
-        if prompt := (general.get("prompts") or {}).get(general.get("default_prompt_name")):
-            logger.warning("sentence-transformers puts %r before each text. Do so too.", prompt)
-        pooling = source.read_json(_within(modules[1][1], "config.json"), required=True)
+        if normalises and source.is_at_hand(_within(modules[-1][1], "config.json")):
+            _module_config(source, *modules[-1])
+        pooling = _module_config(source, *modules[1])
         flags = [k.removeprefix("pooling_mode_") for k, v in pooling.items() if _is_flag(k, v)]
         modes = pooling.get("pooling_mode") or flags
-        return cls(
-            (modes,) if isinstance(modes, str) else tuple(modes),
-            tuple(_dense(source, folder) for _, folder in dense),
-            normalises,
-        )
+        modes = (modes,) if isinstance(modes, str) else tuple(modes)
+        if not pooling.get("include_prompt", True) and modes != ("lasttoken",):
+            logger.warning(
+                "The model has include_prompt=false, but a prompt that you put before a text is "
+                "pooled with it. To leave it out, pool the rows of encode(pooling_task="
+                "'token_embed') that follow it."
+            )
+        layers = tuple(_dense(source, folder) for _, folder in dense)
+        return dataclasses.replace(pipeline, modes=modes, dense=layers, normalises=normalises)
+
+    @property
+    def default_prompt(self) -> str | None:
+        return (self.general.get("prompts") or {}).get(self.general.get("default_prompt_name"))
+
+    @property
+    def scores_pairs(self) -> bool:
+        """Whether it is a cross-encoder whose Dense modules, not a classifier, give the score."""
+        return self.general.get("model_type") == "CrossEncoder" and bool(self.modes)
 
     def pooling_type(self) -> str | None:
         if self.modes[1:] or not _MODES.keys() >= set(self.modes):
@@ -90,13 +122,16 @@ def _modules(source: Source) -> list[tuple[str, str]]:
 
 
 def copy_files(source: Source, folder: Path) -> None:
-    """All that this module may read."""
-    names = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+    """Copies all that this module reads. If one cannot be fetched, it copies none."""
+    names = ["modules.json", GENERAL_FILE]
     with contextlib.suppress(ValueError):  # Reading the copy reports it.
-        parts = [part for _, part in _modules(source) if PurePosixPath(part).parts]
-        names += [_within(p, name) for p in parts for name in ("config.json", "model.safetensors")]
-    for name in names:
-        if path := source.find(name):
+        names.append(TextSettings.read(source).filename)
+        for kind, part in _modules(source)[1:]:
+            own = ["config.json", *["model.safetensors"] * (kind == "Dense")]
+            if kind != "Normalize" or source.is_at_hand(_within(part, own[0])):
+                names += [_within(part, name) for name in own]
+    for name, path in {name: source.find(name) for name in names if name}.items():
+        if path:
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             shutil.copyfile(path, folder / name)
 
@@ -105,10 +140,31 @@ def lasting(source: Source) -> Source:
     """A source of this module's files that outlives a local folder, which a later save prunes."""
     if not Path(source.name).is_dir():
         return source
+    if not any(map(source.find, ("modules.json", GENERAL_FILE, *TEXT_FILES))):
+        return _Empty(source.name)
     copy = dataclasses.replace(source, name=tempfile.mkdtemp(prefix="jaxllm-"))
-    weakref.finalize(copy, shutil.rmtree, copy.name, ignore_errors=True)
+    weakref.finalize(copy, _remove, copy.name, os.getpid())
     copy_files(source, Path(copy.name))
     return copy
+
+
+class _Empty(Source):
+    def find(self, filename: str) -> None:
+        return None
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A fork that exits must leave it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _module_config(source: Source, kind: str, folder: str) -> dict[str, Any]:
+    config = source.read_json(name := _within(folder, "config.json"), required=True)
+    warn_of_unknown_keys(kind, name, config)
+    for key in "module_input_name", "module_output_name":
+        if config.get(key) not in (None, "sentence_embedding", "scores"):
+            raise unsupported(key, config[key], f"{kind} can change only the pooled vector.")
+    return config
 
 
 def _is_flag(key: str, value: Any) -> bool:
@@ -123,7 +179,7 @@ def _within(folder: str, name: str) -> str:
 
 
 def _dense(source: Source, folder: str) -> Dense:
-    config = source.read_json(_within(folder, "config.json"), required=True)
+    config = _module_config(source, "Dense", folder)
     activation = str(config.get("activation_function", "Tanh")).split(".")[-1]
     if activation not in ("Tanh", "Identity"):
         raise unsupported("activation_function", activation, "It can be Tanh or Identity.")
@@ -135,20 +191,13 @@ def _dense(source: Source, folder: str) -> Dense:
     return Dense(tensors.read("linear.weight").astype(np.float32), bias, activation == "Tanh")
 
 
-def text_settings(source: Source) -> dict[str, Any]:
-    """sentence-transformers' `max_seq_length` and `do_lower_case`, if the model sets them."""
-    settings = source.read_json("sentence_bert_config.json")
-    if settings and not settings.get("max_seq_length"):  # Newer versions leave it to the tokenizer.
-        settings["max_seq_length"] = source.read_json("tokenizer_config.json").get(
-            "model_max_length"
-        )
-    return settings
+def class_activation(source: Source, hf_config: Any) -> str | None:
+    """The name in torch of what turns a classifier's logits into its result.
 
-
-def class_activation(source: Source, hf_config: Any) -> str:
-    """The name in torch of what turns a classifier's logits into its result."""
+    None stands for a sigmoid of one label, or a softmax of several.
+    """
     named = (
-        source.read_json("config_sentence_transformers.json").get("activation_fn")
+        source.read_json(GENERAL_FILE).get("activation_fn")
         or (getattr(hf_config, "sentence_transformers", None) or {}).get("activation_fn")
         or getattr(hf_config, "sbert_ce_default_activation_function", None)
     )
@@ -158,5 +207,4 @@ def class_activation(source: Source, hf_config: Any) -> str:
         return name
     if hf_config.problem_type == "regression":
         return "Identity"
-    several = hf_config.problem_type == "multi_label_classification"
-    return "Sigmoid" if several or hf_config.num_labels == 1 else "Softmax"
+    return "Sigmoid" if hf_config.problem_type == "multi_label_classification" else None

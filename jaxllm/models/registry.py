@@ -29,7 +29,8 @@ _FAMILIES: dict[str, type[Model]] = {
 }
 # An architecture is its family's name, then one of these, which names the head.
 _SUFFIX = re.compile(
-    r"(?:Text)?(ForCausalLM|LMHeadModel|Model|ForMaskedLM|For(?:Sequence|Token)Classification)$"
+    r"(?:Text)?(ForCausalLM|LMHeadModel|Model|ForMaskedLM|For(?:Sequence|Token)Classification"
+    r"|ForPreTraining|ForNextSentencePrediction)$"
 )
 
 
@@ -58,11 +59,13 @@ def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
 
     Without `architectures`, `model_type` decides.
     """
-    by_name = {_SUFFIX.sub("", name): family for name, family in _FAMILIES.items()}
+    by_name = {_SUFFIX.sub("", name).lower(): family for name, family in _FAMILIES.items()}
     names = config.get("architectures")
     for name in map(str, names or ()):
         suffix = _SUFFIX.search(name)
-        if family := _FAMILIES.get(name) or (suffix and by_name.get(name[: suffix.start()])):
+        if family := _FAMILIES.get(name) or (
+            suffix and by_name.get(name[: suffix.start()].lower())
+        ):
             return family, suffix[1] if suffix else ""
     for family in _FAMILIES.values():
         if not names and family.model_type == config.get("model_type"):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -28,23 +28,26 @@ def _modules(prefix: str, module: Any) -> Iterator[tuple[Any, dict[str, int]]]:
         yield linear.weight.get_value(), parts
 
 
-def targets_of(model: Model, max_rank: int) -> Targets:
+def targets_of(
+    model: Model, max_rank: int, holds: Callable[[str, Any], bool] = lambda *_: False
+) -> Targets:
     owners: list[tuple[str, Any]] = [
         (model.layer_prefix.format(n), layer) for n, layer in enumerate(model.layers)
     ]
     heads: dict[str, tuple[int, ...]] = {}
+    last = None
     if model.classifier:
         owners.append(("", model.classifier))
-        for stage in model.classifier.stages:
-            params = (param for param in (stage.weight, stage.bias) if param is not None)
-            heads |= {param.parts[0][0]: param.get_value().shape for param in params}
+        for name, outputs, inputs, bias in model.classifier.specs():
+            heads[f"{name}.weight"], last = (outputs, inputs), name
+            heads |= {f"{name}.bias": (outputs,)} if bias else {}
     shapes = {
         name: (width, weight.shape[1])
         for prefix, owner in owners
         for weight, parts in _modules(prefix, owner)
         for name, width in parts.items()
     }
-    return Targets(shapes, heads, model.base_prefix, max_rank)
+    return Targets(shapes, heads, last, model.base_prefix, max_rank, holds)
 
 
 class _Target(NamedTuple):

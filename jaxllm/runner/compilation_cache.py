@@ -2,16 +2,45 @@
 
 import logging
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache  # JAX has no public way to choose the store.
+from jax._src.lru_cache import LRUCache
 from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger(__name__)
 
 _MINIMUM_TIME = "jax_persistent_cache_min_compile_time_secs"
 _JAX_DEFAULT_MINIMUM = 1.0
+
+
+class _ProgramStore(LRUCache):
+    """JAX's own writes in place and never overwrites, so an entry that was cut short would stay.
+
+    JAX stores a program only after it has failed to read it, so overwriting is what mends those.
+    """
+
+    _warned = False
+
+    def put(self, key: str, value: bytes) -> None:
+        entry = self.path / f"{key}-cache"
+        if self.eviction_enabled or "://" in str(entry):
+            entry.unlink(missing_ok=True)
+            return super().put(key, value)
+        draft = Path(f"{entry}.{uuid.uuid4().hex}.draft")
+        try:
+            draft.write_bytes(value)
+            draft.replace(entry)
+        except OSError as error:
+            if not self._warned:
+                self._warned, cause = True, error.strerror
+                logger.warning("Compiled programs cannot be kept in %s (%s).", self.path, cause)
+        finally:
+            if draft.exists():
+                draft.unlink()
 
 
 def _chosen() -> str | None:
@@ -41,6 +70,9 @@ def enable_compilation_cache() -> None:
             return
         compilation_cache.set_cache_dir(str(folder))
         compilation_cache.reset_cache()  # JAX looks for a folder only once.
+    if jax_cache.LRUCache is not _ProgramStore:  # type: ignore[attr-defined]
+        jax_cache.LRUCache = _ProgramStore  # type: ignore[attr-defined,misc]
+        compilation_cache.reset_cache()
     untouched = getattr(jax.config, _MINIMUM_TIME) == _JAX_DEFAULT_MINIMUM
     if untouched and _MINIMUM_TIME.upper() not in os.environ:
         jax.config.update(_MINIMUM_TIME, 0.0)

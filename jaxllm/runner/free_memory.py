@@ -16,8 +16,9 @@ from jaxllm.runner.hardware import card_offer
 
 Devices = Sequence[jax.Device]
 
-# What live engines have planned and do not hold between steps. No allocator knows of it.
-_promised: weakref.WeakKeyDictionary[object, tuple[Devices, int]] = weakref.WeakKeyDictionary()
+# For each live engine: its devices, what it has planned and does not hold between steps, which no
+# allocator knows of, and its whole plan.
+_promised: weakref.WeakKeyDictionary[object, tuple[Devices, int, int]] = weakref.WeakKeyDictionary()
 
 # For each version of cgroups: its folder, its limit, its use, and the prefix of its statistics.
 _CGROUPS = {
@@ -26,18 +27,23 @@ _CGROUPS = {
 }
 
 
-def promise(owner: object, devices: Devices, size: int) -> None:
+def promise(owner: object, devices: Devices, size: int, total: int = 0) -> None:
     """Keeps `size` bytes of each from later engines, while `owner` lives or until it says again."""
-    _promised[owner] = devices, size
+    _promised[owner] = devices, size, total
+
+
+def live_engines() -> list[int]:
+    """Returns the bytes that each engine of this process has planned, unless it is asleep."""
+    return [total for _, _, total in list(_promised.values()) if total]
 
 
 def free_bytes(devices: Devices) -> int | None:
     """What each has at least. None if they do not say."""
     on_cpu = devices[0].platform == "cpu"
-    if _promised and not on_cpu:
+    if live_engines() and not on_cpu:
         gc.collect()  # An engine that was dropped may be waiting in a cycle.
     promised: collections.Counter[Any] = collections.Counter()
-    for its_devices, size in list(_promised.values()):
+    for its_devices, size, _ in list(_promised.values()):
         for device in its_devices:
             promised["host" if device.platform == "cpu" else device] += size
     offers: dict[Any, int | None] = (

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxllm._notices import Notices
 from jaxllm.lora.adapter import Adapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
@@ -59,7 +61,9 @@ class Runner:
         precompiler: Precompiler,
         memory_plan: MemoryPlan,
         logprobs_mode: str,
+        notices: Notices,
     ) -> None:
+        self._notices = notices
         self.store, self.precompiler, self.memory_plan = store, precompiler, memory_plan
         self.limits, self.placement = blueprint.limits, blueprint.placement
         self.row_buckets, self._layout = blueprint.row_buckets, blueprint.layout
@@ -124,9 +128,8 @@ class Runner:
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
         growth = max(plan.weights - held // self.placement.shards, 0)
         untouched = plan.cache + growth if self._native else 0
-        promise(
-            self, self.placement.devices, untouched + plan.sampler + plan.steps + plan.temporaries
-        )
+        passing = plan.sampler + plan.steps + plan.temporaries
+        promise(self, self.placement.devices, untouched + passing, plan.total)
 
     def submit(self, plan: Plan[Any]) -> Started:
         """Starts a step's forward pass. `sample` must follow before the next."""
@@ -141,7 +144,8 @@ class Runner:
         packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
         packing = packing.for_step(plan)
         depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
-        _, residuals, hidden, draws = self._forward(packing, packing.pack(plan), plan.taps)
+        with self._compiling((packing, plan.taps), "the step for {} tokens", packing.tokens):
+            _, residuals, hidden, draws = self._forward(packing, packing.pack(plan), plan.taps)
         readings = self._reader.read(self._weights, residuals, plan.readings)
         if not plan.sampled:
             return Started(None, draws, [], readings, {})
@@ -164,12 +168,16 @@ class Runner:
             logits = raw.copy() if changed else raw
         if edits:
             logits = self._editor.edited(logits, edits)
-        tokens, floor = self._draw(logits, started)
+        with self._compiling((len(logits), *started.modes), "the sampler for {} rows", len(logits)):
+            tokens, floor = self._draw(logits, started)
         tokens.copy_to_host_async()
         if not reported:
             return Drawn(tokens, None, started.states)
         source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
         return Drawn(tokens, self._report(source, tokens, reported), started.states)
+
+    def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
+        return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
 
     def _draw(self, logits: jax.Array, started: Started) -> tuple[jax.Array, jax.Array]:
         """The last mode can serve all. In a fixed order, each row gets the program of its own."""

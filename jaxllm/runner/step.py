@@ -20,7 +20,7 @@ from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, Settings
-from jaxllm.scheduler.plan import LAST_SAMPLED
+from jaxllm.scheduler.plan import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.native.calls import Rows
@@ -127,8 +127,11 @@ def enter(
     ids, positions, rows, slots, count, draws, work, tiles = fields
     page_size = structure.attentions[0].spec.page_size
     tables = tables.at[rows, positions // page_size].set(slots // page_size, mode="drop")
+    module, long = structure.module(structure.stem, stem, tokens, count), ids >= LONG + LAST_SAMPLED
+    if module.short_context:
+        ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[rows].get(mode="clip"), ids)
-    x, shared = structure.module(structure.stem, stem, tokens, count)(ids, positions)
+    x, shared = module.by_length(ids, positions, long)
     return tables, x, shared, count, slots, work, tiles if structure.product else None, draws
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +17,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.checkpoints import REDUNDANT
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
+from jaxllm.models.structure import first_difference
 
 CLOSED = "The engine is closed. Make a new one."
 
@@ -93,6 +95,27 @@ class WeightStore:
                 "dropped by sleep(level=2). Pass the current weights to update_weights()."
             )
 
+    @property
+    def lacks_weights(self) -> bool:
+        return any(map(_gone, self.arrays))
+
+    def holds(self, key: str, tensor: NDArray[Any]) -> bool:
+        """Returns whether loading this tensor in place of the model's own would change nothing."""
+        if (name := self._resolve(key)) is None or self._places[name].shape != tensor.shape:
+            return False
+        own, format = self.tensor(name), self._formats[self._places[name].leaf]
+        if not format.trainable:  # It is rounded by rows, so small blocks spare the device.
+            blocks = np.array_split(tensor, tensor.size // 2**20 + 1)
+            encoded = (jax.device_get(format.encode(jnp.asarray(block))) for block in blocks)
+            return np.array_equal(own, np.concatenate(list(map(format.dequantize, encoded))))
+        narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
+        return np.array_equal(own.astype(narrower), tensor.astype(narrower))
+
+    def _resolve(self, key: str) -> str | None:
+        if key == "lm_head.weight" and self._tied:
+            return str(self.skeleton.stem.embedding.weight.parts[0][0])
+        return next((n for n in (key, f"{self._base_prefix}{key}") if n in self._places), None)
+
     def tensor(self, name: str) -> NDArray[Any]:
         """On the host, as a checkpoint has it."""
         return self._part(name, self._on_host(self._places[name].leaf))
@@ -129,7 +152,11 @@ class WeightStore:
             isinstance(v, Mapping) for v in weights.values()
         ):
             return self._by_name(weights)
-        return self._by_path(weights)
+        update = self._by_path(weights)
+        if isinstance(weights, nnx.Module) and (path := first_difference(weights, self.skeleton)):
+            problem = "differs from the engine's model, of which only weights can be replaced"
+            raise _bad(path, f"{problem}. Build an engine with hf_overrides")
+        return update
 
     def _by_path(self, tree: Any) -> Update:
         leaves = dict(_paths(self._indices))
@@ -144,12 +171,8 @@ class WeightStore:
 
     def _by_name(self, tensors: Mapping[str, Any]) -> Update:
         update: Update = {}
-        [embedding] = (name for name, _ in self.skeleton.stem.embedding.weight.parts)
         for key, tensor in tensors.items():
-            name = key if key in self._places else f"{self._base_prefix}{key}"
-            if key == "lm_head.weight" and self._tied:
-                name = embedding
-            elif name not in self._places:
+            if (name := self._resolve(key)) is None:
                 if REDUNDANT.search(str(key)):
                     continue
                 raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")

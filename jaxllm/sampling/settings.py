@@ -56,6 +56,12 @@ def to_words(params: SamplingParams, seed: int, index: int, vocab_size: int) -> 
     return struct.unpack(f"<{WORDS}i", data)
 
 
+def with_new_key(words: tuple[int, ...]) -> tuple[int, ...]:
+    """A second draw needs noise of its own, or what lay near the refused token would win again."""
+    key = hashlib.blake2b(struct.pack("<2i", *words[:2]), digest_size=8).digest()
+    return *struct.unpack("<2i", key), *words[2:]
+
+
 def modes_of(words: NDArray[np.int32]) -> list[Mode]:
     """Those that words [rows, WORDS] ask for, ascending."""
     return list(map(Mode, np.flatnonzero(np.bincount(words[:, MODE])).tolist()))

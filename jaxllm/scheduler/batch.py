@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxllm.scheduler.adapters import AdapterSlots
 from jaxllm.scheduler.pages import PageAllocator
-from jaxllm.scheduler.plan import LAST_SAMPLED, Limits, Plan, Reading, S
+from jaxllm.scheduler.plan import LAST_SAMPLED, LONG, Limits, Plan, Reading, S
 from jaxllm.scheduler.sequence import Ints
 
 
@@ -39,6 +39,12 @@ class Batch(Generic[S]):
         if not self._free_rows:
             return False
         size, allocator, shared = self.limits.page_size, self.allocator, []
+        limit, short = seq.limit, self.limits.short_context
+        if short and not seq.long:
+            if len(seq) > short:
+                seq.become_long()
+            else:
+                limit = min(limit, short + 1)
         # The last token is always computed, for its logits.
         reusable, tail = seq.unread.start if seq.unread else len(seq) - 1, []
         if self._caches(seq) and seq.reads_cache:
@@ -60,7 +66,7 @@ class Batch(Generic[S]):
         if tail:
             self._copies[row] = tail[0], pages[len(shared)]
         computed = reusable if tail else len(shared) * size
-        self._lengths[:, row] = computed, 0, len(seq), seq.limit, len(pages), 0
+        self._lengths[:, row] = computed, 0, len(seq), limit, len(pages), 0
         self.table[row, : len(pages)] = pages
         self._sampling[row] = seq.sampling or 0
         return True
@@ -94,6 +100,7 @@ class Batch(Generic[S]):
         """Forgets the row's tokens on the device. The host's last is computed again, for logits."""
         known = len(self.running[row])
         self.computed[row], self.known[row], self.decoding[row] = known - 1, known, 0
+        self._sampling[row] = self.running[row].sampling or 0
 
     def grow(self, row: int) -> None:
         self.table[row, self.held[row]] = self.allocator.allocate()
@@ -143,6 +150,10 @@ class Batch(Generic[S]):
             low, high = max(first, seq.unread.start), first + int(lengths[run])
             if wanted := range(low, min(high, seq.unread.stop)):
                 readings.append(Reading(seq, wanted, int(starts[run]) + low - first))
+
+        if self.limits.short_context:
+            long = np.array([self.running[row].long for row in run_rows.tolist()], np.int32)
+            token_ids += LONG * np.repeat(long, lengths)
 
         shared_pages, copied_pages = self._shared_pages(), list(self._copies.values())
         self.computed += self.count

@@ -10,6 +10,7 @@ S = TypeVar("S", bound=Sequence)
 
 # In place of a token id: the token last sampled for this row, which the host may not have yet.
 LAST_SAMPLED = -1
+LONG = 2**30  # It is added to the token ids of sequences beyond `Limits.short_context`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Limits:
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
     tapped_rows: int = 2**62  # The most that a step's bucket times its inner taps may be.
+    # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this
+    # length is computed again.
+    short_context: int | None = None
 
     def budget(self, taps: int) -> int:
         """A step's tokens. It is never below `max_seqs`, however many layers are tapped."""

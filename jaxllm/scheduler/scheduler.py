@@ -44,11 +44,19 @@ class Scheduler(Generic[S]):
     def schedule(self) -> Plan[S] | None:
         """Returns the next step, or None if nothing can advance."""
         self._just_evicted.clear()
+        if self.limits.short_context:
+            self._requeue_outgrown(self.limits.short_context)
         self._plan_decodes()
         chunk_rows = self._plan_chunks()
         if not self.limits.whole_prompts:
             self._trim(chunk_rows)
         return self.batch.commit()
+
+    def _requeue_outgrown(self, short_context: int) -> None:
+        """A short sequence halts one token past that length. Once the host has it, it restarts."""
+        for row in np.flatnonzero(self.batch.known == short_context + 1).tolist():
+            if not (seq := self.batch.running[row]).long and len(seq) > short_context:
+                self.add(self.batch.release(row))
 
     def _plan_decodes(self) -> None:
         batch = self.batch

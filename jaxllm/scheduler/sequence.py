@@ -39,10 +39,14 @@ class Sequence:
     removed: bool = False
     cached_tokens: int | None = None  # Served by the prefix cache when it first ran.
     preemptions: int = 0
+    long: bool = False  # Its pages are those of a sequence beyond `Limits.short_context`.
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    def become_long(self) -> None:
+        self.long, self._hashes = True, []
 
     def tokens(self, start: int, stop: int) -> Ints:
         edge = len(self.prompt)
@@ -69,7 +73,8 @@ class Sequence:
         return _digest(parent + self.tokens(pages * page_size, length).tobytes())
 
     def _root(self) -> bytes:
-        return _digest(ascii((self.cache_salt, self.adapter and self.adapter.digest)).encode())
+        origin = self.cache_salt, self.adapter and self.adapter.digest, self.long
+        return _digest(ascii(origin).encode())
 
 
 def _digest(data: bytes) -> bytes:

@@ -19,13 +19,22 @@ _SHORT_ENDING = 256  # Bytes. A longer one gains too little by its first choice.
 class Closer:
     """The fewest bytes are not always the fewest tokens, so it tries a few endings."""
 
-    def __init__(self, language: Language, speller: Speller) -> None:
-        self._language, self._speller = language, speller
+    def __init__(self, language: Language, speller: Speller, *, searches: bool = False) -> None:
+        """`searches` says that patterns intersect, so that a shortest ending is slow to find."""
+        self._language, self._speller, self._searches = language, speller, searches
         self._plain: Memo[Term, Tokens | None] = Memo(self._plain_closing)
         self._best: Memo[Term, Tokens | None] = Memo(self._best_closing)
+        self.memos = self._plain, self._best
 
-    def closing(self, state: Term, budget: int) -> Tokens | None:
-        """At most `budget` tokens after which the output conforms, if such are found."""
+    def closing(self, state: Term, budget: int, earlier: Tokens | None = None) -> Tokens | None:
+        """At most `budget` tokens after which the output conforms, if such are found.
+
+        The ending of an `earlier` state often still serves, which spares a search.
+        """
+        if self._searches and earlier is not None and len(earlier) <= budget:
+            text = b"".join(self._speller.pieces[token] for token in earlier)
+            if self._language.ends(self._language.after(state, text)):
+                return earlier
         if self._language.length(state) <= budget * self._speller.longest:
             for closings in (self._plain, self._best):
                 if (tokens := closings[state]) is not None and len(tokens) <= budget:

@@ -1,8 +1,10 @@
-"""Turns `StructuredOutputsParams` into a constraint, and keeps the last few."""
+"""Turns `StructuredOutputsParams` into a constraint, and keeps those of a bounded size."""
 
 import functools
 import json
 import math
+import random
+import weakref
 from typing import Any, NamedTuple
 
 from jaxllm.errors import VLLMValidationError
@@ -18,7 +20,8 @@ from jaxllm.structured.terms import Term
 from jaxllm.structured.vocabulary import Speller, Vocabulary
 
 MAX_CHARACTERS = 2**20
-_CACHED_CONSTRAINTS = 64
+# The cache's size is counted in memo entries, which take about 150 bytes each.
+_CACHED_ENTRIES, _ENTRIES_OF_A_MATCHER = 1_000_000, 1000
 _UNSATISFIABLE = "It is unsatisfiable: no output can conform to it."
 _BOUNDED_SPACE = r"( |\r?\n[ \t]{0,32})?"
 
@@ -37,10 +40,12 @@ class Compiler:
     def __init__(self, tokenizer: Any, vocab_size: int, eos: int) -> None:
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
         self._masks = MaskCache(vocab_size)
-        self._compiled = functools.lru_cache(_CACHED_CONSTRAINTS)(self._compile)
+        self._alive: weakref.WeakValueDictionary[_Key, Constraint] = weakref.WeakValueDictionary()
+        self._kept: dict[_Key, Constraint] = {}
+        self._victims = random.Random(0)
         self._speller = functools.lru_cache(4)(self._make_speller)
         self._backend = functools.cache(self._make_backend)
-        self._schema_of = functools.lru_cache(_CACHED_CONSTRAINTS)(_schema_of)
+        self._schema_of = functools.lru_cache(1024)(_schema_of)
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -56,12 +61,14 @@ class Compiler:
         """Its text is spelled with tokens that are `allowed` (None for all) and no `stops`."""
         kind = params.kind()
         space = _BOUNDED_SPACE if params.whitespace_pattern is None else params.whitespace_pattern
-        style = (
-            "" if params.disable_any_whitespace else space,
-            not params.disable_additional_properties,
+        value = getattr(params, kind)
+        # A class or a tool has no use for keys that it does not list.
+        closed = (
+            params.disable_additional_properties or kind == "structural_tag" or _is_model(value)
         )
+        style = "" if params.disable_any_whitespace else space, not closed
         try:
-            source = self._as_text(kind, getattr(params, kind))
+            source = self._as_text(kind, value)
             return self._compiled(_Key(kind, source, *style, backend, allowed, stops))
         except Refusal as error:
             problem = str(error)
@@ -75,12 +82,28 @@ class Compiler:
     def _as_text(self, kind: str, value: Any) -> str:
         if kind == "json_object":
             return '{"type": "object"}'
-        if isinstance(value, type) or hasattr(value, "model_json_schema"):
+        if _is_model(value):
             return self._schema_of(value if isinstance(value, type) else type(value))
         source = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
         if len(source) > MAX_CHARACTERS:
             raise Refusal(f"It has over {MAX_CHARACTERS} characters. Shorten it.")
         return source
+
+    def _compiled(self, key: _Key) -> Constraint:
+        """Victims are random, because schemas that come in turn would defeat the oldest-first."""
+        if (constraint := self._alive.get(key)) is None:
+            constraint = self._alive[key] = self._compile(key)
+            sizes = {
+                other: _ENTRIES_OF_A_MATCHER + len(other.source) + kept.entries()
+                for other, kept in self._kept.items()
+            }
+            excess = sum(sizes.values()) - _CACHED_ENTRIES
+            for victim in self._victims.sample(list(sizes), len(sizes)) if excess > 0 else ():
+                if excess > 0:
+                    excess -= sizes[victim]
+                    del self._kept[victim]
+            self._kept[key] = constraint
+        return constraint
 
     def _make_backend(self, name: str) -> Backend:
         return backends.load(name, self._vocabulary)
@@ -94,7 +117,9 @@ class Compiler:
         if key.kind == "grammar" and not gbnf.is_gbnf(key.source):
             name = backends.choose(key.backend, "Lark grammar", recursive=True)
             grammar = lark.with_start(key.source)
-            start = self._backend(name).compile_lark(grammar)
+            start = self._backend(name).compile_lark(
+                lark.with_token_ids(grammar, self._vocabulary.added)
+            )
             if lark.never_ends(grammar):
                 raise Refusal(_UNSATISFIABLE)
         else:
@@ -131,12 +156,24 @@ class Compiler:
         return from_schema(source)
 
 
+def check_schema(schema: Any) -> None:
+    """Raises the `Refusal` that compiling a schema would, and needs no tokenizer."""
+    language = Language()
+    language.settle(term := values.translate(schema, values.Style(terms.BLANK), language))
+    if language.length(term) == math.inf:
+        raise Refusal(_UNSATISFIABLE)
+
+
 @functools.lru_cache(maxsize=8)
 def _whitespace(pattern: str) -> Term:
     space = regex.full_match(pattern)
     if Language().length(terms.meet((space,), (regex.full_match(r"[ \t\r\n]*"),))) < math.inf:
         raise Refusal("whitespace_pattern may match only spaces, tabs and line breaks.")
     return space
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, type) or hasattr(value, "model_json_schema")
 
 
 def _schema_of(model: Any) -> str:

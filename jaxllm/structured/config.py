@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm._checks import check_switch, is_one_of
 from jaxllm.errors import invalid, unsupported
+from jaxllm.structured.reasoning import PARSERS
 
 _BACKENDS = ("auto", "llguidance", "guidance", "xgrammar", "outlines")
 
@@ -18,11 +19,18 @@ class StructuredOutputsConfig:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     disable_fallback: bool = False
+    reasoning_parser: str = ""  # With one, a constraint holds only after the model's thinking.
+    enable_in_reasoning: bool = False  # It holds from the first token all the same.
 
     def __post_init__(self) -> None:
         self.backend = backend_name("backend", self.backend)
         for name in ("disable_any_whitespace", "disable_additional_properties"):
             check_switch(name, getattr(self, name))
+        check_switch("enable_in_reasoning", self.enable_in_reasoning)
+        self.reasoning_parser = self.reasoning_parser or ""
+        if not is_one_of(self.reasoning_parser, ("", *PARSERS)):
+            way_out = f"A model that thinks in <think> and </think> can use any of {PARSERS}."
+            raise unsupported("reasoning_parser", self.reasoning_parser, way_out)
 
 
 def backend_name(parameter: str, name: Any) -> str:
@@ -31,8 +39,8 @@ def backend_name(parameter: str, name: Any) -> str:
     return "llguidance" if name == "guidance" else str(name)
 
 
-def read_config(given: Any, old_backend: Any) -> StructuredOutputsConfig:
-    """Joins `structured_outputs_config` and the older `guided_decoding_backend`."""
+def read_config(given: Any, old_backend: Any, parser: Any) -> StructuredOutputsConfig:
+    """Joins `structured_outputs_config`, `guided_decoding_backend` and `reasoning_parser`."""
     if isinstance(given, StructuredOutputsConfig):
         given = dataclasses.asdict(given)
     if not isinstance(given, Mapping | None):
@@ -46,4 +54,6 @@ def read_config(given: Any, old_backend: Any) -> StructuredOutputsConfig:
         if config.backend not in ("auto", old):
             raise invalid("guided_decoding_backend", old_backend, "agree with the config's backend")
         config.backend = old
-    return config
+    if parser and config.reasoning_parser not in ("", parser):
+        raise invalid("reasoning_parser", parser, "agree with the config's reasoning_parser")
+    return dataclasses.replace(config, reasoning_parser=parser or config.reasoning_parser)

@@ -3,6 +3,7 @@
 What may follow a byte is again a term, its derivative. So a term is also the state of an output.
 """
 
+import contextlib
 import functools
 import heapq
 import math
@@ -28,7 +29,9 @@ from jaxllm.structured.terms import (
 )
 
 _TAILS = 32
-_SEARCH_STEPS = 200_000
+# A search takes so many steps for the shortest string, and then so many for any.
+_EXACT_STEPS, _SEARCH_STEPS = 2000, 200_000
+_COMPILATION_STEPS = 1_000_000  # Over all its searches, with a step for each part of a meet.
 _READABLE = (string.ascii_letters + string.digits + " -_" + string.punctuation).encode()
 _BYTES_BY_PREFERENCE = bytes(dict.fromkeys(_READABLE + bytes(range(256))))
 _LEAST_POINT = (0, 0x80, 0x800, 0x10000)  # By the number of continuation bytes.
@@ -44,7 +47,8 @@ class Language:
         self._edges: Memo[Term, int] = Memo(self._find_edges)
         self._searched: Memo[Meet, bytes | None] = Memo(self._search)
         self._written: Memo[tuple[Term, str], bytes] = Memo(self._write, 2000)
-        self._settled = False
+        self._settled, self._steps = False, 0
+        self.memos = self._derived, self._ends, self._lengths, self._edges, self._written
 
     def settle(self, *roots: Term) -> None:
         """Measures the rules. Until then, no term that holds one may be used."""
@@ -127,13 +131,16 @@ class Language:
                 while isinstance(rest, Seq):
                     options.append(terms.seq(derived[rest.head, byte], rest.tail))
                     rest = rest.tail if self._ends[rest.head] else NOTHING
-                return terms.alt(*options, derived[rest, byte])
+                return terms.merged([*options, derived[rest, byte]])
             case Alt():
                 rests = [derived[option, byte] for option in term.options]
-                return terms.alt(*[rest for rest in rests if rest is not NOTHING])
+                return terms.merged([rest for rest in rests if rest is not NOTHING])
             case Repeat():
                 more = terms.repeat(term.inner, max(term.low - 1, 0), term.high and term.high - 1)
-                return terms.seq(derived[term.inner, byte], more)
+                rest = derived[term.inner, byte]
+                if isinstance(rest, Alt) and term.high:  # So that `merged` sees every count.
+                    return terms.alt(*(terms.seq(option, more) for option in rest.options))
+                return terms.seq(rest, more)
             case Meet():
                 keep = tuple(derived[part, byte] for part in term.keep)
                 return terms.meet(keep, tuple(derived[part, byte] for part in term.drop))
@@ -183,7 +190,23 @@ class Language:
         return min(map(lengths.__getitem__, term.children), default=math.inf)
 
     def _search(self, start: Meet) -> bytes | None:
-        """A*, deepest first among equals. No string is shorter than a kept part's shortest."""
+        """Finds a shortest string, or where that takes too long a short one."""
+        for exact, steps in (True, _EXACT_STEPS), (False, _SEARCH_STEPS):
+            with contextlib.suppress(TimeoutError):
+                return self._best_first(start, exact, steps)
+        if self._settled:
+            return None  # The output is kept from going this way.
+        raise Refusal(
+            "No string was found in time that satisfies its patterns, look-aheads and lengths "
+            "together. Write them as one pattern."
+        )
+
+    def _best_first(self, start: Meet, exact: bool, most_steps: int) -> bytes | None:
+        """Searches deepest first among equals, and raises TimeoutError after `most_steps`.
+
+        The `exact` search is A*: no string is shorter than a kept part's shortest. The other takes
+        the byte that leaves all the parts the least to do.
+        """
         queue: list[tuple[Any, ...]] = [(0, 0, 0, b"", start)]
         done, steps = set(), 0
         while queue:
@@ -197,17 +220,14 @@ class Language:
             done.add(term)
             for byte in _distinct_bytes(self._edges[term]):
                 rest, steps = self._derived[term, byte], steps + 1
-                bound = max(map(self.length, rest.keep if isinstance(rest, Meet) else (rest,)))
-                if bound < math.inf and rest not in done:
+                self._steps += len(term.children)
+                lengths = list(map(self.length, rest.keep if isinstance(rest, Meet) else (rest,)))
+                if max(lengths) < math.inf and rest not in done:
                     path = read + bytes([byte])
-                    heapq.heappush(queue, (len(path) + bound, -len(path), steps, path, rest))
-            if steps > _SEARCH_STEPS:
-                if self._settled:
-                    break  # The output is kept from going this way.
-                raise Refusal(
-                    "No string was found in time that satisfies its patterns, look-aheads and "
-                    "lengths together. Write them as one pattern."
-                )
+                    rank = len(path) + max(lengths) if exact else sum(lengths)
+                    heapq.heappush(queue, (rank, -len(path), steps, path, rest))
+            if steps > most_steps or (self._steps > _COMPILATION_STEPS and not self._settled):
+                raise TimeoutError
         return None
 
     def _find_edges(self, term: Term) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 
 from jaxllm.structured import gbnf
 from jaxllm.structured.language import Language
@@ -23,6 +24,15 @@ def with_start(grammar: str) -> str:
     """Without a rule named `start`, the first is the start."""
     names = re.findall(_HEAD, grammar)
     return f"{grammar}\nstart: {names[0]}" if names and "start" not in names else grammar
+
+
+def with_token_ids(grammar: str, added: Mapping[str, int]) -> str:
+    """llguidance knows only special tokens by name, so other added tokens become their ids."""
+
+    def by_id(match: re.Match[str]) -> str:
+        return f"<[{added[match[2]]}]>" if match[2] in added else match[0]
+
+    return re.sub(rf"{_LITERAL_OR_COMMENT}|(<[^<>\s]+>)", by_id, grammar)
 
 
 def never_ends(grammar: str) -> bool:

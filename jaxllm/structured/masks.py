@@ -30,5 +30,9 @@ def tokens_of(mask: Mask) -> NDArray[np.intp]:
     return np.flatnonzero(np.unpackbits(mask, bitorder="little"))
 
 
+def count(mask: Mask) -> int:
+    return int(np.bitwise_count(mask).sum())
+
+
 def holds(mask: Mask, token: int) -> bool:
     return bool(mask[token // 8] >> token % 8 & 1)

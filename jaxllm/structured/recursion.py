@@ -1,7 +1,8 @@
 """How a grammar's rules refer to themselves, which decides who can follow it."""
 
+import contextlib
 import graphlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from jaxllm.structured import terms
 from jaxllm.structured.language import Language
@@ -21,6 +22,26 @@ def is_left_recursive(start: Term, language: Language) -> bool:
         )
 
     return _has_cycle(start, leading)
+
+
+def on_cycles(start: Term) -> set[Term]:
+    """Returns the terms that lie on a cycle, or between two."""
+    children = {term: term.children for term in terms.walk(start)}
+    parents: dict[Term, list[Term]] = {term: [] for term in children}
+    for term, its_children in children.items():
+        for child in its_children:
+            parents[child].append(term)
+    return _never_ready(children) & _never_ready(parents)
+
+
+def _never_ready(graph: Mapping[Term, Iterable[Term]]) -> set[Term]:
+    sorter, left = graphlib.TopologicalSorter(graph), set(graph)
+    with contextlib.suppress(graphlib.CycleError):  # It still sorts what no cycle blocks.
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        sorter.done(*ready)
+        left.difference_update(ready)
+    return left
 
 
 def _has_cycle(start: Term, successors: Callable[[Term], Iterable[Term]]) -> bool:

@@ -1,14 +1,14 @@
 """Reads a regular expression as Python does, with Python's own parser."""
 
+import contextlib
+import enum
 import functools
 import re
 import warnings
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import numpy as np
-
-from jaxllm.structured import charsets
+from jaxllm.structured import charsets, dialects
 from jaxllm.structured.charsets import Ranges
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import (
@@ -37,6 +37,24 @@ _REFUSED = {
     "ATOMIC_GROUP": "an atomic group",
     "POSSESSIVE_REPEAT": "a possessive repeat",
 }
+_JAVASCRIPT_CLASSES = {
+    "DIGIT": ((48, 57),),
+    "WORD": ((48, 57), (65, 90), (95, 95), (97, 122)),
+    "SPACE": charsets.of(
+        [
+            *"\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff",
+            *map(chr, range(0x2000, 0x200B)),
+        ]
+    ),
+}
+
+
+class Reading(enum.IntEnum):
+    """What counts as a match where Python and JavaScript disagree. Negating swaps the ends."""
+
+    BOTH = 1
+    PYTHON = 0
+    EITHER = -1
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,13 +64,10 @@ def full_match(pattern: str) -> Term:
     return _Reader(pattern, parsed.state.flags).sequence(parsed, BLANK, True)
 
 
-def search(pattern: str, *, portable: bool = False) -> Term:
-    r"""Those that `re.search` accepts.
-
-    A `portable` one suits JavaScript too: no newline follows `$`, and \d and \w are ASCII.
-    """
+def search(pattern: str, reading: Reading = Reading.PYTHON) -> Term:
+    """Those that `re.search` accepts."""
     parsed = _parse(pattern)
-    reader = _Reader(pattern, parsed.state.flags, portable)
+    reader = _Reader(pattern, parsed.state.flags, reading)
     first, later = (reader.sequence(parsed, ANYTHING, start) for start in (True, False))
     return seq(ANYTHING, first) if first is later else alt(first, seq(ANY_CHAR, ANYTHING, later))
 
@@ -63,7 +78,10 @@ def _parse(pattern: str) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return _parser.parse(pattern)
+            if "[^]" in pattern:
+                with contextlib.suppress(re.error):
+                    return _parser.parse(dialects.as_python(pattern))
+            return _parser.parse(dialects.as_python(pattern, any_character=True))
     except (re.error, OverflowError) as error:
         raise Refusal(f"The regex {pattern!r:.200} is not valid in Python: {error}.") from None
 
@@ -74,8 +92,8 @@ class _Reader:
     `start` says whether a node is at the start of the string; None if it may or may not be.
     """
 
-    def __init__(self, pattern: str, flags: int, portable: bool = False) -> None:
-        self._pattern, self._flags, self._portable = pattern, flags, portable
+    def __init__(self, pattern: str, flags: int, reading: Reading = Reading.PYTHON) -> None:
+        self._pattern, self._flags, self._reading = pattern, flags, reading
 
     def sequence(self, nodes: Any, rest: Term, start: bool | None) -> Term:
         placed = []
@@ -87,9 +105,12 @@ class _Reader:
         for (kind, value), at_start in reversed(placed):
             if kind.name in _SINGLE:
                 ranges = _characters(kind, value, self._flags)
-                if self._portable and kind.name == "IN":
-                    in_ascii = _characters(kind, value, self._flags & ~re.UNICODE | re.ASCII)
-                    ranges = charsets.common(ranges, in_ascii)
+                if self._reading and kind.name in ("IN", "ANY"):
+                    theirs = _characters(kind, value, self._flags, javascript=True)
+                    both = self._reading is Reading.BOTH
+                    ranges = (
+                        charsets.common(ranges, theirs) if both else charsets.union(ranges + theirs)
+                    )
                 rest = seq(chars(ranges), rest)
             elif kind.name in _REFUSED:
                 raise self._refusal(_REFUSED[kind.name])
@@ -103,7 +124,7 @@ class _Reader:
         if kind == "SUBPATTERN":
             _, added, removed, nodes = value
             flags = _compiler._combine_flags(self._flags, added, removed)
-            return _Reader(self._pattern, flags, self._portable).sequence(nodes, rest, start)
+            return _Reader(self._pattern, flags, self._reading).sequence(nodes, rest, start)
         if kind == "BRANCH":
             return alt(*(self.sequence(nodes, rest, start) for nodes in value[1]))
         if kind in _REPEATS:
@@ -121,14 +142,15 @@ class _Reader:
         direction, nodes = value
         if direction < 0:
             raise self._refusal("a look-behind")
-        ahead = _Reader(self._pattern, self._flags).sequence(nodes, ANYTHING, start)
+        reading = self._reading if kind == "ASSERT" else Reading(-self._reading)
+        ahead = _Reader(self._pattern, self._flags, reading).sequence(nodes, ANYTHING, start)
         return meet((rest, ahead)) if kind == "ASSERT" else meet((rest,), (ahead,))
 
     def _anchor(self, name: str, rest: Term, start: bool | None) -> Term:
         by_line = self._flags & re.MULTILINE and not name.endswith("STRING")
         if name.startswith("AT_END"):
             ending = optional(text("\n"), ANYTHING if by_line else BLANK)
-            if name == "AT_END_STRING" or (self._portable and not by_line):
+            if name == "AT_END_STRING" or (self._reading is Reading.BOTH and not by_line):
                 ending = BLANK
             return BLANK if rest is BLANK else meet((rest, ending))
         if not name.startswith("AT_BEGINNING"):
@@ -149,9 +171,10 @@ def _looks_around(kind: Any, value: Any) -> bool:
     return kind.name in ("AT", "ASSERT", "ASSERT_NOT")
 
 
-def _characters(kind: Any, value: Any, flags: int) -> Ranges:
+def _characters(kind: Any, value: Any, flags: int, *, javascript: bool = False) -> Ranges:
     """Those that a node of width one matches."""
-    ranges = _ignoring_no_case(kind.name, value, flags)
+    ranges = _ignoring_no_case(kind.name, value, flags, javascript)
+    flags = flags & ~re.UNICODE | re.ASCII if javascript else flags
     if not flags & re.IGNORECASE:
         return ranges
     cased, as_ranges = _cased()
@@ -159,7 +182,7 @@ def _characters(kind: Any, value: Any, flags: int) -> Ranges:
     return charsets.union(charsets.without(ranges, as_ranges) + charsets.of(node.findall(cased)))
 
 
-def _ignoring_no_case(kind: str, value: Any, flags: int) -> Ranges:
+def _ignoring_no_case(kind: str, value: Any, flags: int, javascript: bool) -> Ranges:
     match kind:
         case "LITERAL":
             return ((value, value),)
@@ -168,28 +191,27 @@ def _ignoring_no_case(kind: str, value: Any, flags: int) -> Ranges:
         case "RANGE":
             return (value,)
         case "ANY":
-            return charsets.complement(charsets.of("" if flags & re.DOTALL else "\n"))
+            line_ends = "\n\r\u2028\u2029" if javascript else "\n"
+            return charsets.complement(charsets.of("" if flags & re.DOTALL else line_ends))
         case "CATEGORY":
-            ranges = _category(value.name.rpartition("_")[2], flags & re.ASCII)
+            name = value.name.rpartition("_")[2]
+            ranges = _JAVASCRIPT_CLASSES[name] if javascript else _category(name, flags & re.ASCII)
             return charsets.complement(ranges) if "NOT" in value.name else ranges
     negated = value[0][0].name == "NEGATE"
-    parts = (_ignoring_no_case(k.name, v, flags) for k, v in value[negated:])
+    parts = (_ignoring_no_case(k.name, v, flags, javascript) for k, v in value[negated:])
     ranges = charsets.union(span for part in parts for span in part)
     return charsets.complement(ranges) if negated else ranges
 
 
-def _every_character() -> str:
-    return np.arange(charsets.LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
 @functools.cache
 def _category(name: str, flags: int) -> Ranges:
-    runs = re.finditer(_CATEGORIES[name], _every_character(), flags)
+    runs = re.finditer(_CATEGORIES[name], dialects.every_character(), flags)
     return tuple((run.start(), run.end() - 1) for run in runs)
 
 
 @functools.cache
 def _cased() -> tuple[str, Ranges]:
     """The characters that ignoring case can affect."""
-    cased = "".join(c for c in _every_character()[:0x20000] if c.lower() != c or c.upper() != c)
+    first_planes = dialects.every_character()[:0x20000]
+    cased = "".join(c for c in first_planes if c.lower() != c or c.upper() != c)
     return cased, charsets.of(cased)

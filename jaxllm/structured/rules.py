@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 
 from jaxllm.structured.backends.base import DeadEnd
-from jaxllm.structured.constraint import Constraint, Guide
+from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.guide import Guide
 from jaxllm.structured.masks import Mask, shared_mask_of
+from jaxllm.structured.reasoning import Reasoning
 
 # By length: the ends of an output after which some tokens would complete a bad word.
 Bans = Mapping[int, Mapping[tuple[int, ...], frozenset[int]]]
@@ -21,9 +23,17 @@ class Rules:
     bans: Bans
     constraint: Constraint | None
     close_on_length: bool
+    reasoning: Reasoning | None = None
 
-    def guide(self, budget: int) -> Guide | None:
-        return Guide(self.constraint, budget, self.close_on_length) if self.constraint else None
+    def thinking_end(self, prompt: list[int]) -> int | None:
+        """Returns the token that the constraint waits for, unless it holds from the first."""
+        waits = self.constraint and self.reasoning and not self.reasoning.has_ended(prompt)
+        return self.reasoning.end if self.reasoning and waits else None
+
+    def guide(self, budget: int, thinking_end: int | None = None) -> Guide | None:
+        if self.constraint is None:
+            return None
+        return Guide(self.constraint, budget, self.close_on_length, thinking_end)
 
     def masks(
         self, guide: Guide | None, output: list[int], left: int
@@ -50,7 +60,7 @@ class Rules:
         mask = text | self._mask(stops - self.unwanted) if may_end and not early else text
         if mask.any():
             return mask, grammar
-        if may_end and (stops or guide):
+        if may_end and (stops or guide) and not (guide and guide.thinking):
             return self._mask(stops or self.stops), grammar
         raise DeadEnd(
             f"No token can continue the {'constraint' if guide else 'output'}. Check "

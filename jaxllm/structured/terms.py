@@ -5,6 +5,7 @@ so terms are compared and hashed by identity.
 """
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -99,6 +100,7 @@ class Rule(Wrapper):
 
 
 T = TypeVar("T", bound=Term)
+_COMPARED_LINKS = 8
 # Keys hold ids, not terms, or a recursive grammar would keep itself alive through this table.
 _made: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
@@ -155,6 +157,55 @@ def alt(*options: Term) -> Term:
     return _one(Alt, tuple(map(id, flat)), flat)
 
 
+def merged(options: list[Term]) -> Term:
+    """Like `alt`, but it joins options that differ only in the counts of their first repeats.
+
+    Nested counts would otherwise leave one option for each way to divide the text read so far.
+    """
+    if not isinstance(union := alt(*options), Alt):
+        return union
+    groups: dict[tuple[Any, ...], list[list[Term]]] = {}
+    for option in union.options:
+        parts: list[Term] = []
+        while isinstance(option, Seq) and len(parts) < _COMPARED_LINKS:
+            parts.append(option.head)
+            option = option.tail
+        parts.append(option)
+        shape = tuple((part.inner,) if isinstance(part, Repeat) else part for part in parts)
+        others = groups.setdefault(shape, [])
+        for other in list(others):
+            if joined := _joined(other, parts):
+                parts = joined
+                others.remove(other)
+        others.append(parts)
+    kept = [parts for group in groups.values() for parts in group]
+    return union if len(kept) == len(union.options) else alt(*(seq(*parts) for parts in kept))
+
+
+def _joined(first: list[Term], second: list[Term]) -> list[Term] | None:
+    """Returns a sequence that is the union of two of the same shape, if there is one."""
+    pairs = [
+        (index, _counts(a), _counts(b))
+        for index, (a, b) in enumerate(zip(first, second, strict=True))
+        if a is not b
+    ]
+    if all(a[0] <= b[0] and b[1] <= a[1] for _, a, b in pairs):
+        return first
+    if all(b[0] <= a[0] and a[1] <= b[1] for _, a, b in pairs):
+        return second
+    [(index, a, b), *more] = pairs
+    if more or max(a[0], b[0]) > min(a[1], b[1]) + 1:
+        return None
+    low, high = int(min(a[0], b[0])), max(a[1], b[1])
+    wider = repeat(first[index].children[0], low, None if high == math.inf else int(high))
+    return [*first[:index], wider, *first[index + 1 :]]
+
+
+def _counts(term: Term) -> tuple[float, float]:
+    assert isinstance(term, Repeat)
+    return term.low, math.inf if term.high is None else term.high
+
+
 def repeat(inner: Term, low: int = 0, high: int | None = None) -> Term:
     if high is not None and high < low:
         return NOTHING
@@ -172,6 +223,9 @@ ANYTHING = repeat(ANY_CHAR)
 
 
 def meet(keep: tuple[Term, ...], drop: tuple[Term, ...] = ()) -> Term:
+    # Meets within meets would each need a search of their own.
+    drop += tuple(part for term in keep if isinstance(term, Meet) for part in term.drop)
+    keep = tuple(p for term in keep for p in (term.keep if isinstance(term, Meet) else (term,)))
     keep = tuple({term: 0 for term in keep if term is not ANYTHING}) or (ANYTHING,)
     drop = tuple({term: 0 for term in drop if term is not NOTHING})
     if NOTHING in keep or ANYTHING in drop or any(term in drop for term in keep):

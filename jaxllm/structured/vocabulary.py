@@ -27,15 +27,17 @@ class Vocabulary:
         self.special = {
             i: token.content for i, token in added.items() if token.special and i < size
         }
+        self.added = {token.content: i for i, token in added.items() if not token.special}
         self.pieces = [b""] * size
-        for token, piece in _pieces(backend).items():
+        for token, piece in token_bytes(backend).items():
             if token < size and token not in self.special and token != eos:
                 self.pieces[token] = piece
         self.first_bytes = np.array([piece[0] if piece else -1 for piece in self.pieces])
         self.lengths = np.array(list(map(len, self.pieces)))
 
 
-def _pieces(backend: Any) -> dict[int, bytes]:
+def token_bytes(backend: Any) -> dict[int, bytes]:
+    """Maps each id of a `tokenizers.Tokenizer` to its bytes, which may be part of a character."""
     names = {token: name for name, token in backend.get_vocab().items()}
     decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
     if '"ByteLevel"' in decoder:
@@ -64,7 +66,7 @@ class Speller:
     """Spells with some of a vocabulary's tokens."""
 
     def __init__(self, vocabulary: Vocabulary, tokens: Iterable[int]) -> None:
-        pieces = vocabulary.pieces
+        self.pieces = pieces = vocabulary.pieces
         usable = sorted(token for token in tokens if pieces[token])
         self.usable = mask_of(usable, vocabulary.size)
         # Byte fallbacks come first, and lose.

@@ -13,44 +13,10 @@ import pytest
 from jaxllm.batch import job, lines
 from jaxllm.cli import main
 from jaxllm.models.source import Source
+from tests.batch.support import SAMPLED, TEMPLATE, text_of
 from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, GPT2
 
 jsonschema = pytest.importorskip("jsonschema")
-
-TEMPLATE = ["--chat-template", "One, two, {{ messages[0].content }},"]
-SAMPLED = [{"prompt": f"Chapître {n} 日本", "max_tokens": 1 + n % 3} for n in range(6)]
-
-
-@pytest.fixture
-def batch(gpt2, tmp_path, monkeypatch):
-    """Runs the command on the shared engine. It returns the status and the results."""
-    engine, source, target = gpt2.llm_engine, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    monkeypatch.setattr(engine, "close", lambda: engine.abort_request(gpt2._core.active_ids()))
-
-    def lend(args):
-        monkeypatch.setattr(gpt2._core.args, "chat_template", args.chat_template)
-        run.args = args
-        return engine
-
-    monkeypatch.setattr(job, "LLMEngine", lend)
-
-    def run(requests, *flags, model=GPT2):
-        source.write_bytes(requests if isinstance(requests, bytes) else text_of(requests).encode())
-        status = main(["batch", model, str(source), str(target), *flags])
-        return status, None if status else read(target)
-
-    run.target = target
-    return run
-
-
-def text_of(requests):
-    return "".join(
-        (r if isinstance(r, str) else json.dumps(r, ensure_ascii=False)) + "\n" for r in requests
-    )
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_results_come_in_order_with_their_ids_and_options(batch, capsys):

@@ -9,11 +9,13 @@ PROGRAM = """
 import importlib.metadata, importlib.util, pickle, sys
 import jaxllm.lora.request, vllm.lora.request
 from vllm import SamplingParams, __version__
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.sampling_params import StructuredOutputsParams
 
 assert vllm.lora.request.LoRARequest is jaxllm.lora.request.LoRARequest
 assert pickle.loads(pickle.dumps(SamplingParams(n=2))) == jaxllm.SamplingParams(n=2)
-assert importlib.util.find_spec("vllm") and not importlib.util.find_spec("vllm.distributed")
+assert importlib.util.find_spec("vllm") and not importlib.util.find_spec("vllm.worker")
 assert jaxllm.lora.request.__name__ == "jaxllm.lora.request" and jaxllm.__version__ != __version__
 print(__name__, importlib.metadata.version("vllm"), sys.argv[1:])
 sys.exit(3)

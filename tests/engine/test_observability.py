@@ -126,14 +126,18 @@ def http_collector(received):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "collector"), [("grpc", grpc_collector), ("http/protobuf", http_collector)]
+    ("protocol", "collector", "scheme"),
+    [
+        *(("grpc", grpc_collector, scheme) for scheme in ("http://", "grpc://", "")),
+        ("http/protobuf", http_collector, "http://"),
+    ],
 )
-def test_spans_reach_an_endpoint(dummy, monkeypatch, protocol, collector):
+def test_spans_reach_an_endpoint(dummy, monkeypatch, protocol, collector, scheme):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", protocol)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     received = []
     endpoint, stop = collector(received)
-    llm = dummy(otlp_traces_endpoint=endpoint)
+    llm = dummy(otlp_traces_endpoint=endpoint.replace("http://", scheme))
     run(llm, [[1], [2]], greedy(1))
     llm._core.statistics._tracing._provider.shutdown()
     stop()

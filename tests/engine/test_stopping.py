@@ -1,8 +1,11 @@
 """Where an output ends, and how it is reported in each output kind."""
 
+import random
+
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.engine.stop_strings import find_stops
 from jaxllm.sampling_params import RequestOutputKind as Kind
 from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, drain, greedy, run
 
@@ -91,7 +94,8 @@ def test_eos_stops_unless_it_is_ignored(smol):
     assert answer(40, **shown).text == plain.text
     assert answer(40, include_stop_str_in_output=True).text == plain.text
     assert answer(40, include_stop_str_in_output=True, **shown).text == plain.text + "<|im_end|>"
-    longer = answer(len(plain.token_ids) + 2, ignore_eos=True, stop="<|im_end|>")
+    longer = answer(len(plain.token_ids) + 2, ignore_eos=True)
+    assert answer(40, ignore_eos=True, stop="<|im_end|>").token_ids == plain.token_ids
     assert (longer.token_ids[:-2], longer.finish_reason) == (plain.token_ids, "length")
 
 
@@ -107,3 +111,29 @@ def test_seeded_samples_differ_and_all_finish(llm, kind):
     assert sorted(ends) == [0, 1, 2, 3]
     assert len(set(texts)) > 1
     assert texts[0] == run(llm, "Hello", SamplingParams(**options))[0].outputs[0].text
+
+
+def test_a_stop_string_may_hold_a_special_token_that_the_text_skips(smol):
+    [first] = run(smol, "Hello", greedy(4, stop=["<|im_start|>"], logit_bias={1: 100}))
+    [sample] = first.outputs
+    assert (sample.token_ids, sample.text, sample.stop_reason) == ([1], "", "<|im_start|>")
+    [second] = run(smol, "Hello", greedy(4, stop=["<|im_start|>" * 2], logit_bias={1: 100}))
+    assert (second.outputs[0].token_ids, second.outputs[0].finish_reason) == ([1, 1], "stop")
+
+
+def test_stop_strings_match_across_skipped_tokens_as_they_would_in_the_whole_text():
+    rng = random.Random(0)
+    for _ in range(2000):
+        pieces = rng.choices(["a", "b", "ab", "<s>"], k=8)
+        stop = "".join(rng.choices(["a", "b", "<s>"], k=2)) + "<s>" * rng.randint(0, 1)
+        text, whole, skipped = "", "", ()
+        for piece in pieces:
+            searched, special, whole = len(text), piece * (piece == "<s>"), whole + piece
+            skipped += ((len(text), special),) if special else ()
+            text += "" if special else piece
+            found = find_stops(text, searched, [stop], skipped, special)
+            assert bool(found) == (stop in whole or stop in text)
+            if found:
+                if stop not in text:
+                    assert text[: found[0][0]] == whole[: whole.index(stop)].replace("<s>", "")
+                break

@@ -47,9 +47,10 @@ def logits_error(llm, model, seen, length=100):
     ("name", "backend"),
     [
         *(pytest.param(name, "native", marks=support.needs_compiler) for name in support.TINY),
-        *((name, "xla") for name in support.TINY),
-        *((name, "interpret") for name in KERNEL_CASES),
-        *(support.slow_case(n, "interpret") for n in support.TINY if n not in KERNEL_CASES),
+        *((name, "xla") for name in KERNEL_CASES),
+        *(support.slow_case(n, "xla") for n in support.TINY if n not in KERNEL_CASES),
+        ("gemma2", "interpret"),
+        *(support.slow_case(n, "interpret") for n in support.TINY if n != "gemma2"),
         *(pytest.param(name, "auto", marks=pytest.mark.gpu) for name in support.TINY),
     ],
 )
@@ -66,14 +67,23 @@ def test_16_bit_logits(checkpoint, logits_seen, dtype, bound, backend):
     assert 1e-4 < logits_error(llm, model, logits_seen) < bound
 
 
-def test_longrope_uses_its_short_factors_in_a_short_context(checkpoint, logits_seen):
-    folder, model = checkpoint("phi3-longrope")
-    assert (
-        logits_error(
-            tiny_llm(folder, max_model_len=None, num_gpu_blocks_override=4), model, logits_seen, 50
-        )
-        < 5e-5
+@pytest.mark.parametrize("options", [{}, {"num_gpu_blocks_override": 9, "async_scheduling": False}])
+def test_longrope_takes_the_factors_that_each_sequences_length_calls_for(checkpoint, options):
+    folder, model = checkpoint("phi3-longrope")  # Its short context is 64.
+    llm, prompts = (
+        tiny_llm(folder, **options),
+        support.random_prompts([1, 20, 23, 24, 25, 50], 0, 40),
     )
+    for output in support.run(llm, prompts, support.greedy(8, logprobs=0)):
+        ids, [sample] = output.prompt_token_ids, output.outputs
+        for count, (token, position) in enumerate(
+            zip(sample.token_ids, sample.logprobs, strict=True)
+        ):
+            expected = support.reference_logprobs(model, ids + sample.token_ids[:count])[-1, token]
+            assert position[token].logprob == pytest.approx(expected, abs=2e-4)
+    for ids in prompts[3:5]:
+        np.testing.assert_allclose(llm.model(ids), support.reference_logits(model, ids), atol=2e-4)
+    support.assert_idle(llm)
 
 
 def test_float16_holds_a_residual_beyond_its_range(checkpoint, logits_seen, tmp_path):

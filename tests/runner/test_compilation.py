@@ -123,3 +123,23 @@ def test_a_second_process_compiles_nothing_and_new_sampling_values_are_data(tmp_
 def test_the_compilation_cache_can_be_declined(tmp_path):
     start('{"compilation_cache": false}', XDG_CACHE_HOME=str(tmp_path))
     assert not (tmp_path / "jaxllm").exists()
+
+
+def test_a_compiled_program_that_was_cut_short_is_replaced(tmp_path):
+    code = (
+        "import jax; from jaxllm.runner.compilation_cache import enable_compilation_cache\n"
+        f"jax.config.update('jax_compilation_cache_dir', {str(tmp_path)!r})\n"
+        "enable_compilation_cache(); import pathlib, warnings\n"
+        "def start():\n"
+        "    jax.clear_caches()\n"
+        "    with warnings.catch_warnings(record=True) as seen:\n"
+        "        jax.jit(lambda: 7)()\n"
+        "    return len(seen)\n"
+        f"first = start(); [entry] = pathlib.Path({str(tmp_path)!r}).iterdir()\n"
+        "entry.write_bytes(entry.read_bytes()[:99]); print(first, start(), start())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        "0",
+        "1",
+        "0",
+    ]

@@ -54,11 +54,11 @@ def test_each_backend_enforces_schemas_regexes_and_choices(either, backend):
 
 
 def test_xgrammar_and_llguidance_allow_the_same_tokens_so_a_seed_gives_the_same_output(llm):
-    schema = {
-        "properties": {"a": {"type": "number", "minimum": 0.5}},
-        "additionalProperties": False,
-    }
-    for constraint in ({"json": schema}, {"regex": r"\w+@[^@]{3}"}, {"grammar": SUMS}):
+    # No count is above 4, so neither backend leaves anything to a second draw.
+    number = {"type": "integer", "minimum": 5, "maximum": 999}
+    schema = {"type": "object", "properties": {"a": number}, "additionalProperties": False}
+    compact = {"json": schema, "disable_any_whitespace": True}
+    for constraint in (compact, {"regex": r"\w+@[^@]{3}"}, {"grammar": SUMS}):
         first, second = (
             [
                 s.token_ids

@@ -54,7 +54,8 @@ def check(llm, caplog, kind, sources, judge, **options):
         for _, o, same in again([len(o.token_ids) for o in outputs])
         if o.finish_reason == "stop"
     ]
-    assert all(same.token_ids == output.token_ids for output, same in ended)
+    assert all((same.token_ids != output.token_ids) == same.force_closed for output, same in ended)
+    assert sum(same.force_closed for _, same in ended) < len(ended) / 2
     caplog.clear()
     short = again([rng.randint(1, 24) for _ in roomy])
     failed = [output for source, _, output in short if not judge(source, output.text)]

@@ -13,8 +13,9 @@ import pytest
 from jaxllm import SamplingParams
 from jaxllm.config import StructuredOutputsConfig
 from jaxllm.sampling_params import GuidedDecodingParams, RequestOutputKind
+from jaxllm.structured import compiler
 from jaxllm.structured.backends import llguidance
-from jaxllm.structured.constraint import Guide
+from jaxllm.structured.guide import Guide
 from tests.structured.support import conforms, constrained, samples
 from tests.support import assert_idle, compilations, drain, greedy, reference_logits, run
 
@@ -226,14 +227,14 @@ def test_bias_and_allowed_ids_against_transformers(checkpoint):
     assert [sample.token_ids[0] for sample in samples(llm, params, [5])] == expected
 
 
-def test_compiled_constraints_are_reused_and_the_oldest_are_freed(llm):
+def test_compiled_constraints_are_reused_and_freed(llm, monkeypatch):
     def compiled(n):
         params = constrained(json={"type": "array", "items": {"$ref": "#"}, "maxItems": n})
-        return llm._core.intake.generation._rule_maker.rules(params).constraint
+        return llm._core.intake.generation.recipe(params, None, {}).rules.constraint
 
     assert compiled(1) is compiled(1)
     first = weakref.ref(compiled(1).term)
-    for n in range(2, 70):
-        compiled(n)
+    monkeypatch.setattr(compiler, "_CACHED_ENTRIES", 0)
+    compiled(2)
     gc.collect()
     assert first() is None

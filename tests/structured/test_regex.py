@@ -1,6 +1,7 @@
 """A regex's term against Python's `re`."""
 
 import itertools
+import json
 import random
 import re
 
@@ -9,7 +10,7 @@ import pytest
 from jaxllm.structured import regex
 from jaxllm.structured.language import Language
 from jaxllm.structured.refusal import Refusal
-from tests.structured.support import random_anchored_regex
+from tests.structured.support import random_anchored_regex, writable
 
 STRINGS = ["".join(s) for n in range(4) for s in itertools.product("abA1\né日", repeat=n)]
 
@@ -81,9 +82,43 @@ def test_bytes_that_are_not_utf8_match_nothing(data):
         ("((?!ab).)*", "inside a repeat"),
         ("a*^b", "text may precede"),
         ("(", "not valid"),
-        (r"\p{L}", "not valid"),
+        (r"\q", "not valid"),
     ],
 )
 def test_what_cannot_be_enforced_is_named(pattern, cause):
     with pytest.raises(Refusal, match=cause):
         regex.full_match(pattern)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matching", "others"),
+    [
+        ("^.$", ["a", "é"], ["\r", "\n", "\u2028", "\u2029"]),
+        (r"^\S$", ["a", "é"], ["\ufeff", "\xa0", "\x1c"]),
+        (r"^[^\s]$", ["a"], ["\ufeff"]),
+        (r"^[\s\S]$", ["a", "\ufeff", "\r"], [""]),
+        (r"^(?=\d).$", ["1"], ["٣"]),
+        (r"^(?!\s).$", ["a"], ["\ufeff"]),
+        (r"^[\p{L} ]{2,3}$", ["é 日"], ["a1", "a"]),
+        (r"^\P{L}\p{Script=Greek}[^\p{N}]$", ["1αa"], ["aαa", "1aa", "1α1"]),
+        (r"^(?<y>a)[^]\u{41}$", ["a\nA", "a]A"], ["aA"]),
+        (r"^[\u{4e00}-\u{9fff}]$", ["中"], ["-"]),
+        (r"^[^][]+[0-9]$", ["abc1"], ["x]", "[["]),
+        (r"^[^]a]\\p$", ["b\\p"], ["]\\p", "a\\p"]),
+    ],
+)
+def test_a_schemas_pattern_is_what_javascript_and_python_both_read(pattern, matching, others):
+    holds = writable({"type": "string", "pattern": pattern})
+    assert [t for t in matching + others if holds(json.dumps(t, ensure_ascii=False))] == matching
+
+
+@pytest.mark.parametrize(("pattern", "portable"), [("^a{,2}$", "^a{0,2}$"), (r"\Aa\Z", "^a$")])
+def test_a_pattern_that_only_python_reads_warns(pattern, portable, caplog):
+    assert writable({"pattern": pattern})('"a"') and repr(portable) in caplog.text
+
+
+def test_unicode_properties_in_a_regex():
+    language, term = Language(), regex.full_match(r"\p{Lu}\pL")
+    assert language.matches(term, "Éß") and not language.matches(term, "éß")
+    with pytest.raises(ValueError, match="no Unicode property"):
+        regex.full_match(r"\p{Nope}")

@@ -1,5 +1,7 @@
 """llguidance: a lexer that is built as it is needed, under an Earley parser."""
 
+import functools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -7,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 import numpy as np
 
-from jaxllm.structured import masks
+from jaxllm.structured import masks, recursion, terms
 from jaxllm.structured.backends import notation
 from jaxllm.structured.backends.base import Backend, DeadEnd, Start
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.terms import Chars, Lexeme, Meet, Term, Text
+from jaxllm.structured.terms import Chars, Lexeme, Meet, Repeat, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
 # Forcing would allow only one spelling of fixed text, which allowed_token_ids may forbid.
@@ -110,12 +112,18 @@ def _as_lark(start: Term, language: Language) -> str:
         return names[key]
 
     lines.append(f"start: {name(start, False)}")
+    # A part that is dropped must not grow, or the whole would allow too little.
+    meets = (term for term in terms.walk(start) if isinstance(term, Meet))
+    exact = set(terms.walk(*(part for meet in meets for part in meet.drop)))
+    guided = functools.cache(lambda: not recursion.is_left_recursive(start, language))
     for term, lexical in queue:
         if isinstance(term, Text):
             pieces = [term.data] if lexical else [c.encode() for c in term.data.decode()]
             body = " ".join(f"/{notation.literal(piece)}/" for piece in pieces if piece) or '""'
         elif isinstance(term, Chars):
             body = f"/{notation.character_set(term.ranges)}/"
+        elif term not in exact and (looser := _without_rival_counts(term, language)) and guided():
+            body = name(looser, lexical)
         elif isinstance(term, Meet):
             dropped = (f"~{name(part, True)}" for part in term.drop if outline.is_live(part))
             body = " & ".join([*(name(part, True) for part in term.keep), *dropped])
@@ -124,6 +132,23 @@ def _as_lark(start: Term, language: Language) -> str:
             body = notation.joined(term, parts, '""', largest=2**30 if lexical else 1000)
         lines.append(f"{names[term, lexical]}: {body}")
     return "\n".join(lines)
+
+
+def _without_rival_counts(term: Term, language: Language) -> Term | None:
+    """Drops the upper counts of a repeat like `([a-z]{1,30} ?){1,200}`. The guide enforces them.
+
+    The lexer would keep a state for every way to divide a text between the two counts.
+    """
+    if not isinstance(term, Repeat) or (term.high or math.inf) <= notation.SMALL_COUNT:
+        return None
+    links = list(terms.links(term.inner))
+    needed = [link for link in links if language.length(link)]
+    for index, link in enumerate(links):
+        counted = isinstance(link, Repeat) and (link.high or 0) - link.low > notation.SMALL_COUNT
+        if isinstance(link, Repeat) and counted and needed in ([], [link]):
+            links[index] = terms.repeat(link.inner, link.low)
+            return terms.repeat(terms.seq(*links), term.low)
+    return None
 
 
 BACKEND = Llguidance

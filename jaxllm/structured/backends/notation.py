@@ -11,7 +11,7 @@ from jaxllm.structured.terms import Alt, Meet, Repeat, Seq, Term
 
 # xgrammar and outlines pass over the vocabulary for each count of a repeat, so they are told of
 # no larger ones. The guide enforces those.
-_SMALL_COUNT = 4
+SMALL_COUNT = 4
 
 
 class Outline:
@@ -41,7 +41,7 @@ class Outline:
 
 
 def joined(
-    term: Term, parts: list[str], blank: str, gap: str = " ", largest: int = _SMALL_COUNT
+    term: Term, parts: list[str], blank: str, gap: str = " ", largest: int = SMALL_COUNT
 ) -> str:
     """A term that has children, from the texts of its `Outline.parts`, which are atoms."""
     if not parts:

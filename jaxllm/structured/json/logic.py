@@ -1,5 +1,6 @@
 """Multiplies out `allOf`, `anyOf`, `oneOf` and `not`, into alternatives that have none of them."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from jaxllm.structured.json.schema import NUMBERS, TYPES, Node, identity, refusa
 from jaxllm.structured.refusal import Refusal
 
 MAX_STEPS = 100_000
+_PAIRS_A_STEP = 4
 _EXACT_RIVALS = 2  # Every way to fail more branches of a oneOf would be too many.
 
 # A bound's type, and the bound that its violators keep, with what to add to it.
@@ -98,15 +100,36 @@ class Logic:
                 parts.append(self._negation(negated))
                 self.branches.append(("not", node.path, node.new(), parts[-1]))
             if options := node.get("oneOf"):
-                parts.append(node.new(anyOf=[self._alone(node, option) for option in options]))
+                branches = zip(options, self._rivals(node, options), strict=True)
+                parts.append(node.new(anyOf=[self._alone(node, *branch) for branch in branches]))
         return self._parts[node]
 
-    def _alone(self, node: Node, option: Node) -> Node:
-        """What satisfies one branch of a `oneOf` and no other."""
-        others = list(node.get("oneOf"))
-        others.remove(option)
+    def _rivals(self, node: Node, options: list[Node]) -> Iterator[list[Node]]:
+        """For each branch of a `oneOf`, lists the others that a value could satisfy too.
+
+        Branches with constants, or with a constant property, are found by value and not by pairs.
+        """
         context = node.new(type=_own_types(node), required=node.get("required", []))
-        rivals = [other for other in others if not _disjoint([context, option, other])]
+        marks = [_marks([context, option]) for option in options]
+        spread = collections.Counter(
+            name for name, _ in {(n, v) for its in marks for n in its for v in its[n]}
+        )
+        tag = max(spread, key=lambda name: (spread[name], repr(name)), default=None)
+        untagged = [index for index, its in enumerate(marks) if tag not in its]
+        holders = collections.defaultdict(list)
+        for index, its in enumerate(marks):
+            for value in its.get(tag, ()):
+                holders[value].append(index)
+        for index, (option, its) in enumerate(zip(options, marks, strict=True)):
+            others: Iterable[int] = range(len(options))
+            if tag in its:
+                others = sorted({*untagged, *(n for value in its[tag] for n in holders[value])})
+            candidates = [options[other] for other in others if other != index]
+            self.spend(len(candidates) // _PAIRS_A_STEP)
+            yield [other for other in candidates if not _disjoint([context, option, other])]
+
+    def _alone(self, node: Node, option: Node, rivals: list[Node]) -> Node:
+        """What satisfies one branch of a `oneOf` and no other."""
         if not rivals:
             return option
         parts = _conjuncts([node, option])
@@ -219,12 +242,28 @@ def _conjuncts(nodes: list[Node]) -> list[Node]:
     return found
 
 
+def _listed(nodes: list[Node]) -> set[Any] | None:
+    """Returns the values that all the enums among these conjuncts hold, if there is any enum."""
+    listed = [set(map(identity, node.get("enum"))) for node in nodes if "enum" in node.keywords]
+    return set.intersection(*listed) if listed else None
+
+
+def _marks(nodes: list[Node]) -> dict[str | None, set[Any]]:
+    """Returns the constants of each required property, and under None those of the whole value."""
+    nodes = _conjuncts(nodes)
+    marks: dict[str | None, set[Any] | None] = {None: _listed(nodes)}
+    if _types_of(nodes) == _OBJECT:
+        for name in {name for node in nodes for name in node.get("required", ())}:
+            schemas = (node.get("properties", {}).get(name) for node in nodes)
+            marks[name] = _listed(_conjuncts([schema for schema in schemas if schema]))
+    return {name: values for name, values in marks.items() if values is not None}
+
+
 def _disjoint(nodes: list[Node], depth: int = 3) -> bool:
     """True only if no value satisfies all the nodes: by type, by value, or by a property."""
     nodes = _conjuncts(nodes)
     types = _types_of(nodes)
-    listed = [set(map(identity, node.get("enum"))) for node in nodes if "enum" in node.keywords]
-    if not types or (listed and not set.intersection(*listed)):
+    if not types or _listed(nodes) == set():
         return True
     if types != _OBJECT or not depth:
         return False

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
+from jaxllm.structured import dialects
+
 
 class _Generator(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
@@ -16,6 +18,13 @@ class _Generator(GenerateJsonSchema):
         limits: dict[str, Any] = {"multipleOf": float(f"1e-{places}")}
         edge = 10 ** min(15 if digits is None else digits, 15) / 10**places  # A float holds 15.
         return number | {"allOf": [limits | {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}]}
+
+    def str_schema(self, schema: Any) -> JsonSchemaValue:
+        """Pydantic reads a pattern as Rust does, and a schema's is JavaScript's."""
+        found = super().str_schema(schema)
+        if "pattern" in found:
+            found["pattern"] = dialects.as_javascript(found["pattern"])
+        return found
 
     def uuid_schema(self, schema: Any) -> JsonSchemaValue:
         """A version replaces the format by one that is not standard."""

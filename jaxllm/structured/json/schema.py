@@ -1,13 +1,18 @@
 """Checks a schema, resolves its references, and puts every draft into one form."""
 
 import dataclasses
+import logging
+from collections.abc import Iterable
 from typing import Any
 
 import jsonschema
 import referencing.exceptions
 import referencing.jsonschema
 
+from jaxllm.structured import dialects
 from jaxllm.structured.refusal import Refusal
+
+logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 128  # Of JSON objects and arrays: 64 levels of `properties`.
 
@@ -149,6 +154,8 @@ class _Loader:
                 continue
             if name in _REFUSED and value not in (True, {}):
                 raise refusal(name, node.path, "cannot be enforced. Write the schema without it.")
+            if name in ("pattern", "patternProperties"):
+                _warn_unless_portable([value] if name == "pattern" else value, node.path)
             if name in _PLAIN:
                 out[name] = value
             elif name in _COUNTS:
@@ -204,6 +211,16 @@ class _Loader:
             problem = f"points to {reference!r}, which is not in this schema. Nothing is fetched"
             raise refusal("$ref", path, f"{problem}: put the target in $defs.") from None
         return self._node(found.contents, reference, found.resolver)
+
+
+def _warn_unless_portable(patterns: Iterable[str], path: str) -> None:
+    for pattern in patterns:
+        if (portable := dialects.as_javascript(pattern)) != pattern:
+            logger.warning(
+                "The pattern %r at %s is read as Python reads it, and JavaScript's validators "
+                "will reject the outputs. Both read %r.",
+                *(pattern, path, portable),
+            )
 
 
 def _one_of_values(node: Node, values: list[Any]) -> Node:

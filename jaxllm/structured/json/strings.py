@@ -8,16 +8,17 @@ from jaxllm.structured.json.formats import FORMATS
 from jaxllm.structured.json.logic import Case
 from jaxllm.structured.json.schema import refusal
 from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.regex import Reading
 from jaxllm.structured.terms import Alt, Chars, Meet, Repeat, Seq, Term, Text, alt, seq, text
 
 _ESCAPED = {chr(point): json.dumps(chr(point))[1:-1] for point in (*range(32), *b'"\\')}
 _ESCAPED_RANGES = charsets.of(_ESCAPED)
 
 
-def pattern(keyword: str, path: str, source: str, *, wanted: bool) -> Term:
-    """Validators read patterns as Python or as JavaScript does. A `wanted` string suits both."""
+def pattern(keyword: str, path: str, source: str, reading: Reading) -> Term:
+    """Validators read patterns as Python or as JavaScript does, and a string must suit both."""
     try:
-        return regex.search(source, portable=wanted)
+        return regex.search(source, reading)
     except Refusal as error:
         raise refusal(keyword, path, f"cannot be enforced. {error}") from None
 
@@ -27,9 +28,9 @@ def contents(case: Case, *, formats: bool = True) -> Term:
     keep, drop = [], []
     for node in case.nodes:
         if "pattern" in node.keywords:
-            keep.append(pattern("pattern", node.path, node.get("pattern"), wanted=True))
+            keep.append(pattern("pattern", node.path, node.get("pattern"), Reading.BOTH))
         if "notPattern" in node.keywords:
-            drop.append(pattern("pattern", node.path, node.get("notPattern"), wanted=False))
+            drop.append(pattern("pattern", node.path, node.get("notPattern"), Reading.EITHER))
         if node.get("format") == "regex":
             raise refusal("format", node.path, "is 'regex', which cannot be enforced. Remove it.")
         if formats and node.get("format") in FORMATS:

@@ -13,6 +13,7 @@ from jaxllm.structured.json import numbers, schema, strings
 from jaxllm.structured.json.logic import Case, Logic
 from jaxllm.structured.json.schema import NUMBERS, Node, identity, refusal, type_of
 from jaxllm.structured.language import Language
+from jaxllm.structured.regex import Reading
 from jaxllm.structured.terms import BLANK, NOTHING, Rule, Term, alt, lexeme, repeat, seq, text
 
 logger = logging.getLogger(__name__)
@@ -189,7 +190,7 @@ class _Writer:
         required = {name: 0 for names in case.each("required") for name in names}
         names = {name: 0 for listed in case.each("properties") for name in listed} | required
         patterns = {
-            source: strings.pattern("patternProperties", node.path, source, wanted=False)
+            source: strings.pattern("patternProperties", node.path, source, Reading.PYTHON)
             for node in case.nodes
             for source in node.get("patternProperties", ())
         }
@@ -242,7 +243,7 @@ class _Writer:
         for count in range(least, most + 1):
             for matched in itertools.combinations(patterns, count):
                 wanted = (
-                    strings.pattern("patternProperties", "#", p, wanted=True) for p in matched
+                    strings.pattern("patternProperties", "#", p, Reading.BOTH) for p in matched
                 )
                 unwanted = (term for source, term in patterns.items() if source not in matched)
                 key = strings.quoted(terms.meet((*wanted, keys), (listed, *unwanted)))

@@ -1,0 +1,54 @@
+"""The adapters that a job's lines name."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxllm.batch.lines import Line
+from jaxllm.errors import invalid
+from jaxllm.lora import files
+from jaxllm.lora.request import LoRARequest
+from jaxllm.models.source import Source
+
+
+def name_in(fields: Mapping[str, Any]) -> Any:
+    """Returns a line's `adapter`, or else its `model`, which may be an adapter's name."""
+    body = fields["body"] if isinstance(fields.get("body"), dict) else fields
+    return body.get("adapter") or body.get("model")
+
+
+class Adapters:
+    def __init__(self, modules: Iterable[str], lines: Iterable[Line]) -> None:
+        """`modules` are NAME=PATH. A line's `adapter` is one of those names, or else a path."""
+        paths = {}
+        for module in modules:
+            name, _, path = module.partition("=")
+            if not (name and path) or name in paths:
+                raise invalid("--lora-modules", module, "be NAME=PATH, with a name of its own")
+            paths[name] = path
+        self.declared = list(paths)
+        for line in lines:
+            with contextlib.suppress(ValueError):  # Its result reports that.
+                fields = line.fields() if '"adapter"' in (line.text or "") else {}
+                body = fields["body"] if isinstance(fields.get("body"), dict) else fields
+                if (named := body.get("adapter")) and isinstance(named, str):
+                    paths.setdefault(named, named)
+        self.requests = {
+            name: LoRARequest(name, number, path)
+            for number, (name, path) in enumerate(paths.items(), 1)
+        }
+
+    def identities(self, hub: Source) -> dict[str, str]:
+        """Returns a digest of each adapter's files. Lines that name a missing one fail."""
+        found = {}
+        for name, request in self.requests.items():
+            source = dataclasses.replace(hub, name=os.path.expanduser(request.path), revision=None)
+            with contextlib.suppress(OSError):
+                digest = hashlib.sha256()
+                for filename in files.NAMES:
+                    digest.update(source.require(filename).read_bytes())
+                found[name] = digest.hexdigest()
+        return found

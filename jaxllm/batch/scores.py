@@ -1,0 +1,75 @@
+"""Writes logprobs as JSON: in jaxllm's own form, and in OpenAI's two."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxllm.logprobs import Logprob, Position
+from jaxllm.outputs import CompletionOutput
+from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.vocabulary import token_bytes
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def own_scores(positions: Sequence[Position | None]) -> list[Json | None]:
+    def entry(score: Logprob) -> Json:
+        return vars(score) | {"logprob": finite(score.logprob)}
+
+    return [
+        None if position is None else {str(token): entry(s) for token, s in position.items()}
+        for position in positions
+    ]
+
+
+class OpenAiScores:
+    """A token that holds part of a character has no text of its own, so its bytes name it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def _partial(self) -> dict[int, bytes]:
+        try:
+            pieces = token_bytes(self._tokenizer.backend_tokenizer) if self._tokenizer else {}
+        except Refusal:  # Other kinds of tokenizer have only whole characters.
+            return {}
+        return {
+            t: data for t, data in pieces.items() if data.decode(errors="ignore").encode() != data
+        }
+
+    def chat(self, sample: CompletionOutput, top: int) -> Json:
+        def entry(token: int, score: Logprob) -> Json:
+            text = score.decoded_token or ""
+            data = self._partial.get(token) or text.encode()
+            return {"token": text, "logprob": finite(score.logprob), "bytes": list(data)}
+
+        content = []
+        for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
+            best = sorted(position.items(), key=lambda pair: -pair[1].logprob)[:top]
+            others = [entry(*pair) for pair in best]
+            content.append(entry(token, position[token]) | {"top_logprobs": others})
+        return {"content": content}
+
+    def text(self, sample: CompletionOutput) -> Json:
+        tokens, logprobs, tops = [], [], []
+        for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
+            top: dict[str, float] = {}
+            for other, score in position.items():  # The actual token is the first.
+                name = self._name(other, score)
+                top[f"token_id:{other}" if name in top else name] = finite(score.logprob)
+            tokens.append(self._name(token, position[token]))
+            logprobs.append(finite(position[token].logprob))
+            tops.append(top)
+        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+
+    def _name(self, token: int, score: Logprob) -> str:
+        if data := self._partial.get(token):
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return f"token_id:{token}" if score.decoded_token is None else score.decoded_token

@@ -1,0 +1,107 @@
+"""The file beside the output, which names the job that the results belong to."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from jaxllm._files import flush
+from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
+
+FORMAT = 2
+# A failed line may need more of these, so a retry may raise them.
+_CAPACITIES = "max_model_len", "max_logprobs"
+
+
+def state_of(output: Path) -> Path:
+    return output.with_name(output.name + ".resume")
+
+
+def refusal(output: Path, problem: str) -> ValueError:
+    return ValueError(
+        f"{output} {problem} Choose another output, or delete {output} to start again."
+    )
+
+
+@dataclasses.dataclass
+class State:
+    """`docs/batch.md` describes each field."""
+
+    model: str
+    settings: dict[str, Any]
+    lines: bytes  # A digest of each request.
+    adapters: dict[str, str]
+    max_model_len: int | None = None
+    dtype: str | None = None
+    mended: list[int] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def read(cls, output: Path, source: Path, digests: bytes) -> "State":
+        """`source` and its `digests` stand in for what format 1 did not record."""
+        path = state_of(output)
+        damaged = refusal(output, f"is not empty, and {path} is missing or damaged.")
+        try:
+            fields = dict(json.loads(path.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            raise damaged from None
+        if (version := fields.pop("format", None)) not in (1, FORMAT):
+            raise ValueError(
+                f"{path} has format {version}, and this jaxllm reads {FORMAT}. Upgrade."
+            )
+        if version == 1:
+            if (count := prefix_with_digest(source, fields.pop("input", None))) is None:
+                raise refusal(
+                    output,
+                    "holds results for another input. To mend lines of a job that an earlier "
+                    "jaxllm began, first run it once more on the input as it was.",
+                )
+            lines = base64.b64encode(digests[: count * DIGEST_BYTES])
+            fields = {"settings": {}, **fields, "lines": lines, "adapters": {}}
+        try:
+            fields["lines"] = base64.b64decode(fields["lines"])
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError):
+            raise damaged from None
+
+    def write(self, output: Path) -> None:
+        fields = {"format": FORMAT, **vars(self), "lines": base64.b64encode(self.lines).decode()}
+        path = state_of(output)
+        draft = path.with_name(path.name + ".draft")
+        try:
+            draft.write_text(json.dumps(fields, indent=2))
+            flush(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        flush(path.parent)
+
+    def check_same_engine(self, now: "State", output: Path, *, retry: bool) -> None:
+        if self.model != now.model:
+            raise refusal(output, "holds results for another model.")
+        then = dict(self.settings)
+        if self.dtype and "dtype" in now.settings:  # It may name what "auto" meant.
+            then["dtype"] = self.dtype
+        for name in sorted({*then, *now.settings}):
+            if then.get(name) != now.settings.get(name) and not (retry and self._raised(name, now)):
+                was = f"{name}={then[name]!r:.200}" if name in then else f"{name} unset"
+                raise refusal(output, f"was begun with {was}. Resume with the same.")
+
+    def _raised(self, name: str, now: "State") -> bool:
+        before = self.max_model_len if name == "max_model_len" else self.settings.get(name)
+        return name in _CAPACITIES and now.settings.get(name, 0) >= (before or 1)
+
+    def check_same_adapters(self, now: "State", used: Collection[str], output: Path) -> None:
+        for name in sorted(used):
+            if self.adapters.get(name) != now.adapters.get(name):
+                raise refusal(output, f"holds results for another adapter named {name!r}.")
+
+    def changed_lines(self, now: "State", output: Path) -> list[int]:
+        """Returns the indices of the requests that differ. Appended ones do not count."""
+        if len(now.lines) < len(self.lines):
+            raise refusal(output, "holds results for another input, which had more lines.")
+        if now.lines.startswith(self.lines):
+            return []
+        spans = (slice(at, at + DIGEST_BYTES) for at in range(0, len(self.lines), DIGEST_BYTES))
+        return [index for index, span in enumerate(spans) if self.lines[span] != now.lines[span]]

@@ -1,0 +1,131 @@
+"""The engine's settings as command-line flags, with their help."""
+
+import argparse
+import dataclasses
+import json
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxllm.engine import vllm_keywords
+
+_HELP = {
+    "model": {
+        "model": "a Hugging Face name or a folder; the jaxllm command takes it as MODEL instead",
+        "revision": "the branch, tag or commit on the Hub",
+        "download_dir": "where downloads are kept, in place of Hugging Face's cache",
+        "hf_token": "a token for gated models; otherwise the one that is logged in",
+        "hf_overrides": "changes to config.json, as a JSON object",
+        "dtype": "float32, bfloat16 or float16; auto is the fastest that suits the device",
+        "quantization": "int8 rounds the weights as they load",
+        "load_format": "dummy gives random weights",
+        "served_model_name": "what batch results call the model",
+    },
+    "tokenizer": {
+        "tokenizer": "a name or a folder, in place of the model's",
+        "tokenizer_revision": "its branch, tag or commit",
+        "tokenizer_mode": "both mean transformers' fast tokenizer",
+        "skip_tokenizer_init": "take and give only token ids",
+        "trust_remote_code": "let a tokenizer run its own Python code",
+        "code_revision": "the branch, tag or commit of that code",
+        "chat_template": "Jinja text, or a file of it, in place of the tokenizer's",
+    },
+    "generation": {
+        "seed": "seeds the requests that have no seed of their own",
+        "generation_config": "the source of sampling defaults: auto (the model), vllm or a folder",
+        "override_generation_config": "changes to those defaults, as a JSON object",
+        "max_logprobs": "the most logprobs that a request may ask for; -1 for all",
+        "logprobs_mode": "logprobs or logits, before or after the sampling options",
+        "logits_processors": "functions that edit every request's logits; only from Python",
+        "structured_outputs_config": "the backend and switches for constraints, as a JSON object",
+        "guided_decoding_backend": "the older name of that backend",
+        "reasoning_parser": "qwen3 or deepseek_r1: a constraint holds only after </think>",
+    },
+    "memory": {
+        "max_model_len": "the tokens of a prompt and its output; otherwise as many as fit",
+        "gpu_memory_utilization": "the share of the device's memory that may be used",
+        "kv_cache_memory_bytes": "the size of the KV cache, in place of what is left",
+        "num_gpu_blocks_override": "the same, in pages",
+        "block_size": "the tokens of a page",
+        "tensor_parallel_size": "the number of devices that share the model",
+    },
+    "speed": {
+        "max_num_seqs": "the most requests in a step; otherwise chosen for the device",
+        "max_num_batched_tokens": "the most tokens in a step; otherwise chosen for the device",
+        "enable_prefix_caching": "compute a prefix that prompts share only once",
+        "scheduling_policy": "fcfs ignores priorities",
+        "async_scheduling": "plan the next step while the device runs",
+        "batch_invariant": "give the same bits in any batch, more slowly",
+        "attention_backend": "native, xla, mosaic, wgmma, triton or interpret",
+        "compilation_cache": "keep compiled programs between runs",
+    },
+    "adapters": {
+        "enable_lora": "make room for LoRA adapters",
+        "max_loras": "the most adapters in a step",
+        "max_lora_rank": "the highest rank of an adapter",
+        "max_cpu_loras": "how many adapters the host keeps; otherwise --max-loras",
+    },
+    "pooling": {
+        "runner": "pooling loads a model only to embed, classify or score",
+        "convert": "the head that the model gets",
+        "task": "the older spelling of --runner and --convert",
+        "pooler_config": "how hidden states are pooled, as a JSON object",
+        "override_pooler_config": "the older name of --pooler-config",
+    },
+    "reporting": {
+        "use_tqdm_on_load": "say on stderr what is being loaded and compiled",
+        "log_level": "WARNING or above silences that too",
+        "disable_log_stats": "collect no metrics",
+        "otlp_traces_endpoint": "the OpenTelemetry collector that gets a span for each request",
+    },
+}
+_LISTS = (
+    *("cudagraph_capture_sizes", "ignore_patterns", "allowed_media_domains", "offload_params"),
+    *("cpu_offload_params", "collect_detailed_traces", "kv_cache_dtype_skip_layers"),
+)
+_SWITCHES = (
+    *("numa_bind", "monokernel", "skip_mm_profiling", "interleave_mm_strings", "cudagraph_metrics"),
+    *("kv_cache_metrics", "aggregate_engine_logging", "kv_sharing_fast_prefill"),
+    *("specialize_active_lora", "scheduler_reserve_full_isl", "ray_workers_use_nsight"),
+)
+
+
+def add_flags(
+    parser: argparse.ArgumentParser,
+    fields: Iterable[dataclasses.Field[Any]],
+    choices: Mapping[str, tuple[str, ...]],
+) -> None:
+    """A flag that is not given parses as None. Those that only vLLM needs are not listed."""
+    by_name = {field.name: field for field in fields}
+    for title, entries in _HELP.items():
+        group = parser.add_argument_group(title)
+        for name, meaning in entries.items():
+            field, options = by_name.pop(name), dict[str, Any]()
+            if name in choices:
+                options["metavar"] = "{" + ",".join(choices[name]) + "}"
+            if field.default not in (None, dataclasses.MISSING):
+                meaning += f" (default: {field.default})"
+            group.add_argument(_flag(name), help=meaning, **options, **_parsing(field))
+    for name, field in by_name.items():
+        parser.add_argument(_flag(name), dest=name, help=argparse.SUPPRESS, **_parsing(field))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.strip("_").replace("_", "-")
+
+
+def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    kind = (typing.get_args(field.type) or (field.type,))[0]
+    if field.name in vllm_keywords.DEFAULTS:
+        if field.name in _LISTS:
+            return {"nargs": "+"}
+        kind = float if field.name in ("cpu_offload_gb", "swap_space") else type(field.default)
+        if field.name.startswith(("enable_", "disable_", "use_")) or field.name in _SWITCHES:
+            kind = bool
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": kind if kind in (int, float, str) else _parse}
+
+
+def _parse(text: str) -> Any:
+    return json.loads(text) if text.startswith(("{", "[")) else text

@@ -1,0 +1,83 @@
+"""Brings conversations, however they are held, into the one form that templates are given."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm._columns import check_not_table, is_from_arrow, is_many, is_null, plain, rows_of, scalar
+from jaxllm.errors import unsupported
+
+Turn = dict[str, Any]  # A message whose content is a list of texts, with no null among its values.
+
+
+def conversations_of(messages: Any) -> list[Any]:
+    """Tells one conversation from many."""
+    check_not_table("messages", messages)
+    if not is_many(scalar(messages)):
+        raise TypeError("messages must be a list of messages, or a list of such lists.")
+    rows = rows_of("messages", scalar(messages))
+    if is_from_arrow(messages):
+        rows = plain(rows, drop_nulls=True)
+    if rows and isinstance(scalar(rows[0]), Mapping):
+        return [messages if isinstance(messages, np.ndarray) else rows]
+    return rows
+
+
+def turns_of(conversation: Any) -> list[Turn]:
+    # pandas holds each of Arrow's lists as an array.
+    padded = isinstance(conversation, np.ndarray) or is_from_arrow(conversation)
+    if not (isinstance(messages := plain(conversation, drop_nulls=padded), list) and messages):
+        raise TypeError("A conversation is a non-empty list of messages.")
+    return list(map(_turn, messages))
+
+
+def tools_of(tools: Any) -> Any:
+    """An empty list means no tools, although some templates would announce it."""
+    padded = isinstance(tools, np.ndarray) or is_from_arrow(tools)
+    return plain(tools, drop_nulls=padded) or None
+
+
+def _turn(message: Any) -> Turn:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise TypeError(f"A message is a dict with a 'role' and a 'content', not {message!r}.")
+    turn = _without_nulls(message)
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = list(map(_tool_call, calls))
+    elif "content" not in turn:
+        raise TypeError(f"The {turn['role']} message has no 'content'.")
+    content = turn.get("content", "")
+    return turn | {"content": list(map(_text, content if isinstance(content, list) else [content]))}
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if not is_null(value)}
+
+
+def _text(part: Any) -> str:
+    if isinstance(part, Mapping):
+        if part.get("type") != "text":
+            raise unsupported("content type", part.get("type"), "Only text is.")
+        part = part.get("text")
+    if not isinstance(part, str):
+        raise TypeError(f"A message's content is a string or a list of text parts, not {part!r}.")
+    return part
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI's format holds the arguments as JSON text, and templates expect them parsed."""
+    if not isinstance(call, Mapping) or not isinstance(call.get("function", {}), Mapping):
+        raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {call!r}.")
+    if "function" not in (call := _without_nulls(call)):
+        return call
+    function = {"arguments": {}, **_without_nulls(call["function"])}
+    if isinstance(text := function["arguments"], str):
+        try:
+            function["arguments"] = json.loads(text or "{}")
+        except ValueError as error:
+            raise ValueError(
+                f"The arguments of the tool call {function.get('name')!r} are not JSON ({error}): "
+                f"{text!r:.100}. Mend them, or leave the call out."
+            ) from None
+    return call | {"function": dict.fromkeys(_without_nulls(call["function"])) | function}

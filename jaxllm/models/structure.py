@@ -1,0 +1,34 @@
+"""Compares two models in everything but their weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxllm._flax import nnx
+
+
+def first_difference(model: nnx.Module, expected: nnx.Module) -> str | None:
+    """Returns the path of a module, a weight or a setting that one has and the other has not."""
+    ours, theirs = dict(_entries("", expected)), dict(_entries("", model))
+    for path in (*ours, *theirs):
+        if path not in ours or path not in theirs or not _same(ours[path], theirs[path]):
+            return path.lstrip(".") or "its class"
+    return None
+
+
+def _entries(path: str, node: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, nnx.Variable):
+        yield path, nnx.Variable
+    elif isinstance(node, nnx.Module):
+        yield path, type(node)
+        for name, value in vars(node).items():
+            if not name.startswith("_") and value is not getattr(type(node), name, node):
+                yield from _entries(f"{path}.{name}", value)
+    else:
+        yield path, node
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Each engine of a registered family may have made its own copy of a function."""
+    if code := getattr(first, "__code__", None):
+        return code is getattr(second, "__code__", None)
+    return first is second or (first == second) is True

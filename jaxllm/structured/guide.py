@@ -1,0 +1,202 @@
+"""One sample's way through a constraint."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.structured import masks
+from jaxllm.structured.backends.base import DeadEnd, Matcher
+from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.masks import Mask
+from jaxllm.structured.reserve import Room, Shares
+from jaxllm.structured.terms import Term
+from jaxllm.structured.vocabulary import Tokens, Transcript
+
+_VETTED_TOKENS = 2048
+_BLIND_REDRAWS = 4  # From a mask that is too large to vet, less the tokens that were refused.
+_FAR = 64  # With so many tokens more than the start reserves, no later value can lack room.
+
+
+class Place(NamedTuple):
+    """Where a sample stands."""
+
+    state: Term | None
+    closing: Tokens | None = None  # An ending that fits the tokens left, if one is known.
+    refused: Tokens = ()  # The tokens that were refused here.
+    steered: bool = False  # Whether one was ever refused for want of room.
+    answer_start: int | None = 0  # The index of the first constrained token; None while it thinks.
+    shares: Shares | None = None  # Settled where the free text under way began to need them.
+
+
+class Guide:
+    """Offers a sample its tokens, and checks the one that is drawn.
+
+    The backend's mask may hold tokens after which no ending exists, none fits, or later values
+    lack room. Such a token is refused and drawn again, so an output changes only where it must.
+    """
+
+    def __init__(
+        self,
+        constraint: Constraint,
+        budget: int,
+        close_on_length: bool,
+        thinking_end: int | None = None,
+    ) -> None:
+        """With `thinking_end`, text is free up to and including that token."""
+        self.constraint, self.closes = constraint, close_on_length and constraint.term is not None
+        self.error: str | None = None
+        self._budget, self._thinking_end = budget, thinking_end
+        self._matcher: Matcher | None = None
+        self._read = 0  # Tokens that the matcher has had.
+        term, thinks, closing = constraint.term, thinking_end is not None, None
+        if self.closes and term is not None:
+            closing = constraint.closer.closing(term, budget - thinks)
+        self._room, self._optional = Room(), False
+        if closing is not None:
+            self._room, self._optional = constraint.reserve.whole(budget - thinks)
+        self.place = Place(term, closing, answer_start=None if thinks else 0)
+
+    @property
+    def thinking(self) -> bool:
+        return self.place.answer_start is None
+
+    def offer(self, output: list[int], left: int) -> tuple[Mask, bool]:
+        """The text tokens that may follow `output`, and whether it may end. `left` may be drawn."""
+        constraint, (state, closing, refused, steered, _, shares) = self.constraint, self.place
+        size = constraint.vocabulary.size
+        if self._thinking_end is not None and self.thinking:
+            only_end = masks.shared_mask_of(frozenset({self._thinking_end}), size)
+            return (only_end, False) if refused else (np.full_like(only_end, 0xFF), True)
+        if state is None:
+            mask = self._ask_backend(output)
+            return mask, masks.holds(mask, constraint.vocabulary.eos)
+        key, ends = (constraint.number, state), constraint.language.ends(state)
+        mask = constraint.cache.get(
+            key, lambda: self._ask_backend(output) & constraint.speller.usable
+        )
+        if not (refused or (steered and closing is not None and len(closing) == left)):
+            return mask, ends
+        if not steered and len(refused) <= _BLIND_REDRAWS and masks.count(mask) > _VETTED_TOKENS:
+            return mask & ~masks.mask_of(refused, size), ends
+        plan = left, closing, steered, shares, self._optional, self._room
+        return constraint.cache.get((*key, *plan), lambda: self._vetted(mask, left)), ends
+
+    def take(self, token: int, left: int) -> bool:
+        """Moves on by a text token, or refuses it. `left` may be drawn, this one included."""
+        if self.thinking:
+            return self._take_thought(token, left)
+        if self.place.state is None:
+            return True
+        try:
+            if place := self._after(token, left):
+                self.place = place
+            else:
+                self._refuse(token, self.place.steered or self._lacks_only_room(token, left))
+        except RecursionError:
+            self.error = "The output is nested too deeply for its constraint."
+            return True
+        return place is not None
+
+    def take_stop(self, token: int) -> bool:
+        """Refuses a stop token that would leave the thinking without an answer."""
+        if self.thinking:
+            self._refuse(token, self.place.steered)
+        return not self.thinking
+
+    def conforms(self, output: list[int]) -> bool:
+        if self.thinking:
+            return False
+        if self.place.state is not None:
+            return self.constraint.language.ends(self.place.state)
+        try:
+            return self.offer(output, 0)[1]
+        except DeadEnd:
+            return False
+        finally:
+            self._matcher = None  # An interruption may take the last token back.
+
+    def accepts(self, text: str, output: list[int], skip_special: bool) -> bool:
+        """Returns whether a beginning of the output's text conforms, once its thinking is off."""
+        thought = output[: self.place.answer_start]
+        start = len(Transcript(self.constraint.vocabulary, skip_special).extend(thought))
+        return not self.thinking and start <= len(text) and self.constraint.accepts(text[start:])
+
+    def _refuse(self, token: int, steered: bool) -> None:
+        self.place = self.place._replace(refused=(*self.place.refused, token), steered=steered)
+
+    def _take_thought(self, token: int, left: int) -> bool:
+        """Thinking is free text, so it is cut while the end token and the answer still fit."""
+        closing, room = self.place.closing, self._room
+        reserved = Shares.of(room, self._budget - 1).tokens(room) if room.choices else 0
+        if token == self._thinking_end:
+            self.place = self.place._replace(refused=(), answer_start=self._budget - left + 1)
+        elif closing is not None and left - 2 < max(len(closing), reserved):
+            self._refuse(token, steered=True)
+            return False
+        return True
+
+    def _after(self, token: int, left: int) -> Place | None:
+        constraint, (before, planned, _, steered, answer_start, shares) = (
+            self.constraint,
+            self.place,
+        )
+        assert before is not None
+        state, as_planned = constraint.after[before, token], bool(planned and planned[0] == token)
+        closing = constraint.closer.closing(state, left - 1, planned) if self.closes else None
+        if closing is None and planned and as_planned:
+            closing = planned[1:]
+        if closing is None:
+            if planned is not None or constraint.language.length(state) == math.inf:
+                return None
+        elif not as_planned and (new := self._shares_for(token, left, len(closing))):
+            shares, later = new, constraint.reserve.later(state, self._optional)
+            if shares.choices and shares.tokens(later) >= left:
+                return None
+        return Place(state, closing, (), steered, answer_start, shares)
+
+    def _shares_for(self, token: int, left: int, ending: int) -> Shares | None:
+        """Returns what later values may count on, if the token is free text near the limit."""
+        if not self._room.choices or left - ending > self._room.tokens + _FAR:
+            return None
+        reserve, state, shares = self.constraint.reserve, self.place.state, self.place.shares
+        assert state is not None
+        if not reserve.is_free_text(state, self.constraint.vocabulary.pieces[token]):
+            return None
+        later = reserve.later(state, self._optional)
+        return shares if shares and shares.choices == later.choices else Shares.of(later, left)
+
+    def _lacks_only_room(self, token: int, left: int) -> bool:
+        assert self.place.state is not None
+        state = self.constraint.after[self.place.state, token]
+        return self.closes and self.constraint.closer.lacks_only_room(state, left)
+
+    def _vetted(self, mask: Mask, left: int) -> Mask:
+        """Tokens of `mask` that `take` accepts. Of many, it tries single bytes and closers.
+
+        Until the output is steered, those that lack only room stay, so that `take` notes it.
+        """
+        vocabulary, closing = self.constraint.vocabulary, self.place.closing or ()
+        tokens = masks.tokens_of(mask)
+        if len(tokens) > _VETTED_TOKENS:
+            closes = vocabulary.first_bytes[tokens] == (
+                vocabulary.first_bytes[closing[0]] if closing else -1
+            )
+            tokens = tokens[closes | (vocabulary.lengths[tokens] == 1)]
+            tokens = tokens[np.argsort(vocabulary.lengths[tokens], kind="stable")[:_VETTED_TOKENS]]
+        lenient = not self.place.steered
+        kept = (
+            token
+            for token in tokens.tolist()
+            if self._after(token, left) or (lenient and self._lacks_only_room(token, left))
+        )
+        return masks.mask_of([*kept, *closing[:1]], vocabulary.size)
+
+    def _ask_backend(self, output: list[int]) -> Mask:
+        """The matcher catches up only when a mask is not cached."""
+        matcher, self._matcher = self._matcher, None  # If this is interrupted, it starts again.
+        if matcher is None:
+            matcher, self._read = self.constraint.start(), self.place.answer_start or 0
+        mask = matcher.allowed(output[self._read :])
+        self._read, self._matcher = len(output), matcher
+        return mask

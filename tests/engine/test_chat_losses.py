@@ -1,0 +1,143 @@
+"""Nothing meant for the model vanishes in a template, or in the container that holds it."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.tokenizer import load_tokenizer
+from tests.support import COUNT, GPT2, greedy, run
+
+USER = {"role": "user", "content": "Name a moon."}
+SYSTEM = {"role": "system", "content": "Be brief."}
+DEVELOPER = {"role": "developer", "content": "Reply in Dutch."}
+PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+PARTS = "{% for m in messages %}<{% for x in m.content %}{{ x.text }}{% endfor %}>{% endfor %}"
+TWO_ROLES = PLAIN.replace("in messages", "in messages if m.role in ('system', 'user')")
+CALLS = (
+    "{% for m in messages %}{% if 'tool_calls' in m %}{% for c in m.tool_calls %}"
+    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{% else %}{{ m.name if 'name' in m }}{{ m.content }}{% endif %};{% endfor %}"
+)
+
+
+def prompts(llm, messages, template, **options):
+    outputs = llm.chat(messages, greedy(1), False, chat_template=template, **options)
+    return [output.prompt for output in outputs]
+
+
+def calling(arguments, **more):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call], **more}
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "expected"),
+    [
+        ([USER], PARTS, "<Name a moon.>"),
+        ([{"role": "user", "content": [{"type": "text", "text": t} for t in "ab"]}], PARTS, "<ab>"),
+        ([USER], "{{ messages[0].content[0].text.upper() }}", "NAME A MOON."),
+        (
+            [SYSTEM, USER],
+            "{{ messages[0].content }}{{ messages[1].content[0].text }}",
+            "Be brief.Name a moon.",
+        ),
+        (
+            [SYSTEM, USER],
+            "{{ '>' + messages[0].content }}{{ '>' + messages[1].content[0].text }}",
+            ">Be brief.>Name a moon.",
+        ),
+        ([DEVELOPER, USER], TWO_ROLES, "[system:Reply in Dutch.][user:Name a moon.]"),
+        ([DEVELOPER, USER], PLAIN, "[developer:Reply in Dutch.][user:Name a moon.]"),
+        (
+            [DEVELOPER],
+            "{{ raise_exception('role') if messages[0].role == 'developer' }}" + PARTS,
+            "<Reply in Dutch.>",
+        ),
+        ([{"role": "assistant", "content": "Titan.", "tool_calls": []}], CALLS, "Titan.;"),
+        ([USER | {"name": None, "tool_calls": float("nan")}], CALLS, "Name a moon.;"),
+        ([calling({"unit": None})], CALLS, 'f{"unit": null};'),
+        (
+            [{"role": "user", "content": ' "é"\n'}],
+            "{{ messages[0].content | trim | tojson }}",
+            '"\\"é\\""',
+        ),
+        ([USER], "\ufeff" + PLAIN, "[user:Name a moon.]"),
+    ],
+)
+def test_messages_take_the_form_that_the_template_reads(llm, caplog, messages, template, expected):
+    assert prompts(llm, messages, template) == [expected] and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "options", "lost"),
+    [
+        ([USER, {"role": "tool", "content": "moon"}], TWO_ROLES, {}, "role 'tool'"),
+        ([USER, calling({"x": 1})], PLAIN, {}, "tool calls"),
+        ([calling({}, content="Let me see.")], CALLS, {}, "'assistant' and tool calls"),
+        ([USER | {"images": ["a.png"]}], PLAIN, {}, "images"),
+        (
+            [USER],
+            "{{ tools[0] }}" + PLAIN,
+            {"tools": [{"name": "a"}, {"name": "b"}]},
+            "some of them",
+        ),
+        ([USER], PLAIN, {"tools": [{"name": "moon"}]}, "the tools"),
+        ([USER], PLAIN, {"chat_template_kwargs": {"enable_thinkng": False}}, "enable_thinkng"),
+        ([USER | {"reasoning_content": "Hm."}], PLAIN, {}, "reasoning_content"),
+        ([SYSTEM, USER], "{{ messages[-1].content }}", {}, "role 'system'"),
+        ([USER], PARTS, {"chat_template_content_format": "string"}, "role 'user'"),
+        ([USER], PLAIN, {"chat_template_content_format": "openai"}, "role 'user'"),
+    ],
+)
+def test_what_a_template_drops_gets_one_warning(llm, caplog, messages, template, options, lost):
+    prompts(llm, [messages] * 3, template, **options)
+    [warning] = caplog.messages
+    assert lost in warning
+
+
+def test_broken_arguments_are_named(llm):
+    with pytest.raises(ValueError, match="arguments of the tool call 'f' are not JSON"):
+        prompts(llm, [calling('{"moon": ')], CALLS)
+
+
+def test_a_byte_order_mark_in_the_models_template_is_dropped(llm, tmp_path):
+    llm.get_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(PLAIN, encoding="utf-8-sig")
+    args = EngineArgs(GPT2, tokenizer=str(tmp_path))
+    assert load_tokenizer(args, llm.model_config).chat_template == PLAIN
+
+
+def test_conversations_as_tables_hold_them(llm):
+    pyarrow, pandas = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    rows = [[USER | {"name": "A"}, calling({"city": "Oslo"})], [USER, calling({"n": 2})]]
+    expected = ['AName a moon.;f{"city": "Oslo"};', 'Name a moon.;f{"n": 2};']
+    table = pyarrow.table({"messages": rows})
+    from_arrow = pandas.Series([np.array(each) for each in table["messages"].to_pylist()])
+    backed = pandas.Series(pandas.arrays.ArrowExtensionArray(table["messages"]))
+    for column in rows, pandas.Series(rows), np.array(rows), table["messages"], from_arrow, backed:
+        assert prompts(llm, column, CALLS) == expected
+    assert prompts(llm, from_arrow[1], CALLS) == prompts(llm, table["messages"][1], CALLS)
+    assert prompts(llm, from_arrow[1], CALLS) == expected[1:]
+
+
+def test_a_column_serves_as_a_list_and_a_table_is_refused(llm):
+    pyarrow, pandas = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
+    texts, params = [COUNT, "Why is Mars red?"], greedy(1)
+    frame = pandas.DataFrame({"question": texts}, index=[7, 3])
+    table = pyarrow.table({"question": texts})
+    for column in (
+        frame["question"],
+        frame["question"].to_numpy(),
+        np.array(texts),
+        table["question"],
+    ):
+        assert [output.prompt for output in run(llm, column, params)] == texts
+        assert sorted(output.prompt for output in llm.stream(column, params)) == texts
+    assert [output.prompt for output in run(llm, np.array(COUNT), params)] == [COUNT]
+    chat = functools.partial(llm.chat, chat_template=PLAIN)
+    for method in llm.generate, llm.stream, chat, llm.embed, llm.loglikelihood, llm.enqueue:
+        for whole in frame, table:
+            with pytest.raises(ValueError, match=r"one column, such as table\['question'\]"):
+                method(whole)

@@ -1,0 +1,57 @@
+"""Edits that cannot be applied, disks that fill up, and engines that are in the way."""
+
+import contextlib
+import errno
+import resource
+
+import jax
+import pytest
+
+from tests.support import greedy, run, token_ids
+
+
+@contextlib.contextmanager
+def full_disk(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_model_that_differs_in_more_than_its_weights_is_refused(dummy):
+    llm = dummy(hf_overrides={"tie_word_embeddings": False})
+    expected = token_ids(run(llm, [1], greedy(4)))
+    for path, edit in {
+        "norm.eps": lambda m: setattr(m.norm, "eps", 1.0),
+        "layers.1.window": lambda m: setattr(m.layers[1], "window", 2),
+        "layers.0.activation": lambda m: setattr(m.layers[0], "activation", jax.nn.relu),
+        "layers": lambda m: m.layers.pop(),
+        "lm_head": lambda m: setattr(m, "lm_head", None),
+    }.items():
+        edit(model := jax.tree.map(lambda array: array * 2, llm.model))
+        with pytest.raises(ValueError, match=f"'{path}.*Nothing was changed"):
+            llm.update_weights(model)
+    assert token_ids(run(llm, [1], greedy(4))) == expected
+
+
+@pytest.mark.parametrize("method", ["save", "export"])
+def test_a_full_disk_gives_one_error_that_names_the_path(dummy, tmp_path, caplog, method):
+    llm = dummy()
+    with full_disk(20_000), pytest.raises(OSError, match=f"{tmp_path}.*File too large") as caught:
+        getattr(llm, method)(tmp_path)
+    assert caught.value.errno == errno.EFBIG
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    getattr(llm, method)(tmp_path)
+
+
+def test_an_engine_that_is_in_the_way_is_named(dummy, monkeypatch):
+    monkeypatch.setattr("jaxllm.runner.free_memory.host_bytes", lambda: 2**40)
+    first = dummy()
+    monkeypatch.setattr("jaxllm.runner.free_memory.host_bytes", lambda: 1000)
+    with pytest.raises(
+        ValueError, match=r"of this process.*hold.*MiB: call llm.close\(\)|GiB: call llm.close"
+    ):
+        dummy()
+    first.close()
