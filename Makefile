@@ -27,10 +27,10 @@ test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
 		-k "decode_step or t4_decodes or (test_mma and mixed) or default_is_native or cut_short"
 
-# One build for each card, and the Mosaic kernel's numbers, on a JAX between the other two.
+# A build with each kind of copy, and the Mosaic kernel's numbers, on a JAX between the other two.
 test-middle: .venv-middle/installed
 	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py tests/kernels \
-		-k "decode_step or t4_decodes or (test_mma and (mixed or cp_async))"
+		-k "(decode_step and (h100 or l4)) or (test_mma and mixed)"
 
 # All the tests of the kernels and the builds for cards, on both versions that have Mosaic GPU.
 test-cards: .venv-newest/installed .venv-middle/installed

@@ -19,7 +19,7 @@ from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.attention.xla_decode import CardXlaAttention
-from tests.support import ON_XLA
+from tests.support import ON_XLA, slow_case
 
 
 def spec_of(kv_heads=2, group=2, head_dim=64, dtype="float32", page_size=16, **options):
@@ -67,9 +67,17 @@ def test_the_reference_agrees_with_jax_dense_attention():
     np.testing.assert_allclose(found, expected[7:], atol=1e-5)
 
 
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_matches_the_reference(backend, spec):
+@pytest.mark.parametrize(
+    ("backend", "shape"),
+    [
+        # The slowest two backends take turns in the quick tests.
+        slow_case(backend, shape) if n > len(BACKENDS) - 3 and (n + m) % 2 else (backend, shape)
+        for n, backend in enumerate(BACKENDS)
+        for m, shape in enumerate(SPECS)
+    ],
+)
+def test_matches_the_reference(backend, shape):
+    spec = SPECS[shape]
     for seqs, tokens in STEPS:
         assert (
             Case.random(spec, seqs, tokens).error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]

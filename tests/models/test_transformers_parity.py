@@ -47,10 +47,11 @@ def logits_error(llm, model, seen, length=100):
     ("name", "backend"),
     [
         *(pytest.param(name, "native", marks=support.needs_compiler) for name in support.TINY),
-        *((name, "xla") for name in KERNEL_CASES),
-        *(support.slow_case(n, "xla") for n in support.TINY if n not in KERNEL_CASES),
-        ("gemma2", "interpret"),
-        *(support.slow_case(n, "interpret") for n in support.TINY if n != "gemma2"),
+        *(
+            (name, backend) if name == "llama3" else support.slow_case(name, backend)
+            for backend in ("xla", "interpret")
+            for name in support.TINY
+        ),
         *(pytest.param(name, "auto", marks=pytest.mark.gpu) for name in support.TINY),
     ],
 )

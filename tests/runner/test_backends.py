@@ -248,6 +248,7 @@ def test_the_engine_gives_the_same_tokens_through_the_kernels(dummy, name, caplo
     assert token_ids(run(llm, prompts, MIXED_PARAMS)) == expected
 
 
+@pytest.mark.slow
 def test_the_engine_gives_the_same_tokens_through_a_t4s_attention(dummy, monkeypatch):
     """Contexts grow past what the shortest span covers, and warming up has compiled each form."""
 

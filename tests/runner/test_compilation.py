@@ -18,7 +18,7 @@ from tests.support import compilations, greedy, random_prompts, run, token_ids
 BACKENDS = [support.NATIVE, "xla", pytest.param("auto", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [BACKENDS[0], support.slow_case("xla"), BACKENDS[-1]])
 def test_after_warmup_a_thousand_mixed_prompts_compile_nothing_and_keep_their_order(
     dummy, backend, capsys
 ):
