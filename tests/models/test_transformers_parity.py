@@ -19,8 +19,6 @@ from tests.support import (
 
 BACKENDS = [support.NATIVE, "xla", "interpret", pytest.param("auto", marks=pytest.mark.gpu)]
 SLOWLY_INTERPRETED = [support.NATIVE, "xla", support.slow_case("interpret"), BACKENDS[-1]]
-# Between them they have groups, windows and soft caps, which is what the kernels see of a family.
-KERNEL_CASES = ["llama3", "gemma2"]
 
 
 @pytest.fixture
