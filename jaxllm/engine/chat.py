@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ Conversation = Sequence[Mapping[str, Any]]
 
 # Templates that have no use for these lose nothing that the model should read.
 _LABELS = frozenset({"role", "content", "tool_calls", "name", "id", "tool_call_id", "type"})
+_ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
 _SHAPES = 1024
 
 
@@ -109,6 +111,10 @@ class Renderer:
         working = [form for form in forms if lost(form) is not None]
         best = min(working, key=lambda form: len(lost(form) or ()), default=forms[0])
         self._warn([what for _, what in lost(best) or ()] + self._unread(turns, options))
+        for role in sorted(roles - _ROLES - self._warned):
+            if (usual := unicodedata.normalize("NFKC", role).strip(" .\t").lower()) in _ROLES:
+                self._warned.add(role)
+                logger.warning("The role %r is passed on as it is. Models know %r.", role, usual)
         return best
 
     def _unread(self, turns: list[Turn], options: Mapping[str, Any]) -> list[str]:

@@ -76,6 +76,7 @@ def test_messages_take_the_form_that_the_template_reads(llm, caplog, messages, t
         ([USER, {"role": "tool", "content": "moon"}], TWO_ROLES, {}, "role 'tool'"),
         ([USER, calling({"x": 1})], PLAIN, {}, "tool calls"),
         ([calling({}, content="Let me see.")], CALLS, {}, "'assistant' and tool calls"),
+        ([USER | {"role": "User "}], PLAIN, {}, "Models know 'user'"),
         ([USER | {"images": ["a.png"]}], PLAIN, {}, "images"),
         (
             [USER],
