@@ -7,6 +7,7 @@ import types
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.sampling_params import StructuredOutputsParams
 from tests.support import COUNT, COUNT_TEXT, GPT2, assert_greedy, greedy, random_prompts
 
 pytestmark = pytest.mark.slow
@@ -95,3 +96,22 @@ def test_mistakes_fail_on_the_driver(ray, options, cause):
 
     with pytest.raises(ValueError, match=cause):
         generate(ray.data.range(1), GPT2, **options)
+
+
+def test_a_rows_prompt_does_not_depend_on_the_others_and_forced_ends_are_marked():
+    import pyarrow
+
+    from jaxllm.ray_data import _Worker
+
+    def row(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return [{"role": "assistant", "tool_calls": [call]}]
+
+    template = "He said {{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    settings = {"chat_template": template, "max_model_len": 64, "max_num_seqs": 2}
+    table = pyarrow.table({"messages": [row({"city": "Oslo"}), row({"n": 2})]})
+    constraint = StructuredOutputsParams(regex=r"[a-z ]{30,}!")
+    worker = _Worker(GPT2, settings, greedy(20, structured_outputs=constraint), None, None)
+    outputs, _ = worker._outputs(table, "messages")
+    assert [output.prompt for output in outputs] == ['He said {"city": "Oslo"}', 'He said {"n": 2}']
+    assert worker(table)["force_closed"].to_pylist() == [True, True]
