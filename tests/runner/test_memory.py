@@ -314,7 +314,9 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
         slow_case({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),
     ],
 )
-def test_the_plan_bounds_every_program_and_every_array(tmp_path, shape, settings):
+def test_the_plan_bounds_every_program_and_every_array(tmp_path, monkeypatch, shape, settings):
+    # The programs that exist after the start are not measured, so none of a step's may be there.
+    monkeypatch.setattr("jaxllm.runner.blueprint.Blueprint.lowerings", lambda *_, every: [])
     gc.collect()
     client, before = jax.devices()[0].client, device_bytes()
     sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "max_model_len": 300}
