@@ -139,6 +139,7 @@ def test_gzip_and_arrays_are_the_same_job_as_lines(batch):
         (b'{"prompt":{"0":"a","1":"b"}}', "table by columns"),
         (gzip.compress(text_of(SAMPLED).encode())[:-9], "damaged gzip"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",  # gzip's bytes hold the time.
 )
 def test_other_kinds_of_file_are_refused_before_the_model_loads(batch, capsys, data, cause):
     assert batch(data)[0] == 1 and cause in capsys.readouterr().err
