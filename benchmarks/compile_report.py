@@ -20,8 +20,8 @@ import jax
 from benchmarks.cross_compile import Build, Usage, cards, compile_for
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
-from jaxllm.engine.description import describe_model
-from jaxllm.engine.sizing import Sizing
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Dimensions
 from jaxllm.models.placement import Placement

@@ -30,9 +30,9 @@ from benchmarks.compile_report import MODELS, hardware_of
 from benchmarks.cross_compile import cards
 from benchmarks.shapes import write_config
 from jaxllm import LLM, EngineArgs, SamplingParams
-from jaxllm.engine.description import describe_model
-from jaxllm.engine.sizing import Sizing
-from jaxllm.models.loading import expected_types
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.models.loader.loading import expected_types
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner import backends

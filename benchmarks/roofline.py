@@ -10,7 +10,7 @@ from benchmarks import race
 from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
-from jaxllm.engine.description import describe_model
+from jaxllm.engine.startup.model_config import describe_model
 
 
 @functools.cache

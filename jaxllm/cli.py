@@ -146,7 +146,7 @@ def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
 
 
 def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
-    from jaxllm.engine.startup import plan_memory
+    from jaxllm.engine.startup.build import plan_memory
 
     print(plan_memory(settings, args.gpu))
 

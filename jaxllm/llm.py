@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from jaxllm._columns import is_many
-from jaxllm.engine import beams, calls, chat, scoring, storage
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.calls import Call, Caller
-from jaxllm.engine.likelihood import read_pairs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
+from jaxllm.engine.requests.likelihood import read_pairs
+from jaxllm.entrypoints import beam_search, chat, offline, scoring, storage
+from jaxllm.entrypoints.offline import Call, Caller
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora.request import LoRARequest
@@ -160,7 +160,7 @@ class LLM:
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("generate() takes either prompts or prompt_token_ids.")
-        listed = calls.listed(prompt_token_ids if prompts is None else prompts)
+        listed = offline.listed(prompt_token_ids if prompts is None else prompts)
         params = self._sampling(sampling_params)
         call = self._call(listed, params, lora_request, priority, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
@@ -222,7 +222,7 @@ class LLM:
         """
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         call = self._call(
-            calls.lazily(prompts), params, lora_request, priority, tokenization_kwargs, on_error
+            offline.lazily(prompts), params, lora_request, priority, tokenization_kwargs, on_error
         )
         self._core.alone(call.check_shared)
         return call.stream()
@@ -238,7 +238,7 @@ class LLM:
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[str]:
         """Queues prompts for `wait_for_completion`, and returns their request ids."""
-        listed, params = calls.listed(prompts), self._sampling(sampling_params)
+        listed, params = offline.listed(prompts), self._sampling(sampling_params)
         return self._call(listed, params, lora_request, priority, tokenization_kwargs).enqueue()
 
     def enqueue_chat(
@@ -268,7 +268,7 @@ class LLM:
         After an interruption, calling it again loses nothing. `output_type` only informs vLLM's
         type checker.
         """
-        return calls.collect(self._core, use_tqdm)
+        return offline.collect(self._core, use_tqdm)
 
     @_owns_partial_outputs
     def beam_search(
@@ -280,8 +280,8 @@ class LLM:
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """Returns the best `beam_width` continuations of each prompt."""
-        call = self._call(calls.listed(prompts), params, lora_request)
-        return beams.beam_search(call, use_tqdm, concurrency_limit)
+        call = self._call(offline.listed(prompts), params, lora_request)
+        return beam_search.beam_search(call, use_tqdm, concurrency_limit)
 
     @_owns_partial_outputs
     def loglikelihood(
@@ -421,7 +421,7 @@ class LLM:
     ) -> Call:
         if task is None or task not in TASKS:
             raise invalid("pooling_task", task, f"be one of {TASKS}")
-        listed, params = calls.listed(prompts), scoring.with_task(params, task)
+        listed, params = offline.listed(prompts), scoring.with_task(params, task)
         return self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
 
     def _sampling(self, params: Any) -> Any:
@@ -429,7 +429,7 @@ class LLM:
         if params is None:
             return self.get_default_sampling_params()
         params = list(params) if is_many(params) else params
-        if any(isinstance(each, PoolingParams) for each in calls.listed(params)):
+        if any(isinstance(each, PoolingParams) for each in offline.listed(params)):
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         return params
 

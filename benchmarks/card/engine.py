@@ -17,17 +17,17 @@ from benchmarks.card.machine import Machine
 from benchmarks.card.report import Result
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs, LLMEngine, SamplingParams
-from jaxllm.engine import description, startup
-from jaxllm.models import loading
+from jaxllm.engine.startup import build, model_config
+from jaxllm.models.loader import loading
 from jaxllm.runner.memory import bytes_of
 from jaxllm.sampling_params import RequestOutputKind
 
 _TIMED_STEPS = 64
 _PHASES = {
-    "describe_s": (description, "describe_model"),
-    "kernel_checks_s": (startup, "choose_kernels"),
+    "describe_s": (model_config, "describe_model"),
+    "kernel_checks_s": (build, "choose_kernels"),
     "weights_s": (loading, "random_weights"),
-    "pool_s": (startup, "Runner"),
+    "kv_cache_s": (build, "Runner"),
 }
 
 

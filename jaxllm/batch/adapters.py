@@ -11,7 +11,7 @@ from jaxllm.batch.lines import Line
 from jaxllm.errors import invalid
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 
 
 def name_in(fields: Mapping[str, Any]) -> Any:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.description import pinned
-from jaxllm.models import snapshots
+from jaxllm.engine.startup.model_config import pinned
+from jaxllm.models.loader import snapshots
 
 # Sizes and kernels are left out: a job may go on with another card.
 _SETTINGS = (

@@ -13,10 +13,10 @@ from jaxllm.batch.results import Results
 from jaxllm.batch.run import Run, read, sampling_params
 from jaxllm.batch.state import State, refusal, state_of
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.description import model_source
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import open_bar
-from jaxllm.engine.startup import plan_memory
+from jaxllm.engine.startup.build import plan_memory
+from jaxllm.engine.startup.model_config import model_source
 
 logger = logging.getLogger(__name__)
 

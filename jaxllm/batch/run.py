@@ -10,8 +10,8 @@ from typing import Any
 from jaxllm.batch.formats import Ask, OwnFormat, format_of
 from jaxllm.batch.lines import Line
 from jaxllm.batch.scores import Json, OpenAiScores
-from jaxllm.engine import chat
 from jaxllm.engine.llm_engine import LLMEngine
+from jaxllm.entrypoints import chat
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxllm.engine.chat import template_text
+from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.errors import invalid
 
 __all__ = [

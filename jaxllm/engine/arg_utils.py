@@ -153,7 +153,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
 
     def create_model_config(self) -> "ModelConfig":
         """Reads the model's configuration, and no weights."""
-        from jaxllm.engine.description import describe_model, pinned  # It brings JAX.
+        from jaxllm.engine.startup.model_config import describe_model, pinned  # It brings JAX.
 
         return dataclasses.replace(describe_model(pinned(self))[0], model=self.model)
 

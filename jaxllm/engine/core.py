@@ -10,26 +10,26 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jaxllm._notices import Notices
-from jaxllm.engine import description, startup
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.completion import hand_out
-from jaxllm.engine.generation_config import GenerationConfig
-from jaxllm.engine.guard import Guard, check_not_forked, uninterrupted
-from jaxllm.engine.intake import Intake
-from jaxllm.engine.job import Job, Outbox
-from jaxllm.engine.outcomes import Outcome
+from jaxllm.engine.input_processor import Intake
+from jaxllm.engine.lock import Guard, check_not_forked, uninterrupted
+from jaxllm.engine.metrics.statistics import Statistics
+from jaxllm.engine.output_processor import hand_out
 from jaxllm.engine.progress import BarOption, open_bar
-from jaxllm.engine.restrictions import edits_for
-from jaxllm.engine.sample import Sample
-from jaxllm.engine.statistics import Statistics
-from jaxllm.engine.tokenizer import load_tokenizer
+from jaxllm.engine.requests.base import Job, Outbox
+from jaxllm.engine.requests.outcomes import Outcome
+from jaxllm.engine.requests.restrictions import edits_for
+from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.startup import build, model_config
+from jaxllm.engine.startup.generation_config import GenerationConfig
+from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
-from jaxllm.runner.reading import Found
-from jaxllm.runner.runner import Drawn
+from jaxllm.runner.model_runner import Drawn
+from jaxllm.runner.prompt_outputs import Found
 from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.sampling import settings
-from jaxllm.scheduler.plan import Reading
+from jaxllm.scheduler.output import Reading
 from jaxllm.scheduler.scheduler import Scheduler
 
 P = ParamSpec("P")
@@ -56,16 +56,16 @@ class EngineCore:
         self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
         notices = Notices(self.args.use_tqdm_on_load, self.args.log_level)
         self.statistics = Statistics(self.args)
-        kernels = startup.prepare_kernels(self.args)
-        args = description.pinned(self.args)
-        source = description.model_source(args)
+        kernels = build.prepare_kernels(self.args)
+        args = model_config.pinned(self.args)
+        source = model_config.model_source(args)
         source.require("config.json")  # A mistyped name gets its error and nothing else.
         notices.say(f"Loading {self.args.model}")
-        config, model = description.describe_model(args)
+        config, model = model_config.describe_model(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         with outside_any_mesh():
-            self.runner, config = startup.start_runner(args, config, model, kernels, notices)
+            self.runner, config = build.start_runner(args, config, model, kernels, notices)
         self.config = config = dataclasses.replace(config, model=self.args.model)
         store, eos_ids = self.runner.store, self.generation.eos_ids
         self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)

@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
-from jaxllm.engine.intake import Submission
-from jaxllm.engine.outcomes import warn_of
+from jaxllm.engine.input_processor import Submission
+from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from jaxllm.lora.adapter import PREFIX, Adapter
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 
 NAMES = _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 

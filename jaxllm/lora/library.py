@@ -10,7 +10,7 @@ from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora import files
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.lora.request import LoRARequest
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 
 
 class Library:

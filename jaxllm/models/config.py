@@ -9,8 +9,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.base import Model
+from jaxllm.models.loader.source import Source
 from jaxllm.models.registry import family_for
-from jaxllm.models.source import Source
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 

@@ -16,14 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
-from jaxllm.models.checkpoints import Checkpoint
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.source import Source
 from jaxllm.models.sentence_transformers import (
     GENERAL_FILE,
     TEXT_FILES,
     TextSettings,
     warn_of_unknown_keys,
 )
-from jaxllm.models.source import Source
 
 logger = logging.getLogger(__name__)
 

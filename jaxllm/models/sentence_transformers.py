@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxllm.errors import unsupported
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 
 logger = logging.getLogger(__name__)
 

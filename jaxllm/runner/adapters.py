@@ -12,11 +12,11 @@ import numpy as np
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.models.base import Model
 from jaxllm.models.layers import linears
-from jaxllm.models.loading import numbered
+from jaxllm.models.loader.loading import numbered
 from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import INPUTS, Split
-from jaxllm.runner.allocation import zeros_on
+from jaxllm.runner.kv_cache import zeros_on
 
 Slots = list[tuple[Any, Any]]  # Of one layer: `GroupedProduct`'s a and b for each of its linears.
 

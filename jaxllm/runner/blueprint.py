@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from jaxllm.models.base import Model
-from jaxllm.models.loading import numbered
+from jaxllm.models.loader.loading import numbered
 from jaxllm.models.placement import SAME, Placement
 from jaxllm.runner import step
 from jaxllm.runner.memory import Footprint
 from jaxllm.runner.packing import DRAW_WORDS, Packing
 from jaxllm.runner.precompiler import Lowering
 from jaxllm.runner.programs import Programs
-from jaxllm.runner.reading import chunk_rows
+from jaxllm.runner.prompt_outputs import chunk_rows
 from jaxllm.runner.selection import Kernels
 from jaxllm.sampling import settings
 from jaxllm.sampling.settings import Mode

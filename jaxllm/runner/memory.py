@@ -14,15 +14,15 @@ from jaxllm import _limits
 from jaxllm.models.base import Dimensions
 from jaxllm.models.formats import Dense, WeightFormat
 from jaxllm.models.layers import linears
-from jaxllm.models.loading import BYTES_AHEAD
+from jaxllm.models.loader.loading import BYTES_AHEAD
 from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.reading import chunk_rows, waiting_bytes
+from jaxllm.runner.prompt_outputs import chunk_rows, waiting_bytes
 from jaxllm.runner.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
-from jaxllm.scheduler.plan import Limits
+from jaxllm.scheduler.output import Limits
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention

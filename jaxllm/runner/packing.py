@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxllm.sampling import settings
-from jaxllm.scheduler.plan import Plan
+from jaxllm.scheduler.output import Plan
 from jaxllm.scheduler.sequence import Ints
 from pallas_kernels.attention import PagedAttention, Queries
 from pallas_kernels.lora import GroupedProduct

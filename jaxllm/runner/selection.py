@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxllm.errors import invalid
-from jaxllm.runner import backends, trial
+from jaxllm.runner import autotune, backends
 from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ProductCheck
 from jaxllm.runner.memory import Footprint
 from jaxllm.sampling.sampler import Cutoff
@@ -60,11 +60,11 @@ def choose_kernels(
         checks["top-k and top-p", None] = CutoffCheck(cutoff)
     if layout and product and product != fallback and name not in _UNCHECKED:
         checks["adapter", None] = ProductCheck(product, layout.rank, layout.dtype)
-    verdicts = dict(zip(checks, trial.verdicts([*checks.values()], device, folder), strict=True))
+    verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
     for key in verdicts:
         if key[0] == name and not verdicts[key].lasting:  # The user has accepted the risk.
             with jax.default_device(device):
-                verdicts[key] = trial.run_here(checks[key])
+                verdicts[key] = autotune.run_here(checks[key])
     failed = {kernel: each for (kernel, _), each in verdicts.items() if each.problem}
     if name in failed:
         problem = _describe({name: failed[name]}, device)
@@ -106,7 +106,7 @@ def _offers(
 
 
 def _fastest(
-    offer: Mapping[str, PagedAttention], verdicts: Mapping[str, trial.Verdict]
+    offer: Mapping[str, PagedAttention], verdicts: Mapping[str, autotune.Verdict]
 ) -> list[tuple[str, PagedAttention]]:
     """Picks a backend's name and its variant for each bucket that was timed, if any passed."""
     passed = {name: verdict.timings for name, verdict in verdicts.items() if not verdict.problem}
@@ -126,7 +126,7 @@ def _fastest(
     return picks
 
 
-def _describe(failed: Mapping[str, trial.Verdict], device: jax.Device) -> str:
+def _describe(failed: Mapping[str, autotune.Verdict], device: jax.Device) -> str:
     problems = "; ".join(f"{name}: {verdict.problem}" for name, verdict in failed.items())
     files = " ".join(str(verdict.file) for verdict in failed.values() if verdict.file)
     again = f" To check again, delete {files}." if files else ""

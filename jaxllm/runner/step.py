@@ -20,7 +20,7 @@ from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, Settings
-from jaxllm.scheduler.plan import LAST_SAMPLED, LONG
+from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.native.calls import Rows

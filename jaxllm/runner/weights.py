@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from jaxllm._arrays import check_floats, on_host
 from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
-from jaxllm.models import loading
 from jaxllm.models.base import Model
-from jaxllm.models.checkpoints import REDUNDANT
+from jaxllm.models.loader import loading
+from jaxllm.models.loader.checkpoints import REDUNDANT
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.structure import first_difference

@@ -3,7 +3,7 @@
 import heapq
 from typing import Generic
 
-from jaxllm.scheduler.plan import S
+from jaxllm.scheduler.output import S
 from jaxllm.scheduler.sequence import Adapter
 
 Heap = list[tuple[tuple[int, float, int], S]]

@@ -5,8 +5,8 @@ from typing import Generic
 
 import numpy as np
 
-from jaxllm.scheduler.batch import Batch
-from jaxllm.scheduler.plan import Limits, Plan, S
+from jaxllm.scheduler.input_batch import Batch
+from jaxllm.scheduler.output import Limits, Plan, S
 from jaxllm.scheduler.queue import Queue
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from jaxllm.batch import job, lines
 from jaxllm.cli import main
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 from tests.batch.support import SAMPLED, TEMPLATE, text_of
 from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, GPT2
 

@@ -10,7 +10,7 @@ import pytest
 
 from jaxllm.batch import results, run
 from jaxllm.cli import main
-from jaxllm.models.source import Source
+from jaxllm.models.loader.source import Source
 from tests.batch.support import SAMPLED, TEMPLATE, read, text_of
 from tests.lora.support import random_adapter
 from tests.support import COUNT, GPT2, reference_logits

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.model_runner import Runner
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
     COUNT,

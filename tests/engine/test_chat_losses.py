@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.tokenizer import load_tokenizer
+from jaxllm.engine.text.tokenizer import load_tokenizer
 from tests.support import COUNT, GPT2, greedy, run
 
 USER = {"role": "user", "content": "Name a moon."}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from jaxllm import SamplingParams
-from jaxllm.engine.tokenizer import Detokenizer, TokenTexts
+from jaxllm.engine.text.detokenizer import Detokenizer, TokenTexts
 from tests.support import GPT2
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]

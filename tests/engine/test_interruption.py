@@ -12,12 +12,12 @@ import jaxllm
 from benchmarks.soak import soak
 from jaxllm import LLM, PoolingParams, SamplingParams
 from jaxllm.engine.progress import Progress
-from jaxllm.engine.request import Request
-from jaxllm.engine.sample import Sample
-from jaxllm.engine.tokenizer import Detokenizer
-from jaxllm.runner.runner import Runner
+from jaxllm.engine.requests.generation import Request
+from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.text.detokenizer import Detokenizer
+from jaxllm.runner.model_runner import Runner
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind
-from jaxllm.scheduler.batch import Batch
+from jaxllm.scheduler.input_batch import Batch
 from jaxllm.scheduler.scheduler import Scheduler
 from tests.support import (
     COUNT,

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.soak import device_bytes
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.model_runner import Runner
 from tests.support import COUNT, COUNT_TEXT, GPT2, SMOL, greedy, random_prompts, run, token_ids
 
 BUSY = SamplingParams(max_tokens=30, logprobs=1, repetition_penalty=1.1, ignore_eos=True)

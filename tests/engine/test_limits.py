@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.engine.prompts import plainly_longer
+from jaxllm.engine.text.prompts import plainly_longer
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import greedy, run
 

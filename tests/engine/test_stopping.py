@@ -5,7 +5,7 @@ import random
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.engine.stop_strings import find_stops
+from jaxllm.engine.text.stop_strings import find_stops
 from jaxllm.sampling_params import RequestOutputKind as Kind
 from tests.support import COUNT, COUNT_IDS, COUNT_TEXT, drain, greedy, run
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jaxllm import PoolingParams, SamplingParams
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.model_runner import Runner
 from jaxllm.sampling_params import RequestOutputKind
 from tests.support import COUNT, COUNT_TEXT, drain, greedy, random_prompts, run, token_ids
 

@@ -10,7 +10,7 @@ from jaxllm import LLM, EngineArgs, SamplingParams, _notices
 from jaxllm.cli import main
 from jaxllm.compat.helpers import FlexibleArgumentParser, print_embeddings
 from jaxllm.engine import vllm_keywords
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.model_runner import Runner
 from tests.support import greedy, run, token_ids
 
 HARMLESS = {

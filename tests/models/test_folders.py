@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, EngineArgs
-from jaxllm.engine.description import describe_model
-from jaxllm.engine.tokenizer import load_tokenizer
-from jaxllm.models.source import Source
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.text.tokenizer import load_tokenizer
+from jaxllm.models.loader.source import Source
 from tests.support import GPT2, assert_greedy, greedy, random_checkpoint, run, tiny_llm
 
 

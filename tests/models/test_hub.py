@@ -8,9 +8,9 @@ import threading
 import huggingface_hub
 import pytest
 
+from jaxllm.models.loader.source import Source
 from jaxllm.models.pooling import Pipeline, copy_files
 from jaxllm.models.sentence_transformers import GENERAL_FILE
-from jaxllm.models.source import Source
 
 COMMIT = "a" * 40
 INDEX = b'{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.models import loading
 from jaxllm.models.formats import Int8
+from jaxllm.models.loader import loading
 from pallas_kernels.native.calls import Rows
 from tests.support import NATIVE, greedy, random_prompts, reference_logprobs, run, tiny_llm
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineArgs
-from jaxllm.models import loading
+from jaxllm.models.loader import loading
 from jaxllm.runner import hardware
 from tests.support import assert_greedy, greedy, random_prompts, run, token_ids
 

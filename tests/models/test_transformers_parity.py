@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.model_runner import Runner
 from tests import support
 from tests.support import (
     TIGHT,

@@ -11,11 +11,11 @@ import pytest
 
 from benchmarks.shapes import write_config
 from jaxllm import LLM, EngineArgs, SamplingParams
-from jaxllm.engine.description import describe_model
-from jaxllm.engine.sizing import Sizing
-from jaxllm.runner import backends, checks, selection, trial
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.runner import autotune, backends, checks, selection
+from jaxllm.runner.autotune import Verdict
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.trial import Verdict
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.attention.phased import PhasedAttention
@@ -57,7 +57,7 @@ def choose(name, folder, spec=SPEC, layout=None):
 
 
 def forbid_children(monkeypatch):
-    monkeypatch.setattr(trial, "_in_a_child", lambda *_: pytest.fail("checked again"))
+    monkeypatch.setattr(autotune, "_in_a_child", lambda *_: pytest.fail("checked again"))
 
 
 @pytest.mark.parametrize(
@@ -93,9 +93,9 @@ def test_a_backend_that_the_device_lacks_names_those_it_has():
 def test_an_engine_with_a_faulty_kernel_ends_on_xla_with_one_warning(
     offer, dummy, tmp_path, monkeypatch, caplog, fault, symptom
 ):
-    monkeypatch.setattr("jaxllm.engine.startup._cache_folder", lambda _: tmp_path)
-    monkeypatch.setattr("jaxllm.engine.startup._wants_native", lambda _: False)
-    monkeypatch.setattr(trial, "SECONDS", 15 if "hangs" in fault else 300)
+    monkeypatch.setattr("jaxllm.engine.startup.build._cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr("jaxllm.engine.startup.build._wants_native", lambda _: False)
+    monkeypatch.setattr(autotune, "SECONDS", 15 if "hangs" in fault else 300)
     prompts = random_prompts([3, 40])
     expected = token_ids(run(dummy(attention_backend="xla"), prompts, greedy(3)))
     offer(mosaic=faulty(fault))
@@ -123,14 +123,14 @@ def test_a_kernel_that_aborts_does_not_take_the_others_with_it(offer, tmp_path, 
 
 @pytest.mark.slow
 def test_a_kernel_that_hangs_is_waited_for_once(offer, monkeypatch):
-    children, in_a_child = [], trial._in_a_child
+    children, in_a_child = [], autotune._in_a_child
 
     def counted(checks, device):
         children.append([check.attention.fault for check in checks])
         return in_a_child(checks, device)
 
-    monkeypatch.setattr(trial, "_in_a_child", counted)
-    monkeypatch.setattr(trial, "SECONDS", 40)
+    monkeypatch.setattr(autotune, "_in_a_child", counted)
+    monkeypatch.setattr(autotune, "SECONDS", 40)
     offer(mosaic=faulty("hangs when run"), wgmma=faulty("wrong"), triton=faulty())
     assert choose("auto", None).names == ("triton",)
     assert children == [["hangs when run", "wrong", "none"], ["wrong", "none"], ["none"]]
@@ -141,7 +141,9 @@ def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkey
     products = {"auto": IdleProduct(2), "xla": XlaProduct(2)}
     monkeypatch.setattr(backends, "cutoff_for", lambda *_: IdleCutoff())
     monkeypatch.setattr(backends, "product_for", lambda name, *_: products[name])
-    monkeypatch.setattr(trial, "_in_a_child", lambda checks, _: list(map(trial.run_here, checks)))
+    monkeypatch.setattr(
+        autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
+    )
     chosen = choose("auto", None, layout=types.SimpleNamespace(slots=2, rank=8, dtype="float32"))
     assert (chosen.names, chosen.cutoff, chosen.product) == (("mosaic",), None, XlaProduct(2))
     [warning] = caplog.messages
@@ -156,13 +158,13 @@ def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_p
         checks.ProductCheck(backends.product_for("interpret", 2, Hardware()), 16, "float32"),
     ]
     device = jax.devices("cpu")[0]
-    found = trial.verdicts(tried, device, tmp_path)
+    found = autotune.verdicts(tried, device, tmp_path)
     assert [each.problem for each in found] == [None] * 3
     assert [[seconds > 0 for seconds in each] for each in found[0].timings] == [[True] * 3] * 2
     found[1].file.write_text("")  # As a full disk leaves it.
-    assert trial.verdicts(tried, device, tmp_path) == found
+    assert autotune.verdicts(tried, device, tmp_path) == found
     forbid_children(monkeypatch)
-    assert trial.verdicts(tried, device, tmp_path) == found
+    assert autotune.verdicts(tried, device, tmp_path) == found
 
 
 @pytest.mark.parametrize("lack", ["device", slow_case("memory"), slow_case("status -15")])
@@ -184,7 +186,7 @@ def test_a_child_that_lacks_the_device_or_memory_or_is_stopped_leaves_no_verdict
 def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
     def picked(first, second, spec=SPEC):
         found = [Verdict(first), Verdict(second)]
-        monkeypatch.setattr(trial, "verdicts", lambda *_: found)
+        monkeypatch.setattr(autotune, "verdicts", lambda *_: found)
         return choose("auto", None, spec).attentions[None]
 
     offer(mosaic=faulty("a", "b"), triton=faulty("c"))

@@ -10,7 +10,7 @@ from benchmarks.cross_compile import compile_for
 from benchmarks.precompile import card_lowerings
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
-from jaxllm.engine.startup import plan_memory
+from jaxllm.engine.startup.build import plan_memory
 from jaxllm.runner import step
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, Programs

@@ -16,10 +16,10 @@ from benchmarks.shapes import write_config
 from benchmarks.soak import Watch, device_bytes
 from jaxllm import LLM, EngineArgs, SamplingParams
 from jaxllm.cli import main
-from jaxllm.engine import startup
-from jaxllm.engine.description import describe_model
-from jaxllm.engine.sizing import Sizing
-from jaxllm.runner import driver, free_memory, page_counts, runner
+from jaxllm.engine.startup import build
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.runner import driver, free_memory, model_runner, page_counts
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
@@ -51,7 +51,7 @@ def usual_share(monkeypatch):
 def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
     assert main(["plan", llama, "--gpu", "T4", "--quantization", "int8"]) == 0
     tokens = re.search(r"holds ([\d,]+) tokens", capsys.readouterr().out)[1]
-    plan = startup.plan_memory(EngineArgs(llama, quantization="int8"), "t4")
+    plan = build.plan_memory(EngineArgs(llama, quantization="int8"), "t4")
     assert int(tokens.replace(",", "")) == plan.cached_tokens >= 8192
     assert plan.weights == pytest.approx(8.03e9, rel=0.005)
     assert plan.cache == pytest.approx(plan.cached_tokens * 2 * 32 * 8 * 128 * 2, rel=0.005)
@@ -82,13 +82,13 @@ def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
 )
 def test_a_refusal_gives_the_numbers_and_settings_that_do_fit(llama, card, settings, way_out):
     with pytest.raises(ValueError, match=r"weights need \d+\.\d+ GiB") as refusal:
-        startup.plan_memory(EngineArgs(llama, **settings), card)
+        build.plan_memory(EngineArgs(llama, **settings), card)
     advice = str(refusal.value).split("would fit:")[1]
     for name, value in way_out.items():
         value = int(re.search(rf"{name}=(\d+)", advice)[1]) if value is int else value
         assert (f"{name} left unset" if value is None else f"{name}={value!r}") in advice
         settings = settings | {name: value}
-    plan = startup.plan_memory(EngineArgs(llama, **settings), card)
+    plan = build.plan_memory(EngineArgs(llama, **settings), card)
     assert plan.total <= plan.limit
 
 
@@ -96,22 +96,22 @@ def test_a_refusal_offers_more_cards_together_with_int8(tmp_path):
     folder = write_config("llama-3.1-70b", tmp_path)
     advice = "the smallest cache.*tensor_parallel_size=8 with quantization='int8'"
     with pytest.raises(ValueError, match=advice):
-        startup.plan_memory(EngineArgs(folder), "l4")
+        build.plan_memory(EngineArgs(folder), "l4")
 
 
 def test_a_cache_of_less_than_a_page_is_refused_with_a_pages_size(llama):
     with pytest.raises(ValueError, match=f"a page takes {16 * 2 * 32 * 8 * 128 * 2:,} bytes"):
-        startup.plan_memory(EngineArgs(llama, kv_cache_memory_bytes=20), "h100")
+        build.plan_memory(EngineArgs(llama, kv_cache_memory_bytes=20), "h100")
 
 
 def test_a_plan_counts_on_no_more_than_the_whole_card(llama, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "95")
     with pytest.raises(ValueError, match=r"XLA_PYTHON_CLIENT_MEM_FRACTION.*\(0, 1\]"):
-        startup.plan_memory(EngineArgs(llama), "t4")
+        build.plan_memory(EngineArgs(llama), "t4")
 
 
 def test_a_model_that_cannot_fit_fails_before_its_weights_are_looked_for(llama, monkeypatch):
-    monkeypatch.setattr(startup, "free_bytes", lambda device: GIB)
+    monkeypatch.setattr(build, "free_bytes", lambda device: GIB)
     with pytest.raises(ValueError, match=r"does not fit .* smaller model"):
         LLM(llama, skip_tokenizer_init=True)
 
@@ -170,7 +170,7 @@ def test_the_plan_for_a_card_is_what_an_engine_finds_on_it(
     pool = int(size * 0.75)
     monkeypatch.setattr(free_memory, "free_on_card", lambda ordinal: size - pool)
     card = Card(bytes_limit=int(size * share), pool_bytes=pool, bytes_in_use=0)
-    limit = startup.plan_memory(EngineArgs(llama), "a100").limit
+    limit = build.plan_memory(EngineArgs(llama), "a100").limit
     assert limit == int(0.95 * free_memory.free_bytes([card]))
     assert limit == pytest.approx(0.95 * min(size * share, size - GIB))
 
@@ -226,7 +226,7 @@ def test_a_restart_with_slightly_different_free_memory_compiles_nothing(dummy, m
     jax.monitoring.register_event_listener(listen := lambda event, **_: events.append(event))
 
     def start(free):
-        monkeypatch.setattr(startup, "free_bytes", lambda devices: free)
+        monkeypatch.setattr(build, "free_bytes", lambda devices: free)
         events.clear()
         llm = dummy(**settings)
         run(llm, [[5, 6]], greedy(2))
@@ -355,7 +355,7 @@ def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
     def not_a_number(pool, device, native):
         return ~jax.device_put(np.zeros(pool.shape, pool.dtype), device)
 
-    monkeypatch.setattr(runner, "empty_pool", not_a_number)
+    monkeypatch.setattr(model_runner, "empty_pool", not_a_number)
     for backend in "auto", "xla":
         assert token_ids(run(dummy(attention_backend=backend), prompts, greedy(9))) == expected
 

@@ -181,7 +181,7 @@ def test_a_build_that_fails_after_the_weights_were_read_ends_on_xla(
 _INTERRUPTED = """
 import os, signal, sys, threading, time
 from jaxllm import LLM
-from jaxllm.runner import native, runner
+from jaxllm.runner import model_runner, native
 
 def pressing(function):
     def call(*args, **options):
@@ -193,7 +193,7 @@ def pressing(function):
 def start():
     return LLM(sys.argv[1], skip_tokenizer_init=True, attention_backend="native", max_model_len=64)
 
-for owner, name in (native.NativeKernels, "wait"), (runner, "empty_pool"):
+for owner, name in (native.NativeKernels, "wait"), (model_runner, "empty_pool"):
     usual = getattr(owner, name)
     setattr(owner, name, pressing(usual))
     try:

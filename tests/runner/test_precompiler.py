@@ -8,8 +8,9 @@ from concurrent.futures import Future
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.engine import progress, startup
-from jaxllm.models import loading
+from jaxllm.engine import progress
+from jaxllm.engine.startup import build
+from jaxllm.models.loader import loading
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.precompiler import Precompiler
 from tests import support
@@ -117,7 +118,7 @@ def test_a_start_that_fails_drops_its_queue(dummy, monkeypatch):
     lowerings = [lambda: release.wait() and [], Program("a", log).lower]
     monkeypatch.setattr("jaxllm.runner.precompiler._MOST_THREADS", 1)
     monkeypatch.setattr(Blueprint, "lowerings", lambda *_, every: lowerings)
-    monkeypatch.setattr(startup.loading, "random_weights", lambda *_: 1 / 0)
+    monkeypatch.setattr(build.loading, "random_weights", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         dummy()
     release.set()

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from jaxllm.scheduler.plan import LAST_SAMPLED, Limits
+from jaxllm.scheduler.output import LAST_SAMPLED, Limits
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.lora import random_adapter
 from jaxllm import ModelRegistry
-from jaxllm.models.checkpoints import Checkpoint
 from jaxllm.models.llama import Llama, LlamaLayer
+from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 from tests import support
 from tests.engine.test_batch_invariance import assert_invariant

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.engine import storage
-from jaxllm.models import orbax_weights, snapshots
+from jaxllm.entrypoints import storage
+from jaxllm.models.loader import orbax_weights, snapshots
 from tests.support import COUNT, COUNT_TEXT, greedy, reference_logits, run, tiny_llm
 
 TOKENS = np.arange(40)
@@ -110,7 +110,7 @@ def test_an_embedding_model_keeps_its_pooling(tmp_path):
 _KILLED = """
 import os, signal, sys, jax
 from jaxllm import LLM
-from jaxllm.engine import storage
+from jaxllm.entrypoints import storage
 
 llm = LLM(sys.argv[1], dtype="float32", skip_tokenizer_init=True, max_model_len=32)
 llm.update_weights(jax.tree.map(lambda w: jax.device_get(w) * 0, llm.model))

@@ -1,0 +1,1 @@
+"""Collects the statistics and the trace spans of requests."""

@@ -1,0 +1,137 @@
+"""Follows requests through the engine, for `get_metrics`, their own timings and their spans."""
+
+import bisect
+import collections
+import itertools
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.metrics.tracing import Tracing
+from jaxllm.engine.requests.base import Job, Part
+from jaxllm.errors import invalid
+from jaxllm.metrics import Counter, Gauge, Histogram, Metric, RequestStateStats
+from jaxllm.scheduler.output import Plan
+from jaxllm.scheduler.scheduler import Scheduler
+
+_COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
+_REASONS = ("stop", "length", "abort", "error", "repetition")
+_TOKENS = [float(digit * 10**power) for power in range(6) for digit in (1, 2, 5)]
+_SECONDS = [bound / 1000 for bound in _TOKENS]
+_HISTOGRAMS = (
+    *("request_prompt_tokens", "request_generation_tokens", "iteration_tokens_total"),
+    *("time_to_first_token_seconds", "inter_token_latency_seconds", "e2e_request_latency_seconds"),
+    *(f"request_{phase}_time_seconds" for phase in ("queue", "prefill", "decode", "inference")),
+)
+
+
+class _Histogram:
+    def __init__(self, bounds: list[float]) -> None:
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def add(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def metric(self, name: str, labels: dict[str, str]) -> Histogram:
+        names, totals = [*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts)
+        buckets = dict(zip(names, totals, strict=True))
+        return Histogram(name, labels, buckets["+Inf"], self._sum, buckets)
+
+
+class Statistics:
+    """It does nothing until logging or tracing asks for it."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._labels = {"model_name": args.model, "engine": "0"}
+        self._logs = self._active = not args.disable_log_stats
+        self._tracing = Tracing(args.model, args.otlp_traces_endpoint)
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._histograms = {
+            name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
+            for name in _HISTOGRAMS
+        }
+
+    def queued(self, jobs: list[Job]) -> None:
+        self._tracing.begin(jobs)
+        for job in jobs:
+            if self._logs or job.trace:
+                arrival, self._active = job.ticket.arrival_time, True
+                job.stats = RequestStateStats(arrival_time=arrival, queued_ts=time.monotonic())
+
+    def scheduled(self, plan: Plan[Any]) -> None:
+        if not self._active:
+            return
+        self._histograms["iteration_tokens_total"].add(len(plan.rows))
+        for seq in plan.begun:
+            if (stats := seq.request.stats) and not stats.scheduled_ts:
+                stats.scheduled_ts = time.monotonic()
+                self._counts["prompt_tokens"] += len(seq.request.ticket.ids)
+            self._counts["prefix_cache_queries"] += len(seq.prompt)
+            self._counts["prefix_cache_hits"] += seq.cached_tokens
+
+    def drew(self, samples: Iterable[Part]) -> None:
+        """Each has a new token."""
+        if not self._active:
+            return
+        now = time.monotonic()
+        for sample in samples:
+            if stats := sample.request.stats:
+                stats.num_generation_tokens += 1
+                self._counts["generation_tokens"] += 1
+                if not stats.first_token_ts:
+                    self._first_token(stats, now)
+                elif stats.last_token_ts < now:
+                    self._histograms["inter_token_latency_seconds"].add(now - stats.last_token_ts)
+                stats.last_token_ts = now
+
+    def _first_token(self, stats: RequestStateStats, now: float) -> None:
+        stats.first_token_ts = stats.last_token_ts = now
+        stats.first_token_latency = time.time() - stats.arrival_time
+        self._histograms["time_to_first_token_seconds"].add(stats.first_token_latency)
+
+    def ended(self, job: Job, *, aborted: bool = False) -> None:
+        if (stats := job.stats) is None:
+            return
+        reasons = ["abort"] if aborted else job.finish_reasons()
+        self._counts.update(reasons)
+        stats.num_preemptions = sum(seq.preemptions for seq in job.samples)
+        seconds = {"e2e": time.time() - stats.arrival_time}
+        if not aborted:
+            if not stats.first_token_ts:  # It only reads its prompt.
+                self._first_token(stats, time.monotonic())
+            seconds |= {
+                "queue": stats.scheduled_ts - stats.queued_ts,
+                "prefill": stats.first_token_ts - stats.scheduled_ts,
+                "decode": stats.last_token_ts - stats.first_token_ts,
+                "inference": stats.last_token_ts - stats.scheduled_ts,
+            }
+            histograms = self._histograms
+            histograms["request_prompt_tokens"].add(len(job.ticket.ids))
+            histograms["request_generation_tokens"].add(stats.num_generation_tokens)
+            for phase, value in seconds.items():
+                name = "e2e_request_latency" if phase == "e2e" else f"request_{phase}_time"
+                histograms[f"{name}_seconds"].add(value)
+        self._tracing.end(job, seconds, reasons)
+
+    def metrics(self, scheduler: Scheduler[Any]) -> list[Metric]:
+        if not self._logs:
+            raise invalid("disable_log_stats", True, "be False to use get_metrics()")
+        labels, batch = self._labels, scheduler.batch
+        gauges = {
+            "num_requests_running": len(batch.running),
+            "num_requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage_perc": 1 - batch.allocator.available / scheduler.limits.pages,
+        }
+        counters = {name: self._counts[name] for name in _COUNTERS}
+        counters["num_preemptions"] = scheduler.preemptions
+        return [
+            *(Gauge(f"vllm:{name}", {**labels}, float(value)) for name, value in gauges.items()),
+            *(Counter(f"vllm:{name}", {**labels}, value) for name, value in counters.items()),
+            *(
+                Counter("vllm:request_success", {**labels, "finished_reason": r}, self._counts[r])
+                for r in _REASONS
+            ),
+            *(h.metric(f"vllm:{name}", {**labels}) for name, h in self._histograms.items()),
+        ]

@@ -1,0 +1,1 @@
+"""Defines the kinds of request, and builds each from its params."""

@@ -1,0 +1,231 @@
+"""From `SamplingParams` to requests that generate."""
+
+import copy
+import dataclasses
+import functools
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm._checks import check_integer, is_one_of
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.requests import token_lists
+from jaxllm.engine.requests.base import Recipe, Ticket
+from jaxllm.engine.requests.generation import Request
+from jaxllm.engine.requests.restrictions import RuleMaker
+from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.token_lists import TokenList, TokenLists
+from jaxllm.engine.text.detokenizer import TokenTexts
+from jaxllm.engine.text.logprobs import Scorer
+from jaxllm.engine.text.tokenizer import needs_tokenizer
+from jaxllm.errors import invalid, unsupported
+from jaxllm.models.config import ModelConfig
+from jaxllm.runner.logits_edits import Treatment
+from jaxllm.runner.prompt_outputs import Scores, States
+from jaxllm.sampling import processors
+from jaxllm.sampling.settings import to_words
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.structured.rules import Rules
+
+# Options that would change a result and are not implemented, with the values that ask for nothing.
+_REFUSED: Mapping[str, tuple[Any, ...]] = {
+    "routed_experts_prompt_start": (0, None),
+    "thinking_token_budget": (None,),
+    "prompt_logprob_token_ids": (None,),
+    "trace_decode_token_ids": (None,),
+    "watermarking": (None, False),
+}
+# Beyond these, logits would overflow and leave the sampler nothing to compare.
+_REPETITION_PENALTIES = 1e-12, 1e12
+
+
+class BranchParams(SamplingParams):
+    """For one step of a beam: logprobs in any mode and number, and a cached last page."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation(Recipe):
+    spare = 1
+
+    maker: "GenerationMaker"
+    params: SamplingParams
+    stop_ids: Mapping[int, int | None]
+    rules: Rules | None
+    treatment: Treatment | None
+    scorer: Scorer
+    prompt_top: int | None
+    taps: tuple[int, ...]  # `hidden_states`, counted from the first layer.
+    prompt_taps: tuple[int, ...]
+    lists: Mapping[str, TokenList]
+    keep: int | None = None
+
+    def job(self, ticket: Ticket) -> Request:
+        maker, params, rules, ids = self.maker, self.params, self.rules, ticket.ids
+        request = Request(
+            ticket=ticket,
+            prompt_token_ids=ids.tolist(),
+            params=params,
+            stop_ids=self.stop_ids,
+            stop_specials=maker.stop_specials(params),
+            lists=self.lists,
+            tokenizer=maker.tokenizer if params.detokenize else None,
+            rules=rules,
+            treatment=self.treatment,
+            scorer=self.scorer,
+            unfinished=params.n,
+        )
+        seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
+        room = maker.config.max_model_len - len(ids)
+        budget = int(min(params.max_tokens or room, room))
+        thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
+        inner_taps = tuple({*self.taps, *self.prompt_taps} - {maker.depth})
+        request.samples = [
+            Sample(
+                request=request,
+                index=index,
+                prompt=ids,
+                limit=len(ids) + budget,
+                guide=rules.guide(budget, thinking_end) if rules else None,
+                sampling=to_words(params, seed, index, maker.vocab_size),
+                reads_cache=not params.skip_reading_prefix_cache,
+                taps=self.taps,
+                inner_taps=inner_taps,
+                branches=isinstance(params, BranchParams),
+                **ticket.sequence_fields(),
+            )
+            for index in range(params.n)
+        ]
+        # The first sample is the most urgent, so the others never have a token before its readings.
+        first, last = request.samples[0], len(ids) - 1
+        if self.prompt_top is not None:
+            start = min(params.prompt_logprob_start or 0, last)
+            first.unread, first.asks = (
+                range(start, last),
+                (Scores(np.roll(ids, -1), self.prompt_top),),
+            )
+            request.prompt_logprobs = [None] * (start + 1)
+        if self.prompt_taps:
+            first.unread = range(len(ids))
+            first.asks += tuple(States(layer=layer) for layer in self.prompt_taps)
+        return request
+
+
+class GenerationMaker:
+    def __init__(
+        self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
+    ) -> None:
+        self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
+        self.depth: int = config.hf_config.num_hidden_layers
+        self.eos: dict[int, int | None] = {token: token for token in eos_ids}
+        if tokenizer is not None and tokenizer.eos_token_id is not None:
+            self.eos[tokenizer.eos_token_id] = None
+        self.seeds = random.Random(int(args.seed))  # For requests without one.
+        self._rule_maker = RuleMaker(args, tokenizer, self.vocab_size, self.eos)
+        self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
+        self._processors = [self._processor(f) for f in args.logits_processors or ()]
+
+    def recipe(
+        self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
+    ) -> Generation:
+        """`output_kind` overrides that of the params. `memo` lasts for one call."""
+        params, lists = self._checked(given)
+        params.output_kind = output_kind or params.output_kind
+        rules, stops = self._rule_maker.rules(params, lists), lists["stop_token_ids"].converted
+        # A constraint that has run out ends the output, whatever `ignore_eos` says.
+        if params.ignore_eos and not (rules and rules.constraint):
+            stop_ids = stops.asked if stops else {}
+        else:
+            stop_ids = stops.with_eos if stops else self.eos
+        treatment = self._treatment(params, lists["logit_bias"].converted, memo)
+        prompt_top = self._top(params, "prompt_logprobs")
+        scores = prompt_top is not None or treatment.top is not None
+        scorer = Scorer(
+            self.config.logprobs_mode.endswith("logprobs") or isinstance(params, BranchParams),
+            self._texts if scores and params.detokenize else None,
+            bool(params.flat_logprobs),
+        )
+        needed = rules or treatment.top is not None or treatment.changes_logits
+        return Generation(
+            *(self, params, stop_ids, rules, treatment if needed else None, scorer, prompt_top),
+            self._taps("hidden_states", params.hidden_states),
+            self._taps("prompt_hidden_states", params.prompt_hidden_states),
+            lists,
+            params.truncate_prompt_tokens,
+        )
+
+    def stop_specials(self, params: SamplingParams) -> dict[int, str]:
+        """Returns the special tokens that a stop string holds, and the text leaves out."""
+        if not (params.stop and params.skip_special_tokens):
+            return {}
+        stops = "\0".join(params.stop)
+        candidates = (self._specials.get(character, ()) for character in set(stops))
+        return {token: text for each in candidates for token, text in each if text in stops}
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, list[tuple[int, str]]]:
+        """Lists the special tokens by their first character."""
+        found: dict[str, list[tuple[int, str]]] = {}
+        for token, added in self.tokenizer.backend_tokenizer.get_added_tokens_decoder().items():
+            if added.special:
+                found.setdefault(added.content[:1], []).append((token, added.content))
+        return found
+
+    @functools.cached_property
+    def _texts(self) -> TokenTexts | None:
+        return None if self.tokenizer is None else TokenTexts(self.tokenizer)
+
+    def _checked(self, given: SamplingParams) -> tuple[SamplingParams, dict[str, TokenList]]:
+        """Checks a copy, because fields may have been assigned since it was made."""
+        params = copy.copy(given)
+        lists = {name: self._lists.get(name, getattr(given, name)) for name in token_lists.NAMES}
+        vars(params).update(dict.fromkeys(lists))
+        params.__post_init__()
+        vars(params).update({name: each.checked for name, each in lists.items()})
+        for name, neutral in _REFUSED.items():
+            if not is_one_of(getattr(params, name), neutral):
+                raise unsupported(name, getattr(params, name))
+        if params.best_of not in (None, params.n):
+            raise unsupported("best_of", params.best_of, "Use n.")
+        if params.prompt_logprob_start and params.prompt_logprobs is None:
+            raise invalid("prompt_logprobs", None, "be set to use prompt_logprob_start")
+        if params.stop and self.tokenizer is None:
+            raise needs_tokenizer("A text stop", "stop", "Pass stop_token_ids")
+        if (token := max(params.logprob_token_ids or (0,))) >= self.vocab_size:
+            raise invalid("logprob_token_ids", token, f"be below {self.vocab_size}")
+        return params, lists
+
+    def _treatment(self, params: SamplingParams, bias: Any, memo: dict[int, Any]) -> Treatment:
+        lowest, highest = _REPETITION_PENALTIES
+        repetition = min(max(params.repetition_penalty, lowest), highest)
+        penalties = repetition, params.frequency_penalty, params.presence_penalty
+        own = params.logits_processors or ()
+        memo |= {id(f): self._processor(f) for f in own if id(f) not in memo}
+        named = tuple(params.logprob_token_ids or ())
+        return Treatment(
+            bias,
+            None if penalties == (1, 0, 0) else penalties,
+            (*self._processors, *(memo[id(f)] for f in own)),
+            0 if named else self._top(params, "logprobs"),
+            named,
+        )
+
+    def _processor(self, function: Any) -> processors.Processor:
+        return processors.checked(function, self.vocab_size, self.config.max_model_len)
+
+    def _taps(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
+        if not layers:
+            return ()
+        depth = self.depth
+        for layer in layers:
+            check_integer(name, layer, -depth - 1, depth)
+        return tuple(int(layer) % (depth + 1) for layer in layers)
+
+    def _top(self, params: SamplingParams, name: str) -> int | None:
+        if (count := getattr(params, name)) is None:
+            return None
+        top, most = self.vocab_size if count == -1 else int(count), self.config.max_logprobs
+        if 0 <= most < top and not isinstance(params, BranchParams):
+            raise invalid(name, count, f"be at most the engine's max_logprobs={most}")
+        return min(top, self.vocab_size)

@@ -1,0 +1,140 @@
+"""Scores continuations. Nothing is drawn, and only their own positions get logits."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm._columns import rows_of
+from jaxllm.engine.requests import failures
+from jaxllm.engine.requests.base import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
+from jaxllm.engine.text.tokenizer import needs_tokenizer
+from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
+from jaxllm.outputs import LoglikelihoodOutput
+from jaxllm.runner.prompt_outputs import Scores
+from jaxllm.sampling.logprobs import Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Likelihood(Recipe):
+    """Its prompt is a context, then a continuation of `scored` tokens."""
+
+    spare = -1  # The last token is only looked up.
+
+    scored: int
+
+    def check(self, length: int) -> None:
+        if length <= self.scored:
+            raise VLLMValidationError(
+                f"The continuation's {self.scored} tokens leave no room for a context. Split it.",
+                parameter="prompt",
+            )
+
+    def job(self, ticket: Ticket) -> "LikelihoodJob":
+        job, ids = LikelihoodJob(ticket=ticket, scored=self.scored), ticket.ids
+        job.samples = [
+            Part(
+                request=job,
+                prompt=ids[:-1],
+                limit=len(ids) - 1,
+                unread=range(len(ids) - 1 - self.scored, len(ids) - 1),
+                asks=(Scores(ids[1:], 1),),
+                **ticket.sequence_fields(),
+            )
+        ]
+        return job
+
+
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class LikelihoodJob(Job):
+    scored: int
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+
+    def cut_short(self) -> list[Any]:
+        return [failures.likelihood(self.ticket.request_id, self.ticket.index, ABORTED)]
+
+    def read(self, positions: range, found: Any) -> LoglikelihoodOutput | None:
+        self.pieces.put(positions, found[0])
+        [seq], ticket = self.samples, self.ticket
+        if positions.stop < seq.unread.stop:
+            return None
+        report = Report(*map(np.concatenate, zip(*self.pieces.values(), strict=True)))
+        if not np.isfinite(report.peak).all():
+            return failures.likelihood(ticket.request_id, ticket.index, NOT_FINITE)
+        logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()
+        return LoglikelihoodOutput(
+            ticket.request_id,
+            ticket.ids[: -self.scored].tolist(),
+            ticket.ids[-self.scored :].tolist(),
+            logprobs,
+            math.fsum(logprobs),
+            bool((report.top_ids[:, 0] == report.ids[:, 0]).all()),
+            seq.cached_tokens,
+            prompt_index=ticket.index,
+        )
+
+
+def read_pairs(
+    pairs: Iterable[Any], tokenizer: Any, vocab_size: int, options: Mapping[str, Any] | None
+) -> tuple[list[Any], list[Likelihood]]:
+    """Returns a prompt for each pair, or why there is none, and its params."""
+    tokenization = Tokenization.parse(options)
+    if tokenization.side == "right":
+        raise invalid("truncation_side", "right", "be 'left', which keeps the continuation")
+    reader = _PairReader(tokenizer, vocab_size, tokenization.add_special_tokens)
+    results: list[tuple[Any, Likelihood]] = []
+    for index, pair in enumerate(rows_of("pairs", pairs)):
+        try:
+            results.append(reader.read(pair))
+        except BAD_INPUT as error:
+            error.args = (f"Pair at index {index}: {error}",)
+            results.append((error, Likelihood(0)))
+    return [prompt for prompt, _ in results], [params for _, params in results]
+
+
+class _PairReader:
+    """Turns a (context, continuation) pair into one prompt of token ids, and its params."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, add_special_tokens: bool) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._lead: list[int] = []
+        self._start = None  # Stands in for an empty context.
+        if tokenizer is not None:
+            bos = tokenizer.bos_token_id
+            self._lead = [bos] if add_special_tokens and tokenizer.encode("a")[0] == bos else []
+            self._start = tokenizer.eos_token_id if bos is None else bos
+
+    def read(self, pair: Any) -> tuple[Prompt, Likelihood]:
+        pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
+        before, after = map(Prompt.parse, pair)
+        context, continuation = self._ids(before), self._ids(after)
+        if continuation and before.ids is None and after.ids is None:
+            # A token that spans the boundary belongs to the continuation.
+            whole = self._ids(Prompt(f"{before.text}{after.text}", None))
+            same = map(operator.eq, context, whole)
+            edge = sum(itertools.takewhile(bool, same))
+            context, continuation = whole[:edge], whole[edge:]
+        if before.ids is None and context[:1] != self._lead:
+            context = self._lead + context
+        if not context and self._start is not None:
+            context = [self._start]
+        for name, ids in ("context", context), ("continuation", continuation):
+            if not ids:
+                raise VLLMValidationError(f"The {name} needs at least one token.", parameter=name)
+        return Prompt(None, context + continuation, before.cache_salt), Likelihood(
+            len(continuation)
+        )
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        if prompt.ids is not None:
+            return checked_ids(prompt.ids, self._vocab_size).tolist() if len(prompt.ids) else []
+        if self._tokenizer is None:
+            raise needs_tokenizer("A text prompt", "prompt", "Pass token ids")
+        return list(self._tokenizer.encode(prompt.text, add_special_tokens=False, verbose=False))

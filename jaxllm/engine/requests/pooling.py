@@ -1,0 +1,261 @@
+"""From `PoolingParams` to requests that pool. The device picks or sums; the host does the rest."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.requests import failures
+from jaxllm.engine.requests.base import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine.requests.pooling_texts import PoolingTexts
+from jaxllm.engine.text.prompts import Prompt, Tokenization
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.lora.adapter import Adapter
+from jaxllm.models import pooling
+from jaxllm.models.base import Classifier, StageSpec
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.source import Source
+from jaxllm.models.pooling import Dense, Floats
+from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.runner.prompt_outputs import States
+from jaxllm.runner.weights import WeightStore
+
+Stage = Callable[[Floats], Floats]  # [..., in] to [..., out]
+
+
+def unit_length(x: Floats) -> Floats:
+    """Along the last axis, as are the other activations."""
+    return np.asarray(x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12))
+
+
+def _softmax(x: Floats) -> Floats:
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+_ACTIVATIONS: Mapping[str, Stage] = {
+    "Identity": lambda x: x,
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "Softmax": _softmax,
+    "Tanh": np.tanh,
+}
+
+
+def _activate(name: str | None, labels: int) -> Stage:
+    return _ACTIVATIONS[name or ("Sigmoid" if labels == 1 else "Softmax")]
+
+
+class HostClassifier:
+    """The model's classifier as the engine's weights and a request's adapter now have it."""
+
+    def __init__(self, classifier: Classifier, store: WeightStore, activation: str | None) -> None:
+        self._specs, self._borrows = classifier.specs(), classifier.borrowed is not None
+        self._store, self.activation = store, activation
+        self._last: tuple[Any, list[Dense]] = None, []
+
+    def labels(self, adapter: Adapter | None) -> int:
+        last = self._specs[-1]
+        if adapter and (weight := adapter.heads.get(f"{last.name}.weight")) is not None:
+            return len(weight)
+        if self._borrows:
+            raise VLLMValidationError(
+                f"The checkpoint has no tensor {last.name}.weight. Pass a lora_request whose "
+                "adapter holds that head.",
+                parameter="lora_request",
+            )
+        return last.outputs
+
+    def layers(self, adapter: Adapter | None) -> list[Dense]:
+        if self._last[0] != (key := (self._store.version, adapter)):
+            self._last = key, [self._layer(spec, adapter) for spec in self._specs]
+        return self._last[1]
+
+    def _layer(self, spec: StageSpec, adapter: Adapter | None) -> Dense:
+        def tensor(name: str) -> Floats:
+            own = adapter.heads.get(name) if adapter else None
+            return (self._store.tensor(name) if own is None else own).astype(np.float32)
+
+        weight = tensor(f"{spec.name}.weight")
+        if adapter and spec.name in adapter.factors:
+            a, b, scale = adapter.factors[spec.name]
+            weight += scale * b.astype(np.float32) @ a.astype(np.float32)
+        bias = tensor(f"{spec.name}.bias") if spec.bias else None
+        return Dense(weight, bias, tanh=spec is not self._specs[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling(Recipe):
+    params: PoolingParams  # With the engine's defaults filled in.
+    kind: str  # A pooling type.
+    stages: tuple[Stage, ...]
+    vocab_size: int
+    classifier: HostClassifier | None  # It comes before the stages.
+    sums: bool  # The device adds up each chunk, whose edges then decide the rounding.
+    texts: PoolingTexts
+
+    def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
+        return self.texts.settled(asked, longest)
+
+    def own_ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
+        return self.texts.ids(prompt, tokenization)
+
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        if self.classifier:
+            _check_columns(self.params, self.classifier.labels(adapter))
+
+    def job(self, ticket: Ticket) -> "PoolingJob":
+        job, ids, length = PoolingJob(ticket=ticket, recipe=self), ticket.ids, len(ticket.ids)
+        unread = {"CLS": range(1), "LAST": range(length - 1, length)}.get(self.kind, range(length))
+        job.samples = [
+            Part(
+                request=job,
+                prompt=ids if ticket.segments is None else ids + self.vocab_size * ticket.segments,
+                limit=length,
+                unread=unread,
+                asks=(States(summed=self.sums),),
+                reads_cache=not self.params.skip_reading_prefix_cache,
+                **ticket.sequence_fields(),
+            )
+        ]
+        return job
+
+    def result(self, states: Floats, ticket: Ticket) -> Floats:
+        """From the rows [any, hidden] that were read."""
+        ids = ticket.ids
+        if self.kind in ("CLS", "LAST", "MEAN"):
+            states = states.sum(axis=0) / (len(ids) if self.kind == "MEAN" else 1)
+        elif self.params.step_tag_id is not None:
+            states = states[ids == self.params.step_tag_id]
+        for stage in (
+            *(self.classifier.layers(ticket.adapter) if self.classifier else ()),
+            *self.stages,
+        ):
+            states = stage(states)
+        if self.classifier and self.params.use_activation:
+            labels = self.classifier.labels(ticket.adapter)
+            states = _activate(self.classifier.activation, labels)(states)
+        return np.ascontiguousarray(states, np.float32)
+
+
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class PoolingJob(Job):
+    recipe: Pooling
+    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+
+    def cut_short(self) -> list[Any]:
+        return [failures.pooling(self.ticket.request_id, self.ticket.index, ABORTED)]
+
+    def read(self, positions: range, found: Any) -> PoolingRequestOutput[PoolingOutput] | None:
+        self.pieces.put(positions, found[0])
+        [seq], ticket = self.samples, self.ticket
+        if positions.stop < seq.unread.stop:
+            return None
+        if not np.isfinite(states := np.concatenate([*self.pieces.values()])).all():
+            return failures.pooling(ticket.request_id, ticket.index, NOT_FINITE)
+        data = self.recipe.result(states, ticket)
+        return PoolingRequestOutput(
+            ticket.request_id,
+            PoolingOutput(data),
+            ticket.ids.tolist(),
+            seq.cached_tokens,
+            metrics=self.stats,
+            prompt_index=ticket.index,
+        )
+
+
+class PoolingMaker:
+    def __init__(
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        store: WeightStore,
+        source: Source,
+        tokenizer: Any,
+    ) -> None:
+        settings, model = args.pooler_config, store.skeleton
+        self._settings, self._config, self._invariant = settings, config, args.batch_invariant
+        self.pipeline = pipeline = pooling.Pipeline.read(source)
+        self._texts = PoolingTexts(args, config, pipeline, tokenizer, causal=model.causal)
+        self._sequence_type = (
+            settings.seq_pooling_type
+            or self.pipeline.pooling_type()
+            or ("LAST" if model.causal else "CLS")
+        )
+        activation = None
+        if model.classifier or pipeline.scores_pairs:
+            activation = pooling.class_activation(source, config.hf_config)
+        self.pair_activation = _activate(activation, 1)
+        head = model.classifier
+        self.classifier = HostClassifier(head, store, activation) if head else None
+
+    def recipe(self, given: PoolingParams) -> Pooling:
+        settings, params = self._settings, dataclasses.replace(given)  # Checks it again.
+        tasks = [task for task in self._config.supported_tasks if task != "generate"]
+        only_tokens = settings.pooling_type in ("ALL", "STEP")
+        task = params.task = params.task or settings.task or tasks[-1 if only_tokens else 0]
+        if task not in tasks:
+            way_out = f"be one of {tasks} for this model (see convert= in docs/pooling.md)"
+            raise invalid("task", task, way_out)
+        per_token, embeds = task.startswith("token"), task.endswith("embed")
+        if only_tokens and not per_token:
+            rule = f"be CLS, LAST or MEAN to {task}. Or use encode(pooling_task='token_{task}')"
+            raise invalid("pooling_type", settings.pooling_type, rule)
+        kind = (settings.tok_pooling_type or "ALL") if per_token else self._sequence_type
+        for name, applies, rule in (
+            ("dimensions", embeds, f"be unset for the task {task!r}"),
+            ("step_tag_id", kind == "STEP", "be unset except in STEP pooling"),
+            ("returned_token_ids", kind == "STEP", "be unset except in STEP pooling"),
+        ):
+            if getattr(params, name) is None:
+                setattr(params, name, getattr(settings, name) if applies else None)
+            elif not applies:
+                raise invalid(name, getattr(params, name), rule)
+        older, usual = settings.softmax, True
+        if embeds:
+            older, usual = settings.normalize, self.pipeline.normalises
+        choices = params.use_activation, settings.use_activation, older, usual
+        params.use_activation = next(choice for choice in choices if choice is not None)
+        stages = self._embedding_stages(params) if embeds else self._class_stages(params)
+        vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
+        return Pooling(params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts)
+
+    def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
+        dense, hf_config = self.pipeline.dense, self._config.hf_config
+        width = len(dense[-1].weight) if dense else self._config.get_hidden_size()
+        if (count := params.dimensions) is not None:
+            listed = getattr(hf_config, "matryoshka_dimensions", None)
+            if not (listed or getattr(hf_config, "is_matryoshka", False)):
+                rule = (
+                    "be unset, unless a Matryoshka model has hf_overrides={'is_matryoshka': True}"
+                )
+                raise invalid("dimensions", count, rule)
+            if count > width or (listed and count not in listed):
+                rule = f"be one of {listed}" if listed else f"be at most {width}"
+                raise invalid("dimensions", count, rule)
+        _check_columns(params, count or width)
+        stages: list[Stage] = [*dense, lambda x: x[..., :count], *_columns(params)]
+        stages += [unit_length] if params.use_activation else []
+        if (
+            params.task == "embed"
+            and not count
+            and (kept := self.pipeline.general.get("truncate_dim"))
+        ):
+            stages.append(lambda x: x[..., :kept])  # sentence-transformers does not rescale it.
+        return stages
+
+    def _class_stages(self, params: PoolingParams) -> list[Stage]:
+        mean, sigma = self._settings.logit_mean or 0, self._settings.logit_sigma or 1
+        return [lambda x: np.float32(1 / sigma) * (x - np.float32(mean)), *_columns(params)]
+
+
+def _columns(params: PoolingParams) -> list[Stage]:
+    columns = params.returned_token_ids
+    return [] if columns is None else [lambda x: x[..., columns]]
+
+
+def _check_columns(params: PoolingParams, width: int) -> None:
+    if (columns := params.returned_token_ids) is not None and max(columns) >= width:
+        raise invalid("returned_token_ids", columns, f"be below {width}")

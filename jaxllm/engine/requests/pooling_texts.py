@@ -1,0 +1,84 @@
+"""Tokenises a pooling model's texts as its sentence-transformers files ask."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from typing import Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.text.prompts import Prompt, Tokenization, tokenise
+from jaxllm.engine.text.tokenizer import load_tokenizer
+from jaxllm.errors import VLLMValidationError
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.pooling import Pipeline
+
+_ROLES = {1: ("user",), 2: ("query", "document")}
+
+
+class PoolingTexts:
+    def __init__(
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        pipeline: Pipeline,
+        tokenizer: Any,
+        *,
+        causal: bool,
+    ) -> None:
+        self._settings = settings = pipeline.text
+        self._options, self._system = settings.template_options, pipeline.default_prompt
+        self._in_parts = settings.message_format == "structured"
+        self._ending = functools.cache(self._find_ending)
+        self._longest = None
+        if settings.fields and tokenizer is not None and args.max_model_len in (None, -1):
+            self._longest = settings.max_seq_length or tokenizer.model_max_length
+        # A decoder may have been started with the tokenizer that it generates with.
+        changed = bool(settings.lower_case or settings.tokenizer_options)
+        self._has_own = changed and causal
+        self._tokenizer = load_tokenizer(args, config, settings) if self._has_own else tokenizer
+
+    def settled(self, asked: Tokenization, longest: int) -> Tokenization:
+        special = asked.add_special_tokens and self._settings.add_special_tokens
+        asked = dataclasses.replace(asked, add_special_tokens=special)
+        return asked.settled(None, min(longest, self._longest or longest), pools=True)
+
+    def ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
+        """Returns None where the engine's own tokenising serves."""
+        if self._settings.message_format:
+            return self._templated(prompt, tokenization)
+        if self._has_own:
+            tokenise(self._tokenizer, [(prompt, tokenization)], segments=False)
+        return prompt.ids  # type: ignore[no-any-return]
+
+    def _templated(self, prompt: Prompt, tokenization: Tokenization) -> list[int]:
+        """A text that is cut on the right keeps the template's ending, which the pooling reads."""
+        texts = [text for text in (prompt.text, prompt.second_text) if text is not None]
+        ending, ids, keep = self._ending(len(texts)), self._encode(texts), tokenization.keep
+        if keep is None or len(ids) <= keep or tokenization.side == "left":
+            return ids
+        return ids[: max(keep - len(ending), 0)] + ending[-keep:]
+
+    def _find_ending(self, count: int) -> list[int]:
+        """Returns the tokens that follow the texts, and refuses a template that drops a text."""
+        usual = self._encode(["1"] * count)
+        varied = [self._encode(["1"] * n + ["a b"] + ["1"] * (count - n - 1)) for n in range(count)]
+        if usual in varied:
+            roles = " and ".join(_ROLES[count])
+            message = f"The model's chat template drops the messages of {roles}. Pass token ids."
+            raise VLLMValidationError(message, parameter="prompt")
+        same = (map(operator.eq, usual[::-1], other[::-1]) for other in varied)
+        return usual[len(usual) - min(sum(itertools.takewhile(bool, each)) for each in same) :]
+
+    def _encode(self, texts: list[str]) -> list[int]:
+        turns = [("system", self._system)] if self._system else []
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if self._in_parts else text}
+            for role, text in (*turns, *zip(_ROLES[len(texts)], texts, strict=True))
+        ]
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
+        except Exception as error:  # A template can raise anything.
+            message = f"The model's chat template failed: {error}"
+            raise VLLMValidationError(message, parameter="prompt") from error
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

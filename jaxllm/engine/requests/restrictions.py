@@ -1,0 +1,94 @@
+"""From a request's options to its rules, and from those to each step's edits."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.token_lists import TokenList
+from jaxllm.errors import VLLMValidationError
+from jaxllm.runner.logits_edits import Edit, Edits
+from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxllm.structured.backends.base import DeadEnd
+from jaxllm.structured.config import backend_name
+from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.reasoning import Reasoning
+from jaxllm.structured.rules import Rules
+
+if TYPE_CHECKING:
+    from jaxllm.structured.compiler import Compiler
+
+
+class RuleMaker:
+    def __init__(
+        self, args: EngineArgs, tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]
+    ) -> None:
+        self._config, self._tokenizer = args.structured_outputs_config, tokenizer
+        self._vocab_size = vocab_size
+        self._eos = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self._compiler: Compiler | None = None
+        self._reasoning, parser = None, self._config.reasoning_parser
+        if parser and tokenizer is not None and not self._config.enable_in_reasoning:
+            self._reasoning = Reasoning.of(parser, tokenizer, self._eos)
+
+    def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
+        """None if they would restrict nothing."""
+        spec = params.structured_outputs or params.guided_decoding
+        if not (spec or params.bad_words or params.min_tokens or params.allowed_token_ids):
+            return None
+        allowed, asked = lists["allowed_token_ids"].converted, lists["stop_token_ids"].converted
+        stops, unwanted = asked.tokens if asked else self._eos, frozenset[int]()
+        if spec and params.ignore_eos:
+            unwanted = frozenset(t for t in self._eos if not (asked and t in asked.asked))
+        return Rules(
+            vocab_size=self._vocab_size,
+            stops=stops,
+            unwanted=unwanted,
+            min_tokens=params.min_tokens,
+            allowed=allowed,
+            bans=lists["bad_words"].converted or {},
+            constraint=self._constraint(spec, allowed, stops) if spec else None,
+            close_on_length=bool(spec and spec.close_on_length),
+            reasoning=self._reasoning,
+        )
+
+    def _constraint(
+        self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]
+    ) -> Constraint:
+        if self._tokenizer is None or not self._eos:
+            lacking = "a tokenizer. Drop skip_tokenizer_init"
+            if self._tokenizer is not None:
+                lacking = "an EOS token. Set eos_token_id in override_generation_config"
+            message = f"structured_outputs needs {lacking}."
+            raise VLLMValidationError(message, parameter="structured_outputs")
+        if self._compiler is None:
+            from jaxllm.structured.compiler import Compiler  # It brings jsonschema.
+
+            self._compiler = Compiler(self._tokenizer, self._vocab_size, min(self._eos))
+        config = self._config
+        spec = dataclasses.replace(  # Also checks fields that were assigned since.
+            spec,
+            disable_any_whitespace=spec.disable_any_whitespace
+            or (config.disable_any_whitespace and spec.whitespace_pattern is None),
+            disable_additional_properties=spec.disable_additional_properties
+            or config.disable_additional_properties,
+        )
+        backend = backend_name("backend", getattr(spec, "backend", None) or config.backend)
+        return self._compiler.compile(spec, backend, allowed, stops)
+
+
+def edits_for(samples: list[Sample | None]) -> Edits:
+    """For a step's draws, once their samples have all earlier tokens."""
+    edits = {}
+    for index, sample in enumerate(samples):
+        if sample is not None and (treatment := sample.request.treatment) and not sample.removed:
+            mask = grammar = None
+            if rules := sample.request.rules:
+                try:
+                    left = sample.limit - len(sample)
+                    mask, grammar = rules.masks(sample.guide, sample.output, left)
+                except DeadEnd as error:
+                    sample.error = str(error)
+            edits[index] = Edit(sample, treatment, mask, grammar)
+    return edits

@@ -1,0 +1,233 @@
+"""Turns a described model into a loaded one and a runner, failing as early as it can."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxllm._checks import check_number
+from jaxllm._flax import nnx
+from jaxllm._notices import Notices
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.lock import uninterrupted
+from jaxllm.engine.progress import late_bar
+from jaxllm.engine.startup.model_config import describe_model, model_source, pinned, tasks_of
+from jaxllm.engine.startup.refusal import other_engines
+from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.errors import invalid
+from jaxllm.memory_plan import MemoryPlan, size_text
+from jaxllm.models.base import Classifier, Model
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.layers import Table
+from jaxllm.models.loader import loading, snapshots
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
+from jaxllm.models.placement import Placement
+from jaxllm.models.sharding import Sharded, shard
+from jaxllm.runner import page_counts
+from jaxllm.runner.blueprint import Blueprint
+from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
+from jaxllm.runner.devices import choose_placement, default_device
+from jaxllm.runner.free_memory import free_bytes
+from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
+from jaxllm.runner.memory import Footprint
+from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.native import NativeKernels, has_compiler
+from jaxllm.runner.precompiler import Precompiler
+from jaxllm.runner.selection import choose_kernels
+from jaxllm.runner.weights import WeightStore
+from pallas_kernels.attention import AttentionSpec
+
+logger = logging.getLogger(__name__)
+
+
+def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
+    """For an idle card of this name, or else for this machine as it is. It reads no weights."""
+    if card is None:
+        native = _wants_native(args) and has_compiler()
+        sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=native)
+        return sizing.settle()[1]
+    if card not in CARDS:
+        raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
+    hardware, gibibytes = CARDS[card]
+    check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
+    free = idle_card_offer(int(gibibytes * 2**30), allocator_share())
+    shards = args.tensor_parallel_size
+    return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
+
+
+def _wants_native(args: EngineArgs) -> bool:
+    if args.attention_backend not in ("auto", "native"):
+        return False
+    has_mesh = isinstance(args.mesh, jax.sharding.Mesh) and not args.mesh.empty
+    return bool((args.mesh.devices.flat[0] if has_mesh else default_device()).platform == "cpu")
+
+
+def _sizing_here(
+    args: EngineArgs, config: ModelConfig, model: Model, *, native: bool
+) -> tuple[Sizing, Placement]:
+    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
+    hardware, free = Hardware.of(placement.devices[0], native=native), free_bytes(placement.devices)
+    last = page_counts.read_count(_count_file(args, hardware))
+    return Sizing(args, config, model, placement.shards, hardware, free, last), placement
+
+
+def _count_file(args: EngineArgs, hardware: Hardware) -> Path | None:
+    """Engines that differ in a plain setting other than the seed keep their counts apart."""
+    plain = {k: v for k, v in vars(args).items() if isinstance(v, str | int | float)}
+    return page_counts.count_file(_cache_folder(args), (plain | {"seed": 0}, hardware))
+
+
+def _cache_folder(args: EngineArgs) -> Path | None:
+    return cache_folder() if args.compilation_cache else None
+
+
+def prepare_kernels(args: EngineArgs) -> NativeKernels | None:
+    """Turns on the compilation cache, and on a CPU starts to build the native kernels.
+
+    It comes first, so that the build runs beside the reading of the tokenizer and the weights.
+    """
+    if args.compilation_cache:
+        enable_compilation_cache()
+    if not _wants_native(args):
+        return None
+    return NativeKernels(_cache_folder(args), required=args.attention_backend == "native")
+
+
+def start_runner(
+    args: EngineArgs,
+    config: ModelConfig,
+    model: Model,
+    kernels: NativeKernels | None,
+    notices: Notices,
+) -> tuple[Runner, ModelConfig]:
+    """Plans the memory, then loads the weights and allocates the pool.
+
+    The description that it returns has what the memory and the checkpoint turned out to allow.
+    """
+    # JAX imports some of itself for its first program, and cannot repeat that after a Ctrl-C.
+    uninterrupted(jax.jit(lambda: 0).lower)
+    native = kernels is not None and kernels.expected()
+    sizing, placement = _sizing_here(args, config, model, native=native)
+    (footprint, plan), device = sizing.settle(), placement.devices[0]
+    checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
+    if checkpoint and _match_head(args, config, model, checkpoint):
+        footprint, plan = dataclasses.replace(sizing).settle()
+    if not sizing.sets_cache:
+        page_counts.write_count(_count_file(args, sizing.hardware), footprint.limits.pages)
+    if sizing.hardware.widens(config.dtype):
+        message = "%s has no bfloat16 products, so they run as float32. dtype='float16' is faster."
+        logger.warning(message, plan.device)
+    if plan.max_model_len < config.max_model_len:
+        lengths = plan.max_model_len, config.max_model_len
+        message = f"max_model_len is %d, not %d: the cache holds no more. {other_engines()}"
+        logger.warning(message.strip(), *lengths)
+    model.fit_context(plan.max_model_len)
+    specs, folder = _attention_specs(model, footprint), _cache_folder(args)
+    notices.say(
+        f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
+        f"{plan.device}, with max_model_len={plan.max_model_len}"
+    )
+    with notices.if_slow("Checking and timing the attention kernels, once for this card"):
+        chosen = choose_kernels(args.attention_backend, specs, footprint, device, folder)
+    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
+    blueprint = Blueprint(sharded.part, placement, chosen, footprint)
+    weights, precompiler = _load_and_compile(
+        args, config, sharded, checkpoint, blueprint, kernels if native else None, notices
+    )
+    with notices.if_slow("Building the CPU kernels, once for this machine"):
+        failed = kernels and native and not kernels.wait()
+    if failed:
+        precompiler.stop()
+        del weights  # XLA needs them in another form, and a plan of its own.
+        config = dataclasses.replace(config, max_model_len=plan.max_model_len)
+        return start_runner(args, config, model, None, notices)
+    store = WeightStore(sharded, weights, placement)
+    names = " and ".join(chosen.names)
+    notices.say(
+        f"{args.model} in {config.dtype} on {plan.device}, with {names} "
+        f"{'kernels' if native else 'attention'} and a cache of {plan.cached_tokens} tokens"
+    )
+    config = dataclasses.replace(
+        config,
+        max_model_len=plan.max_model_len,
+        runner_type=config.runner_type if model.generates else "pooling",
+        supported_tasks=tasks_of(model),
+    )
+    return Runner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
+
+
+def _load_and_compile(
+    args: EngineArgs,
+    config: ModelConfig,
+    model: Sharded,
+    checkpoint: Checkpoint | None,
+    blueprint: Blueprint,
+    kernels: NativeKernels | None,
+    notices: Notices,
+) -> tuple[list[Any], Precompiler]:
+    """Loads the weights while threads compile. They go on with what is left after that.
+
+    On a CPU the steps need every core, so only a few programs are compiled ahead.
+    """
+    placement, native = blueprint.placement, kernels is not None
+    # If the configuration is wrong about this, a step compiles its program again.
+    stored = str(config.hf_config.dtype).removeprefix("torch.") if checkpoint and native else None
+    types = loading.expected_types(model.part, stored)
+    lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
+    precompiler = Precompiler(kernels.build if kernels else None)
+    with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
+        try:
+            for program in precompiler.start(lowerings):
+                program.add_done_callback(lambda _: bar.update())
+            if checkpoint:
+                weights = loading.load_weights(model, checkpoint, placement, native=native)
+            else:
+                weights = loading.random_weights(model, args.seed, placement)
+        except BaseException:
+            precompiler.stop()
+            raise
+    return weights, precompiler
+
+
+def _attention_specs(model: Model, footprint: Footprint) -> dict[int | None, AttentionSpec]:
+    """Returns one for each of the layers' windows."""
+    # A window that holds the whole context needs no work list of its own.
+    return {
+        window: dataclasses.replace(footprint.spec, window=window)
+        if 0 < (window or 0) < footprint.limits.max_model_len
+        else footprint.spec
+        for window in dict.fromkeys(layer.window for layer in model.layers)
+    }
+
+
+def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:
+    if snapshots.has_weights(Path(args.model)):
+        return OrbaxCheckpoint(Path(args.model), model.base_prefix)
+    return Checkpoint(model_source(args).weight_files(), model.base_prefix)
+
+
+def _match_head(
+    args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
+) -> bool:
+    """Gives the model the heads that the checkpoint has. Returns whether that changed any."""
+    before = model.lm_head, model.classifier
+    if getattr(config.hf_config, "tie_word_embeddings", False):
+        checkpoint.tie(model.stem.embedding.weight.parts[0][0])
+    if model.classifier and args.enable_lora:
+        *stages, last = model.classifier.stages
+        if last.weight.parts[0][0] not in checkpoint:  # PEFT keeps a new head in the adapter.
+            per_token, spec = model.classifier.per_token, model.classifier.specs()[-1]
+            model.classifier = nnx.data(Classifier(*stages, per_token=per_token, borrowed=spec))
+    if model.lm_head is not None and "lm_head.weight" not in checkpoint:
+        if config.runner_type == "pooling" or model_source(args).find("modules.json"):
+            model.drop_head()  # Embedding models are often published without it.
+    elif model.generates and model.lm_head is None and checkpoint.has_own_head(model):
+        logger.warning("config.json ties lm_head to the embedding, but they differ. Using both.")
+        dims = model.dimensions
+        model.lm_head = nnx.data(Table("lm_head", dims.vocab, dims.hidden, config.dtype))
+        if args.quantization:
+            model.quantise()
+    return model.lm_head is not before[0] or model.classifier is not before[1]

@@ -1,0 +1,54 @@
+"""What a model's generation_config.json says about sampling and stopping."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm._checks import is_integer
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.errors import invalid
+from jaxllm.models.loader.source import Source
+
+_SAMPLING_FIELDS = {
+    "max_new_tokens": "max_tokens",
+    **{
+        name: name
+        for name in (
+            *("temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
+            *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+        )
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationConfig:
+    sampling: Mapping[str, Any]  # Keywords of SamplingParams, for calls that pass none.
+    eos_ids: frozenset[int]  # These end every request.
+    fields: Mapping[str, Any]  # The file's, with the settings applied.
+
+    @classmethod
+    def read(cls, args: EngineArgs, source: Source, hf_config: Any) -> "GenerationConfig":
+        if args.generation_config in ("auto", "vllm"):
+            fields = source.read_json("generation_config.json")
+        else:
+            elsewhere = dataclasses.replace(source, name=str(args.generation_config), revision=None)
+            fields = elsewhere.read_json("generation_config.json", required=True)
+        overrides = dict(args.override_generation_config or {})
+        if unknown := overrides.keys() - {*_SAMPLING_FIELDS, "eos_token_id", "do_sample"}:
+            rule = f"hold only eos_token_id, {', '.join(_SAMPLING_FIELDS)}"
+            raise invalid("override_generation_config", sorted(unknown), rule)
+        eos = (fields | overrides).get("eos_token_id", hf_config.eos_token_id)
+        eos_ids = eos if isinstance(eos, list | tuple) else [] if eos is None else [eos]
+        if not all(map(is_integer, eos_ids)):
+            raise invalid("eos_token_id", eos, "be a token id or a list of them")
+        fields = overrides if args.generation_config == "vllm" else fields | overrides
+        return cls(
+            {
+                ours: fields[key]
+                for key, ours in _SAMPLING_FIELDS.items()
+                if fields.get(key) is not None
+            },
+            frozenset(map(int, eos_ids)),
+            {**fields, "eos_token_id": list(map(int, eos_ids))} if eos_ids else fields,
+        )

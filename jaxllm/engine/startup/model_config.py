@@ -1,0 +1,105 @@
+"""Turns settings into a description of the model, and the model without its weights."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from jaxllm._flax import nnx
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.errors import invalid
+from jaxllm.models.base import Model
+from jaxllm.models.config import ModelConfig, context_length, read_config
+from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.source import Source
+from jaxllm.models.sentence_transformers import TextSettings
+from jaxllm.runner.devices import default_device
+from jaxllm.runner.hardware import Hardware
+from pallas_kernels.attention import AttentionSpec
+
+
+def model_source(args: EngineArgs) -> Source:
+    return Source(args.model, args.revision, args.download_dir, args.hf_token)
+
+
+def pinned(args: EngineArgs) -> EngineArgs:
+    """Names a saved folder's snapshot, or a Hub model's commit, so that its files match.
+
+    Cached files then need no request.
+    """
+    if snapshot := snapshots.current(Path(args.model).resolve()):
+        tokenizer = None if args.tokenizer == args.model else args.tokenizer
+        return dataclasses.replace(args, model=str(snapshot), tokenizer=tokenizer)
+    return dataclasses.replace(args, revision=model_source(args).commit() or args.revision)
+
+
+def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[ModelConfig, Model]:
+    """`hardware` is this machine's unless given."""
+    hf_config, family, suffix = read_config(model_source(args), args.hf_overrides)
+    dtype = args.dtype
+    if dtype == "auto":
+        stored = str(hf_config.dtype).removeprefix("torch.")
+        saved = snapshots.has_weights(Path(args.model))  # Training must resume unrounded.
+        dtype = stored if saved else (hardware or Hardware.of(default_device())).fast_dtype(stored)
+    model = family(hf_config, dtype)
+    _fit_heads(args, model, hf_config, suffix)
+    if args.quantization:
+        model.quantise()
+    pools = args.runner == "pooling" or _convert(args) != "none" or not model.generates
+    length = context_length(args.max_model_len, model)
+    if pools and args.max_model_len in (None, -1):
+        length = min(length, TextSettings.read(model_source(args)).max_seq_length or length)
+    config = ModelConfig(
+        args.model,
+        hf_config,
+        dtype,
+        length,
+        "pooling" if pools else "generate",
+        tasks_of(model),
+        args.max_logprobs,
+        args.logprobs_mode,
+    )
+    return config, model
+
+
+def _convert(args: EngineArgs) -> str:
+    if args.convert != "auto":
+        return args.convert
+    by_task = {"embed": "embed", "embedding": "embed", "reward": "embed", "classify": "classify"}
+    return by_task.get(args.task, "none")
+
+
+def _fit_heads(args: EngineArgs, model: Model, hf_config: Any, suffix: str) -> None:
+    """Leaves the model with the heads that its architecture's suffix and the settings ask for."""
+    convert, classifies = _convert(args), suffix.endswith("Classification")
+    if classifies or convert == "classify" or (suffix == "Model" and model.lm_head is not None):
+        model.drop_head()
+    if convert == "classify" or (classifies and convert != "embed"):
+        classifier = model.build_classifier(hf_config, per_token="Token" in suffix)
+        model.classifier = nnx.data(classifier)
+    if "generate" in (args.runner, args.task) and not model.generates:
+        raise invalid("runner", "generate", "be 'auto' or 'pooling' for a model that only pools")
+
+
+def tasks_of(model: Model) -> tuple[str, ...]:
+    if model.classifier:
+        return ("token_classify",) if model.classifier.per_token else ("classify", "token_classify")
+    return (*(["generate"] if model.generates else []), "embed", "token_embed")
+
+
+def attention_spec(
+    model: Model, dtype: str, page_size: int, max_seqs: int, fixed_order: bool = False
+) -> AttentionSpec:
+    """Of a layer without a window."""
+    dims = model.dimensions
+    return AttentionSpec(
+        kv_heads=dims.kv_heads,
+        group=dims.heads // dims.kv_heads,
+        head_dim=dims.head_dim,
+        page_size=page_size,
+        max_seqs=max_seqs,
+        dtype=dtype,
+        scale=dims.attention_scale,
+        soft_cap=dims.attention_cap,
+        causal=model.causal,
+        fixed_order=fixed_order,
+    )

@@ -1,0 +1,130 @@
+"""The error for a model that does not fit, with settings that were tried and do."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.errors import VLLMValidationError
+from jaxllm.memory_plan import size_text
+from jaxllm.models.sharding import sizes_that_divide
+from jaxllm.runner.free_memory import live_engines
+from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
+from jaxllm.runner.memory import Footprint
+
+if TYPE_CHECKING:
+    from jaxllm.engine.startup.sizing import Sizing
+
+_LARGEST_SHARE = 0.95  # Of a card, that JAX's allocator may be given.
+_MOST_CARDS, _FEW_SEQS, _MOST_CHANGES = 8, 32, 3
+
+
+def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
+    limits, model = footprint.limits, sizing.args.model
+    capacity, context = limits.capacity, limits.max_model_len
+    if sizing.sets_cache and capacity < context:
+        problem = (
+            f"fewer than max_model_len={context}. Set max_model_len to at most {capacity}, or give"
+            if capacity > 1
+            else f"too few for any request: a page takes {footprint.page:,} bytes. Give"
+        )
+        return VLLMValidationError(
+            f"The cache holds {capacity} tokens, {problem} the cache more "
+            "(kv_cache_memory_bytes, num_gpu_blocks_override).",
+            parameter="max_model_len",
+            value=context,
+        )
+    pages = limits.pages if sizing.sets_cache else limits.pages_per_seq
+    cache = pages * footprint.page
+    adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
+    ways = "; ".join(_ways_out(sizing, capacity))
+    needed = footprint.weights + footprint.adapters + footprint.working + cache
+    others = other_engines()
+    alone_fits = others and needed <= (sizing.limit or 0) + sum(live_engines())
+    last_resort = "" if alone_fits else "Choose a smaller model."
+    too_long = capacity > 1 and not sizing.sets_cache
+    chosen = sizing.sets_cache or sizing.args.max_model_len not in (None, -1)
+    which = f"a cache of {pages * limits.page_size} tokens" if chosen else "the smallest cache"
+    return VLLMValidationError(
+        f"{model} does not fit {sizing.name}, where {size_text(sizing.limit or 0)} may be used. "
+        f"Its weights need {size_text(footprint.weights)}, {adapters}its steps "
+        f"{size_text(max(footprint.working, footprint.loading - cache))}, and {which} "
+        f"{size_text(cache)}. "
+        + others
+        + (f"Any of these would fit: {ways}." if ways else last_resort),
+        parameter="max_model_len" if too_long else "model",
+        value=context if too_long else model,
+    )
+
+
+def other_engines() -> str:
+    """Running a notebook's cell again builds the new engine while the old one is still alive."""
+    if not (sizes := live_engines()):
+        return ""
+    who = "Another engine" if len(sizes) == 1 else f"{len(sizes)} other engines"
+    return (
+        f"{who} of this process, perhaps from an earlier run of the same cell, still "
+        f"hold{'s' * (len(sizes) == 1)} {size_text(sum(sizes))}: call llm.close() first. "
+    )
+
+
+def _ways_out(sizing: "Sizing", capacity: int) -> list[str]:
+    """The smallest sets of changes that fit, then the fewest cards that do, changing least."""
+    changes = list(_changes(sizing, capacity))
+    counts = *range(1, _MOST_CHANGES + 1), len(changes)
+    by_size = [list(map(dict, itertools.combinations(changes, count))) for count in counts]
+    fitting = (list(filter(None, (_tried(sizing, each) for each in sets))) for sets in by_size)
+    found = next(filter(None, fitting), list[str]())
+    if sizing.hardware.is_gpu and sizing.args.mesh is None:
+        sizes = [n for n in sizes_that_divide(sizing.model) if sizing.shards < n <= _MOST_CARDS]
+        sets = itertools.product([{}, *by_size[0], dict(changes)], sizes)
+        tried = (_tried(sizing, {"tensor_parallel_size": n} | each) for each, n in sets)
+        found += itertools.islice(filter(None, tried), 1)
+    return found
+
+
+def _changes(sizing: "Sizing", capacity: int) -> Iterator[tuple[str, Any]]:
+    args, hardware = sizing.args, sizing.hardware
+    if args.max_model_len is not None and args.max_model_len != -1:
+        yield "max_model_len", capacity if 1 < capacity < args.max_model_len else None
+    unset = "max_num_batched_tokens", "gpu_memory_utilization"
+    for name in (*unset, "kv_cache_memory_bytes", "num_gpu_blocks_override"):
+        if getattr(args, name) is not None:
+            yield name, None
+    if args.max_num_seqs or args.batch_invariant:
+        yield "max_num_seqs", _FEW_SEQS if args.batch_invariant else None
+    if args.max_logprobs == -1:
+        yield "max_logprobs", None
+    if args.enable_lora and args.max_loras > 1:
+        yield "max_loras", 1
+    if args.enable_lora and args.max_lora_rank > 16:
+        yield "max_lora_rank", None
+    if sizing.config.dtype == "float32" and hardware.is_gpu:
+        yield "dtype", hardware.fast_dtype(None)
+    if args.quantization is None:
+        yield "quantization", "int8"
+    if hardware.is_gpu and allocator_share() < _LARGEST_SHARE:
+        yield SHARE_VARIABLE, _LARGEST_SHARE
+
+
+def _tried(sizing: "Sizing", changes: dict[str, Any]) -> str | None:
+    """Describes the changes, if they fit."""
+    settings, free, described = dict(changes), sizing.free, (sizing.config, sizing.model)
+    if share := settings.pop(SHARE_VARIABLE, None):
+        free = free and idle_card_offer(int(free / allocator_share()), share)
+    args = dataclasses.replace(sizing.args, **settings)
+    if settings.keys() & {"max_model_len", "dtype", "quantization"}:
+        described = describe_model(args, sizing.hardware)
+    shards = settings.get("tensor_parallel_size", sizing.shards)
+    other = type(sizing)(args, *described, shards, sizing.hardware, free)
+    if not other.fits(footprint := other.footprint()):
+        return None
+    named = " with ".join(_spelled(*change) for change in changes.items())
+    return f"{named} (a cache of {footprint.limits.capacity} tokens)"
+
+
+def _spelled(name: str, value: Any) -> str:
+    if name == SHARE_VARIABLE:
+        return f"{name}={value} in the environment before JAX starts"
+    return f"{name} left unset" if value is None else f"{name}={value!r}"

@@ -1,0 +1,1 @@
+"""Converts between text and tokens: prompts, detokenizing, stop strings and logprobs."""

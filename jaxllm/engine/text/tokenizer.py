@@ -1,0 +1,108 @@
+"""Loads a model's tokenizer and its chat template."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import normalizers
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.source import Source
+from jaxllm.models.sentence_transformers import TextSettings
+
+
+def load_tokenizer(
+    args: EngineArgs, config: ModelConfig, settings: TextSettings | None = None
+) -> Any:
+    """Returns transformers' tokenizer, or None with `skip_tokenizer_init`."""
+    if args.skip_tokenizer_init:
+        return None
+    from transformers import AutoTokenizer
+
+    name = os.path.expanduser(args.tokenizer or args.model)
+    own = name == args.model
+    revision = args.tokenizer_revision or (args.revision if own else None)
+    source = Source(name, revision, args.download_dir, args.hf_token)
+    options = source.hub_options
+    if own:
+        options["config"] = config.hf_config
+    if args.code_revision:
+        options["code_revision"] = args.code_revision
+    if settings is None:
+        pools = config.runner_type == "pooling"
+        model = Source(args.model, args.revision, args.download_dir, args.hf_token)
+        settings = TextSettings.read(model) if pools else TextSettings()
+    _fetch_first(source)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name,
+            trust_remote_code=args.trust_remote_code,
+            mistral_format=False,  # With mistral-common, it would prefer a tekken.json.
+            **settings.tokenizer_options | options,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise _unusable(source, f" ({error})") from error
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    fast = getattr(tokenizer, "is_fast", False)
+    if not fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise _unusable(source)
+    tokenizer.chat_template = _without_marks(tokenizer.chat_template)
+    if args.chat_template:
+        template_text(tokenizer, args.chat_template)  # A mistyped file fails now.
+    if settings.lower_case:
+        backend = tokenizer.backend_tokenizer
+        steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
+    return tokenizer
+
+
+def _fetch_first(source: Source) -> None:
+    """transformers goes on without a file that it could not fetch, and misreads a tekken.json."""
+    if source.find("tokenizer.json"):
+        source.find("tokenizer_config.json")
+    elif source.is_at_hand("tekken.json"):
+        raise _unusable(source)
+
+
+def _unusable(source: Source, cause: str = "") -> ValueError:
+    way_out = f"Pass tokenizer=, or skip_tokenizer_init=True.{cause}"
+    if not source.is_at_hand("tokenizer.json"):
+        if source.is_at_hand("tekken.json"):
+            way_out = (
+                "It has only Mistral's tekken.json, which is not read. Pass as tokenizer= the same "
+                "model in Hugging Face's format, which has a tokenizer.json."
+            )
+        elif source.is_at_hand("tokenizer.model") and not importlib.util.find_spec("sentencepiece"):
+            way_out = "It has only a tokenizer.model. Run pip install sentencepiece protobuf."
+    return ValueError(f"{source.name!r} has no usable tokenizer. {way_out}")
+
+
+def _without_marks(template: Any) -> Any:
+    """transformers keeps the byte-order mark of a template's file, and the model would see it."""
+    if isinstance(template, dict):
+        return {name: _without_marks(text) for name, text in template.items()}
+    return template and template.removeprefix("\ufeff")
+
+
+def needs_tokenizer(what: str, name: str, way_out: str) -> VLLMValidationError:
+    message = f"{what} needs a tokenizer. {way_out}, or drop skip_tokenizer_init."
+    return VLLMValidationError(message, parameter=name)
+
+
+def template_text(tokenizer: Any, template: str | None) -> str | None:
+    """A template is Jinja text, a file of it, or the name of one of the tokenizer's."""
+    own = tokenizer.chat_template
+    if template is None:
+        if not own:
+            message = "The tokenizer has no chat template. Pass chat_template=, or use generate()."
+            raise VLLMValidationError(message, parameter="chat_template")
+        return None
+    if os.path.isfile(template):
+        return Path(template).read_text(encoding="utf-8-sig")
+    if "{" not in str(template) and not (isinstance(own, Mapping) and template in own):
+        raise invalid("chat_template", template, "be a Jinja template or a file that exists")
+    return template.removeprefix("\ufeff")

@@ -1,0 +1,1 @@
+"""Implements the methods of `LLM` on top of the engine."""

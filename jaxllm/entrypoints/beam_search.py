@@ -1,0 +1,137 @@
+"""Beam search. Each step of a beam is a request for one token, whose pages the cache supplies."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxllm._checks import check_integer
+from jaxllm.engine.progress import BarOption, open_bar
+from jaxllm.engine.requests.base import Ticket
+from jaxllm.engine.requests.factory import BranchParams
+from jaxllm.entrypoints.offline import Call
+from jaxllm.errors import unsupported
+from jaxllm.logprobs import Position
+from jaxllm.outputs import BeamSearchOutput, BeamSearchSequence
+from jaxllm.sampling_params import BeamSearchParams
+
+
+@dataclasses.dataclass
+class _Search:
+    """Of one prompt."""
+
+    ticket: Ticket
+    lora_request: Any
+    params: BeamSearchParams
+    eos: Mapping[int, int | None]  # To the `stop_reason` that each gives.
+    steps_left: int
+    beams: list[BeamSearchSequence]
+    ended: list[BeamSearchSequence] = dataclasses.field(default_factory=list)
+
+    def advance(self, proposals: Iterator[Position | str]) -> None:
+        """Takes as many as it has beams. One that is an error ends the search."""
+        taken = list(zip(self.beams, proposals, strict=False))
+        if errors := [(beam, error) for beam, error in taken if isinstance(error, str)]:
+            [(beam, error), *_] = errors
+            beam.finish_reason, beam.stop_reason = "error", error
+            self.beams, self.ended, self.steps_left = [beam], [], 0
+            return
+        going: list[Any] = []
+        stopping: list[Any] = []
+        for beam, position in taken:
+            assert not isinstance(position, str)
+            for token, score in position.items():
+                candidate = beam.cum_logprob + score.logprob, beam, token, position
+                (stopping if token in self.eos else going).append(candidate)
+        self.beams, stopped = self._extend_best(going), self._extend_best(stopping)
+        for beam in stopped:
+            beam.finish_reason, beam.stop_reason = "stop", self.eos[beam.tokens[-1]]
+        self.ended = self.best(self.ended + stopped)
+        self.steps_left = self.steps_left - 1 if self.beams else 0
+
+    def _extend_best(self, candidates: list[Any]) -> list[BeamSearchSequence]:
+        best = heapq.nlargest(self.params.beam_width, candidates, key=lambda c: c[0])
+        return [
+            BeamSearchSequence(
+                [*beam.tokens, token],
+                [*beam.logprobs, position],
+                total,
+                finish_reason="length",
+                lora_request=self.lora_request,
+            )
+            for total, beam, token, position in best
+        ]
+
+    def output(self, tokenizer: Any) -> BeamSearchOutput:
+        beams, skip = self.best(self.ended + self.beams), self.params.skip_special_tokens
+        for beam in beams if tokenizer else ():
+            beam.text = tokenizer.decode(beam.tokens, skip_special_tokens=skip)
+        return BeamSearchOutput(beams)
+
+    def best(self, beams: list[BeamSearchSequence]) -> list[BeamSearchSequence]:
+        def score(beam: BeamSearchSequence) -> float:
+            return float(
+                beam.cum_logprob / max(len(beam.logprobs), 1) ** self.params.length_penalty
+            )
+
+        return heapq.nlargest(self.params.beam_width, beams, key=score)
+
+
+def beam_search(
+    call: Call, use_tqdm: BarOption, concurrency_limit: int | None
+) -> list[BeamSearchOutput]:
+    """`call` has `BeamSearchParams`."""
+    core, params = call.core, call.params
+    if not isinstance(params, BeamSearchParams):
+        raise TypeError(f"Expected jaxllm's BeamSearchParams, got {type(params)}.")
+    params = dataclasses.replace(params)  # Checks it again.
+    if processors := core.args.logits_processors:
+        raise unsupported("logits_processors", processors, "Beam search needs an engine without.")
+    if concurrency_limit is not None:
+        check_integer("concurrency_limit", concurrency_limit, 1)
+    branch = BranchParams(
+        temperature=params.temperature,
+        max_tokens=1,
+        logprobs=2 * params.beam_width,
+        detokenize=False,
+    )
+    searches: list[_Search] = []
+
+    def finished() -> dict[int, BeamSearchOutput]:
+        ended = ((n, search) for n, search in enumerate(searches) if not search.steps_left)
+        return core.alone(lambda: {n: search.output(core.tokenizer) for n, search in ended})
+
+    # More than one batch at a time would only push one another out of the cache.
+    size = concurrency_limit or max(core.runner.limits.max_seqs // params.beam_width, 1)
+    with call.caller.keeping(finished):
+        searches += core.alone(_searches, dataclasses.replace(call, params=branch), params)
+        with open_bar(use_tqdm, len(searches), "Beam search") as bar:
+            for start in range(0, len(searches), size):
+                group = searches[start : start + size]
+                while going := [search for search in group if search.steps_left]:
+                    _step(call, branch, going)
+                bar.update(len(group))
+        return list(finished().values())
+
+
+def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
+    core, submissions, searches = call.core, list(call.submissions()), []
+    core.check_awake()
+    eos = {} if params.ignore_eos else core.intake.generation.eos
+    for submission, result in zip(submissions, core.intake.tickets(submissions, None), strict=True):
+        assert not isinstance(result, Exception)
+        ticket = result[1]
+        steps = min(params.max_tokens, core.config.max_model_len - len(ticket.ids))
+        root = BeamSearchSequence(ticket.ids.tolist(), [])
+        searches.append(_Search(ticket, submission.lora_request, params, eos, steps, [root]))
+    return searches
+
+
+def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
+    beams = [(search, beam) for search in searches for beam in search.beams]
+    prompts = [{"prompt_token_ids": b.tokens, "cache_salt": s.ticket.cache_salt} for s, b in beams]
+    adapters = [search.lora_request for search, _ in beams]
+    outputs = Call(call.caller, prompts, branch, adapters).outputs(False, continuing=True)
+    proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)
+    for search in searches:
+        search.advance(proposals)

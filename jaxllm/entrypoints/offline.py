@@ -1,0 +1,282 @@
+"""Drives the engine for one call of `LLM`: all prompts at once, or lazily."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from jaxllm._checks import check_integer, is_integer
+from jaxllm._columns import check_not_table, is_many, rows_of, scalar
+from jaxllm.engine.core import EngineCore
+from jaxllm.engine.input_processor import Submission
+from jaxllm.engine.progress import BarOption, Progress, open_bar
+from jaxllm.engine.requests import failures
+from jaxllm.engine.requests.base import Job, Outbox
+from jaxllm.engine.requests.likelihood import Likelihood
+from jaxllm.engine.requests.outcomes import warn_of
+from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.outputs import (
+    Output,
+)
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import RequestOutputKind
+
+logger = logging.getLogger(__name__)
+
+_MISSING = object()
+_FINAL = RequestOutputKind.FINAL_ONLY
+
+
+@dataclasses.dataclass
+class Caller:
+    """What the calls of one `LLM` share."""
+
+    core: EngineCore
+    counter: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    partial_outputs: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def keeping(self, finished: Callable[[], dict[int, Any]]) -> Iterator[None]:
+        """Keeps what a call has finished if it is cut short. Bad input replaces nothing."""
+        try:
+            yield
+        except BaseException as error:
+            if (outputs := finished()) or not isinstance(error, Exception):
+                self.partial_outputs = outputs
+            if outputs and not isinstance(error, GeneratorExit):
+                logger.warning("%d finished outputs are in llm.partial_outputs.", len(outputs))
+            raise
+
+
+@dataclasses.dataclass
+class Call:
+    """Its params, adapter and priority are each one value, or one for each prompt."""
+
+    caller: Caller
+    prompts: Iterable[Any]
+    params: Any
+    lora_request: Any = None
+    priority: Any = None
+    tokenization_kwargs: Mapping[str, Any] | None = None
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        self.core, self._skips = self.caller.core, skips(self.on_error)
+        self._columns = {
+            "params": self.params,
+            "lora_request": self.lora_request,
+            "priority": 0 if self.priority is None else self.priority,
+        }
+        for name, value in self._columns.items():
+            check_not_table(name, value)
+            sized = isinstance(value, Sized) and isinstance(self.prompts, Sized)
+            if sized and is_many(value) and len(value) != len(self.prompts):  # type: ignore[arg-type]
+                raise _unequal(name, value, f"{len(value)} entries for {len(self.prompts)}")  # type: ignore[arg-type]
+
+    def submissions(self) -> Iterator[Submission]:
+        columns = {
+            name: iter(value) if is_many(value) else itertools.repeat(value)
+            for name, value in self._columns.items()
+        }
+        taken = self.core.active_ids()
+        for index, prompt in enumerate(self.prompts):
+            row: list[Any] = [next(column, _MISSING) for column in columns.values()]
+            for name, value in zip(columns, row, strict=True):
+                if value is _MISSING:
+                    raise _unequal(name, self._columns[name], f"{index} entries for more")
+            while (name := str(next(self.caller.counter))) in taken or name in self.core.requests:
+                pass
+            params, lora_request, priority = row
+            prompt, priority = scalar(prompt), scalar(priority)
+            yield Submission(name, prompt, params, lora_request, priority, index=index)
+
+    def enqueue(self) -> list[str]:
+        core = self.core
+        names: list[str] = []
+
+        def add() -> None:
+            submissions = list(self.submissions())
+            names.extend(submission.request_id for submission in submissions)
+            core.add(
+                core.intake.prepare(submissions, self.tokenization_kwargs, _FINAL), core.outbox
+            )
+
+        try:
+            core.alone(add)
+        except KeyboardInterrupt:
+            core.abort(names)
+            raise
+        return names
+
+    def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
+        """Returns a final output for each prompt, in order, as `convert` makes it."""
+        outbox = Outbox()
+        with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(outbox)}):
+            return list(map(convert, self.outputs(use_tqdm, outbox)))
+
+    def outputs(
+        self, use_tqdm: BarOption, outbox: Outbox | None = None, *, continuing: bool = False
+    ) -> list[Any]:
+        """Like `run`, for a part of a call: an interruption keeps nothing.
+
+        A call that is `continuing` has begun, so it waits if another thread has paused the engine.
+        """
+        outbox = outbox or Outbox()
+        try:
+            while not self.core.unless_paused(self._admit_all, outbox, waits=continuing):
+                pass
+            finish(self.core, outbox, use_tqdm)
+        finally:
+            self._withdraw(outbox)
+        return _ordered(outbox)
+
+    def stream(self) -> Iterator[Any]:
+        """Keeps the queue filled, and no more. An error waits for the prompts before it."""
+        core, outbox, submissions = self.core, Outbox(), self.submissions()
+        window, error, more = 2 * core.runner.limits.max_seqs, None, True
+        try:
+            core.alone(core.check_awake)
+            while more or outbox.open or outbox.outputs:
+                if more and (room := window - len(outbox.open)) >= window // 4 and room > 0:
+                    batch, error = _take(submissions, room)
+                    error = core.alone(self._admit, batch, outbox) or error
+                    more = len(batch) == room and error is None
+                if outbox.open:
+                    core.unless_paused(core.step)
+                while outbox.outputs:  # One at a time, so that the rest can be kept.
+                    output = outbox.outputs[0]
+                    del outbox.outputs[0]
+                    yield output
+        except (KeyboardInterrupt, GeneratorExit):  # The second, if the caller's loop is left.
+            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(outbox)}):
+                raise
+        finally:
+            self._withdraw(outbox)
+        if error:
+            raise error
+
+    def check_shared(self) -> None:
+        """What all prompts share is never the fault of one."""
+        if not is_many(self.params):
+            self.core.intake.recipe(self.params)
+        if not is_many(priority := self._columns["priority"]):
+            check_integer("priority", priority)
+        if self.lora_request is not None and not is_many(self.lora_request):
+            self.core.intake.library().get(self.lora_request)
+
+    def _admit_all(self, outbox: Outbox) -> None:
+        core, submissions = self.core, list(self.submissions())
+        core.check_awake()
+        if self._skips:
+            self.check_shared()
+        results = core.intake.prepare(
+            submissions, self.tokenization_kwargs, _FINAL, skip=self._skips
+        )
+        self._add(submissions, results, outbox)
+
+    def _admit(self, batch: list[Submission], outbox: Outbox) -> Exception | None:
+        """Returns the error that stopped it."""
+        results = self.core.intake.prepare(batch, self.tokenization_kwargs, skip=True)
+        for number, result in enumerate(results):
+            if isinstance(result, Exception) and not self._skips:
+                self.core.add(results[:number], outbox)
+                return result
+        self._add(batch, results, outbox)
+        return None
+
+    def _add(self, batch: list[Submission], results: list[Job | Exception], outbox: Outbox) -> None:
+        pairs = zip(batch, results, strict=True)
+        if failed := [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]:
+            logger.warning("Skipped %d bad prompts. The first: %s", len(failed), failed[0].error)
+            outbox.outputs += failed
+        self.core.add(results, outbox)
+
+    def _withdraw(self, outbox: Outbox) -> None:
+        if outbox.open:
+            self.core.withdraw(outbox)
+        warn_of(self.core.outcomes)
+
+
+def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
+    """Steps until the outbox has no open request."""
+    seen = len(outbox.outputs)
+    with open_bar(use_tqdm, len(outbox.open), "Processed prompts") as bar:
+        progress = Progress(bar, core.generated_tokens, lambda: core.runner.precompiler.remaining)
+        while outbox.open:
+            core.unless_paused(core.step)
+            fresh = outbox.outputs[seen:]
+            seen += len(fresh)
+            progress.update(_final(fresh), core.generated_tokens, last=not outbox.open)
+
+
+def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
+    """Finishes what was queued, and returns the final outputs by request id."""
+    core.check_open()
+    finish(core, core.outbox, use_tqdm)
+    warn_of(core.outcomes)
+    outputs = core.outbox.take()
+    try:
+        return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
+    except KeyboardInterrupt:
+        core.outbox.outputs[:0] = outputs
+        raise
+
+
+def _final(outputs: list[Any]) -> list[Any]:
+    return [output for output in outputs if getattr(output, "finished", True)]
+
+
+def _ordered(outbox: Outbox) -> list[Any]:
+    return sorted(_final(outbox.outputs), key=lambda output: output.prompt_index)
+
+
+def skips(on_error: Any) -> bool:
+    if on_error not in ("raise", "skip"):
+        raise invalid("on_error", on_error, "be 'raise' or 'skip'")
+    return bool(on_error == "skip")
+
+
+def listed(prompts: Any) -> list[Any]:
+    """Tells one prompt from many. A flat list of integers is one."""
+    check_not_table("prompts", prompts)
+    if not is_many(prompts):
+        return [scalar(prompts)]
+    items = rows_of("prompts", prompts)
+    return [items] if items and all(map(is_integer, items)) else items
+
+
+def lazily(prompts: Any) -> Iterable[Any]:
+    """Like `listed`, but it reads nothing from what may be long."""
+    check_not_table("prompts", prompts)
+    whole = isinstance(prompts, list | tuple) or getattr(prompts, "ndim", 0) == 1
+    return listed(prompts) if whole or not is_many(prompts) else prompts  # type: ignore[no-any-return]
+
+
+def _take(items: Iterator[Submission], count: int) -> tuple[list[Submission], Exception | None]:
+    taken = []
+    try:
+        for item in itertools.islice(items, count):
+            taken.append(item)
+    except Exception as error:  # Whatever the caller's iterable raises.
+        return taken, error
+    return taken, None
+
+
+def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:
+    if name == "params":
+        pools = isinstance(value, list) and any(isinstance(p, PoolingParams) for p in value)
+        name = "pooling_params" if pools else "sampling_params"
+    return VLLMValidationError(
+        f"{name} has {counts} prompts. Give one, or one each.", parameter=name
+    )
+
+
+def _failure(submission: Submission, error: object) -> Output:
+    facts = submission.request_id, submission.index, str(error)
+    if isinstance(submission.params, PoolingParams):
+        return failures.pooling(*facts)
+    if isinstance(submission.params, Likelihood):
+        return failures.likelihood(*facts)
+    return failures.generation(*facts, submission.prompt)

@@ -1,0 +1,96 @@
+"""Scores pairs of texts: with a cross-encoder, or by the cosine of their embeddings."""
+
+import dataclasses
+import logging
+import math
+from typing import Any
+
+from jaxllm._columns import is_many
+from jaxllm.engine.progress import BarOption
+from jaxllm.engine.requests.pooling import unit_length
+from jaxllm.engine.text.prompts import Prompt
+from jaxllm.entrypoints.offline import Call, listed
+from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
+from jaxllm.outputs import PoolingOutput, ScoringOutput, ScoringRequestOutput
+from jaxllm.pooling_params import PoolingParams
+
+logger = logging.getLogger(__name__)
+
+
+def with_task(params: Any, task: str) -> Any:
+    """Copies of the caller's `PoolingParams`: one, or a list."""
+    if is_many(params):
+        return [with_task(each, task) for each in params]
+    if not isinstance(params, PoolingParams | None):
+        raise TypeError(f"Expected jaxllm's PoolingParams, got {type(params)}.")
+    if params and params.task not in (None, task):
+        raise invalid("task", params.task, f"be unset or {task!r} in this call")
+    return dataclasses.replace(params or PoolingParams(), task=task)
+
+
+def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[ScoringRequestOutput]:
+    """`call` has everything but the prompts."""
+    queries, documents, config = listed(data_1), listed(data_2), call.core.config
+    if len(queries) not in (1, len(documents)):
+        raise VLLMValidationError(
+            f"score() got {len(queries)} queries for {len(documents)} documents. Give one, or one "
+            "each.",
+            parameter="data_1",
+        )
+    if not isinstance(call.params, PoolingParams | None):
+        raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
+    copies = len(documents) if len(queries) == 1 else 1
+    core, maker = call.core, call.core.intake.pooling
+    if not (maker.classifier or maker.pipeline.scores_pairs):
+        similarity = maker.pipeline.general.get("similarity_fn_name") or "cosine"
+        if similarity != "cosine" and not (similarity == "dot" and maker.pipeline.normalises):
+            logger.warning("score() gives cosines. The model was saved with %r.", similarity)
+        call = dataclasses.replace(call, params=with_task(call.params, "embed"))
+        bar = use_tqdm if queries[1:] else False
+        firsts = dataclasses.replace(call, prompts=queries).outputs(bar) * copies
+        call = dataclasses.replace(call, prompts=documents)
+        return call.run(use_tqdm, lambda second: _cosine(firsts[second.prompt_index], second))
+    if maker.classifier:
+        requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
+        adapters = [each and core.alone(core.intake.library().get, each) for each in requests]
+        labels = max(map(maker.classifier.labels, adapters), default=1)
+    else:
+        dense = maker.pipeline.dense
+        labels = len(dense[-1].weight) if dense else config.get_hidden_size()
+    if labels != 1:
+        raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
+    prompts = list(map(_pair, queries * copies, documents, range(len(documents))))
+    params = with_task(call.params, "classify" if maker.classifier else "embed")
+    activates = not maker.classifier and params.use_activation is not False
+    if not maker.classifier:
+        params.use_activation = False  # For an embedding it would mean unit length.
+
+    def convert(output: Any) -> ScoringRequestOutput:
+        if activates:
+            output = output.like(
+                output, outputs=PoolingOutput(maker.pair_activation(output.outputs.data))
+            )
+        return ScoringRequestOutput.from_base(output)
+
+    return dataclasses.replace(call, prompts=prompts, params=params).run(use_tqdm, convert)
+
+
+def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
+    try:
+        first, second = Prompt.parse(query), Prompt.parse(document)
+        if first.ids is not None or second.ids is not None:
+            raise TypeError("A cross-encoder scores texts. Give token ids to classify().")
+    except BAD_INPUT as error:
+        error.args = (f"Pair at index {index}: {error}",)
+        return error
+    return dataclasses.replace(first, second_text=second.text)
+
+
+def _cosine(query: Any, document: Any) -> ScoringRequestOutput:
+    error, value = query.error or document.error, math.nan
+    if not error:
+        value = float(unit_length(query.outputs.data) @ unit_length(document.outputs.data))
+    ids = query.prompt_token_ids + document.prompt_token_ids
+    return ScoringRequestOutput.like(
+        document, outputs=ScoringOutput(value), prompt_token_ids=ids, error=error
+    )

@@ -1,0 +1,129 @@
+"""Writes an engine's model: as an Orbax snapshot, or for transformers, and adapters for PEFT."""
+
+import contextlib
+import copy
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import save_file
+
+from jaxllm._files import flush
+from jaxllm.engine.core import EngineCore
+from jaxllm.lora import files
+from jaxllm.lora.request import LoRARequest
+from jaxllm.models import pooling
+from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.orbax_weights import write_weights
+from jaxllm.models.loader.source import NotFetched
+from jaxllm.models.registry import architecture_of
+
+logger = logging.getLogger(__name__)
+
+Folder = str | os.PathLike[str]
+
+_BYTES_A_SHARD = 2**31
+_CONFIGS = "config.json", "adapter_config.json"
+
+
+def save(core: EngineCore, folder: Folder) -> None:
+    folder = Path(folder).expanduser().resolve()
+    with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
+        write_weights(snapshot, dict(core.runner.store.tensors()))
+        _write_description(core, snapshot)
+
+
+def export(core: EngineCore, folder: Folder) -> None:
+    with _creating(folder) as draft:
+        names: dict[str, str] = {}
+        for number, shard in enumerate(_shards(core), 1):
+            name = f"model-{number:05}.safetensors"
+            save_file(shard, draft / name, metadata={"format": "pt"})
+            names |= dict.fromkeys(shard, name)
+        if number == 1:
+            (draft / name).rename(draft / "model.safetensors")
+        else:
+            index = {"metadata": {}, "weight_map": names}
+            (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        _write_description(core, draft)
+
+
+def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> None:
+    adapter = core.intake.library().get(lora_request)
+    model = core.runner.store.skeleton
+    name = architecture_of(model, core.config.hf_config.architectures)
+    bare = name.endswith("Model") and not name.endswith("LMHeadModel")
+    if model.classifier:
+        task = "TOKEN_CLS" if model.classifier.per_token else "SEQ_CLS"
+    else:
+        task = "FEATURE_EXTRACTION" if bare else "CAUSAL_LM"
+    base = core.args.model
+    base = str(Path(base).resolve()) if Path(base).is_dir() else base
+    with _creating(folder) as draft:
+        origin = {"base_model_name_or_path": base, "task_type": task}
+        files.write(adapter, draft, model.base_prefix if bare else "", origin)
+
+
+def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
+    shard: dict[str, Any] = {}
+    size = 0
+    for name, tensor in core.runner.store.tensors():
+        if size and size + tensor.nbytes > _BYTES_A_SHARD:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = tensor, size + tensor.nbytes
+    yield shard
+
+
+@contextlib.contextmanager
+def _creating(given: Folder) -> Iterator[Path]:
+    """Yields a draft. Its files move into the folder once all are whole, the configuration last."""
+    folder = Path(given).expanduser()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} is not empty. Export to a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _naming_failures(folder), tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
+        yield Path(name)
+        flush(*Path(name).rglob("*"))
+        paths = sorted(Path(name).iterdir(), key=lambda path: path.name in _CONFIGS)
+        for path in paths:
+            if path.is_file():
+                shutil.copymode(paths[-1], path)  # safetensors makes its files private.
+            path.rename(folder / path.name)
+
+
+@contextlib.contextmanager
+def _naming_failures(folder: Path) -> Iterator[None]:
+    """Orbax, safetensors and tokenizers report the system's errors in types of their own."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"(?i)os.error\D{0,8}(\d+)", str(error))
+        if not (number := getattr(error, "errno", None) or (found and int(found[1]))):
+            raise
+        problem = f"Could not write {folder} ({os.strerror(number)})"
+        raise OSError(number, f"{problem}. Mend that, or choose another folder.") from None
+
+
+def _write_description(core: EngineCore, folder: Path) -> None:
+    """Everything but the weights, as the engine has it: overrides included."""
+    model, config = core.runner.store.skeleton, copy.deepcopy(core.config.hf_config)
+    config.dtype = core.config.dtype
+    config.architectures = [architecture_of(model, config.architectures)]
+    if model.generates:
+        config.tie_word_embeddings = model.lm_head is None
+    config.to_json_file(folder / "config.json")
+    if core.generation.fields:
+        (folder / "generation_config.json").write_text(json.dumps(core.generation.fields, indent=2))
+    if core.tokenizer is not None:
+        core.tokenizer.save_pretrained(folder)
+    try:
+        pooling.copy_files(core.intake.source, folder)
+    except NotFetched as error:  # The weights may be hours of training, so they are kept.
+        logger.warning("Any files of sentence-transformers are missing from the copy: %s", error)

@@ -1,0 +1,264 @@
+"""The owner of the device's state."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxllm._notices import Notices
+from jaxllm.lora.adapter import Adapter
+from jaxllm.memory_plan import MemoryPlan
+from jaxllm.models.base import Model
+from jaxllm.runner import step
+from jaxllm.runner.adapters import SlotLayout, Slots
+from jaxllm.runner.blueprint import Blueprint
+from jaxllm.runner.free_memory import promise
+from jaxllm.runner.kv_cache import empty_pool
+from jaxllm.runner.logits_edits import Edit, Editor, Edits, Treatment, masked
+from jaxllm.runner.packing import DRAW_TOKEN, Packing
+from jaxllm.runner.precompiler import Precompiler
+from jaxllm.runner.prompt_outputs import Found, Reader
+from jaxllm.runner.weights import WeightStore
+from jaxllm.sampling import logprobs
+from jaxllm.sampling.settings import Mode, modes_of
+from jaxllm.scheduler.output import Plan, bucket_for
+from jaxllm.scheduler.sequence import Ints, Sequence
+
+_SHARED_PAGES_A_CALL = 4096
+
+
+class Started(NamedTuple):
+    """A step that lacks only its sampling."""
+
+    logits: jax.Array | None  # [rows, vocabulary]
+    draws: jax.Array
+    modes: list[Mode]  # Ascending.
+    readings: list[Callable[[], list[Found]]]  # Each waits for one of the plan's.
+    states: dict[int, jax.Array]  # By tap: [max_seqs, hidden]
+
+
+class Drawn(NamedTuple):
+    """The first rows are those of `plan.sampled`."""
+
+    tokens: Any  # [rows]
+    report: logprobs.Report | None
+    states: dict[int, Any]
+
+
+class Runner:
+    """Dispatches steps without waiting for them."""
+
+    _cache: step.Cache
+    _layout: SlotLayout | None
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        store: WeightStore,
+        precompiler: Precompiler,
+        memory_plan: MemoryPlan,
+        logprobs_mode: str,
+        notices: Notices,
+    ) -> None:
+        self._notices = notices
+        self.store, self.precompiler, self.memory_plan = store, precompiler, memory_plan
+        self.limits, self.placement = blueprint.limits, blueprint.placement
+        self.row_buckets, self._layout = blueprint.row_buckets, blueprint.layout
+        self._structure, self._places = blueprint.structure, blueprint.places
+        self._programs, self._cutoff = blueprint.programs, blueprint.cutoff
+        self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
+        self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
+        self._reports_raw = logprobs_mode.startswith("raw")
+        self._slots: list[Slots] = self._places.adapters
+        self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
+        self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
+        chunks = blueprint.chunk_buckets
+        self._reader = Reader(self._programs, chunks, self.limits, blueprint.dimensions)
+        self.reset()
+
+    @property
+    def _weights(self) -> step.Weights:
+        if self._arranged is None or self._arranged[0] != self.store.version:
+            weights = jax.tree.map(self.store.arrays.__getitem__, self._places)
+            self._arranged = self.store.version, weights._replace(adapters=self._slots)
+        return self._arranged[1]
+
+    def forget_weights(self) -> None:
+        """So that arrays which the store lets go of are freed."""
+        self._arranged = None
+
+    def lend_model(self) -> Model:
+        """Returns what `llm.model` gives. The store may replace its arrays for that."""
+        self.forget_weights()
+        return self.store.lend()
+
+    def release(self) -> None:
+        """Frees everything but the weights, until `reset`."""
+        state = [vars(self).pop(name, None) for name in ("_cache", "_last_sampled")]
+        for array in jax.tree.leaves((state, self._slots)):
+            array.delete()  # A traceback may keep them alive, and two pools need not fit.
+        self._slots, self._arranged = self._places.adapters, None
+        self._editor = Editor(
+            self.limits, self._vocab, self.placement.everywhere, self._fixed_order
+        )
+        promise(self, self.placement.devices, 0)
+
+    def close(self) -> None:
+        self.precompiler.stop()
+        self.release()
+        self.store.close()
+
+    def reset(self) -> None:
+        """Starts again with an empty pool: an interrupted step may have consumed the old one."""
+        self.release()
+        if self._layout:
+            self._slots = self._layout.allocate(self.placement)
+        limits = self.limits
+        shape = (limits.max_seqs, limits.pages_per_seq)
+        tables, self._last_sampled = self._upload((np.zeros(shape, "i4"), np.zeros(shape[0], "i4")))
+        types = self._structure.pools(limits.pages)
+        pools = self.placement.stacked(
+            lambda _, device: [empty_pool(t, device, native=self._native) for t in types]
+        )
+        self._cache, plan = step.Cache(pools, tables), self.memory_plan
+        # A native pool takes memory only as it is written, and weights may yet be widened.
+        held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
+        growth = max(plan.weights - held // self.placement.shards, 0)
+        untouched = plan.cache + growth if self._native else 0
+        passing = plan.sampler + plan.steps + plan.temporaries
+        promise(self, self.placement.devices, untouched + passing, plan.total)
+
+    def submit(self, plan: Plan[Any]) -> Started:
+        """Starts a step's forward pass. `sample` must follow before the next."""
+        for start in range(0, plan.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
+            self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
+        if plan.copied_pages:
+            self._copy_pages(plan.copied_pages)
+        for slot, adapter in plan.adapter_loads.items():
+            assert self._layout and isinstance(adapter, Adapter)
+            self._arranged = None
+            self._slots = self._layout.load(self._slots, slot, adapter, self.placement)
+        packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
+        packing = packing.for_step(plan)
+        depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
+        with self._compiling((packing, plan.taps), "the step for {} tokens", packing.tokens):
+            _, residuals, hidden, draws = self._forward(packing, packing.pack(plan), plan.taps)
+        readings = self._reader.read(self._weights, residuals, plan.readings)
+        if not plan.sampled:
+            return Started(None, draws, [], readings, {})
+        logits = self._logits(len(plan.sampled), hidden)
+        states = {
+            n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
+            for n in drawn_taps
+        }
+        return Started(logits, draws, modes_of(plan.sampling), readings, states)
+
+    def sample(self, started: Started, edits: Edits) -> Drawn | None:
+        if (logits := started.logits) is None:
+            return None
+        reported = {i: edit for i, edit in edits.items() if edit.treatment.top is not None}
+        raw = None
+        if reported and self._reports_raw:
+            grammars = {i: e.grammar for i, e in reported.items() if e.grammar is not None}
+            raw = masked(logits, grammars)
+            changed = any(e.mask is not None or e.treatment.changes_logits for e in edits.values())
+            logits = raw.copy() if changed else raw
+        if edits:
+            logits = self._editor.edited(logits, edits)
+        with self._compiling((len(logits), *started.modes), "the sampler for {} rows", len(logits)):
+            tokens, floor = self._draw(logits, started)
+        tokens.copy_to_host_async()
+        if not reported:
+            return Drawn(tokens, None, started.states)
+        source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
+        return Drawn(tokens, self._report(source, tokens, reported), started.states)
+
+    def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
+        return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
+
+    def _draw(self, logits: jax.Array, started: Started) -> tuple[jax.Array, jax.Array]:
+        """The last mode can serve all. In a fixed order, each row gets the program of its own."""
+        if self._native:
+            tokens, floor, self._last_sampled = step.draw_natively(
+                logits, started.draws, self._last_sampled
+            )
+            return tokens, floor
+        modes, floors = started.modes[-1:], None
+        if self._fixed_order:
+            modes, floors = started.modes, self._upload(np.zeros(len(logits), "f4"))
+        for mode in modes:
+            tokens, floors, self._last_sampled = step.draw(
+                mode, logits, started.draws, self._last_sampled, self._cutoff, floors
+            )
+        assert floors is not None
+        return tokens, floors
+
+    def _report(self, logits: jax.Array, tokens: jax.Array, edits: Edits) -> logprobs.Report:
+        top = max(edit.treatment.top or 0 for edit in edits.values())
+        count = max(len(edit.treatment.named) for edit in edits.values())
+        named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
+        for row, edit in edits.items():
+            named[row, : len(edit.treatment.named)] = edit.treatment.named
+        report = step.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
+        for array in report:
+            array.copy_to_host_async()
+        return report
+
+    def warmup_tasks(self, *, generates: bool) -> list[Callable[[], object]]:
+        """A step of padding through each usual program. They leave the cache as it is."""
+        nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, urgency=(0, 0, -1))
+        bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
+        edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
+
+        def run(packing: Packing, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
+            *_, hidden, draws = self._forward(packing, packing.blank())
+            logits = self._logits(rows, hidden) if rows else None
+            jax.block_until_ready(
+                (hidden, self.sample(Started(logits, draws, [mode], [], {}), edits))
+            )
+
+        packings, rows = self._all_packings, self.row_buckets if generates else ()
+        modes = [Mode.GREEDY] if self._native else Mode  # One native program serves them all.
+        nowhere = self.limits.pages, self.limits.pages
+        return [
+            functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
+            *(functools.partial(run, packing) for packing in packings),
+            *(functools.partial(run, packings[0], size, mode) for size in rows for mode in modes),
+            *(functools.partial(self._copy_pages, [nowhere] * size) for size in rows),
+        ]
+
+    def _upload(self, arrays: Any) -> Any:
+        return jax.device_put(arrays, self.placement.everywhere)
+
+    def _share_pages(self, entries: Ints) -> None:
+        padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
+        padded[:, : entries.shape[1]] = entries
+        self._cache = self._cache._replace(tables=step.share_pages(self._cache.tables, padded))
+
+    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        pages = self.limits.pages
+        padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
+        padded[: len(copies)] = copies
+        sources, targets = self._upload(tuple(padded.T))
+        # The plan has room for `max_seqs` pages in passing, so few pages go many layers at a time.
+        pools, layers = list(self._cache.pools), max(self.limits.max_seqs // len(padded), 1)
+        for first in range(0, len(pools), layers):
+            some = slice(first, first + layers)
+            contents = self._programs.read_pages(pages, pools[some], sources)
+            pools[some] = self._programs.write_pages(pools[some], targets, contents)
+        self._cache = self._cache._replace(pools=pools)
+
+    def _forward(self, packing: Packing, buffer: Ints, taps: tuple[int, ...] = ()) -> step.Pass:
+        result = self._programs.forward(
+            packing, taps, self._weights, self._cache, self._last_sampled, buffer
+        )
+        self._cache = result.cache
+        return result
+
+    def _logits(self, count: int, hidden: jax.Array) -> jax.Array:
+        rows, real = bucket_for(self.row_buckets, count), np.array([count], np.int32)
+        logits: jax.Array = self._programs.logits(rows, self._weights.head, hidden, real)
+        return logits
