@@ -23,7 +23,7 @@ from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.memory_plan import MemoryPlan
-from jaxllm.models.base import Dimensions
+from jaxllm.models.base import ModelDims
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner import step
@@ -51,10 +51,10 @@ class Forward:
 
     build: Build
     tokens: int
-    dimensions: Dimensions
+    dimensions: ModelDims
     weights: step.Weights  # One shard's, as is the cache.
-    cache: step.Cache
-    structure: step.Structure
+    cache: step.KVCache
+    structure: step.ModelStructure
     plan: MemoryPlan  # Of an engine whose largest bucket this is.
 
     @classmethod
@@ -65,7 +65,7 @@ class Forward:
         tokens: int,
         slots: int = 0,
         settings: Mapping[str, Any] | None = None,
-        taps: tuple[int, ...] = (),
+        capture_layers: tuple[int, ...] = (),
         form: int = 0,
         **changes: Any,
     ) -> "Forward":
@@ -100,15 +100,15 @@ class Forward:
         )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
-        pools: list[Any] = structure.pools(_PAGES)
-        cache = step.Cache(pools, _ints(seqs, footprint.limits.pages_per_seq))  # type: ignore[arg-type]
+        kv_caches: list[Any] = structure.kv_caches(_PAGES)
+        cache = step.KVCache(kv_caches, _ints(seqs, footprint.limits.pages_per_seq))  # type: ignore[arg-type]
         stacked = functools.partial(jax.tree.map, placement.stacked_type)
         build = compile_for(
             target,
-            functools.partial(forward_function(structure), tokens, taps),
+            functools.partial(forward_function(structure), tokens, capture_layers),
             *(
                 stacked(weights),
-                cache._replace(pools=stacked(pools)),
+                cache._replace(kv_caches=stacked(kv_caches)),
                 _ints(seqs),
                 _ints(structure.packing(tokens).size),
             ),
@@ -128,7 +128,7 @@ class Forward:
             for op in self.build.copies_of(matrix)
             if re.match(rf"\w+\[(?!({self.tokens}|{2 * self.tokens}),)({rows}|{columns}),\d+\]", op)
         ]
-        return found + self.build.copies_of(self.cache.pools[0])
+        return found + self.build.copies_of(self.cache.kv_caches[0])
 
     def usage(self) -> dict[str, Usage]:
         """Of each Pallas kernel."""
@@ -201,7 +201,7 @@ def report(target: str) -> None:
     shape, hardware = MODELS[target], hardware_of(target)
     for tokens in (64, hardware.default_token_budget):
         forward = Forward.compile(target, shape, tokens, form=2)
-        build, layers = forward.build, len(forward.cache.pools)
+        build, layers = forward.build, len(forward.cache.kv_caches)
         attention = type(forward.structure.attentions[0]).__name__
         print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
         print(f"    {build.launches / layers:.1f} launches a layer")

@@ -24,7 +24,7 @@ _RANK = 16
 
 def random_adapter(llm: LLM, number: int) -> LoRARequest:
     rng, tensors = np.random.default_rng(number), {}
-    skeleton = llm._core.runner.store.skeleton  # `llm.model` would widen 16-bit weights.
+    skeleton = llm._core.model_runner.store.skeleton  # `llm.model` would widen 16-bit weights.
     for name, (outputs, inputs) in targets_of(skeleton, _RANK).linears.items():
         for factor, shape in ("A", (_RANK, inputs)), ("B", (outputs, _RANK)):
             tensors[f"{name}.lora_{factor}.weight"] = 0.01 * rng.standard_normal(shape, np.float32)

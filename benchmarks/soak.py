@@ -48,7 +48,7 @@ class Watch:
     """The most that the arrays of the device hold, looked at as each part of a step returns."""
 
     def __init__(self, llm: LLM, others: int) -> None:
-        runner, self._others, self.peak = llm._core.runner, others, 0
+        runner, self._others, self.peak = llm._core.model_runner, others, 0
         names = "_forward", "_draw", "_report", "sample"
         self._places: list[Any] = [(runner._reader, "read"), *((runner, name) for name in names)]
 
@@ -192,7 +192,7 @@ def soak(requests: int, seconds_between_interrupts: float = 0.3, compared: int =
                 pending.clear()
     scheduler, plan = llm._core.scheduler, llm.memory_plan
     counts["preemptions"] = scheduler.preemptions
-    counts["leaked pages"] = scheduler.limits.pages - scheduler.batch.allocator.available
+    counts["leaked pages"] = scheduler.config.pages - scheduler.batch.allocator.available
     report.device_peak, report.device_allowed = watch.peak, plan.total - plan.temporaries
     return report
 

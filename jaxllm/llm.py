@@ -126,7 +126,7 @@ class LLM:
             raise
 
     def get_world_size(self, include_dp: bool = True) -> int:
-        return self._core.runner.placement.shards
+        return self._core.model_runner.placement.shards
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
@@ -294,7 +294,7 @@ class LLM:
         on_error: str = "raise",
     ) -> list[LoglikelihoodOutput]:
         """Scores the continuation of each (context, continuation) pair, texts or token ids."""
-        self._core.intake.require_head()
+        self._core.input_processor.require_head()
         vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
         prompts, params = self._core.alone(
             read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs
@@ -372,7 +372,7 @@ class LLM:
         Changing it does not change the engine: pass it to `update_weights`. If its arrays are
         donated, the engine refuses to run until it is given others.
         """
-        return self._core.alone(self._core.runner.lend_model)
+        return self._core.alone(self._core.model_runner.lend_model)
 
     def update_weights(self, weights: Any) -> None:
         """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.
@@ -425,7 +425,7 @@ class LLM:
         return self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
 
     def _sampling(self, params: Any) -> Any:
-        self._core.intake.require_head()
+        self._core.input_processor.require_head()
         if params is None:
             return self.get_default_sampling_params()
         params = list(params) if is_many(params) else params
@@ -443,7 +443,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
-        self._core.intake.require_head()
+        self._core.input_processor.require_head()
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,

@@ -95,7 +95,7 @@ class _Worker:
         self._llm, self._params, self._columns = LLM(model, **settings), params, columns
         self._lora_request = lora_request
         # Otherwise every worker would give a repeated prompt the same samples.
-        self._llm._core.intake.generation.seeds.seed(os.urandom(16))
+        self._llm._core.input_processor.generation.seeds.seed(os.urandom(16))
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
         names = [name for name in _PROMPT_COLUMNS if name in table.column_names]

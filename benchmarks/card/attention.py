@@ -45,8 +45,8 @@ class Problem:
     def layers(self) -> int:
         """Calls in one program, each on its own pool. Drawing a pool takes room for several."""
         longest = max(length for _, length in self.seqs)
-        pool = len(self.seqs) * -(-longest // self.spec.page_size) * self.spec.page_bytes
-        return min(max(self.free // (4 * pool), 1), _MOST_LAYERS)
+        kv_cache = len(self.seqs) * -(-longest // self.spec.page_size) * self.spec.page_bytes
+        return min(max(self.free // (4 * kv_cache), 1), _MOST_LAYERS)
 
     @property
     def kv_bytes(self) -> int:
@@ -68,16 +68,18 @@ class Problem:
         backend = backend.form_for(queries, self.tokens)
         shape = (len(rows), -(-int(lengths.max()) // spec.page_size))
         tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
-        pool = backend.pool_type(tables.size)
-        pools = [normal(pool.shape, spec.dtype, i).view(pool.dtype) for i in range(self.layers)]
+        kv_cache = backend.kv_cache_type(tables.size)
+        kv_caches = [
+            normal(kv_cache.shape, spec.dtype, i).view(kv_cache.dtype) for i in range(self.layers)
+        ]
         q = normal((self.tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
 
         @jax.jit
-        def layers(q: jax.Array, pools: list[jax.Array], *step: jax.Array) -> jax.Array:
-            return functools.reduce(lambda q, p: jax.jit(backend.attend)(q, p, *step), pools, q)
+        def layers(q: jax.Array, kv_caches: list[jax.Array], *step: jax.Array) -> jax.Array:
+            return functools.reduce(lambda q, p: jax.jit(backend.attend)(q, p, *step), kv_caches, q)
 
         step = jax.device_put((tables.astype(np.int32), backend.list_work(queries, self.tokens)))
-        return functools.partial(layers, q, pools, *step)
+        return functools.partial(layers, q, kv_caches, *step)
 
     def cudnn(self) -> Callable[[], jax.Array]:
         """The same calls of cuDNN's attention on dense arrays. All sequences must be alike."""

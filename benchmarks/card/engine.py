@@ -27,7 +27,7 @@ _PHASES = {
     "describe_s": (model_config, "describe_model"),
     "kernel_checks_s": (build, "choose_kernels"),
     "weights_s": (loading, "random_weights"),
-    "kv_cache_s": (build, "Runner"),
+    "kv_cache_s": (build, "ModelRunner"),
 }
 
 
@@ -57,7 +57,9 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
         "to_first_token_s": imports_s + time.perf_counter() - begun,
         **{name: events[name] for name in ("cache_hits", "cache_misses")},
     }
-    while engine._core.runner.precompiler.remaining:  # It would disturb the timing of the steps.
+    while (
+        engine._core.model_runner.precompiler.remaining
+    ):  # It would disturb the timing of the steps.
         time.sleep(0.1)
     yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
     if steps:
@@ -93,7 +95,7 @@ def _memory(engine: LLMEngine) -> Result:
 
 def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
     """Times whole steps through `LLMEngine.step`, host included, at temperature 0.6."""
-    model, plan = engine._core.runner.store.skeleton, engine.memory_plan
+    model, plan = engine._core.model_runner.store.skeleton, engine.memory_plan
     dims, itemsize = model.dimensions, jnp.dtype(machine.dtype).itemsize
     # An untied embedding is looked up, not read whole.
     read = bytes_of(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
@@ -118,7 +120,7 @@ def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, flo
     params = SamplingParams(temperature=0.6, max_tokens=None, ignore_eos=True, output_kind=kind)
     for name in names:
         engine.add_request(name, rng.integers(20, 500, context).tolist(), params)
-    samples = [engine._core.requests[name].samples[0] for name in names]
+    samples = [engine._core.requests[name].sequences[0] for name in names]
     while min(len(sample.output) for sample in samples) < 8:
         engine.step()
     begun = time.perf_counter()

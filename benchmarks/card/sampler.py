@@ -15,7 +15,7 @@ from benchmarks.timing import normal, seconds
 from jaxllm import SamplingParams
 from jaxllm.runner.backends import cutoff_for
 from jaxllm.sampling.sampler import sample
-from jaxllm.sampling.settings import Settings, modes_of, to_words
+from jaxllm.sampling.settings import SamplingMetadata, modes_of, to_words
 
 _FILTERS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -35,7 +35,7 @@ def time_modes(machine: Machine) -> Iterator[Result]:
             params = SamplingParams(**{"temperature": 0.7, **options})
             words = np.array([to_words(params, 0, 0, vocab)] * rows, np.int32)
             draw = jax.jit(functools.partial(sample, mode=modes_of(words)[-1], cutoff=cutoff))
-            settings = Settings.from_words(jnp.array(words))
+            settings = SamplingMetadata.from_words(jnp.array(words))
             result[f"{label}_us"] = 1e6 * seconds(
                 draw, logits, settings, jnp.arange(rows), calls=16
             )

@@ -11,25 +11,25 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from jaxllm._notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.input_processor import Intake
+from jaxllm.engine.input_processor import InputProcessor
 from jaxllm.engine.lock import Guard, check_not_forked, uninterrupted
 from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import hand_out
 from jaxllm.engine.progress import BarOption, open_bar
-from jaxllm.engine.requests.base import Job, Outbox
+from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.outcomes import Outcome
-from jaxllm.engine.requests.restrictions import edits_for
-from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.restrictions import logits_edits
+from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.startup import build, model_config
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
-from jaxllm.runner.model_runner import Drawn
-from jaxllm.runner.prompt_outputs import Found
+from jaxllm.runner.model_runner import ModelRunnerOutput
+from jaxllm.runner.prompt_outputs import PromptOutput
 from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.sampling import settings
-from jaxllm.scheduler.output import Reading
+from jaxllm.scheduler.output import PromptSpan
 from jaxllm.scheduler.scheduler import Scheduler
 
 P = ParamSpec("P")
@@ -39,9 +39,9 @@ _SECONDS_BETWEEN_LOOKS = 0.01
 
 
 class InFlight(NamedTuple):
-    readings: Iterable[tuple[Reading[Any], Callable[[], list[Found]]]]
-    samples: list[Sample | None]  # None for a draw that nobody wants.
-    drawn: Drawn | None
+    prompt_spans: Iterable[tuple[PromptSpan[Any], Callable[[], list[PromptOutput]]]]
+    sequences: list[GenerationSequence | None]  # None for a draw that nobody wants.
+    drawn: ModelRunnerOutput | None
 
 
 class EngineCore:
@@ -65,13 +65,13 @@ class EngineCore:
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         with outside_any_mesh():
-            self.runner, config = build.start_runner(args, config, model, kernels, notices)
+            self.model_runner, config = build.start_runner(args, config, model, kernels, notices)
         self.config = config = dataclasses.replace(config, model=self.args.model)
-        store, eos_ids = self.runner.store, self.generation.eos_ids
-        self.intake = Intake(args, config, source, store, self.tokenizer, eos_ids)
-        self.scheduler: Scheduler[Any] = Scheduler(self.runner.limits, settings.WORDS)
-        self.requests: dict[str, Job] = {}
-        self.outbox = Outbox()  # `LLMEngine`'s. Each call of `LLM` has its own.
+        store, eos_ids = self.model_runner.store, self.generation.eos_ids
+        self.input_processor = InputProcessor(args, config, source, store, self.tokenizer, eos_ids)
+        self.scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
+        self.requests: dict[str, Request] = {}
+        self.output_queue = OutputQueue()  # `LLMEngine`'s. Each call of `LLM` has its own.
         self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
         self.generated_tokens = 0
         self._in_flight: InFlight | None = None
@@ -80,9 +80,9 @@ class EngineCore:
         self.closed = False
         self._guard = Guard()
         self._interrupted = False  # In the middle of a change.
-        self._withdrawn: list[Outbox] = []  # Whose requests have yet to be aborted.
+        self._withdrawn: list[OutputQueue] = []  # Whose requests have yet to be aborted.
         # Even if a cycle of unfinished requests holds the runner.
-        weakref.finalize(self, self.runner.close).atexit = False
+        weakref.finalize(self, self.model_runner.close).atexit = False
 
     def alone(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs it with no other thread in the engine, once nothing is left half done."""
@@ -109,7 +109,7 @@ class EngineCore:
             if self._interrupted:
                 self.drop_cache()
                 if "kv_cache" not in self.asleep:
-                    self.runner.reset()
+                    self.model_runner.reset()
             self._interrupted = True
             try:
                 function(*args)
@@ -132,8 +132,8 @@ class EngineCore:
 
     def _release(self) -> None:
         self._in_flight, self.requests = None, {}
-        self.outbox.take()
-        self.runner.close()
+        self.output_queue.take()
+        self.model_runner.close()
 
     def check_open(self) -> None:
         if self.closed:
@@ -143,7 +143,7 @@ class EngineCore:
         self.check_open()
         if self.asleep:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
-        self.runner.store.check()
+        self.model_runner.store.check()
 
     def unless_paused(
         self, function: Callable[..., object], *args: Any, waits: bool = True
@@ -155,7 +155,7 @@ class EngineCore:
 
         def attempt() -> bool:
             if self.sleeper is not None and not self.closed:
-                if not (self.asleep or self.runner.store.lacks_weights):
+                if not (self.asleep or self.model_runner.store.lacks_weights):
                     self.sleeper = None
                 elif waits and self.sleeper != threading.get_ident():
                     return False
@@ -168,24 +168,30 @@ class EngineCore:
 
     def active_ids(self) -> set[str]:
         """Of the requests whose last output the caller has not yet had."""
-        return self.alone(lambda: {*self.requests, *(o.request_id for o in self.outbox.outputs)})
+        return self.alone(
+            lambda: {*self.requests, *(o.request_id for o in self.output_queue.outputs)}
+        )
 
     def check_unused(self, name: str) -> None:
-        if name in self.requests or any(o.request_id == name for o in self.outbox.outputs):
+        if name in self.requests or any(o.request_id == name for o in self.output_queue.outputs):
             message = f"Request id {name!r} is in use. Choose another, or abort it first."
             raise VLLMValidationError(message, parameter="request_id", value=name)
 
-    def add(self, results: Iterable[Job | Exception], outbox: Outbox) -> None:
+    def add(self, results: Iterable[Request | Exception], output_queue: OutputQueue) -> None:
         """Queues the jobs among what intake gave. Their ids must be unused."""
-        self.change(self._add, [job for job in results if isinstance(job, Job)], outbox)
+        self.change(
+            self._add,
+            [request for request in results if isinstance(request, Request)],
+            output_queue,
+        )
 
-    def _add(self, jobs: list[Job], outbox: Outbox) -> None:
-        self.statistics.queued(jobs)
-        for job in jobs:
-            job.outbox, self.requests[job.ticket.request_id] = outbox, job
-            outbox.open.add(job.ticket.request_id)
-            for sample in job.samples:
-                self.scheduler.add(sample)
+    def _add(self, requests: list[Request], output_queue: OutputQueue) -> None:
+        self.statistics.queued(requests)
+        for request in requests:
+            request.output_queue, self.requests[request.input.request_id] = output_queue, request
+            output_queue.open.add(request.input.request_id)
+            for seq in request.sequences:
+                self.scheduler.add(seq)
 
     def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
         """With `report`, each gives a last output. Otherwise none of its outputs remains."""
@@ -193,16 +199,16 @@ class EngineCore:
 
     def _abort(self, names: set[str], report: bool) -> None:
         if not report:
-            waiting = self.outbox.outputs
+            waiting = self.output_queue.outputs
             waiting[:] = [output for output in waiting if output.request_id not in names]
         for name in names & self.requests.keys():
-            job = self.requests[name]
-            job.deliver(job.cut_short() if report else [], last=True)
-            self._end(job, aborted=True)
+            request = self.requests[name]
+            request.deliver(request.cut_short() if report else [], last=True)
+            self._end(request, aborted=True)
 
-    def withdraw(self, outbox: Outbox) -> None:
+    def withdraw(self, output_queue: OutputQueue) -> None:
         """Aborts a caller's requests. The garbage collector may call this during a step."""
-        self._withdrawn.append(outbox)
+        self._withdrawn.append(output_queue)
         if not self._guard.busy:
             self.alone(lambda: None)
 
@@ -216,69 +222,69 @@ class EngineCore:
         self.alone(if_awake)
 
     def _step(self) -> None:
-        if plan := self.scheduler.schedule():
-            self.statistics.scheduled(plan)
-        started = self.runner.submit(plan) if plan else None
+        if scheduled := self.scheduler.schedule():
+            self.statistics.scheduled(scheduled)
+        started = self.model_runner.execute_model(scheduled) if scheduled else None
         refused = self._complete()
-        if plan and started:
+        if scheduled and started:
             # What follows a refused token is not wanted.
-            samples = [None if sample in refused else sample for sample in plan.sampled]
-            readings = zip(plan.readings, started.readings, strict=True)
-            drawn = self.runner.sample(started, edits_for(samples))
-            self._in_flight = InFlight(readings, samples, drawn)
+            sequences = [None if seq in refused else seq for seq in scheduled.sampled]
+            prompt_spans = zip(scheduled.prompt_spans, started.prompt_spans, strict=True)
+            drawn = self.model_runner.sample_tokens(started, logits_edits(sequences))
+            self._in_flight = InFlight(prompt_spans, sequences, drawn)
         if not self.args.async_scheduling:
             self._complete()
 
-    def _complete(self) -> set[Sample]:
+    def _complete(self) -> set[GenerationSequence]:
         """Hands out what is in flight, and returns the samples that refused their tokens."""
         if self._in_flight is None:
             return set()
-        (readings, samples, drawn), self._in_flight = self._in_flight, None
-        for reading, wait in readings:
-            seq, positions = reading.seq, reading.positions
+        (prompt_spans, sequences, drawn), self._in_flight = self._in_flight, None
+        for span, wait in prompt_spans:
+            seq, positions = span.seq, span.positions
             if seq.removed:
                 continue
             if (output := seq.request.read(positions, wait())) is None:
                 seq.read_from = positions.start if seq.read_from is None else seq.read_from
-                seq.unread = range(positions.stop, seq.unread.stop)
+                seq.wanted_positions = range(positions.stop, seq.wanted_positions.stop)
             else:
                 seq.request.deliver([output], last=True)
                 self.outcomes.update([Outcome.NOT_FINITE] if output.error else [])
                 self._end(seq.request)
         if drawn is None:
             return set()
-        given, refused, ended = hand_out(samples, drawn, self.scheduler)
+        given, refused, ended = hand_out(sequences, drawn, self.scheduler)
         self.generated_tokens += len(given)
         self.statistics.drew(given)
         for request in ended:
-            self.outcomes.update(s.outcome for s in request.samples if s.outcome)
+            self.outcomes.update(s.outcome for s in request.sequences if s.outcome)
             self._end(request)
         return refused
 
-    def _end(self, job: Job, *, aborted: bool = False) -> None:
-        for sample in job.samples:
-            if not sample.removed:
-                self.scheduler.remove(sample)
-        self.statistics.ended(job, aborted=aborted)
-        job.outbox.open.discard(job.ticket.request_id)
-        del self.requests[job.ticket.request_id]
-        job.samples.clear()  # Breaks the cycle, so that its memory goes at once.
+    def _end(self, request: Request, *, aborted: bool = False) -> None:
+        for seq in request.sequences:
+            if not seq.removed:
+                self.scheduler.remove(seq)
+        self.statistics.ended(request, aborted=aborted)
+        request.output_queue.open.discard(request.input.request_id)
+        del self.requests[request.input.request_id]
+        request.sequences.clear()  # Breaks the cycle, so that its memory goes at once.
 
     def update_weights(self, weights: Any) -> None:
         """Requests go on under the new weights. A prompt that is half read is read again."""
-        self.change(self._update_weights, self.runner.store.checked(weights))
+        self.change(self._update_weights, self.model_runner.store.checked(weights))
 
     def _update_weights(self, update: Update) -> None:
         self.drop_cache()
-        for seq in (seq for job in self.requests.values() for seq in job.samples):
-            if seq.unread and seq.read_from is not None:
-                seq.unread = range(seq.read_from, seq.unread.stop)
-        self.runner.forget_weights()
-        self.runner.store.apply(update)
+        for seq in (seq for request in self.requests.values() for seq in request.sequences):
+            if seq.wanted_positions and seq.read_from is not None:
+                seq.wanted_positions = range(seq.read_from, seq.wanted_positions.stop)
+        self.model_runner.forget_weights()
+        self.model_runner.store.apply(update)
 
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()
-        tasks = self.runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
+        tasks = self.model_runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
         with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
                 self.change(task)
@@ -286,14 +292,14 @@ class EngineCore:
 
     def drop_cache(self) -> None:
         """Forgets all pages. The host has every token, so requests go on by recomputing."""
-        scheduler: Scheduler[Any] = Scheduler(self.runner.limits, settings.WORDS)
+        scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
         scheduler.preemptions = self.scheduler.preemptions
         scheduler.batch.adapters.pinned = self.scheduler.batch.adapters.pinned
         self._in_flight, self.scheduler = None, scheduler
-        for job in list(self.requests.values()):
-            for sample in job.samples:
-                sample.row = None
-                if not (sample.removed or job.done):
-                    scheduler.add(sample)
-            if job.done:  # It was interrupted after its last output.
-                self._end(job)
+        for request in list(self.requests.values()):
+            for seq in request.sequences:
+                seq.row = None
+                if not (seq.removed or request.done):
+                    scheduler.add(seq)
+            if request.done:  # It was interrupted after its last output.
+                self._end(request)

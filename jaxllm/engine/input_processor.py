@@ -10,10 +10,10 @@ from typing import Any
 
 from jaxllm._checks import check_integer, check_number
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.requests.base import Job, Recipe, Ticket
-from jaxllm.engine.requests.factory import GenerationMaker
-from jaxllm.engine.requests.likelihood import Likelihood
-from jaxllm.engine.requests.pooling import PoolingMaker
+from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
+from jaxllm.engine.requests.factory import SamplingParamsProcessor
+from jaxllm.engine.requests.likelihood import LikelihoodFactory
+from jaxllm.engine.requests.pooling import PoolingParamsProcessor
 from jaxllm.engine.text.prompts import (
     Prompt,
     Tokenization,
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(slots=True)
-class Submission:
+class RawRequest:
     """One request as the caller gave it. An exception for a prompt says why there is none."""
 
     request_id: str
@@ -52,7 +52,7 @@ class Submission:
     index: int | None = None  # Within its call.
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         args: EngineArgs,
@@ -69,16 +69,18 @@ class Intake:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
             targets = targets_of(self._model, args.max_lora_rank, store.holds)
             self._library = Library(targets, capacity, source)
-        self.generation = GenerationMaker(args, config, tokenizer, eos_ids)
+        self.generation = SamplingParamsProcessor(args, config, tokenizer, eos_ids)
         self._warned_of_priority = False
         self._numbers = itertools.count()
         if config.runner_type == "pooling":
-            self.recipe(PoolingParams())  # Settings that cannot serve fail now.
+            self.factory(PoolingParams())  # Settings that cannot serve fail now.
 
     @functools.cached_property
-    def pooling(self) -> PoolingMaker:
+    def pooling(self) -> PoolingParamsProcessor:
         """Made on first use, because it looks for files that few generating models have."""
-        return PoolingMaker(self._args, self._config, self._store, self.source, self._tokenizer)
+        return PoolingParamsProcessor(
+            self._args, self._config, self._store, self.source, self._tokenizer
+        )
 
     def library(self) -> Library:
         if self._library is None:
@@ -111,72 +113,72 @@ class Intake:
                 "classify(), score() or encode()."
             )
 
-    def recipe(
+    def factory(
         self,
         params: object,
         output_kind: RequestOutputKind | None = None,
         memo: dict[int, Any] | None = None,
-    ) -> Recipe:
+    ) -> RequestFactory:
         if isinstance(params, PoolingParams):
-            return self.pooling.recipe(params)
+            return self.pooling.factory(params)
         if isinstance(params, BeamSearchParams):
             raise unsupported("params", params, "Pass them to beam_search().")
-        if not isinstance(params, SamplingParams | Likelihood):
+        if not isinstance(params, SamplingParams | LikelihoodFactory):
             raise TypeError(
                 f"Expected jaxllm's SamplingParams or PoolingParams, got {type(params)}."
             )
         self.require_head()
-        if isinstance(params, Likelihood):
+        if isinstance(params, LikelihoodFactory):
             return params
-        return self.generation.recipe(params, output_kind, {} if memo is None else memo)
+        return self.generation.factory(params, output_kind, {} if memo is None else memo)
 
     def prepare(
         self,
-        submissions: list[Submission],
+        raw_requests: list[RawRequest],
         tokenization_kwargs: Mapping[str, Any] | None,
         output_kind: RequestOutputKind | None = None,
         *,
         skip: bool = False,
-    ) -> list[Job | Exception]:
+    ) -> list[Request | Exception]:
         """`output_kind` overrides that of the params. Errors name the index of their prompt.
 
         With `skip`, an error takes its submission's place, and is not raised.
         """
-        results = self.tickets(submissions, tokenization_kwargs, output_kind, skip=skip)
+        results = self.request_inputs(raw_requests, tokenization_kwargs, output_kind, skip=skip)
         # Only now are seeds drawn, so that a failed call does not change later results.
-        return [r if isinstance(r, Exception) else r[0].job(r[1]) for r in results]
+        return [r if isinstance(r, Exception) else r[0].create_request(r[1]) for r in results]
 
-    def tickets(
+    def request_inputs(
         self,
-        submissions: list[Submission],
+        raw_requests: list[RawRequest],
         tokenization_kwargs: Mapping[str, Any] | None,
         output_kind: RequestOutputKind | None = None,
         *,
         skip: bool = False,
-    ) -> list[tuple[Recipe, Ticket] | Exception]:
+    ) -> list[tuple[RequestFactory, RequestInput] | Exception]:
         tokenization = Tokenization.parse(tokenization_kwargs)
         memo: dict[Any, Any] = {}  # By id: most calls give all prompts the same params.
         results: dict[int, Any] = {}
         adapters: dict[int, Adapter | None] = {}
-        parsed: dict[int, tuple[Recipe, Prompt, Tokenization]] = {}
+        parsed: dict[int, tuple[RequestFactory, Prompt, Tokenization]] = {}
 
         def failed(number: int, error: Exception) -> None:
-            if error is not submissions[number].prompt:
-                error.args = (f"Prompt at index {submissions[number].index or 0}: {error}",)
+            if error is not raw_requests[number].prompt:
+                error.args = (f"Prompt at index {raw_requests[number].index or 0}: {error}",)
             if not skip:
                 raise error
             results[number] = error.with_traceback(None)
 
-        for number, submission in enumerate(submissions):
+        for number, raw in enumerate(raw_requests):
             try:
-                if isinstance(submission.prompt, Exception):
-                    raise submission.prompt
-                adapters[number] = self._adapter(submission.lora_request, memo)
-                if (key := id(submission.params)) not in memo:
-                    recipe = self.recipe(submission.params, output_kind, memo)
-                    longest = self._config.max_model_len - recipe.spare
-                    memo[key] = recipe, recipe.tokenization(tokenization, longest)
-                prompt = Prompt.parse(submission.prompt)
+                if isinstance(raw.prompt, Exception):
+                    raise raw.prompt
+                adapters[number] = self._adapter(raw.lora_request, memo)
+                if (key := id(raw.params)) not in memo:
+                    factory = self.factory(raw.params, output_kind, memo)
+                    longest = self._config.max_model_len - factory.spare
+                    memo[key] = factory, factory.tokenization(tokenization, longest)
+                prompt = Prompt.parse(raw.prompt)
                 if prompt.ids is None:
                     self._check_text(prompt.text or "", *memo[key])
                     prompt.ids = memo[key][0].own_ids(prompt, memo[key][1])
@@ -185,25 +187,27 @@ class Intake:
                 failed(number, error)
         texts = [(prompt, rule) for _, prompt, rule in parsed.values() if prompt.ids is None]
         tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
-        for number, (recipe, prompt, rule) in parsed.items():
+        for number, (factory, prompt, rule) in parsed.items():
             try:
                 results[number] = (
-                    recipe,
-                    self._ticket(submissions[number], prompt, recipe, rule, adapters[number]),
+                    factory,
+                    self._request_input(
+                        raw_requests[number], prompt, factory, rule, adapters[number]
+                    ),
                 )
             except BAD_INPUT as error:
                 failed(number, error)
-        return [results[number] for number in range(len(submissions))]
+        return [results[number] for number in range(len(raw_requests))]
 
-    def _check_text(self, text: str, recipe: Recipe, tokenization: Tokenization) -> None:
+    def _check_text(self, text: str, factory: RequestFactory, tokenization: Tokenization) -> None:
         if self._tokenizer is None:
             raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
         context = self._config.max_model_len
         if tokenization.keep is None and plainly_longer(self._tokenizer, text, context):
-            raise self._too_long(f"more than {context}", recipe)
+            raise self._too_long(f"more than {context}", factory)
 
-    def _too_long(self, length: int | str, recipe: Recipe) -> VLLMValidationError:
-        room = "must also hold one of output" if recipe.spare > 0 else "must hold them"
+    def _too_long(self, length: int | str, factory: RequestFactory) -> VLLMValidationError:
+        room = "must also hold one of output" if factory.spare > 0 else "must hold them"
         return VLLMValidationError(
             f"The prompt has {length} tokens, and max_model_len={self._config.max_model_len} "
             f"{room}. Shorten it, raise max_model_len (and the cache's capacity with it), or pass "
@@ -212,38 +216,38 @@ class Intake:
             value=length,
         )
 
-    def _ticket(
+    def _request_input(
         self,
-        submission: Submission,
+        raw: RawRequest,
         prompt: Prompt,
-        recipe: Recipe,
+        factory: RequestFactory,
         tokenization: Tokenization,
         adapter: Adapter | None,
-    ) -> Ticket:
+    ) -> RequestInput:
         dims, context = self._model.dimensions, self._config.max_model_len
         ids, segments = checked_ids(prompt.ids, dims.vocab), None
         if prompt.segments is not None:
             segments = tokenization.cut(checked_segments(prompt.segments, len(ids), dims.segments))
         ids = tokenization.cut(ids)
-        if len(ids) > context - recipe.spare:
-            raise self._too_long(len(ids), recipe)
-        recipe.check(len(ids))
-        recipe.check_adapter(adapter)
-        arrival, headers = submission.arrival_time, submission.trace_headers
+        if len(ids) > context - factory.spare:
+            raise self._too_long(len(ids), factory)
+        factory.check(len(ids))
+        factory.check_adapter(adapter)
+        arrival, headers = raw.arrival_time, raw.trace_headers
         if arrival is not None:
             check_number("arrival_time", arrival, 0)
         if not isinstance(headers, Mapping | None):
             raise invalid("trace_headers", headers, "be a dict")
-        return Ticket(
-            submission.request_id,
-            submission.index,
-            prompt.text if submission.prompt_text is None else submission.prompt_text,
+        return RequestInput(
+            raw.request_id,
+            raw.index,
+            prompt.text if raw.prompt_text is None else raw.prompt_text,
             ids,
             segments,
             prompt.cache_salt,
-            submission.lora_request,
+            raw.lora_request,
             adapter,
-            self._priority(submission.priority),
+            self._priority(raw.priority),
             time.time() if arrival is None else float(arrival),
             headers,
             self._numbers,

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
-from jaxllm.engine.input_processor import Submission
+from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
@@ -58,7 +58,7 @@ class LLMEngine:
 
     @property
     def memory_plan(self) -> MemoryPlan:
-        return self._core.runner.memory_plan
+        return self._core.model_runner.memory_plan
 
     @property
     def model_config(self) -> ModelConfig:
@@ -67,7 +67,7 @@ class LLMEngine:
     @property
     def vllm_config(self) -> Any:
         """The resolved settings that vLLM's scripts read."""
-        limits = self._core.runner.limits
+        limits = self._core.model_runner.limits
         return types.SimpleNamespace(
             model_config=self.model_config,
             cache_config=types.SimpleNamespace(
@@ -117,7 +117,7 @@ class LLMEngine:
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         self._core.check_unused(request_id)  # Before intake, which draws a seed.
-        submission = Submission(
+        raw = RawRequest(
             request_id,
             prompt,
             params,
@@ -128,9 +128,9 @@ class LLMEngine:
             trace_headers,
         )
         if isinstance(prompt, EngineCoreRequest):
-            _unwrap(prompt, submission)
+            _unwrap(prompt, raw)
         self._core.add(
-            self._core.intake.prepare([submission], tokenization_kwargs), self._core.outbox
+            self._core.input_processor.prepare([raw], tokenization_kwargs), self._core.output_queue
         )
 
     def step(self) -> list[RequestOutput | PoolingRequestOutput[Any]]:
@@ -138,7 +138,7 @@ class LLMEngine:
         if self._core.requests and self._core.asleep != {"scheduling"}:
             self._core.step()
         warn_of(self._core.outcomes)
-        return self._core.outbox.take()
+        return self._core.output_queue.take()
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, with no further output. Unknown ids are ignored."""
@@ -146,7 +146,9 @@ class LLMEngine:
 
     @_alone
     def has_unfinished_requests(self) -> bool:
-        return not self._core.closed and bool(self._core.requests or self._core.outbox.outputs)
+        return not self._core.closed and bool(
+            self._core.requests or self._core.output_queue.outputs
+        )
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._core.active_ids())
@@ -164,29 +166,29 @@ class LLMEngine:
     @_alone
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now. Otherwise its first request does."""
-        self._core.intake.library().get(lora_request)
+        self._core.input_processor.library().get(lora_request)
         return True
 
     @_alone
     def remove_lora(self, lora_id: int) -> bool:
         """Returns whether the engine had it. Requests that use it go on."""
-        removed = self._core.intake.library().remove(lora_id)
+        removed = self._core.input_processor.library().remove(lora_id)
         self._share_pins()
         return removed
 
     @_alone
     def pin_lora(self, lora_id: int) -> bool:
         """Keeps an adapter on the host, and makes it the last to give up its slot."""
-        self._core.intake.library().pin(lora_id)
+        self._core.input_processor.library().pin(lora_id)
         self._share_pins()
         return True
 
     @_alone
     def list_loras(self) -> set[int]:
-        return self._core.intake.library().ids()
+        return self._core.input_processor.library().ids()
 
     def _share_pins(self) -> None:
-        self._core.scheduler.batch.adapters.pinned = self._core.intake.library().pinned()
+        self._core.scheduler.batch.adapters.pinned = self._core.input_processor.library().pinned()
 
     @_alone
     def update_weights(self, weights: Any) -> None:
@@ -208,16 +210,16 @@ class LLMEngine:
         return bool(self._core.asleep)
 
 
-def _unwrap(request: EngineCoreRequest, submission: Submission) -> None:
-    if request.request_id != submission.request_id:
+def _unwrap(request: EngineCoreRequest, raw: RawRequest) -> None:
+    if request.request_id != raw.request_id:
         rule = f"equal the EngineCoreRequest's, {request.request_id!r}"
-        raise invalid("request_id", submission.request_id, rule)
+        raise invalid("request_id", raw.request_id, rule)
     if request.mm_features:
         raise unsupported("mm_features", request.mm_features)
     ids, salt = request.prompt_token_ids, request.cache_salt
-    submission.prompt = {"prompt_token_ids": ids, "cache_salt": salt}
-    submission.params = request.pooling_params or request.sampling_params or submission.params
-    submission.lora_request = request.lora_request or submission.lora_request
-    submission.priority = request.priority or submission.priority
+    raw.prompt = {"prompt_token_ids": ids, "cache_salt": salt}
+    raw.params = request.pooling_params or request.sampling_params or raw.params
+    raw.lora_request = request.lora_request or raw.lora_request
+    raw.priority = request.priority or raw.priority
     if request.arrival_time is not None:
-        submission.arrival_time = request.arrival_time
+        raw.arrival_time = request.arrival_time

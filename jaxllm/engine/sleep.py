@@ -30,8 +30,8 @@ def _release(core: EngineCore, level: int) -> None:
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
         core.drop_cache()
-        core.runner.release()
-        core.runner.store.release(keep=level == 1)
+        core.model_runner.release()
+        core.model_runner.store.release(keep=level == 1)
 
 
 def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
@@ -43,9 +43,9 @@ def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
 
 def _restore(core: EngineCore, tags: Collection[str]) -> None:
     if "weights" in tags:
-        core.runner.store.restore()
+        core.model_runner.store.restore()
     if "kv_cache" in tags and "kv_cache" in core.asleep:
-        core.runner.reset()
+        core.model_runner.reset()
     core.asleep.difference_update(tags)
     if tags and core.asleep == {"scheduling"}:  # Waking the last of the memory wakes it all.
         core.asleep.clear()

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxllm._checks import check_integer
 from jaxllm.engine.progress import BarOption, open_bar
-from jaxllm.engine.requests.base import Ticket
+from jaxllm.engine.requests.base import RequestInput
 from jaxllm.engine.requests.factory import BranchParams
 from jaxllm.entrypoints.offline import Call
 from jaxllm.errors import unsupported
@@ -20,7 +20,7 @@ from jaxllm.sampling_params import BeamSearchParams
 class _Search:
     """Of one prompt."""
 
-    ticket: Ticket
+    request_input: RequestInput
     lora_request: Any
     params: BeamSearchParams
     eos: Mapping[int, int | None]  # To the `stop_reason` that each gives.
@@ -102,7 +102,7 @@ def beam_search(
         return core.alone(lambda: {n: search.output(core.tokenizer) for n, search in ended})
 
     # More than one batch at a time would only push one another out of the cache.
-    size = concurrency_limit or max(core.runner.limits.max_seqs // params.beam_width, 1)
+    size = concurrency_limit or max(core.model_runner.limits.max_seqs // params.beam_width, 1)
     with call.caller.keeping(finished):
         searches += core.alone(_searches, dataclasses.replace(call, params=branch), params)
         with open_bar(use_tqdm, len(searches), "Beam search") as bar:
@@ -115,21 +115,25 @@ def beam_search(
 
 
 def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
-    core, submissions, searches = call.core, list(call.submissions()), []
+    core, raw_requests, searches = call.core, list(call.raw_requests()), []
     core.check_awake()
-    eos = {} if params.ignore_eos else core.intake.generation.eos
-    for submission, result in zip(submissions, core.intake.tickets(submissions, None), strict=True):
+    eos = {} if params.ignore_eos else core.input_processor.generation.eos
+    for raw, result in zip(
+        raw_requests, core.input_processor.request_inputs(raw_requests, None), strict=True
+    ):
         assert not isinstance(result, Exception)
-        ticket = result[1]
-        steps = min(params.max_tokens, core.config.max_model_len - len(ticket.ids))
-        root = BeamSearchSequence(ticket.ids.tolist(), [])
-        searches.append(_Search(ticket, submission.lora_request, params, eos, steps, [root]))
+        request_input = result[1]
+        steps = min(params.max_tokens, core.config.max_model_len - len(request_input.ids))
+        root = BeamSearchSequence(request_input.ids.tolist(), [])
+        searches.append(_Search(request_input, raw.lora_request, params, eos, steps, [root]))
     return searches
 
 
 def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
     beams = [(search, beam) for search in searches for beam in search.beams]
-    prompts = [{"prompt_token_ids": b.tokens, "cache_salt": s.ticket.cache_salt} for s, b in beams]
+    prompts = [
+        {"prompt_token_ids": b.tokens, "cache_salt": s.request_input.cache_salt} for s, b in beams
+    ]
     adapters = [search.lora_request for search, _ in beams]
     outputs = Call(call.caller, prompts, branch, adapters).outputs(False, continuing=True)
     proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)

@@ -10,11 +10,11 @@ from typing import Any
 from jaxllm._checks import check_integer, is_integer
 from jaxllm._columns import check_not_table, is_many, rows_of, scalar
 from jaxllm.engine.core import EngineCore
-from jaxllm.engine.input_processor import Submission
+from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.progress import BarOption, Progress, open_bar
 from jaxllm.engine.requests import failures
-from jaxllm.engine.requests.base import Job, Outbox
-from jaxllm.engine.requests.likelihood import Likelihood
+from jaxllm.engine.requests.base import OutputQueue, Request
+from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.outputs import (
@@ -75,7 +75,7 @@ class Call:
             if sized and is_many(value) and len(value) != len(self.prompts):  # type: ignore[arg-type]
                 raise _unequal(name, value, f"{len(value)} entries for {len(self.prompts)}")  # type: ignore[arg-type]
 
-    def submissions(self) -> Iterator[Submission]:
+    def raw_requests(self) -> Iterator[RawRequest]:
         columns = {
             name: iter(value) if is_many(value) else itertools.repeat(value)
             for name, value in self._columns.items()
@@ -90,17 +90,18 @@ class Call:
                 pass
             params, lora_request, priority = row
             prompt, priority = scalar(prompt), scalar(priority)
-            yield Submission(name, prompt, params, lora_request, priority, index=index)
+            yield RawRequest(name, prompt, params, lora_request, priority, index=index)
 
     def enqueue(self) -> list[str]:
         core = self.core
         names: list[str] = []
 
         def add() -> None:
-            submissions = list(self.submissions())
-            names.extend(submission.request_id for submission in submissions)
+            raw_requests = list(self.raw_requests())
+            names.extend(raw.request_id for raw in raw_requests)
             core.add(
-                core.intake.prepare(submissions, self.tokenization_kwargs, _FINAL), core.outbox
+                core.input_processor.prepare(raw_requests, self.tokenization_kwargs, _FINAL),
+                core.output_queue,
             )
 
         try:
@@ -112,115 +113,125 @@ class Call:
 
     def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
         """Returns a final output for each prompt, in order, as `convert` makes it."""
-        outbox = Outbox()
-        with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(outbox)}):
-            return list(map(convert, self.outputs(use_tqdm, outbox)))
+        output_queue = OutputQueue()
+        with self.caller.keeping(
+            lambda: {o.prompt_index: convert(o) for o in _ordered(output_queue)}
+        ):
+            return list(map(convert, self.outputs(use_tqdm, output_queue)))
 
     def outputs(
-        self, use_tqdm: BarOption, outbox: Outbox | None = None, *, continuing: bool = False
+        self,
+        use_tqdm: BarOption,
+        output_queue: OutputQueue | None = None,
+        *,
+        continuing: bool = False,
     ) -> list[Any]:
         """Like `run`, for a part of a call: an interruption keeps nothing.
 
         A call that is `continuing` has begun, so it waits if another thread has paused the engine.
         """
-        outbox = outbox or Outbox()
+        output_queue = output_queue or OutputQueue()
         try:
-            while not self.core.unless_paused(self._admit_all, outbox, waits=continuing):
+            while not self.core.unless_paused(self._admit_all, output_queue, waits=continuing):
                 pass
-            finish(self.core, outbox, use_tqdm)
+            finish(self.core, output_queue, use_tqdm)
         finally:
-            self._withdraw(outbox)
-        return _ordered(outbox)
+            self._withdraw(output_queue)
+        return _ordered(output_queue)
 
     def stream(self) -> Iterator[Any]:
         """Keeps the queue filled, and no more. An error waits for the prompts before it."""
-        core, outbox, submissions = self.core, Outbox(), self.submissions()
-        window, error, more = 2 * core.runner.limits.max_seqs, None, True
+        core, output_queue, raw_requests = self.core, OutputQueue(), self.raw_requests()
+        window, error, more = 2 * core.model_runner.limits.max_seqs, None, True
         try:
             core.alone(core.check_awake)
-            while more or outbox.open or outbox.outputs:
-                if more and (room := window - len(outbox.open)) >= window // 4 and room > 0:
-                    batch, error = _take(submissions, room)
-                    error = core.alone(self._admit, batch, outbox) or error
+            while more or output_queue.open or output_queue.outputs:
+                if more and (room := window - len(output_queue.open)) >= window // 4 and room > 0:
+                    batch, error = _take(raw_requests, room)
+                    error = core.alone(self._admit, batch, output_queue) or error
                     more = len(batch) == room and error is None
-                if outbox.open:
+                if output_queue.open:
                     core.unless_paused(core.step)
-                while outbox.outputs:  # One at a time, so that the rest can be kept.
-                    output = outbox.outputs[0]
-                    del outbox.outputs[0]
+                while output_queue.outputs:  # One at a time, so that the rest can be kept.
+                    output = output_queue.outputs[0]
+                    del output_queue.outputs[0]
                     yield output
         except (KeyboardInterrupt, GeneratorExit):  # The second, if the caller's loop is left.
-            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(outbox)}):
+            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(output_queue)}):
                 raise
         finally:
-            self._withdraw(outbox)
+            self._withdraw(output_queue)
         if error:
             raise error
 
     def check_shared(self) -> None:
         """What all prompts share is never the fault of one."""
         if not is_many(self.params):
-            self.core.intake.recipe(self.params)
+            self.core.input_processor.factory(self.params)
         if not is_many(priority := self._columns["priority"]):
             check_integer("priority", priority)
         if self.lora_request is not None and not is_many(self.lora_request):
-            self.core.intake.library().get(self.lora_request)
+            self.core.input_processor.library().get(self.lora_request)
 
-    def _admit_all(self, outbox: Outbox) -> None:
-        core, submissions = self.core, list(self.submissions())
+    def _admit_all(self, output_queue: OutputQueue) -> None:
+        core, raw_requests = self.core, list(self.raw_requests())
         core.check_awake()
         if self._skips:
             self.check_shared()
-        results = core.intake.prepare(
-            submissions, self.tokenization_kwargs, _FINAL, skip=self._skips
+        results = core.input_processor.prepare(
+            raw_requests, self.tokenization_kwargs, _FINAL, skip=self._skips
         )
-        self._add(submissions, results, outbox)
+        self._add(raw_requests, results, output_queue)
 
-    def _admit(self, batch: list[Submission], outbox: Outbox) -> Exception | None:
+    def _admit(self, batch: list[RawRequest], output_queue: OutputQueue) -> Exception | None:
         """Returns the error that stopped it."""
-        results = self.core.intake.prepare(batch, self.tokenization_kwargs, skip=True)
+        results = self.core.input_processor.prepare(batch, self.tokenization_kwargs, skip=True)
         for number, result in enumerate(results):
             if isinstance(result, Exception) and not self._skips:
-                self.core.add(results[:number], outbox)
+                self.core.add(results[:number], output_queue)
                 return result
-        self._add(batch, results, outbox)
+        self._add(batch, results, output_queue)
         return None
 
-    def _add(self, batch: list[Submission], results: list[Job | Exception], outbox: Outbox) -> None:
+    def _add(
+        self, batch: list[RawRequest], results: list[Request | Exception], output_queue: OutputQueue
+    ) -> None:
         pairs = zip(batch, results, strict=True)
         if failed := [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]:
             logger.warning("Skipped %d bad prompts. The first: %s", len(failed), failed[0].error)
-            outbox.outputs += failed
-        self.core.add(results, outbox)
+            output_queue.outputs += failed
+        self.core.add(results, output_queue)
 
-    def _withdraw(self, outbox: Outbox) -> None:
-        if outbox.open:
-            self.core.withdraw(outbox)
+    def _withdraw(self, output_queue: OutputQueue) -> None:
+        if output_queue.open:
+            self.core.withdraw(output_queue)
         warn_of(self.core.outcomes)
 
 
-def finish(core: EngineCore, outbox: Outbox, use_tqdm: BarOption) -> None:
+def finish(core: EngineCore, output_queue: OutputQueue, use_tqdm: BarOption) -> None:
     """Steps until the outbox has no open request."""
-    seen = len(outbox.outputs)
-    with open_bar(use_tqdm, len(outbox.open), "Processed prompts") as bar:
-        progress = Progress(bar, core.generated_tokens, lambda: core.runner.precompiler.remaining)
-        while outbox.open:
+    seen = len(output_queue.outputs)
+    with open_bar(use_tqdm, len(output_queue.open), "Processed prompts") as bar:
+        progress = Progress(
+            bar, core.generated_tokens, lambda: core.model_runner.precompiler.remaining
+        )
+        while output_queue.open:
             core.unless_paused(core.step)
-            fresh = outbox.outputs[seen:]
+            fresh = output_queue.outputs[seen:]
             seen += len(fresh)
-            progress.update(_final(fresh), core.generated_tokens, last=not outbox.open)
+            progress.update(_final(fresh), core.generated_tokens, last=not output_queue.open)
 
 
 def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
     """Finishes what was queued, and returns the final outputs by request id."""
     core.check_open()
-    finish(core, core.outbox, use_tqdm)
+    finish(core, core.output_queue, use_tqdm)
     warn_of(core.outcomes)
-    outputs = core.outbox.take()
+    outputs = core.output_queue.take()
     try:
         return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
     except KeyboardInterrupt:
-        core.outbox.outputs[:0] = outputs
+        core.output_queue.outputs[:0] = outputs
         raise
 
 
@@ -228,8 +239,8 @@ def _final(outputs: list[Any]) -> list[Any]:
     return [output for output in outputs if getattr(output, "finished", True)]
 
 
-def _ordered(outbox: Outbox) -> list[Any]:
-    return sorted(_final(outbox.outputs), key=lambda output: output.prompt_index)
+def _ordered(output_queue: OutputQueue) -> list[Any]:
+    return sorted(_final(output_queue.outputs), key=lambda output: output.prompt_index)
 
 
 def skips(on_error: Any) -> bool:
@@ -254,7 +265,7 @@ def lazily(prompts: Any) -> Iterable[Any]:
     return listed(prompts) if whole or not is_many(prompts) else prompts  # type: ignore[no-any-return]
 
 
-def _take(items: Iterator[Submission], count: int) -> tuple[list[Submission], Exception | None]:
+def _take(items: Iterator[RawRequest], count: int) -> tuple[list[RawRequest], Exception | None]:
     taken = []
     try:
         for item in itertools.islice(items, count):
@@ -273,10 +284,10 @@ def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:
     )
 
 
-def _failure(submission: Submission, error: object) -> Output:
-    facts = submission.request_id, submission.index, str(error)
-    if isinstance(submission.params, PoolingParams):
+def _failure(raw: RawRequest, error: object) -> Output:
+    facts = raw.request_id, raw.index, str(error)
+    if isinstance(raw.params, PoolingParams):
         return failures.pooling(*facts)
-    if isinstance(submission.params, Likelihood):
+    if isinstance(raw.params, LikelihoodFactory):
         return failures.likelihood(*facts)
-    return failures.generation(*facts, submission.prompt)
+    return failures.generation(*facts, raw.prompt)

@@ -40,7 +40,7 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
     if not isinstance(call.params, PoolingParams | None):
         raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
     copies = len(documents) if len(queries) == 1 else 1
-    core, maker = call.core, call.core.intake.pooling
+    core, maker = call.core, call.core.input_processor.pooling
     if not (maker.classifier or maker.pipeline.scores_pairs):
         similarity = maker.pipeline.general.get("similarity_fn_name") or "cosine"
         if similarity != "cosine" and not (similarity == "dot" and maker.pipeline.normalises):
@@ -52,7 +52,9 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
         return call.run(use_tqdm, lambda second: _cosine(firsts[second.prompt_index], second))
     if maker.classifier:
         requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
-        adapters = [each and core.alone(core.intake.library().get, each) for each in requests]
+        adapters = [
+            each and core.alone(core.input_processor.library().get, each) for each in requests
+        ]
         labels = max(map(maker.classifier.labels, adapters), default=1)
     else:
         dense = maker.pipeline.dense

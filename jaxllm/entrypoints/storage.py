@@ -35,7 +35,7 @@ _CONFIGS = "config.json", "adapter_config.json"
 def save(core: EngineCore, folder: Folder) -> None:
     folder = Path(folder).expanduser().resolve()
     with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
-        write_weights(snapshot, dict(core.runner.store.tensors()))
+        write_weights(snapshot, dict(core.model_runner.store.tensors()))
         _write_description(core, snapshot)
 
 
@@ -55,8 +55,8 @@ def export(core: EngineCore, folder: Folder) -> None:
 
 
 def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> None:
-    adapter = core.intake.library().get(lora_request)
-    model = core.runner.store.skeleton
+    adapter = core.input_processor.library().get(lora_request)
+    model = core.model_runner.store.skeleton
     name = architecture_of(model, core.config.hf_config.architectures)
     bare = name.endswith("Model") and not name.endswith("LMHeadModel")
     if model.classifier:
@@ -73,7 +73,7 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
 def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
     shard: dict[str, Any] = {}
     size = 0
-    for name, tensor in core.runner.store.tensors():
+    for name, tensor in core.model_runner.store.tensors():
         if size and size + tensor.nbytes > _BYTES_A_SHARD:
             yield shard
             shard, size = {}, 0
@@ -113,7 +113,7 @@ def _naming_failures(folder: Path) -> Iterator[None]:
 
 def _write_description(core: EngineCore, folder: Path) -> None:
     """Everything but the weights, as the engine has it: overrides included."""
-    model, config = core.runner.store.skeleton, copy.deepcopy(core.config.hf_config)
+    model, config = core.model_runner.store.skeleton, copy.deepcopy(core.config.hf_config)
     config.dtype = core.config.dtype
     config.architectures = [architecture_of(model, config.architectures)]
     if model.generates:
@@ -124,6 +124,6 @@ def _write_description(core: EngineCore, folder: Path) -> None:
     if core.tokenizer is not None:
         core.tokenizer.save_pretrained(folder)
     try:
-        pooling.copy_files(core.intake.source, folder)
+        pooling.copy_files(core.input_processor.source, folder)
     except NotFetched as error:  # The weights may be hours of training, so they are kept.
         logger.warning("Any files of sentence-transformers are missing from the copy: %s", error)

@@ -11,17 +11,29 @@ from jax.typing import DTypeLike
 from jaxllm._flax import nnx
 from jaxllm.models import dense
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers import Linear, Module, RMSNorm, Table, linears
+from jaxllm.models.layers import Embedding, Linear, Module, RMSNorm, linears
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
-__all__ = ["Attend", "Dimensions", "Layer", "Model", "Stem", "usual_splits"]
+__all__ = [
+    "Attend",
+    "AttentionFn",
+    "Dimensions",
+    "InputEmbedding",
+    "Layer",
+    "Model",
+    "ModelDims",
+    "Stem",
+    "TransformerLayer",
+    "tensor_parallel_splits",
+    "usual_splits",
+]
 
 # Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+AttentionFn = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Dimensions:
+class ModelDims:
     vocab: int
     hidden: int
     heads: int
@@ -35,8 +47,8 @@ class Dimensions:
     segments: int = 0  # Token types. A stem that has some gets id + vocab * type.
 
 
-class Stem(Module):
-    embedding: Table
+class InputEmbedding(Module):
+    embedding: Embedding
     short_context: int | None = None  # If set, longer sequences are embedded in another way.
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
@@ -50,10 +62,10 @@ class Stem(Module):
         return self(ids, positions)
 
 
-class Layer(Module):
+class TransformerLayer(Module):
     window: int | None = None  # A token attends to this many positions, its own included.
 
-    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
         raise NotImplementedError
 
@@ -66,8 +78,8 @@ class Layer(Module):
         raise NotImplementedError
 
 
-def usual_splits(
-    dims: Dimensions, qkv: Linear, output: Linear, up: Linear, down: Linear
+def tensor_parallel_splits(
+    dims: ModelDims, qkv: Linear, output: Linear, up: Linear, down: Linear
 ) -> list[tuple[Linear, Split]]:
     """Each shard has some heads and some of the MLP, so `output` and `down` each end in a sum."""
     q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
@@ -81,7 +93,7 @@ def usual_splits(
 
 
 class Head(nnx.Module):
-    def __init__(self, table: Table, cap: float | None) -> None:
+    def __init__(self, table: Embedding, cap: float | None) -> None:
         self.table, self.cap = table, cap
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -127,11 +139,11 @@ class Model(nnx.Module):
     token_classifier: ClassVar[str] = "score"  # Its name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
 
-    dimensions: Dimensions
-    stem: Stem
-    layers: nnx.List[Layer]
+    dimensions: ModelDims
+    stem: InputEmbedding
+    layers: nnx.List[TransformerLayer]
     norm: RMSNorm | None
-    lm_head: Table | None  # None where it is tied to the embedding, or absent.
+    lm_head: Embedding | None  # None where it is tied to the embedding, or absent.
     generates: bool = True
     classifier: Classifier | None = None
 
@@ -179,3 +191,11 @@ class Model(nnx.Module):
 
     def fit_context(self, max_model_len: int) -> None:
         """For a family whose arithmetic depends on the longest context."""
+
+
+# The first release had these names, and families that use them keep working.
+Stem = InputEmbedding
+Layer = TransformerLayer
+Dimensions = ModelDims
+Attend = AttentionFn
+usual_splits = tensor_parallel_splits

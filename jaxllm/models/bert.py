@@ -9,15 +9,23 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Classifier, Dimensions, Layer, Model, Stem, usual_splits
-from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+from jaxllm.models.base import (
+    AttentionFn,
+    Classifier,
+    InputEmbedding,
+    Model,
+    ModelDims,
+    TransformerLayer,
+    tensor_parallel_splits,
+)
+from jaxllm.models.layers import Embedding, LayerNorm, Linear, activation
 from jaxllm.models.splits import Split
 
 
-class BertStem(Stem):
-    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
-        def table(name: str, ids: int) -> Table:
-            return Table(f"bert.embeddings.{name}_embeddings", ids, dims.hidden, dtype)
+class BertInputEmbedding(InputEmbedding):
+    def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
+        def table(name: str, ids: int) -> Embedding:
+            return Embedding(f"bert.embeddings.{name}_embeddings", ids, dims.hidden, dtype)
 
         self.vocab = dims.vocab
         self.embedding = table("word", dims.vocab)
@@ -31,8 +39,8 @@ class BertStem(Stem):
         return self.norm(x), None
 
 
-class BertLayer(Layer):
-    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
+class BertLayer(TransformerLayer):
+    def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         hidden, eps = dims.hidden, config.layer_norm_eps
         linear = functools.partial(Linear, dtype=dtype, bias=True)
         self.dims = dims
@@ -46,7 +54,7 @@ class BertLayer(Layer):
         self.mlp_norm = LayerNorm("output.LayerNorm", hidden, eps)
         self.activation = activation("hidden_act", config.hidden_act)
 
-    def __call__(self, x: jax.Array, shared: None, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: None, attend: AttentionFn) -> jax.Array:
         heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
         attended = attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1)
         x = self.attention_norm(x + self.output(attended, wide=True))
@@ -54,7 +62,7 @@ class BertLayer(Layer):
         return self.mlp_norm(x + self.down(inner, wide=True))
 
     def splits(self) -> list[tuple[Linear, Split]]:
-        return usual_splits(self.dims, self.qkv, self.output, self.up, self.down)
+        return tensor_parallel_splits(self.dims, self.qkv, self.output, self.up, self.down)
 
 
 class Bert(Model):
@@ -69,7 +77,7 @@ class Bert(Model):
         if config.is_decoder:
             raise unsupported("is_decoder", True, "BERT runs as an encoder.")
         heads = config.num_attention_heads
-        self.dimensions = dims = Dimensions(
+        self.dimensions = dims = ModelDims(
             vocab=config.vocab_size,
             hidden=config.hidden_size,
             heads=heads,
@@ -80,7 +88,7 @@ class Bert(Model):
             attention_scale=(config.hidden_size // heads) ** -0.5,
             segments=config.type_vocab_size,
         )
-        self.stem = BertStem(config, dims, dtype)
+        self.stem = BertInputEmbedding(config, dims, dtype)
         depth = config.num_hidden_layers
         self.layers = nnx.List([BertLayer(config, dims, dtype) for _ in range(depth)])
         self.norm = None

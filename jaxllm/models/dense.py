@@ -11,7 +11,7 @@ from jax import lax
 from jaxllm.errors import invalid
 
 if TYPE_CHECKING:
-    from jaxllm.models.base import Dimensions, Layer, Model
+    from jaxllm.models.base import Model, ModelDims, TransformerLayer
 
 
 def run(
@@ -64,9 +64,9 @@ def hidden_states(model: "Model", tokens: Any, mask: Any, remat: bool) -> jax.Ar
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced once.
 def _layer(
-    dims: "Dimensions",
+    dims: "ModelDims",
     causal: bool,
-    layer: "Layer",
+    layer: "TransformerLayer",
     x: jax.Array,
     shared: Any,
     mask: jax.Array,

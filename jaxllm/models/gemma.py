@@ -7,14 +7,16 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Dimensions
-from jaxllm.models.layers import Table
-from jaxllm.models.llama import Layout, Llama, LlamaLayer, RotaryStem
-from jaxllm.models.rope import Rope
+from jaxllm.models.base import AttentionFn, ModelDims
+from jaxllm.models.layers import Embedding
+from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
+from jaxllm.models.rope import RotaryEmbedding
 
 
-class GemmaStem(RotaryStem):
-    def __init__(self, embedding: Table, rope: Rope, local_rope: Rope) -> None:
+class GemmaInputEmbedding(RotaryInputEmbedding):
+    def __init__(
+        self, embedding: Embedding, rope: RotaryEmbedding, local_rope: RotaryEmbedding
+    ) -> None:
         super().__init__(embedding, rope)
         self.local_rope = local_rope
 
@@ -29,14 +31,19 @@ class GemmaLayer(LlamaLayer):
     splits = LlamaLayer.splits
 
     def __init__(
-        self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
+        self,
+        config: Any,
+        dims: ModelDims,
+        layout: LlamaVariant,
+        window: int | None,
+        dtype: DTypeLike,
     ) -> None:
         super().__init__(config, dims, layout, window, dtype)
         self.post_attention_norm = layout.norm("post_attention_layernorm", dims.hidden, config)
         self.mlp_norm = layout.norm("pre_feedforward_layernorm", dims.hidden, config)
         self.post_mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
 
-    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         turns = shared[bool(self.window)]
         attended = self.attention(self.attention_norm(x), turns, attend)
         x = self.add(x, self.post_attention_norm(attended))
@@ -56,8 +63,8 @@ class Gemma2(Llama):
             logit_cap=config.final_logit_softcapping,
         )
 
-    def layout(self, config: Any) -> Layout:
-        return Layout(
+    def layout(self, config: Any) -> LlamaVariant:
+        return LlamaVariant(
             qkv_bias=config.attention_bias,
             output_bias=config.attention_bias,
             slides=True,
@@ -65,25 +72,26 @@ class Gemma2(Llama):
             activation_field="hidden_activation",
         )
 
-    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+    def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
         rope = super().build_stem(config, embedding, head_dim).rope
-        return GemmaStem(embedding, rope, rope)
+        return GemmaInputEmbedding(embedding, rope, rope)
 
 
 class Gemma3(Gemma2):
     model_type = "gemma3_text"
 
-    def layout(self, config: Any) -> Layout:
+    def layout(self, config: Any) -> LlamaVariant:
         if cap := config.attn_logit_softcapping:  # vLLM applies it, and transformers does not.
             raise unsupported("attn_logit_softcapping", cap, "Gemma 3 is trained without it.")
         return dataclasses.replace(super().layout(config), head_norms=True)
 
-    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+    def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
         longest = config.max_position_embeddings  # It already includes the scaling.
         full, local = (
             dataclasses.replace(
-                Rope.read(config.rope_parameters[kind], longest, head_dim), context=longest
+                RotaryEmbedding.read(config.rope_parameters[kind], longest, head_dim),
+                context=longest,
             )
             for kind in ("full_attention", "sliding_attention")
         )
-        return GemmaStem(embedding, full, local)
+        return GemmaInputEmbedding(embedding, full, local)

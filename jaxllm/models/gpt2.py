@@ -9,22 +9,29 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem, usual_splits
-from jaxllm.models.layers import LayerNorm, Linear, Table, activation
+from jaxllm.models.base import (
+    AttentionFn,
+    InputEmbedding,
+    Model,
+    ModelDims,
+    TransformerLayer,
+    tensor_parallel_splits,
+)
+from jaxllm.models.layers import Embedding, LayerNorm, Linear, activation
 from jaxllm.models.splits import Split
 
 
-class GPT2Stem(Stem):
-    def __init__(self, dims: Dimensions, dtype: DTypeLike) -> None:
-        self.embedding = Table("transformer.wte", dims.vocab, dims.hidden, dtype)
-        self.places = Table("transformer.wpe", dims.context, dims.hidden, dtype)
+class GPT2InputEmbedding(InputEmbedding):
+    def __init__(self, dims: ModelDims, dtype: DTypeLike) -> None:
+        self.embedding = Embedding("transformer.wte", dims.vocab, dims.hidden, dtype)
+        self.places = Embedding("transformer.wpe", dims.context, dims.hidden, dtype)
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
         return self.embedding(ids) + self.places(positions), None
 
 
-class GPT2Layer(Layer):
-    def __init__(self, config: Any, dims: Dimensions, dtype: DTypeLike) -> None:
+class GPT2Layer(TransformerLayer):
+    def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         hidden, eps = dims.hidden, config.layer_norm_epsilon
         linear = functools.partial(Linear, dtype=dtype, bias=True, transposed=True)
         self.dims = dims
@@ -36,14 +43,14 @@ class GPT2Layer(Layer):
         self.down = linear(dims.mlp_width, {"mlp.c_proj": hidden})
         self.activation = activation("activation_function", config.activation_function)
 
-    def __call__(self, x: jax.Array, shared: None, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: None, attend: AttentionFn) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.dims.head_dim)
         x += self.output(attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1), wide=True)
         inner = self.up(self.mlp_norm(x)).astype(jnp.float32)
         return x + self.down(self.activation(inner), wide=True)
 
     def splits(self) -> list[tuple[Linear, Split]]:
-        return usual_splits(self.dims, self.qkv, self.output, self.up, self.down)
+        return tensor_parallel_splits(self.dims, self.qkv, self.output, self.up, self.down)
 
 
 class GPT2(Model):
@@ -56,7 +63,7 @@ class GPT2(Model):
         if config.scale_attn_by_inverse_layer_idx:
             raise unsupported("scale_attn_by_inverse_layer_idx", True, "Use a model without it.")
         vocab, hidden, head_dim = config.vocab_size, config.n_embd, config.n_embd // config.n_head
-        self.dimensions = dims = Dimensions(
+        self.dimensions = dims = ModelDims(
             vocab=vocab,
             hidden=hidden,
             heads=config.n_head,
@@ -66,8 +73,8 @@ class GPT2(Model):
             context=config.n_positions,
             attention_scale=head_dim**-0.5 if config.scale_attn_weights else 1.0,
         )
-        self.stem = GPT2Stem(dims, dtype)
+        self.stem = GPT2InputEmbedding(dims, dtype)
         self.layers = nnx.List([GPT2Layer(config, dims, dtype) for _ in range(config.n_layer)])
         self.norm = LayerNorm("transformer.ln_f", hidden, config.layer_norm_epsilon)
         tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)
+        self.lm_head = None if tied else Embedding("lm_head", vocab, hidden, dtype)

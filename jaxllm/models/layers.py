@@ -19,7 +19,7 @@ from jaxllm.models.formats import Dense, Weight, WeightFormat
 from jaxllm.models.placement import AXIS
 from pallas_kernels.native.calls import Rows
 
-__all__ = ["LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
+__all__ = ["Embedding", "LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
 
 M = TypeVar("M")
 
@@ -184,7 +184,7 @@ class LayerNorm(RMSNorm):
         return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
 
 
-class Table(Matrix):
+class Embedding(Matrix):
     """A vector for each id: an embedding, an output projection, or both."""
 
     all_ids: int | None = None  # Their number, where each shard has only some.
@@ -207,3 +207,7 @@ class Table(Matrix):
         if self.all_ids is not None:
             scores = lax.all_gather(scores, AXIS, axis=1, tiled=True)[:, : self.all_ids]
         return scores
+
+
+# The first release had these names, and families that use them keep working.
+Table = Embedding

@@ -9,16 +9,23 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
-from jaxllm.models.base import Attend, Dimensions, Layer, Model, Stem, usual_splits
-from jaxllm.models.layers import Linear, RMSNorm, Table, activation, gated
-from jaxllm.models.rope import Rope, rotate
+from jaxllm.models.base import (
+    AttentionFn,
+    InputEmbedding,
+    Model,
+    ModelDims,
+    TransformerLayer,
+    tensor_parallel_splits,
+)
+from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation, gated
+from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 from jaxllm.models.splits import Split
 
-__all__ = ["Layout", "Llama", "LlamaLayer", "RotaryStem"]
+__all__ = ["Layout", "Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding", "RotaryStem"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class LlamaVariant:
     """Where a family's layers differ from the plainest Llama's."""
 
     qkv_bias: bool = False
@@ -34,17 +41,22 @@ class Layout:
         return RMSNorm(name, width, config.rms_norm_eps, offset=self.norm_offset)
 
 
-class RotaryStem(Stem):
-    def __init__(self, embedding: Table, rope: Rope) -> None:
+class RotaryInputEmbedding(InputEmbedding):
+    def __init__(self, embedding: Embedding, rope: RotaryEmbedding) -> None:
         self.embedding, self.rope = embedding, rope
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         return self.embedding(ids), self.rope.turns(positions, self.native)
 
 
-class LlamaLayer(Layer):
+class LlamaLayer(TransformerLayer):
     def __init__(
-        self, config: Any, dims: Dimensions, layout: Layout, window: int | None, dtype: DTypeLike
+        self,
+        config: Any,
+        dims: ModelDims,
+        layout: LlamaVariant,
+        window: int | None,
+        dtype: DTypeLike,
     ) -> None:
         hidden, inner = dims.hidden, config.intermediate_size
         q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
@@ -66,11 +78,11 @@ class LlamaLayer(Layer):
         field = layout.activation_field
         self.activation = activation(field, getattr(config, field))
 
-    def __call__(self, x: jax.Array, shared: Any, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
         return self.add(x, self.mlp(self.mlp_norm(x)))
 
-    def attention(self, x: jax.Array, turns: jax.Array, attend: Attend) -> jax.Array:
+    def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
         """Maps float32 [tokens, hidden] to the same, as does `mlp`."""
         # The native kernels pass float32 from one to the next in every dtype.
         heads = self.qkv(x, wide=bool(self.native)).reshape(len(x), -1, self.dims.head_dim)
@@ -84,14 +96,14 @@ class LlamaLayer(Layer):
         q, k, v = jnp.split(heads, [counts[0], counts[0] + counts[1]], axis=1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
-        return [*(rotate(part, turns, native).astype(v.dtype) for part in (q, k)), v]
+        return [*(apply_rotary(part, turns, native).astype(v.dtype) for part in (q, k)), v]
 
     def mlp(self, x: jax.Array) -> jax.Array:
         inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
         return self.down(inner, wide=True)
 
     def splits(self) -> list[tuple[Linear, Split]]:
-        return usual_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)
+        return tensor_parallel_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)
 
 
 class Llama(Model):
@@ -104,9 +116,9 @@ class Llama(Model):
         vocab, hidden, heads = config.vocab_size, config.hidden_size, config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or hidden // heads
         self.stem = stem = self.build_stem(
-            config, Table("model.embed_tokens", vocab, hidden, dtype), head_dim
+            config, Embedding("model.embed_tokens", vocab, hidden, dtype), head_dim
         )
-        self.dimensions = dims = Dimensions(
+        self.dimensions = dims = ModelDims(
             vocab=vocab,
             hidden=hidden,
             heads=heads,
@@ -121,15 +133,17 @@ class Llama(Model):
         self.layers = nnx.List([self.layer_class(config, dims, layout, w, dtype) for w in windows])
         self.norm = layout.norm("model.norm", hidden, config)
         tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Table("lm_head", vocab, hidden, dtype)
+        self.lm_head = None if tied else Embedding("lm_head", vocab, hidden, dtype)
 
-    def layout(self, config: Any) -> Layout:
+    def layout(self, config: Any) -> LlamaVariant:
         bias = config.attention_bias
-        return Layout(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+        return LlamaVariant(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
 
-    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
-        rope = Rope.read(config.rope_parameters, config.max_position_embeddings, head_dim)
-        return RotaryStem(embedding, rope)
+    def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
+        rope = RotaryEmbedding.read(
+            config.rope_parameters, config.max_position_embeddings, head_dim
+        )
+        return RotaryInputEmbedding(embedding, rope)
 
 
 def _windows(config: Any) -> list[int | None]:
@@ -139,3 +153,8 @@ def _windows(config: Any) -> list[int | None]:
     if not windows.keys() >= set(kinds):
         raise unsupported("layer_types", sorted(set(kinds)), f"They can be {', '.join(windows)}.")
     return [windows[kind] for kind in kinds]
+
+
+# The first release had these names, and families that use them keep working.
+Layout = LlamaVariant
+RotaryStem = RotaryInputEmbedding

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxllm.models.llama import Layout, Llama
+from jaxllm.models.llama import Llama, LlamaVariant
 
 
 class Mistral(Llama):
     model_type = "mistral"
 
-    def layout(self, config: Any) -> Layout:
-        return Layout(slides=True)
+    def layout(self, config: Any) -> LlamaVariant:
+        return LlamaVariant(slides=True)

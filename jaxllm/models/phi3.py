@@ -5,15 +5,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.layers import Table
-from jaxllm.models.llama import Layout, Llama, RotaryStem
-from jaxllm.models.rope import Rope
+from jaxllm.models.layers import Embedding
+from jaxllm.models.llama import Llama, LlamaVariant, RotaryInputEmbedding
+from jaxllm.models.rope import RotaryEmbedding
 
 
-class LongRopeStem(RotaryStem):
+class LongRopeInputEmbedding(RotaryInputEmbedding):
     """A sequence that is longer than `short_context` has the long factors at every position."""
 
-    def __init__(self, embedding: Table, short: Rope, long: Rope, short_context: int) -> None:
+    def __init__(
+        self,
+        embedding: Embedding,
+        short: RotaryEmbedding,
+        long: RotaryEmbedding,
+        short_context: int,
+    ) -> None:
         super().__init__(embedding, short)
         self.long_rope, self.short_context = long, short_context
 
@@ -27,14 +33,16 @@ class LongRopeStem(RotaryStem):
 class Phi3(Llama):
     model_type = "phi3"
 
-    def layout(self, config: Any) -> Layout:
-        return Layout(fused=True, slides=True)
+    def layout(self, config: Any) -> LlamaVariant:
+        return LlamaVariant(fused=True, slides=True)
 
-    def build_stem(self, config: Any, embedding: Table, head_dim: int) -> RotaryStem:
+    def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
         settings, longest = dict(config.rope_parameters), config.max_position_embeddings
         width = int(head_dim * settings.pop("partial_rotary_factor", 1))
-        short, long = (Rope.read(settings, longest, width, long=each) for each in (False, True))
+        short, long = (
+            RotaryEmbedding.read(settings, longest, width, long=each) for each in (False, True)
+        )
         if short == long:
-            return RotaryStem(embedding, short)
+            return RotaryInputEmbedding(embedding, short)
         short_context = settings.get("original_max_position_embeddings") or longest
-        return LongRopeStem(embedding, short, long, short_context)
+        return LongRopeInputEmbedding(embedding, short, long, short_context)

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from jaxllm.models.llama import Layout, Llama
+from jaxllm.models.llama import Llama, LlamaVariant
 
 
 class Qwen2(Llama):
     model_type = "qwen2"
 
-    def layout(self, config: Any) -> Layout:
-        return Layout(qkv_bias=True, slides=True)
+    def layout(self, config: Any) -> LlamaVariant:
+        return LlamaVariant(qkv_bias=True, slides=True)
 
 
 class Qwen3(Llama):
     model_type = "qwen3"
 
-    def layout(self, config: Any) -> Layout:
+    def layout(self, config: Any) -> LlamaVariant:
         bias = config.attention_bias
-        return Layout(qkv_bias=bias, output_bias=bias, head_norms=True, slides=True)
+        return LlamaVariant(qkv_bias=bias, output_bias=bias, head_norms=True, slides=True)

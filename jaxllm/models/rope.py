@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from jaxllm.errors import unsupported
 from pallas_kernels.native.calls import Rows
 
-__all__ = ["Rope", "rotate"]
+__all__ = ["Rope", "RotaryEmbedding", "apply_rotary", "rotate"]
 
 Frequencies = NDArray[np.float64]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rope:
+class RotaryEmbedding:
     frequencies: tuple[float, ...]  # Radians a position, for each pair of a head's dimensions.
     magnitude: float
     context: int  # The positions that the scaled model covers.
@@ -27,7 +27,7 @@ class Rope:
     @classmethod
     def read(
         cls, settings: Mapping[str, Any], context: int, head_dim: int, *, long: bool | None = None
-    ) -> "Rope":
+    ) -> "RotaryEmbedding":
         """From `rope_parameters` and `max_position_embeddings`.
 
         A family that takes LongRoPE says with `long` which of its two sets of factors to use.
@@ -62,7 +62,7 @@ class Rope:
         return turns * self.magnitude
 
 
-def rotate(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:
+def apply_rotary(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:
     """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on.
 
     Dimensions that `turns` does not reach stay as they are.
@@ -70,7 +70,7 @@ def rotate(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Ar
     if native:
         return native.rotate_heads(x.astype(jnp.float32), turns, x.shape[1])[0].astype(x.dtype)
     if (width := 2 * turns.shape[-1]) < x.shape[-1]:
-        return jnp.concatenate([rotate(x[..., :width], turns), x[..., width:]], axis=-1)
+        return jnp.concatenate([apply_rotary(x[..., :width], turns), x[..., width:]], axis=-1)
     cos, sin = turns[:, :, None, None]
     halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
     turned: jax.Array = halves * cos + jnp.flip(halves, 2) * (sin * sign)
@@ -111,3 +111,8 @@ def _yarn_magnitude(factor: float, settings: Mapping[str, Any]) -> float:
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         return gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
     return gain(1)
+
+
+# The first release had these names, and families that use them keep working.
+Rope = RotaryEmbedding
+rotate = apply_rotary

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxllm._flax import nnx
 from jaxllm.errors import invalid
-from jaxllm.models.base import Dimensions, Model
+from jaxllm.models.base import Model, ModelDims
 from jaxllm.models.formats import is_packed
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
@@ -78,7 +78,7 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
             if linear.bias is not None:
                 divide(linear.bias, split)
         for name, value in list(vars(layer).items()):
-            if isinstance(value, Dimensions):
+            if isinstance(value, ModelDims):
                 setattr(layer, name, part.dimensions)
     params = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, nnx.Param))
     return Sharded(model, part, [splits.get(id(param)) for param in params], shards)

@@ -11,7 +11,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.loader.loading import numbered
 from jaxllm.models.placement import SAME, Placement
 from jaxllm.runner import step
-from jaxllm.runner.memory import Footprint
+from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.packing import DRAW_WORDS, Packing
 from jaxllm.runner.precompiler import Lowering
 from jaxllm.runner.programs import Programs
@@ -23,7 +23,7 @@ from jaxllm.sampling.settings import Mode
 
 class Blueprint:
     def __init__(
-        self, model: Model, placement: Placement, kernels: Kernels, footprint: Footprint
+        self, model: Model, placement: Placement, kernels: Kernels, footprint: MemoryFootprint
     ) -> None:
         """`model` is one shard's, and empty."""
         self.dimensions, self._generates = model.dimensions, model.generates
@@ -67,8 +67,8 @@ class Blueprint:
         if self.layout:
             slots = jax.tree.map(placement.stacked_type, self.layout.types())
             weights = weights._replace(adapters=slots)
-        pools = jax.tree.map(placement.stacked_type, self.structure.pools(limits.pages))
-        cache = step.Cache(pools, self._type(limits.max_seqs, limits.pages_per_seq))
+        kv_caches = jax.tree.map(placement.stacked_type, self.structure.kv_caches(limits.pages))
+        cache = step.KVCache(kv_caches, self._type(limits.max_seqs, limits.pages_per_seq))
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
             last_sampled = self._type(limits.max_seqs)

@@ -68,7 +68,7 @@ class AttentionCheck(Check):
 
     attention: PagedAttention
     budget: int  # The engine's largest bucket.
-    pool_bytes: int = 2**28  # A card's cache holds a fraction of this.
+    kv_cache_bytes: int = 2**28  # A card's cache holds a fraction of this.
 
     @functools.cached_property
     def _steps(self) -> list["_Step"]:
@@ -78,7 +78,7 @@ class AttentionCheck(Check):
             buckets.append(min(self.budget, max(2048, 2 * spec.decode_tokens)))
         if spec.fixed_order:  # Such an engine has one bucket.
             buckets = [self.budget]
-        return [_Step(spec, tokens, self.pool_bytes) for tokens in buckets]
+        return [_Step(spec, tokens, self.kv_cache_bytes) for tokens in buckets]
 
     def compilations(self) -> Sequence[Callable[[], object]]:
         variants = self.attention.variants()
@@ -91,14 +91,14 @@ class AttentionCheck(Check):
 class _Step:
     """The shapes of one bucket, with a step to check and a step to time."""
 
-    def __init__(self, spec: AttentionSpec, tokens: int, pool_bytes: int) -> None:
+    def __init__(self, spec: AttentionSpec, tokens: int, kv_cache_bytes: int) -> None:
         self._spec, self._tokens = spec, tokens
         decodes = spec.may_be_decode(tokens)
         seqs = min(tokens if decodes else max(tokens // _TIMED_PROMPT, 1), spec.max_seqs)
         count = 1 if decodes else tokens // seqs
         rows, counts = np.arange(seqs, dtype=np.int32), np.full(seqs, count, np.int32)
         # Decoding sequences have uneven contexts, and a prompt's chunk has one before it.
-        longest = pool_bytes // spec.page_bytes // seqs * spec.page_size if decodes else 0
+        longest = kv_cache_bytes // spec.page_bytes // seqs * spec.page_size if decodes else 0
         longest = max(longest, 2 * count)
         lengths = np.linspace(longest, longest // 2 if decodes else longest, seqs).astype(np.int32)
         self._timed = Queries(rows * counts, counts, lengths - counts, rows)
@@ -120,7 +120,9 @@ class _Step:
             q = of((self._tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of(self._table_shape, "int32"), of((variant.work_size(self._tokens),), "int32")
             try:
-                lowered = jax.jit(variant.attend).lower(q, variant.pool_type(self._pages), *ints)
+                lowered = jax.jit(variant.attend).lower(
+                    q, variant.kv_cache_type(self._pages), *ints
+                )
                 self._programs[variant] = lowered.compile()
             except Exception as error:  # Whatever a compiler raises.
                 self._programs[variant] = error
@@ -138,9 +140,11 @@ class _Step:
 
     def _checked_and_timed(self, variant: PagedAttention, case: attention_reference.Case) -> float:
         attend, q = self.program(variant), jnp.asarray(case.q)
-        pool = _padded(variant.as_pool(case.pool), variant.pool_type(self._pages).shape)
+        kv_cache = _padded(
+            variant.as_kv_cache(case.kv_cache), variant.kv_cache_type(self._pages).shape
+        )
         tables = _padded(case.tables, self._table_shape)
-        out = attend(q, pool, tables, variant.list_work(case.queries, self._tokens))
+        out = attend(q, kv_cache, tables, variant.list_work(case.queries, self._tokens))
         _require(case.error_of(out), attention_reference.TOLERANCE[self._spec.dtype])
 
         pages = np.random.default_rng(0).permutation(self._pages).astype(np.int32)
@@ -148,7 +152,7 @@ class _Step:
         work, best = jnp.asarray(variant.list_work(self._timed, self._tokens)), math.inf
         for _ in range(4):
             begun = time.perf_counter()
-            jax.block_until_ready([attend(q, pool, tables, work) for _ in range(4)])
+            jax.block_until_ready([attend(q, kv_cache, tables, work) for _ in range(4)])
             best = min(best, time.perf_counter() - begun)
         return best / 4
 

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from pallas_kernels.native.calls import call
 
 
-def empty_pool(pool: jax.ShapeDtypeStruct, device: jax.Device, *, native: bool) -> jax.Array:
+def allocate_kv_cache(
+    kv_cache: jax.ShapeDtypeStruct, device: jax.Device, *, native: bool
+) -> jax.Array:
     """Filling takes the CPU a second a gigabyte, and commits memory that a small job never uses.
 
     XLA always fills, even for `lax.empty`. A native kernel that does nothing does not.
     """
     if not native:
-        return zeros_on(pool, device)
+        return zeros_on(kv_cache, device)
     with jax.default_device(device):
-        array: jax.Array = jax.device_put(_untouched(pool), device)
+        array: jax.Array = jax.device_put(_untouched(kv_cache), device)
     return array
 
 
@@ -27,6 +29,6 @@ def zeros_on(like: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _untouched(pool: jax.ShapeDtypeStruct) -> jax.Array:
-    array: jax.Array = call("allocate", pool)
+def _untouched(kv_cache: jax.ShapeDtypeStruct) -> jax.Array:
+    array: jax.Array = call("allocate", kv_cache)
     return array

@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.runner import tables
 from jaxllm.sampling import edits
 from jaxllm.sampling.processors import Processor, identity, process
-from jaxllm.scheduler.output import Limits
+from jaxllm.scheduler.output import SchedulerConfig
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
 
@@ -19,7 +19,7 @@ _penalise = jax.jit(edits.penalise, donate_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Treatment:
+class LogitsOptions:
     """What every draw of a request needs, beyond the sampler's settings."""
 
     bias: tables.Entries | None = None
@@ -33,52 +33,54 @@ class Treatment:
         return any((self.bias, self.penalties, self.processors))
 
 
-class Edit(NamedTuple):
+class LogitsEdit(NamedTuple):
     """Of one draw. Its sequence has all earlier tokens."""
 
     seq: Sequence
-    treatment: Treatment
+    logits_options: LogitsOptions
     mask: Mask | None = None
     grammar: Mask | None = None  # The part of the mask that raw logprobs reflect.
 
 
-Edits = dict[int, Edit]  # By index among a step's draws.
+LogitsEdits = dict[int, LogitsEdit]  # By index among a step's draws.
 
 
-class Editor:
+class LogitsEditor:
     def __init__(
-        self, limits: Limits, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
+        self, limits: SchedulerConfig, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
     ) -> None:
         rows, self._fixed_order = limits.max_seqs, fixed_order
-        self._tallies = tables.Ledger((rows, vocab), tables.tallies, where)
-        self._tokens = tables.Ledger((rows, limits.max_model_len), tables.tokens_plus_one, where)
+        self._tallies = tables.SequenceTable((rows, vocab), tables.penalty_counts, where)
+        self._tokens = tables.SequenceTable(
+            (rows, limits.max_model_len), tables.tokens_plus_one, where
+        )
 
-    def edited(self, logits: jax.Array, edits: Edits) -> jax.Array:
+    def edited(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
         """Consumes logits [rows, vocabulary]."""
         logits = masked(logits, {i: e.mask for i, e in edits.items() if e.mask is not None})
-        if biases := {i: e.treatment.bias for i, e in edits.items() if e.treatment.bias}:
+        if biases := {i: e.logits_options.bias for i, e in edits.items() if e.logits_options.bias}:
             logits = tables.add_entries(logits, biases)
-        if penalised := {i: e for i, e in edits.items() if e.treatment.penalties}:
+        if penalised := {i: e for i, e in edits.items() if e.logits_options.penalties}:
             logits = self._penalised(logits, penalised)
-        if processed := {i: e for i, e in edits.items() if e.treatment.processors}:
+        if processed := {i: e for i, e in edits.items() if e.logits_options.processors}:
             logits = self._processed(logits, processed)
         return logits
 
-    def _penalised(self, logits: jax.Array, edits: Edits) -> jax.Array:
+    def _penalised(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
         rows = np.zeros(len(logits), np.int32)
         penalties = np.tile(np.array([1, 0, 0], np.float32), (len(logits), 1))
         rows[list(edits)] = np.array([edit.seq.row for edit in edits.values()])
-        penalties[list(edits)] = [edit.treatment.penalties for edit in edits.values()]
+        penalties[list(edits)] = [edit.logits_options.penalties for edit in edits.values()]
         tallies = self._tallies.updated(edit.seq for edit in edits.values())
         result: jax.Array = _penalise(logits, tallies, rows, penalties)
         return result
 
-    def _processed(self, logits: jax.Array, edits: Edits) -> jax.Array:
+    def _processed(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
         """The draws that have the same function at the same place in their lists go together."""
         tokens = self._tokens.updated(edit.seq for edit in edits.values())
         groups: dict[tuple[int, int], list[int]] = {}
         for index, edit in edits.items():
-            for stage, processor in enumerate(edit.treatment.processors):
+            for stage, processor in enumerate(edit.logits_options.processors):
                 groups.setdefault((stage, identity(processor)), []).append(index)
         for (stage, _), indices in sorted(groups.items()):
             width = len(logits) if indices[1:] or self._fixed_order else 1
@@ -86,7 +88,7 @@ class Editor:
             for column, index in enumerate(indices):
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])
-            processor = edits[indices[0]].treatment.processors[stage]
+            processor = edits[indices[0]].logits_options.processors[stage]
             logits = _process(logits, processor, tokens, members)
         return logits
 

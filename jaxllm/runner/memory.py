@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxllm import _limits
-from jaxllm.models.base import Dimensions
+from jaxllm.models.base import ModelDims
 from jaxllm.models.formats import Dense, WeightFormat
 from jaxllm.models.layers import linears
 from jaxllm.models.loader.loading import BYTES_AHEAD
@@ -22,7 +22,7 @@ from jaxllm.runner.prompt_outputs import chunk_rows, waiting_bytes
 from jaxllm.runner.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
-from jaxllm.scheduler.output import Limits
+from jaxllm.scheduler.output import SchedulerConfig
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
@@ -37,10 +37,10 @@ def bytes_of(tree: Any) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shapes:
+class ModelShapes:
     """What memory depends on in a shard's model. Walking its modules takes milliseconds."""
 
-    dimensions: Dimensions
+    dimensions: ModelDims
     shards: int
     depth: int
     generates: bool
@@ -49,7 +49,7 @@ class Shapes:
     matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
 
     @classmethod
-    def of(cls, sharded: Sharded) -> "Shapes":
+    def of(cls, sharded: Sharded) -> "ModelShapes":
         model = sharded.part
         matrices = [linear.weight.get_value() for linear in linears(model.layers[0])]
         return cls(
@@ -64,12 +64,12 @@ class Shapes:
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class MemoryFootprint:
     """Each property is in bytes. Most are `MemoryPlan`'s fields."""
 
-    model: Shapes
+    model: ModelShapes
     spec: AttentionSpec
-    limits: Limits
+    limits: SchedulerConfig
     layout: SlotLayout | None
     hardware: Hardware
     max_logprobs: int
@@ -113,7 +113,7 @@ class Footprint:
         each += limits.max_seqs * self._report_row(2 * _limits.BEAMS, named)
         each += 2 * chunk * self._report_row(1, 0)
         # The logits as they came and as they are edited, and those of a prompt or the step before.
-        return 2 * each + 3 * self._logits + limits.tapped_rows * state + UPLOAD_BYTES
+        return 2 * each + 3 * self._logits + limits.max_captured_rows * state + UPLOAD_BYTES
 
     @property
     def temporaries(self) -> int:

@@ -16,42 +16,42 @@ from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.free_memory import promise
-from jaxllm.runner.kv_cache import empty_pool
-from jaxllm.runner.logits_edits import Edit, Editor, Edits, Treatment, masked
+from jaxllm.runner.kv_cache import allocate_kv_cache
+from jaxllm.runner.logits_edits import LogitsEdit, LogitsEditor, LogitsEdits, LogitsOptions, masked
 from jaxllm.runner.packing import DRAW_TOKEN, Packing
 from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.prompt_outputs import Found, Reader
+from jaxllm.runner.prompt_outputs import PromptOutput, PromptOutputReader
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, modes_of
-from jaxllm.scheduler.output import Plan, bucket_for
+from jaxllm.scheduler.output import SchedulerOutput, bucket_for
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 _SHARED_PAGES_A_CALL = 4096
 
 
-class Started(NamedTuple):
+class ForwardOutput(NamedTuple):
     """A step that lacks only its sampling."""
 
     logits: jax.Array | None  # [rows, vocabulary]
     draws: jax.Array
     modes: list[Mode]  # Ascending.
-    readings: list[Callable[[], list[Found]]]  # Each waits for one of the plan's.
+    prompt_spans: list[Callable[[], list[PromptOutput]]]  # Each waits for one of the plan's.
     states: dict[int, jax.Array]  # By tap: [max_seqs, hidden]
 
 
-class Drawn(NamedTuple):
-    """The first rows are those of `plan.sampled`."""
+class ModelRunnerOutput(NamedTuple):
+    """The first rows are those of `scheduled.sampled`."""
 
     tokens: Any  # [rows]
     report: logprobs.Report | None
     states: dict[int, Any]
 
 
-class Runner:
+class ModelRunner:
     """Dispatches steps without waiting for them."""
 
-    _cache: step.Cache
+    _cache: step.KVCache
     _layout: SlotLayout | None
 
     def __init__(
@@ -76,7 +76,7 @@ class Runner:
         self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
         self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
         chunks = blueprint.chunk_buckets
-        self._reader = Reader(self._programs, chunks, self.limits, blueprint.dimensions)
+        self._reader = PromptOutputReader(self._programs, chunks, self.limits, blueprint.dimensions)
         self.reset()
 
     @property
@@ -101,7 +101,7 @@ class Runner:
         for array in jax.tree.leaves((state, self._slots)):
             array.delete()  # A traceback may keep them alive, and two pools need not fit.
         self._slots, self._arranged = self._places.adapters, None
-        self._editor = Editor(
+        self._editor = LogitsEditor(
             self.limits, self._vocab, self.placement.everywhere, self._fixed_order
         )
         promise(self, self.placement.devices, 0)
@@ -119,11 +119,11 @@ class Runner:
         limits = self.limits
         shape = (limits.max_seqs, limits.pages_per_seq)
         tables, self._last_sampled = self._upload((np.zeros(shape, "i4"), np.zeros(shape[0], "i4")))
-        types = self._structure.pools(limits.pages)
-        pools = self.placement.stacked(
-            lambda _, device: [empty_pool(t, device, native=self._native) for t in types]
+        types = self._structure.kv_caches(limits.pages)
+        kv_caches = self.placement.stacked(
+            lambda _, device: [allocate_kv_cache(t, device, native=self._native) for t in types]
         )
-        self._cache, plan = step.Cache(pools, tables), self.memory_plan
+        self._cache, plan = step.KVCache(kv_caches, tables), self.memory_plan
         # A native pool takes memory only as it is written, and weights may yet be widened.
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
         growth = max(plan.weights - held // self.placement.shards, 0)
@@ -131,40 +131,49 @@ class Runner:
         passing = plan.sampler + plan.steps + plan.temporaries
         promise(self, self.placement.devices, untouched + passing, plan.total)
 
-    def submit(self, plan: Plan[Any]) -> Started:
-        """Starts a step's forward pass. `sample` must follow before the next."""
-        for start in range(0, plan.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
-            self._share_pages(plan.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
-        if plan.copied_pages:
-            self._copy_pages(plan.copied_pages)
-        for slot, adapter in plan.adapter_loads.items():
+    def execute_model(self, scheduled: SchedulerOutput[Any]) -> ForwardOutput:
+        """Starts a step's forward pass. `seq` must follow before the next."""
+        for start in range(0, scheduled.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
+            self._share_pages(scheduled.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
+        if scheduled.copied_pages:
+            self._copy_pages(scheduled.copied_pages)
+        for slot, adapter in scheduled.adapter_loads.items():
             assert self._layout and isinstance(adapter, Adapter)
             self._arranged = None
             self._slots = self._layout.load(self._slots, slot, adapter, self.placement)
-        packing = self._packings[bucket_for(self.limits.token_buckets, len(plan.rows))]
-        packing = packing.for_step(plan)
-        depth, drawn_taps = len(self._structure.layers), {n for s in plan.sampled for n in s.taps}
-        with self._compiling((packing, plan.taps), "the step for {} tokens", packing.tokens):
-            _, residuals, hidden, draws = self._forward(packing, packing.pack(plan), plan.taps)
-        readings = self._reader.read(self._weights, residuals, plan.readings)
-        if not plan.sampled:
-            return Started(None, draws, [], readings, {})
-        logits = self._logits(len(plan.sampled), hidden)
+        packing = self._packings[bucket_for(self.limits.token_buckets, len(scheduled.rows))]
+        packing = packing.for_step(scheduled)
+        depth, drawn_taps = (
+            len(self._structure.layers),
+            {n for s in scheduled.sampled for n in s.hidden_state_layers},
+        )
+        with self._compiling(
+            (packing, scheduled.capture_layers), "the step for {} tokens", packing.tokens
+        ):
+            _, residuals, hidden, draws = self._forward(
+                packing, packing.pack(scheduled), scheduled.capture_layers
+            )
+        prompt_spans = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
+        if not scheduled.sampled:
+            return ForwardOutput(None, draws, [], prompt_spans, {})
+        logits = self._logits(len(scheduled.sampled), hidden)
         states = {
             n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
             for n in drawn_taps
         }
-        return Started(logits, draws, modes_of(plan.sampling), readings, states)
+        return ForwardOutput(logits, draws, modes_of(scheduled.sampling), prompt_spans, states)
 
-    def sample(self, started: Started, edits: Edits) -> Drawn | None:
+    def sample_tokens(self, started: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput | None:
         if (logits := started.logits) is None:
             return None
-        reported = {i: edit for i, edit in edits.items() if edit.treatment.top is not None}
+        reported = {i: edit for i, edit in edits.items() if edit.logits_options.top is not None}
         raw = None
         if reported and self._reports_raw:
             grammars = {i: e.grammar for i, e in reported.items() if e.grammar is not None}
             raw = masked(logits, grammars)
-            changed = any(e.mask is not None or e.treatment.changes_logits for e in edits.values())
+            changed = any(
+                e.mask is not None or e.logits_options.changes_logits for e in edits.values()
+            )
             logits = raw.copy() if changed else raw
         if edits:
             logits = self._editor.edited(logits, edits)
@@ -172,14 +181,14 @@ class Runner:
             tokens, floor = self._draw(logits, started)
         tokens.copy_to_host_async()
         if not reported:
-            return Drawn(tokens, None, started.states)
+            return ModelRunnerOutput(tokens, None, started.states)
         source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
-        return Drawn(tokens, self._report(source, tokens, reported), started.states)
+        return ModelRunnerOutput(tokens, self._report(source, tokens, reported), started.states)
 
     def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
         return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
 
-    def _draw(self, logits: jax.Array, started: Started) -> tuple[jax.Array, jax.Array]:
+    def _draw(self, logits: jax.Array, started: ForwardOutput) -> tuple[jax.Array, jax.Array]:
         """The last mode can serve all. In a fixed order, each row gets the program of its own."""
         if self._native:
             tokens, floor, self._last_sampled = step.draw_natively(
@@ -196,12 +205,12 @@ class Runner:
         assert floors is not None
         return tokens, floors
 
-    def _report(self, logits: jax.Array, tokens: jax.Array, edits: Edits) -> logprobs.Report:
-        top = max(edit.treatment.top or 0 for edit in edits.values())
-        count = max(len(edit.treatment.named) for edit in edits.values())
+    def _report(self, logits: jax.Array, tokens: jax.Array, edits: LogitsEdits) -> logprobs.Report:
+        top = max(edit.logits_options.top or 0 for edit in edits.values())
+        count = max(len(edit.logits_options.named) for edit in edits.values())
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
         for row, edit in edits.items():
-            named[row, : len(edit.treatment.named)] = edit.treatment.named
+            named[row, : len(edit.logits_options.named)] = edit.logits_options.named
         report = step.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
         for array in report:
             array.copy_to_host_async()
@@ -211,13 +220,13 @@ class Runner:
         """A step of padding through each usual program. They leave the cache as it is."""
         nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, urgency=(0, 0, -1))
         bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
-        edits = {0: Edit(nobody, Treatment(bias), np.array([255], np.uint8))}
+        edits = {0: LogitsEdit(nobody, LogitsOptions(bias), np.array([255], np.uint8))}
 
         def run(packing: Packing, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
             *_, hidden, draws = self._forward(packing, packing.blank())
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
-                (hidden, self.sample(Started(logits, draws, [mode], [], {}), edits))
+                (hidden, self.sample_tokens(ForwardOutput(logits, draws, [mode], [], {}), edits))
             )
 
         packings, rows = self._all_packings, self.row_buckets if generates else ()
@@ -244,16 +253,18 @@ class Runner:
         padded[: len(copies)] = copies
         sources, targets = self._upload(tuple(padded.T))
         # The plan has room for `max_seqs` pages in passing, so few pages go many layers at a time.
-        pools, layers = list(self._cache.pools), max(self.limits.max_seqs // len(padded), 1)
-        for first in range(0, len(pools), layers):
+        kv_caches, layers = list(self._cache.kv_caches), max(self.limits.max_seqs // len(padded), 1)
+        for first in range(0, len(kv_caches), layers):
             some = slice(first, first + layers)
-            contents = self._programs.read_pages(pages, pools[some], sources)
-            pools[some] = self._programs.write_pages(pools[some], targets, contents)
-        self._cache = self._cache._replace(pools=pools)
+            contents = self._programs.read_pages(pages, kv_caches[some], sources)
+            kv_caches[some] = self._programs.write_pages(kv_caches[some], targets, contents)
+        self._cache = self._cache._replace(kv_caches=kv_caches)
 
-    def _forward(self, packing: Packing, buffer: Ints, taps: tuple[int, ...] = ()) -> step.Pass:
+    def _forward(
+        self, packing: Packing, buffer: Ints, capture_layers: tuple[int, ...] = ()
+    ) -> step.ForwardResult:
         result = self._programs.forward(
-            packing, taps, self._weights, self._cache, self._last_sampled, buffer
+            packing, capture_layers, self._weights, self._cache, self._last_sampled, buffer
         )
         self._cache = result.cache
         return result

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxllm.sampling import settings
-from jaxllm.scheduler.output import Plan
+from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
 from pallas_kernels.attention import PagedAttention, Queries
 from pallas_kernels.lora import GroupedProduct
@@ -72,32 +72,35 @@ class Packing:
         fields.slots[:] = -1
         return buffer
 
-    def for_step(self, plan: Plan[Any]) -> "Packing":
+    def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of attention that suit this step."""
-        forms = tuple(each.form_for(_queries(plan), self.tokens) for each in self.attentions)
+        forms = tuple(each.form_for(_queries(scheduled), self.tokens) for each in self.attentions)
         return self if forms == self.attentions else Packing(forms, self.product, self.tokens)
 
-    def pack(self, plan: Plan[Any]) -> Ints:
+    def pack(self, scheduled: SchedulerOutput[Any]) -> Ints:
         buffer = self.blank()
-        fields, count = self.unpack(buffer), len(plan.token_ids)
+        fields, count = self.unpack(buffer), len(scheduled.token_ids)
         fields.num_tokens[0] = count
-        fields.token_ids[:count] = plan.token_ids
-        fields.positions[:count] = plan.positions
-        fields.rows[:count] = plan.rows
-        fields.slots[:count] = plan.slots
-        draws = fields.draws[: len(plan.sampled)]
-        draws[:, DRAW_TOKEN] = plan.sampled_tokens
-        draws[:, DRAW_ROW] = plan.rows[plan.sampled_tokens]
-        draws[:, DRAW_POSITION] = plan.positions[plan.sampled_tokens] + 1
-        draws[:, DRAW_WORDS:] = plan.sampling
+        fields.token_ids[:count] = scheduled.token_ids
+        fields.positions[:count] = scheduled.positions
+        fields.rows[:count] = scheduled.rows
+        fields.slots[:count] = scheduled.slots
+        draws = fields.draws[: len(scheduled.sampled)]
+        draws[:, DRAW_TOKEN] = scheduled.sampled_tokens
+        draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
+        draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + 1
+        draws[:, DRAW_WORDS:] = scheduled.sampling
         for work, attention in zip(fields.work, self.attentions, strict=True):
-            work[:] = attention.list_work(_queries(plan), self.tokens, plan.tables)
+            work[:] = attention.list_work(_queries(scheduled), self.tokens, scheduled.tables)
         if self.product:
-            fields.tiles[:] = self.product.list_work(plan.adapter_slots, self.tokens)
+            fields.tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer
 
 
-def _queries(plan: Plan[Any]) -> Queries:
+def _queries(scheduled: SchedulerOutput[Any]) -> Queries:
     return Queries(
-        plan.run_starts, plan.run_lengths, plan.positions[plan.run_starts], plan.run_rows
+        scheduled.run_starts,
+        scheduled.run_lengths,
+        scheduled.positions[scheduled.run_starts],
+        scheduled.run_rows,
     )

@@ -46,8 +46,8 @@ class Precompiler:
 
     def stop(self) -> None:
         """Drops the programs that have not begun."""
-        while job := self._next():
-            job[1].set_result(None)
+        while request := self._next():
+            request[1].set_result(None)
 
     def _next(self) -> tuple[Lowering, "Future[None]"] | None:
         try:
@@ -57,8 +57,8 @@ class Precompiler:
 
     def _work(self) -> None:
         """Python waits for these threads at exit, so they end with the main one."""
-        while threading.main_thread().is_alive() and (job := self._next()):
-            lowering, program = job
+        while threading.main_thread().is_alive() and (request := self._next()):
+            lowering, program = request
             try:
                 if not self._compiled(lowering, program):
                     continue

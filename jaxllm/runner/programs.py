@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner import step
 from jaxllm.runner.packing import Packing
-from jaxllm.runner.step import Cache, Pass, Structure, Weights
+from jaxllm.runner.step import ForwardResult, KVCache, ModelStructure, Weights
 from pallas_kernels.attention import PagedAttention
 
 # XLA's own matrix kernels need tuning for each shape, which would take most of the start-up, so
@@ -35,7 +35,7 @@ class _Parts(NamedTuple):
 class Programs:
     """Each of them compiles once a bucket."""
 
-    def __init__(self, structure: Structure, *, on_gpu: bool) -> None:
+    def __init__(self, structure: ModelStructure, *, on_gpu: bool) -> None:
         self._structure, options = structure, GPU_COMPILER_OPTIONS if on_gpu else None
         jit: Callable[..., Any] = functools.partial(jax.jit, compiler_options=options)
         self._jit = jit = jit if on_gpu or structure.placement.is_single else _awaited_jit
@@ -46,20 +46,22 @@ class Programs:
         fixed = structure.attentions[0].spec.fixed_order
         self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
         self._forwards: dict[tuple[PagedAttention, ...], tuple[Any, _Parts]] = {}
-        self.logits = jit(_program(structure, step.logits_of, OWN, SAME, SAME), static_argnums=0)
-        self.states = jit(_program(structure, step.states_of, OWN, SAME, SAME))
-        self.sums = jit(_program(structure, step.sums_of, OWN, SAME, SAME))
+        self.logits = jit(
+            _program(structure, step.compute_logits, OWN, SAME, SAME), static_argnums=0
+        )
+        self.states = jit(_program(structure, step.final_hidden_states, OWN, SAME, SAME))
+        self.sums = jit(_program(structure, step.summed_hidden_states, OWN, SAME, SAME))
         per_shard = structure.placement.per_shard
         self.read_pages = jax.jit(per_shard(step.read_pages, (OWN, SAME), OWN), static_argnums=0)
         write_pages = per_shard(step.write_pages, (OWN, SAME, OWN), OWN)
         self.write_pages = jax.jit(write_pages, donate_argnums=0)
 
-    def forward(self, packing: Packing, *arguments: Any) -> Pass:
+    def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are its last five."""
         whole, parts = self._forward_with(packing.attentions)
         if packing.tokens > self._most_for_whole:
             return _forward(parts, packing.tokens, *arguments)
-        result: Pass = whole(packing.tokens, *arguments)
+        result: ForwardResult = whole(packing.tokens, *arguments)
         return result
 
     def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
@@ -98,51 +100,51 @@ def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., 
     return lambda *args: jax.block_until_ready(jitted(*args))
 
 
-def _program(structure: Structure, function: Callable[..., Any], *takes: jax.P) -> Any:
+def _program(structure: ModelStructure, function: Callable[..., Any], *takes: jax.P) -> Any:
     return structure.placement.per_shard(functools.partial(function, structure), takes)
 
 
-def forward_function(structure: Structure) -> Callable[..., Pass]:
+def forward_function(structure: ModelStructure) -> Callable[..., ForwardResult]:
     """Returns `_forward` over jitted parts, so that a kind of layer is traced once."""
     return functools.partial(_forward, _parts(structure, jax.jit))
 
 
-def _parts(structure: Structure, jit: Callable[..., Any]) -> _Parts:
+def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
     kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, SAME, OWN, SAME)
     for layer, attention in structure.kinds:
         function = functools.partial(step.run_layer, structure, layer, attention)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
         kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
-    enter = _program(structure, step.enter, OWN, SAME, SAME, SAME)
+    enter = _program(structure, step.embed_inputs, OWN, SAME, SAME, SAME)
     return _Parts(
         jit(enter, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
-        jit(_program(structure, step.leave, OWN, SAME, SAME)),
+        jit(_program(structure, step.sampled_hidden_states, OWN, SAME, SAME)),
     )
 
 
 def _forward(
     parts: _Parts,
     tokens: int,
-    taps: tuple[int, ...],
+    capture_layers: tuple[int, ...],
     weights: Weights,
-    cache: Cache,
+    cache: KVCache,
     last_sampled: jax.Array,
     buffer: jax.Array,
-) -> Pass:
+) -> ForwardResult:
     """Runs a packed step."""
     enter, layers, leave = parts
     tables, x, shared, count, slots, work, tiles, draws = enter(
         tokens, weights.stem, cache.tables, last_sampled, buffer
     )
-    pools, residuals = list(cache.pools), {}
+    kv_caches, residuals = list(cache.kv_caches), {}
     for n, (layer, which) in enumerate(layers):
-        if n in taps:
+        if n in capture_layers:
             residuals[n] = jnp.copy(x)
-        x, pools[n] = layer(
+        x, kv_caches[n] = layer(
             weights.layers[n],
             x,
-            pools[n],
+            kv_caches[n],
             shared,
             count,
             slots,
@@ -152,4 +154,6 @@ def _forward(
             tiles,
         )
     residuals[len(layers)] = x
-    return Pass(Cache(pools, tables), residuals, leave(weights.norm, x, draws), draws)
+    return ForwardResult(
+        KVCache(kv_caches, tables), residuals, leave(weights.norm, x, draws), draws
+    )

@@ -13,15 +13,15 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm.models.base import Dimensions
+from jaxllm.models.base import ModelDims
 from jaxllm.runner import step
 from jaxllm.runner.programs import Programs
 from jaxllm.sampling import logprobs
-from jaxllm.scheduler.output import Limits, Reading, bucket_for
+from jaxllm.scheduler.output import PromptSpan, SchedulerConfig, bucket_for
 from jaxllm.scheduler.sequence import Ints
 
 Floats = NDArray[np.float32]
-Found = Floats | logprobs.Report  # Hidden states [rows, hidden], or scores, on the host.
+PromptOutput = Floats | logprobs.Report  # Hidden states [rows, hidden], or scores, on the host.
 
 _FEWEST_ROWS_A_CHUNK = 64
 
@@ -37,7 +37,7 @@ def waiting_bytes(tokens: int, hidden: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class States:
+class HiddenStatesQuery:
     """Asks for the final hidden state of each position, or for their sum."""
 
     summed: bool = False
@@ -45,16 +45,16 @@ class States:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class LogprobsQuery:
     """Asks how each position rates its target, and the best `top` tokens."""
 
     targets: Ints  # [positions], from the sequence's first.
     top: int
 
 
-class Reader:
+class PromptOutputReader:
     def __init__(
-        self, programs: Programs, buckets: tuple[int, ...], limits: Limits, dims: Dimensions
+        self, programs: Programs, buckets: tuple[int, ...], limits: SchedulerConfig, dims: ModelDims
     ) -> None:
         """The last of `buckets` is the size of a chunk."""
         self._programs, self._buckets, self._vocab = programs, buckets, dims.vocab
@@ -65,20 +65,24 @@ class Reader:
         self,
         weights: step.Weights,
         residuals: dict[int, jax.Array],
-        readings: Sequence[Reading[Any]],
-    ) -> list[Callable[[], list[Found]]]:
+        prompt_spans: Sequence[PromptSpan[Any]],
+    ) -> list[Callable[[], list[PromptOutput]]]:
         """Starts on a step's residuals. Each result waits for all that one reading asks."""
-        groups: dict[Any, list[tuple[Reading[Any], Any]]] = {}
-        for reading in readings:
-            for ask in reading.seq.asks:
-                key = logprobs.size_for(ask.top, self._vocab) if isinstance(ask, Scores) else ask
-                groups.setdefault(key, []).append((reading, ask))
+        groups: dict[Any, list[tuple[PromptSpan[Any], Any]]] = {}
+        for span in prompt_spans:
+            for query in span.seq.prompt_queries:
+                key = (
+                    logprobs.size_for(query.top, self._vocab)
+                    if isinstance(query, LogprobsQuery)
+                    else query
+                )
+                groups.setdefault(key, []).append((span, query))
         results, depth, waiting = {}, max(residuals), _Waiting(self._room)
         for key, members in groups.items():
-            group, layer = [reading for reading, _ in members], getattr(key, "layer", None)
-            counts = [len(reading.positions) for reading in group]
+            group, layer = [span for span, _ in members], getattr(key, "layer", None)
+            counts = [len(span.positions) for span in group]
             made: Iterable[Any]
-            if key == States(summed=True):
+            if key == HiddenStatesQuery(summed=True):
                 made, counts = [self._sums(weights, residuals[depth], group)], [1] * len(group)
             elif layer in (None, depth):
                 take = functools.partial(self._programs.states, weights.norm, residuals[depth])
@@ -86,25 +90,27 @@ class Reader:
             else:
                 made = map(functools.partial(step.rows_at, residuals[layer]), self._indices(group))
             if isinstance(key, int):
-                targets = [ask.targets[r.positions.start : r.positions.stop] for r, ask in members]
+                targets = [
+                    query.targets[r.positions.start : r.positions.stop] for r, query in members
+                ]
                 made = self._reports(weights, made, np.concatenate(targets), key)
             chunks = waiting.started(made)
             joined = functools.cache(functools.partial(_joined, chunks))
-            for (reading, ask), stop, count in zip(members, np.cumsum(counts), counts, strict=True):
-                results[reading.seq, id(ask)] = joined, slice(stop - count, stop)
+            for (span, query), stop, count in zip(members, np.cumsum(counts), counts, strict=True):
+                results[span.seq, id(query)] = joined, slice(stop - count, stop)
         return [
-            functools.partial(_rows, [results[r.seq, id(ask)] for ask in r.seq.asks])
-            for r in readings
+            functools.partial(_rows, [results[r.seq, id(query)] for query in r.seq.prompt_queries])
+            for r in prompt_spans
         ]
 
     def _chunks(self, values: NDArray[Any]) -> list[Ints]:
         size = self._buckets[-1]
         return list(np.pad(values, (0, -len(values) % size)).astype(np.int32).reshape(-1, size))
 
-    def _indices(self, group: list[Reading[Any]]) -> list[Ints]:
+    def _indices(self, group: list[PromptSpan[Any]]) -> list[Ints]:
         return self._chunks(np.concatenate([r.index + np.arange(len(r.positions)) for r in group]))
 
-    def _sums(self, weights: step.Weights, x: jax.Array, group: list[Reading[Any]]) -> Any:
+    def _sums(self, weights: step.Weights, x: jax.Array, group: list[PromptSpan[Any]]) -> Any:
         ranges = np.zeros((self._max_seqs, 2), np.int32)
         ranges[: len(group)] = [(r.index, r.index + len(r.positions)) for r in group]
         return self._programs.sums(weights.norm, x, ranges)
@@ -148,6 +154,6 @@ def _joined(chunks: list[Any]) -> Any:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
 
 
-def _rows(parts: list[tuple[Callable[[], Any], slice]]) -> list[Found]:
+def _rows(parts: list[tuple[Callable[[], Any], slice]]) -> list[PromptOutput]:
     """Copies, so that a result keeps no other's memory alive."""
     return [jax.tree.map(lambda x, rows=rows: x[rows].copy(), joined()) for joined, rows in parts]

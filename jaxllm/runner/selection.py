@@ -13,7 +13,7 @@ import jax
 from jaxllm.errors import invalid
 from jaxllm.runner import autotune, backends
 from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ProductCheck
-from jaxllm.runner.memory import Footprint
+from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.ordered import xla_attention
@@ -37,7 +37,7 @@ class Kernels:
 def choose_kernels(
     name: str,
     specs: Mapping[int | None, AttentionSpec],
-    footprint: Footprint,
+    footprint: MemoryFootprint,
     device: jax.Device,
     folder: Path | None,
 ) -> Kernels:
@@ -90,7 +90,7 @@ def choose_kernels(
 
 
 def _offers(
-    name: str, spec: AttentionSpec, footprint: Footprint, device: jax.Device
+    name: str, spec: AttentionSpec, footprint: MemoryFootprint, device: jax.Device
 ) -> dict[str, PagedAttention]:
     """Lists the attention backends that the setting allows."""
     if name == "interpret" and (attention := backends.interpreted(spec)):

@@ -19,7 +19,7 @@ from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
-from jaxllm.sampling.settings import MODE, Mode, Settings
+from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.lora import GroupedProduct
@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Structure:
+class ModelStructure:
     """What rebuilds a model's modules from `Weights` inside a program, and how they attend."""
 
     stem: Any
@@ -64,8 +64,8 @@ class Structure:
     def packing(self, tokens: int) -> Packing:
         return Packing(self.attentions, self.product, tokens)
 
-    def pools(self, pages: int) -> list[jax.ShapeDtypeStruct]:
-        return [self.kinds[kind][1].pool_type(pages) for kind in self.layers]
+    def kv_caches(self, pages: int) -> list[jax.ShapeDtypeStruct]:
+        return [self.kinds[kind][1].kv_cache_type(pages) for kind in self.layers]
 
 
 def split_model(
@@ -75,7 +75,7 @@ def split_model(
     placement: Placement,
     *,
     native: bool = False,
-) -> tuple[Structure, Weights]:
+) -> tuple[ModelStructure, Weights]:
     """Of one shard's model. `attentions` has one for each of the layers' windows."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
         jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
@@ -92,30 +92,30 @@ def split_model(
     parts = model.stem, model.head, *(model.layers[layers.index(kind)] for kind in set(layers))
     classes = {type(each) for part in parts for each in modules(part, nnx.Module)}
     built_in = all(each.__module__.startswith("jaxllm.") for each in classes)
-    structure = Structure(
+    structure = ModelStructure(
         stem_def, kinds, layers, norm_def, head_def, distinct, product, placement, native, built_in
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
-class Cache(NamedTuple):
+class KVCache(NamedTuple):
     """What `forward` updates in place."""
 
-    pools: Arrays  # One for each layer.
+    kv_caches: Arrays  # One for each layer.
     tables: jax.Array  # [max_seqs, pages a sequence]
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     """What `forward` returns."""
 
-    cache: Cache
+    cache: KVCache
     residuals: dict[int, jax.Array]  # [tokens, hidden] after so many layers: the taps, and all.
     hidden: jax.Array  # [max_seqs, hidden]: the final states of the draws.
     draws: jax.Array
 
 
-def enter(
-    structure: Structure,
+def embed_inputs(
+    structure: ModelStructure,
     tokens: int,
     stem: Arrays,
     tables: jax.Array,
@@ -136,12 +136,12 @@ def enter(
 
 
 def run_layer(
-    structure: Structure,
+    structure: ModelStructure,
     layer: Any,
     attention: PagedAttention,
     arrays: Arrays,
     x: jax.Array,
-    pool: jax.Array,
+    kv_cache: jax.Array,
     shared: Any,
     count: jax.Array,
     slots: jax.Array,
@@ -151,11 +151,11 @@ def run_layer(
     tiles: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        nonlocal pool
-        pool = attention.update(pool, k, v, slots)
+        nonlocal kv_cache
+        kv_cache = attention.update(kv_cache, k, v, slots)
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
         grouped = grouped if structure.native else grouped.astype(attention.spec.dtype)
-        return attention.attend(grouped, pool, tables, work).reshape(q.shape)
+        return attention.attend(grouped, kv_cache, tables, work).reshape(q.shape)
 
     module = structure.module(layer, arrays, len(x), count)
     if product := structure.product:
@@ -164,25 +164,31 @@ def run_layer(
                 product.add, a=a, b=b, widths=linear.widths, work=tiles
             )
     x = module(x, shared, attend)
-    return x, pool
+    return x, kv_cache
 
 
-def leave(structure: Structure, norm: Arrays, x: jax.Array, draws: jax.Array) -> jax.Array:
+def sampled_hidden_states(
+    structure: ModelStructure, norm: Arrays, x: jax.Array, draws: jax.Array
+) -> jax.Array:
     """x [tokens, hidden] to the final hidden states of the draws, [max_seqs, hidden]."""
-    return states_of(structure, norm, x, draws[:, DRAW_TOKEN])
+    return final_hidden_states(structure, norm, x, draws[:, DRAW_TOKEN])
 
 
-def _normed(structure: Structure, norm: Arrays, x: jax.Array) -> jax.Array:
+def _normed(structure: ModelStructure, norm: Arrays, x: jax.Array) -> jax.Array:
     module = jax.tree.unflatten(structure.norm, norm)
     return x if module is None else module(x)  # type: ignore[no-any-return]
 
 
-def states_of(structure: Structure, norm: Arrays, x: jax.Array, indices: jax.Array) -> jax.Array:
+def final_hidden_states(
+    structure: ModelStructure, norm: Arrays, x: jax.Array, indices: jax.Array
+) -> jax.Array:
     """The final hidden states [rows, hidden] at indices [rows] of x [tokens, hidden]."""
     return _normed(structure, norm, x[indices])
 
 
-def sums_of(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array) -> jax.Array:
+def summed_hidden_states(
+    structure: ModelStructure, norm: Arrays, x: jax.Array, ranges: jax.Array
+) -> jax.Array:
     """The final hidden states, summed over ranges [rows, 2] of the tokens: [rows, hidden].
 
     A product adds in a fixed order, which a scatter on a card does not.
@@ -194,8 +200,8 @@ def sums_of(structure: Structure, norm: Arrays, x: jax.Array, ranges: jax.Array)
     return jnp.where((inside & ~finite).any(axis=1, keepdims=True), jnp.nan, sums)
 
 
-def logits_of(
-    structure: Structure, rows: int, head: Arrays, hidden: jax.Array, count: Any = None
+def compute_logits(
+    structure: ModelStructure, rows: int, head: Arrays, hidden: jax.Array, count: Any = None
 ) -> jax.Array:
     """Maps the first rows of hidden [any, hidden] to float32 [rows, vocabulary].
 
@@ -219,7 +225,7 @@ def draw(
     Given the floors [rows] of other modes' draws, it changes only the rows of its own mode.
     """
     draws = draws[: len(logits)]
-    settings, rows = Settings.from_words(draws[:, DRAW_WORDS:]), draws[:, DRAW_ROW]
+    settings, rows = SamplingMetadata.from_words(draws[:, DRAW_WORDS:]), draws[:, DRAW_ROW]
     tokens, floor = sampler.sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
     if floors is not None:
         own = draws[:, DRAW_WORDS + MODE] == mode
@@ -242,7 +248,9 @@ def draw_natively(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
-    return sampler.as_sampled(logits, Settings.from_words(draws[: len(logits), DRAW_WORDS:]), floor)
+    return sampler.as_sampled(
+        logits, SamplingMetadata.from_words(draws[: len(logits), DRAW_WORDS:]), floor
+    )
 
 
 @jax.jit
@@ -259,15 +267,15 @@ def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Rep
 
 
 # A copy of pages is two programs: one that read and wrote the pool would copy all of it.
-def read_pages(pages: int, pools: Arrays, sources: jax.Array) -> Arrays:
+def read_pages(pages: int, kv_caches: Arrays, sources: jax.Array) -> Arrays:
     """Reads pages sources [n] of each pool as [n, page]. Every backend lays out page after page."""
-    return [pool.reshape(pages, -1).at[sources].get(mode="clip") for pool in pools]
+    return [kv_cache.reshape(pages, -1).at[sources].get(mode="clip") for kv_cache in kv_caches]
 
 
-def write_pages(pools: Arrays, targets: jax.Array, contents: Arrays) -> Arrays:
+def write_pages(kv_caches: Arrays, targets: jax.Array, contents: Arrays) -> Arrays:
     return [
-        pool.reshape(-1, new.shape[1]).at[targets].set(new, mode="drop").reshape(pool.shape)
-        for pool, new in zip(pools, contents, strict=True)
+        kv_cache.reshape(-1, new.shape[1]).at[targets].set(new, mode="drop").reshape(kv_cache.shape)
+        for kv_cache, new in zip(kv_caches, contents, strict=True)
     ]
 
 

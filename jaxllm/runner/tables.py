@@ -44,7 +44,7 @@ def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
     return matrix.at[row].set(0, mode="promise_in_bounds")
 
 
-class Ledger:
+class SequenceTable:
     """A row of integers for each running sequence that needs one, allocated on first use.
 
     It is told only what the host has accepted, so refused tokens and preemption need no care.
@@ -77,7 +77,7 @@ class Ledger:
         return self._matrix
 
 
-def tallies(seq: Sequence, start: int) -> Entries:
+def penalty_counts(seq: Sequence, start: int) -> Entries:
     """By token."""
     prompt: Ints = seq.prompt[:0] if start else np.unique(seq.prompt)
     output = seq.tokens(max(start, len(seq.prompt)), len(seq))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxllm.sampling.settings import Mode, Settings
+from jaxllm.sampling.settings import Mode, SamplingMetadata
 from jaxllm.sampling.threshold import threshold
 
 NO_TOKEN = -2  # For a row whose best logit is not finite.
@@ -21,7 +21,11 @@ Cutoff = Callable[..., jax.Array] | None
 
 
 def sample(
-    logits: jax.Array, settings: Settings, positions: jax.Array, mode: Mode, cutoff: Cutoff = None
+    logits: jax.Array,
+    settings: SamplingMetadata,
+    positions: jax.Array,
+    mode: Mode,
+    cutoff: Cutoff = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Maps float32 logits [rows, vocabulary] to tokens [rows], and the lowest logit kept [rows].
 
@@ -63,7 +67,7 @@ def sample(
     return token_at(block, token), floor[:, 0]
 
 
-def as_sampled(logits: jax.Array, settings: Settings, floor: jax.Array) -> jax.Array:
+def as_sampled(logits: jax.Array, settings: SamplingMetadata, floor: jax.Array) -> jax.Array:
     """The logits [rows, vocabulary] of the distribution that `sample` drew from.
 
     A greedy row stays as it is.
@@ -76,7 +80,7 @@ def _lowest_kept(
     logits: jax.Array,
     peak: jax.Array,
     sharpness: jax.Array,
-    settings: Settings,
+    settings: SamplingMetadata,
     mode: Mode,
     cutoff: Cutoff,
 ) -> jax.Array:

@@ -26,7 +26,7 @@ class Mode(enum.IntEnum):
     TOP_K = 3
 
 
-class Settings(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """On the device. Each field is [rows], and the key [rows, 2]."""
 
     key: jax.Array
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     top_k: jax.Array
 
     @classmethod
-    def from_words(cls, words: jax.Array) -> "Settings":
+    def from_words(cls, words: jax.Array) -> "SamplingMetadata":
         """Reads words [rows, WORDS]. A row of zeros is greedy."""
         temperature, top_p, min_p = lax.bitcast_convert_type(words[:, 2:5], jnp.float32).T
         return cls(words[:, :2].astype(jnp.uint32), temperature, top_p, min_p, words[:, 5])

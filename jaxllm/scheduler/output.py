@@ -10,11 +10,11 @@ S = TypeVar("S", bound=Sequence)
 
 # In place of a token id: the token last sampled for this row, which the host may not have yet.
 LAST_SAMPLED = -1
-LONG = 2**30  # It is added to the token ids of sequences beyond `Limits.short_context`.
+LONG = 2**30  # It is added to the token ids of sequences beyond `SchedulerConfig.short_context`.
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     max_seqs: int  # At most the largest bucket, so that every running sequence can advance.
     max_model_len: int  # A sequence of this length must fit the pool.
     pages: int
@@ -24,14 +24,16 @@ class Limits:
     prefix_caching: bool = True
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
-    tapped_rows: int = 2**62  # The most that a step's bucket times its inner taps may be.
+    max_captured_rows: int = 2**62  # The most that a step's bucket times its inner taps may be.
     # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this
     # length is computed again.
     short_context: int | None = None
 
-    def budget(self, taps: int) -> int:
+    def budget(self, capture_layers: int) -> int:
         """A step's tokens. It is never below `max_seqs`, however many layers are tapped."""
-        fitting = bisect.bisect_right(self.token_buckets, self.tapped_rows // max(taps, 1))
+        fitting = bisect.bisect_right(
+            self.token_buckets, self.max_captured_rows // max(capture_layers, 1)
+        )
         return self.token_buckets[fitting - 1]
 
     @property
@@ -49,8 +51,8 @@ def bucket_for(buckets: tuple[int, ...], size: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Reading(Generic[S]):
-    """The part of a sequence's `unread` that a step computes."""
+class PromptSpan(Generic[S]):
+    """The part of a sequence's `wanted_positions` that a step computes."""
 
     seq: S
     positions: range
@@ -58,7 +60,7 @@ class Reading(Generic[S]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan(Generic[S]):
+class SchedulerOutput(Generic[S]):
     """Runs of consecutive tokens, one for each sequence that advances, laid end to end."""
 
     run_rows: Ints  # [runs]
@@ -76,8 +78,8 @@ class Plan(Generic[S]):
     shared_pages: Ints  # [3, entries]: the (row, column, page) that the prefix cache supplied.
     copied_pages: list[tuple[int, int]]  # From and to, all at once and before the step.
     begun: list[S]  # The sequences that run for the first time.
-    readings: list[Reading[S]]
-    taps: tuple[int, ...]  # The running sequences' inner ones, ascending.
+    prompt_spans: list[PromptSpan[S]]
+    capture_layers: tuple[int, ...]  # The running sequences' inner ones, ascending.
 
     sampled: list[S]  # The sequences that catch up in this step, and so get a token.
     sampled_tokens: Ints  # [sampled], into the token arrays.

@@ -9,7 +9,7 @@ from jaxllm.scheduler.sequence import Adapter
 Heap = list[tuple[tuple[int, float, int], S]]
 
 
-class Queue(Generic[S]):
+class WaitingQueue(Generic[S]):
     """A sequence leaves by getting a row or by being removed. Its entries are pruned lazily."""
 
     def __init__(self, *, by_adapter: bool) -> None:

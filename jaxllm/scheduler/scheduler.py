@@ -5,25 +5,25 @@ from typing import Generic
 
 import numpy as np
 
-from jaxllm.scheduler.input_batch import Batch
-from jaxllm.scheduler.output import Limits, Plan, S
-from jaxllm.scheduler.queue import Queue
+from jaxllm.scheduler.input_batch import InputBatch
+from jaxllm.scheduler.output import S, SchedulerConfig, SchedulerOutput
+from jaxllm.scheduler.queue import WaitingQueue
 
 
 class Scheduler(Generic[S]):
     """Continuous batching under one token budget.
 
     The caller appends each plan's sampled tokens to its sequences, takes its readings off their
-    `unread`, and removes those that end. It may make one more plan first, but not two.
+    `wanted_positions`, and removes those that end. It may make one more plan first, but not two.
     """
 
-    def __init__(self, limits: Limits, sampling_words: int = 0) -> None:
-        self.limits = limits
-        self.batch: Batch[S] = Batch(limits, sampling_words)
+    def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
+        self.config = config
+        self.batch: InputBatch[S] = InputBatch(config, sampling_words)
         self.preemptions = 0
-        self.waiting: Queue[S] = Queue(by_adapter=limits.adapter_slots > 0)
-        self._just_evicted: set[S] = set()
-        self._overtakes = [0] * limits.adapter_slots  # Since each slot was loaded.
+        self.waiting: WaitingQueue[S] = WaitingQueue(by_adapter=config.adapter_slots > 0)
+        self._just_preempted: set[S] = set()
+        self._overtakes = [0] * config.adapter_slots  # Since each slot was loaded.
 
     def add(self, seq: S) -> None:
         seq.row = None
@@ -41,44 +41,52 @@ class Scheduler(Generic[S]):
         if seq.row is not None:
             self.batch.step_back(seq.row)
 
-    def schedule(self) -> Plan[S] | None:
+    def schedule(self) -> SchedulerOutput[S] | None:
         """Returns the next step, or None if nothing can advance."""
-        self._just_evicted.clear()
-        if self.limits.short_context:
-            self._requeue_outgrown(self.limits.short_context)
+        self._just_preempted.clear()
+        if self.config.short_context:
+            self._requeue_outgrown(self.config.short_context)
         self._plan_decodes()
         chunk_rows = self._plan_chunks()
-        if not self.limits.whole_prompts:
+        if not self.config.whole_prompts:
             self._trim(chunk_rows)
         return self.batch.commit()
 
     def _requeue_outgrown(self, short_context: int) -> None:
         """A short sequence halts one token past that length. Once the host has it, it restarts."""
-        for row in np.flatnonzero(self.batch.known == short_context + 1).tolist():
+        for row in np.flatnonzero(self.batch.num_tokens == short_context + 1).tolist():
             if not (seq := self.batch.running[row]).long and len(seq) > short_context:
                 self.add(self.batch.release(row))
 
     def _plan_decodes(self) -> None:
         batch = self.batch
         # A sequence whose last token is already being sampled has nothing left to compute.
-        batch.count[:] = batch.decoding & (batch.known < batch.limit)
-        needs_page = batch.computed + batch.count > batch.held * self.limits.page_size
+        batch.num_scheduled_tokens[:] = batch.decoding & (batch.num_tokens < batch.limit)
+        needs_page = (
+            batch.num_computed_tokens + batch.num_scheduled_tokens
+            > batch.held * self.config.page_size
+        )
         for row in np.flatnonzero(needs_page).tolist():
             while row in batch.running and not batch.allocator.available:
-                self._evict(self._least_urgent())
+                self._preempt(self._least_urgent())
             if row in batch.running:
                 batch.grow(row)
 
     def _plan_chunks(self) -> list[int]:
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
-        prefilling = np.flatnonzero((batch.known > batch.computed) & (batch.decoding == 0))
+        prefilling = np.flatnonzero(
+            (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == 0)
+        )
         begun = [batch.running[row] for row in prefilling.tolist()]
         begun.sort(key=lambda seq: seq.urgency, reverse=True)
         admitting = True
-        while (left := self.limits.budget(len(batch.taps)) - int(batch.count.sum())) > 0:
+        while (
+            left := self.config.budget(len(batch.capture_layers))
+            - int(batch.num_scheduled_tokens.sum())
+        ) > 0:
             head = self._head() if admitting else None
-            if head and self.limits.whole_prompts and len(head) > left:
+            if head and self.config.whole_prompts and len(head) > left:
                 break
             if head and not (begun and begun[-1].urgency < head.urgency):
                 seq, admitting = head, self._admit(head)
@@ -87,7 +95,9 @@ class Scheduler(Generic[S]):
             else:
                 break
             if seq.row is not None:
-                batch.set_chunk(seq.row, min(left, len(seq) - int(batch.computed[seq.row])))
+                batch.set_chunk(
+                    seq.row, min(left, len(seq) - int(batch.num_computed_tokens[seq.row]))
+                )
                 rows.append(seq.row)
         if admitting and not rows and (head := self._head()):
             self._displace_for(head)  # Decodes took the whole budget; it runs in the next step.
@@ -102,7 +112,7 @@ class Scheduler(Generic[S]):
         first, slots = self.waiting.first(), self.batch.adapters
         if first is None or slots.has_room(first.adapter) or self._free_slot_for(first):
             return first
-        lenient = (a for a, n in slots.slot_of.items() if self._overtakes[n] < self.limits.max_seqs)
+        lenient = (a for a, n in slots.slot_of.items() if self._overtakes[n] < self.config.max_seqs)
         others = filter(None, map(self.waiting.first_with, (None, *lenient)))
         equals = (seq for seq in others if seq.urgency[0] == first.urgency[0])
         return min(equals, key=lambda seq: seq.urgency, default=None)
@@ -115,11 +125,11 @@ class Scheduler(Generic[S]):
             adapter = max(victims, key=lambda other: other.urgency).adapter
             for victim in victims:
                 if victim.adapter == adapter:
-                    self._evict(victim)
+                    self._preempt(victim)
         return bool(victims)
 
     def _admit(self, head: S) -> bool:
-        if head in self._just_evicted:
+        if head in self._just_preempted:
             return False  # Its newest token may still be on the device.
         slot_of = self.batch.adapters.slot_of
         overtakes, loads = head is not self.waiting.first(), head.adapter not in slot_of
@@ -135,29 +145,32 @@ class Scheduler(Generic[S]):
         """Evicts one sequence of a less urgent priority, if one runs."""
         victim = self._least_urgent()
         if displaced := victim.urgency[0] > seq.urgency[0]:
-            self._evict(victim)
+            self._preempt(victim)
         return displaced
 
     def _least_urgent(self) -> S:
         return max(self.batch.running.values(), key=lambda seq: seq.urgency)
 
-    def _evict(self, seq: S) -> None:
+    def _preempt(self, seq: S) -> None:
         assert seq.row is not None
         self.add(self.batch.release(seq.row))
-        self._just_evicted.add(seq)
+        self._just_preempted.add(seq)
         self.preemptions += 1
         seq.preemptions += 1
 
     def _trim(self, chunk_rows: list[int]) -> None:
         """Ends the step on the bucket edge below, if the one above means much padding."""
-        batch, buckets = self.batch, self.limits.token_buckets
+        batch, buckets = self.batch, self.config.token_buckets
         # The last to be admitted may have lowered the budget.
-        self._cut(chunk_rows, int(batch.count.sum()) - self.limits.budget(len(batch.taps)))
-        total = int(batch.count.sum())
+        self._cut(
+            chunk_rows,
+            int(batch.num_scheduled_tokens.sum()) - self.config.budget(len(batch.capture_layers)),
+        )
+        total = int(batch.num_scheduled_tokens.sum())
         above = bisect.bisect_left(buckets, total)
-        if not above or buckets[above] - total <= self.limits.cheap_padding:
+        if not above or buckets[above] - total <= self.config.cheap_padding:
             return
-        if (excess := total - buckets[above - 1]) < batch.count[chunk_rows].sum():
+        if (excess := total - buckets[above - 1]) < batch.num_scheduled_tokens[chunk_rows].sum():
             self._cut(chunk_rows, excess)
 
     def _cut(self, chunk_rows: list[int], excess: int) -> None:
@@ -165,10 +178,10 @@ class Scheduler(Generic[S]):
         batch = self.batch
         while excess > 0:
             row = chunk_rows.pop()
-            cut = min(excess, int(batch.count[row]))
-            batch.set_chunk(row, int(batch.count[row]) - cut)
+            cut = min(excess, int(batch.num_scheduled_tokens[row]))
+            batch.set_chunk(row, int(batch.num_scheduled_tokens[row]) - cut)
             excess -= cut
-            if batch.count[row]:
+            if batch.num_scheduled_tokens[row]:
                 chunk_rows.append(row)
             elif batch.is_new(row):
                 # It may share pages that an earlier chunk is about to give up.

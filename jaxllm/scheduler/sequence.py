@@ -29,10 +29,12 @@ class Sequence:
     adapter: Adapter | None = None
     reads_cache: bool = True
     branches: bool = False  # Others go on from its last token, so its last page is cached too.
-    unread: range = range(0)  # Positions whose hidden states are still wanted.
-    asks: tuple[Any, ...] = ()  # What is wanted of them, passed on unread.
-    taps: tuple[int, ...] = ()  # Layers whose hidden states each draw reports, likewise.
-    inner_taps: tuple[int, ...] = ()  # Layers whose residuals its steps must keep, for either.
+    wanted_positions: range = range(0)  # Positions whose hidden states are still wanted.
+    prompt_queries: tuple[Any, ...] = ()  # What is wanted of them, passed on unread.
+    hidden_state_layers: tuple[
+        int, ...
+    ] = ()  # Layers whose hidden states each draw reports, likewise.
+    capture_layers: tuple[int, ...] = ()  # Layers whose residuals its steps must keep, for either.
     output: list[int] = dataclasses.field(default_factory=list)
 
     row: int | None = None  # Its row of the block table, while it runs.

@@ -100,31 +100,33 @@ class PagedAttention(abc.ABC):
 
     spec: AttentionSpec
 
-    def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
+    def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """One layer's pool: [pages, 2, kv_heads, page_size, head_dim], keys before values."""
         spec = self.spec
         shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
-    def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
+    def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
         """Rearranges pages that are laid out as above, if this backend stores them otherwise."""
         return pages
 
-    def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens].
 
         A slot is page * page_size + offset. Tokens with a negative slot are dropped.
         """
-        _, _, heads, page_size, dim = pool.shape
+        _, _, heads, page_size, dim = kv_cache.shape
         # Scattering whole rows of a 2-D view keeps XLA from transposing the pool.
-        flat = pool.reshape(-1, dim)
+        flat = kv_cache.reshape(-1, dim)
         plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
         rows = plane * page_size + (slots % page_size)[:, None]
         rows = jnp.where(slots[:, None] < 0, len(flat), rows).reshape(-1)
-        new = kv.astype(pool.dtype)
-        return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(pool.shape)
+        new = kv.astype(kv_cache.dtype)
+        return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(kv_cache.shape)
 
-    def update(self, pool: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
+    def update(
+        self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
+    ) -> jax.Array:
         """Writes a step's k and v [tokens, kv_heads, head_dim], which need not be finite.
 
         Zero times a value that is not finite would reach the tokens before it, whose pages other
@@ -132,7 +134,7 @@ class PagedAttention(abc.ABC):
         """
         sound = jnp.isfinite(k) & jnp.isfinite(v)
         kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
-        return self.write(pool, kv, slots)
+        return self.write(kv_cache, kv, slots)
 
     def variants(self) -> list["PagedAttention"]:
         """Itself, then the other tilings that are worth timing on a card."""
@@ -166,7 +168,7 @@ class PagedAttention(abc.ABC):
 
     @abc.abstractmethod
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         """Attends q [tokens, kv_heads, group, head_dim] through tables [rows, pages a row].
 

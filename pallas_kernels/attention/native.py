@@ -18,22 +18,24 @@ from pallas_kernels.native.calls import call, floats
 
 @dataclasses.dataclass(frozen=True)
 class NativeAttention(PagedAttention):
-    def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
+    def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """[pages, all of a page], as integers: XLA would widen 16-bit floats to copy a page."""
         size = jnp.dtype(self.spec.dtype).itemsize
         return jax.ShapeDtypeStruct((pages, self.spec.page_bytes // size), f"uint{8 * size}")
 
-    def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
-        return np.reshape(pages.view(self.pool_type(0).dtype), (len(pages), -1))
+    def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
+        return np.reshape(pages.view(self.kv_cache_type(0).dtype), (len(pages), -1))
 
-    def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        return self.update(pool, kv[:, 0], kv[:, 1], slots)
+    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        return self.update(kv_cache, kv[:, 0], kv[:, 1], slots)
 
-    def update(self, pool: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array) -> jax.Array:
+    def update(
+        self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
+    ) -> jax.Array:
         if not (self.spec.dtype == "bfloat16" and k.dtype == v.dtype == jnp.float32):
             k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)  # Or the kernel rounds.
-        result = jax.ShapeDtypeStruct(pool.shape, pool.dtype)
-        updated: jax.Array = call("write_cache", result, pool, k, v, slots, updates=True)
+        result = jax.ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
+        updated: jax.Array = call("write_cache", result, kv_cache, k, v, slots, updates=True)
         return updated
 
     def work_size(self, tokens: int) -> int:
@@ -47,14 +49,14 @@ class NativeAttention(PagedAttention):
         return work.reshape(-1)
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         spec = self.spec
         out: jax.Array = call(
             "attend",
             floats(*q.shape),
             q.astype(jnp.float32),
-            pool,
+            kv_cache,
             tables,
             work,
             scale=spec.scale,

@@ -34,7 +34,7 @@ class OrderedAttention(XlaAttention):
         return with_items(listed[:, np.argsort(low - high)], sweep).reshape(-1)  # Longest first.
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         [sweep], spec = self._sweeps(len(q)), self.spec
         groups, offsets = work.reshape(FIELDS, -1, sweep.lanes), jnp.arange(sweep.tile)
@@ -46,7 +46,7 @@ class OrderedAttention(XlaAttention):
                 acc, peak, total = state
                 wanted = (low + span * sweep.span)[:, None] + jnp.arange(sweep.span)
                 scores, v = self._scores(
-                    sweep.tile, q, pool, tables, start, position, row, wanted, high
+                    sweep.tile, q, kv_cache, tables, start, position, row, wanted, high
                 )
                 new_peak = jnp.maximum(peak, scores.max(axis=-1))
                 weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)

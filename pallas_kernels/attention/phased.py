@@ -27,6 +27,6 @@ class PhasedAttention(PagedAttention):
         return self._for(tokens).list_work(queries, tokens, tables)
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
-        return self._for(len(q)).attend(q, pool, tables, work)
+        return self._for(len(q)).attend(q, kv_cache, tables, work)

@@ -37,7 +37,7 @@ class Case:
 
     queries: Queries
     q: Floats  # [tokens, kv_heads, group, head_dim]
-    pool: Floats
+    kv_cache: Floats
     tables: Ints
     expected: Floats  # [real tokens, kv_heads, group, head_dim]
 
@@ -58,7 +58,7 @@ class Case:
         needed = -(-lengths // size)
         # Page 0 stays NaN, and unused table entries point to it.
         pages = iter(rng.permutation(needed.sum()) + 1)
-        pool = np.full((needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim), np.nan, dtype)
+        kv_cache = np.full((needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim), np.nan, dtype)
         tables = np.zeros((spec.max_seqs, needed.max()), np.int32)
         rows = rng.permutation(spec.max_seqs)[: len(seqs)].astype(np.int32)
         starts = np.cumsum(counts, dtype=np.int32) - counts
@@ -70,20 +70,20 @@ class Case:
             tables[row, : needed[i]] = [next(pages) for _ in range(needed[i])]
             positions = np.arange(length)
             kv = rng.normal(size=(length, 2, spec.kv_heads, spec.head_dim))
-            pool[tables[row, positions // size], :, :, positions % size] = kv
+            kv_cache[tables[row, positions // size], :, :, positions % size] = kv
             if shared:
                 tables[row, : shared[i]] = tables[rows[i - 1], : shared[i]]
-            kv = pool[tables[row, positions // size], :, :, positions % size]
+            kv = kv_cache[tables[row, positions // size], :, :, positions % size]
             expected.append(dense_attention(spec, q[start : start + count], kv))
         queries = Queries(starts, counts, lengths - counts, rows)
-        return cls(queries, q, pool, tables, np.concatenate(expected))
+        return cls(queries, q, kv_cache, tables, np.concatenate(expected))
 
     def error(self, backend: PagedAttention) -> float:
         """The worst token's distance from the reference, relative to its size; NaN if broken."""
         backend = backend.form_for(self.queries, len(self.q))
         work = backend.list_work(self.queries, len(self.q), self.tables)
-        pool = backend.as_pool(self.pool)
-        return self.error_of(jax.jit(backend.attend)(self.q, pool, self.tables, work))
+        kv_cache = backend.as_kv_cache(self.kv_cache)
+        return self.error_of(jax.jit(backend.attend)(self.q, kv_cache, self.tables, work))
 
     def error_of(self, out: jax.Array) -> float:
         """Gives the same measure for a result that is shaped like q."""

@@ -71,7 +71,7 @@ class TritonAttention(PagedAttention):
         return self._work_list(tokens).fill(queries)
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         spec, tiling, layout = self.spec, self.tiling_for(len(q)), self._work_list(len(q))
         items, merges = layout.split(work)
@@ -88,7 +88,7 @@ class TritonAttention(PagedAttention):
             compiler_params=plt.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
             interpret=self.interpret,
             name="paged_attention",
-        )(items, tables, q, pool)
+        )(items, tables, q, kv_cache)
         merged: jax.Array = pl.pallas_call(
             functools.partial(_merge_kernel, spec=spec),
             out_shape=out_type,
@@ -105,7 +105,7 @@ def _attend_kernel(
     items_ref: Ref,
     tables_ref: Ref,
     q_ref: Ref,
-    pool_ref: Ref,
+    kv_cache_ref: Ref,
     out_ref: Ref,
     partial_ref: Ref,
     log_total_ref: Ref,
@@ -139,7 +139,7 @@ def _attend_kernel(
             page = tables_ref[row, page]
             k, v = (
                 plt.load(
-                    pool_ref.at[page[:, None], which, head, offset[:, None], columns],
+                    kv_cache_ref.at[page[:, None], which, head, offset[:, None], columns],
                     mask=in_head,
                     other=None if in_head is None else 0.0,
                 )

@@ -55,7 +55,7 @@ class Sweep:
 class XlaAttention(PagedAttention):
     on_gpu: bool = False  # A card pays a round trip to the host an iteration, so takes large ones.
 
-    def pool_type(self, pages: int) -> jax.ShapeDtypeStruct:
+    def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """[pages * 2 * kv_heads, page_size * head_dim]. XLA would copy a pool with an axis of 1."""
         spec = self.spec
         # XLA widens a 16-bit float array around a scatter where the processor lacks the type,
@@ -65,24 +65,25 @@ class XlaAttention(PagedAttention):
             (pages * 2 * spec.kv_heads, spec.page_size * spec.head_dim), bits
         )
 
-    def as_pool(self, pages: NDArray[Any]) -> NDArray[Any]:
-        keys, values, pool = pages[:, 0], pages[:, 1], self.pool_type(len(pages))
+    def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
+        keys, values, kv_cache = pages[:, 0], pages[:, 1], self.kv_cache_type(len(pages))
         planes = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
-        return np.reshape(planes.view(pool.dtype), pool.shape)
+        return np.reshape(planes.view(kv_cache.dtype), kv_cache.shape)
 
-    def write(self, pool: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
         page, offset = (part[:, None] for part in divmod(slots, page_size))
-        plane = jnp.where(page < 0, len(pool), page * 2 * heads) + jnp.arange(heads)
+        plane = jnp.where(page < 0, len(kv_cache), page * 2 * heads) + jnp.arange(heads)
         k, v = (
-            lax.bitcast_convert_type(kv[:, i].astype(self.spec.dtype), pool.dtype) for i in (0, 1)
+            lax.bitcast_convert_type(kv[:, i].astype(self.spec.dtype), kv_cache.dtype)
+            for i in (0, 1)
         )
         # Indexing only leading axes keeps XLA from transposing the pool.
-        keys = pool.reshape(-1, dim, page_size).at[
+        keys = kv_cache.reshape(-1, dim, page_size).at[
             plane[..., None], jnp.arange(dim), offset[..., None]
         ]
         values = keys.set(k, mode="drop").reshape(-1, page_size, dim).at[plane + heads, offset]
-        return values.set(v, mode="drop").reshape(pool.shape)
+        return values.set(v, mode="drop").reshape(kv_cache.shape)
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
         """That of single tokens, then that of runs, which one token cannot have."""
@@ -134,7 +135,7 @@ class XlaAttention(PagedAttention):
         return np.concatenate(list(map(with_items, lists, sweeps)), axis=1).reshape(-1)
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         sweeps = self._sweeps(len(q))
         lists = jnp.split(work.reshape(FIELDS, -1), [sweeps[0].max_tiles], axis=1)
@@ -144,7 +145,7 @@ class XlaAttention(PagedAttention):
             rows = (self.spec.kv_heads, sweep.tile * self.spec.group)
             acc = jnp.zeros((*rows, self.spec.head_dim), jnp.float32)
             empty = _State(out, log_total, acc, acc[..., 0] + MASKED, acc[..., 0])
-            body = functools.partial(self._iterate, sweep, tiles, q, pool, tables)
+            body = functools.partial(self._iterate, sweep, tiles, q, kv_cache, tables)
             out, log_total, *_ = lax.fori_loop(0, -(-tiles[-1, -1] // sweep.lanes), body, empty)
         own, common = jnp.split(out, 2)
         share = jax.nn.sigmoid(log_total[len(q) :] - log_total[: len(q)])[..., None]
@@ -155,7 +156,7 @@ class XlaAttention(PagedAttention):
         sweep: Sweep,
         tiles: jax.Array,
         q: jax.Array,
-        pool: jax.Array,
+        kv_cache: jax.Array,
         tables: jax.Array,
         iteration: jax.Array,
         last: _State,
@@ -169,7 +170,7 @@ class XlaAttention(PagedAttention):
 
         wanted = (low + (item - first_item) * sweep.span)[:, None] + jnp.arange(sweep.span)
         scores, v = self._scores(
-            sweep.tile, q, pool, tables, start, position, row, wanted, high * real
+            sweep.tile, q, kv_cache, tables, start, position, row, wanted, high * real
         )
 
         # A tile's lanes gather in the first of them, which also takes over the last iteration's.
@@ -198,7 +199,7 @@ class XlaAttention(PagedAttention):
         self,
         tile: int,
         q: jax.Array,
-        pool: jax.Array,
+        kv_cache: jax.Array,
         tables: jax.Array,
         start: jax.Array,
         position: jax.Array,
@@ -212,7 +213,7 @@ class XlaAttention(PagedAttention):
         """
         spec, offsets, written = self.spec, jnp.arange(tile), wanted < high[:, None]
         columns = wanted[:, :: spec.page_size] // spec.page_size
-        k, v = self._gather(pool, tables.at[row[:, None], columns].get(mode="clip"))
+        k, v = self._gather(kv_cache, tables.at[row[:, None], columns].get(mode="clip"))
         queries = q.at[start[:, None] + offsets].get(mode="clip").swapaxes(1, 2)
         queries = queries.reshape(len(wanted), spec.kv_heads, -1, spec.head_dim)
         scores = self._product("lhrd,lhds->lhrs", queries, k) * spec.scale
@@ -247,13 +248,13 @@ class XlaAttention(PagedAttention):
         chosen = jnp.where(follows[..., None], terms.reshape(len(leader), 1, -1), 0)
         return sums + chosen.sum(axis=0).reshape(sums.shape)
 
-    def _gather(self, pool: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _gather(self, kv_cache: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Reads pages [lanes, n]: keys [lanes, kv_heads, d, span] and values [..., span, d]."""
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
 
         def read(which: int) -> jax.Array:
             planes = (pages[:, None, :] * 2 + which) * heads + jnp.arange(heads)[:, None]
-            bits = pool.at[planes].get(mode="promise_in_bounds")
+            bits = kv_cache.at[planes].get(mode="promise_in_bounds")
             if self.spec.dtype == "bfloat16" and not self.on_gpu:
                 # The same as converting, in code that the CPU vectorises.
                 return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)

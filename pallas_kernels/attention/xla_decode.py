@@ -79,7 +79,7 @@ class DecodeAttention(XlaAttention):
         return work.reshape(-1)
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         spec, (token, row, first, low, high) = self.spec, work.reshape(_FIELDS, -1)
         lanes, size, dim = len(token), spec.page_size, spec.head_dim
@@ -93,7 +93,7 @@ class DecodeAttention(XlaAttention):
             planes = (pages[:, None] * 2 + which) * spec.kv_heads + jnp.arange(spec.kv_heads)[
                 :, None
             ]
-            bits = pool.reshape(-1, *shape).at[planes].get(mode="promise_in_bounds")
+            bits = kv_cache.reshape(-1, *shape).at[planes].get(mode="promise_in_bounds")
             return lax.bitcast_convert_type(bits, spec.dtype).astype(jnp.float32)[:, :, None]
 
         # Every operand keeps its own order of axes, or XLA would write out a transposed copy.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
     COUNT,
@@ -51,8 +51,14 @@ def test_with_fewer_rows_and_pages_than_beams(paired, width, limit):
 def test_a_step_of_a_beam_computes_one_token(checkpoint, monkeypatch, backend):
     (folder, model), [prompt] = checkpoint("qwen2"), random_prompts([27])
     options = {"enable_prefix_caching": False, "logprobs_mode": "raw_logits"}
-    llm, counts, submit = tiny_llm(folder, attention_backend=backend, **options), [], Runner.submit
-    monkeypatch.setattr(Runner, "submit", lambda s, p: counts.append(len(p.rows)) or submit(s, p))
+    llm, counts, submit = (
+        tiny_llm(folder, attention_backend=backend, **options),
+        [],
+        ModelRunner.execute_model,
+    )
+    monkeypatch.setattr(
+        ModelRunner, "execute_model", lambda s, p: counts.append(len(p.rows)) or submit(s, p)
+    )
     [output] = llm.beam_search([prompt], BeamSearchParams(4, 10))
     assert_same(output, searched(model, prompt, 4, 10))
     assert sum(counts) == 27 + 4 * 9

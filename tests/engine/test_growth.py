@@ -21,7 +21,9 @@ def test_equal_lists_are_held_once_and_a_changed_one_is_seen(llm):
     params[2].allowed_token_ids[:] = [7]
     first, second, third = (llm._core.requests[name] for name in llm.enqueue([COUNT] * 3, params))
     assert first.rules.allowed is second.rules.allowed and first.rules.bans is third.rules.bans
-    assert first.treatment.bias is third.treatment.bias and first.stop_ids is third.stop_ids
+    assert (
+        first.logits_options.bias is third.logits_options.bias and first.stop_ids is third.stop_ids
+    )
     assert llm.wait_for_completion(use_tqdm=False)[2].outputs[0].token_ids == [7, 7]
     params[2].allowed_token_ids = [1]
     run(llm, COUNT, params[2])

@@ -12,12 +12,12 @@ import jaxllm
 from benchmarks.soak import soak
 from jaxllm import LLM, PoolingParams, SamplingParams
 from jaxllm.engine.progress import Progress
-from jaxllm.engine.requests.generation import Request
-from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.generation import GenerationRequest
+from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.text.detokenizer import Detokenizer
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind
-from jaxllm.scheduler.input_batch import Batch
+from jaxllm.scheduler.input_batch import InputBatch
 from jaxllm.scheduler.scheduler import Scheduler
 from tests.support import (
     COUNT,
@@ -54,10 +54,10 @@ def interrupt(monkeypatch):
     "place",
     [
         (Scheduler, "add"),
-        (Batch, "admit"),
-        (Batch, "commit"),
-        (Runner, "submit"),
-        (Sample, "append"),
+        (InputBatch, "admit"),
+        (InputBatch, "commit"),
+        (ModelRunner, "execute_model"),
+        (GenerationSequence, "append"),
         (Progress, "update"),
     ],
     ids=lambda place: place[1],
@@ -74,12 +74,12 @@ def test_an_interrupted_generate_leaves_nothing_behind(llm, interrupt, place):
 @pytest.mark.parametrize(
     "place",
     [
-        (Runner, "submit", 2),
+        (ModelRunner, "execute_model", 2),
         (Detokenizer, "step", 3),
         (Detokenizer, "step", 5),  # On the last token, as are the rest.
-        (Sample, "append", 5),
+        (GenerationSequence, "append", 5),
         (Scheduler, "remove", 2),
-        (Request, "outputs", 6),
+        (GenerationRequest, "outputs", 6),
     ],
     ids=lambda place: f"{place[1]}-{place[2]}",
 )
@@ -197,7 +197,7 @@ def test_at_any_instant_stepping_loses_and_repeats_nothing(tiny, stride):
 @pytest.mark.parametrize("presses", [1, 2])
 def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog):
     prompts, params = random_prompts([40, 9]), [greedy(1), greedy(50)]
-    expected, programs = token_ids(run(tiny, prompts, params)), tiny._core.runner._programs
+    expected, programs = token_ids(run(tiny, prompts, params)), tiny._core.model_runner._programs
     forward, calls, usual = programs.forward, itertools.count(), signal.getsignal(signal.SIGINT)
 
     def pressed(*args):
@@ -229,7 +229,7 @@ def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog)
 def test_other_calls_keep_outputs_of_their_own_kind(tiny, interrupt, call):
     prompts = random_prompts([15] * 12)
     kind = type(call(tiny, prompts)[0])
-    interrupt(Runner, "submit", 5)
+    interrupt(ModelRunner, "execute_model", 5)
     with pytest.raises(KeyboardInterrupt):
         call(tiny, prompts)
     kept = dict(tiny.partial_outputs)

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.soak import device_bytes
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from tests.support import COUNT, COUNT_TEXT, GPT2, SMOL, greedy, random_prompts, run, token_ids
 
 BUSY = SamplingParams(max_tokens=30, logprobs=1, repetition_penalty=1.1, ignore_eos=True)
@@ -54,7 +54,7 @@ def test_a_traceback_does_not_keep_a_closed_engine_on_the_device(dummy, baseline
         raise KeyboardInterrupt
 
     llm = working(dummy())
-    monkeypatch.setattr(Runner, "_draw", interrupted)
+    monkeypatch.setattr(ModelRunner, "_draw", interrupted)
     with pytest.raises(KeyboardInterrupt) as kept:
         llm.wait_for_completion(use_tqdm=False)
     llm.close()
@@ -136,13 +136,13 @@ def test_closing_stops_another_threads_call(dummy):
 
 
 def test_a_signal_handler_may_close_it_during_a_step(dummy, baseline, monkeypatch):
-    llm, draw = dummy(), Runner._draw
+    llm, draw = dummy(), ModelRunner._draw
 
     def signalled(*args):
         signal.raise_signal(signal.SIGUSR1)
         return draw(*args)
 
-    monkeypatch.setattr(Runner, "_draw", signalled)
+    monkeypatch.setattr(ModelRunner, "_draw", signalled)
     usual = signal.signal(signal.SIGUSR1, lambda *_: llm.close())
     try:
         with pytest.raises(RuntimeError, match="closed"):

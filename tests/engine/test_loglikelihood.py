@@ -34,7 +34,7 @@ def test_against_transformers(paired):
 
 def test_a_context_is_computed_once_and_never_projected(paired, monkeypatch):
     llm, [context], rows = paired[0], random_prompts([70], seed=77), []
-    programs = llm._core.runner._programs
+    programs = llm._core.model_runner._programs
     project = programs.logits
     monkeypatch.setattr(programs, "logits", lambda n, *rest: rows.append(n) or project(n, *rest))
     outputs = scored(llm, [(context, [token]) for token in range(4)])

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from jaxllm import PoolingParams, SamplingParams
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import RequestOutputKind
 from tests.support import COUNT, COUNT_TEXT, drain, greedy, random_prompts, run, token_ids
 
@@ -47,8 +47,10 @@ def test_other_callers_take_none_of_its_outputs(tiny):
 def test_a_stream_may_be_collected_in_the_middle_of_a_step(tiny, monkeypatch):
     expected, streams = token_ids(run(tiny, [[4]], greedy(9))), [tiny.stream([[1]], greedy(200))]
     next(streams[0])
-    submit = Runner.submit
-    monkeypatch.setattr(Runner, "submit", lambda *args: streams.clear() or submit(*args))
+    submit = ModelRunner.execute_model
+    monkeypatch.setattr(
+        ModelRunner, "execute_model", lambda *args: streams.clear() or submit(*args)
+    )
     assert token_ids(run(tiny, [[4]], greedy(9))) == expected
     assert not tiny.llm_engine.has_unfinished_requests()
 

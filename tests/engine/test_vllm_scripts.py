@@ -10,7 +10,7 @@ from jaxllm import LLM, EngineArgs, SamplingParams, _notices
 from jaxllm.cli import main
 from jaxllm.compat.helpers import FlexibleArgumentParser, print_embeddings
 from jaxllm.engine import vllm_keywords
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from tests.support import greedy, run, token_ids
 
 HARMLESS = {
@@ -66,9 +66,9 @@ def test_help_explains_every_flag(capsys):
 
 
 def test_loading_and_slow_compilations_show_unless_silenced(dummy, capsys, monkeypatch):
-    forward = Runner._forward
+    forward = ModelRunner._forward
     monkeypatch.setattr(_notices, "SLOW_SECONDS", 0)
-    monkeypatch.setattr(Runner, "_forward", lambda *args: time.sleep(0.05) or forward(*args))
+    monkeypatch.setattr(ModelRunner, "_forward", lambda *args: time.sleep(0.05) or forward(*args))
 
     def said(**options):
         run(dummy(**options), [1], SamplingParams(max_tokens=9))

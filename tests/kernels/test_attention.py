@@ -94,10 +94,10 @@ def test_a_cards_step_of_single_tokens_matches_the_reference(spec):
 def test_nan_in_one_single_token_spares_the_others_and_is_not_lost():
     spec = spec_of()
     case, backend = Case.random(spec, [(1, 200), (1, 90), (1, 170)], 4), CardXlaAttention(spec)
-    pool, form = case.pool.copy(), backend.form_for(case.queries, 4)
-    pool[case.tables[case.queries.row[2], 5], 0, :, 3, 7] = np.nan
+    kv_cache, form = case.kv_cache.copy(), backend.form_for(case.queries, 4)
+    kv_cache[case.tables[case.queries.row[2], 5], 0, :, 3, 7] = np.nan
     work = form.list_work(case.queries, 4)
-    out = jax.jit(form.attend)(case.q, form.as_pool(pool), case.tables, work)
+    out = jax.jit(form.attend)(case.q, form.as_kv_cache(kv_cache), case.tables, work)
     assert (
         dataclasses.replace(case, expected=case.expected[:2]).error_of(out) < TOLERANCE["float32"]
     )
@@ -136,11 +136,11 @@ def test_writes_and_reads_past_two_to_the_31_elements(name):
     q, kv = (rng.normal(size=s).astype(np.float16) for s in ((64, 8, 4, 128), (64, 2, 8, 128)))
     tables = np.array([[pages - 1, 3, 2**16 + 1, 2**16 - 1]], np.int32)
     slots = (tables[0, :, None] * 16 + np.arange(16)).reshape(-1)
-    pool = jnp.zeros(backend.pool_type(pages).shape, backend.pool_type(pages).dtype)
-    assert pool.size > 2**31
-    pool = jax.jit(backend.write, donate_argnums=0)(pool, kv, slots)
+    kv_cache = jnp.zeros(backend.kv_cache_type(pages).shape, backend.kv_cache_type(pages).dtype)
+    assert kv_cache.size > 2**31
+    kv_cache = jax.jit(backend.write, donate_argnums=0)(kv_cache, kv, slots)
     work = backend.list_work(Queries(*np.array([[0], [64], [0], [0]], np.int32)), 64)
-    out = jax.jit(backend.attend)(q, pool, tables, work)
+    out = jax.jit(backend.attend)(q, kv_cache, tables, work)
     np.testing.assert_allclose(np.asarray(out, np.float64), dense_attention(spec, q, kv), atol=1e-2)
 
 
@@ -148,9 +148,9 @@ def test_writes_and_reads_past_two_to_the_31_elements(name):
 def test_nan_in_one_sequence_spares_the_others(backend):
     spec = spec_of()
     case = Case.random(spec, [(1, 200), (5, 90), (1, 70), (3, 40)], 16)
-    pool = case.pool.copy()
-    pool[case.tables[case.queries.row[2:], 0]] = np.nan
-    healthy = dataclasses.replace(case, pool=pool, expected=case.expected[:6])
+    kv_cache = case.kv_cache.copy()
+    kv_cache[case.tables[case.queries.row[2:], 0]] = np.nan
+    healthy = dataclasses.replace(case, kv_cache=kv_cache, expected=case.expected[:6])
     assert healthy.error(BACKENDS[backend](spec)) < TOLERANCE["float32"]
 
 
@@ -158,11 +158,11 @@ def test_nan_in_one_sequence_spares_the_others(backend):
 def test_write_stores_tokens_and_drops_padding(backend):
     attention = BACKENDS[backend](spec_of(dtype="bfloat16"))
     kv = np.random.default_rng(0).normal(size=(3, 2, 2, 64)).astype(jnp.bfloat16)
-    empty = attention.pool_type(4)
-    pool = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
+    empty = attention.kv_cache_type(4)
+    kv_cache = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
     expected = np.zeros((4, 2, 2, 16, 64), jnp.bfloat16)
     expected[2, :, :, 3], expected[0, :, :, 0] = kv[0], kv[2]
-    np.testing.assert_array_equal(pool, attention.as_pool(expected))
+    np.testing.assert_array_equal(kv_cache, attention.as_kv_cache(expected))
 
 
 sequences = st.lists(st.tuples(st.integers(1, 8), st.integers(0, 20000)), min_size=1, max_size=16)

@@ -74,9 +74,9 @@ def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(ra
 def test_nan_in_one_sequence_spares_its_neighbour_in_the_same_rows():
     spec = spec_of()
     case = case_of(spec, [(2, 40), (3, 20)])
-    pool, q = case.pool.copy(), case.q.copy()
-    pool[case.tables[case.queries.row[1], 0]] = q[2:] = np.nan
-    healthy = dataclasses.replace(case, pool=pool, q=q, expected=case.expected[:2])
+    kv_cache, q = case.kv_cache.copy(), case.q.copy()
+    kv_cache[case.tables[case.queries.row[1], 0]] = q[2:] = np.nan
+    healthy = dataclasses.replace(case, kv_cache=kv_cache, q=q, expected=case.expected[:2])
     assert healthy.error(MmaAttention(spec, cores=1, interpret=True)) < TOLERANCE[spec.dtype]
 
 
@@ -85,7 +85,7 @@ def test_in_a_fixed_order_a_token_has_the_same_bits_alone_and_in_a_chunk():
     backend, case = MmaAttention(spec, interpret=True), Case.random(spec, [(20, 200)], 20)
     alone = Queries(*np.array([[3], [1], [187], case.queries.row], np.int32))
     chunk, single = (
-        jax.jit(backend.attend)(q, case.pool, case.tables, backend.list_work(queries, 20))
+        jax.jit(backend.attend)(q, case.kv_cache, case.tables, backend.list_work(queries, 20))
         for q, queries in ((case.q, case.queries), (np.roll(case.q, -4, axis=0), alone))
     )
     assert case.error_of(chunk) < TOLERANCE[spec.dtype]
@@ -194,13 +194,13 @@ SHAPES = {
 def test_every_tiling_compiles_without_spills(target, shape):
     spec, of = dataclasses.replace(spec_of(8, **SHAPES[shape]), max_seqs=256), jax.ShapeDtypeStruct
     for backend in MmaAttention(spec, TARGETS[target].sm, TARGETS[target].cores).variants():
-        pool = backend.pool_type(2**32 // spec.page_bytes + 1)
-        assert pool.size > 2**31
+        kv_cache = backend.kv_cache_type(2**32 // spec.page_bytes + 1)
+        assert kv_cache.size > 2**31
         for tokens in 64, 2048:
             q = of((tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of((256, 512), "int32"), of((backend.work_size(tokens),), "int32")
-            build = compile_for(target, backend.attend, q, pool, *ints)
-            assert not build.copies_of(pool)
+            build = compile_for(target, backend.attend, q, kv_cache, *ints)
+            assert not build.copies_of(kv_cache)
             assert not any(build.usage(name).spill_bytes for name in build.ptx)
             [ptx] = [text for name, text in build.ptx.items() if "paged_attention" in name]
             copy = "cp.async.bulk.tensor" if target == "h100" else "cp.async.wait_group"

@@ -83,17 +83,17 @@ def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
 def test_compiles_for_h100(changes: dict[str, Any], tokens: int) -> None:
     spec = make_spec(kv_heads=8, max_seqs=256, **changes)
     backend = WgmmaAttention(spec)
-    pool = backend.pool_type(200_000)
-    assert pool.size > 2**31
+    kv_cache = backend.kv_cache_type(200_000)
+    assert kv_cache.size > 2**31
     build = compile_for(
         "h100",
         backend.attend,
         jax.ShapeDtypeStruct((tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype),
-        pool,
+        kv_cache,
         jax.ShapeDtypeStruct((spec.max_seqs, 512), "int32"),
         jax.ShapeDtypeStruct((backend.work_size(tokens),), "int32"),
     )
-    assert not build.copies_of(pool)
+    assert not build.copies_of(kv_cache)
     assert len(build.thunks.strip().splitlines()) == 2
     assert not any(build.usage(name).spill_bytes for name in build.ptx)
     [name] = [name for name in build.ptx if "paged_attention" in name]

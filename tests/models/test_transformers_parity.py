@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.model_runner import ModelRunner
 from tests import support
 from tests.support import (
     TIGHT,
@@ -24,13 +24,13 @@ SLOWLY_INTERPRETED = [support.NATIVE, "xla", support.slow_case("interpret"), BAC
 @pytest.fixture
 def logits_seen(monkeypatch):
     """The first row of the logits that each step samples from."""
-    seen, draw = [], Runner._draw
+    seen, draw = [], ModelRunner._draw
 
     def recording(runner, logits, started):
         seen.append(np.asarray(logits[0]))
         return draw(runner, logits, started)
 
-    monkeypatch.setattr(Runner, "_draw", recording)
+    monkeypatch.setattr(ModelRunner, "_draw", recording)
     return seen
 
 

@@ -263,7 +263,7 @@ def test_the_engine_gives_the_same_tokens_through_a_t4s_attention(dummy, monkeyp
     monkeypatch.setattr(backends, "xla_attention", lambda spec, _: xla_attention(spec, True))
     llm, spans = dummy(**limits), set()
     llm.warmup(use_tqdm=False)
-    programs = llm._core.runner._programs
+    programs = llm._core.model_runner._programs
     forward = programs.forward
 
     def record(packing, *arguments):
@@ -287,6 +287,6 @@ def test_a_real_checkpoint_gives_transformers_tokens_through_the_mosaic_kernel(w
     }  # fmt: skip
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
     llm = LLM(support.SMOL, dtype="float16", attention_backend="interpret", **limits)
-    [attention] = llm._core.runner._structure.attentions
+    [attention] = llm._core.model_runner._structure.attentions
     assert type(attention).__name__ == "MmaAttention"
     assert token_ids(run(llm, list(expected), greedy(4))) == list(expected.values())

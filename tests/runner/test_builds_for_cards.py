@@ -22,11 +22,11 @@ pytestmark = needs_cuda_plugin
 
 
 def assert_lean(target, forward):
-    build, pools = forward.build, forward.cache.pools
+    build, kv_caches = forward.build, forward.cache.kv_caches
     assert not forward.large_copies()
     assert not build.sorts
     aliased = build.compiled.memory_analysis().alias_size_in_bytes
-    assert aliased >= sum(pool.size * pool.dtype.itemsize for pool in pools)
+    assert aliased >= sum(kv_cache.size * kv_cache.dtype.itemsize for kv_cache in kv_caches)
     assert build.temporary_bytes < forward.plan.temporaries
     if target != "t4":
         usage = forward.usage()
@@ -87,7 +87,7 @@ def test_a_t4_decodes_without_a_loop_or_a_copy_of_its_contexts(shape, tokens, fo
 def test_the_plan_counts_the_float32_copies_that_bfloat16_needs_on_a_t4():
     settings = {"dtype": "bfloat16", "max_num_seqs": 16}
     forward = Forward.compile("t4", "qwen2.5-3b", 16, 0, settings, num_hidden_layers=1)
-    logits = functools.partial(step.logits_of, forward.structure, 16)
+    logits = functools.partial(step.compute_logits, forward.structure, 16)
     hidden, options = jax.ShapeDtypeStruct((16, 2048), "float32"), GPU_COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert 4 * 151936 * 2048 <= head.temporary_bytes < forward.plan.temporaries
@@ -138,7 +138,7 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
     assert not forward.large_copies()
     assert forward.build.temporary_bytes < forward.plan.temporaries
     hidden = jax.ShapeDtypeStruct((64, 4096), "float32")
-    logits = functools.partial(step.logits_of, forward.structure, 64)
+    logits = functools.partial(step.compute_logits, forward.structure, 64)
     options = {"compiler_options": GPU_COMPILER_OPTIONS}
     head = compile_for(target, logits, forward.weights.head, hidden, **options)
     assert head.temporary_bytes < 128256 * 4096 / 2
@@ -147,7 +147,7 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
 def test_the_plan_allows_for_padding_matrices_of_odd_sizes():
     odd = {"vocab_size": 32001, "intermediate_size": 14333, "num_hidden_layers": 1}
     forward = Forward.compile("t4", "llama-3.1-8b", 3, **odd)
-    logits = functools.partial(step.logits_of, forward.structure, 3)
+    logits = functools.partial(step.compute_logits, forward.structure, 3)
     hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), GPU_COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert max(head.temporary_bytes, forward.build.temporary_bytes) < forward.plan.temporaries
@@ -167,11 +167,11 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     forward = Forward.compile(
         target, MODELS[target], 256, 0, {"max_logprobs": -1}, (0,), num_hidden_layers=1
     )
-    plan, dims, weights, pool = (
+    plan, dims, weights, kv_cache = (
         forward.plan,
         forward.dimensions,
         forward.weights,
-        forward.cache.pools[0],
+        forward.cache.kv_caches[0],
     )
     rows, vocab = plan.max_num_seqs, dims.vocab
 
@@ -181,22 +181,22 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     bound = functools.partial
     logits, x = of(rows, vocab, dtype="float32"), of(256, dims.hidden, dtype="float32")
     ids, draws, floors = of(rows), of(rows, DRAW_WORDS + WORDS), of(rows, dtype="float32")
-    pages = of(rows, pool.size // 8191, dtype=pool.dtype)
+    pages = of(rows, kv_cache.size // 8191, dtype=kv_cache.dtype)
     ban = jax.tree_util.Partial(lambda history, scores: scores.at[history.tokens].add(-1.0))
     programs = [
-        (bound(step.logits_of, forward.structure, rows), weights.head, x),
-        (bound(step.states_of, forward.structure), weights.norm, x, ids),
-        (bound(step.sums_of, forward.structure), weights.norm, x, of(rows, 2)),
+        (bound(step.compute_logits, forward.structure, rows), weights.head, x),
+        (bound(step.final_hidden_states, forward.structure), weights.norm, x, ids),
+        (bound(step.summed_hidden_states, forward.structure), weights.norm, x, of(rows, 2)),
         *((bound(step.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
         (step.as_sampled, logits, draws, floors),
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
-        (bound(step.read_pages, 8191), [pool], ids),
+        (bound(step.read_pages, 8191), [kv_cache], ids),
     ]
     options = {"compiler_options": GPU_COMPILER_OPTIONS}
     builds = [compile_for(target, *program, **options) for program in programs]
-    builds += [compile_for(target, step.write_pages, [pool], ids, [pages], donate_argnums=(0,))]
+    builds += [compile_for(target, step.write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))]
     builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
     temporaries = [build.temporary_bytes for build in (*builds, forward.build)]
     assert plan.temporaries / 8 < max(temporaries) < plan.temporaries
@@ -264,11 +264,11 @@ def test_logprobs_and_page_copies_need_little_memory():
     named = jax.ShapeDtypeStruct((256, 8), "int32")
     build = compile_for("l4", functools.partial(step.report, 32), logits, ids, named)
     assert build.temporary_bytes < 4 * logits.size
-    pool = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
-    pages = jax.ShapeDtypeStruct((256, pool.size // 8191), pool.dtype)
-    read = compile_for("l4", functools.partial(step.read_pages, 8191), [pool], ids)
-    write = compile_for("l4", step.write_pages, [pool], ids, [pages], donate_argnums=(0,))
-    assert not read.copies_of(pool) and not write.copies_of(pool)
+    kv_cache = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
+    pages = jax.ShapeDtypeStruct((256, kv_cache.size // 8191), kv_cache.dtype)
+    read = compile_for("l4", functools.partial(step.read_pages, 8191), [kv_cache], ids)
+    write = compile_for("l4", step.write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))
+    assert not read.copies_of(kv_cache) and not write.copies_of(kv_cache)
 
 
 @pytest.mark.parametrize("target", MODELS)

@@ -345,7 +345,7 @@ def test_the_plan_bounds_every_program_and_every_array(tmp_path, monkeypatch, sh
 
 
 def test_the_pool_holds_no_more_than_the_limits_can_use(dummy):
-    assert dummy(max_num_seqs=2, max_model_len=64)._core.runner.limits.pages == 2 * (4 + 1)
+    assert dummy(max_num_seqs=2, max_model_len=64)._core.model_runner.limits.pages == 2 * (4 + 1)
 
 
 def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
@@ -355,7 +355,7 @@ def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
     def not_a_number(pool, device, native):
         return ~jax.device_put(np.zeros(pool.shape, pool.dtype), device)
 
-    monkeypatch.setattr(model_runner, "empty_pool", not_a_number)
+    monkeypatch.setattr(model_runner, "allocate_kv_cache", not_a_number)
     for backend in "auto", "xla":
         assert token_ids(run(dummy(attention_backend=backend), prompts, greedy(9))) == expected
 

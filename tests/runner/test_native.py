@@ -54,7 +54,7 @@ def on_xla(folder):
 
 
 def matrix_types(llm):
-    return {array.dtype.name for array in llm._core.runner.store.arrays if array.ndim == 2}
+    return {array.dtype.name for array in llm._core.model_runner.store.arrays if array.ndim == 2}
 
 
 def test_the_default_is_native_says_so_and_gives_xlas_results(folder, on_xla, caplog):
@@ -67,7 +67,7 @@ def test_the_default_is_native_says_so_and_gives_xlas_results(folder, on_xla, ca
 @pytest.mark.parametrize("first_use", ["model", "update"])
 def test_16_bit_weights_stay_so_until_training_needs_them(folder, tmp_path, first_use):
     llm = engine(folder)
-    expected, tensors = results(llm), dict(llm._core.runner.store.tensors())
+    expected, tensors = results(llm), dict(llm._core.model_runner.store.tensors())
     llm.sleep()
     llm.wake_up()
     llm.save(tmp_path)
@@ -85,7 +85,7 @@ def test_16_bit_weights_stay_so_until_training_needs_them(folder, tmp_path, firs
         llm.update_weights({name: finer})
         assert results(llm) != expected
     assert not compiled
-    np.testing.assert_array_equal(llm._core.runner.store.tensor(name), finer)
+    np.testing.assert_array_equal(llm._core.model_runner.store.tensor(name), finer)
 
 
 def test_a_family_that_reads_a_weight_itself_finds_float32(folder, on_xla, monkeypatch):
@@ -193,7 +193,7 @@ def pressing(function):
 def start():
     return LLM(sys.argv[1], skip_tokenizer_init=True, attention_backend="native", max_model_len=64)
 
-for owner, name in (native.NativeKernels, "wait"), (model_runner, "empty_pool"):
+for owner, name in (native.NativeKernels, "wait"), (model_runner, "allocate_kv_cache"):
     usual = getattr(owner, name)
     setattr(owner, name, pressing(usual))
     try:

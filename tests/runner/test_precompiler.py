@@ -43,7 +43,7 @@ def test_the_steps_then_compile_nothing(dummy, as_on_a_card, options):
     with compilations() as ahead:
         llm = dummy(max_model_len=211, **options)
         support.finish_precompiling()
-    assert step_programs(ahead) and not llm._core.runner.precompiler.remaining
+    assert step_programs(ahead) and not llm._core.model_runner.precompiler.remaining
     kinds = [{"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 9}]
     with compilations() as later:
         for kind in kinds:
@@ -80,7 +80,7 @@ def test_compiling_runs_beside_the_loading_and_shows_its_progress(dummy, monkeyp
 
     monkeypatch.setattr(loading, "random_weights", slowly)
     monkeypatch.setattr(progress, "_SECONDS_UNSEEN", 0.01)
-    assert not dummy(max_model_len=99)._core.runner.precompiler.remaining
+    assert not dummy(max_model_len=99)._core.model_runner.precompiler.remaining
     assert "Loading and compiling" in capsys.readouterr().err
     llm = dummy(max_model_len=99, use_tqdm_on_load=False)
     assert not capsys.readouterr().err

@@ -149,7 +149,7 @@ def test_long_prompts_never_have_all_their_logits_at_once(monkeypatch):
     # GPT-2's vocabulary and context, which are what count, without its depth.
     options = {"hf_overrides": {"n_layer": 1, "n_embd": 48}, "load_format": "dummy"}
     llm = LLM(support.GPT2, dtype="float32", max_num_batched_tokens=8192, **options)
-    programs, alive = llm._core.runner._programs, []
+    programs, alive = llm._core.model_runner._programs, []
     project = programs.logits
 
     def watched(*arguments):

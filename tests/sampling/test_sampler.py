@@ -14,7 +14,7 @@ from scipy import stats
 from jaxllm import SamplingParams
 from jaxllm.sampling import sampler
 from jaxllm.sampling.sampler import sample
-from jaxllm.sampling.settings import Mode, Settings, modes_of, to_words
+from jaxllm.sampling.settings import Mode, SamplingMetadata, modes_of, to_words
 from jaxllm.sampling.threshold import by_histogram, by_integer_histogram
 from pallas_kernels.cutoff.reference import TOLERANCE, CutoffCase
 
@@ -38,7 +38,7 @@ def exact_distribution(logits, params):
 @functools.partial(jax.jit, static_argnums=3)
 def _draw(logits, words, positions, mode):
     logits = jnp.broadcast_to(logits, (len(words), logits.shape[-1]))
-    return sample(logits, Settings.from_words(words), positions, mode)[0]
+    return sample(logits, SamplingMetadata.from_words(words), positions, mode)[0]
 
 
 def draw(logits, words, positions, mode=None):

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from jaxllm.scheduler.output import LAST_SAMPLED, Limits
+from jaxllm.scheduler.output import LAST_SAMPLED, SchedulerConfig
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 
@@ -21,7 +21,7 @@ def continued(prompt, length):
 
 def limits(**changes):
     ample = {"max_seqs": 4, "max_model_len": 64, "pages": 64, "page_size": 4}
-    return Limits(**ample | {"token_buckets": (64,)} | changes)
+    return SchedulerConfig(**ample | {"token_buckets": (64,)} | changes)
 
 
 class Simulation:
@@ -59,9 +59,9 @@ class Simulation:
         self._check_pages()
 
     def step(self):
-        plan = self.scheduler.schedule()
+        scheduled = self.scheduler.schedule()
         self._check_pages()
-        results = self._run(plan) if plan else []
+        results = self._run(scheduled) if scheduled else []
         if self.overlapped:
             results, self._in_flight = self._in_flight, results
         for seq, token in results:
@@ -71,7 +71,7 @@ class Simulation:
                     assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
                     self.finished.append(seq)
                     self.abort(seq)
-        return plan
+        return scheduled
 
     def drain(self):
         # Enough for each sequence to run alone, a token a step, and be recomputed for each other.
@@ -83,23 +83,29 @@ class Simulation:
         assert self.scheduler.schedule() is None
         assert self.scheduler.batch.allocator.available == self.limits.pages
 
-    def _run(self, plan):
+    def _run(self, scheduled):
         size, running = self.limits.page_size, self.scheduler.batch.running
-        assert 0 < len(plan.rows) <= self.limits.token_buckets[-1]
-        assert len(set(plan.slots)) == len(plan.slots)
-        assert 0 <= plan.slots.min() <= plan.slots.max() < self.limits.pages * size
-        assert plan.rows.tolist() == np.repeat(plan.run_rows, plan.run_lengths).tolist()
-        assert plan.run_rows.max() < self.limits.max_seqs
-        for row, column, page in plan.shared_pages.T.tolist():
+        assert 0 < len(scheduled.rows) <= self.limits.token_buckets[-1]
+        assert len(set(scheduled.slots)) == len(scheduled.slots)
+        assert 0 <= scheduled.slots.min() <= scheduled.slots.max() < self.limits.pages * size
+        assert (
+            scheduled.rows.tolist() == np.repeat(scheduled.run_rows, scheduled.run_lengths).tolist()
+        )
+        assert scheduled.run_rows.max() < self.limits.max_seqs
+        for row, column, page in scheduled.shared_pages.T.tolist():
             self._table[row, column] = page
 
         if self.limits.adapter_slots:
-            self._adapters |= plan.adapter_loads
-            slots = plan.adapter_slots.tolist()
+            self._adapters |= scheduled.adapter_loads
+            slots = scheduled.adapter_slots.tolist()
             assert slots == sorted(slots) and slots[-1] < self.limits.adapter_slots
-            assert [self._adapters[s] for s in slots] == [running[r].adapter for r in plan.rows]
+            assert [self._adapters[s] for s in slots] == [
+                running[r].adapter for r in scheduled.rows
+            ]
 
-        tokens = np.stack([plan.token_ids, plan.positions, plan.rows, plan.slots], 1).tolist()
+        tokens = np.stack(
+            [scheduled.token_ids, scheduled.positions, scheduled.rows, scheduled.slots], 1
+        ).tolist()
         for token, position, row, slot in tokens:
             seq = running[row]
             prefix = self._truth[seq][: position + 1]
@@ -107,7 +113,7 @@ class Simulation:
             assert (self._last_sampled[row] if token == LAST_SAMPLED else token) == prefix[-1]
             self._table[row, position // size] = slot // size
             self._pool[slot] = seq.cache_salt, seq.adapter, prefix
-        for start, length in zip(plan.run_starts, plan.run_lengths, strict=True):
+        for start, length in zip(scheduled.run_starts, scheduled.run_lengths, strict=True):
             _, last, row, _ = tokens[start + length - 1]
             seq = running[row]
             for position in range(last + 1):
@@ -119,7 +125,9 @@ class Simulation:
                 )
 
         results = []
-        for seq, index, words in zip(plan.sampled, plan.sampled_tokens, plan.sampling, strict=True):
+        for seq, index, words in zip(
+            scheduled.sampled, scheduled.sampled_tokens, scheduled.sampling, strict=True
+        ):
             _, position, row, _ = tokens[index]
             assert running[row] is seq and tuple(words) == seq.sampling
             self._last_sampled[row] = self._truth[seq][position + 1]

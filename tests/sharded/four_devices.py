@@ -245,7 +245,7 @@ def test_the_callers_mesh(tmp_path, shape, names, shards):
         np.asarray(logits)[1], support.reference_logits(model, [4, 5, 6, 7]), atol=2e-4
     )
     assert set(bytes_by_device() - before) == {device.id for device in devices}
-    assert llm._core.runner.placement.shards == shards
+    assert llm._core.model_runner.placement.shards == shards
 
 
 def test_a_size_that_cannot_work_names_those_that_do(dummy):

@@ -24,8 +24,8 @@ def scripted(llm, words, budget, **constraint):
     """Runs a model that writes each word in turn. It repeats a word that ends in ~ while it may."""
     tokenizer = llm.get_tokenizer()
     params = constrained(budget, **constraint)
-    generation = llm._core.intake.generation
-    rules = generation.recipe(params, None, {}).rules
+    generation = llm._core.input_processor.generation
+    rules = generation.factory(params, None, {}).rules
     guide, output = rules.guide(budget), []
     pieces = guide.constraint.vocabulary.pieces
     for word in words:

@@ -85,7 +85,7 @@ def test_padded_batches_and_gradients_match_transformers(tmp_path, name):
     assert value == pytest.approx(expected.item(), abs=1e-3)
     llm.update_weights(gradient)  # To read it by name.
     theirs = {k: p.grad for k, p in reference.named_parameters()}
-    for key, ours in llm._core.runner.store.tensors():
+    for key, ours in llm._core.model_runner.store.tensors():
         np.testing.assert_allclose(ours, theirs[key.removeprefix("bert.")], atol=2e-3, rtol=2e-3)
 
 
@@ -94,12 +94,12 @@ def test_generation_agrees_with_it_before_and_after_an_update_that_copies_and_co
         return {array.unsafe_buffer_pointer() for array in jax.tree.leaves(tree)}
 
     before, model = assert_consistent(llm, llm.model), jax.jit(descend)(llm.model)
-    assert addresses(llm.model) == addresses(llm._core.runner._weights)
+    assert addresses(llm.model) == addresses(llm._core.model_runner._weights)
     with compilations() as compiled:
         llm.update_weights(model)
         assert run(llm, PROMPT, SCORED)[0].num_cached_tokens == 0
     assert not compiled
-    assert addresses(model) == addresses(llm._core.runner._weights)
+    assert addresses(model) == addresses(llm._core.model_runner._weights)
     assert assert_consistent(llm, model) != pytest.approx(before, abs=0.01)
 
 

@@ -152,7 +152,7 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 def test_format_1_opens():
     """Its tensors were `np.arange(size) / 64`, in its checkpoint's shapes."""
     with tiny_llm(FORMAT_1) as llm:
-        tensors = dict(llm._core.runner.store.tensors())
+        tensors = dict(llm._core.model_runner.store.tensors())
     assert len(tensors) == 12
     for tensor in tensors.values():
         np.testing.assert_array_equal(tensor.reshape(-1), np.arange(tensor.size) / 64)

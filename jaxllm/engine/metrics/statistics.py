@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.metrics.tracing import Tracing
-from jaxllm.engine.requests.base import Job, Part
+from jaxllm.engine.requests.base import Request, RequestSequence
 from jaxllm.errors import invalid
 from jaxllm.metrics import Counter, Gauge, Histogram, Metric, RequestStateStats
-from jaxllm.scheduler.output import Plan
+from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.scheduler import Scheduler
 
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
@@ -53,31 +53,31 @@ class Statistics:
             for name in _HISTOGRAMS
         }
 
-    def queued(self, jobs: list[Job]) -> None:
-        self._tracing.begin(jobs)
-        for job in jobs:
-            if self._logs or job.trace:
-                arrival, self._active = job.ticket.arrival_time, True
-                job.stats = RequestStateStats(arrival_time=arrival, queued_ts=time.monotonic())
+    def queued(self, requests: list[Request]) -> None:
+        self._tracing.begin(requests)
+        for request in requests:
+            if self._logs or request.trace:
+                arrival, self._active = request.input.arrival_time, True
+                request.stats = RequestStateStats(arrival_time=arrival, queued_ts=time.monotonic())
 
-    def scheduled(self, plan: Plan[Any]) -> None:
+    def scheduled(self, scheduled: SchedulerOutput[Any]) -> None:
         if not self._active:
             return
-        self._histograms["iteration_tokens_total"].add(len(plan.rows))
-        for seq in plan.begun:
+        self._histograms["iteration_tokens_total"].add(len(scheduled.rows))
+        for seq in scheduled.begun:
             if (stats := seq.request.stats) and not stats.scheduled_ts:
                 stats.scheduled_ts = time.monotonic()
-                self._counts["prompt_tokens"] += len(seq.request.ticket.ids)
+                self._counts["prompt_tokens"] += len(seq.request.input.ids)
             self._counts["prefix_cache_queries"] += len(seq.prompt)
             self._counts["prefix_cache_hits"] += seq.cached_tokens
 
-    def drew(self, samples: Iterable[Part]) -> None:
+    def drew(self, sequences: Iterable[RequestSequence]) -> None:
         """Each has a new token."""
         if not self._active:
             return
         now = time.monotonic()
-        for sample in samples:
-            if stats := sample.request.stats:
+        for seq in sequences:
+            if stats := seq.request.stats:
                 stats.num_generation_tokens += 1
                 self._counts["generation_tokens"] += 1
                 if not stats.first_token_ts:
@@ -91,12 +91,12 @@ class Statistics:
         stats.first_token_latency = time.time() - stats.arrival_time
         self._histograms["time_to_first_token_seconds"].add(stats.first_token_latency)
 
-    def ended(self, job: Job, *, aborted: bool = False) -> None:
-        if (stats := job.stats) is None:
+    def ended(self, request: Request, *, aborted: bool = False) -> None:
+        if (stats := request.stats) is None:
             return
-        reasons = ["abort"] if aborted else job.finish_reasons()
+        reasons = ["abort"] if aborted else request.finish_reasons()
         self._counts.update(reasons)
-        stats.num_preemptions = sum(seq.preemptions for seq in job.samples)
+        stats.num_preemptions = sum(seq.preemptions for seq in request.sequences)
         seconds = {"e2e": time.time() - stats.arrival_time}
         if not aborted:
             if not stats.first_token_ts:  # It only reads its prompt.
@@ -108,12 +108,12 @@ class Statistics:
                 "inference": stats.last_token_ts - stats.scheduled_ts,
             }
             histograms = self._histograms
-            histograms["request_prompt_tokens"].add(len(job.ticket.ids))
+            histograms["request_prompt_tokens"].add(len(request.input.ids))
             histograms["request_generation_tokens"].add(stats.num_generation_tokens)
             for phase, value in seconds.items():
                 name = "e2e_request_latency" if phase == "e2e" else f"request_{phase}_time"
                 histograms[f"{name}_seconds"].add(value)
-        self._tracing.end(job, seconds, reasons)
+        self._tracing.end(request, seconds, reasons)
 
     def metrics(self, scheduler: Scheduler[Any]) -> list[Metric]:
         if not self._logs:
@@ -122,7 +122,7 @@ class Statistics:
         gauges = {
             "num_requests_running": len(batch.running),
             "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": 1 - batch.allocator.available / scheduler.limits.pages,
+            "kv_cache_usage_perc": 1 - batch.allocator.available / scheduler.config.pages,
         }
         counters = {name: self._counts[name] for name in _COUNTERS}
         counters["num_preemptions"] = scheduler.preemptions

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.engine.requests.base import Job
+from jaxllm.engine.requests.base import Request
 from jaxllm.errors import invalid
 
 logger = logging.getLogger(__name__)
@@ -30,45 +30,50 @@ class Tracing:
         self._provider = _exporting_provider(endpoint) if endpoint else None
         self._warned = False
 
-    def begin(self, jobs: list[Job]) -> None:
+    def begin(self, requests: list[Request]) -> None:
         """Gives each a `trace`: its tracer, and the caller's headers or else the current span."""
         if provider := self._provider or _process_provider():
             from opentelemetry import context, propagate
 
             tracer = provider.get_tracer("jaxllm")
-            for job in jobs:
-                headers = {str(k).lower(): v for k, v in (job.ticket.trace_headers or {}).items()}
-                job.trace = tracer, propagate.extract(headers) if headers else context.get_current()
-        elif not self._warned and any(job.ticket.trace_headers for job in jobs):
+            for request in requests:
+                headers = {
+                    str(k).lower(): v for k, v in (request.input.trace_headers or {}).items()
+                }
+                request.trace = (
+                    tracer,
+                    propagate.extract(headers) if headers else context.get_current(),
+                )
+        elif not self._warned and any(request.input.trace_headers for request in requests):
             self._warned = True
             logger.warning(
                 "trace_headers need somewhere to send spans. Pass otlp_traces_endpoint, or set "
                 "OpenTelemetry's tracer provider."
             )
 
-    def end(self, job: Job, seconds: Mapping[str, float], reasons: list[str]) -> None:
-        if not (job.trace and job.stats):
+    def end(self, request: Request, seconds: Mapping[str, float], reasons: list[str]) -> None:
+        if not (request.trace and request.stats):
             return
         from opentelemetry import trace
 
         attributes: dict[str, Any] = {
-            "request.id": job.ticket.request_id,
+            "request.id": request.input.request_id,
             "response.model": self._model,
             "response.finish_reasons": reasons,
-            "usage.prompt_tokens": len(job.ticket.ids),
-            "usage.completion_tokens": job.stats.num_generation_tokens,
+            "usage.prompt_tokens": len(request.input.ids),
+            "usage.completion_tokens": request.stats.num_generation_tokens,
             **{f"latency.{_LATENCIES[phase]}": value for phase, value in seconds.items()},
-            **{f"request.{name}": value for name, value in job.settings().items()},
+            **{f"request.{name}": value for name, value in request.settings().items()},
         }
-        if job.stats.first_token_ts:
-            attributes["latency.time_to_first_token"] = job.stats.first_token_latency
-        tracer, parent = job.trace
+        if request.stats.first_token_ts:
+            attributes["latency.time_to_first_token"] = request.stats.first_token_latency
+        tracer, parent = request.trace
         span = tracer.start_span(
             "llm_request",
             parent,
             trace.SpanKind.SERVER,
             {f"gen_ai.{name}": value for name, value in attributes.items()},
-            start_time=int(job.stats.arrival_time * 1e9),
+            start_time=int(request.stats.arrival_time * 1e9),
         )
         if "error" in reasons:
             span.set_status(trace.StatusCode.ERROR)

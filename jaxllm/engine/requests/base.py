@@ -8,7 +8,7 @@ from jaxllm.engine.text.prompts import Prompt, Tokenization
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
-from jaxllm.runner.prompt_outputs import Found
+from jaxllm.runner.prompt_outputs import PromptOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 ABORTED = "The engine went to sleep, and aborted it."
@@ -16,7 +16,7 @@ NOT_FINITE = "The model's numbers are not finite. Try dtype='float32', or from s
 
 
 @dataclasses.dataclass(eq=False)
-class Outbox:
+class OutputQueue:
     """Where one caller's outputs wait, whoever steps the engine."""
 
     outputs: list[Any] = dataclasses.field(default_factory=list)
@@ -28,7 +28,7 @@ class Outbox:
 
 
 @dataclasses.dataclass(slots=True)
-class Ticket:
+class RequestInput:
     """A submission that passed intake."""
 
     request_id: str
@@ -50,19 +50,19 @@ class Ticket:
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Job:
-    ticket: Ticket
-    samples: list[Any] = dataclasses.field(default_factory=list)  # Its `Part`s.
-    outbox: Outbox = dataclasses.field(init=False)
+class Request:
+    input: RequestInput
+    sequences: list[Any] = dataclasses.field(default_factory=list)  # Its `RequestSequence`s.
+    output_queue: OutputQueue = dataclasses.field(init=False)
     stats: RequestStateStats | None = None
     trace: Any = None
     done: bool = False  # Its last output is in the outbox.
 
     def deliver(self, outputs: list[Any], *, last: bool) -> None:
-        self.outbox.outputs += outputs
+        self.output_queue.outputs += outputs
         self.done = last
 
-    def read(self, positions: range, found: list[Found]) -> Any:
+    def read(self, positions: range, found: list[PromptOutput]) -> Any:
         """Takes a reading, in place of any from there on. Returns its output if that ends it."""
         raise NotImplementedError
 
@@ -80,14 +80,14 @@ class Job:
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Part(Sequence):
+class RequestSequence(Sequence):
     """A sequence that knows its request."""
 
-    request: Job
-    read_from: int | None = None  # Where `unread` began, once it has moved on.
+    request: Request
+    read_from: int | None = None  # Where `wanted_positions` began, once it has moved on.
 
 
-class Pieces(dict[int, Any]):
+class PromptChunks(dict[int, Any]):
     """A job's readings, by first position."""
 
     def put(self, positions: range, piece: Any) -> None:
@@ -96,7 +96,7 @@ class Pieces(dict[int, Any]):
         self[positions.start] = piece
 
 
-class Recipe:
+class RequestFactory:
     """Checked params. They serve any number of prompts."""
 
     spare: ClassVar[int] = 0  # Tokens of the context that a prompt must leave free.
@@ -116,5 +116,5 @@ class Recipe:
     def check(self, length: int) -> None:
         """Raises if it cannot serve a prompt of this many tokens, although they fit."""
 
-    def job(self, ticket: Ticket) -> Job:
+    def create_request(self, request_input: RequestInput) -> Request:
         raise NotImplementedError

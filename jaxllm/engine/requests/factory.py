@@ -12,18 +12,18 @@ import numpy as np
 from jaxllm._checks import check_integer, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import token_lists
-from jaxllm.engine.requests.base import Recipe, Ticket
-from jaxllm.engine.requests.generation import Request
-from jaxllm.engine.requests.restrictions import RuleMaker
-from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.base import RequestFactory, RequestInput
+from jaxllm.engine.requests.generation import GenerationRequest
+from jaxllm.engine.requests.restrictions import RulesBuilder
+from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList, TokenLists
 from jaxllm.engine.text.detokenizer import TokenTexts
-from jaxllm.engine.text.logprobs import Scorer
+from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.config import ModelConfig
-from jaxllm.runner.logits_edits import Treatment
-from jaxllm.runner.prompt_outputs import Scores, States
+from jaxllm.runner.logits_edits import LogitsOptions
+from jaxllm.runner.prompt_outputs import HiddenStatesQuery, LogprobsQuery
 from jaxllm.sampling import processors
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
@@ -46,25 +46,25 @@ class BranchParams(SamplingParams):
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation(Recipe):
+class GenerationFactory(RequestFactory):
     spare = 1
 
-    maker: "GenerationMaker"
+    maker: "SamplingParamsProcessor"
     params: SamplingParams
     stop_ids: Mapping[int, int | None]
     rules: Rules | None
-    treatment: Treatment | None
-    scorer: Scorer
+    logits_options: LogitsOptions | None
+    logprobs_processor: LogprobsProcessor
     prompt_top: int | None
-    taps: tuple[int, ...]  # `hidden_states`, counted from the first layer.
-    prompt_taps: tuple[int, ...]
+    hidden_state_layers: tuple[int, ...]  # `hidden_states`, counted from the first layer.
+    prompt_hidden_state_layers: tuple[int, ...]
     lists: Mapping[str, TokenList]
     keep: int | None = None
 
-    def job(self, ticket: Ticket) -> Request:
-        maker, params, rules, ids = self.maker, self.params, self.rules, ticket.ids
-        request = Request(
-            ticket=ticket,
+    def create_request(self, request_input: RequestInput) -> GenerationRequest:
+        maker, params, rules, ids = self.maker, self.params, self.rules, request_input.ids
+        request = GenerationRequest(
+            input=request_input,
             prompt_token_ids=ids.tolist(),
             params=params,
             stop_ids=self.stop_ids,
@@ -72,17 +72,19 @@ class Generation(Recipe):
             lists=self.lists,
             tokenizer=maker.tokenizer if params.detokenize else None,
             rules=rules,
-            treatment=self.treatment,
-            scorer=self.scorer,
+            logits_options=self.logits_options,
+            logprobs_processor=self.logprobs_processor,
             unfinished=params.n,
         )
         seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         room = maker.config.max_model_len - len(ids)
         budget = int(min(params.max_tokens or room, room))
         thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
-        inner_taps = tuple({*self.taps, *self.prompt_taps} - {maker.depth})
-        request.samples = [
-            Sample(
+        capture_layers = tuple(
+            {*self.hidden_state_layers, *self.prompt_hidden_state_layers} - {maker.depth}
+        )
+        request.sequences = [
+            GenerationSequence(
                 request=request,
                 index=index,
                 prompt=ids,
@@ -90,29 +92,31 @@ class Generation(Recipe):
                 guide=rules.guide(budget, thinking_end) if rules else None,
                 sampling=to_words(params, seed, index, maker.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
-                taps=self.taps,
-                inner_taps=inner_taps,
+                hidden_state_layers=self.hidden_state_layers,
+                capture_layers=capture_layers,
                 branches=isinstance(params, BranchParams),
-                **ticket.sequence_fields(),
+                **request_input.sequence_fields(),
             )
             for index in range(params.n)
         ]
         # The first sample is the most urgent, so the others never have a token before its readings.
-        first, last = request.samples[0], len(ids) - 1
+        first, last = request.sequences[0], len(ids) - 1
         if self.prompt_top is not None:
             start = min(params.prompt_logprob_start or 0, last)
-            first.unread, first.asks = (
+            first.wanted_positions, first.prompt_queries = (
                 range(start, last),
-                (Scores(np.roll(ids, -1), self.prompt_top),),
+                (LogprobsQuery(np.roll(ids, -1), self.prompt_top),),
             )
             request.prompt_logprobs = [None] * (start + 1)
-        if self.prompt_taps:
-            first.unread = range(len(ids))
-            first.asks += tuple(States(layer=layer) for layer in self.prompt_taps)
+        if self.prompt_hidden_state_layers:
+            first.wanted_positions = range(len(ids))
+            first.prompt_queries += tuple(
+                HiddenStatesQuery(layer=layer) for layer in self.prompt_hidden_state_layers
+            )
         return request
 
 
-class GenerationMaker:
+class SamplingParamsProcessor:
     def __init__(
         self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
     ) -> None:
@@ -122,35 +126,43 @@ class GenerationMaker:
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
         self.seeds = random.Random(int(args.seed))  # For requests without one.
-        self._rule_maker = RuleMaker(args, tokenizer, self.vocab_size, self.eos)
+        self._rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
         self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
 
-    def recipe(
+    def factory(
         self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
-    ) -> Generation:
+    ) -> GenerationFactory:
         """`output_kind` overrides that of the params. `memo` lasts for one call."""
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules, stops = self._rule_maker.rules(params, lists), lists["stop_token_ids"].converted
+        rules, stops = self._rules_builder.rules(params, lists), lists["stop_token_ids"].converted
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
         if params.ignore_eos and not (rules and rules.constraint):
             stop_ids = stops.asked if stops else {}
         else:
             stop_ids = stops.with_eos if stops else self.eos
-        treatment = self._treatment(params, lists["logit_bias"].converted, memo)
+        logits_options = self._treatment(params, lists["logit_bias"].converted, memo)
         prompt_top = self._top(params, "prompt_logprobs")
-        scores = prompt_top is not None or treatment.top is not None
-        scorer = Scorer(
+        scores = prompt_top is not None or logits_options.top is not None
+        logprobs_processor = LogprobsProcessor(
             self.config.logprobs_mode.endswith("logprobs") or isinstance(params, BranchParams),
             self._texts if scores and params.detokenize else None,
             bool(params.flat_logprobs),
         )
-        needed = rules or treatment.top is not None or treatment.changes_logits
-        return Generation(
-            *(self, params, stop_ids, rules, treatment if needed else None, scorer, prompt_top),
-            self._taps("hidden_states", params.hidden_states),
-            self._taps("prompt_hidden_states", params.prompt_hidden_states),
+        needed = rules or logits_options.top is not None or logits_options.changes_logits
+        return GenerationFactory(
+            *(
+                self,
+                params,
+                stop_ids,
+                rules,
+                logits_options if needed else None,
+                logprobs_processor,
+                prompt_top,
+            ),
+            self._layer_indices("hidden_states", params.hidden_states),
+            self._layer_indices("prompt_hidden_states", params.prompt_hidden_states),
             lists,
             params.truncate_prompt_tokens,
         )
@@ -196,14 +208,14 @@ class GenerationMaker:
             raise invalid("logprob_token_ids", token, f"be below {self.vocab_size}")
         return params, lists
 
-    def _treatment(self, params: SamplingParams, bias: Any, memo: dict[int, Any]) -> Treatment:
+    def _treatment(self, params: SamplingParams, bias: Any, memo: dict[int, Any]) -> LogitsOptions:
         lowest, highest = _REPETITION_PENALTIES
         repetition = min(max(params.repetition_penalty, lowest), highest)
         penalties = repetition, params.frequency_penalty, params.presence_penalty
         own = params.logits_processors or ()
         memo |= {id(f): self._processor(f) for f in own if id(f) not in memo}
         named = tuple(params.logprob_token_ids or ())
-        return Treatment(
+        return LogitsOptions(
             bias,
             None if penalties == (1, 0, 0) else penalties,
             (*self._processors, *(memo[id(f)] for f in own)),
@@ -214,7 +226,7 @@ class GenerationMaker:
     def _processor(self, function: Any) -> processors.Processor:
         return processors.checked(function, self.vocab_size, self.config.max_model_len)
 
-    def _taps(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
+    def _layer_indices(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
         if not layers:
             return ()
         depth = self.depth

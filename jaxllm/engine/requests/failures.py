@@ -18,8 +18,8 @@ from jaxllm.outputs import (
 def generation(name: str, index: int | None, error: str, prompt: Any) -> RequestOutput:
     text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
     text = text if isinstance(text, str) else None
-    sample = CompletionOutput(0, "", [], finish_reason="error", stop_reason=error)
-    return RequestOutput(name, text, [], None, [sample], True, error=error, prompt_index=index)
+    seq = CompletionOutput(0, "", [], finish_reason="error", stop_reason=error)
+    return RequestOutput(name, text, [], None, [seq], True, error=error, prompt_index=index)
 
 
 def pooling(name: str, index: int | None, error: str) -> PoolingRequestOutput[PoolingOutput]:

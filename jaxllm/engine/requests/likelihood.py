@@ -11,17 +11,25 @@ import numpy as np
 
 from jaxllm._columns import rows_of
 from jaxllm.engine.requests import failures
-from jaxllm.engine.requests.base import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine.requests.base import (
+    ABORTED,
+    NOT_FINITE,
+    PromptChunks,
+    Request,
+    RequestFactory,
+    RequestInput,
+    RequestSequence,
+)
 from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
 from jaxllm.outputs import LoglikelihoodOutput
-from jaxllm.runner.prompt_outputs import Scores
+from jaxllm.runner.prompt_outputs import LogprobsQuery
 from jaxllm.sampling.logprobs import Report
 
 
 @dataclasses.dataclass(frozen=True)
-class Likelihood(Recipe):
+class LikelihoodFactory(RequestFactory):
     """Its prompt is a context, then a continuation of `scored` tokens."""
 
     spare = -1  # The last token is only looked up.
@@ -35,65 +43,65 @@ class Likelihood(Recipe):
                 parameter="prompt",
             )
 
-    def job(self, ticket: Ticket) -> "LikelihoodJob":
-        job, ids = LikelihoodJob(ticket=ticket, scored=self.scored), ticket.ids
-        job.samples = [
-            Part(
-                request=job,
+    def create_request(self, request_input: RequestInput) -> "LikelihoodRequest":
+        request, ids = LikelihoodRequest(input=request_input, scored=self.scored), request_input.ids
+        request.sequences = [
+            RequestSequence(
+                request=request,
                 prompt=ids[:-1],
                 limit=len(ids) - 1,
-                unread=range(len(ids) - 1 - self.scored, len(ids) - 1),
-                asks=(Scores(ids[1:], 1),),
-                **ticket.sequence_fields(),
+                wanted_positions=range(len(ids) - 1 - self.scored, len(ids) - 1),
+                prompt_queries=(LogprobsQuery(ids[1:], 1),),
+                **request_input.sequence_fields(),
             )
         ]
-        return job
+        return request
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class LikelihoodJob(Job):
+class LikelihoodRequest(Request):
     scored: int
-    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+    pieces: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
     def cut_short(self) -> list[Any]:
-        return [failures.likelihood(self.ticket.request_id, self.ticket.index, ABORTED)]
+        return [failures.likelihood(self.input.request_id, self.input.index, ABORTED)]
 
     def read(self, positions: range, found: Any) -> LoglikelihoodOutput | None:
         self.pieces.put(positions, found[0])
-        [seq], ticket = self.samples, self.ticket
-        if positions.stop < seq.unread.stop:
+        [seq], request_input = self.sequences, self.input
+        if positions.stop < seq.wanted_positions.stop:
             return None
         report = Report(*map(np.concatenate, zip(*self.pieces.values(), strict=True)))
         if not np.isfinite(report.peak).all():
-            return failures.likelihood(ticket.request_id, ticket.index, NOT_FINITE)
+            return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
         logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()
         return LoglikelihoodOutput(
-            ticket.request_id,
-            ticket.ids[: -self.scored].tolist(),
-            ticket.ids[-self.scored :].tolist(),
+            request_input.request_id,
+            request_input.ids[: -self.scored].tolist(),
+            request_input.ids[-self.scored :].tolist(),
             logprobs,
             math.fsum(logprobs),
             bool((report.top_ids[:, 0] == report.ids[:, 0]).all()),
             seq.cached_tokens,
-            prompt_index=ticket.index,
+            prompt_index=request_input.index,
         )
 
 
 def read_pairs(
     pairs: Iterable[Any], tokenizer: Any, vocab_size: int, options: Mapping[str, Any] | None
-) -> tuple[list[Any], list[Likelihood]]:
+) -> tuple[list[Any], list[LikelihoodFactory]]:
     """Returns a prompt for each pair, or why there is none, and its params."""
     tokenization = Tokenization.parse(options)
     if tokenization.side == "right":
         raise invalid("truncation_side", "right", "be 'left', which keeps the continuation")
     reader = _PairReader(tokenizer, vocab_size, tokenization.add_special_tokens)
-    results: list[tuple[Any, Likelihood]] = []
+    results: list[tuple[Any, LikelihoodFactory]] = []
     for index, pair in enumerate(rows_of("pairs", pairs)):
         try:
             results.append(reader.read(pair))
         except BAD_INPUT as error:
             error.args = (f"Pair at index {index}: {error}",)
-            results.append((error, Likelihood(0)))
+            results.append((error, LikelihoodFactory(0)))
     return [prompt for prompt, _ in results], [params for _, params in results]
 
 
@@ -109,7 +117,7 @@ class _PairReader:
             self._lead = [bos] if add_special_tokens and tokenizer.encode("a")[0] == bos else []
             self._start = tokenizer.eos_token_id if bos is None else bos
 
-    def read(self, pair: Any) -> tuple[Prompt, Likelihood]:
+    def read(self, pair: Any) -> tuple[Prompt, LikelihoodFactory]:
         pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
@@ -128,7 +136,7 @@ class _PairReader:
         for name, ids in ("context", context), ("continuation", continuation):
             if not ids:
                 raise VLLMValidationError(f"The {name} needs at least one token.", parameter=name)
-        return Prompt(None, context + continuation, before.cache_salt), Likelihood(
+        return Prompt(None, context + continuation, before.cache_salt), LikelihoodFactory(
             len(continuation)
         )
 

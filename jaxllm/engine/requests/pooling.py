@@ -8,7 +8,15 @@ import numpy as np
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import failures
-from jaxllm.engine.requests.base import ABORTED, NOT_FINITE, Job, Part, Pieces, Recipe, Ticket
+from jaxllm.engine.requests.base import (
+    ABORTED,
+    NOT_FINITE,
+    PromptChunks,
+    Request,
+    RequestFactory,
+    RequestInput,
+    RequestSequence,
+)
 from jaxllm.engine.requests.pooling_texts import PoolingTexts
 from jaxllm.engine.text.prompts import Prompt, Tokenization
 from jaxllm.errors import VLLMValidationError, invalid
@@ -20,7 +28,7 @@ from jaxllm.models.loader.source import Source
 from jaxllm.models.pooling import Dense, Floats
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
 from jaxllm.pooling_params import PoolingParams
-from jaxllm.runner.prompt_outputs import States
+from jaxllm.runner.prompt_outputs import HiddenStatesQuery
 from jaxllm.runner.weights import WeightStore
 
 Stage = Callable[[Floats], Floats]  # [..., in] to [..., out]
@@ -87,7 +95,7 @@ class HostClassifier:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pooling(Recipe):
+class PoolingFactory(RequestFactory):
     params: PoolingParams  # With the engine's defaults filled in.
     kind: str  # A pooling type.
     stages: tuple[Stage, ...]
@@ -106,67 +114,75 @@ class Pooling(Recipe):
         if self.classifier:
             _check_columns(self.params, self.classifier.labels(adapter))
 
-    def job(self, ticket: Ticket) -> "PoolingJob":
-        job, ids, length = PoolingJob(ticket=ticket, recipe=self), ticket.ids, len(ticket.ids)
-        unread = {"CLS": range(1), "LAST": range(length - 1, length)}.get(self.kind, range(length))
-        job.samples = [
-            Part(
-                request=job,
-                prompt=ids if ticket.segments is None else ids + self.vocab_size * ticket.segments,
+    def create_request(self, request_input: RequestInput) -> "PoolingRequest":
+        request, ids, length = (
+            PoolingRequest(input=request_input, factory=self),
+            request_input.ids,
+            len(request_input.ids),
+        )
+        wanted_positions = {"CLS": range(1), "LAST": range(length - 1, length)}.get(
+            self.kind, range(length)
+        )
+        request.sequences = [
+            RequestSequence(
+                request=request,
+                prompt=ids
+                if request_input.segments is None
+                else ids + self.vocab_size * request_input.segments,
                 limit=length,
-                unread=unread,
-                asks=(States(summed=self.sums),),
+                wanted_positions=wanted_positions,
+                prompt_queries=(HiddenStatesQuery(summed=self.sums),),
                 reads_cache=not self.params.skip_reading_prefix_cache,
-                **ticket.sequence_fields(),
+                **request_input.sequence_fields(),
             )
         ]
-        return job
+        return request
 
-    def result(self, states: Floats, ticket: Ticket) -> Floats:
+    def result(self, states: Floats, request_input: RequestInput) -> Floats:
         """From the rows [any, hidden] that were read."""
-        ids = ticket.ids
+        ids = request_input.ids
         if self.kind in ("CLS", "LAST", "MEAN"):
             states = states.sum(axis=0) / (len(ids) if self.kind == "MEAN" else 1)
         elif self.params.step_tag_id is not None:
             states = states[ids == self.params.step_tag_id]
         for stage in (
-            *(self.classifier.layers(ticket.adapter) if self.classifier else ()),
+            *(self.classifier.layers(request_input.adapter) if self.classifier else ()),
             *self.stages,
         ):
             states = stage(states)
         if self.classifier and self.params.use_activation:
-            labels = self.classifier.labels(ticket.adapter)
+            labels = self.classifier.labels(request_input.adapter)
             states = _activate(self.classifier.activation, labels)(states)
         return np.ascontiguousarray(states, np.float32)
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class PoolingJob(Job):
-    recipe: Pooling
-    pieces: Pieces = dataclasses.field(default_factory=Pieces)
+class PoolingRequest(Request):
+    factory: PoolingFactory
+    pieces: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
     def cut_short(self) -> list[Any]:
-        return [failures.pooling(self.ticket.request_id, self.ticket.index, ABORTED)]
+        return [failures.pooling(self.input.request_id, self.input.index, ABORTED)]
 
     def read(self, positions: range, found: Any) -> PoolingRequestOutput[PoolingOutput] | None:
         self.pieces.put(positions, found[0])
-        [seq], ticket = self.samples, self.ticket
-        if positions.stop < seq.unread.stop:
+        [seq], request_input = self.sequences, self.input
+        if positions.stop < seq.wanted_positions.stop:
             return None
         if not np.isfinite(states := np.concatenate([*self.pieces.values()])).all():
-            return failures.pooling(ticket.request_id, ticket.index, NOT_FINITE)
-        data = self.recipe.result(states, ticket)
+            return failures.pooling(request_input.request_id, request_input.index, NOT_FINITE)
+        data = self.factory.result(states, request_input)
         return PoolingRequestOutput(
-            ticket.request_id,
+            request_input.request_id,
             PoolingOutput(data),
-            ticket.ids.tolist(),
+            request_input.ids.tolist(),
             seq.cached_tokens,
             metrics=self.stats,
-            prompt_index=ticket.index,
+            prompt_index=request_input.index,
         )
 
 
-class PoolingMaker:
+class PoolingParamsProcessor:
     def __init__(
         self,
         args: EngineArgs,
@@ -191,7 +207,7 @@ class PoolingMaker:
         head = model.classifier
         self.classifier = HostClassifier(head, store, activation) if head else None
 
-    def recipe(self, given: PoolingParams) -> Pooling:
+    def factory(self, given: PoolingParams) -> PoolingFactory:
         settings, params = self._settings, dataclasses.replace(given)  # Checks it again.
         tasks = [task for task in self._config.supported_tasks if task != "generate"]
         only_tokens = settings.pooling_type in ("ALL", "STEP")
@@ -220,7 +236,9 @@ class PoolingMaker:
         params.use_activation = next(choice for choice in choices if choice is not None)
         stages = self._embedding_stages(params) if embeds else self._class_stages(params)
         vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
-        return Pooling(params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts)
+        return PoolingFactory(
+            params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts
+        )
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
         dense, hf_config = self.pipeline.dense, self._config.hf_config

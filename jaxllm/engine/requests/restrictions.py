@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.requests.sequence import Sample
+from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.logits_edits import Edit, Edits
+from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jaxllm.structured.compiler import Compiler
 
 
-class RuleMaker:
+class RulesBuilder:
     def __init__(
         self, args: EngineArgs, tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]
     ) -> None:
@@ -78,17 +78,17 @@ class RuleMaker:
         return self._compiler.compile(spec, backend, allowed, stops)
 
 
-def edits_for(samples: list[Sample | None]) -> Edits:
+def logits_edits(sequences: list[GenerationSequence | None]) -> LogitsEdits:
     """For a step's draws, once their samples have all earlier tokens."""
     edits = {}
-    for index, sample in enumerate(samples):
-        if sample is not None and (treatment := sample.request.treatment) and not sample.removed:
+    for index, seq in enumerate(sequences):
+        if seq is not None and (logits_options := seq.request.logits_options) and not seq.removed:
             mask = grammar = None
-            if rules := sample.request.rules:
+            if rules := seq.request.rules:
                 try:
-                    left = sample.limit - len(sample)
-                    mask, grammar = rules.masks(sample.guide, sample.output, left)
+                    left = seq.limit - len(seq)
+                    mask, grammar = rules.masks(seq.guide, seq.output, left)
                 except DeadEnd as error:
-                    sample.error = str(error)
-            edits[index] = Edit(sample, treatment, mask, grammar)
+                    seq.error = str(error)
+            edits[index] = LogitsEdit(seq, logits_options, mask, grammar)
     return edits

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxllm.engine.requests.base import NOT_FINITE, Part
+from jaxllm.engine.requests.base import NOT_FINITE, RequestSequence
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.text.detokenizer import Detokenizer
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
 from jaxllm.outputs import CompletionOutput, HiddenStates
-from jaxllm.runner.model_runner import Drawn
+from jaxllm.runner.model_runner import ModelRunnerOutput
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
@@ -20,7 +20,7 @@ from jaxllm.structured.guide import Guide, Place
 from jaxllm.structured.vocabulary import Transcript
 
 if TYPE_CHECKING:
-    from jaxllm.engine.requests.generation import Request
+    from jaxllm.engine.requests.generation import GenerationRequest
 
 _NO_LOGIT = (
     "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
@@ -28,14 +28,14 @@ _NO_LOGIT = (
 )
 LOOK_BACK = 16  # Tokens that may bear on the text of the next.
 
-Mark = tuple[int, str, int, int, int, Place | None, float | None, tuple[int, ...], Skipped]
+Snapshot = tuple[int, str, int, int, int, Place | None, float | None, tuple[int, ...], Skipped]
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class Sample(Part):
+class GenerationSequence(RequestSequence):
     """A sequence, with its text and its ending."""
 
-    request: "Request"
+    request: "GenerationRequest"
     index: int
     guide: Guide | None = None
     outcome: Outcome | None = None
@@ -44,7 +44,9 @@ class Sample(Part):
     text: str = ""
     logprobs: list[Position] | None = None
     cumulative_logprob: float | None = None
-    states: list[Any] = dataclasses.field(default_factory=list)  # For each token: [taps, hidden]
+    states: list[Any] = dataclasses.field(
+        default_factory=list
+    )  # For each token: [hidden_state_layers, hidden]
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     _detokenizer: Detokenizer | Transcript | None = None
@@ -56,14 +58,14 @@ class Sample(Part):
 
     def __post_init__(self) -> None:
         request, params = self.request, self.request.params
-        if request.treatment and request.treatment.top is not None:
+        if request.logits_options and request.logits_options.top is not None:
             self.logprobs, self.cumulative_logprob = [], 0.0
         elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
             params.stop
             or params.bad_words
             or params.repetition_detection
             or self.guide
-            or self.taps
+            or self.hidden_state_layers
         ):
             self.quiet_tokens = self.limit - len(self.prompt) - 1
 
@@ -82,7 +84,7 @@ class Sample(Part):
             self.sampling = with_new_key(self.sampling)
         return taken
 
-    def append(self, token: int, drawn: Drawn, row: int) -> bool:
+    def append(self, token: int, drawn: ModelRunnerOutput, row: int) -> bool:
         """Takes a token that it admits. Returns whether there is now something to show."""
         request, output = self.request, self.output
         params = request.params
@@ -96,8 +98,10 @@ class Sample(Part):
         else:
             if drawn.report:
                 self._score(token, drawn.report, row)
-            if self.taps:
-                self.states.append(np.stack([drawn.states[tap][row] for tap in self.taps]))
+            if self.hidden_state_layers:
+                self.states.append(
+                    np.stack([drawn.states[tap][row] for tap in self.hidden_state_layers])
+                )
             output.append(token)
             stopped = token in request.stop_ids
             if stopped:
@@ -124,10 +128,10 @@ class Sample(Part):
         self.finish_reason = "abort"
 
     def _score(self, token: int, report: Report, row: int) -> None:
-        treatment = self.request.treatment
-        if treatment and self.logprobs is not None:
-            top, named, length = treatment.top or 0, len(treatment.named), len(self)
-            position = self.request.scorer.position(
+        logits_options = self.request.logits_options
+        if logits_options and self.logprobs is not None:
+            top, named, length = logits_options.top or 0, len(logits_options.named), len(self)
+            position = self.request.logprobs_processor.position(
                 report,
                 row,
                 top,
@@ -144,7 +148,7 @@ class Sample(Part):
             none_fits = guide.closes and self.finish_reason == "length"
             self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
 
-    def mark(self) -> Mark:
+    def mark(self) -> Snapshot:
         place = self.guide.place if self.guide else None
         return (
             len(self.output),
@@ -158,7 +162,7 @@ class Sample(Part):
             self._skipped,
         )
 
-    def rewind(self, mark: Mark) -> None:
+    def rewind(self, mark: Snapshot) -> None:
         """Returns to a mark that was taken while it ran."""
         length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
         place, self.cumulative_logprob, self.sampling, self._skipped = mark[5:]
@@ -217,7 +221,7 @@ class Sample(Part):
         latest = self._completion(self._settled_text(), count)
         latest.token_ids = self.output[:]
         if self.logprobs is not None:
-            flattens = self.request.scorer.flat
+            flattens = self.request.logprobs_processor.flat
             latest.logprobs = (
                 FlatPrefix(flat, self.logprobs[count:]) if flattens else self.logprobs[:]
             )
@@ -243,10 +247,10 @@ class Sample(Part):
             text,
             self.output[start:],
             self.cumulative_logprob,
-            None if scores is None else self.request.scorer.container(scores[start:]),
+            None if scores is None else self.request.logprobs_processor.container(scores[start:]),
             self.finish_reason,
             self.stop_reason,
-            self.request.ticket.lora_request,
+            self.request.input.lora_request,
             hidden_states=states,
             force_closed=bool(self.guide and self.guide.place.steered),
         )

@@ -20,7 +20,7 @@ from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Classifier, Model
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.layers import Table
+from jaxllm.models.layers import Embedding
 from jaxllm.models.loader import loading, snapshots
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
@@ -32,8 +32,8 @@ from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cac
 from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
-from jaxllm.runner.memory import Footprint
-from jaxllm.runner.model_runner import Runner
+from jaxllm.runner.memory import MemoryFootprint
+from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.runner.native import NativeKernels, has_compiler
 from jaxllm.runner.precompiler import Precompiler
 from jaxllm.runner.selection import choose_kernels
@@ -102,7 +102,7 @@ def start_runner(
     model: Model,
     kernels: NativeKernels | None,
     notices: Notices,
-) -> tuple[Runner, ModelConfig]:
+) -> tuple[ModelRunner, ModelConfig]:
     """Plans the memory, then loads the weights and allocates the pool.
 
     The description that it returns has what the memory and the checkpoint turned out to allow.
@@ -156,7 +156,7 @@ def start_runner(
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    return Runner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
+    return ModelRunner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
 
 
 def _load_and_compile(
@@ -192,7 +192,7 @@ def _load_and_compile(
     return weights, precompiler
 
 
-def _attention_specs(model: Model, footprint: Footprint) -> dict[int | None, AttentionSpec]:
+def _attention_specs(model: Model, footprint: MemoryFootprint) -> dict[int | None, AttentionSpec]:
     """Returns one for each of the layers' windows."""
     # A window that holds the whole context needs no work list of its own.
     return {
@@ -227,7 +227,7 @@ def _match_head(
     elif model.generates and model.lm_head is None and checkpoint.has_own_head(model):
         logger.warning("config.json ties lm_head to the embedding, but they differ. Using both.")
         dims = model.dimensions
-        model.lm_head = nnx.data(Table("lm_head", dims.vocab, dims.hidden, config.dtype))
+        model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.hidden, config.dtype))
         if args.quantization:
             model.quantise()
     return model.lm_head is not before[0] or model.classifier is not before[1]

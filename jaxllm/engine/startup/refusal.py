@@ -11,7 +11,7 @@ from jaxllm.memory_plan import size_text
 from jaxllm.models.sharding import sizes_that_divide
 from jaxllm.runner.free_memory import live_engines
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
-from jaxllm.runner.memory import Footprint
+from jaxllm.runner.memory import MemoryFootprint
 
 if TYPE_CHECKING:
     from jaxllm.engine.startup.sizing import Sizing
@@ -20,7 +20,7 @@ _LARGEST_SHARE = 0.95  # Of a card, that JAX's allocator may be given.
 _MOST_CARDS, _FEW_SEQS, _MOST_CHANGES = 8, 32, 3
 
 
-def refusal(sizing: "Sizing", footprint: Footprint) -> VLLMValidationError:
+def refusal(sizing: "Sizing", footprint: MemoryFootprint) -> VLLMValidationError:
     limits, model = footprint.limits, sizing.args.model
     capacity, context = limits.capacity, limits.max_model_len
     if sizing.sets_cache and capacity < context:

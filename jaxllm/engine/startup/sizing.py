@@ -14,9 +14,9 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.sharding import Sharded, shard
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.memory import Footprint, Shapes
+from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.page_counts import steady_count
-from jaxllm.scheduler.output import Limits, bucket_for
+from jaxllm.scheduler.output import SchedulerConfig, bucket_for
 
 _CPU_POOL_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
@@ -36,7 +36,7 @@ class Sizing:
     free: int | None  # Bytes; None if the device does not say.
     last_pages: int | None = None  # What the last engine with these settings had.
 
-    def settle(self) -> tuple[Footprint, MemoryPlan]:
+    def settle(self) -> tuple[MemoryFootprint, MemoryPlan]:
         """Raises unless it fits."""
         if self.free is None and self.hardware.is_gpu and not self.sets_cache:
             message = (
@@ -72,7 +72,7 @@ class Sizing:
         share = self.args.gpu_memory_utilization if self.hardware.is_gpu else None
         return None if self.free is None else int(self.free * (share or usual))
 
-    def footprint(self) -> Footprint:
+    def footprint(self) -> MemoryFootprint:
         """Unset batch limits are halved while the steps would get more memory than the cache."""
         args, hardware = self.args, self.hardware
         seqs, tokens = hardware.default_max_seqs, hardware.default_token_budget
@@ -86,7 +86,7 @@ class Sizing:
                 return footprint
             seqs, tokens = max(seqs // 2, _FEWEST_SEQS), max(tokens // 2, _FEWEST_TOKENS)
 
-    def _with_cache(self, seqs: int, tokens: int) -> Footprint:
+    def _with_cache(self, seqs: int, tokens: int) -> MemoryFootprint:
         """With as many pages as there is room and use for. The arguments are defaults."""
         args, context = self.args, self.config.max_model_len
         full = self._without_cache(seqs, tokens, context)
@@ -116,7 +116,7 @@ class Sizing:
 
         return bisect.bisect_right(range(1, most), limit, key=total)
 
-    def _without_cache(self, seqs: int, tokens: int, context: int) -> Footprint:
+    def _without_cache(self, seqs: int, tokens: int, context: int) -> MemoryFootprint:
         args, model, dtype = self.args, self.model, self.config.dtype
         seqs = args.max_num_seqs or seqs
         tokens = args.max_num_batched_tokens or max(tokens, seqs)
@@ -125,7 +125,7 @@ class Sizing:
         tokens = min(tokens, seqs * context)
         buckets = (tokens,) if args.batch_invariant else self.hardware.buckets(tokens, dtype)
         slots = min(args.max_loras, seqs) if args.enable_lora else 0
-        limits = Limits(
+        limits = SchedulerConfig(
             max_seqs=seqs,
             max_model_len=context,
             pages=0,
@@ -135,7 +135,7 @@ class Sizing:
             prefix_caching=args.enable_prefix_caching and model.causal,
             whole_prompts=not model.causal,
             adapter_slots=slots,
-            tapped_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
+            max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
             short_context=model.stem.short_context,
         )
         spec = attention_spec(
@@ -143,15 +143,15 @@ class Sizing:
         )
         spec = dataclasses.replace(spec, decode_bucket=bucket_for(buckets, seqs))
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
-        return Footprint(self._shapes, spec, limits, layout, self.hardware, args.max_logprobs)
+        return MemoryFootprint(self._shapes, spec, limits, layout, self.hardware, args.max_logprobs)
 
     @functools.cached_property
     def _sharded(self) -> Sharded:
         return shard(self.model, self.shards, fixed_order=self.args.batch_invariant)
 
     @functools.cached_property
-    def _shapes(self) -> Shapes:
-        return Shapes.of(self._sharded)
+    def _shapes(self) -> ModelShapes:
+        return ModelShapes.of(self._sharded)
 
     @functools.cached_property
     def _layout(self) -> SlotLayout | None:
@@ -160,7 +160,7 @@ class Sizing:
             return None
         return SlotLayout.of(self._sharded, 1, args.max_lora_rank, self.config.dtype)
 
-    def fits(self, footprint: Footprint) -> bool:
+    def fits(self, footprint: MemoryFootprint) -> bool:
         limits, limit = footprint.limits, self.limit
         peak = max(footprint.total, footprint.weights + footprint.loading)
         return limits.capacity >= limits.max_model_len and (limit is None or peak <= limit)

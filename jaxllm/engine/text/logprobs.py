@@ -10,7 +10,7 @@ from jaxllm.sampling.logprobs import Report
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Scorer:
+class LogprobsProcessor:
     """How one request wants its scores."""
 
     normalises: bool  # Otherwise it wants logits.

@@ -32,7 +32,7 @@ _PARTS_AT_ONCE = 4  # The merge has the loads of so many parts in flight togethe
 def attend(
     plan: Plan,
     q: jax.Array,
-    pool: jax.Array,
+    kv_cache: jax.Array,
     tables: jax.Array,
     work: jax.Array,
     *,
@@ -62,7 +62,7 @@ def attend(
         grid_names=("program",),
         kernel_name="paged_attention",
         # A copy addresses by row and column, so only the count of rows must fit 32 bits.
-    )(work, tables, by_lane, pool.reshape(-1, dim))
+    )(work, tables, by_lane, kv_cache.reshape(-1, dim))
     heads = plan.lanes * plan.members
     # No thread of the merge reads what it writes, so it needs no barriers.
     merged: jax.Array = mosaic.kernel(interpret=interpret, unsafe_no_auto_barriers=True)(
@@ -89,7 +89,7 @@ def _attend_kernel(
     work: Ref,
     tables: Ref,
     q: Ref,
-    pool: Ref,
+    kv_cache: Ref,
     partial: Ref,
     log_total: Ref,
     kv: Ref,
@@ -111,7 +111,7 @@ def _attend_kernel(
     @pl.when(high > low)
     def _() -> None:
         head = div_rem(lane, plan.lanes // plan.spec.kv_heads)[0]
-        context = _Context(plan, copies, list(scratch), tables, pool, kv, head, row, low, high)
+        context = _Context(plan, copies, list(scratch), tables, kv_cache, kv, head, row, low, high)
         for block in range(plan.tiling.stages - 1):
             context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
         queries = mosaic.load(q.at[lane, pl.ds(start * plan.members, plan.rows)], product.left)
@@ -148,7 +148,7 @@ class _Context:
     copies: Copies
     scratch: list[Ref]
     tables: Ref  # [rows, pages a row]
-    pool: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
     kv: Ref  # [2 * stages, block, head_dim]: for each stage, its keys and then its values.
     head: jax.Array
     row: jax.Array
@@ -177,7 +177,7 @@ class _Context:
             for n, (page, offset) in enumerate(sources):
                 for which in _KEYS, _VALUES:
                     first = ((page * 2 + which) * spec.kv_heads + self.head) * spec.page_size
-                    source = self.pool.at[pl.ds(first + offset, chunk)]
+                    source = self.kv_cache.at[pl.ds(first + offset, chunk)]
                     target = self.kv.at[2 * stage + which, pl.ds(n * chunk, chunk)]
                     self.copies.start(self.scratch, stage, source, target)
 

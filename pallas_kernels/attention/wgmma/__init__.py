@@ -71,7 +71,7 @@ class WgmmaAttention(PagedAttention):
         return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))
 
     def attend(
-        self, q: jax.Array, pool: jax.Array, tables: jax.Array, work: jax.Array
+        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
         spec, plan = self.spec, self._plan(len(q))
         layout, consumers = plan.work_list, plan.tiling.consumers
@@ -90,7 +90,7 @@ class WgmmaAttention(PagedAttention):
             thread_name="warpgroup",
             kernel_name="paged_attention",
             # TMA addresses by row and column, so only the count of rows must fit 32 bits.
-        )(work, tables, q, pool.reshape(-1, spec.head_dim))
+        )(work, tables, q, kv_cache.reshape(-1, spec.head_dim))
         out_ref = jax.new_ref(out)
         kernel(
             functools.partial(merge_kernel, plan, out_ref=out_ref),

@@ -36,7 +36,7 @@ class _Global(NamedTuple):
     work: Ref  # [work_size], whole: XLA would launch a copy for each slice of it.
     tables: Ref  # [rows, pages a row]
     q: Ref  # [tokens, kv_heads, group, head_dim]
-    pool: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
     out: Ref  # Like q.
     partial: Ref  # [max_parts * tile, kv_heads, group, head_dim]
     log_total: Ref  # [max_parts, lanes, consumers, ROWS]
@@ -121,7 +121,9 @@ def _fetch_context(
             index, offset = div_rem(jnp.minimum(position, job.high - 1), spec.page_size)
             plane = (mem.tables[job.row, index] * 2 + which) * spec.kv_heads + job.head
             # Rows past the pool's end arrive as zeros, and cost no memory traffic.
-            return jnp.where(position < job.high, plane * spec.page_size + offset, len(mem.pool))
+            return jnp.where(
+                position < job.high, plane * spec.page_size + offset, len(mem.kv_cache)
+            )
 
         @pl.loop(0, job.steps)
         def _(step: jax.Array) -> None:
@@ -131,7 +133,7 @@ def _fetch_context(
             plgpu.barrier_wait(shared.kv_free.at[slot])
             for at, row in rows.items():
                 plgpu.copy_gmem_to_smem(
-                    mem.pool.at[pl.ds(row, chunk)],
+                    mem.kv_cache.at[pl.ds(row, chunk)],
                     shared.kv.at[slot, pl.ds(at, chunk)],
                     shared.kv_full.at[slot],
                 )

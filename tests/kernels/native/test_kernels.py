@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from jaxllm import SamplingParams
 from jaxllm.sampling import sampler
-from jaxllm.sampling.settings import MODE, Mode, Settings, to_words
+from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata, to_words
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
@@ -171,7 +171,7 @@ def test_in_a_fixed_order_attention_has_the_same_bits_alone_in_a_chunk_and_behin
 
     def attend(queries, q):
         work = backend.list_work(queries, len(q))
-        return np.asarray(backend.attend(q, backend.as_pool(case.pool), case.tables, work))
+        return np.asarray(backend.attend(q, backend.as_kv_cache(case.kv_cache), case.tables, work))
 
     together, (each, _, _) = attend(case.queries, case.q), case.queries.with_context(1, spec)
     for token in 0, 45, 46, 89, 90:
@@ -186,13 +186,15 @@ def test_the_cache_write_stores_tokens_drops_padding_and_marks_faults_in_the_key
     k, v = (normal(*shape, dtype="float32" if wide else spec.dtype, seed=seed) for seed in (0, 1))
     v[0, 0, -1] = np.inf
     expected = normal(10, 2, spec.kv_heads, spec.page_size, spec.head_dim, dtype=spec.dtype)
-    pool = backend.update(jnp.array(backend.as_pool(expected)), k, v, np.array(slots, np.int32))
+    kv_cache = backend.update(
+        jnp.array(backend.as_kv_cache(expected)), k, v, np.array(slots, np.int32)
+    )
     k, v = k.copy(), v.copy()
     k[0, 0, -1], v[0, 0, -1] = np.nan, 0
     for slot, key, value in zip(slots, k, v, strict=True):
         if slot >= 0:
             expected[slot // spec.page_size, :, :, slot % spec.page_size] = key, value
-    found = np.asarray(pool).view(expected.dtype).reshape(expected.shape)
+    found = np.asarray(kv_cache).view(expected.dtype).reshape(expected.shape)
     np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
 
 
@@ -225,7 +227,7 @@ def test_a_seed_draws_the_tokens_that_it_draws_on_xla(vocab):
     logits[0, -1], logits[1, 0], logits[2] = np.nan, np.inf, -np.inf
     positions = np.arange(400, dtype=np.int32) * 37
     on_xla = jax.jit(sampler.sample, static_argnums=3)
-    expected, _ = on_xla(logits, Settings.from_words(words), positions, Mode.TOP_K)
+    expected, _ = on_xla(logits, SamplingMetadata.from_words(words), positions, Mode.TOP_K)
     assert sample(logits, words, positions)[0].tolist() == expected.tolist()
     assert expected[:3].tolist() == [sampler.NO_TOKEN] * 3
 
