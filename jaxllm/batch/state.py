@@ -3,16 +3,16 @@
 import base64
 import dataclasses
 import json
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from jaxllm._files import flush
 from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
+from jaxllm.engine.arg_utils import EngineArgs
 
 FORMAT = 2
-# A failed line may need more of these, so a retry may raise them.
-_CAPACITIES = "max_model_len", "max_logprobs"
 
 
 def state_of(output: Path) -> Path:
@@ -89,8 +89,14 @@ class State:
                 raise refusal(output, f"was begun with {was}. Resume with the same.")
 
     def _raised(self, name: str, now: "State") -> bool:
-        before = self.max_model_len if name == "max_model_len" else self.settings.get(name)
-        return name in _CAPACITIES and now.settings.get(name, 0) >= (before or 1)
+        """Returns whether `now` raises a limit that a failed line may have run into."""
+        if name == "max_logprobs":
+            return now._max_logprobs() >= self._max_logprobs()
+        return name == "max_model_len" and now.settings.get(name, 0) >= (self.max_model_len or 1)
+
+    def _max_logprobs(self) -> float:
+        most = self.settings.get("max_logprobs", EngineArgs.max_logprobs)
+        return math.inf if most == -1 else most
 
     def check_same_adapters(self, now: "State", used: Collection[str], output: Path) -> None:
         for name in sorted(used):

@@ -83,6 +83,26 @@ def test_failed_lines_run_again_and_good_results_stay(batch, submitted, capsys):
     assert submitted == [1, 3, 1, 3, 6]
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "accepted"),
+    [
+        (None, 5, False),
+        (None, 30, True),
+        (None, -1, True),
+        (5, None, True),
+        (30, None, False),
+        (-1, 30, False),
+    ],
+)
+def test_a_retry_may_only_raise_max_logprobs(batch, capsys, before, after, accepted):
+    then, now = ([] if most is None else [f"--max-logprobs={most}"] for most in (before, after))
+    assert batch(BROKEN, *then)[0] == 0
+    assert batch(BROKEN, *now)[0] == 1
+    capsys.readouterr()
+    assert batch(BROKEN, *now, "--retry-failed")[0] == (0 if accepted else 1)
+    assert ("was begun with max_logprobs" in capsys.readouterr().err) != accepted
+
+
 def test_an_interrupted_retry_keeps_what_it_has_mended(batch, monkeypatch):
     def interrupt():
         raise KeyboardInterrupt
