@@ -1,4 +1,4 @@
-"""Whether closing at the token limit skews the fields that follow free text.
+"""Measures whether closing JSON at the token limit skews the fields that follow free text.
 
     python -m benchmarks.closing
 
@@ -28,9 +28,11 @@ _ACTIONS = "is running in a park", ("is outdoors", "is training for a race", "is
 
 
 class Task(NamedTuple):
+    """Holds a set of questions, and the schema of their answers."""
+
     answer_schema: dict[str, Any]
     cases: list[tuple[str, Any]]  # Each question with its right answer.
-    shortest: Any  # Tells an answer that a shortest ending would give.
+    shortest: Any  # A function that says whether a shortest ending would give this answer.
 
 
 def tasks() -> dict[str, Task]:
@@ -56,6 +58,7 @@ def tasks() -> dict[str, Task]:
 
 
 def measure(llm: LLM, task: Task, max_tokens: int) -> str:
+    """Runs a task, and counts the answers that are force-closed, shortest, own and right."""
     fields = {"reasoning": {"type": "string"}, "answer": task.answer_schema}
     schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
     constraint = StructuredOutputsParams(json={"type": "object", **schema})
@@ -72,7 +75,7 @@ def measure(llm: LLM, task: Task, max_tokens: int) -> str:
 
 
 def own_answers(llm: LLM, requests: list[RequestOutput]) -> list[Any]:
-    """Lets the model go on from the answer's key, with room to spare."""
+    """Returns the answers that the model gives after the same reasoning, with room to spare."""
     key, prompts = '"answer', []
     for request in requests:
         ids = list(request.outputs[0].token_ids)

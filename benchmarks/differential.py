@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOLERANCE = 2e-3  # Of a logprob, in float32.
+TOLERANCE = 2e-3  # How far two logprobs may differ, in float32.
 
 _OPENINGS = (
     "", "Answer briefly. ", "The following notes were written in the spring of 1851, aboard a "
@@ -54,7 +54,7 @@ _OPTIONS: Mapping[str, Sequence[Any]] = {
 
 
 def requests(count: int, seed: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Prompts, output kinds and options."""
+    """Yields the prompt, the output kind and the sampling options of each random request."""
     rng = random.Random(seed)
     for _ in range(count):
         options = {
@@ -90,7 +90,10 @@ def _plain(output: Any) -> dict[str, Any]:
 
 
 def record(name: str, count: int, seed: int, logprobs_mode: str) -> list[dict[str, Any]]:
-    """Each request runs alone, so that what it finds in the cache does not depend on timing."""
+    """Runs the requests on the engine `name`, and returns all their outputs.
+
+    Each request runs alone, so that its prefix cache hits do not depend on timing.
+    """
     api, module = importlib.import_module(name), importlib.import_module(f"{name}.sampling_params")
     engine = api.LLM(
         MODEL,
@@ -114,6 +117,7 @@ def record(name: str, count: int, seed: int, logprobs_mode: str) -> list[dict[st
 
 
 def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields the path and both values of each field in which two records differ."""
     if isinstance(ours, dict) and isinstance(theirs, dict) and ours.keys() == theirs.keys():
         for key in ours:
             yield from differences(ours[key], theirs[key], f"{path}.{key}")

@@ -1,4 +1,4 @@
-"""What adapters cost, on the `batch` race's requests.
+"""Measures what LoRA adapters cost in throughput, on the `batch` race's requests.
 
     python -m benchmarks.lora
 
@@ -35,7 +35,7 @@ def random_adapter(llm: LLM, number: int) -> LoRARequest:
 def contender(
     adapters: int, requests: int, workload: str = "batch", **options: Any
 ) -> Callable[[int], float]:
-    """Returns a function from a seed to output tokens a second."""
+    """Starts an engine, and returns a function that maps a seed to its output tokens a second."""
     llm = LLM(race.MODEL, dtype=race.DTYPE, max_model_len=race.MAX_LEN, **options)
     loras = [random_adapter(llm, number + 1) for number in range(adapters)] or [None]  # type: ignore[list-item]
     lengths = race.WORKLOADS[workload]
@@ -59,6 +59,7 @@ def contender(
 def compare(
     label: str, ours: Callable[[int], float], other: Callable[[int], float], rounds: int
 ) -> None:
+    """Runs two contenders in alternating order, and prints the ratio of their rates."""
     ratios = []
     for seed in range(1, rounds + 1):
         rates = {each: each(seed) for each in (ours, other)[:: 1 if seed % 2 else -1]}

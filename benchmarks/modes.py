@@ -1,4 +1,4 @@
-"""What `quantization="int8"` and `batch_invariant=True` cost.
+"""Measures what `quantization="int8"` and `batch_invariant=True` cost.
 
 python -m benchmarks.modes perplexity   # of int8, on Python's language reference
 python -m benchmarks.modes speed        # of both, on the `batch` race, and of int8 on `single`
@@ -16,7 +16,7 @@ _WINDOW, _WINDOWS = 512, 32
 
 
 def perplexity(quantization: str | None) -> float:
-    """Over windows that are spread evenly through the text."""
+    """Returns the perplexity over windows spread evenly through Python's language reference."""
     with LLM(race.MODEL, dtype="float32", max_model_len=_WINDOW, quantization=quantization) as llm:
         text = "\n".join(topics[name] for name in sorted(topics))
         ids = llm.get_tokenizer().encode(text, verbose=False)

@@ -38,11 +38,11 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 
-Figures = dict[str, list[float]]  # By engine, one for each round.
+Figures = dict[str, list[float]]  # Each engine's figures, one for each round.
 
 
 class Racer:
-    """An engine that has given its first token, and is suspended between passes."""
+    """Starts an engine's process up to its first token, and keeps it suspended between passes."""
 
     def __init__(self, command: list[str], cache: str) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - close() closes it
@@ -68,7 +68,7 @@ class Racer:
         raise SystemExit(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
 
     def attempt(self) -> float | None:
-        """Output tokens a second in one more pass; None if that was disturbed."""
+        """Runs one more pass, and returns its output tokens a second, or None if disturbed."""
         os.killpg(self._process.pid, signal.SIGCONT)
         print(file=self._process.stdin, flush=True)
         report = self._next_report()
@@ -82,6 +82,7 @@ class Racer:
 
 
 def undisturbed(attempt: Callable[[], float | None]) -> float:
+    """Returns the rate of the first undisturbed attempt, and exits if three are disturbed."""
     for _ in range(3):
         if (rate := attempt()) is not None:
             return rate
@@ -109,6 +110,8 @@ def first_pass(command: list[str], cache: str, *, empty: bool) -> tuple[Racer, f
 
 
 def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
+    """Returns the command of each engine that joins this race, by name."""
+
     def command(python: str, engine: str, *more: str) -> list[str]:
         more += ("--requests", str(args.requests)) if args.requests else ()
         return [python, "-m", "benchmarks.race", engine, workload, "--model", args.model, *more]
@@ -157,6 +160,7 @@ def rates(workload: str, args: argparse.Namespace) -> Figures:
 
 
 def start_times(args: argparse.Namespace) -> Figures:
+    """Returns the seconds to the first token of vLLM, and of jaxllm both cold and warm."""
     figures: Figures = {}
     for _, (name, command) in itertools.product(
         range(args.rounds), commands("single", args).items()
@@ -172,7 +176,7 @@ def start_times(args: argparse.Namespace) -> Figures:
 
 
 def ratios(name: str, figures: Figures) -> Figures:
-    """How many times better than vLLM each engine did, round by round."""
+    """Returns how many times better than vLLM each engine did, round by round."""
     sign = -1 if name == "start" else 1
     return {
         engine: [(own / peer) ** sign for own, peer in zip(values, figures["vLLM"], strict=True)]

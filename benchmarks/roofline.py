@@ -1,4 +1,4 @@
-"""A race's rate as a share of what this machine's matrix products and memory allow."""
+"""Expresses a race's rate as a share of what this machine's matrix products and memory allow."""
 
 import functools
 import tempfile
@@ -15,13 +15,16 @@ from jaxllm.engine.startup.model_config import describe_model
 
 @functools.cache
 def _best_ceilings() -> Ceilings:
-    """A shared machine reaches them only now and then."""
+    """Returns the best of five measurements, as a shared machine peaks only now and then."""
     tries = [Ceilings.measure(race.DTYPE) for _ in range(5)]
     return Ceilings(max(t.bytes_per_s for t in tries), max(t.flops for t in tries))
 
 
 def shares(workload: str, model_name: str, job: race.Job, tokens_per_s: float) -> str:
-    """Counts the least that any engine must do: a shared prefix is computed and read once."""
+    """Returns a line that says what shares of the peak arithmetic and bandwidth a rate uses.
+
+    It counts the least that any engine must do, so a shared prefix is computed and read once.
+    """
     with tempfile.TemporaryDirectory() as folder:
         name = write_config("tiny", folder) if workload == "host" else model_name
         _, model = describe_model(EngineArgs(name, dtype=race.DTYPE))

@@ -1,4 +1,4 @@
-"""Time per token and host memory as the queue grows, on a model that costs almost nothing.
+"""Measures time per token and host memory as the queue grows, on a model of almost no cost.
 
 python -m benchmarks.scaling 1000 10000 100000
 """

@@ -28,6 +28,7 @@ def constrained(schema: Any, seed: int, max_tokens: int) -> SamplingParams:
 
 
 def accepted(llm: LLM, cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the cases whose schemas the engine accepts, and prints why it refuses the others."""
     kept = []
     for case in cases:
         try:

@@ -1,4 +1,4 @@
-"""Timing of device code, and the device's ceilings."""
+"""Times device code, and measures the device's peak bandwidth and arithmetic rate."""
 
 import dataclasses
 import statistics
@@ -13,7 +13,7 @@ from jaxllm.runner.hardware import Hardware
 
 
 def seconds(function: Callable[..., Any], *args: Any, calls: int = 4, repeats: int = 5) -> float:
-    """The median time of a call, with `calls` of them queued at once and the first discarded."""
+    """Returns the median time of a call, with `calls` queued at once, after one to warm up."""
     jax.block_until_ready(function(*args))
     times = []
     for _ in range(repeats):
@@ -24,7 +24,7 @@ def seconds(function: Callable[..., Any], *args: Any, calls: int = 4, repeats: i
 
 
 def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> jax.Array:
-    """Random data: zeros multiply faster than real weights do."""
+    """Returns random normal data, since zeros multiply faster than real weights do."""
     array: jax.Array = jax.jit(jax.random.normal, static_argnums=(1, 2))(
         jax.random.key(seed), shape, jnp.dtype(dtype)
     )
@@ -33,12 +33,14 @@ def normal(shape: tuple[int, ...], dtype: Any, seed: int = 0) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Ceilings:
+    """Holds a device's peak memory bandwidth and peak arithmetic rate."""
+
     bytes_per_s: float
     flops: float
 
     @classmethod
     def measure(cls, dtype: str) -> "Ceilings":
-        """The better of a large read and a large copy, and a large square product."""
+        """Measures bandwidth by the faster of a large read and a copy, and flops by a product."""
         on_gpu = Hardware.of(jax.devices()[0]).is_gpu
         side = 8192 if on_gpu else 2048
         block = normal((side * 4, side * 2 if on_gpu else side * 4), "float32")
@@ -55,5 +57,5 @@ class Ceilings:
         return cls(max(read, copy), 2 * side**3 / product)
 
     def floor(self, bytes_moved: float, operations: float) -> float:
-        """The roofline: the seconds that the work must take at least."""
+        """Returns the roofline, which is the fewest seconds that this work can take."""
         return max(bytes_moved / self.bytes_per_s, operations / self.flops)

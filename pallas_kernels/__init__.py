@@ -1,1 +1,1 @@
-"""Device kernels: arrays in, arrays out. Nothing here imports jaxllm."""
+"""Device kernels, which take and return arrays. Nothing here imports jaxllm."""

@@ -1,4 +1,4 @@
-"""What the bodies of several Pallas kernels use."""
+"""Types and helpers that several Pallas kernels share."""
 
 from typing import Any
 
@@ -11,5 +11,5 @@ Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Weighted sum, maximum, total
 
 
 def div_rem(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """For non-negative x, without the sign handling of `//`."""
+    """Returns the quotient and remainder of non-negative x, without the sign handling of `//`."""
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

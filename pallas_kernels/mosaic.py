@@ -1,4 +1,4 @@
-"""What Mosaic GPU kernels share, with the two things that differ from one card to the next.
+"""Helpers for Mosaic GPU kernels, which hide how cards differ in multiplying and copying.
 
 A kernel's body multiplies through `Product` and copies through a `Copies`, so that the same body
 runs on an A100, on an H100 and under the interpreter.
@@ -46,7 +46,10 @@ def load(source: Ref, layout: Any) -> jax.Array:
 
 
 def store(target: Ref, value: jax.Array) -> None:
-    """From JAX 0.12, a plain assignment is refused unless provably free of bank conflicts."""
+    """Writes to global or shared memory, even where that may cause bank conflicts.
+
+    From JAX 0.12, a plain assignment is refused unless it is provably free of them.
+    """
     if hasattr(plgpu, "store"):
         plgpu.store(target, value, optimized=False)
     else:
@@ -62,10 +65,10 @@ def vector_layout(length: int) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """Products on the tensor cores, and the register layouts of their operands."""
+    """Multiplies matrices on the tensor cores, and names the register layouts of the operands."""
 
     dtype: Any
-    row_warps: int  # Of the four warps, so many share out the rows. The others take columns.
+    row_warps: int  # How many of the four warps divide the rows. The others divide the columns.
     interpret: bool
 
     @property
@@ -115,24 +118,24 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Copies:
-    """A ring of buffers in shared memory that `cp.async` fills, on cards before Hopper.
+    """Fills a ring of shared-memory buffers with `cp.async`, on cards before Hopper.
 
     Block `n` of a stream goes to stage `n % stages`. Blocks are started in order, at most
     `stages - 1` ahead of the one that is awaited.
     """
 
     stages: int
-    a_block: int  # Every block takes so many copies.
+    a_block: int  # The number of copies per block.
 
     def scratch_types(self) -> list[Any]:
-        """Lists what the other methods get as `scratch`."""
+        """Lists the types of the buffers that the other methods get as `scratch`."""
         return []
 
     def reuse(self) -> None:
-        """Comes between reading a stage and starting the copies that overwrite it."""
+        """Orders the reads of a stage before the copies that overwrite it. Call it between them."""
 
     def start(self, scratch: list[Ref], stage: jax.Array, source: Ref, target: Ref) -> None:
-        """Nothing checks that the source is in bounds."""
+        """Starts one copy into a stage. Nothing checks that the source is in bounds."""
         plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
     def wait(self, scratch: list[Ref], stage: jax.Array, later: jax.Array) -> None:
@@ -150,7 +153,7 @@ class Copies:
 
 
 class TmaCopies(Copies):
-    """The same ring on Hopper and under the interpreter, with a barrier for each stage."""
+    """Fills the ring with TMA and a barrier for each stage, on Hopper and in the interpreter."""
 
     def scratch_types(self) -> list[Any]:
         return [plgpu.Barrier(num_arrivals=self.a_block, num_barriers=self.stages)]

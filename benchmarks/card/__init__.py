@@ -1,1 +1,1 @@
-"""Everything worth measuring on a card. Run it as `python -m benchmarks.card`."""
+"""Checks and benchmarks for a GPU. Run them with `python -m benchmarks.card`."""

@@ -33,6 +33,8 @@ _MOST_LAYERS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """Describes one attention step to time, and builds the functions that run it."""
+
     spec: AttentionSpec
     seqs: Seqs
     free: int  # Bytes of the device's memory.
@@ -43,7 +45,10 @@ class Problem:
 
     @property
     def layers(self) -> int:
-        """Calls in one program, each on its own pool. Drawing a pool takes room for several."""
+        """Counts the calls in one program, each of which has its own KV cache.
+
+        Filling a KV cache with random numbers takes room for several.
+        """
         longest = max(length for _, length in self.seqs)
         kv_cache = len(self.seqs) * -(-longest // self.spec.page_size) * self.spec.page_bytes
         return min(max(self.free // (4 * kv_cache), 1), _MOST_LAYERS)
@@ -82,7 +87,10 @@ class Problem:
         return functools.partial(layers, q, kv_caches, *step)
 
     def cudnn(self) -> Callable[[], jax.Array]:
-        """The same calls of cuDNN's attention on dense arrays. All sequences must be alike."""
+        """Returns a function that makes the calls with cuDNN, on dense arrays.
+
+        All sequences must have the same lengths.
+        """
         spec, [(count, length)] = self.spec, set(self.seqs)
         batch, heads, dim = len(self.seqs), spec.kv_heads, spec.head_dim
         kv = [normal((batch, length, heads, dim), spec.dtype, i) for i in range(2 * self.layers)]
@@ -101,7 +109,10 @@ class Problem:
 
 
 def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
-    """Times a layer. Tiling 0 is the backend's default, and cuDNN needs sequences all alike."""
+    """Yields one layer's time for each step and tiling. Tiling 0 is the backend's default.
+
+    cuDNN runs only the steps whose sequences are all alike.
+    """
     shape = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
     spec = attention_spec(shape, machine.dtype)
     for label, seqs in (SMALL_STEPS if machine.small else STEPS).items():

@@ -13,7 +13,7 @@ Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and i
 
 
 def check(machine: Machine, kernel: str) -> Iterator[Result]:
-    """Reports every case before it fails for a wrong one."""
+    """Yields a kernel's error on every case, and only then exits if any was wrong."""
     kind, name = kernel.split("/")
     errors = {"attention": _attention, "adapters": _adapters, "cutoff": _cutoff}[kind]
     wrong = []

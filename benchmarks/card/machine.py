@@ -1,4 +1,4 @@
-"""What the first stage finds out, which the others are measured against."""
+"""The first stage, which describes the machine that the other stages are measured against."""
 
 import dataclasses
 import importlib.metadata
@@ -25,16 +25,18 @@ HEADS = {"llama-3.1-8b": (8, 4, 128), "qwen2.5-0.5b": (2, 7, 64)}
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """Holds what the first stage found about the device, and the run's settings."""
+
     hardware: Hardware
     dtype: str
     ceilings: Ceilings
     free: int  # Bytes.
-    shape: str  # Of the model to run.
+    shape: str  # The model to run, as a key of `SHAPES`.
     small: bool
 
     @classmethod
     def of(cls, facts: Result) -> "Machine":
-        """Takes the results of `describe`, with the run's settings."""
+        """Builds a machine from the results of `describe`, merged with the run's settings."""
         return cls(
             hardware=Hardware(facts["capability"], facts["cores"], facts["device"]),
             dtype=facts["dtype"],
@@ -51,6 +53,7 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
 
 
 def describe(*, small: bool) -> Iterator[Result]:
+    """Yields the versions, the device, its memory, its peak rates and the kernels it can run."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "transformers")}
     yield {"python": platform.python_version(), **versions, "driver": _ask_driver("driver_version")}
     device = jax.devices()[0]

@@ -18,7 +18,10 @@ _SLACK = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 
 
 def check(machine: Machine, backend: str) -> Iterator[Result]:
-    """The limits make the engine cut prompts into chunks, and reuse a prefix."""
+    """Generates greedily, and exits if transformers scores a token too far below its best.
+
+    The batch limits make the engine cut prompts into chunks, and reuse a prefix.
+    """
     import torch
 
     rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The three files that a run leaves. They are whole after every line, so a kill loses nothing."""
+"""Writes a run's three files. Results and log lines are appended at once, so a kill loses none."""
 
 import json
 import threading
@@ -12,12 +12,15 @@ PASSED, FAILED, TIMED_OUT, SKIPPED = "passed", "failed", "timed out", "skipped"
 
 
 class Report:
-    """A result names its stage and its job. The last one of each job and stage has its `status`."""
+    """Collects results, and writes them to a folder.
+
+    A result names its stage and its job. The last one of each job and stage has its `status`.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._lock = folder, threading.Lock()
-        self.results: list[Result] = []  # Of this run.
+        self.results: list[Result] = []  # This run's results.
         self.earlier: list[Result] = []
         if (path := folder / "results.jsonl").exists():
             self.earlier = [json.loads(line) for line in path.read_text().splitlines()]

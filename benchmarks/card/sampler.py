@@ -26,6 +26,7 @@ _FILTERS: dict[str, dict[str, Any]] = {
 
 
 def time_modes(machine: Machine) -> Iterator[Result]:
+    """Yields the microseconds of each sampling mode, beside those of one read of the logits."""
     vocab = 1000 if machine.small else 151936
     cutoffs = dict.fromkeys(cutoff_for(name, machine.hardware) for name in ("auto", "xla"))
     for rows, cutoff in itertools.product((4,) if machine.small else (256, 16), cutoffs):

@@ -1,4 +1,4 @@
-"""The stages and their jobs. It never imports JAX, which would take the card from them."""
+"""Defines the stages and their jobs. It never imports JAX, which would take the jobs' card."""
 
 import dataclasses
 import importlib.util
@@ -18,6 +18,8 @@ _TILE_SHARES = {"mosaic": 5, "wgmma": 2}  # The other kernels are not being tune
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """Holds the run's options. Each public method lists the jobs of a stage."""
+
     caches: Path
     small: bool
     shape: str | None
@@ -36,7 +38,7 @@ class Settings:
         return [dataclasses.replace(job, why_skipped=_missing("torch")) for job in jobs]
 
     def start(self, report: Report) -> list[Job]:
-        """The first start finds its cache empty, and the second finds what that one left."""
+        """Lists the job that starts an engine: first on an empty compilation cache, then warm."""
         measurement = "warm" if report.status("cold") else "cold"
         return [self._job(report, "engine", measurement, _engine_backend(report), cache="engine")]
 
@@ -85,7 +87,7 @@ class Settings:
         cache: str = "checks",
         sharing: bool = False,
     ) -> Job:
-        """A job of `benchmarks.card.measure`. With `sharing`, it takes only what it needs."""
+        """Builds a job of `benchmarks.card.measure`. With `sharing`, it preallocates no memory."""
         facts: Result = {"small": self.small}
         if report.status("machine"):
             facts |= _machine(report) | {"shape": self._shape(report)}
@@ -94,7 +96,10 @@ class Settings:
 
 
 def stages(settings: Settings, only: Collection[str]) -> list[Stage]:
-    """The shares are estimates of the seconds that an H100 needs."""
+    """Returns the stages in `only`, and those that they need.
+
+    The shares are estimates of the seconds that an H100 needs.
+    """
     every = [
         Stage("machine", 25, settings.machine),
         Stage("kernels", 60, settings.kernels, "machine", together=True),
@@ -122,7 +127,10 @@ def _backends(report: Report) -> list[str]:
 
 
 def _engine_backend(report: Report) -> str:
-    """With "auto", an engine's own check would wait again for a kernel that hangs."""
+    """Returns "auto", or the first usable backend if another has failed its check.
+
+    With "auto", an engine's own check would wait again for a kernel that hangs.
+    """
     usable = _backends(report)
     every = [name for name in _machine(report)["kernels"] if name.startswith("attention/")]
     return usable[0] if 0 < len(usable) < len(every) else "auto"

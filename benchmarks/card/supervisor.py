@@ -19,26 +19,31 @@ DUE_VARIABLE = "JAXLLM_JOB_DUE"  # Tells a job the `time.time()` at which it wil
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A process. Each line of its output that is a JSON object becomes a result."""
+    """Describes a process to run. Each line that it prints as a JSON object becomes a result."""
 
     name: str
     command: Sequence[str]
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    share: float = 1  # Of its stage's time.
+    share: float = 1  # The job's relative share of its stage's time.
     why_skipped: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
+    """Describes a group of jobs that share one part of the run's time."""
+
     name: str
-    share: float  # Of the run's time.
-    jobs: Callable[[Report], list[Job]]  # They may depend on the results so far.
+    share: float  # The stage's relative share of the run's time.
+    jobs: Callable[[Report], list[Job]]  # Lists the jobs, given the results so far.
     needs: str | None = None  # A stage that must have passed.
     together: bool = False  # Its jobs run at once, which suits those that time nothing.
 
 
 def run_stages(stages: Sequence[Stage], seconds: float, report: Report) -> bool:
-    """Returns whether nothing failed or timed out. Time that a stage leaves goes to the next."""
+    """Runs the stages, and returns whether nothing failed or timed out.
+
+    Time that a stage leaves goes to the next.
+    """
     whole, due = sum(stage.share for stage in stages), time.monotonic()
     for stage in stages:
         begun = time.monotonic()
@@ -72,7 +77,7 @@ def _run_stage(stage: Stage, due: float, report: Report) -> str:
 
 
 class _Process:
-    """A job in a process group of its own, which is killed whole, at the latest by `stack`."""
+    """Runs a job in its own process group, which is killed whole, at the latest by `stack`."""
 
     def __init__(
         self, stage: str, job: Job, due: float, report: Report, stack: contextlib.ExitStack
@@ -113,6 +118,7 @@ class _Process:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def finish(self) -> None:
+        """Waits until the job ends or is due, kills what is left, and reports its status."""
         try:
             code = self._process.wait(max(self._due - time.monotonic(), 0))
             status = FAILED if code else PASSED

@@ -23,6 +23,11 @@ from jaxllm.models.splits import Split
 
 
 class BertInputEmbedding(InputEmbedding):
+    """Sums the word, position and token type embeddings, and normalises the sum.
+
+    A token's type arrives inside its id, as id + vocab * type.
+    """
+
     def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         def table(name: str, ids: int) -> Embedding:
             return Embedding(f"bert.embeddings.{name}_embeddings", ids, dims.hidden, dtype)
@@ -40,6 +45,8 @@ class BertInputEmbedding(InputEmbedding):
 
 
 class BertLayer(TransformerLayer):
+    """An encoder layer, which normalises after each residual addition."""
+
     def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         hidden, eps = dims.hidden, config.layer_norm_eps
         linear = functools.partial(Linear, dtype=dtype, bias=True)
@@ -66,6 +73,8 @@ class BertLayer(TransformerLayer):
 
 
 class Bert(Model):
+    """The BERT family: bidirectional encoders for pooling tasks, with no language head."""
+
     model_type = "bert"
     base_prefix = "bert."
     layer_prefix = "bert.encoder.layer.{}."
@@ -95,6 +104,7 @@ class Bert(Model):
         self.drop_head()
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
+        """Builds the classifier. One for whole sequences starts with BERT's pooler layer."""
         hidden = self.dimensions.hidden
         widths = {} if per_token else {"bert.pooler.dense": hidden}
         widths["classifier"] = config.num_labels

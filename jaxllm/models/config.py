@@ -1,4 +1,4 @@
-"""What is known about a model before its weights are read."""
+"""Reads a model's configuration, applies `hf_overrides`, and refuses what is not supported."""
 
 import copy
 import dataclasses
@@ -42,6 +42,8 @@ _REFUSED = {
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """Describes an engine's model, under the names of vLLM's `ModelConfig`."""
+
     model: str
     hf_config: Any = dataclasses.field(repr=False)
     dtype: str
@@ -59,7 +61,10 @@ class ModelConfig:
 
 
 def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Model], str]:
-    """Returns transformers' configuration, with `overrides` applied, and as `family_for` does."""
+    """Returns transformers' configuration with `overrides` applied, the family and the suffix.
+
+    The suffix is the part of the architecture's name that names the head, as in `family_for`.
+    """
     fields = source.read_json("config.json", required=True)
     try:
         edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
@@ -68,7 +73,7 @@ def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[
         family, suffix = family_for(fields)
         config = _build(family.model_type, fields)
         if type(edited) is type(config):
-            # Building derives some fields anew, which is wanted only of these.
+            # Building derives some fields anew. Only those in `derived` should keep the new value.
             stale = {"num_hidden_layers", "layer_types"} & set(changes or ()) == {
                 "num_hidden_layers"
             }
@@ -110,7 +115,10 @@ def _check_fields(fields: Mapping[str, Any]) -> None:
 
 
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Rotary settings have an old and a new spelling; an override in either must win."""
+    """Returns the fields of config.json with the overrides merged in.
+
+    Rotary settings have an old and a new spelling, and an override in either must win.
+    """
     merged = {**fields, **overrides}
     if "num_hidden_layers" in overrides and "layer_types" not in overrides:
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
@@ -138,6 +146,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def context_length(requested: int | None, model: Model) -> int:
+    """Returns `max_model_len`, checked against the model's context. None or -1 means all of it."""
     longest = model.dimensions.context
     if requested is not None and requested > longest:
         raise invalid("max_model_len", requested, f"be at most the model's context of {longest}")

@@ -14,6 +14,11 @@ from jaxllm.models.rope import RotaryEmbedding
 
 
 class GemmaInputEmbedding(RotaryInputEmbedding):
+    """Scales the embeddings by sqrt(hidden), and computes two sets of rotary cosines and sines.
+
+    The first set is for full-attention layers, and the second for sliding-window layers.
+    """
+
     def __init__(
         self, embedding: Embedding, rope: RotaryEmbedding, local_rope: RotaryEmbedding
     ) -> None:
@@ -26,7 +31,7 @@ class GemmaInputEmbedding(RotaryInputEmbedding):
 
 
 class GemmaLayer(LlamaLayer):
-    """Both halves are normalised on the way out too."""
+    """A Llama layer that also normalises the outputs of its attention and its MLP."""
 
     splits = LlamaLayer.splits
 
@@ -51,6 +56,8 @@ class GemmaLayer(LlamaLayer):
 
 
 class Gemma2(Llama):
+    """The Gemma 2 family, with sliding-window layers and soft caps on scores and logits."""
+
     model_type = "gemma2"
     layer_class = GemmaLayer
 
@@ -78,6 +85,8 @@ class Gemma2(Llama):
 
 
 class Gemma3(Gemma2):
+    """The Gemma 3 text family, which normalises Q and K, and has RoPE settings by layer type."""
+
     model_type = "gemma3_text"
 
     def layout(self, config: Any) -> LlamaVariant:

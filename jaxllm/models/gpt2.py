@@ -22,6 +22,8 @@ from jaxllm.models.splits import Split
 
 
 class GPT2InputEmbedding(InputEmbedding):
+    """Sums the token embeddings and the learned position embeddings."""
+
     def __init__(self, dims: ModelDims, dtype: DTypeLike) -> None:
         self.embedding = Embedding("transformer.wte", dims.vocab, dims.hidden, dtype)
         self.places = Embedding("transformer.wpe", dims.context, dims.hidden, dtype)
@@ -31,6 +33,8 @@ class GPT2InputEmbedding(InputEmbedding):
 
 
 class GPT2Layer(TransformerLayer):
+    """A pre-norm decoder layer with biases, whose checkpoint stores its matrices transposed."""
+
     def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         hidden, eps = dims.hidden, config.layer_norm_epsilon
         linear = functools.partial(Linear, dtype=dtype, bias=True, transposed=True)
@@ -54,6 +58,8 @@ class GPT2Layer(TransformerLayer):
 
 
 class GPT2(Model):
+    """The GPT-2 family, with learned positions, LayerNorm and an MLP without a gate."""
+
     model_type = "gpt2"
     base_prefix = "transformer."
     layer_prefix = "transformer.h.{}."

@@ -26,7 +26,7 @@ __all__ = ["Layout", "Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbeddin
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaVariant:
-    """Where a family's layers differ from the plainest Llama's."""
+    """Lists the ways in which a family's layers differ from those of the plainest Llama."""
 
     qkv_bias: bool = False
     output_bias: bool = False
@@ -38,10 +38,13 @@ class LlamaVariant:
     activation_field: str = "hidden_act"
 
     def norm(self, name: str, width: int, config: Any) -> RMSNorm:
+        """Builds the family's RMSNorm for the checkpoint's module `name`."""
         return RMSNorm(name, width, config.rms_norm_eps, offset=self.norm_offset)
 
 
 class RotaryInputEmbedding(InputEmbedding):
+    """Embeds the tokens, and computes the rotary cosines and sines that all layers share."""
+
     def __init__(self, embedding: Embedding, rope: RotaryEmbedding) -> None:
         self.embedding, self.rope = embedding, rope
 
@@ -50,6 +53,8 @@ class RotaryInputEmbedding(InputEmbedding):
 
 
 class LlamaLayer(TransformerLayer):
+    """A pre-norm decoder layer, with rotary grouped-query attention and a gated MLP."""
+
     def __init__(
         self,
         config: Any,
@@ -83,7 +88,7 @@ class LlamaLayer(TransformerLayer):
         return self.add(x, self.mlp(self.mlp_norm(x)))
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
-        """Maps float32 [tokens, hidden] to the same, as does `mlp`."""
+        """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
         # The native kernels pass float32 from one to the next in every dtype.
         heads = self.qkv(x, wide=bool(self.native)).reshape(len(x), -1, self.dims.head_dim)
         return self.output(attend(*self._qkv(heads, turns)).reshape(len(x), -1), wide=True)
@@ -99,6 +104,7 @@ class LlamaLayer(TransformerLayer):
         return [*(apply_rotary(part, turns, native).astype(v.dtype) for part in (q, k)), v]
 
     def mlp(self, x: jax.Array) -> jax.Array:
+        """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
         inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
         return self.down(inner, wide=True)
 
@@ -107,6 +113,8 @@ class LlamaLayer(TransformerLayer):
 
 
 class Llama(Model):
+    """The Llama family. Derived families override `layout`, `build_stem` or `layer_class`."""
+
     model_type = "llama"
     base_prefix = "model."
     layer_prefix = "model.layers.{}."
@@ -136,10 +144,12 @@ class Llama(Model):
         self.lm_head = None if tied else Embedding("lm_head", vocab, hidden, dtype)
 
     def layout(self, config: Any) -> LlamaVariant:
+        """Returns how this family's layers differ from those of the plainest Llama."""
         bias = config.attention_bias
         return LlamaVariant(qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
 
     def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
+        """Builds the input embedding from the token embedding and the rotary settings."""
         rope = RotaryEmbedding.read(
             config.rope_parameters, config.max_position_embeddings, head_dim
         )
@@ -147,7 +157,7 @@ class Llama(Model):
 
 
 def _windows(config: Any) -> list[int | None]:
-    """Of each layer."""
+    """Returns each layer's sliding window, or None for a layer with full attention."""
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if not windows.keys() >= set(kinds):

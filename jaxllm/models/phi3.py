@@ -11,7 +11,10 @@ from jaxllm.models.rope import RotaryEmbedding
 
 
 class LongRopeInputEmbedding(RotaryInputEmbedding):
-    """A sequence that is longer than `short_context` has the long factors at every position."""
+    """Chooses between LongRoPE's short and long factors by the length of a token's sequence.
+
+    A sequence that is longer than `short_context` has the long factors at every position.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,8 @@ class LongRopeInputEmbedding(RotaryInputEmbedding):
 
 
 class Phi3(Llama):
+    """The Phi-3 family, whose checkpoints store QKV as one matrix, and gate and up as another."""
+
     model_type = "phi3"
 
     def layout(self, config: Any) -> LlamaVariant:

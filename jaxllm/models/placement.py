@@ -14,17 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 AXIS = "tensor"
-# How an argument or a result lies: stacked, or the same on every device.
+# The partition specs of an argument or a result: stacked, or the same on every device.
 OWN, SAME = jax.P(AXIS), jax.P()
 
 
 def host_copy(array: jax.Array) -> NDArray[Any]:
-    """Through a second handle: an array keeps its host copy for as long as it lives."""
+    """Copies an array to the host.
+
+    It goes through a second handle, because an array keeps its host copy for as long as it lives.
+    """
     return np.array(jax.device_put(array, array.sharding))
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """Holds an engine's devices, and builds arrays and functions that are sharded over them."""
+
     devices: tuple[jax.Device, ...]  # Shard after shard, and again for each replica.
     shards: int = 1
     # The caller's mesh, if it gave one, and those of its axes that count the shards.
@@ -40,12 +45,13 @@ class Placement:
 
     @functools.cached_property
     def everywhere(self) -> jax.sharding.Sharding:
+        """Returns the sharding that gives every device the whole of an array."""
         if self.is_single:
             return jax.sharding.SingleDeviceSharding(self.devices[0])
         return jax.NamedSharding(self.mesh, SAME)
 
     def stacked(self, make: Callable[[int, jax.Device], Any]) -> Any:
-        """`make` gives a shard's pytree, on a device."""
+        """Builds a stacked pytree. `make(shard, device)` returns a shard's part on that device."""
         trees = [make(n % self.shards, device) for n, device in enumerate(self.devices)]
         if self.is_single:
             return trees[0]
@@ -57,17 +63,18 @@ class Placement:
         return jax.tree.map(stack, *trees)
 
     def stacked_type(self, part: Any) -> jax.ShapeDtypeStruct:
+        """Returns the type of a stacked array whose parts have the shape and dtype of `part`."""
         if self.is_single:
             return self.shared_type(part)
         shape = (self.shards * part.shape[0], *part.shape[1:])
         return jax.ShapeDtypeStruct(shape, part.dtype, sharding=jax.NamedSharding(self.mesh, OWN))
 
     def shared_type(self, array: Any) -> jax.ShapeDtypeStruct:
-        """Returns the type of such an array when every device has all of it."""
+        """Returns the type of an array like `array` when every device has all of it."""
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.everywhere)
 
     def host_parts(self, tree: Any) -> list[Any]:
-        """Copies of each shard's part of a stacked pytree."""
+        """Returns a host copy of each shard's part of a stacked pytree."""
 
         def copied(array: jax.Array, device: jax.Device) -> Any:
             [part] = (each.data for each in array.addressable_shards if each.device == device)
@@ -79,7 +86,11 @@ class Placement:
     def per_shard(
         self, function: Callable[..., Any], takes: Sequence[jax.P], gives: Any = SAME
     ) -> Callable[..., Any]:
-        """`takes` describes its last arguments. Any before those are static."""
+        """Wraps a function so that each shard runs it on its own parts of the arguments.
+
+        `takes` holds the partition specs of its last arguments, and any before those are static.
+        `gives` holds those of its results.
+        """
         if self.is_single:
             return function
 

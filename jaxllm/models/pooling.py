@@ -1,4 +1,4 @@
-"""What a checkpoint says about pooling: sentence-transformers' modules, and its activation."""
+"""Reads a checkpoint's pooling settings: sentence-transformers' modules, and its activation."""
 
 import contextlib
 import dataclasses
@@ -40,28 +40,31 @@ _MODES = {
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
+    """Holds one Dense module of sentence-transformers, which is applied on the host."""
+
     weight: Floats  # [out, in]
     bias: Floats | None  # [out]
     tanh: bool
 
     def __call__(self, x: Floats) -> Floats:
-        """[..., in] to [..., out]."""
+        """Maps x [..., in] to [..., out]."""
         y = x @ self.weight.T + (0 if self.bias is None else self.bias)
         return np.asarray(np.tanh(y) if self.tanh else y, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """What follows the transformer in modules.json."""
+    """Holds the modules that follow the transformer in modules.json, and their settings."""
 
-    modes: tuple[str, ...] = ()  # Of its Pooling module.
+    modes: tuple[str, ...] = ()  # The modes of the Pooling module.
     dense: tuple[Dense, ...] = ()
     normalises: bool = True
-    general: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its own file.
+    general: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # From GENERAL_FILE.
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
 
     @classmethod
     def read(cls, source: Source) -> "Pipeline":
+        """Reads and checks a model's pipeline. A model without modules.json gets the defaults."""
         if not (modules := _modules(source)):
             return cls()
         general, text = source.read_json(GENERAL_FILE), TextSettings.read(source)
@@ -101,10 +104,11 @@ class Pipeline:
 
     @property
     def scores_pairs(self) -> bool:
-        """Whether it is a cross-encoder whose Dense modules, not a classifier, give the score."""
+        """Returns whether this is a cross-encoder scored by Dense modules, not by a classifier."""
         return self.general.get("model_type") == "CrossEncoder" and bool(self.modes)
 
     def pooling_type(self) -> str | None:
+        """Returns vLLM's name for the pooling mode, or None if there is no Pooling module."""
         if self.modes[1:] or not _MODES.keys() >= set(self.modes):
             way_out = "It can be one of cls, mean and lasttoken. pooler_config overrides it."
             raise unsupported("pooling_mode", list(self.modes), way_out)
@@ -112,7 +116,7 @@ class Pipeline:
 
 
 def _modules(source: Source) -> list[tuple[str, str]]:
-    """The class and the folder of each."""
+    """Returns the class name and the folder of each module in modules.json."""
     if not (path := source.find("modules.json")):
         return []
     try:
@@ -122,7 +126,7 @@ def _modules(source: Source) -> list[tuple[str, str]]:
 
 
 def copy_files(source: Source, folder: Path) -> None:
-    """Copies all that this module reads. If one cannot be fetched, it copies none."""
+    """Copies all the files that this module reads. If one cannot be fetched, it copies none."""
     names = ["modules.json", GENERAL_FILE]
     with contextlib.suppress(ValueError):  # Reading the copy reports it.
         names.append(TextSettings.read(source).filename)
@@ -137,7 +141,10 @@ def copy_files(source: Source, folder: Path) -> None:
 
 
 def lasting(source: Source) -> Source:
-    """A source of this module's files that outlives a local folder, which a later save prunes."""
+    """Returns a source of the pooling files that stays valid if a later save prunes the folder.
+
+    A local folder's files are copied to a temporary one, which lives as long as the result.
+    """
     if not Path(source.name).is_dir():
         return source
     if not any(map(source.find, ("modules.json", GENERAL_FILE, *TEXT_FILES))):
@@ -149,6 +156,8 @@ def lasting(source: Source) -> Source:
 
 
 class _Empty(Source):
+    """Stands for a folder that has no pooling files, without reading it again."""
+
     def find(self, filename: str) -> None:
         return None
 
@@ -172,6 +181,7 @@ def _is_flag(key: str, value: Any) -> bool:
 
 
 def _within(folder: str, name: str) -> str:
+    """Joins a module's folder and a file's name, and refuses a path that leaves the model."""
     path = PurePosixPath(folder, name)
     if path.is_absolute() or ".." in path.parts:
         raise ValueError(f"modules.json points outside the model, to {folder!r}.")
@@ -192,7 +202,7 @@ def _dense(source: Source, folder: str) -> Dense:
 
 
 def class_activation(source: Source, hf_config: Any) -> str | None:
-    """The name in torch of what turns a classifier's logits into its result.
+    """Returns torch's name for the function that turns a classifier's logits into its result.
 
     None stands for a sigmoid of one label, or a softmax of several.
     """

@@ -6,6 +6,8 @@ from jaxllm.models.llama import Llama, LlamaVariant
 
 
 class Qwen2(Llama):
+    """The Qwen2 and Qwen2.5 family, which adds biases to Llama's Q, K and V."""
+
     model_type = "qwen2"
 
     def layout(self, config: Any) -> LlamaVariant:
@@ -13,6 +15,8 @@ class Qwen2(Llama):
 
 
 class Qwen3(Llama):
+    """The Qwen3 family, which normalises each head of Q and K."""
+
     model_type = "qwen3"
 
     def layout(self, config: Any) -> LlamaVariant:

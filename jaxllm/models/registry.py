@@ -1,4 +1,4 @@
-"""Which family serves a checkpoint."""
+"""Maps a checkpoint's architecture to the model family that serves it."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ _SUFFIX = re.compile(
 
 
 class ModelRegistry:
-    """`docs/models.md` shows how to write a family."""
+    """Registers model families. `docs/models.md` shows how to write one."""
 
     @staticmethod
     def register_model(model_arch: str, model_cls: type[Model]) -> None:
@@ -55,7 +55,7 @@ class ModelRegistry:
 
 
 def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
-    """Takes the contents of config.json. Returns the family, and the suffix that names the head.
+    """Returns the family for the contents of config.json, and the suffix that names the head.
 
     Without `architectures`, `model_type` decides.
     """
@@ -76,7 +76,10 @@ def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
 
 
 def architecture_of(model: Model, names: list[str] | None) -> str:
-    """What config.json should call a model that was built for `names`, given the heads it has."""
+    """Returns the architecture to write to config.json, given the heads that the model now has.
+
+    `names` holds the architectures that the model was built for.
+    """
     name = names[0] if names else next(n for n, its in _FAMILIES.items() if its is type(model))
     if model.generates:
         return name

@@ -20,7 +20,9 @@ Frequencies = NDArray[np.float64]
 
 @dataclasses.dataclass(frozen=True)
 class RotaryEmbedding:
-    frequencies: tuple[float, ...]  # Radians a position, for each pair of a head's dimensions.
+    """Holds a model's scaled rotary frequencies, and computes cosines and sines from them."""
+
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's dimensions.
     magnitude: float
     context: int  # The positions that the scaled model covers.
 
@@ -28,7 +30,7 @@ class RotaryEmbedding:
     def read(
         cls, settings: Mapping[str, Any], context: int, head_dim: int, *, long: bool | None = None
     ) -> "RotaryEmbedding":
-        """From `rope_parameters` and `max_position_embeddings`.
+        """Builds the embedding from a config's `rope_parameters` and `max_position_embeddings`.
 
         A family that takes LongRoPE says with `long` which of its two sets of factors to use.
         """
@@ -55,7 +57,7 @@ class RotaryEmbedding:
         return cls(tuple(frequencies.tolist()), magnitude, context)
 
     def turns(self, positions: jax.Array, native: Rows | None = None) -> jax.Array:
-        """positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
+        """Maps positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
         angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         # On a CPU, XLA takes up to half a second to compile these for each bucket.
         turns = native.cos_sin(angles) if native else jnp.stack([jnp.cos(angles), jnp.sin(angles)])
@@ -63,9 +65,10 @@ class RotaryEmbedding:
 
 
 def apply_rotary(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:
-    """Turns x [tokens, heads, head_dim], pairing each dimension with the one half a head on.
+    """Rotates x [tokens, heads, head_dim] by the cosines and sines in `turns`.
 
-    Dimensions that `turns` does not reach stay as they are.
+    Each dimension in the first half of the rotated width is paired with its match in the second
+    half. Dimensions that `turns` does not reach stay as they are.
     """
     if native:
         return native.rotate_heads(x.astype(jnp.float32), turns, x.shape[1])[0].astype(x.dtype)
@@ -78,7 +81,7 @@ def apply_rotary(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> 
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:
-    """Each frequency stays where `kept` reaches 1, and slows by `factor` where it falls to 0."""
+    """Scales frequencies: each stays where `kept` is 1, and slows by `factor` where it is 0."""
     kept = np.clip(kept, 0, 1)
     return frequencies * (kept + (1 - kept) / factor)
 
@@ -86,11 +89,14 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Freque
 def _llama3_kept(
     frequencies: Frequencies, trained: int, settings: Mapping[str, Any]
 ) -> Frequencies:
+    """Returns how far Llama 3's scaling keeps each frequency, for `_blend`."""
     low, high = float(settings["low_freq_factor"]), float(settings["high_freq_factor"])
     return (frequencies * trained / (2 * math.pi) - low) / max(high - low, 1e-9)
 
 
 def _yarn_kept(head_dim: int, trained: int, settings: Mapping[str, Any]) -> Frequencies:
+    """Returns how far YaRN keeps each frequency, for `_blend`."""
+
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(trained / (2 * math.pi * times), settings["rope_theta"])
 

@@ -1,4 +1,4 @@
-"""How a sentence-transformers folder wants its texts prepared, and the check of its files' keys."""
+"""Reads how a sentence-transformers model prepares its texts, and checks its files' keys."""
 
 import dataclasses
 import logging
@@ -60,6 +60,8 @@ def warn_of_unknown_keys(kind: str, filename: str, fields: Mapping[str, Any]) ->
 
 @dataclasses.dataclass(frozen=True)
 class TextSettings:
+    """Holds the settings of the Transformer module, which say how a text is tokenised."""
+
     filename: str = ""
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     max_seq_length: int | None = None
@@ -86,7 +88,7 @@ class TextSettings:
 
     @property
     def tokenizer_options(self) -> dict[str, Any]:
-        """Keywords for `AutoTokenizer`. A file cannot decide what is trusted or fetched."""
+        """Returns keywords for `AutoTokenizer`, except those on what is trusted or fetched."""
         options = self.fields.get("tokenizer_args") or self.fields.get("processor_kwargs") or {}
         own = "trust_remote_code", "token", "cache_dir", "revision", "subfolder", "local_files_only"
         return {key: value for key, value in options.items() if key not in own}
@@ -97,7 +99,7 @@ class TextSettings:
 
     @property
     def message_format(self) -> str | None:
-        """Is "flat" or "structured" where texts go through the chat template, and else None."""
+        """Returns "flat" or "structured" if texts go through the chat template, and else None."""
         message = (self.fields.get("modality_config") or {}).get("message")
         return None if message is None else str(message.get("format", "flat"))
 
@@ -127,6 +129,7 @@ class TextSettings:
                 raise unsupported("modality_config", call, f"Its output can be one of {_OUTPUTS}.")
 
     def _only(self, name: str, options: Mapping[str, Any], allowed: Collection[str]) -> None:
+        """Raises if `options` has a key that is not allowed and could change a result."""
         others = {k: v for k, v in options.items() if k not in (*allowed, *_IDLE_PROCESSING)}
         if others:
             way_out = f"Remove it from {self.filename}. hf_overrides can change the configuration."

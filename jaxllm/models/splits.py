@@ -1,4 +1,4 @@
-"""How one weight is divided among shards."""
+"""Describes how one weight is divided among tensor-parallel shards."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,22 +12,22 @@ OUTPUTS, INPUTS = 0, 1  # A matrix's axes.
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Each shard takes its share of every section of one axis.
+    """Divides one axis of a weight so that each shard takes its share of every section.
 
     Heads stay whole, and are repeated if there are fewer than shards. Anything else that does not
     divide is padded with zeros.
     """
 
     axis: int
-    sections: tuple[int, ...]  # Their lengths.
+    sections: tuple[int, ...]  # The lengths of the axis's sections, such as Q, K and V.
     head_dim: int | None = None
 
     def lengths(self, shards: int) -> list[int]:
-        """Of a shard's share of each section."""
+        """Returns the length of one shard's share of each section."""
         return [max(-(-section // shards), self.head_dim or 1) for section in self.sections]
 
     def _shares(self, shard: int, shards: int) -> Iterator[tuple[slice, slice]]:
-        """Where each lies in the whole, and in the shard's part."""
+        """Yields where each of a shard's shares lies in the whole weight, and in its own part."""
         before = filled = 0
         for section, length in zip(self.sections, self.lengths(shards), strict=True):
             index = shard * section // shards // length if self.head_dim else shard
@@ -40,7 +40,7 @@ class Split:
         return (*shape[: self.axis], sum(self.lengths(shards)), *shape[self.axis + 1 :])
 
     def part(self, whole: Any, shard: int, shards: int) -> NDArray[Any]:
-        """It reads only the shard's slices of `whole`, which may be anything that has them."""
+        """Returns a shard's part, reading only its slices of the array-like `whole`."""
         lead = (slice(None),) * self.axis
         pieces = [(place, whole[*lead, share]) for share, place in self._shares(shard, shards)]
         # A shard of padding alone needs the others' type, which one value shows.
@@ -51,6 +51,7 @@ class Split:
         return part
 
     def whole(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """Joins all the shards' parts into the whole weight, without padding or repeats."""
         shape, lead = list(parts[0].shape), (slice(None),) * self.axis
         shape[self.axis] = sum(self.sections)
         whole = np.empty(shape, parts[0].dtype)

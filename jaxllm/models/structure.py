@@ -7,7 +7,10 @@ from jaxllm._flax import nnx
 
 
 def first_difference(model: nnx.Module, expected: nnx.Module) -> str | None:
-    """Returns the path of a module, a weight or a setting that one has and the other has not."""
+    """Returns the path of the first module, weight or setting in which two models differ.
+
+    The weights' values are not compared. None means that there is no difference.
+    """
     ours, theirs = dict(_entries("", expected)), dict(_entries("", model))
     for path in (*ours, *theirs):
         if path not in ours or path not in theirs or not _same(ours[path], theirs[path]):
@@ -28,7 +31,10 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _same(first: Any, second: Any) -> bool:
-    """Each engine of a registered family may have made its own copy of a function."""
+    """Returns whether two settings are equal. Functions are compared by their code.
+
+    Each engine of a registered family may have made its own copy of a function.
+    """
     if code := getattr(first, "__code__", None):
         return code is getattr(second, "__code__", None)
     return first is second or (first == second) is True

@@ -1,4 +1,4 @@
-"""The adapters' slots on the device: a pair of matrices for each linear layer of each layer."""
+"""Keeps LoRA adapters in slots on the device, as a pair of matrices for each linear layer."""
 
 import dataclasses
 import functools
@@ -18,11 +18,12 @@ from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import INPUTS, Split
 from jaxllm.runner.kv_cache import zeros_on
 
-Slots = list[tuple[Any, Any]]  # Of one layer: `GroupedProduct`'s a and b for each of its linears.
+# One transformer layer's slots: `GroupedProduct`'s a and b for each of its linear layers.
+Slots = list[tuple[Any, Any]]
 
 
 def _modules(prefix: str, module: Any) -> Iterator[tuple[Any, dict[str, int]]]:
-    """Each linear layer's weight, and the full names and widths of its parts."""
+    """Yields each linear layer's weight, with the full names and widths of its parts."""
     for linear in linears(module):
         parts = {prefix + name.removesuffix(".weight"): n for name, n in linear.weight.parts}
         yield linear.weight.get_value(), parts
@@ -31,6 +32,10 @@ def _modules(prefix: str, module: Any) -> Iterator[tuple[Any, dict[str, int]]]:
 def targets_of(
     model: Model, max_rank: int, holds: Callable[[str, Any], bool] = lambda *_: False
 ) -> Targets:
+    """Returns the names and shapes of the modules that an adapter may change in this model.
+
+    `holds(name, tensor)` says whether the model already has that very tensor.
+    """
     owners: list[tuple[str, Any]] = [
         (model.layer_prefix.format(n), layer) for n, layer in enumerate(model.layers)
     ]
@@ -51,17 +56,17 @@ def targets_of(
 
 
 class _Target(NamedTuple):
-    """A linear layer."""
+    """Describes one linear layer that adapters may change."""
 
-    parts: dict[str, int]  # Their full names, and their widths.
+    parts: dict[str, int]  # The full name and the width of each fused part.
     inputs: int
     split: Split | None
-    own_shape: tuple[int, ...]  # Of a shard's part of its matrix.
+    own_shape: tuple[int, ...]  # The shape of one shard's part of the matrix.
 
 
 @dataclasses.dataclass(frozen=True)
 class SlotLayout:
-    """Its sizes are those of one shard."""
+    """Lays out, allocates and fills the adapters' slots. Its sizes are those of one shard."""
 
     layers: list[list[_Target]]
     slots: int
@@ -82,6 +87,7 @@ class SlotLayout:
 
     @property
     def slot_bytes(self) -> int:
+        """Returns the memory that one slot takes on one shard."""
         targets = (target for layer in self.layers for target in layer)
         rows = sum(len(t.parts) * t.own_shape[1] + t.own_shape[0] for t in targets)
         return rows * self.rank * jnp.dtype(self.dtype).itemsize
@@ -99,7 +105,7 @@ class SlotLayout:
         ]
 
     def allocate(self, placement: Placement) -> list[Slots]:
-        """It also compiles what `load` runs."""
+        """Allocates slots that hold zeros, and compiles the program that `load` runs."""
 
         def zeros(_: int, device: jax.Device) -> Any:
             return jax.tree.map(lambda t: zeros_on(t, device), self.types())
@@ -109,7 +115,7 @@ class SlotLayout:
     def load(
         self, slots: list[Slots], slot: int, adapter: Adapter | None, placement: Placement
     ) -> list[Slots]:
-        """Consumes `slots`."""
+        """Returns the slots with an adapter, or zeros for None, in `slot`. It donates `slots`."""
         jax.block_until_ready(slots)  # So that one adapter at most is on its way.
         loaded = []
         for arrays, layer in zip(slots, self.layers, strict=True):
@@ -119,7 +125,10 @@ class SlotLayout:
         return loaded
 
     def _factors(self, target: _Target, adapter: Adapter | None) -> tuple[Any, Any]:
-        """Lower ranks, and layers that the adapter leaves alone, get zeros."""
+        """Returns an adapter's a and scaled b for one linear layer, on the host.
+
+        They hold zeros beyond the adapter's rank, and for parts that it leaves alone.
+        """
         factors, dtype = adapter.factors if adapter else {}, jnp.dtype(self.dtype)
         a = np.zeros((len(target.parts), self.rank, target.inputs), dtype)
         b, start = np.zeros((sum(target.parts.values()), self.rank), dtype), 0
@@ -133,6 +142,7 @@ class SlotLayout:
 
 
 def _parts(layer: list[_Target], wholes: Slots, shards: int, shard: int, device: jax.Device) -> Any:
+    """Puts one shard's part of each of a layer's pairs of matrices on its device."""
     parts = []
     for split, (a, b) in zip((target.split for target in layer), wholes, strict=True):
         if split and split.axis == INPUTS:

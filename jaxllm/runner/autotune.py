@@ -36,14 +36,16 @@ _OUTSIDE_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """Holds the outcome of one check: its timings, or the problem that failed it."""
+
     timings: Timings = dataclasses.field(default_factory=list)
     problem: str | None = None
     lasting: bool = True  # False if the child lacked the device or its memory, which may change.
-    file: Path | None = None  # Where it is kept.
+    file: Path | None = None  # The file that caches this verdict.
 
 
 def verdicts(checks: Sequence[Check], device: jax.Device, folder: Path | None) -> list[Verdict]:
-    """Gives each check's verdict. Those that `folder` does not hold are found and kept there."""
+    """Returns each check's verdict. Checks that `folder` has none for are run, and cached there."""
     files = {check: folder and folder / _file_name(check, device) for check in checks}
     found = {check: kept for check, file in files.items() if (kept := _read(file))}
     if untried := [check for check in files if check not in found]:
@@ -54,7 +56,10 @@ def verdicts(checks: Sequence[Check], device: jax.Device, folder: Path | None) -
 
 
 def _tried(checks: list[Check], device: jax.Device) -> Iterator[Verdict]:
-    """A child stops at its first failure, which may have spoilt the device. Another goes on."""
+    """Runs the checks in child processes, and yields their verdicts in order.
+
+    A child stops at its first failure, which may have spoilt the device, and another goes on.
+    """
     while checks:
         found = _in_a_child(checks, device) or [
             verdict for check in checks for verdict in _in_a_child([check], device)
@@ -64,7 +69,10 @@ def _tried(checks: list[Check], device: jax.Device) -> Iterator[Verdict]:
 
 
 def _in_a_child(checks: list[Check], device: jax.Device) -> list[Verdict]:
-    """Gives the verdicts up to the first failure, or none if any check may be to blame for it."""
+    """Runs checks in one child, and returns the verdicts up to the first failure.
+
+    The list is empty if the child died while compiling several, as any of them may be to blame.
+    """
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -113,7 +121,7 @@ def run_here(check: Check) -> Verdict:
 
 
 def _file_name(check: Check, device: jax.Device) -> str:
-    """Changes with the check, the card, JAX and the kernels' source."""
+    """Names a verdict's file by a hash of the check, the card, JAX and the kernels' source."""
     identity = check, device.device_kind, device.client.platform_version, jax.__version__
     sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
     text = repr(identity).encode() + b"".join(path.read_bytes() for path in sources)
@@ -141,7 +149,7 @@ def _as_json(verdict: Verdict) -> str:
 
 
 def _main() -> None:
-    """Takes the checks from standard input, and writes its lines to the file that is named."""
+    """Runs the child: reads the checks from standard input, and reports to the file in argv."""
     checks, card, seconds = pickle.load(sys.stdin.buffer)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(seconds)  # This ends the process wherever it hangs, even if its parent is gone.

@@ -1,4 +1,4 @@
-"""The kernels that a device may run: attention, the cut-off and the adapters' product."""
+"""Lists the kernels that a device may run: attention, top-k and top-p, and LoRA."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""Compares kernels with NumPy, and times those that compete. `trial` runs them in a child."""
+"""Compares kernels with NumPy, and times those that compete. `autotune` runs them in a child."""
 
 import abc
 import dataclasses
@@ -27,7 +27,7 @@ _TIMED_PROMPT = 512
 
 
 class Check(abc.ABC):
-    """It is pickled, and its `repr` identifies it between processes."""
+    """The base class of kernel checks. A check is pickled, and its `repr` is its identity."""
 
     def compilations(self) -> Sequence[Callable[[], object]]:
         """Lists work that `run` would do and that threads may do before. It runs no kernel."""
@@ -35,11 +35,13 @@ class Check(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> Timings:
-        """Raises if the kernel is wrong."""
+        """Runs the kernel, and returns any timings. Raises if the kernel's result is wrong."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CutoffCheck(Check):
+    """Checks a top-k and top-p kernel against a sort."""
+
     cutoff: Callable[..., jax.Array]
 
     def run(self) -> Timings:
@@ -50,6 +52,8 @@ class CutoffCheck(Check):
 
 @dataclasses.dataclass(frozen=True)
 class ProductCheck(Check):
+    """Checks a LoRA kernel on a small bucket and a large one."""
+
     product: GroupedProduct
     rank: int
     dtype: str
@@ -64,11 +68,14 @@ class ProductCheck(Check):
 
 @dataclasses.dataclass(frozen=True)
 class AttentionCheck(Check):
-    """Each variant is checked and timed through one program, on a decode and a prefill bucket."""
+    """Checks and times each variant of an attention backend, on a decode and a prefill bucket.
+
+    In each bucket, one compiled program serves both the check and the timing.
+    """
 
     attention: PagedAttention
     budget: int  # The engine's largest bucket.
-    kv_cache_bytes: int = 2**28  # A card's cache holds a fraction of this.
+    kv_cache_bytes: int = 2**28  # A card's L2 cache holds only a fraction of this.
 
     @functools.cached_property
     def _steps(self) -> list["_Step"]:
@@ -89,7 +96,7 @@ class AttentionCheck(Check):
 
 
 class _Step:
-    """The shapes of one bucket, with a step to check and a step to time."""
+    """Holds the shapes of one bucket, with a step to check and a step to time."""
 
     def __init__(self, spec: AttentionSpec, tokens: int, kv_cache_bytes: int) -> None:
         self._spec, self._tokens = spec, tokens
@@ -129,6 +136,7 @@ class _Step:
         return self._programs[variant]
 
     def seconds(self, variants: Sequence[PagedAttention]) -> list[float | None]:
+        """Checks each variant, and returns its seconds per call, or None if it does not compile."""
         programs = [self.program(variant) for variant in variants]
         if all(isinstance(program, Exception) for program in programs):
             raise programs[0]

@@ -1,4 +1,7 @@
-"""Keeps compiled programs between processes. This is jaxllm's only process-wide setting."""
+"""Keeps compiled programs between processes, through JAX's process-wide compilation cache.
+
+These are the only settings of JAX that jaxllm changes for the whole process.
+"""
 
 import logging
 import os
@@ -18,9 +21,10 @@ _JAX_DEFAULT_MINIMUM = 1.0
 
 
 class _ProgramStore(LRUCache):
-    """JAX's own writes in place and never overwrites, so an entry that was cut short would stay.
+    """Stores compiled programs by atomic renames, and overwrites existing entries.
 
-    JAX stores a program only after it has failed to read it, so overwriting is what mends those.
+    JAX's own store writes in place and never overwrites, so an entry that was cut short would stay.
+    JAX stores a program only after it has failed to read it, so overwriting mends such an entry.
     """
 
     _warned = False
@@ -60,7 +64,7 @@ def cache_folder() -> Path | None:
 
 
 def enable_compilation_cache() -> None:
-    """Chooses a folder and keeps quick compilations too, except where the user has chosen."""
+    """Turns on JAX's persistent cache, for quick compilations too. The user's own settings win."""
     if _chosen() is None:
         folder = _default_folder()
         try:

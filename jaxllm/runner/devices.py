@@ -23,6 +23,7 @@ _FIRST_CUDA13_DRIVER = 580
 
 
 def default_device() -> jax.Device:
+    """Returns JAX's default device, with a warning if JAX fails to see the machine's card."""
     config: Any = jax.config
     chosen = config.jax_default_device
     device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
@@ -49,7 +50,7 @@ def _warn_of_unseen_card() -> None:
 
 
 def choose_placement(model: Model, size: int, mesh: Any) -> Placement:
-    """From the settings `tensor_parallel_size` and `mesh`."""
+    """Returns the engine's devices, from the settings `tensor_parallel_size` and `mesh`."""
     if mesh is None:
         first = default_device()
         local = jax.local_devices(backend=first.platform)
@@ -68,13 +69,16 @@ def choose_placement(model: Model, size: int, mesh: Any) -> Placement:
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:
-    """A mesh that the caller has set would apply to the engine's programs too."""
+    """Returns a context that clears the caller's mesh, which would apply to the engine too."""
     return (
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
     )
 
 
 def unchecked_for_nans() -> contextlib.AbstractContextManager[Any]:
-    """`jax_debug_nans` would trip on a bucket's padding. The engine checks its logits itself."""
+    """Returns a context that turns off `jax_debug_nans`, which a bucket's padding would trip.
+
+    The engine checks its logits itself.
+    """
     config: Any = jax.config
     return jax.debug_nans(False) if config.jax_debug_nans else contextlib.nullcontext()

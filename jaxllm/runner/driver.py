@@ -1,4 +1,4 @@
-"""Asks CUDA's driver what JAX's allocator does not know."""
+"""Asks CUDA's driver for a card's free memory, which JAX's allocator does not know."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""What suits a device: its dtype, its batch limits and its buckets."""
+"""Chooses the defaults that suit a device: its dtype, its batch limits and its buckets."""
 
 import dataclasses
 import os
@@ -14,7 +14,9 @@ CARD_RESERVE = 2**30
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    capability: int | None = None  # A CUDA card's, such as 90; None for the CPU.
+    """Describes a CUDA card or the CPU, and gives the engine's defaults for it."""
+
+    capability: int | None = None  # CUDA compute capability, such as 90; None for the CPU.
     cores: int = 1  # A card's multiprocessors.
     name: str = "the CPU"
     native: bool = False  # The CPU runs the C++ kernels, which skip a bucket's padding.
@@ -40,7 +42,7 @@ class Hardware:
         return dtype == "bfloat16" and (self.capability or 80) < 80
 
     def fast_dtype(self, stored: str | None) -> str:
-        """What dtype="auto" means for a checkpoint of dtype `stored`."""
+        """Returns what dtype="auto" means for a checkpoint of dtype `stored`."""
         if self.capability is None:
             return "bfloat16" if _cpu_has_bfloat16() else "float32"
         # Before sm_80, bfloat16 products run as float32.
@@ -58,16 +60,23 @@ class Hardware:
 
     @property
     def invariant_batch(self) -> int:
-        """The default size of the one bucket that `batch_invariant` has."""
+        """Returns the default size of the one bucket that `batch_invariant` has."""
         return 256 if self.is_gpu else 64
 
     @property
     def cheap_padding(self) -> int:
-        """About as many tokens as can be computed in the time it takes to read the weights."""
+        """Returns how many tokens of padding cost less than one more step.
+
+        That is about as many as can be computed in the time it takes to read the weights. The
+        native kernels skip padding, so they have no limit.
+        """
         return 96 if self.is_gpu else sys.maxsize if self.native else 16
 
     def buckets(self, largest: int, dtype: str) -> tuple[int, ...]:
-        """The sizes that get a program. Small ones are far apart: they wait for memory anyway."""
+        """Returns the token counts that steps are padded to, each of which gets a program.
+
+        Small ones are far apart, because such steps wait for memory anyway.
+        """
         if self.is_gpu:
             sizes = [16, 64, 128, 192, 256, 384, 512, 768, 1024]
         elif self.native:
@@ -80,7 +89,7 @@ class Hardware:
         return (*(size for size in sizes if size < largest), largest)
 
 
-# With the GiB that are free once a CUDA context is open, rounded down.
+# Known cards, each with the GiB that are free once a CUDA context is open, rounded down.
 CARDS = {
     "t4": (Hardware(75, 40, "Tesla T4"), 14.5),
     "l4": (Hardware(89, 58, "NVIDIA L4"), 21.9),
@@ -102,13 +111,14 @@ def allocator_share() -> float:
 def card_offer(limit: int, pool: int, free: int) -> int:
     """Returns the bytes that JAX's allocator can really have, those in use included.
 
-    `limit` is its own, `pool` is what it has taken from the card, and `free` is what nobody has.
+    `limit` is the allocator's own limit, `pool` is what it has taken from the card, and `free` is
+    what no process holds.
     """
     return min(limit, pool + max(free - CARD_RESERVE, 0))
 
 
 def idle_card_offer(size: int, share: float) -> int:
-    """Returns `card_offer` for a card with so many bytes free, before JAX has taken any."""
+    """Returns `card_offer` for a card with `size` bytes free, before JAX has taken any."""
     return card_offer(int(size * share), 0, size)
 
 

@@ -1,4 +1,4 @@
-"""Runs the programs that come between a step's logits and its draw."""
+"""Applies masks, biases, penalties and processors to a step's logits before sampling."""
 
 import dataclasses
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _penalise = jax.jit(edits.penalise, donate_argnums=0)
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LogitsOptions:
-    """What every draw of a request needs, beyond the sampler's settings."""
+    """Holds a request's changes to the logits, and the logprobs that it wants reported."""
 
     bias: tables.Entries | None = None
     penalties: tuple[float, float, float] | None = None  # Repetition, frequency and presence.
@@ -34,7 +34,10 @@ class LogitsOptions:
 
 
 class LogitsEdit(NamedTuple):
-    """Of one draw. Its sequence has all earlier tokens."""
+    """Holds the masks and logits options for one sampled position.
+
+    Its sequence must already have all the earlier tokens.
+    """
 
     seq: Sequence
     logits_options: LogitsOptions
@@ -42,10 +45,12 @@ class LogitsEdit(NamedTuple):
     grammar: Mask | None = None  # The part of the mask that raw logprobs reflect.
 
 
-LogitsEdits = dict[int, LogitsEdit]  # By index among a step's draws.
+LogitsEdits = dict[int, LogitsEdit]  # Keyed by the row in a step's logits.
 
 
 class LogitsEditor:
+    """Edits a step's logits, and keeps the token histories that the edits need on the device."""
+
     def __init__(
         self, limits: SchedulerConfig, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
     ) -> None:
@@ -56,7 +61,10 @@ class LogitsEditor:
         )
 
     def edited(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
-        """Consumes logits [rows, vocabulary]."""
+        """Applies masks, biases, penalties and processors to logits [rows, vocabulary], in order.
+
+        The logits may be donated, so the caller must use only the result.
+        """
         logits = masked(logits, {i: e.mask for i, e in edits.items() if e.mask is not None})
         if biases := {i: e.logits_options.bias for i, e in edits.items() if e.logits_options.bias}:
             logits = tables.add_entries(logits, biases)
@@ -76,7 +84,10 @@ class LogitsEditor:
         return result
 
     def _processed(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
-        """The draws that have the same function at the same place in their lists go together."""
+        """Applies the logits processors, in each request's order.
+
+        Rows that have the same function at the same place in their lists share one call.
+        """
         tokens = self._tokens.updated(edit.seq for edit in edits.values())
         groups: dict[tuple[int, int], list[int]] = {}
         for index, edit in edits.items():
@@ -94,7 +105,7 @@ class LogitsEditor:
 
 
 def masked(logits: jax.Array, masks: dict[int, Mask]) -> jax.Array:
-    """Consumes logits [rows, vocabulary]."""
+    """Rules out the masked tokens in logits [rows, vocabulary], which may be donated."""
     if masks:
         bits = np.full((len(logits), mask_bytes(logits.shape[1])), 255, np.uint8)
         for row, mask in masks.items():

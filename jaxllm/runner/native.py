@@ -14,7 +14,7 @@ _reported: set[str] = set()
 
 
 class NativeKernels:
-    """One engine's request for the kernels. The build runs in another thread."""
+    """Tracks the build of the native kernels for one engine. The build runs in another thread."""
 
     # A process opens the library once, and all its engines share it. After a failure the next
     # engine tries again, so that installing a compiler needs no restart.
@@ -34,7 +34,10 @@ class NativeKernels:
         return not self.build.done() or self.wait()
 
     def wait(self) -> bool:
-        """Returns whether the kernels are ready. If not, it raises or warns, once a process."""
+        """Waits for the build, and returns whether it succeeded.
+
+        A failure raises if the kernels are required, and otherwise warns, once in a process.
+        """
         try:
             self.build.result()
         except build.BuildError as error:
@@ -57,7 +60,10 @@ def has_compiler() -> bool:
 
 
 def _start(cache: Path | None) -> Future[None]:
-    """A missing compiler is known at once, so that no weights are read in vain."""
+    """Starts the build in a thread, and returns its future.
+
+    A missing compiler fails it at once, so that no weights are read in vain.
+    """
     try:
         build.compiler()
     except build.BuildError as error:

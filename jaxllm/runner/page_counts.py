@@ -1,6 +1,6 @@
-"""Keeps the number of pages the same from one start to the next.
+"""Keeps the number of pages in the KV cache the same from one start to the next.
 
-It is part of every forward program's shapes, so one page more would compile them all again.
+The number is part of every forward program's shapes, so one page more would compile them all again.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ def steady_count(most: int, page_bytes: int, last: int | None) -> int:
 
 
 def count_file(folder: Path | None, identity: object) -> Path | None:
+    """Returns the file that remembers the page count of engines with this identity."""
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()
     return folder and folder / f"pages-v1-{digest}"
 

@@ -23,14 +23,19 @@ _MOST_THREADS = 8  # Tracing holds the interpreter's lock, so more would only wa
 
 
 class Precompiler:
+    """Works through a queue of programs to lower and compile, in background threads."""
+
     def __init__(self, build: "Future[None] | None" = None) -> None:
-        """Programs with native kernels can be lowered at once, but compiled only after `build`."""
+        """Takes the native kernels' build, if any, which compiling awaits and lowering does not."""
         self._build = build
         self._programs: list[Future[None]] = []
         self._queue: collections.deque[tuple[Lowering, Future[None]]] = collections.deque()
 
     def start(self, lowerings: Sequence[Lowering]) -> list["Future[None]"]:
-        """Takes them in order. A future ends once its program is compiled, dropped or failed."""
+        """Queues programs in order, and returns a future for each.
+
+        A future ends once its program is compiled, dropped or failed.
+        """
         programs: list[Future[None]] = [Future() for _ in lowerings]
         self._programs += programs
         self._queue.extend(zip(lowerings, programs, strict=True))
@@ -56,7 +61,10 @@ class Precompiler:
             return None
 
     def _work(self) -> None:
-        """Python waits for these threads at exit, so they end with the main one."""
+        """Compiles queued programs until none is left or the main thread has ended.
+
+        Python waits for these threads at exit, so they must end with the main one.
+        """
         while threading.main_thread().is_alive() and (request := self._next()):
             lowering, program = request
             try:
@@ -68,7 +76,11 @@ class Precompiler:
         self.stop()
 
     def _compiled(self, lowering: Lowering, program: "Future[None]") -> bool:
-        """Returns False if the program went to the queue's end, to let others be lowered first."""
+        """Lowers and compiles a program, and returns whether it did both.
+
+        While the native kernels are being built, the program goes once to the queue's end instead,
+        to let others be lowered first.
+        """
         lowered = lowering()
         if self._build and not (self._build.done() or program.running()):
             program.set_running_or_notify_cancel()

@@ -1,4 +1,4 @@
-"""Sparse updates of matrices on the device, and the two that follow sequences' tokens."""
+"""Updates device matrices sparsely, and keeps sequences' tokens and penalty counts in them."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -13,13 +13,13 @@ from jaxllm.sampling.edits import IN_OUTPUT, IN_PROMPT
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 _ENTRIES_A_CALL, _CALLS_AHEAD = 16384, 8
-UPLOAD_BYTES = 3 * 12 * _ENTRIES_A_CALL * _CALLS_AHEAD  # For biases and both ledgers.
+UPLOAD_BYTES = 3 * 12 * _ENTRIES_A_CALL * _CALLS_AHEAD  # For biases and both sequence tables.
 
-Entries = tuple[NDArray[Any], NDArray[Any]]  # Of one row: columns [n] and addends [n].
+Entries = tuple[NDArray[Any], NDArray[Any]]  # One row's columns [n] and addends [n].
 
 
 def add_entries(matrix: jax.Array, entries: dict[int, Entries]) -> jax.Array:
-    """Consumes `matrix`. The keys of `entries` are its rows."""
+    """Returns `matrix`, which is donated, plus the entries. The keys of `entries` are rows."""
     columns, values = zip(*entries.values(), strict=True)
     rows = np.repeat(list(entries), list(map(len, columns)))
     padding = -len(rows) % _ENTRIES_A_CALL
@@ -45,9 +45,10 @@ def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
 
 
 class SequenceTable:
-    """A row of integers for each running sequence that needs one, allocated on first use.
+    """Keeps a row of integers on the device for each running sequence that needs one.
 
-    It is told only what the host has accepted, so refused tokens and preemption need no care.
+    The matrix is allocated on first use. It is told only of tokens that the host has accepted, so
+    refused tokens and preemption need no care.
     """
 
     def __init__(
@@ -56,12 +57,13 @@ class SequenceTable:
         entries: Callable[[Sequence, int], Entries],
         where: jax.sharding.Sharding,
     ) -> None:
-        """`entries` gives what a sequence's tokens add, from a position on."""
+        """Takes `entries(seq, start)`, which returns what the tokens from `start` on add."""
         self._shape, self._entries, self._where = shape, entries, where
         self._matrix: jax.Array | None = None
-        self._holds: dict[int, tuple[object, int]] = {}  # By row: whose tokens, and how many.
+        self._holds: dict[int, tuple[object, int]] = {}  # Each row's owner and token count.
 
     def updated(self, seqs: Iterable[Sequence]) -> jax.Array:
+        """Brings these sequences' rows up to date, and returns the whole matrix."""
         matrix = self._matrix
         if matrix is None:
             matrix = jnp.zeros(self._shape, jnp.int32, device=self._where)
@@ -78,7 +80,7 @@ class SequenceTable:
 
 
 def penalty_counts(seq: Sequence, start: int) -> Entries:
-    """By token."""
+    """Returns token ids from `start` on, and their increments to the penalty counts."""
     prompt: Ints = seq.prompt[:0] if start else np.unique(seq.prompt)
     output = seq.tokens(max(start, len(seq.prompt)), len(seq))
     weights = np.repeat([IN_PROMPT, IN_OUTPUT], [len(prompt), len(output)])
@@ -86,5 +88,5 @@ def penalty_counts(seq: Sequence, start: int) -> Entries:
 
 
 def tokens_plus_one(seq: Sequence, start: int) -> Entries:
-    """By position."""
+    """Returns positions from `start` on, and their token ids plus one, so that 0 means empty."""
     return np.arange(start, len(seq)), seq.tokens(start, len(seq)) + 1

@@ -1,4 +1,4 @@
-"""The model's arrays: lent to a trainer, replaced, moved to the host, and read by name."""
+"""Owns the model's weights: lends them to a trainer, replaces, offloads and reads them."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -21,22 +21,30 @@ from jaxllm.models.structure import first_difference
 
 CLOSED = "The engine is closed. Make a new one."
 
-# By leaf: a whole array, or some of its checkpoint's tensors.
+# Maps a leaf to its whole new array, or to some of its checkpoint's tensors by name.
 Update = dict[int, Any]
 
 
 class WeightStore:
+    """Holds an engine's weights, on the devices or, during sleep, on the host.
+
+    A leaf is a weight's index in `loading.numbered`. One weight may fuse several of a checkpoint's
+    tensors.
+    """
+
     def __init__(self, sharded: Sharded, arrays: list[Any], placement: Placement) -> None:
-        self.arrays = arrays  # Stacked. None for one that is not on the device.
+        self.arrays = arrays  # Each leaf's stacked weight, or None if it is not on the device.
         self.version = 0  # Changes whenever `arrays` does.
         self.skeleton = model = sharded.whole
         self._types, self._indices = loading.numbered(model)
         self._formats = loading.formats(model)
         self._splits, self.placement = sharded.splits, placement
-        self._shared = False  # With a caller, who may donate them.
+        self._shared = False  # Whether a caller may hold the arrays, and so donate them.
         self._closed = False
-        self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}  # With each shard's.
-        self._partial: dict[int, dict[str, NDArray[Any]]] = {}  # Of leaves that are gone.
+        # For each sleeping leaf, its shards' host copies and a weak reference to its old array.
+        self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}
+        # For each leaf whose array is gone, the new tensors that have arrived so far.
+        self._partial: dict[int, dict[str, NDArray[Any]]] = {}
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
         self._places = loading.places(model)
         self._names: dict[int, list[str]] = {}
@@ -44,7 +52,7 @@ class WeightStore:
             self._names.setdefault(place.leaf, []).append(name)
 
     def lend(self) -> Model:
-        """A module of the caller's own, on these arrays, or if they are sharded on copies."""
+        """Returns a new module on the engine's own arrays, or on copies if they are sharded."""
         self.check()
         if not all(format.trainable for format in self._formats):
             raise RuntimeError(
@@ -68,7 +76,11 @@ class WeightStore:
                 self.arrays[leaf] = wide
 
     def _lent(self, leaf: int) -> Any:
-        """Shards' parts interleave fused tensors, and repeat heads. A trainer needs neither."""
+        """Returns the array that a trainer gets for a leaf.
+
+        A sharded weight is joined and placed anew, because the shards' parts interleave fused
+        tensors and repeat heads, and a trainer needs neither.
+        """
         if self.placement.is_single:
             return self.arrays[leaf]
         whole, split, spec = self._on_host(leaf), self._splits[leaf], jax.P()
@@ -78,7 +90,7 @@ class WeightStore:
         return jax.device_put(whole, jax.NamedSharding(mesh, spec))
 
     def check(self) -> None:
-        """Raises unless all are on the device."""
+        """Raises unless all the weights are on the device."""
         if self._closed:
             raise RuntimeError(CLOSED)
         if self._parked:
@@ -112,15 +124,17 @@ class WeightStore:
         return np.array_equal(own.astype(narrower), tensor.astype(narrower))
 
     def _resolve(self, key: str) -> str | None:
+        """Returns the model's name for a checkpoint's tensor, or None if it has no such tensor."""
         if key == "lm_head.weight" and self._tied:
             return str(self.skeleton.stem.embedding.weight.parts[0][0])
         return next((n for n in (key, f"{self._base_prefix}{key}") if n in self._places), None)
 
     def tensor(self, name: str) -> NDArray[Any]:
-        """On the host, as a checkpoint has it."""
+        """Returns one tensor on the host, laid out as in a checkpoint."""
         return self._part(name, self._on_host(self._places[name].leaf))
 
     def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yields the name and a host copy of every tensor, laid out as in a checkpoint."""
         for leaf, names in self._names.items():
             whole = self._on_host(leaf)
             yield from ((name, np.ascontiguousarray(self._part(name, whole))) for name in names)
@@ -130,6 +144,7 @@ class WeightStore:
         return whole[place.rows].T if place.transposed else whole[place.rows]
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
+        """Returns a leaf's whole weight on the host, dequantised and with its shards joined."""
         parts = list(map(self._formats[leaf].dequantize, self._host_parts(leaf)))
         split = self._splits[leaf]
         return split.whole(parts) if split else np.asarray(parts[0])
@@ -142,7 +157,10 @@ class WeightStore:
         return self.placement.host_parts(self.arrays[leaf])
 
     def checked(self, weights: Any) -> Update:
-        """Takes what `LLM.update_weights` does, and changes nothing."""
+        """Validates the argument of `LLM.update_weights`, and returns an update for `apply`.
+
+        It changes nothing.
+        """
         if not isinstance(weights, Mapping | nnx.Module):
             try:
                 weights = dict(weights)
@@ -185,7 +203,7 @@ class WeightStore:
         return update
 
     def apply(self, update: Update) -> None:
-        """One array at a time, so that the device never holds two models for it."""
+        """Replaces the weights one array at a time, so that the device never holds two models."""
         self._shared = True
         self.version += 1
         for leaf, new in update.items():
@@ -200,7 +218,11 @@ class WeightStore:
         self._widen()  # All at once, so that later updates compile nothing.
 
     def _joined(self, leaf: int, given: dict[str, Any]) -> NDArray[Any] | None:
-        """None while some parts of a leaf that is gone have yet to come."""
+        """Returns a leaf's whole array with the given tensors in their places.
+
+        If the old array is gone and some parts have yet to come, it keeps the rest and returns
+        None.
+        """
         names = self._names[leaf]
         parts = self._partial.get(leaf, {}) | {name: on_host(t) for name, t in given.items()}
         if len(parts) == len(names):
@@ -227,14 +249,17 @@ class WeightStore:
             self._partial.clear()
 
     def close(self) -> None:
-        """Arrays that no caller has had are deleted, in case a traceback refers to them."""
+        """Releases the weights for good.
+
+        Arrays that no caller has had are deleted, in case a traceback refers to them.
+        """
         own, self._closed = [] if self._shared else jax.tree.leaves(self.arrays), True
         self.release(keep=False)
         for array in own:
             array.delete()
 
     def restore(self) -> None:
-        """An array that a trainer has kept alive is used again, not copied."""
+        """Moves sleeping weights back to the device, reusing any that a trainer has kept alive."""
         self.version += 1
         for leaf, (parts, reference) in list(self._parked.items()):
             if _gone(array := reference()):
@@ -244,11 +269,12 @@ class WeightStore:
 
 
 def _gone(array: Any) -> bool:
+    """Returns whether an array was released or donated."""
     return array is None or (isinstance(array, jax.Array) and array.is_deleted())
 
 
 def _paths(tree: Any) -> Iterator[tuple[str, Any]]:
-    """The same for a module, its `nnx.State` and that as nested dicts."""
+    """Yields each leaf with its dotted path, alike for a module, an `nnx.State` or nested dicts."""
     for keys, leaf in jax.tree.leaves_with_path(tree):
         yield jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value"), leaf
 

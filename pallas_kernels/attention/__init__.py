@@ -1,4 +1,4 @@
-"""Causal attention of a ragged batch over a paged pool of keys and values."""
+"""Causal attention of a ragged batch over a paged KV cache."""
 
 from pallas_kernels.attention.base import AttentionSpec, PagedAttention, Queries
 

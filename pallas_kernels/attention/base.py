@@ -1,8 +1,14 @@
-"""What every attention backend shares: the problem's shape, the pool and the interface.
+"""The interface that every attention backend implements, and the layout of the KV cache.
 
-A step's queries are one flat vector of tokens, sequence after sequence. Their keys and
-values are written to the pool first, so a query attends to the pool alone. Position `p` of
-the sequence in table row `r` lives at `pool[tables[r, p // page_size], :, :, p % page_size]`.
+A step's queries are one flat vector of tokens, sequence after sequence. The host first describes
+the step in a work list (`list_work`). Each layer then writes its keys and values to the KV cache
+(`update`) before it attends (`attend`), so a query reads the KV cache alone.
+
+A page is what vLLM calls a block. In the default layout, position `p` of the sequence in row `r` of
+the block tables lives at `kv_cache[tables[r, p // page_size], :, :, p % page_size]`.
+
+A bucket is a token count that steps are padded to, so that they share a compiled program. An
+argument named `tokens` is the bucket.
 """
 
 import abc
@@ -23,7 +29,7 @@ MASKED = -1e30
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
-    """Everything about the problem that is fixed at compile time."""
+    """Holds everything about a layer's attention that is fixed at compile time."""
 
     kv_heads: int
     group: int  # Query heads for each key-value head.
@@ -36,34 +42,39 @@ class AttentionSpec:
     soft_cap: float | None = None
     causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
-    decode_bucket: int = 0  # What `max_seqs` single tokens are padded to, if that is more.
+    decode_bucket: int = 0  # The bucket of a decode step of `max_seqs` tokens, if that is larger.
 
     @property
     def precision(self) -> lax.Precision | None:
-        """A card rounds float32 products to TF32 unless asked not to."""
+        """Returns the matmul precision. A card rounds float32 to TF32 unless asked not to."""
         return lax.Precision.HIGHEST if self.dtype == "float32" else None
 
     @property
     def page_bytes(self) -> int:
+        """Returns the size of one page's keys and values in one layer."""
         return 2 * self.kv_heads * self.page_size * self.head_dim * jnp.dtype(self.dtype).itemsize
 
     @property
     def decode_tokens(self) -> int:
-        """The largest bucket that a step of single tokens can have."""
+        """Returns the largest bucket that a decode step, with one token a sequence, can have."""
         return max(self.max_seqs, self.decode_bucket)
 
     def may_be_decode(self, tokens: int) -> bool:
-        """Returns whether a bucket serves steps of single tokens. Those get short tiles."""
+        """Returns whether a bucket serves decode steps. Such buckets get short query tiles."""
         return tokens <= self.decode_tokens
 
 
 class Queries(NamedTuple):
-    """Runs of consecutive query tokens, on the host. Each field is [runs]."""
+    """Describes a step's runs of consecutive query tokens, on the host. Each field is [runs].
+
+    A run is one sequence's tokens in the step. A tile is a piece of a run that a kernel attends at
+    once, and is described in the same way.
+    """
 
     start: Ints  # Index of the run's first token in the flat vector.
-    length: Ints  # At least 1.
-    position: Ints  # Of its first token, within its sequence.
-    row: Ints  # Of the block table.
+    length: Ints  # Number of tokens, at least 1.
+    position: Ints  # Position of the first token within its sequence.
+    row: Ints  # The sequence's row in the block tables.
 
     def tiled(self, size: int) -> "Queries":
         """Cuts the runs into tiles of at most `size` tokens."""
@@ -88,7 +99,10 @@ class Queries(NamedTuple):
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Lists (owner, index within owner) for owners with `counts` members each."""
+    """Returns (owner, index within owner) of each member, for owners with `counts` members.
+
+    For example, [2, 1] gives [0, 0, 1] and [0, 1, 0].
+    """
     owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     first = np.cumsum(counts, dtype=np.int32) - counts
     return owner, np.arange(len(owner), dtype=np.int32) - first[owner]
@@ -96,27 +110,33 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 
 @dataclasses.dataclass(frozen=True)
 class PagedAttention(abc.ABC):
-    """A backend. It is hashable, so that it can be a static argument of `jax.jit`."""
+    """The base class of attention backends, which lay out, write and read the KV cache.
+
+    A backend holds no arrays and is hashable, so that it can be a static argument of `jax.jit`.
+    """
 
     spec: AttentionSpec
 
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
-        """One layer's pool: [pages, 2, kv_heads, page_size, head_dim], keys before values."""
+        """Returns the shape and dtype of one layer's KV cache.
+
+        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values.
+        """
         spec = self.spec
         shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, spec.dtype)
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
-        """Rearranges pages that are laid out as above, if this backend stores them otherwise."""
+        """Converts host pages from the default layout to the one that this backend stores."""
         return pages
 
     def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens].
+        """Returns the KV cache with kv [tokens, 2, kv_heads, head_dim] stored at slots [tokens].
 
         A slot is page * page_size + offset. Tokens with a negative slot are dropped.
         """
         _, _, heads, page_size, dim = kv_cache.shape
-        # Scattering whole rows of a 2-D view keeps XLA from transposing the pool.
+        # Scattering whole rows of a 2-D view keeps XLA from transposing the KV cache.
         flat = kv_cache.reshape(-1, dim)
         plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
         rows = plane * page_size + (slots % page_size)[:, None]
@@ -127,51 +147,56 @@ class PagedAttention(abc.ABC):
     def update(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
     ) -> jax.Array:
-        """Writes a step's k and v [tokens, kv_heads, head_dim], which need not be finite.
+        """Returns the KV cache with a step's k and v [tokens, kv_heads, head_dim] stored at slots.
 
-        Zero times a value that is not finite would reach the tokens before it, whose pages other
-        requests may share. As NaN in the key, it reaches exactly the tokens that attend to it.
+        They need not be finite. Attention gives a masked position a weight of zero, but zero times
+        an infinite or NaN value is NaN. That would spoil earlier tokens, whose pages other requests
+        may share. So such an element is stored as zero in the value and NaN in the key, where it
+        reaches exactly the tokens that attend to it.
         """
         sound = jnp.isfinite(k) & jnp.isfinite(v)
         kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
         return self.write(kv_cache, kv, slots)
 
     def variants(self) -> list["PagedAttention"]:
-        """Itself, then the other tilings that are worth timing on a card."""
+        """Lists this backend, then copies with other tilings that are worth timing on a card."""
         return [self]
 
     def forms(self, tokens: int, context: int) -> list["PagedAttention"]:
-        """Lists itself, then any forms that suit only some of a bucket's steps, smallest first.
+        """Lists this backend, then any special forms for some of a bucket's steps, smallest first.
 
-        No sequence is longer than `context`. They share its pool, and each needs its own program.
+        No sequence is longer than `context`. All forms share one KV cache, and each needs its own
+        compiled program.
         """
         return [self]
 
     def form_for(self, queries: Queries, tokens: int) -> "PagedAttention":
-        """Picks the one of `forms` that runs a step."""
+        """Returns the backend among `forms` that runs this step."""
         return self
 
     def temporary_bytes(self, tokens: int) -> int:
-        """Bounds what `attend` holds, beside a few arrays shaped like q and 128 MiB."""
+        """Bounds the memory that `attend` uses, beyond a few arrays shaped like q and 128 MiB."""
         return 0
 
     @abc.abstractmethod
     def work_size(self, tokens: int) -> int:
-        """The length of the work list for a step padded to `tokens`."""
+        """Returns the length of the work list for a step padded to `tokens`."""
 
     @abc.abstractmethod
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Describes a step to `attend`, on the host: [work_size(tokens)].
+        """Builds on the host the work list [work_size(tokens)] that describes a step to `attend`.
 
-        With the host's copy of the tables, a backend may read shared pages once for all.
+        Given the host's copy of the block tables, a backend may arrange to read a shared page once
+        for all the sequences that share it.
         """
 
     @abc.abstractmethod
     def attend(
         self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
     ) -> jax.Array:
-        """Attends q [tokens, kv_heads, group, head_dim] through tables [rows, pages a row].
+        """Computes the attention of q [tokens, kv_heads, group, head_dim] over the KV cache.
 
-        The result is shaped like q. Its rows for padding tokens are undefined. Slots outside
-        the listed contexts may hold anything, NaN included.
+        `tables` holds the block tables [rows, pages per row], and `work` comes from `list_work`.
+        The result is shaped like q. Its rows for padding tokens are undefined. Slots outside the
+        listed contexts may hold anything, NaN included.
         """

@@ -18,8 +18,14 @@ from pallas_kernels.native.calls import call, floats
 
 @dataclasses.dataclass(frozen=True)
 class NativeAttention(PagedAttention):
+    """Runs attention and the KV cache's writes in the C++ kernels. This is the "native" backend."""
+
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
-        """[pages, all of a page], as integers: XLA would widen 16-bit floats to copy a page."""
+        """Returns the type of one layer's KV cache: [pages, elements of a page], as integers.
+
+        Each row is a page of the default layout, flattened. It holds the floats' bits, because XLA
+        would widen 16-bit floats to copy a page.
+        """
         size = jnp.dtype(self.spec.dtype).itemsize
         return jax.ShapeDtypeStruct((pages, self.spec.page_bytes // size), f"uint{8 * size}")
 
@@ -27,13 +33,20 @@ class NativeAttention(PagedAttention):
         return np.reshape(pages.view(self.kv_cache_type(0).dtype), (len(pages), -1))
 
     def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        """Stores kv [tokens, 2, kv_heads, head_dim] through `update`, the kernel's only write."""
         return self.update(kv_cache, kv[:, 0], kv[:, 1], slots)
 
     def update(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
     ) -> jax.Array:
+        """Writes k and v [tokens, kv_heads, head_dim] to the KV cache at slots [tokens], in place.
+
+        The kernel drops tokens with a negative slot, and treats elements that are not finite as
+        `PagedAttention.update` does. It rounds float32 to bfloat16 itself, so only other types are
+        converted here.
+        """
         if not (self.spec.dtype == "bfloat16" and k.dtype == v.dtype == jnp.float32):
-            k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)  # Or the kernel rounds.
+            k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)
         result = jax.ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
         updated: jax.Array = call("write_cache", result, kv_cache, k, v, slots, updates=True)
         return updated
@@ -42,7 +55,7 @@ class NativeAttention(PagedAttention):
         return 3 * tokens
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Lists each token's row of the tables, and the positions [low, high) that it sees."""
+        """Lists each token's row of the block tables, and the positions [low, high) it sees."""
         each, low, high = queries.with_context(1, self.spec)
         work = np.zeros((3, tokens), np.int32)
         work[:, : len(low)] = each.row, low, high

@@ -15,9 +15,10 @@ from pallas_kernels.common import Softmax
 
 @dataclasses.dataclass(frozen=True)
 class OrderedAttention(XlaAttention):
-    """For `fixed_order`: a lane keeps its tile, and takes its spans one after another.
+    """Attends in a fixed order: a lane keeps its tile, and takes its spans one after another.
 
-    Spans start at fixed positions, and one that a token cannot see changes none of its bits.
+    It serves specs with `fixed_order`. Spans start at fixed positions, and a span that a token
+    cannot see changes no bit of that token's result.
     """
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
@@ -67,6 +68,7 @@ class OrderedAttention(XlaAttention):
 
 
 def xla_attention(spec: AttentionSpec, on_gpu: bool) -> XlaAttention:
+    """Returns the XLA backend that suits the spec and the device."""
     if spec.fixed_order:
         return OrderedAttention(spec, on_gpu)
     return CardXlaAttention(spec) if on_gpu else XlaAttention(spec)

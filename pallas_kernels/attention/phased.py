@@ -9,7 +9,10 @@ from pallas_kernels.attention.base import Ints, PagedAttention, Queries
 
 @dataclasses.dataclass(frozen=True)
 class PhasedAttention(PagedAttention):
-    """Both must keep the pool as `PagedAttention` lays it out."""
+    """Sends each step to the `decode` or the `prefill` backend, according to its bucket.
+
+    Both must keep the KV cache in the default layout of `PagedAttention`.
+    """
 
     decode: PagedAttention
     prefill: PagedAttention

@@ -33,7 +33,7 @@ def dense_attention(spec: AttentionSpec, q: Floats, kv: Floats) -> Floats:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A random step whose pages are shuffled, with NaN in every slot that is not in use."""
+    """Holds a random step and its expected result. Pages are shuffled, and unused slots are NaN."""
 
     queries: Queries
     q: Floats  # [tokens, kv_heads, group, head_dim]
@@ -49,9 +49,9 @@ class Case:
         tokens: int,
         shared: Sequence[int] = (),
     ) -> "Case":
-        """`seqs` holds each sequence's (queries, context length including them).
+        """Builds a case from `seqs`, each sequence's (queries, context length including them).
 
-        `shared` holds how many first pages each has in common with the one before it.
+        `shared` holds how many leading pages each sequence has in common with the one before it.
         """
         rng, dtype, size = np.random.default_rng(0), jnp.dtype(spec.dtype), spec.page_size
         counts, lengths = np.array(seqs, np.int32).T
@@ -79,14 +79,14 @@ class Case:
         return cls(queries, q, kv_cache, tables, np.concatenate(expected))
 
     def error(self, backend: PagedAttention) -> float:
-        """The worst token's distance from the reference, relative to its size; NaN if broken."""
+        """Runs a backend, and returns its worst token's relative error, or NaN if it is broken."""
         backend = backend.form_for(self.queries, len(self.q))
         work = backend.list_work(self.queries, len(self.q), self.tables)
         kv_cache = backend.as_kv_cache(self.kv_cache)
         return self.error_of(jax.jit(backend.attend)(self.q, kv_cache, self.tables, work))
 
     def error_of(self, out: jax.Array) -> float:
-        """Gives the same measure for a result that is shaped like q."""
+        """Returns the worst token's relative error in a result that is shaped like q."""
         expected = self.expected.reshape(len(self.expected), -1)
         found = np.asarray(out)[: len(expected)].astype(np.float64).reshape(expected.shape)
         return float(

@@ -21,6 +21,8 @@ from pallas_kernels.common import Ref, Softmax, div_rem
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """Holds the tunable sizes of the Triton kernel."""
+
     rows: int  # Query tokens times group, padded.
     block: int  # Positions read at a time.
     warps: int
@@ -30,13 +32,15 @@ class Tiling:
 
 @dataclasses.dataclass(frozen=True)
 class TritonAttention(PagedAttention):
+    """Runs attention as two Triton kernels: one attends, and one merges split contexts."""
+
     cores: int = 132  # The card's multiprocessors.
     tiling: Tiling | None = None  # Overrides the choice by bucket.
     interpret: bool = False
-    short_tiling: Tiling | None = None  # Overrides it for short tiles alone.
+    short_tiling: Tiling | None = None  # Overrides the choice for short tiles alone.
 
     def tiling_for(self, tokens: int) -> Tiling:
-        """A bucket that single tokens can fill gets short tiles, and a larger one tall tiles."""
+        """Picks short tiles for a bucket that a decode step can fill, and tall tiles otherwise."""
         if self.tiling:
             return self.tiling
         spec = self.spec
@@ -113,6 +117,7 @@ def _attend_kernel(
     spec: AttentionSpec,
     tiling: Tiling,
 ) -> None:
+    """Attends one work item for one key-value head, and writes a final or a partial result."""
     item, head = div_rem(pl.program_id(0), spec.kv_heads)
     start, length, position, row, low, high, is_part = (items_ref[item, f] for f in range(7))
 

@@ -26,13 +26,13 @@ A = TypeVar("A", Ints, jax.Array)
 
 @dataclasses.dataclass(frozen=True)
 class WorkList:
-    """The layout of one token bucket's list."""
+    """Lays out one token bucket's work list, and fills it for each step."""
 
     spec: AttentionSpec
     tokens: int
-    tile: int  # Query tokens an item.
+    tile: int  # Query tokens per item.
     block: int  # Parts start at multiples of this many positions.
-    programs: int  # How many fill the card. An item is one program for each key-value head.
+    programs: int  # Programs that fill the card. An item has one for each key-value head.
     min_span: int = 128  # A shorter part costs more to merge than it saves.
 
     @property
@@ -62,11 +62,12 @@ class WorkList:
         return self.max_items * ITEM_FIELDS + self.max_merges * MERGE_FIELDS
 
     def fill(self, queries: Queries) -> Ints:
-        """Returns the list for a step: [size]."""
+        """Returns the work list [size] for a step."""
         work = np.zeros(self.size, np.int32)
         items, merges = self.split(work)
         tiles, low, high = queries.with_context(self.tile, self.spec)
-        # Blocks that a token cannot see change none of its bits, so only their edges must be fixed.
+        # A block that a token cannot see changes no bit of its result, so a fixed order needs only
+        # fixed block edges.
         edge = self.block if self.spec.fixed_order else self.spec.page_size
         low = low // edge * edge
         extent = high - low

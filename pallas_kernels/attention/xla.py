@@ -1,4 +1,4 @@
-"""Ragged paged attention in plain XLA, for the CPU and for cards that Triton does not serve.
+"""Ragged paged attention in plain XLA: the fallback that every CPU and card can run.
 
 The host lists query tiles and how many spans of context each has. A loop on the device walks
 those (tile, span) items a few lanes at a time, and stops after the last real one, so the cost
@@ -28,11 +28,13 @@ from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
 # and its range of items.
 FIELDS = 9
 _MIN_SHARED_POSITIONS = 64
-_CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the cache until they are used.
+_CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the CPU's cache until used.
 
 
 class _State(NamedTuple):
-    # For each token over its own context, then for each over a shared prefix.
+    """Holds what the loop carries from one iteration to the next."""
+
+    # Each token's result over its own context, then each token's result over a shared prefix.
     out: jax.Array  # [2 * tokens, kv_heads, group, head_dim]
     log_total: jax.Array  # [2 * tokens, kv_heads, group]
     # The running softmax of the last lane, whose tile may go on: [kv_heads, rows, ...].
@@ -43,23 +45,28 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """The shape of one loop."""
+    """Holds the static sizes of one loop over (tile, span) items."""
 
     max_tiles: int
-    tile: int  # Query tokens an item.
-    span: int  # Positions an item; whole pages.
-    lanes: int  # Items an iteration.
+    tile: int  # Query tokens per item.
+    span: int  # Positions per item, in whole pages.
+    lanes: int  # Items per iteration.
 
 
 @dataclasses.dataclass(frozen=True)
 class XlaAttention(PagedAttention):
-    on_gpu: bool = False  # A card pays a round trip to the host an iteration, so takes large ones.
+    """Runs attention as XLA loops over tiles of queries and spans of context."""
+
+    on_gpu: bool = False  # A card waits for the host at each iteration, so it takes large ones.
 
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
-        """[pages * 2 * kv_heads, page_size * head_dim]. XLA would copy a pool with an axis of 1."""
+        """Returns the type of one layer's KV cache: [pages * 2 * kv_heads, page_size * head_dim].
+
+        The axes are merged, because XLA would copy a KV cache that has an axis of length 1.
+        """
         spec = self.spec
         # XLA widens a 16-bit float array around a scatter where the processor lacks the type,
-        # which would copy the pool. It leaves integers alone.
+        # which would copy the KV cache. It leaves integers alone.
         bits = f"uint{8 * jnp.dtype(spec.dtype).itemsize}"
         return jax.ShapeDtypeStruct(
             (pages * 2 * spec.kv_heads, spec.page_size * spec.head_dim), bits
@@ -71,6 +78,7 @@ class XlaAttention(PagedAttention):
         return np.reshape(planes.view(kv_cache.dtype), kv_cache.shape)
 
     def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens], transposing the keys."""
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
         page, offset = (part[:, None] for part in divmod(slots, page_size))
         plane = jnp.where(page < 0, len(kv_cache), page * 2 * heads) + jnp.arange(heads)
@@ -78,7 +86,7 @@ class XlaAttention(PagedAttention):
             lax.bitcast_convert_type(kv[:, i].astype(self.spec.dtype), kv_cache.dtype)
             for i in (0, 1)
         )
-        # Indexing only leading axes keeps XLA from transposing the pool.
+        # Indexing only leading axes keeps XLA from transposing the KV cache.
         keys = kv_cache.reshape(-1, dim, page_size).at[
             plane[..., None], jnp.arange(dim), offset[..., None]
         ]
@@ -86,7 +94,7 @@ class XlaAttention(PagedAttention):
         return values.set(v, mode="drop").reshape(kv_cache.shape)
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
-        """That of single tokens, then that of runs, which one token cannot have."""
+        """Returns the loop for single tokens, then, if `tokens` exceeds 1, the loop for runs."""
         seqs, page_size = min(tokens, self.spec.max_seqs), self.spec.page_size
         if self.on_gpu:
             singles, runs = (128, min(256, 4 * seqs)), (128, max(4, min(32, tokens // 32)))
@@ -100,7 +108,7 @@ class XlaAttention(PagedAttention):
         return sweeps[:tokens]
 
     def temporary_bytes(self, tokens: int) -> int:
-        """A bound on what `attend` holds, beside a few arrays shaped like q."""
+        """Bounds the memory that `attend` uses, beyond a few arrays shaped like q."""
         spec = self.spec
 
         def of(sweep: Sweep) -> int:
@@ -116,7 +124,7 @@ class XlaAttention(PagedAttention):
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         sweeps, size = self._sweeps(tokens), self.spec.page_size
-        shared = np.zeros(self.spec.max_seqs, np.int32)  # By row: positions attended together.
+        shared = np.zeros(self.spec.max_seqs, np.int32)  # Each row's shared prefix length.
 
         def over_own_context(runs: Queries) -> Ints:
             tiles, low, high = runs.with_context(sweeps[-1].tile, self.spec)
@@ -161,7 +169,7 @@ class XlaAttention(PagedAttention):
         iteration: jax.Array,
         last: _State,
     ) -> _State:
-        """Attends `lanes` items."""
+        """Runs one iteration of a loop, which attends `sweep.lanes` items."""
         spec, lane, offsets = self.spec, jnp.arange(sweep.lanes), jnp.arange(sweep.tile)
         item = iteration * sweep.lanes + lane
         tile = jnp.minimum((tiles[-1] <= item[:, None]).sum(axis=1), sweep.max_tiles - 1)
@@ -207,9 +215,10 @@ class XlaAttention(PagedAttention):
         wanted: jax.Array,
         high: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
-        """Of each lane's tile for its positions wanted [lanes, span]. The rest are [lanes].
+        """Returns each lane's masked scores [lanes, kv_heads, rows, span] and its values.
 
-        Returns scores [lanes, kv_heads, rows, span], and values [lanes, kv_heads, span, d].
+        The values are [lanes, kv_heads, span, d]. `wanted` [lanes, span] holds the positions to
+        read, and `start`, `position`, `row` and `high` are [lanes].
         """
         spec, offsets, written = self.spec, jnp.arange(tile), wanted < high[:, None]
         columns = wanted[:, :: spec.page_size] // spec.page_size

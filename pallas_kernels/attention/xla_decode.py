@@ -63,13 +63,15 @@ class CardXlaAttention(XlaAttention):
 
 @dataclasses.dataclass(frozen=True)
 class DecodeAttention(XlaAttention):
-    span: int = 64  # Positions a lane; whole pages.
+    """Attends a decode step without a loop: each lane takes one span of one token's context."""
+
+    span: int = 64  # Positions per lane, in whole pages.
 
     def work_size(self, tokens: int) -> int:
         return _FIELDS * _LANES_A_TOKEN * tokens
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """A lane that is not used sees nothing, so it adds nothing to the first token."""
+        """Lists each lane's fields. An unused lane sees nothing, so it adds nothing to token 0."""
         _, low, high = queries.with_context(1, self.spec)
         first = low - low % self.spec.page_size
         run, index = expand(-(-(high - first) // self.span))

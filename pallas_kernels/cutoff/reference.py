@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-TOLERANCE = 1e-5  # Of `CutoffCase.error`: what summing in float32 explains.
+TOLERANCE = 1e-5  # A bound on `CutoffCase.error`, which allows for summing in float32.
 
 
 @dataclasses.dataclass(frozen=True)
 class CutoffCase:
+    """Holds rows of logits, and the arguments with which a kernel filters each row."""
+
     logits: Floats  # [rows, vocabulary], with ties and masked tokens. The rest are [rows].
     floor: Floats
     sharpness: Floats
@@ -36,7 +38,7 @@ class CutoffCase:
         )
 
     def error(self, kernel: Callable[..., jax.Array]) -> float:
-        """The most that a row's kept mass misses top-p by, or 1 if it keeps the wrong tokens."""
+        """Returns the most by which a row's kept mass misses top-p, or 1 for wrong tokens."""
         settings = self.sharpness, self.top_k, self.top_p
         found = np.asarray(
             jax.jit(kernel)(self.logits, self.floor, self.logits.max(axis=1), *settings)

@@ -27,7 +27,7 @@ _FIRST_SPAN = 16.0  # The first pivots lie this far below the peak, in nats. Any
 
 
 class _Search(NamedTuple):
-    """The values that may still be the answer. Each lane lists its own in the scratch row."""
+    """Describes the values that may still be the answer, which lanes list in the scratch row."""
 
     counts: jax.Array  # [lanes]
     low: jax.Array
@@ -37,7 +37,9 @@ class _Search(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TritonCutoff:
-    lanes: int = 1024  # A thread each: with more, values would cross threads to be stored.
+    """Finds the lowest logit that top-k and top-p keep in each row, with a Triton kernel."""
+
+    lanes: int = 1024  # One per thread. With more, values would cross threads to be stored.
     lines: int = 8  # Loads in flight together.
     interpret: bool = False
 
@@ -102,7 +104,7 @@ class TritonCutoff:
         weigh: Weigh,
         target_of: Weigh,
     ) -> jax.Array:
-        """The largest t >= floor for which the logits >= t weigh target_of(their total)."""
+        """Returns the largest t >= floor whose logits >= t weigh at least target_of(the total)."""
         vocab, lane = logits_ref.shape[1], jnp.arange(self.lanes)
 
         def read_logits(line: jax.Array) -> jax.Array:
@@ -135,7 +137,10 @@ class TritonCutoff:
         weigh: Weigh,
         target_of: Weigh,
     ) -> _Search:
-        """One round. The lowest value is a pivot, so every later round drops at least it."""
+        """Runs one round of the search, which keeps only the values between two pivots.
+
+        After the first round the lowest value is a pivot, so each round drops at least that one.
+        """
         low, high = span
         stride = high * (1 / _PIVOTS) - low * (1 / _PIVOTS)
         edges = [jnp.float32(-jnp.inf), low, *(low + stride * i for i in range(1, _PIVOTS))]
@@ -171,6 +176,8 @@ class TritonCutoff:
         return _Search(counts, lows.min(), highs.max(), jnp.maximum(target - spent, 1e-37))
 
     def _scan(self, read: Read, depth: jax.Array, fold: Callable[[jax.Array, T], T], state: T) -> T:
+        """Folds the first `depth` lines into `state`, loading `lines` of them at a time."""
+
         def step(index: jax.Array, state: T) -> T:
             for x in [read(index * self.lines + line) for line in range(self.lines)]:
                 state = fold(x, state)

@@ -1,4 +1,4 @@
-"""The interface of the grouped product.
+"""The interface of the grouped product, which applies a different LoRA adapter to each token.
 
 Tokens are ordered by their adapter's slot. The host cuts each slot's tokens into tiles, and a
 tile reads only its own slot's matrices, so the cost follows the tokens.
@@ -17,18 +17,24 @@ LENGTH = 1  # A tile is (start, length, slot). Padding tiles come last, with no 
 
 @dataclasses.dataclass(frozen=True)
 class GroupedProduct(abc.ABC):
+    """The base class of LoRA kernels. The device holds one adapter in each of `slots` slots."""
+
     slots: int
 
     @abc.abstractmethod
     def tile(self, tokens: int) -> int:
-        """The most tokens in a tile, for a step padded to `tokens`."""
+        """Returns the most tokens in a tile, for a step padded to `tokens`."""
 
     def work_size(self, tokens: int) -> int:
+        """Returns the length of the work list for a step padded to `tokens`."""
         groups = min(self.slots, tokens)
         return 3 * (groups + (tokens - groups) // self.tile(tokens))
 
     def list_work(self, slots: Ints, tokens: int) -> Ints:
-        """Maps the real tokens' ascending slots [any], -1 for none, to [work_size(tokens)]."""
+        """Builds the work list [work_size(tokens)] of a step's tiles, on the host.
+
+        `slots` [real tokens] holds each token's slot in ascending order, with -1 for no adapter.
+        """
         edges, size = np.searchsorted(slots, np.arange(self.slots + 1)), self.tile(tokens)
         slot, index = expand((-(-np.diff(edges) // size)).astype(np.int32))
         starts = edges[slot] + index * size
@@ -46,9 +52,9 @@ class GroupedProduct(abc.ABC):
         widths: tuple[int, ...],
         work: jax.Array,
     ) -> jax.Array:
-        """Adds to y [tokens, out] what each token's slot makes of x [tokens, in].
+        """Returns y [tokens, out] plus each token's low-rank update of x [tokens, in].
 
-        The layer fuses parts of these `widths`. Part p gets x times a[slot, p], from a
-        [slots, parts, rank, in], times its own rows of b[slot], from b [slots, out, rank].
-        Other tokens' rows of x may hold anything.
+        a is [slots, parts, rank, in] and b is [slots, out, rank], for a layer that fuses parts of
+        these `widths`. Part p gets x times a[slot, p], times its own rows of b[slot]. The rows of x
+        that are in no tile may hold anything.
         """

@@ -12,6 +12,8 @@ from pallas_kernels.native.calls import call, floats
 
 @dataclasses.dataclass(frozen=True)
 class NativeProduct(GroupedProduct):
+    """Applies LoRA adapters in the C++ kernel, which updates its float32 sums in place."""
+
     def tile(self, tokens: int) -> int:
         return min(tokens, 16)  # The kernel takes no more.
 

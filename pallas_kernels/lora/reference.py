@@ -20,7 +20,7 @@ def error(
     inputs: int = 300,
     widths: tuple[int, ...] = (200, 40, 72),
 ) -> float:
-    """The worst token's relative error, or NaN. Padding and unused slots hold NaN."""
+    """Returns the worst token's relative error, or NaN. Padding and unused slots hold NaN."""
     rng, count = np.random.default_rng(0), len(slots)
     shapes = (
         *((tokens, sum(widths)), (tokens, inputs)),

@@ -18,11 +18,13 @@ from pallas_kernels.common import Ref, div_rem
 from pallas_kernels.lora.base import GroupedProduct
 
 _MAX_SPLITS = 16
-_RANKS = 16  # At a time: the least that a product takes.
+_RANKS = 16  # Ranks computed at a time, which is the fewest that a Triton product takes.
 
 
 @dataclasses.dataclass(frozen=True)
 class TritonProduct(GroupedProduct):
+    """Applies LoRA adapters with a shrink kernel and an expand kernel."""
+
     cores: int = 132
     interpret: bool = False
 
@@ -67,7 +69,7 @@ class TritonProduct(GroupedProduct):
 
 
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    """[m, k] and [n, k] to float32 [m, n]."""
+    """Multiplies left [m, k] by right [n, k], and returns float32 [m, n]."""
     precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
     contract = (((1,), (1,)), ((), ()))
     return lax.dot_general(left.astype(right.dtype), right, contract, precision, jnp.float32)
@@ -76,6 +78,7 @@ def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
 def _shrink_kernel(
     tiles_ref: Ref, x_ref: Ref, a_ref: Ref, low_ref: Ref, *, size: int, block: int, steps: int
 ) -> None:
+    """Multiplies one tile's x by 16 ranks of one part's a, over one split of the inputs."""
     tile, group, split = (pl.program_id(axis) for axis in range(3))
     start, length, slot = (tiles_ref[field, tile] for field in range(3))
     rank, inputs = a_ref.shape[2:]
@@ -108,6 +111,7 @@ def _expand_kernel(
     block: int,
     edges: tuple[int, ...],
 ) -> None:
+    """Sums a tile's splits, multiplies them by one block of b, and adds the result to y."""
     tile, index = pl.program_id(0), pl.program_id(1)
     start, length, slot = (tiles_ref[field, tile] for field in range(3))
     splits, rank = low_ref.shape[0], b_ref.shape[2]

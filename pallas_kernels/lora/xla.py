@@ -10,13 +10,15 @@ from jax import lax
 
 from pallas_kernels.lora.base import LENGTH, GroupedProduct
 
-# Up to here, multiplying term by term makes one loop that reads b and updates y where they lie.
+# Up to this rank, multiplying term by term makes one loop that reads b and updates y in place.
 # That takes the CPU a third less time than a product, which copies both.
 _UNROLLED_RANK = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class XlaProduct(GroupedProduct):
+    """Applies LoRA adapters in XLA: tile by tile on the CPU, and all tiles at once on a card."""
+
     on_gpu: bool = False
 
     def tile(self, tokens: int) -> int:
@@ -47,7 +49,10 @@ def _tile_by_tile(
     tiles: jax.Array,
     size: int,
 ) -> jax.Array:
-    """Works on columns, with the weights as the left operands, as the CPU's own layers do."""
+    """Adds the updates in a loop over the real tiles.
+
+    It works on columns, with the weights as the left operands, as the CPU's linear layers do.
+    """
     columns, rank = x.T, b.shape[2]
 
     def add_tile(index: jax.Array, sums: jax.Array) -> jax.Array:
@@ -80,7 +85,11 @@ def _all_at_once(
     tiles: jax.Array,
     size: int,
 ) -> jax.Array:
-    """Padding tiles are computed too: a card would go back to the host for each turn of a loop."""
+    """Adds the updates of all tiles in batched products.
+
+    Padding tiles are computed too, because a card would go back to the host for each turn of a
+    loop.
+    """
     start, length, slot = tiles
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)

@@ -38,7 +38,7 @@ _SECONDS = 300
 
 
 class BuildError(Exception):
-    """The kernels cannot be had here. The message says why."""
+    """Raised when the kernels cannot be built or loaded on this machine. The message says why."""
 
 
 def compiler() -> list[str]:
@@ -90,7 +90,10 @@ def register(library: ctypes.CDLL, prefix: str = "jaxllm") -> None:
 
 
 def _identity(command: list[str]) -> str:
-    """The compiler's predefined macros name its version and the processor's features."""
+    """Hashes all that a build depends on: the command, the compiler, jaxlib and the source.
+
+    The compiler's predefined macros name its version and the processor's features.
+    """
     macros = sorted(_run(*command, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
     sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
     return _digest(repr((command, macros, jaxlib.version.__version__, sources)).encode())
@@ -105,12 +108,14 @@ def _name(prefix: str, library: Path) -> str:
 
 
 def _kept(built: Path, path: Path) -> Path:
+    """Copies a built library to `path` atomically, and returns that path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         return Path(shutil.copy(built, folder)).replace(path)
 
 
 def _opened(path: Path) -> ctypes.CDLL:
+    """Opens a library, and raises if its self-check fails."""
     library = ctypes.CDLL(str(path.absolute()))
     if not library.jaxllm_self_check():
         raise BuildError("the compiled products disagree with plain arithmetic")
@@ -118,7 +123,10 @@ def _opened(path: Path) -> ctypes.CDLL:
 
 
 def _run(*command: str | Path) -> str:
-    """The compiler gets a session of its own, so that a Ctrl-C does not pass for a failed build."""
+    """Runs the compiler, and returns its output.
+
+    It runs outside the terminal's process group, so that a Ctrl-C does not pass for a failed build.
+    """
     try:
         result = subprocess.run(
             command,

@@ -1,4 +1,4 @@
-"""The kernels as JAX functions. `build.register` must come first, and none has a gradient."""
+"""Wraps the C++ kernels as JAX functions, without gradients. `build.register` must run first."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ PREFIX = "jaxllm"
 def call(
     kernel: str, results: Any, *arrays: Any, updates: bool = False, **attributes: float
 ) -> Any:
-    """Runs a kernel. With `updates`, its first result takes the place of its first array."""
+    """Runs a kernel. With `updates`, its first result reuses the buffer of its first array."""
     function = jax.ffi.ffi_call(
         f"{PREFIX}_{kernel}",
         results,
@@ -30,10 +30,10 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """The kernels that work row by row, for a batch that is padded to `padded` rows.
+    """Runs the kernels that work row by row, for a batch that is padded to `padded` rows.
 
-    They skip the padding, whose results may hold anything. An array with another number of rows is
-    computed whole.
+    The kernels skip the padding, whose results may hold anything. An array with another number of
+    rows is computed whole.
     """
 
     padded: int | None
@@ -55,7 +55,7 @@ class Rows:
 
         The weights are float32, bfloat16 or float16, or else int8 that stand for 1/127 of their
         row's entry in peaks [out]. Against int8, each row of x is rounded to 16-bit integers.
-        With `bfloat16` it is rounded to that, where the processor then multiplies faster.
+        With `bfloat16`, x is rounded to bfloat16 on processors that multiply it faster.
         """
         y: jax.Array = call(
             "matmul",
@@ -93,18 +93,19 @@ class Rows:
         return y
 
     def rotate_heads(self, x: jax.Array, turns: jax.Array, *heads: int) -> list[jax.Array]:
-        """Cuts float32 x [rows, all heads, head_dim] into parts with so many heads.
+        """Cuts float32 x [rows, all heads, head_dim] into parts, such as Q, K and V.
 
-        The first two are rotated by the cosines and sines in turns [2, rows, pairs].
+        `heads` gives each part's number of heads. The first two parts are rotated by the cosines
+        and sines in turns [2, rows, pairs].
         """
         results = [floats(len(x), count, x.shape[2]) for count in heads]
         return list(call("rotate_heads", results, x, self._count(x), turns))
 
     def sample(self, logits: jax.Array, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Maps logits [rows, vocabulary] to tokens [rows], and the lowest logit kept [rows].
+        """Samples tokens [rows] from logits [rows, vocabulary], with the lowest logit kept [rows].
 
-        A row of int32 draws [rows, 7] holds the position, two words of the key, the bits of the
-        temperature, of top-p and of min-p, and top-k.
+        Each row of `draws`, int32 [rows, 7], holds the position, two words of the random key, the
+        bits of the temperature, of top-p and of min-p, and top-k.
         """
         results = jax.ShapeDtypeStruct((len(logits),), jnp.int32), floats(len(logits))
         tokens, floors = call("sample", results, logits, draws, self._count(logits))

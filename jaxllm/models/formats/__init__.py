@@ -1,4 +1,4 @@
-"""The ways in which a weight can be stored on a device, each with its products."""
+"""Weight formats, each of which stores a matrix on a device and multiplies by it."""
 
 from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat, is_packed
 from jaxllm.models.formats.dense import Dense

@@ -23,7 +23,7 @@ class PackedWeight(abc.ABC):
 
 
 def is_packed(node: object) -> bool:
-    """Stops `jax.tree` at whole weights."""
+    """Returns whether a node is a packed weight. As `is_leaf`, it keeps `jax.tree` outside them."""
     return isinstance(node, PackedWeight)
 
 
@@ -34,7 +34,7 @@ class WeightFormat(abc.ABC):
     dtype: Any  # The NumPy dtype of the matrix that a weight stands for.
 
     trainable: ClassVar[bool]  # Whether its weights are plain arrays, which have gradients.
-    product_copies: ClassVar[int]  # XLA's product holds so many float32 arrays like its result.
+    product_copies: ClassVar[int]  # Float32 arrays of the result's shape that XLA's product holds.
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...]) -> Weight:

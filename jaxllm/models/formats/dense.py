@@ -17,9 +17,10 @@ from pallas_kernels.native.calls import Rows
 
 @dataclasses.dataclass(frozen=True)
 class Dense(WeightFormat):
-    """A float32 matrix from a 16-bit checkpoint may stay in 16 bits for the native kernels.
+    """Stores a matrix as a plain floating-point array.
 
-    They widen it in registers, which gives the same results from half the bytes.
+    A float32 matrix from a 16-bit checkpoint may stay in 16 bits for the native kernels. They widen
+    it in registers, which gives the same results from half the bytes.
     """
 
     trainable = True
@@ -32,7 +33,7 @@ class Dense(WeightFormat):
         return matrix if matrix.dtype == self.dtype else matrix.astype(self.dtype)
 
     def dtype_of(self, weight: jax.Array) -> Any:
-        """A trainer may have cast its copy of the model."""
+        """Returns the weight's own dtype, since a trainer may have cast its copy of the model."""
         return weight.dtype
 
     def can_keep(self, dtype: DTypeLike, *, native: bool = False) -> bool:
@@ -61,7 +62,10 @@ class Dense(WeightFormat):
         return out
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
-        """A CPU without 16-bit instructions multiplies a float32 copy."""
+        """Returns the size of a card's padded copy, or of the CPU's float32 copy.
+
+        A CPU without 16-bit instructions widens a 16-bit matrix to multiply it.
+        """
         size: int = self.dtype.itemsize
         if on_gpu:
             return size * padded_on_a_card(shape)

@@ -1,4 +1,4 @@
-"""Matrices in 8 bits, and products that read them as they are."""
+"""The int8 weight format, whose products read the 8-bit matrix without widening it."""
 
 import dataclasses
 import functools
@@ -21,10 +21,10 @@ _RADIX = 2 * _LARGEST  # The second digit of an input spans half a step of the f
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Int8Weight(PackedWeight):
-    """Stands for the matrix values / 127 * peaks."""
+    """Holds a quantised matrix, which stands for `values / 127 * peaks[:, None]`."""
 
     values: Any  # int8 [rows, columns]
-    peaks: Any  # float32 [rows]: the largest magnitude in each.
+    peaks: Any  # float32 [rows]: the largest magnitude in each row.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,6 +33,8 @@ class Int8Weight(PackedWeight):
 
 @dataclasses.dataclass(frozen=True)
 class Int8(WeightFormat):
+    """Stores a matrix as int8, with one scale for each row."""
+
     trainable = False
     product_copies = 3  # Each input has two digits.
 
@@ -56,10 +58,11 @@ class Int8(WeightFormat):
     def matmul(
         self, x: jax.Array, weight: Int8Weight, dtype: DTypeLike, native: Rows | None = None
     ) -> jax.Array:
-        """Widening the matrix would copy it, so the inputs become integers instead.
+        """Multiplies x [tokens, in] by the int8 matrix, rounding x to integers.
 
-        Their rounding is 254 times finer than the matrix's. XLA takes each as two 8-bit digits in
-        one product, and the native kernels as one 16-bit number.
+        Widening the matrix instead would copy it. The inputs' rounding is 254 times finer than the
+        matrix's. XLA takes each input as two 8-bit digits in one product, and the native kernels
+        take it as one 16-bit number.
         """
         if native:
             return native.matmul(x, weight.values, weight.peaks).astype(dtype)
@@ -81,7 +84,7 @@ class Int8(WeightFormat):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantise(matrix: jax.Array, dtype: Any) -> Int8Weight:
-    """Rounds matrix [rows, columns], as `dtype` holds it."""
+    """Quantises matrix [rows, columns], after rounding it to the precision of `dtype`."""
     bits = jnp.finfo(dtype)
     matrix = lax.reduce_precision(matrix.astype(jnp.float32), 8, bits.nmant)
     peaks = jnp.abs(matrix).max(axis=1)

@@ -20,17 +20,17 @@ REDUNDANT = re.compile(
     r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
 )
 
-Reader = Callable[[tuple[slice, ...]], NDArray[Any]]  # Of a tensor, given a slice of each axis.
+Reader = Callable[[tuple[slice, ...]], NDArray[Any]]  # Reads a tensor, given a slice per axis.
 
 
 class Checkpoint:
-    """The tensors of some safetensors files. Only their headers are read at first."""
+    """Reads tensors by name from some safetensors files. Only the headers are read at first."""
 
     def __init__(self, files: list[Path], base_prefix: str) -> None:
         self._base_prefix = base_prefix
         self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        self._offsets: dict[str, int] = {}  # Of each tensor's first byte in its file.
-        self._aliases: dict[str, str] = {}  # To the name in the file.
+        self._offsets: dict[str, int] = {}  # Each tensor's byte offset in its file.
+        self._aliases: dict[str, str] = {}  # Maps a tied tensor's name to the one in the file.
         for path in files:
             try:
                 with safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -45,12 +45,13 @@ class Checkpoint:
         self._checked: list[str] = []
 
     def _stored_name(self, name: str) -> str:
+        """Returns the checkpoint's spelling of a name, which may be old or lack the base prefix."""
         old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
         spellings = name, old, *(n.removeprefix(self._base_prefix) for n in (name, old))
         return next((spelling for spelling in spellings if spelling in self._entries), name)
 
     def tie(self, embedding: str) -> None:
-        """Of two tied tensors, a checkpoint may have kept the head and not the embedding."""
+        """Lets the head stand for a tied embedding, if the checkpoint has kept only the head."""
         for head in "lm_head.weight", "cls.predictions.decoder.weight":
             if embedding not in self and head in self._entries:
                 self._entries[embedding] = self._entries[head]
@@ -61,6 +62,7 @@ class Checkpoint:
         return self._stored_name(name) in self._entries
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises unless the tensor is there, with this shape and a float type. Marks it as used."""
         stored = self._stored_name(name)
         if stored not in self._entries:
             raise ValueError(
@@ -84,6 +86,7 @@ class Checkpoint:
         return _FLOATS[dtype]
 
     def unused(self) -> list[str]:
+        """Lists the tensors that were never checked, except those known to be redundant."""
         return sorted(name for name in self._unused if not REDUNDANT.search(name))
 
     def read(self, name: str) -> NDArray[Any]:
@@ -94,6 +97,7 @@ class Checkpoint:
         return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
     def reader(self, name: str) -> Reader:
+        """Returns a function that reads a slice of the tensor, without reading the rest."""
         stored = self._stored_name(name)
         path, shape, _ = self._entries[stored]
 
@@ -106,7 +110,7 @@ class Checkpoint:
         return read
 
     def has_own_head(self, model: Model) -> bool:
-        """Whether it stores an output projection that differs from the embedding."""
+        """Returns whether the checkpoint has an output projection that is not the embedding."""
         [(embedding, _)] = model.stem.embedding.weight.parts
         names = "lm_head.weight", embedding
         if not all(name in self for name in names):

@@ -30,13 +30,13 @@ _HOST_BYTES_AHEAD, _READERS = 2**30, 4
 
 
 def numbered(model: Model) -> tuple[list[Any], Model]:
-    """Its weights, and a model that has their indices in their places."""
+    """Returns a model's weights, and a copy of the model with each one's index in its place."""
     weights, structure = jax.tree.flatten(model, is_leaf=is_packed)
     return weights, jax.tree.unflatten(structure, range(len(weights)))
 
 
 def _params(model: Model) -> Iterator[tuple[str, Any]]:
-    """Each weight, with the prefix that its tensors' names have in a checkpoint."""
+    """Yields each weight, after the prefix that its tensors' names have in a checkpoint."""
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Param):
             yield model.layer_prefix.format(path[1]) if path[0] == "layers" else "", node
@@ -49,16 +49,16 @@ def formats(model: Model) -> list[WeightFormat]:
 
 
 class Place(NamedTuple):
-    """Where one of a checkpoint's tensors lives."""
+    """Locates one of a checkpoint's tensors within the model's weights."""
 
-    leaf: int
+    leaf: int  # The weight's index in `numbered`.
     rows: slice
-    shape: tuple[int, ...]  # In the checkpoint.
+    shape: tuple[int, ...]  # The tensor's shape in the checkpoint.
     transposed: bool
 
 
 def places(model: Model) -> dict[str, Place]:
-    """By the tensor's name, with the parts of a fused weight in order."""
+    """Maps each tensor's name to its place. The parts of a fused weight come in order."""
     (weights, indices), found = numbered(model), {}
     for prefix, param in _params(indices):
         leaf, start = param.get_value(), 0
@@ -77,7 +77,10 @@ def stacked(
     *,
     native: bool = False,
 ) -> Weight:
-    """Gives each device its part of an array, or of what has its slices, in this format."""
+    """Puts each device's part of `whole` on that device, and returns the weight in this format.
+
+    `whole` is an array, or any object that can be sliced like one.
+    """
     if placement.is_single and isinstance(whole, jax.Array):
         adopted = whole.committed and whole.sharding == placement.everywhere
         return format.encode(whole if adopted else jax.device_put(whole, placement.everywhere))
@@ -93,7 +96,7 @@ def stacked(
 
 
 def _encoded(array: NDArray[Any], format: WeightFormat, device: jax.Device) -> Weight:
-    """The device holds little beside the result."""
+    """Encodes an array on a device. A large one goes in blocks, to spare the device's memory."""
     if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
         array = array.astype(format.dtype)
     if array.nbytes <= BYTES_AHEAD:
@@ -104,7 +107,7 @@ def _encoded(array: NDArray[Any], format: WeightFormat, device: jax.Device) -> W
 
 
 class _Stored:
-    """A weight's tensors in a checkpoint, as one array whose slices are read when asked for."""
+    """Presents a weight's tensors in a checkpoint as one array, whose slices are read on demand."""
 
     def __init__(
         self, checkpoint: Checkpoint, prefix: str, param: Any, shape: tuple[int, ...]
@@ -128,7 +131,7 @@ class _Stored:
 
 
 def read_ahead(stored: Iterable[Any]) -> Iterator[NDArray[Any]]:
-    """Reads each whole, in order. Threads read the next few while the caller uploads one."""
+    """Yields each stored weight in order. Threads read ahead while the caller uploads one."""
     pending: collections.deque[tuple[Future[NDArray[Any]], int]] = collections.deque()
     with ThreadPoolExecutor(_READERS, "jaxllm-read") as threads:
         for each in stored:
@@ -154,9 +157,10 @@ def expected_types(model: Model, stored: str | None) -> list[Any]:
 def load_weights(
     model: Sharded, checkpoint: Checkpoint, placement: Placement, *, native: bool = False
 ) -> list[Weight]:
-    """Checks every tensor first. Reading then runs ahead of the device by a bounded amount.
+    """Loads a checkpoint onto the devices, and returns the weights in the order of `numbered`.
 
-    With `native`, matrices may stay in a form that only the native kernels read.
+    Every tensor is checked first. Reading then runs ahead of the device by a bounded amount. With
+    `native`, matrices may stay in a form that only the native kernels read.
     """
     weights, indices = numbered(model.whole)
     for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
@@ -185,7 +189,7 @@ def load_weights(
 
 
 def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]:
-    """The same however they are sharded."""
+    """Returns random weights on the devices. Their values do not depend on the sharding."""
     rng, (weights, indices) = np.random.default_rng(seed % 2**64), numbered(model.whole)
     for _, param in _params(indices):
         like = weights[leaf := param.get_value()]

@@ -30,7 +30,7 @@ def write_weights(snapshot: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
 
 @contextlib.contextmanager
 def _one_error() -> Iterator[None]:
-    """Orbax raises a failed write, and each of its threads would also print a traceback of it."""
+    """Silences the tracebacks that Orbax's threads print of a failed write. It still raises."""
     absl, usual_hook = logging.getLogger("absl"), sys.unraisablehook
 
     def below_error(record: logging.LogRecord) -> bool:
@@ -53,7 +53,7 @@ def _one_error() -> Iterator[None]:
 
 
 class OrbaxCheckpoint(Checkpoint):
-    """Reads a bounded amount ahead, in the order in which the tensors were checked."""
+    """Reads a snapshot's tensors a bounded amount ahead, in the order that they were checked."""
 
     def __init__(self, snapshot: Path, base_prefix: str) -> None:
         import orbax.checkpoint as ocp

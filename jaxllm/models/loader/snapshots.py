@@ -19,7 +19,7 @@ _DRAFT = ".draft"
 
 
 def current(folder: Path) -> Path | None:
-    """The snapshot that a saved folder stands for; None for any other folder."""
+    """Returns the current snapshot of a folder that `LLM.save` wrote, or None for any other."""
     if not (pointer := folder / _POINTER).is_file():
         return None
     damaged = ValueError(f"{pointer} is damaged, or its snapshot is missing. Copy all of {folder}.")
@@ -66,4 +66,5 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def has_weights(folder: Path) -> bool:
+    """Returns whether a folder is a snapshot that holds Orbax tensors."""
     return bool(_SNAPSHOT.fullmatch(folder.name)) and (folder / WEIGHTS).is_dir()

@@ -32,11 +32,13 @@ _OTHER_KINDS = {
 
 
 class NotFetched(FileNotFoundError):
-    """The Hub did not say whether the model has this file."""
+    """Raised when the Hub did not say whether the model has a file."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """Finds a model's files. `name` is a local folder, or a repository on the Hugging Face Hub."""
+
     name: str
     revision: str | None = None
     download_dir: str | None = None
@@ -47,7 +49,7 @@ class Source:
         return {"revision": self.revision, "cache_dir": self.download_dir, "token": self.token}
 
     def find(self, filename: str) -> Path | None:
-        """The file's local path, after any download, or None if the model has no such file.
+        """Returns a file's local path, after any download, or None if the model has no such file.
 
         A user who has turned the Hub off vouches for the cache, and gets only a warning.
         """
@@ -64,13 +66,17 @@ class Source:
         return None
 
     def is_at_hand(self, filename: str) -> bool:
-        """Like `find`, for a file that no result depends on, so that an outage is no error."""
+        """Returns whether a file can be had. An outage of the Hub gives False, and no error.
+
+        Use it only for files that no result depends on.
+        """
         try:
             return self._fetch(filename) is not None
         except NotFetched:
             return False
 
     def _fetch(self, filename: str) -> Path | None:
+        """Returns a file's path, or None if it is absent. Raises `NotFetched` if in doubt."""
         if Path(self.name).is_dir():
             path = Path(self.name, filename)
             return path if path.is_file() else None
@@ -107,6 +113,7 @@ class Source:
         return self._cached(filename) is huggingface_hub._CACHED_NO_EXIST
 
     def require(self, filename: str) -> Path:
+        """Returns a file's local path, and raises if the model has no such file."""
         if path := self._fetch(filename):
             return path
         if filename == "config.json":
@@ -115,6 +122,7 @@ class Source:
         raise FileNotFoundError(f"Could not find {filename} in {self.name!r}. Check {where}.")
 
     def _refuse_other_kinds(self) -> None:
+        """Raises a specific error if the source is an adapter, or is in Mistral's own format."""
         is_folder = Path(self.name).is_dir()
         for filename, problem in _OTHER_KINDS.items():
             # Weights are too large to download only for a message.
@@ -122,11 +130,11 @@ class Source:
                 raise FileNotFoundError(f"{self.name!r} {problem}")
 
     def commit(self) -> str | None:
-        """What `revision` stands for on the Hub; None for a folder."""
+        """Returns the commit that `revision` stands for on the Hub, or None for a folder."""
         return None if Path(self.name).is_dir() else self.require("config.json").parent.name
 
     def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
-        """An optional file that is absent reads as empty."""
+        """Returns the object in a JSON file. An optional file that is absent reads as empty."""
         path = self.require(filename) if required else self.find(filename)
         try:
             fields = json.loads(path.read_bytes()) if path else {}
@@ -137,7 +145,11 @@ class Source:
         return fields
 
     def weight_files(self) -> list[Path]:
-        """An index comes first: saving in shards leaves an older single file where it was."""
+        """Returns the local paths of the model's safetensors files, after any download.
+
+        An index is preferred to a single file, because saving in shards leaves an older single file
+        where it was.
+        """
         is_folder = Path(self.name).is_dir()
         try:
             index = self._fetch(_INDEX)

@@ -17,9 +17,11 @@ __all__ = ["MmaAttention", "Tiling"]
 
 @dataclasses.dataclass(frozen=True)
 class MmaAttention(PagedAttention):
+    """Runs attention with the tensor cores' `mma` instruction. This is the "mosaic" backend."""
+
     capability: int = 90
     cores: int = 132  # The card's multiprocessors.
-    choice: int = 0  # Among each bucket's `tilings`.
+    choice: int = 0  # An index into each bucket's `tilings`.
     tiling: Tiling | None = None  # Overrides the choice.
     interpret: bool = False  # Runs on the CPU, looking for races.
 
@@ -29,7 +31,7 @@ class MmaAttention(PagedAttention):
 
     @staticmethod
     def why_unsupported(spec: AttentionSpec) -> str | None:
-        """Returns None if this backend serves `spec`."""
+        """Returns why this backend cannot serve `spec`, or None if it can."""
         if jax.__version_info__ < (0, 11, 2):
             return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
         if spec.dtype not in ("bfloat16", "float16"):
@@ -41,7 +43,7 @@ class MmaAttention(PagedAttention):
         return None
 
     def tilings(self, tokens: int) -> list[Tiling]:
-        """Lists the default for a bucket, then the others that are worth timing."""
+        """Lists a bucket's default tiling, then the others that are worth timing."""
         narrow = self.spec.head_dim <= 128
         block = 64 if narrow else 32
         if not self.spec.may_be_decode(tokens):
@@ -67,7 +69,7 @@ class MmaAttention(PagedAttention):
         return self.plan(tokens).token_list + 2 * tokens
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Lists the items, then for each token its first partial result's row and their number."""
+        """Lists the work items, then each token's first row of partial results and their count."""
         plan = self.plan(tokens)
         items, merges = plan.work_list.split(plan.work_list.fill(queries))
         whole = np.flatnonzero((items[:, wl.LENGTH] > 0) & (items[:, wl.IS_PART] == 0))

@@ -39,7 +39,7 @@ def attend(
     tma: bool,
     interpret: bool,
 ) -> jax.Array:
-    """Does what `PagedAttention.attend` does."""
+    """Launches the attention and merge kernels, which implement `PagedAttention.attend`."""
     dim, block, stages = plan.spec.head_dim, plan.tiling.block, plan.tiling.stages
     product = Product(q.dtype, plan.rows // 16, interpret)
     copies = (TmaCopies if tma else Copies)(stages, 2 * block // plan.chunk)
@@ -76,6 +76,7 @@ def attend(
 
 
 def _swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:
+    """Returns the type of a shared-memory buffer that is swizzled in strips of `strip` columns."""
     if strip is None:  # Such heads are rare, and their plain rows meet few bank conflicts.
         return plgpu.SMEM(shape, dtype)
     transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(2 * strip)
@@ -96,9 +97,10 @@ def _attend_kernel(
     weights: Ref,
     *scratch: Ref,
 ) -> None:
-    """Reads q [lanes, tokens * members + rows, head_dim] and pool [any, head_dim].
+    """Attends one work item for one lane, which is `plan.members` query heads.
 
-    Writes partial [lanes, items * rows, head_dim] and log_total [lanes, items * rows].
+    It reads q [lanes, tokens * members + rows, head_dim] and kv_cache [any, head_dim]. It writes
+    partial [lanes, items * rows, head_dim] and log_total [lanes, items * rows].
     """
     item, lane = div_rem(lax.axis_index("program"), plan.lanes)
 
@@ -118,7 +120,7 @@ def _attend_kernel(
         add_block = functools.partial(_add_block, product, context, queries, weights, position)
 
         def step(block: jax.Array, carry: Any) -> Any:
-            """Looks up pages a turn before it copies them, which hides the table's latency."""
+            """Adds one block. Pages are looked up a turn early, which hides the table's latency."""
             state, sources = carry
             ahead = block + plan.tiling.stages - 1
             copies.reuse()
@@ -142,12 +144,12 @@ def _attend_kernel(
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
-    """Streams positions [low, high) of one sequence and head from the pool into shared memory."""
+    """Streams positions [low, high) of one sequence and head from the KV cache to shared memory."""
 
     plan: Plan
     copies: Copies
     scratch: list[Ref]
-    tables: Ref  # [rows, pages a row]
+    tables: Ref  # [rows, pages per row]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
     kv: Ref  # [2 * stages, block, head_dim]: for each stage, its keys and then its values.
     head: jax.Array
@@ -161,7 +163,7 @@ class _Context:
         return div_rem(self.high - self.low + size - 1, size)[0]
 
     def locate(self, block: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-        """Returns the page and the offset of each chunk. Past the end, that is the last again."""
+        """Returns the page and offset of each chunk of a block. Past the end, the last repeats."""
         plan, size = self.plan, self.plan.tiling.block
         last = div_rem(self.high - 1, plan.chunk)[0] * plan.chunk
         positions = (self.low + block * size + at for at in range(0, size, plan.chunk))
@@ -182,7 +184,7 @@ class _Context:
                     self.copies.start(self.scratch, stage, source, target)
 
     def wait(self, block: jax.Array) -> tuple[Ref, Ref]:
-        """Returns a block's keys and values, each [block, head_dim]."""
+        """Waits for a block, and returns its keys and values, each [block, head_dim]."""
         stage = self._stage(block)
         self.copies.wait(self.scratch, stage, self.blocks - 1 - block)
         return self.kv.at[2 * stage + _KEYS], self.kv.at[2 * stage + _VALUES]
@@ -267,7 +269,7 @@ def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
 
 
 def _merge_kernel(plan: Plan, work: Ref, partial: Ref, log_total: Ref, out: Ref) -> None:
-    """Writes a few heads of one token to out [tokens, heads, head_dim]."""
+    """Merges one token's partial results for a few heads into out [tokens, heads, head_dim]."""
     token, group = div_rem(lax.axis_index("program"), out.shape[1] // plan.merged_heads)
     head = group * plan.merged_heads
     lane, member = div_rem(head, plan.members)

@@ -10,6 +10,8 @@ from pallas_kernels.attention.base import AttentionSpec
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """Holds the tunable sizes of the `mma` kernel."""
+
     rows: int  # The fewest rows that a product has: 16, 32 or 64.
     block: int  # Positions read at a time: 32, 64 or 128. With more than 16 rows, also 16.
     stages: int  # Blocks of keys and values in shared memory, at least 2.
@@ -32,7 +34,7 @@ def _largest_divisor(number: int, most: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The static sizes of one token bucket's kernels."""
+    """Derives the static sizes of one token bucket's kernels."""
 
     spec: AttentionSpec
     tiling: Tiling
@@ -46,12 +48,12 @@ class Plan:
 
     @property
     def lanes(self) -> int:
-        """Counts an item's programs: one for each key-value head, unless a group is divided."""
+        """Counts a work item's programs: one for each key-value head, unless a group is divided."""
         return self.spec.kv_heads * self.spec.group // self.members
 
     @property
     def rows(self) -> int:
-        """Counts a product's rows, which hold tokens times members."""
+        """Counts the rows of a matrix product, which hold a tile's tokens times `members`."""
         # With 16 rows, each of the four warps needs a multiple of 8 of the head's columns.
         least = max(self.tiling.rows, self.members, 32 if self.spec.head_dim % 32 else 16)
         return 1 << (least - 1).bit_length()
@@ -79,4 +81,5 @@ class Plan:
 
     @property
     def partial_bytes(self) -> int:
+        """Returns the size of the partial results that pass from the first kernel to the second."""
         return self.lanes * self.work_list.max_items * self.rows * (2 * self.spec.head_dim + 4)

@@ -18,6 +18,8 @@ __all__ = ["SHARED_BYTES", "Tiling", "WgmmaAttention"]
 
 @dataclasses.dataclass(frozen=True)
 class WgmmaAttention(PagedAttention):
+    """Runs attention with Hopper's warpgroup products and TMA copies: the "wgmma" backend."""
+
     cores: int = 132  # The card's multiprocessors.
     tiling: Tiling | None = None  # Overrides the choice by bucket.
     interpret: bool = False  # Runs on the CPU, looking for races.
@@ -30,7 +32,7 @@ class WgmmaAttention(PagedAttention):
 
     @staticmethod
     def why_unsupported(spec: AttentionSpec) -> str | None:
-        """Returns None if this backend serves `spec`."""
+        """Returns why this backend cannot serve `spec`, or None if it can."""
         if jax.__version_info__ < (0, 11, 2):
             return f"wgmma attention needs JAX 0.11.2 or newer, not {jax.__version__}"
         if spec.dtype not in ("bfloat16", "float16"):
@@ -48,7 +50,7 @@ class WgmmaAttention(PagedAttention):
         return None
 
     def tiling_for(self, tokens: int) -> Tiling:
-        """A bucket that single tokens can fill gets short tiles, and a larger one tall tiles."""
+        """Picks short tiles for a bucket that a decode step can fill, and tall tiles otherwise."""
         if self.tiling:
             return self.tiling
         narrow = self.spec.head_dim <= 128
@@ -65,7 +67,7 @@ class WgmmaAttention(PagedAttention):
         return self._plan(tokens).work_list.size + 1
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """The work list, then the number of its items that are not padding."""
+        """Returns the work list, followed by the number of its items that are not padding."""
         layout = self._plan(tokens).work_list
         work = layout.fill(queries)
         return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))

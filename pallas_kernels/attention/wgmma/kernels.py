@@ -31,24 +31,24 @@ MERGE_BATCH = 8  # Parts whose loads are in flight together.
 
 
 class _Global(NamedTuple):
-    """The attention kernel's arguments and results."""
+    """Holds the attention kernel's arguments and results, which are in global memory."""
 
     work: Ref  # [work_size], whole: XLA would launch a copy for each slice of it.
-    tables: Ref  # [rows, pages a row]
+    tables: Ref  # [rows, pages per row]
     q: Ref  # [tokens, kv_heads, group, head_dim]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
-    out: Ref  # Like q.
+    out: Ref  # Shaped like q.
     partial: Ref  # [max_parts * tile, kv_heads, group, head_dim]
     log_total: Ref  # [max_parts, lanes, consumers, ROWS]
 
 
 class _Job(NamedTuple):
-    """Scalars: an item's index and fields, and the query heads to compute."""
+    """Holds one job's scalars: its work item's index and fields, and the query heads to compute."""
 
     item: jax.Array
     lane: jax.Array
     head: jax.Array
-    member: jax.Array  # The first, within the group.
+    member: jax.Array  # The job's first query head within the group.
     start: jax.Array
     length: jax.Array
     position: jax.Array
@@ -60,6 +60,7 @@ class _Job(NamedTuple):
 
 
 def attend_kernel(plan: Plan, *refs: Ref) -> None:
+    """Runs one program, in which each warpgroup either computes or starts copies."""
     edge = len(_Global._fields)
     mem, shared = _Global(*refs[:edge]), Shared(*refs[edge:])
     warpgroup, consumers = lax.axis_index("warpgroup"), plan.tiling.consumers
@@ -113,14 +114,14 @@ def _for_each_job(
 def _fetch_context(
     plan: Plan, mem: _Global, shared: Shared, program: jax.Array, which: jax.Array
 ) -> None:
-    """Streams the keys or the values of every job."""
+    """Streams the keys or the values of every job into shared memory."""
     spec, block, chunk = plan.spec, plan.tiling.block, plan.chunk
 
     def fetch(job: _Job, blocks: jax.Array) -> None:
         def first_row(position: jax.Array) -> jax.Array:
             index, offset = div_rem(jnp.minimum(position, job.high - 1), spec.page_size)
             plane = (mem.tables[job.row, index] * 2 + which) * spec.kv_heads + job.head
-            # Rows past the pool's end arrive as zeros, and cost no memory traffic.
+            # Rows past the KV cache's end arrive as zeros, and cost no memory traffic.
             return jnp.where(
                 position < job.high, plane * spec.page_size + offset, len(mem.kv_cache)
             )
@@ -144,7 +145,10 @@ def _fetch_context(
 
 
 def _fetch_queries(plan: Plan, mem: _Global, shared: Shared, program: jax.Array) -> None:
-    """Rows past a tile's length get its neighbour's queries or zeros, and are never stored."""
+    """Copies every job's queries into the consumers' inboxes.
+
+    Rows past a tile's length get its neighbour's queries or zeros, and are never stored.
+    """
 
     def fetch_share(job: _Job, consumer: int) -> None:
         box, full = shared.inbox.at[consumer], shared.inbox_full.at[consumer]
@@ -170,6 +174,7 @@ def _fetch_queries(plan: Plan, mem: _Global, shared: Shared, program: jax.Array)
 
 
 def _consume(plan: Plan, mem: _Global, shared: Shared, program: jax.Array, me: jax.Array) -> None:
+    """Runs consumer `me`, which computes and stores its share of the tokens of every job."""
     dim, layout = plan.spec.head_dim, plgpu.Layout.WGMMA
 
     def compute(job: _Job, blocks: jax.Array) -> None:
@@ -196,6 +201,7 @@ def _consume(plan: Plan, mem: _Global, shared: Shared, program: jax.Array, me: j
 
 
 def _swap_turns(plan: Plan, shared: Shared) -> None:
+    """Lets two consumers meet, so that they use the tensor cores in turn."""
     if plan.tiling.consumers == 2:
         plgpu.barrier_arrive(shared.turn)
         plgpu.barrier_wait(shared.turn)
@@ -210,7 +216,7 @@ def _accumulate(
     step: jax.Array,
     state: Softmax,
 ) -> Softmax:
-    """Adds a block to the state: [ROWS, head_dim], [ROWS] and [ROWS]."""
+    """Adds a block to the running softmax, whose parts are [ROWS, head_dim], [ROWS] and [ROWS]."""
     spec, block = plan.spec, plan.tiling.block
     acc, peak, total = state
     keys, values = (plan.slot(which, blocks + step) for which in (KEYS, VALUES))
@@ -368,7 +374,7 @@ def _heads(plan: Plan, job: _Job, width: int) -> tuple[Any, ...]:
 
 
 def _move(plan: Plan, source: Ref, target: Ref) -> None:
-    """Copies [ROWS, head_dim] along its rows, which spares plain buffers bank conflicts."""
+    """Copies [ROWS, head_dim] along its rows, which avoids bank conflicts in unswizzled buffers."""
     layout = plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=2 * plan.strip)
     mosaic.store(target, mosaic.load(source, layout))
 

@@ -13,12 +13,14 @@ from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec
 from pallas_kernels.common import Ref, div_rem
 
-ROWS = 64  # Of one wgmma.
+ROWS = 64  # The rows of one wgmma instruction.
 SHARED_BYTES = 226 * 1024  # What a program may have, less 1 KiB for its barriers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """Holds the tunable sizes of the wgmma kernel."""
+
     consumers: int  # Warpgroups of 64 rows: 1, or 2 that take turns on the tensor cores.
     block: int  # Positions read at a time: 64, 128, 192 or 256; 2 consumers spill past 128.
     stages: int  # Blocks of keys and values in shared memory, at least 2.
@@ -38,7 +40,7 @@ class Tiling:
 
 
 class Shared(NamedTuple):
-    """A program's shared memory."""
+    """Holds a program's buffers and barriers in shared memory."""
 
     kv: Ref  # [2 * stages, block, head_dim], swizzled; the keys' stages come first.
     q: Ref  # [consumers, ROWS, head_dim], swizzled.
@@ -50,12 +52,12 @@ class Shared(NamedTuple):
     kv_free: Ref
     inbox_full: Ref  # [consumers] barriers.
     inbox_free: Ref
-    turn: Ref  # Where two consumers meet.
+    turn: Ref  # The barrier at which two consumers swap turns.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The static sizes of one token bucket's kernels."""
+    """Derives the static sizes of one token bucket's kernels."""
 
     spec: AttentionSpec
     tiling: Tiling
@@ -65,27 +67,27 @@ class Plan:
 
     @property
     def members(self) -> int:
-        """Query heads a job: the whole group, or as large a divisor of it as fits."""
+        """Counts a job's query heads: the whole group, or as large a divisor of it as fits."""
         return max(n for n in range(1, ROWS + 1) if self.spec.group % n == 0)
 
     @property
     def lanes(self) -> int:
-        """Jobs an item: one for each key-value head, unless a group outgrows a wgmma."""
+        """Counts a work item's jobs: one for each key-value head, unless a group is divided."""
         return self.spec.kv_heads * self.spec.group // self.members
 
     @property
     def share(self) -> int:
-        """Tokens a consumer."""
+        """Counts the tokens that one consumer takes of a tile."""
         return min(ROWS // self.members, self.tokens)
 
     @property
     def chunk(self) -> int:
-        """Positions a copy. It straddles neither two pages nor two groups of 64 rows."""
+        """Counts the positions of one copy, which never straddles pages or groups of 64 rows."""
         return math.gcd(self.spec.page_size, ROWS)
 
     @property
     def strip(self) -> int:
-        """Columns of the widest swizzle pattern that tiles a head."""
+        """Counts the columns of the widest swizzle pattern that tiles a head."""
         return math.gcd(self.spec.head_dim, 64)
 
     @property
@@ -125,10 +127,10 @@ class Plan:
         return box.at[pl.ds(token * self.members, self.members)]
 
     def slot(self, which: int | jax.Array, block: jax.Array) -> jax.Array:
-        """Where the keys or values of a program's `block`-th block go."""
+        """Returns where in `Shared.kv` the keys or values of a program's `block`-th block go."""
         return which * self.tiling.stages + div_rem(block, self.tiling.stages)[1]
 
 
 def padded(head_dim: int) -> int:
-    """TMA copies start at multiples of 128 bytes of shared memory."""
+    """Rounds a head up to a multiple of 128 bytes, where TMA copies must start in shared memory."""
     return -(-head_dim // 64) * 64
