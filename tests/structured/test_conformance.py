@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from jaxllm.exceptions import VLLMValidationError
 from tests.structured.support import (
@@ -84,17 +85,37 @@ def test_random_regexes(either, caplog, seed):
     check(either, caplog, "regex", patterns, re.fullmatch)
 
 
+def fewest_tokens(tokenizer, text):
+    """Counts the tokens of the shortest spelling, from the vocabulary's entries alone."""
+    entries = tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)
+    if "Ġ" in entries:
+        byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+        pieces = {bytes(map(byte_of.get, entry)) for entry in entries}
+    else:
+        pieces = {
+            bytes.fromhex(e[3:5]) if re.fullmatch("<0x..>", e) else e.replace("▁", " ").encode()
+            for e in entries
+        }
+    data, fewest = text.encode(), [0]  # For each prefix.
+    for end in range(1, len(data) + 1):
+        fewest.append(1 + min(fewest[start] for start in range(end) if data[start:end] in pieces))
+    return fewest[-1]
+
+
 @pytest.mark.parametrize("budget", range(1, 9))
-def test_a_choice_is_met_as_soon_as_the_tokenizer_can_spell_one(either, budget):
+def test_a_choice_is_met_as_soon_as_the_tokenizer_can_spell_one(either, caplog, budget):
     options = ["yesterday yesterday", "zqxj", " 🙂\ufffd"]
-    encode = either.get_tokenizer().backend_tokenizer.model.tokenize
-    space = "Ġ" if "Ġ" in either.get_tokenizer().get_vocab() else "▁"
-    fewest = min(len(encode(option.replace(" ", space))) for option in options[:2])
-    texts = {
-        s.text for s in samples(either, constrained(budget, sampling={"n": 24}, choice=options))
-    }
-    assert texts <= set(options) or budget < fewest
-    assert texts == set(options) or budget < 8
+    needed = {option: fewest_tokens(either.get_tokenizer(), option) for option in options}
+    assert min(needed.values()) > 1 and max(needed.values()) <= 8  # The budgets cover every case.
+    outputs = samples(either, constrained(budget, sampling={"n": 24}, choice=options))
+    texts = {output.text for output in outputs}
+    if fitting := {option for option in options if needed[option] <= budget}:
+        assert texts == fitting
+        assert "do not conform" not in caplog.text
+    else:
+        assert texts.isdisjoint(options)
+        assert {output.finish_reason for output in outputs} == {"length"}
+        assert "24 do not conform, because no conforming output fits" in caplog.text
 
 
 def test_the_model_still_chooses_values_while_it_is_steered(llm):
