@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -27,3 +28,17 @@ def flush(*paths: Path) -> None:
                 raise
         finally:
             os.close(handle)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, then renames it over `path`, so a crash leaves one whole file."""
+    draft = path.with_name(path.name + ".draft")
+    draft.unlink(missing_ok=True)
+    try:
+        yield draft
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    flush(path.parent)

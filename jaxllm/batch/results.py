@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from jaxllm._files import flush, lock
+from jaxllm._files import lock, replacing
 from jaxllm.batch.state import State, state_of
 
 logger = logging.getLogger(__name__)
@@ -128,26 +128,21 @@ class Results:
         """Copies the file with the retried results in place, then renames the copy over it."""
         target = self.path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(target.name + ".draft")
-        draft.unlink(missing_ok=True)
-        copy = self._locked(draft)
-        try:
-            self._file.seek(0)
-            with (
-                open(self._file.fileno(), "rb", closefd=False) as old,
-                open(copy.fileno(), "ab", closefd=False) as new,
-            ):
-                new.writelines(self._retried.get(index, line) for index, line in enumerate(old))
-            os.fsync(copy.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-            self._file, copy, self._retried = copy, self._file, {}
-        finally:
-            copy.close()
-            draft.unlink(missing_ok=True)
-            self._size = os.fstat(self._file.fileno()).st_size
-        flush(target.parent)
+        with contextlib.ExitStack() as on_failure:
+            with replacing(target) as draft:
+                copy = on_failure.enter_context(self._locked(draft))
+                self._file.seek(0)
+                with (
+                    open(self._file.fileno(), "rb", closefd=False) as old,
+                    open(copy.fileno(), "ab", closefd=False) as new,
+                ):
+                    new.writelines(self._retried.get(i, line) for i, line in enumerate(old))
+                if target.exists():
+                    shutil.copymode(target, draft)
+            on_failure.pop_all()
+        replaced, self._file, self._retried = self._file, copy, {}
+        self._size = os.fstat(copy.fileno()).st_size
+        replaced.close()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxllm._files import flush
+from jaxllm._files import replacing
 from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
 from jaxllm.engine.arg_utils import EngineArgs
 
@@ -67,15 +67,8 @@ class State:
 
     def write(self, output: Path) -> None:
         fields = {"format": FORMAT, **vars(self), "lines": base64.b64encode(self.lines).decode()}
-        path = state_of(output)
-        draft = path.with_name(path.name + ".draft")
-        try:
+        with replacing(state_of(output)) as draft:
             draft.write_text(json.dumps(fields, indent=2))
-            flush(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        flush(path.parent)
 
     def check_same_engine(self, now: "State", output: Path, *, retry: bool) -> None:
         if self.model != now.model:
