@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxllm
-from jaxllm import EngineArgs, SamplingParams
-from jaxllm.sampling_params import StructuredOutputsParams
+from jaxllm import EngineArgs
+from jaxllm.batch.formats import sampling_params
 
 _SAMPLING = {
     "max_tokens": (int, "the most tokens of an output"),
@@ -109,10 +109,7 @@ def _read_schema(path: Path) -> Any:
 
 
 def _generate(args: argparse.Namespace, settings: EngineArgs) -> None:
-    options = _sampling(args)
-    if args.schema:
-        options["structured_outputs"] = StructuredOutputsParams(**options["structured_outputs"])
-    params = SamplingParams(**options)
+    params = sampling_params(_sampling(args))
     llm, bar = jaxllm.LLM.from_engine_args(settings), sys.stderr.isatty() and not args.quiet
     if args.chat:
         turns = [[{"role": "user", "content": prompt}] for prompt in args.prompts]

@@ -14,9 +14,14 @@ from jaxllm.lora.request import LoRARequest
 from jaxllm.models.loader.source import Source
 
 
+def _body(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the part of a line that holds its options: an OpenAI line's body, or the whole."""
+    return body if isinstance(body := fields.get("body"), dict) else fields
+
+
 def name_in(fields: Mapping[str, Any]) -> Any:
     """Returns a line's `adapter`, or else its `model`, which may be an adapter's name."""
-    body = fields["body"] if isinstance(fields.get("body"), dict) else fields
+    body = _body(fields)
     return body.get("adapter") or body.get("model")
 
 
@@ -33,8 +38,7 @@ class Adapters:
         for line in lines:
             with contextlib.suppress(ValueError):  # Its result reports that.
                 fields = line.fields() if '"adapter"' in (line.text or "") else {}
-                body = fields["body"] if isinstance(fields.get("body"), dict) else fields
-                if (named := body.get("adapter")) and isinstance(named, str):
+                if (named := _body(fields).get("adapter")) and isinstance(named, str):
                     paths.setdefault(named, named)
         self.requests = {
             name: LoRARequest(name, number, path)

@@ -9,6 +9,12 @@ from typing import Any
 from jaxllm.batch.scores import Json, OpenAiScores, finite, own_scores
 from jaxllm.errors import invalid, unsupported
 from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 _CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 _TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message", "reasoning_effort"
@@ -26,6 +32,10 @@ _NEUTRAL = {
     "verbosity": "medium",
 }
 _TOKENIZATION_KEYS = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
+_NESTED = {
+    "structured_outputs": StructuredOutputsParams,
+    "repetition_detection": RepetitionDetectionParams,
+}
 
 
 @dataclasses.dataclass
@@ -188,6 +198,12 @@ class OpenAiFormat(OwnFormat):
 def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
     theirs = not _given(fields).keys().isdisjoint({"custom_id", "url", "body"})
     return (OpenAiFormat if theirs else OwnFormat)(fields, index)
+
+
+def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
+    """Takes the options as JSON holds them."""
+    nested = {n: kind(**options[n]) for n, kind in _NESTED.items() if type(options.get(n)) is dict}
+    return SamplingParams(**{**options, **nested}, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 def _given(fields: Mapping[str, Any]) -> Json:

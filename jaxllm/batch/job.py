@@ -8,9 +8,10 @@ from typing import Any
 
 from jaxllm.batch import identity
 from jaxllm.batch.adapters import Adapters, name_in
+from jaxllm.batch.formats import sampling_params
 from jaxllm.batch.lines import Surveyed, read_lines, survey
 from jaxllm.batch.results import Results
-from jaxllm.batch.run import Run, read, sampling_params
+from jaxllm.batch.run import Run, read
 from jaxllm.batch.state import State, refusal, state_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxllm.batch.formats import Ask, OwnFormat, format_of
+from jaxllm.batch.formats import Ask, OwnFormat, format_of, sampling_params
 from jaxllm.batch.lines import Line
 from jaxllm.batch.scores import Json, OpenAiScores
 from jaxllm.engine.llm_engine import LLMEngine
@@ -15,21 +15,12 @@ from jaxllm.entrypoints import chat
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams
-from jaxllm.sampling_params import (
-    RepetitionDetectionParams,
-    RequestOutputKind,
-    SamplingParams,
-    StructuredOutputsParams,
-)
+from jaxllm.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 # In batches: how many requests are queued, and how far past an unfinished one reading may go.
 _QUEUED, _AHEAD = 2, 64
-_NESTED = {
-    "structured_outputs": StructuredOutputsParams,
-    "repetition_detection": RepetitionDetectionParams,
-}
 # A file can neither hold these nor take what they return.
 _PYTHON_ONLY = {
     *("output_kind", "logits_processors", "guided_decoding", "flat_logprobs"),
@@ -44,12 +35,6 @@ def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
     except ValueError as error:
         return OwnFormat({}, line.index), error
     return format_of(fields, line.index), fields
-
-
-def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
-    """Takes the options as JSON holds them."""
-    nested = {n: kind(**options[n]) for n, kind in _NESTED.items() if type(options.get(n)) is dict}
-    return SamplingParams(**{**options, **nested}, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 class Run:
