@@ -124,9 +124,7 @@ class Compiler:
                 raise Refusal(_UNSATISFIABLE)
         else:
             term = self._read(key, language)
-            language.settle(term)
-            if language.length(term) == math.inf:
-                raise Refusal(_UNSATISFIABLE)
+            _settle(term, language)
             recursive = recursion.is_recursive(term)
             if key.kind in ("regex", "choice", "grammar") and not recursive:
                 term = terms.lexeme(term)
@@ -159,7 +157,12 @@ class Compiler:
 def check_schema(schema: Any) -> None:
     """Raises the `Refusal` that compiling a schema would, and needs no tokenizer."""
     language = Language()
-    language.settle(term := values.translate(schema, values.Style(terms.BLANK), language))
+    _settle(values.translate(schema, values.Style(terms.BLANK), language), language)
+
+
+def _settle(term: Term, language: Language) -> None:
+    """Measures the term's rules, and raises `Refusal` if no string matches the term."""
+    language.settle(term)
     if language.length(term) == math.inf:
         raise Refusal(_UNSATISFIABLE)
 

@@ -55,6 +55,9 @@ class Guide:
         self._room, self._optional = Room(), False
         if closing is not None:
             self._room, self._optional = constraint.reserve.whole(budget - thinks)
+        self._answer_tokens = 0  # The tokens that thinking must leave for the answer.
+        if thinks and self._room.choices:
+            self._answer_tokens = Shares.of(self._room, budget - 1).tokens(self._room)
         self.place = Place(term, closing, answer_start=None if thinks else 0)
 
     @property
@@ -127,11 +130,10 @@ class Guide:
 
     def _take_thought(self, token: int, left: int) -> bool:
         """Thinking is free text, so it is cut while the end token and the answer still fit."""
-        closing, room = self.place.closing, self._room
-        reserved = Shares.of(room, self._budget - 1).tokens(room) if room.choices else 0
+        closing = self.place.closing
         if token == self._thinking_end:
             self.place = self.place._replace(refused=(), answer_start=self._budget - left + 1)
-        elif closing is not None and left - 2 < max(len(closing), reserved):
+        elif closing is not None and left - 2 < max(len(closing), self._answer_tokens):
             self._refuse(token, steered=True)
             return False
         return True
