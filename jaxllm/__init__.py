@@ -49,7 +49,7 @@ __all__ = [
     "__version__",
 ]
 
-# These bring JAX and transformers, which take seconds to import.
+# These names are imported on first use, because JAX and transformers take seconds to import.
 _ON_FIRST_USE = {
     "LLM": "jaxllm.llm",
     "LLMEngine": "jaxllm.engine.llm_engine",

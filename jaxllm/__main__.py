@@ -1,4 +1,4 @@
-"""`python -m jaxllm` is the `jaxllm` command."""
+"""Runs the `jaxllm` command as `python -m jaxllm`."""
 
 import sys
 

@@ -10,7 +10,7 @@ from jaxllm.errors import VLLMValidationError
 
 
 def check_floats(name: str, tensor: Any) -> None:
-    """Reads none of its values."""
+    """Raises unless the tensor is a live array of floats. It does not read the values."""
     kind = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
     problem = None
     if kind not in ("float64", "float32", "float16", "bfloat16") or not hasattr(tensor, "shape"):
@@ -24,8 +24,8 @@ def check_floats(name: str, tensor: Any) -> None:
 
 
 def on_host(tensor: Any) -> NDArray[Any]:
-    """It may share the tensor's memory."""
-    if hasattr(tensor, "detach"):  # torch's, which NumPy cannot take in bfloat16.
+    """Returns the tensor as a NumPy array, which may share the tensor's memory."""
+    if hasattr(tensor, "detach"):  # NumPy cannot read a torch tensor in bfloat16 directly.
         tensor = tensor.detach().cpu()
         if str(tensor.dtype) == "torch.bfloat16":
             return np.asarray(tensor.float()).astype(ml_dtypes.bfloat16)

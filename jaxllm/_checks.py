@@ -1,4 +1,4 @@
-"""Checks of the numbers that users pass."""
+"""Validates the numbers, switches and lists that users pass."""
 
 import itertools
 import math
@@ -12,12 +12,12 @@ from jaxllm.errors import VLLMValidationError, invalid
 
 
 def is_integer(value: Any) -> bool:
-    """True for Python's and NumPy's integers, and false for booleans."""
+    """Returns whether the value is a Python or NumPy integer. Booleans do not count."""
     return type(value) is int or (type(value) is not bool and isinstance(value, numbers.Integral))
 
 
 def is_one_of(value: Any, options: tuple[Any, ...]) -> bool:
-    """Like `in`, but an array, which compares element by element, is none of them."""
+    """Returns `value in options`, but False for an array, which would compare by element."""
     return not getattr(value, "ndim", 0) and value in options
 
 
@@ -27,7 +27,7 @@ def check_switch(name: str, value: Any) -> None:
 
 
 def check_length(name: str, value: Any, low: int) -> None:
-    """Accepts a number of tokens, -1 for as many as fit, and None."""
+    """Accepts None, -1 for as many tokens as fit, or a token count of at least `low`."""
     if value is not None and not (is_integer(value) and (value == -1 or value >= low)):
         raise invalid(name, value, f"be -1 or an integer of at least {low}")
 
@@ -60,7 +60,10 @@ def check_size(name: str, size: int, most: int, unit: str) -> None:
 
 
 def as_list(name: str, items: Any) -> list[Any]:
-    """It reads no further than the limit for `name`, if that has one."""
+    """Returns an iterable or a column as a list, and None as an empty list.
+
+    If `name` has a limit on its entries, reading stops just past the limit, and raises.
+    """
     if items is None:
         return []
     check_not_table(name, items)
@@ -75,6 +78,7 @@ def as_list(name: str, items: Any) -> list[Any]:
 
 
 def token_ids(name: str, items: Any) -> list[int]:
+    """Returns the items as Python integers. Raises if there are none, or one is not a token id."""
     if not (tokens := as_list(name, items)):
         raise invalid(name, items, "be None or hold a token")
     if {*map(type, tokens)} == {int} and min(tokens) >= 0:

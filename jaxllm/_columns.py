@@ -8,12 +8,13 @@ from jaxllm.errors import VLLMValidationError
 
 
 def is_many(value: Any) -> bool:
+    """Returns whether the value is a collection of rows, and not a string, a dict or a scalar."""
     single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not single and not _is_arrow_scalar(value)
 
 
 def check_not_table(name: str, value: Any) -> None:
-    """Iterating a table gives its columns, or their names, and not its rows."""
+    """Raises for a whole table, because iterating one gives its columns and not its rows."""
     if hasattr(type(value), "columns") and hasattr(type(value), "shape"):
         names = list(getattr(value, "column_names", value.columns))
         example = repr(names[0]) if names else "name"
@@ -25,6 +26,7 @@ def check_not_table(name: str, value: Any) -> None:
 
 
 def rows_of(name: str, column: Any) -> list[Any]:
+    """Returns the values of a column as a list."""
     check_not_table(name, column)
     for method in "to_pylist", "tolist":
         if hasattr(column, method):
@@ -40,7 +42,7 @@ def scalar(value: Any) -> Any:
 
 
 def plain(value: Any, *, drop_nulls: bool = False) -> Any:
-    """Copies nested containers as lists and dicts."""
+    """Copies nested containers as lists and dicts. `drop_nulls` omits keys with null values."""
     if isinstance(value := scalar(value), Mapping):
         entries = ((key, plain(each, drop_nulls=drop_nulls)) for key, each in value.items())
         return {key: each for key, each in entries if not (drop_nulls and is_null(each))}
@@ -50,14 +52,17 @@ def plain(value: Any, *, drop_nulls: bool = False) -> Any:
 
 
 def is_null(value: Any) -> bool:
-    if type(value).__name__ == "NAType":  # It is pandas' own null.
+    if type(value).__name__ == "NAType":  # This is `pandas.NA`.
         return True
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_from_arrow(value: Any) -> bool:
-    """Arrow gives every dict of a column the keys of all its rows, with nulls in the gaps."""
-    if hasattr(getattr(value, "dtype", None), "pyarrow_dtype"):  # A column of pandas.
+    """Returns whether a column is stored in Arrow.
+
+    Arrow gives every dict of a column the keys of all its rows, with nulls in the gaps.
+    """
+    if hasattr(getattr(value, "dtype", None), "pyarrow_dtype"):  # A pandas column backed by Arrow.
         return True
     return type(value).__module__.partition(".")[0] in ("pyarrow", "datasets", "polars")
 

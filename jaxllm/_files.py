@@ -1,4 +1,4 @@
-"""Locks and flushes, where the system has them."""
+"""Locks, flushes and replaces files, as far as the system supports that."""
 
 import contextlib
 import os
@@ -7,7 +7,10 @@ from pathlib import Path
 
 
 def lock(handle: int, *, wait: bool) -> bool:
-    """Holds until the handle is closed. False only if another process has the lock."""
+    """Takes an exclusive lock on an open file, which lasts until the handle is closed.
+
+    Returns False only if another process holds the lock.
+    """
     with contextlib.suppress(ImportError, OSError):  # Some systems have no such locks.
         import fcntl
 
@@ -19,6 +22,7 @@ def lock(handle: int, *, wait: bool) -> bool:
 
 
 def flush(*paths: Path) -> None:
+    """Forces files and folders to disk."""
     for path in paths:
         handle = os.open(path, os.O_RDONLY)
         try:

@@ -14,7 +14,10 @@ FLAX_VERSIONS = ">=0.12.10" if sys.version_info >= (3, 12) else ">=0.12.8"
 
 
 def _mismatch(error: Exception) -> ImportError:
-    """Names both versions, and a command that keeps any CUDA plugin in step with JAX."""
+    """Builds the error for a Flax that does not work with the installed JAX.
+
+    The message names both versions, and a command that keeps any CUDA plugin in step with JAX.
+    """
     plugins = (n for n in ("cuda12", "cuda13") if importlib.util.find_spec(f"jax_{n}_plugin"))
     extra = next((f"[{name}]" for name in plugins), "")
     return ImportError(

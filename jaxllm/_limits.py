@@ -1,14 +1,14 @@
-"""The most that one request may hold. `docs/memory.md` states each."""
+"""Sets the limits on the size of one request. `docs/memory.md` lists them."""
 
 PROMPT_BYTES = 2**24
-PROMPT_TOKENS = 2**24  # Before any truncation.
+PROMPT_TOKENS = 2**24  # Counted before any truncation.
 SAMPLES = 16384
 BEAMS = 1024
-PHRASE_CHARACTERS = 4096  # Of a stop string or a bad word.
+PHRASE_CHARACTERS = 4096  # The length of one stop string or bad word.
 BATCH_LINE_CHARACTERS = 2**25
 BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 
-# Entries of each list in `SamplingParams`. Some serve to name all of a vocabulary.
+# The most entries in each list of `SamplingParams`. Some must be able to hold a whole vocabulary.
 ENTRIES = {
     "stop": 1024,
     "bad_words": 65536,

@@ -16,7 +16,7 @@ _VERBOSE_LEVELS = "DEBUG", "INFO"
 
 
 class Notices:
-    """Each is an INFO record. Where no handler would show that, it goes to stderr itself."""
+    """Logs progress messages at INFO, and prints them to stderr if no handler would show them."""
 
     def __init__(self, shown: bool, log_level: str | None = None) -> None:
         level = log_level or os.environ.get("VLLM_LOGGING_LEVEL") or "INFO"
@@ -33,7 +33,7 @@ class Notices:
     def if_first_is_slow(
         self, key: object, message: str
     ) -> contextlib.AbstractContextManager[None]:
-        """Says it if the first block with this key takes long, while that block still runs."""
+        """Returns `if_slow(message)` the first time for each key, and a no-op afterwards."""
         if key in self._seen:
             return contextlib.nullcontext()
         self._seen.add(key)
@@ -41,6 +41,7 @@ class Notices:
 
     @contextlib.contextmanager
     def if_slow(self, message: str) -> Iterator[None]:
+        """Shows the message if the block is still running after `SLOW_SECONDS`."""
         timer = threading.Timer(SLOW_SECONDS, self.say, (message,))
         timer.daemon = True
         try:

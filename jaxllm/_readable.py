@@ -1,4 +1,4 @@
-"""A short `repr` for dataclasses that hold thousands of numbers."""
+"""Gives a short `repr` to dataclasses that hold thousands of numbers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ _NUMBERS, _CHARACTERS = 8, 100
 
 
 class Readable:
-    """It leaves out fields that are unset. Subclasses are dataclasses with `repr=False`."""
+    """Provides a `repr` that shortens long values and leaves out unset fields.
+
+    Subclasses must be dataclasses with `repr=False`.
+    """
 
     def __repr__(self) -> str:
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The `jaxllm` command."""
+"""Implements the `jaxllm` command, with its subcommands `generate`, `batch` and `plan`."""
 
 import argparse
 import json
@@ -91,6 +91,7 @@ def _add_sampling(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> 
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the sampling flags that have a value, as a batch line would spell them."""
     values = {name: getattr(args, name) for name in (*_SAMPLING, "stop")}
     if args.schema:
         values["structured_outputs"] = {"json": _read_schema(args.schema)}
@@ -98,8 +99,8 @@ def _sampling(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read_schema(path: Path) -> Any:
-    """Checks it before the model loads, as otherwise every line would fail."""
-    from jaxllm.structured.compiler import check_schema  # It brings jsonschema.
+    """Reads and checks a JSON Schema, so that a bad one fails before the model loads."""
+    from jaxllm.structured.compiler import check_schema  # Late, as it imports jsonschema.
 
     try:
         check_schema(schema := json.loads(path.read_bytes()))
@@ -124,7 +125,7 @@ def _generate(args: argparse.Namespace, settings: EngineArgs) -> None:
 
 
 def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
-    from jaxllm.batch.job import run_batch  # It brings JAX.
+    from jaxllm.batch.job import run_batch  # Late, as it imports JAX.
 
     settings.disable_log_stats = True
     results = run_batch(
@@ -149,6 +150,7 @@ def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     try:
         args = _parser().parse_args(argv)
         if args.model is not None:

@@ -1,4 +1,4 @@
-"""vLLM's import path for configuration."""
+"""Exports the configuration classes under vLLM's import path."""
 
 from jaxllm.models.config import ModelConfig
 from jaxllm.pooling_params import PoolerConfig

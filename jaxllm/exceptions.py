@@ -1,4 +1,4 @@
-"""vLLM's import path for its errors."""
+"""Exports the errors under vLLM's import path."""
 
 from jaxllm.errors import VLLMValidationError
 

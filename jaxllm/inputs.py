@@ -1,4 +1,4 @@
-"""The forms that a prompt can take."""
+"""Defines the forms that a prompt can take."""
 
 import dataclasses
 from typing import NotRequired, TypeAlias, TypedDict
@@ -11,14 +11,18 @@ __all__ = ["EngineCoreRequest", "PromptType", "TextPrompt", "TokensPrompt"]
 
 
 class TextPrompt(TypedDict):
+    """Holds a prompt as text."""
+
     prompt: str
     cache_salt: NotRequired[str]  # Prompts share cached prefixes only under the same salt.
 
 
 class TokensPrompt(TypedDict):
+    """Holds a prompt as token ids."""
+
     prompt_token_ids: list[int]
-    prompt: NotRequired[str]  # Only echoed in the output.
-    token_type_ids: NotRequired[list[int]]  # For BERT.
+    prompt: NotRequired[str]  # Text that is only echoed in the output.
+    token_type_ids: NotRequired[list[int]]  # BERT's segment ids.
     cache_salt: NotRequired[str]
 
 
@@ -27,7 +31,7 @@ PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
 
 @dataclasses.dataclass(kw_only=True)
 class EngineCoreRequest:
-    """A request that is already tokenised. It is validated like any other."""
+    """Holds a request that is already tokenised. It is validated like any other request."""
 
     request_id: str
     prompt_token_ids: list[int]

@@ -1,4 +1,4 @@
-"""The scores of tokens, under vLLM's names."""
+"""Defines the containers for logprobs, under vLLM's names."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -9,16 +9,22 @@ __all__ = ["FlatLogprobs", "Logprob"]
 
 @dataclasses.dataclass
 class Logprob:
+    """Holds one token's log probability, its rank in the vocabulary, and its text."""
+
     logprob: float
     rank: int | None = None
     decoded_token: str | None = None
 
 
-Position = dict[int, Logprob]  # The actual token first, then the best ones.
+# The logprobs at one position, by token id: first the sampled or prompt token, then the top ones.
+Position = dict[int, Logprob]
 
 
 class FlatLogprobs(Sequence[Position]):
-    """Indexes like a list of positions, in a few flat lists. An unscored position is empty."""
+    """Stores logprobs in a few flat lists, and is indexed like a list of positions.
+
+    A position without logprobs is an empty dict.
+    """
 
     def __init__(self, positions: Iterable[Position | None] = ()) -> None:
         self.start_indices: list[int] = []
@@ -59,7 +65,10 @@ class FlatLogprobs(Sequence[Position]):
 
 
 class FlatPrefix(FlatLogprobs):
-    """The positions that a growing container has so far. A list is copied only if it is read."""
+    """Appends to a growing `FlatLogprobs`, and is a view of the positions it then has.
+
+    Each flat list is copied only when it is first read.
+    """
 
     def __init__(self, whole: FlatLogprobs, more: Iterable[Position | None]) -> None:
         whole._extend(more)

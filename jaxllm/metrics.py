@@ -1,4 +1,4 @@
-"""An engine's and a request's statistics, under vLLM's names."""
+"""Defines the statistics of an engine and of a request, under vLLM's names."""
 
 import dataclasses
 
@@ -7,37 +7,49 @@ __all__ = ["Counter", "Gauge", "Histogram", "Metric", "RequestStateStats", "Vect
 
 @dataclasses.dataclass
 class Metric:
+    """Holds the name and labels that every metric has."""
+
     name: str
     labels: dict[str, str]
 
 
 @dataclasses.dataclass
 class Counter(Metric):
+    """Holds a count that only grows."""
+
     value: int
 
 
 @dataclasses.dataclass
 class Gauge(Metric):
+    """Holds a value that can rise and fall."""
+
     value: float
 
 
 @dataclasses.dataclass
 class Histogram(Metric):
+    """Holds the count, sum and cumulative buckets of a series of observations."""
+
     count: int
     sum: float
-    buckets: dict[str, int]  # By upper bound: the observations that are no larger.
+    buckets: dict[str, int]  # The number of observations up to each upper bound.
 
 
 @dataclasses.dataclass
 class Vector(Metric):
-    """No metric has this type. vLLM's scripts test for it."""
+    """Exists because vLLM's scripts test for it. No metric of jaxllm has this type."""
 
     values: list[int]
 
 
 @dataclasses.dataclass
 class RequestStateStats:
-    """`arrival_time` is from `time.time`, and each `_ts` from `time.monotonic`, or 0 until then."""
+    """Holds the counts and timestamps of one request.
+
+    `arrival_time` comes from `time.time`. Each `_ts` field comes from `time.monotonic`, and is 0
+    until its event happens.
+    """
 
     num_generation_tokens: int = 0
     num_preemptions: int = 0
@@ -46,4 +58,4 @@ class RequestStateStats:
     scheduled_ts: float = 0.0
     first_token_ts: float = 0.0
     last_token_ts: float = 0.0
-    first_token_latency: float = 0.0  # Seconds from its arrival.
+    first_token_latency: float = 0.0  # Seconds from arrival to the first token.

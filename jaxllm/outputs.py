@@ -1,4 +1,4 @@
-"""What requests return, under vLLM's names."""
+"""Defines the outputs of requests, under vLLM's names."""
 
 import dataclasses
 import math
@@ -30,32 +30,33 @@ __all__ = [
 ]
 
 T = TypeVar("T")
-HiddenStates = dict[int, NDArray[np.float32]]  # By layer, as it was asked for: [tokens, hidden]
+HiddenStates = dict[int, NDArray[np.float32]]  # [tokens, hidden] by requested layer index.
 
 
 @dataclasses.dataclass(kw_only=True, repr=False)
 class Output(Readable):
-    """What every kind of request reports."""
+    """Holds the fields that the output of every kind of request has."""
 
-    error: str | None = None  # Why it failed, or under on_error="skip" did not run.
-    prompt_index: int | None = dataclasses.field(default=None, repr=False)  # Within its call.
+    error: str | None = None  # Why the request failed, or was skipped under on_error="skip".
+    # The prompt's index among those of its call.
+    prompt_index: int | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(repr=False)
 class CompletionOutput(Readable):
-    """One sample of a request."""
+    """Holds one of the `n` sequences that a request generated."""
 
     index: int
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None = None
     logprobs: Sequence[Position] | None = None
-    finish_reason: str | None = None  # None while it runs.
+    finish_reason: str | None = None  # None while the sequence is unfinished.
     stop_reason: int | str | None = None  # The stop id or string; None for the tokenizer's EOS.
     lora_request: LoRARequest | None = dataclasses.field(default=None, repr=False)
     sampling_mask: Any = dataclasses.field(default=None, repr=False)
     hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
-    force_closed: bool = False  # Closing a constraint in time overruled the model's own choice.
+    force_closed: bool = False  # Whether the model was overruled to end a constraint in time.
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -63,7 +64,7 @@ class CompletionOutput(Readable):
 
 @dataclasses.dataclass(repr=False)
 class RequestOutput(Output):
-    """A request's prompt and its samples."""
+    """Holds a generation request's prompt and its completions."""
 
     request_id: str
     prompt: str | None
@@ -83,6 +84,8 @@ class RequestOutput(Output):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class PoolingOutput(Readable):
+    """Holds the pooled hidden states of one prompt."""
+
     data: NDArray[np.float32]  # [width], or [tokens, width] for a token task.
 
     def __eq__(self, other: object) -> bool:
@@ -91,6 +94,8 @@ class PoolingOutput(Readable):
 
 @dataclasses.dataclass(repr=False)
 class EmbeddingOutput(Readable):
+    """Holds the embedding of one prompt."""
+
     embedding: list[float]
 
     @property
@@ -103,6 +108,8 @@ class EmbeddingOutput(Readable):
 
 @dataclasses.dataclass(repr=False)
 class ClassificationOutput(Readable):
+    """Holds one prompt's score for each class."""
+
     probs: list[float]
 
     @property
@@ -112,11 +119,15 @@ class ClassificationOutput(Readable):
 
 @dataclasses.dataclass(repr=False)
 class ScoringOutput(Readable):
+    """Holds the score of one pair of texts."""
+
     score: float
 
 
 @dataclasses.dataclass(repr=False)
 class PoolingRequestOutput(Output, Generic[T]):
+    """Holds a pooling request's prompt and its result."""
+
     request_id: str
     outputs: T
     prompt_token_ids: list[int]
@@ -126,22 +137,29 @@ class PoolingRequestOutput(Output, Generic[T]):
 
     @classmethod
     def like(cls, other: "PoolingRequestOutput[Any]", **changes: Any) -> Self:
+        """Returns a shallow copy of `other` as this class, with some fields replaced."""
         return cls(**vars(other) | changes)
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    """Holds the result of `LLM.embed` for one prompt."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls.like(base, outputs=EmbeddingOutput(base.outputs.data.tolist()))
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    """Holds the result of `LLM.classify` for one prompt."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         return cls.like(base, outputs=ClassificationOutput(base.outputs.data.tolist()))
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    """Holds the result of `LLM.score` for one pair. The score of a failed request is NaN."""
+
     @classmethod
     def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> Self:
         score = math.nan if base.error else base.outputs.data.item()
@@ -150,23 +168,23 @@ class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
 
 @dataclasses.dataclass(repr=False)
 class LoglikelihoodOutput(Output):
-    """How likely a continuation is."""
+    """Holds the log-likelihood of a continuation, given its context."""
 
     request_id: str
-    prompt_token_ids: list[int]  # The context's.
-    token_ids: list[int]  # The continuation's.
+    prompt_token_ids: list[int]  # The tokens of the context.
+    token_ids: list[int]  # The tokens of the continuation.
     token_logprobs: list[float]
-    logprob: float  # Their sum.
-    is_greedy: bool  # Whether greedy decoding would give it.
+    logprob: float  # The sum of `token_logprobs`.
+    is_greedy: bool  # Whether greedy decoding would give the continuation.
     num_cached_tokens: int = 0
 
 
 @dataclasses.dataclass(repr=False)
 class BeamSearchSequence(Readable):
-    """`tokens` and `text` include the prompt."""
+    """Holds one beam of a beam search. Its `tokens` and `text` include the prompt."""
 
     tokens: list[int]
-    logprobs: list[Position]  # For each generated token, what was proposed in its place.
+    logprobs: list[Position]  # The candidate tokens at each generated position.
     cum_logprob: float = 0.0
     text: str | None = None
     finish_reason: str | None = None
@@ -176,4 +194,6 @@ class BeamSearchSequence(Readable):
 
 @dataclasses.dataclass(repr=False)
 class BeamSearchOutput(Readable):
-    sequences: list[BeamSearchSequence]  # The best first.
+    """Holds the beams of one prompt."""
+
+    sequences: list[BeamSearchSequence]  # Sorted from best to worst.

@@ -1,4 +1,4 @@
-"""How to read a prompt's hidden states, under vLLM's names."""
+"""Defines the options for pooling a prompt's hidden states, under vLLM's names."""
 
 import copy
 import dataclasses
@@ -16,6 +16,8 @@ _SEQUENCE_TYPES, _TOKEN_TYPES = ("CLS", "LAST", "MEAN"), ("ALL", "STEP")
 
 @dataclasses.dataclass(kw_only=True)
 class _Options:
+    """Holds the options that `PoolingParams` and `PoolerConfig` share."""
+
     use_activation: bool | None = None
     dimensions: int | None = None
     task: str | None = None
@@ -36,7 +38,10 @@ class _Options:
 
 @dataclasses.dataclass(kw_only=True)
 class PoolingParams(_Options):
-    """Options for one request. None means the engine's default. `docs/pooling.md` has details."""
+    """Holds the pooling options of one request, which `docs/pooling.md` describes.
+
+    A field that is None takes the engine's default.
+    """
 
     skip_reading_prefix_cache: bool | None = None
 
@@ -46,15 +51,15 @@ class PoolingParams(_Options):
 
 @dataclasses.dataclass(kw_only=True)
 class PoolerConfig(_Options):
-    """An engine's defaults. None means the model's own."""
+    """Holds an engine's pooling defaults. A field that is None takes the model's own value."""
 
-    pooling_type: str | None = None  # Sets whichever of the next two takes it.
+    pooling_type: str | None = None  # Sets whichever of the next two fields accepts the value.
     seq_pooling_type: str | None = None
     tok_pooling_type: str | None = None
     logit_mean: float | None = None
     logit_sigma: float | None = None
-    normalize: bool | None = None  # The older `use_activation` of embeddings.
-    softmax: bool | None = None  # And that of classes.
+    normalize: bool | None = None  # The older name of `use_activation` for embeddings.
+    softmax: bool | None = None  # The older name of `use_activation` for classification.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -48,10 +48,10 @@ def generate(
     worker_options: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> ray.data.Dataset:
-    """Adds results to each row, from its `prompt` or `messages`. Like all of Ray Data, it is lazy.
+    """Returns a lazy dataset that adds to each row the output for its `prompt` or `messages`.
 
-    `sampling_params` may be a function of the row. `columns` makes the new columns from an output,
-    `worker_options` go to `map_batches`, and `settings` to each `LLM`.
+    `sampling_params` may be a function of the row. `columns` makes the new columns from an output.
+    `worker_options` go to `map_batches`, and `settings` go to each worker's `LLM`.
     """
     args = EngineArgs(model, **settings)  # A mistake fails here, and not on every worker.
     check_integer("workers", workers, 1)
@@ -82,6 +82,8 @@ def generate(
 
 
 class _Worker:
+    """Runs one engine as a Ray actor, and appends its outputs to each batch of rows."""
+
     def __init__(
         self,
         model: str,
@@ -120,8 +122,12 @@ class _Worker:
         return table.append_column("error", pyarrow.array(errors, _TEXT))
 
     def _outputs(self, table: pyarrow.Table, column: str) -> tuple[list[Any], list[Any]]:
-        """Returns each row's output, or why it has no params, and then the params in use."""
-        prompts: Any = plain(table[column], drop_nulls=True)  # Those are the keys of other rows.
+        """Returns the output of each row, and the sampling params that were used.
+
+        A row whose params are invalid gets the error's message in place of an output.
+        """
+        # Arrow pads each dict with nulls for the keys that only other rows have.
+        prompts: Any = plain(table[column], drop_nulls=True)
         run: Any = self._llm.generate if column == "prompt" else self._llm.chat
         run = functools.partial(
             run, use_tqdm=False, lora_request=self._lora_request, on_error="skip"
@@ -149,7 +155,7 @@ def _usual_columns(output: RequestOutput) -> Row:
 
 
 def _check_shown(params: SamplingParams, columns: Columns | None) -> SamplingParams:
-    """Refuses to compute what the usual columns would drop."""
+    """Returns the params, or raises if they ask for results that the default columns drop."""
     reports = (
         "logprobs",
         "prompt_logprobs",

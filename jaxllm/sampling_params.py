@@ -1,4 +1,4 @@
-"""How to sample and when to stop, under vLLM's names."""
+"""Defines the options for sampling and stopping, under vLLM's names."""
 
 import copy
 import dataclasses
@@ -39,14 +39,19 @@ _MIN_TEMPERATURE = 0.01
 
 
 class RequestOutputKind(enum.Enum):
+    """Selects what each of a request's streamed outputs holds."""
+
     CUMULATIVE = 0  # Every output repeats all that came before.
     DELTA = 1  # Every output holds only what is new.
-    FINAL_ONLY = 2  # One output, at the end.
+    FINAL_ONLY = 2  # There is only one output, at the end.
 
 
 @dataclasses.dataclass
 class StructuredOutputsParams:
-    """A constraint on the output: exactly one kind. `docs/structured-outputs.md` has details."""
+    """Holds a constraint on the output, which `docs/structured-outputs.md` describes.
+
+    Exactly one kind of constraint must be set.
+    """
 
     json: Any = None
     regex: str | None = None
@@ -78,7 +83,7 @@ class StructuredOutputsParams:
             raise invalid("whitespace_pattern", self.whitespace_pattern, rule)
 
     def kind(self) -> str:
-        """The name of the field that holds the constraint."""
+        """Returns the name of the field that holds the constraint."""
         given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
         if self.json_object is False:
             given.remove("json_object")
@@ -89,7 +94,7 @@ class StructuredOutputsParams:
 
 @dataclasses.dataclass
 class GuidedDecodingParams(StructuredOutputsParams):
-    """The older spelling of `StructuredOutputsParams`."""
+    """Accepts a constraint under vLLM's older name for `StructuredOutputsParams`."""
 
     backend: str | None = None
     disable_fallback: bool = False
@@ -97,9 +102,9 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
 @dataclasses.dataclass
 class RepetitionDetectionParams:
-    """Ends an output whose tail is one pattern of tokens, `min_count` times running."""
+    """Ends an output once it repeats one pattern of tokens `min_count` times in a row."""
 
-    max_pattern_size: int = 0  # 0 turns it off.
+    max_pattern_size: int = 0  # 0 turns detection off.
     min_pattern_size: int = 0
     min_count: int = 0
 
@@ -111,14 +116,14 @@ class RepetitionDetectionParams:
 
 @dataclasses.dataclass
 class BeamSearchParams:
-    """The settings of `LLM.beam_search`."""
+    """Holds the options of `LLM.beam_search`."""
 
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
     temperature: float = 0.0
     length_penalty: float = 1.0
-    include_stop_str_in_output: bool = False  # There are no stop strings.
+    include_stop_str_in_output: bool = False  # Beam search has no stop strings.
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
 
@@ -133,14 +138,14 @@ class BeamSearchParams:
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """Sampling options for one request. `docs/sampling.md` describes each, and lists those refused.
+    """Holds the sampling options of one request.
 
-    Fields may be assigned after construction: they are checked again at submission.
+    `docs/sampling.md` describes each option, and lists those that are refused. Fields may be
+    assigned after construction, because they are checked again when the request is submitted.
     """
 
-    __struct_fields__: ClassVar[
-        tuple[str, ...]
-    ]  # msgspec's name for the fields; Outlines reads it.
+    # Outlines reads the field names here, because vLLM's class is a msgspec struct.
+    __struct_fields__: ClassVar[tuple[str, ...]]
 
     n: int = 1
     temperature: float = 1.0
@@ -167,7 +172,7 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     extra_args: dict[str, Any] | None = None
     skip_clone: bool = False
-    output_text_buffer_length: int = 0  # vLLM sets it itself. It has no effect here.
+    output_text_buffer_length: int = 0  # Internal to vLLM, and without effect here.
     flat_logprobs: bool = False
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -280,14 +285,17 @@ class SamplingParams:
 
     @classmethod
     def from_optional(cls, **options: Any) -> "SamplingParams":
-        """None means the default (except for `max_tokens`), and biases are clamped to ±100."""
+        """Builds params in which None means the default, except for `max_tokens`.
+
+        Logit biases are clamped to ±100.
+        """
         if options.get("logit_bias") is not None:
             biases = _as_bias(options["logit_bias"]).items()
             options["logit_bias"] = {token: min(max(x, -100.0), 100.0) for token, x in biases}
         return cls(**{k: v for k, v in options.items() if v is not None or k == "max_tokens"})
 
     def clone(self) -> "SamplingParams":
-        """Logits processors are shared, so that they are not compiled again."""
+        """Returns a deep copy that shares the logits processors, to avoid recompiling them."""
         return copy.deepcopy(self, {id(f): f for f in self.logits_processors or ()})
 
     def __repr__(self) -> str:
@@ -297,7 +305,7 @@ class SamplingParams:
 
 
 def _as_bias(given: Any) -> dict[int, float]:
-    """Keys may be strings, as they are in JSON."""
+    """Validates and copies a `logit_bias`. Its keys may be strings, as they are in JSON."""
     if not isinstance(given, Mapping):
         raise invalid("logit_bias", given, "map token ids to numbers")
     check_size("logit_bias", len(given), _limits.ENTRIES["logit_bias"], "entries")

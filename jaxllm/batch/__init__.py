@@ -1,1 +1,1 @@
-"""`jaxllm batch`: a file of requests to a file of results, resumable at any point."""
+"""Implements `jaxllm batch`, which runs a file of requests and can resume at any point."""

@@ -1,4 +1,4 @@
-"""The adapters that a job's lines name."""
+"""Finds the LoRA adapters that a job's lines name."""
 
 import contextlib
 import dataclasses
@@ -26,8 +26,13 @@ def name_in(fields: Mapping[str, Any]) -> Any:
 
 
 class Adapters:
+    """Holds a `LoRARequest` for each adapter that is declared, or that a line names."""
+
     def __init__(self, modules: Iterable[str], lines: Iterable[Line]) -> None:
-        """`modules` are NAME=PATH. A line's `adapter` is one of those names, or else a path."""
+        """Collects the adapters from `modules`, given as NAME=PATH, and from the lines.
+
+        A line's `adapter` is one of those names, or else a path.
+        """
         paths = {}
         for module in modules:
             name, _, path = module.partition("=")
@@ -36,7 +41,7 @@ class Adapters:
             paths[name] = path
         self.declared = list(paths)
         for line in lines:
-            with contextlib.suppress(ValueError):  # Its result reports that.
+            with contextlib.suppress(ValueError):  # A bad line gets an error as its result later.
                 fields = line.fields() if '"adapter"' in (line.text or "") else {}
                 if (named := _body(fields).get("adapter")) and isinstance(named, str):
                     paths.setdefault(named, named)

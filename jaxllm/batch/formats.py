@@ -1,4 +1,4 @@
-"""What a line asks for and how its result is written: jaxllm's own lines, and OpenAI's."""
+"""Parses request lines and builds their results, in jaxllm's format and in OpenAI's."""
 
 import base64
 import dataclasses
@@ -19,11 +19,12 @@ from jaxllm.sampling_params import (
 _CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 _TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message", "reasoning_effort"
 _CONTROL_KEYS = {"chat_template", "tokenize", "truncation", "max_length", "padding"}
-# Of OpenAI's: those that change no result, and the values of others that ask for nothing.
+# These keys of OpenAI's change no result, so they are ignored.
 _IDLE_KEYS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "stream_options"),
 )
+# These keys of OpenAI's are accepted only with the value that asks for nothing.
 _NEUTRAL = {
     "stream": False,
     "echo": False,
@@ -40,12 +41,12 @@ _NESTED = {
 
 @dataclasses.dataclass
 class Ask:
-    """A line's request. Its options have yet to be checked."""
+    """Holds the request of one line. Its options have not been validated yet."""
 
     prompt: Any = None
     messages: Any = None
-    template: Json = dataclasses.field(default_factory=dict)  # For the chat template.
-    options: Json = dataclasses.field(default_factory=dict)  # Of the params.
+    template: Json = dataclasses.field(default_factory=dict)  # The chat template's variables.
+    options: Json = dataclasses.field(default_factory=dict)  # Sampling or pooling options.
     embeds: bool = False
     tokenization: Json = dataclasses.field(init=False)
     adapter: Any = dataclasses.field(init=False)
@@ -58,6 +59,7 @@ class Ask:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Ask":
+        """Splits a line's fields into its prompt or messages, template variables and options."""
         options = dict(fields)
         prompt, messages, ids = (
             options.pop(k, None) for k in ("prompt", "messages", "prompt_token_ids")
@@ -75,7 +77,10 @@ class Ask:
 
 
 class OwnFormat:
-    """It keeps of its line only what the result repeats."""
+    """Parses a line in jaxllm's own format, and builds its result.
+
+    It keeps only the fields of the line that the result repeats.
+    """
 
     def __init__(self, fields: Mapping[str, Any], index: int) -> None:
         self.head: Json = {"id": index if fields.get("id") is None else fields["id"]}
@@ -101,6 +106,8 @@ class OwnFormat:
 
 
 class OpenAiFormat(OwnFormat):
+    """Parses a line in OpenAI's batch format, and builds its result."""
+
     def __init__(self, fields: Mapping[str, Any], index: int) -> None:
         name = _given(fields).get("custom_id", fields.get("id"))
         self.head = dict.fromkeys(("id", "custom_id"), index if name is None else name)
@@ -196,18 +203,22 @@ class OpenAiFormat(OwnFormat):
 
 
 def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
+    """Returns OpenAI's format if a line has `custom_id`, `url` or `body`, or else jaxllm's."""
     theirs = not _given(fields).keys().isdisjoint({"custom_id", "url", "body"})
     return (OpenAiFormat if theirs else OwnFormat)(fields, index)
 
 
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
-    """Takes the options as JSON holds them."""
+    """Builds `SamplingParams` from options in JSON form, where nested params are dicts."""
     nested = {n: kind(**options[n]) for n, kind in _NESTED.items() if type(options.get(n)) is dict}
     return SamplingParams(**{**options, **nested}, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 def _given(fields: Mapping[str, Any]) -> Json:
-    """A table saved as JSON has null in each gap, and floats for the integers of that column."""
+    """Drops null fields, and turns whole floats into integers.
+
+    A table saved as JSON has null in each gap, and floats for the integers of that column.
+    """
     return {
         key: int(value) if isinstance(value, float) and value.is_integer() else value
         for key, value in fields.items()
@@ -216,6 +227,7 @@ def _given(fields: Mapping[str, Any]) -> Json:
 
 
 def _constraint(response_format: Any) -> Json | None:
+    """Translates OpenAI's `response_format` into the fields of `structured_outputs`."""
     match response_format:
         case {"type": "text"}:
             return None

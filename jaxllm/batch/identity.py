@@ -1,4 +1,4 @@
-"""What must stay the same for a job to resume: the model, and the settings that shape results."""
+"""Identifies the model and the settings that must stay the same for a job to resume."""
 
 import dataclasses
 import hashlib
@@ -12,7 +12,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.startup.model_config import pinned
 from jaxllm.models.loader import snapshots
 
-# Sizes and kernels are left out: a job may go on with another card.
+# Sizes and kernels are left out: a job may resume on another GPU.
 _SETTINGS = (
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
     *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
@@ -26,7 +26,10 @@ _MODEL_FILES = (
 
 
 def model_identity(args: EngineArgs) -> str:
-    """A folder's is its content, so that it survives being moved to another machine."""
+    """Returns a Hub model's name and revision, a saved snapshot's name, or a folder's digest.
+
+    A folder is identified by its content, so that a job survives a move to another machine.
+    """
     args = pinned(args)
     folder = Path(args.model)
     if not folder.is_dir():
@@ -41,14 +44,16 @@ def model_identity(args: EngineArgs) -> str:
 
 
 def settings_of(args: EngineArgs, sampling: Mapping[str, Any]) -> dict[str, Any]:
-    """Only those that were changed, so that settings added later leave old jobs resumable."""
+    """Returns the sampling options, and the engine settings that shape results, as JSON values.
+
+    Settings at their defaults are left out, so that adding a setting leaves old jobs resumable.
+    """
     usual = EngineArgs(args.model)
     changed = {n: getattr(args, n) for n in _SETTINGS if getattr(args, n) != getattr(usual, n)}
     if os.path.isfile(args.chat_template or ""):
         changed["chat_template"] = _digest(Path(str(args.chat_template)))
-    if constraint := sampling.get(
-        "structured_outputs"
-    ):  # The order of its keys shapes the results.
+    # A schema is compared as text, because the order of its keys shapes the results.
+    if constraint := sampling.get("structured_outputs"):
         sampling = {**sampling, "structured_outputs": json.dumps(constraint)}
     return dict(json.loads(json.dumps(changed | dict(sampling), default=_changed_fields)))
 

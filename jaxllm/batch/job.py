@@ -34,7 +34,10 @@ def run_batch(
     retry_failed: bool = False,
     lora_modules: Iterable[str] = (),
 ) -> Results:
-    """`sampling` has defaults for the lines."""
+    """Runs the requests of `source` that have no result in `target` yet, and writes those.
+
+    `sampling` holds the default sampling options for the lines.
+    """
     sampling_params(sampling)
     for written in target, state_of(target):
         if written.exists() and written.samefile(source):
@@ -100,13 +103,14 @@ def _resume(results: Results, state: State, source: Path, retry: bool) -> None:
     then.check_same_adapters(state, used, output)
     state.mended = sorted({*changed, *then.mended} & results.failed)
     if results.count:
-        if "dtype" not in then.settings:  # Naming it once does not oblige later runs to.
+        if "dtype" not in then.settings:  # Later runs need not name the dtype again.
             state.settings.pop("dtype", None)
         raised = state.settings.get("max_model_len") != then.settings.get("max_model_len")
         state.max_model_len, state.dtype = None if raised else then.max_model_len, then.dtype
 
 
 def _note_engine(state: State, engine: LLMEngine) -> None:
+    """Records the first engine's dtype and `max_model_len`, and warns if the dtype changed."""
     config = engine.model_config
     if state.dtype not in (None, config.dtype):
         logger.warning(_OTHER_DTYPE, state.dtype, config.dtype, state.dtype)
@@ -115,7 +119,10 @@ def _note_engine(state: State, engine: LLMEngine) -> None:
 
 
 def _as_begun(args: EngineArgs, length: int | None) -> EngineArgs:
-    """An unset `max_model_len` follows the memory, and decides where outputs are cut."""
+    """Returns the arguments with the `max_model_len` that the job began with, if it still fits.
+
+    An unset `max_model_len` depends on the memory available, and decides where outputs are cut.
+    """
     if length is None or (now := plan_memory(args, None).max_model_len) == length:
         return args
     if now > length:

@@ -26,13 +26,15 @@ _LINES_TO_JUDGE_BY = 1000
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Line:
-    index: int  # Among the lines that are not blank, from 0.
-    number: int  # As an editor counts. In an array, the place from 1.
-    text: str | None  # None past the limit.
+    """Holds the text of one request, and its place in the input file."""
+
+    index: int  # The index among the lines that are not blank, from 0.
+    number: int  # The line number in the file, or the position in a JSON array, from 1.
+    text: str | None  # None if the line is too long.
 
     @property
     def data(self) -> bytes:
-        """Saving the file in another encoding, or with other line ends, does not change it."""
+        """Returns the line as UTF-8, whatever the file's encoding and line ends are."""
         return (self.text or "").encode(errors="surrogatepass") + b"\n"
 
     @property
@@ -40,7 +42,7 @@ class Line:
         return hashlib.blake2b(self.data, digest_size=DIGEST_BYTES).digest()
 
     def fields(self) -> dict[str, Any]:
-        """Raises ValueError unless it holds a JSON object."""
+        """Parses the line. Raises ValueError unless it holds a JSON object."""
         if self.text is None:
             raise ValueError(f"It is past the limit of {BATCH_LINE_CHARACTERS:,} characters.")
         try:
@@ -58,7 +60,8 @@ class Line:
 
 
 def _finite(text: str) -> float | None:
-    if text == "NaN":  # What pandas holds for an empty cell.
+    """Parses a JSON float. NaN becomes None, and an infinity raises ValueError."""
+    if text == "NaN":  # pandas stores an empty cell as NaN.
         return None
     if not math.isfinite(number := float(text)):
         raise ValueError(f"It holds {text:.40}, which is not finite. Write null or a number.")
@@ -66,6 +69,7 @@ def _finite(text: str) -> float | None:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
+    """Yields the requests of a file of JSON lines or a JSON array, plain or in gzip."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
     try:
@@ -83,6 +87,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def _open_text(path: Path) -> TextIO:
+    """Opens a file as text, detecting gzip and the encoding from its first bytes."""
     with path.open("rb") as start:
         opener: Any = gzip.open if start.read(2) == _GZIP else open
     with opener(path, "rb") as start:
@@ -104,7 +109,10 @@ def _lines(file: TextIO) -> Iterator[Line]:
 
 
 def _array(path: Path, file: TextIO) -> Iterator[Line] | None:
-    """Returns None for JSON lines of which the first is a list, and so only a bad line."""
+    """Reads the file as one JSON array, and returns its elements as lines.
+
+    Returns None for a file of JSON lines whose first line merely starts with a bracket.
+    """
     text = file.read(BATCH_ARRAY_CHARACTERS + 1)
     if not text[:_LINES_TO_JUDGE_BY].lstrip().startswith("["):
         return None
@@ -132,7 +140,7 @@ def _other_kind(path: Path, problem: str) -> ValueError:
 
 
 def survey(path: Path) -> bytes:
-    """Returns the requests' digests, end to end. It refuses a file that holds none."""
+    """Returns the digests of all requests, concatenated. Raises if the file is of another kind."""
     first = [line.text or "{}" for line in itertools.islice(read_lines(path), _LINES_TO_JUDGE_BY)]
     starts = (text for text in first if text[0] == "{" and text[1:] and "\0" not in text)
     if first and not (first[0].startswith('{"') or any(text[-1] == "}" for text in starts)):
@@ -146,7 +154,7 @@ def survey(path: Path) -> bytes:
 
 
 class Surveyed:
-    """Reads a file again, as far as it is still what the survey found."""
+    """Reads the input again, and stops at the first line that differs from what `survey` found."""
 
     def __init__(self, path: Path, digests: bytes) -> None:
         self._path, self._digests = path, digests
@@ -162,7 +170,7 @@ class Surveyed:
                 yield line
 
     def check(self) -> None:
-        """Call it once all lines have been taken."""
+        """Raises if the input changed, and warns if it grew. Call it after the last line."""
         if self._unchanged < self.total:
             raise ValueError(
                 f"{self._path} changed while the job ran, at request {self._unchanged + 1}. The "
@@ -174,7 +182,10 @@ class Surveyed:
 
 
 def prefix_with_digest(path: Path, digest: str | None) -> int | None:
-    """Returns how many first requests have this SHA-256, which is all that format 1 recorded."""
+    """Returns how many leading requests together have this SHA-256, or None if no prefix does.
+
+    Format 1 of the state file recorded only this digest of the input.
+    """
     running = hashlib.sha256()
     for line in read_lines(path):
         running.update(line.data)

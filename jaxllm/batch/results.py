@@ -1,4 +1,4 @@
-"""The output file, which also records progress."""
+"""Writes the output file, which also records a job's progress."""
 
 import contextlib
 import json
@@ -16,13 +16,17 @@ from jaxllm.batch.state import State, state_of
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SYNCS = 5
-_SHARE_FOR_SYNCING = 0.05  # Of the time, at most. During a retry, a sync copies the whole output.
-# Valid inside JSON strings, but some readers end a line at them.
+# Syncing gets at most this share of the time, because in a retry each sync copies the whole output.
+_SHARE_FOR_SYNCING = 0.05
+# These characters are valid inside JSON strings, but some readers end a line at them.
 _SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class Results:
-    """Whole lines are results, in input order. A last line without its end does not count."""
+    """Locks and writes the output file, which has a line for each result, in input order.
+
+    A last line without its newline is torn, and does not count as a result.
+    """
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
@@ -46,7 +50,7 @@ class Results:
     def __exit__(self, *exception: object) -> None:
         try:
             if self._retried:
-                with contextlib.suppress(OSError):  # Another error is already on its way.
+                with contextlib.suppress(OSError):  # Another error is already being raised.
                     self.sync()
         finally:
             self._file.close()
@@ -59,7 +63,10 @@ class Results:
         return file
 
     def scan(self, ids: Iterable[Any], unchecked: Collection[int]) -> None:
-        """Counts the results in the file. Each must have its request's id, unless `unchecked`."""
+        """Counts the results in the file, and notes which of them failed.
+
+        Each result must have its request's id, unless its index is in `unchecked`.
+        """
         expected = iter(ids)
         with self.path.open("rb") as file:
             for line in file:
@@ -82,14 +89,17 @@ class Results:
                 self._size, self.count = self._size + len(line), self.count + 1
 
     def begin(self, state: State) -> None:
-        """Records the job, and drops any torn line. It comes before the first new result."""
+        """Writes the job's state, and drops any torn line. Call it before `append`."""
         with self._writing():
             state.write(self.path)
             self._file.truncate(self._size)
         self._state = state
 
     def append(self, results: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
-        """Takes them with their indices, in order. One that is there already is replaced."""
+        """Adds (index, result) pairs, which must be in order.
+
+        A result whose index is already in the file replaces the old one at the next `sync`.
+        """
         new = [_line(result) for index, result in results if index >= self.count]
         self._retried |= {index: _line(result) for index, result in results if index < self.count}
         data = memoryview(b"".join(new))
@@ -146,6 +156,7 @@ class Results:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Adds the output's path, and advice on resuming, to any OSError in the block."""
         try:
             yield
         except OSError as error:

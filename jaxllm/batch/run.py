@@ -19,9 +19,10 @@ from jaxllm.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-# In batches: how many requests are queued, and how far past an unfinished one reading may go.
+# In multiples of max_num_seqs: the most requests in the engine, and the most when the finished ones
+# that wait behind a slow request are counted too.
 _QUEUED, _AHEAD = 2, 64
-# A file can neither hold these nor take what they return.
+# A JSON file cannot express these options, or cannot hold their results.
 _PYTHON_ONLY = {
     *("output_kind", "logits_processors", "guided_decoding", "flat_logprobs"),
     *("hidden_states", "prompt_hidden_states"),
@@ -30,6 +31,7 @@ _OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} - _PYTHO
 
 
 def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
+    """Returns a line's format, and either its fields or the error from parsing it."""
     try:
         fields = line.fields()
     except ValueError as error:
@@ -38,6 +40,8 @@ def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
 
 
 class Run:
+    """Feeds a job's lines to an engine, and puts their results back in input order."""
+
     def __init__(
         self, engine: LLMEngine, sampling: Mapping[str, Any], adapters: Mapping[str, LoRARequest]
     ) -> None:
@@ -47,14 +51,14 @@ class Run:
         self._names = [served] if isinstance(served, str) else list(served)
         self._scores = OpenAiScores(engine._core.tokenizer)
         self._renderer: chat.Renderer | None = None
-        # By index: the line's format and number, and the name of its model.
+        # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
         self._finished: dict[int, Json] = {}
         self._unwritten: collections.deque[int] = collections.deque()
         self._other_models = False
 
     def results(self, lines: Iterator[Line]) -> Iterator[list[tuple[int, Json]]]:
-        """Yields them with the indices of their lines."""
+        """Runs the lines, and yields lists of (line index, result) pairs in input order."""
         batch = self._engine.memory_plan.max_num_seqs
         while True:
             room = min(_QUEUED * batch, _AHEAD * batch - len(self._finished)) - len(self._running)
@@ -77,6 +81,7 @@ class Run:
                 yield ready
 
     def _submit(self, line: Line) -> None:
+        """Adds a line's request to the engine. A bad line gets an error as its result."""
         form, fields = read(line)
         self._unwritten.append(line.index)
         try:
@@ -103,7 +108,11 @@ class Run:
             self._finished[line.index] = form.failure(message, line.number)
 
     def _adapter(self, ask: Ask, strict: bool) -> LoRARequest | None:
-        """Unless it is `strict`, a line may name any model, as files written for OpenAI do."""
+        """Returns the adapter that a line names, or None for the base model.
+
+        An unknown model is an error if `strict` is set or the job has adapters. Otherwise it only
+        warns, because files written for OpenAI name OpenAI's models.
+        """
         name = ask.adapter or ask.model
         if isinstance(name, str) and name in self._adapters:
             return self._adapters[name]
@@ -132,6 +141,7 @@ class Run:
         return sampling_params(options)
 
     def _rendered(self, ask: Ask) -> str | Exception:
+        """Applies the chat template to a line's messages, and returns the prompt or the error."""
         options = {"add_generation_prompt": True, "continue_final_message": False, **ask.template}
         if self._renderer is None:
             self._renderer = chat.Renderer(self._engine.get_tokenizer(), self._args.chat_template)

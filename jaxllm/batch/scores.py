@@ -19,6 +19,8 @@ def finite(logprob: float) -> float:
 
 
 def own_scores(positions: Sequence[Position | None]) -> list[Json | None]:
+    """Converts logprobs to jaxllm's JSON form, with an object by token id for each position."""
+
     def entry(score: Logprob) -> Json:
         return vars(score) | {"logprob": finite(score.logprob)}
 
@@ -29,13 +31,17 @@ def own_scores(positions: Sequence[Position | None]) -> list[Json | None]:
 
 
 class OpenAiScores:
-    """A token that holds part of a character has no text of its own, so its bytes name it."""
+    """Converts logprobs to OpenAI's JSON forms.
+
+    A token that holds part of a character has no text of its own, so its bytes name it.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
     @functools.cached_property
     def _partial(self) -> dict[int, bytes]:
+        """Returns the bytes of each token that is not valid UTF-8 by itself."""
         try:
             pieces = token_bytes(self._tokenizer.backend_tokenizer) if self._tokenizer else {}
         except Refusal:  # Other kinds of tokenizer have only whole characters.
@@ -45,6 +51,8 @@ class OpenAiScores:
         }
 
     def chat(self, sample: CompletionOutput, top: int) -> Json:
+        """Returns the `logprobs` of a chat completion, with `top` alternatives for each token."""
+
         def entry(token: int, score: Logprob) -> Json:
             text = score.decoded_token or ""
             data = self._partial.get(token) or text.encode()
@@ -58,10 +66,11 @@ class OpenAiScores:
         return {"content": content}
 
     def text(self, sample: CompletionOutput) -> Json:
+        """Returns the `logprobs` of a text completion."""
         tokens, logprobs, tops = [], [], []
         for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
             top: dict[str, float] = {}
-            for other, score in position.items():  # The actual token is the first.
+            for other, score in position.items():  # The sampled token comes first.
                 name = self._name(other, score)
                 top[f"token_id:{other}" if name in top else name] = finite(score.logprob)
             tokens.append(self._name(token, position[token]))

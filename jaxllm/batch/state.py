@@ -1,4 +1,4 @@
-"""The file beside the output, which names the job that the results belong to."""
+"""Reads and writes the `.resume` file, which identifies the job that an output belongs to."""
 
 import base64
 import dataclasses
@@ -16,10 +16,12 @@ FORMAT = 2
 
 
 def state_of(output: Path) -> Path:
+    """Returns the path of an output's `.resume` file."""
     return output.with_name(output.name + ".resume")
 
 
 def refusal(output: Path, problem: str) -> ValueError:
+    """Builds the error for an output that this job cannot resume."""
     return ValueError(
         f"{output} {problem} Choose another output, or delete {output} to start again."
     )
@@ -27,11 +29,11 @@ def refusal(output: Path, problem: str) -> ValueError:
 
 @dataclasses.dataclass
 class State:
-    """`docs/batch.md` describes each field."""
+    """Holds the contents of a `.resume` file. `docs/batch.md` describes each field."""
 
     model: str
     settings: dict[str, Any]
-    lines: bytes  # A digest of each request.
+    lines: bytes  # The digests of all requests, concatenated.
     adapters: dict[str, str]
     max_model_len: int | None = None
     dtype: str | None = None
@@ -39,7 +41,10 @@ class State:
 
     @classmethod
     def read(cls, output: Path, source: Path, digests: bytes) -> "State":
-        """`source` and its `digests` stand in for what format 1 did not record."""
+        """Reads the state of an output.
+
+        Format 1 has no digest for each line, so those come from `source` and its `digests`.
+        """
         path = state_of(output)
         damaged = refusal(output, f"is not empty, and {path} is missing or damaged.")
         try:
@@ -71,10 +76,11 @@ class State:
             draft.write_text(json.dumps(fields, indent=2))
 
     def check_same_engine(self, now: "State", output: Path, *, retry: bool) -> None:
+        """Raises unless `now` has the same model and settings. A retry may raise some limits."""
         if self.model != now.model:
             raise refusal(output, "holds results for another model.")
         then = dict(self.settings)
-        if self.dtype and "dtype" in now.settings:  # It may name what "auto" meant.
+        if self.dtype and "dtype" in now.settings:  # A later run may name what "auto" meant.
             then["dtype"] = self.dtype
         for name in sorted({*then, *now.settings}):
             if then.get(name) != now.settings.get(name) and not (retry and self._raised(name, now)):
@@ -92,6 +98,7 @@ class State:
         return math.inf if most == -1 else most
 
     def check_same_adapters(self, now: "State", used: Collection[str], output: Path) -> None:
+        """Raises if the files of an adapter in `used` have changed."""
         for name in sorted(used):
             if self.adapters.get(name) != now.adapters.get(name):
                 raise refusal(output, f"holds results for another adapter named {name!r}.")

@@ -14,9 +14,9 @@ from typing import Any
 
 __all__ = ["install"]
 
-_VERSION = "0.35.0"  # Of the vLLM whose behaviour jaxllm follows.
+_VERSION = "0.35.0"  # The version of vLLM whose behaviour jaxllm follows.
 _HELPERS = "jaxllm.compat.helpers"
-# Where vLLM keeps what jaxllm has elsewhere. Other names map to the same path under jaxllm.
+# These modules of vLLM have another path in jaxllm. All others map to the same path.
 _MOVED = {
     "vllm.entrypoints": _HELPERS,
     "vllm.entrypoints.llm": "jaxllm.llm",
@@ -44,7 +44,7 @@ def install() -> None:
 
 
 class _Distribution(importlib.metadata.Distribution):
-    """Clients ask `importlib.metadata` for vLLM's version."""
+    """Answers clients that ask `importlib.metadata` for vLLM's version."""
 
     def read_text(self, filename: str) -> str | None:
         metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {_VERSION}\n"
@@ -55,7 +55,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Each alias is a module of its own, which looks its names up in jaxllm's."""
+    """Resolves each `vllm` import to a new module that looks its names up in a jaxllm module."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
         if name.partition(".")[0] != "vllm":
@@ -64,7 +64,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         try:
             if importlib.util.find_spec(target) is None:
                 return None
-        except ModuleNotFoundError:  # Its parent is no package.
+        except ModuleNotFoundError:  # The target's parent is not a package.
             return None
         return importlib.machinery.ModuleSpec(name, self, loader_state=target, is_package=True)
 

@@ -24,7 +24,7 @@ def main() -> None:
     sys.argv = sys.argv[1:]
     install()
     if Path(target).is_file():
-        sys.path[0] = str(Path(target).resolve().parent)  # As `python script.py` has it.
+        sys.path[0] = str(Path(target).resolve().parent)  # `python script.py` does the same.
         runpy.run_path(target, run_name="__main__")
     elif not target.endswith(".py") and _is_module(target):
         runpy.run_module(target, run_name="__main__", alter_sys=True)

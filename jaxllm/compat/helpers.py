@@ -1,4 +1,4 @@
-"""Functions inside vLLM that its clients call."""
+"""Provides the internal functions of vLLM that its clients call."""
 
 import argparse
 import gc
@@ -21,7 +21,7 @@ __all__ = [
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
-    """Takes `--max_model_len` for `--max-model-len`."""
+    """Parses arguments, accepting `--max_model_len` for `--max-model-len`."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         def spelled(argument: str) -> str:
@@ -55,7 +55,7 @@ def get_tokenizer(
     download_dir: str | None = None,
     **options: Any,
 ) -> Any:
-    """The other keywords go to transformers."""
+    """Loads a tokenizer. Other keywords go to `AutoTokenizer.from_pretrained`."""
     from transformers import AutoTokenizer
 
     if tokenizer_mode not in ("auto", "hf"):
@@ -66,7 +66,7 @@ def get_tokenizer(
 def resolve_chat_template(
     tokenizer: Any, chat_template: str | None, tools: Any = None, *, model_config: Any = None
 ) -> str | None:
-    """The Jinja text that `chat` would use, or None if there is none."""
+    """Returns the Jinja template that `chat` would use, or None if there is none."""
     if not (chat_template or tokenizer.chat_template):
         return None
     return str(tokenizer.get_chat_template(template_text(tokenizer, chat_template), tools))

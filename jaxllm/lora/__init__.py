@@ -1,1 +1,1 @@
-"""Adapters: their files, and which of them an engine knows."""
+"""Reads, validates and caches LoRA adapters on the host."""

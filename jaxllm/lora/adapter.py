@@ -1,4 +1,4 @@
-"""An adapter on the host, checked against its model."""
+"""Validates a LoRA adapter against its model, and holds its tensors on the host."""
 
 import dataclasses
 import hashlib
@@ -17,7 +17,7 @@ from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
 logger = logging.getLogger(__name__)
 
-PREFIX = "base_model.model."  # PEFT's, before the model's own names.
+PREFIX = "base_model.model."  # PEFT puts this before the model's own tensor names.
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 _EMBEDDINGS = re.compile(r"lora_embedding_|\b(lm_head|embed_tokens|wte|wpe|\w+_embeddings)\b")
 _VARIANTS = re.compile(
@@ -38,11 +38,12 @@ _UNDERSTOOD = frozenset(
     )
 )
 _POOLER = re.compile(r"(\w+\.)?pooler\.dense\.")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # They leave the base weights alone.
+# These values of `init_lora_weights` leave the base weights unchanged.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class Factors(NamedTuple):
-    """The update of a weight [out, in] is scale * b @ a."""
+    """Holds the low-rank factors of one weight [out, in], whose update is scale * b @ a."""
 
     a: NDArray[Any]  # [rank, in]
     b: NDArray[Any]  # [out, rank]
@@ -51,35 +52,39 @@ class Factors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """What an adapter may touch in a model."""
+    """Describes the layers of a model that an adapter may change."""
 
-    linears: Mapping[str, tuple[int, int]]  # By name: outputs and inputs.
-    heads: Mapping[str, tuple[int, ...]]  # A classifier's tensors, which it may replace.
-    last_head: str | None  # The layer that gives the labels. An adapter's may have more or fewer.
+    linears: Mapping[str, tuple[int, int]]  # Each linear layer's (outputs, inputs), by name.
+    heads: Mapping[str, tuple[int, ...]]  # The shapes of the classifier's replaceable tensors.
+    last_head: str | None  # The layer that scores labels. An adapter may change their number.
     base_prefix: str
     max_rank: int
-    holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has this very tensor.
+    holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has an equal tensor by name.
 
     def resolve(self, name: str) -> str | None:
-        """An adapter for the bare model lacks the prefix."""
+        """Returns the model's name for an adapter's layer or tensor, or None if it has none.
+
+        An adapter that was trained on the bare model lacks `base_prefix` in its names.
+        """
         spellings = name, self.base_prefix + name
         return next((s for s in spellings if s in self.linears or s in self.heads), None)
 
 
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """Adapters with the same content are equal, whatever their names."""
+    """Holds an adapter's tensors. Adapters with the same content are equal, whatever the name."""
 
     digest: bytes
     factors: Mapping[str, Factors] = dataclasses.field(compare=False, repr=False)
     heads: Mapping[str, NDArray[Any]] = dataclasses.field(compare=False, repr=False)
-    origin: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)  # Of its config.
+    # The base model and the task type that the adapter's configuration names.
+    origin: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
     def build(
         cls, config: Mapping[str, Any], given: Mapping[str, Any], targets: Targets
     ) -> "Adapter":
-        """Copies the tensors."""
+        """Validates a PEFT configuration and its tensors, and copies the tensors to the host."""
         _check_config(config)
         halves: dict[str, dict[str, NDArray[Any]]] = {}
         heads, unmatched = {}, []
@@ -116,7 +121,11 @@ def _bad(message: str) -> VLLMValidationError:
 
 
 def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:
-    """PEFT may save copies of the embeddings, and factors for a pooler that embeddings skip."""
+    """Returns whether a tensor that matches no target can safely be ignored.
+
+    PEFT may save unchanged copies of the embeddings, and factors for a pooler that embedding models
+    do not use.
+    """
     if _POOLER.match(name):
         return True
     if not _EMBEDDINGS.search(name) or "lora_" in name:
@@ -126,6 +135,10 @@ def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:
 
 
 def _check_heads(heads: Mapping[str, NDArray[Any]], adapted: set[Any], targets: Targets) -> None:
+    """Checks the shapes of an adapter's classifier tensors.
+
+    The number of labels may differ from the model's only if the last layer is replaced whole.
+    """
     last = [name for name in targets.heads if name.rpartition(".")[0] == targets.last_head]
     given = [name for name in last if name in heads]
     if given and given != last and targets.last_head not in targets.linears:
@@ -138,6 +151,7 @@ def _check_heads(heads: Mapping[str, NDArray[Any]], adapted: set[Any], targets: 
 
 
 def _check_config(config: Mapping[str, Any]) -> None:
+    """Refuses variants other than plain LoRA, and warns of unknown keys in the configuration."""
     plain = "Merge it into the model with PEFT, or train a plain LoRA."
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise unsupported("peft_type", kind, plain)
@@ -158,6 +172,7 @@ def _check_config(config: Mapping[str, Any]) -> None:
 
 
 def _check_matched(unmatched: list[str], any_factor: bool) -> None:
+    """Raises if some tensors match no layer of the model, or if there are no LoRA factors."""
     if embeddings := [key for key in unmatched if _EMBEDDINGS.search(key)]:
         raise _bad(
             f"Adapters that change an embedding or lm_head are not supported: {embeddings[:4]}. "
@@ -201,7 +216,10 @@ def _factors(
 
 
 def _setting(config: Mapping[str, Any], patterns: str, default: str, module: str) -> Any:
-    """The first pattern that matches the end of the module's name, from a dot on, wins."""
+    """Returns a module's rank or alpha, from `config[patterns]` or else `config[default]`.
+
+    The first pattern wins that matches the module's whole name, or its end from a dot on.
+    """
     try:
         for pattern, value in (config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):

@@ -1,4 +1,4 @@
-"""PEFT's files."""
+"""Reads and writes adapters in PEFT's file format."""
 
 import json
 import re
@@ -27,14 +27,16 @@ def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         )
     try:
         return config, load_file(path)
-    except (SafetensorError, TypeError, AttributeError) as error:  # The last two: an unknown dtype.
+    # An unknown dtype raises TypeError or AttributeError.
+    except (SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} cannot be read ({error}). Save it again.") from error
 
 
 def write(adapter: Adapter, folder: Path, absent_prefix: str, origin: Mapping[str, Any]) -> None:
-    """Names each module, with its rank and scale. A bare model's names lack `absent_prefix`.
+    """Saves an adapter in PEFT's format, recording each module's name, rank and scale.
 
-    `origin` has the base model and the task, for an adapter whose own configuration lacks them.
+    `absent_prefix` is removed from the modules' names, as a bare model lacks it. `origin` gives the
+    base model and the task type where the adapter's own configuration has none.
     """
     factors = {name.removeprefix(absent_prefix): each for name, each in adapter.factors.items()}
     tensors = dict(adapter.heads)

@@ -1,4 +1,4 @@
-"""The adapters that an engine knows, by id."""
+"""Caches an engine's adapters on the host, by id."""
 
 import dataclasses
 import os
@@ -14,17 +14,20 @@ from jaxllm.models.loader.source import Source
 
 
 class Library:
-    """Keeps those used last. A request holds its own adapter, so nothing here can affect it."""
+    """Caches adapters by id, and evicts the least recently used ones that are not pinned.
+
+    A request holds a reference to its own adapter, so eviction and removal cannot affect it.
+    """
 
     def __init__(self, targets: Targets, capacity: int, hub: Source) -> None:
-        """`hub` has the options for downloads."""
+        """Creates an empty cache. `hub` supplies the options for downloads."""
         self._targets, self._capacity, self._hub = targets, capacity, hub
         self._kept: OrderedDict[int, Adapter] = OrderedDict()
-        self._origins: dict[int, tuple[str, str]] = {}  # Name and path.
+        self._origins: dict[int, tuple[str, str]] = {}  # The name and path of each id.
         self._read_from: weakref.WeakValueDictionary[int, LoRARequest] = (
             weakref.WeakValueDictionary()
         )
-        # Those that were dropped but are still in use need not be read again.
+        # An adapter that was evicted but is still in use need not be read again.
         self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._pinned: set[int] = set()
 
@@ -35,6 +38,10 @@ class Library:
         return {self._kept[number] for number in self._pinned}
 
     def get(self, request: LoRARequest) -> Adapter:
+        """Returns a request's adapter, and loads it if it is not cached.
+
+        Raises if another cached adapter has the same id, unless `load_inplace` is set.
+        """
         if not isinstance(request, LoRARequest):
             raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
         request.check()
@@ -49,7 +56,7 @@ class Library:
             )
             raise invalid("lora_int_id", number, rule)
         if known and adapter == known:
-            adapter = known  # So that the host holds one copy.
+            adapter = known  # The host then holds only one copy.
         self._kept[number] = self._alive[number] = adapter
         self._origins[number], self._read_from[number] = origin, request
         self._kept.move_to_end(number)

@@ -1,4 +1,4 @@
-"""Which adapter a request uses, under vLLM's name."""
+"""Defines `LoRARequest`, which selects a request's adapter as in vLLM."""
 
 import dataclasses
 import os
@@ -19,13 +19,13 @@ class LoRARequest:
     lora_int_id: int
     lora_path: str = ""
     base_model_name: str | None = None
-    load_inplace: bool = False  # Reads it again, in place of whatever had this id.
+    load_inplace: bool = False  # Reloads the adapter, replacing any that has this id.
     _: dataclasses.KW_ONLY
     lora_tensors: Mapping[str, Any] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
     peft_config: Any = dataclasses.field(default=None, repr=False, compare=False)
-    lora_local_path: dataclasses.InitVar[str | None] = None  # The older `lora_path`.
+    lora_local_path: dataclasses.InitVar[str | None] = None  # The older name of `lora_path`.
 
     def __post_init__(self, lora_local_path: str | None) -> None:
         if not isinstance(path := self.lora_path or lora_local_path or "", str | os.PathLike):
@@ -33,6 +33,7 @@ class LoRARequest:
         object.__setattr__(self, "lora_path", os.fspath(path))
 
     def check(self) -> None:
+        """Validates the fields, which must give either a path, or tensors and their config."""
         check_integer("lora_int_id", self.lora_int_id, 1)
         check_switch("load_inplace", self.load_inplace)
         if bool(self.lora_path) == (self.lora_tensors is not None):

@@ -1,1 +1,1 @@
-"""Pure functions from logits to tokens."""
+"""Turns logits into sampled tokens and logprobs, with pure functions."""

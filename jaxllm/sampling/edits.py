@@ -1,4 +1,7 @@
-"""Edits of the logits. Each is a program of its own, run only in steps that need it."""
+"""Applies token masks and penalties to logits.
+
+Each function is compiled separately, and runs only in the steps that need it.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +11,7 @@ IN_PROMPT, IN_OUTPUT = 1, 2
 
 
 def apply_masks(logits: jax.Array, masks: jax.Array) -> jax.Array:
-    """Keeps those of logits [rows, vocabulary] whose bit is set in masks [rows, words]."""
+    """Sets logits [rows, vocabulary] to -inf where their bit in masks [rows, words] is 0."""
     bits = masks[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
@@ -16,9 +19,10 @@ def apply_masks(logits: jax.Array, masks: jax.Array) -> jax.Array:
 def penalise(
     logits: jax.Array, tallies: jax.Array, rows: jax.Array, penalties: jax.Array
 ) -> jax.Array:
-    """Edits logits [n, vocabulary] by rows [n] of tallies [max_seqs, vocabulary].
+    """Applies the repetition, frequency and presence penalties to logits [n, vocabulary].
 
-    penalties [n, 3] holds those for repetition, frequency and presence.
+    rows [n] selects each sequence's token counts from tallies [max_seqs, vocabulary]. penalties [n,
+    3] holds the three penalties, in that order.
     """
     tally = tallies.at[rows].get(mode="clip")
     repetition, frequency, presence = penalties.T[:, :, None]

@@ -10,21 +10,24 @@ _BLOCK = 128
 
 
 class Report(NamedTuple):
-    """Arrays on the device, or their copies on the host."""
+    """Holds the arrays from which logprobs are built, on the device or copied to the host."""
 
-    ids: Any  # [rows, 1 + named]: the actual token, then those asked for by id.
+    ids: Any  # [rows, 1 + named]: the sampled or prompt token, then the requested ids.
     logits: Any  # [rows, 1 + named]
     ranks: Any  # [rows, 1 + named]: how many tokens score at least as high.
     top_ids: Any  # [rows, top], best first.
     top_logits: Any  # [rows, top]
-    peak: Any  # [rows]
-    log_total: Any  # [rows]: a logit less the peak, less this, is a logprob.
+    peak: Any  # [rows]: the largest logit.
+    log_total: Any  # [rows]: logprob = logit - peak - log_total.
 
 
 def report(
     top: int, logits: jax.Array, actual: jax.Array, named: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """A `Report`'s first fields, from logits [rows, vocabulary], actual [rows], named [rows, n]."""
+    """Computes the first five fields of a `Report` from logits [rows, vocabulary].
+
+    actual [rows] holds the sampled or prompt tokens, and named [rows, n] the requested token ids.
+    """
     ids = jnp.concatenate([actual[:, None], named], axis=1)
     chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
     ranks = lax.map(lambda x: (logits >= x[:, None]).sum(axis=1, dtype=jnp.int32), chosen.T).T
@@ -33,19 +36,22 @@ def report(
 
 
 def normalisers(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Its last two."""
+    """Computes a `Report`'s `peak` and `log_total` from logits [rows, vocabulary]."""
     peak = logits.max(axis=1)
     return peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
 
 
 def _best(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """Like `lax.top_k`, which may sort. The best k lie in the k blocks with the highest peaks."""
+    """Returns the same as `lax.top_k`, which may sort the whole vocabulary, but with less work.
+
+    The top k logits lie in the k blocks with the highest maxima, so only those are searched.
+    """
     rows, vocab = logits.shape
     if 2 * k * _BLOCK > vocab:
         return lax.top_k(logits, k)
     blocks = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
     _, best = lax.top_k(blocks.reshape(rows, -1, _BLOCK).max(axis=2), k)
-    # In order, so that a tie goes to the lowest id, as it does in a greedy draw.
+    # The blocks are sorted so that a tie goes to the lowest id, as it does in greedy sampling.
     ids = (jnp.sort(best)[:, :, None] * _BLOCK + jnp.arange(_BLOCK)).reshape(rows, -1)
     candidates = jnp.take_along_axis(logits, ids, axis=1, mode="fill", fill_value=-jnp.inf)
     values, places = lax.top_k(candidates, k)
@@ -53,7 +59,7 @@ def _best(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
 
 
 def size_for(count: int, vocab: int) -> int:
-    """The few widths that get a program."""
+    """Rounds a number of logprobs up to one of a few sizes, so that few programs are compiled."""
     size = 1 if count <= 1 else 8
     while size < count:
         size *= 4

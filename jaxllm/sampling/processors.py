@@ -1,4 +1,4 @@
-"""Users' own edits of the logits, as JAX functions."""
+"""Runs users' logits processors, which are JAX functions."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -11,23 +11,26 @@ from jaxllm.errors import VLLMValidationError
 
 __all__ = ["History"]
 
-_LARGEST = 1e30  # Stands for infinity, which would leave the sampler nothing to compare.
+_LARGEST = 1e30  # Replaces infinity, which would leave the sampler nothing to compare.
 
-Processor = Callable[["History", jax.Array], jax.Array]  # And a pytree.
+Processor = Callable[["History", jax.Array], jax.Array]  # It must also be a pytree.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class History:
-    """A sample's tokens so far."""
+    """Holds a sequence's tokens so far, as a logits processor sees them."""
 
     tokens: jax.Array  # [max_model_len]: the prompt, the output, then -1.
-    length: jax.Array  # []: of the prompt and the output.
+    length: jax.Array  # []: the number of prompt and output tokens.
     prompt_length: jax.Array  # []
 
 
 def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
-    """Traces a user's function, and returns it as a pytree, whose arrays reach it as data."""
+    """Validates a user's logits processor by tracing it, and returns it as a pytree.
+
+    Arrays in the pytree reach the compiled program as arguments, and not as constants.
+    """
     try:
         if isinstance(function, type) or not callable(function):
             raise TypeError("It is not a function.")
@@ -42,7 +45,7 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
         result = jax.eval_shape(batched, processor, history, logits)
         if getattr(result, "shape", None) != logits.shape:
             raise TypeError(f"For two rows, it returns {result}.")
-    except Exception as error:  # Whatever the function raises.
+    except Exception as error:  # The user's function may raise anything.
         raise VLLMValidationError(
             f"logits_processors must hold JAX functions from (history, logits) to logits [{vocab}]"
             f"; vLLM's, which use torch, do not run. {function!r} fails: {error}",
@@ -53,7 +56,7 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
 
 
 def identity(processor: Processor) -> int:
-    """The same for processors that `checked` made of one function."""
+    """Returns a key that is equal for all processors that `checked` made from one function."""
     bare = isinstance(processor, jax.tree_util.Partial) and not (
         processor.args or processor.keywords
     )
@@ -63,10 +66,11 @@ def identity(processor: Processor) -> int:
 def process(
     logits: jax.Array, processor: Processor, tokens: jax.Array, members: jax.Array
 ) -> jax.Array:
-    """Edits some of logits [rows, vocabulary]. A token that was ruled out stays so.
+    """Applies a processor to some rows of logits [rows, vocabulary]. Masked tokens stay masked.
 
-    members [4, n] holds their rows of the logits and of tokens [max_seqs, max_model_len], which
-    is stored plus one, and their lengths and prompt lengths. Rows out of range are dropped.
+    tokens [max_seqs, max_model_len] holds token ids plus one. members [4, n] holds, for each
+    sequence, its row of the logits, its row of the tokens, its length and its prompt's length. Rows
+    out of range are dropped.
     """
     places, rows, lengths, prompt_lengths = members
     before = logits.at[places].get(mode="clip")

@@ -1,8 +1,8 @@
-"""Draws one token a row.
+"""Samples one token from each row of logits.
 
-The vocabulary is cut into blocks. A block is drawn by its total probability, then a token
-within it, both by the Gumbel-max trick. That is exact, and takes two square roots of the
-vocabulary in random numbers, not one for each token.
+The vocabulary is cut into blocks. A block is sampled by its total probability, then a token within
+it, both by the Gumbel-max trick. That is exact, and needs about 2 * sqrt(vocabulary) random numbers
+instead of one for each token.
 """
 
 import math
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxllm.sampling.settings import Mode, SamplingMetadata
 from jaxllm.sampling.threshold import threshold
 
-NO_TOKEN = -2  # For a row whose best logit is not finite.
+NO_TOKEN = -2  # The result for a row whose largest logit is not finite.
 
 # A kernel with the signature of `pallas_kernels.cutoff.triton.TritonCutoff`, or None for plain XLA.
 Cutoff = Callable[..., jax.Array] | None
@@ -27,9 +27,10 @@ def sample(
     mode: Mode,
     cutoff: Cutoff = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Maps float32 logits [rows, vocabulary] to tokens [rows], and the lowest logit kept [rows].
+    """Samples tokens [rows] from float32 logits [rows, vocabulary].
 
-    The noise is a function of each row's key and position [rows] alone.
+    Also returns the cut-off [rows] below which logits were dropped. The noise depends only on each
+    row's key and its entry in positions [rows].
     """
     rows, vocab = logits.shape
     width = 2 ** math.ceil(math.log2(vocab) / 2)
@@ -68,9 +69,9 @@ def sample(
 
 
 def as_sampled(logits: jax.Array, settings: SamplingMetadata, floor: jax.Array) -> jax.Array:
-    """The logits [rows, vocabulary] of the distribution that `sample` drew from.
+    """Returns the logits [rows, vocabulary] after the temperature and cut-off of `sample`.
 
-    A greedy row stays as it is.
+    A greedy row is not scaled.
     """
     temperature = jnp.where(settings.temperature == 0, 1, settings.temperature)
     return jnp.where(logits >= floor[:, None], logits / temperature[:, None], -jnp.inf)
@@ -84,7 +85,10 @@ def _lowest_kept(
     mode: Mode,
     cutoff: Cutoff,
 ) -> jax.Array:
-    """The logit [rows] below which min-p, then top-k, then top-p drop tokens. Ties stay."""
+    """Returns the logit [rows] below which min-p, then top-k, then top-p drop tokens.
+
+    Tokens that tie with it are kept. sharpness [rows] is the inverse of the temperature.
+    """
     floor = peak + jnp.log(settings.min_p) / sharpness
     if cutoff and mode >= Mode.TOP_P:
         floor = cutoff(logits, floor, peak, sharpness, settings.top_k, settings.top_p)
@@ -101,7 +105,10 @@ def _lowest_kept(
 
 
 def _gumbel(keys: jax.Array, positions: jax.Array, count: int) -> jax.Array:
-    """Noise [rows, count]. The generator is named, so that no JAX flag of the caller's moves it."""
+    """Returns Gumbel noise [rows, count] for keys [rows, 2] and positions [rows].
+
+    The generator is named explicitly, so that the caller's JAX flags cannot change the noise.
+    """
 
     def row(key: jax.Array, position: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)

@@ -1,4 +1,4 @@
-"""A sample's settings as 32-bit words, so that they reach the sampler as data."""
+"""Packs a sequence's sampling options into 32-bit words, so they reach the sampler as data."""
 
 import enum
 import hashlib
@@ -14,20 +14,20 @@ from numpy.typing import NDArray
 from jaxllm.sampling_params import SamplingParams
 
 WORDS = 7
-MODE = 6  # The word that holds it.
+MODE = 6  # The index of the word that holds the `Mode`.
 
 
 class Mode(enum.IntEnum):
-    """The sampler programs. Each can do all that those before it can."""
+    """Selects a variant of the sampler. Each mode can also serve all the lower ones."""
 
     GREEDY = 0
-    TEMPERATURE = 1  # And min-p, which is free.
+    TEMPERATURE = 1  # Includes min-p, which costs nothing extra.
     TOP_P = 2
     TOP_K = 3
 
 
 class SamplingMetadata(NamedTuple):
-    """On the device. Each field is [rows], and the key [rows, 2]."""
+    """Holds a batch's sampling options on the device. `key` is [rows, 2], the others [rows]."""
 
     key: jax.Array
     temperature: jax.Array
@@ -43,7 +43,7 @@ class SamplingMetadata(NamedTuple):
 
 
 def to_words(params: SamplingParams, seed: int, index: int, vocab_size: int) -> tuple[int, ...]:
-    """Every (seed, sample index) gets a key of its own."""
+    """Packs a sequence's sampling options. Each pair of seed and `index` gets its own key."""
     key = hashlib.blake2b(b"%x/%x" % (seed, index), digest_size=8).digest()
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     if params.temperature == 0:
@@ -57,11 +57,14 @@ def to_words(params: SamplingParams, seed: int, index: int, vocab_size: int) -> 
 
 
 def with_new_key(words: tuple[int, ...]) -> tuple[int, ...]:
-    """A second draw needs noise of its own, or what lay near the refused token would win again."""
+    """Returns the words with a new random key, to sample a position again.
+
+    With the same noise, the tokens that lay near the refused one would win again.
+    """
     key = hashlib.blake2b(struct.pack("<2i", *words[:2]), digest_size=8).digest()
     return *struct.unpack("<2i", key), *words[2:]
 
 
 def modes_of(words: NDArray[np.int32]) -> list[Mode]:
-    """Those that words [rows, WORDS] ask for, ascending."""
+    """Returns the distinct modes in words [rows, WORDS], in ascending order."""
     return list(map(Mode, np.flatnonzero(np.bincount(words[:, MODE])).tolist()))

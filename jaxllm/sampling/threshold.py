@@ -5,14 +5,14 @@ import jax.numpy as jnp
 from jax import lax
 
 _SIGN = 0x80000000
-BINS = 2**15  # The most that a row's histogram has.
+BINS = 2**15  # The most bins in one row's histogram.
 
 
 def threshold(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
-    """The largest t [rows] for which the weights of the logits >= t sum to target [rows].
+    """Returns the largest t [rows] such that the weights of logits >= t reach target [rows].
 
-    logits and weights are [rows, vocabulary]. A radix search over the bits of t, highest first.
-    Where no t reaches the target, the result is minus infinity.
+    logits and weights are [rows, vocabulary]. This is a radix search over the bits of t, highest
+    first. Where no t reaches the target, the result is minus infinity.
     """
     found: jax.Array = lax.platform_dependent(
         logits, weights, target, cpu=by_histogram, default=by_integer_histogram
@@ -21,7 +21,10 @@ def threshold(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.A
 
 
 def by_histogram(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
-    """Three passes. A card would add into the bins in an order that varies from run to run."""
+    """Computes `threshold` on a CPU, with three histograms of floats.
+
+    A GPU would add into the bins in an order that varies from run to run.
+    """
     ranks = _rank_of_float(logits)
     rows, prefix = jnp.arange(len(logits)), jnp.zeros(len(logits), jnp.uint32)
     for shift, width in (20, 12), (10, 10), (0, 10):
@@ -38,10 +41,11 @@ def by_histogram(logits: jax.Array, weights: jax.Array, target: jax.Array) -> ja
 
 
 def by_integer_histogram(logits: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
-    """Three passes, whose result does not depend on the order in which a card adds.
+    """Computes `threshold` in three passes that do not depend on the order in which a GPU adds.
 
-    The first sums the weights for each value of the ranks' top 2 bits. Those in the chosen range
-    become integers that sum to about 2**31, and two histograms of them give 15 bits each.
+    The first pass sums the weights for each value of the ranks' top 2 bits. The weights in the
+    chosen range become integers that sum to about 2**31, and two histograms of them give 15 bits
+    each.
     """
     ranks, rows = _rank_of_float(logits), jnp.arange(len(logits))
     sums = [jnp.where(ranks >> 30 == digit, weights, 0).sum(axis=1) for digit in range(4)]
@@ -72,9 +76,9 @@ def by_integer_histogram(logits: jax.Array, weights: jax.Array, target: jax.Arra
 
 
 def _highest_reaching(bins: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the highest of bins [rows, n] from which on they sum to target [rows].
+    """Finds the highest of bins [rows, n] that, with the bins above it, reaches target [rows].
 
-    With it comes the sum of the bins above it.
+    Returns its index, and the sum of the bins above it.
     """
     masses = lax.cumsum(bins, axis=1, reverse=True)
     index = jnp.arange(bins.shape[1], dtype=jnp.uint32)
@@ -89,7 +93,7 @@ def _rank_of_float(x: jax.Array) -> jax.Array:
 
 
 def _float_of_rank(rank: jax.Array) -> jax.Array:
-    """Maps uint32 onto float32, keeping the order. Ranks below minus infinity's give that."""
+    """Inverts `_rank_of_float`. Ranks below that of minus infinity give minus infinity."""
     rank = jnp.maximum(rank, 0x007FFFFF)
     sign = jnp.uint32(_SIGN)
     return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -1,4 +1,4 @@
-"""Sets of characters, as sorted and disjoint ranges of code points with both ends included."""
+"""Represents sets of characters as sorted, disjoint and inclusive ranges of code points."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,7 @@ UNICODE: Ranges = ((0, 0xD7FF), (0xE000, LAST))  # UTF-8 cannot hold the surroga
 
 
 def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Sorts ranges, and merges those that overlap or touch."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:

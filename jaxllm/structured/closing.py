@@ -1,4 +1,4 @@
-"""Plans the tokens that bring an output to a conforming end."""
+"""Plans a closing: the tokens that complete an output so that it satisfies its constraint."""
 
 import math
 import re
@@ -10,26 +10,29 @@ from jaxllm.structured.memo import Memo
 from jaxllm.structured.terms import Alt, Lexeme, Rule, Seq, Term
 from jaxllm.structured.vocabulary import Speller, Tokens
 
-_FILLERS = "-0 "  # Vocabularies hold long runs of these.
+_FILLERS = "-0 "  # Vocabularies have tokens for long runs of these characters.
 _RUN = re.compile(rb"(\w)\1\1")
 _BRANCHES = 64
-_SHORT_ENDING = 256  # Bytes. A longer one gains too little by its first choice.
+_SHORT_ENDING = 256  # In bytes. Trying other branches gains too little for a longer ending.
 
 
 class Closer:
-    """The fewest bytes are not always the fewest tokens, so it tries a few endings."""
+    """Finds short closings for the states of one constraint.
+
+    The fewest bytes are not always the fewest tokens, so it tries a few endings.
+    """
 
     def __init__(self, language: Language, speller: Speller, *, searches: bool = False) -> None:
-        """`searches` says that patterns intersect, so that a shortest ending is slow to find."""
+        """Creates a closer. `searches` says that patterns intersect, so searching is slow."""
         self._language, self._speller, self._searches = language, speller, searches
         self._plain: Memo[Term, Tokens | None] = Memo(self._plain_closing)
         self._best: Memo[Term, Tokens | None] = Memo(self._best_closing)
         self.memos = self._plain, self._best
 
     def closing(self, state: Term, budget: int, earlier: Tokens | None = None) -> Tokens | None:
-        """At most `budget` tokens after which the output conforms, if such are found.
+        """Returns at most `budget` tokens that complete the output, or None if none are found.
 
-        The ending of an `earlier` state often still serves, which spares a search.
+        The closing of an `earlier` state often still serves, which spares a search.
         """
         if self._searches and earlier is not None and len(earlier) <= budget:
             text = b"".join(self._speller.pieces[token] for token in earlier)
@@ -42,7 +45,10 @@ class Closer:
         return None
 
     def lacks_only_room(self, state: Term, budget: int) -> bool:
-        """Whether a larger budget would close it. A very long ending is taken on trust."""
+        """Returns whether a larger budget would let the state be closed.
+
+        An ending that is too long for the budget is assumed to be spellable.
+        """
         length = self._language.length(state)
         if length > budget * self._speller.longest:
             return length < math.inf
@@ -52,6 +58,7 @@ class Closer:
         return self._speller.spell(self._language.shortest(state, "a"))
 
     def _best_closing(self, state: Term) -> Tokens | None:
+        """Spells several short endings, and returns the one with the fewest tokens."""
         language = self._language
         endings = [language.shortest(state, "a")]
         if len(endings[0]) <= _SHORT_ENDING or _RUN.search(endings[0]):
@@ -67,7 +74,7 @@ class Closer:
 
 
 def _branches(state: Term) -> Iterator[Term]:
-    """The state with each way to make its first choice, behind whatever text is fixed."""
+    """Yields the state once for each option of its first choice, keeping any text before that."""
     fixed: list[Term] = []
     head, tail = state, terms.BLANK
     for _ in range(16):

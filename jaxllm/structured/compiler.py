@@ -1,4 +1,4 @@
-"""Turns `StructuredOutputsParams` into a constraint, and keeps those of a bounded size."""
+"""Compiles `StructuredOutputsParams` into constraints, and caches them up to a bounded size."""
 
 import functools
 import json
@@ -27,6 +27,8 @@ _BOUNDED_SPACE = r"( |\r?\n[ \t]{0,32})?"
 
 
 class _Key(NamedTuple):
+    """Holds everything that a compiled constraint depends on."""
+
     kind: str
     source: str
     space: str
@@ -37,6 +39,8 @@ class _Key(NamedTuple):
 
 
 class Compiler:
+    """Compiles and caches the constraints of one engine."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, eos: int) -> None:
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
         self._masks = MaskCache(vocab_size)
@@ -58,11 +62,15 @@ class Compiler:
         allowed: frozenset[int] | None,
         stops: frozenset[int],
     ) -> Constraint:
-        """Its text is spelled with tokens that are `allowed` (None for all) and no `stops`."""
+        """Returns the constraint for `params`, or raises `VLLMValidationError`.
+
+        The output's text may use only tokens that are in `allowed` (None for all) and not in
+        `stops`.
+        """
         kind = params.kind()
         space = _BOUNDED_SPACE if params.whitespace_pattern is None else params.whitespace_pattern
         value = getattr(params, kind)
-        # A class or a tool has no use for keys that it does not list.
+        # A Pydantic model or a tool has no use for keys that it does not list.
         closed = (
             params.disable_additional_properties or kind == "structural_tag" or _is_model(value)
         )
@@ -80,6 +88,7 @@ class Compiler:
         raise VLLMValidationError(message, parameter="structured_outputs", value=params)
 
     def _as_text(self, kind: str, value: Any) -> str:
+        """Returns the constraint's source as a string, which can be part of a cache key."""
         if kind == "json_object":
             return '{"type": "object"}'
         if _is_model(value):
@@ -90,7 +99,12 @@ class Compiler:
         return source
 
     def _compiled(self, key: _Key) -> Constraint:
-        """Victims are random, because schemas that come in turn would defeat the oldest-first."""
+        """Returns the cached constraint, or compiles it and evicts others if the cache is full.
+
+        Eviction is random, because schemas that come in rotation would always miss if the oldest
+        went first. Sizes are measured anew each time, because a constraint's memos grow as it is
+        used.
+        """
         if (constraint := self._alive.get(key)) is None:
             constraint = self._alive[key] = self._compile(key)
             sizes = {
@@ -137,6 +151,8 @@ class Compiler:
         return Constraint(term, language, start, self._vocabulary, speller, self._masks)
 
     def _read(self, key: _Key, language: Language) -> Term:
+        """Translates the source of any constraint but a Lark grammar into a term."""
+
         def from_schema(schema: Any) -> Term:
             style = values.Style(_whitespace(key.space), key.extra_properties)
             return values.translate(schema, style, language)
@@ -155,7 +171,7 @@ class Compiler:
 
 
 def check_schema(schema: Any) -> None:
-    """Raises the `Refusal` that compiling a schema would, and needs no tokenizer."""
+    """Raises the `Refusal` that compiling a schema would raise, without needing a tokenizer."""
     language = Language()
     _settle(values.translate(schema, values.Style(terms.BLANK), language), language)
 
@@ -169,6 +185,7 @@ def _settle(term: Term, language: Language) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _whitespace(pattern: str) -> Term:
+    """Translates `whitespace_pattern`, and refuses it if it can match anything but whitespace."""
     space = regex.full_match(pattern)
     if Language().length(terms.meet((space,), (regex.full_match(r"[ \t\r\n]*"),))) < math.inf:
         raise Refusal("whitespace_pattern may match only spaces, tabs and line breaks.")
@@ -176,13 +193,14 @@ def _whitespace(pattern: str) -> Term:
 
 
 def _is_model(value: Any) -> bool:
+    """Returns whether the value is meant as a Pydantic model: any class, or a model's instance."""
     return isinstance(value, type) or hasattr(value, "model_json_schema")
 
 
 def _schema_of(model: Any) -> str:
     if not hasattr(model, "model_json_schema"):
         raise Refusal(f"{model.__name__} is no Pydantic model. Pass one, or a schema.")
-    from jaxllm.structured.json import pydantic  # Only the caller needs it installed.
+    from jaxllm.structured.json import pydantic  # Pydantic is an optional dependency.
 
     try:
         return json.dumps(pydantic.schema_of(model))

@@ -1,4 +1,4 @@
-"""An engine's settings for structured outputs, under vLLM's name."""
+"""Defines an engine's settings for structured outputs, under vLLM's name."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,14 +13,18 @@ _BACKENDS = ("auto", "llguidance", "guidance", "xgrammar", "outlines")
 
 @dataclasses.dataclass(kw_only=True)
 class StructuredOutputsConfig:
-    """The two switches apply to every request. A named backend never falls back to another."""
+    """Holds an engine's settings for structured outputs.
+
+    `disable_any_whitespace` and `disable_additional_properties` apply to every request. A named
+    backend never falls back to another.
+    """
 
     backend: str = "auto"
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     disable_fallback: bool = False
-    reasoning_parser: str = ""  # With one, a constraint holds only after the model's thinking.
-    enable_in_reasoning: bool = False  # It holds from the first token all the same.
+    reasoning_parser: str = ""  # If set, constraints apply only after the model's thinking.
+    enable_in_reasoning: bool = False  # If set, constraints apply to the thinking too.
 
     def __post_init__(self) -> None:
         self.backend = backend_name("backend", self.backend)
@@ -34,6 +38,7 @@ class StructuredOutputsConfig:
 
 
 def backend_name(parameter: str, name: Any) -> str:
+    """Validates a backend's name, and resolves the alias "guidance"."""
     if not is_one_of(name, _BACKENDS):
         raise invalid(parameter, name, f"be one of {_BACKENDS}")
     return "llguidance" if name == "guidance" else str(name)

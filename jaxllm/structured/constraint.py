@@ -1,4 +1,4 @@
-"""A compiled constraint, which all its samples share."""
+"""Defines the compiled constraint, which all sequences that use it share."""
 
 import collections
 import functools
@@ -19,7 +19,7 @@ _MASK_CACHE_BYTES = 2**26
 
 
 class MaskCache:
-    """The masks last used, of all an engine's constraints."""
+    """Caches the most recently used token masks of all an engine's constraints."""
 
     def __init__(self, vocab_size: int) -> None:
         self._masks: collections.OrderedDict[Hashable, Mask] = collections.OrderedDict()
@@ -37,7 +37,10 @@ class MaskCache:
 
 
 class Constraint:
-    """What its samples share. Without a `term`, only the backend can follow it."""
+    """Holds a compiled grammar, and the memos that its sequences share.
+
+    `term` is None for a Lark or left-recursive grammar, which only the backend can follow.
+    """
 
     def __init__(
         self,
@@ -64,12 +67,13 @@ class Constraint:
         return Reserve(self.term, self.language, self.speller)
 
     def entries(self) -> int:
-        """Counts its terms and what it has memoised so far, as a measure of its memory."""
+        """Counts the constraint's terms and memoised results, as a measure of its memory."""
         memos: list[Sized] = [self.after, *self.language.memos, *self.closer.memos]
         memos += () if self.term is None else self.reserve.memos
         return self._terms + sum(map(len, memos))
 
     def accepts(self, text: str) -> bool:
+        """Returns whether the whole text satisfies the constraint."""
         if self.term is not None:
             return self.language.matches(self.term, text)
         if (tokens := self.speller.spell(text.encode())) is None:

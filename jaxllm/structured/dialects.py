@@ -1,4 +1,4 @@
-"""Where the regexes of JavaScript, Rust and Python are spelled differently."""
+"""Translates between the regex syntaxes of JavaScript, Rust and Python."""
 
 import functools
 import re
@@ -17,9 +17,10 @@ _PIECE = rf"{_CLASS}|{_ESCAPE}|\(\?<(?![=!])|\{{,\d+\}}"
 
 
 def as_python(pattern: str, *, any_character: bool = False) -> str:
-    r"""Rewrites what only others read: `\p{L}`, `\u{41}`, `\cJ`, `\z` and `(?<name>`.
+    r"""Rewrites syntax that Python lacks: `\p{L}`, `\u{41}`, `\cJ`, `\z` and `(?<name>`.
 
-    With `any_character`, so is JavaScript's `[^]`, which Python takes for the start of a class.
+    With `any_character`, it also rewrites JavaScript's `[^]`, which Python takes for the start of a
+    class.
     """
     size = 0
 
@@ -49,7 +50,7 @@ def _rewritten(pattern: str, rewrite: Callable[[str], str], piece: str = _PIECE)
 
 
 def _members(escape: str) -> str:
-    """Spells an escape as it would stand inside one of Python's classes."""
+    """Spells an escape as it would be written inside a character class in Python."""
     if escape[:2] in (r"\p", r"\P"):
         ranges = _property(escape)
     elif escape[:3] in (r"\u{", r"\x{") and (point := int(escape[3:-1], 16)) <= charsets.LAST:
@@ -63,6 +64,7 @@ def _members(escape: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _property(escape: str) -> Ranges:
+    """Returns the characters that an escape for a Unicode property matches."""
     import regex  # Python's own module knows no Unicode properties.
 
     try:
@@ -73,4 +75,5 @@ def _property(escape: str) -> Ranges:
 
 
 def every_character() -> str:
+    """Returns a string of all code points in order, so that an index is a code point."""
     return np.arange(charsets.LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")

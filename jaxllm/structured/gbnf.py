@@ -19,7 +19,7 @@ _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def is_gbnf(grammar: str) -> bool:
-    """Whether `::=` occurs outside strings, regexes and comments. If not, it is Lark."""
+    """Tells GBNF from Lark, by whether `::=` occurs outside strings, regexes and comments."""
     return "::=" in re.sub(rf"{_STRING}|(?:#|//)[^\n]*|/(?:[^/\\\n]|\\.)+/", "", grammar)
 
 
@@ -28,6 +28,8 @@ def read(grammar: str, root: str = "root") -> Term:
 
 
 class _Parser:
+    """Parses a GBNF grammar into a term, by recursive descent."""
+
     def __init__(self, grammar: str) -> None:
         self._grammar = grammar
         self._tokens = [m for m in _TOKEN.finditer(grammar) if m.lastgroup != "skip"][::-1]
@@ -49,6 +51,7 @@ class _Parser:
         return self._rules[root]
 
     def _take(self, kind: str, value: str | None = None) -> str | None:
+        """Consumes and returns the next token if it has this kind and value, or returns None."""
         found = self._tokens[-1][kind] if self._tokens else None
         return self._tokens.pop()[kind] if found and value in (None, found) else None
 

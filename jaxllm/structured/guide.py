@@ -1,4 +1,4 @@
-"""One sample's way through a constraint."""
+"""Follows one sequence through its constraint, token by token."""
 
 import math
 from typing import NamedTuple
@@ -13,27 +13,32 @@ from jaxllm.structured.reserve import Room, Shares
 from jaxllm.structured.terms import Term
 from jaxllm.structured.vocabulary import Tokens, Transcript
 
-_VETTED_TOKENS = 2048
-_BLIND_REDRAWS = 4  # From a mask that is too large to vet, less the tokens that were refused.
-_FAR = 64  # With so many tokens more than the start reserves, no later value can lack room.
+_VETTED_TOKENS = 2048  # The most tokens of a mask that are checked one by one.
+# A larger mask is first sampled again this many times, with only the refused tokens removed.
+_BLIND_REDRAWS = 4
+_FAR = 64  # With this many tokens beyond the whole output's reserve, no later value can lack room.
 
 
 class Place(NamedTuple):
-    """Where a sample stands."""
+    """Holds a sequence's position in its constraint."""
 
-    state: Term | None
+    state: Term | None  # The text that may still follow; None if only the backend knows.
     closing: Tokens | None = None  # An ending that fits the tokens left, if one is known.
-    refused: Tokens = ()  # The tokens that were refused here.
-    steered: bool = False  # Whether one was ever refused for want of room.
-    answer_start: int | None = 0  # The index of the first constrained token; None while it thinks.
-    shares: Shares | None = None  # Settled where the free text under way began to need them.
+    refused: Tokens = ()  # The sampled tokens that were refused at this position.
+    steered: bool = False  # Whether a token was ever refused so that the output ends in time.
+    answer_start: int | None = 0  # The first constrained token's index; None during thinking.
+    # The shares of later values, fixed when the current free text first came near the limit.
+    shares: Shares | None = None
 
 
 class Guide:
-    """Offers a sample its tokens, and checks the one that is drawn.
+    """Provides the token masks of one sequence, and checks each sampled token.
 
-    The backend's mask may hold tokens after which no ending exists, none fits, or later values
-    lack room. Such a token is refused and drawn again, so an output changes only where it must.
+    The backend's mask may allow tokens after which no ending exists, no ending fits the budget, or
+    later values lack room. Such a token is refused and its position is sampled again, so an output
+    changes only where it must.
+
+    In every method, `left` is the number of tokens that may still be sampled, counting this one.
     """
 
     def __init__(
@@ -43,12 +48,15 @@ class Guide:
         close_on_length: bool,
         thinking_end: int | None = None,
     ) -> None:
-        """With `thinking_end`, text is free up to and including that token."""
+        """Starts an output of at most `budget` tokens.
+
+        With `thinking_end`, the text is unconstrained up to and including that token.
+        """
         self.constraint, self.closes = constraint, close_on_length and constraint.term is not None
         self.error: str | None = None
         self._budget, self._thinking_end = budget, thinking_end
         self._matcher: Matcher | None = None
-        self._read = 0  # Tokens that the matcher has had.
+        self._read = 0  # The index of the first output token that the matcher has not read.
         term, thinks, closing = constraint.term, thinking_end is not None, None
         if self.closes and term is not None:
             closing = constraint.closer.closing(term, budget - thinks)
@@ -65,7 +73,7 @@ class Guide:
         return self.place.answer_start is None
 
     def offer(self, output: list[int], left: int) -> tuple[Mask, bool]:
-        """The text tokens that may follow `output`, and whether it may end. `left` may be drawn."""
+        """Returns the mask of text tokens that may follow `output`, and whether it may end."""
         constraint, (state, closing, refused, steered, _, shares) = self.constraint, self.place
         size = constraint.vocabulary.size
         if self._thinking_end is not None and self.thinking:
@@ -86,7 +94,7 @@ class Guide:
         return constraint.cache.get((*key, *plan), lambda: self._vetted(mask, left)), ends
 
     def take(self, token: int, left: int) -> bool:
-        """Moves on by a text token, or refuses it. `left` may be drawn, this one included."""
+        """Advances by a sampled text token, or returns False if the token is refused."""
         if self.thinking:
             return self._take_thought(token, left)
         if self.place.state is None:
@@ -102,12 +110,13 @@ class Guide:
         return place is not None
 
     def take_stop(self, token: int) -> bool:
-        """Refuses a stop token that would leave the thinking without an answer."""
+        """Returns whether a stop token is accepted. During thinking it is refused."""
         if self.thinking:
             self._refuse(token, self.place.steered)
         return not self.thinking
 
     def conforms(self, output: list[int]) -> bool:
+        """Returns whether the output so far is a complete match of the constraint."""
         if self.thinking:
             return False
         if self.place.state is not None:
@@ -120,7 +129,7 @@ class Guide:
             self._matcher = None  # An interruption may take the last token back.
 
     def accepts(self, text: str, output: list[int], skip_special: bool) -> bool:
-        """Returns whether a beginning of the output's text conforms, once its thinking is off."""
+        """Returns whether `text`, a prefix of the output's text, conforms after its thinking."""
         thought = output[: self.place.answer_start]
         start = len(Transcript(self.constraint.vocabulary, skip_special).extend(thought))
         return not self.thinking and start <= len(text) and self.constraint.accepts(text[start:])
@@ -129,7 +138,7 @@ class Guide:
         self.place = self.place._replace(refused=(*self.place.refused, token), steered=steered)
 
     def _take_thought(self, token: int, left: int) -> bool:
-        """Thinking is free text, so it is cut while the end token and the answer still fit."""
+        """Accepts a token of thinking, unless the end marker and the answer would not fit."""
         closing = self.place.closing
         if token == self._thinking_end:
             self.place = self.place._replace(refused=(), answer_start=self._budget - left + 1)
@@ -139,6 +148,7 @@ class Guide:
         return True
 
     def _after(self, token: int, left: int) -> Place | None:
+        """Returns the position after a token, or None if the token must be refused."""
         constraint, (before, planned, _, steered, answer_start, shares) = (
             self.constraint,
             self.place,
@@ -158,7 +168,7 @@ class Guide:
         return Place(state, closing, (), steered, answer_start, shares)
 
     def _shares_for(self, token: int, left: int, ending: int) -> Shares | None:
-        """Returns what later values may count on, if the token is free text near the limit."""
+        """Returns the shares of later values if the token is free text near the token limit."""
         if not self._room.choices or left - ending > self._room.tokens + _FAR:
             return None
         reserve, state, shares = self.constraint.reserve, self.place.state, self.place.shares
@@ -174,9 +184,11 @@ class Guide:
         return self.closes and self.constraint.closer.lacks_only_room(state, left)
 
     def _vetted(self, mask: Mask, left: int) -> Mask:
-        """Tokens of `mask` that `take` accepts. Of many, it tries single bytes and closers.
+        """Narrows `mask` to the tokens that `take` accepts.
 
-        Until the output is steered, those that lack only room stay, so that `take` notes it.
+        Of a large mask, it tries only single bytes and tokens that start as the closing does. Until
+        the output is steered, tokens that only lack room stay in, so that `take` can record that
+        the model was overruled.
         """
         vocabulary, closing = self.constraint.vocabulary, self.place.closing or ()
         tokens = masks.tokens_of(mask)
@@ -195,8 +207,11 @@ class Guide:
         return masks.mask_of([*kept, *closing[:1]], vocabulary.size)
 
     def _ask_backend(self, output: list[int]) -> Mask:
-        """The matcher catches up only when a mask is not cached."""
-        matcher, self._matcher = self._matcher, None  # If this is interrupted, it starts again.
+        """Returns the backend's mask, after feeding its matcher the tokens it has not read.
+
+        The matcher lags behind, because it is needed only when a mask is not cached.
+        """
+        matcher, self._matcher = self._matcher, None  # An interrupted matcher is discarded.
         if matcher is None:
             matcher, self._read = self.constraint.start(), self.place.answer_start or 0
         mask = matcher.allowed(output[self._read :])

@@ -29,16 +29,19 @@ from jaxllm.structured.terms import (
 )
 
 _TAILS = 32
-# A search takes so many steps for the shortest string, and then so many for any.
+# A search spends the first number of steps on a shortest string, and then the second on any string.
 _EXACT_STEPS, _SEARCH_STEPS = 2000, 200_000
-_COMPILATION_STEPS = 1_000_000  # Over all its searches, with a step for each part of a meet.
+_COMPILATION_STEPS = 1_000_000  # The limit for all searches together; each part of a meet counts.
 _READABLE = (string.ascii_letters + string.digits + " -_" + string.punctuation).encode()
 _BYTES_BY_PREFERENCE = bytes(dict.fromkeys(_READABLE + bytes(range(256))))
-_LEAST_POINT = (0, 0x80, 0x800, 0x10000)  # By the number of continuation bytes.
+_LEAST_POINT = (0, 0x80, 0x800, 0x10000)  # The least code point, by continuation bytes.
 
 
 class Language:
-    """Every result depends on the arguments alone. Only `length` takes left-recursive rules."""
+    """Computes and memoises the derivatives, lengths and shortest strings of terms.
+
+    Every result depends on the arguments alone. Only `length` accepts left-recursive rules.
+    """
 
     def __init__(self) -> None:
         self._derived: Memo[tuple[Term, int], Term] = Memo(self._derive)
@@ -51,7 +54,7 @@ class Language:
         self.memos = self._derived, self._ends, self._lengths, self._edges, self._written
 
     def settle(self, *roots: Term) -> None:
-        """Measures the rules. Until then, no term that holds one may be used."""
+        """Computes the length of each rule. Call it before using any term that holds a rule."""
         everything = terms.walk(*roots)[::-1]
         rules = [term for term in everything if isinstance(term, Rule)]
         while True:
@@ -66,6 +69,7 @@ class Language:
         self._settled = True
 
     def after(self, term: Term, data: bytes) -> Term:
+        """Returns the term for what may follow `data`, which is the term's derivative."""
         for byte in data:
             if term is NOTHING:
                 break
@@ -73,19 +77,19 @@ class Language:
         return term
 
     def ends(self, term: Term) -> bool:
-        """Whether it holds the empty string."""
+        """Returns whether the term matches the empty string, so that an output may end here."""
         return self._ends[term]
 
     def matches(self, term: Term, text: str) -> bool:
         return self._ends[self.after(term, text.encode())]
 
     def length(self, term: Term) -> float:
-        """Of its shortest string, in bytes; infinite if it has none."""
+        """Returns the length in bytes of the term's shortest string; infinity if it has none."""
         return self._lengths[term]
 
     def shortest(self, term: Term, filler: str) -> bytes:
-        """One of its shortest strings, with `filler` wherever that may stand."""
-        # States share their tails, so the strings of a state's first few are kept.
+        """Returns one of the term's shortest strings, using `filler` wherever it is allowed."""
+        # States share their tails, so the strings of the first few tails are memoised.
         links: list[Seq] = []
         while isinstance(term, Seq) and len(links) < _TAILS and (term, filler) not in self._written:
             links.append(term)
@@ -120,6 +124,7 @@ class Language:
         return b"".join(pieces)
 
     def _derive(self, key: tuple[Term, int]) -> Term:
+        """Returns the term for what may follow one byte."""
         (term, byte), derived = key, self._derived
         match term:
             case Text():
@@ -190,7 +195,7 @@ class Language:
         return min(map(lengths.__getitem__, term.children), default=math.inf)
 
     def _search(self, start: Meet) -> bytes | None:
-        """Finds a shortest string, or where that takes too long a short one."""
+        """Finds a shortest string of an intersection, or a short one if that takes too long."""
         for exact, steps in (True, _EXACT_STEPS), (False, _SEARCH_STEPS):
             with contextlib.suppress(TimeoutError):
                 return self._best_first(start, exact, steps)
@@ -202,10 +207,11 @@ class Language:
         )
 
     def _best_first(self, start: Meet, exact: bool, most_steps: int) -> bytes | None:
-        """Searches deepest first among equals, and raises TimeoutError after `most_steps`.
+        """Searches for a string of an intersection, and raises TimeoutError after `most_steps`.
 
-        The `exact` search is A*: no string is shorter than a kept part's shortest. The other takes
-        the byte that leaves all the parts the least to do.
+        The `exact` search is A*: no string is shorter than a kept part's shortest. The other search
+        takes the byte that leaves all the parts the least to do. Both go deepest first among
+        equals.
         """
         queue: list[tuple[Any, ...]] = [(0, 0, 0, b"", start)]
         done, steps = set(), 0
@@ -231,7 +237,7 @@ class Language:
         return None
 
     def _find_edges(self, term: Term) -> int:
-        """Has bit b set if byte b may lead elsewhere than byte b - 1."""
+        """Returns a bit set with bit b set if bytes b and b - 1 may have different derivatives."""
         if isinstance(term, Text):
             return 3 << term.data[0] if term.data else 0
         if isinstance(term, Chars):
@@ -246,7 +252,7 @@ class Language:
 
 @functools.lru_cache(maxsize=1024)
 def _distinct_bytes(edges: int) -> list[int]:
-    """The most readable byte between each two edges."""
+    """Returns the most readable byte of each run of bytes between two edges."""
     chosen: dict[int, int] = {}
     for byte in _BYTES_BY_PREFERENCE:
         chosen.setdefault((edges >> (byte + 1)).bit_count(), byte)
@@ -260,6 +266,7 @@ def _edges_of_char(term: Chars) -> int:
 
 
 def _rest_of_char(term: Chars, byte: int) -> Term:
+    """Returns what remains of a UTF-8 character after one more byte."""
     if term.pending:
         valid, pending, bits, least = byte >> 6 == 2, term.pending - 1, byte & 0x3F, 0
     else:
@@ -280,6 +287,7 @@ def _rest_of_char(term: Chars, byte: int) -> Term:
 
 @functools.lru_cache(maxsize=1024)
 def _example(ranges: charsets.Ranges, pending: int, filler: str) -> bytes:
+    """Returns a shortest character in `ranges`, or its `pending` bytes, preferring `filler`."""
     least = ranges[0][0]
     if pending:
         return bytes(0x80 | (least >> 6 * i) & 0x3F for i in reversed(range(pending)))

@@ -1,4 +1,4 @@
-"""Checks what llguidance does not of a Lark grammar. Only llguidance reads one in full."""
+"""Prepares Lark grammars for llguidance, which alone parses them, and adds a check it lacks."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from jaxllm.structured.refusal import Refusal
 
 _HEAD = r"(?m)^[ \t]*[?!]?([a-z_][\w-]*)[ \t]*(?:\[[^\]\n]*\])?[ \t]*:"
 _LITERAL_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[imslux]*|((?://|#).*)'
-# Rewrites that leave the rules' skeleton in GBNF, with "x" for every terminal.
+# These rewrites reduce the rules to a skeleton in GBNF, with "x" for every terminal.
 _SKELETON = (
     (r"(?m)^[ \t]*(?:%|_?[A-Z]).*|->[ \t]*\w+", ""),
     (r"\b_?[A-Z]\w*|<[^<>\s]+>", '"x"'),
@@ -21,13 +21,13 @@ _SKELETON = (
 
 
 def with_start(grammar: str) -> str:
-    """Without a rule named `start`, the first is the start."""
+    """Makes the first rule the start rule, if no rule is named `start`."""
     names = re.findall(_HEAD, grammar)
     return f"{grammar}\nstart: {names[0]}" if names and "start" not in names else grammar
 
 
 def with_token_ids(grammar: str, added: Mapping[str, int]) -> str:
-    """llguidance knows only special tokens by name, so other added tokens become their ids."""
+    """Replaces the names of added tokens by ids, as llguidance knows only special ones by name."""
 
     def by_id(match: re.Match[str]) -> str:
         return f"<[{added[match[2]]}]>" if match[2] in added else match[0]
@@ -36,13 +36,13 @@ def with_token_ids(grammar: str, added: Mapping[str, int]) -> str:
 
 
 def never_ends(grammar: str) -> bool:
-    """True only if every way through its rules recurses for ever."""
+    """Returns True only if every path through the grammar's rules recurses for ever."""
     grammar = re.sub(_LITERAL_OR_COMMENT, lambda match: "" if match[1] else '"x"', grammar)
     for pattern, replacement in _SKELETON:
         grammar = re.sub(pattern, replacement, grammar)
     try:
         start = gbnf.read(grammar, "start")
-    except Refusal:  # It uses more of Lark than the skeleton covers.
+    except Refusal:  # The grammar uses more of Lark than the skeleton covers.
         return False
     language = Language()
     language.settle(start)

@@ -1,4 +1,4 @@
-"""Sets of tokens at one bit each: token t is bit t % 8 of byte t // 8."""
+"""Represents sets of tokens as bit masks: token t is bit t % 8 of byte t // 8."""
 
 import functools
 from collections.abc import Iterable
@@ -21,6 +21,7 @@ def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
 
 @functools.lru_cache(maxsize=512)
 def shared_mask_of(tokens: frozenset[int], vocab_size: int) -> Mask:
+    """Returns a cached, read-only mask of the tokens."""
     mask = mask_of(tokens, vocab_size)
     mask.flags.writeable = False
     return mask

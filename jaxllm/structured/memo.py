@@ -1,4 +1,4 @@
-"""A bounded cache that costs one dictionary look-up."""
+"""Provides a bounded cache whose hits cost one dictionary look-up."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +10,7 @@ _ENTRIES = 30_000
 
 
 class Memo(dict[K, V]):
-    """A function's results, all forgotten when they are too many."""
+    """Memoises a function as `memo[argument]`, and forgets all results when it is full."""
 
     def __init__(self, function: Callable[[K], V], entries: int = _ENTRIES) -> None:
         self._function, self._entries = function, entries

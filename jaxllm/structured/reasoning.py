@@ -12,7 +12,9 @@ _START, _END = "<think>", "</think>"
 
 @dataclasses.dataclass(frozen=True)
 class Reasoning:
-    end: int
+    """Holds the token ids that open and close a model's thinking."""
+
+    end: int  # The id of `</think>`.
     openers: frozenset[int]  # After `<think>`, or after the end of a turn, thinking is open again.
 
     @classmethod

@@ -1,4 +1,4 @@
-"""How a grammar's rules refer to themselves, which decides who can follow it."""
+"""Detects recursion in a grammar, which decides the backends and features that it can use."""
 
 import contextlib
 import graphlib
@@ -14,7 +14,7 @@ def is_recursive(start: Term) -> bool:
 
 
 def is_left_recursive(start: Term, language: Language) -> bool:
-    """Whether a rule can reach itself without reading a byte."""
+    """Returns whether a rule can reach itself without reading a byte."""
 
     def leading(term: Term) -> Iterable[Term]:
         return (
@@ -35,6 +35,7 @@ def on_cycles(start: Term) -> set[Term]:
 
 
 def _never_ready(graph: Mapping[Term, Iterable[Term]]) -> set[Term]:
+    """Returns the nodes that a topological sort cannot order, because a cycle blocks them."""
     sorter, left = graphlib.TopologicalSorter(graph), set(graph)
     with contextlib.suppress(graphlib.CycleError):  # It still sorts what no cycle blocks.
         sorter.prepare()

@@ -1,5 +1,5 @@
-"""The error that every reader of constraints raises."""
+"""Defines the error that every reader of constraints raises."""
 
 
 class Refusal(ValueError):
-    """A constraint that cannot be enforced. The message names the cause and the way out."""
+    """Reports a constraint that cannot be enforced. The message gives the cause and a remedy."""

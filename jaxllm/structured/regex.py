@@ -50,7 +50,10 @@ _JAVASCRIPT_CLASSES = {
 
 
 class Reading(enum.IntEnum):
-    """What counts as a match where Python and JavaScript disagree. Negating swaps the ends."""
+    """Selects what counts as a match where Python and JavaScript disagree.
+
+    Negating a value swaps `BOTH` and `EITHER`, as a negative look-ahead needs.
+    """
 
     BOTH = 1
     PYTHON = 0
@@ -59,13 +62,13 @@ class Reading(enum.IntEnum):
 
 @functools.lru_cache(maxsize=64)
 def full_match(pattern: str) -> Term:
-    """The strings that `re.fullmatch` accepts."""
+    """Returns the term for the strings that `re.fullmatch` accepts."""
     parsed = _parse(pattern)
     return _Reader(pattern, parsed.state.flags).sequence(parsed, BLANK, True)
 
 
 def search(pattern: str, reading: Reading = Reading.PYTHON) -> Term:
-    """Those that `re.search` accepts."""
+    """Returns the term for the strings that `re.search` accepts."""
     parsed = _parse(pattern)
     reader = _Reader(pattern, parsed.state.flags, reading)
     first, later = (reader.sequence(parsed, ANYTHING, start) for start in (True, False))
@@ -87,9 +90,11 @@ def _parse(pattern: str) -> Any:
 
 
 class _Reader:
-    """Builds from right to left, as an anchor or a look-ahead restricts all that follows it.
+    """Translates a parsed regex into a term.
 
-    `start` says whether a node is at the start of the string; None if it may or may not be.
+    It builds from right to left, because an anchor or a look-ahead restricts all that follows it.
+    In each method, `rest` is the term that follows. `start` says whether a node is at the start of
+    the string, and is None if it may or may not be.
     """
 
     def __init__(self, pattern: str, flags: int, reading: Reading = Reading.PYTHON) -> None:
@@ -164,6 +169,7 @@ class _Reader:
 
 
 def _looks_around(kind: Any, value: Any) -> bool:
+    """Returns whether a node is, or contains, an anchor or a look-around."""
     if kind.name == "BRANCH":
         return any(_looks_around(*node) for nodes in value[1] for node in nodes)
     if kind.name in ("SUBPATTERN", *_REPEATS):
@@ -172,7 +178,7 @@ def _looks_around(kind: Any, value: Any) -> bool:
 
 
 def _characters(kind: Any, value: Any, flags: int, *, javascript: bool = False) -> Ranges:
-    """Those that a node of width one matches."""
+    """Returns the characters that a node of width one matches."""
     ranges = _ignoring_no_case(kind.name, value, flags, javascript)
     flags = flags & ~re.UNICODE | re.ASCII if javascript else flags
     if not flags & re.IGNORECASE:
@@ -183,6 +189,7 @@ def _characters(kind: Any, value: Any, flags: int, *, javascript: bool = False) 
 
 
 def _ignoring_no_case(kind: str, value: Any, flags: int, javascript: bool) -> Ranges:
+    """Returns the characters that a node of width one matches when case matters."""
     match kind:
         case "LITERAL":
             return ((value, value),)
@@ -211,7 +218,7 @@ def _category(name: str, flags: int) -> Ranges:
 
 @functools.cache
 def _cased() -> tuple[str, Ranges]:
-    """The characters that ignoring case can affect."""
+    """Returns the characters that ignoring case can affect, as a string and as ranges."""
     first_planes = dialects.every_character()[:0x20000]
     cased = "".join(c for c in first_planes if c.lower() != c or c.upper() != c)
     return cased, charsets.of(cased)

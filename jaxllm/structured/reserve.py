@@ -1,7 +1,8 @@
-"""Keeps tokens back for the values that an output has yet to choose.
+"""Reserves tokens for the values that an output has yet to choose.
 
-A shortest ending always takes the shortest label and a one-digit number. So free text is cut while
-there is still room for the longest label, a whole number and a short string in each later place.
+A shortest ending always takes the shortest label (an enum value) and a one-digit number. So free
+text, meaning a string or a list that could already end, is cut while there is still room for the
+longest label, a whole number and a short string in each later place.
 """
 
 import functools
@@ -28,22 +29,22 @@ from jaxllm.structured.terms import (
 )
 from jaxllm.structured.vocabulary import Speller
 
-NUMBER_TOKENS, STRING_TOKENS = 12, 16  # What a later number and a later string may count on.
-_LOOSE_TOKENS = 4  # A model spells a label and its key in more tokens than the fewest.
-_OPTIONAL_VALUES = 12  # Optional members with no more choices are always worth their room.
+NUMBER_TOKENS, STRING_TOKENS = 12, 16  # The tokens reserved for a later number and a later string.
+_LOOSE_TOKENS = 4  # Slack, as a model may not spell a label and its key in the fewest tokens.
+_OPTIONAL_VALUES = 12  # Optional members with up to this many choices are always worth reserving.
 _DIGITS, _SPACES = frozenset("0123456789"), frozenset(" \t\n\r\v\f\x1c\x1d\x1e\x1f")
 _NUMERAL = _DIGITS | frozenset("+-.eE")
 
 
 class Room(NamedTuple):
-    """The tokens that a term needs if the model is to choose freely within it."""
+    """Counts the tokens that a term needs if the model is to choose freely within it."""
 
-    fixed: int = 0  # For keys, punctuation and the longest labels.
-    digits: int = 0
-    text: int = 0
+    fixed: int = 0  # Tokens for keys, punctuation and the longest labels.
+    digits: int = 0  # Tokens for numbers, beyond their shortest form.
+    text: int = 0  # Tokens for free text.
     choices: int = 0  # Counts the places where the model chooses a value.
     recursive: int = 0  # Counts the values that may nest without end.
-    lists: int = 0  # Counts the lists under way. Only one that has not begun gets room for more.
+    lists: int = 0  # Counts lists that may grow. Only one not yet begun gets room for more items.
 
     @property
     def tokens(self) -> int:
@@ -54,15 +55,18 @@ class Room(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """How much of its room each later value gets. A small budget is shared out in proportion."""
+    """Holds the fractions of their room that later numbers and strings get.
 
-    choices: int  # Of the room that was shared out.
+    A budget that is too small for all of them is shared out in proportion.
+    """
+
+    choices: int  # The `choices` of the room that was shared out.
     digits: float
     text: float
 
     @classmethod
     def of(cls, later: Room, budget: int) -> "Shares":
-        """The free text that comes before the later values counts as one more string."""
+        """Divides a budget among later values. The current free text counts as one more string."""
         spare = max(budget - later.fixed, 0)
         # A number that is cut is wrong, and a string only incomplete, so numbers get more.
         digits = min(later.digits, 2 * spare / 3)
@@ -70,6 +74,7 @@ class Shares(NamedTuple):
         return cls(later.choices, digits / max(later.digits, 1), text)
 
     def tokens(self, room: Room) -> int:
+        """Returns how many tokens these shares reserve for `room`."""
         return room.fixed + math.ceil(self.digits * room.digits) + int(self.text * room.text)
 
 
@@ -81,6 +86,8 @@ class _Narrow(NamedTuple):
 
 
 class Reserve:
+    """Computes the room that the states of one constraint need."""
+
     def __init__(self, start: Term, language: Language, speller: Speller) -> None:
         self._start, self._language, self._speller = start, language, speller
         self._rooms: Memo[tuple[Term, bool], Room] = Memo(self._measure)
@@ -97,7 +104,7 @@ class Reserve:
         return self._whole[optional], optional
 
     def later(self, state: Term, optional: bool) -> Room:
-        """Returns the room of what follows the free text under way."""
+        """Returns the room of what follows the current free text."""
         try:
             rest, ends = self._cut[state], self._language.ends
             while (
@@ -124,6 +131,7 @@ class Reserve:
         return recursion.on_cycles(self._start)
 
     def _is_free(self, term: Repeat) -> bool:
+        """Returns whether a repeat is free text, and not one optional part, digits or a gap."""
         if (narrow := self._narrow[term.inner]) is None:
             return term.high != 1
         return term.high != 1 and not (
@@ -131,7 +139,7 @@ class Reserve:
         )
 
     def _without_free_text(self, term: Term) -> Term:
-        """Removes the free repeats that the next byte could go on with."""
+        """Removes the repeats of free text that the next byte could continue."""
         cut = self._cut
         match term:
             case Repeat():
@@ -143,14 +151,15 @@ class Reserve:
                 return terms.alt(*(cut[option] for option in term.options))
             case Meet():
                 return terms.meet(tuple(cut[part] for part in term.keep), term.drop)
-            case Rule() if not term.length and term in self._cyclic:  # GBNF's other way to repeat.
+            # GBNF can also repeat by recursion.
+            case Rule() if not term.length and term in self._cyclic:
                 return BLANK
             case Rule() | Lexeme() if cut[term.inner] is not term.inner:
                 return cut[term.inner]
         return term
 
     def _measure(self, key: tuple[Term, bool]) -> Room:
-        """Spells each run of fixed text as a whole, and adds the room of what lies between."""
+        """Computes a term's room from its runs of fixed text, spelled whole, and its choices."""
         start, optional = key
         room, run, stack, tails = Room(), b"", [start], []
         while stack:
@@ -182,6 +191,7 @@ class Reserve:
         return isinstance(inner, Lexeme) and not _is_numeral(self._narrow[term])
 
     def _leading_numeral(self, term: Term) -> tuple[Term, Term]:
+        """Splits a sequence into the number that it starts with, and the rest."""
         parts = []
         while isinstance(term, Seq) and _is_numeral(self._narrow[term.head]):
             parts.append(term.head)
@@ -191,7 +201,7 @@ class Reserve:
         return terms.seq(*parts), term
 
     def _literal(self, term: Term) -> bytes | None:
-        """Returns the text that is fixed here. Models write a space wherever one may stand."""
+        """Returns a term's fixed text, or None. Optional whitespace counts, as models write it."""
         if isinstance(term, Text):
             return term.data
         if isinstance(term, Chars) and (term.pending or term.ranges[0][0] == term.ranges[-1][1]):
@@ -206,6 +216,7 @@ class Reserve:
         return Room(len(run) if tokens is None else len(tokens))
 
     def _choice(self, term: Term, optional: bool) -> Room:
+        """Returns the room of a term that is not fixed text."""
         if (narrow := self._narrow[term]) and _is_numeral(narrow):
             least = int(min(self._language.length(term), narrow.longest))
             digits = max(int(min(narrow.longest, NUMBER_TOKENS)) - least, 0)
@@ -228,6 +239,7 @@ class Reserve:
         return Room(1, choices=1)
 
     def _largest(self, options: tuple[Term, ...], optional: bool) -> Room:
+        """Returns the room of the largest option that is worth reserving tokens for."""
         size = operator.attrgetter("tokens")
         live = (option for option in options if not _is_dead(option))
         rooms = {option: self._rooms[option, optional] for option in live}
@@ -252,7 +264,7 @@ class Reserve:
         return Room(fixed, text=min(more, STRING_TOKENS), choices=1)
 
     def _is_scalar(self, term: Term) -> bool:
-        """Tells labels, numbers and strings from objects, arrays and their members."""
+        """Returns True for labels, numbers and strings; False for objects, arrays and members."""
         if isinstance(term, Rule):
             return term not in self._cyclic and self._is_scalar(term.inner)
         if isinstance(term, Alt):
@@ -261,6 +273,7 @@ class Reserve:
         return not any(isinstance(link, Lexeme | Rule) for link in links)
 
     def _describe(self, term: Term) -> _Narrow | None:
+        """Returns a term's characters and greatest length, if all are of numerals or spaces."""
         if isinstance(term, Text):
             found = _Narrow(frozenset(term.data.decode("latin-1")), len(term.data))
         elif isinstance(term, Chars):

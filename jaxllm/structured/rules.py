@@ -1,4 +1,4 @@
-"""What restricts a request's tokens: its constraint, allowed ids, minimum length and bad words."""
+"""Combines a request's constraint, allowed ids, minimum length and bad words into token masks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,15 +9,17 @@ from jaxllm.structured.guide import Guide
 from jaxllm.structured.masks import Mask, shared_mask_of
 from jaxllm.structured.reasoning import Reasoning
 
-# By length: the ends of an output after which some tokens would complete a bad word.
+# Maps a length, then an output's suffix of that length, to the tokens that would end a bad word.
 Bans = Mapping[int, Mapping[tuple[int, ...], frozenset[int]]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Rules:
+    """Holds everything that restricts which tokens a request may sample."""
+
     vocab_size: int
     stops: frozenset[int]  # EOS and the stop ids.
-    unwanted: frozenset[int]  # Stops that serve only when a constraint has nothing else left.
+    unwanted: frozenset[int]  # Stop tokens that are allowed only when no other token is.
     min_tokens: int
     allowed: frozenset[int] | None
     bans: Bans
@@ -26,7 +28,7 @@ class Rules:
     reasoning: Reasoning | None = None
 
     def thinking_end(self, prompt: list[int]) -> int | None:
-        """Returns the token that the constraint waits for, unless it holds from the first."""
+        """Returns the token after which the constraint applies, or None if it applies at once."""
         waits = self.constraint and self.reasoning and not self.reasoning.has_ended(prompt)
         return self.reasoning.end if self.reasoning and waits else None
 
@@ -38,9 +40,9 @@ class Rules:
     def masks(
         self, guide: Guide | None, output: list[int], left: int
     ) -> tuple[Mask | None, Mask | None]:
-        """The tokens that may follow `output`, and those that the constraint alone allows.
+        """Returns the mask of tokens that may follow `output`, and that of the constraint alone.
 
-        None stands for all. Raises `DeadEnd` if no token may.
+        None stands for all tokens. Raises `DeadEnd` if no token may follow.
         """
         early, banned = len(output) < self.min_tokens, self._banned(output)
         if guide is None and self.allowed is None and not early and not banned:

@@ -7,7 +7,7 @@ from jaxllm.structured import gbnf, regex, terms
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import ANY_CHAR, ANYTHING, BLANK, Term, alt, lexeme, repeat, seq, text
 
-# Each kind of format, and its fields.
+# Maps each kind of format to the fields that it may have.
 _FIELDS = {
     "const_string": {"value"},
     "json_schema": {"json_schema"},
@@ -23,11 +23,13 @@ _FIELDS = {
 
 
 class TagReader:
+    """Translates a structural tag into a term."""
+
     def __init__(self, from_schema: Callable[[Any], Term], special_tokens: set[str]) -> None:
         self._from_schema, self._special_tokens = from_schema, special_tokens
 
     def read(self, source: Any) -> Term:
-        """Takes {"format": ...}, or the older {"structures": ..., "triggers": ...}."""
+        """Translates {"format": ...}, or the older {"structures": ..., "triggers": ...}."""
         try:
             if "format" in source:
                 return self._format(source["format"], last=True)
@@ -44,6 +46,7 @@ class TagReader:
             raise Refusal(f"The structural tag lacks the field {error}. Add it.") from None
 
     def _format(self, spec: dict[str, Any], last: bool) -> Term:
+        """Translates one format. `last` says that nothing follows it in the output."""
         kind = spec["type"]
         if kind not in _FIELDS:
             raise Refusal(f"The format {kind!r} is not supported. Use {', '.join(_FIELDS)}.")
@@ -83,7 +86,7 @@ class TagReader:
         return text(value)
 
     def _tag(self, spec: dict[str, Any], skip: int = 0) -> Term:
-        """Without the first `skip` characters of its beginning."""
+        """Translates a tag, without the first `skip` characters of its `begin`."""
         ends = spec["end"] if isinstance(spec["end"], list) else [spec["end"]]
         begin, end = self._literal(spec["begin"][skip:]), alt(*map(self._literal, ends))
         if any(map(_has_free_text, spec["content"].get("elements", ()))):
@@ -94,6 +97,7 @@ class TagReader:
         return seq(begin, content, end)
 
     def _triggered(self, spec: dict[str, Any]) -> Term:
+        """Translates free text in which each trigger must go on as one of its tags."""
         triggers, firsts, later = spec["triggers"], [], []
         if not (isinstance(triggers, list) and triggers and all(triggers)):
             raise Refusal("triggers must be a list of strings, none of them empty.")
@@ -116,6 +120,6 @@ def _has_free_text(spec: dict[str, Any]) -> bool:
 
 
 def _up_to(marker: Term, any_marker: Term) -> Term:
-    """Text that ends with `marker`, and has no marker before that."""
+    """Returns the term for text that ends with `marker`, and has no marker before that."""
     too_far = seq(ANYTHING, any_marker, ANY_CHAR, ANYTHING)
     return lexeme(terms.meet((seq(ANYTHING, marker),), (too_far,)))

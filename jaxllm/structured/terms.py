@@ -1,4 +1,4 @@
-"""The grammar that every constraint is translated into. A term is a set of byte strings.
+"""Defines the grammar that every constraint is translated into. A term is a set of byte strings.
 
 Build terms with the functions here. They simplify, and return the same object for the same parts,
 so terms are compared and hashed by identity.
@@ -15,6 +15,8 @@ from jaxllm.structured.charsets import Ranges
 
 
 class Term:
+    """Stands for a set of byte strings, as one node of a grammar."""
+
     @property
     def children(self) -> tuple["Term", ...]:
         return ()
@@ -22,12 +24,18 @@ class Term:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Text(Term):
+    """Matches exactly these bytes."""
+
     data: bytes
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Chars(Term):
-    """One character; or its last `pending` bytes, whose six bits each spell a value in `ranges`."""
+    """Matches one character in `ranges`.
+
+    If `pending` is not 0, it matches a character's last `pending` UTF-8 bytes, whose six bits each
+    together spell a value in `ranges`.
+    """
 
     ranges: Ranges
     pending: int
@@ -35,6 +43,8 @@ class Chars(Term):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Seq(Term):
+    """Matches `head`, then `tail`."""
+
     head: Term  # Never a Seq.
     tail: Term
 
@@ -45,6 +55,8 @@ class Seq(Term):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Alt(Term):
+    """Matches any one of `options`."""
+
     options: tuple[Term, ...]
 
     @property
@@ -54,7 +66,7 @@ class Alt(Term):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Meet(Term):
-    """What all of `keep` match and none of `drop`. No part may hold a rule."""
+    """Matches what all of `keep` match and none of `drop` do. No part may hold a rule."""
 
     keep: tuple[Term, ...]  # The first stands in for the whole where a backend cannot intersect.
     drop: tuple[Term, ...]
@@ -66,6 +78,8 @@ class Meet(Term):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Wrapper(Term):
+    """Serves as the base class of terms that have one child."""
+
     inner: Term
 
     @property
@@ -75,6 +89,8 @@ class Wrapper(Term):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Repeat(Wrapper):
+    """Matches `inner` from `low` to `high` times. A `high` of None sets no limit."""
+
     low: int
     high: int | None
 
@@ -86,17 +102,17 @@ class Lexeme(Wrapper):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Checked(Wrapper):
-    """Those strings of `inner` that a function accepts. Backends see only `inner`."""
+    """Matches the strings of `inner` that a function accepts. Backends see only `inner`."""
 
-    read: bytes
-    finish: Callable[[bytes], bytes | None]  # The shortest accepted ending of a start, if any.
+    read: bytes  # The bytes matched so far.
+    finish: Callable[[bytes], bytes | None]  # The shortest accepted ending of a prefix, if any.
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Rule(Wrapper):
-    """A term that may refer to itself: `inner` is assigned after it is made."""
+    """Matches `inner`, which is assigned after construction so that it can refer to the rule."""
 
-    length: float = float("inf")  # Of its shortest string. `Language.settle` finds it.
+    length: float = float("inf")  # The shortest string's length, set by `Language.settle`.
 
 
 T = TypeVar("T", bound=Term)
@@ -106,6 +122,7 @@ _made: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDict
 
 
 def _one(kind: type[T], key: tuple[Any, ...], *fields: Any) -> T:
+    """Returns the one term of this kind and key, and creates it if it does not exist."""
     term: T | None = _made.get(key := (kind, *key))
     if term is None:
         term = _made[key] = kind(*fields)
@@ -143,7 +160,7 @@ def seq(*parts: Term) -> Term:
 
 
 def links(term: Term) -> Iterator[Term]:
-    """The parts of a sequence, in order."""
+    """Yields the parts of a sequence in order, or the term itself if it is not a sequence."""
     while isinstance(term, Seq):
         yield term.head
         term = term.tail
@@ -158,7 +175,7 @@ def alt(*options: Term) -> Term:
 
 
 def merged(options: list[Term]) -> Term:
-    """Like `alt`, but it joins options that differ only in the counts of their first repeats.
+    """Returns the union of the options, joining those that differ only in early repeat counts.
 
     Nested counts would otherwise leave one option for each way to divide the text read so far.
     """
@@ -223,6 +240,7 @@ ANYTHING = repeat(ANY_CHAR)
 
 
 def meet(keep: tuple[Term, ...], drop: tuple[Term, ...] = ()) -> Term:
+    """Returns the term for what all of `keep` match and none of `drop` do."""
     # Meets within meets would each need a search of their own.
     drop += tuple(part for term in keep if isinstance(term, Meet) for part in term.drop)
     keep = tuple(p for term in keep for p in (term.keep if isinstance(term, Meet) else (term,)))
@@ -246,7 +264,7 @@ def checked(inner: Term, finish: Callable[[bytes], bytes | None], read: bytes = 
 
 
 def walk(*roots: Term) -> list[Term]:
-    """Every term that the roots reach, once, nearest first."""
+    """Returns every term that the roots reach, once each, in breadth-first order."""
     found = list(dict.fromkeys(roots))
     seen = set(found)
     for term in found:

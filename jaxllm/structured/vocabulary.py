@@ -1,4 +1,4 @@
-"""The bytes of each token, and the fewest tokens that spell some bytes."""
+"""Maps tokens to their bytes, and spells bytes in the fewest tokens."""
 
 import codecs
 import functools
@@ -18,7 +18,10 @@ _CHUNK = 128  # Longer text is spelled in pieces, each of which may cost one tok
 
 
 class Vocabulary:
-    """Has an entry for each logit. Special tokens, and ids that only the model knows, are empty."""
+    """Holds the bytes of the token for each logit.
+
+    Special tokens, EOS and ids that only the model knows have no bytes.
+    """
 
     def __init__(self, tokenizer: Any, size: int, eos: int) -> None:
         backend = tokenizer.backend_tokenizer
@@ -63,13 +66,13 @@ def token_bytes(backend: Any) -> dict[int, bytes]:
 
 
 class Speller:
-    """Spells with some of a vocabulary's tokens."""
+    """Spells bytes in the fewest tokens, using only the given tokens of a vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, tokens: Iterable[int]) -> None:
         self.pieces = pieces = vocabulary.pieces
         usable = sorted(token for token in tokens if pieces[token])
         self.usable = mask_of(usable, vocabulary.size)
-        # Byte fallbacks come first, and lose.
+        # Of tokens with equal bytes the highest id wins, so byte fallbacks, which come first, lose.
         self._ids = {pieces[token]: token for token in usable}
         self.longest = max(map(len, self._ids), default=0)
         self._reach = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
@@ -77,11 +80,11 @@ class Speller:
         self.spell = functools.lru_cache(64)(self._spell_in_chunks)
 
     def _spell_in_chunks(self, data: bytes) -> Tokens | None:
-        """None if these tokens cannot."""
+        """Returns tokens that spell the bytes, or None if the usable tokens cannot."""
         tokens: Tokens = ()
         while data:
             edge = max(len(data) - _CHUNK, 0)
-            while edge and data[edge] >> 6 == 2:  # Not inside a character.
+            while edge and data[edge] >> 6 == 2:  # A chunk must not start inside a character.
                 edge -= 1
             if (spelled := self._spelled[data[edge:]]) is None:
                 return None

@@ -1,4 +1,4 @@
-"""The libraries that work out which tokens a grammar allows. Each is imported on first use."""
+"""Selects the library that computes which tokens a grammar allows, and imports it on first use."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,10 @@ _MODULES = {"llguidance": "llguidance", "xgrammar": "xgrammar", "outlines": "out
 
 
 def choose(name: str, kind: str, *, recursive: bool) -> str:
-    """`kind` is a field of `StructuredOutputsParams`, or "Lark grammar"."""
+    """Resolves "auto" to a backend's name, or refuses a backend that cannot take the constraint.
+
+    `kind` is a field of `StructuredOutputsParams`, or "Lark grammar".
+    """
     if kind in ("Lark grammar", "structural_tag"):
         able, what = ["llguidance"], f"no {kind}"
     else:

@@ -1,4 +1,4 @@
-"""The interface of a backend."""
+"""Defines the interface of a structured-output backend."""
 
 import abc
 from collections.abc import Callable
@@ -10,22 +10,29 @@ from jaxllm.structured.terms import Term
 
 
 class DeadEnd(Exception):
-    """A matcher cannot go on."""
+    """Signals that no token can continue an output."""
 
 
 class Matcher(Protocol):
+    """Tracks one sequence's position in a backend's grammar."""
+
     def allowed(self, tokens: list[int]) -> Mask:
-        """Reads more tokens. The mask of what may follow has the EOS bit if the text may end."""
+        """Reads more tokens, and returns the next mask. Its EOS bit is set if the text may end."""
 
 
 Start = Callable[[], Matcher]
 
 
 class Backend(abc.ABC):
+    """Compiles grammars with one library, for one vocabulary."""
+
     @abc.abstractmethod
     def compile(self, term: Term, language: Language) -> Start:
-        """Its matchers may allow more than the term does, and never less."""
+        """Returns a function that starts a matcher for the term.
+
+        A matcher may allow more than the term does, but never less.
+        """
 
     def compile_lark(self, grammar: str) -> Start:
-        """Only for a backend that `choose` gives for Lark."""
+        """Compiles a Lark grammar. Only backends that `choose` gives for Lark implement it."""
         raise NotImplementedError

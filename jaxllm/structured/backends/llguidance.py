@@ -1,4 +1,4 @@
-"""llguidance: a lexer that is built as it is needed, under an Earley parser."""
+"""Adapts llguidance, which runs an Earley parser over a lexer that is built as it is needed."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from jaxllm.structured.vocabulary import Vocabulary
 # Forcing would allow only one spelling of fixed text, which allowed_token_ids may forbid.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _SPECIAL = b"\xff"
-_STACK_A_RULE = 2**14  # Bytes, of address space. About 3,000 are used.
+_STACK_A_RULE = 2**14  # Bytes of stack to reserve for each rule. About 3,000 are used.
 _MAX_RULES = 100_000
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=50_000,
@@ -34,7 +34,7 @@ _LIMITS = llguidance.LLParserLimits(
 
 
 class _Tokens:
-    """What llguidance wants of a tokenizer. Without forcing, it has no need to tokenise."""
+    """Presents a vocabulary as a tokenizer. Without forcing, llguidance never needs to encode."""
 
     bos_token_id = None
 
@@ -50,6 +50,8 @@ class _Tokens:
 
 
 class _Matcher:
+    """Adapts llguidance's matcher to the `Matcher` protocol."""
+
     def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
         self._matcher, self._size = matcher, size
 
@@ -63,6 +65,8 @@ class _Matcher:
 
 
 class Llguidance(Backend):
+    """Compiles terms and Lark grammars with llguidance."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._size = vocabulary.size
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(vocabulary)))
@@ -84,7 +88,10 @@ class Llguidance(Backend):
 
 
 def _with_stack_for(rules: int, build: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
-    """llguidance recurses along references between rules, and would crash on a long chain."""
+    """Calls `build`, on a thread with a larger stack if the grammar has many rules.
+
+    llguidance recurses along references between rules, and would crash on a long chain.
+    """
     if rules > _MAX_RULES:
         raise Refusal(f"It makes a grammar of over {_MAX_RULES} rules. Simplify it.")
     if rules < 200:
@@ -99,7 +106,10 @@ def _with_stack_for(rules: int, build: Callable[[], llguidance.LLMatcher]) -> ll
 
 
 def _as_lark(start: Term, language: Language) -> str:
-    """Lexemes and meets become terminals. Outside them, each character is a terminal of its own."""
+    """Writes a term as a Lark grammar.
+
+    Lexemes and meets become terminals. Outside them, each character is a terminal of its own.
+    """
     outline, lines = notation.Outline(start, language), []
     names: dict[tuple[Term, bool], str] = {}
     queue: list[tuple[Term, bool]] = []

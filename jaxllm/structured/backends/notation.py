@@ -1,4 +1,4 @@
-"""Writes a term as text, in what the backends' notations share."""
+"""Writes terms as text, in the syntax that the backends' grammars have in common."""
 
 import collections
 import math
@@ -9,13 +9,13 @@ from jaxllm.structured.charsets import Ranges
 from jaxllm.structured.language import Language
 from jaxllm.structured.terms import Alt, Meet, Repeat, Seq, Term
 
-# xgrammar and outlines pass over the vocabulary for each count of a repeat, so they are told of
-# no larger ones. The guide enforces those.
+# xgrammar and outlines pass over the vocabulary for each count of a repeat, so they are given
+# no count above this. The `Guide` enforces larger counts.
 SMALL_COUNT = 4
 
 
 class Outline:
-    """A term's parts, less those that match nothing: a backend would lead into them."""
+    """Lists the parts of terms, without those that match nothing and would be dead ends."""
 
     def __init__(self, start: Term, language: Language) -> None:
         self._language = language
@@ -25,7 +25,11 @@ class Outline:
         return self._language.length(term) < math.inf
 
     def parts(self, term: Term) -> list[Term]:
-        """Of a sequence, up to a tail that others share. Of a meet, the part that stands for it."""
+        """Returns the parts of a term to write for a backend.
+
+        A sequence is split only up to a tail that other terms share. A meet gives its first kept
+        part, which stands in for the whole.
+        """
         if isinstance(term, Seq):
             return list(self._links(term))
         if isinstance(term, Meet):
@@ -43,7 +47,7 @@ class Outline:
 def joined(
     term: Term, parts: list[str], blank: str, gap: str = " ", largest: int = SMALL_COUNT
 ) -> str:
-    """A term that has children, from the texts of its `Outline.parts`, which are atoms."""
+    """Writes a term that has children, given the text of each of its `Outline.parts` as an atom."""
     if not parts:
         return blank
     if isinstance(term, Repeat):

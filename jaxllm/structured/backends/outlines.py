@@ -1,4 +1,4 @@
-"""outlines-core: a table of the tokens that each state of a regex allows."""
+"""Adapts outlines-core, which builds a table of the tokens that each state of a regex allows."""
 
 import functools
 
@@ -18,6 +18,8 @@ _MAX_CHARACTERS = 200_000
 
 
 class _Matcher:
+    """Adapts outlines-core's guide to the `Matcher` protocol."""
+
     def __init__(self, index: outlines_core.Index, lead: int, size: int) -> None:
         self._guide, self._size = outlines_core.Guide(index, max_rollback=0), size
         self._guide.advance(lead, return_tokens=False)
@@ -34,6 +36,8 @@ class _Matcher:
 
 
 class Outlines(Backend):
+    """Compiles terms that are not recursive into regexes for outlines-core."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         ids: dict[bytes, list[int]] = {}
         for token, piece in enumerate(vocabulary.pieces):

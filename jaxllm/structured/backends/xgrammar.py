@@ -1,4 +1,4 @@
-"""xgrammar: an Earley parser over characters, with masks worked out in advance."""
+"""Adapts xgrammar, an Earley parser over characters that computes masks in advance."""
 
 import numpy as np
 import xgrammar
@@ -14,6 +14,8 @@ from jaxllm.structured.vocabulary import Vocabulary
 
 
 class _Matcher:
+    """Adapts xgrammar's matcher to the `Matcher` protocol."""
+
     def __init__(self, grammar: xgrammar.CompiledGrammar, size: int) -> None:
         self._matcher, self._size = xgrammar.GrammarMatcher(grammar), size
 
@@ -26,6 +28,8 @@ class _Matcher:
 
 
 class Xgrammar(Backend):
+    """Compiles terms into EBNF grammars for xgrammar."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._size = vocabulary.size
         tokens = xgrammar.TokenizerInfo(vocabulary.pieces, stop_token_ids=[vocabulary.eos])

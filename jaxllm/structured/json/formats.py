@@ -1,4 +1,4 @@
-"""The standard's string formats, as regexes for their common ASCII forms."""
+"""Gives regexes for the common ASCII forms of JSON Schema's string formats."""
 
 _HEX = "[0-9a-fA-F]"
 _MONTH_AND_DAY = (

@@ -9,9 +9,10 @@ from jaxllm.structured.refusal import Refusal
 
 MAX_STEPS = 100_000
 _PAIRS_A_STEP = 4
-_EXACT_RIVALS = 2  # Every way to fail more branches of a oneOf would be too many.
+# A oneOf branch excludes up to this many others exactly. More have too many ways to fail.
+_EXACT_RIVALS = 2
 
-# A bound's type, and the bound that its violators keep, with what to add to it.
+# Maps a bound to the types it applies to, the bound that negates it, and an offset for its value.
 _OPPOSITES = {
     "minimum": (NUMBERS, "exclusiveMaximum", 0),
     "maximum": (NUMBERS, "exclusiveMinimum", 0),
@@ -27,27 +28,32 @@ _STRING, _ARRAY, _OBJECT = (frozenset({kind}) for kind in ("string", "array", "o
 
 
 class Case(NamedTuple):
-    """The values of these types that satisfy the plain keywords of all these nodes."""
+    """Stands for the values of these types that satisfy the plain keywords of all these nodes."""
 
     types: frozenset[str]
     nodes: tuple[Node, ...]
 
     def each(self, keyword: str) -> list[Any]:
+        """Returns the keyword's value in each node that has it."""
         return [node.keywords[keyword] for node in self.nodes if keyword in node.keywords]
 
     def path_of(self, keyword: str) -> str:
         return next(node.path for node in self.nodes if keyword in node.keywords)
 
     def bounds(self, size: str) -> tuple[int, int | None]:
+        """Returns the tightest minimum and maximum of "Length", "Items" or "Properties"."""
         return max(self.each("min" + size), default=0), min(self.each("max" + size), default=None)
 
 
 class Logic:
-    """Where it cannot be exact, it allows less than the schema does, and never more."""
+    """Expands a schema's logical keywords into cases.
+
+    Where it cannot be exact, it allows less than the schema does, and never more.
+    """
 
     def __init__(self) -> None:
-        self.narrowed: dict[str, None] = {}  # Descriptions, in order.
-        # Each restricted branch, after the branch as written: (keyword, path, before, after).
+        self.narrowed: dict[str, None] = {}  # The places that allow less, as an ordered set.
+        # Each branch that a negation restricts: (keyword, path, as written, as restricted).
         self.branches: list[tuple[str, str, Node, Node]] = []
         self.negated_in_part = False
         self._negations: dict[tuple[Node, tuple[str, ...]], Node] = {}
@@ -55,9 +61,11 @@ class Logic:
         self._steps = 0
 
     def narrow(self, keyword: str, path: str, how: str) -> None:
+        """Records, for a warning, that a keyword is enforced more strictly than written."""
         self.narrowed[f"{keyword} at {path}: {how}"] = None
 
     def spend(self, steps: int = 1) -> None:
+        """Counts steps of work, and refuses the schema once they pass `MAX_STEPS`."""
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise Refusal(
@@ -66,7 +74,7 @@ class Logic:
             )
 
     def cases(self, nodes: Iterable[Node]) -> Iterator[Case]:
-        """Together, they are the values that satisfy all the nodes."""
+        """Yields cases whose union is the values that satisfy all the nodes."""
         stack: list[tuple[Case, list[tuple[Node, tuple[Node, ...]]]]]
         stack = [(Case(TYPES, ()), [(node, ()) for node in nodes])]
         while stack:
@@ -84,7 +92,7 @@ class Logic:
                 case, parents = Case(types, (*case.nodes, node)), (*parents, node)
                 if "anyOf" in node.keywords and types == _OBJECT:
                     self.spend(len(case.nodes) // 8)
-                    if _disjoint(list(case.nodes)):  # Before it branches any further.
+                    if _disjoint(list(case.nodes)):  # Prune the case before it branches further.
                         continue
                 pending[:0] = [(part, parents) for part in self._parts_of(node)]
                 options = [[(option, parents)] for option in node.get("anyOf", ())]
@@ -92,6 +100,7 @@ class Logic:
                     stack.append((case, option + pending))
 
     def _parts_of(self, node: Node) -> list[Node]:
+        """Returns the further nodes that a node's `allOf`, `also`, `not` and `oneOf` impose."""
         if node not in self._parts:
             parts = self._parts[node] = [*node.get("allOf", ())]
             if also := node.get("also"):
@@ -105,7 +114,7 @@ class Logic:
         return self._parts[node]
 
     def _rivals(self, node: Node, options: list[Node]) -> Iterator[list[Node]]:
-        """For each branch of a `oneOf`, lists the others that a value could satisfy too.
+        """Yields, for each branch of a `oneOf`, the others that a value could satisfy too.
 
         Branches with constants, or with a constant property, are found by value and not by pairs.
         """
@@ -129,7 +138,7 @@ class Logic:
             yield [other for other in candidates if not _disjoint([context, option, other])]
 
     def _alone(self, node: Node, option: Node, rivals: list[Node]) -> Node:
-        """What satisfies one branch of a `oneOf` and no other."""
+        """Returns a node for the values that satisfy one branch of a `oneOf` and no other."""
         if not rivals:
             return option
         parts = _conjuncts([node, option])
@@ -150,7 +159,10 @@ class Logic:
         return alone
 
     def _negation(self, node: Node, names: tuple[str, ...] = ()) -> Node:
-        """`names` are properties whose presence may be what breaks `additionalProperties`."""
+        """Returns a node for values that fail `node`.
+
+        `names` are properties whose presence may be what breaks `additionalProperties`.
+        """
         if (node, names) not in self._negations:
             self.spend()
             negation = self._negations[node, names] = node.new()
@@ -164,6 +176,8 @@ class Logic:
     def _violations(
         self, node: Node, keyword: str, value: Any, names: tuple[str, ...]
     ) -> list[Node]:
+        """Returns a node for each way in which a value can fail one keyword."""
+
         def wrong(name: str, schema: Node) -> Node:
             return node.new(
                 type=_OBJECT, required=[name], properties={name: self._negation(schema)}
@@ -216,6 +230,7 @@ def _own_types(node: Node) -> frozenset[str]:
 
 
 def _other_values(node: Node, values: list[Any]) -> list[Node]:
+    """Returns nodes that together cover every value that is not among these scalars."""
     taken = set(map(identity, values))
     options = [
         node.new(type=_ARRAY | _OBJECT),
@@ -235,6 +250,7 @@ def _types_of(nodes: list[Node]) -> frozenset[str]:
 
 
 def _conjuncts(nodes: list[Node]) -> list[Node]:
+    """Returns the nodes, and all that they reach through `allOf`."""
     found, seen = list(nodes), set(nodes)
     for node in found:
         found += [part for part in node.get("allOf", ()) if part not in seen]
@@ -260,7 +276,7 @@ def _marks(nodes: list[Node]) -> dict[str | None, set[Any]]:
 
 
 def _disjoint(nodes: list[Node], depth: int = 3) -> bool:
-    """True only if no value satisfies all the nodes: by type, by value, or by a property."""
+    """Returns True only if no value satisfies all the nodes, by type, value or a property."""
     nodes = _conjuncts(nodes)
     types = _types_of(nodes)
     if not types or _listed(nodes) == set():

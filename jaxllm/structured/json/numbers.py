@@ -1,4 +1,4 @@
-"""The numbers that a schema allows, written so that they still conform once parsed as floats."""
+"""Builds the term for a schema's numbers, so that they still conform once parsed as floats."""
 
 import functools
 import json
@@ -12,9 +12,9 @@ from jaxllm.structured.json.logic import Case
 from jaxllm.structured.json.schema import NUMBERS, refusal, type_of
 from jaxllm.structured.terms import BLANK, NOTHING, Term, alt, optional, repeat, seq, text
 
-_DIGITS = 20  # On each side of the point, unless a bound needs more.
+_DIGITS = 20  # The digits on each side of the point, unless a bound needs more.
 _MAX_DIGITS = 60
-_PLACES_OF_A_FRACTION = 6  # Where it must not round to an integer.
+_PLACES_OF_A_FRACTION = 6  # The decimal places of a number that must not round to an integer.
 _FLOAT_DIGITS = 15
 _TRIES = 64  # Multiples to try, when floating point spoils the nearest.
 _ANY_NUMBER = (
@@ -29,7 +29,7 @@ _BOUNDS = {
 
 
 def admits(case: Case, value: float) -> bool:
-    """Divides in floating point, as validators do."""
+    """Returns whether a number satisfies the case. It divides as floats, as validators do."""
     for step in case.each("multipleOf"):
         if not (value % step == 0 if isinstance(step, int) else (value / step).is_integer()):
             return False
@@ -38,7 +38,7 @@ def admits(case: Case, value: float) -> bool:
 
 
 def numerals(case: Case) -> Term:
-    """The case's numbers, as if it had no `enum`."""
+    """Returns the term for the case's numbers, ignoring any `enum`."""
     types, steps = case.types & NUMBERS, [_exact(step) for step in case.each("multipleOf")]
     bounds = [bound for keyword in _BOUNDS for bound in case.each(keyword)]
     if types == NUMBERS and not steps and not bounds:
@@ -65,7 +65,7 @@ def numerals(case: Case) -> Term:
 
 
 def _exact(number: float) -> Fraction:
-    """As it was written."""
+    """Returns the exact value of a number as it was written in decimal."""
     return Fraction(number if number == int(number) else Decimal(repr(number)))
 
 
@@ -74,8 +74,8 @@ def _places(number: float) -> int:
 
 
 def _range(case: Case, places: int) -> tuple[int, int]:
-    """The least and the greatest value, in units of the last place."""
-    edges: dict[int, list[int]] = {1: [], -1: []}  # By the direction that leads into the range.
+    """Returns the least and the greatest allowed value, in units of the last decimal place."""
+    edges: dict[int, list[int]] = {1: [], -1: []}  # Lower bounds under 1, upper bounds under -1.
     for keyword, test in _BOUNDS.items():
         inward = 1 if keyword.endswith("inimum") else -1
         for bound in case.each(keyword):
@@ -97,7 +97,7 @@ def _range(case: Case, places: int) -> tuple[int, int]:
 
 
 def _magnitudes(low: int, high: int, places: int) -> Term:
-    """Unsigned numerals from low to high, which are in units of the last place."""
+    """Returns the term for unsigned numerals from low to high, in units of the last place."""
     options = []
     for whole in range(1, max(len(str(high)) - places, 1) + 1):
         width = whole + places
@@ -113,7 +113,10 @@ def _digit(first: int, last: int) -> Term:
 
 @functools.lru_cache(maxsize=1024)
 def _between(low: str, high: str, whole: int) -> Term:
-    """Digits from low to high, with the point after `whole` of them. Final zeros are optional."""
+    """Returns the term for digits from low to high, with the point after `whole` of them.
+
+    Trailing zeros after the point are optional.
+    """
     if not low:
         return BLANK
     width, point = len(low), text(".") if whole == 0 else BLANK
@@ -141,7 +144,10 @@ def _between(low: str, high: str, whole: int) -> Term:
 
 
 def _finish(case: Case, low: int, high: int, step: int, places: int, read: bytes) -> bytes | None:
-    """The shortest ending that makes `read` a multiple. Integers are in units of the last place."""
+    """Returns the shortest ending that makes `read` a number that the case admits, or None.
+
+    `low`, `high` and `step` are in units of the last decimal place.
+    """
     start, found = read.decode(), []
     whole, point, fraction = start.lstrip("-").partition(".")
     for sign in ("", "-") if not start else ("-" * start.startswith("-"),):

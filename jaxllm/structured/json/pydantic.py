@@ -1,4 +1,4 @@
-"""A Pydantic model's schema, with the commonest checks that Pydantic leaves out of it."""
+"""Builds a Pydantic model's schema, adding the commonest checks that Pydantic leaves out of it."""
 
 import re
 from typing import Any
@@ -9,8 +9,10 @@ from jaxllm.structured import dialects
 
 
 class _Generator(GenerateJsonSchema):
+    """Generates stricter schemas than Pydantic does, so that outputs also pass its validation."""
+
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
-        """Pydantic's also allows any string."""
+        """Allows only numbers with the right digits. Pydantic's schema also allows any string."""
         number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
         if places is None:
@@ -20,14 +22,14 @@ class _Generator(GenerateJsonSchema):
         return number | {"allOf": [limits | {"exclusiveMinimum": -edge, "exclusiveMaximum": edge}]}
 
     def str_schema(self, schema: Any) -> JsonSchemaValue:
-        """Pydantic reads a pattern as Rust does, and a schema's is JavaScript's."""
+        """Rewrites a pattern from Rust's syntax, which Pydantic uses, to JavaScript's."""
         found = super().str_schema(schema)
         if "pattern" in found:
             found["pattern"] = dialects.as_javascript(found["pattern"])
         return found
 
     def uuid_schema(self, schema: Any) -> JsonSchemaValue:
-        """A version replaces the format by one that is not standard."""
+        """Adds a pattern for a UUID's version, for which Pydantic uses a non-standard format."""
         if not (version := schema.get("version")):
             return super().uuid_schema(schema)
         pattern = f"^H{{8}}-H{{4}}-{version}H{{3}}-[89ab]H{{3}}-H{{12}}$".replace("H", "[0-9a-f]")

@@ -14,9 +14,9 @@ from jaxllm.structured.refusal import Refusal
 
 logger = logging.getLogger(__name__)
 
-MAX_DEPTH = 128  # Of JSON objects and arrays: 64 levels of `properties`.
+MAX_DEPTH = 128  # The deepest nesting of objects and arrays, which is 64 levels of `properties`.
 
-NUMBERS = frozenset({"integer", "fraction"})  # A fraction is a number that is no integer.
+NUMBERS = frozenset({"integer", "fraction"})  # A fraction is a number that is not an integer.
 TYPES = NUMBERS | {"null", "boolean", "string", "array", "object"}
 
 _DRAFTS: tuple[Any, ...] = (
@@ -37,7 +37,7 @@ _KNOWN = frozenset(name for draft in _DRAFTS for name in draft.VALIDATORS)
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """A schema, in the keywords of draft 2020-12, with nodes for its subschemas.
+    """Holds a schema in the keywords of draft 2020-12, with nodes for its subschemas.
 
     `$ref`, `const`, `if` and the dependencies are written with `allOf`, `anyOf`, `enum` and `not`.
     `type` is a set of `TYPES`, and `enum` holds no array or object. There are three new keywords:
@@ -51,6 +51,7 @@ class Node:
         return self.keywords.get(keyword, default)
 
     def new(self, **keywords: Any) -> "Node":
+        """Returns a node with the same path and only these keywords."""
         return Node(self.path, keywords)
 
 
@@ -66,12 +67,12 @@ def type_of(value: Any) -> str:
 
 
 def identity(value: Any) -> tuple[str, Any]:
-    """Equal for the scalars that JSON Schema holds equal: 1 and 1.0, but not 1 and true."""
+    """Returns a key that compares scalars as JSON Schema does: 1 equals 1.0, but not true."""
     return type_of(value), value
 
 
 def load(schema: Any) -> Node:
-    """Takes what `json.loads` gave. Nothing is fetched."""
+    """Converts a parsed JSON Schema into nodes. Remote references are never fetched."""
     level = [schema]
     for _ in range(MAX_DEPTH + 1):
         members = (
@@ -84,7 +85,7 @@ def load(schema: Any) -> Node:
 
 
 def _draft_of(schema: Any) -> Any:
-    """The draft that it names, or else the newest in which it is valid."""
+    """Returns the validator of the draft that a schema names, or else the newest it is valid in."""
     if not isinstance(schema, dict | bool):
         raise Refusal(f"A schema is a JSON object, not {schema!r:.60}.")
     named = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
@@ -101,7 +102,7 @@ def _draft_of(schema: Any) -> Any:
             if {"minimum", "items", "exclusiveMinimum", "exclusiveMaximum", "$id"}.isdisjoint(
                 error.absolute_path
             ):
-                break  # An older draft would only pass by not looking.
+                break  # An older draft could pass only by ignoring the keyword.
         else:
             return candidate
     path = "/".join(["#", *map(str, errors[0].absolute_path)])
@@ -109,6 +110,8 @@ def _draft_of(schema: Any) -> Any:
 
 
 class _Loader:
+    """Converts a schema of one draft into nodes, with one node for each subschema."""
+
     def __init__(self, draft: Any) -> None:
         self._draft = draft
         self._dialect = referencing.jsonschema.specification_with(draft.META_SCHEMA["$schema"])
@@ -132,6 +135,7 @@ class _Loader:
         return root
 
     def _node(self, source: Any, path: str, resolver: Any) -> Node:
+        """Returns the node of a subschema. A new node is empty, and is queued to be filled."""
         if isinstance(source, bool):
             return Node(path, {} if source else {"type": frozenset()})
         if not isinstance(source, dict):
@@ -142,6 +146,8 @@ class _Loader:
         return self._nodes[id(source)]
 
     def _fill(self, node: Node, source: dict[str, Any], names: set[str], resolver: Any) -> None:
+        """Translates the keywords `names` of `source` into the node."""
+
         def child(value: Any, *steps: Any) -> Node:
             inner = resolver
             if isinstance(value, dict):
@@ -199,7 +205,7 @@ class _Loader:
                     present = node.new(type=frozenset({"object"}), required=[key], allOf=[met])
                     parts.append(node.new(anyOf=[absent, present]))
         for side in ("Minimum", "Maximum"):
-            name = "exclusive" + side  # In draft 4, a switch.
+            name = "exclusive" + side  # In draft 4, this keyword is a boolean.
             if isinstance(out.get(name), bool) and out.pop(name) and side.lower() in out:
                 out[name] = out.pop(side.lower())
         out["allOf"] = parts
@@ -224,7 +230,10 @@ def _warn_unless_portable(patterns: Iterable[str], path: str) -> None:
 
 
 def _one_of_values(node: Node, values: list[Any]) -> Node:
-    """Describes arrays and objects by their parts, so that other keywords combine with them."""
+    """Returns the node for an `enum`.
+
+    Arrays and objects are described by their parts, so that other keywords combine with them.
+    """
     options = [node.new(enum=[v for v in values if not isinstance(v, list | dict)])]
     for value in values:
         kind = frozenset({type_of(value)})

@@ -1,4 +1,4 @@
-"""The strings that a schema allows, and how JSON writes them."""
+"""Builds the terms for a schema's strings, and for their quoted form in JSON."""
 
 import functools
 import json
@@ -16,7 +16,10 @@ _ESCAPED_RANGES = charsets.of(_ESCAPED)
 
 
 def pattern(keyword: str, path: str, source: str, reading: Reading) -> Term:
-    """Validators read patterns as Python or as JavaScript does, and a string must suit both."""
+    """Returns the term for a schema's pattern. A refusal names the keyword and its path.
+
+    Validators read patterns as Python or as JavaScript does, and a string must suit both.
+    """
     try:
         return regex.search(source, reading)
     except Refusal as error:
@@ -24,7 +27,7 @@ def pattern(keyword: str, path: str, source: str, reading: Reading) -> Term:
 
 
 def contents(case: Case, *, formats: bool = True) -> Term:
-    """The case's strings, unescaped, as if it had no `enum`."""
+    """Returns the term for the case's strings before escaping, ignoring any `enum`."""
     keep, drop = [], []
     for node in case.nodes:
         if "pattern" in node.keywords:
@@ -45,7 +48,10 @@ def contents(case: Case, *, formats: bool = True) -> Term:
 
 
 def quoted(unescaped: Term) -> Term:
-    """Each character gets one spelling, so lengths and exclusions carry over."""
+    """Returns the term for these strings as JSON writes them, escaped and in quotes.
+
+    Each character gets one spelling, so lengths and exclusions carry over.
+    """
     done: dict[Term, Term] = {}
 
     def escaped(term: Term) -> Term:

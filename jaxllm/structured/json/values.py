@@ -18,8 +18,8 @@ from jaxllm.structured.terms import BLANK, NOTHING, Rule, Term, alt, lexeme, rep
 
 logger = logging.getLogger(__name__)
 
-_OVERLAPPING_PATTERNS = 4  # With more, a key matches only one.
-_UNIQUE_IN_ANY_ORDER = 8  # With more values, they come in the schema's order.
+_OVERLAPPING_PATTERNS = 4  # With more patterns than this, a key may match only one.
+_UNIQUE_IN_ANY_ORDER = 8  # With more values than this, unique items come in the schema's order.
 _UNIQUE_VALUES = 256
 _STEPS_FOR_NUMBERS = 10
 _MAX_CONTAINS = 1000
@@ -27,12 +27,14 @@ _MAX_CONTAINS = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Style:
-    space: Term  # After an opening bracket, a comma or a colon, and before a closing bracket.
-    extra_properties: bool = True  # Where a schema lists properties and says nothing of others.
+    """Holds the choices about JSON output that a schema leaves open."""
+
+    space: Term  # The whitespace just inside brackets, and after a comma or a colon.
+    extra_properties: bool = True  # Whether unlisted keys are allowed where a schema does not say.
 
 
 def translate(source: Any, style: Style, language: Language) -> Term:
-    """Logs where the term is narrower than the schema."""
+    """Translates a JSON Schema into a term, and warns where the term allows less than it."""
     writer = _Writer(style, language)
     start = writer.value([schema.load(source)])
     writer.finish()
@@ -61,6 +63,8 @@ def _scalar(value: Any) -> Term:
 
 
 class _Writer:
+    """Builds the terms for a schema's values, with one rule for each combination of nodes."""
+
     def __init__(self, style: Style, language: Language) -> None:
         self.logic, self._style, self._language = Logic(), style, language
         self._space = lexeme(style.space)
@@ -69,7 +73,7 @@ class _Writer:
         self._unwritten: list[tuple[Node, ...]] = []
 
     def value(self, nodes: Iterable[Node | None]) -> Term:
-        """A rule for the values that satisfy all the nodes. `finish` writes it."""
+        """Returns a rule for the values that satisfy all the nodes. `finish` fills it in."""
         key = tuple(
             {node: 0 for node in nodes if node and any(map(_says_something, node.keywords.items()))}
         )
@@ -81,6 +85,7 @@ class _Writer:
         return self._rules[key]
 
     def finish(self) -> None:
+        """Fills in every rule that `value` has returned."""
         while self._unwritten:
             key = self._unwritten.pop()
             self._rules[key].inner = alt(*map(self._case, list(self.logic.cases(key))))
@@ -104,7 +109,7 @@ class _Writer:
         return alt(*options)
 
     def _listed(self, case: Case) -> list[Any]:
-        """What its `enum` leaves, or else which of null, true and false it allows."""
+        """Returns the values that a case allows from its `enum`, or from null, true and false."""
         first, *others = case.each("enum") or [[None, True, False]]
         common = set(map(identity, first)).intersection(*(map(identity, o) for o in others))
         values = [v for v in first if identity(v) in common and type_of(v) in case.types]
@@ -163,6 +168,7 @@ class _Writer:
     def _unique_items(
         self, case: Case, nodes: list[Node], fixed: int, low: int, high: int | None
     ) -> Term:
+        """Returns the term for an array's items under `uniqueItems`. They must be enumerable."""
         path = case.path_of("uniqueItems")
         found: dict[Any, Term] = {}
         for item in self.logic.cases(nodes):
@@ -176,7 +182,7 @@ class _Writer:
         if len(values) > _UNIQUE_IN_ANY_ORDER:
             self.logic.narrow("uniqueItems", path, "items come in the order of their enum")
             return self._in_order([(value, False) for value in values], NOTHING, low, high)
-        rests: dict[frozenset[Term], Term] = {}  # By the values already used.
+        rests: dict[frozenset[Term], Term] = {}  # What may follow each set of used values.
         for count in range(len(values) if high is None else min(len(values), high), -1, -1):
             for used in map(frozenset, itertools.combinations(values, count)):
                 more = alt(
@@ -217,6 +223,7 @@ class _Writer:
         return self._bracketed("{}", filled, not required and low == 0)
 
     def _keys(self, nodes: list[Node]) -> Term:
+        """Returns the term for the unescaped keys that satisfy these `propertyNames` schemas."""
         options = []
         for case in self.logic.cases(nodes):
             if case.each("enum"):
@@ -228,7 +235,10 @@ class _Writer:
     def _extra_member(
         self, case: Case, keys: Term, listed: Term, patterns: dict[str, Term]
     ) -> Term:
-        """A member whose key is not listed. Its schemas depend on the patterns that it matches."""
+        """Returns the term for a member with an unlisted key.
+
+        The schemas of its value depend on the patterns that the key matches.
+        """
         most = len(patterns)
         if most > _OVERLAPPING_PATTERNS:
             most = 1
@@ -253,10 +263,15 @@ class _Writer:
     def _in_order(
         self, members: list[tuple[Term, bool]], extra: Term, low: int, high: int | None
     ) -> Term:
-        """One or more: of the (member, required) pairs in order, then any number of `extra`."""
+        """Returns the term for one or more members, separated by commas.
+
+        The (member, required) pairs come in order, then any number of `extra`. `low` and `high`
+        bound the total count.
+        """
         if high is not None and extra is NOTHING and high >= len(members):
             high = None
-        top = min(max(low, 1) if high is None else high, len(members))  # Counts beyond are alike.
+        # All member counts above `top` allow the same continuations.
+        top = min(max(low, 1) if high is None else high, len(members))
         self.logic.spend(len(members) * (top + 1))
 
         def ending(count: int) -> Term:
@@ -267,7 +282,7 @@ class _Writer:
             some = seq(self._comma if count else BLANK, extra, more)
             return terms.optional(some) if count >= max(low, 1) else some
 
-        rests = [ending(count) for count in range(top + 1)]  # By the members already written.
+        rests = [ending(count) for count in range(top + 1)]  # By number of members written.
         for member, required in reversed(members):
             rests.append(rests[-1] if high is None else NOTHING)
             for count in range(top + 1):
@@ -287,7 +302,7 @@ def _says_something(entry: tuple[str, Any]) -> bool:
 
 
 def _schemas_of(case: Case, name: str | None, matched: Iterable[str]) -> list[Node | None]:
-    """Those of a key that matches exactly these patterns."""
+    """Returns the schemas for the value of a key that matches exactly these patterns."""
     found = []
     for node in case.nodes:
         own = [node.get("patternProperties", {}).get(source) for source in matched]
