@@ -49,7 +49,7 @@ class Watch:
 
     def __init__(self, llm: LLM, others: int) -> None:
         runner, self._others, self.peak = llm._core.model_runner, others, 0
-        names = "_forward", "_draw", "_report", "sample"
+        names = "_forward", "_draw", "_report", "sample_tokens"
         self._places: list[Any] = [(runner._reader, "read"), *((runner, name) for name in names)]
 
     def __enter__(self) -> Self:

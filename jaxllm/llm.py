@@ -136,7 +136,7 @@ class LLM:
 
     def warmup(self, use_tqdm: BarOption = True) -> None:
         """Compiles the usual programs now. Otherwise each is compiled when it is first needed."""
-        self._core.alone(self._core.warmup, use_tqdm)
+        self._core.lock.run(self._core.warmup, use_tqdm)
 
     @_owns_partial_outputs
     def generate(
@@ -224,7 +224,7 @@ class LLM:
         call = self._call(
             offline.lazily(prompts), params, lora_request, priority, tokenization_kwargs, on_error
         )
-        self._core.alone(call.check_shared)
+        self._core.lock.run(call.check_shared)
         return call.stream()
 
     def enqueue(
@@ -296,7 +296,7 @@ class LLM:
         """Scores the continuation of each (context, continuation) pair, texts or token ids."""
         self._core.input_processor.require_head()
         vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
-        prompts, params = self._core.alone(
+        prompts, params = self._core.lock.run(
             read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs
         )
         call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
@@ -372,7 +372,7 @@ class LLM:
         Changing it does not change the engine: pass it to `update_weights`. If its arrays are
         donated, the engine refuses to run until it is given others.
         """
-        return self._core.alone(self._core.model_runner.lend_model)
+        return self._core.lock.run(self._core.model_runner.lend_model)
 
     def update_weights(self, weights: Any) -> None:
         """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.
@@ -397,15 +397,15 @@ class LLM:
 
     def save(self, folder: storage.Folder) -> None:
         """Writes a checkpoint for `LLM(folder)`. An earlier one there stays until this is whole."""
-        self._core.alone(storage.save, self._core, folder)
+        self._core.lock.run(storage.save, self._core, folder)
 
     def export(self, folder: storage.Folder) -> None:
         """Writes safetensors, with the configuration and the tokenizer, for transformers."""
-        self._core.alone(storage.export, self._core, folder)
+        self._core.lock.run(storage.export, self._core, folder)
 
     def export_lora(self, lora_request: LoRARequest, folder: storage.Folder) -> None:
         """Writes an adapter for PEFT."""
-        self._core.alone(storage.export_lora, self._core, lora_request, folder)
+        self._core.lock.run(storage.export_lora, self._core, lora_request, folder)
 
     def _call(self, *arguments: Any) -> Call:
         return Call(self._caller, *arguments)

@@ -127,7 +127,7 @@ def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, flo
     for _ in range(_TIMED_STEPS):
         engine.step()
     taken = (time.perf_counter() - begun) / _TIMED_STEPS
-    if any(sample.preemptions or sample.removed for sample in samples):
+    if any(sample.preemptions or sample.finish_reason for sample in samples):
         raise RuntimeError("Some requests did not run in every timed step.")
     engine.abort_request(names)
     return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2

@@ -1,59 +1,46 @@
-"""The loop: start a forward pass, complete the step before while it runs, then sample."""
+"""The engine's loop: schedule a step, execute it, process its outputs, update the scheduler."""
 
-import collections
 import dataclasses
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any
 
 from jaxllm._notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import InputProcessor
-from jaxllm.engine.lock import Guard, check_not_forked, uninterrupted
+from jaxllm.engine.lock import EngineLock, check_not_forked
 from jaxllm.engine.metrics.statistics import Statistics
-from jaxllm.engine.output_processor import hand_out
+from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import OutputQueue, Request
-from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.restrictions import logits_edits
-from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.startup import build, model_config
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
+from jaxllm.runner.devices import outside_any_mesh
 from jaxllm.runner.model_runner import ModelRunnerOutput
-from jaxllm.runner.prompt_outputs import PromptOutput
 from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.sampling import settings
-from jaxllm.scheduler.output import PromptSpan
+from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.scheduler import Scheduler
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_SECONDS_BETWEEN_LOOKS = 0.01
-
-
-class InFlight(NamedTuple):
-    prompt_spans: Iterable[tuple[PromptSpan[Any], Callable[[], list[PromptOutput]]]]
-    sequences: list[GenerationSequence | None]  # None for a draw that nobody wants.
-    drawn: ModelRunnerOutput | None
+_PAUSE_POLL_SECONDS = 0.01
 
 
 class EngineCore:
-    """What `LLM` and `LLMEngine` share. Whatever touches its state does so through `alone`.
+    """Owns the requests, the scheduler and the model runner. `LLM` and `LLMEngine` drive it.
 
-    Python raises KeyboardInterrupt only where a function starts, a loop turns or C code returns,
-    so statements with none of those between them happen together or not at all.
+    Whatever touches its state does so through `lock.run`. Python raises KeyboardInterrupt only
+    where a function starts, a loop turns or C code returns, so statements with none of those
+    between them happen together or not at all.
     """
 
     def __init__(self, args: EngineArgs) -> None:
         check_not_forked()
-        self.args = dataclasses.replace(args)  # Checks fields that were assigned since.
+        self.args = dataclasses.replace(args)  # This checks fields that were assigned since.
         notices = Notices(self.args.use_tqdm_on_load, self.args.log_level)
         self.statistics = Statistics(self.args)
         kernels = build.prepare_kernels(self.args)
@@ -70,68 +57,158 @@ class EngineCore:
         store, eos_ids = self.model_runner.store, self.generation.eos_ids
         self.input_processor = InputProcessor(args, config, source, store, self.tokenizer, eos_ids)
         self.scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
-        self.requests: dict[str, Request] = {}
-        self.output_queue = OutputQueue()  # `LLMEngine`'s. Each call of `LLM` has its own.
-        self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
-        self.generated_tokens = 0
-        self._in_flight: InFlight | None = None
-        self.asleep: set[str] = set()  # The tags of `wake_up`.
+        self.output_processor = OutputProcessor(self.statistics)
+        self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
+        self.lock = EngineLock(self)
+        self.asleep: set[str] = set()  # The tags that `wake_up` has yet to restore.
         self.sleeper: int | None = None  # The thread that put it to sleep, until it runs again.
         self.closed = False
-        self._guard = Guard()
-        self._interrupted = False  # In the middle of a change.
-        self._withdrawn: list[OutputQueue] = []  # Whose requests have yet to be aborted.
-        # Even if a cycle of unfinished requests holds the runner.
+        # The step that is on the device, and whose tokens the host has not read yet.
+        self._pending: tuple[SchedulerOutput[Any], ModelRunnerOutput] | None = None
+        self._withdrawn: list[OutputQueue] = []  # Queues whose requests have yet to be aborted.
+        # This frees the device even if a cycle of unfinished requests holds the model runner.
         weakref.finalize(self, self.model_runner.close).atexit = False
 
-    def alone(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Runs it with no other thread in the engine, once nothing is left half done."""
-        if self._guard.held_here:
-            return function(*args, **kwargs)
+    def step(self) -> None:
+        """Runs one step, and leaves each output in its request's queue. It needs the lock."""
+        self.check_awake()
+        self.lock.run(self._step, mutates=True)
 
-        def settled() -> T:
-            try:
-                with outside_any_mesh(), unchecked_for_nans():
-                    if (self._interrupted or self._withdrawn) and not self.closed:
-                        self.change(self._settle)
-                    return function(*args, **kwargs)
-            finally:
-                if self.closed:
-                    uninterrupted(self._release)
+    def _step(self) -> None:
+        if (scheduled := self.scheduler.schedule()) is None:
+            self._finish_pending()
+            return
+        self.statistics.record_step(scheduled)
+        forward = self.model_runner.execute_model(scheduled)  # This does not wait for the device.
+        rejected = self._finish_pending()  # The host finishes the step before in the meantime.
+        scheduled = scheduled.without_sampling(rejected)
+        self._pending = scheduled, self.model_runner.sample_tokens(forward, logits_edits(scheduled))
+        if not self.args.async_scheduling:
+            self._finish_pending()
 
-        return self._guard.run(settled)
+    def _finish_pending(self) -> set[Any]:
+        """Processes the pending step's outputs. Returns the sequences that rejected their token."""
+        if self._pending is None:
+            return set()
+        (scheduled, output), self._pending = self._pending, None
+        updates = self.output_processor.process(scheduled, output)
+        self.scheduler.update_from_output(updates)
+        return updates.rejected
 
-    def change(self, function: Callable[..., object], *args: Any) -> None:
-        """Like `alone`. An exception leaves a mark, and the next entry starts from the host."""
+    @property
+    def requests(self) -> dict[str, Request]:
+        """The requests whose last output has not been delivered, by id."""
+        return self.output_processor.requests
 
-        def marked() -> None:
-            self.check_open()
-            if self._interrupted:
-                self.drop_cache()
-                if "kv_cache" not in self.asleep:
-                    self.model_runner.reset()
-            self._interrupted = True
-            try:
-                function(*args)
-            except KeyboardInterrupt as error:
-                traceback.clear_frames(error.__traceback__)  # A notebook keeps it, and its arrays.
-                raise
-            self._interrupted = False
+    def active_ids(self) -> set[str]:
+        """Returns the ids of the requests whose last output the caller has not yet taken."""
+        return self.lock.run(
+            lambda: {*self.requests, *(output.request_id for output in self.output_queue.outputs)}
+        )
 
-        self.alone(uninterrupted, marked)
+    def check_unused(self, request_id: str) -> None:
+        waiting = self.output_queue.outputs
+        if request_id in self.requests or any(o.request_id == request_id for o in waiting):
+            message = f"Request id {request_id!r} is in use. Choose another, or abort it first."
+            raise VLLMValidationError(message, parameter="request_id", value=request_id)
 
-    def _settle(self) -> None:
+    def add(self, results: Iterable[Request | Exception], output_queue: OutputQueue) -> None:
+        """Queues the requests among the input processor's results. Their ids must be unused."""
+        requests = [result for result in results if isinstance(result, Request)]
+        self.lock.run(self._add, requests, output_queue, mutates=True)
+
+    def _add(self, requests: list[Request], output_queue: OutputQueue) -> None:
+        self.output_processor.add_requests(requests, output_queue)
+        for request in requests:
+            for seq in request.sequences:
+                self.scheduler.add(seq)
+
+    def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
+        """Ends requests. With `report` each gives a last output, and otherwise none remains."""
+        self.lock.run(self._abort, set(request_ids), report, mutates=True)
+
+    def _abort(self, request_ids: set[str], report: bool) -> None:
+        if not report:
+            waiting = self.output_queue.outputs
+            waiting[:] = [output for output in waiting if output.request_id not in request_ids]
+        self.scheduler.update_from_output(self.output_processor.abort(request_ids, report=report))
+
+    def withdraw(self, output_queue: OutputQueue) -> None:
+        """Aborts a caller's requests. The garbage collector may call this during a step."""
+        self._withdrawn.append(output_queue)
+        if not self.lock.is_held:
+            self.lock.run(lambda: None)  # Taking the lock calls `abort_withdrawn`.
+
+    def abort_withdrawn(self) -> None:
         while self._withdrawn:
-            self._abort(set(self._withdrawn[0].open), False)
+            self.abort(self._withdrawn[0].unfinished)
             del self._withdrawn[0]
 
-    def close(self) -> None:
-        """From a signal handler during a step, it takes effect when the step ends."""
-        self.closed = True
-        self.alone(lambda: None)
+    def run_unless_paused(
+        self, function: Callable[..., object], *args: Any, waits: bool = True
+    ) -> bool:
+        """Calls `function` under the lock, unless another thread has put the engine to sleep.
 
-    def _release(self) -> None:
-        self._in_flight, self.requests = None, {}
+        In that case it idles briefly and returns False, if it `waits`. After `sleep(level=2)` the
+        pause lasts until the weights are back.
+        """
+
+        def attempt() -> bool:
+            if self.sleeper is not None and not self.closed:
+                if not (self.asleep or self.model_runner.store.lacks_weights):
+                    self.sleeper = None
+                elif waits and self.sleeper != threading.get_ident():
+                    return False
+            function(*args)
+            return True
+
+        if not (ran := self.lock.run(attempt)):
+            time.sleep(_PAUSE_POLL_SECONDS)
+        return ran
+
+    def update_weights(self, weights: Any) -> None:
+        """Replaces weights. Unfinished requests are computed again under the new ones."""
+        self.lock.run(self._update_weights, self.model_runner.store.checked(weights), mutates=True)
+
+    def _update_weights(self, update: Update) -> None:
+        self.reset_scheduler()
+        for request in self.requests.values():
+            for seq in request.sequences:
+                seq.restart_prompt_outputs()
+        self.model_runner.forget_weights()
+        self.model_runner.store.apply(update)
+
+    def warmup(self, use_tqdm: BarOption) -> None:
+        self.check_awake()
+        tasks = self.model_runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
+        with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
+            for task in tasks:
+                self.lock.run(task, mutates=True)
+                bar.update()
+
+    def reset_scheduler(self) -> None:
+        """Forgets every page of the KV cache. The host has all tokens, so requests recompute."""
+        self._pending, self.scheduler = None, self.scheduler.emptied()
+        for request in self.requests.values():
+            for seq in request.sequences:
+                self.scheduler.add(seq)
+
+    def rebuild_from_host(self) -> None:
+        """Recovers from an exception in the middle of a change, such as a second Ctrl-C."""
+        half_aborted = {name for name, request in self.requests.items() if request.finished}
+        self.output_processor.abort(half_aborted, report=True)
+        self.reset_scheduler()
+        if "kv_cache" not in self.asleep:
+            self.model_runner.reset()
+
+    def close(self) -> None:
+        """Closes the engine. From a signal handler, that takes effect when the step ends."""
+        self.closed = True
+        self.lock.run(lambda: None)  # Giving the lock back calls `free_memory`.
+
+    def free_memory(self) -> None:
+        self._pending = None
+        self.requests.clear()
         self.output_queue.take()
         self.model_runner.close()
 
@@ -144,162 +221,3 @@ class EngineCore:
         if self.asleep:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
         self.model_runner.store.check()
-
-    def unless_paused(
-        self, function: Callable[..., object], *args: Any, waits: bool = True
-    ) -> bool:
-        """Like `alone`, but it idles and returns False while another thread has it asleep.
-
-        After `sleep(level=2)` that lasts until the weights are back.
-        """
-
-        def attempt() -> bool:
-            if self.sleeper is not None and not self.closed:
-                if not (self.asleep or self.model_runner.store.lacks_weights):
-                    self.sleeper = None
-                elif waits and self.sleeper != threading.get_ident():
-                    return False
-            function(*args)
-            return True
-
-        if not (ran := self.alone(attempt)):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        return ran
-
-    def active_ids(self) -> set[str]:
-        """Of the requests whose last output the caller has not yet had."""
-        return self.alone(
-            lambda: {*self.requests, *(o.request_id for o in self.output_queue.outputs)}
-        )
-
-    def check_unused(self, name: str) -> None:
-        if name in self.requests or any(o.request_id == name for o in self.output_queue.outputs):
-            message = f"Request id {name!r} is in use. Choose another, or abort it first."
-            raise VLLMValidationError(message, parameter="request_id", value=name)
-
-    def add(self, results: Iterable[Request | Exception], output_queue: OutputQueue) -> None:
-        """Queues the jobs among what intake gave. Their ids must be unused."""
-        self.change(
-            self._add,
-            [request for request in results if isinstance(request, Request)],
-            output_queue,
-        )
-
-    def _add(self, requests: list[Request], output_queue: OutputQueue) -> None:
-        self.statistics.queued(requests)
-        for request in requests:
-            request.output_queue, self.requests[request.input.request_id] = output_queue, request
-            output_queue.open.add(request.input.request_id)
-            for seq in request.sequences:
-                self.scheduler.add(seq)
-
-    def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
-        """With `report`, each gives a last output. Otherwise none of its outputs remains."""
-        self.change(self._abort, set(request_ids), report)
-
-    def _abort(self, names: set[str], report: bool) -> None:
-        if not report:
-            waiting = self.output_queue.outputs
-            waiting[:] = [output for output in waiting if output.request_id not in names]
-        for name in names & self.requests.keys():
-            request = self.requests[name]
-            request.deliver(request.cut_short() if report else [], last=True)
-            self._end(request, aborted=True)
-
-    def withdraw(self, output_queue: OutputQueue) -> None:
-        """Aborts a caller's requests. The garbage collector may call this during a step."""
-        self._withdrawn.append(output_queue)
-        if not self._guard.busy:
-            self.alone(lambda: None)
-
-    def step(self) -> None:
-        """Leaves each output in its request's outbox."""
-
-        def if_awake() -> None:
-            self.check_awake()
-            self.change(self._step)
-
-        self.alone(if_awake)
-
-    def _step(self) -> None:
-        if scheduled := self.scheduler.schedule():
-            self.statistics.scheduled(scheduled)
-        started = self.model_runner.execute_model(scheduled) if scheduled else None
-        refused = self._complete()
-        if scheduled and started:
-            # What follows a refused token is not wanted.
-            sequences = [None if seq in refused else seq for seq in scheduled.sampled]
-            prompt_spans = zip(scheduled.prompt_spans, started.prompt_spans, strict=True)
-            drawn = self.model_runner.sample_tokens(started, logits_edits(sequences))
-            self._in_flight = InFlight(prompt_spans, sequences, drawn)
-        if not self.args.async_scheduling:
-            self._complete()
-
-    def _complete(self) -> set[GenerationSequence]:
-        """Hands out what is in flight, and returns the samples that refused their tokens."""
-        if self._in_flight is None:
-            return set()
-        (prompt_spans, sequences, drawn), self._in_flight = self._in_flight, None
-        for span, wait in prompt_spans:
-            seq, positions = span.seq, span.positions
-            if seq.removed:
-                continue
-            if (output := seq.request.read(positions, wait())) is None:
-                seq.read_from = positions.start if seq.read_from is None else seq.read_from
-                seq.wanted_positions = range(positions.stop, seq.wanted_positions.stop)
-            else:
-                seq.request.deliver([output], last=True)
-                self.outcomes.update([Outcome.NOT_FINITE] if output.error else [])
-                self._end(seq.request)
-        if drawn is None:
-            return set()
-        given, refused, ended = hand_out(sequences, drawn, self.scheduler)
-        self.generated_tokens += len(given)
-        self.statistics.drew(given)
-        for request in ended:
-            self.outcomes.update(s.outcome for s in request.sequences if s.outcome)
-            self._end(request)
-        return refused
-
-    def _end(self, request: Request, *, aborted: bool = False) -> None:
-        for seq in request.sequences:
-            if not seq.removed:
-                self.scheduler.remove(seq)
-        self.statistics.ended(request, aborted=aborted)
-        request.output_queue.open.discard(request.input.request_id)
-        del self.requests[request.input.request_id]
-        request.sequences.clear()  # Breaks the cycle, so that its memory goes at once.
-
-    def update_weights(self, weights: Any) -> None:
-        """Requests go on under the new weights. A prompt that is half read is read again."""
-        self.change(self._update_weights, self.model_runner.store.checked(weights))
-
-    def _update_weights(self, update: Update) -> None:
-        self.drop_cache()
-        for seq in (seq for request in self.requests.values() for seq in request.sequences):
-            if seq.wanted_positions and seq.read_from is not None:
-                seq.wanted_positions = range(seq.read_from, seq.wanted_positions.stop)
-        self.model_runner.forget_weights()
-        self.model_runner.store.apply(update)
-
-    def warmup(self, use_tqdm: BarOption) -> None:
-        self.check_awake()
-        tasks = self.model_runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
-        with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
-            for task in tasks:
-                self.change(task)
-                bar.update()
-
-    def drop_cache(self) -> None:
-        """Forgets all pages. The host has every token, so requests go on by recomputing."""
-        scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
-        scheduler.preemptions = self.scheduler.preemptions
-        scheduler.batch.adapters.pinned = self.scheduler.batch.adapters.pinned
-        self._in_flight, self.scheduler = None, scheduler
-        for request in list(self.requests.values()):
-            for seq in request.sequences:
-                seq.row = None
-                if not (seq.removed or request.done):
-                    scheduler.add(seq)
-            if request.done:  # It was interrupted after its last output.
-                self._end(request)

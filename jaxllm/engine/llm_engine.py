@@ -26,12 +26,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _alone(
+def _locked(
     method: Callable[Concatenate["LLMEngine", P], T],
 ) -> Callable[Concatenate["LLMEngine", P], T]:
     @functools.wraps(method)
     def guarded(engine: "LLMEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return engine._core.alone(method, engine, *args, **kwargs)
+        return engine._core.lock.run(functools.partial(method, engine, *args, **kwargs))
 
     return guarded
 
@@ -83,7 +83,7 @@ class LLMEngine:
     def get_supported_tasks(self) -> tuple[str, ...]:
         return self.model_config.supported_tasks
 
-    @_alone
+    @_locked
     def get_metrics(self) -> list[Metric]:
         """A snapshot of the engine's counters, gauges and histograms."""
         return self._core.statistics.metrics(self._core.scheduler)
@@ -94,7 +94,7 @@ class LLMEngine:
             raise VLLMValidationError(message, parameter="skip_tokenizer_init", value=True)
         return self._core.tokenizer
 
-    @_alone
+    @_locked
     def add_request(
         self,
         request_id: str,
@@ -136,15 +136,15 @@ class LLMEngine:
     def step(self) -> list[RequestOutput | PoolingRequestOutput[Any]]:
         """Advances the batch. Returns the outputs that are ready, which may be none."""
         if self._core.requests and self._core.asleep != {"scheduling"}:
-            self._core.step()
-        warn_of(self._core.outcomes)
+            self._core.lock.run(self._core.step)
+        warn_of(self._core.output_processor.outcomes)
         return self._core.output_queue.take()
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drops requests, with no further output. Unknown ids are ignored."""
         self._core.abort([request_ids] if isinstance(request_ids, str) else request_ids)
 
-    @_alone
+    @_locked
     def has_unfinished_requests(self) -> bool:
         return not self._core.closed and bool(
             self._core.requests or self._core.output_queue.outputs
@@ -153,54 +153,54 @@ class LLMEngine:
     def get_num_unfinished_requests(self) -> int:
         return len(self._core.active_ids())
 
-    @_alone
+    @_locked
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Empties the prefix cache. While requests run, that needs `reset_running_requests`."""
         if self._core.scheduler.batch.running and not reset_running_requests:
             return False
-        self._core.change(self._core.drop_cache)
+        self._core.lock.run(self._core.reset_scheduler, mutates=True)
         return True
 
-    @_alone
+    @_locked
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Reads and checks an adapter now. Otherwise its first request does."""
         self._core.input_processor.library().get(lora_request)
         return True
 
-    @_alone
+    @_locked
     def remove_lora(self, lora_id: int) -> bool:
         """Returns whether the engine had it. Requests that use it go on."""
         removed = self._core.input_processor.library().remove(lora_id)
         self._share_pins()
         return removed
 
-    @_alone
+    @_locked
     def pin_lora(self, lora_id: int) -> bool:
         """Keeps an adapter on the host, and makes it the last to give up its slot."""
         self._core.input_processor.library().pin(lora_id)
         self._share_pins()
         return True
 
-    @_alone
+    @_locked
     def list_loras(self) -> set[int]:
         return self._core.input_processor.library().ids()
 
     def _share_pins(self) -> None:
         self._core.scheduler.batch.adapters.pinned = self._core.input_processor.library().pinned()
 
-    @_alone
+    @_locked
     def update_weights(self, weights: Any) -> None:
         """As on `LLM`."""
         self._core.update_weights(weights)
 
-    @_alone
+    @_locked
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """As on `LLM`."""
         sleep.sleep(self._core, level, mode)
 
-    @_alone
+    @_locked
     def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         """As on `LLM`."""
         sleep.wake_up(self._core, tags)

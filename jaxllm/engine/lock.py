@@ -3,16 +3,120 @@
 import os
 import signal
 import threading
+import traceback
+import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
+from jaxllm.runner.weights import CLOSED
 
 T = TypeVar("T")
 
 _started_in: list[int] = []  # The id of the process that built the first engine.
 
 
+class Engine(Protocol):
+    """What the lock needs of the engine that it guards."""
+
+    closed: bool
+
+    def rebuild_from_host(self) -> None:
+        """Rebuilds the scheduler and the KV cache from the requests' tokens."""
+
+    def abort_withdrawn(self) -> None:
+        """Aborts the requests whose callers left while the lock was held."""
+
+    def free_memory(self) -> None:
+        """Frees the device memory of a closed engine."""
+
+
+class EngineLock:
+    """Lets one thread at a time into the engine, and repairs it after an interrupted change."""
+
+    def __init__(self, engine: Engine) -> None:
+        # The reference is weak, so that dropping an engine frees its memory at once.
+        self._engine: Engine = weakref.proxy(engine)
+        # Both are re-entrant, because a signal handler or a finaliser may come in at any point.
+        self._turnstile, self._lock = threading.RLock(), threading.RLock()
+        self._holder: int | None = None
+        self._dirty = False  # A change has begun and has not ended.
+
+    @property
+    def is_held(self) -> bool:
+        return self._holder is not None
+
+    def run(self, function: Callable[..., T], *args: Any, mutates: bool = False) -> T:
+        """Calls `function` with no other thread in the engine. Calls may be nested.
+
+        Pass `mutates` if it changes requests, the scheduler or the device's state. One Ctrl-C then
+        waits until it returns, and if it raises, the next call rebuilds the KV cache.
+
+        This takes a function because a context manager written in Python could be interrupted
+        between taking the lock and entering its block.
+        """
+        if self._holder == threading.get_ident():
+            return uninterrupted(self._mutate, function, *args) if mutates else function(*args)
+        check_not_forked()
+        # A thread that steps in a loop would take the lock again before a waiting one wakes.
+        with self._turnstile, self._lock:
+            pass
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                with outside_any_mesh(), unchecked_for_nans():
+                    if not self._engine.closed:
+                        if self._dirty:
+                            uninterrupted(self._mutate, lambda: None)
+                        self._engine.abort_withdrawn()
+                    return self.run(function, *args, mutates=mutates)
+            finally:
+                try:
+                    if self._engine.closed:
+                        uninterrupted(self._engine.free_memory)
+                finally:
+                    self._holder = None
+
+    def _mutate(self, function: Callable[..., T], *args: Any) -> T:
+        """Repairs what an earlier change left half done, then makes this one."""
+        if self._engine.closed:
+            raise RuntimeError(CLOSED)
+        if self._dirty:
+            self._engine.rebuild_from_host()
+        self._dirty = True
+        try:
+            result = function(*args)
+        except KeyboardInterrupt as error:
+            traceback.clear_frames(error.__traceback__)  # A notebook would keep their arrays alive.
+            raise
+        self._dirty = False
+        return result
+
+
+def uninterrupted(function: Callable[..., T], *args: Any) -> T:
+    """Holds one Ctrl-C back until `function` returns. A second takes effect at once.
+
+    JAX is not written to be interrupted while it traces, and a step that ends keeps its KV cache.
+    """
+    usual, pressed = signal.getsignal(signal.SIGINT), []
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        return function(*args)
+
+    def hold(*_: Any) -> None:
+        pressed.append(True)
+        signal.signal(signal.SIGINT, usual)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        return function(*args)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pressed:
+            usual(signal.SIGINT, None)
+
+
 def check_not_forked() -> None:
-    """A fork has none of JAX's threads, and would wait for them for ever."""
+    """Refuses to run in a fork, which has none of JAX's threads and would wait for them."""
     if not _started_in:
         _started_in.append(os.getpid())
     elif _started_in[0] != os.getpid():
@@ -21,58 +125,3 @@ def check_not_forked() -> None:
             "fork. Start workers with multiprocessing.get_context('spawn'), or give all the "
             "prompts to one generate() in the parent."
         )
-
-
-class Guard:
-    """A lock that threads take in turn.
-
-    It runs a function, where a context manager written in Python could be interrupted between
-    taking the lock and entering its block.
-    """
-
-    def __init__(self) -> None:
-        # Re-entrant, because a signal handler or a finaliser may come in at any point.
-        self._queue, self._lock = threading.RLock(), threading.RLock()
-        self._holder: int | None = None
-
-    @property
-    def held_here(self) -> bool:
-        return self._holder == threading.get_ident()
-
-    @property
-    def busy(self) -> bool:
-        return self._holder is not None
-
-    def run(self, function: Callable[[], T]) -> T:
-        check_not_forked()
-        # A thread that steps in a loop would take the lock again before a waiting one wakes.
-        with self._queue, self._lock:
-            pass
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                return function()
-            finally:
-                self._holder = None
-
-
-def uninterrupted(function: Callable[[], T]) -> T:
-    """Holds one Ctrl-C back until `function` returns. A second takes effect at once.
-
-    JAX is not written to be interrupted while it traces, and a whole step keeps its cache.
-    """
-    usual, pressed = signal.getsignal(signal.SIGINT), []
-    if not callable(usual) or threading.current_thread() is not threading.main_thread():
-        return function()
-
-    def hold(*_: Any) -> None:
-        pressed.append(True)
-        signal.signal(signal.SIGINT, usual)
-
-    try:
-        signal.signal(signal.SIGINT, hold)
-        return function()
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if pressed:
-            usual(signal.SIGINT, None)

@@ -1,69 +1,141 @@
-"""Gives a step's tokens to their samples, and the outputs to their callers."""
+"""Gives a step's tokens to their sequences, and delivers the outputs that follow from them."""
 
-from typing import Any, NamedTuple
+import collections
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxllm.engine.metrics.statistics import Statistics
+from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.generation import GenerationRequest
+from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.sequence import GenerationSequence, Snapshot
 from jaxllm.runner.model_runner import ModelRunnerOutput
-from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.runner.prompt_outputs import PromptOutput
+from jaxllm.scheduler.output import PromptSpan, SchedulerOutput, SequenceUpdates
 
-Draw = tuple[GenerationSequence, int, int]  # With its token, and its row of `ModelRunnerOutput`.
-
-
-class Handed(NamedTuple):
-    given: list[GenerationSequence]
-    refused: set[GenerationSequence]  # They draw again.
-    ended: list[GenerationRequest]
+# A sequence, its new token, and its row of the model runner's output.
+_Sampled = tuple[Any, int, int]
 
 
-def hand_out(
-    sequences: list[GenerationSequence | None], drawn: ModelRunnerOutput, scheduler: Scheduler[Any]
-) -> Handed:
-    """An exception takes back the tokens of undelivered outputs. They are drawn again, alike."""
-    quiet, live = [], []
-    tokens = np.asarray(drawn.tokens).tolist()
-    for row, (seq, token) in enumerate(zip(sequences, tokens, strict=False)):
-        if seq is None or seq.removed:  # It may have ended while its token was made.
-            continue
-        plain = token >= 0 and token not in seq.request.stop_ids
-        if plain and len(seq.output) < seq.quiet_tokens:
-            seq.output.append(token)  # Nothing else changes, so it is never taken back.
-            quiet.append(seq)
+class OutputProcessor:
+    """Holds each request from when it is added until its last output is delivered."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self.requests: dict[str, Request] = {}
+        self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
+        self.generated_tokens = 0
+        self._statistics = statistics
+
+    def add_requests(self, requests: list[Request], output_queue: OutputQueue) -> None:
+        self._statistics.record_arrivals(requests)
+        for request in requests:
+            request.output_queue, self.requests[request.input.request_id] = output_queue, request
+            output_queue.unfinished.add(request.input.request_id)
+
+    def process(
+        self, scheduled: SchedulerOutput[Any], output: ModelRunnerOutput
+    ) -> SequenceUpdates[Any]:
+        """Waits for a step's results and hands them out. Returns what the scheduler must learn."""
+        updates: SequenceUpdates[Any] = SequenceUpdates([], set())
+        for span, wait in zip(scheduled.prompt_spans, output.prompt_outputs, strict=True):
+            if not span.seq.finish_reason:
+                self._process_prompt_span(span, wait(), updates)
+        if output.tokens is not None:
+            self._process_tokens(scheduled.sampled, output, updates)
+        return updates
+
+    def abort(self, request_ids: set[str], *, report: bool) -> SequenceUpdates[Any]:
+        """Ends those of the requests that are here. With `report`, each gives a last output."""
+        updates: SequenceUpdates[Any] = SequenceUpdates([], set())
+        for request_id in request_ids & self.requests.keys():
+            request = self.requests[request_id]
+            self._deliver(request, request.abort() if report else [], last=True)
+            updates.finished.extend(request.sequences)
+            self._retire(request, aborted=True)
+        return updates
+
+    def _process_prompt_span(
+        self, span: PromptSpan[Any], results: list[PromptOutput], updates: SequenceUpdates[Any]
+    ) -> None:
+        """Hands out hidden states or logprobs of a prompt. The last ends a pooling request."""
+        request = span.seq.request
+        if (final := request.add_prompt_outputs(span.positions, results)) is None:
+            span.seq.advance_prompt_outputs(span.positions)
         else:
-            live.append((seq, token, row))
-    if drawn.report or drawn.states:
-        drawn = jax.device_get(drawn)
-    marks: dict[GenerationRequest, dict[GenerationSequence, Snapshot]] = {}
-    for seq, _, _ in live:
-        marks.setdefault(seq.request, {})[seq] = seq.mark()
-    try:
-        refused = {seq for seq, token, _ in live if not seq.admits(token)}
-        for seq in refused:
-            scheduler.redraw(seq)
-        live = [draw for draw in live if draw[0] not in refused]
-        advanced = _advance(live, drawn, scheduler)
-        for request, its_samples in advanced.items():
-            request.deliver(request.outputs(its_samples), last=not request.unfinished)
-            del marks[request]
-    except BaseException:
-        for request, its_marks in marks.items():
-            request.rewind(its_marks)
-        raise
-    ended = [request for request in advanced if request.done]
-    return Handed(quiet + [seq for seq, _, _ in live], refused, ended)
+            self._deliver(request, [final], last=True)
+            self.outcomes.update([Outcome.NOT_FINITE] if final.error else [])
+            updates.finished.append(span.seq)
+            self._retire(request)
 
+    def _process_tokens(
+        self,
+        sequences: list[GenerationSequence | None],
+        output: ModelRunnerOutput,
+        updates: SequenceUpdates[Any],
+    ) -> None:
+        appended, rest = [], []
+        tokens = np.asarray(output.tokens).tolist()
+        for row, (seq, token) in enumerate(zip(sequences, tokens, strict=False)):
+            if seq is None or seq.finish_reason:  # It may have ended while its token was made.
+                continue
+            ordinary = token >= 0 and token not in seq.options.stop_ids
+            if ordinary and len(seq.output) < seq.fast_path_tokens:
+                seq.output.append(token)  # Nothing else changes, so it is never taken back.
+                appended.append(seq)
+            else:
+                rest.append((seq, token, row))
+        ended = self._append_and_deliver(rest, output, updates) if rest else []
+        appended += [seq for seq, _, _ in rest if seq not in updates.rejected]
+        self.generated_tokens += len(appended)
+        self._statistics.record_tokens(appended)
+        for request in ended:
+            self.outcomes.update(seq.outcome for seq in request.sequences if seq.outcome)
+            self._retire(request)
 
-def _advance(
-    live: list[Draw], drawn: ModelRunnerOutput, scheduler: Scheduler[Any]
-) -> dict[GenerationRequest, list[GenerationSequence]]:
-    """Appends the tokens. Returns the samples that have something to show."""
-    advanced: dict[GenerationRequest, list[GenerationSequence]] = {}
-    for seq, token, row in live:
-        if seq.append(token, drawn, row):
-            advanced.setdefault(seq.request, []).append(seq)
-            if seq.finish_reason:
-                scheduler.remove(seq)
-    return advanced
+    def _append_and_deliver(
+        self, sampled: list[_Sampled], output: ModelRunnerOutput, updates: SequenceUpdates[Any]
+    ) -> list[GenerationRequest]:
+        """Appends tokens that may need text, logprobs or a stop. Returns the requests that ended.
+
+        An exception takes back the tokens whose outputs were not delivered. Sampling is a function
+        of the position, so the same ones come again.
+        """
+        if output.logprobs or output.hidden_states:
+            logprobs, hidden_states = jax.device_get((output.logprobs, output.hidden_states))
+            output = output._replace(logprobs=logprobs, hidden_states=hidden_states)
+        undelivered: dict[GenerationRequest, dict[GenerationSequence, Snapshot]] = {}
+        for seq, _, _ in sampled:
+            undelivered.setdefault(seq.request, {})[seq] = seq.snapshot()
+        try:
+            changed: dict[GenerationRequest, list[GenerationSequence]] = {}
+            for seq, token, row in sampled:
+                if not seq.accepts(token):
+                    updates.rejected.add(seq)
+                elif seq.append(token, output, row):
+                    changed.setdefault(seq.request, []).append(seq)
+                    if seq.finish_reason:
+                        updates.finished.append(seq)
+            for request, sequences in changed.items():
+                self._deliver(request, request.outputs(sequences), last=request.finished)
+                del undelivered[request]
+        except BaseException:
+            for request, snapshots in undelivered.items():
+                request.restore(snapshots)
+            raise
+        return [request for request in changed if request.input.request_id not in self.requests]
+
+    def _deliver(self, request: Request, outputs: list[Any], *, last: bool) -> None:
+        """Queues outputs. No Ctrl-C can come between the last one and the request's removal."""
+        request.output_queue.outputs += outputs
+        if last:
+            del self.requests[request.input.request_id]
+            request.output_queue.unfinished.discard(request.input.request_id)
+
+    def _retire(self, request: Request, *, aborted: bool = False) -> None:
+        """Records the end of a request whose last output has been delivered."""
+        for seq in request.sequences:
+            seq.finish_reason = seq.finish_reason or ("abort" if aborted else "stop")
+        self._statistics.record_end(request, aborted=aborted)
+        request.sequences.clear()  # This breaks a cycle, so that its memory goes at once.

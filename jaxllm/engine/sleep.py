@@ -22,14 +22,14 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
         core.asleep.clear()
     while mode == "wait" and core.requests:
         core.step()
-    core.change(_release, core, level)
+    core.lock.run(_release, core, level, mutates=True)
 
 
 def _release(core: EngineCore, level: int) -> None:
     core.sleeper = threading.get_ident()
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
-        core.drop_cache()
+        core.reset_scheduler()
         core.model_runner.release()
         core.model_runner.store.release(keep=level == 1)
 
@@ -38,7 +38,7 @@ def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
     tags = _TAGS if tags is None else as_list("tags", [tags] if isinstance(tags, str) else tags)
     if not all(tag in _TAGS for tag in tags):
         raise invalid("tags", tags, f"be among {_TAGS}")
-    core.change(_restore, core, tags)
+    core.lock.run(_restore, core, tags, mutates=True)
 
 
 def _restore(core: EngineCore, tags: Collection[str]) -> None:

@@ -99,12 +99,12 @@ def beam_search(
 
     def finished() -> dict[int, BeamSearchOutput]:
         ended = ((n, search) for n, search in enumerate(searches) if not search.steps_left)
-        return core.alone(lambda: {n: search.output(core.tokenizer) for n, search in ended})
+        return core.lock.run(lambda: {n: search.output(core.tokenizer) for n, search in ended})
 
     # More than one batch at a time would only push one another out of the cache.
     size = concurrency_limit or max(core.model_runner.limits.max_seqs // params.beam_width, 1)
     with call.caller.keeping(finished):
-        searches += core.alone(_searches, dataclasses.replace(call, params=branch), params)
+        searches += core.lock.run(_searches, dataclasses.replace(call, params=branch), params)
         with open_bar(use_tqdm, len(searches), "Beam search") as bar:
             for start in range(0, len(searches), size):
                 group = searches[start : start + size]

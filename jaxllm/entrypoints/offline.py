@@ -105,7 +105,7 @@ class Call:
             )
 
         try:
-            core.alone(add)
+            core.lock.run(add)
         except KeyboardInterrupt:
             core.abort(names)
             raise
@@ -113,16 +113,14 @@ class Call:
 
     def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
         """Returns a final output for each prompt, in order, as `convert` makes it."""
-        output_queue = OutputQueue()
-        with self.caller.keeping(
-            lambda: {o.prompt_index: convert(o) for o in _ordered(output_queue)}
-        ):
-            return list(map(convert, self.outputs(use_tqdm, output_queue)))
+        queue = OutputQueue()
+        with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(queue)}):
+            return list(map(convert, self.outputs(use_tqdm, queue)))
 
     def outputs(
         self,
         use_tqdm: BarOption,
-        output_queue: OutputQueue | None = None,
+        queue: OutputQueue | None = None,
         *,
         continuing: bool = False,
     ) -> list[Any]:
@@ -130,37 +128,37 @@ class Call:
 
         A call that is `continuing` has begun, so it waits if another thread has paused the engine.
         """
-        output_queue = output_queue or OutputQueue()
+        queue = queue or OutputQueue()
         try:
-            while not self.core.unless_paused(self._admit_all, output_queue, waits=continuing):
+            while not self.core.run_unless_paused(self._admit_all, queue, waits=continuing):
                 pass
-            finish(self.core, output_queue, use_tqdm)
+            finish(self.core, queue, use_tqdm)
         finally:
-            self._withdraw(output_queue)
-        return _ordered(output_queue)
+            self._withdraw(queue)
+        return _ordered(queue)
 
     def stream(self) -> Iterator[Any]:
         """Keeps the queue filled, and no more. An error waits for the prompts before it."""
-        core, output_queue, raw_requests = self.core, OutputQueue(), self.raw_requests()
+        core, queue, raw_requests = self.core, OutputQueue(), self.raw_requests()
         window, error, more = 2 * core.model_runner.limits.max_seqs, None, True
         try:
-            core.alone(core.check_awake)
-            while more or output_queue.open or output_queue.outputs:
-                if more and (room := window - len(output_queue.open)) >= window // 4 and room > 0:
+            core.lock.run(core.check_awake)
+            while more or queue.unfinished or queue.outputs:
+                if more and (room := window - len(queue.unfinished)) >= window // 4 and room > 0:
                     batch, error = _take(raw_requests, room)
-                    error = core.alone(self._admit, batch, output_queue) or error
+                    error = core.lock.run(self._admit, batch, queue) or error
                     more = len(batch) == room and error is None
-                if output_queue.open:
-                    core.unless_paused(core.step)
-                while output_queue.outputs:  # One at a time, so that the rest can be kept.
-                    output = output_queue.outputs[0]
-                    del output_queue.outputs[0]
+                if queue.unfinished:
+                    core.run_unless_paused(core.step)
+                while queue.outputs:  # One at a time, so that the rest can be kept.
+                    output = queue.outputs[0]
+                    del queue.outputs[0]
                     yield output
         except (KeyboardInterrupt, GeneratorExit):  # The second, if the caller's loop is left.
-            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(output_queue)}):
+            with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(queue)}):
                 raise
         finally:
-            self._withdraw(output_queue)
+            self._withdraw(queue)
         if error:
             raise error
 
@@ -173,7 +171,7 @@ class Call:
         if self.lora_request is not None and not is_many(self.lora_request):
             self.core.input_processor.library().get(self.lora_request)
 
-    def _admit_all(self, output_queue: OutputQueue) -> None:
+    def _admit_all(self, queue: OutputQueue) -> None:
         core, raw_requests = self.core, list(self.raw_requests())
         core.check_awake()
         if self._skips:
@@ -181,52 +179,56 @@ class Call:
         results = core.input_processor.prepare(
             raw_requests, self.tokenization_kwargs, _FINAL, skip=self._skips
         )
-        self._add(raw_requests, results, output_queue)
+        self._add(raw_requests, results, queue)
 
-    def _admit(self, batch: list[RawRequest], output_queue: OutputQueue) -> Exception | None:
+    def _admit(self, batch: list[RawRequest], queue: OutputQueue) -> Exception | None:
         """Returns the error that stopped it."""
         results = self.core.input_processor.prepare(batch, self.tokenization_kwargs, skip=True)
         for number, result in enumerate(results):
             if isinstance(result, Exception) and not self._skips:
-                self.core.add(results[:number], output_queue)
+                self.core.add(results[:number], queue)
                 return result
-        self._add(batch, results, output_queue)
+        self._add(batch, results, queue)
         return None
 
     def _add(
-        self, batch: list[RawRequest], results: list[Request | Exception], output_queue: OutputQueue
+        self, batch: list[RawRequest], results: list[Request | Exception], queue: OutputQueue
     ) -> None:
         pairs = zip(batch, results, strict=True)
         if failed := [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]:
             logger.warning("Skipped %d bad prompts. The first: %s", len(failed), failed[0].error)
-            output_queue.outputs += failed
-        self.core.add(results, output_queue)
+            queue.outputs += failed
+        self.core.add(results, queue)
 
-    def _withdraw(self, output_queue: OutputQueue) -> None:
-        if output_queue.open:
-            self.core.withdraw(output_queue)
-        warn_of(self.core.outcomes)
+    def _withdraw(self, queue: OutputQueue) -> None:
+        if queue.unfinished:
+            self.core.withdraw(queue)
+        warn_of(self.core.output_processor.outcomes)
 
 
-def finish(core: EngineCore, output_queue: OutputQueue, use_tqdm: BarOption) -> None:
+def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
     """Steps until the outbox has no open request."""
-    seen = len(output_queue.outputs)
-    with open_bar(use_tqdm, len(output_queue.open), "Processed prompts") as bar:
+    seen = len(queue.outputs)
+    with open_bar(use_tqdm, len(queue.unfinished), "Processed prompts") as bar:
         progress = Progress(
-            bar, core.generated_tokens, lambda: core.model_runner.precompiler.remaining
+            bar,
+            core.output_processor.generated_tokens,
+            lambda: core.model_runner.precompiler.remaining,
         )
-        while output_queue.open:
-            core.unless_paused(core.step)
-            fresh = output_queue.outputs[seen:]
+        while queue.unfinished:
+            core.run_unless_paused(core.step)
+            fresh = queue.outputs[seen:]
             seen += len(fresh)
-            progress.update(_final(fresh), core.generated_tokens, last=not output_queue.open)
+            progress.update(
+                _final(fresh), core.output_processor.generated_tokens, last=not queue.unfinished
+            )
 
 
 def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
     """Finishes what was queued, and returns the final outputs by request id."""
     core.check_open()
     finish(core, core.output_queue, use_tqdm)
-    warn_of(core.outcomes)
+    warn_of(core.output_processor.outcomes)
     outputs = core.output_queue.take()
     try:
         return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
@@ -239,8 +241,8 @@ def _final(outputs: list[Any]) -> list[Any]:
     return [output for output in outputs if getattr(output, "finished", True)]
 
 
-def _ordered(output_queue: OutputQueue) -> list[Any]:
-    return sorted(_final(output_queue.outputs), key=lambda output: output.prompt_index)
+def _ordered(queue: OutputQueue) -> list[Any]:
+    return sorted(_final(queue.outputs), key=lambda output: output.prompt_index)
 
 
 def skips(on_error: Any) -> bool:

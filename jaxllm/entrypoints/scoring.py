@@ -53,7 +53,7 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
     if maker.classifier:
         requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
         adapters = [
-            each and core.alone(core.input_processor.library().get, each) for each in requests
+            each and core.lock.run(core.input_processor.library().get, each) for each in requests
         ]
         labels = max(map(maker.classifier.labels, adapters), default=1)
     else:

@@ -31,21 +31,23 @@ _SHARED_PAGES_A_CALL = 4096
 
 
 class ForwardOutput(NamedTuple):
-    """A step that lacks only its sampling."""
+    """The result of `execute_model`: a step on the device that lacks only its sampling."""
 
-    logits: jax.Array | None  # [rows, vocabulary]
-    draws: jax.Array
-    modes: list[Mode]  # Ascending.
-    prompt_spans: list[Callable[[], list[PromptOutput]]]  # Each waits for one of the plan's.
-    states: dict[int, jax.Array]  # By tap: [max_seqs, hidden]
+    logits: jax.Array | None  # [rows, vocabulary]; None if no sequence samples.
+    draws: jax.Array  # The sampler's inputs, as `packing` lays them out.
+    modes: list[Mode]  # The sampler modes that the rows ask for, ascending.
+    prompt_outputs: list[Callable[[], list[PromptOutput]]]
+    hidden_states: dict[int, jax.Array]
 
 
 class ModelRunnerOutput(NamedTuple):
-    """The first rows are those of `scheduled.sampled`."""
+    """A step's results, perhaps still on the device. Rows follow `SchedulerOutput.sampled`."""
 
-    tokens: Any  # [rows]
-    report: logprobs.Report | None
-    states: dict[int, Any]
+    tokens: Any  # [rows]; None if no sequence samples.
+    logprobs: logprobs.Report | None
+    hidden_states: dict[int, Any]  # [max_seqs, hidden] for each layer that a row asked for.
+    # A function for each of the step's prompt spans, which waits for that span's outputs.
+    prompt_outputs: list[Callable[[], list[PromptOutput]]]
 
 
 class ModelRunner:
@@ -145,7 +147,7 @@ class ModelRunner:
         packing = packing.for_step(scheduled)
         depth, drawn_taps = (
             len(self._structure.layers),
-            {n for s in scheduled.sampled for n in s.hidden_state_layers},
+            {n for s in scheduled.sampled if s for n in s.hidden_state_layers},
         )
         with self._compiling(
             (packing, scheduled.capture_layers), "the step for {} tokens", packing.tokens
@@ -163,44 +165,45 @@ class ModelRunner:
         }
         return ForwardOutput(logits, draws, modes_of(scheduled.sampling), prompt_spans, states)
 
-    def sample_tokens(self, started: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput | None:
-        if (logits := started.logits) is None:
-            return None
+    def sample_tokens(self, forward: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput:
+        """Edits the logits, samples, and starts copying the tokens and logprobs to the host."""
+        if (logits := forward.logits) is None:
+            return ModelRunnerOutput(None, None, {}, forward.prompt_outputs)
         reported = {i: edit for i, edit in edits.items() if edit.logits_options.top is not None}
-        raw = None
+        raw = report = None
         if reported and self._reports_raw:
             grammars = {i: e.grammar for i, e in reported.items() if e.grammar is not None}
             raw = masked(logits, grammars)
-            changed = any(
+            changed = (
                 e.mask is not None or e.logits_options.changes_logits for e in edits.values()
             )
-            logits = raw.copy() if changed else raw
+            logits = raw.copy() if any(changed) else raw
         if edits:
             logits = self._editor.edited(logits, edits)
-        with self._compiling((len(logits), *started.modes), "the sampler for {} rows", len(logits)):
-            tokens, floor = self._draw(logits, started)
+        with self._compiling((len(logits), *forward.modes), "the sampler for {} rows", len(logits)):
+            tokens, floor = self._draw(logits, forward)
         tokens.copy_to_host_async()
-        if not reported:
-            return ModelRunnerOutput(tokens, None, started.states)
-        source = step.as_sampled(logits, started.draws, floor) if raw is None else raw
-        return ModelRunnerOutput(tokens, self._report(source, tokens, reported), started.states)
+        if reported:
+            source = step.as_sampled(logits, forward.draws, floor) if raw is None else raw
+            report = self._report(source, tokens, reported)
+        return ModelRunnerOutput(tokens, report, forward.hidden_states, forward.prompt_outputs)
 
     def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
         return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
 
-    def _draw(self, logits: jax.Array, started: ForwardOutput) -> tuple[jax.Array, jax.Array]:
+    def _draw(self, logits: jax.Array, forward: ForwardOutput) -> tuple[jax.Array, jax.Array]:
         """The last mode can serve all. In a fixed order, each row gets the program of its own."""
         if self._native:
             tokens, floor, self._last_sampled = step.draw_natively(
-                logits, started.draws, self._last_sampled
+                logits, forward.draws, self._last_sampled
             )
             return tokens, floor
-        modes, floors = started.modes[-1:], None
+        modes, floors = forward.modes[-1:], None
         if self._fixed_order:
-            modes, floors = started.modes, self._upload(np.zeros(len(logits), "f4"))
+            modes, floors = forward.modes, self._upload(np.zeros(len(logits), "f4"))
         for mode in modes:
             tokens, floors, self._last_sampled = step.draw(
-                mode, logits, started.draws, self._last_sampled, self._cutoff, floors
+                mode, logits, forward.draws, self._last_sampled, self._cutoff, floors
             )
         assert floors is not None
         return tokens, floors

@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from jaxllm.scheduler.sequence import Adapter, Ints, Sequence
 
@@ -81,6 +81,21 @@ class SchedulerOutput(Generic[S]):
     prompt_spans: list[PromptSpan[S]]
     capture_layers: tuple[int, ...]  # The running sequences' inner ones, ascending.
 
-    sampled: list[S]  # The sequences that catch up in this step, and so get a token.
+    # The sequences that catch up and get a token. None stands for one whose token is not wanted.
+    sampled: list[S | None]
     sampled_tokens: Ints  # [sampled], into the token arrays.
     sampling: Ints  # [sampled, words]
+
+    def without_sampling(self, sequences: set[S]) -> "SchedulerOutput[S]":
+        """Drops the tokens of sequences that have since rejected the token before."""
+        if not sequences:
+            return self
+        sampled = [None if seq in sequences else seq for seq in self.sampled]
+        return dataclasses.replace(self, sampled=sampled)
+
+
+class SequenceUpdates(NamedTuple, Generic[S]):
+    """What the scheduler learns from a step's outputs."""
+
+    finished: list[S]  # Each has a `finish_reason`.
+    rejected: set[S]  # Their constraints refused the sampled token, so they sample again.

@@ -1,16 +1,16 @@
-"""The sequences that wait, most urgent first: all together, and by adapter."""
+"""Orders the waiting sequences by urgency: all together, and for each adapter."""
 
 import heapq
 from typing import Generic
 
 from jaxllm.scheduler.output import S
-from jaxllm.scheduler.sequence import Adapter
+from jaxllm.scheduler.sequence import Adapter, SequenceStatus
 
 Heap = list[tuple[tuple[int, float, int], S]]
 
 
 class WaitingQueue(Generic[S]):
-    """A sequence leaves by getting a row or by being removed. Its entries are pruned lazily."""
+    """A priority queue. A sequence leaves it by running or finishing, and is pruned lazily."""
 
     def __init__(self, *, by_adapter: bool) -> None:
         self._all: Heap[S] = []
@@ -36,7 +36,7 @@ class WaitingQueue(Generic[S]):
 
 
 def _waits(seq: S) -> bool:
-    return seq.row is None and not seq.removed
+    return seq.status is SequenceStatus.WAITING
 
 
 def _first(heap: Heap[S]) -> S | None:

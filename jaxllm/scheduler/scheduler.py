@@ -6,7 +6,7 @@ from typing import Generic
 import numpy as np
 
 from jaxllm.scheduler.input_batch import InputBatch
-from jaxllm.scheduler.output import S, SchedulerConfig, SchedulerOutput
+from jaxllm.scheduler.output import S, SchedulerConfig, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
 
 
@@ -18,28 +18,39 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
-        self.config = config
+        self.config, self._sampling_words = config, sampling_words
         self.batch: InputBatch[S] = InputBatch(config, sampling_words)
         self.preemptions = 0
         self.waiting: WaitingQueue[S] = WaitingQueue(by_adapter=config.adapter_slots > 0)
         self._just_preempted: set[S] = set()
         self._overtakes = [0] * config.adapter_slots  # Since each slot was loaded.
 
+    def emptied(self) -> "Scheduler[S]":
+        """Returns a scheduler with no sequences and no cached pages, to take this one's place."""
+        fresh: Scheduler[S] = Scheduler(self.config, self._sampling_words)
+        fresh.preemptions, fresh.batch.adapters.pinned = (
+            self.preemptions,
+            self.batch.adapters.pinned,
+        )
+        return fresh
+
     def add(self, seq: S) -> None:
+        """Queues a sequence. One that has finished is never scheduled."""
         seq.row = None
         self.waiting.add(seq)
 
-    def remove(self, seq: S) -> None:
-        """Forgets a sequence. A plan in flight may still write to its pages, before any reuse."""
-        seq.removed = True
-        if seq.row is not None:
-            self.batch.release(seq.row)
-        self.waiting.first_with(seq.adapter)  # Prunes, so that no adapter is kept alive.
+    def update_from_output(self, updates: SequenceUpdates[S]) -> None:
+        """Frees the finished sequences, and steps back those that rejected their token.
 
-    def redraw(self, seq: S) -> None:
-        """Instead of appending a sampled token. The caller ignores any drawn after it."""
-        if seq.row is not None:
-            self.batch.step_back(seq.row)
+        A step in flight may still write to the freed pages, but it does so before any reuse.
+        """
+        for seq in updates.rejected:
+            if seq.row is not None:
+                self.batch.step_back(seq.row)
+        for seq in updates.finished:
+            if seq.row is not None:
+                self.batch.release(seq.row)
+            self.waiting.first_with(seq.adapter)  # This prunes, so that no adapter is kept alive.
 
     def schedule(self) -> SchedulerOutput[S] | None:
         """Returns the next step, or None if nothing can advance."""

@@ -1,6 +1,7 @@
-"""What the scheduler knows about one sample of a request."""
+"""Defines the sequence that the scheduler runs, and the hashes of the prefix cache."""
 
 import dataclasses
+import enum
 import hashlib
 from typing import Any, Protocol
 
@@ -11,46 +12,58 @@ Ints = NDArray[np.int32]
 
 
 class Adapter(Protocol):
-    """Those with equal digests are equal."""
+    """A LoRA adapter, as the scheduler sees it. Adapters with equal digests are equal."""
 
     @property
     def digest(self) -> bytes: ...
 
 
+class SequenceStatus(enum.Enum):
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+
+
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
-    """Its tokens live here, on the host, so its pages can be dropped at any time."""
+    """One stream of tokens. They all live here on the host, so its pages can go at any time."""
 
     prompt: Ints  # [prompt length]
-    limit: int  # The length, prompt included, at which it ends. At the prompt's, nothing is drawn.
+    limit: int  # The length at which it ends. If that is the prompt's, nothing is sampled.
     urgency: tuple[int, float, int]  # Priority, arrival and a unique number; the lowest goes first.
-    sampling: tuple[int, ...] = ()  # 32-bit words for the sampler, passed on unread.
+    sampling: tuple[int, ...] = ()  # The sampler's settings, which the scheduler only passes on.
     cache_salt: str | None = None
     adapter: Adapter | None = None
-    reads_cache: bool = True
-    branches: bool = False  # Others go on from its last token, so its last page is cached too.
-    wanted_positions: range = range(0)  # Positions whose hidden states are still wanted.
-    prompt_queries: tuple[Any, ...] = ()  # What is wanted of them, passed on unread.
-    hidden_state_layers: tuple[
-        int, ...
-    ] = ()  # Layers whose hidden states each draw reports, likewise.
-    capture_layers: tuple[int, ...] = ()  # Layers whose residuals its steps must keep, for either.
+    reads_cache: bool = True  # Whether the prefix cache may serve it.
+    branches: bool = False  # Beams go on from its last token, so its last page is cached too.
+    wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
+    prompt_queries: tuple[Any, ...] = ()  # What the model runner computes for those positions.
+    hidden_state_layers: tuple[int, ...] = ()  # The layers to report with each sampled token.
+    capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals its steps must keep.
     output: list[int] = dataclasses.field(default_factory=list)
 
-    row: int | None = None  # Its row of the block table, while it runs.
-    removed: bool = False
-    cached_tokens: int | None = None  # Served by the prefix cache when it first ran.
+    finish_reason: str | None = None  # The output processor sets this.
+    row: int | None = None  # The scheduler sets this to its row of the batch while it runs.
+    cached_tokens: int | None = None  # The tokens that the prefix cache served when it first ran.
     preemptions: int = 0
-    long: bool = False  # Its pages are those of a sequence beyond `Limits.short_context`.
+    long: bool = False  # Its keys are those of a sequence beyond `SchedulerConfig.short_context`.
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
+
+    @property
+    def status(self) -> SequenceStatus:
+        if self.finish_reason:
+            return SequenceStatus.FINISHED
+        return SequenceStatus.WAITING if self.row is None else SequenceStatus.RUNNING
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
 
     def become_long(self) -> None:
+        """Switches to LongRoPE's long factors, which gives every page another hash."""
         self.long, self._hashes = True, []
 
     def tokens(self, start: int, stop: int) -> Ints:
+        """Returns the token ids at positions [start, stop), from the prompt and the output."""
         edge = len(self.prompt)
         if stop <= edge:
             return self.prompt[start:stop]
@@ -58,7 +71,11 @@ class Sequence:
         return np.concatenate([self.prompt[start:], generated])
 
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
-        """Names each of the first `pages` full pages by salt, adapter and tokens up to its end."""
+        """Returns the prefix cache's key for each of the first `pages` full pages.
+
+        A page's hash covers its tokens and the hash of the page before, so equal hashes mean equal
+        prefixes. The chain starts from everything else that changes keys and values: see `_root`.
+        """
         hashes = self._hashes
         if len(hashes) < pages:
             parent = hashes[-1] if hashes else self._root()
@@ -69,12 +86,13 @@ class Sequence:
         return hashes[:pages]
 
     def tail_hash(self, length: int, page_size: int) -> bytes:
-        """Names the partly filled page in which its first `length` tokens end."""
+        """Returns the key of the partly filled page in which the first `length` tokens end."""
         pages = length // page_size
         parent = self.page_hashes(pages, page_size)[-1] if pages else self._root()
         return _digest(parent + self.tokens(pages * page_size, length).tobytes())
 
     def _root(self) -> bytes:
+        """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""
         origin = self.cache_salt, self.adapter and self.adapter.digest, self.long
         return _digest(ascii(origin).encode())
 

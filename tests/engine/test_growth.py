@@ -19,7 +19,9 @@ def test_equal_lists_are_held_once_and_a_changed_one_is_seen(llm):
     }
     params = [SamplingParams(seed=seed, max_tokens=2, **lists) for seed in range(3)]
     params[2].allowed_token_ids[:] = [7]
-    first, second, third = (llm._core.requests[name] for name in llm.enqueue([COUNT] * 3, params))
+    first, second, third = (
+        llm._core.requests[name].options for name in llm.enqueue([COUNT] * 3, params)
+    )
     assert first.rules.allowed is second.rules.allowed and first.rules.bans is third.rules.bans
     assert (
         first.logits_options.bias is third.logits_options.bias and first.stop_ids is third.stop_ids

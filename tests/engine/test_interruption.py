@@ -78,7 +78,7 @@ def test_an_interrupted_generate_leaves_nothing_behind(llm, interrupt, place):
         (Detokenizer, "step", 3),
         (Detokenizer, "step", 5),  # On the last token, as are the rest.
         (GenerationSequence, "append", 5),
-        (Scheduler, "remove", 2),
+        (InputBatch, "release", 2),
         (GenerationRequest, "outputs", 6),
     ],
     ids=lambda place: f"{place[1]}-{place[2]}",

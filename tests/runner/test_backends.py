@@ -34,7 +34,7 @@ HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 @pytest.fixture
 def offer(monkeypatch):
     """Makes the CPU offer kernels as a card does. Each is a function of the spec."""
-    small = functools.partial(checks.AttentionCheck, pool_bytes=2**16)
+    small = functools.partial(checks.AttentionCheck, kv_cache_bytes=2**16)
     monkeypatch.setattr(selection, "AttentionCheck", small)
 
     def install(**kernels):
@@ -209,7 +209,7 @@ def test_a_full_batch_of_single_tokens_counts_as_decoding_on_a_card(tmp_path, se
 
 def test_the_check_times_no_more_sequences_than_the_engine_has():
     spec = dataclasses.replace(SPEC, decode_bucket=16)
-    check = checks.AttentionCheck(Faulty(spec), budget=64, pool_bytes=2**16)
+    check = checks.AttentionCheck(Faulty(spec), budget=64, kv_cache_bytes=2**16)
     assert [(step._tokens, step._timed.length.tolist()) for step in check._steps] == [
         (16, [1, 1, 1, 1]),
         (64, [64]),

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 
-from jaxllm.scheduler.output import LAST_SAMPLED, SchedulerConfig
+from jaxllm.scheduler.output import LAST_SAMPLED, SchedulerConfig, SequenceUpdates
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 
@@ -55,7 +55,8 @@ class Simulation:
 
     def abort(self, seq):
         self.live.remove(seq)
-        self.scheduler.remove(seq)
+        seq.finish_reason = "stop"
+        self.scheduler.update_from_output(SequenceUpdates([seq], set()))
         self._check_pages()
 
     def step(self):
@@ -65,7 +66,7 @@ class Simulation:
         if self.overlapped:
             results, self._in_flight = self._in_flight, results
         for seq, token in results:
-            if not seq.removed:
+            if not seq.finish_reason:
                 seq.output.append(token)
                 if len(seq) == self._ends_at[seq]:
                     assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]

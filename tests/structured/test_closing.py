@@ -25,7 +25,7 @@ def scripted(llm, words, budget, **constraint):
     tokenizer = llm.get_tokenizer()
     params = constrained(budget, **constraint)
     generation = llm._core.input_processor.generation
-    rules = generation.factory(params, None, {}).rules
+    rules = generation.factory(params, None, {}).options.rules
     guide, output = rules.guide(budget), []
     pieces = guide.constraint.vocabulary.pieces
     for word in words:

@@ -230,7 +230,9 @@ def test_bias_and_allowed_ids_against_transformers(checkpoint):
 def test_compiled_constraints_are_reused_and_freed(llm, monkeypatch):
     def compiled(n):
         params = constrained(json={"type": "array", "items": {"$ref": "#"}, "maxItems": n})
-        return llm._core.input_processor.generation.factory(params, None, {}).rules.constraint
+        return llm._core.input_processor.generation.factory(
+            params, None, {}
+        ).options.rules.constraint
 
     assert compiled(1) is compiled(1)
     first = weakref.ref(compiled(1).term)

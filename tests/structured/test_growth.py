@@ -51,7 +51,9 @@ def test_counts_that_the_backend_is_not_told_of_are_enforced(llm):
     assert all(re.fullmatch(pattern, s.text) and s.finish_reason == "stop" for s in outputs)
     unguided = 'root ::= x "!" | ([a-z]{1,8} [ ]?){1,6}\nx ::= root "?"'
     params = constrained(grammar=unguided)
-    constraint = llm._core.input_processor.generation.factory(params, None, {}).rules.constraint
+    constraint = llm._core.input_processor.generation.factory(
+        params, None, {}
+    ).options.rules.constraint
     assert constraint.accepts("ab " * 6) and not constraint.accepts("ab " * 7)
 
 
@@ -75,7 +77,9 @@ def test_the_cache_is_bounded_by_size_and_spares_what_is_in_use(llm, monkeypatch
 
     def compiled(n):
         params = constrained(choice=[f"cached {n}"])
-        return llm._core.input_processor.generation.factory(params, None, {}).rules.constraint
+        return llm._core.input_processor.generation.factory(
+            params, None, {}
+        ).options.rules.constraint
 
     for n in [*range(70)] * 2:
         compiled(n)

@@ -53,14 +53,14 @@ class Statistics:
             for name in _HISTOGRAMS
         }
 
-    def queued(self, requests: list[Request]) -> None:
+    def record_arrivals(self, requests: list[Request]) -> None:
         self._tracing.begin(requests)
         for request in requests:
             if self._logs or request.trace:
                 arrival, self._active = request.input.arrival_time, True
                 request.stats = RequestStateStats(arrival_time=arrival, queued_ts=time.monotonic())
 
-    def scheduled(self, scheduled: SchedulerOutput[Any]) -> None:
+    def record_step(self, scheduled: SchedulerOutput[Any]) -> None:
         if not self._active:
             return
         self._histograms["iteration_tokens_total"].add(len(scheduled.rows))
@@ -71,8 +71,8 @@ class Statistics:
             self._counts["prefix_cache_queries"] += len(seq.prompt)
             self._counts["prefix_cache_hits"] += seq.cached_tokens
 
-    def drew(self, sequences: Iterable[RequestSequence]) -> None:
-        """Each has a new token."""
+    def record_tokens(self, sequences: Iterable[RequestSequence]) -> None:
+        """Records that each of these sequences has one new token."""
         if not self._active:
             return
         now = time.monotonic()
@@ -91,10 +91,10 @@ class Statistics:
         stats.first_token_latency = time.time() - stats.arrival_time
         self._histograms["time_to_first_token_seconds"].add(stats.first_token_latency)
 
-    def ended(self, request: Request, *, aborted: bool = False) -> None:
+    def record_end(self, request: Request, *, aborted: bool = False) -> None:
         if (stats := request.stats) is None:
             return
-        reasons = ["abort"] if aborted else request.finish_reasons()
+        reasons = ["abort"] if aborted else [seq.finish_reason for seq in request.sequences]
         self._counts.update(reasons)
         stats.num_preemptions = sum(seq.preemptions for seq in request.sequences)
         seconds = {"e2e": time.time() - stats.arrival_time}

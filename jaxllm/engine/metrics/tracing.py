@@ -63,7 +63,7 @@ class Tracing:
             "usage.prompt_tokens": len(request.input.ids),
             "usage.completion_tokens": request.stats.num_generation_tokens,
             **{f"latency.{_LATENCIES[phase]}": value for phase, value in seconds.items()},
-            **{f"request.{name}": value for name, value in request.settings().items()},
+            **{f"request.{name}": value for name, value in request.trace_parameters().items()},
         }
         if request.stats.first_token_ts:
             attributes["latency.time_to_first_token"] = request.stats.first_token_latency

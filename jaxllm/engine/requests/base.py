@@ -1,4 +1,4 @@
-"""What every kind of request has, from intake until its last output."""
+"""Defines what every kind of request has, from its checked input until its last output."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -17,10 +17,11 @@ NOT_FINITE = "The model's numbers are not finite. Try dtype='float32', or from s
 
 @dataclasses.dataclass(eq=False)
 class OutputQueue:
-    """Where one caller's outputs wait, whoever steps the engine."""
+    """Holds one caller's outputs until it takes them, whichever thread steps the engine."""
 
     outputs: list[Any] = dataclasses.field(default_factory=list)
-    open: set[str] = dataclasses.field(default_factory=set)  # Requests with more to come.
+    # The ids of this caller's entries in `OutputProcessor.requests`. Only that class writes it.
+    unfinished: set[str] = dataclasses.field(default_factory=set)
 
     def take(self) -> list[Any]:
         outputs, self.outputs = self.outputs, []
@@ -29,53 +30,55 @@ class OutputQueue:
 
 @dataclasses.dataclass(slots=True)
 class RequestInput:
-    """A submission that passed intake."""
+    """A prompt and its options, after the input processor has checked and tokenised them."""
 
     request_id: str
-    index: int | None  # Within its call.
+    index: int | None  # The prompt's place within its call.
     text: str | None
     ids: Ints  # [tokens]
-    segments: Ints | None  # [tokens]: their types.
+    segments: Ints | None  # [tokens]: the token types of an encoder.
     cache_salt: str | None
     lora_request: LoRARequest | None
     adapter: Adapter | None
     priority: int
     arrival_time: float
     trace_headers: Mapping[str, str] | None
-    numbers: Iterator[int]  # The engine's. They break ties between sequences.
+    numbers: Iterator[int]  # The engine's counter, which breaks ties between sequences.
 
     def sequence_fields(self) -> dict[str, Any]:
+        """Returns the keywords of `Sequence` that every kind of request fills in alike."""
         urgency = self.priority, self.arrival_time, next(self.numbers)
         return {"urgency": urgency, "cache_salt": self.cache_salt, "adapter": self.adapter}
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class Request:
+    """One prompt in the engine. The scheduler sees only its sequences."""
+
     input: RequestInput
-    sequences: list[Any] = dataclasses.field(default_factory=list)  # Its `RequestSequence`s.
+    sequences: list[Any] = dataclasses.field(default_factory=list)  # Each a `RequestSequence`.
     output_queue: OutputQueue = dataclasses.field(init=False)
     stats: RequestStateStats | None = None
     trace: Any = None
-    done: bool = False  # Its last output is in the outbox.
 
-    def deliver(self, outputs: list[Any], *, last: bool) -> None:
-        self.output_queue.outputs += outputs
-        self.done = last
+    @property
+    def finished(self) -> bool:
+        # Later sequences mostly end later, so a large `n` is rarely walked far.
+        return all(seq.finish_reason for seq in reversed(self.sequences))
 
-    def read(self, positions: range, found: list[PromptOutput]) -> Any:
-        """Takes a reading, in place of any from there on. Returns its output if that ends it."""
+    def add_prompt_outputs(self, positions: range, results: list[PromptOutput]) -> Any:
+        """Takes the answers to a sequence's `prompt_queries` for these positions.
+
+        They replace any from there on. Returns the final output if that completes the request.
+        """
         raise NotImplementedError
 
-    def cut_short(self) -> list[Any]:
-        """Its last outputs, if the engine aborts it."""
+    def abort(self) -> list[Any]:
+        """Returns the last outputs of a request that the engine ends early."""
         raise NotImplementedError
 
-    def finish_reasons(self) -> list[str]:
-        """Once it has ended, one for each sample."""
-        return ["stop"]
-
-    def settings(self) -> dict[str, Any]:
-        """Those that its span records."""
+    def trace_parameters(self) -> dict[str, Any]:
+        """Returns the parameters to record on the request's trace span."""
         return {}
 
 
@@ -84,37 +87,49 @@ class RequestSequence(Sequence):
     """A sequence that knows its request."""
 
     request: Request
-    read_from: int | None = None  # Where `wanted_positions` began, once it has moved on.
+    _first_wanted: int | None = None  # Where `wanted_positions` began, once it has moved on.
+
+    def advance_prompt_outputs(self, received: range) -> None:
+        """Takes positions whose outputs have arrived off `wanted_positions`."""
+        if self._first_wanted is None:
+            self._first_wanted = received.start
+        self.wanted_positions = range(received.stop, self.wanted_positions.stop)
+
+    def restart_prompt_outputs(self) -> None:
+        """Asks again for all of a prompt that is half read, so that one model scores all of it."""
+        if self.wanted_positions and self._first_wanted is not None:
+            self.wanted_positions = range(self._first_wanted, self.wanted_positions.stop)
 
 
 class PromptChunks(dict[int, Any]):
-    """A job's readings, by first position."""
+    """Collects the outputs for a prompt's chunks, by each chunk's first position."""
 
-    def put(self, positions: range, piece: Any) -> None:
+    def put(self, positions: range, chunk: Any) -> None:
+        """Stores a chunk, and drops those that a recomputation is about to replace."""
         for start in [start for start in self if start >= positions.start]:
             del self[start]
-        self[positions.start] = piece
+        self[positions.start] = chunk
 
 
 class RequestFactory:
-    """Checked params. They serve any number of prompts."""
+    """Holds checked params, and makes a request from them for any number of prompts."""
 
-    spare: ClassVar[int] = 0  # Tokens of the context that a prompt must leave free.
-    keep: int | None = None  # Overrides `truncate_prompt_tokens`.
+    spare: ClassVar[int] = 0  # The tokens of the context that a prompt must leave free.
+    keep: int | None = None  # If set, it overrides `truncate_prompt_tokens`.
 
     def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
-        """Returns how its texts are tokenised. `longest` is the most that a prompt may have."""
+        """Returns how texts are tokenised. `longest` is the most tokens that a prompt may have."""
         return asked.settled(self.keep, longest, pools=False)
 
     def own_ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
-        """Returns a text's ids, if it is not simply tokenised."""
+        """Returns a text's token ids, or None if the engine's usual tokenising serves."""
         return None
 
     def check_adapter(self, adapter: Adapter | None) -> None:
-        """Raises if it cannot serve with this adapter, or without one."""
+        """Raises if the params cannot serve with this adapter, or without one."""
 
     def check(self, length: int) -> None:
-        """Raises if it cannot serve a prompt of this many tokens, although they fit."""
+        """Raises if the params cannot serve a prompt of this many tokens, although they fit."""
 
     def create_request(self, request_input: RequestInput) -> Request:
         raise NotImplementedError

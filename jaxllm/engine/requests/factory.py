@@ -1,4 +1,4 @@
-"""From `SamplingParams` to requests that generate."""
+"""Checks `SamplingParams`, and builds the requests that generate from them."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ from jaxllm.engine.requests import token_lists
 from jaxllm.engine.requests.base import RequestFactory, RequestInput
 from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.restrictions import RulesBuilder
-from jaxllm.engine.requests.sequence import GenerationSequence
+from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList, TokenLists
 from jaxllm.engine.text.detokenizer import TokenTexts
 from jaxllm.engine.text.logprobs import LogprobsProcessor
@@ -27,7 +27,6 @@ from jaxllm.runner.prompt_outputs import HiddenStatesQuery, LogprobsQuery
 from jaxllm.sampling import processors
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
-from jaxllm.structured.rules import Rules
 
 # Options that would change a result and are not implemented, with the values that ask for nothing.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
@@ -42,81 +41,64 @@ _REPETITION_PENALTIES = 1e-12, 1e12
 
 
 class BranchParams(SamplingParams):
-    """For one step of a beam: logprobs in any mode and number, and a cached last page."""
+    """The params of one step of a beam, which may ask for any logprobs and caches its last page."""
 
 
 @dataclasses.dataclass(frozen=True)
 class GenerationFactory(RequestFactory):
     spare = 1
 
-    maker: "SamplingParamsProcessor"
-    params: SamplingParams
-    stop_ids: Mapping[int, int | None]
-    rules: Rules | None
-    logits_options: LogitsOptions | None
-    logprobs_processor: LogprobsProcessor
-    prompt_top: int | None
-    hidden_state_layers: tuple[int, ...]  # `hidden_states`, counted from the first layer.
-    prompt_hidden_state_layers: tuple[int, ...]
-    lists: Mapping[str, TokenList]
+    processor: "SamplingParamsProcessor"
+    options: GenerationOptions
+    prompt_top: int | None  # The number of `prompt_logprobs`.
+    layers: tuple[int, ...]  # `hidden_states`, counted from the first layer.
+    prompt_layers: tuple[int, ...]  # `prompt_hidden_states`, counted the same way.
     keep: int | None = None
 
     def create_request(self, request_input: RequestInput) -> GenerationRequest:
-        maker, params, rules, ids = self.maker, self.params, self.rules, request_input.ids
+        processor, options, ids = self.processor, self.options, request_input.ids
+        params, rules = options.params, options.rules
         request = GenerationRequest(
-            input=request_input,
-            prompt_token_ids=ids.tolist(),
-            params=params,
-            stop_ids=self.stop_ids,
-            stop_specials=maker.stop_specials(params),
-            lists=self.lists,
-            tokenizer=maker.tokenizer if params.detokenize else None,
-            rules=rules,
-            logits_options=self.logits_options,
-            logprobs_processor=self.logprobs_processor,
-            unfinished=params.n,
+            input=request_input, options=options, prompt_token_ids=ids.tolist()
         )
-        seed = maker.seeds.getrandbits(96) if params.seed is None else int(params.seed)
-        room = maker.config.max_model_len - len(ids)
+        seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
+        room = processor.config.max_model_len - len(ids)
         budget = int(min(params.max_tokens or room, room))
         thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
-        capture_layers = tuple(
-            {*self.hidden_state_layers, *self.prompt_hidden_state_layers} - {maker.depth}
-        )
+        capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
         request.sequences = [
             GenerationSequence(
                 request=request,
+                options=options,
                 index=index,
                 prompt=ids,
                 limit=len(ids) + budget,
                 guide=rules.guide(budget, thinking_end) if rules else None,
-                sampling=to_words(params, seed, index, maker.vocab_size),
+                sampling=to_words(params, seed, index, processor.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
-                hidden_state_layers=self.hidden_state_layers,
+                hidden_state_layers=self.layers,
                 capture_layers=capture_layers,
                 branches=isinstance(params, BranchParams),
                 **request_input.sequence_fields(),
             )
             for index in range(params.n)
         ]
-        # The first sample is the most urgent, so the others never have a token before its readings.
+        # The first sequence is the most urgent, so the prompt's outputs come before any token.
         first, last = request.sequences[0], len(ids) - 1
         if self.prompt_top is not None:
             start = min(params.prompt_logprob_start or 0, last)
-            first.wanted_positions, first.prompt_queries = (
-                range(start, last),
-                (LogprobsQuery(np.roll(ids, -1), self.prompt_top),),
-            )
+            first.wanted_positions = range(start, last)
+            first.prompt_queries = (LogprobsQuery(np.roll(ids, -1), self.prompt_top),)
             request.prompt_logprobs = [None] * (start + 1)
-        if self.prompt_hidden_state_layers:
+        if self.prompt_layers:
             first.wanted_positions = range(len(ids))
-            first.prompt_queries += tuple(
-                HiddenStatesQuery(layer=layer) for layer in self.prompt_hidden_state_layers
-            )
+            first.prompt_queries += tuple(HiddenStatesQuery(layer=n) for n in self.prompt_layers)
         return request
 
 
 class SamplingParamsProcessor:
+    """Checks `SamplingParams` against one engine, and turns them into a `GenerationFactory`."""
+
     def __init__(
         self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
     ) -> None:
@@ -125,7 +107,7 @@ class SamplingParamsProcessor:
         self.eos: dict[int, int | None] = {token: token for token in eos_ids}
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
-        self.seeds = random.Random(int(args.seed))  # For requests without one.
+        self.seeds = random.Random(int(args.seed))  # This seeds the requests that have no seed.
         self._rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
         self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
@@ -133,7 +115,10 @@ class SamplingParamsProcessor:
     def factory(
         self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
     ) -> GenerationFactory:
-        """`output_kind` overrides that of the params. `memo` lasts for one call."""
+        """Checks and converts params. `output_kind`, if given, overrides theirs.
+
+        `memo` keeps the checked logits processors of one call, by `id`.
+        """
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
         rules, stops = self._rules_builder.rules(params, lists), lists["stop_token_ids"].converted
@@ -142,7 +127,7 @@ class SamplingParamsProcessor:
             stop_ids = stops.asked if stops else {}
         else:
             stop_ids = stops.with_eos if stops else self.eos
-        logits_options = self._treatment(params, lists["logit_bias"].converted, memo)
+        logits_options = self._logits_options(params, lists["logit_bias"].converted, memo)
         prompt_top = self._top(params, "prompt_logprobs")
         scores = prompt_top is not None or logits_options.top is not None
         logprobs_processor = LogprobsProcessor(
@@ -151,23 +136,26 @@ class SamplingParamsProcessor:
             bool(params.flat_logprobs),
         )
         needed = rules or logits_options.top is not None or logits_options.changes_logits
+        options = GenerationOptions(
+            params=params,
+            stop_ids=stop_ids,
+            stop_specials=self._stop_specials(params),
+            tokenizer=self.tokenizer if params.detokenize else None,
+            rules=rules,
+            logits_options=logits_options if needed else None,
+            logprobs_processor=logprobs_processor,
+            token_lists=lists,
+        )
         return GenerationFactory(
-            *(
-                self,
-                params,
-                stop_ids,
-                rules,
-                logits_options if needed else None,
-                logprobs_processor,
-                prompt_top,
-            ),
+            self,
+            options,
+            prompt_top,
             self._layer_indices("hidden_states", params.hidden_states),
             self._layer_indices("prompt_hidden_states", params.prompt_hidden_states),
-            lists,
             params.truncate_prompt_tokens,
         )
 
-    def stop_specials(self, params: SamplingParams) -> dict[int, str]:
+    def _stop_specials(self, params: SamplingParams) -> dict[int, str]:
         """Returns the special tokens that a stop string holds, and the text leaves out."""
         if not (params.stop and params.skip_special_tokens):
             return {}
@@ -208,7 +196,9 @@ class SamplingParamsProcessor:
             raise invalid("logprob_token_ids", token, f"be below {self.vocab_size}")
         return params, lists
 
-    def _treatment(self, params: SamplingParams, bias: Any, memo: dict[int, Any]) -> LogitsOptions:
+    def _logits_options(
+        self, params: SamplingParams, bias: Any, memo: dict[int, Any]
+    ) -> LogitsOptions:
         lowest, highest = _REPETITION_PENALTIES
         repetition = min(max(params.repetition_penalty, lowest), highest)
         penalties = repetition, params.frequency_penalty, params.presence_penalty

@@ -1,4 +1,4 @@
-"""A request that generates: what its samples share, and its outputs."""
+"""Defines the request that generates: it gathers its sequences into `RequestOutput`s."""
 
 import bisect
 import dataclasses
@@ -10,134 +10,124 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, PromptChunks, Request
-from jaxllm.engine.requests.sequence import LOOK_BACK, GenerationSequence, Snapshot
-from jaxllm.engine.text.logprobs import LogprobsProcessor
+from jaxllm.engine.requests.sequence import (
+    LOOK_BACK,
+    GenerationOptions,
+    GenerationSequence,
+    Snapshot,
+)
 from jaxllm.logprobs import Position
 from jaxllm.outputs import CompletionOutput, HiddenStates, RequestOutput
-from jaxllm.runner.logits_edits import LogitsOptions
 from jaxllm.sampling.logprobs import Report
-from jaxllm.sampling_params import RequestOutputKind, SamplingParams
-from jaxllm.structured.rules import Rules
+from jaxllm.sampling_params import RequestOutputKind
 
 _INDEX = operator.attrgetter("index")
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class GenerationRequest(Request):
-    """A prompt to continue, with its `n` samples."""
+    """A prompt to continue, with a `GenerationSequence` for each of its `n` samples."""
 
+    options: GenerationOptions
     prompt_token_ids: list[int]
-    params: SamplingParams  # A checked copy.
-    stop_ids: Mapping[int, int | None]  # To the `stop_reason` that each gives.
-    stop_specials: Mapping[int, str]  # The skipped special tokens that its stop strings hold.
-    tokenizer: Any  # None if no text is wanted.
-    lists: object  # It holds them only so that later requests can share them.
-    rules: Rules | None
-    logits_options: LogitsOptions | None  # None if its draws need no edit and no report.
-    logprobs_processor: LogprobsProcessor
-    unfinished: int = 0
-    failed: bool = False  # Whether any sample has ended in an error.
     prompt_logprobs: list[Position | None] | None = None
-    prompt_states: HiddenStates | None = None
-    pieces: PromptChunks = dataclasses.field(
-        default_factory=PromptChunks
-    )  # Of those, until they are whole.
-    # What cumulative outputs repeat: each begun sample's latest report, and the prompt's scores.
-    _reported: list[CompletionOutput] | None = None
+    prompt_hidden_states: HiddenStates | None = None
+    _state_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
+    _has_error: bool = False  # Whether any sequence has ended in an error.
+    # Cumulative outputs repeat these: each begun sequence's latest output, and the prompt's scores.
+    _latest: list[CompletionOutput] | None = None
     _prompt_scores: Sequence[Position | None] | None = None
 
-    def read(self, positions: range, found: Any) -> None:
+    def add_prompt_outputs(self, positions: range, results: Any) -> None:
         if self.prompt_logprobs is not None:
             self._prompt_scores = None
-            self._score_prompt(positions, found.pop(0), self.prompt_logprobs)
-        if layers := self.params.prompt_hidden_states:
-            self.pieces.put(positions, found)
+            self._add_prompt_logprobs(positions, results.pop(0), self.prompt_logprobs)
+        if layers := self.options.params.prompt_hidden_states:
+            self._state_chunks.put(positions, results)
             if positions.stop == len(self.prompt_token_ids):
-                columns = map(np.concatenate, zip(*self.pieces.values(), strict=True))
-                self.prompt_states = dict(zip(layers, columns, strict=True))
+                columns = map(np.concatenate, zip(*self._state_chunks.values(), strict=True))
+                self.prompt_hidden_states = dict(zip(layers, columns, strict=True))
 
-    def _score_prompt(
+    def _add_prompt_logprobs(
         self, positions: range, report: Report, scores: list[Position | None]
     ) -> None:
-        """Position i scores token i + 1."""
+        """Extends `scores` from a chunk's report, in which position i scores token i + 1."""
         top, ids = self.sequences[0].prompt_queries[0].top, self.prompt_token_ids
-        start = max(positions.start, self.params.prompt_logprob_start or 0)
+        start = max(positions.start, self.options.params.prompt_logprob_start or 0)
         if self.sequences[0].error or not np.isfinite(report.peak).all():
             for seq in self.sequences:
-                seq.error, seq.quiet_tokens = NOT_FINITE, 0
+                seq.error, seq.fast_path_tokens = NOT_FINITE, 0
             return
         scores[start + 1 :] = [
-            self.logprobs_processor.position(
+            self.options.logprobs_processor.position(
                 report, i - positions.start, top, 0, functools.partial(_before, ids, i + 1)
             )
             for i in range(start, min(positions.stop, len(ids) - 1))
         ]
 
-    def cut_short(self) -> list[Any]:
-        running = [seq for seq in self.sequences if not seq.finish_reason]
+    def abort(self) -> list[Any]:
+        running = [seq for seq in self.sequences if seq.finish_reason in (None, "abort")]
         for seq in running:
             seq.abort()
-        self.unfinished = 0
         return self.outputs(running)
 
-    def finish_reasons(self) -> list[str]:
-        return [seq.finish_reason for seq in self.sequences]
-
-    def settings(self) -> dict[str, Any]:
-        params = self.params
+    def trace_parameters(self) -> dict[str, Any]:
+        params = self.options.params
         budget = self.sequences[0].limit - len(self.prompt_token_ids)
         sampling = {"temperature": float(params.temperature), "top_p": float(params.top_p)}
         return {"n": int(params.n), "max_tokens": int(params.max_tokens or budget), **sampling}
 
-    def outputs(self, advanced: list[GenerationSequence]) -> list[RequestOutput]:
-        """What to report after a step that gave these samples something to show."""
-        if self.params.output_kind is RequestOutputKind.DELTA:
-            done, advanced = not self.unfinished, sorted(advanced, key=lambda seq: seq.index)
-            firsts = [not (seq.index or seq.shown_tokens) for seq in advanced]
+    def outputs(self, changed: list[GenerationSequence]) -> list[RequestOutput]:
+        """Returns the outputs that are due after a step gave these sequences something to show."""
+        kind, finished = self.options.params.output_kind, self.finished
+        self._has_error = self._has_error or any(seq.error for seq in changed)
+        if kind is RequestOutputKind.DELTA:
+            changed = sorted(changed, key=_INDEX)
+            firsts = [not (seq.index or seq.num_sent_tokens) for seq in changed]
             return [
-                self._output([seq.delta()], done and seq is advanced[-1], first)
-                for seq, first in zip(advanced, firsts, strict=True)
+                self._output([seq.delta_output()], finished and seq is changed[-1], first)
+                for seq, first in zip(changed, firsts, strict=True)
             ]
-        if self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY:
+        if kind is RequestOutputKind.FINAL_ONLY and not finished:
             return []
-        if self._reported is None or not self.unfinished:
+        if self._latest is None or finished:
             begun = (seq for seq in self.sequences if seq.output or seq.finish_reason)
-            self._reported = [seq.so_far() for seq in begun]
+            self._latest = [seq.cumulative_output() for seq in begun]
         else:
-            for seq in advanced:
-                at = bisect.bisect_left(self._reported, seq.index, key=_INDEX)
-                known = at < len(self._reported) and self._reported[at].index == seq.index
-                self._reported[at : at + known] = [seq.so_far()]
-        return [self._output(self._reported[:], not self.unfinished)]
+            for seq in changed:
+                at = bisect.bisect_left(self._latest, seq.index, key=_INDEX)
+                known = at < len(self._latest) and self._latest[at].index == seq.index
+                self._latest[at : at + known] = [seq.cumulative_output()]
+        return [self._output(self._latest[:], finished)]
 
-    def rewind(self, marks: Mapping[GenerationSequence, Snapshot]) -> None:
-        for seq, mark in marks.items():
-            seq.rewind(mark)
-        self._reported = None
-        self.unfinished = sum(not seq.finish_reason for seq in self.sequences)
+    def restore(self, snapshots: Mapping[GenerationSequence, Snapshot]) -> None:
+        """Takes back a step whose outputs were never delivered."""
+        for seq, snapshot in snapshots.items():
+            seq.restore(snapshot)
+        self._latest = None
 
     def _output(
         self, completions: list[CompletionOutput], finished: bool, with_prompt: bool = True
     ) -> RequestOutput:
-        request_input, scores = self.input, None
+        container, scores = self.options.logprobs_processor.container, None
         if self.prompt_logprobs is not None:
             if self._prompt_scores is None:
-                self._prompt_scores = self.logprobs_processor.container(self.prompt_logprobs)
-            scores = self._prompt_scores if with_prompt else self.logprobs_processor.container([])
-        failed = (c for c in completions if c.finish_reason == "error") if self.failed else ()
+                self._prompt_scores = container(self.prompt_logprobs)
+            scores = self._prompt_scores if with_prompt else container([])
+        failed = (c for c in completions if c.finish_reason == "error") if self._has_error else ()
         return RequestOutput(
-            request_input.request_id,
-            request_input.text,
+            self.input.request_id,
+            self.input.text,
             self.prompt_token_ids,
             scores,
             completions,
             finished,
             self.stats,
-            request_input.lora_request,
-            prompt_hidden_states=self.prompt_states if with_prompt else None,
+            self.input.lora_request,
+            prompt_hidden_states=self.prompt_hidden_states if with_prompt else None,
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
             error=next((str(completion.stop_reason) for completion in failed), None),
-            prompt_index=request_input.index,
+            prompt_index=self.input.index,
         )
 
 

@@ -61,17 +61,17 @@ class LikelihoodFactory(RequestFactory):
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class LikelihoodRequest(Request):
     scored: int
-    pieces: PromptChunks = dataclasses.field(default_factory=PromptChunks)
+    chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
-    def cut_short(self) -> list[Any]:
+    def abort(self) -> list[Any]:
         return [failures.likelihood(self.input.request_id, self.input.index, ABORTED)]
 
-    def read(self, positions: range, found: Any) -> LoglikelihoodOutput | None:
-        self.pieces.put(positions, found[0])
+    def add_prompt_outputs(self, positions: range, results: Any) -> LoglikelihoodOutput | None:
+        self.chunks.put(positions, results[0])
         [seq], request_input = self.sequences, self.input
         if positions.stop < seq.wanted_positions.stop:
             return None
-        report = Report(*map(np.concatenate, zip(*self.pieces.values(), strict=True)))
+        report = Report(*map(np.concatenate, zip(*self.chunks.values(), strict=True)))
         if not np.isfinite(report.peak).all():
             return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
         logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()

@@ -159,17 +159,19 @@ class PoolingFactory(RequestFactory):
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class PoolingRequest(Request):
     factory: PoolingFactory
-    pieces: PromptChunks = dataclasses.field(default_factory=PromptChunks)
+    chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
-    def cut_short(self) -> list[Any]:
+    def abort(self) -> list[Any]:
         return [failures.pooling(self.input.request_id, self.input.index, ABORTED)]
 
-    def read(self, positions: range, found: Any) -> PoolingRequestOutput[PoolingOutput] | None:
-        self.pieces.put(positions, found[0])
+    def add_prompt_outputs(
+        self, positions: range, results: Any
+    ) -> PoolingRequestOutput[PoolingOutput] | None:
+        self.chunks.put(positions, results[0])
         [seq], request_input = self.sequences, self.input
         if positions.stop < seq.wanted_positions.stop:
             return None
-        if not np.isfinite(states := np.concatenate([*self.pieces.values()])).all():
+        if not np.isfinite(states := np.concatenate([*self.chunks.values()])).all():
             return failures.pooling(request_input.request_id, request_input.index, NOT_FINITE)
         data = self.factory.result(states, request_input)
         return PoolingRequestOutput(

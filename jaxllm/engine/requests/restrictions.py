@@ -1,4 +1,4 @@
-"""From a request's options to its rules, and from those to each step's edits."""
+"""Builds the rules that restrict a request's tokens, and each step's masks from them."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class RulesBuilder:
+    """Joins structured outputs, `bad_words`, `min_tokens` and `allowed_token_ids` as `Rules`."""
+
     def __init__(
         self, args: EngineArgs, tokenizer: Any, vocab_size: int, eos_ids: Iterable[int]
     ) -> None:
@@ -33,7 +36,7 @@ class RulesBuilder:
             self._reasoning = Reasoning.of(parser, tokenizer, self._eos)
 
     def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
-        """None if they would restrict nothing."""
+        """Returns the rules for these params, or None if they would restrict nothing."""
         spec = params.structured_outputs or params.guided_decoding
         if not (spec or params.bad_words or params.min_tokens or params.allowed_token_ids):
             return None
@@ -78,17 +81,16 @@ class RulesBuilder:
         return self._compiler.compile(spec, backend, allowed, stops)
 
 
-def logits_edits(sequences: list[GenerationSequence | None]) -> LogitsEdits:
-    """For a step's draws, once their samples have all earlier tokens."""
+def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
+    """Returns the masks and options for a step's logits. All earlier tokens must have arrived."""
     edits = {}
-    for index, seq in enumerate(sequences):
-        if seq is not None and (logits_options := seq.request.logits_options) and not seq.removed:
+    for index, seq in enumerate(scheduled.sampled):
+        if seq is not None and (options := seq.options.logits_options) and not seq.finish_reason:
             mask = grammar = None
-            if rules := seq.request.rules:
+            if rules := seq.options.rules:
                 try:
-                    left = seq.limit - len(seq)
-                    mask, grammar = rules.masks(seq.guide, seq.output, left)
+                    mask, grammar = rules.masks(seq.guide, seq.output, seq.limit - len(seq))
                 except DeadEnd as error:
                     seq.error = str(error)
-            edits[index] = LogitsEdit(seq, logits_options, mask, grammar)
+            edits[index] = LogitsEdit(seq, options, mask, grammar)
     return edits

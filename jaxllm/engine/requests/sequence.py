@@ -1,64 +1,90 @@
-"""One sample of a request: its tokens become text, and it finds its end."""
+"""Follows one of a request's `n` samples: its tokens, its text, its logprobs and its end."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, RequestSequence
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.text.detokenizer import Detokenizer
+from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
 from jaxllm.outputs import CompletionOutput, HiddenStates
+from jaxllm.runner.logits_edits import LogitsOptions
 from jaxllm.runner.model_runner import ModelRunnerOutput
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
-from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind
+from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from jaxllm.structured.guide import Guide, Place
+from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
-
-if TYPE_CHECKING:
-    from jaxllm.engine.requests.generation import GenerationRequest
 
 _NO_LOGIT = (
     "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
     "dtype='float32', or from sm_80 'bfloat16'."
 )
-LOOK_BACK = 16  # Tokens that may bear on the text of the next.
+LOOK_BACK = 16  # So many tokens may bear on the text of the next.
 
-Snapshot = tuple[int, str, int, int, int, Place | None, float | None, tuple[int, ...], Skipped]
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class GenerationOptions:
+    """`SamplingParams` in the forms that steps use. All sequences with those params share it."""
+
+    params: SamplingParams  # A checked copy.
+    stop_ids: Mapping[int, int | None]  # The `stop_reason` that each stop token gives.
+    stop_specials: Mapping[int, str]  # The skipped special tokens that stop strings contain.
+    tokenizer: Any  # None if no text is wanted.
+    rules: Rules | None  # None if every token is allowed.
+    logits_options: LogitsOptions | None  # None if the logits need no edit and no logprobs.
+    logprobs_processor: LogprobsProcessor
+    token_lists: object  # These are held only so that later requests can share them.
+
+
+class Snapshot(NamedTuple):
+    """What `GenerationSequence.restore` needs to take a token back."""
+
+    num_tokens: int
+    text: str
+    num_decoded: int
+    num_sent_chars: int
+    num_sent_tokens: int
+    guide_place: Place | None
+    cumulative_logprob: float | None
+    sampling: tuple[int, ...]
+    skipped: Skipped
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class GenerationSequence(RequestSequence):
-    """A sequence, with its text and its ending."""
+    """A sequence that turns its tokens into text, and decides when it has finished."""
 
-    request: "GenerationRequest"
+    options: GenerationOptions
     index: int
-    guide: Guide | None = None
+    guide: Guide | None = None  # It follows the constraint of structured outputs, if there is one.
     outcome: Outcome | None = None
-    quiet_tokens: int = 0  # So many may join `output` without `append`, unless they are stop ids.
+    # While `output` is shorter than this, a token that is no stop id may join it without `append`.
+    fast_path_tokens: int = 0
     error: str | None = None  # Why no token can follow.
     text: str = ""
     logprobs: list[Position] | None = None
     cumulative_logprob: float | None = None
-    states: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # For each token: [hidden_state_layers, hidden]
-    finish_reason: str | None = None
+    hidden_states: list[Any] = dataclasses.field(default_factory=list)  # Each [layers, hidden].
     stop_reason: int | str | None = None
+    num_sent_tokens: int = 0  # The tokens that delta outputs have carried.
+    _num_sent_chars: int = 0
+    _num_decoded: int = 0  # The tokens that `text` covers.
     _detokenizer: Detokenizer | Transcript | None = None
-    _decoded: int = 0  # Tokens that `text` covers.
-    _skipped: Skipped = ()  # The special tokens that `text` lacks and a stop string holds.
-    _shown: tuple[int, FlatLogprobs, HiddenStates | None] | None = None  # `so_far` builds on it.
-    _shown_text: int = 0
-    shown_tokens: int = 0
+    _skipped: Skipped = ()  # The special tokens that `text` lacks and a stop string contains.
+    # The length, the flat logprobs and the hidden states of the last cumulative output.
+    _sent: tuple[int, FlatLogprobs, HiddenStates | None] | None = None
 
     def __post_init__(self) -> None:
-        request, params = self.request, self.request.params
-        if request.logits_options and request.logits_options.top is not None:
+        logits_options, params = self.options.logits_options, self.options.params
+        if logits_options and logits_options.top is not None:
             self.logprobs, self.cumulative_logprob = [], 0.0
         elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
             params.stop
@@ -67,15 +93,15 @@ class GenerationSequence(RequestSequence):
             or self.guide
             or self.hidden_state_layers
         ):
-            self.quiet_tokens = self.limit - len(self.prompt) - 1
+            self.fast_path_tokens = self.limit - len(self.prompt) - 1
 
-    def admits(self, token: int) -> bool:
-        """Shows its guide the next token. If this is false, another must be drawn."""
+    def accepts(self, token: int) -> bool:
+        """Advances the constraint by a sampled token. If it refuses, another must be sampled."""
         if token == NO_TOKEN:
             self.error = self.error or _NO_LOGIT
         if self.guide is None or self.error:
             return True
-        if token in self.request.stop_ids:
+        if token in self.options.stop_ids:
             taken = self.guide.take_stop(token)
         else:
             taken = self.guide.take(token, self.limit - len(self))
@@ -84,38 +110,31 @@ class GenerationSequence(RequestSequence):
             self.sampling = with_new_key(self.sampling)
         return taken
 
-    def append(self, token: int, drawn: ModelRunnerOutput, row: int) -> bool:
-        """Takes a token that it admits. Returns whether there is now something to show."""
-        request, output = self.request, self.output
-        params = request.params
+    def append(self, token: int, step: ModelRunnerOutput, row: int) -> bool:
+        """Adds an accepted token and checks every stop. Returns whether an output is now due."""
+        params, output = self.options.params, self.output
         if self.error:
             self.finish_reason, self.stop_reason = "error", self.error
-            request.failed = True
             overflowed = self.error in (_NO_LOGIT, NOT_FINITE)
             self.outcome = Outcome.NOT_FINITE if overflowed else Outcome.FAILED
-            if request.tokenizer is not None:
-                self._extend_text(len(output))
+            self._detokenize(len(output))
         else:
-            if drawn.report:
-                self._score(token, drawn.report, row)
-            if self.hidden_state_layers:
-                self.states.append(
-                    np.stack([drawn.states[tap][row] for tap in self.hidden_state_layers])
-                )
+            if step.logprobs:
+                self._add_logprobs(token, step.logprobs, row)
+            if layers := self.hidden_state_layers:
+                self.hidden_states.append(np.stack([step.hidden_states[n][row] for n in layers]))
             output.append(token)
-            stopped = token in request.stop_ids
+            stopped = token in self.options.stop_ids
             if stopped:
-                self.finish_reason, self.stop_reason = "stop", request.stop_ids[token]
+                self.finish_reason, self.stop_reason = "stop", self.options.stop_ids[token]
             elif len(output) + len(self.prompt) >= self.limit:
                 self.finish_reason = "length"
             elif len(output) >= params.min_tokens and _repeats(output, params.repetition_detection):
                 self.finish_reason, self.stop_reason = "repetition", "repetition_detected"
-            if request.tokenizer is not None:
-                self._extend_text(len(output) - (stopped and not params.include_stop_str_in_output))
+            self._detokenize(len(output) - (stopped and not params.include_stop_str_in_output))
         if self.finish_reason:
             if self.guide and not self.error:
-                self._judge(self.guide)
-            request.unfinished -= 1
+                self._record_constraint_outcome(self.guide)
             self._detokenizer = None
             return True
         if params.output_kind is RequestOutputKind.FINAL_ONLY:
@@ -123,131 +142,141 @@ class GenerationSequence(RequestSequence):
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
     def abort(self) -> None:
-        if self.request.tokenizer is not None:
-            self._extend_text(len(self.output))
+        self._detokenize(len(self.output))
         self.finish_reason = "abort"
 
-    def _score(self, token: int, report: Report, row: int) -> None:
-        logits_options = self.request.logits_options
-        if logits_options and self.logprobs is not None:
-            top, named, length = logits_options.top or 0, len(logits_options.named), len(self)
-            position = self.request.logprobs_processor.position(
+    def _add_logprobs(self, token: int, report: Report, row: int) -> None:
+        asked, length = self.options.logits_options, len(self)
+        if asked and self.logprobs is not None:
+            position = self.options.logprobs_processor.position(
                 report,
                 row,
-                top,
-                named,
+                asked.top or 0,
+                len(asked.named),
                 lambda: self.tokens(max(length - LOOK_BACK, 0), length).tolist(),
             )
             self.logprobs.append(position)
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + position[token].logprob
 
-    def _judge(self, guide: Guide) -> None:
+    def _record_constraint_outcome(self, guide: Guide) -> None:
+        """Notes whether a finished output was closed by force, or does not conform."""
         if guide.place.steered:
             self.outcome, self.finish_reason, self.stop_reason = Outcome.STEERED, "length", None
         elif self.finish_reason != "stop" and not guide.conforms(self.output):
             none_fits = guide.closes and self.finish_reason == "length"
             self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
 
-    def mark(self) -> Snapshot:
-        place = self.guide.place if self.guide else None
-        return (
+    def _detokenize(self, num_tokens: int) -> None:
+        """Extends `text` to cover so many tokens of the output, and looks for stop strings."""
+        tokenizer, params = self.options.tokenizer, self.options.params
+        if tokenizer is None:
+            return
+        if self._detokenizer is None:
+            self._detokenizer = (
+                Transcript(self.guide.constraint.vocabulary, params.skip_special_tokens)
+                if self.guide
+                else Detokenizer(tokenizer, self.prompt.tolist(), params)
+            )
+            self._detokenizer.extend(self.output[: self._num_decoded])  # `restore` leaves some.
+        searched, fresh = len(self.text), self.output[self._num_decoded : num_tokens]
+        self.text += self._detokenizer.extend(fresh)
+        self._num_decoded = num_tokens
+        if params.stop:
+            self._check_stop_strings(params.stop, searched, fresh)
+
+    def _check_stop_strings(self, stops: Any, searched: int, fresh: list[int]) -> None:
+        """Finishes at the first stop string that ends after character `searched`, and cuts `text`.
+
+        `fresh` holds the tokens that gave the new text. Under a constraint, a match counts only if
+        the text that it leaves conforms.
+        """
+        params, guide = self.options.params, self.guide
+        goes_on = fresh and self.finish_reason != "stop"
+        if special := self.options.stop_specials.get(fresh[-1], "") if goes_on else "":
+            self._skipped = (*self._skipped[-LOOK_BACK:], (len(self.text), special))
+        if len(self.output) <= params.min_tokens:
+            return
+        for start, end, stop in find_stops(self.text, searched, stops, self._skipped, special):
+            kept = self.text[: end if params.include_stop_str_in_output else start]
+            if guide is None or guide.accepts(kept, self.output, params.skip_special_tokens):
+                self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
+                return
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
             len(self.output),
             self.text,
-            self._decoded,
-            self._shown_text,
-            self.shown_tokens,
-            place,
+            self._num_decoded,
+            self._num_sent_chars,
+            self.num_sent_tokens,
+            self.guide.place if self.guide else None,
             self.cumulative_logprob,
             self.sampling,
             self._skipped,
         )
 
-    def rewind(self, mark: Snapshot) -> None:
-        """Returns to a mark that was taken while it ran."""
-        length, self.text, self._decoded, self._shown_text, self.shown_tokens = mark[:5]
-        place, self.cumulative_logprob, self.sampling, self._skipped = mark[5:]
-        del self.output[length:], self.states[length:]
+    def restore(self, snapshot: Snapshot) -> None:
+        """Returns to a snapshot that was taken before the sequence finished."""
+        del self.output[snapshot.num_tokens :], self.hidden_states[snapshot.num_tokens :]
         if self.logprobs:
-            del self.logprobs[length:]
-        if self.guide and place:
-            self.guide.place = place
+            del self.logprobs[snapshot.num_tokens :]
+        if self.guide and snapshot.guide_place:
+            self.guide.place = snapshot.guide_place
+        self.text, self._num_decoded = snapshot.text, snapshot.num_decoded
+        self._num_sent_chars = snapshot.num_sent_chars
+        self.num_sent_tokens = snapshot.num_sent_tokens
+        self.cumulative_logprob = snapshot.cumulative_logprob
+        self.sampling, self._skipped = snapshot.sampling, snapshot.skipped
         self.finish_reason = self.stop_reason = self.outcome = None
-        self._detokenizer = self._shown = None
-        self.removed = False
+        self._detokenizer = self._sent = None
 
-    def _extend_text(self, tokens: int) -> None:
-        """Makes the text cover the first `tokens` of the output."""
-        request, params = self.request, self.request.params
-        if self._detokenizer is None:
-            self._detokenizer = (
-                Transcript(self.guide.constraint.vocabulary, params.skip_special_tokens)
-                if self.guide
-                else Detokenizer(request.tokenizer, request.prompt_token_ids, params)
-            )
-            self._detokenizer.extend(self.output[: self._decoded])  # There are some after a rewind.
-        searched, fresh = len(self.text), self.output[self._decoded : tokens]
-        self.text += self._detokenizer.extend(fresh)
-        self._decoded = tokens
-        if not params.stop:
-            return
-        goes_on = fresh and self.finish_reason != "stop"
-        if special := request.stop_specials.get(fresh[-1], "") if goes_on else "":
-            self._skipped = (*self._skipped[-LOOK_BACK:], (len(self.text), special))
-        if len(self.output) > params.min_tokens:
-            found = find_stops(self.text, searched, params.stop, self._skipped, special)
-            for start, end, stop in found:
-                kept = self.text[: end if params.include_stop_str_in_output else start]
-                guide = self.guide
-                if guide is None or guide.accepts(kept, self.output, params.skip_special_tokens):
-                    self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
-                    break
+    def cumulative_output(self) -> CompletionOutput:
+        """Returns everything so far. It flattens and stacks only what is new since the last call.
 
-    def _settled_text(self) -> str:
-        """The text, less any tail that a stop string could still take back."""
-        params = self.request.params
-        if self.finish_reason or not params.stop or params.include_stop_str_in_output:
-            return self.text
-        return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
-
-    def so_far(self) -> CompletionOutput:
-        """Flattens and stacks only the positions that are new since the last call.
-
-        The last output is built anew, so that nothing a caller did to earlier ones can reach it.
+        The final output is built anew, so that nothing a caller did to earlier ones can reach it.
         """
         if self.finish_reason:
-            self._shown = None
-            return self._completion(self._settled_text(), 0)
-        count, flat, states = self._shown or (0, FlatLogprobs(), None)
-        latest = self._completion(self._settled_text(), count)
+            self._sent = None
+            return self._output_from(0, self._settled_text())
+        count, flat, states = self._sent or (0, FlatLogprobs(), None)
+        latest = self._output_from(count, self._settled_text())
         latest.token_ids = self.output[:]
         if self.logprobs is not None:
-            flattens = self.request.logprobs_processor.flat
+            flattens = self.options.logprobs_processor.flat
             latest.logprobs = (
                 FlatPrefix(flat, self.logprobs[count:]) if flattens else self.logprobs[:]
             )
         if states:
             new = latest.hidden_states or {layer: rows[:0] for layer, rows in states.items()}
             latest.hidden_states = {n: np.concatenate([states[n], new[n]]) for n in states}
-        self._shown = len(self.output), flat, latest.hidden_states
+        self._sent = len(self.output), flat, latest.hidden_states
         return latest
 
-    def delta(self) -> CompletionOutput:
+    def delta_output(self) -> CompletionOutput:
+        """Returns what is new since the last call."""
         text = self._settled_text()
-        new = self._completion(text[self._shown_text :], self.shown_tokens)
-        self._shown_text, self.shown_tokens = len(text), len(self.output)
+        new = self._output_from(self.num_sent_tokens, text[self._num_sent_chars :])
+        self._num_sent_chars, self.num_sent_tokens = len(text), len(self.output)
         return new
 
-    def _completion(self, text: str, start: int) -> CompletionOutput:
-        """With the tokens from `start` on."""
+    def _settled_text(self) -> str:
+        """Returns the text, less any tail that a stop string could still take back."""
+        params = self.options.params
+        if self.finish_reason or not params.stop or params.include_stop_str_in_output:
+            return self.text
+        return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
+
+    def _output_from(self, start: int, text: str) -> CompletionOutput:
+        """Builds an output with this text and the tokens from `start` on."""
         scores, states = self.logprobs, None
-        if (layers := self.request.params.hidden_states) and self.states[start:]:
-            states = dict(zip(layers, np.stack(self.states[start:], axis=1), strict=True))
+        if (layers := self.options.params.hidden_states) and self.hidden_states[start:]:
+            states = dict(zip(layers, np.stack(self.hidden_states[start:], axis=1), strict=True))
         return CompletionOutput(
             self.index,
             text,
             self.output[start:],
             self.cumulative_logprob,
-            None if scores is None else self.request.logprobs_processor.container(scores[start:]),
+            None if scores is None else self.options.logprobs_processor.container(scores[start:]),
             self.finish_reason,
             self.stop_reason,
             self.request.input.lora_request,
@@ -257,6 +286,7 @@ class GenerationSequence(RequestSequence):
 
 
 def _repeats(output: list[int], detection: RepetitionDetectionParams | None) -> bool:
+    """Returns whether the output ends in a pattern that repeats as often as `detection` forbids."""
     if detection is None or not detection.max_pattern_size:
         return False
     count = detection.min_count
