@@ -21,6 +21,7 @@ from benchmarks.cross_compile import Build, Usage, cards, compile_for
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import ModelDims
@@ -29,12 +30,13 @@ from jaxllm.models.sharding import shard
 from jaxllm.runner import step
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from jaxllm.runner.hardware import CARDS, Hardware
+from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, forward_function
 from jaxllm.sampling import settings
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
-_PAGES = 8191  # A prime, so that nothing else has the size of the pool.
+_PAGES = 8191  # A prime, so that nothing else has the size of the KV cache.
 
 
 def hardware_of(target: str) -> Hardware:
@@ -53,7 +55,7 @@ class Forward:
     tokens: int
     dimensions: ModelDims
     weights: step.Weights  # One shard's, as is the cache.
-    cache: step.KVCache
+    cache: KVCache
     structure: step.ModelStructure
     plan: MemoryPlan  # Of an engine whose largest bucket this is.
 
@@ -69,7 +71,7 @@ class Forward:
         form: int = 0,
         **changes: Any,
     ) -> "Forward":
-        """`settings` are the engine's, and `changes` go to the model's configuration.
+        """Compiles a step. `settings` are the engine's, and `changes` go to config.json.
 
         `form` counts among the attention's `forms`, so from 1 a T4 gets a step of single tokens.
         """
@@ -84,31 +86,33 @@ class Forward:
             config, model = describe_model(args, hardware)
         shards = args.tensor_parallel_size
         placement = Placement(cards(target, shards), shards)
-        footprint, plan = Sizing(args, config, model, shards, hardware, None).settle()
-        spec, seqs, tokens = footprint.spec, plan.max_num_seqs, plan.max_num_batched_tokens
+        footprint, plan = plan_or_refuse(Sizing(args, config, model, shards, hardware, None))
+        seqs, tokens = plan.max_num_seqs, plan.max_num_batched_tokens
         attentions = {}
-        for window in {layer.window for layer in model.layers}:
-            found = candidates(dataclasses.replace(spec, window=window), hardware)
+        for kind, spec in footprint.specs.items():
+            found = candidates(spec, hardware)
             attention = found.get(args.attention_backend) or next(iter(found.values()))
-            attentions[window] = attention.forms(tokens, plan.max_model_len)[: form + 1][-1]
+            attentions[kind] = attention.forms(tokens, plan.max_model_len)[: form + 1][-1]
         product = product_for("auto", slots, hardware) if slots else None
         structure, weights = step.split_model(
             shard(model, shards, fixed_order=args.batch_invariant).part,
             attentions,
+            footprint.kv_layout,
             product,
             placement,
         )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
-        kv_caches: list[Any] = structure.kv_caches(_PAGES)
-        cache = step.KVCache(kv_caches, _ints(seqs, footprint.limits.pages_per_seq))  # type: ignore[arg-type]
+        arrays: list[Any] = structure.kv_cache_types(footprint.limits.total_pages)
+        tables: list[Any] = block_table_types(footprint.limits)
+        cache = KVCache(arrays, tables)
         stacked = functools.partial(jax.tree.map, placement.stacked_type)
         build = compile_for(
             target,
             functools.partial(forward_function(structure), tokens, capture_layers),
             *(
                 stacked(weights),
-                cache._replace(kv_caches=stacked(kv_caches)),
+                cache._replace(arrays=stacked(arrays)),
                 _ints(seqs),
                 _ints(structure.packing(tokens).size),
             ),
@@ -119,7 +123,7 @@ class Forward:
         return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
 
     def large_copies(self) -> list[str]:
-        """Copies, transposes and conversions whose result is shaped like the pool or a matrix."""
+        """Lists the copies, transposes and conversions of the KV cache or of a matrix."""
         matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim == 2}
         # An activation can have a matrix's size, and even its shape if it starts with the tokens.
         found = [
@@ -128,10 +132,10 @@ class Forward:
             for op in self.build.copies_of(matrix)
             if re.match(rf"\w+\[(?!({self.tokens}|{2 * self.tokens}),)({rows}|{columns}),\d+\]", op)
         ]
-        return found + self.build.copies_of(self.cache.kv_caches[0])
+        return found + self.build.copies_of(self.cache.arrays[0])
 
     def usage(self) -> dict[str, Usage]:
-        """Of each Pallas kernel."""
+        """Returns the registers and the spills of each Pallas kernel."""
         first = {
             re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
@@ -156,7 +160,7 @@ class Sampler:
 
     @property
     def passes(self) -> int:
-        """Launches that read a whole array of the logits' size.
+        """Counts the launches that read a whole array of the logits' size.
 
         The cut-off kernel counts as four: it reads a row twice for each of two filters. The
         gather of the one block that was drawn does not count.
@@ -201,11 +205,11 @@ def report(target: str) -> None:
     shape, hardware = MODELS[target], hardware_of(target)
     for tokens in (64, hardware.default_token_budget):
         forward = Forward.compile(target, shape, tokens, form=2)
-        build, layers = forward.build, len(forward.cache.kv_caches)
+        build, layers = forward.build, len(forward.structure.layers)
         attention = type(forward.structure.attentions[0]).__name__
         print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
         print(f"    {build.launches / layers:.1f} launches a layer")
-        print(f"    {len(forward.large_copies())} copies of the pool or of a weight")
+        print(f"    {len(forward.large_copies())} copies of the KV cache or of a weight")
         for name, usage in forward.usage().items():
             print(f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled")
     for mode in settings.Mode:

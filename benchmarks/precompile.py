@@ -31,6 +31,7 @@ from benchmarks.cross_compile import cards
 from benchmarks.shapes import write_config
 from jaxllm import LLM, EngineArgs, SamplingParams
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.models.loader.loading import expected_types
 from jaxllm.models.placement import Placement
@@ -61,10 +62,15 @@ def card_lowerings(target: str, args: EngineArgs) -> tuple[list[Any], int]:
     """Returns what an engine on that card would compile ahead, and the bytes of its weights."""
     hardware, shards = hardware_of(target), args.tensor_parallel_size
     config, model = describe_model(args, hardware)
-    footprint, plan = Sizing(args, config, model, shards, hardware, None).settle()
+    footprint, plan = plan_or_refuse(Sizing(args, config, model, shards, hardware, None))
     name, attention = next(iter(backends.candidates(footprint.spec, hardware).items()))
     product = backends.product_for("auto", args.max_loras, hardware) if args.enable_lora else None
-    kernels = Kernels({None: attention}, (name,), backends.cutoff_for("auto", hardware), product)
+    kernels = Kernels(
+        dict.fromkeys(footprint.specs, attention),
+        (name,),
+        backends.cutoff_for("auto", hardware),
+        product,
+    )
     part, placement = shard(model, shards).part, Placement(cards(target, shards), shards)
     blueprint = Blueprint(part, placement, kernels, footprint)
 

@@ -28,6 +28,10 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         "num_attention_heads": 16,
     },
     "gemma-2-2b": {"architectures": ["Gemma2ForCausalLM"]},  # transformers' defaults.
+    "gemma-3-4b": {
+        "architectures": ["Gemma3ForCausalLM"], "hidden_size": 2560, "intermediate_size": 10240,
+        "num_hidden_layers": 34, "sliding_window": 1024,
+    },
     "minilm": {
         "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6,

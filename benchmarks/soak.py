@@ -192,7 +192,9 @@ def soak(requests: int, seconds_between_interrupts: float = 0.3, compared: int =
                 pending.clear()
     scheduler, plan = llm._core.scheduler, llm.memory_plan
     counts["preemptions"] = scheduler.preemptions
-    counts["leaked pages"] = scheduler.config.pages - scheduler.batch.allocator.available
+    counts["leaked pages"] = (
+        scheduler.config.total_pages - scheduler.kv_cache_manager.allocator.available
+    )
     report.device_peak, report.device_allowed = watch.peak, plan.total - plan.temporaries
     return report
 

@@ -1,4 +1,4 @@
-"""What an engine may hold on a device."""
+"""Defines the plan of what an engine may hold on a device."""
 
 import dataclasses
 
@@ -23,16 +23,17 @@ class MemoryPlan:
     device: str
     weights: int
     adapters: int
-    cache: int  # The pool of keys and values, and its block tables.
+    cache: int  # The KV cache and its block tables.
     sampler: int  # What penalties and logits processors remember.
     steps: int  # The arrays that pass between programs, for two steps.
-    temporaries: int  # Of the costliest program.
+    temporaries: int  # What the costliest program holds while it runs.
     limit: int | None  # What the engine may use; None if the device does not say.
 
     cached_tokens: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_concurrency: float = 0.0  # How many requests of `max_model_len` the KV cache holds.
 
     @property
     def total(self) -> int:
@@ -45,7 +46,8 @@ class MemoryPlan:
             [
                 f"Memory plan for {self.device}",
                 *(f"  {label:<16}{size_text(n):>11}" for label, n in sizes if n is not None),
-                f"The cache holds {self.cached_tokens:,} tokens.",
+                f"The cache holds {self.cached_tokens:,} tokens, "
+                f"or {self.max_concurrency:.1f} requests of max_model_len.",
                 f"max_model_len={self.max_model_len}, max_num_seqs={self.max_num_seqs}, "
                 f"max_num_batched_tokens={self.max_num_batched_tokens}",
             ]

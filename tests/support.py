@@ -168,7 +168,7 @@ def assert_idle(llm):
     assert not llm.llm_engine.has_unfinished_requests()
     scheduler = llm._core.scheduler
     assert scheduler.schedule() is None
-    assert scheduler.batch.allocator.available == scheduler.config.pages
+    assert scheduler.kv_cache_manager.allocator.available == scheduler.config.total_pages
 
 
 def finish_precompiling():

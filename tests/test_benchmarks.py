@@ -82,7 +82,7 @@ def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
 @pytest.mark.slow
 def test_the_compile_report_covers_the_cards_that_are_named():
     text = output_of("benchmarks.compile_report", "l4", "t4")
-    assert text.count("launches a layer") == text.count("0 copies of the pool") == 4
+    assert text.count("launches a layer") == text.count("0 copies of the KV cache") == 4
 
 
 @pytest.mark.slow

@@ -83,6 +83,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     kv_cache_memory_bytes: int | None = None
     num_gpu_blocks_override: int | None = None
     block_size: int = 16
+    disable_hybrid_kv_cache_manager: bool = False
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     enable_prefix_caching: bool = True

@@ -47,6 +47,7 @@ _HELP = {
         "kv_cache_memory_bytes": "the size of the KV cache, in place of what is left",
         "num_gpu_blocks_override": "the same, in pages",
         "block_size": "the tokens of a page",
+        "disable_hybrid_kv_cache_manager": "make sliding-window layers keep all their pages",
         "tensor_parallel_size": "the number of devices that share the model",
     },
     "speed": {

@@ -81,7 +81,7 @@ _IGNORED = {
         swap_space cpu_offload_gb cpu_offload_params offload_backend offload_group_size
         offload_num_in_group offload_prefetch_step offload_params enable_extensible_kv_cache
         prefix_caching_hash_algo prefix_cache_retention_interval prefix_match_unit
-        disable_hybrid_kv_cache_manager kv_cache_dtype_skip_layers kv_sharing_fast_prefill
+        kv_cache_dtype_skip_layers kv_sharing_fast_prefill
         swa_bounded_replay kv_offloading_size kv_offloading_backend max_num_inflight_kv_loads
         max_async_kv_loads_per_step enable_sleep_mode sleep_mode_backend enable_cumem_allocator
         sleep_mode_offload_cudagraph enable_nccl_comm_suspend checkpoint_prepare_on_startup

@@ -1,4 +1,4 @@
-"""The outline that every family fills in."""
+"""Defines the base classes that every model family fills in."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.models import dense
+from jaxllm.models.context import KVSpec
 from jaxllm.models.formats import Int8
 from jaxllm.models.layers import Embedding, Linear, Module, RMSNorm, linears
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
@@ -29,59 +30,71 @@ __all__ = [
 ]
 
 # Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
+# What a layer is given is a `ForwardContext`.
 AttentionFn = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelDims:
+    """The sizes of a model, which the engine needs before any weight is loaded."""
+
     vocab: int
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
-    mlp_width: int  # Of the widest activation.
-    context: int
+    mlp_width: int  # The width of the MLP's widest activation.
+    context: int  # The most positions that the model supports.
     attention_scale: float
     attention_cap: float | None = None  # Scores become cap * tanh(score / cap).
-    logit_cap: float | None = None  # Likewise.
-    segments: int = 0  # Token types. A stem that has some gets id + vocab * type.
+    logit_cap: float | None = None  # Logits are capped in the same way.
+    segments: int = 0  # The number of token types. If any, a token id is id + vocab * type.
 
 
 class InputEmbedding(Module):
+    """Turns token ids and positions into the first layer's input. A model holds it as `stem`."""
+
     embedding: Embedding
     short_context: int | None = None  # If set, longer sequences are embedded in another way.
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        """Maps both [tokens] to the float32 residual [tokens, hidden], and what layers share."""
+        """Embeds ids [tokens]. Returns the float32 residual, and what the layers share."""
         raise NotImplementedError
 
     def by_length(
         self, ids: jax.Array, positions: jax.Array, long: jax.Array
     ) -> tuple[jax.Array, Any]:
-        """Like a call. long [tokens] marks the tokens of sequences beyond `short_context`."""
+        """Embeds tokens, where long [tokens] marks those of sequences beyond `short_context`."""
         return self(ids, positions)
 
 
 class TransformerLayer(Module):
+    """One block of attention and MLP. The caller supplies the attention itself, as `attend`."""
+
     window: int | None = None  # A token attends to this many positions, its own included.
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
         raise NotImplementedError
 
+    def cache_spec(self, dims: ModelDims) -> KVSpec:
+        """Describes the layer's attention. `dims` are the model's, or those of one shard of it."""
+        sizes = dims.heads, dims.kv_heads, dims.head_dim
+        return KVSpec(*sizes, dims.attention_scale, dims.attention_cap, self.window or None)
+
     def add(self, x: jax.Array, update: jax.Array) -> jax.Array:
         """Adds an update to the residual x. Both are [tokens, hidden]."""
         return self.native.add(x, update.astype(x.dtype)) if self.native else x + update
 
     def splits(self) -> list[tuple[Linear, Split]]:
-        """How shards divide it. Only a class that defines this itself runs on several devices."""
+        """Says how shards divide each matrix. Tensor parallelism needs the class's own method."""
         raise NotImplementedError
 
 
 def tensor_parallel_splits(
     dims: ModelDims, qkv: Linear, output: Linear, up: Linear, down: Linear
 ) -> list[tuple[Linear, Split]]:
-    """Each shard has some heads and some of the MLP, so `output` and `down` each end in a sum."""
+    """Divides the heads and the MLP among shards, so `output` and `down` each end in a sum."""
     q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
     inner = down.weight.get_value().shape[1]
     return [
@@ -93,11 +106,13 @@ def tensor_parallel_splits(
 
 
 class Head(nnx.Module):
+    """The language-model head, which projects hidden states onto the vocabulary."""
+
     def __init__(self, table: Embedding, cap: float | None) -> None:
         self.table, self.cap = table, cap
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """x [rows, hidden] to float32 logits [rows, vocabulary]."""
+        """Maps x [rows, hidden] to float32 logits [rows, vocabulary]."""
         logits = self.table.scores(x)
         return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
 
@@ -115,7 +130,7 @@ class Classifier(nnx.Module):
     """Linear layers with tanh between them. They are small, and the host applies them."""
 
     def __init__(self, *stages: Linear, per_token: bool, borrowed: StageSpec | None = None) -> None:
-        """`borrowed` is a last layer that the checkpoint lacks, and each adapter must bring."""
+        """Takes the layers. `borrowed` is a last one that each adapter must bring instead."""
         self.stages, self.per_token, self.borrowed = nnx.List(stages), per_token, borrowed
 
     def specs(self) -> list[StageSpec]:
@@ -127,16 +142,16 @@ class Classifier(nnx.Module):
 
 
 class Model(nnx.Module):
-    """A stem, layers, a norm and heads. Attention is the caller's.
+    """A whole model: an input embedding, layers, a final norm and heads.
 
     Weights within a layer are named without `layer_prefix`, so that layers of one kind have the
     same structure and are traced once.
     """
 
-    model_type: ClassVar[str]  # Names the class of transformers that reads config.json.
-    base_prefix: ClassVar[str]  # Checkpoints of the bare model lack it.
-    layer_prefix: ClassVar[str]  # With a {} for the index.
-    token_classifier: ClassVar[str] = "score"  # Its name in a checkpoint.
+    model_type: ClassVar[str]  # This names the class of transformers that reads config.json.
+    base_prefix: ClassVar[str]  # The prefix of tensor names that a bare model's checkpoint lacks.
+    layer_prefix: ClassVar[str]  # The prefix of a layer's tensor names, with {} for its index.
+    token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
 
     dimensions: ModelDims
@@ -157,7 +172,7 @@ class Model(nnx.Module):
         """Maps tokens [..., length] to float32 logits [..., length, vocabulary]."""
         if not self.generates:
             raise RuntimeError("This model has no language head. Use its hidden_states().")
-        return dense.run(dense.logits, self, tokens, attention_mask, remat)
+        return dense.call_on_mesh(_dense_logits, self, tokens, attention_mask, remat)
 
     def hidden_states(
         self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
@@ -167,7 +182,10 @@ class Model(nnx.Module):
         The mask, shaped like the tokens, is 0 for padding on either side. With `remat`, the
         backward pass computes each layer again, in place of keeping its activations.
         """
-        return dense.run(dense.hidden_states, self, tokens, attention_mask, remat)
+        return dense.call_on_mesh(_dense_hidden_states, self, tokens, attention_mask, remat)
+
+    def cache_specs(self) -> tuple[KVSpec, ...]:
+        return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
 
     @property
     def head(self) -> Head:
@@ -184,13 +202,31 @@ class Model(nnx.Module):
             matrix.set_format(Int8(matrix.format.dtype))
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
-        """The head of its ForSequenceClassification or ForTokenClassification checkpoints."""
+        """Builds the head of a ForSequenceClassification or ForTokenClassification checkpoint."""
         labels = {self.token_classifier if per_token else "score": config.num_labels}
         score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
         return Classifier(score, per_token=per_token)
 
     def fit_context(self, max_model_len: int) -> None:
-        """For a family whose arithmetic depends on the longest context."""
+        """Tells the model the engine's longest context, in case its arithmetic depends on that."""
+
+
+def _dense_logits(model: Model, tokens: Any, mask: Any, remat: bool) -> jax.Array:
+    states = _dense_hidden_states(model, tokens, mask, remat)
+    return model.head(states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
+
+
+def _dense_hidden_states(model: Model, tokens: Any, mask: Any, remat: bool) -> jax.Array:
+    """Maps tokens [..., length] to the final states [..., length, hidden], with no KV cache."""
+    dims = model.dimensions
+    tokens, mask = dense.checked_batch(tokens, mask, dims.vocab, dims.context)
+    positions = jnp.maximum(mask.cumsum(axis=1) - 1, 0).reshape(-1)
+    long = mask.sum(axis=1) > (model.stem.short_context or dims.context)
+    x, shared = model.stem.by_length(tokens.reshape(-1), positions, jnp.repeat(long, mask.shape[1]))
+    run_layer = dense.run_layer_with_remat if remat else dense.run_layer
+    for layer, spec in zip(model.layers, model.cache_specs(), strict=True):
+        x = run_layer(dense.DenseContext(positions, shared, mask, spec, model.causal), layer, x)
+    return (x if model.norm is None else model.norm(x)).reshape(*tokens.shape, -1)
 
 
 # The first release had these names, and families that use them keep working.

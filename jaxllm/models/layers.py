@@ -1,7 +1,7 @@
-"""Layers that the families share.
+"""Defines the layers that the model families share.
 
 A layer is built empty: each weight holds only its shape, its dtype and the checkpoint tensors
-that it is made of. `loading.py` fills them in.
+that it is made of. `loader/loading.py` fills them in.
 """
 
 import functools
@@ -44,7 +44,7 @@ def activation(field: str, name: str) -> Callable[[jax.Array], jax.Array]:
 def weight(
     parts: Mapping[str, int], *trailing: int, dtype: DTypeLike, transposed: bool = False
 ) -> nnx.Param[jax.Array]:
-    """Checkpoint tensors [rows, *trailing], by name, joined along their rows."""
+    """Declares an empty weight, made of the named tensors [rows, *trailing] joined by rows."""
     dense = Dense(jnp.dtype(dtype))
     empty: Any = dense.empty((sum(parts.values()), *trailing))
     return nnx.Param(empty, parts=tuple(parts.items()), transposed=transposed, format=dense)
@@ -53,7 +53,7 @@ def weight(
 def gated(
     x: jax.Array, activate: Callable[[jax.Array], jax.Array], native: Rows | None = None
 ) -> jax.Array:
-    """x [tokens, 2 * width] to activate(first half) * second half, in float32."""
+    """Maps x [tokens, 2 * width] to activate(first half) * second half, in float32."""
     if native and activate in (jax.nn.silu, _gelu_tanh):
         return native.gated(x.astype(jnp.float32), gelu=activate is _gelu_tanh)
 
@@ -76,7 +76,7 @@ class Module(nnx.Module):
     native: Rows | None = None
 
     def use_native(self, native: Rows) -> None:
-        """The engine calls this inside its step, on a copy that lasts for one trace."""
+        """Switches to the native kernels. A step calls this on a copy that lasts for one trace."""
         self.native = native
 
 
@@ -126,7 +126,7 @@ class Matrix(Module):
 class Linear(Matrix):
     """One or more of a checkpoint's linear layers, fused: `parts` gives their names and widths."""
 
-    # The engine sets this inside its step. It maps (y, x) to y with the adapters' updates.
+    # `PagedContext` binds this for one trace. It maps (y, x) to y with the adapters' updates.
     adapt: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     # Where each shard has some of the inputs, this adds up their results, given the weight's dtype.
     total: Callable[[jax.Array, Any], jax.Array] | None = None
@@ -147,7 +147,7 @@ class Linear(Matrix):
         self.bias = weight(biases, dtype=jnp.float32) if bias else None
 
     def __call__(self, x: jax.Array, *, wide: bool = False) -> jax.Array:
-        """[tokens, in] to [tokens, out], in float32 if `wide` and else in the weight's dtype."""
+        """Maps [tokens, in] to [tokens, out], in float32 if `wide` and else the weight's dtype."""
         dtype = self.format.dtype_of(self.weight.get_value())
         y = self.matmul(x, jnp.float32 if wide else dtype)
         if self.adapt is not None:
@@ -163,12 +163,12 @@ def linears(module: nnx.Module) -> list[Linear]:
 
 class RMSNorm(Module):
     def __init__(self, name: str, width: int, eps: float, *, offset: float = 0.0) -> None:
-        """`offset` is added to the stored weight."""
+        """Declares the gain. `offset` is added to its stored value, as Gemma needs."""
         self.weight = weight({f"{name}.weight": width}, dtype=jnp.float32)
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[..., width], in float32."""
+        """Normalises x [..., width], in float32."""
         gain = self.weight[...] + self.offset if self.offset else self.weight[...]
         if self.native and x.ndim > 1 and x.dtype == jnp.float32:
             return self.native.rms_norm(x, gain, self.eps)
@@ -185,15 +185,15 @@ class LayerNorm(RMSNorm):
 
 
 class Embedding(Matrix):
-    """A vector for each id: an embedding, an output projection, or both."""
+    """Holds a vector for each id. It serves as an embedding, an output projection, or both."""
 
-    all_ids: int | None = None  # Their number, where each shard has only some.
+    all_ids: int | None = None  # The whole vocabulary's size, where each shard has only a part.
 
     def __init__(self, name: str, ids: int, width: int, dtype: DTypeLike) -> None:
         self.weight = weight({f"{name}.weight": ids}, width, dtype=dtype)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        """ids [tokens] to float32 [tokens, width]."""
+        """Maps ids [tokens] to float32 [tokens, width]."""
         if self.all_ids is None:
             return self.rows(ids)
         count = self.weight.get_value().shape[0]
@@ -202,7 +202,7 @@ class Embedding(Matrix):
         return lax.psum(rows, AXIS)  # type: ignore[no-any-return]
 
     def scores(self, x: jax.Array) -> jax.Array:
-        """x [rows, width] to float32 [rows, ids]."""
+        """Maps x [rows, width] to float32 [rows, ids]."""
         scores = self.matmul(x, jnp.float32)
         if self.all_ids is not None:
             scores = lax.all_gather(scores, AXIS, axis=1, tiled=True)[:, : self.all_ids]

@@ -17,7 +17,7 @@ from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 @dataclasses.dataclass(frozen=True)
 class Sharded:
-    """Both models are empty, and list their weights in the same order."""
+    """A model beside one shard of it. Both are empty, and list their weights in the same order."""
 
     whole: Model
     part: Model  # What one shard computes with.
@@ -26,12 +26,16 @@ class Sharded:
 
 
 def sizes_that_divide(model: Model) -> list[int]:
+    """Lists the values of `tensor_parallel_size` that the model allows."""
     # A subclass may mix heads in ways that its parent's splits would silently break.
     if not all("splits" in vars(type(layer)) for layer in model.layers):
         return [1]
-    heads, kv_heads = model.dimensions.heads, model.dimensions.kv_heads
-    sizes = (n for n in range(1, heads + 1) if not heads % n)
-    return [n for n in sizes if not (kv_heads % n and n % kv_heads)]
+    counts = {(spec.heads, spec.kv_heads) for spec in model.cache_specs()}
+    return [
+        n
+        for n in range(1, model.dimensions.heads + 1)
+        if not any(heads % n or (kv_heads % n and n % kv_heads) for heads, kv_heads in counts)
+    ]
 
 
 def check_size(model: Model, shards: int, devices: int | None = None) -> None:
@@ -47,18 +51,14 @@ def check_size(model: Model, shards: int, devices: int | None = None) -> None:
 
 
 def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
+    """Derives the model that each of so many devices runs."""
     leaves, structure = jax.tree.flatten(model, is_leaf=is_packed)
     if shards == 1:
         return Sharded(model, model, [None] * len(leaves), 1)
     check_size(model, shards)
     part: Model = jax.tree.unflatten(structure, leaves)
     dims, splits = model.dimensions, {}
-    part.dimensions = dataclasses.replace(
-        dims,
-        heads=dims.heads // shards,
-        kv_heads=max(dims.kv_heads // shards, 1),
-        mlp_width=-(-dims.mlp_width // shards),
-    )
+    part.dimensions = _shard_dims(dims, shards)
 
     def divide(param: Any, split: Split) -> None:
         splits[id(param)] = split
@@ -79,18 +79,27 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
                 divide(linear.bias, split)
         for name, value in list(vars(layer).items()):
             if isinstance(value, ModelDims):
-                setattr(layer, name, part.dimensions)
+                setattr(layer, name, _shard_dims(value, shards))
     params = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, nnx.Param))
     return Sharded(model, part, [splits.get(id(param)) for param in params], shards)
 
 
+def _shard_dims(dims: ModelDims, shards: int) -> ModelDims:
+    return dataclasses.replace(
+        dims,
+        heads=dims.heads // shards,
+        kv_heads=max(dims.kv_heads // shards, 1),
+        mlp_width=-(-dims.mlp_width // shards),
+    )
+
+
 def _total(y: jax.Array, dtype: Any) -> jax.Array:
-    """bfloat16 travels as it is, in half the time. float16 could overflow."""
+    """Sums y over the shards: in bfloat16 if that is the dtype, since float16 could overflow."""
     total: jax.Array = lax.psum(y.astype(dtype) if dtype == jnp.bfloat16 else y, AXIS)
     return total.astype(y.dtype)
 
 
 def _total_in_order(y: jax.Array, dtype: Any) -> jax.Array:
-    """An all-reduce adds in an order that depends on where in the array a token lies."""
+    """Sums y in the shards' order. An all-reduce's order depends on where a token lies."""
     first, *rest = lax.all_gather(y, AXIS)
     return sum(rest, first)  # type: ignore[no-any-return]

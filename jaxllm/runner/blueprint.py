@@ -1,5 +1,6 @@
-"""An engine's programs and the types of their arguments, all known before its weights load."""
+"""Lists an engine's programs and their argument types, so that they compile while weights load."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.loader.loading import numbered
 from jaxllm.models.placement import SAME, Placement
 from jaxllm.runner import step
+from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.packing import DRAW_WORDS, Packing
 from jaxllm.runner.precompiler import Lowering
@@ -22,10 +24,12 @@ from jaxllm.sampling.settings import Mode
 
 
 class Blueprint:
+    """Holds everything about a model runner that is known before the weights are read."""
+
     def __init__(
         self, model: Model, placement: Placement, kernels: Kernels, footprint: MemoryFootprint
     ) -> None:
-        """`model` is one shard's, and empty."""
+        """Takes one shard's model, whose weights are still only shapes."""
         self.dimensions, self._generates = model.dimensions, model.generates
         self.placement, self.hardware = placement, footprint.hardware
         self.limits, self.layout = footprint.limits, footprint.layout
@@ -35,6 +39,7 @@ class Blueprint:
         self.structure, self.places = step.split_model(
             numbered(model)[1],
             kernels.attentions,
+            footprint.kv_layout,
             kernels.product,
             placement,
             native=self.hardware.native,
@@ -51,7 +56,9 @@ class Blueprint:
             forms = [each.forms(tokens, self.limits.max_model_len) for each in attentions]
             for rank in range(max(map(len, forms))):
                 chosen = tuple(each[min(rank, len(each) - 1)] for each in forms)
-                ranked.append((rank, Packing(chosen, self.structure.product, tokens)))
+                ranked.append(
+                    (rank, dataclasses.replace(self.structure.packing(tokens), attentions=chosen))
+                )
         return [packing for _, packing in sorted(ranked, key=lambda pair: pair[0])]
 
     def lowerings(self, weight_types: list[Any], *, every: bool) -> list[Lowering]:
@@ -67,8 +74,11 @@ class Blueprint:
         if self.layout:
             slots = jax.tree.map(placement.stacked_type, self.layout.types())
             weights = weights._replace(adapters=slots)
-        kv_caches = jax.tree.map(placement.stacked_type, self.structure.kv_caches(limits.pages))
-        cache = step.KVCache(kv_caches, self._type(limits.max_seqs, limits.pages_per_seq))
+        arrays = self.structure.kv_cache_types(limits.total_pages)
+        cache = KVCache(
+            jax.tree.map(placement.stacked_type, arrays),
+            jax.tree.map(placement.shared_type, block_table_types(limits)),
+        )
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
             last_sampled = self._type(limits.max_seqs)

@@ -1,4 +1,4 @@
-"""How much of a device a new engine may count on."""
+"""Finds how much of a device's memory a new engine may count on."""
 
 import collections
 import contextlib
@@ -38,9 +38,9 @@ def live_engines() -> list[int]:
 
 
 def free_bytes(devices: Devices) -> int | None:
-    """What each has at least. None if they do not say."""
+    """Returns the free bytes of the device that has fewest, or None if they do not say."""
     on_cpu = devices[0].platform == "cpu"
-    if live_engines() and not on_cpu:
+    if _promised and not on_cpu:
         gc.collect()  # An engine that was dropped may be waiting in a cycle.
     promised: collections.Counter[Any] = collections.Counter()
     for its_devices, size, _ in list(_promised.values()):
@@ -66,7 +66,7 @@ def _card_bytes(device: jax.Device) -> int | None:
 
 
 def host_bytes(root: Path = Path("/")) -> int | None:
-    """The least that the machine, the container and any group above it leave."""
+    """Returns the least free memory of the machine, the container and any cgroup above it."""
     found = list(_left_by_cgroups(root))
     with contextlib.suppress(OSError, KeyError):
         found.append(_fields(root / "proc/meminfo")["MemAvailable:"] * 1024)

@@ -1,19 +1,34 @@
-"""Allocates the pool. Attention reads only what was written, so its contents do not matter."""
+"""Allocates the KV cache on the device, and edits its pages and block tables between steps."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxllm.scheduler.config import SchedulerConfig
 from pallas_kernels.native.calls import call
+
+
+class KVCache(NamedTuple):
+    """The device state that each forward pass consumes, and updates in place."""
+
+    arrays: list[jax.Array]  # Keys and values. `KVCacheLayout` says which layers use each.
+    block_tables: list[jax.Array]  # [max_seqs, pages_per_seq] for each KV cache group.
+
+
+def block_table_types(config: SchedulerConfig) -> list[jax.ShapeDtypeStruct]:
+    shape = config.max_seqs, config.pages_per_seq
+    return [jax.ShapeDtypeStruct(shape, "int32") for _ in config.windows]
 
 
 def allocate_kv_cache(
     kv_cache: jax.ShapeDtypeStruct, device: jax.Device, *, native: bool
 ) -> jax.Array:
-    """Filling takes the CPU a second a gigabyte, and commits memory that a small job never uses.
+    """Allocates one array. Attention reads only what was written, so its contents do not matter.
 
-    XLA always fills, even for `lax.empty`. A native kernel that does nothing does not.
+    Filling takes the CPU a second a gigabyte, and commits memory that a small job never uses. XLA
+    always fills, even for `lax.empty`, but a native kernel that does nothing does not.
     """
     if not native:
         return zeros_on(kv_cache, device)
@@ -23,7 +38,7 @@ def allocate_kv_cache(
 
 
 def zeros_on(like: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
-    """`device=` alone would fill the array on the default device, and then copy it."""
+    """Makes zeros on a device. `device=` alone would make them elsewhere, and then copy them."""
     with jax.default_device(device):
         return jnp.zeros(like.shape, like.dtype, device=device)
 
@@ -32,3 +47,26 @@ def zeros_on(like: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
 def _untouched(kv_cache: jax.ShapeDtypeStruct) -> jax.Array:
     array: jax.Array = call("allocate", kv_cache)
     return array
+
+
+# A copy of pages is two programs, because one that read and wrote the cache would copy all of it.
+def read_pages(pages: int, arrays: list[jax.Array], sources: jax.Array) -> list[jax.Array]:
+    """Reads pages sources [n] of each array as [n, page]. Every backend stores page after page."""
+    return [array.reshape(pages, -1).at[sources].get(mode="clip") for array in arrays]
+
+
+def write_pages(
+    arrays: list[jax.Array], targets: jax.Array, contents: list[jax.Array]
+) -> list[jax.Array]:
+    """Writes what `read_pages` gave to pages targets [n]. Targets out of range are dropped."""
+    return [
+        array.reshape(-1, new.shape[1]).at[targets].set(new, mode="drop").reshape(array.shape)
+        for array, new in zip(arrays, contents, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def share_pages(block_table: jax.Array, entries: jax.Array) -> jax.Array:
+    """Records the prefix cache's entries [3, n] of (row, column, page) in a block table."""
+    rows, columns, pages = entries
+    return block_table.at[rows, columns].set(pages, mode="drop")

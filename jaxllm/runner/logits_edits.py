@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.runner import tables
 from jaxllm.sampling import edits
 from jaxllm.sampling.processors import Processor, identity, process
-from jaxllm.scheduler.output import SchedulerConfig
+from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
 

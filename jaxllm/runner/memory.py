@@ -1,4 +1,4 @@
-"""Bounds on what a runner allocates, from shapes alone.
+"""Bounds what a model runner allocates, from shapes alone.
 
 The factors count the arrays of each size that a program may hold at once. The tests compare them
 with the compiler's own analysis of every program.
@@ -6,23 +6,26 @@ with the compiler's own analysis of every program.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from jaxllm import _limits
 from jaxllm.models.base import ModelDims
+from jaxllm.models.context import KVSpec
 from jaxllm.models.formats import Dense, WeightFormat
 from jaxllm.models.layers import linears
 from jaxllm.models.loader.loading import BYTES_AHEAD
 from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.prompt_outputs import chunk_rows, waiting_bytes
 from jaxllm.runner.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
-from jaxllm.scheduler.output import SchedulerConfig
+from jaxllm.scheduler.config import SchedulerConfig
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
@@ -38,20 +41,19 @@ def bytes_of(tree: Any) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class ModelShapes:
-    """What memory depends on in a shard's model. Walking its modules takes milliseconds."""
+    """The sizes of a shard's model that memory depends on, read once because that is slow."""
 
     dimensions: ModelDims
     shards: int
     depth: int
     generates: bool
-    format: WeightFormat  # Of the large matrices.
+    format: WeightFormat  # The format of the large matrices.
     weight_bytes: int
-    matrices: list[tuple[int, ...]]  # Of a layer, each (outputs, inputs).
+    layers: set[tuple[tuple[int, ...], ...]]  # The (outputs, inputs) of each layer's matrices.
 
     @classmethod
     def of(cls, sharded: Sharded) -> "ModelShapes":
         model = sharded.part
-        matrices = [linear.weight.get_value() for linear in linears(model.layers[0])]
         return cls(
             model.dimensions,
             sharded.shards,
@@ -59,20 +61,29 @@ class ModelShapes:
             model.generates,
             model.stem.embedding.format,
             bytes_of(model),
-            [matrix.shape for matrix in matrices],
+            {
+                tuple(each.weight.get_value().shape for each in linears(layer))
+                for layer in model.layers
+            },
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryFootprint:
-    """Each property is in bytes. Most are `MemoryPlan`'s fields."""
+    """Computes the bytes that an engine with these limits needs. Most are `MemoryPlan`'s fields."""
 
     model: ModelShapes
-    spec: AttentionSpec
+    kv_layout: KVCacheLayout
+    specs: Mapping[KVSpec, AttentionSpec]  # What the kernels are built for, for each kind of layer.
     limits: SchedulerConfig
     layout: SlotLayout | None
     hardware: Hardware
     max_logprobs: int
+
+    @property
+    def spec(self) -> AttentionSpec:
+        """The first layer's attention. All layers have its dtype, page size and batch limits."""
+        return self.specs[self.kv_layout.specs[0]]
 
     @property
     def weights(self) -> int:
@@ -80,17 +91,20 @@ class MemoryFootprint:
 
     @property
     def adapters(self) -> int:
-        """One more slot's worth is on its way while an adapter loads."""
+        """The adapters' slots, and one more for the adapter that is being uploaded."""
         return self.layout.slot_bytes * (self.layout.slots + 1) if self.layout else 0
 
     @property
     def page(self) -> int:
-        return self.spec.page_bytes * self.model.depth
+        """One of `SchedulerConfig.pages`, which is a page in every KV cache group."""
+        arrays = sum(self.specs[spec].page_bytes for spec in self.kv_layout.array_specs)
+        return arrays * len(self.kv_layout.groups)
 
     @property
     def cache(self) -> int:
         limits = self.limits
-        return limits.pages * self.page + _WORD * limits.max_seqs * (limits.pages_per_seq + 1)
+        columns = len(limits.windows) * limits.pages_per_seq + 1
+        return limits.pages * self.page + _WORD * limits.max_seqs * columns
 
     @property
     def sampler(self) -> int:
@@ -102,8 +116,11 @@ class MemoryFootprint:
         limits, dims = self.limits, self.model.dimensions
         tokens, depth = limits.token_buckets[-1], self.model.depth
         state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_seqs)
-        # The residual, what layers share, the packed step, and readings on their way to the host.
-        each = tokens * (state + 4 * _WORD * dims.head_dim + 32 * _WORD) + 2 * chunk * state
+        # The residual, what layers share, the packed step, and prompt outputs bound for the host.
+        each = (
+            tokens * (state + 4 * _WORD * dims.head_dim + (31 + len(limits.windows)) * _WORD)
+            + 2 * chunk * state
+        )
         each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
         if not self.model.generates:
             return 2 * each
@@ -118,7 +135,8 @@ class MemoryFootprint:
     @property
     def temporaries(self) -> int:
         limits = self.limits
-        copied_pages = 2 * limits.max_seqs * self.spec.page_bytes
+        page = max(spec.page_bytes for spec in self.specs.values())
+        copied_pages = 2 * limits.max_seqs * len(limits.windows) * page
         histories = 4 * _WORD * limits.max_seqs * limits.max_model_len
         sampling = 7 * self._logits + histories + self._histograms
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
@@ -127,7 +145,7 @@ class MemoryFootprint:
 
     @property
     def working(self) -> int:
-        """What follows from the batch limits."""
+        """The part that grows with the batch limits."""
         return self.sampler + self.steps + self.temporaries
 
     @property
@@ -136,7 +154,7 @@ class MemoryFootprint:
 
     @property
     def loading(self) -> int:
-        """Beside the weights, and before all else: some of them as a checkpoint may store them."""
+        """What loading holds beside the weights: some of them in the checkpoint's dtype."""
         return min(BYTES_AHEAD, _WORD * self.weights)
 
     @property
@@ -145,31 +163,39 @@ class MemoryFootprint:
 
     @property
     def _histograms(self) -> int:
-        """Counts those of top-k and top-p in XLA."""
+        """The histograms that top-k and top-p need in XLA."""
         return 5 * _WORD * (BINS if self.hardware.is_gpu else 4097) * self.limits.max_seqs
 
     def _report_row(self, least: int, named: int) -> int:
+        """Returns the bytes of one row's logprobs, with so many top tokens and named ones."""
         vocab = self.model.dimensions.vocab
         top = vocab if self.max_logprobs == -1 else max(self.max_logprobs, least)
         return _WORD * (2 * size_for(top, vocab) + 4 * size_for(named, vocab) + 8)
 
     @property
     def _forward(self) -> int:
+        """The temporaries of the largest forward pass."""
         dims, tokens = self.model.dimensions, self.limits.token_buckets[-1]
         copies = self.model.format.product_copies
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
-        width += 8 * dims.heads * dims.head_dim
+        width += 8 * max(spec.heads * spec.head_dim for spec in self.specs)
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
-        # Any kernel may have to give way to XLA's attention, which mostly needs more.
-        needed = xla_attention(self.spec, self.hardware.is_gpu).temporary_bytes(tokens)
-        if (self.hardware.capability or 0) >= 80 and not MmaAttention.why_unsupported(self.spec):
-            variants = MmaAttention(self.spec, cores=self.hardware.cores).variants()
-            needed = max(needed, *(each.temporary_bytes(tokens) for each in variants))
+        needed = max(self._attention(spec, tokens) for spec in self.specs.values())
         if self.layout:  # Each tile may copy its slot, and be mostly padding.
             slots, rank = self.layout.slots, self.layout.rank
-            sides = max(rows + 3 * columns for rows, columns in self.model.matrices)
+            sides = max(
+                rows + 3 * columns for layer in self.model.layers for rows, columns in layer
+            )
             needed += _WORD * sides * (slots + 16) * rank + _WORD * sides * slots * 16
         return needed + _WORD * tokens * width
+
+    def _attention(self, spec: AttentionSpec, tokens: int) -> int:
+        # Any kernel may have to give way to XLA's attention, which mostly needs more.
+        needed = xla_attention(spec, self.hardware.is_gpu).temporary_bytes(tokens)
+        if (self.hardware.capability or 0) >= 80 and not MmaAttention.why_unsupported(spec):
+            variants = MmaAttention(spec, cores=self.hardware.cores).variants()
+            needed = max(needed, *(each.temporary_bytes(tokens) for each in variants))
+        return needed
 
     @property
     def _copied_weights(self) -> int:
@@ -177,7 +203,7 @@ class MemoryFootprint:
         if self.hardware.native:
             return 0
         model, dims, on_gpu = self.model, self.model.dimensions, self.hardware.is_gpu
-        programs = model.matrices, [(-(-dims.vocab // model.shards), dims.hidden)]
+        programs = *model.layers, [(-(-dims.vocab // model.shards), dims.hidden)]
         widens = self.hardware.widens(self.spec.dtype) and isinstance(model.format, Dense)
 
         def copied(shape: tuple[int, ...]) -> int:

@@ -1,4 +1,4 @@
-"""The owner of the device's state."""
+"""Runs the scheduler's steps on the device, and owns all the state that lives there."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.free_memory import promise
-from jaxllm.runner.kv_cache import allocate_kv_cache
+from jaxllm.runner.kv_cache import KVCache, allocate_kv_cache, block_table_types, share_pages
 from jaxllm.runner.logits_edits import LogitsEdit, LogitsEditor, LogitsEdits, LogitsOptions, masked
 from jaxllm.runner.packing import DRAW_TOKEN, Packing
 from jaxllm.runner.precompiler import Precompiler
@@ -24,7 +24,8 @@ from jaxllm.runner.prompt_outputs import PromptOutput, PromptOutputReader
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, modes_of
-from jaxllm.scheduler.output import SchedulerOutput, bucket_for
+from jaxllm.scheduler.config import bucket_for
+from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 _SHARED_PAGES_A_CALL = 4096
@@ -51,9 +52,9 @@ class ModelRunnerOutput(NamedTuple):
 
 
 class ModelRunner:
-    """Dispatches steps without waiting for them."""
+    """Dispatches each step's programs without waiting for them, so the host can work meanwhile."""
 
-    _cache: step.KVCache
+    _cache: KVCache
     _layout: SlotLayout | None
 
     def __init__(
@@ -75,7 +76,7 @@ class ModelRunner:
         self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
-        self._arranged: tuple[int, step.Weights] | None = None  # With the store's version.
+        self._arranged: tuple[int, step.Weights] | None = None  # With its store version.
         self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
         chunks = blueprint.chunk_buckets
         self._reader = PromptOutputReader(self._programs, chunks, self.limits, blueprint.dimensions)
@@ -89,7 +90,7 @@ class ModelRunner:
         return self._arranged[1]
 
     def forget_weights(self) -> None:
-        """So that arrays which the store lets go of are freed."""
+        """Drops its references to the weights, so that those which are replaced are freed."""
         self._arranged = None
 
     def lend_model(self) -> Model:
@@ -101,7 +102,7 @@ class ModelRunner:
         """Frees everything but the weights, until `reset`."""
         state = [vars(self).pop(name, None) for name in ("_cache", "_last_sampled")]
         for array in jax.tree.leaves((state, self._slots)):
-            array.delete()  # A traceback may keep them alive, and two pools need not fit.
+            array.delete()  # A traceback may keep them alive, and two KV caches need not fit.
         self._slots, self._arranged = self._places.adapters, None
         self._editor = LogitsEditor(
             self.limits, self._vocab, self.placement.everywhere, self._fixed_order
@@ -114,19 +115,19 @@ class ModelRunner:
         self.store.close()
 
     def reset(self) -> None:
-        """Starts again with an empty pool: an interrupted step may have consumed the old one."""
+        """Allocates an empty KV cache. An interrupted step may have consumed the old one."""
         self.release()
         if self._layout:
             self._slots = self._layout.allocate(self.placement)
-        limits = self.limits
-        shape = (limits.max_seqs, limits.pages_per_seq)
-        tables, self._last_sampled = self._upload((np.zeros(shape, "i4"), np.zeros(shape[0], "i4")))
-        types = self._structure.kv_caches(limits.pages)
-        kv_caches = self.placement.stacked(
+        limits, plan = self.limits, self.memory_plan
+        tables = [np.zeros(each.shape, each.dtype) for each in block_table_types(limits)]
+        tables, self._last_sampled = self._upload((tables, np.zeros(limits.max_seqs, "i4")))
+        types = self._structure.kv_cache_types(limits.total_pages)
+        arrays = self.placement.stacked(
             lambda _, device: [allocate_kv_cache(t, device, native=self._native) for t in types]
         )
-        self._cache, plan = step.KVCache(kv_caches, tables), self.memory_plan
-        # A native pool takes memory only as it is written, and weights may yet be widened.
+        self._cache = KVCache(arrays, tables)
+        # A native KV cache takes memory only as it is written, and weights may yet be widened.
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
         growth = max(plan.weights - held // self.placement.shards, 0)
         untouched = plan.cache + growth if self._native else 0
@@ -134,36 +135,37 @@ class ModelRunner:
         promise(self, self.placement.devices, untouched + passing, plan.total)
 
     def execute_model(self, scheduled: SchedulerOutput[Any]) -> ForwardOutput:
-        """Starts a step's forward pass. `seq` must follow before the next."""
-        for start in range(0, scheduled.shared_pages.shape[1], _SHARED_PAGES_A_CALL):
-            self._share_pages(scheduled.shared_pages[:, start : start + _SHARED_PAGES_A_CALL])
+        """Starts a step's forward pass and logits. `sample_tokens` must follow before the next."""
+        self._prepare_device(scheduled)
+        bucket = bucket_for(self.limits.token_buckets, len(scheduled.rows))
+        captured = scheduled.capture_layers
+        packing = self._packings[bucket].for_step(scheduled)
+        with self._compiling((packing, captured), "the step for {} tokens", bucket):
+            _, residuals, hidden, draws = self._forward(packing, packing.pack(scheduled), captured)
+        prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
+        if not scheduled.sampled:
+            return ForwardOutput(None, draws, [], prompt_outputs, {})
+        logits, depth = self._logits(len(scheduled.sampled), hidden), len(self._structure.layers)
+        layers = {
+            n for seq in scheduled.sampled if seq is not None for n in seq.hidden_state_layers
+        }
+        states = {
+            n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
+            for n in layers
+        }
+        return ForwardOutput(logits, draws, modes_of(scheduled.sampling), prompt_outputs, states)
+
+    def _prepare_device(self, scheduled: SchedulerOutput[Any]) -> None:
+        """Applies the step's prefix-cache hits, and loads the adapters that it needs."""
+        for group, entries in scheduled.shared_pages.items():
+            for start in range(0, entries.shape[1], _SHARED_PAGES_A_CALL):
+                self._share_pages(group, entries[:, start : start + _SHARED_PAGES_A_CALL])
         if scheduled.copied_pages:
             self._copy_pages(scheduled.copied_pages)
         for slot, adapter in scheduled.adapter_loads.items():
             assert self._layout and isinstance(adapter, Adapter)
             self._arranged = None
             self._slots = self._layout.load(self._slots, slot, adapter, self.placement)
-        packing = self._packings[bucket_for(self.limits.token_buckets, len(scheduled.rows))]
-        packing = packing.for_step(scheduled)
-        depth, drawn_taps = (
-            len(self._structure.layers),
-            {n for s in scheduled.sampled if s for n in s.hidden_state_layers},
-        )
-        with self._compiling(
-            (packing, scheduled.capture_layers), "the step for {} tokens", packing.tokens
-        ):
-            _, residuals, hidden, draws = self._forward(
-                packing, packing.pack(scheduled), scheduled.capture_layers
-            )
-        prompt_spans = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
-        if not scheduled.sampled:
-            return ForwardOutput(None, draws, [], prompt_spans, {})
-        logits = self._logits(len(scheduled.sampled), hidden)
-        states = {
-            n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
-            for n in drawn_taps
-        }
-        return ForwardOutput(logits, draws, modes_of(scheduled.sampling), prompt_spans, states)
 
     def sample_tokens(self, forward: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput:
         """Edits the logits, samples, and starts copying the tokens and logprobs to the host."""
@@ -189,10 +191,11 @@ class ModelRunner:
         return ModelRunnerOutput(tokens, report, forward.hidden_states, forward.prompt_outputs)
 
     def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
+        """Tells the user if a program's first call is slow, which means that it is compiling."""
         return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
 
     def _draw(self, logits: jax.Array, forward: ForwardOutput) -> tuple[jax.Array, jax.Array]:
-        """The last mode can serve all. In a fixed order, each row gets the program of its own."""
+        """Samples in the batch's most general mode, or once a mode under `batch_invariant`."""
         if self._native:
             tokens, floor, self._last_sampled = step.draw_natively(
                 logits, forward.draws, self._last_sampled
@@ -220,7 +223,7 @@ class ModelRunner:
         return report
 
     def warmup_tasks(self, *, generates: bool) -> list[Callable[[], object]]:
-        """A step of padding through each usual program. They leave the cache as it is."""
+        """Lists tasks that each run padding through a usual program. They change no cached page."""
         nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, urgency=(0, 0, -1))
         bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
         edits = {0: LogitsEdit(nobody, LogitsOptions(bias), np.array([255], np.uint8))}
@@ -234,34 +237,35 @@ class ModelRunner:
 
         packings, rows = self._all_packings, self.row_buckets if generates else ()
         modes = [Mode.GREEDY] if self._native else Mode  # One native program serves them all.
-        nowhere = self.limits.pages, self.limits.pages
+        nowhere = [(self.limits.total_pages,) * 2] * len(self.limits.windows)
         return [
-            functools.partial(self._share_pages, np.zeros((3, 0), np.int32)),
+            functools.partial(self._share_pages, 0, np.zeros((3, 0), np.int32)),
             *(functools.partial(run, packing) for packing in packings),
             *(functools.partial(run, packings[0], size, mode) for size in rows for mode in modes),
-            *(functools.partial(self._copy_pages, [nowhere] * size) for size in rows),
+            *(functools.partial(self._copy_pages, nowhere * size) for size in rows),
         ]
 
     def _upload(self, arrays: Any) -> Any:
         return jax.device_put(arrays, self.placement.everywhere)
 
-    def _share_pages(self, entries: Ints) -> None:
+    def _share_pages(self, group: int, entries: Ints) -> None:
         padded = np.full((3, _SHARED_PAGES_A_CALL), self.limits.max_seqs, np.int32)
         padded[:, : entries.shape[1]] = entries
-        self._cache = self._cache._replace(tables=step.share_pages(self._cache.tables, padded))
+        self._cache.block_tables[group] = share_pages(self._cache.block_tables[group], padded)
 
-    def _copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        pages = self.limits.pages
-        padded = np.full((bucket_for(self.row_buckets, len(copies)), 2), pages, np.int32)
+    def _copy_pages(self, copies: list[Any]) -> None:
+        """Copies (source, target) pairs of pages: one in each KV cache group for each new beam."""
+        pages, groups = self.limits.total_pages, len(self.limits.windows)
+        rows = bucket_for(self.row_buckets, len(copies) // groups)
+        padded = np.full((rows * groups, 2), pages, np.int32)
         padded[: len(copies)] = copies
         sources, targets = self._upload(tuple(padded.T))
-        # The plan has room for `max_seqs` pages in passing, so few pages go many layers at a time.
-        kv_caches, layers = list(self._cache.kv_caches), max(self.limits.max_seqs // len(padded), 1)
-        for first in range(0, len(kv_caches), layers):
-            some = slice(first, first + layers)
-            contents = self._programs.read_pages(pages, kv_caches[some], sources)
-            kv_caches[some] = self._programs.write_pages(kv_caches[some], targets, contents)
-        self._cache = self._cache._replace(kv_caches=kv_caches)
+        # The plan has room for the copies of `max_seqs` rows, so fewer go several arrays at a time.
+        arrays, together = self._cache.arrays, max(self.limits.max_seqs // rows, 1)
+        for first in range(0, len(arrays), together):
+            some = slice(first, first + together)
+            contents = self._programs.read_pages(pages, arrays[some], sources)
+            arrays[some] = self._programs.write_pages(arrays[some], targets, contents)
 
     def _forward(
         self, packing: Packing, buffer: Ints, capture_layers: tuple[int, ...] = ()
@@ -269,7 +273,7 @@ class ModelRunner:
         result = self._programs.forward(
             packing, capture_layers, self._weights, self._cache, self._last_sampled, buffer
         )
-        self._cache = result.cache
+        self._cache = result.kv_cache
         return result
 
     def _logits(self, count: int, hidden: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A plan as the one int32 buffer that goes to the device each step."""
+"""Packs a `SchedulerOutput` into the one int32 buffer that goes to the device each step."""
 
 import dataclasses
 import functools
@@ -16,22 +16,22 @@ from pallas_kernels.lora import GroupedProduct
 
 A = TypeVar("A", Ints, jax.Array)
 
-# A draw is its token's index in the step, the row that takes the result, the position of the
-# new token, then the sampler's words.
+# A draw is the sampler's input for one row. Its columns are the index of the token whose logits are
+# used, the row that takes the result, the new token's position, and then the sampling settings.
 DRAW_TOKEN, DRAW_ROW, DRAW_POSITION, DRAW_WORDS = range(4)
 
 
-class Fields(NamedTuple, Generic[A]):
-    """Padding has row `max_seqs` and slot -1, so that whatever it would write is dropped."""
+class PackedStep(NamedTuple, Generic[A]):
+    """Views of the buffer. Padding has row `max_seqs` and slot -1, so its writes are dropped."""
 
     token_ids: A  # [tokens]
     positions: A  # [tokens]
     rows: A  # [tokens]
-    slots: A  # [tokens]
     num_tokens: A  # [1]: how many tokens are real.
     draws: A  # [max_seqs, DRAW_WORDS + words]
-    work: list[A]  # A list for each attention.
-    tiles: A  # The grouped product's; empty without adapters.
+    lora_tiles: A  # The adapters' work list, which is empty without adapters.
+    slot_mappings: list[A]  # [tokens] for each KV cache group.
+    work_lists: list[A]  # One for each attention backend.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Packing:
     attentions: tuple[PagedAttention, ...]
     product: GroupedProduct | None
     tokens: int
+    groups: int
 
     @property
     def _max_seqs(self) -> int:
@@ -48,34 +49,37 @@ class Packing:
 
     @functools.cached_property
     def _edges(self) -> list[int]:
-        sizes = [self.tokens] * 4 + [1, self._max_seqs * (DRAW_WORDS + settings.WORDS)]
-        sizes += [attention.work_size(self.tokens) for attention in self.attentions]
+        sizes = [self.tokens] * 3 + [1, self._max_seqs * (DRAW_WORDS + settings.WORDS)]
         sizes.append(self.product.work_size(self.tokens) if self.product else 0)
+        sizes += [self.tokens] * self.groups
+        sizes += [attention.work_size(self.tokens) for attention in self.attentions]
         return list(itertools.accumulate(sizes, initial=0))
 
     @property
     def size(self) -> int:
         return self._edges[-1]
 
-    def unpack(self, buffer: A) -> Fields[A]:
+    def unpack(self, buffer: A) -> PackedStep[A]:
         """Views buffer [size], on the host or on the device."""
         parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
-        ids, positions, rows, slots, count, draws, *work, tiles = parts
+        ids, positions, rows, count, draws, tiles, *lists = parts
         draws = draws.reshape(self._max_seqs, -1)
-        return Fields(ids, positions, rows, slots, count, draws, work, tiles)
+        slots, work = lists[: self.groups], lists[self.groups :]
+        return PackedStep(ids, positions, rows, count, draws, tiles, slots, work)
 
     def blank(self) -> Ints:
-        """A step of padding alone. Always a new array: the last may still be in transfer."""
+        """Returns a step of padding alone, in a new array: the last may still be in transfer."""
         buffer = np.zeros(self.size, np.int32)
         fields = self.unpack(buffer)
         fields.rows[:] = fields.draws[:, DRAW_ROW] = self._max_seqs
-        fields.slots[:] = -1
+        for slots in fields.slot_mappings:
+            slots[:] = -1
         return buffer
 
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of attention that suit this step."""
         forms = tuple(each.form_for(_queries(scheduled), self.tokens) for each in self.attentions)
-        return self if forms == self.attentions else Packing(forms, self.product, self.tokens)
+        return self if forms == self.attentions else dataclasses.replace(self, attentions=forms)
 
     def pack(self, scheduled: SchedulerOutput[Any]) -> Ints:
         buffer = self.blank()
@@ -84,16 +88,20 @@ class Packing:
         fields.token_ids[:count] = scheduled.token_ids
         fields.positions[:count] = scheduled.positions
         fields.rows[:count] = scheduled.rows
-        fields.slots[:count] = scheduled.slots
+        for group, slots in enumerate(fields.slot_mappings):
+            slots[:count] = scheduled.slot_mappings[group]
         draws = fields.draws[: len(scheduled.sampled)]
         draws[:, DRAW_TOKEN] = scheduled.sampled_tokens
         draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
         draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + 1
         draws[:, DRAW_WORDS:] = scheduled.sampling
-        for work, attention in zip(fields.work, self.attentions, strict=True):
-            work[:] = attention.list_work(_queries(scheduled), self.tokens, scheduled.tables)
+        # Backends find shared prefixes from the first group, which keeps the most pages.
+        for work, attention in zip(fields.work_lists, self.attentions, strict=True):
+            work[:] = attention.list_work(
+                _queries(scheduled), self.tokens, scheduled.block_tables[0]
+            )
         if self.product:
-            fields.tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
+            fields.lora_tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer
 
 

@@ -1,4 +1,4 @@
-"""The functions of `step`, jitted for one model."""
+"""Jits the functions of `step.py` for one model, and strings them into a forward pass."""
 
 import dataclasses
 import functools
@@ -7,17 +7,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxllm.models.placement import OWN, SAME
-from jaxllm.runner import step
+from jaxllm.runner import kv_cache, step
+from jaxllm.runner.context import PagedContext
+from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.packing import Packing
-from jaxllm.runner.step import ForwardResult, KVCache, ModelStructure, Weights
+from jaxllm.runner.step import ForwardResult, ModelStructure, Weights
 from pallas_kernels.attention import PagedAttention
 
 # XLA's own matrix kernels need tuning for each shape, which would take most of the start-up, so
 # cuBLAS picks by its heuristics, as it does for PyTorch. Tuning would also allocate copies of the
-# operands beside the pool, and make a result's bits depend on a timing.
+# operands beside the KV cache, and make a result's bits depend on a timing.
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
@@ -27,13 +28,13 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
 class _Parts(NamedTuple):
     """The jitted parts of a forward pass. Layers of one kind share theirs."""
 
-    enter: Any
-    layers: list[tuple[Any, int]]  # Each with the index of its attention.
-    leave: Any
+    embed_inputs: Any
+    layers: list[Any]
+    sampled_hidden_states: Any
 
 
 class Programs:
-    """Each of them compiles once a bucket."""
+    """Holds an engine's jitted programs. Each compiles once for each bucket."""
 
     def __init__(self, structure: ModelStructure, *, on_gpu: bool) -> None:
         self._structure, options = structure, GPU_COMPILER_OPTIONS if on_gpu else None
@@ -41,8 +42,8 @@ class Programs:
         self._jit = jit = jit if on_gpu or structure.placement.is_single else _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which compiles much sooner, and costs time only in the
-        # native kernels' short steps. A fixed order always goes by layers, so that taps cannot
-        # change what is fused.
+        # native kernels' short steps. A fixed order always goes by layers, so that capturing
+        # hidden states cannot change what is fused.
         fixed = structure.attentions[0].spec.fixed_order
         self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
         self._forwards: dict[tuple[PagedAttention, ...], tuple[Any, _Parts]] = {}
@@ -52,15 +53,17 @@ class Programs:
         self.states = jit(_program(structure, step.final_hidden_states, OWN, SAME, SAME))
         self.sums = jit(_program(structure, step.summed_hidden_states, OWN, SAME, SAME))
         per_shard = structure.placement.per_shard
-        self.read_pages = jax.jit(per_shard(step.read_pages, (OWN, SAME), OWN), static_argnums=0)
-        write_pages = per_shard(step.write_pages, (OWN, SAME, OWN), OWN)
+        self.read_pages = jax.jit(
+            per_shard(kv_cache.read_pages, (OWN, SAME), OWN), static_argnums=0
+        )
+        write_pages = per_shard(kv_cache.write_pages, (OWN, SAME, OWN), OWN)
         self.write_pages = jax.jit(write_pages, donate_argnums=0)
 
     def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are its last five."""
         whole, parts = self._forward_with(packing.attentions)
         if packing.tokens > self._most_for_whole:
-            return _forward(parts, packing.tokens, *arguments)
+            return _forward(self._structure, parts, packing.tokens, *arguments)
         result: ForwardResult = whole(packing.tokens, *arguments)
         return result
 
@@ -76,18 +79,14 @@ class Programs:
                 lowered[part] = part.lower(*types)
             return jax.tree.map(self._structure.placement.shared_type, lowered[part].out_info)
 
-        enter, leave = (functools.partial(lower, part) for part in (parts.enter, parts.leave))
-        layers = [(functools.partial(lower, layer), which) for layer, which in parts.layers]
-        _forward(_Parts(enter, layers, leave), packing.tokens, *arguments)
+        lowering = jax.tree.map(lambda part: functools.partial(lower, part), parts)
+        _forward(self._structure, lowering, packing.tokens, *arguments)
         return list(lowered.values())
 
     def _forward_with(self, forms: tuple[PagedAttention, ...]) -> tuple[Any, _Parts]:
         """Returns the pass as one program and in parts, with a form for each of the attentions."""
         if forms not in self._forwards:
-            usual = self._structure
-            form_of = dict(zip(usual.attentions, forms, strict=True))
-            kinds = [(layer, form_of[attention]) for layer, attention in usual.kinds]
-            structure = dataclasses.replace(usual, attentions=forms, kinds=kinds)
+            structure = dataclasses.replace(self._structure, attentions=forms)
             whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
             # Another thread may have come first, and its programs are the ones being compiled.
             self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
@@ -95,7 +94,7 @@ class Programs:
 
 
 def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Simulated devices share a few threads, and their all-reduces deadlock if many are queued."""
+    """Jits and waits for each call, since simulated devices deadlock on many queued all-reduces."""
     jitted = jax.jit(function, **options)
     return lambda *args: jax.block_until_ready(jitted(*args))
 
@@ -106,24 +105,25 @@ def _program(structure: ModelStructure, function: Callable[..., Any], *takes: ja
 
 def forward_function(structure: ModelStructure) -> Callable[..., ForwardResult]:
     """Returns `_forward` over jitted parts, so that a kind of layer is traced once."""
-    return functools.partial(_forward, _parts(structure, jax.jit))
+    return functools.partial(_forward, structure, _parts(structure, jax.jit))
 
 
 def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
-    kinds, takes = [], (OWN, SAME, OWN, SAME, SAME, SAME, SAME, SAME, OWN, SAME)
-    for layer, attention in structure.kinds:
-        function = functools.partial(step.run_layer, structure, layer, attention)
+    kinds, takes = [], (OWN, SAME, OWN, PagedContext.partition_specs())
+    for kind in range(len(structure.kinds)):
+        function = functools.partial(step.run_layer, structure, kind)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
-        kinds.append((jit(program, donate_argnums=(1, 2)), structure.attentions.index(attention)))
-    enter = _program(structure, step.embed_inputs, OWN, SAME, SAME, SAME)
+        kinds.append(jit(program, donate_argnums=(1, 2)))
+    embed_inputs = _program(structure, step.embed_inputs, OWN, SAME, SAME, SAME)
     return _Parts(
-        jit(enter, static_argnums=0, donate_argnums=2),
+        jit(embed_inputs, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
         jit(_program(structure, step.sampled_hidden_states, OWN, SAME, SAME)),
     )
 
 
 def _forward(
+    structure: ModelStructure,
     parts: _Parts,
     tokens: int,
     capture_layers: tuple[int, ...],
@@ -132,28 +132,17 @@ def _forward(
     last_sampled: jax.Array,
     buffer: jax.Array,
 ) -> ForwardResult:
-    """Runs a packed step."""
-    enter, layers, leave = parts
-    tables, x, shared, count, slots, work, tiles, draws = enter(
-        tokens, weights.stem, cache.tables, last_sampled, buffer
+    """Runs a packed step through the model. It is either traced whole, or calls each part."""
+    x, context, draws = parts.embed_inputs(
+        tokens, weights.stem, cache.block_tables, last_sampled, buffer
     )
-    kv_caches, residuals = list(cache.kv_caches), {}
-    for n, (layer, which) in enumerate(layers):
-        if n in capture_layers:
-            residuals[n] = jnp.copy(x)
-        x, kv_caches[n] = layer(
-            weights.layers[n],
-            x,
-            kv_caches[n],
-            shared,
-            count,
-            slots,
-            tables,
-            work[which],
-            weights.adapters[n],
-            tiles,
-        )
-    residuals[len(layers)] = x
-    return ForwardResult(
-        KVCache(kv_caches, tables), residuals, leave(weights.norm, x, draws), draws
-    )
+    context.hidden_states = dict.fromkeys(capture_layers)
+    arrays = list(cache.arrays)
+    for n, (group, array) in enumerate(structure.kv_layout.places):
+        x = context.before_layer(n, x)
+        _, backend = structure.kinds[structure.layers[n]]
+        layer_context = context.for_layer(group, backend, weights.adapters[n])
+        x, arrays[array] = parts.layers[n](weights.layers[n], x, arrays[array], layer_context)
+    residuals = {**context.hidden_states, len(parts.layers): x}
+    hidden = parts.sampled_hidden_states(weights.norm, x, draws)
+    return ForwardResult(KVCache(arrays, context.block_tables), residuals, hidden, draws)

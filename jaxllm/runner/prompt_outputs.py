@@ -17,7 +17,8 @@ from jaxllm.models.base import ModelDims
 from jaxllm.runner import step
 from jaxllm.runner.programs import Programs
 from jaxllm.sampling import logprobs
-from jaxllm.scheduler.output import PromptSpan, SchedulerConfig, bucket_for
+from jaxllm.scheduler.config import SchedulerConfig, bucket_for
+from jaxllm.scheduler.output import PromptSpan
 from jaxllm.scheduler.sequence import Ints
 
 Floats = NDArray[np.float32]

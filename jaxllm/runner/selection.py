@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from jaxllm.errors import invalid
+from jaxllm.models.context import KVSpec
 from jaxllm.runner import autotune, backends
 from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ProductCheck
 from jaxllm.runner.memory import MemoryFootprint
@@ -28,15 +29,17 @@ _CLEAR_WIN = 0.95  # The first candidate gives way only beyond the noise of the 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    attentions: Mapping[int | None, PagedAttention]  # For each of the layers' windows.
-    names: tuple[str, ...]  # Of the attention backends among them.
+    """The kernels that one engine runs."""
+
+    attentions: Mapping[KVSpec, PagedAttention]
+    names: tuple[str, ...]  # The names of those attention backends.
     cutoff: Cutoff
     product: GroupedProduct | None  # None without adapters.
 
 
 def choose_kernels(
     name: str,
-    specs: Mapping[int | None, AttentionSpec],
+    specs: Mapping[KVSpec, AttentionSpec],
     footprint: MemoryFootprint,
     device: jax.Device,
     folder: Path | None,
@@ -78,11 +81,15 @@ def choose_kernels(
         (_, decode), (_, prefill) = picks[0], picks[-1]
         attentions[spec] = decode if decode == prefill else PhasedAttention(spec, decode, prefill)
         names |= {its_name for its_name, _ in picks}
+    if "xla" in names and len(names) > 1 and len(footprint.limits.windows) > 1:
+        # KV cache groups share arrays, and XLA lays its pages out unlike the kernels.
+        attentions = {spec: xla_attention(spec, hardware.is_gpu) for spec in offers}
+        names = {"xla"}
     if failed:
         slower = "Using the slower XLA path" if "xla" in names else "Going on without them"
         logger.warning("%s %s.", _describe(failed, device), slower)
     return Kernels(
-        {window: attentions[spec] for window, spec in specs.items()},
+        {kind: attentions[spec] for kind, spec in specs.items()},
         tuple(sorted(names)),
         None if "top-k and top-p" in failed else cutoff,
         fallback if "adapter" in failed else product,

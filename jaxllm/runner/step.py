@@ -1,7 +1,8 @@
-"""The pure functions that run on the device.
+"""Defines the pure functions that run on the device. `programs.py` jits them.
 
-A step is three programs, so that their buckets add and do not multiply: `forward` by token
-count, then `logits` and `draw` by sampled rows. Edits of the logits, if any, come between the two.
+A step is three programs, so that their buckets add and do not multiply: the forward pass by token
+count, then `compute_logits` and `draw` by sampled rows. Any edits of the logits come between those
+two. A draw is the sampling of one row's token.
 """
 
 import dataclasses
@@ -14,9 +15,13 @@ import jax.numpy as jnp
 
 from jaxllm._flax import nnx
 from jaxllm.models.base import Model
-from jaxllm.models.layers import Module, linears, modules
+from jaxllm.models.context import KVSpec
+from jaxllm.models.layers import Module, modules
 from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
+from jaxllm.runner.context import PagedContext, StepContext
+from jaxllm.runner.kv_cache import KVCache
+from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
@@ -29,7 +34,7 @@ Arrays = list[jax.Array]
 
 
 class Weights(NamedTuple):
-    """A model's arrays, flat: walking its modules at every step would take milliseconds."""
+    """A model's arrays as flat lists, since walking its modules would slow every step."""
 
     stem: Arrays
     layers: list[Arrays]
@@ -40,15 +45,16 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelStructure:
-    """What rebuilds a model's modules from `Weights` inside a program, and how they attend."""
+    """The static half of a model: it rebuilds the modules from `Weights` inside a program."""
 
     stem: Any
-    kinds: list[tuple[Any, PagedAttention]]  # Of layer.
-    layers: list[int]  # Into `kinds`.
+    kinds: list[tuple[Any, int]]  # Each distinct layer's tree structure and index in `attentions`.
+    layers: list[int]  # Each layer's index in `kinds`.
     norm: Any
     head: Any
-    attentions: tuple[PagedAttention, ...]  # The distinct ones.
-    product: GroupedProduct | None
+    attentions: tuple[PagedAttention, ...]  # The distinct attention backends.
+    kv_layout: KVCacheLayout
+    product: GroupedProduct | None  # The adapters' kernel.
     placement: Placement
     native: bool  # Whether the native CPU kernels multiply.
     skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
@@ -62,55 +68,63 @@ class ModelStructure:
         return module
 
     def packing(self, tokens: int) -> Packing:
-        return Packing(self.attentions, self.product, tokens)
+        return Packing(self.attentions, self.product, tokens, len(self.kv_layout.groups))
 
-    def kv_caches(self, pages: int) -> list[jax.ShapeDtypeStruct]:
-        return [self.kinds[kind][1].kv_cache_type(pages) for kind in self.layers]
+    def kv_cache_types(self, total_pages: int) -> list[jax.ShapeDtypeStruct]:
+        """Returns the type of each of `KVCache.arrays`."""
+        backends = {
+            place.array: self.attentions[self.kinds[kind][1]]
+            for kind, place in zip(self.layers, self.kv_layout.places, strict=True)
+        }
+        return [backends[array].kv_cache_type(total_pages) for array in range(len(backends))]
 
 
 def split_model(
     model: Model,
-    attentions: Mapping[int | None, PagedAttention],
+    attentions: Mapping[KVSpec, PagedAttention],
+    kv_layout: KVCacheLayout,
     product: GroupedProduct | None,
     placement: Placement,
     *,
     native: bool = False,
 ) -> tuple[ModelStructure, Weights]:
-    """Of one shard's model. `attentions` has one for each of the layers' windows."""
+    """Separates one shard's model into its structure and its arrays."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
         jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
     )
+    distinct = tuple(dict.fromkeys(attentions.values()))
     kinds, layers, arrays = [], [], []
-    for layer in model.layers:
+    for layer, spec in zip(model.layers, kv_layout.specs, strict=True):
         leaves, layer_def = jax.tree.flatten(layer)
-        if (kind := (layer_def, attentions[layer.window])) not in kinds:
+        if (kind := (layer_def, distinct.index(attentions[spec]))) not in kinds:
             kinds.append(kind)
         layers.append(kinds.index(kind))
         arrays.append(leaves)
-    distinct = tuple(dict.fromkeys(attentions.values()))
     # A registered family may sort its tokens or put heads first, so its padding is computed too.
     parts = model.stem, model.head, *(model.layers[layers.index(kind)] for kind in set(layers))
     classes = {type(each) for part in parts for each in modules(part, nnx.Module)}
-    built_in = all(each.__module__.startswith("jaxllm.") for each in classes)
     structure = ModelStructure(
-        stem_def, kinds, layers, norm_def, head_def, distinct, product, placement, native, built_in
+        stem=stem_def,
+        kinds=kinds,
+        layers=layers,
+        norm=norm_def,
+        head=head_def,
+        attentions=distinct,
+        kv_layout=kv_layout,
+        product=product,
+        placement=placement,
+        native=native,
+        skips_padding=all(each.__module__.startswith("jaxllm.") for each in classes),
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
-class KVCache(NamedTuple):
-    """What `forward` updates in place."""
-
-    kv_caches: Arrays  # One for each layer.
-    tables: jax.Array  # [max_seqs, pages a sequence]
-
-
 class ForwardResult(NamedTuple):
-    """What `forward` returns."""
+    """What a forward pass returns."""
 
-    cache: KVCache
-    residuals: dict[int, jax.Array]  # [tokens, hidden] after so many layers: the taps, and all.
-    hidden: jax.Array  # [max_seqs, hidden]: the final states of the draws.
+    kv_cache: KVCache
+    residuals: dict[int, jax.Array]  # [tokens, hidden] after each captured layer, and the last.
+    hidden: jax.Array  # [max_seqs, hidden]: the final hidden states of the rows that sample.
     draws: jax.Array
 
 
@@ -118,59 +132,62 @@ def embed_inputs(
     structure: ModelStructure,
     tokens: int,
     stem: Arrays,
-    tables: jax.Array,
+    block_tables: Arrays,
     last_sampled: jax.Array,
     buffer: jax.Array,
-) -> tuple[Any, ...]:
-    """Unpacks the buffer, records its tokens' pages in the tables, and embeds the tokens."""
-    fields = structure.packing(tokens).unpack(buffer)
-    ids, positions, rows, slots, count, draws, work, tiles = fields
+) -> tuple[jax.Array, StepContext, jax.Array]:
+    """Unpacks a step, records its tokens' pages in the block tables, and embeds the tokens.
+
+    Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs.
+    """
+    step = structure.packing(tokens).unpack(buffer)
     page_size = structure.attentions[0].spec.page_size
-    tables = tables.at[rows, positions // page_size].set(slots // page_size, mode="drop")
-    module, long = structure.module(structure.stem, stem, tokens, count), ids >= LONG + LAST_SAMPLED
+    block_tables = [
+        table.at[step.rows, step.positions // page_size].set(slots // page_size, mode="drop")
+        for table, slots in zip(block_tables, step.slot_mappings, strict=True)
+    ]
+    module = structure.module(structure.stem, stem, tokens, step.num_tokens)
+    ids, long = step.token_ids, step.token_ids >= LONG + LAST_SAMPLED
     if module.short_context:
         ids = ids - LONG * long
-    ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[rows].get(mode="clip"), ids)
-    x, shared = module.by_length(ids, positions, long)
-    return tables, x, shared, count, slots, work, tiles if structure.product else None, draws
+    ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
+    x, shared = module.by_length(ids, step.positions, long)
+    context = StepContext(
+        positions=step.positions,
+        shared=shared,
+        num_tokens=step.num_tokens,
+        slot_mappings=step.slot_mappings,
+        block_tables=block_tables,
+        work_lists=step.work_lists,
+        lora_tiles=step.lora_tiles if structure.product else None,
+    )
+    return x, context, step.draws
 
 
 def run_layer(
     structure: ModelStructure,
-    layer: Any,
-    attention: PagedAttention,
+    kind: int,
     arrays: Arrays,
     x: jax.Array,
     kv_cache: jax.Array,
-    shared: Any,
-    count: jax.Array,
-    slots: jax.Array,
-    tables: jax.Array,
-    work: jax.Array,
-    factors: Slots,
-    tiles: jax.Array,
+    context: PagedContext,
 ) -> tuple[jax.Array, jax.Array]:
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        nonlocal kv_cache
-        kv_cache = attention.update(kv_cache, k, v, slots)
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
-        grouped = grouped if structure.native else grouped.astype(attention.spec.dtype)
-        return attention.attend(grouped, kv_cache, tables, work).reshape(q.shape)
-
-    module = structure.module(layer, arrays, len(x), count)
-    if product := structure.product:
-        for linear, (a, b) in zip(linears(module), factors, strict=True):
-            linear.adapt = functools.partial(
-                product.add, a=a, b=b, widths=linear.widths, work=tiles
-            )
-    x = module(x, shared, attend)
-    return x, kv_cache
+    """Runs one layer. Returns the residual x [tokens, hidden], and its array of the KV cache."""
+    layer, backend = structure.kinds[kind]
+    context = dataclasses.replace(
+        context,
+        kv_cache=kv_cache,
+        backend=structure.attentions[backend],
+        lora_product=structure.product,
+    )
+    x = context.run_layer(structure.module(layer, arrays, len(x), context.num_tokens), x)
+    return x, context.kv_cache
 
 
 def sampled_hidden_states(
     structure: ModelStructure, norm: Arrays, x: jax.Array, draws: jax.Array
 ) -> jax.Array:
-    """x [tokens, hidden] to the final hidden states of the draws, [max_seqs, hidden]."""
+    """Maps x [tokens, hidden] to the final states of the rows that sample: [max_seqs, hidden]."""
     return final_hidden_states(structure, norm, x, draws[:, DRAW_TOKEN])
 
 
@@ -182,14 +199,14 @@ def _normed(structure: ModelStructure, norm: Arrays, x: jax.Array) -> jax.Array:
 def final_hidden_states(
     structure: ModelStructure, norm: Arrays, x: jax.Array, indices: jax.Array
 ) -> jax.Array:
-    """The final hidden states [rows, hidden] at indices [rows] of x [tokens, hidden]."""
+    """Returns the final hidden states [rows, hidden] at indices [rows] of x [tokens, hidden]."""
     return _normed(structure, norm, x[indices])
 
 
 def summed_hidden_states(
     structure: ModelStructure, norm: Arrays, x: jax.Array, ranges: jax.Array
 ) -> jax.Array:
-    """The final hidden states, summed over ranges [rows, 2] of the tokens: [rows, hidden].
+    """Sums the final hidden states over ranges [rows, 2] of the tokens: [rows, hidden].
 
     A product adds in a fixed order, which a scatter on a card does not.
     """
@@ -220,9 +237,10 @@ def draw(
     cutoff: sampler.Cutoff,
     floors: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns what `sample` does, then last_sampled [max_seqs] with the new tokens.
+    """Samples from logits [rows, vocabulary], and records the tokens in last_sampled [max_seqs].
 
-    Given the floors [rows] of other modes' draws, it changes only the rows of its own mode.
+    Returns the tokens [rows], the lowest logit that each row's filters kept (its floor), and
+    the new last_sampled. Given other modes' floors, it changes only its own mode's rows.
     """
     draws = draws[: len(logits)]
     settings, rows = SamplingMetadata.from_words(draws[:, DRAW_WORDS:]), draws[:, DRAW_ROW]
@@ -248,6 +266,7 @@ def draw_natively(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
+    """Returns the logits as the sampler saw them, for the processed modes of `logprobs_mode`."""
     return sampler.as_sampled(
         logits, SamplingMetadata.from_words(draws[: len(logits), DRAW_WORDS:]), floor
     )
@@ -262,25 +281,5 @@ _report, _normalisers = jax.jit(logprobs.report, static_argnums=0), jax.jit(logp
 
 
 def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Report:
-    """Two programs, so that a row's sum is rounded alike whatever its neighbours ask for."""
+    """Gathers logprobs in two programs, so that no row's sum depends on what others ask for."""
     return logprobs.Report(*_report(top, logits, actual, named), *_normalisers(logits))
-
-
-# A copy of pages is two programs: one that read and wrote the pool would copy all of it.
-def read_pages(pages: int, kv_caches: Arrays, sources: jax.Array) -> Arrays:
-    """Reads pages sources [n] of each pool as [n, page]. Every backend lays out page after page."""
-    return [kv_cache.reshape(pages, -1).at[sources].get(mode="clip") for kv_cache in kv_caches]
-
-
-def write_pages(kv_caches: Arrays, targets: jax.Array, contents: Arrays) -> Arrays:
-    return [
-        kv_cache.reshape(-1, new.shape[1]).at[targets].set(new, mode="drop").reshape(kv_cache.shape)
-        for kv_cache, new in zip(kv_caches, contents, strict=True)
-    ]
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def share_pages(tables: jax.Array, entries: jax.Array) -> jax.Array:
-    """Records entries [3, n] of (row, column, page) in the tables."""
-    rows, columns, pages = entries
-    return tables.at[rows, columns].set(pages, mode="drop")

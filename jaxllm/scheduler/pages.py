@@ -1,8 +1,9 @@
-"""The page allocator and the prefix cache."""
+"""Allocates the pages of the KV cache, and finds cached ones by their content."""
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
+
+PageKey = tuple[int, bytes]  # A KV cache group, and the hash of a prefix that ends in the page.
 
 
 class PageAllocator:
@@ -10,16 +11,18 @@ class PageAllocator:
 
     def __init__(self, pages: int) -> None:
         self.users = [0] * pages
+        self.cached: dict[PageKey, int] = {}  # The prefix cache.
+        self._key_of: dict[int, PageKey] = {}
         self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached; the least recently used first.
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        # The cached pages that nobody uses, the least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
     def allocate(self) -> int:
+        """Takes a blank page, or else evicts the least recently used one from the prefix cache."""
         if self._blank:
             page = self._blank.pop()
         else:
@@ -29,37 +32,34 @@ class PageAllocator:
         return page
 
     def release(self, pages: list[int]) -> None:
-        """Takes a sequence's pages in order. Its tail is evicted first: a prefix needs its head."""
+        """Gives back a sequence's pages. The last is evicted first, as a prefix needs its start."""
         for page in reversed(pages):
             self.users[page] -= 1
             if self.users[page]:
                 continue
-            if page in self._hash_of:
+            if page in self._key_of:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """Returns the pages of the longest cached prefix."""
-        return [self._page_of[h] for h in itertools.takewhile(self._page_of.__contains__, hashes)]
-
-    def count_idle(self, pages: list[int]) -> int:
-        """How many of `available` it would take to share these pages."""
+    def count_idle(self, pages: Iterable[int]) -> int:
+        """Returns how much `available` would fall if these cached pages were shared."""
         return sum(page in self._idle for page in pages)
 
-    def share(self, pages: list[int]) -> None:
+    def share(self, pages: Iterable[int]) -> None:
+        """Adds a user to each of these cached pages."""
         for page in pages:
             self.users[page] += 1
             self._idle.pop(page, None)
 
-    def publish(self, hashes: list[bytes], pages: list[int]) -> None:
-        """Offers full pages to later lookups, unless another page has the same content."""
+    def publish(self, group: int, hashes: list[bytes], pages: list[int]) -> None:
+        """Enters pages in the prefix cache, unless another page has the same content."""
         for digest, page in zip(hashes, pages, strict=True):
-            if digest not in self._page_of:
-                self._page_of[digest], self._hash_of[page] = page, digest
+            if (key := (group, digest)) not in self.cached:
+                self.cached[key], self._key_of[page] = page, key
 
     def retract(self, pages: list[int]) -> None:
-        """Withdraws pages in use from the cache."""
+        """Removes pages that are in use from the prefix cache."""
         for page in pages:
-            if page in self._hash_of:
-                del self._page_of[self._hash_of.pop(page)]
+            if page in self._key_of:
+                del self.cached[self._key_of.pop(page)]

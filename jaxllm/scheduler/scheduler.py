@@ -1,43 +1,57 @@
-"""The policy: who runs, who waits and who is evicted."""
+"""Decides which sequences run in a step, which wait and which are preempted."""
 
 import bisect
 from typing import Generic
 
 import numpy as np
 
+from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.input_batch import InputBatch
-from jaxllm.scheduler.output import S, SchedulerConfig, SchedulerOutput, SequenceUpdates
+from jaxllm.scheduler.kv_cache_manager import KVCacheManager
+from jaxllm.scheduler.output import S, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
 
 
 class Scheduler(Generic[S]):
-    """Continuous batching under one token budget.
+    """Batches continuously under one token budget: decodes first, then chunks of prompts.
 
-    The caller appends each plan's sampled tokens to its sequences, takes its readings off their
-    `wanted_positions`, and removes those that end. It may make one more plan first, but not two.
+    The caller appends each step's sampled tokens to their sequences, and reports the rest through
+    `update_from_output`. It may schedule one more step before that, but not two.
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
         self.config, self._sampling_words = config, sampling_words
         self.batch: InputBatch[S] = InputBatch(config, sampling_words)
-        self.preemptions = 0
+        self.kv_cache_manager = KVCacheManager(config)
         self.waiting: WaitingQueue[S] = WaitingQueue(by_adapter=config.adapter_slots > 0)
+        self.preemptions = 0
         self._just_preempted: set[S] = set()
-        self._overtakes = [0] * config.adapter_slots  # Since each slot was loaded.
+        # For each adapter slot, how often its users have jumped the queue since it was loaded.
+        self._overtakes = [0] * config.adapter_slots
 
     def emptied(self) -> "Scheduler[S]":
         """Returns a scheduler with no sequences and no cached pages, to take this one's place."""
         fresh: Scheduler[S] = Scheduler(self.config, self._sampling_words)
-        fresh.preemptions, fresh.batch.adapters.pinned = (
-            self.preemptions,
-            self.batch.adapters.pinned,
-        )
+        fresh.preemptions = self.preemptions
+        fresh.batch.adapters.pinned = self.batch.adapters.pinned
         return fresh
 
     def add(self, seq: S) -> None:
         """Queues a sequence. One that has finished is never scheduled."""
         seq.row = None
         self.waiting.add(seq)
+
+    def schedule(self) -> SchedulerOutput[S] | None:
+        """Returns the next step, or None if nothing can advance."""
+        self._just_preempted.clear()
+        if self.config.short_context:
+            self._requeue_outgrown(self.config.short_context)
+        self.kv_cache_manager.free_behind_windows(self.batch.num_computed_tokens)
+        self._schedule_decodes()
+        chunk_rows = self._schedule_prefills()
+        if not self.config.whole_prompts:
+            self._trim_to_bucket(chunk_rows)
+        return self.batch.commit(self.kv_cache_manager)
 
     def update_from_output(self, updates: SequenceUpdates[S]) -> None:
         """Frees the finished sequences, and steps back those that rejected their token.
@@ -49,54 +63,34 @@ class Scheduler(Generic[S]):
                 self.batch.step_back(seq.row)
         for seq in updates.finished:
             if seq.row is not None:
-                self.batch.release(seq.row)
+                self._release(seq.row)
             self.waiting.first_with(seq.adapter)  # This prunes, so that no adapter is kept alive.
 
-    def schedule(self) -> SchedulerOutput[S] | None:
-        """Returns the next step, or None if nothing can advance."""
-        self._just_preempted.clear()
-        if self.config.short_context:
-            self._requeue_outgrown(self.config.short_context)
-        self._plan_decodes()
-        chunk_rows = self._plan_chunks()
-        if not self.config.whole_prompts:
-            self._trim(chunk_rows)
-        return self.batch.commit()
-
     def _requeue_outgrown(self, short_context: int) -> None:
-        """A short sequence halts one token past that length. Once the host has it, it restarts."""
+        """Restarts the LongRoPE sequences that have halted one token past the short context."""
         for row in np.flatnonzero(self.batch.num_tokens == short_context + 1).tolist():
             if not (seq := self.batch.running[row]).long and len(seq) > short_context:
-                self.add(self.batch.release(row))
+                self.add(self._release(row))
 
-    def _plan_decodes(self) -> None:
+    def _schedule_decodes(self) -> None:
+        """Gives each decoding sequence one token, and preempts others if it needs a page."""
         batch = self.batch
         # A sequence whose last token is already being sampled has nothing left to compute.
         batch.num_scheduled_tokens[:] = batch.decoding & (batch.num_tokens < batch.limit)
-        needs_page = (
-            batch.num_computed_tokens + batch.num_scheduled_tokens
-            > batch.held * self.config.page_size
-        )
-        for row in np.flatnonzero(needs_page).tolist():
-            while row in batch.running and not batch.allocator.available:
+        lengths = batch.num_computed_tokens + batch.num_scheduled_tokens
+        for row in self.kv_cache_manager.rows_short_of(lengths):
+            while row in batch.running and not self.kv_cache_manager.allocate(row, lengths[row]):
                 self._preempt(self._least_urgent())
-            if row in batch.running:
-                batch.grow(row)
 
-    def _plan_chunks(self) -> list[int]:
+    def _schedule_prefills(self) -> list[int]:
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
-        prefilling = np.flatnonzero(
-            (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == 0)
-        )
-        begun = [batch.running[row] for row in prefilling.tolist()]
+        behind = (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == 0)
+        begun = [batch.running[row] for row in np.flatnonzero(behind).tolist()]
         begun.sort(key=lambda seq: seq.urgency, reverse=True)
         admitting = True
-        while (
-            left := self.config.budget(len(batch.capture_layers))
-            - int(batch.num_scheduled_tokens.sum())
-        ) > 0:
-            head = self._head() if admitting else None
+        while (left := self._budget_left()) > 0:
+            head = self._next_waiting() if admitting else None
             if head and self.config.whole_prompts and len(head) > left:
                 break
             if head and not (begun and begun[-1].urgency < head.urgency):
@@ -105,31 +99,60 @@ class Scheduler(Generic[S]):
                 seq = begun.pop()
             else:
                 break
-            if seq.row is not None:
-                batch.set_chunk(
-                    seq.row, min(left, len(seq) - int(batch.num_computed_tokens[seq.row]))
-                )
+            if seq.row is not None and (count := self._allocate_chunk(seq, seq.row, left)):
+                self._set_chunk(seq.row, count)
                 rows.append(seq.row)
-        if admitting and not rows and (head := self._head()):
-            self._displace_for(head)  # Decodes took the whole budget; it runs in the next step.
+        if admitting and not rows and (head := self._next_waiting()):
+            self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows
 
-    def _head(self) -> S | None:
-        """The most urgent sequence, unless its adapter must wait for a slot.
+    def _budget_left(self) -> int:
+        budget = self.config.token_budget(len(self.batch.capture_layers))
+        return budget - int(self.batch.num_scheduled_tokens.sum())
 
-        Its equals whose adapters have one may then overtake it, but only a batch's worth for each
-        slot. So some slot falls idle in the end, and none starves.
+    def _allocate_chunk(self, seq: S, row: int, most: int) -> int:
+        """Finds pages for up to `most` more tokens of a prompt, and returns how many fit.
+
+        Only groups with a sliding window can fall short, since admission gave the others all their
+        pages. Then less urgent sequences are preempted until at least one token fits.
+        """
+        manager, computed = self.kv_cache_manager, int(self.batch.num_computed_tokens[row])
+        count = wanted = min(most, len(seq) - computed)
+        while not manager.allocate(row, computed + count):
+            while not (count := manager.tokens_that_fit(row, computed, wanted)):
+                if (victim := self._least_urgent()) is seq:
+                    return 0
+                self._preempt(victim)
+        return count
+
+    def _set_chunk(self, row: int, count: int) -> None:
+        """Schedules `count` of a row's prompt tokens, in place of any larger count.
+
+        Their full pages enter the prefix cache at once. Every layer writes a step's keys before it
+        reads any, so a later sequence of the same step can share them.
+        """
+        batch, start = self.batch, int(self.batch.num_computed_tokens[row])
+        if earlier := int(batch.num_scheduled_tokens[row]):
+            self.kv_cache_manager.retract(row, start + count, start + earlier)
+        batch.num_scheduled_tokens[row] = count
+        self.kv_cache_manager.publish(batch.running[row], row, start, start + count)
+
+    def _next_waiting(self) -> S | None:
+        """Returns the most urgent waiting sequence, unless its adapter must wait for a slot.
+
+        Sequences of its priority whose adapters have a slot may then overtake it, but only a
+        batch's worth for each slot. So some slot falls idle in the end, and none starves.
         """
         first, slots = self.waiting.first(), self.batch.adapters
-        if first is None or slots.has_room(first.adapter) or self._free_slot_for(first):
+        if first is None or slots.has_room(first.adapter) or self._free_adapter_slot_for(first):
             return first
         lenient = (a for a, n in slots.slot_of.items() if self._overtakes[n] < self.config.max_seqs)
         others = filter(None, map(self.waiting.first_with, (None, *lenient)))
         equals = (seq for seq in others if seq.urgency[0] == first.urgency[0])
         return min(equals, key=lambda seq: seq.urgency, default=None)
 
-    def _free_slot_for(self, seq: S) -> bool:
-        """Evicts all the users of one adapter, if all are of a less urgent priority."""
+    def _free_adapter_slot_for(self, seq: S) -> bool:
+        """Preempts all the users of one adapter, if all of them have a less urgent priority."""
         running = self.batch.running.values()
         needed = {None, *(other.adapter for other in running if other.urgency[0] <= seq.urgency[0])}
         if victims := [other for other in running if other.adapter not in needed]:
@@ -139,61 +162,87 @@ class Scheduler(Generic[S]):
                     self._preempt(victim)
         return bool(victims)
 
-    def _admit(self, head: S) -> bool:
-        if head in self._just_preempted:
+    def _admit(self, seq: S) -> bool:
+        """Starts a waiting sequence, preempting less urgent priorities if that makes room."""
+        if seq in self._just_preempted:
             return False  # Its newest token may still be on the device.
         slot_of = self.batch.adapters.slot_of
-        overtakes, loads = head is not self.waiting.first(), head.adapter not in slot_of
-        while not self.batch.admit(head):
-            if not self._displace_for(head):
+        overtakes, loads = seq is not self.waiting.first(), seq.adapter not in slot_of
+        while not self._try_to_start(seq):
+            if not self._preempt_for(seq):
                 return False
-        if head.adapter is not None:
-            slot = slot_of[head.adapter]
+        if seq.adapter is not None:
+            slot = slot_of[seq.adapter]
             self._overtakes[slot] = 0 if loads else self._overtakes[slot] + overtakes
         return True
 
-    def _displace_for(self, seq: S) -> bool:
-        """Evicts one sequence of a less urgent priority, if one runs."""
-        victim = self._least_urgent()
-        if displaced := victim.urgency[0] > seq.urgency[0]:
-            self._preempt(victim)
-        return displaced
+    def _try_to_start(self, seq: S) -> bool:
+        """Gives a sequence a row and its first pages, if both are free."""
+        batch, limit, short = self.batch, seq.limit, self.config.short_context
+        if not batch.free_rows:
+            return False
+        if short and not seq.long:
+            if len(seq) > short:
+                seq.become_long()
+            else:
+                limit = min(limit, short + 1)
+        cached = self.kv_cache_manager.admit(seq, batch.free_rows[-1], len(batch.running))
+        if cached is not None:
+            batch.admit(seq, cached, limit)
+        return cached is not None
+
+    def _release(self, row: int) -> S:
+        """Frees a row and its pages, and returns its sequence."""
+        seq = self.batch.running[row]
+        # A surplus token may have been computed, which the host never accepted.
+        computed = min(int(self.batch.num_computed_tokens[row]), len(seq))
+        self.kv_cache_manager.free(seq, row, computed)
+        self.batch.release(row)
+        return seq
 
     def _least_urgent(self) -> S:
         return max(self.batch.running.values(), key=lambda seq: seq.urgency)
 
+    def _preempt_for(self, seq: S) -> bool:
+        """Preempts one sequence of a less urgent priority than `seq`, if one is running."""
+        victim = self._least_urgent()
+        if found := victim.urgency[0] > seq.urgency[0]:
+            self._preempt(victim)
+        return found
+
     def _preempt(self, seq: S) -> None:
+        """Frees a running sequence's pages and queues it again.
+
+        It keeps its tokens, and later recomputes those that the prefix cache has lost.
+        """
         assert seq.row is not None
-        self.add(self.batch.release(seq.row))
+        self.add(self._release(seq.row))
         self._just_preempted.add(seq)
         self.preemptions += 1
         seq.preemptions += 1
 
-    def _trim(self, chunk_rows: list[int]) -> None:
-        """Ends the step on the bucket edge below, if the one above means much padding."""
+    def _trim_to_bucket(self, chunk_rows: list[int]) -> None:
+        """Ends the step on the edge of the bucket below, if the one above means much padding."""
         batch, buckets = self.batch, self.config.token_buckets
-        # The last to be admitted may have lowered the budget.
-        self._cut(
-            chunk_rows,
-            int(batch.num_scheduled_tokens.sum()) - self.config.budget(len(batch.capture_layers)),
-        )
+        # The last to be admitted may have lowered the budget, by capturing more layers.
+        self._shorten_chunks(chunk_rows, -self._budget_left())
         total = int(batch.num_scheduled_tokens.sum())
         above = bisect.bisect_left(buckets, total)
         if not above or buckets[above] - total <= self.config.cheap_padding:
             return
         if (excess := total - buckets[above - 1]) < batch.num_scheduled_tokens[chunk_rows].sum():
-            self._cut(chunk_rows, excess)
+            self._shorten_chunks(chunk_rows, excess)
 
-    def _cut(self, chunk_rows: list[int], excess: int) -> None:
-        """Takes tokens off the last chunks. Rows that are left with none leave the list."""
-        batch = self.batch
+    def _shorten_chunks(self, chunk_rows: list[int], excess: int) -> None:
+        """Takes `excess` tokens off the last chunks. A row left with none leaves the list."""
+        counts = self.batch.num_scheduled_tokens
         while excess > 0:
             row = chunk_rows.pop()
-            cut = min(excess, int(batch.num_scheduled_tokens[row]))
-            batch.set_chunk(row, int(batch.num_scheduled_tokens[row]) - cut)
+            cut = min(excess, int(counts[row]))
+            self._set_chunk(row, int(counts[row]) - cut)
             excess -= cut
-            if batch.num_scheduled_tokens[row]:
+            if counts[row]:
                 chunk_rows.append(row)
-            elif batch.is_new(row):
+            elif self.kv_cache_manager.is_new(row):
                 # It may share pages that an earlier chunk is about to give up.
-                self.add(batch.release(row))
+                self.add(self._release(row))

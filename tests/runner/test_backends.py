@@ -12,6 +12,7 @@ import pytest
 from benchmarks.shapes import write_config
 from jaxllm import LLM, EngineArgs, SamplingParams
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.runner import autotune, backends, checks, selection
 from jaxllm.runner.autotune import Verdict
@@ -200,7 +201,7 @@ def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
 @pytest.mark.parametrize(("seqs", "bucket"), [(1, 16), (8, 16), (64, 64), (100, 128)])
 def test_a_full_batch_of_single_tokens_counts_as_decoding_on_a_card(tmp_path, seqs, bucket):
     args, t4 = EngineArgs(write_config("qwen2.5-0.5b", tmp_path), max_num_seqs=seqs), Hardware(75)
-    footprint, _ = Sizing(args, *describe_model(args, t4), 1, t4, 2**33).settle()
+    footprint, _ = plan_or_refuse(Sizing(args, *describe_model(args, t4), 1, t4, 2**33))
     attention, ones = xla_attention(footprint.spec, True), np.ones(seqs, np.int32)
     queries = Queries(ones.cumsum() - 1, ones, 30 * ones, ones.cumsum() - 1)
     assert attention.form_for(queries, bucket).span == 64

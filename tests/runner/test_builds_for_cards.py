@@ -12,6 +12,7 @@ from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
 from jaxllm.runner import step
+from jaxllm.runner.kv_cache import read_pages, write_pages
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, Programs
 from jaxllm.sampling import edits, processors
@@ -22,7 +23,7 @@ pytestmark = needs_cuda_plugin
 
 
 def assert_lean(target, forward):
-    build, kv_caches = forward.build, forward.cache.kv_caches
+    build, kv_caches = forward.build, forward.cache.arrays
     assert not forward.large_copies()
     assert not build.sorts
     aliased = build.compiled.memory_analysis().alias_size_in_bytes
@@ -101,7 +102,7 @@ def test_a_prefill_step(target, default_kernels):
 
 
 @pytest.mark.parametrize("target", ["l4", "t4"])
-def test_a_single_key_value_head_does_not_copy_the_pool(target):
+def test_a_single_key_value_head_does_not_copy_the_kv_cache(target):
     forward = Forward.compile(
         target, MODELS[target], 64, num_hidden_layers=2, num_key_value_heads=1
     )
@@ -171,7 +172,7 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         forward.plan,
         forward.dimensions,
         forward.weights,
-        forward.cache.kv_caches[0],
+        forward.cache.arrays[0],
     )
     rows, vocab = plan.max_num_seqs, dims.vocab
 
@@ -192,11 +193,11 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
-        (bound(step.read_pages, 8191), [kv_cache], ids),
+        (bound(read_pages, 8191), [kv_cache], ids),
     ]
     options = {"compiler_options": GPU_COMPILER_OPTIONS}
     builds = [compile_for(target, *program, **options) for program in programs]
-    builds += [compile_for(target, step.write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))]
+    builds += [compile_for(target, write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))]
     builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
     temporaries = [build.temporary_bytes for build in (*builds, forward.build)]
     assert plan.temporaries / 8 < max(temporaries) < plan.temporaries
@@ -266,8 +267,8 @@ def test_logprobs_and_page_copies_need_little_memory():
     assert build.temporary_bytes < 4 * logits.size
     kv_cache = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
     pages = jax.ShapeDtypeStruct((256, kv_cache.size // 8191), kv_cache.dtype)
-    read = compile_for("l4", functools.partial(step.read_pages, 8191), [kv_cache], ids)
-    write = compile_for("l4", step.write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))
+    read = compile_for("l4", functools.partial(read_pages, 8191), [kv_cache], ids)
+    write = compile_for("l4", write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))
     assert not read.copies_of(kv_cache) and not write.copies_of(kv_cache)
 
 

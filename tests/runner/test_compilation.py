@@ -1,4 +1,4 @@
-"""What is compiled, when, and what the compiled step does with the pool."""
+"""What is compiled, when, and what the compiled step does with the KV cache."""
 
 import json
 import os
@@ -65,19 +65,19 @@ def test_warmup_leaves_running_requests_alone(dummy):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", support.slow_case("float16")])
-def test_the_pool_is_updated_in_place(dummy, dtype):
+def test_the_kv_cache_is_updated_in_place(dummy, dtype):
     llm = dummy(dtype=dtype, num_gpu_blocks_override=5003)
     runner = llm._core.model_runner
 
     def addresses():
-        kv_caches = jax.block_until_ready(runner._cache.kv_caches)
+        kv_caches = jax.block_until_ready(runner._cache.arrays)
         return [kv_cache.unsafe_buffer_pointer() for kv_cache in kv_caches]
 
     before = addresses()
     run(llm, random_prompts([40, 3]), greedy(4))
     llm.beam_search(random_prompts([20]), BeamSearchParams(2, 2))
     assert addresses() == before
-    nbytes = runner._cache.kv_caches[0].nbytes
+    nbytes = runner._cache.arrays[0].nbytes
     programs = [p.get_compiled_memory_stats() for p in jax.devices()[0].client.live_executables()]
     updaters = [p for p in programs if p.alias_size_in_bytes >= nbytes > p.alias_size_in_bytes / 3]
     assert updaters

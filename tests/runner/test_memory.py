@@ -18,6 +18,7 @@ from jaxllm import LLM, EngineArgs, SamplingParams
 from jaxllm.cli import main
 from jaxllm.engine.startup import build
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.runner import driver, free_memory, model_runner, page_counts
 from jaxllm.runner.hardware import CARDS, Hardware
@@ -252,7 +253,7 @@ def test_an_allocator_that_reports_nothing_asks_for_a_size(llama):
         args, *describe_model(args, hardware), 1, hardware, free_memory.free_bytes([Card()])
     )
     with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
-        sizing.settle()
+        plan_or_refuse(sizing)
 
 
 @pytest.mark.parametrize(

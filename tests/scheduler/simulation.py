@@ -1,4 +1,4 @@
-"""Drives a scheduler against a pretend device that checks every plan. No JAX."""
+"""Drives a scheduler against a pretend device that checks every step. No JAX."""
 
 import collections
 import itertools
@@ -6,7 +6,8 @@ import zlib
 
 import numpy as np
 
-from jaxllm.scheduler.output import LAST_SAMPLED, SchedulerConfig, SequenceUpdates
+from jaxllm.scheduler.config import SchedulerConfig
+from jaxllm.scheduler.output import LAST_SAMPLED, SequenceUpdates
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 
@@ -29,11 +30,12 @@ class Simulation:
         self.limits, self.overlapped = limits, overlapped
         self.scheduler = Scheduler(limits, sampling_words=1)
         self.live, self.finished = [], []
+        self.rejects = lambda: False  # Whether a constraint refuses the next token.
         self._truth, self._ends_at = {}, {}
         self._numbers = itertools.count()
         self._in_flight = []
-        # The device's state, which only plans change.
-        self._pool = {}  # By slot: the salt and the tokens that its keys were computed from.
+        # The device's state, which only steps change.
+        self._kv_cache = {}  # By slot: the group, salt and tokens that its keys were computed from.
         self._table = {}
         self._last_sampled = {}
         self._adapters = {-1: None}
@@ -66,7 +68,10 @@ class Simulation:
         if self.overlapped:
             results, self._in_flight = self._in_flight, results
         for seq, token in results:
-            if not seq.finish_reason:
+            if not seq.finish_reason and self.rejects():
+                self.scheduler.update_from_output(SequenceUpdates([], {seq}))
+                self._in_flight = [each for each in self._in_flight if each[0] is not seq]
+            elif not seq.finish_reason:
                 seq.output.append(token)
                 if len(seq) == self._ends_at[seq]:
                     assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
@@ -75,6 +80,7 @@ class Simulation:
         return scheduled
 
     def drain(self):
+        self.rejects = lambda: False
         # Enough for each sequence to run alone, a token a step, and be recomputed for each other.
         for _ in range(2 * sum(seq.limit for seq in self.live) * len(self.live)):
             if not self.live:
@@ -82,19 +88,21 @@ class Simulation:
             self.step()
         assert not self.live
         assert self.scheduler.schedule() is None
-        assert self.scheduler.batch.allocator.available == self.limits.pages
+        assert self.scheduler.kv_cache_manager.allocator.available == self.limits.total_pages
 
     def _run(self, scheduled):
         size, running = self.limits.page_size, self.scheduler.batch.running
         assert 0 < len(scheduled.rows) <= self.limits.token_buckets[-1]
-        assert len(set(scheduled.slots)) == len(scheduled.slots)
-        assert 0 <= scheduled.slots.min() <= scheduled.slots.max() < self.limits.pages * size
+        slots = scheduled.slot_mappings
+        assert len(np.unique(slots)) == slots.size
+        assert 0 <= slots.min() <= slots.max() < self.limits.total_pages * size
         assert (
             scheduled.rows.tolist() == np.repeat(scheduled.run_rows, scheduled.run_lengths).tolist()
         )
         assert scheduled.run_rows.max() < self.limits.max_seqs
-        for row, column, page in scheduled.shared_pages.T.tolist():
-            self._table[row, column] = page
+        for group, entries in scheduled.shared_pages.items():
+            for row, column, page in entries.T.tolist():
+                self._table[group, row, column] = page
 
         if self.limits.adapter_slots:
             self._adapters |= scheduled.adapter_loads
@@ -104,42 +112,43 @@ class Simulation:
                 running[r].adapter for r in scheduled.rows
             ]
 
-        tokens = np.stack(
-            [scheduled.token_ids, scheduled.positions, scheduled.rows, scheduled.slots], 1
-        ).tolist()
-        for token, position, row, slot in tokens:
+        tokens = np.stack([scheduled.token_ids, scheduled.positions, scheduled.rows], 1).tolist()
+        for (token, position, row), slots in zip(
+            tokens, scheduled.slot_mappings.T.tolist(), strict=True
+        ):
             seq = running[row]
             prefix = self._truth[seq][: position + 1]
             assert position < seq.limit - 1
             assert (self._last_sampled[row] if token == LAST_SAMPLED else token) == prefix[-1]
-            self._table[row, position // size] = slot // size
-            self._pool[slot] = seq.cache_salt, seq.adapter, prefix
+            for group, slot in enumerate(slots):
+                self._table[group, row, position // size] = slot // size
+                self._kv_cache[slot] = group, seq.cache_salt, seq.adapter, prefix
         for start, length in zip(scheduled.run_starts, scheduled.run_lengths, strict=True):
-            _, last, row, _ = tokens[start + length - 1]
+            _, first, row = tokens[start]
             seq = running[row]
-            for position in range(last + 1):
-                slot = self._table[row, position // size] * size + position % size
-                assert self._pool[slot] == (
-                    seq.cache_salt,
-                    seq.adapter,
-                    self._truth[seq][: position + 1],
-                )
+            for group, window in enumerate(self.limits.windows):
+                for position in range(max(first + 1 - window, 0) if window else 0, first + length):
+                    slot = self._table[group, row, position // size] * size + position % size
+                    prefix = self._truth[seq][: position + 1]
+                    assert self._kv_cache[slot] == (group, seq.cache_salt, seq.adapter, prefix)
 
         results = []
         for seq, index, words in zip(
             scheduled.sampled, scheduled.sampled_tokens, scheduled.sampling, strict=True
         ):
-            _, position, row, _ = tokens[index]
+            _, position, row = tokens[index]
             assert running[row] is seq and tuple(words) == seq.sampling
             self._last_sampled[row] = self._truth[seq][position + 1]
             results.append((seq, self._last_sampled[row]))
         return results
 
     def _check_pages(self):
-        batch = self.scheduler.batch
-        assert set(batch.running.values()) <= set(self.live)
-        holders = collections.Counter(
-            page for row in batch.running for page in batch.table[row, : batch.held[row]].tolist()
-        )
-        assert batch.allocator.users == [holders[page] for page in range(self.limits.pages)]
-        assert batch.allocator.available == self.limits.pages - len(holders)
+        running, manager = self.scheduler.batch.running, self.scheduler.kv_cache_manager
+        assert set(running.values()) <= set(self.live)
+        holders, pages = collections.Counter(), self.limits.total_pages
+        for row, (group, table) in itertools.product(running, enumerate(manager.block_tables)):
+            held = table[row, manager.start[group, row] : manager.end[group, row]].tolist()
+            assert len(held) <= self.limits.peak_pages[group]
+            holders.update(held)
+        assert manager.allocator.users == [holders[page] for page in range(pages)]
+        assert manager.allocator.available == pages - len(holders)

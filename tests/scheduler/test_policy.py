@@ -119,3 +119,24 @@ def test_a_request_that_needs_the_whole_pool_runs_after_cached_ones(overlapped):
     seqs = [simulation.add(prompt) for prompt in (TEXT[:15], TEXT[:15], TEXT[1:16])]
     simulation.drain()
     assert [seq.cached_tokens for seq in seqs] == [0, 12, 0]
+
+
+def test_a_group_with_a_window_holds_only_that_and_the_next_page():
+    simulation = Simulation(limits(windows=(None, 8), token_buckets=(8,)))
+    seq = simulation.add(TEXT[:40], 10)
+    while len(seq.output) < 3:
+        simulation.step()
+    assert 2 * 64 - simulation.scheduler.kv_cache_manager.allocator.available == 11 + 3
+
+
+@pytest.mark.parametrize(("lost", "cached"), [(None, 40), (0, 40), (7, 40), (8, 32), (9, 36)])
+def test_a_prefix_hit_needs_only_the_pages_inside_a_window(lost, cached):
+    simulation = Simulation(limits(windows=(None, 8), token_buckets=(8,)))
+    hashes = simulation.add(TEXT[:41]).page_hashes(10, 4)
+    simulation.drain()
+    if lost is not None:
+        allocator = simulation.scheduler.kv_cache_manager.allocator
+        allocator.retract([allocator.cached[1, hashes[lost]]])
+    again = simulation.add(TEXT[:41])
+    simulation.step()
+    assert again.cached_tokens == cached

@@ -1,5 +1,6 @@
-"""Random traffic. The simulation checks each plan's reads, writes, budget and pages."""
+"""Random traffic. The simulation checks each step's reads, writes, budget and pages."""
 
+import dataclasses
 import random
 
 import pytest
@@ -25,6 +26,15 @@ def tight_limits(draw):
     )
 
 
+@st.composite
+def windowed_limits(draw):
+    """KV cache groups with windows, and often the fewest pages with which one sequence can run."""
+    windows = draw(st.lists(st.sampled_from([None, 1, 2, 4, 5, 9]), min_size=1, max_size=3))
+    config = dataclasses.replace(draw(tight_limits()), windows=tuple(windows))
+    spare = draw(st.sampled_from([0, 0, 1, 3, 20]))
+    return dataclasses.replace(config, pages=config.pages_for_one(config.max_model_len) + spare)
+
+
 def arrive(simulation, rng):
     """Prompts are cut from two texts that the model would write, so most share a prefix."""
     longest = simulation.limits.max_model_len
@@ -42,10 +52,15 @@ def arrive(simulation, rng):
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("configs", [tight_limits, windowed_limits])
 @settings(max_examples=300)
-@given(tight_limits(), st.integers(0, 2**32))
-def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(overlapped, limits, seed):
+@given(st.data(), st.integers(0, 2**32))
+def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(
+    overlapped, configs, data, seed
+):
+    limits = data.draw(configs())
     simulation, rng = Simulation(limits, overlapped=overlapped), random.Random(seed)
+    simulation.rejects = lambda: seed % 2 and rng.random() < 0.2
     added = aborted = 0
     for action in rng.choices(["add", "step", "abort"], [4, 8, 1], k=60):
         if action == "add":

@@ -119,10 +119,11 @@ class Statistics:
         if not self._logs:
             raise invalid("disable_log_stats", True, "be False to use get_metrics()")
         labels, batch = self._labels, scheduler.batch
+        free_pages = scheduler.kv_cache_manager.allocator.available
         gauges = {
             "num_requests_running": len(batch.running),
             "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": 1 - batch.allocator.available / scheduler.config.pages,
+            "kv_cache_usage_perc": 1 - free_pages / scheduler.config.total_pages,
         }
         counters = {name: self._counts[name] for name in _COUNTERS}
         counters["num_preemptions"] = scheduler.preemptions

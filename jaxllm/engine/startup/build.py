@@ -1,4 +1,4 @@
-"""Turns a described model into a loaded one and a runner, failing as early as it can."""
+"""Turns a described model into a loaded one and a model runner, failing as early as it can."""
 
 import dataclasses
 import logging
@@ -14,7 +14,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.lock import uninterrupted
 from jaxllm.engine.progress import late_bar
 from jaxllm.engine.startup.model_config import describe_model, model_source, pinned, tasks_of
-from jaxllm.engine.startup.refusal import other_engines
+from jaxllm.engine.startup.refusal import other_engines, plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
@@ -32,30 +32,30 @@ from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cac
 from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
-from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.runner.native import NativeKernels, has_compiler
 from jaxllm.runner.precompiler import Precompiler
 from jaxllm.runner.selection import choose_kernels
 from jaxllm.runner.weights import WeightStore
-from pallas_kernels.attention import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
 
 def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
-    """For an idle card of this name, or else for this machine as it is. It reads no weights."""
+    """Plans for an idle card of this name, or else for this machine. It reads no weights."""
     if card is None:
         native = _wants_native(args) and has_compiler()
         sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=native)
-        return sizing.settle()[1]
+        return plan_or_refuse(sizing)[1]
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
     check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
     free = idle_card_offer(int(gibibytes * 2**30), allocator_share())
     shards = args.tensor_parallel_size
-    return Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free).settle()[1]
+    return plan_or_refuse(
+        Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free)
+    )[1]
 
 
 def _wants_native(args: EngineArgs) -> bool:
@@ -75,7 +75,7 @@ def _sizing_here(
 
 
 def _count_file(args: EngineArgs, hardware: Hardware) -> Path | None:
-    """Engines that differ in a plain setting other than the seed keep their counts apart."""
+    """Names the file that remembers the page count of engines with these settings, any seed."""
     plain = {k: v for k, v in vars(args).items() if isinstance(v, str | int | float)}
     return page_counts.count_file(_cache_folder(args), (plain | {"seed": 0}, hardware))
 
@@ -103,18 +103,18 @@ def start_runner(
     kernels: NativeKernels | None,
     notices: Notices,
 ) -> tuple[ModelRunner, ModelConfig]:
-    """Plans the memory, then loads the weights and allocates the pool.
+    """Plans the memory, then loads the weights and allocates the KV cache.
 
-    The description that it returns has what the memory and the checkpoint turned out to allow.
+    The configuration that it returns has what the memory and the checkpoint turned out to allow.
     """
     # JAX imports some of itself for its first program, and cannot repeat that after a Ctrl-C.
     uninterrupted(jax.jit(lambda: 0).lower)
     native = kernels is not None and kernels.expected()
     sizing, placement = _sizing_here(args, config, model, native=native)
-    (footprint, plan), device = sizing.settle(), placement.devices[0]
+    (footprint, plan), device = plan_or_refuse(sizing), placement.devices[0]
     checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
     if checkpoint and _match_head(args, config, model, checkpoint):
-        footprint, plan = dataclasses.replace(sizing).settle()
+        footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     if not sizing.sets_cache:
         page_counts.write_count(_count_file(args, sizing.hardware), footprint.limits.pages)
     if sizing.hardware.widens(config.dtype):
@@ -125,13 +125,13 @@ def start_runner(
         message = f"max_model_len is %d, not %d: the cache holds no more. {other_engines()}"
         logger.warning(message.strip(), *lengths)
     model.fit_context(plan.max_model_len)
-    specs, folder = _attention_specs(model, footprint), _cache_folder(args)
     notices.say(
         f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
         f"{plan.device}, with max_model_len={plan.max_model_len}"
     )
     with notices.if_slow("Checking and timing the attention kernels, once for this card"):
-        chosen = choose_kernels(args.attention_backend, specs, footprint, device, folder)
+        backend, folder = args.attention_backend, _cache_folder(args)
+        chosen = choose_kernels(backend, footprint.specs, footprint, device, folder)
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     blueprint = Blueprint(sharded.part, placement, chosen, footprint)
     weights, precompiler = _load_and_compile(
@@ -190,17 +190,6 @@ def _load_and_compile(
             precompiler.stop()
             raise
     return weights, precompiler
-
-
-def _attention_specs(model: Model, footprint: MemoryFootprint) -> dict[int | None, AttentionSpec]:
-    """Returns one for each of the layers' windows."""
-    # A window that holds the whole context needs no work list of its own.
-    return {
-        window: dataclasses.replace(footprint.spec, window=window)
-        if 0 < (window or 0) < footprint.limits.max_model_len
-        else footprint.spec
-        for window in dict.fromkeys(layer.window for layer in model.layers)
-    }
 
 
 def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:

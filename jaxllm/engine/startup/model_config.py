@@ -1,4 +1,4 @@
-"""Turns settings into a description of the model, and the model without its weights."""
+"""Turns `EngineArgs` into a `ModelConfig`, and a model whose weights are only shapes."""
 
 import dataclasses
 from pathlib import Path
@@ -14,7 +14,6 @@ from jaxllm.models.loader.source import Source
 from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.runner.devices import default_device
 from jaxllm.runner.hardware import Hardware
-from pallas_kernels.attention import AttentionSpec
 
 
 def model_source(args: EngineArgs) -> Source:
@@ -22,7 +21,7 @@ def model_source(args: EngineArgs) -> Source:
 
 
 def pinned(args: EngineArgs) -> EngineArgs:
-    """Names a saved folder's snapshot, or a Hub model's commit, so that its files match.
+    """Pins a saved folder to its snapshot, or a Hub model to its commit, so that its files match.
 
     Cached files then need no request.
     """
@@ -33,7 +32,7 @@ def pinned(args: EngineArgs) -> EngineArgs:
 
 
 def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[ModelConfig, Model]:
-    """`hardware` is this machine's unless given."""
+    """Reads config.json and builds the empty model. `hardware` is this machine's unless given."""
     hf_config, family, suffix = read_config(model_source(args), args.hf_overrides)
     dtype = args.dtype
     if dtype == "auto":
@@ -84,22 +83,3 @@ def tasks_of(model: Model) -> tuple[str, ...]:
     if model.classifier:
         return ("token_classify",) if model.classifier.per_token else ("classify", "token_classify")
     return (*(["generate"] if model.generates else []), "embed", "token_embed")
-
-
-def attention_spec(
-    model: Model, dtype: str, page_size: int, max_seqs: int, fixed_order: bool = False
-) -> AttentionSpec:
-    """Of a layer without a window."""
-    dims = model.dimensions
-    return AttentionSpec(
-        kv_heads=dims.kv_heads,
-        group=dims.heads // dims.kv_heads,
-        head_dim=dims.head_dim,
-        page_size=page_size,
-        max_seqs=max_seqs,
-        dtype=dtype,
-        scale=dims.attention_scale,
-        soft_cap=dims.attention_cap,
-        causal=model.causal,
-        fixed_order=fixed_order,
-    )

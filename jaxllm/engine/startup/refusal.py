@@ -1,28 +1,36 @@
-"""The error for a model that does not fit, with settings that were tried and do."""
+"""Refuses a model that does not fit, with an error that lists settings that were tried and do."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import VLLMValidationError
-from jaxllm.memory_plan import size_text
+from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.sharding import sizes_that_divide
 from jaxllm.runner.free_memory import live_engines
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
 from jaxllm.runner.memory import MemoryFootprint
 
-if TYPE_CHECKING:
-    from jaxllm.engine.startup.sizing import Sizing
-
-_LARGEST_SHARE = 0.95  # Of a card, that JAX's allocator may be given.
+_LARGEST_SHARE = 0.95  # The most of a card that the advice gives to JAX's allocator.
 _MOST_CARDS, _FEW_SEQS, _MOST_CHANGES = 8, 32, 3
 
 
-def refusal(sizing: "Sizing", footprint: MemoryFootprint) -> VLLMValidationError:
+def plan_or_refuse(sizing: Sizing) -> tuple[MemoryFootprint, MemoryPlan]:
+    """Returns an engine's sizes if they fit, and otherwise raises."""
+    if sizing.free is None and sizing.hardware.is_gpu and not sizing.sets_cache:
+        message = "JAX's allocator does not report the card's memory. Pass kv_cache_memory_bytes."
+        raise VLLMValidationError(message, parameter="kv_cache_memory_bytes")
+    if not sizing.fits(footprint := sizing.footprint()):
+        raise _refusal(sizing, footprint)
+    return footprint, sizing.memory_plan(footprint)
+
+
+def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
     limits, model = footprint.limits, sizing.args.model
-    capacity, context = limits.capacity, limits.max_model_len
+    capacity, context = limits.longest_sequence, limits.max_model_len
     if sizing.sets_cache and capacity < context:
         problem = (
             f"fewer than max_model_len={context}. Set max_model_len to at most {capacity}, or give"
@@ -35,7 +43,7 @@ def refusal(sizing: "Sizing", footprint: MemoryFootprint) -> VLLMValidationError
             parameter="max_model_len",
             value=context,
         )
-    pages = limits.pages if sizing.sets_cache else limits.pages_per_seq
+    pages = limits.pages if sizing.sets_cache else limits.pages_for_one(context)
     cache = pages * footprint.page
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))
@@ -59,7 +67,7 @@ def refusal(sizing: "Sizing", footprint: MemoryFootprint) -> VLLMValidationError
 
 
 def other_engines() -> str:
-    """Running a notebook's cell again builds the new engine while the old one is still alive."""
+    """Describes this process's other engines, such as one from a notebook cell's last run."""
     if not (sizes := live_engines()):
         return ""
     who = "Another engine" if len(sizes) == 1 else f"{len(sizes)} other engines"
@@ -69,8 +77,8 @@ def other_engines() -> str:
     )
 
 
-def _ways_out(sizing: "Sizing", capacity: int) -> list[str]:
-    """The smallest sets of changes that fit, then the fewest cards that do, changing least."""
+def _ways_out(sizing: Sizing, capacity: int) -> list[str]:
+    """Lists the smallest sets of changes that fit, and then the fewest cards that do."""
     changes = list(_changes(sizing, capacity))
     counts = *range(1, _MOST_CHANGES + 1), len(changes)
     by_size = [list(map(dict, itertools.combinations(changes, count))) for count in counts]
@@ -84,7 +92,8 @@ def _ways_out(sizing: "Sizing", capacity: int) -> list[str]:
     return found
 
 
-def _changes(sizing: "Sizing", capacity: int) -> Iterator[tuple[str, Any]]:
+def _changes(sizing: Sizing, capacity: int) -> Iterator[tuple[str, Any]]:
+    """Yields each setting that might help, with the value to try. None means unset."""
     args, hardware = sizing.args, sizing.hardware
     if args.max_model_len is not None and args.max_model_len != -1:
         yield "max_model_len", capacity if 1 < capacity < args.max_model_len else None
@@ -108,7 +117,7 @@ def _changes(sizing: "Sizing", capacity: int) -> Iterator[tuple[str, Any]]:
         yield SHARE_VARIABLE, _LARGEST_SHARE
 
 
-def _tried(sizing: "Sizing", changes: dict[str, Any]) -> str | None:
+def _tried(sizing: Sizing, changes: dict[str, Any]) -> str | None:
     """Describes the changes, if they fit."""
     settings, free, described = dict(changes), sizing.free, (sizing.config, sizing.model)
     if share := settings.pop(SHARE_VARIABLE, None):
@@ -117,7 +126,7 @@ def _tried(sizing: "Sizing", changes: dict[str, Any]) -> str | None:
     if settings.keys() & {"max_model_len", "dtype", "quantization"}:
         described = describe_model(args, sizing.hardware)
     shards = settings.get("tensor_parallel_size", sizing.shards)
-    other = type(sizing)(args, *described, shards, sizing.hardware, free)
+    other = Sizing(args, *described, shards, sizing.hardware, free)
     if not other.fits(footprint := other.footprint()):
         return None
     named = " with ".join(_spelled(*change) for change in changes.items())

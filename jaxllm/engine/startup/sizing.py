@@ -1,57 +1,52 @@
-"""Chooses the batch limits and the cache's size."""
+"""Chooses the batch limits and the size of the KV cache."""
 
 import bisect
 import dataclasses
 import functools
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.startup.model_config import attention_spec
-from jaxllm.engine.startup.refusal import refusal
-from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.context import KVSpec
 from jaxllm.models.sharding import Sharded, shard
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.page_counts import steady_count
-from jaxllm.scheduler.output import SchedulerConfig, bucket_for
+from jaxllm.scheduler.config import SchedulerConfig, bucket_for
+from pallas_kernels.attention import AttentionSpec
 
-_CPU_POOL_BYTES = 2**31
+_CPU_CACHE_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
 _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
+# Under `batch_invariant`, attention reads whole blocks of up to so many positions, which may start
+# before the window. Their pages must stay the sequence's own.
+_INVARIANT_BLOCK = 256
 _PARTS = "weights", "adapters", "cache", "sampler", "steps", "temporaries"
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizing:
-    """What one engine's sizes follow from."""
+    """Works out one engine's sizes from its settings, its model and the free memory."""
 
     args: EngineArgs
     config: ModelConfig
-    model: Model  # It may be empty.
+    model: Model  # Its weights may be only shapes.
     shards: int
     hardware: Hardware
     free: int | None  # Bytes; None if the device does not say.
-    last_pages: int | None = None  # What the last engine with these settings had.
+    last_pages: int | None = None  # The pages of the last engine with these settings.
 
-    def settle(self) -> tuple[MemoryFootprint, MemoryPlan]:
-        """Raises unless it fits."""
-        if self.free is None and self.hardware.is_gpu and not self.sets_cache:
-            message = (
-                "JAX's allocator does not report the card's memory. Pass kv_cache_memory_bytes."
-            )
-            raise VLLMValidationError(message, parameter="kv_cache_memory_bytes")
-        footprint = self.footprint()
-        if not self.fits(footprint):
-            raise refusal(self, footprint)
+    def memory_plan(self, footprint: MemoryFootprint) -> MemoryPlan:
         limits = footprint.limits
-        return footprint, MemoryPlan(
+        return MemoryPlan(
             device=self.name,
             **{part: getattr(footprint, part) for part in _PARTS},
             limit=self.limit,
             cached_tokens=limits.capacity,
+            max_concurrency=limits.max_concurrency,
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_seqs,
             max_num_batched_tokens=limits.token_buckets[-1],
@@ -63,17 +58,29 @@ class Sizing:
 
     @property
     def sets_cache(self) -> bool:
+        """Whether the user has chosen the size of the KV cache."""
         return bool(self.args.num_gpu_blocks_override or self.args.kv_cache_memory_bytes)
 
     @property
     def limit(self) -> int | None:
+        """The bytes that the engine may use on each device."""
         usual = 1 if self.sets_cache else _DEFAULT_UTILIZATION
         # vLLM's setting is for cards. Scripts that lower it do not mean the host's memory.
         share = self.args.gpu_memory_utilization if self.hardware.is_gpu else None
         return None if self.free is None else int(self.free * (share or usual))
 
     def footprint(self) -> MemoryFootprint:
-        """Unset batch limits are halved while the steps would get more memory than the cache."""
+        """Returns the best sizes. They may still not fit, which `fits` says."""
+        footprint = self._with_batch_limits()
+        if len(self._kv_layout.groups) > 1 and not self.fits(footprint):
+            # Groups cost some padding, which a context shorter than a step does not earn back.
+            args = dataclasses.replace(self.args, disable_hybrid_kv_cache_manager=True)
+            if self.fits(ungrouped := dataclasses.replace(self, args=args).footprint()):
+                return ungrouped
+        return footprint
+
+    def _with_batch_limits(self) -> MemoryFootprint:
+        """Halves unset batch limits while the steps would get more memory than the KV cache."""
         args, hardware = self.args, self.hardware
         seqs, tokens = hardware.default_max_seqs, hardware.default_token_budget
         if args.batch_invariant:  # Every step costs as much as the largest, which rounds its way.
@@ -87,7 +94,7 @@ class Sizing:
             seqs, tokens = max(seqs // 2, _FEWEST_SEQS), max(tokens // 2, _FEWEST_TOKENS)
 
     def _with_cache(self, seqs: int, tokens: int) -> MemoryFootprint:
-        """With as many pages as there is room and use for. The arguments are defaults."""
+        """Adds as many pages as there is room and use for. The arguments are default limits."""
         args, context = self.args, self.config.max_model_len
         full = self._without_cache(seqs, tokens, context)
         limits, limit = full.limits, self.limit
@@ -96,27 +103,35 @@ class Sizing:
         if limits.whole_prompts:  # An encoder's pages last for two steps.
             a_step = -(-limits.token_buckets[-1] // limits.page_size)
             pages = min(pages, 2 * (a_step + limits.max_seqs))
+        least = limits.pages_for_one(context)
         if not self.hardware.is_gpu:
-            pages = min(pages, max(_CPU_POOL_BYTES // full.page, limits.pages_per_seq))
+            pages = min(pages, max(_CPU_CACHE_BYTES // full.page, least))
         if self.sets_cache:
             pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or 0) // full.page
         elif limit is not None:
-            most, least = (limit - full.total) // full.page, limits.pages_per_seq
-            if most < least:  # A shorter context has smaller tables too.
-                most, least = self._pages_for_one_request(seqs, tokens, limit, least), 0
+            most = (limit - full.total) // full.page
+            if most < least:  # A shorter context has smaller block tables too.
+                context = self._longest_that_fits(seqs, tokens, limit)
+                most, least = limits.pages_for_one(context), 0
             pages = min(pages, max(steady_count(most, full.page, self.last_pages), least))
-        if args.max_model_len in (None, -1) and pages * limits.page_size < context:
-            full = self._without_cache(seqs, tokens, max(max(pages, 1) * limits.page_size, 2))
+        context = min(context, dataclasses.replace(limits, pages=pages).longest_sequence)
+        if args.max_model_len in (None, -1) and context < limits.max_model_len:
+            full = self._without_cache(seqs, tokens, max(context, limits.page_size, 2))
         return dataclasses.replace(full, limits=dataclasses.replace(full.limits, pages=pages))
 
-    def _pages_for_one_request(self, seqs: int, tokens: int, limit: int, most: int) -> int:
-        def total(pages: int) -> int:
-            footprint = self._without_cache(seqs, tokens, pages * self.args.block_size)
-            return footprint.total + pages * footprint.page
+    def _longest_that_fits(self, seqs: int, tokens: int, limit: int) -> int:
+        """Returns the longest context, in whole pages, for which one request fits in `limit`."""
 
-        return bisect.bisect_right(range(1, most), limit, key=total)
+        def total(context: int) -> int:
+            footprint = self._without_cache(seqs, tokens, context)
+            return footprint.total + footprint.limits.pages_for_one(context) * footprint.page
+
+        size = self.args.block_size
+        contexts = range(size, self.config.max_model_len, size)
+        return bisect.bisect_right(contexts, limit, key=total) * size
 
     def _without_cache(self, seqs: int, tokens: int, context: int) -> MemoryFootprint:
+        """Returns the footprint with these limits and no pages."""
         args, model, dtype = self.args, self.model, self.config.dtype
         seqs = args.max_num_seqs or seqs
         tokens = args.max_num_batched_tokens or max(tokens, seqs)
@@ -125,6 +140,7 @@ class Sizing:
         tokens = min(tokens, seqs * context)
         buckets = (tokens,) if args.batch_invariant else self.hardware.buckets(tokens, dtype)
         slots = min(args.max_loras, seqs) if args.enable_lora else 0
+        margin = _INVARIANT_BLOCK + args.block_size if args.batch_invariant else 0
         limits = SchedulerConfig(
             max_seqs=seqs,
             max_model_len=context,
@@ -137,13 +153,37 @@ class Sizing:
             adapter_slots=slots,
             max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
             short_context=model.stem.short_context,
+            windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
         )
-        spec = attention_spec(
-            self._sharded.part, dtype, args.block_size, seqs, args.batch_invariant
-        )
-        spec = dataclasses.replace(spec, decode_bucket=bucket_for(buckets, seqs))
+        specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
-        return MemoryFootprint(self._shapes, spec, limits, layout, self.hardware, args.max_logprobs)
+        return MemoryFootprint(
+            self._shapes, self._kv_layout, specs, limits, layout, self.hardware, args.max_logprobs
+        )
+
+    def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:
+        return AttentionSpec(
+            kv_heads=kind.kv_heads,
+            group=kind.heads // kind.kv_heads,
+            head_dim=kind.head_dim,
+            page_size=limits.page_size,
+            max_seqs=limits.max_seqs,
+            dtype=self.config.dtype,
+            scale=kind.scale,
+            # A window that holds the whole context needs no work list of its own.
+            window=kind.window if (kind.window or 0) < limits.max_model_len else None,
+            soft_cap=kind.soft_cap,
+            causal=self.model.causal,
+            fixed_order=self.args.batch_invariant,
+            decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),
+        )
+
+    @functools.cached_property
+    def _kv_layout(self) -> KVCacheLayout:
+        specs = self._sharded.part.cache_specs()
+        if self.args.disable_hybrid_kv_cache_manager or not self.model.causal:
+            return KVCacheLayout.single_group(specs)
+        return KVCacheLayout.choose(specs, self.config.max_model_len)
 
     @functools.cached_property
     def _sharded(self) -> Sharded:
@@ -163,4 +203,5 @@ class Sizing:
     def fits(self, footprint: MemoryFootprint) -> bool:
         limits, limit = footprint.limits, self.limit
         peak = max(footprint.total, footprint.weights + footprint.loading)
-        return limits.capacity >= limits.max_model_len and (limit is None or peak <= limit)
+        holds_one = limits.pages >= limits.pages_for_one(limits.max_model_len)
+        return holds_one and (limit is None or peak <= limit)

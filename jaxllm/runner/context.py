@@ -1,0 +1,95 @@
+"""Carries a step's per-request data to the layers: the KV cache, adapters and hidden states."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.models.context import ForwardContext
+from jaxllm.models.layers import linears
+from jaxllm.models.placement import OWN, SAME
+from jaxllm.runner.adapters import Slots
+from pallas_kernels.attention import PagedAttention
+from pallas_kernels.attention.native import NativeAttention
+from pallas_kernels.lora import GroupedProduct
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class PagedContext(ForwardContext):
+    """The engine's context for one layer of one step. It attends through the paged KV cache."""
+
+    num_tokens: jax.Array  # [1]: how many of the tokens are not padding.
+    slot_mapping: jax.Array  # [tokens]
+    block_table: jax.Array  # [max_seqs, pages_per_seq]
+    work: jax.Array  # The attention backend's work list.
+    lora_tiles: Any  # The adapters' work list, or None without adapters.
+    lora_weights: Slots
+    # `step.run_layer` fills these in. The KV cache is an argument of its own there, to be donated.
+    kv_cache: Any = None
+    backend: Any = dataclasses.field(default=None, metadata={"static": True})
+    lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def partition_specs(cls) -> Any:
+        """Says how the fields are sharded: only the adapters' weights are divided."""
+        same: Any = SAME
+        return cls(*[same] * 7, lora_weights=OWN)  # type: ignore[arg-type,misc]
+
+    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """Writes the step's keys and values to the KV cache, and then attends to the cache."""
+        backend: PagedAttention = self.backend
+        self.kv_cache = backend.update(self.kv_cache, k, v, self.slot_mapping)
+        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
+        if not isinstance(backend, NativeAttention):  # That one takes float32 in every dtype.
+            grouped = grouped.astype(backend.spec.dtype)
+        return backend.attend(grouped, self.kv_cache, self.block_table, self.work).reshape(q.shape)
+
+    def run_layer(self, layer: Any, x: jax.Array) -> jax.Array:
+        """Runs a layer with each token's adapter.
+
+        Families call their linear layers with no context, so the adapters are bound to those first.
+        """
+        if product := self.lora_product:
+            for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True):
+                linear.adapt = functools.partial(
+                    product.add, a=a, b=b, widths=linear.widths, work=self.lora_tiles
+                )
+        return super().run_layer(layer, x)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class StepContext:
+    """Holds what all the layers of one step read, and collects hidden states between them."""
+
+    positions: jax.Array  # [tokens]
+    shared: Any
+    num_tokens: jax.Array  # [1]
+    slot_mappings: list[jax.Array]  # One for each KV cache group.
+    block_tables: list[jax.Array]  # One for each KV cache group.
+    work_lists: list[jax.Array]  # One for each attention backend.
+    lora_tiles: jax.Array | None
+    # The residual [tokens, hidden] after so many layers. A key with None asks for that one.
+    hidden_states: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def for_layer(self, group: int, backend: int, lora_weights: Slots) -> PagedContext:
+        """Picks out a layer's share. Layers of one kind get the same shapes, and share a trace."""
+        return PagedContext(
+            self.positions,
+            self.shared,
+            self.num_tokens,
+            self.slot_mappings[group],
+            self.block_tables[group],
+            self.work_lists[backend],
+            self.lora_tiles,
+            lora_weights,
+        )
+
+    def before_layer(self, index: int, x: jax.Array) -> jax.Array:
+        """Sees the residual x [tokens, hidden] between layers, and returns what the next gets."""
+        if index in self.hidden_states:
+            self.hidden_states[index] = jnp.copy(x)  # The layer's program consumes x.
+        return x

@@ -1,0 +1,81 @@
+"""Holds the scheduler's limits, and works out how many pages a sequence needs under them."""
+
+import bisect
+import dataclasses
+import functools
+
+
+@dataclasses.dataclass(frozen=True)
+class SchedulerConfig:
+    max_seqs: int  # At most the largest bucket, so that every running sequence can advance.
+    max_model_len: int  # A sequence of this length must fit the KV cache.
+    pages: int  # The KV cache has so many for each group, although any group may use any page.
+    page_size: int  # In tokens. A page is what vLLM calls a block.
+    token_buckets: tuple[int, ...]  # The sizes that steps are padded to. The last is the budget.
+    cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
+    prefix_caching: bool = True
+    whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
+    adapter_slots: int = 0
+    max_captured_rows: int = (
+        2**62
+    )  # The most that a step's bucket times its captured layers may be.
+    # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this
+    # length is computed again.
+    short_context: int | None = None
+    # For each KV cache group, how many of a sequence's last positions it keeps. None keeps all.
+    windows: tuple[int | None, ...] = (None,)
+
+    def token_budget(self, captured_layers: int) -> int:
+        """Returns the most tokens of a step. That is never below `max_seqs`."""
+        most = self.max_captured_rows // max(captured_layers, 1)
+        return self.token_buckets[bisect.bisect_right(self.token_buckets, most) - 1]
+
+    def pages_of(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    @property
+    def total_pages(self) -> int:
+        return self.pages * len(self.windows)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that the KV cache holds in every layer at once."""
+        return self.pages * self.page_size
+
+    @property
+    def pages_per_seq(self) -> int:
+        """The width of a block table."""
+        return self.pages_of(self.max_model_len)
+
+    @functools.cached_property
+    def window_pages(self) -> list[int]:
+        """For each group, the pages that it keeps before the one that holds the next token."""
+        return [self.pages_of(window or self.max_model_len) for window in self.windows]
+
+    @functools.cached_property
+    def peak_pages(self) -> list[int]:
+        """For each group, the most pages that one sequence holds: a window and a step's chunk."""
+        chunk = self.pages_of(self.page_size - 1 + self.token_buckets[-1])
+        return [min(kept + chunk, self.pages_per_seq) for kept in self.window_pages]
+
+    def pages_for_one(self, length: int) -> int:
+        """Returns the least `pages` with which a sequence of this length can run alone."""
+        held = sum(min(peak, self.pages_of(length)) for peak in self.peak_pages)
+        return -(-held // len(self.windows))
+
+    @property
+    def longest_sequence(self) -> int:
+        """The longest sequence that can run, in whole pages and at most a block table's width."""
+        lengths = range(self.page_size, self.pages_per_seq * self.page_size + 1, self.page_size)
+        return bisect.bisect_right(lengths, self.pages, key=self.pages_for_one) * self.page_size
+
+    @property
+    def max_concurrency(self) -> float:
+        """How many sequences of `max_model_len` the KV cache holds, one of them in prefill."""
+        decoding = sum(min(kept + 1, self.pages_per_seq) for kept in self.window_pages)
+        return 1 + (self.total_pages - sum(self.peak_pages)) / decoding
+
+
+def bucket_for(buckets: tuple[int, ...], size: int) -> int:
+    """Returns the smallest bucket that holds `size`."""
+    return buckets[bisect.bisect_left(buckets, size)]

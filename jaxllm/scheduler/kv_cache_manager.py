@@ -1,0 +1,190 @@
+"""Decides which pages of the KV cache each running sequence holds.
+
+Layers are divided into KV cache groups, each with a block table of its own. All groups take their
+pages from one allocator, so memory goes to whichever needs it. A group of sliding-window layers
+gives back the pages that its window has left behind.
+"""
+
+import bisect
+import itertools
+
+import numpy as np
+
+from jaxllm.scheduler.config import SchedulerConfig
+from jaxllm.scheduler.pages import PageAllocator
+from jaxllm.scheduler.sequence import Ints, Sequence
+
+
+class KVCacheManager:
+    """Allocates in all groups or in none, and serves prefixes from the prefix cache."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config, groups = config, len(config.windows)
+        self.allocator = PageAllocator(config.total_pages)
+        self.block_tables = np.zeros((groups, config.max_seqs, config.pages_per_seq), np.int32)
+        # In each group, a row holds the pages in columns [start, end). Other entries are stale.
+        self.start: Ints = np.zeros((groups, config.max_seqs), np.int32)
+        self.end: Ints = np.zeros((groups, config.max_seqs), np.int32)
+        self._windowed = [group for group, window in enumerate(config.windows) if window]
+        # For each row that the step being scheduled admits: the columns that the prefix cache
+        # supplied end here, and the device must copy these pages.
+        self._new_rows: dict[int, tuple[int, list[tuple[int, int]]]] = {}
+
+    def admit(self, seq: Sequence, row: int, num_running: int) -> int | None:
+        """Gives a sequence its first pages. Returns how many tokens are cached, or None if full.
+
+        A group without a window gets the whole prompt's pages. One with a window gets enough for
+        the first chunk, and `allocate` adds the rest.
+        """
+        config, allocator = self._config, self.allocator
+        # The last token is always computed, for its logits, and so are the wanted positions.
+        reusable = seq.wanted_positions.start if seq.wanted_positions else len(seq) - 1
+        hashes, tails = self._find_cached_prefix(seq, reusable)
+        hit, length = len(hashes), config.pages_of(len(seq))
+        starts = [max(hit - kept, 0) for kept in config.window_pages]
+        ends = [min(n + peak, length) for n, peak in zip(starts, config.peak_pages, strict=True)]
+        shared = [[allocator.cached[g, h] for h in hashes[n:]] for g, n in enumerate(starts)]
+        # A page is kept back for each running sequence, or the newcomer would soon be preempted.
+        needed = sum(ends) + len(ends) * (num_running - hit)
+        if needed > allocator.available - allocator.count_idle(itertools.chain(*shared)):
+            return None
+        allocator.share(itertools.chain(*shared))
+        for group, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            fresh = [allocator.allocate() for _ in range(end - hit)]
+            self.block_tables[group, row, start:end] = shared[group] + fresh
+            self.start[group, row], self.end[group, row] = start, end
+        copies = [(page, int(self.block_tables[g, row, hit])) for g, page in enumerate(tails)]
+        self._new_rows[row] = hit, copies
+        return reusable if tails else hit * config.page_size
+
+    def _find_cached_prefix(self, seq: Sequence, most: int) -> tuple[list[bytes], list[int]]:
+        """Finds the longest prefix of up to `most` tokens that every group can serve.
+
+        Returns the hashes of its full pages. For a beam it also returns each group's partly filled
+        last page, if those are cached too. A group with a window needs only the prefix's end.
+        """
+        if not (self._caches(seq) and seq.reads_cache):
+            return [], []
+        config, cached = self._config, self.allocator.cached
+        hashes = seq.page_hashes(most // config.page_size, config.page_size)
+        hit = len(hashes)
+        for group, window in enumerate(config.windows):
+            if window is None:
+                hit = next((n for n in range(hit) if (group, hashes[n]) not in cached), hit)
+        column, reach = hit - 1, {group: config.window_pages[group] for group in self._windowed}
+        while reach and column >= max(hit - max(reach.values()), 0):
+            needing = (group for group, kept in reach.items() if column >= hit - kept)
+            if any((group, hashes[column]) not in cached for group in needing):
+                hit = column
+            column -= 1
+        if seq.branches and hit == len(hashes):
+            tail = seq.tail_hash(most, config.page_size)
+            keys = [(group, tail) for group in range(len(config.windows))]
+            if all(key in cached for key in keys):
+                return hashes, [cached[key] for key in keys]
+        return hashes[:hit], []
+
+    def _caches(self, seq: Sequence) -> bool:
+        return self._config.prefix_caching or seq.branches
+
+    def is_new(self, row: int) -> bool:
+        """Returns whether the step being scheduled admitted this row."""
+        return row in self._new_rows
+
+    def rows_short_of(self, lengths: Ints) -> list[int]:
+        """Lists the rows whose pages do not reach their entry of lengths [max_seqs]."""
+        reached = self.end.min(axis=0) * self._config.page_size
+        return np.flatnonzero(lengths > reached).tolist()
+
+    def allocate(self, row: int, length: int) -> bool:
+        """Extends a row's pages to reach `length` tokens. Returns False if too few are free."""
+        if self._pages_missing(row, length) > self.allocator.available:
+            return False
+        columns = self._config.pages_of(length)
+        for group, end in enumerate(self.end[:, row].tolist()):
+            for column in range(end, columns):
+                self.block_tables[group, row, column] = self.allocator.allocate()
+                self.end[group, row] = column + 1
+        return True
+
+    def tokens_that_fit(self, row: int, computed: int, wanted: int) -> int:
+        """Returns for how many of `wanted` tokens after `computed` there are pages."""
+        return bisect.bisect_right(
+            range(computed + 1, computed + wanted + 1),
+            self.allocator.available,
+            key=lambda length: self._pages_missing(row, length),
+        )
+
+    def _pages_missing(self, row: int, length: int) -> int:
+        columns = self._config.pages_of(length)
+        return sum(max(columns - end, 0) for end in self.end[:, row].tolist())
+
+    def free_behind_windows(self, num_computed_tokens: Ints) -> None:
+        """Frees the pages that no later token of their row can see. The argument is [max_seqs].
+
+        A window of W positions keeps W, one more than the next token needs, because a rejected
+        token makes the one before it run again. Freed pages of a prompt stay in the prefix cache.
+        """
+        for group in self._windowed:
+            starts = (
+                num_computed_tokens // self._config.page_size - self._config.window_pages[group]
+            )
+            for row in np.flatnonzero(starts > self.start[group]).tolist():
+                behind = self.block_tables[group, row, self.start[group, row] : starts[row]]
+                self.allocator.release(behind.tolist())
+                self.start[group, row] = starts[row]
+
+    def publish(self, seq: Sequence, row: int, start: int, stop: int) -> None:
+        """Enters the pages that tokens [start, stop) complete in the prefix cache."""
+        size = self._config.page_size
+        if start // size < (last := stop // size) and self._caches(seq):
+            hashes = seq.page_hashes(last, size)
+            for group, held_from in enumerate(self.start[:, row].tolist()):
+                columns = slice(max(start // size, held_from), last)
+                pages = self.block_tables[group, row, columns].tolist()
+                self.allocator.publish(group, hashes[columns], pages)
+
+    def retract(self, row: int, start: int, stop: int) -> None:
+        """Undoes `publish` for tokens that will not be computed after all."""
+        size = self._config.page_size
+        pages = self.block_tables[:, row, start // size : stop // size]
+        self.allocator.retract(pages.ravel().tolist())
+
+    def free(self, seq: Sequence, row: int, computed: int) -> None:
+        """Frees a row's pages. The full ones that it generated join the prefix cache."""
+        size = self._config.page_size
+        self.publish(seq, row, len(seq.prompt), computed)
+        if seq.branches and computed % size and not self.is_new(row):
+            tail = seq.tail_hash(computed, size)
+            for group, page in enumerate(self.block_tables[:, row, computed // size].tolist()):
+                self.allocator.publish(group, [tail], [page])
+        # The pages go back in the order of their positions, so that all groups lose a prefix's end
+        # before any loses its start.
+        held = [
+            (column, page)
+            for table, start, end in zip(
+                self.block_tables[:, row], self.start[:, row], self.end[:, row], strict=True
+            )
+            for column, page in enumerate(table[start:end].tolist(), int(start))
+        ]
+        self.allocator.release([page for _, page in sorted(held)])
+        self.start[:, row] = self.end[:, row] = 0
+        self._new_rows.pop(row, None)
+
+    def slot_mappings(self, rows: Ints, positions: Ints) -> Ints:
+        """Maps rows and positions [tokens] to their slots in the KV cache: [groups, tokens]."""
+        size = self._config.page_size
+        return self.block_tables[:, rows, positions // size] * size + positions % size
+
+    def take_prefix_hits(self) -> tuple[dict[int, Ints], list[tuple[int, int]]]:
+        """Returns a step's `shared_pages` and `copied_pages`, and ends its admissions."""
+        entries: dict[int, list[Ints]] = {}
+        for row, (hit, _) in self._new_rows.items():
+            for group, start in enumerate(self.start[:, row].tolist() if hit else ()):
+                columns = np.arange(start, hit)
+                pages = self.block_tables[group, row, start:hit]
+                entry = np.array([np.full(len(columns), row), columns, pages], np.int32)
+                entries.setdefault(group, []).append(entry)
+        copies = [copy for _, its_copies in self._new_rows.values() for copy in its_copies]
+        self._new_rows.clear()
+        return {group: np.concatenate(parts, axis=1) for group, parts in entries.items()}, copies

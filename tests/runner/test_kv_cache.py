@@ -1,0 +1,53 @@
+"""How layers are grouped, and what that saves."""
+
+import collections
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.shapes import write_config
+from jaxllm import EngineArgs
+from jaxllm.engine.startup.build import plan_memory
+from jaxllm.models.context import KVSpec
+from jaxllm.runner.kv_cache_groups import KVCacheLayout
+
+SPECS = st.builds(
+    KVSpec,
+    heads=st.just(4),
+    kv_heads=st.sampled_from([2, 2, 2, 4]),
+    head_dim=st.just(64),
+    scale=st.just(1.0),
+    window=st.sampled_from([None, 128, 128, 1024]),
+)
+
+
+@given(st.lists(SPECS, min_size=1, max_size=40), st.sampled_from([100, 2000, 32768]))
+def test_no_layer_loses_pages_that_it_needs_or_shares_bytes_with_another(specs, context):
+    layout = KVCacheLayout.choose(tuple(specs), context)
+    assert max(collections.Counter(layout.places).values()) == 1
+    for layer, (spec, place) in enumerate(zip(specs, layout.places, strict=True)):
+        group = layout.groups[place.group]
+        assert layer in group.layers and group.window in (None, spec.window)
+        assert layout.array_specs[place.array].kv_heads == spec.kv_heads
+
+
+def test_gemma_3_holds_over_three_times_the_long_requests_and_nearly_as_many_short_ones(tmp_path):
+    settings = {"max_model_len": 32768, "kv_cache_memory_bytes": 2**33}
+    folder = write_config("gemma-3-4b", tmp_path)
+    freed, kept = (
+        plan_memory(EngineArgs(folder, disable_hybrid_kv_cache_manager=off, **settings), "a100")
+        for off in (False, True)
+    )
+    token_in_a_layer = 2 * 4 * 256 * 2
+    assert kept.max_concurrency == pytest.approx(2**33 / token_in_a_layer / 34 / 32768, rel=0.01)
+    ideal = 2**33 / token_in_a_layer / (5 * 32768 + 29 * 1024)
+    assert ideal > freed.max_concurrency > 0.95 * ideal > 3 * kept.max_concurrency
+    assert freed.cached_tokens > 0.95 * kept.cached_tokens
+
+
+@pytest.mark.parametrize(("context", "size"), [(2048, 2048), (None, 131072)])
+def test_a_cache_that_just_holds_one_request_in_every_layer_is_enough(tmp_path, context, size):
+    exact = {"max_model_len": context, "kv_cache_memory_bytes": size * 34 * 2 * 4 * 256 * 2}
+    plan = plan_memory(EngineArgs(write_config("gemma-3-4b", tmp_path), **exact), "h100")
+    assert plan.max_model_len == size
