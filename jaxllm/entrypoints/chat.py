@@ -120,9 +120,7 @@ class Renderer:
         """Lists the variables and the keys of messages that the template never mentions."""
         source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        keys = {
-            k for turn in turns for k, v in turn.items() if v and isinstance(v, str | dict | list)
-        }
+        keys = {key for turn in turns for key in _filled_keys(turn)}
         return [
             *(f"the option {name!r}" for name in options if name not in own and name not in source),
             *(f"messages' {key!r}" for key in sorted(keys - _LABELS) if key not in source),
@@ -182,10 +180,17 @@ class _Probe:
         return call | {"function": marked} if "function" in call else marked
 
 
+def _filled_keys(turn: Turn) -> frozenset[str]:
+    """Returns the keys of a message whose values are non-empty strings, dicts or lists."""
+    return frozenset(k for k, v in turn.items() if v and isinstance(v, str | dict | list))
+
+
 def _shape(turn: Turn) -> tuple[Any, ...]:
+    """Returns a message's cache key, which must cover all that `_best_form` depends on."""
     calls = (call.get("function", call) for call in turn.get("tool_calls", ()))
     texts = tuple(bool(text.strip()) for text in turn["content"])
-    return turn["role"], frozenset(turn), texts, tuple(bool(c.get("arguments")) for c in calls)
+    arguments = tuple(bool(call.get("arguments")) for call in calls)
+    return turn["role"], frozenset(turn), _filled_keys(turn), texts, arguments
 
 
 def tokenization(options: Mapping[str, Any] | None) -> dict[str, Any]:

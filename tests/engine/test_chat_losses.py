@@ -98,6 +98,15 @@ def test_what_a_template_drops_gets_one_warning(llm, caplog, messages, template,
     assert lost in warning
 
 
+@pytest.mark.parametrize(
+    ("key", "empty", "filled"), [("reasoning_content", "", "Hm."), ("images", [], ["a.png"])]
+)
+def test_an_unread_key_gets_a_warning_after_it_was_empty(llm, caplog, key, empty, filled):
+    prompts(llm, [[USER | {key: empty}], [USER | {key: filled}]], PLAIN)
+    [warning] = caplog.messages
+    assert key in warning
+
+
 def test_broken_arguments_are_named(llm):
     with pytest.raises(ValueError, match="arguments of the tool call 'f' are not JSON"):
         prompts(llm, [calling('{"moon": ')], CALLS)
