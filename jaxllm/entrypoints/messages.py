@@ -26,17 +26,20 @@ def conversations_of(messages: Any) -> list[Any]:
 
 
 def turns_of(conversation: Any) -> list[Turn]:
-    # pandas holds each of Arrow's lists as an array.
-    padded = isinstance(conversation, np.ndarray) or is_from_arrow(conversation)
-    if not (isinstance(messages := plain(conversation, drop_nulls=padded), list) and messages):
+    if not (isinstance(messages := _unpadded(conversation), list) and messages):
         raise TypeError("A conversation is a non-empty list of messages.")
     return list(map(_turn, messages))
 
 
 def tools_of(tools: Any) -> Any:
     """An empty list means no tools, although some templates would announce it."""
-    padded = isinstance(tools, np.ndarray) or is_from_arrow(tools)
-    return plain(tools, drop_nulls=padded) or None
+    return _unpadded(tools) or None
+
+
+def _unpadded(value: Any) -> Any:
+    """Copies a container as lists and dicts, without the nulls that Arrow pads dicts with."""
+    # pandas holds each of Arrow's lists as an array.
+    return plain(value, drop_nulls=isinstance(value, np.ndarray) or is_from_arrow(value))
 
 
 def _turn(message: Any) -> Turn:
