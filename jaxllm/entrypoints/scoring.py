@@ -29,8 +29,8 @@ def with_task(params: Any, task: str) -> Any:
 
 
 def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[ScoringRequestOutput]:
-    """`call` has everything but the prompts."""
-    queries, documents, config = listed(data_1), listed(data_2), call.core.config
+    """Scores each document against its query. `call` holds everything but the prompts."""
+    queries, documents = listed(data_1), listed(data_2)
     if len(queries) not in (1, len(documents)):
         raise VLLMValidationError(
             f"score() got {len(queries)} queries for {len(documents)} documents. Give one, or one "
@@ -39,42 +39,65 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
         )
     if not isinstance(call.params, PoolingParams | None):
         raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
-    copies = len(documents) if len(queries) == 1 else 1
-    core, maker = call.core, call.core.input_processor.pooling
-    if not (maker.classifier or maker.pipeline.scores_pairs):
-        similarity = maker.pipeline.general.get("similarity_fn_name") or "cosine"
-        if similarity != "cosine" and not (similarity == "dot" and maker.pipeline.normalises):
-            logger.warning("score() gives cosines. The model was saved with %r.", similarity)
-        call = dataclasses.replace(call, params=with_task(call.params, "embed"))
-        bar = use_tqdm if queries[1:] else False
-        firsts = dataclasses.replace(call, prompts=queries).outputs(bar) * copies
-        call = dataclasses.replace(call, prompts=documents)
-        return call.run(use_tqdm, lambda second: _cosine(firsts[second.prompt_index], second))
-    if maker.classifier:
-        requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
-        adapters = [
-            each and core.lock.run(core.input_processor.library().get, each) for each in requests
-        ]
-        labels = max(map(maker.classifier.labels, adapters), default=1)
-    else:
-        dense = maker.pipeline.dense
-        labels = len(dense[-1].weight) if dense else config.get_hidden_size()
-    if labels != 1:
+    processor = call.core.input_processor.pooling
+    if processor.classifier or processor.pipeline.scores_pairs:
+        return _score_by_cross_encoder(call, queries, documents, use_tqdm)
+    return _score_by_cosine(call, queries, documents, use_tqdm)
+
+
+def _score_by_cosine(
+    call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
+) -> list[ScoringRequestOutput]:
+    """Embeds the queries and then the documents, and returns the cosine of each pair."""
+    pipeline = call.core.input_processor.pooling.pipeline
+    similarity = pipeline.general.get("similarity_fn_name") or "cosine"
+    if similarity != "cosine" and not (similarity == "dot" and pipeline.normalises):
+        logger.warning("score() gives cosines. The model was saved with %r.", similarity)
+    call = dataclasses.replace(call, params=with_task(call.params, "embed"))
+    bar = use_tqdm if queries[1:] else False
+    embedded = _one_each(dataclasses.replace(call, prompts=queries).outputs(bar), documents)
+    call = dataclasses.replace(call, prompts=documents)
+    return call.run(use_tqdm, lambda document: _cosine(embedded[document.prompt_index], document))
+
+
+def _score_by_cross_encoder(
+    call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
+) -> list[ScoringRequestOutput]:
+    """Runs each query and its document through the model as one prompt, and returns the scores."""
+    processor = call.core.input_processor.pooling
+    if (labels := _num_labels(call)) != 1:
         raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
-    prompts = list(map(_pair, queries * copies, documents, range(len(documents))))
-    params = with_task(call.params, "classify" if maker.classifier else "embed")
-    activates = not maker.classifier and params.use_activation is not False
-    if not maker.classifier:
+    prompts = list(map(_pair, _one_each(queries, documents), documents, range(len(documents))))
+    params = with_task(call.params, "classify" if processor.classifier else "embed")
+    activates = not processor.classifier and params.use_activation is not False
+    if not processor.classifier:
         params.use_activation = False  # For an embedding it would mean unit length.
 
     def convert(output: Any) -> ScoringRequestOutput:
         if activates:
-            output = output.like(
-                output, outputs=PoolingOutput(maker.pair_activation(output.outputs.data))
-            )
+            activated = PoolingOutput(processor.pair_activation(output.outputs.data))
+            output = output.like(output, outputs=activated)
         return ScoringRequestOutput.from_base(output)
 
     return dataclasses.replace(call, prompts=prompts, params=params).run(use_tqdm, convert)
+
+
+def _num_labels(call: Call) -> int:
+    """Returns how many values a cross-encoder gives a pair, at most over the call's adapters."""
+    core, processor = call.core, call.core.input_processor.pooling
+    if not processor.classifier:
+        dense = processor.pipeline.dense
+        return len(dense[-1].weight) if dense else core.config.get_hidden_size()
+    requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
+    adapters = [
+        each and core.lock.run(core.input_processor.library().get, each) for each in requests
+    ]
+    return max(map(processor.classifier.labels, adapters), default=1)
+
+
+def _one_each(queries: list[Any], documents: list[Any]) -> list[Any]:
+    """Returns a query for each document, by repeating a single one."""
+    return queries * len(documents) if len(queries) == 1 else queries
 
 
 def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
