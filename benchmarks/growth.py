@@ -1,9 +1,9 @@
-"""Inputs whose cost could multiply, each timed at one size and at ten times that.
+"""Times inputs whose cost could grow faster than their size, at one size and at ten times that.
 
     python -m benchmarks.growth
 
 The model is a tiny random one with GPT-2's vocabulary, so that the host's work shows. Linear work
-takes about ten times as long. Regexes and cumulative outputs are also set against a plain peer.
+takes about ten times as long. Regexes and cumulative outputs are also compared with a simpler peer.
 """
 
 import argparse
@@ -19,14 +19,16 @@ from jaxllm.exceptions import VLLMValidationError
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 _TOKENIZER, _VOCABULARY = "openai-community/gpt2", 50257
-_fresh = itertools.count()  # So that no case finds its constraint compiled.
+_fresh = itertools.count()  # It makes each constraint new, so that none is already compiled.
 
 
 def submit(llm: LLM, params: list[SamplingParams]) -> None:
+    """Enqueues a request for each of the params and aborts it, so that no step runs."""
     llm.llm_engine.abort_request(llm.enqueue([[0]] * len(params), params))
 
 
 def held_to(**constraint: Any) -> SamplingParams:
+    """Returns sampling params with this structured output constraint."""
     return SamplingParams(structured_outputs=StructuredOutputsParams(**constraint), max_tokens=999)
 
 
@@ -51,6 +53,8 @@ def schemas_in_turn(llm: LLM, count: int) -> None:
 
 
 def streamed(kind: RequestOutputKind, sized: str, **options: Any) -> Callable[[LLM, int], None]:
+    """Returns a case that streams one request, whose param named `sized` is set to the size."""
+
     def run(llm: LLM, size: int) -> None:
         params = SamplingParams(output_kind=kind, ignore_eos=True, **options, **{sized: size})  # type: ignore[arg-type]
         for _ in llm.stream([0], params):
@@ -60,6 +64,8 @@ def streamed(kind: RequestOutputKind, sized: str, **options: Any) -> Callable[[L
 
 
 def written(pattern: str) -> Callable[[LLM, int], None]:
+    """Returns a case that generates under a regex, whose "N" becomes a new large number."""
+
     def run(llm: LLM, tokens: int) -> None:
         constraint = StructuredOutputsParams(regex=pattern.replace("N", str(99_999 + next(_fresh))))
         params = SamplingParams(structured_outputs=constraint, max_tokens=tokens, ignore_eos=True)
@@ -69,7 +75,7 @@ def written(pattern: str) -> Callable[[LLM, int], None]:
 
 
 def cases() -> dict[str, tuple[Callable[[LLM, int], None], int, Any]]:
-    """Each has its smaller size, and any peer."""
+    """Returns each case by name: its function, its smaller size, and its peer or None."""
     kinds = RequestOutputKind.CUMULATIVE, RequestOutputKind.DELTA
     samples, scores = (
         [streamed(kind, sized, **options) for kind in kinds]  # type: ignore[arg-type]
@@ -109,7 +115,7 @@ def main() -> None:
         llm = LLM(folder, tokenizer=_TOKENIZER, load_format="dummy", max_num_seqs=16)
     for name, (function, size, peer) in cases().items():
         if name.startswith(names):
-            seconds(function, llm, min(size, 20) // 2)  # It compiles and imports.
+            seconds(function, llm, min(size, 20) // 2)  # This run compiles and imports.
             small, large = (seconds(function, llm, each) for each in (size, 10 * size))
             against = f", {large / seconds(peer, llm, 10 * size):.2f} of its peer" if peer else ""
             print(f"{name}: {small:.2f} s at {size}, {large:.2f} s at {10 * size}{against}")

@@ -1,12 +1,13 @@
-"""What compiling in threads gains over compiling each program when it is first needed.
+"""Measures what compiling ahead in threads gains over compiling each program on first use.
 
     python -m benchmarks.precompile cpu
     JAX_PLATFORMS=cpu python -m benchmarks.precompile h100
 
-Each start is a new process, and the two kinds take turns. On the CPU it is the `single` race's
-first token and first pass, with an empty cache and a warm one. For a card nothing runs: the
-programs are compiled for it, and a sleep stands in for loading the weights at 1.5 GB/s. The first
-token then needs one bucket and its sampler, and the first pass needs every bucket.
+Each start is a new process, and the two kinds take turns. On the CPU it times the first token and
+the first pass of the `single` workload of `benchmarks.race`, with an empty compilation cache and a
+warm one. For a GPU nothing runs: the programs are compiled for it, and a sleep stands in for
+loading the weights at 1.5 GB/s. The first token then needs one bucket and its sampler, and the
+first pass needs every bucket.
 """
 
 import argparse
@@ -47,7 +48,7 @@ _FIRST_PROMPT = 128
 
 
 def on_the_cpu(ahead: bool) -> Iterator[None]:
-    """Yields at the first token, and at the end of the first pass."""
+    """Starts a real engine, and yields at its first token and at the end of its first pass."""
     off = mock.patch.object(Blueprint, "lowerings", return_value=[])
     with contextlib.nullcontext() if ahead else off:
         llm = LLM(race.MODEL, dtype=race.DTYPE, max_model_len=race.MAX_LEN, use_tqdm_on_load=False)
@@ -83,6 +84,7 @@ def card_lowerings(target: str, args: EngineArgs) -> tuple[list[Any], int]:
 
 
 def for_a_card(target: str, ahead: bool) -> Iterator[None]:
+    """Simulates a start on a GPU, and yields when the first token and first pass are compiled."""
     with tempfile.TemporaryDirectory() as folder:
         args = EngineArgs(write_config(MODELS[target], folder), num_gpu_blocks_override=8192)
         lowerings, weights = card_lowerings(target, args)
@@ -97,7 +99,7 @@ def for_a_card(target: str, ahead: bool) -> Iterator[None]:
             forwards.setdefault(first.tokens, lowering)
         elif not isinstance(others[0], Mode) or others[0] == Mode.TEMPERATURE:
             samplers.append(lowering)
-    # A large job starts with the largest bucket, and goes through the others as it drains.
+    # A large workload starts with the largest bucket, and goes through the others as it drains.
     for needed in [forwards[_FIRST_PROMPT], *samplers[:2]], [*samplers, *forwards.values()][::-1]:
         for program in (program for lowering in needed for program in lowering()):
             program.compile()
@@ -106,6 +108,7 @@ def for_a_card(target: str, ahead: bool) -> Iterator[None]:
 
 
 def one_start(where: str, ahead: bool) -> None:
+    """Times one start in this process, and prints the seconds as JSON."""
     begun = time.perf_counter()
     marks = on_the_cpu(ahead) if where == "cpu" else for_a_card(where, ahead)
     token, whole = (time.perf_counter() - begun for _ in marks)
@@ -113,6 +116,7 @@ def one_start(where: str, ahead: bool) -> None:
 
 
 def compare(where: str, rounds: int) -> None:
+    """Times both kinds of start in new processes, and prints the medians and their ratios."""
     seconds: dict[str, dict[str, list[float]]] = {}
     for _ in range(rounds):
         for kind in "lazy", "ahead":

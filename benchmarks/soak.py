@@ -1,9 +1,10 @@
-"""Random requests, aborts and Ctrl-Cs through a small model and a tight pool.
+"""Sends random requests, aborts and Ctrl-Cs through a small model with a tight KV cache.
 
     python -m benchmarks.soak --requests 20000
 
-It checks that every request is accounted for, that the device stays within the plan, and that a
-sample of the outputs equals lone runs, bit for bit. It prints how the host's memory moved.
+It checks that every request is accounted for, that the device stays within the memory plan, and
+that a sample of the outputs equals those of the same requests run alone, bit for bit. It prints how
+the host's memory changed.
 """
 
 import argparse
@@ -33,7 +34,7 @@ _CONSTRAINTS = (
     StructuredOutputsParams(regex=r"[0-9]{1,6}-[a-f]+"),
     StructuredOutputsParams(json={"type": "array", "items": {"type": "boolean"}}),
 )
-_WAITING = 48  # Requests kept in the engine.
+_WAITING = 48  # This many requests are kept in the engine.
 
 
 def device_bytes() -> int:
@@ -45,7 +46,10 @@ def host_bytes() -> int:
 
 
 class Watch:
-    """The most that the arrays of the device hold, looked at as each part of a step returns."""
+    """Tracks the peak bytes of live device arrays, measured as each part of a step returns.
+
+    `others` is the bytes of the arrays that do not belong to this engine.
+    """
 
     def __init__(self, llm: LLM, others: int) -> None:
         runner, self._others, self.peak = llm._core.model_runner, others, 0
@@ -71,12 +75,15 @@ class Watch:
 
 
 class Keyboard(threading.Thread):
-    """Sends real Ctrl-Cs. They raise only while `armed`, which spares this file's own counting."""
+    """Sends real Ctrl-Cs at random times.
+
+    They raise only while `armed` is set, so that they never interrupt the benchmark's own counting.
+    """
 
     def __init__(self, seconds: float) -> None:
         super().__init__(daemon=True)
         self._seconds, self._stopped, self.armed = seconds, threading.Event(), False
-        self.stepped = threading.Event()  # Presses wait for it, or no program would ever compile.
+        self.stepped = threading.Event()  # Presses wait for a step, or nothing would compile.
 
     def __enter__(self) -> Self:
         self._usual = signal.signal(signal.SIGINT, self._pressed)
@@ -100,21 +107,23 @@ class Keyboard(threading.Thread):
                 continue
             self.stepped.clear()
             os.kill(os.getpid(), signal.SIGINT)
-            if rng.random() < 0.3:  # A second one, which the engine does not hold back.
+            if rng.random() < 0.3:  # The engine does not defer a second Ctrl-C.
                 time.sleep(0.001)
                 os.kill(os.getpid(), signal.SIGINT)
 
 
 @dataclasses.dataclass
 class Report:
+    """Holds the counts of events and the memory measurements of one soak run."""
+
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    host: list[int] = dataclasses.field(default_factory=list)  # After each tenth of the requests.
+    host: list[int] = dataclasses.field(default_factory=list)  # Bytes, at each tenth of the run.
     device_peak: int = 0
     device_allowed: int = 0
 
 
 def request(number: int, adapters: list[Any]) -> tuple[list[int], SamplingParams, Any, int]:
-    """Its prompt, params, adapter and priority."""
+    """Returns the random prompt, params, adapter and priority that this number seeds."""
     rng = random.Random(number)
     prefix = list(range(rng.choice([0, 0, 20, 50])))
     prompt = prefix + rng.choices(range(_VOCAB), k=rng.randint(1, 70))
@@ -135,11 +144,13 @@ def request(number: int, adapters: list[Any]) -> tuple[list[int], SamplingParams
 
 
 def essence(output: Any) -> int:
+    """Returns a hash of the parts of an output that must not depend on the batch."""
     samples = [(s.token_ids, s.text, s.finish_reason, s.logprobs) for s in output.outputs]
     return hash(repr((samples, output.prompt_logprobs)))
 
 
 def soak(requests: int, seconds_between_interrupts: float = 0.3, compared: int = 200) -> Report:
+    """Runs the requests under aborts and interrupts, and checks `compared` against lone runs."""
     gc.collect()
     report, others, rng = Report(), device_bytes(), random.Random(1)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""The offline interface: many prompts in, their outputs back in order."""
+"""Defines `LLM`, the offline interface, which takes prompts and returns outputs in order."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 
 __all__ = ["LLM"]
 
-# Each is one value, or one for each prompt.
+# Each of these types is one value for the whole call, or one value for each prompt.
 Prompts = PromptType | Sequence[PromptType]
 Conversations = chat.Conversation | Sequence[chat.Conversation]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -46,7 +46,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _owns_partial_outputs(method: _Method) -> _Method:
-    """A Ctrl-C before any prompt has run must not pass an earlier call's outputs off as its own."""
+    """Makes a method clear `partial_outputs` if it is interrupted before any prompt has run.
+
+    Otherwise the outputs of an earlier call would pass for those of the interrupted one.
+    """
 
     @functools.wraps(method)
     def call(self: "LLM", *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +65,10 @@ def _owns_partial_outputs(method: _Method) -> _Method:
 
 
 class LLM:
-    """A model and its engine. `model` is a Hugging Face name or a folder of safetensors.
+    """Loads a model, and generates, embeds and scores with it offline.
 
-    The keywords are the fields of `EngineArgs`.
+    `model` is a Hugging Face name or a folder of safetensors. The keywords are the fields of
+    `EngineArgs`.
     """
 
     def __init__(self, model: str, **options: Any) -> None:
@@ -82,7 +86,7 @@ class LLM:
         )
 
     def close(self) -> None:
-        """Frees all of its device memory, as dropping the last reference to it does."""
+        """Frees the engine's device memory, as dropping the last reference to the `LLM` does."""
         self.llm_engine.close()
 
     def __enter__(self) -> Self:
@@ -93,12 +97,12 @@ class LLM:
 
     @property
     def memory_plan(self) -> MemoryPlan:
-        """The most that it will hold on the device."""
+        """Returns the most memory that the engine will hold on the device, by purpose."""
         return self.llm_engine.memory_plan
 
     @property
     def partial_outputs(self) -> dict[int, Any]:
-        """What the last interrupted call had finished, by the index of the prompt."""
+        """Returns the outputs that the last interrupted call had finished, by prompt index."""
         return self._caller.partial_outputs
 
     @property
@@ -110,14 +114,14 @@ class LLM:
         return self.model_config.supported_tasks
 
     def get_metrics(self) -> list[Metric]:
-        """A snapshot of the engine's statistics. It needs `disable_log_stats=False`."""
+        """Returns a snapshot of the engine's statistics. It needs `disable_log_stats=False`."""
         return self.llm_engine.get_metrics()
 
     def get_tokenizer(self) -> Any:
         return self.llm_engine.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses: the model's generation_config.json."""
+        """Returns the params for calls that pass none, from the model's generation_config.json."""
         try:
             return SamplingParams(**self._core.generation.sampling)
         except VLLMValidationError as error:
@@ -126,12 +130,17 @@ class LLM:
             raise
 
     def get_world_size(self, include_dp: bool = True) -> int:
+        """Returns the number of devices that share the model. `include_dp` has no effect."""
         return self._core.model_runner.placement.shards
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
-        """There is no KV connector, so `reset_connector` has no effect, here or in `sleep`."""
+        """Empties the prefix cache, and returns whether it did.
+
+        While requests run, that needs `reset_running_requests`. There is no KV connector, so
+        `reset_connector` has no effect, here or in `sleep`.
+        """
         return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
     def warmup(self, use_tqdm: BarOption = True) -> None:
@@ -216,9 +225,9 @@ class LLM:
     ) -> Iterator[Any]:
         """Reads prompts as the engine has room, and yields outputs as they are made.
 
-        The params are `SamplingParams` or `PoolingParams`: one, or an iterable. Their
-        `output_kind` says how often a request reports, and `prompt_index` whose output it is.
-        Closing the iterator withdraws its requests.
+        The params are `SamplingParams` or `PoolingParams`: one, or an iterable. Their `output_kind`
+        says how often a request reports. An output's `prompt_index` says which prompt it answers.
+        Closing the iterator aborts its requests.
         """
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         call = self._call(
@@ -253,7 +262,10 @@ class LLM:
         mm_processor_kwargs: dict[str, Any] | None = None,
         **template_options: Any,
     ) -> list[str]:
-        """Like `enqueue`, with the keywords of `chat`."""
+        """Queues conversations for `wait_for_completion`, and returns their request ids.
+
+        `template_options` are the keywords of `chat` that concern the template.
+        """
         prompts = self._render(messages, **template_options)
         tokenization = chat.tokenization(tokenization_kwargs)
         return self.enqueue(
@@ -263,10 +275,10 @@ class LLM:
     def wait_for_completion(
         self, output_type: Any = None, *, use_tqdm: BarOption = True
     ) -> list[Any]:
-        """Finishes what was queued. Returns the final outputs, by request id.
+        """Runs the queued requests, and returns their final outputs, sorted by request id.
 
-        After an interruption, calling it again loses nothing. `output_type` only informs vLLM's
-        type checker.
+        After an interruption, calling it again loses nothing. `output_type` has no effect: in vLLM
+        it only informs the type checker.
         """
         return offline.collect(self._core, use_tqdm)
 
@@ -314,7 +326,7 @@ class LLM:
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
-        """Returns an array for each prompt, as `pooling_task` makes it."""
+        """Returns an array for each prompt, pooled from its hidden states for `pooling_task`."""
         call = self._pooling(
             prompts, pooling_params, pooling_task, lora_request, tokenization_kwargs, on_error
         )
@@ -367,36 +379,45 @@ class LLM:
 
     @property
     def model(self) -> Model:
-        """A new Flax NNX module on the engine's own arrays, which works under `jax.grad`.
+        """Returns a new Flax NNX module on the engine's own arrays, which works under `jax.grad`.
 
-        Changing it does not change the engine: pass it to `update_weights`. If its arrays are
-        donated, the engine refuses to run until it is given others.
+        Changing the module does not change the engine: pass it to `update_weights`. If its arrays
+        are donated, the engine refuses to run until it is given others.
         """
         return self._core.lock.run(self._core.model_runner.lend_model)
 
     def update_weights(self, weights: Any) -> None:
-        """Takes a pytree like `model`, or tensors by their Hugging Face names: all or some.
+        """Replaces all or some of the model's weights, and empties the KV cache.
 
-        It drops the cache, and changes nothing if a name or a shape is wrong.
+        `weights` is a pytree like `model`, or tensors by their Hugging Face names. Nothing changes
+        if a name or a shape is wrong.
         """
         self.llm_engine.update_weights(weights)
 
     def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = False) -> None:
-        """Level 0 pauses. 1 also frees the cache and moves the weights to the host. 2 drops both.
+        """Pauses the engine until `wake_up`, and from level 1 frees its device memory.
 
-        `mode` says what becomes of unfinished requests: "abort", "wait" or "keep".
+        Level 0 only pauses. Level 1 also frees the KV cache and moves the weights to the host.
+        Level 2 drops both. `mode` says what becomes of unfinished requests: "abort", "wait" or
+        "keep".
         """
         self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: Iterable[str] | None = None) -> bool:
-        """Takes back "weights", "kv_cache", "scheduling" or all. Returns whether it is awake."""
+        """Restores what `sleep` released, and returns whether the engine is fully awake.
+
+        `tags` chooses among "weights", "kv_cache" and "scheduling". The default is all three.
+        """
         return self.llm_engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
         return self.llm_engine.is_sleeping()
 
     def save(self, folder: storage.Folder) -> None:
-        """Writes a checkpoint for `LLM(folder)`. An earlier one there stays until this is whole."""
+        """Writes a checkpoint that `LLM(folder)` loads.
+
+        An earlier checkpoint in the folder stays until the new one is complete.
+        """
         self._core.lock.run(storage.save, self._core, folder)
 
     def export(self, folder: storage.Folder) -> None:
@@ -404,7 +425,7 @@ class LLM:
         self._core.lock.run(storage.export, self._core, folder)
 
     def export_lora(self, lora_request: LoRARequest, folder: storage.Folder) -> None:
-        """Writes an adapter for PEFT."""
+        """Writes a LoRA adapter in PEFT's format."""
         self._core.lock.run(storage.export_lora, self._core, lora_request, folder)
 
     def _call(self, *arguments: Any) -> Call:
@@ -419,12 +440,14 @@ class LLM:
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
     ) -> Call:
+        """Returns a call that pools these prompts for a task."""
         if task is None or task not in TASKS:
             raise invalid("pooling_task", task, f"be one of {TASKS}")
         listed, params = offline.listed(prompts), scoring.with_task(params, task)
         return self._call(listed, params, lora_request, None, tokenization_kwargs, on_error)
 
     def _sampling(self, params: Any) -> Any:
+        """Returns the params to generate with, or the defaults. It refuses `PoolingParams`."""
         self._core.input_processor.require_head()
         if params is None:
             return self.get_default_sampling_params()
@@ -443,6 +466,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[Any]:
+        """Applies the chat template. Returns each conversation's prompt, or its error."""
         self._core.input_processor.require_head()
         options = {
             "add_generation_prompt": add_generation_prompt,

@@ -32,7 +32,10 @@ _PHASES = {
 
 
 def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> Iterator[Result]:
-    """Logs each phase as it ends, so that a start that hangs shows where."""
+    """Starts an engine and yields its timings, and with `steps` those of its decode steps.
+
+    It logs each phase as it ends, so that a start that hangs shows where.
+    """
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
     logging.getLogger("jaxllm").setLevel(logging.DEBUG)
     events: collections.Counter[str] = collections.Counter()
@@ -57,9 +60,8 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
         "to_first_token_s": imports_s + time.perf_counter() - begun,
         **{name: events[name] for name in ("cache_hits", "cache_misses")},
     }
-    while (
-        engine._core.model_runner.precompiler.remaining
-    ):  # It would disturb the timing of the steps.
+    # Compiling in the background would disturb the timing of the steps.
+    while engine._core.model_runner.precompiler.remaining:
         time.sleep(0.1)
     yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
     if steps:
@@ -83,7 +85,7 @@ def _timed(owner: Any, name: str, phase: str, times: dict[str, float]) -> Any:
 
 
 def _memory(engine: LLMEngine) -> Result:
-    """The CPU does not say what its peak is."""
+    """Returns the planned device memory and the peak, which is None on the CPU."""
     plan, stats = engine.memory_plan, jax.devices()[0].memory_stats() or {}
     peak = stats.get("peak_bytes_in_use")
     return {
@@ -101,7 +103,7 @@ def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
     read = bytes_of(model) - (0 if model.lm_head is None else dims.vocab * dims.hidden * itemsize)
     token_bytes = 2 * dims.kv_heads * dims.head_dim * itemsize * len(model.layers)
     for batch, context in [(4, 32)] if machine.small else [(1, 1024), (64, 1024), (256, 512)]:
-        # The first request goes on decoding while the later prompts are read.
+        # The first request goes on decoding while the later prompts are prefilled.
         longest = context + 2 * (batch * context // plan.max_num_batched_tokens + _TIMED_STEPS)
         if batch > plan.max_num_seqs or batch * longest > plan.cached_tokens:
             yield {"sequences": batch, "context": context, "left_out": "the cache is too small"}

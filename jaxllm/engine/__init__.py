@@ -1,1 +1,1 @@
-"""From prompts to outputs: settings, intake, the loop and completion."""
+"""Turns prompts into outputs: it processes inputs, runs the step loop and processes outputs."""

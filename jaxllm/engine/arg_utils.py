@@ -1,4 +1,4 @@
-"""The engine's settings, under vLLM's names."""
+"""Defines and checks the engine's settings, under vLLM's names."""
 
 import argparse
 import dataclasses
@@ -53,7 +53,7 @@ _POSITIVE = (
 
 @dataclasses.dataclass
 class EngineArgs(VllmKeywords):  # type: ignore[misc]
-    """`docs/api.md` describes each setting. None always means the default."""
+    """Holds the engine's settings, which `docs/api.md` describes. None always means the default."""
 
     model: str
     _: dataclasses.KW_ONLY
@@ -106,10 +106,10 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
 
     runner: str = "auto"
     convert: str = "auto"
-    task: str = "auto"  # The older spelling of those two.
+    task: str = "auto"  # The older spelling of `runner` and `convert`.
     pooler_config: Any = None
-    override_pooler_config: Any = None  # Its older name.
-    disable_log_stats: bool = False  # `LLM` has True.
+    override_pooler_config: Any = None  # The older name of `pooler_config`.
+    disable_log_stats: bool = False  # `LLM` defaults to True.
     otlp_traces_endpoint: str | None = None
     use_tqdm_on_load: bool = True
     log_level: str | None = None
@@ -154,7 +154,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
 
     def create_model_config(self) -> "ModelConfig":
         """Reads the model's configuration, and no weights."""
-        from jaxllm.engine.startup.model_config import describe_model, pinned  # It brings JAX.
+        from jaxllm.engine.startup.model_config import describe_model, pinned  # This loads JAX.
 
         return dataclasses.replace(describe_model(pinned(self))[0], model=self.model)
 
@@ -171,6 +171,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
 
 
 def _pooler_config(given: Any) -> PoolerConfig:
+    """Returns a new `PoolerConfig`, given one, a dict of its fields or None."""
     if isinstance(given, PoolerConfig):
         return dataclasses.replace(given)
     if not isinstance(given, Mapping | None):
@@ -182,7 +183,7 @@ def _pooler_config(given: Any) -> PoolerConfig:
 
 
 def _dtype_name(dtype: Any) -> str:
-    """Accepts names, and the dtypes of torch, NumPy and JAX."""
+    """Returns the standard name of a dtype, given a name or a dtype of torch, NumPy or JAX."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").lower()
     if name not in _DTYPES:
         raise invalid("dtype", dtype, "be 'auto', 'float32', 'bfloat16' or 'float16'")
@@ -190,9 +191,10 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def _backend_name(backend: Any) -> str:
+    """Returns the name of an attention backend. The names of vLLM's backends become "auto"."""
     name = str(getattr(backend, "name", backend))
     if name.lower() in _ATTENTION_BACKENDS:
         return name.lower()
     if name.isupper() or name.lower().startswith(("flash", "triton_", "flex_")):
-        return "auto"  # One of vLLM's.
+        return "auto"  # It names one of vLLM's backends.
     raise invalid("attention_backend", backend, f"be one of {_ATTENTION_BACKENDS}")

@@ -1,4 +1,4 @@
-"""The engine's settings as command-line flags, with their help."""
+"""Defines a command-line flag, with its help, for each of the engine's settings."""
 
 import argparse
 import dataclasses
@@ -55,7 +55,7 @@ _HELP = {
         "max_num_batched_tokens": "the most tokens in a step; otherwise chosen for the device",
         "enable_prefix_caching": "compute a prefix that prompts share only once",
         "scheduling_policy": "fcfs ignores priorities",
-        "async_scheduling": "plan the next step while the device runs",
+        "async_scheduling": "schedule the next step while the device runs",
         "batch_invariant": "give the same bits in any batch, more slowly",
         "attention_backend": "native, xla, mosaic, wgmma, triton or interpret",
         "compilation_cache": "keep compiled programs between runs",
@@ -80,6 +80,7 @@ _HELP = {
         "otlp_traces_endpoint": "the OpenTelemetry collector that gets a span for each request",
     },
 }
+# These keywords of vLLM take a list or are switches, which their fields' types do not show.
 _LISTS = (
     *("cudagraph_capture_sizes", "ignore_patterns", "allowed_media_domains", "offload_params"),
     *("cpu_offload_params", "collect_detailed_traces", "kv_cache_dtype_skip_layers"),
@@ -96,7 +97,10 @@ def add_flags(
     fields: Iterable[dataclasses.Field[Any]],
     choices: Mapping[str, tuple[str, ...]],
 ) -> None:
-    """A flag that is not given parses as None. Those that only vLLM needs are not listed."""
+    """Adds a flag to the parser for each field of `EngineArgs`.
+
+    A flag that is not given parses as None. Flags that only vLLM needs are left out of the help.
+    """
     by_name = {field.name: field for field in fields}
     for title, entries in _HELP.items():
         group = parser.add_argument_group(title)
@@ -116,6 +120,7 @@ def _flag(name: str) -> str:
 
 
 def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Returns the keywords of `add_argument` that parse this field's values."""
     kind = (typing.get_args(field.type) or (field.type,))[0]
     if field.name in vllm_keywords.DEFAULTS:
         if field.name in _LISTS:
@@ -129,4 +134,5 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
+    """Parses a JSON object or array, and returns any other text unchanged."""
     return json.loads(text) if text.startswith(("{", "[")) else text

@@ -1,4 +1,7 @@
-"""Validates and tokenises submissions. Nothing reaches the scheduler unless all of a call does."""
+"""Validates and tokenises raw requests, and turns them into requests for the engine.
+
+Unless bad prompts are skipped, no request of a call reaches the scheduler until all are valid.
+"""
 
 import dataclasses
 import functools
@@ -39,7 +42,10 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(slots=True)
 class RawRequest:
-    """One request as the caller gave it. An exception for a prompt says why there is none."""
+    """Holds one request as the caller gave it, before any check.
+
+    `prompt` may be an exception, which says why no prompt could be made.
+    """
 
     request_id: str
     prompt: Any
@@ -49,10 +55,12 @@ class RawRequest:
     arrival_time: Any = None
     prompt_text: str | None = None
     trace_headers: Any = None
-    index: int | None = None  # Within its call.
+    index: int | None = None  # The prompt's place within its call.
 
 
 class InputProcessor:
+    """Checks prompts, params and adapters, tokenises texts, and creates the requests."""
+
     def __init__(
         self,
         args: EngineArgs,
@@ -73,22 +81,30 @@ class InputProcessor:
         self._warned_of_priority = False
         self._numbers = itertools.count()
         if config.runner_type == "pooling":
-            self.factory(PoolingParams())  # Settings that cannot serve fail now.
+            self.factory(PoolingParams())  # This makes bad pooling settings fail at startup.
 
     @functools.cached_property
     def pooling(self) -> PoolingParamsProcessor:
-        """Made on first use, because it looks for files that few generating models have."""
+        """Returns the processor of `PoolingParams`.
+
+        It is made on first use, because it looks for files that few generating models have.
+        """
         return PoolingParamsProcessor(
             self._args, self._config, self._store, self.source, self._tokenizer
         )
 
     def library(self) -> Library:
+        """Returns the library of LoRA adapters, or raises if the engine lacks `enable_lora`."""
         if self._library is None:
             raise invalid("enable_lora", False, "be True to use a lora_request")
         return self._library
 
     def _adapter(self, request: Any, memo: dict[Any, Any]) -> Adapter | None:
-        """One call reads an adapter once, and fails on a bad one as soon each time."""
+        """Returns the adapter of a `LoRARequest`, or None if there is no such request.
+
+        `memo` keeps the adapter or its error, so that one call tries to load each adapter only
+        once.
+        """
         if request is None:
             return None
         key = (
@@ -106,6 +122,7 @@ class InputProcessor:
         return found  # type: ignore[no-any-return]
 
     def require_head(self) -> None:
+        """Raises if the model was loaded only for pooling, and so cannot compute logits."""
         if "generate" not in self._config.supported_tasks:
             raise RuntimeError(
                 f"{self._config.model!r} has runner_type='pooling' and cannot generate or score "
@@ -119,6 +136,7 @@ class InputProcessor:
         output_kind: RequestOutputKind | None = None,
         memo: dict[int, Any] | None = None,
     ) -> RequestFactory:
+        """Checks params of any kind, and returns the factory that makes requests from them."""
         if isinstance(params, PoolingParams):
             return self.pooling.factory(params)
         if isinstance(params, BeamSearchParams):
@@ -140,12 +158,13 @@ class InputProcessor:
         *,
         skip: bool = False,
     ) -> list[Request | Exception]:
-        """`output_kind` overrides that of the params. Errors name the index of their prompt.
+        """Returns a request for each raw request, ready to be added to the engine.
 
-        With `skip`, an error takes its submission's place, and is not raised.
+        `output_kind` overrides that of the params. Errors name the index of their prompt. With
+        `skip`, an error takes its request's place in the result, and is not raised.
         """
         results = self.request_inputs(raw_requests, tokenization_kwargs, output_kind, skip=skip)
-        # Only now are seeds drawn, so that a failed call does not change later results.
+        # Seeds are assigned only now, so that a failed call does not change later results.
         return [r if isinstance(r, Exception) else r[0].create_request(r[1]) for r in results]
 
     def request_inputs(
@@ -156,8 +175,12 @@ class InputProcessor:
         *,
         skip: bool = False,
     ) -> list[tuple[RequestFactory, RequestInput] | Exception]:
+        """Checks and tokenises raw requests, and returns the factory and the input of each.
+
+        It takes the arguments of `prepare`, but creates no request and so uses up no seed.
+        """
         tokenization = Tokenization.parse(tokenization_kwargs)
-        memo: dict[Any, Any] = {}  # By id: most calls give all prompts the same params.
+        memo: dict[Any, Any] = {}  # Most calls share one params object, which is checked once.
         results: dict[int, Any] = {}
         adapters: dict[int, Adapter | None] = {}
         parsed: dict[int, tuple[RequestFactory, Prompt, Tokenization]] = {}
@@ -200,6 +223,7 @@ class InputProcessor:
         return [results[number] for number in range(len(raw_requests))]
 
     def _check_text(self, text: str, factory: RequestFactory, tokenization: Tokenization) -> None:
+        """Refuses a text if there is no tokenizer, or if its start alone exceeds the context."""
         if self._tokenizer is None:
             raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
         context = self._config.max_model_len
@@ -224,6 +248,7 @@ class InputProcessor:
         tokenization: Tokenization,
         adapter: Adapter | None,
     ) -> RequestInput:
+        """Truncates a tokenised prompt, checks it and its options, and returns the result."""
         dims, context = self._model.dimensions, self._config.max_model_len
         ids, segments = checked_ids(prompt.ids, dims.vocab), None
         if prompt.segments is not None:
@@ -254,6 +279,7 @@ class InputProcessor:
         )
 
     def _priority(self, priority: Any) -> int:
+        """Returns the checked priority, or 0 if the scheduling policy ignores priorities."""
         check_integer("priority", priority)
         if priority and self._args.scheduling_policy != "priority":
             if not self._warned_of_priority:

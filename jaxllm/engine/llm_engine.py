@@ -1,4 +1,4 @@
-"""The engine that a caller drives step by step."""
+"""Defines `LLMEngine`, the engine that a caller drives step by step."""
 
 import functools
 import types
@@ -29,6 +29,8 @@ T = TypeVar("T")
 def _locked(
     method: Callable[Concatenate["LLMEngine", P], T],
 ) -> Callable[Concatenate["LLMEngine", P], T]:
+    """Makes a method of `LLMEngine` run under the engine's lock."""
+
     @functools.wraps(method)
     def guarded(engine: "LLMEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return engine._core.lock.run(functools.partial(method, engine, *args, **kwargs))
@@ -37,7 +39,7 @@ def _locked(
 
 
 class LLMEngine:
-    """Add requests at any time, and call `step` until none is unfinished."""
+    """Runs requests step by step. Add them at any time, and call `step` until all are finished."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._core = EngineCore(engine_args)
@@ -47,7 +49,7 @@ class LLMEngine:
         return cls(engine_args)
 
     def close(self) -> None:
-        """Frees all of its device memory, and drops unfinished requests. It cannot run again."""
+        """Frees the device memory and drops unfinished requests. The engine cannot run again."""
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -66,7 +68,7 @@ class LLMEngine:
 
     @property
     def vllm_config(self) -> Any:
-        """The resolved settings that vLLM's scripts read."""
+        """Returns the resolved settings that scripts usually read from vLLM's `VllmConfig`."""
         limits = self._core.model_runner.limits
         return types.SimpleNamespace(
             model_config=self.model_config,
@@ -85,7 +87,7 @@ class LLMEngine:
 
     @_locked
     def get_metrics(self) -> list[Metric]:
-        """A snapshot of the engine's counters, gauges and histograms."""
+        """Returns a snapshot of the engine's counters, gauges and histograms."""
         return self._core.statistics.metrics(self._core.scheduler)
 
     def get_tokenizer(self) -> Any:
@@ -111,12 +113,13 @@ class LLMEngine:
     ) -> None:
         """Queues a request. A lower `priority` runs sooner, and `prompt_text` is only echoed.
 
-        What an `EngineCoreRequest` sets wins over the arguments beside it. Its span continues
-        the trace in `trace_headers`. `session_id` has no effect.
+        If the prompt is an `EngineCoreRequest`, the fields that it sets override the other
+        arguments. The request's trace span continues the trace in `trace_headers`. `session_id` has
+        no effect.
         """
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
-        self._core.check_unused(request_id)  # Before intake, which draws a seed.
+        self._core.check_unused(request_id)  # This comes first, as `prepare` uses up a seed.
         raw = RawRequest(
             request_id,
             prompt,
@@ -165,13 +168,13 @@ class LLMEngine:
 
     @_locked
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Reads and checks an adapter now. Otherwise its first request does."""
+        """Loads and checks an adapter now, which would otherwise happen at its first request."""
         self._core.input_processor.library().get(lora_request)
         return True
 
     @_locked
     def remove_lora(self, lora_id: int) -> bool:
-        """Returns whether the engine had it. Requests that use it go on."""
+        """Removes an adapter, and returns whether the engine had it. Requests that use it go on."""
         removed = self._core.input_processor.library().remove(lora_id)
         self._share_pins()
         return removed
@@ -188,21 +191,22 @@ class LLMEngine:
         return self._core.input_processor.library().ids()
 
     def _share_pins(self) -> None:
+        """Tells the scheduler which adapters are pinned."""
         self._core.scheduler.batch.adapters.pinned = self._core.input_processor.library().pinned()
 
     @_locked
     def update_weights(self, weights: Any) -> None:
-        """As on `LLM`."""
+        """Replaces all or some of the model's weights. See `LLM.update_weights`."""
         self._core.update_weights(weights)
 
     @_locked
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
-        """As on `LLM`."""
+        """Pauses the engine, and from level 1 frees its device memory. See `LLM.sleep`."""
         sleep.sleep(self._core, level, mode)
 
     @_locked
     def wake_up(self, tags: Iterable[str] | None = None) -> bool:
-        """As on `LLM`."""
+        """Restores what `sleep` released, and returns whether it is all back. See `LLM.wake_up`."""
         sleep.wake_up(self._core, tags)
         return not self.is_sleeping()
 
@@ -211,6 +215,7 @@ class LLMEngine:
 
 
 def _unwrap(request: EngineCoreRequest, raw: RawRequest) -> None:
+    """Copies the fields that an `EngineCoreRequest` sets into the raw request."""
     if request.request_id != raw.request_id:
         rule = f"equal the EngineCoreRequest's, {request.request_id!r}"
         raise invalid("request_id", raw.request_id, rule)

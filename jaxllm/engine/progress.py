@@ -1,4 +1,4 @@
-"""Progress bars, for a terminal or a notebook."""
+"""Shows progress bars in a terminal or a notebook."""
 
 import time
 import warnings
@@ -13,6 +13,7 @@ _SECONDS_UNSEEN = 2
 
 
 def open_bar(option: BarOption, total: int, description: str, done: int = 0, **more: Any) -> Any:
+    """Returns a tqdm bar, disabled if `option` is false, or the bar that `option` makes."""
     if callable(option):
         return option(total=total, desc=description, dynamic_ncols=True)
     with warnings.catch_warnings():
@@ -32,7 +33,7 @@ class Progress:
     """Counts finished prompts, and shows token rates even while none has finished."""
 
     def __init__(self, bar: Any, generated_before: int, compiling: Callable[[], int]) -> None:
-        """`compiling` counts the programs that threads have yet to compile."""
+        """Starts the clock. `compiling` returns how many programs threads have yet to compile."""
         self._bar, self._generated_before = bar, generated_before
         self._started = self._shown = time.perf_counter()
         self._prompt_tokens, self._compiling = 0, compiling
@@ -40,6 +41,7 @@ class Progress:
             self._show()
 
     def update(self, finished: list[RequestOutput], generated: int, *, last: bool) -> None:
+        """Counts newly finished outputs. `generated` is the engine's total of sampled tokens."""
         if finished:
             self._prompt_tokens += sum(len(output.prompt_token_ids) for output in finished)
             self._bar.update(len(finished))

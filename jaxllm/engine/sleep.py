@@ -1,4 +1,4 @@
-"""Hands the device's memory to a trainer, and takes it back."""
+"""Frees the engine's device memory, for example for a trainer, and takes it back later."""
 
 import threading
 from collections.abc import Collection, Iterable
@@ -12,6 +12,7 @@ _MODES = ("abort", "wait", "keep")
 
 
 def sleep(core: EngineCore, level: int, mode: str) -> None:
+    """Aborts, finishes or keeps the requests as `mode` says, and puts the engine to sleep."""
     check_integer("level", level, 0, 2)
     if mode not in _MODES:
         raise invalid("mode", mode, f"be one of {_MODES}")
@@ -26,6 +27,7 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
 
 
 def _release(core: EngineCore, level: int) -> None:
+    """Pauses scheduling, and from level 1 frees the KV cache and the weights on the device."""
     core.sleeper = threading.get_ident()
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
@@ -35,6 +37,7 @@ def _release(core: EngineCore, level: int) -> None:
 
 
 def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
+    """Restores the parts of the engine that `tags` names, or all of them."""
     tags = _TAGS if tags is None else as_list("tags", [tags] if isinstance(tags, str) else tags)
     if not all(tag in _TAGS for tag in tags):
         raise invalid("tags", tags, f"be among {_TAGS}")
@@ -47,5 +50,5 @@ def _restore(core: EngineCore, tags: Collection[str]) -> None:
     if "kv_cache" in tags and "kv_cache" in core.asleep:
         core.model_runner.reset()
     core.asleep.difference_update(tags)
-    if tags and core.asleep == {"scheduling"}:  # Waking the last of the memory wakes it all.
+    if tags and core.asleep == {"scheduling"}:  # With all memory back, scheduling resumes too.
         core.asleep.clear()

@@ -1,4 +1,7 @@
-"""The keywords of vLLM 0.35's `LLM` that jaxllm does not apply. None always means the default."""
+"""Lists the keywords of vLLM 0.35's `LLM` that jaxllm refuses or ignores.
+
+For each of them, None means the default.
+"""
 
 import dataclasses
 from typing import Any
@@ -7,7 +10,8 @@ _ONE_PROCESS = "An engine is one process. Use tensor_parallel_size, or jaxllm.ra
 _NO_WORKERS = "jaxllm has none of vLLM's workers. llm.model and update_weights() reach the weights."
 _NO_CONNECTORS = "The KV cache stays inside the engine. Leave it unset."
 
-# Each would change a result. It comes with the way out, then the values that ask for nothing.
+# Ignoring these keywords would change a result. Each maps to the advice in its error, followed by
+# the values that are accepted because they ask for nothing. The first of those is the default.
 REFUSED: dict[str, tuple[Any, ...]] = {
     "enable_lora_embedding_modules": ("Merge such an adapter with PEFT.", False),
     "lora_dtype": ("Adapters run in the model's dtype.", "auto"),
@@ -46,13 +50,14 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "kv_events_config": (_NO_CONNECTORS, None),
 }
 
-# These change no result here. Some have always shown a default.
+# The ignored keywords default to None, except for these.
 _SHOWN_DEFAULTS = {
     **dict.fromkeys(("enable_sleep_mode", "enforce_eager", "disable_custom_all_reduce"), False),
     **dict.fromkeys(("enable_extensible_kv_cache", "fully_sharded_loras"), False),
     **dict.fromkeys(("language_model_only", "disable_async_output_proc"), False),
     **{"enable_chunked_prefill": True, "model_impl": "auto", "cpu_offload_gb": 0, "swap_space": 0},
 }
+# These keywords change no result here, so any value is accepted. They are grouped by subject.
 _IGNORED = {
     "kernels and compilation": """
         enforce_eager compilation_config attention_config model_impl device max_seq_len_to_capture
@@ -134,7 +139,7 @@ DEFAULTS = {name: _SHOWN_DEFAULTS.get(name) for name in IGNORED} | {
     name: neutral for name, (_, neutral, *_) in REFUSED.items()
 }
 
-# `EngineArgs` inherits a field for each, so that a misspelt keyword is still a TypeError.
+# `EngineArgs` inherits a field for each keyword, so that a misspelt one is still a TypeError.
 VllmKeywords: Any = dataclasses.make_dataclass(
     "VllmKeywords",
     [(name, Any, dataclasses.field(default=value, repr=False)) for name, value in DEFAULTS.items()],

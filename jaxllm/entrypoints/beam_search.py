@@ -1,4 +1,7 @@
-"""Beam search. Each step of a beam is a request for one token, whose pages the cache supplies."""
+"""Runs beam search on top of the engine.
+
+Each step of a beam is a request for one token. The prefix cache supplies the beam's earlier pages.
+"""
 
 import dataclasses
 import heapq
@@ -18,18 +21,22 @@ from jaxllm.sampling_params import BeamSearchParams
 
 @dataclasses.dataclass
 class _Search:
-    """Of one prompt."""
+    """Holds the state of the beam search for one prompt."""
 
     request_input: RequestInput
     lora_request: Any
     params: BeamSearchParams
-    eos: Mapping[int, int | None]  # To the `stop_reason` that each gives.
+    eos: Mapping[int, int | None]  # Maps each end token to its `stop_reason`.
     steps_left: int
     beams: list[BeamSearchSequence]
     ended: list[BeamSearchSequence] = dataclasses.field(default_factory=list)
 
     def advance(self, proposals: Iterator[Position | str]) -> None:
-        """Takes as many as it has beams. One that is an error ends the search."""
+        """Extends the beams by one token, consuming one proposal for each beam.
+
+        A proposal holds the logprobs of a beam's best next tokens, or an error message. An error
+        ends the search.
+        """
         taken = list(zip(self.beams, proposals, strict=False))
         if errors := [(beam, error) for beam, error in taken if isinstance(error, str)]:
             [(beam, error), *_] = errors
@@ -50,6 +57,7 @@ class _Search:
         self.steps_left = self.steps_left - 1 if self.beams else 0
 
     def _extend_best(self, candidates: list[Any]) -> list[BeamSearchSequence]:
+        """Returns new beams for the best (total logprob, beam, token, position) candidates."""
         best = heapq.nlargest(self.params.beam_width, candidates, key=lambda c: c[0])
         return [
             BeamSearchSequence(
@@ -69,6 +77,8 @@ class _Search:
         return BeamSearchOutput(beams)
 
     def best(self, beams: list[BeamSearchSequence]) -> list[BeamSearchSequence]:
+        """Returns the `beam_width` best of these beams, with the length penalty applied."""
+
         def score(beam: BeamSearchSequence) -> float:
             return float(
                 beam.cum_logprob / max(len(beam.logprobs), 1) ** self.params.length_penalty
@@ -80,11 +90,11 @@ class _Search:
 def beam_search(
     call: Call, use_tqdm: BarOption, concurrency_limit: int | None
 ) -> list[BeamSearchOutput]:
-    """`call` has `BeamSearchParams`."""
+    """Returns the best beams for each prompt of a call whose params are `BeamSearchParams`."""
     core, params = call.core, call.params
     if not isinstance(params, BeamSearchParams):
         raise TypeError(f"Expected jaxllm's BeamSearchParams, got {type(params)}.")
-    params = dataclasses.replace(params)  # Checks it again.
+    params = dataclasses.replace(params)  # This checks fields that were assigned since.
     if processors := core.args.logits_processors:
         raise unsupported("logits_processors", processors, "Beam search needs an engine without.")
     if concurrency_limit is not None:
@@ -101,7 +111,7 @@ def beam_search(
         ended = ((n, search) for n, search in enumerate(searches) if not search.steps_left)
         return core.lock.run(lambda: {n: search.output(core.tokenizer) for n, search in ended})
 
-    # More than one batch at a time would only push one another out of the cache.
+    # If there were more beams than fit one batch, they would push one another out of the KV cache.
     size = concurrency_limit or max(core.model_runner.limits.max_seqs // params.beam_width, 1)
     with call.caller.keeping(finished):
         searches += core.lock.run(_searches, dataclasses.replace(call, params=branch), params)
@@ -115,6 +125,7 @@ def beam_search(
 
 
 def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
+    """Checks and tokenises a call's prompts, and returns a new search for each."""
     core, raw_requests, searches = call.core, list(call.raw_requests()), []
     core.check_awake()
     eos = {} if params.ignore_eos else core.input_processor.generation.eos
@@ -130,6 +141,7 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
 
 
 def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
+    """Advances all of these searches by one token, in one batch of requests."""
     beams = [(search, beam) for search in searches for beam in search.beams]
     prompts = [
         {"prompt_token_ids": b.tokens, "cache_salt": s.request_input.cache_salt} for s, b in beams

@@ -1,8 +1,8 @@
 """Renders conversations with a chat template, and checks that nothing was lost on the way.
 
-A template may skip a role, a form of content, tool calls or tools without a word. So each new shape
-of conversation is first rendered with a numbered marker in place of every text. The markers that
-are missing show what the template drops, whatever the real texts are.
+A template may skip a role, a form of content, tool calls or tools silently. So each new shape of
+conversation is first rendered with a numbered marker in place of every text. The markers that are
+missing show what the template drops, whatever the real texts are.
 """
 
 import functools
@@ -21,19 +21,20 @@ logger = logging.getLogger(__name__)
 
 Conversation = Sequence[Mapping[str, Any]]
 
-# Templates that have no use for these lose nothing that the model should read.
+# A template that never mentions one of these keys of a message gets no warning for that.
 _LABELS = frozenset({"role", "content", "tool_calls", "name", "id", "tool_call_id", "type"})
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_SHAPES = 1024
+_MAX_CACHED_SHAPES = 1024
 
 
 class _Form(NamedTuple):
-    """How messages are handed to a template."""
+    """Describes one way of handing messages to a template."""
 
     in_parts: frozenset[str] = frozenset()  # The roles whose content is a list of parts.
     developer_as_system: bool = False
 
     def message(self, turn: Turn) -> Turn:
+        """Returns a turn as the message that the template receives in this form."""
         texts, role = turn["content"], turn["role"]
         parts = [{"type": "text", "text": text} for text in texts]
         return turn | {
@@ -43,7 +44,10 @@ class _Form(NamedTuple):
 
 
 class Renderer:
-    """It warns once of each kind of loss, so one should last for a call or a job."""
+    """Turns conversations into prompts with a chat template.
+
+    A renderer warns only once of each kind of loss, so keep one for a whole call or batch file.
+    """
 
     def __init__(self, tokenizer: Any, template: str | None, content_format: str = "auto") -> None:
         if content_format not in ("auto", "string", "openai"):
@@ -55,7 +59,7 @@ class Renderer:
         self._warned: set[str] = set()
 
     def render(self, messages: Any, options: Mapping[str, Any]) -> list[str | Exception]:
-        """Returns each conversation's prompt, or why it has none. `options` go to the template."""
+        """Returns each conversation's prompt, or its error. `options` go to the template."""
         for name in "add_generation_prompt", "continue_final_message":
             check_switch(name, options[name])
         if options["add_generation_prompt"] and options["continue_final_message"]:
@@ -72,7 +76,7 @@ class Renderer:
             try:
                 turns = turns_of(conversation)
                 if (shape := (given, *map(_shape, turns))) not in self._forms:
-                    if len(self._forms) >= _SHAPES:
+                    if len(self._forms) >= _MAX_CACHED_SHAPES:
                         self._forms.clear()
                     self._forms[shape] = self._best_form(turns, options)
                 prompts.append(self._apply(self._forms[shape], turns, options))
@@ -137,10 +141,10 @@ class Renderer:
 
 
 class _Probe:
-    """A conversation and its options, with a marker in place of each text."""
+    """Holds a copy of a conversation and its options, with a marker in place of each text."""
 
     def __init__(self, turns: list[Turn], options: Mapping[str, Any]) -> None:
-        self._markers: dict[str, tuple[str, str]] = {}  # To the role, and a description.
+        self._markers: dict[str, tuple[str, str]] = {}  # Each marker's role and description.
         self.turns, self.options = list(map(self._turn, turns)), dict(options)
         empty = {"type": "object", "properties": {}, "required": []}
         if options["tools"]:
@@ -152,7 +156,10 @@ class _Probe:
             self.options["documents"] = [{"title": "x", "text": text} for text in texts]
 
     def missing_from(self, prompt: str) -> list[tuple[str, str]]:
-        """A text counts as lost too where a list of parts was printed as Python prints it."""
+        """Returns the role and the description of each text that a rendered probe has lost.
+
+        A text also counts as lost where the template printed its list of parts as Python would.
+        """
         return [
             piece
             for marker, piece in self._markers.items()
@@ -160,7 +167,10 @@ class _Probe:
         ]
 
     def _marker(self, role: str, what: str) -> str:
-        """It has only digits, which no escaping and no change of case can touch."""
+        """Registers and returns a new marker.
+
+        A marker has only digits, so that no escaping and no change of case can alter it.
+        """
         marker = f"7410{len(self._markers):06}963"
         self._markers[marker] = role, what
         return marker
@@ -194,5 +204,8 @@ def _shape(turn: Turn) -> tuple[Any, ...]:
 
 
 def tokenization(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The template has written the special tokens."""
+    """Returns the `tokenization_kwargs` for rendered conversations.
+
+    By default no special tokens are added, because the template has already written them.
+    """
     return {"add_special_tokens": False, **(options or {})}

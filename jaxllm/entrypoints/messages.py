@@ -1,4 +1,4 @@
-"""Brings conversations, however they are held, into the one form that templates are given."""
+"""Converts conversations, from lists or from columns of tables, into one checked form."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ Turn = dict[str, Any]  # A message whose content is a list of texts, with no nul
 
 
 def conversations_of(messages: Any) -> list[Any]:
-    """Tells one conversation from many."""
+    """Returns a list of conversations, whether `messages` is one conversation or many."""
     check_not_table("messages", messages)
     if not is_many(scalar(messages)):
         raise TypeError("messages must be a list of messages, or a list of such lists.")
@@ -26,13 +26,17 @@ def conversations_of(messages: Any) -> list[Any]:
 
 
 def turns_of(conversation: Any) -> list[Turn]:
+    """Checks a conversation, and returns its messages as turns."""
     if not (isinstance(messages := _unpadded(conversation), list) and messages):
         raise TypeError("A conversation is a non-empty list of messages.")
     return list(map(_turn, messages))
 
 
 def tools_of(tools: Any) -> Any:
-    """An empty list means no tools, although some templates would announce it."""
+    """Returns the tools as plain lists and dicts, or None if there are none.
+
+    An empty list becomes None, because some templates would announce it.
+    """
     return _unpadded(tools) or None
 
 
@@ -59,6 +63,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text(part: Any) -> str:
+    """Returns the text of one part of a message's content, and refuses other kinds of part."""
     if isinstance(part, Mapping):
         if part.get("type") != "text":
             raise unsupported("content type", part.get("type"), "Only text is.")
@@ -69,7 +74,10 @@ def _text(part: Any) -> str:
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    """OpenAI's format holds the arguments as JSON text, and templates expect them parsed."""
+    """Checks a tool call, and returns it with its arguments parsed.
+
+    OpenAI's format holds the arguments as JSON text, but templates expect them parsed.
+    """
     if not isinstance(call, Mapping) or not isinstance(call.get("function", {}), Mapping):
         raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {call!r}.")
     if "function" not in (call := _without_nulls(call)):

@@ -17,9 +17,7 @@ from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid
-from jaxllm.outputs import (
-    Output,
-)
+from jaxllm.outputs import Output
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import RequestOutputKind
 
@@ -31,7 +29,7 @@ _FINAL = RequestOutputKind.FINAL_ONLY
 
 @dataclasses.dataclass
 class Caller:
-    """What the calls of one `LLM` share."""
+    """Holds the state that all calls of one `LLM` share."""
 
     core: EngineCore
     counter: Iterator[int] = dataclasses.field(default_factory=itertools.count)
@@ -39,7 +37,11 @@ class Caller:
 
     @contextlib.contextmanager
     def keeping(self, finished: Callable[[], dict[int, Any]]) -> Iterator[None]:
-        """Keeps what a call has finished if it is cut short. Bad input replaces nothing."""
+        """Returns a context that stores `finished()` in `partial_outputs` if its body raises.
+
+        An ordinary error before any output has finished, such as bad input, leaves the earlier
+        outputs in place.
+        """
         try:
             yield
         except BaseException as error:
@@ -52,7 +54,10 @@ class Caller:
 
 @dataclasses.dataclass
 class Call:
-    """Its params, adapter and priority are each one value, or one for each prompt."""
+    """Holds the arguments of one call of `LLM`, and runs its prompts through the engine.
+
+    `params`, `lora_request` and `priority` are each one value, or one for each prompt.
+    """
 
     caller: Caller
     prompts: Iterable[Any]
@@ -76,6 +81,7 @@ class Call:
                 raise _unequal(name, value, f"{len(value)} entries for {len(self.prompts)}")  # type: ignore[arg-type]
 
     def raw_requests(self) -> Iterator[RawRequest]:
+        """Yields a raw request for each prompt, under an id that the engine is not using."""
         columns = {
             name: iter(value) if is_many(value) else itertools.repeat(value)
             for name, value in self._columns.items()
@@ -93,6 +99,7 @@ class Call:
             yield RawRequest(name, prompt, params, lora_request, priority, index=index)
 
     def enqueue(self) -> list[str]:
+        """Adds the prompts to the engine without running them, and returns their request ids."""
         core = self.core
         names: list[str] = []
 
@@ -112,7 +119,10 @@ class Call:
         return names
 
     def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
-        """Returns a final output for each prompt, in order, as `convert` makes it."""
+        """Returns the final output of each prompt, in order, after passing it to `convert`.
+
+        If the call is cut short, the finished outputs are kept in `partial_outputs`.
+        """
         queue = OutputQueue()
         with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(queue)}):
             return list(map(convert, self.outputs(use_tqdm, queue)))
@@ -124,9 +134,10 @@ class Call:
         *,
         continuing: bool = False,
     ) -> list[Any]:
-        """Like `run`, for a part of a call: an interruption keeps nothing.
+        """Runs the prompts and returns their final outputs in order, for one part of a call.
 
-        A call that is `continuing` has begun, so it waits if another thread has paused the engine.
+        Unlike `run`, it keeps no partial outputs if it is interrupted. `continuing` says that an
+        earlier part has run, so this one waits if another thread has paused the engine.
         """
         queue = queue or OutputQueue()
         try:
@@ -138,7 +149,11 @@ class Call:
         return _ordered(queue)
 
     def stream(self) -> Iterator[Any]:
-        """Keeps the queue filled, and no more. An error waits for the prompts before it."""
+        """Yields outputs as they are made, and reads only enough prompts to keep the engine busy.
+
+        An error from a prompt or from the caller's iterable is raised after the earlier prompts
+        have finished.
+        """
         core, queue, raw_requests = self.core, OutputQueue(), self.raw_requests()
         window, error, more = 2 * core.model_runner.limits.max_seqs, None, True
         try:
@@ -150,11 +165,11 @@ class Call:
                     more = len(batch) == room and error is None
                 if queue.unfinished:
                     core.run_unless_paused(core.step)
-                while queue.outputs:  # One at a time, so that the rest can be kept.
+                while queue.outputs:  # Outputs not yet yielded stay queued, in case of Ctrl-C.
                     output = queue.outputs[0]
                     del queue.outputs[0]
                     yield output
-        except (KeyboardInterrupt, GeneratorExit):  # The second, if the caller's loop is left.
+        except (KeyboardInterrupt, GeneratorExit):  # Leaving a loop raises GeneratorExit.
             with self.caller.keeping(lambda: {o.prompt_index: o for o in _ordered(queue)}):
                 raise
         finally:
@@ -163,7 +178,10 @@ class Call:
             raise error
 
     def check_shared(self) -> None:
-        """What all prompts share is never the fault of one."""
+        """Checks the params, priority and adapter that all prompts share.
+
+        An error in them fails the whole call, even with `on_error="skip"`.
+        """
         if not is_many(self.params):
             self.core.input_processor.factory(self.params)
         if not is_many(priority := self._columns["priority"]):
@@ -172,6 +190,7 @@ class Call:
             self.core.input_processor.library().get(self.lora_request)
 
     def _admit_all(self, queue: OutputQueue) -> None:
+        """Checks all the prompts, and then adds them to the engine."""
         core, raw_requests = self.core, list(self.raw_requests())
         core.check_awake()
         if self._skips:
@@ -182,7 +201,7 @@ class Call:
         self._add(raw_requests, results, queue)
 
     def _admit(self, batch: list[RawRequest], queue: OutputQueue) -> Exception | None:
-        """Returns the error that stopped it."""
+        """Adds a batch to the engine. Returns the error of the prompt that stopped it, if any."""
         results = self.core.input_processor.prepare(batch, self.tokenization_kwargs, skip=True)
         for number, result in enumerate(results):
             if isinstance(result, Exception) and not self._skips:
@@ -194,6 +213,7 @@ class Call:
     def _add(
         self, batch: list[RawRequest], results: list[Request | Exception], queue: OutputQueue
     ) -> None:
+        """Adds the good requests to the engine, and queues an error output for each bad one."""
         pairs = zip(batch, results, strict=True)
         if failed := [_failure(*pair) for pair in pairs if isinstance(pair[1], Exception)]:
             logger.warning("Skipped %d bad prompts. The first: %s", len(failed), failed[0].error)
@@ -201,13 +221,14 @@ class Call:
         self.core.add(results, queue)
 
     def _withdraw(self, queue: OutputQueue) -> None:
+        """Aborts the call's unfinished requests, and logs the warning about abnormal endings."""
         if queue.unfinished:
             self.core.withdraw(queue)
         warn_of(self.core.output_processor.outcomes)
 
 
 def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
-    """Steps until the outbox has no open request."""
+    """Steps the engine until all the requests of an output queue have finished."""
     seen = len(queue.outputs)
     with open_bar(use_tqdm, len(queue.unfinished), "Processed prompts") as bar:
         progress = Progress(
@@ -225,7 +246,7 @@ def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
 
 
 def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
-    """Finishes what was queued, and returns the final outputs by request id."""
+    """Runs the enqueued requests, and returns their final outputs, sorted by request id."""
     core.check_open()
     finish(core, core.output_queue, use_tqdm)
     warn_of(core.output_processor.outcomes)
@@ -246,13 +267,14 @@ def _ordered(queue: OutputQueue) -> list[Any]:
 
 
 def skips(on_error: Any) -> bool:
+    """Checks `on_error`, and returns whether it asks to skip bad prompts."""
     if on_error not in ("raise", "skip"):
         raise invalid("on_error", on_error, "be 'raise' or 'skip'")
     return bool(on_error == "skip")
 
 
 def listed(prompts: Any) -> list[Any]:
-    """Tells one prompt from many. A flat list of integers is one."""
+    """Returns a list of prompts, given one or many. A flat list of integers is one prompt."""
     check_not_table("prompts", prompts)
     if not is_many(prompts):
         return [scalar(prompts)]
@@ -261,23 +283,25 @@ def listed(prompts: Any) -> list[Any]:
 
 
 def lazily(prompts: Any) -> Iterable[Any]:
-    """Like `listed`, but it reads nothing from what may be long."""
+    """Returns an iterable of prompts, given one or many, without consuming a lazy source."""
     check_not_table("prompts", prompts)
     whole = isinstance(prompts, list | tuple) or getattr(prompts, "ndim", 0) == 1
     return listed(prompts) if whole or not is_many(prompts) else prompts  # type: ignore[no-any-return]
 
 
 def _take(items: Iterator[RawRequest], count: int) -> tuple[list[RawRequest], Exception | None]:
+    """Returns up to `count` items, and the error that cut the iteration short, if any."""
     taken = []
     try:
         for item in itertools.islice(items, count):
             taken.append(item)
-    except Exception as error:  # Whatever the caller's iterable raises.
+    except Exception as error:  # The caller's iterable can raise anything.
         return taken, error
     return taken, None
 
 
 def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:
+    """Returns the error for an argument that does not have one entry for each prompt."""
     if name == "params":
         pools = isinstance(value, list) and any(isinstance(p, PoolingParams) for p in value)
         name = "pooling_params" if pools else "sampling_params"
@@ -287,6 +311,7 @@ def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:
 
 
 def _failure(raw: RawRequest, error: object) -> Output:
+    """Returns the output that stands in for a skipped prompt, of the type its params imply."""
     facts = raw.request_id, raw.index, str(error)
     if isinstance(raw.params, PoolingParams):
         return failures.pooling(*facts)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_task(params: Any, task: str) -> Any:
-    """Copies of the caller's `PoolingParams`: one, or a list."""
+    """Returns a copy of the caller's `PoolingParams`, or of each in a list, with `task` set."""
     if is_many(params):
         return [with_task(each, task) for each in params]
     if not isinstance(params, PoolingParams | None):
@@ -101,6 +101,7 @@ def _one_each(queries: list[Any], documents: list[Any]) -> list[Any]:
 
 
 def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
+    """Returns the prompt that joins two texts for a cross-encoder, or the error in them."""
     try:
         first, second = Prompt.parse(query), Prompt.parse(document)
         if first.ids is not None or second.ids is not None:
@@ -112,6 +113,7 @@ def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
 
 
 def _cosine(query: Any, document: Any) -> ScoringRequestOutput:
+    """Returns the score of two embedding outputs, which is NaN if either has an error."""
     error, value = query.error or document.error, math.nan
     if not error:
         value = float(unit_length(query.outputs.data) @ unit_length(document.outputs.data))

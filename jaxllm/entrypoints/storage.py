@@ -1,4 +1,4 @@
-"""Writes an engine's model: as an Orbax snapshot, or for transformers, and adapters for PEFT."""
+"""Writes an engine's model as an Orbax snapshot or for transformers, and adapters for PEFT."""
 
 import contextlib
 import copy
@@ -33,6 +33,7 @@ _CONFIGS = "config.json", "adapter_config.json"
 
 
 def save(core: EngineCore, folder: Folder) -> None:
+    """Writes the model as an Orbax snapshot, which replaces any earlier one once it is complete."""
     folder = Path(folder).expanduser().resolve()
     with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
         write_weights(snapshot, dict(core.model_runner.store.tensors()))
@@ -40,6 +41,7 @@ def save(core: EngineCore, folder: Folder) -> None:
 
 
 def export(core: EngineCore, folder: Folder) -> None:
+    """Writes the model as safetensors, with its configuration and tokenizer, for transformers."""
     with _creating(folder) as draft:
         names: dict[str, str] = {}
         for number, shard in enumerate(_shards(core), 1):
@@ -55,6 +57,7 @@ def export(core: EngineCore, folder: Folder) -> None:
 
 
 def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> None:
+    """Writes an adapter in PEFT's format, with the task type that suits the base model."""
     adapter = core.input_processor.library().get(lora_request)
     model = core.model_runner.store.skeleton
     name = architecture_of(model, core.config.hf_config.architectures)
@@ -71,6 +74,7 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
 
 
 def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
+    """Yields the model's tensors by name, in groups that each fill one safetensors file."""
     shard: dict[str, Any] = {}
     size = 0
     for name, tensor in core.model_runner.store.tensors():
@@ -83,7 +87,10 @@ def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _creating(given: Folder) -> Iterator[Path]:
-    """Yields a draft. Its files move into the folder once all are whole, the configuration last."""
+    """Yields a draft folder, whose files move into the given folder once all are written.
+
+    The given folder must be new or empty. The configuration moves last.
+    """
     folder = Path(given).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not empty. Export to a new or an empty folder.")
@@ -100,7 +107,10 @@ def _creating(given: Folder) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _naming_failures(folder: Path) -> Iterator[None]:
-    """Orbax, safetensors and tokenizers report the system's errors in types of their own."""
+    """Returns a context that turns a failed write into an `OSError` that names the folder.
+
+    Orbax, safetensors and tokenizers report the system's errors in types of their own.
+    """
     try:
         yield
     except Exception as error:
@@ -112,7 +122,7 @@ def _naming_failures(folder: Path) -> Iterator[None]:
 
 
 def _write_description(core: EngineCore, folder: Path) -> None:
-    """Everything but the weights, as the engine has it: overrides included."""
+    """Writes every file of the model but the weights, with the engine's overrides applied."""
     model, config = core.model_runner.store.skeleton, copy.deepcopy(core.config.hf_config)
     config.dtype = core.config.dtype
     config.architectures = [architecture_of(model, config.architectures)]

@@ -1,1 +1,1 @@
-"""Runs the scheduler's plans on the device, and owns everything that lives there."""
+"""Runs each scheduled step on the device, and owns everything that lives there."""

@@ -1,4 +1,4 @@
-"""Reads prompts' hidden states: as they are, summed, or as the scores of the next tokens.
+"""Computes prompt outputs: a prompt's hidden states, their sum, or its tokens' logprobs.
 
 Rows go through the device a chunk at a time, so the logits of a whole prompt never exist.
 """
@@ -22,42 +22,48 @@ from jaxllm.scheduler.output import PromptSpan
 from jaxllm.scheduler.sequence import Ints
 
 Floats = NDArray[np.float32]
-PromptOutput = Floats | logprobs.Report  # Hidden states [rows, hidden], or scores, on the host.
+PromptOutput = Floats | logprobs.Report  # Hidden states [rows, hidden], or logprobs, on the host.
 
 _FEWEST_ROWS_A_CHUNK = 64
 
 
 def chunk_rows(max_seqs: int) -> int:
-    """The most rows of logits that a program makes."""
+    """Returns the most rows of logits that one program computes."""
     return max(max_seqs, _FEWEST_ROWS_A_CHUNK)
 
 
 def waiting_bytes(tokens: int, hidden: int) -> int:
-    """How much of a step's readings may wait on the device: the final state of every token."""
+    """Returns how many bytes of a step's prompt outputs may wait on the device for the host.
+
+    That is enough for the final hidden state of every token, in float32.
+    """
     return 4 * tokens * hidden
 
 
 @dataclasses.dataclass(frozen=True)
 class HiddenStatesQuery:
-    """Asks for the final hidden state of each position, or for their sum."""
+    """Requests the final hidden state of each position, or their sum."""
 
     summed: bool = False
-    layer: int | None = None  # The residual after so many layers instead. Not with `summed`.
+    # If set, it selects the residual after this many layers. It cannot be used with `summed`.
+    layer: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class LogprobsQuery:
-    """Asks how each position rates its target, and the best `top` tokens."""
+    """Requests each position's logprob of its target token, and its best `top` tokens."""
 
-    targets: Ints  # [positions], from the sequence's first.
+    targets: Ints  # [positions], counted from the start of the sequence.
     top: int
 
 
 class PromptOutputReader:
+    """Answers the prompt queries of a step's sequences from the step's residuals."""
+
     def __init__(
         self, programs: Programs, buckets: tuple[int, ...], limits: SchedulerConfig, dims: ModelDims
     ) -> None:
-        """The last of `buckets` is the size of a chunk."""
+        """Takes the row counts that logits are padded to. The last bucket is a chunk's size."""
         self._programs, self._buckets, self._vocab = programs, buckets, dims.vocab
         self._max_seqs = limits.max_seqs
         self._room = waiting_bytes(limits.token_buckets[-1], dims.hidden)
@@ -68,7 +74,11 @@ class PromptOutputReader:
         residuals: dict[int, jax.Array],
         prompt_spans: Sequence[PromptSpan[Any]],
     ) -> list[Callable[[], list[PromptOutput]]]:
-        """Starts on a step's residuals. Each result waits for all that one reading asks."""
+        """Starts computing a step's prompt outputs, and returns a function for each prompt span.
+
+        Each function waits for the device, and returns an output for each of its sequence's
+        `prompt_queries`. `residuals` maps a number of layers to the residual stream after them.
+        """
         groups: dict[Any, list[tuple[PromptSpan[Any], Any]]] = {}
         for span in prompt_spans:
             for query in span.seq.prompt_queries:
@@ -92,7 +102,8 @@ class PromptOutputReader:
                 made = map(functools.partial(step.rows_at, residuals[layer]), self._indices(group))
             if isinstance(key, int):
                 targets = [
-                    query.targets[r.positions.start : r.positions.stop] for r, query in members
+                    query.targets[span.positions.start : span.positions.stop]
+                    for span, query in members
                 ]
                 made = self._reports(weights, made, np.concatenate(targets), key)
             chunks = waiting.started(made)
@@ -100,43 +111,57 @@ class PromptOutputReader:
             for (span, query), stop, count in zip(members, np.cumsum(counts), counts, strict=True):
                 results[span.seq, id(query)] = joined, slice(stop - count, stop)
         return [
-            functools.partial(_rows, [results[r.seq, id(query)] for query in r.seq.prompt_queries])
-            for r in prompt_spans
+            functools.partial(
+                _rows, [results[span.seq, id(query)] for query in span.seq.prompt_queries]
+            )
+            for span in prompt_spans
         ]
 
     def _chunks(self, values: NDArray[Any]) -> list[Ints]:
+        """Splits values into chunks of equal size, and pads the last with zeros."""
         size = self._buckets[-1]
         return list(np.pad(values, (0, -len(values) % size)).astype(np.int32).reshape(-1, size))
 
     def _indices(self, group: list[PromptSpan[Any]]) -> list[Ints]:
-        return self._chunks(np.concatenate([r.index + np.arange(len(r.positions)) for r in group]))
+        """Returns the indices of these spans' tokens within the step, in chunks."""
+        return self._chunks(
+            np.concatenate([span.index + np.arange(len(span.positions)) for span in group])
+        )
 
     def _sums(self, weights: step.Weights, x: jax.Array, group: list[PromptSpan[Any]]) -> Any:
+        """Returns the sum of each span's final hidden states, [max_seqs, hidden]."""
         ranges = np.zeros((self._max_seqs, 2), np.int32)
-        ranges[: len(group)] = [(r.index, r.index + len(r.positions)) for r in group]
+        ranges[: len(group)] = [(span.index, span.index + len(span.positions)) for span in group]
         return self._programs.sums(weights.norm, x, ranges)
 
     def _reports(
         self, weights: step.Weights, states: Iterable[Any], targets: Ints, top: int
     ) -> Iterator[logprobs.Report]:
+        """Yields a logprob report for each chunk of hidden states, one chunk at a time."""
         size = self._buckets[-1]
         for number, (hidden, actual) in enumerate(zip(states, self._chunks(targets), strict=True)):
             count = min(len(targets) - number * size, size)
             rows = bucket_for(self._buckets, count)
             logits = self._programs.logits(rows, weights.head, hidden, np.array([count], np.int32))
             yield step.report(top, logits, actual[:rows], np.zeros((rows, 0), np.int32))
-            del logits  # Before the next are made.
+            del logits  # This frees them before the next chunk's are computed.
 
 
 class _Waiting:
-    """The chunks of one step that are still on the device. Beyond its room, the host waits."""
+    """Limits the bytes of one step's chunks that are still on the device.
+
+    When a new chunk exceeds the room, the host waits for the oldest ones and frees them.
+    """
 
     def __init__(self, room: int) -> None:
         self._room = room
         self._places: collections.deque[tuple[list[Any], int, int]] = collections.deque()
 
     def started(self, made: Iterable[Any]) -> list[Any]:
-        """Starts each chunk for the host. Entries of the result become their host copies."""
+        """Starts copying each chunk to the host, and returns the list of chunks.
+
+        Entries of that list are replaced by their host copies as room is needed.
+        """
         chunks: list[Any] = []
         for chunk in made:
             for array in (arrays := jax.tree.leaves(chunk)):
@@ -156,5 +181,8 @@ def _joined(chunks: list[Any]) -> Any:
 
 
 def _rows(parts: list[tuple[Callable[[], Any], slice]]) -> list[PromptOutput]:
-    """Copies, so that a result keeps no other's memory alive."""
+    """Copies one span's rows out of the joined chunks, for each of its queries.
+
+    A view would keep the memory of other requests' outputs alive.
+    """
     return [jax.tree.map(lambda x, rows=rows: x[rows].copy(), joined()) for joined, rows in parts]

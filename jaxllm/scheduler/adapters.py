@@ -1,4 +1,4 @@
-"""Which adapter is in which of the device's slots."""
+"""Tracks which LoRA adapter is in which of the device's slots."""
 
 from collections import OrderedDict
 from collections.abc import Collection
@@ -7,20 +7,28 @@ from jaxllm.scheduler.sequence import Adapter
 
 
 class AdapterSlots:
-    """Counts each slot's running sequences. An idle slot keeps its adapter until it is needed."""
+    """Assigns adapters to slots, and counts the running sequences that use each slot.
+
+    An idle slot keeps its adapter until another adapter needs the slot.
+    """
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self.slot_of: OrderedDict[Adapter, int] = OrderedDict()  # The least recently used first.
         self._users = [0] * slots
-        self.loads: dict[int, Adapter] = {}  # What the next step must load.
+        self.loads: dict[int, Adapter] = {}  # The adapters that the next step must load, by slot.
         self.pinned: Collection[Adapter] = ()  # These give up their slots last.
 
     def has_room(self, adapter: Adapter | None) -> bool:
+        """Returns whether a sequence with this adapter could start running now."""
         return adapter is None or adapter in self.slot_of or not all(self._users)
 
     def acquire(self, adapter: Adapter | None) -> int:
-        """Returns its slot, or -1 for no adapter."""
+        """Counts one more user of an adapter, and returns its slot, or -1 for no adapter.
+
+        If all slots are filled, a new adapter replaces the idle one that was least recently used.
+        Check `has_room` first.
+        """
         if adapter is None:
             return -1
         if adapter not in self.slot_of:

@@ -1,4 +1,4 @@
-"""Nothing meant for the model vanishes in a template, or in the container that holds it."""
+"""Checks that no input for the model is lost in a chat template or in a table's column."""
 
 import functools
 

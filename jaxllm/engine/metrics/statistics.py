@@ -1,4 +1,4 @@
-"""Follows requests through the engine, for `get_metrics`, their own timings and their spans."""
+"""Records the statistics behind `get_metrics`, each request's timings and its trace span."""
 
 import bisect
 import collections
@@ -27,6 +27,8 @@ _HISTOGRAMS = (
 
 
 class _Histogram:
+    """Counts values in buckets, and reports them cumulatively, as Prometheus does."""
+
     def __init__(self, bounds: list[float]) -> None:
         self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
 
@@ -41,7 +43,10 @@ class _Histogram:
 
 
 class Statistics:
-    """It does nothing until logging or tracing asks for it."""
+    """Collects the engine's counters and histograms, and the timings of each request.
+
+    It records nothing unless `disable_log_stats` is False or a request is traced.
+    """
 
     def __init__(self, args: EngineArgs) -> None:
         self._labels = {"model_name": args.model, "engine": "0"}
@@ -54,6 +59,7 @@ class Statistics:
         }
 
     def record_arrivals(self, requests: list[Request]) -> None:
+        """Starts the timings of new requests, if statistics are on or they are traced."""
         self._tracing.begin(requests)
         for request in requests:
             if self._logs or request.trace:
@@ -61,6 +67,7 @@ class Statistics:
                 request.stats = RequestStateStats(arrival_time=arrival, queued_ts=time.monotonic())
 
     def record_step(self, scheduled: SchedulerOutput[Any]) -> None:
+        """Records a step's size, and the prompts and prefix cache hits of sequences it begins."""
         if not self._active:
             return
         self._histograms["iteration_tokens_total"].add(len(scheduled.rows))
@@ -92,6 +99,7 @@ class Statistics:
         self._histograms["time_to_first_token_seconds"].add(stats.first_token_latency)
 
     def record_end(self, request: Request, *, aborted: bool = False) -> None:
+        """Records a request's finish reasons and latencies, and emits its trace span."""
         if (stats := request.stats) is None:
             return
         reasons = ["abort"] if aborted else [seq.finish_reason for seq in request.sequences]
@@ -99,7 +107,7 @@ class Statistics:
         stats.num_preemptions = sum(seq.preemptions for seq in request.sequences)
         seconds = {"e2e": time.time() - stats.arrival_time}
         if not aborted:
-            if not stats.first_token_ts:  # It only reads its prompt.
+            if not stats.first_token_ts:  # The request sampled no token, as in pooling.
                 self._first_token(stats, time.monotonic())
             seconds |= {
                 "queue": stats.scheduled_ts - stats.queued_ts,
@@ -116,6 +124,7 @@ class Statistics:
         self._tracing.end(request, seconds, reasons)
 
     def metrics(self, scheduler: Scheduler[Any]) -> list[Metric]:
+        """Returns a snapshot of all metrics under vLLM's names."""
         if not self._logs:
             raise invalid("disable_log_stats", True, "be False to use get_metrics()")
         labels, batch = self._labels, scheduler.batch

@@ -1,4 +1,4 @@
-"""An OpenTelemetry span for each request, with vLLM's name and attributes."""
+"""Emits an OpenTelemetry span for each request, with vLLM's name and attributes."""
 
 import importlib
 import logging
@@ -23,7 +23,7 @@ _TLS_VARIABLES = "OTEL_EXPORTER_OTLP_(TRACES_)?(INSECURE|CERTIFICATE)"
 
 
 class Tracing:
-    """Spans go to `endpoint`, or else to the process's tracer provider, if it has one."""
+    """Sends requests' spans to `endpoint`, or else to the process's tracer provider, if any."""
 
     def __init__(self, model: str, endpoint: str | None) -> None:
         self._model = model
@@ -31,7 +31,10 @@ class Tracing:
         self._warned = False
 
     def begin(self, requests: list[Request]) -> None:
-        """Gives each a `trace`: its tracer, and the caller's headers or else the current span."""
+        """Sets each request's `trace` to a tracer and a parent context, if spans can be sent.
+
+        The parent comes from the request's `trace_headers`, or else is the current span.
+        """
         if provider := self._provider or _process_provider():
             from opentelemetry import context, propagate
 
@@ -52,6 +55,7 @@ class Tracing:
             )
 
     def end(self, request: Request, seconds: Mapping[str, float], reasons: list[str]) -> None:
+        """Emits a finished request's span. `seconds` holds the duration of each phase."""
         if not (request.trace and request.stats):
             return
         from opentelemetry import trace
@@ -81,6 +85,7 @@ class Tracing:
 
 
 def _process_provider() -> Any:
+    """Returns the tracer provider that the application has set, or None. It imports nothing."""
     if trace := sys.modules.get("opentelemetry.trace"):
         provider = trace.get_tracer_provider()
         if not isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
@@ -89,6 +94,7 @@ def _process_provider() -> Any:
 
 
 def _exporting_provider(endpoint: str) -> Any:
+    """Returns a tracer provider that exports to an OTLP endpoint, by gRPC or HTTP."""
     variable = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
     if (protocol := os.environ.get(variable, "grpc")) not in _PROTOCOLS:
         raise invalid(variable, protocol, f"be one of {list(_PROTOCOLS)}")
@@ -105,7 +111,7 @@ def _exporting_provider(endpoint: str) -> Any:
     provider, options = TracerProvider(), {}
     if protocol == "grpc" and not endpoint.startswith(("http://", "https://")):
         endpoint = endpoint.removeprefix("grpc://")
-        # As in vLLM it is plain text, unless OpenTelemetry's own variables speak of TLS.
+        # As in vLLM, the connection is unencrypted unless OpenTelemetry's TLS variables are set.
         if not any(re.fullmatch(_TLS_VARIABLES, name) for name in os.environ):
             options["insecure"] = True
     # A step can end hundreds of requests, and the default queue would drop some.

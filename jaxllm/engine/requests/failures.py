@@ -1,4 +1,4 @@
-"""The outputs of requests that have an error in place of a result."""
+"""Builds the outputs of requests that have an error in place of a result."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""Scores continuations. Nothing is drawn, and only their own positions get logits."""
+"""Computes the log-likelihood of continuations, for `LLM.loglikelihood`.
+
+No token is sampled, and logits are computed only for the positions that predict the continuation.
+"""
 
 import dataclasses
 import itertools
@@ -30,9 +33,9 @@ from jaxllm.sampling.logprobs import Report
 
 @dataclasses.dataclass(frozen=True)
 class LikelihoodFactory(RequestFactory):
-    """Its prompt is a context, then a continuation of `scored` tokens."""
+    """Creates requests whose prompt is a context followed by `scored` tokens of continuation."""
 
-    spare = -1  # The last token is only looked up.
+    spare = -1  # The last token is only a target, so it takes no room in the context.
 
     scored: int
 
@@ -60,6 +63,8 @@ class LikelihoodFactory(RequestFactory):
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class LikelihoodRequest(Request):
+    """Collects the logprobs of a prompt's last `scored` tokens, and adds them up."""
+
     scored: int
     chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
@@ -90,7 +95,10 @@ class LikelihoodRequest(Request):
 def read_pairs(
     pairs: Iterable[Any], tokenizer: Any, vocab_size: int, options: Mapping[str, Any] | None
 ) -> tuple[list[Any], list[LikelihoodFactory]]:
-    """Returns a prompt for each pair, or why there is none, and its params."""
+    """Returns the prompts and the params of (context, continuation) pairs, as two lists.
+
+    A bad pair has its error in place of a prompt.
+    """
     tokenization = Tokenization.parse(options)
     if tokenization.side == "right":
         raise invalid("truncation_side", "right", "be 'left', which keeps the continuation")
@@ -111,7 +119,7 @@ class _PairReader:
     def __init__(self, tokenizer: Any, vocab_size: int, add_special_tokens: bool) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lead: list[int] = []
-        self._start = None  # Stands in for an empty context.
+        self._start = None  # This token stands in for an empty context.
         if tokenizer is not None:
             bos = tokenizer.bos_token_id
             self._lead = [bos] if add_special_tokens and tokenizer.encode("a")[0] == bos else []

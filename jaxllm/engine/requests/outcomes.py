@@ -1,4 +1,4 @@
-"""Endings that get a warning: one for a whole call."""
+"""Reports the outputs that ended abnormally, in one warning for a whole call."""
 
 import collections
 import enum
@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 class Outcome(enum.Enum):
-    """Each follows a count."""
+    """Names the abnormal endings. Each value is a warning's text after the number of outputs."""
 
     STEERED = (
         "ran out of tokens and were steered to a conforming end (finish_reason 'length'). They "
@@ -27,7 +27,7 @@ _ERRORS = {Outcome.FAILED, Outcome.NOT_FINITE}
 
 
 def warn_of(outcomes: collections.Counter[Outcome]) -> None:
-    """Logs one warning for all, and forgets them."""
+    """Logs one warning for all the counted outcomes, and clears the counter."""
     if counts := {
         outcome: n for outcome in (Outcome if outcomes else ()) if (n := outcomes.pop(outcome, 0))
     }:

@@ -1,4 +1,7 @@
-"""From `PoolingParams` to requests that pool. The device picks or sums; the host does the rest."""
+"""Turns `PoolingParams` into requests that pool a prompt's hidden states.
+
+The device selects or sums the hidden states. The host applies the heads and the activations.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -31,11 +34,11 @@ from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.prompt_outputs import HiddenStatesQuery
 from jaxllm.runner.weights import WeightStore
 
-Stage = Callable[[Floats], Floats]  # [..., in] to [..., out]
+Stage = Callable[[Floats], Floats]  # It maps [..., in] to [..., out] on the host.
 
 
 def unit_length(x: Floats) -> Floats:
-    """Along the last axis, as are the other activations."""
+    """Scales vectors to unit length along the last axis."""
     return np.asarray(x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12))
 
 
@@ -53,11 +56,12 @@ _ACTIVATIONS: Mapping[str, Stage] = {
 
 
 def _activate(name: str | None, labels: int) -> Stage:
+    """Returns the named activation. The default is a sigmoid for one label, or else a softmax."""
     return _ACTIVATIONS[name or ("Sigmoid" if labels == 1 else "Softmax")]
 
 
 class HostClassifier:
-    """The model's classifier as the engine's weights and a request's adapter now have it."""
+    """Provides the model's classifier on the host, with current weights and a request's adapter."""
 
     def __init__(self, classifier: Classifier, store: WeightStore, activation: str | None) -> None:
         self._specs, self._borrows = classifier.specs(), classifier.borrowed is not None
@@ -65,6 +69,7 @@ class HostClassifier:
         self._last: tuple[Any, list[Dense]] = None, []
 
     def labels(self, adapter: Adapter | None) -> int:
+        """Returns the number of labels, which an adapter with its own head may change."""
         last = self._specs[-1]
         if adapter and (weight := adapter.heads.get(f"{last.name}.weight")) is not None:
             return len(weight)
@@ -77,6 +82,7 @@ class HostClassifier:
         return last.outputs
 
     def layers(self, adapter: Adapter | None) -> list[Dense]:
+        """Returns the layers with the adapter merged in. The latest result is cached."""
         if self._last[0] != (key := (self._store.version, adapter)):
             self._last = key, [self._layer(spec, adapter) for spec in self._specs]
         return self._last[1]
@@ -96,12 +102,14 @@ class HostClassifier:
 
 @dataclasses.dataclass(frozen=True)
 class PoolingFactory(RequestFactory):
-    params: PoolingParams  # With the engine's defaults filled in.
-    kind: str  # A pooling type.
+    """Holds checked `PoolingParams`, creates their requests, and computes their results."""
+
+    params: PoolingParams  # The engine's defaults are filled in.
+    kind: str  # The pooling type: CLS, LAST, MEAN, ALL or STEP.
     stages: tuple[Stage, ...]
     vocab_size: int
-    classifier: HostClassifier | None  # It comes before the stages.
-    sums: bool  # The device adds up each chunk, whose edges then decide the rounding.
+    classifier: HostClassifier | None  # Its layers run before the stages.
+    sums: bool  # If true, the device sums each chunk, so the rounding depends on the chunking.
     texts: PoolingTexts
 
     def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
@@ -139,7 +147,7 @@ class PoolingFactory(RequestFactory):
         return request
 
     def result(self, states: Floats, request_input: RequestInput) -> Floats:
-        """From the rows [any, hidden] that were read."""
+        """Returns a request's pooled array from its hidden states or their sums [rows, hidden]."""
         ids = request_input.ids
         if self.kind in ("CLS", "LAST", "MEAN"):
             states = states.sum(axis=0) / (len(ids) if self.kind == "MEAN" else 1)
@@ -158,6 +166,8 @@ class PoolingFactory(RequestFactory):
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class PoolingRequest(Request):
+    """Collects a prompt's hidden states chunk by chunk, and pools them after the last."""
+
     factory: PoolingFactory
     chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
@@ -185,6 +195,8 @@ class PoolingRequest(Request):
 
 
 class PoolingParamsProcessor:
+    """Combines `PoolingParams` with the engine's and the model's pooling settings."""
+
     def __init__(
         self,
         args: EngineArgs,
@@ -210,7 +222,8 @@ class PoolingParamsProcessor:
         self.classifier = HostClassifier(head, store, activation) if head else None
 
     def factory(self, given: PoolingParams) -> PoolingFactory:
-        settings, params = self._settings, dataclasses.replace(given)  # Checks it again.
+        """Checks the params, fills in their defaults, and returns the factory for them."""
+        settings, params = self._settings, dataclasses.replace(given)  # This checks it again.
         tasks = [task for task in self._config.supported_tasks if task != "generate"]
         only_tokens = settings.pooling_type in ("ALL", "STEP")
         task = params.task = params.task or settings.task or tasks[-1 if only_tokens else 0]
@@ -243,6 +256,7 @@ class PoolingParamsProcessor:
         )
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:
+        """Returns an embedding's stages: dense layers, choice of columns and normalisation."""
         dense, hf_config = self.pipeline.dense, self._config.hf_config
         width = len(dense[-1].weight) if dense else self._config.get_hidden_size()
         if (count := params.dimensions) is not None:
@@ -267,11 +281,13 @@ class PoolingParamsProcessor:
         return stages
 
     def _class_stages(self, params: PoolingParams) -> list[Stage]:
+        """Returns the stages that calibrate a classifier's logits and choose their columns."""
         mean, sigma = self._settings.logit_mean or 0, self._settings.logit_sigma or 1
         return [lambda x: np.float32(1 / sigma) * (x - np.float32(mean)), *_columns(params)]
 
 
 def _columns(params: PoolingParams) -> list[Stage]:
+    """Returns a stage that keeps only the columns in `returned_token_ids`, if that is set."""
     columns = params.returned_token_ids
     return [] if columns is None else [lambda x: x[..., columns]]
 

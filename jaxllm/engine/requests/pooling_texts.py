@@ -1,4 +1,4 @@
-"""Tokenises a pooling model's texts as its sentence-transformers files ask."""
+"""Tokenises a pooling model's texts as its sentence-transformers files specify."""
 
 import dataclasses
 import functools
@@ -17,6 +17,8 @@ _ROLES = {1: ("user",), 2: ("query", "document")}
 
 
 class PoolingTexts:
+    """Applies a pooling model's saved length limit, tokenizer options and chat template."""
+
     def __init__(
         self,
         args: EngineArgs,
@@ -39,12 +41,13 @@ class PoolingTexts:
         self._tokenizer = load_tokenizer(args, config, settings) if self._has_own else tokenizer
 
     def settled(self, asked: Tokenization, longest: int) -> Tokenization:
+        """Returns the caller's tokenization, with the model's saved settings applied."""
         special = asked.add_special_tokens and self._settings.add_special_tokens
         asked = dataclasses.replace(asked, add_special_tokens=special)
         return asked.settled(None, min(longest, self._longest or longest), pools=True)
 
     def ids(self, prompt: Prompt, tokenization: Tokenization) -> list[int] | None:
-        """Returns None where the engine's own tokenising serves."""
+        """Returns a text's token ids, or None if the engine's usual tokenising serves."""
         if self._settings.message_format:
             return self._templated(prompt, tokenization)
         if self._has_own:
@@ -52,7 +55,10 @@ class PoolingTexts:
         return prompt.ids  # type: ignore[no-any-return]
 
     def _templated(self, prompt: Prompt, tokenization: Tokenization) -> list[int]:
-        """A text that is cut on the right keeps the template's ending, which the pooling reads."""
+        """Returns the token ids of a text or a pair inside the model's chat template.
+
+        Truncation on the right keeps the template's ending, because the pooling reads it.
+        """
         texts = [text for text in (prompt.text, prompt.second_text) if text is not None]
         ending, ids, keep = self._ending(len(texts)), self._encode(texts), tokenization.keep
         if keep is None or len(ids) <= keep or tokenization.side == "left":
@@ -60,7 +66,7 @@ class PoolingTexts:
         return ids[: max(keep - len(ending), 0)] + ending[-keep:]
 
     def _find_ending(self, count: int) -> list[int]:
-        """Returns the tokens that follow the texts, and refuses a template that drops a text."""
+        """Returns the template's tokens after `count` texts. It raises if a text is dropped."""
         usual = self._encode(["1"] * count)
         varied = [self._encode(["1"] * n + ["a b"] + ["1"] * (count - n - 1)) for n in range(count)]
         if usual in varied:
@@ -71,6 +77,7 @@ class PoolingTexts:
         return usual[len(usual) - min(sum(itertools.takewhile(bool, each)) for each in same) :]
 
     def _encode(self, texts: list[str]) -> list[int]:
+        """Renders one text or a pair with the chat template, and returns the token ids."""
         turns = [("system", self._system)] if self._system else []
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if self._in_parts else text}

@@ -1,4 +1,4 @@
-"""The options of `SamplingParams` that may list a whole vocabulary.
+"""Shares the options of `SamplingParams` that may list a whole vocabulary.
 
 Prompts often have params of their own that differ only in a seed. Equal lists are checked,
 converted and held once, for as long as a request uses them.
@@ -23,17 +23,22 @@ _LARGEST_BIAS = 1e9  # Beyond this, logits would overflow and leave the sampler 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenList:
-    checked: Any  # As `SamplingParams` holds it.
-    converted: Any  # As a step uses it.
+    """Holds the value of one such option, in its checked form and in its converted form."""
+
+    checked: Any  # The value as `SamplingParams` holds it.
+    converted: Any  # The value as a step uses it, or None if it is empty.
 
 
 class TokenLists:
+    """Caches checked and converted token lists, so that requests with equal lists share them."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, eos: Mapping[int, int | None]) -> None:
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
         self._alive: weakref.WeakValueDictionary[Any, TokenList] = weakref.WeakValueDictionary()
-        self._newest: dict[str, TokenList] = {}  # These outlive their requests.
+        self._newest: dict[str, TokenList] = {}  # Each option's latest list outlives its requests.
 
     def get(self, name: str, given: Any) -> TokenList:
+        """Returns the shared list for a value of the option `name`, checking it if it is new."""
         key = _key(name, given)
         if (found := key and self._alive.get(key)) is None:
             checked = getattr(SamplingParams(**{name: given}), name)
@@ -55,7 +60,10 @@ class TokenLists:
         return Stops(reasons, with_eos, usable)
 
     def _bans(self, words: list[str]) -> Bans:
-        """Each word is banned as it is spelled at the start of a text, and after a space."""
+        """Returns the token sequences that `bad_words` forbids.
+
+        Each word is banned as it is spelled at the start of a text, and after a space.
+        """
         if self._tokenizer is None:
             raise needs_tokenizer("bad_words", "bad_words", "Pass logit_bias")
         bans: dict[int, dict[tuple[int, ...], set[int]]] = {}
@@ -74,26 +82,27 @@ class TokenLists:
 
 @dataclasses.dataclass(frozen=True)
 class Stops:
-    """The two maps give each token's `stop_reason`."""
+    """Holds a request's stop tokens. The two mappings give each token's `stop_reason`."""
 
-    asked: Mapping[int, int | None]
-    with_eos: Mapping[int, int | None]
-    tokens: frozenset[int]  # Of the second.
+    asked: Mapping[int, int | None]  # Only the request's `stop_token_ids`.
+    with_eos: Mapping[int, int | None]  # Those, and the model's end-of-sequence tokens.
+    tokens: frozenset[int]  # The keys of `with_eos` that are within the vocabulary.
 
 
 def _bias(addends: Mapping[int, float]) -> tuple[Any, Any]:
+    """Converts `logit_bias` into an array of token ids and an array of clipped biases."""
     values = np.clip([*addends.values()], -_LARGEST_BIAS, _LARGEST_BIAS)
     return np.fromiter(addends, np.int32), values.astype(np.float32)
 
 
 def _key(name: str, given: Any) -> Any:
-    """Returns None for what only a check can make sense of."""
+    """Returns the cache key for an option's value, or None if the value must be checked first."""
     if given is None:
         return (name,)
     if type(given) not in (list, dict):
         return None
     values = tuple(given.values()) if isinstance(given, dict) else None
-    key = name, tuple(given), values, frozenset(map(type, given))  # True equals 1, and is no id.
+    key = name, tuple(given), values, frozenset(map(type, given))  # Types tell True from 1.
     try:
         hash(key)
     except TypeError:

@@ -1,4 +1,4 @@
-"""What a model's generation_config.json says about sampling and stopping."""
+"""Reads what a model's generation_config.json says about sampling and stopping."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -23,12 +23,18 @@ _SAMPLING_FIELDS = {
 
 @dataclasses.dataclass(frozen=True)
 class GenerationConfig:
+    """Holds a model's default sampling params and its end-of-sequence tokens."""
+
     sampling: Mapping[str, Any]  # Keywords of SamplingParams, for calls that pass none.
-    eos_ids: frozenset[int]  # These end every request.
-    fields: Mapping[str, Any]  # The file's, with the settings applied.
+    eos_ids: frozenset[int]  # These end a request, unless it has `ignore_eos`.
+    fields: Mapping[str, Any]  # The file's fields after the overrides, for `save` and `export`.
 
     @classmethod
     def read(cls, args: EngineArgs, source: Source, hf_config: Any) -> "GenerationConfig":
+        """Reads the file that `args.generation_config` selects, and applies the overrides.
+
+        With "vllm", the model's file supplies only the end-of-sequence tokens.
+        """
         if args.generation_config in ("auto", "vllm"):
             fields = source.read_json("generation_config.json")
         else:

@@ -9,13 +9,17 @@ from tokenizers.decoders import DecodeStream
 
 from jaxllm.sampling_params import SamplingParams
 
-_LONGEST_CHARACTER = 4  # In bytes, and so at most in tokens.
+_LONGEST_CHARACTER = 4  # A character has at most this many bytes, and so this many tokens.
 _CONTEXT_TOKENS = 16
-_REPLACEMENT = "\ufffd"  # What bytes decode to while they are no whole character.
+_REPLACEMENT = "\ufffd"  # The bytes of an incomplete character decode to this.
 
 
 class TokenTexts:
-    """What single tokens add to a text: "" for part of a character, and all of it for its end."""
+    """Decodes single tokens, for the `decoded_token` of logprobs.
+
+    Where a character spans several tokens, the last gives the whole character and the others give
+    "".
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
@@ -25,6 +29,7 @@ class TokenTexts:
         self._known: dict[int, str] = {}
 
     def of(self, token: int, before: Callable[[], Sequence[int]]) -> str:
+        """Returns the text that a token adds. `before` returns the tokens that precede it."""
         if _REPLACEMENT not in (text := self._alone(token)):
             return text
         run = [token]
@@ -69,7 +74,7 @@ class Detokenizer:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def _begun_character(self, prompt: list[int]) -> list[int]:
-        """The prompt's last tokens, if they spell only part of a character."""
+        """Returns the prompt's last tokens if they spell only part of a character, or else []."""
         # A replacement character that was typed comes back as the same tokens.
         if self._encode(self._backend.decode(prompt, False))[-2:] != prompt[-2:]:
             for edge in range(len(prompt), max(len(prompt) - _LONGEST_CHARACTER, -1), -1):
@@ -85,9 +90,12 @@ class Detokenizer:
         return (self._stream.step(self._backend, tokens) or "") if tokens else ""
 
     def extend(self, tokens: list[int]) -> str:
-        """Like `step` for each, but many times sooner where all their characters are whole."""
+        """Returns the text that these tokens complete, as calling `step` for each would.
+
+        It is many times faster than that where all their characters are whole.
+        """
         if len(tokens) > 1 and not self._unspaced and not self._held:
-            with contextlib.suppress(Exception):  # See `step`.
+            with contextlib.suppress(Exception):  # tokenizers raises no narrower type.
                 stream = copy.copy(self._stream)
                 if (text := stream.step(self._backend, tokens)) and _REPLACEMENT not in text:
                     self._stream = stream
@@ -95,7 +103,7 @@ class Detokenizer:
         return "".join(map(self.step, tokens))
 
     def step(self, token: int) -> str:
-        """The text that this token completes; empty in the middle of a character."""
+        """Returns the text that this token completes, which is empty inside a character."""
         self._held.append(token)
         try:
             piece: str = self._stream.step(self._backend, token) or ""

@@ -1,4 +1,4 @@
-"""Turns the device's reports into the dictionaries that users get."""
+"""Turns the device's logprob reports into the dictionaries that users get."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,16 +11,20 @@ from jaxllm.sampling.logprobs import Report
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LogprobsProcessor:
-    """How one request wants its scores."""
+    """Builds one request's logprobs, in the form that the request asked for."""
 
-    normalises: bool  # Otherwise it wants logits.
+    normalises: bool  # If false, the values are logits and not logprobs.
     texts: TokenTexts | None
     flat: bool
 
     def position(
         self, report: Report, row: int, top: int, named: int, before: Callable[[], Sequence[int]]
     ) -> Position:
-        """`before` gives the tokens that precede the position."""
+        """Returns the logprobs of one position, by token id, from a row of the report.
+
+        They cover the sampled or prompt token, the `named` ids that the request listed, and the
+        `top` best tokens. `before` returns the tokens that precede the position.
+        """
         peak = log_total = 0.0
         if self.normalises:
             peak, log_total = float(report.peak[row]), float(report.log_total[row])

@@ -1,4 +1,4 @@
-"""Reads a prompt in any of its forms, and gives checked token ids."""
+"""Parses a prompt in any of its forms, and turns it into checked token ids."""
 
 import dataclasses
 from collections.abc import Mapping, Sized
@@ -19,20 +19,23 @@ _OPTIONS = (
     "truncation",
     "max_length",
 )
-_LONG_TEXT = 2**18  # Characters. A tokenizer takes about 250 bytes of memory for each.
-_TOKENS_AT_A_CUT = 1024  # More than cutting a text can add.
+_LONG_TEXT = 2**18  # In characters. A tokenizer takes about 250 bytes of memory for each.
+_TOKENS_AT_A_CUT = 1024  # Cutting a text short adds fewer tokens than this.
 
 
 @dataclasses.dataclass(slots=True)
 class Prompt:
+    """Holds the fields of one prompt, whichever form the caller gave it in."""
+
     text: str | None
-    ids: Any  # None until the text is tokenised; not yet checked.
+    ids: Any  # The unchecked token ids, or None until the text is tokenised.
     cache_salt: str | None = None
-    segments: Any = None  # Token types; not yet checked.
-    second_text: str | None = None  # Of a pair.
+    segments: Any = None  # The unchecked token types.
+    second_text: str | None = None  # The second text of a pair, for a cross-encoder.
 
     @classmethod
     def parse(cls, prompt: Any) -> "Prompt":
+        """Returns the prompt for a string, a list of token ids or one of vLLM's prompt dicts."""
         if isinstance(prompt, Prompt):
             return prompt
         if isinstance(prompt, str):
@@ -60,6 +63,7 @@ class Prompt:
 
 
 def _check_text(text: str) -> None:
+    """Refuses a text that is too large, or that cannot be encoded as UTF-8."""
     try:
         size = len(text[: _limits.PROMPT_BYTES + 1].encode())
     except UnicodeEncodeError as error:
@@ -70,12 +74,12 @@ def _check_text(text: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Tokenization:
-    """vLLM's `tokenization_kwargs`."""
+    """Says how prompts are tokenised and truncated, following vLLM's `tokenization_kwargs`."""
 
     add_special_tokens: bool = True
-    keep: int | None = None  # -1 for as many as the model takes.
-    side: str | None = None  # The one that is cut.
-    spares_special: bool = False  # A text is cut between its special tokens.
+    keep: int | None = None  # The most tokens to keep, or -1 for as many as the model takes.
+    side: str | None = None  # The side that truncation cuts.
+    spares_special: bool = False  # If true, truncating a text keeps its special tokens.
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Tokenization":
@@ -98,19 +102,27 @@ class Tokenization:
         return cls(bool(options.get("add_special_tokens", True)), keep, side)
 
     def settled(self, keep: int | None, longest: int, *, pools: bool) -> "Tokenization":
-        """`keep` wins over its own, and `longest` stands for -1."""
+        """Returns a copy with its length and its side decided for one kind of request.
+
+        `keep` overrides `self.keep`, and a length of -1 becomes `longest`. By default, pooling cuts
+        on the right and everything else on the left. Only pooling spares the special tokens.
+        """
         keep = self.keep if keep is None else keep
         side = self.side or ("right" if pools else "left")
         return Tokenization(self.add_special_tokens, longest if keep == -1 else keep, side, pools)
 
     def cut(self, ids: Ints) -> Ints:
+        """Truncates an array [tokens] to at most `keep` entries."""
         if self.keep is None:
             return ids
         return ids[-self.keep :] if self.side == "left" else ids[: self.keep]
 
 
 def plainly_longer(tokenizer: Any, text: str, tokens: int) -> bool:
-    """Whether the start of a long text already has more tokens. It spares tokenising the rest."""
+    """Returns whether the start of a very long text already has more than `tokens` tokens.
+
+    This lets the engine refuse the text without tokenising all of it.
+    """
     size = _LONG_TEXT
     while size < len(text):
         ids = tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
@@ -121,7 +133,10 @@ def plainly_longer(tokenizer: Any, text: str, tokens: int) -> bool:
 
 
 def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segments: bool) -> None:
-    """Gives the prompts their ids, and with `segments` the types of pairs' tokens."""
+    """Tokenises texts in batches, and stores the ids in their prompts.
+
+    With `segments`, pairs of texts also get their token types, if the tokenizer has them.
+    """
     groups: dict[tuple[Tokenization, bool], list[Prompt]] = {}
     for prompt, tokenization in texts:
         groups.setdefault((tokenization, prompt.second_text is not None), []).append(prompt)
@@ -149,7 +164,7 @@ def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segmen
 
 
 def checked_segments(segments: Any, length: int, kinds: int) -> Ints:
-    """Returns a copy, [tokens]."""
+    """Checks `token_type_ids` against a model with `kinds` types. Returns a copy, [tokens]."""
     if not kinds:
         raise unsupported("token_type_ids", segments, "This model has no token types.")
     listed = as_list("token_type_ids", segments)
@@ -159,10 +174,10 @@ def checked_segments(segments: Any, length: int, kinds: int) -> Ints:
 
 
 def checked_ids(ids: Any, vocab_size: int) -> Ints:
-    """Returns a copy, [tokens]."""
+    """Checks that token ids are integers within the vocabulary. Returns a copy, [tokens]."""
     try:
         array = np.asarray(ids)
-    except ValueError:  # Ragged.
+    except ValueError:  # The lists are ragged.
         array = np.array(None)
     if array.shape == (0,):
         message = "The prompt is empty. It needs at least one token."

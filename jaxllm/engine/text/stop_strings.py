@@ -4,20 +4,22 @@ from collections.abc import Iterable
 
 # The special tokens that a text leaves out: the offset at which each stood, and its own text.
 Skipped = tuple[tuple[int, str], ...]
-Match = tuple[int, int, str]  # Its start and its end in the text, and the stop string.
+Match = tuple[int, int, str]  # A match's start and end in the text, and its stop string.
 
 
 def find_stops(
     text: str, searched: int, stops: Iterable[str], skipped: Skipped, last_special: str
 ) -> list[Match]:
-    """Lists the matches that end after `searched`, earliest first. Ties go to list order.
+    """Lists the matches that end after offset `searched`, in the order in which they end.
 
-    A match may take in skipped tokens. `last_special` is the newest token's text, if it is one.
+    Ties keep the order of `stops`. A match may include skipped special tokens. `last_special` is
+    the newest token's text if that token was skipped, and otherwise "".
     """
     found = _matches(text, searched, stops)
     start = max(searched - max(map(len, stops)), 0) if skipped else 0
     if near := [(offset, name) for offset, name in skipped if offset >= start]:
-        whole, offsets = "", []  # The tail with those tokens, and where each character stands.
+        # Rebuild the tail with those tokens put back, and each character's offset in `text`.
+        whole, offsets = "", []
         for offset, name in (*near, (len(text), "")):
             whole += text[start:offset] + name
             offsets += [*range(start, offset), *[offset] * len(name)]

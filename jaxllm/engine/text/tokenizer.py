@@ -61,7 +61,10 @@ def load_tokenizer(
 
 
 def _fetch_first(source: Source) -> None:
-    """transformers goes on without a file that it could not fetch, and misreads a tekken.json."""
+    """Fetches the tokenizer's files before transformers does, and refuses a lone tekken.json.
+
+    transformers would go on without a file that it could not fetch, and it misreads a tekken.json.
+    """
     if source.find("tokenizer.json"):
         source.find("tokenizer_config.json")
     elif source.is_at_hand("tekken.json"):
@@ -69,6 +72,7 @@ def _fetch_first(source: Source) -> None:
 
 
 def _unusable(source: Source, cause: str = "") -> ValueError:
+    """Returns the error for a model without a usable tokenizer, with advice that fits its files."""
     way_out = f"Pass tokenizer=, or skip_tokenizer_init=True.{cause}"
     if not source.is_at_hand("tokenizer.json"):
         if source.is_at_hand("tekken.json"):
@@ -82,19 +86,26 @@ def _unusable(source: Source, cause: str = "") -> ValueError:
 
 
 def _without_marks(template: Any) -> Any:
-    """transformers keeps the byte-order mark of a template's file, and the model would see it."""
+    """Removes the byte-order mark from a chat template, or from each in a dict of them.
+
+    transformers keeps the mark of a template's file, and the model would see it.
+    """
     if isinstance(template, dict):
         return {name: _without_marks(text) for name, text in template.items()}
     return template and template.removeprefix("\ufeff")
 
 
 def needs_tokenizer(what: str, name: str, way_out: str) -> VLLMValidationError:
+    """Returns the error for a feature that cannot work with `skip_tokenizer_init`."""
     message = f"{what} needs a tokenizer. {way_out}, or drop skip_tokenizer_init."
     return VLLMValidationError(message, parameter=name)
 
 
 def template_text(tokenizer: Any, template: str | None) -> str | None:
-    """A template is Jinja text, a file of it, or the name of one of the tokenizer's."""
+    """Returns the `chat_template` to pass to transformers, or None for the tokenizer's own.
+
+    `template` is Jinja text, a file of it, or the name of one of the tokenizer's templates.
+    """
     own = tokenizer.chat_template
     if template is None:
         if not own:
