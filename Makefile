@@ -10,6 +10,14 @@ MIDDLE_JAX := 0.11.2
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 
+# Most of an install's time would go to bytecode for modules that no test imports. Python writes it
+# for the others when it first meets them.
+INSTALL := pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+# A file's tests share a worker, and files start in the order that tests/conftest.py gives them.
+BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
+
 CARD_TESTS := $(addprefix tests/,kernels/test_mma.py kernels/test_wgmma.py runner/test_backends.py \
 	runner/test_builds_for_cards.py)
 
@@ -20,7 +28,7 @@ demo: .venv-demo/installed
 		"What is the capital of France?" "Write one sentence about the sea."
 
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -m "not slow" $(if $(CUDA),,-n 2 --dist loadfile)
+	$(VENV)/bin/pytest -m "not slow" $(if $(CUDA),,$(BY_FILE))
 
 # One build for each card, each kind of kernel, and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
@@ -40,7 +48,7 @@ test-cards: .venv-newest/installed .venv-middle/installed
 
 # With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
 test-xla: $(VENV)/installed
-	CXX=no-compiler $(VENV)/bin/pytest -n 2 --dist loadfile -k "not (interpret or triton)" \
+	CXX=no-compiler OPTIMISED=1 $(VENV)/bin/pytest $(BY_FILE) -k "not (interpret or triton)" \
 		$(addprefix tests/,batch engine lora models pooling sampling sharded training) \
 		$(addprefix tests/runner/,test_compilation.py test_memory.py) tests/structured/test_engine.py
 
@@ -51,7 +59,7 @@ test-all: lint test test-newest test-middle test-cards test-xla test-slow test-c
 
 # With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed
-	$(VENV)/bin/pip install -q -e ".[ray,notebooks]"
+	$(VENV)/bin/$(INSTALL) -e ".[ray,notebooks]"
 	$(VENV)/bin/pytest -m slow $(if $(CUDA),,-n 2)
 
 # lm-eval, Outlines and LangChain themselves. They bring many packages, so they are kept apart.
@@ -66,22 +74,22 @@ lint: $(VENV)/installed
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	$(@D)/bin/$(INSTALL) -e ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,reference,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	touch $@
 
 .venv-newest/installed: JAX := $(NEWEST_JAX)
 .venv-middle/installed: JAX := $(MIDDLE_JAX)
 .venv-newest/installed .venv-middle/installed: pyproject.toml
 	python=$$(.ci/find-python 3.12 3.13 3.14) && "$$python" -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,$(or $(CUDA),cross)]" jax==$(JAX)
+	$(@D)/bin/$(INSTALL) -e ".[test,$(or $(CUDA),cross)]" jax==$(JAX)
 	touch $@
 
 .venv-clients/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e ".[test,reference,clients]"
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,clients]"
 	touch $@

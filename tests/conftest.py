@@ -1,6 +1,8 @@
+import gc
 import importlib
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -13,6 +15,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Programs are shared within a run, and kept out of the user's cache.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+# Importing and tracing make millions of objects, and the usual 700 has them searched too often.
+gc.set_threshold(50_000)
+# A shell starts a background job deaf to Ctrl-C, which some tests press here or in a child.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
@@ -20,14 +27,39 @@ from hypothesis import settings  # noqa: E402
 
 from jaxllm import LLM  # noqa: E402
 from jaxllm.runner import backends  # noqa: E402
-from tests import support  # noqa: E402
+from tests import quick_compilation, support  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+# These start first, so that no worker is left alone with one at the end.
+LONGEST = (
+    "tests/test_installation.py",
+    "tests/sharded/",
+    "tests/runner/",
+    "tests/kernels/",
+    "tests/models/",
+    "tests/training/",
+    "tests/structured/",
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "optimised: needs XLA's machine code as users get it")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    _leave_most_builds_to_the_newest_jax(items)
+    for item in items:  # These two look at the buffers of compiled programs.
+        if item.name.startswith(("test_the_plan_bounds_every", "test_the_pool_is_updated")):
+            item.add_marker(pytest.mark.optimised)
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
+
+
+def _leave_most_builds_to_the_newest_jax(items):
     """`make test-newest` makes all the builds for cards. The oldest JAX has one for each kernel."""
     kept = (
         "decode_step[",
@@ -43,6 +75,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")
+    quick_compilation.choose_for(item)
 
 
 @pytest.fixture

@@ -40,6 +40,9 @@ print(llm.chat(question, params)[0].outputs[0].text)
 )
 def test_with_nothing_pinned_it_generates_and_chats(python, form, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    # As in the Makefile, only the modules that are imported get bytecode.
+    monkeypatch.setenv("PIP_COMPILE", "0")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
     def output(*command):
         options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}

@@ -10,6 +10,8 @@ from jaxllm import LLM, SamplingParams
 from tests import support
 from tests.support import assert_greedy, greedy, random_prompts, run, slow_case, tiny_llm
 
+pytestmark = pytest.mark.optimised  # Vectorising is what could change the bits.
+
 
 def _favour_the_last(history, logits):
     return logits.at[history.tokens[history.length - 1]].add(0.5) * 1.1

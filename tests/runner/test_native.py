@@ -211,6 +211,11 @@ def test_two_processes_build_at_once_through_a_ctrl_c_in_the_build_and_one_in_al
     env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     options = {"env": env, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     command = [sys.executable, "-c", _INTERRUPTED, folder]
-    for process in [subprocess.Popen(command, **options) for _ in range(2)]:
-        assert process.communicate(timeout=300)[0].split() == ["interrupted"] * 2 + ["16"]
+    processes = [subprocess.Popen(command, **options) for _ in range(2)]
+    try:
+        for process in processes:
+            assert process.communicate(timeout=300)[0].split() == ["interrupted"] * 2 + ["16"]
+    finally:  # One that missed its Ctrl-C would spin for ever.
+        for process in processes:
+            process.kill()
     assert len(list(tmp_path.glob("cpu-kernels-*"))) == 1

@@ -217,6 +217,7 @@ def sample(logits, words, positions):
     return [np.asarray(x)[: len(logits)] for x in native.sample(longer, draws.astype(np.int32))]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("vocab", [1, 3, 301, 5000])
 def test_a_seed_draws_the_tokens_that_it_draws_on_xla(vocab):
     kinds = [{"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 9, "top_p": 0.9}, {"min_p": 0.1}]
