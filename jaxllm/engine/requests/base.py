@@ -111,6 +111,23 @@ class PromptChunks(dict[int, Any]):
         self[positions.start] = chunk
 
 
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class PromptOnlyRequest(Request):
+    """A request that samples nothing. It has one sequence, with one query for its prompt."""
+
+    _chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
+
+    def add_prompt_outputs(self, positions: range, results: list[PromptOutput]) -> Any:
+        self._chunks.put(positions, results[0])
+        if positions.stop < self.sequences[0].wanted_positions.stop:
+            return None
+        return self.final_output(list(self._chunks.values()))
+
+    def final_output(self, chunks: list[Any]) -> Any:
+        """Builds the request's output from the results for all of the prompt's chunks."""
+        raise NotImplementedError
+
+
 class RequestFactory:
     """Holds checked params, and makes a request from them for any number of prompts."""
 

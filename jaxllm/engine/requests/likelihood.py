@@ -17,8 +17,7 @@ from jaxllm.engine.requests import failures
 from jaxllm.engine.requests.base import (
     ABORTED,
     NOT_FINITE,
-    PromptChunks,
-    Request,
+    PromptOnlyRequest,
     RequestFactory,
     RequestInput,
     RequestSequence,
@@ -62,21 +61,17 @@ class LikelihoodFactory(RequestFactory):
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class LikelihoodRequest(Request):
+class LikelihoodRequest(PromptOnlyRequest):
     """Collects the logprobs of a prompt's last `scored` tokens, and adds them up."""
 
     scored: int
-    chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
     def abort(self) -> list[Any]:
         return [failures.likelihood(self.input.request_id, self.input.index, ABORTED)]
 
-    def add_prompt_outputs(self, positions: range, results: Any) -> LoglikelihoodOutput | None:
-        self.chunks.put(positions, results[0])
+    def final_output(self, chunks: list[Any]) -> LoglikelihoodOutput:
         [seq], request_input = self.sequences, self.input
-        if positions.stop < seq.wanted_positions.stop:
-            return None
-        report = Report(*map(np.concatenate, zip(*self.chunks.values(), strict=True)))
+        report = Report(*map(np.concatenate, zip(*chunks, strict=True)))
         if not np.isfinite(report.peak).all():
             return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
         logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()

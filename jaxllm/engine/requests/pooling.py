@@ -14,8 +14,7 @@ from jaxllm.engine.requests import failures
 from jaxllm.engine.requests.base import (
     ABORTED,
     NOT_FINITE,
-    PromptChunks,
-    Request,
+    PromptOnlyRequest,
     RequestFactory,
     RequestInput,
     RequestSequence,
@@ -165,23 +164,17 @@ class PoolingFactory(RequestFactory):
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class PoolingRequest(Request):
+class PoolingRequest(PromptOnlyRequest):
     """Collects a prompt's hidden states chunk by chunk, and pools them after the last."""
 
     factory: PoolingFactory
-    chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
 
     def abort(self) -> list[Any]:
         return [failures.pooling(self.input.request_id, self.input.index, ABORTED)]
 
-    def add_prompt_outputs(
-        self, positions: range, results: Any
-    ) -> PoolingRequestOutput[PoolingOutput] | None:
-        self.chunks.put(positions, results[0])
+    def final_output(self, chunks: list[Any]) -> PoolingRequestOutput[PoolingOutput]:
         [seq], request_input = self.sequences, self.input
-        if positions.stop < seq.wanted_positions.stop:
-            return None
-        if not np.isfinite(states := np.concatenate([*self.chunks.values()])).all():
+        if not np.isfinite(states := np.concatenate(chunks)).all():
             return failures.pooling(request_input.request_id, request_input.index, NOT_FINITE)
         data = self.factory.result(states, request_input)
         return PoolingRequestOutput(
