@@ -61,7 +61,7 @@ class EngineCore:
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
         self.lock = EngineLock(self)
         self.asleep: set[str] = set()  # The tags that `wake_up` has yet to restore.
-        self.sleeper: int | None = None  # The thread that put it to sleep, until it runs again.
+        self.sleeper: int | None = None  # The thread that called `sleep`. Other threads wait.
         self.closed = False
         # The step that is on the device, and whose tokens the host has not read yet.
         self._pending: tuple[SchedulerOutput[Any], ModelRunnerOutput] | None = None
@@ -70,7 +70,7 @@ class EngineCore:
         weakref.finalize(self, self.model_runner.close).atexit = False
 
     def step(self) -> None:
-        """Runs one step, and leaves each output in its request's queue. It needs the lock."""
+        """Runs one step, and leaves each output in its request's queue."""
         self.check_awake()
         self.lock.run(self._step, mutates=True)
 
@@ -80,7 +80,7 @@ class EngineCore:
             return
         self.statistics.record_step(scheduled)
         forward = self.model_runner.execute_model(scheduled)  # This does not wait for the device.
-        rejected = self._finish_pending()  # The host finishes the step before in the meantime.
+        rejected = self._finish_pending()  # This processes the previous step while the device runs.
         scheduled = scheduled.without_sampling(rejected)
         self._pending = scheduled, self.model_runner.sample_tokens(forward, logits_edits(scheduled))
         if not self.args.async_scheduling:
@@ -149,8 +149,8 @@ class EngineCore:
     ) -> bool:
         """Calls `function` under the lock, unless another thread has put the engine to sleep.
 
-        In that case it idles briefly and returns False, if it `waits`. After `sleep(level=2)` the
-        pause lasts until the weights are back.
+        In that case it sleeps briefly and returns False, or without `waits` calls it anyway. After
+        `sleep(level=2)` the pause lasts until the weights are back.
         """
 
         def attempt() -> bool:

@@ -74,7 +74,7 @@ class LLMEngine:
             model_config=self.model_config,
             cache_config=types.SimpleNamespace(
                 block_size=limits.page_size,
-                num_gpu_blocks=limits.pages,
+                num_gpu_blocks=limits.pages_per_group,
                 enable_prefix_caching=limits.prefix_caching,
             ),
             scheduler_config=types.SimpleNamespace(

@@ -96,7 +96,7 @@ class EngineLock:
 def uninterrupted(function: Callable[..., T], *args: Any) -> T:
     """Holds one Ctrl-C back until `function` returns. A second takes effect at once.
 
-    JAX is not written to be interrupted while it traces, and a step that ends keeps its KV cache.
+    Interrupting JAX while it traces is unsafe, and interrupting a step loses the KV cache.
     """
     usual, pressed = signal.getsignal(signal.SIGINT), []
     if not callable(usual) or threading.current_thread() is not threading.main_thread():

@@ -1,4 +1,7 @@
-"""Gives a step's tokens to their sequences, and delivers the outputs that follow from them."""
+"""Gives a step's tokens to their sequences, and delivers the outputs that follow from them.
+
+Detokenizing and stop strings happen in `GenerationSequence.append`, in `requests/sequence.py`.
+"""
 
 import collections
 from typing import Any
@@ -59,7 +62,7 @@ class OutputProcessor:
     def _process_prompt_span(
         self, span: PromptSpan[Any], results: list[PromptOutput], updates: SequenceUpdates[Any]
     ) -> None:
-        """Hands out hidden states or logprobs of a prompt. The last ends a pooling request."""
+        """Gives a request outputs for its prompt. A `PromptOnlyRequest` ends on the last."""
         request = span.seq.request
         if (final := request.add_prompt_outputs(span.positions, results)) is None:
             span.seq.advance_prompt_outputs(span.positions)
@@ -82,7 +85,7 @@ class OutputProcessor:
                 continue
             ordinary = token >= 0 and token not in seq.options.stop_ids
             if ordinary and len(seq.output) < seq.fast_path_tokens:
-                seq.output.append(token)  # Nothing else changes, so it is never taken back.
+                seq.output.append(token)  # This fast path has no text or output to roll back.
                 appended.append(seq)
             else:
                 rest.append((seq, token, row))

@@ -35,7 +35,7 @@ class Blueprint:
         self.limits, self.layout = footprint.limits, footprint.layout
         self.fixed_order = footprint.spec.fixed_order
         self.cutoff = kernels.cutoff and placement.per_shard(kernels.cutoff, (SAME,) * 6)
-        # `places` has the index of each weight among the model's.
+        # `places` is a `Weights` tree that holds indices into `WeightStore.arrays`.
         self.structure, self.places = step.split_model(
             numbered(model)[1],
             kernels.attentions,

@@ -21,7 +21,7 @@ from pallas_kernels.lora import reference as lora_reference
 # For each bucket that was tried, the seconds of each variant. One that does not compile has None.
 Timings = list[list[float | None]]
 
-# Each sequence's queries, and its context including them.
+# The checked step has a sequence for each (query tokens, context length including them).
 _CHECKED = (1, 700), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17)
 _TIMED_PROMPT = 512
 

@@ -1,4 +1,4 @@
-"""Carries a step's per-request data to the layers: the KV cache, adapters and hidden states."""
+"""Gives the layers a step's paged attention and adapters, and collects its hidden states."""
 
 import dataclasses
 import functools
@@ -35,13 +35,14 @@ class PagedContext(ForwardContext):
     @classmethod
     def partition_specs(cls) -> Any:
         """Says how the fields are sharded: only the adapters' weights are divided."""
-        same: Any = SAME
-        return cls(*[same] * 7, lora_weights=OWN)  # type: ignore[arg-type,misc]
+        given = (each.name for each in dataclasses.fields(cls) if each.default is not None)
+        specs: Any = dict.fromkeys(given, SAME) | {"lora_weights": OWN}
+        return cls(**specs)
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
         backend: PagedAttention = self.backend
-        self.kv_cache = backend.update(self.kv_cache, k, v, self.slot_mapping)
+        self.kv_cache = backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
         if not isinstance(backend, NativeAttention):  # That one takes float32 in every dtype.
             grouped = grouped.astype(backend.spec.dtype)
@@ -72,7 +73,7 @@ class StepContext:
     block_tables: list[jax.Array]  # One for each KV cache group.
     work_lists: list[jax.Array]  # One for each attention backend.
     lora_tiles: jax.Array | None
-    # The residual [tokens, hidden] after so many layers. A key with None asks for that one.
+    # Residuals [tokens, hidden] by the number of layers run. `before_layer` fills in each key.
     hidden_states: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def for_layer(self, group: int, backend: int, lora_weights: Slots) -> PagedContext:

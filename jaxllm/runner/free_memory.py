@@ -16,8 +16,8 @@ from jaxllm.runner.hardware import card_offer
 
 Devices = Sequence[jax.Device]
 
-# For each live engine: its devices, what it has planned and does not hold between steps, which no
-# allocator knows of, and its whole plan.
+# For each live engine: its devices, the bytes that it has planned but does not hold, and its total.
+# No allocator knows of the second.
 _promised: weakref.WeakKeyDictionary[object, tuple[Devices, int, int]] = weakref.WeakKeyDictionary()
 
 # For each version of cgroups: its folder, its limit, its use, and the prefix of its statistics.
@@ -28,7 +28,7 @@ _CGROUPS = {
 
 
 def promise(owner: object, devices: Devices, size: int, total: int = 0) -> None:
-    """Keeps `size` bytes of each from later engines, while `owner` lives or until it says again."""
+    """Reserves `size` bytes on each device, until `owner` is dropped or calls this again."""
     _promised[owner] = devices, size, total
 
 
@@ -89,7 +89,7 @@ def _left_by_cgroups(root: Path) -> Iterator[int]:
                     most, used = (int((folder / file).read_text()) for file in (limit, usage))
                     stats = _fields(folder / "memory.stat")
                     files = (stats.get(f"{prefix}{n}_file", 0) for n in ("active", "inactive"))
-                    yield most - used + sum(files)  # Cached files give way.
+                    yield most - used + sum(files)  # The system can reclaim its file cache.
 
 
 def _fields(path: Path) -> dict[str, int]:

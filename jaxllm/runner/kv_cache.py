@@ -49,7 +49,8 @@ def _untouched(kv_cache: jax.ShapeDtypeStruct) -> jax.Array:
     return array
 
 
-# A copy of pages is two programs, because one that read and wrote the cache would copy all of it.
+# These two copy a beam's last page. One program that read and wrote would copy the whole cache.
+# A step's own keys and values are written by `PagedContext.attention`.
 def read_pages(pages: int, arrays: list[jax.Array], sources: jax.Array) -> list[jax.Array]:
     """Reads pages sources [n] of each array as [n, page]. Every backend stores page after page."""
     return [array.reshape(pages, -1).at[sources].get(mode="clip") for array in arrays]

@@ -96,7 +96,7 @@ class MemoryFootprint:
 
     @property
     def page(self) -> int:
-        """One of `SchedulerConfig.pages`, which is a page in every KV cache group."""
+        """One of `SchedulerConfig.pages_per_group`, which is a page in every KV cache group."""
         arrays = sum(self.specs[spec].page_bytes for spec in self.kv_layout.array_specs)
         return arrays * len(self.kv_layout.groups)
 
@@ -104,7 +104,7 @@ class MemoryFootprint:
     def cache(self) -> int:
         limits = self.limits
         columns = len(limits.windows) * limits.pages_per_seq + 1
-        return limits.pages * self.page + _WORD * limits.max_seqs * columns
+        return limits.pages_per_group * self.page + _WORD * limits.max_seqs * columns
 
     @property
     def sampler(self) -> int:

@@ -224,7 +224,7 @@ class ModelRunner:
 
     def warmup_tasks(self, *, generates: bool) -> list[Callable[[], object]]:
         """Lists tasks that each run padding through a usual program. They change no cached page."""
-        nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, urgency=(0, 0, -1))
+        nobody = Sequence(prompt=np.zeros(1, np.int32), limit=1, queue_order=(0, 0, -1))
         bias = np.zeros(1, np.int32), np.zeros(1, np.float32)
         edits = {0: LogitsEdit(nobody, LogitsOptions(bias), np.array([255], np.uint8))}
 
@@ -260,7 +260,7 @@ class ModelRunner:
         padded = np.full((rows * groups, 2), pages, np.int32)
         padded[: len(copies)] = copies
         sources, targets = self._upload(tuple(padded.T))
-        # The plan has room for the copies of `max_seqs` rows, so fewer go several arrays at a time.
+        # Several arrays are copied at once, within the memory that is planned for `max_seqs` rows.
         arrays, together = self._cache.arrays, max(self.limits.max_seqs // rows, 1)
         for first in range(0, len(arrays), together):
             some = slice(first, first + together)

@@ -34,7 +34,7 @@ class _Parts(NamedTuple):
 
 
 class Programs:
-    """Holds an engine's jitted programs. Each compiles once for each bucket."""
+    """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
 
     def __init__(self, structure: ModelStructure, *, on_gpu: bool) -> None:
         self._structure, options = structure, GPU_COMPILER_OPTIONS if on_gpu else None

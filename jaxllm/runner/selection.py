@@ -65,7 +65,8 @@ def choose_kernels(
         checks["adapter", None] = ProductCheck(product, layout.rank, layout.dtype)
     verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
     for key in verdicts:
-        if key[0] == name and not verdicts[key].lasting:  # The user has accepted the risk.
+        # A kernel that the user named is checked in this process if a child could not check it.
+        if key[0] == name and not verdicts[key].lasting:
             with jax.default_device(device):
                 verdicts[key] = autotune.run_here(checks[key])
     failed = {kernel: each for (kernel, _), each in verdicts.items() if each.problem}

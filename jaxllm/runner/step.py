@@ -1,8 +1,8 @@
-"""Defines the pure functions that run on the device. `programs.py` jits them.
+"""Defines the pure functions that run on the device. `programs.py` jits those of the model.
 
 A step is three programs, so that their buckets add and do not multiply: the forward pass by token
 count, then `compute_logits` and `draw` by sampled rows. Any edits of the logits come between those
-two. A draw is the sampling of one row's token.
+two. `draws` holds the sampler's input for each row, as `packing.py` lays it out.
 """
 
 import dataclasses

@@ -71,10 +71,10 @@ class SequenceTable:
         for seq in seqs:
             assert seq.row is not None
             owner, length = self._holds.get(seq.row, (None, 0))
-            if owner != seq.urgency:
+            if owner != seq.queue_order:
                 matrix, length = _clear(matrix, np.int32(seq.row)), 0
             entries[seq.row] = self._entries(seq, length)
-            self._holds[seq.row] = seq.urgency, len(seq)
+            self._holds[seq.row] = seq.queue_order, len(seq)
         self._matrix = add_entries(matrix, entries)
         return self._matrix
 

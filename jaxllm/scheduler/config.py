@@ -9,16 +9,14 @@ import functools
 class SchedulerConfig:
     max_seqs: int  # At most the largest bucket, so that every running sequence can advance.
     max_model_len: int  # A sequence of this length must fit the KV cache.
-    pages: int  # The KV cache has so many for each group, although any group may use any page.
+    pages_per_group: int  # This only sizes `total_pages`, which all KV cache groups share.
     page_size: int  # In tokens. A page is what vLLM calls a block.
     token_buckets: tuple[int, ...]  # The sizes that steps are padded to. The last is the budget.
     cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
     prefix_caching: bool = True
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
-    max_captured_rows: int = (
-        2**62
-    )  # The most that a step's bucket times its captured layers may be.
+    max_captured_rows: int = 2**62  # This bounds a step's padded tokens times its captured layers.
     # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this
     # length is computed again.
     short_context: int | None = None
@@ -35,12 +33,12 @@ class SchedulerConfig:
 
     @property
     def total_pages(self) -> int:
-        return self.pages * len(self.windows)
+        return self.pages_per_group * len(self.windows)
 
     @property
     def capacity(self) -> int:
         """The tokens that the KV cache holds in every layer at once."""
-        return self.pages * self.page_size
+        return self.pages_per_group * self.page_size
 
     @property
     def pages_per_seq(self) -> int:
@@ -59,7 +57,7 @@ class SchedulerConfig:
         return [min(kept + chunk, self.pages_per_seq) for kept in self.window_pages]
 
     def pages_for_one(self, length: int) -> int:
-        """Returns the least `pages` with which a sequence of this length can run alone."""
+        """Returns the least `pages_per_group` with which a sequence this long can run."""
         held = sum(min(peak, self.pages_of(length)) for peak in self.peak_pages)
         return -(-held // len(self.windows))
 
@@ -67,7 +65,10 @@ class SchedulerConfig:
     def longest_sequence(self) -> int:
         """The longest sequence that can run, in whole pages and at most a block table's width."""
         lengths = range(self.page_size, self.pages_per_seq * self.page_size + 1, self.page_size)
-        return bisect.bisect_right(lengths, self.pages, key=self.pages_for_one) * self.page_size
+        return (
+            bisect.bisect_right(lengths, self.pages_per_group, key=self.pages_for_one)
+            * self.page_size
+        )
 
     @property
     def max_concurrency(self) -> float:

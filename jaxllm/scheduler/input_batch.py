@@ -87,7 +87,9 @@ class InputBatch(Generic[S]):
                 prompt_spans.append(PromptSpan(seq, wanted, int(starts[run]) + low - first))
 
         if self._config.short_context:
-            long = np.array([self.running[row].long for row in run_rows.tolist()], np.int32)
+            long = np.array(
+                [self.running[row].uses_long_rope for row in run_rows.tolist()], np.int32
+            )
             token_ids += LONG * np.repeat(long, lengths)
 
         shared_pages, copied_pages = kv_cache_manager.take_prefix_hits()
@@ -111,7 +113,7 @@ class InputBatch(Generic[S]):
             block_tables=kv_cache_manager.block_tables,
             shared_pages=shared_pages,
             copied_pages=copied_pages,
-            begun=begun,
+            new_sequences=begun,
             prompt_spans=prompt_spans,
             capture_layers=tuple(sorted(self.capture_layers)),
             sampled=[self.running[row] for row in sampled_rows.tolist()],

@@ -1,4 +1,4 @@
-"""Decides which pages of the KV cache each running sequence holds.
+"""Decides which pages (vLLM's blocks) of the KV cache each running sequence holds.
 
 Layers are divided into KV cache groups, each with a block table of its own. All groups take their
 pages from one allocator, so memory goes to whichever needs it. A group of sliding-window layers
@@ -26,8 +26,8 @@ class KVCacheManager:
         self.start: Ints = np.zeros((groups, config.max_seqs), np.int32)
         self.end: Ints = np.zeros((groups, config.max_seqs), np.int32)
         self._windowed = [group for group, window in enumerate(config.windows) if window]
-        # For each row that the step being scheduled admits: the columns that the prefix cache
-        # supplied end here, and the device must copy these pages.
+        # For each row admitted in this step: the length of its prefix hit in pages, and the
+        # (source, target) pages that the device must copy.
         self._new_rows: dict[int, tuple[int, list[tuple[int, int]]]] = {}
 
     def admit(self, seq: Sequence, row: int, num_running: int) -> int | None:
@@ -39,7 +39,7 @@ class KVCacheManager:
         config, allocator = self._config, self.allocator
         # The last token is always computed, for its logits, and so are the wanted positions.
         reusable = seq.wanted_positions.start if seq.wanted_positions else len(seq) - 1
-        hashes, tails = self._find_cached_prefix(seq, reusable)
+        hashes, last_pages = self._find_cached_prefix(seq, reusable)
         hit, length = len(hashes), config.pages_of(len(seq))
         starts = [max(hit - kept, 0) for kept in config.window_pages]
         ends = [min(n + peak, length) for n, peak in zip(starts, config.peak_pages, strict=True)]
@@ -53,9 +53,9 @@ class KVCacheManager:
             fresh = [allocator.allocate() for _ in range(end - hit)]
             self.block_tables[group, row, start:end] = shared[group] + fresh
             self.start[group, row], self.end[group, row] = start, end
-        copies = [(page, int(self.block_tables[g, row, hit])) for g, page in enumerate(tails)]
+        copies = [(page, int(self.block_tables[g, row, hit])) for g, page in enumerate(last_pages)]
         self._new_rows[row] = hit, copies
-        return reusable if tails else hit * config.page_size
+        return reusable if last_pages else hit * config.page_size
 
     def _find_cached_prefix(self, seq: Sequence, most: int) -> tuple[list[bytes], list[int]]:
         """Finds the longest prefix of up to `most` tokens that every group can serve.
@@ -71,13 +71,14 @@ class KVCacheManager:
         for group, window in enumerate(config.windows):
             if window is None:
                 hit = next((n for n in range(hit) if (group, hashes[n]) not in cached), hit)
+        # Walking back from the end, a page that a window lacks cuts the hit short at that page.
         column, reach = hit - 1, {group: config.window_pages[group] for group in self._windowed}
         while reach and column >= max(hit - max(reach.values()), 0):
             needing = (group for group, kept in reach.items() if column >= hit - kept)
             if any((group, hashes[column]) not in cached for group in needing):
                 hit = column
             column -= 1
-        if seq.branches and hit == len(hashes):
+        if seq.is_beam and hit == len(hashes):
             tail = seq.tail_hash(most, config.page_size)
             keys = [(group, tail) for group in range(len(config.windows))]
             if all(key in cached for key in keys):
@@ -85,7 +86,7 @@ class KVCacheManager:
         return hashes[:hit], []
 
     def _caches(self, seq: Sequence) -> bool:
-        return self._config.prefix_caching or seq.branches
+        return self._config.prefix_caching or seq.is_beam
 
     def is_new(self, row: int) -> bool:
         """Returns whether the step being scheduled admitted this row."""
@@ -154,7 +155,7 @@ class KVCacheManager:
         """Frees a row's pages. The full ones that it generated join the prefix cache."""
         size = self._config.page_size
         self.publish(seq, row, len(seq.prompt), computed)
-        if seq.branches and computed % size and not self.is_new(row):
+        if seq.is_beam and computed % size and not self.is_new(row):
             tail = seq.tail_hash(computed, size)
             for group, page in enumerate(self.block_tables[:, row, computed // size].tolist()):
                 self.allocator.publish(group, [tail], [page])
@@ -177,7 +178,7 @@ class KVCacheManager:
         return self.block_tables[:, rows, positions // size] * size + positions % size
 
     def take_prefix_hits(self) -> tuple[dict[int, Ints], list[tuple[int, int]]]:
-        """Returns a step's `shared_pages` and `copied_pages`, and ends its admissions."""
+        """Returns a step's `shared_pages` and `copied_pages`, and forgets which rows are new."""
         entries: dict[int, list[Ints]] = {}
         for row, (hit, _) in self._new_rows.items():
             for group, start in enumerate(self.start[:, row].tolist() if hit else ()):

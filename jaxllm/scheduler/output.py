@@ -40,11 +40,11 @@ class SchedulerOutput(Generic[S]):
     # For each group, the [3, entries] of (row, column, page) that the prefix cache supplied.
     shared_pages: dict[int, Ints]
     copied_pages: list[tuple[int, int]]  # Sources and targets, to copy at once before the step.
-    begun: list[S]  # The sequences that run for the first time.
+    new_sequences: list[S]  # The sequences that run for the first time.
     prompt_spans: list[PromptSpan[S]]
     capture_layers: tuple[int, ...]  # The inner layers whose residuals are needed, ascending.
 
-    # The sequences that catch up and get a token. None stands for one whose token is not wanted.
+    # The sequences that sample a token in this step. None marks a token to discard.
     sampled: list[S | None]
     sampled_tokens: Ints  # [sampled]: indices into the token arrays.
     sampling: Ints  # [sampled, words]: each one's `Sequence.sampling`.

@@ -1,4 +1,4 @@
-"""Allocates the pages of the KV cache, and finds cached ones by their content."""
+"""Allocates the KV cache's pages, which vLLM calls blocks, and finds cached ones by hash."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ class PageAllocator:
                 self.cached[key], self._key_of[page] = page, key
 
     def retract(self, pages: list[int]) -> None:
-        """Removes pages that are in use from the prefix cache."""
+        """Removes pages from the prefix cache. They must not be among the idle ones."""
         for page in pages:
             if page in self._key_of:
                 del self.cached[self._key_of.pop(page)]

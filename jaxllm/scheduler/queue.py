@@ -1,4 +1,4 @@
-"""Orders the waiting sequences by urgency: all together, and for each adapter."""
+"""Orders the waiting sequences by priority and arrival: all together, and for each adapter."""
 
 import heapq
 from typing import Generic
@@ -20,9 +20,9 @@ class WaitingQueue(Generic[S]):
         return len({seq for _, seq in self._all if _waits(seq)})
 
     def add(self, seq: S) -> None:
-        heapq.heappush(self._all, (seq.urgency, seq))
+        heapq.heappush(self._all, (seq.queue_order, seq))
         if self._by_adapter is not None:
-            heapq.heappush(self._by_adapter.setdefault(seq.adapter, []), (seq.urgency, seq))
+            heapq.heappush(self._by_adapter.setdefault(seq.adapter, []), (seq.queue_order, seq))
 
     def first(self) -> S | None:
         return _first(self._all)

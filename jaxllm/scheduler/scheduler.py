@@ -15,11 +15,12 @@ from jaxllm.scheduler.queue import WaitingQueue
 class Scheduler(Generic[S]):
     """Batches continuously under one token budget: decodes first, then chunks of prompts.
 
-    The caller appends each step's sampled tokens to their sequences, and reports the rest through
-    `update_from_output`. It may schedule one more step before that, but not two.
+    The caller appends each step's sampled tokens to their sequences, and tells `update_from_output`
+    which finished or rejected their token. It may schedule one more step before that, but not two.
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
+        """`sampling_words` is the length of each `Sequence.sampling`."""
         self.config, self._sampling_words = config, sampling_words
         self.batch: InputBatch[S] = InputBatch(config, sampling_words)
         self.kv_cache_manager = KVCacheManager(config)
@@ -64,12 +65,13 @@ class Scheduler(Generic[S]):
         for seq in updates.finished:
             if seq.row is not None:
                 self._release(seq.row)
-            self.waiting.first_with(seq.adapter)  # This prunes, so that no adapter is kept alive.
+            # This drops finished entries from the queue, which would keep their adapter alive.
+            self.waiting.first_with(seq.adapter)
 
     def _requeue_outgrown(self, short_context: int) -> None:
         """Restarts the LongRoPE sequences that have halted one token past the short context."""
         for row in np.flatnonzero(self.batch.num_tokens == short_context + 1).tolist():
-            if not (seq := self.batch.running[row]).long and len(seq) > short_context:
+            if not (seq := self.batch.running[row]).uses_long_rope and len(seq) > short_context:
                 self.add(self._release(row))
 
     def _schedule_decodes(self) -> None:
@@ -86,17 +88,17 @@ class Scheduler(Generic[S]):
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
         behind = (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == 0)
-        begun = [batch.running[row] for row in np.flatnonzero(behind).tolist()]
-        begun.sort(key=lambda seq: seq.urgency, reverse=True)
+        prefilling = [batch.running[row] for row in np.flatnonzero(behind).tolist()]
+        prefilling.sort(key=lambda seq: seq.queue_order, reverse=True)
         admitting = True
         while (left := self._budget_left()) > 0:
             head = self._next_waiting() if admitting else None
             if head and self.config.whole_prompts and len(head) > left:
                 break
-            if head and not (begun and begun[-1].urgency < head.urgency):
+            if head and not (prefilling and prefilling[-1].queue_order < head.queue_order):
                 seq, admitting = head, self._admit(head)
-            elif begun:
-                seq = begun.pop()
+            elif prefilling:
+                seq = prefilling.pop()
             else:
                 break
             if seq.row is not None and (count := self._allocate_chunk(seq, seq.row, left)):
@@ -146,17 +148,19 @@ class Scheduler(Generic[S]):
         first, slots = self.waiting.first(), self.batch.adapters
         if first is None or slots.has_room(first.adapter) or self._free_adapter_slot_for(first):
             return first
-        lenient = (a for a, n in slots.slot_of.items() if self._overtakes[n] < self.config.max_seqs)
-        others = filter(None, map(self.waiting.first_with, (None, *lenient)))
-        equals = (seq for seq in others if seq.urgency[0] == first.urgency[0])
-        return min(equals, key=lambda seq: seq.urgency, default=None)
+        may_overtake = (
+            a for a, n in slots.slot_of.items() if self._overtakes[n] < self.config.max_seqs
+        )
+        others = filter(None, map(self.waiting.first_with, (None, *may_overtake)))
+        equals = (seq for seq in others if seq.priority == first.priority)
+        return min(equals, key=lambda seq: seq.queue_order, default=None)
 
     def _free_adapter_slot_for(self, seq: S) -> bool:
         """Preempts all the users of one adapter, if all of them have a less urgent priority."""
         running = self.batch.running.values()
-        needed = {None, *(other.adapter for other in running if other.urgency[0] <= seq.urgency[0])}
+        needed = {None, *(other.adapter for other in running if other.priority <= seq.priority)}
         if victims := [other for other in running if other.adapter not in needed]:
-            adapter = max(victims, key=lambda other: other.urgency).adapter
+            adapter = max(victims, key=lambda other: other.queue_order).adapter
             for victim in victims:
                 if victim.adapter == adapter:
                     self._preempt(victim)
@@ -181,9 +185,9 @@ class Scheduler(Generic[S]):
         batch, limit, short = self.batch, seq.limit, self.config.short_context
         if not batch.free_rows:
             return False
-        if short and not seq.long:
+        if short and not seq.uses_long_rope:
             if len(seq) > short:
-                seq.become_long()
+                seq.switch_to_long_rope()
             else:
                 limit = min(limit, short + 1)
         cached = self.kv_cache_manager.admit(seq, batch.free_rows[-1], len(batch.running))
@@ -201,12 +205,12 @@ class Scheduler(Generic[S]):
         return seq
 
     def _least_urgent(self) -> S:
-        return max(self.batch.running.values(), key=lambda seq: seq.urgency)
+        return max(self.batch.running.values(), key=lambda seq: seq.queue_order)
 
     def _preempt_for(self, seq: S) -> bool:
         """Preempts one sequence of a less urgent priority than `seq`, if one is running."""
         victim = self._least_urgent()
-        if found := victim.urgency[0] > seq.urgency[0]:
+        if found := victim.priority > seq.priority:
             self._preempt(victim)
         return found
 

@@ -30,24 +30,30 @@ class Sequence:
 
     prompt: Ints  # [prompt length]
     limit: int  # The length at which it ends. If that is the prompt's, nothing is sampled.
-    urgency: tuple[int, float, int]  # Priority, arrival and a unique number; the lowest goes first.
+    # Its priority, arrival time and a unique number. The lowest is the most urgent.
+    queue_order: tuple[int, float, int]
     sampling: tuple[int, ...] = ()  # The sampler's settings, which the scheduler only passes on.
     cache_salt: str | None = None
     adapter: Adapter | None = None
     reads_cache: bool = True  # Whether the prefix cache may serve it.
-    branches: bool = False  # Beams go on from its last token, so its last page is cached too.
+    is_beam: bool = False  # Other beams go on from its end, so its last page is cached too.
     wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
     prompt_queries: tuple[Any, ...] = ()  # What the model runner computes for those positions.
     hidden_state_layers: tuple[int, ...] = ()  # The layers to report with each sampled token.
     capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals its steps must keep.
     output: list[int] = dataclasses.field(default_factory=list)
 
-    finish_reason: str | None = None  # The output processor sets this.
+    finish_reason: str | None = None  # It is set while a step's outputs are processed.
     row: int | None = None  # The scheduler sets this to its row of the batch while it runs.
     cached_tokens: int | None = None  # The tokens that the prefix cache served when it first ran.
     preemptions: int = 0
-    long: bool = False  # Its keys are those of a sequence beyond `SchedulerConfig.short_context`.
+    uses_long_rope: bool = False  # It is longer than `SchedulerConfig.short_context`.
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
+
+    @property
+    def priority(self) -> int:
+        """As in vLLM, a lower number runs sooner."""
+        return self.queue_order[0]
 
     @property
     def status(self) -> SequenceStatus:
@@ -58,9 +64,9 @@ class Sequence:
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    def become_long(self) -> None:
+    def switch_to_long_rope(self) -> None:
         """Switches to LongRoPE's long factors, which gives every page another hash."""
-        self.long, self._hashes = True, []
+        self.uses_long_rope, self._hashes = True, []
 
     def tokens(self, start: int, stop: int) -> Ints:
         """Returns the token ids at positions [start, stop), from the prompt and the output."""
@@ -71,7 +77,7 @@ class Sequence:
         return np.concatenate([self.prompt[start:], generated])
 
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
-        """Returns the prefix cache's key for each of the first `pages` full pages.
+        """Returns the hash (vLLM's block hash) of each of the first `pages` pages, all full.
 
         A page's hash covers its tokens and the hash of the page before, so equal hashes mean equal
         prefixes. The chain starts from everything else that changes keys and values: see `_root`.
@@ -86,14 +92,14 @@ class Sequence:
         return hashes[:pages]
 
     def tail_hash(self, length: int, page_size: int) -> bytes:
-        """Returns the key of the partly filled page in which the first `length` tokens end."""
+        """Returns the hash of the partly filled page in which the first `length` tokens end."""
         pages = length // page_size
         parent = self.page_hashes(pages, page_size)[-1] if pages else self._root()
         return _digest(parent + self.tokens(pages * page_size, length).tobytes())
 
     def _root(self) -> bytes:
         """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""
-        origin = self.cache_salt, self.adapter and self.adapter.digest, self.long
+        origin = self.cache_salt, self.adapter and self.adapter.digest, self.uses_long_rope
         return _digest(ascii(origin).encode())
 
 

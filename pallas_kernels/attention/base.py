@@ -2,7 +2,7 @@
 
 A step's queries are one flat vector of tokens, sequence after sequence. The host first describes
 the step in a work list (`list_work`). Each layer then writes its keys and values to the KV cache
-(`update`) before it attends (`attend`), so a query reads the KV cache alone.
+(`write_kv_cache`) before it attends (`attend`), so a query reads the KV cache alone.
 
 A page is what vLLM calls a block. In the default layout, position `p` of the sequence in row `r` of
 the block tables lives at `kv_cache[tables[r, p // page_size], :, :, p % page_size]`.
@@ -130,7 +130,7 @@ class PagedAttention(abc.ABC):
         """Converts host pages from the default layout to the one that this backend stores."""
         return pages
 
-    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+    def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Returns the KV cache with kv [tokens, 2, kv_heads, head_dim] stored at slots [tokens].
 
         A slot is page * page_size + offset. Tokens with a negative slot are dropped.
@@ -144,7 +144,7 @@ class PagedAttention(abc.ABC):
         new = kv.astype(kv_cache.dtype)
         return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(kv_cache.shape)
 
-    def update(
+    def write_kv_cache(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
     ) -> jax.Array:
         """Returns the KV cache with a step's k and v [tokens, kv_heads, head_dim] stored at slots.
@@ -156,7 +156,7 @@ class PagedAttention(abc.ABC):
         """
         sound = jnp.isfinite(k) & jnp.isfinite(v)
         kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
-        return self.write(kv_cache, kv, slots)
+        return self.scatter(kv_cache, kv, slots)
 
     def variants(self) -> list["PagedAttention"]:
         """Lists this backend, then copies with other tilings that are worth timing on a card."""

@@ -32,18 +32,17 @@ class NativeAttention(PagedAttention):
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
         return np.reshape(pages.view(self.kv_cache_type(0).dtype), (len(pages), -1))
 
-    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        """Stores kv [tokens, 2, kv_heads, head_dim] through `update`, the kernel's only write."""
-        return self.update(kv_cache, kv[:, 0], kv[:, 1], slots)
+    def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+        """Stores kv [tokens, 2, kv_heads, head_dim] with the kernel, which is all that it has."""
+        return self.write_kv_cache(kv_cache, kv[:, 0], kv[:, 1], slots)
 
-    def update(
+    def write_kv_cache(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
     ) -> jax.Array:
         """Writes k and v [tokens, kv_heads, head_dim] to the KV cache at slots [tokens], in place.
 
         The kernel drops tokens with a negative slot, and treats elements that are not finite as
-        `PagedAttention.update` does. It rounds float32 to bfloat16 itself, so only other types are
-        converted here.
+        the base class does. It rounds float32 to bfloat16 itself, so only other types are cast.
         """
         if not (self.spec.dtype == "bfloat16" and k.dtype == v.dtype == jnp.float32):
             k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)

@@ -77,7 +77,7 @@ class XlaAttention(PagedAttention):
         planes = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
         return np.reshape(planes.view(kv_cache.dtype), kv_cache.shape)
 
-    def write(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
+    def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens], transposing the keys."""
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
         page, offset = (part[:, None] for part in divmod(slots, page_size))

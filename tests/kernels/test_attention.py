@@ -138,7 +138,7 @@ def test_writes_and_reads_past_two_to_the_31_elements(name):
     slots = (tables[0, :, None] * 16 + np.arange(16)).reshape(-1)
     kv_cache = jnp.zeros(backend.kv_cache_type(pages).shape, backend.kv_cache_type(pages).dtype)
     assert kv_cache.size > 2**31
-    kv_cache = jax.jit(backend.write, donate_argnums=0)(kv_cache, kv, slots)
+    kv_cache = jax.jit(backend.scatter, donate_argnums=0)(kv_cache, kv, slots)
     work = backend.list_work(Queries(*np.array([[0], [64], [0], [0]], np.int32)), 64)
     out = jax.jit(backend.attend)(q, kv_cache, tables, work)
     np.testing.assert_allclose(np.asarray(out, np.float64), dense_attention(spec, q, kv), atol=1e-2)
@@ -159,7 +159,7 @@ def test_write_stores_tokens_and_drops_padding(backend):
     attention = BACKENDS[backend](spec_of(dtype="bfloat16"))
     kv = np.random.default_rng(0).normal(size=(3, 2, 2, 64)).astype(jnp.bfloat16)
     empty = attention.kv_cache_type(4)
-    kv_cache = attention.write(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
+    kv_cache = attention.scatter(jnp.zeros(empty.shape, empty.dtype), kv, jnp.array([35, -1, 0]))
     expected = np.zeros((4, 2, 2, 16, 64), jnp.bfloat16)
     expected[2, :, :, 3], expected[0, :, :, 0] = kv[0], kv[2]
     np.testing.assert_array_equal(kv_cache, attention.as_kv_cache(expected))

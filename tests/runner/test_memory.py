@@ -346,7 +346,9 @@ def test_the_plan_bounds_every_program_and_every_array(tmp_path, monkeypatch, sh
 
 
 def test_the_pool_holds_no_more_than_the_limits_can_use(dummy):
-    assert dummy(max_num_seqs=2, max_model_len=64)._core.model_runner.limits.pages == 2 * (4 + 1)
+    assert dummy(
+        max_num_seqs=2, max_model_len=64
+    )._core.model_runner.limits.pages_per_group == 2 * (4 + 1)
 
 
 def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):

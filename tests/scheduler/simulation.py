@@ -21,7 +21,7 @@ def continued(prompt, length):
 
 
 def limits(**changes):
-    ample = {"max_seqs": 4, "max_model_len": 64, "pages": 64, "page_size": 4}
+    ample = {"max_seqs": 4, "max_model_len": 64, "pages_per_group": 64, "page_size": 4}
     return SchedulerConfig(**ample | {"token_buckets": (64,)} | changes)
 
 
@@ -45,7 +45,7 @@ class Simulation:
         seq = Sequence(
             prompt=np.array(prompt, np.int32),
             limit=limit,
-            urgency=(priority, 0.0, number),
+            queue_order=(priority, 0.0, number),
             sampling=(number,),
             **fields,
         )

@@ -14,7 +14,10 @@ A, B, C = (Adapter(name) for name in (b"a", b"b", b"c"))
 @pytest.mark.parametrize("seed", range(40))
 def test_random_traffic_always_gets_its_own_adapter_and_finishes(seed):
     rng = random.Random(seed)
-    sizes = {"pages": rng.choice([8, 12, 64]), "token_buckets": rng.choice([(4, 8), (4, 32)])}
+    sizes = {
+        "pages_per_group": rng.choice([8, 12, 64]),
+        "token_buckets": rng.choice([(4, 8), (4, 32)]),
+    }
     sim = Simulation(
         limits(adapter_slots=rng.randint(1, 3), max_model_len=32, **sizes), overlapped=seed % 2
     )

@@ -79,7 +79,7 @@ def test_generated_tokens_are_cached_for_the_next_turn():
 
 
 def test_the_cache_gives_up_the_tail_of_its_oldest_prefix_first():
-    simulation = Simulation(limits(pages=6, max_model_len=24))
+    simulation = Simulation(limits(pages_per_group=6, max_model_len=24))
     for prompt in (TEXT[:9], TEXT[10:19], TEXT[20:29]):
         simulation.add(prompt)
         simulation.drain()
@@ -91,7 +91,11 @@ def test_the_cache_gives_up_the_tail_of_its_oldest_prefix_first():
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize(
     "scarce",
-    [{"max_seqs": 1}, {"max_seqs": 1, "token_buckets": (1,)}, {"pages": 5, "max_model_len": 20}],
+    [
+        {"max_seqs": 1},
+        {"max_seqs": 1, "token_buckets": (1,)},
+        {"pages_per_group": 5, "max_model_len": 20},
+    ],
 )
 @pytest.mark.parametrize(("priority", "overtakes"), [(0, True), (1, False), (2, False)])
 def test_only_a_more_urgent_priority_displaces(overlapped, scarce, priority, overtakes):
@@ -106,7 +110,7 @@ def test_only_a_more_urgent_priority_displaces(overlapped, scarce, priority, ove
 
 
 def test_a_full_pool_evicts_the_least_urgent():
-    simulation = Simulation(limits(pages=6, max_model_len=24))
+    simulation = Simulation(limits(pages_per_group=6, max_model_len=24))
     casual, urgent = simulation.add([1], 20, priority=1), simulation.add([2], 20)
     while not simulation.scheduler.preemptions:
         simulation.step()
@@ -115,7 +119,7 @@ def test_a_full_pool_evicts_the_least_urgent():
 
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_a_request_that_needs_the_whole_pool_runs_after_cached_ones(overlapped):
-    simulation = Simulation(limits(pages=4, max_model_len=16), overlapped=overlapped)
+    simulation = Simulation(limits(pages_per_group=4, max_model_len=16), overlapped=overlapped)
     seqs = [simulation.add(prompt) for prompt in (TEXT[:15], TEXT[:15], TEXT[1:16])]
     simulation.drain()
     assert [seq.cached_tokens for seq in seqs] == [0, 12, 0]

@@ -19,7 +19,7 @@ def tight_limits(draw):
         max_seqs=seqs,
         max_model_len=length,
         page_size=size,
-        pages=-(-length // size) + draw(st.sampled_from([0, 1, 3, 8, 30])),
+        pages_per_group=-(-length // size) + draw(st.sampled_from([0, 1, 3, 8, 30])),
         token_buckets=tuple(sorted(draw(st.sets(st.integers(1, budget), max_size=3)) | {budget})),
         cheap_padding=draw(st.sampled_from([0, 2])),
         prefix_caching=draw(st.sampled_from([True, True, True, False])),
@@ -32,7 +32,9 @@ def windowed_limits(draw):
     windows = draw(st.lists(st.sampled_from([None, 1, 2, 4, 5, 9]), min_size=1, max_size=3))
     config = dataclasses.replace(draw(tight_limits()), windows=tuple(windows))
     spare = draw(st.sampled_from([0, 0, 1, 3, 20]))
-    return dataclasses.replace(config, pages=config.pages_for_one(config.max_model_len) + spare)
+    return dataclasses.replace(
+        config, pages_per_group=config.pages_for_one(config.max_model_len) + spare
+    )
 
 
 def arrive(simulation, rng):

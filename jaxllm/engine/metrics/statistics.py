@@ -71,7 +71,7 @@ class Statistics:
         if not self._active:
             return
         self._histograms["iteration_tokens_total"].add(len(scheduled.rows))
-        for seq in scheduled.begun:
+        for seq in scheduled.new_sequences:
             if (stats := seq.request.stats) and not stats.scheduled_ts:
                 stats.scheduled_ts = time.monotonic()
                 self._counts["prompt_tokens"] += len(seq.request.input.ids)

@@ -47,8 +47,8 @@ class RequestInput:
 
     def sequence_fields(self) -> dict[str, Any]:
         """Returns the keywords of `Sequence` that every kind of request fills in alike."""
-        urgency = self.priority, self.arrival_time, next(self.numbers)
-        return {"urgency": urgency, "cache_salt": self.cache_salt, "adapter": self.adapter}
+        queue_order = self.priority, self.arrival_time, next(self.numbers)
+        return {"queue_order": queue_order, "cache_salt": self.cache_salt, "adapter": self.adapter}
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)

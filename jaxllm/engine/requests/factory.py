@@ -78,7 +78,7 @@ class GenerationFactory(RequestFactory):
                 reads_cache=not params.skip_reading_prefix_cache,
                 hidden_state_layers=self.layers,
                 capture_layers=capture_layers,
-                branches=isinstance(params, BranchParams),
+                is_beam=isinstance(params, BranchParams),
                 **request_input.sequence_fields(),
             )
             for index in range(params.n)

@@ -27,7 +27,7 @@ _NO_LOGIT = (
     "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
     "dtype='float32', or from sm_80 'bfloat16'."
 )
-LOOK_BACK = 16  # So many tokens may bear on the text of the next.
+LOOK_BACK = 16  # How many earlier tokens can affect a token's text.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -177,7 +177,8 @@ class GenerationSequence(RequestSequence):
                 if self.guide
                 else Detokenizer(tokenizer, self.prompt.tolist(), params)
             )
-            self._detokenizer.extend(self.output[: self._num_decoded])  # `restore` leaves some.
+            # After `restore`, the new detokenizer must first see the tokens that were kept.
+            self._detokenizer.extend(self.output[: self._num_decoded])
         searched, fresh = len(self.text), self.output[self._num_decoded : num_tokens]
         self.text += self._detokenizer.extend(fresh)
         self._num_decoded = num_tokens

@@ -116,7 +116,9 @@ def start_runner(
     if checkpoint and _match_head(args, config, model, checkpoint):
         footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     if not sizing.sets_cache:
-        page_counts.write_count(_count_file(args, sizing.hardware), footprint.limits.pages)
+        page_counts.write_count(
+            _count_file(args, sizing.hardware), footprint.limits.pages_per_group
+        )
     if sizing.hardware.widens(config.dtype):
         message = "%s has no bfloat16 products, so they run as float32. dtype='float16' is faster."
         logger.warning(message, plan.device)
@@ -141,7 +143,7 @@ def start_runner(
         failed = kernels and native and not kernels.wait()
     if failed:
         precompiler.stop()
-        del weights  # XLA needs them in another form, and a plan of its own.
+        del weights  # The native build failed, so plan and load again for XLA.
         config = dataclasses.replace(config, max_model_len=plan.max_model_len)
         return start_runner(args, config, model, None, notices)
     store = WeightStore(sharded, weights, placement)
@@ -173,7 +175,7 @@ def _load_and_compile(
     On a CPU the steps need every core, so only a few programs are compiled ahead.
     """
     placement, native = blueprint.placement, kernels is not None
-    # If the configuration is wrong about this, a step compiles its program again.
+    # If config.json misstates the stored dtype, steps compile their programs again.
     stored = str(config.hf_config.dtype).removeprefix("torch.") if checkpoint and native else None
     types = loading.expected_types(model.part, stored)
     lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)

@@ -1,4 +1,4 @@
-"""Refuses a model that does not fit, with an error that lists settings that were tried and do."""
+"""Refuses a model that does not fit, and suggests settings under which it would."""
 
 import dataclasses
 import itertools
@@ -43,7 +43,7 @@ def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
             parameter="max_model_len",
             value=context,
         )
-    pages = limits.pages if sizing.sets_cache else limits.pages_for_one(context)
+    pages = limits.pages_per_group if sizing.sets_cache else limits.pages_for_one(context)
     cache = pages * footprint.page
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))

@@ -73,7 +73,7 @@ class Sizing:
         """Returns the best sizes. They may still not fit, which `fits` says."""
         footprint = self._with_batch_limits()
         if len(self._kv_layout.groups) > 1 and not self.fits(footprint):
-            # Groups cost some padding, which a context shorter than a step does not earn back.
+            # Groups waste some memory, so a short context may fit only without them.
             args = dataclasses.replace(self.args, disable_hybrid_kv_cache_manager=True)
             if self.fits(ungrouped := dataclasses.replace(self, args=args).footprint()):
                 return ungrouped
@@ -83,7 +83,7 @@ class Sizing:
         """Halves unset batch limits while the steps would get more memory than the KV cache."""
         args, hardware = self.args, self.hardware
         seqs, tokens = hardware.default_max_seqs, hardware.default_token_budget
-        if args.batch_invariant:  # Every step costs as much as the largest, which rounds its way.
+        if args.batch_invariant:  # It has one bucket, so that rounding never varies.
             return self._with_cache(hardware.invariant_batch, hardware.invariant_batch)
         while True:
             footprint = self._with_cache(seqs, tokens)
@@ -114,10 +114,12 @@ class Sizing:
                 context = self._longest_that_fits(seqs, tokens, limit)
                 most, least = limits.pages_for_one(context), 0
             pages = min(pages, max(steady_count(most, full.page, self.last_pages), least))
-        context = min(context, dataclasses.replace(limits, pages=pages).longest_sequence)
+        context = min(context, dataclasses.replace(limits, pages_per_group=pages).longest_sequence)
         if args.max_model_len in (None, -1) and context < limits.max_model_len:
             full = self._without_cache(seqs, tokens, max(context, limits.page_size, 2))
-        return dataclasses.replace(full, limits=dataclasses.replace(full.limits, pages=pages))
+        return dataclasses.replace(
+            full, limits=dataclasses.replace(full.limits, pages_per_group=pages)
+        )
 
     def _longest_that_fits(self, seqs: int, tokens: int, limit: int) -> int:
         """Returns the longest context, in whole pages, for which one request fits in `limit`."""
@@ -144,7 +146,7 @@ class Sizing:
         limits = SchedulerConfig(
             max_seqs=seqs,
             max_model_len=context,
-            pages=0,
+            pages_per_group=0,
             page_size=args.block_size,
             token_buckets=buckets,
             cheap_padding=self.hardware.cheap_padding,
@@ -203,5 +205,5 @@ class Sizing:
     def fits(self, footprint: MemoryFootprint) -> bool:
         limits, limit = footprint.limits, self.limit
         peak = max(footprint.total, footprint.weights + footprint.loading)
-        holds_one = limits.pages >= limits.pages_for_one(limits.max_model_len)
+        holds_one = limits.pages_per_group >= limits.pages_for_one(limits.max_model_len)
         return holds_one and (limit is None or peak <= limit)

@@ -186,7 +186,7 @@ def test_the_cache_write_stores_tokens_drops_padding_and_marks_faults_in_the_key
     k, v = (normal(*shape, dtype="float32" if wide else spec.dtype, seed=seed) for seed in (0, 1))
     v[0, 0, -1] = np.inf
     expected = normal(10, 2, spec.kv_heads, spec.page_size, spec.head_dim, dtype=spec.dtype)
-    kv_cache = backend.update(
+    kv_cache = backend.write_kv_cache(
         jnp.array(backend.as_kv_cache(expected)), k, v, np.array(slots, np.int32)
     )
     k, v = k.copy(), v.copy()
