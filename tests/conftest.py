@@ -36,6 +36,7 @@ settings.load_profile("seeded")
 # These start first, so that no worker is left alone with one at the end.
 LONGEST = (
     "tests/test_installation.py",
+    "tests/test_card.py",
     "tests/sharded/",
     "tests/runner/",
     "tests/kernels/",

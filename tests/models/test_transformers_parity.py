@@ -121,6 +121,7 @@ def test_greedy_with_the_default_limits_of_a_card(checkpoint):
     assert_greedy(model, run(llm, prompts, greedy(12)), 12, slack=1e-3)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", [support.GPT2, pytest.param(support.SMOL, marks=pytest.mark.slow)])
 def test_real_checkpoints_give_the_text_of_transformers(name):
     import torch
