@@ -196,6 +196,7 @@ class EngineCore:
     def rebuild_from_host(self) -> None:
         """Recovers from an exception in the middle of a change, such as a second Ctrl-C."""
         half_aborted = {name for name, request in self.requests.items() if request.finished}
+        # This also records the requests that ended just before the exception.
         self.output_processor.abort(half_aborted, report=True)
         self.reset_scheduler()
         if "kv_cache" not in self.asleep:

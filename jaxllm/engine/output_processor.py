@@ -30,6 +30,7 @@ class OutputProcessor:
         self.outcomes: collections.Counter[Outcome] = collections.Counter()  # Not yet warned of.
         self.generated_tokens = 0
         self._statistics = statistics
+        self._unrecorded: dict[Request, None] = {}  # Ended, but not yet counted or traced.
 
     def add_requests(self, requests: list[Request], output_queue: OutputQueue) -> None:
         self._statistics.record_arrivals(requests)
@@ -47,6 +48,7 @@ class OutputProcessor:
                 self._process_prompt_span(span, wait(), updates)
         if output.tokens is not None:
             self._process_tokens(scheduled.sampled, output, updates)
+        self._record_ends()
         return updates
 
     def abort(self, request_ids: set[str], *, report: bool) -> SequenceUpdates[Any]:
@@ -54,10 +56,25 @@ class OutputProcessor:
         updates: SequenceUpdates[Any] = SequenceUpdates([], set())
         for request_id in request_ids & self.requests.keys():
             request = self.requests[request_id]
-            self._deliver(request, request.abort() if report else [], last=True)
+            outputs = request.abort() if report else []
+            for seq in request.sequences:
+                seq.finish_reason = seq.finish_reason or "abort"
+            self._deliver(request, outputs, last=True)
             updates.finished.extend(request.sequences)
-            self._retire(request, aborted=True)
+        self._record_ends()
         return updates
+
+    def _record_ends(self) -> None:
+        """Counts and traces the requests whose last output has been delivered."""
+        for request in list(self._unrecorded):
+            del self._unrecorded[request]
+            for seq in request.sequences:
+                seq.finish_reason = seq.finish_reason or "stop"  # A prompt-only one has none yet.
+            aborted = any(seq.finish_reason == "abort" for seq in request.sequences)
+            if isinstance(request, GenerationRequest) and not aborted:
+                self.outcomes.update(seq.outcome for seq in request.sequences if seq.outcome)
+            self._statistics.record_end(request, aborted=aborted)
+            request.sequences.clear()  # This breaks a cycle, so that its memory goes at once.
 
     def _process_prompt_span(
         self, span: PromptSpan[Any], results: list[PromptOutput], updates: SequenceUpdates[Any]
@@ -70,7 +87,6 @@ class OutputProcessor:
             self._deliver(request, [final], last=True)
             self.outcomes.update([Outcome.NOT_FINITE] if final.error else [])
             updates.finished.append(span.seq)
-            self._retire(request)
 
     def _process_tokens(
         self,
@@ -89,18 +105,16 @@ class OutputProcessor:
                 appended.append(seq)
             else:
                 rest.append((seq, token, row))
-        ended = self._append_and_deliver(rest, output, updates) if rest else []
+        if rest:
+            self._append_and_deliver(rest, output, updates)
         appended += [seq for seq, _, _ in rest if seq not in updates.rejected]
         self.generated_tokens += len(appended)
         self._statistics.record_tokens(appended)
-        for request in ended:
-            self.outcomes.update(seq.outcome for seq in request.sequences if seq.outcome)
-            self._retire(request)
 
     def _append_and_deliver(
         self, sampled: list[_Sampled], output: ModelRunnerOutput, updates: SequenceUpdates[Any]
-    ) -> list[GenerationRequest]:
-        """Appends tokens that may need text, logprobs or a stop. Returns the requests that ended.
+    ) -> None:
+        """Appends tokens that may need text, logprobs or a stop, and delivers what is due.
 
         An exception takes back the tokens whose outputs were not delivered. Sampling is a function
         of the position, so the same ones come again.
@@ -125,20 +139,14 @@ class OutputProcessor:
                 del undelivered[request]
         except BaseException:
             for request, snapshots in undelivered.items():
-                request.restore(snapshots)
+                if request not in self._unrecorded:
+                    request.restore(snapshots)
             raise
-        return [request for request in changed if request.input.request_id not in self.requests]
 
     def _deliver(self, request: Request, outputs: list[Any], *, last: bool) -> None:
         """Queues outputs. No Ctrl-C can come between the last one and the request's removal."""
         request.output_queue.outputs += outputs
         if last:
             del self.requests[request.input.request_id]
+            self._unrecorded[request] = None
             request.output_queue.unfinished.discard(request.input.request_id)
-
-    def _retire(self, request: Request, *, aborted: bool = False) -> None:
-        """Records the end of a request whose last output has been delivered."""
-        for seq in request.sequences:
-            seq.finish_reason = seq.finish_reason or ("abort" if aborted else "stop")
-        self._statistics.record_end(request, aborted=aborted)
-        request.sequences.clear()  # This breaks a cycle, so that its memory goes at once.

@@ -22,6 +22,9 @@ from pallas_kernels.attention import PagedAttention
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
+    # This pass counts an array that several layers update in place once for each update. It would
+    # then recompute values to save memory that was never short, and warn that it could not.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 

@@ -11,6 +11,7 @@ import pytest
 import jaxllm
 from benchmarks.soak import soak
 from jaxllm import LLM, PoolingParams, SamplingParams
+from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.progress import Progress
 from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.sequence import GenerationSequence
@@ -101,6 +102,17 @@ def test_stepping_on_after_an_interruption_loses_and_repeats_nothing(llm, interr
         parts = [o.outputs[0] for o in (own if kind is RequestOutputKind.DELTA else own[-1:])]
         assert "".join(part.text for part in parts) == " four, five"
         assert [token for part in parts for token in part.token_ids] == COUNT_IDS[:3]
+
+
+def test_a_request_that_ended_just_before_an_interruption_is_counted(dummy, interrupt):
+    engine = dummy(disable_log_stats=False).llm_engine
+    engine.add_request("a", [1, 2], greedy(1))
+    interrupt(Statistics, "record_tokens", 1)
+    with pytest.raises(KeyboardInterrupt):
+        drain(engine)
+    assert len(drain(engine)) == 1
+    ended = (m for m in engine.get_metrics() if m.name == "vllm:request_success" and m.value)
+    assert [(m.labels["finished_reason"], m.value) for m in ended] == [("length", 1)]
 
 
 def test_an_interrupted_generate_spares_the_requests_of_the_engine(llm, interrupt):

@@ -85,6 +85,17 @@ def test_a_t4_decodes_without_a_loop_or_a_copy_of_its_contexts(shape, tokens, fo
     assert forward.build.temporary_bytes < max(keys, 2**24)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["h100", "t4"])
+def test_layers_that_share_a_large_kv_cache_array_copy_and_recompute_nothing(target):
+    pages = {"num_gpu_blocks_override": {"h100": 50021, "t4": 8191}[target]}
+    forward = Forward.compile(target, "gemma-3-4b", 64, 0, pages, form=2, num_hidden_layers=12)
+    assert len(forward.cache.arrays) == 2
+    assert not forward.large_copies() and forward.build.is_capturable
+    assert forward.build.temporary_bytes < forward.plan.temporaries
+    assert ".remat" not in forward.build.hlo
+
+
 def test_the_plan_counts_the_float32_copies_that_bfloat16_needs_on_a_t4():
     settings = {"dtype": "bfloat16", "max_num_seqs": 16}
     forward = Forward.compile("t4", "qwen2.5-3b", 16, 0, settings, num_hidden_layers=1)

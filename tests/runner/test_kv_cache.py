@@ -51,3 +51,21 @@ def test_a_cache_that_just_holds_one_request_in_every_layer_is_enough(tmp_path, 
     exact = {"max_model_len": context, "kv_cache_memory_bytes": size * 34 * 2 * 4 * 256 * 2}
     plan = plan_memory(EngineArgs(write_config("gemma-3-4b", tmp_path), **exact), "h100")
     assert plan.max_model_len == size
+
+
+@pytest.mark.parametrize("context", [None, 1920])
+def test_groups_cost_a_small_cache_neither_context_nor_batch_size(tmp_path, context):
+    args = EngineArgs(
+        write_config("gemma-3-4b", tmp_path), max_model_len=context, kv_cache_memory_bytes=2**28
+    )
+    plan = plan_memory(args, "l4")
+    assert plan.max_model_len == 2**28 // (34 * 2 * 4 * 256 * 2) // 16 * 16 == 1920
+    assert (plan.max_num_seqs, plan.max_num_batched_tokens) == (256, 2048)
+
+
+def test_a_refusal_speaks_of_the_request_that_was_asked_for(tmp_path):
+    args = EngineArgs(
+        write_config("gemma-3-4b", tmp_path), max_model_len=131072, gpu_memory_utilization=0.41
+    )
+    with pytest.raises(ValueError, match="a cache for a request of 131072 tokens"):
+        plan_memory(args, "l4")

@@ -13,6 +13,7 @@ from jaxllm.models.sharding import sizes_that_divide
 from jaxllm.runner.free_memory import live_engines
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
 from jaxllm.runner.memory import MemoryFootprint
+from jaxllm.scheduler.config import SchedulerConfig
 
 _LARGEST_SHARE = 0.95  # The most of a card that the advice gives to JAX's allocator.
 _MOST_CARDS, _FEW_SEQS, _MOST_CHANGES = 8, 32, 3
@@ -38,7 +39,7 @@ def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
             else f"too few for any request: a page takes {footprint.page:,} bytes. Give"
         )
         return VLLMValidationError(
-            f"The cache holds {capacity} tokens, {problem} the cache more "
+            f"The cache holds {capacity} tokens of a request, {problem} the cache more "
             "(kv_cache_memory_bytes, num_gpu_blocks_override).",
             parameter="max_model_len",
             value=context,
@@ -53,7 +54,11 @@ def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
     last_resort = "" if alone_fits else "Choose a smaller model."
     too_long = capacity > 1 and not sizing.sets_cache
     chosen = sizing.sets_cache or sizing.args.max_model_len not in (None, -1)
-    which = f"a cache of {pages * limits.page_size} tokens" if chosen else "the smallest cache"
+    which = (
+        _cache_text(dataclasses.replace(limits, pages_per_group=pages))
+        if chosen
+        else "the smallest cache"
+    )
     return VLLMValidationError(
         f"{model} does not fit {sizing.name}, where {size_text(sizing.limit or 0)} may be used. "
         f"Its weights need {size_text(footprint.weights)}, {adapters}its steps "
@@ -130,7 +135,13 @@ def _tried(sizing: Sizing, changes: dict[str, Any]) -> str | None:
     if not other.fits(footprint := other.footprint()):
         return None
     named = " with ".join(_spelled(*change) for change in changes.items())
-    return f"{named} (a cache of {footprint.limits.capacity} tokens)"
+    return f"{named} ({_cache_text(footprint.limits)})"
+
+
+def _cache_text(limits: SchedulerConfig) -> str:
+    if limits.capacity < limits.max_model_len:  # Sliding windows make this possible.
+        return f"a cache for a request of {limits.max_model_len} tokens"
+    return f"a cache of {limits.capacity} tokens"
 
 
 def _spelled(name: str, value: Any) -> str:

@@ -71,13 +71,17 @@ class Sizing:
 
     def footprint(self) -> MemoryFootprint:
         """Returns the best sizes. They may still not fit, which `fits` says."""
-        footprint = self._with_batch_limits()
-        if len(self._kv_layout.groups) > 1 and not self.fits(footprint):
-            # Groups waste some memory, so a short context may fit only without them.
+        footprints = [self._with_batch_limits()]
+        if len(self._kv_layout.groups) > 1:
+            # Groups waste some memory, so a small KV cache may allow more without them.
             args = dataclasses.replace(self.args, disable_hybrid_kv_cache_manager=True)
-            if self.fits(ungrouped := dataclasses.replace(self, args=args).footprint()):
-                return ungrouped
-        return footprint
+            footprints += filter(self.fits, [dataclasses.replace(self, args=args).footprint()])
+
+        def merit(footprint: MemoryFootprint) -> tuple[int, ...]:
+            limits = footprint.limits
+            return self.fits(footprint), limits.max_model_len, limits.token_buckets[-1]
+
+        return max(footprints, key=merit)
 
     def _with_batch_limits(self) -> MemoryFootprint:
         """Halves unset batch limits while the steps would get more memory than the KV cache."""
