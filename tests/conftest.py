@@ -46,16 +46,9 @@ LONGEST = (
 )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "optimised: needs XLA's machine code as users get it")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     _leave_most_builds_to_the_newest_jax(items)
-    for item in items:  # These two look at the buffers of compiled programs.
-        if item.name.startswith(("test_the_plan_bounds_every", "test_the_pool_is_updated")):
-            item.add_marker(pytest.mark.optimised)
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
 

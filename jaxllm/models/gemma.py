@@ -27,7 +27,7 @@ class GemmaInputEmbedding(RotaryInputEmbedding):
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)
-        return x * x.shape[1] ** 0.5, (turns, self.local_rope.turns(positions, self.native))
+        return x * x.shape[1] ** 0.5, (turns, self._turns(self.local_rope, positions))
 
 
 class GemmaLayer(LlamaLayer):

@@ -49,7 +49,13 @@ class RotaryInputEmbedding(InputEmbedding):
         self.embedding, self.rope = embedding, rope
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        return self.embedding(ids), self.rope.turns(positions, self.native)
+        return self.embedding(ids), self._turns(self.rope, positions)
+
+    def _turns(self, rope: RotaryEmbedding, positions: jax.Array) -> jax.Array:
+        """Returns the cosines and sines. A subclass's own `turns` need not take `native`."""
+        if type(rope) is RotaryEmbedding:
+            return rope.turns(positions, self.native)
+        return rope.turns(positions)
 
 
 class LlamaLayer(TransformerLayer):

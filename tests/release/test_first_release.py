@@ -12,9 +12,11 @@ import pytest
 
 from jaxllm import LLM
 from jaxllm.cli import main
+from jaxllm.models.rope import Rope
 from tests.batch.support import read
 from tests.models.support import assert_adds_olmo2
 from tests.release import interface
+from tests.support import greedy, random_prompts, run, token_ids
 
 RELEASE = Path(__file__).with_name("0.1.0")
 RENAMED = {
@@ -151,3 +153,15 @@ def fields_as_in(old, new):
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return [fields_as_in(*pair) for pair in zip(old, new, strict=True)]
     return new
+
+
+def test_a_subclass_may_override_turns_as_it_was(dummy, monkeypatch):
+    class Halved(Rope):
+        def turns(self, positions):
+            return super().turns(positions / 2)
+
+    prompts = random_prompts([30])
+    scaled = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}
+    expected = token_ids(run(dummy(hf_overrides=scaled), prompts, greedy(12)))
+    monkeypatch.setattr(Rope, "read", functools.partial(Rope.read.__func__, Halved))
+    assert token_ids(run(dummy(), prompts, greedy(12))) == expected

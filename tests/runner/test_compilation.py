@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.runner.compilation_cache import cache_folder
 from jaxllm.sampling_params import BeamSearchParams
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, token_ids
@@ -64,6 +66,7 @@ def test_warmup_leaves_running_requests_alone(dummy):
     assert support.drain(llm.llm_engine)[-1].outputs[0].token_ids == expected
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", support.slow_case("float16")])
 def test_the_kv_cache_is_updated_in_place(dummy, dtype):
     llm = dummy(dtype=dtype, num_gpu_blocks_override=5003)
@@ -113,6 +116,11 @@ def start(options="{}", **variables):
     ["XDG_CACHE_HOME", pytest.param("JAX_COMPILATION_CACHE_DIR", marks=pytest.mark.slow)],
 )
 def test_a_second_process_compiles_nothing_and_new_sampling_values_are_data(tmp_path, variable):
+    # The native kernels have tests of their own, so the ones that this run has built are lent.
+    folder = tmp_path / "jaxllm" if variable == "XDG_CACHE_HOME" else tmp_path
+    folder.mkdir(exist_ok=True)
+    for library in cache_folder().glob("cpu-kernels-*"):
+        shutil.copy(library, folder)
     ([compiled, _], other_values), second = (start(**{variable: str(tmp_path)}) for _ in range(2))
     assert compiled > 0
     assert other_values == [0, 0]

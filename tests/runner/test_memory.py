@@ -301,6 +301,7 @@ _WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_he
 _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
@@ -345,13 +346,13 @@ def test_the_plan_bounds_every_program_and_every_array(tmp_path, monkeypatch, sh
     assert plan.temporaries / 16 < temporaries <= plan.temporaries
 
 
-def test_the_pool_holds_no_more_than_the_limits_can_use(dummy):
+def test_the_kv_cache_holds_no_more_than_the_limits_can_use(dummy):
     assert dummy(
         max_num_seqs=2, max_model_len=64
     )._core.model_runner.limits.pages_per_group == 2 * (4 + 1)
 
 
-def test_whatever_an_unused_pool_holds_changes_nothing(dummy, monkeypatch):
+def test_whatever_an_unused_kv_cache_holds_changes_nothing(dummy, monkeypatch):
     prompts = random_prompts([3, 40, 17]) + random_prompts([5, 9], shared=70)
     expected = token_ids(run(dummy(), prompts, greedy(9)))
 
