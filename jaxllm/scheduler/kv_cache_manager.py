@@ -92,20 +92,18 @@ class KVCacheManager:
         """Returns whether the step being scheduled admitted this row."""
         return row in self._new_rows
 
-    def rows_short_of(self, lengths: Ints) -> list[int]:
-        """Lists the rows whose pages do not reach their entry of lengths [max_seqs]."""
-        reached = self.end.min(axis=0) * self._config.page_size
-        return np.flatnonzero(lengths > reached).tolist()
+    def rows_short_of(self, lengths: Ints) -> list[tuple[int, int]]:
+        """Lists each (row, length) of lengths [max_seqs] that the row's pages do not reach."""
+        rows = np.flatnonzero(lengths > self.end.min(axis=0) * self._config.page_size)
+        return list(zip(rows.tolist(), lengths[rows].tolist(), strict=True))
 
     def allocate(self, row: int, length: int) -> bool:
         """Extends a row's pages to reach `length` tokens. Returns False if too few are free."""
-        if self._pages_missing(row, length) > self.allocator.available:
+        if len(missing := self._missing(row, length)) > self.allocator.available:
             return False
-        columns = self._config.pages_of(length)
-        for group, end in enumerate(self.end[:, row].tolist()):
-            for column in range(end, columns):
-                self.block_tables[group, row, column] = self.allocator.allocate()
-                self.end[group, row] = column + 1
+        for group, column in missing:
+            self.block_tables[group, row, column] = self.allocator.allocate()
+            self.end[group, row] = column + 1
         return True
 
     def tokens_that_fit(self, row: int, computed: int, wanted: int) -> int:
@@ -113,12 +111,13 @@ class KVCacheManager:
         return bisect.bisect_right(
             range(computed + 1, computed + wanted + 1),
             self.allocator.available,
-            key=lambda length: self._pages_missing(row, length),
+            key=lambda length: len(self._missing(row, length)),
         )
 
-    def _pages_missing(self, row: int, length: int) -> int:
-        columns = self._config.pages_of(length)
-        return sum(max(columns - end, 0) for end in self.end[:, row].tolist())
+    def _missing(self, row: int, length: int) -> list[tuple[int, int]]:
+        """Lists the (group, column) of each page that a row lacks to reach `length` tokens."""
+        columns, ends = self._config.pages_of(length), self.end[:, row].tolist()
+        return [(group, column) for group, end in enumerate(ends) for column in range(end, columns)]
 
     def free_behind_windows(self, num_computed_tokens: Ints) -> None:
         """Frees the pages that no later token of their row can see. The argument is [max_seqs].
@@ -161,13 +160,10 @@ class KVCacheManager:
                 self.allocator.publish(group, [tail], [page])
         # The pages go back in the order of their positions, so that all groups lose a prefix's end
         # before any loses its start.
-        held = [
-            (column, page)
-            for table, start, end in zip(
-                self.block_tables[:, row], self.start[:, row], self.end[:, row], strict=True
-            )
-            for column, page in enumerate(table[start:end].tolist(), int(start))
-        ]
+        held: list[tuple[int, int]] = []
+        for group, start in enumerate(self.start[:, row].tolist()):
+            pages = self.block_tables[group, row, start : self.end[group, row]]
+            held += enumerate(pages.tolist(), start)
         self.allocator.release([page for _, page in sorted(held)])
         self.start[:, row] = self.end[:, row] = 0
         self._new_rows.pop(row, None)

@@ -80,8 +80,8 @@ class Scheduler(Generic[S]):
         # A sequence whose last token is already being sampled has nothing left to compute.
         batch.num_scheduled_tokens[:] = batch.decoding & (batch.num_tokens < batch.limit)
         lengths = batch.num_computed_tokens + batch.num_scheduled_tokens
-        for row in self.kv_cache_manager.rows_short_of(lengths):
-            while row in batch.running and not self.kv_cache_manager.allocate(row, lengths[row]):
+        for row, length in self.kv_cache_manager.rows_short_of(lengths):
+            while row in batch.running and not self.kv_cache_manager.allocate(row, length):
                 self._preempt(self._least_urgent())
 
     def _schedule_prefills(self) -> list[int]:
