@@ -49,7 +49,7 @@ test-cards: .venv-newest/installed .venv-middle/installed
 # With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
 test-xla: $(VENV)/installed
 	CXX=no-compiler OPTIMISED=1 $(VENV)/bin/pytest $(BY_FILE) -k "not (interpret or triton)" \
-		$(addprefix tests/,batch engine lora models pooling sampling sharded training) \
+		$(addprefix tests/,batch engine entrypoints lora models pooling sampling sharded training) \
 		$(addprefix tests/runner/,test_compilation.py test_memory.py) tests/structured/test_engine.py
 
 test-gpu: $(VENV)/installed
