@@ -11,7 +11,7 @@ import itertools
 import numpy as np
 
 from jaxllm.scheduler.config import SchedulerConfig
-from jaxllm.scheduler.pages import PageAllocator
+from jaxllm.scheduler.pages import PageAllocator, PageKey
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 
@@ -29,6 +29,7 @@ class KVCacheManager:
         # For each row admitted in this step: the length of its prefix hit in pages, and the
         # (source, target) pages that the device must copy.
         self._new_rows: dict[int, tuple[int, list[tuple[int, int]]]] = {}
+        self._protected: dict[int, list[PageKey]] = {}  # By row; see `_protect_shared_prefix`.
 
     def admit(self, seq: Sequence, row: int, num_running: int) -> int | None:
         """Gives a sequence its first pages. Returns how many tokens are cached, or None if full.
@@ -49,6 +50,8 @@ class KVCacheManager:
         if needed > allocator.available - allocator.count_idle(itertools.chain(*shared)):
             return None
         allocator.share(itertools.chain(*shared))
+        if self._windowed and self._caches(seq) and seq.reads_cache:
+            self._protect_shared_prefix(seq, row, hit, reusable // config.page_size)
         for group, (start, end) in enumerate(zip(starts, ends, strict=True)):
             fresh = [allocator.allocate() for _ in range(end - hit)]
             self.block_tables[group, row, start:end] = shared[group] + fresh
@@ -85,6 +88,24 @@ class KVCacheManager:
                 return hashes, [cached[key] for key in keys]
         return hashes[:hit], []
 
+    def _protect_shared_prefix(self, seq: Sequence, row: int, hit: int, most: int) -> None:
+        """Keeps the windows at the end of a shared prefix cached for as long as this row runs.
+
+        Otherwise the pages that long requests free would push them out, and later requests could
+        not use the prefix that the other groups still hold. If that has happened already, the
+        prefix is longer than `hit` pages, and this row is about to compute those windows again.
+        """
+        config, cached = self._config, self.allocator.cached
+        hashes = seq.page_hashes(most, config.page_size)
+        while config.windows[0] is None and hit < most and (0, hashes[hit]) in cached:
+            hit += 1
+        self._protected[row] = keys = [
+            (group, digest)
+            for group in self._windowed
+            for digest in hashes[max(hit - config.window_pages[group], 0) : hit]
+        ]
+        self.allocator.protect(keys)
+
     def _caches(self, seq: Sequence) -> bool:
         return self._config.prefix_caching or seq.is_beam
 
@@ -99,7 +120,7 @@ class KVCacheManager:
 
     def allocate(self, row: int, length: int) -> bool:
         """Extends a row's pages to reach `length` tokens. Returns False if too few are free."""
-        if len(missing := self._missing(row, length)) > self.allocator.available:
+        if len(missing := self._missing(row, length)) > self._room():
             return False
         for group, column in missing:
             self.block_tables[group, row, column] = self.allocator.allocate()
@@ -110,9 +131,15 @@ class KVCacheManager:
         """Returns for how many of `wanted` tokens after `computed` there are pages."""
         return bisect.bisect_right(
             range(computed + 1, computed + wanted + 1),
-            self.allocator.available,
+            self._room(),
             key=lambda length: len(self._missing(row, length)),
         )
+
+    def _room(self) -> int:
+        """Counts the pages that a row may take. One that runs alone may evict protected ones."""
+        if self._protected and np.count_nonzero(self.end[0]) == 1:
+            return self.allocator.reclaimable
+        return self.allocator.available
 
     def _missing(self, row: int, length: int) -> list[tuple[int, int]]:
         """Lists the (group, column) of each page that a row lacks to reach `length` tokens."""
@@ -165,6 +192,7 @@ class KVCacheManager:
             pages = self.block_tables[group, row, start : self.end[group, row]]
             held += enumerate(pages.tolist(), start)
         self.allocator.release([page for _, page in sorted(held)])
+        self.allocator.unprotect(self._protected.pop(row, []))
         self.start[:, row] = self.end[:, row] = 0
         self._new_rows.pop(row, None)
 

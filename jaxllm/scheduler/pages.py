@@ -1,6 +1,6 @@
 """Allocates the KV cache's pages, which vLLM calls blocks, and finds cached ones by hash."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 PageKey = tuple[int, bytes]  # A KV cache group, and the hash of a prefix that ends in the page.
@@ -16,17 +16,25 @@ class PageAllocator:
         self._blank = list(reversed(range(pages)))
         # The cached pages that nobody uses, the least recently used first.
         self._idle: OrderedDict[int, None] = OrderedDict()
+        # Unused pages with a protected key wait here, and are evicted only as a last resort.
+        self._idle_protected: OrderedDict[int, None] = OrderedDict()
+        self._protected: Counter[PageKey] = Counter()
 
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
+
+    @property
+    def reclaimable(self) -> int:
+        """The pages that nobody uses: those that are `available`, and the protected ones."""
+        return self.available + len(self._idle_protected)
 
     def allocate(self) -> int:
         """Takes a blank page, or else evicts the least recently used one from the prefix cache."""
         if self._blank:
             page = self._blank.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = (self._idle or self._idle_protected).popitem(last=False)
             self.retract([page])
         self.users[page] = 1
         return page
@@ -37,10 +45,25 @@ class PageAllocator:
             self.users[page] -= 1
             if self.users[page]:
                 continue
-            if page in self._key_of:
-                self._idle[page] = None
-            else:
+            if (key := self._key_of.get(page)) is None:
                 self._blank.append(page)
+            elif key in self._protected:
+                self._idle_protected[page] = None
+            else:
+                self._idle[page] = None
+
+    def protect(self, keys: list[PageKey]) -> None:
+        """Keeps the pages with these keys out of `available` once they are released."""
+        self._protected.update(keys)
+
+    def unprotect(self, keys: list[PageKey]) -> None:
+        """Undoes one call of `protect`. The pages then count as just used."""
+        for key in keys:
+            self._protected[key] -= 1
+            if not self._protected[key]:
+                del self._protected[key]
+                if (page := self.cached.get(key, -1)) in self._idle_protected:
+                    self._idle[page] = self._idle_protected.pop(page)
 
     def count_idle(self, pages: Iterable[int]) -> int:
         """Returns how much `available` would fall if these cached pages were shared."""
@@ -50,13 +73,25 @@ class PageAllocator:
         """Adds a user to each of these cached pages."""
         for page in pages:
             self.users[page] += 1
-            self._idle.pop(page, None)
+            self._leave_idle(page)
+
+    def _leave_idle(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._idle_protected.pop(page, None)
 
     def publish(self, group: int, hashes: list[bytes], pages: list[int]) -> None:
-        """Enters pages in the prefix cache, unless another page has the same content."""
+        """Enters pages in the prefix cache, unless a page with the same content is in use.
+
+        An unused one gives way, since it could be evicted while this copy is still held.
+        """
         for digest, page in zip(hashes, pages, strict=True):
-            if (key := (group, digest)) not in self.cached:
-                self.cached[key], self._key_of[page] = page, key
+            if (other := self.cached.get(key := (group, digest))) is not None:
+                if self.users[other]:
+                    continue
+                self._leave_idle(other)
+                self.retract([other])
+                self._blank.append(other)
+            self.cached[key], self._key_of[page] = page, key
 
     def retract(self, pages: list[int]) -> None:
         """Removes pages from the prefix cache. They must not be among the idle ones."""

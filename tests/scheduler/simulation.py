@@ -88,6 +88,7 @@ class Simulation:
             self.step()
         assert not self.live
         assert self.scheduler.schedule() is None
+        assert not self.scheduler.kv_cache_manager.allocator._protected
         assert self.scheduler.kv_cache_manager.allocator.available == self.limits.total_pages
 
     def _run(self, scheduled):
@@ -151,4 +152,4 @@ class Simulation:
             assert len(held) <= self.limits.peak_pages[group]
             holders.update(held)
         assert manager.allocator.users == [holders[page] for page in range(pages)]
-        assert manager.allocator.available == pages - len(holders)
+        assert manager.allocator.reclaimable == pages - len(holders)

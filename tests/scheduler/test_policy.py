@@ -144,3 +144,23 @@ def test_a_prefix_hit_needs_only_the_pages_inside_a_window(lost, cached):
     again = simulation.add(TEXT[:41])
     simulation.step()
     assert again.cached_tokens == cached
+
+
+@pytest.mark.parametrize(("first_length", "cached"), [(13, [12] * 4), (60, [0, 12, 12, 12])])
+def test_long_requests_do_not_push_out_the_window_of_the_prefix_they_share(first_length, cached):
+    config = limits(windows=(None, 4), token_buckets=(4,), pages_per_group=10, max_seqs=1)
+    simulation = Simulation(config)
+    prompts = [(TEXT[:12] + [n] * 48)[: 60 if n else first_length] for n in range(5)]
+    _, *later = (simulation.add(prompt) for prompt in prompts)
+    simulation.drain()
+    assert [seq.cached_tokens for seq in later] == cached
+
+
+@pytest.mark.parametrize("pages", range(14, 22))
+def test_a_full_cache_preempts_and_keeps_the_window_of_a_shared_prefix(pages):
+    config = limits(windows=(None, 5, 5), token_buckets=(8,), pages_per_group=pages, max_seqs=8)
+    simulation = Simulation(config, overlapped=True)
+    _, *later = (simulation.add(TEXT[:16] + [n] * (1 + n % 7), 30) for n in range(20))
+    simulation.drain()
+    assert simulation.scheduler.preemptions
+    assert {seq.cached_tokens for seq in later} == {16}
