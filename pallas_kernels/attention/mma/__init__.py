@@ -49,7 +49,10 @@ class MmaAttention(PagedAttention):
         if not self.spec.may_be_decode(tokens):
             # Tall tiles are slow to merge, so they are split less eagerly.
             tall = Tiling(64 if narrow else 32, block, 2, waves=2, min_span=1024)
-            return [tall, dataclasses.replace(tall, block=block // 2, stages=3)]
+            short_blocks = dataclasses.replace(tall, block=block // 2, stages=3)
+            if not narrow and self.capability < 89:  # There, whole blocks would spill registers.
+                return [short_blocks, dataclasses.replace(short_blocks, stages=4)]
+            return [tall, short_blocks]
         # Short tiles only wait for memory, so they vary in how many bytes are on their way.
         return [Tiling(16, block, 2), Tiling(16, 32, 4 if narrow else 3)]
 
