@@ -38,18 +38,20 @@ class NativeKernels:
 
         A failure raises if the kernels are required, and otherwise warns, once in a process.
         """
-        try:
-            self.build.result()
-        except build.BuildError as error:
-            problem = f"The native CPU kernels could not be built: {error}"
-            way_out = "Install g++ or clang++, or pass attention_backend='xla'"
-            if self._required:
-                raise RuntimeError(f"{problem}. {way_out}.") from None
-            if problem not in _reported:
-                _reported.add(problem)
-                logger.warning("%s. Using the slower XLA path. %s.", problem, way_out)
-            return False
-        return True
+        # The error outlives this engine. Raising it would give it a traceback, whose frames would
+        # keep the engine and its memory alive.
+        if (error := self.build.exception()) is None:
+            return True
+        if not isinstance(error, build.BuildError):
+            raise error
+        problem = f"The native CPU kernels could not be built: {error}"
+        way_out = "Install g++ or clang++, or pass attention_backend='xla'"
+        if self._required:
+            raise RuntimeError(f"{problem}. {way_out}.")
+        if problem not in _reported:
+            _reported.add(problem)
+            logger.warning("%s. Using the slower XLA path. %s.", problem, way_out)
+        return False
 
 
 def has_compiler() -> bool:
@@ -68,7 +70,7 @@ def _start(cache: Path | None) -> Future[None]:
         build.compiler()
     except build.BuildError as error:
         failed: Future[None] = Future()
-        failed.set_exception(error)
+        failed.set_exception(build.BuildError(str(error)))  # A copy has no traceback.
         return failed
     thread = ThreadPoolExecutor(1, "jaxllm-build")
     started = thread.submit(lambda: build.register(build.load(cache)))

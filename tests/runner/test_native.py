@@ -1,9 +1,11 @@
 """An engine on the native kernels: how it gets them, does without, and stores its weights."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -219,3 +221,11 @@ def test_two_processes_build_at_once_through_a_ctrl_c_in_the_build_and_one_in_al
         for process in processes:
             process.kill()
     assert len(list(tmp_path.glob("cpu-kernels-*"))) == 1
+
+
+def test_a_failed_build_keeps_no_engine_alive(dummy, monkeypatch):
+    monkeypatch.setenv("CXX", "no-compiler")
+    monkeypatch.setattr(native.NativeKernels, "_shared", None)
+    engine = weakref.ref(dummy()._core)
+    gc.collect()
+    assert engine() is None
