@@ -105,7 +105,7 @@ class Sizing:
         # The scheduler keeps a page back for each running sequence.
         pages = limits.max_seqs * (limits.pages_per_seq + 1)
         if limits.whole_prompts:  # An encoder's pages last for two steps.
-            a_step = -(-limits.token_buckets[-1] // limits.page_size)
+            a_step = limits.pages_of(limits.token_buckets[-1])
             pages = min(pages, 2 * (a_step + limits.max_seqs))
         least = limits.pages_for_one(context)
         if not self.hardware.is_gpu:
@@ -161,7 +161,8 @@ class Sizing:
             short_context=model.stem.short_context,
             windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
         )
-        specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.specs}
+        kinds = dict.fromkeys(self._kv_layout.specs)
+        specs = {kind: self._attention_spec(kind, limits) for kind in kinds}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
         return MemoryFootprint(
             self._shapes, self._kv_layout, specs, limits, layout, self.hardware, args.max_logprobs
