@@ -2,10 +2,10 @@
 
 import logging
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
 
+from jaxllm.runner.task import Task
 from pallas_kernels.native import build
 
 logger = logging.getLogger(__name__)
@@ -18,20 +18,20 @@ class NativeKernels:
 
     # A process opens the library once, and all its engines share it. After a failure the next
     # engine tries again, so that installing a compiler needs no restart.
-    _shared: ClassVar[Future[None] | None] = None
+    _shared: ClassVar[Task | None] = None
     _lock: ClassVar = threading.Lock()
 
     def __init__(self, cache: Path | None, *, required: bool) -> None:
         self._required = required
         with self._lock:
             shared = NativeKernels._shared
-            if shared is None or (shared.done() and shared.exception()):
+            if shared is None or (shared.done and shared.error()):
                 shared = NativeKernels._shared = _start(cache)
         self.build = shared
 
     def expected(self) -> bool:
         """Returns whether the kernels are ready or may yet be, without waiting."""
-        return not self.build.done() or self.wait()
+        return not self.build.done or self.wait()
 
     def wait(self) -> bool:
         """Waits for the build, and returns whether it succeeded.
@@ -40,7 +40,7 @@ class NativeKernels:
         """
         # The error outlives this engine. Raising it would give it a traceback, whose frames would
         # keep the engine and its memory alive.
-        if (error := self.build.exception()) is None:
+        if (error := self.build.error()) is None:
             return True
         if not isinstance(error, build.BuildError):
             raise error
@@ -61,18 +61,9 @@ def has_compiler() -> bool:
         return False
 
 
-def _start(cache: Path | None) -> Future[None]:
-    """Starts the build in a thread, and returns its future.
-
-    A missing compiler fails it at once, so that no weights are read in vain.
-    """
-    try:
-        build.compiler()
-    except build.BuildError as error:
-        failed: Future[None] = Future()
-        failed.set_exception(build.BuildError(str(error)))  # A copy has no traceback.
-        return failed
-    thread = ThreadPoolExecutor(1, "jaxllm-build")
-    started = thread.submit(lambda: build.register(build.load(cache)))
-    thread.shutdown(wait=False)
-    return started
+def _start(cache: Path | None) -> Task:
+    """Starts the build. A missing compiler fails it at once, so no weights are read in vain."""
+    task = Task(lambda: build.register(build.load(cache)))
+    if not has_compiler():
+        task.error()
+    return task

@@ -10,9 +10,10 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import jax
+
+from jaxllm.runner.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -23,71 +24,70 @@ _MOST_THREADS = 8  # Tracing holds the interpreter's lock, so more would only wa
 
 
 class Precompiler:
-    """Works through a queue of programs to lower and compile, in background threads."""
+    """Works through a queue of programs to lower and compile, in background threads.
 
-    def __init__(self, build: "Future[None] | None" = None) -> None:
+    It takes no lock, so a Ctrl-C in one of its methods cannot leave a thread waiting.
+    """
+
+    def __init__(self, build: Task | None = None) -> None:
         """Takes the native kernels' build, if any, which compiling awaits and lowering does not."""
         self._build = build
-        self._programs: list[Future[None]] = []
-        self._queue: collections.deque[tuple[Lowering, Future[None]]] = collections.deque()
+        self._unfinished: set[int] = set()
+        # Each program's number, its lowering, and whether it has gone back to the queue's end.
+        self._queue: collections.deque[tuple[int, Lowering, bool]] = collections.deque()
 
-    def start(self, lowerings: Sequence[Lowering]) -> list["Future[None]"]:
-        """Queues programs in order, and returns a future for each.
-
-        A future ends once its program is compiled, dropped or failed.
-        """
-        programs: list[Future[None]] = [Future() for _ in lowerings]
-        self._programs += programs
-        self._queue.extend(zip(lowerings, programs, strict=True))
+    def start(
+        self, lowerings: Sequence[Lowering], on_done: Callable[[], object] = lambda: None
+    ) -> None:
+        """Queues the programs in order. A thread calls `on_done` as each compiles or fails."""
+        self._unfinished.update(range(len(lowerings)))
+        self._queue.extend((number, each, False) for number, each in enumerate(lowerings))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # One core is left to the loading, and then to the steps.
         for _ in range(min(max((cores or 1) - 1, 1), _MOST_THREADS, len(lowerings))):
-            threading.Thread(target=self._work, name=THREAD_NAME).start()
-        return programs
+            threading.Thread(target=self._work, args=(on_done,), name=THREAD_NAME).start()
 
     @property
     def remaining(self) -> int:
-        return sum(not program.done() for program in self._programs)
+        return len(self._unfinished)
 
     def stop(self) -> None:
         """Drops the programs that have not begun."""
         while request := self._next():
-            request[1].set_result(None)
+            self._unfinished.discard(request[0])
 
-    def _next(self) -> tuple[Lowering, "Future[None]"] | None:
+    def _next(self) -> tuple[int, Lowering, bool] | None:
         try:
             return self._queue.popleft()
         except IndexError:
             return None
 
-    def _work(self) -> None:
+    def _work(self, on_done: Callable[[], object]) -> None:
         """Compiles queued programs until none is left or the main thread has ended.
 
         Python waits for these threads at exit, so they must end with the main one.
         """
         while threading.main_thread().is_alive() and (request := self._next()):
-            lowering, program = request
             try:
-                if not self._compiled(lowering, program):
+                if not self._compiled(*request):
                     continue
             except Exception:  # The step that needs the program will report this itself.
                 logger.debug("A program did not compile ahead of time.", exc_info=True)
-            program.set_result(None)
+            self._unfinished.discard(request[0])
+            on_done()
         self.stop()
 
-    def _compiled(self, lowering: Lowering, program: "Future[None]") -> bool:
-        """Lowers and compiles a program, and returns whether it did both.
+    def _compiled(self, number: int, lowering: Lowering, requeued: bool) -> bool:
+        """Lowers and compiles a program, and returns whether nothing is left to do for it.
 
         While the native kernels are being built, the program goes once to the queue's end instead,
         to let others be lowered first.
         """
         lowered = lowering()
-        if self._build and not (self._build.done() or program.running()):
-            program.set_running_or_notify_cancel()
-            self._queue.append((lambda: lowered, program))
+        if self._build and not (self._build.done or requeued):
+            self._queue.append((number, lambda: lowered, True))
             return False
-        if self._build:
-            self._build.result()
-        for each in lowered:
-            each.compile()
+        if not (self._build and self._build.error()):
+            for each in lowered:
+                each.compile()
         return True

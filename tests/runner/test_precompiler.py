@@ -1,9 +1,10 @@
 """Programs that threads compile from shapes are the very ones that the steps run."""
 
+import os
+import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
 
 import pytest
 
@@ -13,6 +14,7 @@ from jaxllm.engine.startup import build
 from jaxllm.models.loader import loading
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.precompiler import Precompiler
+from jaxllm.runner.task import Task
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, slow_case, token_ids
 
@@ -104,13 +106,25 @@ class Program:
 
 def test_programs_are_lowered_during_the_native_build_and_compiled_after_it(monkeypatch):
     monkeypatch.setattr("jaxllm.runner.precompiler._MOST_THREADS", 1)
-    build, log, lowered = Future(), [], threading.Event()
+    built, log, lowered = threading.Event(), [], threading.Event()
     lowerings = [Program("a", log).lower, Program("b", log).lower, lambda: lowered.set() or []]
-    Precompiler(build).start(lowerings)
+    Precompiler(Task(built.wait)).start(lowerings)
     assert lowered.wait(60) and log == ["lower a", "lower b"]
-    build.set_result(None)
+    built.set()
     support.finish_precompiling()
     assert log[2:] == ["compile a", "compile b"]
+
+
+def test_no_ctrl_c_leaves_a_thread_waiting_for_the_build():
+    task = Task(lambda: None)
+    for _ in range(30):  # A Future keeps its lock in about a third of these.
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.002, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while not task.error():
+                pass
+    (waiter := threading.Thread(target=task.error, daemon=True)).start()
+    waiter.join(60)
+    assert not waiter.is_alive()
 
 
 def test_a_start_that_fails_drops_its_queue(dummy, monkeypatch):

@@ -182,8 +182,7 @@ def _load_and_compile(
     precompiler = Precompiler(kernels.build if kernels else None)
     with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
         try:
-            for program in precompiler.start(lowerings):
-                program.add_done_callback(lambda _: bar.update())
+            precompiler.start(lowerings, bar.update)
             if checkpoint:
                 weights = loading.load_weights(model, checkpoint, placement, native=native)
             else:
