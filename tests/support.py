@@ -50,6 +50,12 @@ _GEMMA = {
     **_ROTARY, "head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 17,
     "attention_bias": True,
 }  # fmt: skip
+_GRANITE = {
+    "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
+    "logits_scaling": 1.5,
+}  # fmt: skip
+_NEOX = {key: value for key, value in _ROTARY.items() if key != "num_key_value_heads"}
+_OPT = {key.replace("intermediate_size", "ffn_dim"): value for key, value in _NEOX.items()}
 TINY = {
     "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
     "llama-linear-biased": ("llama", {
@@ -82,10 +88,30 @@ TINY = {
     "gpt2": ("gpt2", {
         "vocab_size": 301, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256,
     }),
+    "ministral3": ("ministral3", {
+        **_ROTARY, "head_dim": 32, "rope_parameters": {
+            **_SCALED, "rope_type": "yarn", "original_max_position_embeddings": 16, "factor": 16.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    }),
+    "olmo2": ("olmo2", {**_ROTARY, "attention_bias": True}),
+    "olmo3": ("olmo3", {
+        **_ROTARY, "sliding_window": 19, "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": {**_SCALED, "rope_type": "yarn"},
+    }),
+    "smollm3": ("smollm3", {**_ROTARY, "no_rope_layer_interval": 2, "pad_token_id": None}),
+    "granite": ("granite", {**_ROTARY, **_GRANITE, "mlp_bias": True}),
+    "gpt_neox": ("gpt_neox", _NEOX),
+    "gpt_neox-sequential": ("gpt_neox", {
+        **_NEOX, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5,
+    }),
+    "opt": ("opt", _OPT),
+    "opt-narrow": ("opt", {**_OPT, "word_embed_proj_dim": 40, "do_layer_norm_before": False}),
 }  # fmt: skip
 
 
-BERT = "bert", {
+ENCODERS = "bert", "roberta", "xlm-roberta"
+_ENCODER = {
     "vocab_size": 301, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2,
     "num_attention_heads": 2, "max_position_embeddings": 128,
 }  # fmt: skip
@@ -97,17 +123,21 @@ def random_checkpoint(name, folder, head="ForCausalLM", **changes):
     import transformers
 
     torch.manual_seed(0)
-    model_type, fields = BERT if name == "bert" else TINY[name]
+    model_type, fields = (name, _ENCODER) if name in ENCODERS else TINY[name]
     fields = copy.deepcopy(fields) | {"bos_token_id": None, "eos_token_id": None} | changes
     config = transformers.AutoConfig.for_model(model_type, **fields)
     auto = getattr(transformers, f"AutoModel{head}")
     model = auto.from_config(config, attn_implementation="eager").eval()
+    perturb(model).save_pretrained(folder, max_shard_size="200KB")
+    return model
+
+
+def perturb(model):
     for key, tensor in model.named_parameters():
         if tensor.ndim > 1:
             tensor.data.normal_(0, 0.15)
         else:
             tensor.data.normal_(0 if key.endswith("bias") else 1, 0.3)
-    model.save_pretrained(folder, max_shard_size="200KB")
     return model
 
 

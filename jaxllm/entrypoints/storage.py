@@ -66,11 +66,13 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
         task = "TOKEN_CLS" if model.classifier.per_token else "SEQ_CLS"
     else:
         task = "FEATURE_EXTRACTION" if bare else "CAUSAL_LM"
+    wrapper = core.config._wrapper
+    prefix = wrapper.text_prefix if wrapper else "" if bare else model.base_prefix
     base = core.args.model
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
     with _creating(folder) as draft:
         origin = {"base_model_name_or_path": base, "task_type": task}
-        files.write(adapter, draft, model.base_prefix if bare else "", origin)
+        files.write(adapter, draft, (model.base_prefix, prefix), origin)
 
 
 def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:

@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from jaxllm._arrays import check_floats, on_host
 from jaxllm._checks import check_integer, check_number
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.models.names import NOT_TEXT, usual_name
 
 logger = logging.getLogger(__name__)
 
 PREFIX = "base_model.model."  # PEFT puts this before the model's own tensor names.
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
-_EMBEDDINGS = re.compile(r"lora_embedding_|\b(lm_head|embed_tokens|wte|wpe|\w+_embeddings)\b")
+_EMBEDDINGS = re.compile(
+    r"lora_embedding_|\b(lm_head|embed_(tokens|in|out)|wte|wpe|\w+_embeddings)\b"
+)
 _VARIANTS = re.compile(
     r"use_(?!rslora$)\w+|(?!(eva|corda|loftq|lora_ga|megatron|runtime)_)\w+_config|lora_bias"
     r"|alora_invocation_tokens|layer_replication|trainable_token_indices|target_parameters"
@@ -64,9 +67,10 @@ class Targets:
     def resolve(self, name: str) -> str | None:
         """Returns the model's name for an adapter's layer or tensor, or None if it has none.
 
-        An adapter that was trained on the bare model lacks `base_prefix` in its names.
+        An adapter that was trained on the bare model lacks `base_prefix` in its names, and one
+        that was trained on a multimodal model has that model's prefix.
         """
-        spellings = name, self.base_prefix + name
+        spellings = name, self.base_prefix + name, usual_name(name)
         return next((s for s in spellings if s in self.linears or s in self.heads), None)
 
 
@@ -124,9 +128,9 @@ def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:
     """Returns whether a tensor that matches no target can safely be ignored.
 
     PEFT may save unchanged copies of the embeddings, and factors for a pooler that embedding models
-    do not use.
+    do not use, or for a vision tower.
     """
-    if _POOLER.match(name):
+    if _POOLER.match(name) or NOT_TEXT.match(name):
         return True
     if not _EMBEDDINGS.search(name) or "lora_" in name:
         return False

@@ -32,13 +32,20 @@ def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         raise ValueError(f"{path} cannot be read ({error}). Save it again.") from error
 
 
-def write(adapter: Adapter, folder: Path, absent_prefix: str, origin: Mapping[str, Any]) -> None:
+def write(
+    adapter: Adapter, folder: Path, prefixes: tuple[str, str], origin: Mapping[str, Any]
+) -> None:
     """Saves an adapter in PEFT's format, recording each module's name, rank and scale.
 
-    `absent_prefix` is removed from the modules' names, as a bare model lacks it. `origin` gives the
-    base model and the task type where the adapter's own configuration has none.
+    The modules' names start with the first of `prefixes`, and are saved with the second, which the
+    base model has in transformers. `origin` gives the base model and the task type where the
+    adapter's own configuration has none.
     """
-    factors = {name.removeprefix(absent_prefix): each for name, each in adapter.factors.items()}
+    own, saved = prefixes
+    factors = {
+        saved + name.removeprefix(own) if name.startswith(own) else name: each
+        for name, each in adapter.factors.items()
+    }
     tensors = dict(adapter.heads)
     for name, (a, b, _) in factors.items():
         tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}

@@ -1,7 +1,7 @@
 """Defines the base classes that every model family fills in."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jaxllm._flax import nnx
 from jaxllm.models import dense
 from jaxllm.models.context import KVSpec
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers import Embedding, Linear, Module, RMSNorm, linears
+from jaxllm.models.layers import Embedding, Linear, Module, linears
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 __all__ = [
@@ -32,6 +32,8 @@ __all__ = [
 # Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
 # What a layer is given is a `ForwardContext`.
 AttentionFn = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+# Pairs each module whose `weight` is divided among shards with the way in which it is divided.
+Splits = Sequence[tuple[Any, Split]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,13 @@ class ModelDims:
     attention_cap: float | None = None  # Scores become cap * tanh(score / cap).
     logit_cap: float | None = None  # Logits are capped in the same way.
     segments: int = 0  # The number of token types. If any, a token id is id + vocab * type.
+    logit_scale: float = 1.0  # Multiplies the logits, before any cap.
+    projected_width: int | None = None  # Set where the final hidden states are projected.
+
+    @property
+    def final_width(self) -> int:
+        """The width of the final hidden states, which the heads read."""
+        return self.projected_width or self.hidden
 
 
 class InputEmbedding(Module):
@@ -86,7 +95,7 @@ class TransformerLayer(Module):
         """Adds an update to the residual x. Both are [tokens, hidden]."""
         return self.native.add(x, update.astype(x.dtype)) if self.native else x + update
 
-    def splits(self) -> list[tuple[Linear, Split]]:
+    def splits(self) -> Splits:
         """Says how shards divide each matrix. Tensor parallelism needs the class's own method."""
         raise NotImplementedError
 
@@ -108,12 +117,12 @@ def tensor_parallel_splits(
 class Head(nnx.Module):
     """The language-model head, which projects hidden states onto the vocabulary."""
 
-    def __init__(self, table: Embedding, cap: float | None) -> None:
-        self.table, self.cap = table, cap
+    def __init__(self, table: Embedding, cap: float | None, scale: float = 1.0) -> None:
+        self.table, self.cap, self.scale = table, cap, scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps x [rows, hidden] to float32 logits [rows, vocabulary]."""
-        logits = self.table.scores(x)
+        logits = self.table.scores(x if self.scale == 1 else x * self.scale)
         return jnp.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
@@ -157,7 +166,7 @@ class Model(nnx.Module):
     dimensions: ModelDims
     stem: InputEmbedding
     layers: nnx.List[TransformerLayer]
-    norm: RMSNorm | None
+    norm: Callable[[jax.Array], jax.Array] | None  # A module that makes the final hidden states.
     lm_head: Embedding | None  # None where it is tied to the embedding, or absent.
     generates: bool = True
     classifier: Classifier | None = None
@@ -190,7 +199,7 @@ class Model(nnx.Module):
     @property
     def head(self) -> Head:
         table = self.stem.embedding if self.lm_head is None else self.lm_head
-        return Head(table, self.dimensions.logit_cap)
+        return Head(table, self.dimensions.logit_cap, self.dimensions.logit_scale)
 
     def drop_head(self) -> None:
         self.lm_head, self.generates = nnx.data(None), False
@@ -204,7 +213,7 @@ class Model(nnx.Module):
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
         """Builds the head of a ForSequenceClassification or ForTokenClassification checkpoint."""
         labels = {self.token_classifier if per_token else "score": config.num_labels}
-        score = Linear(self.dimensions.hidden, labels, jnp.float32, bias=per_token)
+        score = Linear(self.dimensions.final_width, labels, jnp.float32, bias=per_token)
         return Classifier(score, per_token=per_token)
 
     def fit_context(self, max_model_len: int) -> None:

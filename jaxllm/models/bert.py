@@ -1,7 +1,7 @@
 """BERT encoders."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +28,15 @@ class BertInputEmbedding(InputEmbedding):
     A token's type arrives inside its id, as id + vocab * type.
     """
 
-    def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
+    def __init__(self, prefix: str, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         def table(name: str, ids: int) -> Embedding:
-            return Embedding(f"bert.embeddings.{name}_embeddings", ids, dims.hidden, dtype)
+            return Embedding(f"{prefix}embeddings.{name}_embeddings", ids, dims.hidden, dtype)
 
         self.vocab = dims.vocab
         self.embedding = table("word", dims.vocab)
         self.places = table("position", dims.context)
         self.segments = table("token_type", dims.segments)
-        self.norm = LayerNorm("bert.embeddings.LayerNorm", dims.hidden, config.layer_norm_eps)
+        self.norm = LayerNorm(f"{prefix}embeddings.LayerNorm", dims.hidden, config.layer_norm_eps)
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
         segments, ids = divmod(ids, self.vocab)
@@ -79,6 +79,9 @@ class Bert(Model):
     base_prefix = "bert."
     layer_prefix = "bert.encoder.layer.{}."
     causal = False
+    stem_class: ClassVar[type[BertInputEmbedding]] = BertInputEmbedding
+    # The names of the two linear layers that classify a whole sequence.
+    sequence_classifier: ClassVar[tuple[str, str]] = "bert.pooler.dense", "classifier"
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         if (kind := getattr(config, "position_embedding_type", "absolute")) != "absolute":
@@ -97,16 +100,15 @@ class Bert(Model):
             attention_scale=(config.hidden_size // heads) ** -0.5,
             segments=config.type_vocab_size,
         )
-        self.stem = BertInputEmbedding(config, dims, dtype)
+        self.stem = self.stem_class(self.base_prefix, config, dims, dtype)
         depth = config.num_hidden_layers
         self.layers = nnx.List([BertLayer(config, dims, dtype) for _ in range(depth)])
         self.norm = None
         self.drop_head()
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
-        """Builds the classifier. One for whole sequences starts with BERT's pooler layer."""
-        hidden = self.dimensions.hidden
-        widths = {} if per_token else {"bert.pooler.dense": hidden}
-        widths["classifier"] = config.num_labels
+        hidden, labels = self.dimensions.hidden, config.num_labels
+        pooler, last = self.sequence_classifier
+        widths = {"classifier": labels} if per_token else {pooler: hidden, last: labels}
         stages = (Linear(hidden, {name: n}, jnp.float32, bias=True) for name, n in widths.items())
         return Classifier(*stages, per_token=per_token)

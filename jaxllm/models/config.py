@@ -3,28 +3,28 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub.errors import StrictDataclassError
 
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.loader.source import Source
+from jaxllm.models.multimodal import WRAPPERS, Wrapper, wrapper_for
 from jaxllm.models.registry import family_for
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
 _EXPERTS = "Mixture-of-experts models are not."
-_MULTIMODAL = "Multimodal models are not. Use a text-only checkpoint."
+_MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.join(WRAPPERS)}."
+_MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
 _OTHER = "Use a model without it."
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
     **dict.fromkeys(
         ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), _EXPERTS
     ),
-    **dict.fromkeys(
-        ("vision_config", "audio_config", "img_processor", "mm_vision_tower"), _MULTIMODAL
-    ),
+    **dict.fromkeys(_MULTIMODAL_FIELDS, _MULTIMODAL),
     **dict.fromkeys(
         ("quantization_config", "compression_config", "quantization"),
         "Use an unquantised checkpoint.",
@@ -52,21 +52,32 @@ class ModelConfig:
     supported_tasks: tuple[str, ...] = ()
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
+    # The multimodal architecture whose text model `hf_config` describes, if any.
+    _wrapper: Wrapper | None = dataclasses.field(default=None, repr=False)
 
     def get_vocab_size(self) -> int:
         return int(self.hf_config.vocab_size)
 
     def get_hidden_size(self) -> int:
-        return int(self.hf_config.hidden_size)
+        """Returns the width of the final hidden states, which OPT may project."""
+        return int(getattr(self.hf_config, "word_embed_proj_dim", self.hf_config.hidden_size))
 
 
-def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[Model], str]:
-    """Returns transformers' configuration with `overrides` applied, the family and the suffix.
+class Architecture(NamedTuple):
+    """Says what a checkpoint's config.json describes."""
 
-    The suffix is the part of the architecture's name that names the head, as in `family_for`.
-    """
+    hf_config: Any  # transformers' configuration of the text model.
+    family: type[Model]
+    suffix: str  # The part of the architecture's name that names the head, as in `family_for`.
+    wrapper: Wrapper | None
+
+
+def read_config(source: Source, overrides: Overrides | None) -> Architecture:
+    """Reads config.json, and applies `overrides` to it, or to its text model if it has one."""
     fields = source.read_json("config.json", required=True)
     try:
+        if wrapper := wrapper_for(fields):
+            fields, overrides = _unwrapped(wrapper, fields, overrides)
         edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
         fields = _overridden(fields, changes or {})
         _check_fields(fields)
@@ -85,7 +96,20 @@ def read_config(source: Source, overrides: Overrides | None) -> tuple[Any, type[
     _check_fields(vars(config))
     if family.causal and getattr(config, "is_causal", True) is False:
         raise unsupported("is_causal", False, _OTHER)
-    return config, family, suffix
+    return Architecture(config, family, suffix, wrapper)
+
+
+def _unwrapped(
+    wrapper: Wrapper, fields: dict[str, Any], overrides: Overrides | None
+) -> tuple[dict[str, Any], Overrides | None]:
+    """Returns the fields of a multimodal checkpoint's text model, and the overrides for those."""
+    text = wrapper.text_fields(_build(wrapper.model_type, fields), fields)
+    outer = _REFUSED.keys() - _MULTIMODAL_FIELDS
+    text |= {name: fields[name] for name in outer if fields.get(name)}
+    if isinstance(overrides, Mapping):
+        overrides = {**overrides, **(overrides.get("text_config") or {})}
+        overrides.pop("text_config", None)
+    return text, overrides
 
 
 def _build(model_type: str, fields: Mapping[str, Any]) -> Any:
@@ -124,7 +148,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
         return merged
-    if fields.get("model_type") == "gemma3_text":
+    if fields.get("model_type") in ("gemma3_text", "olmo3"):
         kinds = {"full_attention", "sliding_attention"}
         nested = set(overrides.get("rope_parameters") or ()) == kinds
         if not (nested and {"rope_scaling", "rope_theta"}.isdisjoint(overrides)):

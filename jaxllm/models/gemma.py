@@ -9,25 +9,22 @@ from jax.typing import DTypeLike
 from jaxllm.errors import unsupported
 from jaxllm.models.base import AttentionFn, ModelDims
 from jaxllm.models.layers import Embedding
-from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
+from jaxllm.models.llama import (
+    Llama,
+    LlamaLayer,
+    LlamaVariant,
+    LocalGlobalInputEmbedding,
+    RotaryInputEmbedding,
+)
 from jaxllm.models.rope import RotaryEmbedding
 
 
-class GemmaInputEmbedding(RotaryInputEmbedding):
-    """Scales the embeddings by sqrt(hidden), and computes two sets of rotary cosines and sines.
-
-    The first set is for full-attention layers, and the second for sliding-window layers.
-    """
-
-    def __init__(
-        self, embedding: Embedding, rope: RotaryEmbedding, local_rope: RotaryEmbedding
-    ) -> None:
-        super().__init__(embedding, rope)
-        self.local_rope = local_rope
+class GemmaInputEmbedding(LocalGlobalInputEmbedding):
+    """Scales the embeddings by sqrt(hidden)."""
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)
-        return x * x.shape[1] ** 0.5, (turns, self._turns(self.local_rope, positions))
+        return x * x.shape[1] ** 0.5, turns
 
 
 class GemmaLayer(LlamaLayer):

@@ -162,6 +162,9 @@ def linears(module: nnx.Module) -> list[Linear]:
 
 
 class RMSNorm(Module):
+    # Where each shard has some of the width, this adds up their sums, as `Linear.total` does.
+    total: Callable[[jax.Array, Any], jax.Array] | None = None
+
     def __init__(self, name: str, width: int, eps: float, *, offset: float = 0.0) -> None:
         """Declares the gain. `offset` is added to its stored value, as Gemma needs."""
         self.weight = weight({f"{name}.weight": width}, dtype=jnp.float32)
@@ -170,9 +173,12 @@ class RMSNorm(Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """Normalises x [..., width], in float32."""
         gain = self.weight[...] + self.offset if self.offset else self.weight[...]
-        if self.native and x.ndim > 1 and x.dtype == jnp.float32:
+        if self.native and x.ndim > 1 and x.dtype == jnp.float32 and not self.total:
             return self.native.rms_norm(x, gain, self.eps)
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * gain
+        square = jnp.mean(x * x, axis=-1, keepdims=True)
+        if self.total:
+            square = self.total(square, jnp.float32) / lax.axis_size(AXIS)
+        return x * lax.rsqrt(square + self.eps) * gain
 
 
 class LayerNorm(RMSNorm):

@@ -14,12 +14,12 @@ from jaxllm.models.base import (
     InputEmbedding,
     Model,
     ModelDims,
+    Splits,
     TransformerLayer,
     tensor_parallel_splits,
 )
 from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation, gated
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
-from jaxllm.models.splits import Split
 
 __all__ = ["Layout", "Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding", "RotaryStem"]
 
@@ -56,6 +56,20 @@ class RotaryInputEmbedding(InputEmbedding):
         if type(rope) is RotaryEmbedding:
             return rope.turns(positions, self.native)
         return rope.turns(positions)
+
+
+class LocalGlobalInputEmbedding(RotaryInputEmbedding):
+    """Computes two sets of rotary cosines and sines: for full attention, then for windows."""
+
+    def __init__(
+        self, embedding: Embedding, rope: RotaryEmbedding, local_rope: RotaryEmbedding
+    ) -> None:
+        super().__init__(embedding, rope)
+        self.local_rope = local_rope
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        x, turns = super().__call__(ids, positions)
+        return x, (turns, self._turns(self.local_rope, positions))
 
 
 class LlamaLayer(TransformerLayer):
@@ -104,17 +118,21 @@ class LlamaLayer(TransformerLayer):
         counts, native = (self.dims.heads, self.dims.kv_heads, self.dims.kv_heads), self.native
         if native and not (self.q_norm and self.k_norm):
             return native.rotate_heads(heads, turns, *counts)
-        q, k, v = jnp.split(heads, [counts[0], counts[0] + counts[1]], axis=1)
+        q, k, v = self.split_heads(heads)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
         return [*(apply_rotary(part, turns, native).astype(v.dtype) for part in (q, k)), v]
+
+    def split_heads(self, heads: jax.Array) -> list[jax.Array]:
+        """Cuts heads [tokens, all, head_dim] into Q, K and V."""
+        return jnp.split(heads, [self.dims.heads, self.dims.heads + self.dims.kv_heads], axis=1)
 
     def mlp(self, x: jax.Array) -> jax.Array:
         """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
         inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
         return self.down(inner, wide=True)
 
-    def splits(self) -> list[tuple[Linear, Split]]:
+    def splits(self) -> Splits:
         return tensor_parallel_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)
 
 

@@ -9,10 +9,17 @@ from jaxllm.models.base import Model
 from jaxllm.models.bert import Bert
 from jaxllm.models.gemma import Gemma2, Gemma3
 from jaxllm.models.gpt2 import GPT2
+from jaxllm.models.gpt_neox import GPTNeoX
+from jaxllm.models.granite import Granite
 from jaxllm.models.llama import Llama
-from jaxllm.models.mistral import Mistral
+from jaxllm.models.mistral import Ministral3, Mistral
+from jaxllm.models.multimodal import WRAPPERS
+from jaxllm.models.olmo import Olmo2, Olmo3
+from jaxllm.models.opt import OPT
 from jaxllm.models.phi3 import Phi3
 from jaxllm.models.qwen import Qwen2, Qwen3
+from jaxllm.models.roberta import Roberta, XLMRoberta
+from jaxllm.models.smollm3 import SmolLM3
 
 __all__ = ["ModelRegistry"]
 
@@ -21,11 +28,20 @@ _FAMILIES: dict[str, type[Model]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "MistralForCausalLM": Mistral,
+    "Ministral3ForCausalLM": Ministral3,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Phi3ForCausalLM": Phi3,
+    "Olmo2ForCausalLM": Olmo2,
+    "Olmo3ForCausalLM": Olmo3,
+    "SmolLM3ForCausalLM": SmolLM3,
+    "GraniteForCausalLM": Granite,
     "GPT2LMHeadModel": GPT2,
+    "GPTNeoXForCausalLM": GPTNeoX,
+    "OPTForCausalLM": OPT,
     "BertModel": Bert,
+    "RobertaModel": Roberta,
+    "XLMRobertaModel": XLMRoberta,
 }
 # An architecture is its family's name, then one of these, which names the head.
 _SUFFIX = re.compile(
@@ -51,7 +67,7 @@ class ModelRegistry:
 
     @staticmethod
     def get_supported_archs() -> list[str]:
-        return list(_FAMILIES)
+        return [*_FAMILIES, *WRAPPERS]
 
 
 def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
@@ -71,7 +87,10 @@ def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
         if not names and family.model_type == config.get("model_type"):
             return family, ""
     field = "architectures" if names else "model_type"
-    way_out = f"The supported ones are {', '.join(_FAMILIES)}. ModelRegistry can add others."
+    way_out = (
+        f"The supported ones are {', '.join(ModelRegistry.get_supported_archs())}. ModelRegistry "
+        'can add others: see "Adding a family" in docs/models.md.'
+    )
     raise unsupported(field, config.get(field), way_out)
 
 

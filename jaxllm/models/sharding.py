@@ -11,6 +11,7 @@ from jaxllm._flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model, ModelDims
 from jaxllm.models.formats import is_packed
+from jaxllm.models.layers import Linear, RMSNorm
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
@@ -68,15 +69,15 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
         divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
         table.all_ids = dims.vocab
     for layer in part.layers:
-        for linear, split in layer.splits():
-            divide(linear.weight, split)
-            if split.axis == INPUTS:
-                linear.total = _total_in_order if fixed_order else _total
-                continue
-            lengths = split.lengths(shards)
-            linear.widths = tuple(lengths) if linear.widths[1:] else (sum(lengths),)
-            if linear.bias is not None:
-                divide(linear.bias, split)
+        for module, split in layer.splits():
+            divide(module.weight, split)
+            if split.axis == INPUTS or isinstance(module, RMSNorm):
+                module.total = _total_in_order if fixed_order else _total
+            elif isinstance(module, Linear):
+                lengths = split.lengths(shards)
+                module.widths = tuple(lengths) if module.widths[1:] else (sum(lengths),)
+                if module.bias is not None:
+                    divide(module.bias, split)
         for name, value in list(vars(layer).items()):
             if isinstance(value, ModelDims):
                 setattr(layer, name, _shard_dims(value, shards))

@@ -100,7 +100,7 @@ class Blueprint:
     def _samplers(self, rows: int, head: Any, every: bool) -> Iterator[Lowering]:
         """Lists the head and the samplers for a bucket of sampled rows."""
         seqs, dims = self.limits.max_seqs, self.dimensions
-        hidden, count = self._type(seqs, dims.hidden, dtype="float32"), np.zeros(1, np.int32)
+        hidden, count = self._type(seqs, dims.final_width, dtype="float32"), np.zeros(1, np.int32)
         logits = self._type(rows, dims.vocab, dtype="float32")
         types = logits, self._type(seqs, DRAW_WORDS + settings.WORDS), self._type(seqs)
         floors = self._type(rows, dtype="float32") if self.fixed_order else None

@@ -14,7 +14,7 @@ from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
 from jaxllm.models.loader import loading
-from jaxllm.models.loader.checkpoints import REDUNDANT
+from jaxllm.models.names import is_needless, usual_name
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.structure import first_difference
@@ -47,6 +47,7 @@ class WeightStore:
         self._partial: dict[int, dict[str, NDArray[Any]]] = {}
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
         self._places = loading.places(model)
+        self._by_usual_name = {usual_name(name): name for name in self._places}
         self._names: dict[int, list[str]] = {}
         for name, place in self._places.items():
             self._names.setdefault(place.leaf, []).append(name)
@@ -125,9 +126,11 @@ class WeightStore:
 
     def _resolve(self, key: str) -> str | None:
         """Returns the model's name for a checkpoint's tensor, or None if it has no such tensor."""
-        if key == "lm_head.weight" and self._tied:
+        usual = usual_name(str(key))
+        if usual == "lm_head.weight" and self._tied:
             return str(self.skeleton.stem.embedding.weight.parts[0][0])
-        return next((n for n in (key, f"{self._base_prefix}{key}") if n in self._places), None)
+        spellings = key, f"{self._base_prefix}{key}", self._by_usual_name.get(usual)
+        return next((name for name in spellings if name in self._places), None)
 
     def tensor(self, name: str) -> NDArray[Any]:
         """Returns one tensor on the host, laid out as in a checkpoint."""
@@ -191,7 +194,7 @@ class WeightStore:
         update: Update = {}
         for key, tensor in tensors.items():
             if (name := self._resolve(key)) is None:
-                if REDUNDANT.search(str(key)):
+                if is_needless(str(key)):
                     continue
                 raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")
             check_floats(key, tensor)

@@ -10,9 +10,9 @@ def assert_adds_olmo2(code, folder):
     """The code registers a family that matches transformers. The registry is then restored."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
-        patch.setitem(support.TINY, "olmo2", ("olmo2", support.TINY["qwen2"][1]))
+        del registry._FAMILIES["Olmo2ForCausalLM"]
         model = support.random_checkpoint("olmo2", folder, tie_word_embeddings=False)
-        with pytest.raises(ValueError, match=r"Olmo2ForCausalLM.*ModelRegistry"):
+        with pytest.raises(ValueError, match=r"Olmo2ForCausalLM.*ModelRegistry.*Adding a family"):
             tiny_llm(folder)
         exec(code, {"__name__": "example"})
         assert "Olmo2ForCausalLM" in ModelRegistry.get_supported_archs()

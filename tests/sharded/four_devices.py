@@ -21,6 +21,8 @@ ROTARY = {"num_attention_heads": 8, "hidden_size": 128, "intermediate_size": 82}
 CHANGES = {"gpt2": {"n_head": 4}, "bert": {"num_attention_heads": 4}}
 CHANGES["mistral"] = ROTARY | {"num_key_value_heads": 4}
 CHANGES["gemma2"] = ROTARY | {"num_key_value_heads": 1}
+CHANGES["gpt_neox"] = {"num_attention_heads": 4, "intermediate_size": 82}
+CHANGES["opt"] = {"num_attention_heads": 4, "ffn_dim": 82, "max_position_embeddings": 128}
 slow = pytest.mark.slow
 
 
@@ -68,6 +70,7 @@ def assert_matches(llm, model, atol=2e-4, **options):
                 "gemma2",
                 "gemma3",
                 "phi3",
+                *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),
             )
         ),
     ],

@@ -222,7 +222,12 @@ class SamplingParamsProcessor:
         depth = self.depth
         for layer in layers:
             check_integer(name, layer, -depth - 1, depth)
-        return tuple(int(layer) % (depth + 1) for layer in layers)
+        indices = tuple(int(layer) % (depth + 1) for layer in layers)
+        projects = self.config.get_hidden_size() != self.config.hf_config.hidden_size
+        if projects and min(indices) < max(indices) == depth:
+            rule = "name the last layer alone or not at all, as this model makes its states narrower"
+            raise invalid(name, layers, rule)
+        return indices
 
     def _top(self, params: SamplingParams, name: str) -> int | None:
         if (count := getattr(params, name)) is None:

@@ -217,7 +217,7 @@ def _match_head(
     elif model.generates and model.lm_head is None and checkpoint.has_own_head(model):
         logger.warning("config.json ties lm_head to the embedding, but they differ. Using both.")
         dims = model.dimensions
-        model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.hidden, config.dtype))
+        model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.final_width, config.dtype))
         if args.quantization:
             model.quantise()
     return model.lm_head is not before[0] or model.classifier is not before[1]

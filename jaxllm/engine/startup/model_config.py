@@ -33,7 +33,7 @@ def pinned(args: EngineArgs) -> EngineArgs:
 
 def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[ModelConfig, Model]:
     """Reads config.json and builds the empty model. `hardware` is this machine's unless given."""
-    hf_config, family, suffix = read_config(model_source(args), args.hf_overrides)
+    hf_config, family, suffix, wrapper = read_config(model_source(args), args.hf_overrides)
     dtype = args.dtype
     if dtype == "auto":
         stored = str(hf_config.dtype).removeprefix("torch.")
@@ -56,6 +56,7 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         tasks_of(model),
         args.max_logprobs,
         args.logprobs_mode,
+        wrapper,
     )
     return config, model
 

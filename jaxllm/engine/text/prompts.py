@@ -47,7 +47,8 @@ class Prompt:
             raise TypeError(f"A prompt is a string, a list of token ids or a dict, not {kind}.")
         for key, value in prompt.items():
             if key not in _KEYS and value is not None:
-                raise unsupported(key, value, f"A prompt's keys are {', '.join(_KEYS[:4])}.")
+                way_out = f"Only text is. A prompt's keys are {', '.join(_KEYS[:4])}."
+                raise unsupported(key, value, way_out)
         text, ids, salt, segments = (prompt.get(key) for key in _KEYS[:4])
         if text is None and ids is None:
             raise TypeError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")

@@ -50,6 +50,8 @@ def load_tokenizer(
     fast = getattr(tokenizer, "is_fast", False)
     if not fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise _unusable(source)
+    if config._wrapper and not tokenizer.chat_template:  # It may belong to the image processor.
+        tokenizer.chat_template = source.read_json("chat_template.json").get("chat_template")
     tokenizer.chat_template = _without_marks(tokenizer.chat_template)
     if args.chat_template:
         template_text(tokenizer, args.chat_template)  # A mistyped file fails now.

@@ -1,8 +1,8 @@
 """Reads the tensors of safetensors files."""
 
+import functools
 import json
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.models.base import Model
+from jaxllm.models.names import is_needless, usual_name
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
-# Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
-REDUNDANT = re.compile(
-    r"\.attn\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^lm_head\.weight$|^cls\.|\bpooler\."
-)
+_HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
 
 Reader = Callable[[tuple[slice, ...]], NDArray[Any]]  # Reads a tensor, given a slice per axis.
 
@@ -44,15 +42,20 @@ class Checkpoint:
         self._unused = set(self._entries)
         self._checked: list[str] = []
 
+    @functools.cached_property
+    def _by_usual_name(self) -> dict[str, str]:
+        return {usual_name(name): name for name in self._entries}
+
     def _stored_name(self, name: str) -> str:
-        """Returns the checkpoint's spelling of a name, which may be old or lack the base prefix."""
+        """Returns the checkpoint's spelling of a name, which may be old or have another prefix."""
         old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
         spellings = name, old, *(n.removeprefix(self._base_prefix) for n in (name, old))
-        return next((spelling for spelling in spellings if spelling in self._entries), name)
+        found = next((spelling for spelling in spellings if spelling in self._entries), None)
+        return found or self._by_usual_name.get(usual_name(name), name)
 
     def tie(self, embedding: str) -> None:
         """Lets the head stand for a tied embedding, if the checkpoint has kept only the head."""
-        for head in "lm_head.weight", "cls.predictions.decoder.weight":
+        for head in map(self._stored_name, _HEADS):
             if embedding not in self and head in self._entries:
                 self._entries[embedding] = self._entries[head]
                 self._offsets[embedding] = self._offsets[head]
@@ -87,7 +90,7 @@ class Checkpoint:
 
     def unused(self) -> list[str]:
         """Lists the tensors that were never checked, except those known to be redundant."""
-        return sorted(name for name in self._unused if not REDUNDANT.search(name))
+        return sorted(name for name in self._unused if not is_needless(name))
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)

@@ -1,0 +1,63 @@
+"""Granite: Llama with four constant multipliers."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxllm.models.base import ModelDims
+from jaxllm.models.layers import Embedding
+from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
+from jaxllm.models.rope import RotaryEmbedding
+
+
+class GraniteInputEmbedding(RotaryInputEmbedding):
+    """Scales the embeddings by `embedding_multiplier`."""
+
+    def __init__(self, embedding: Embedding, rope: RotaryEmbedding, multiplier: float) -> None:
+        super().__init__(embedding, rope)
+        self.multiplier = multiplier
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        x, turns = super().__call__(ids, positions)
+        return x * self.multiplier, turns
+
+
+class GraniteLayer(LlamaLayer):
+    """A Llama layer that scales each update of the residual by `residual_multiplier`."""
+
+    splits = LlamaLayer.splits
+
+    def __init__(
+        self,
+        config: Any,
+        dims: ModelDims,
+        layout: LlamaVariant,
+        window: int | None,
+        dtype: DTypeLike,
+    ) -> None:
+        super().__init__(config, dims, layout, window, dtype)
+        self.multiplier = config.residual_multiplier
+
+    def add(self, x: jax.Array, update: jax.Array) -> jax.Array:
+        return super().add(x, update * self.multiplier)
+
+
+class Granite(Llama):
+    """The dense Granite family."""
+
+    model_type = "granite"
+    layer_class = GraniteLayer
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        self.dimensions = dataclasses.replace(
+            self.dimensions,
+            attention_scale=float(config.attention_multiplier),
+            logit_scale=1 / config.logits_scaling,
+        )
+
+    def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
+        rope = super().build_stem(config, embedding, head_dim).rope
+        return GraniteInputEmbedding(embedding, rope, config.embedding_multiplier)

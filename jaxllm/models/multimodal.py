@@ -1,0 +1,50 @@
+"""Finds the text model inside a multimodal checkpoint, which then loads in its place."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper:
+    """Describes one multimodal architecture."""
+
+    model_type: str
+    text_type: str | None = None  # The text model's `model_type`, unless `text_config` names it.
+    text_prefix: str = "model.language_model."  # Where transformers keeps the text model.
+
+    def text_fields(self, config: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the text model's config.json, given the wrapper's as `config` and as `fields`.
+
+        A published `text_config` may leave out defaults, which transformers has filled in here.
+        """
+        text = config.text_config.to_dict()
+        text |= {"architectures": None, "model_type": self.text_type or text["model_type"]}
+        if config.dtype:
+            text["dtype"] = str(config.dtype).removeprefix("torch.")
+        if fields.get("eos_token_id") is not None:
+            text["eos_token_id"] = fields["eos_token_id"]
+        if "tie_word_embeddings" in fields or "tie_word_embeddings" not in text:
+            text["tie_word_embeddings"] = config.tie_word_embeddings
+        # Qwen's rotary embedding has three axes. In text they are equal, which is the usual one.
+        rope = text["rope_parameters"].items()
+        text["rope_parameters"] = {k: v for k, v in rope if "mrope" not in k and v != "mrope"}
+        return text
+
+
+WRAPPERS = {
+    "Gemma3ForConditionalGeneration": Wrapper("gemma3"),
+    "Idefics3ForConditionalGeneration": Wrapper("idefics3", text_prefix="model.text_model."),
+    "Mistral3ForConditionalGeneration": Wrapper("mistral3"),
+    "Qwen2VLForConditionalGeneration": Wrapper("qwen2_vl", "qwen2"),
+    "Qwen2_5_VLForConditionalGeneration": Wrapper("qwen2_5_vl", "qwen2"),
+    "Qwen3VLForConditionalGeneration": Wrapper("qwen3_vl", "qwen3"),
+    "SmolVLMForConditionalGeneration": Wrapper("smolvlm", text_prefix="model.text_model."),
+}
+
+
+def wrapper_for(fields: Mapping[str, Any]) -> Wrapper | None:
+    """Returns the wrapper for the contents of config.json, or None for a text-only model."""
+    if names := fields.get("architectures"):
+        return next(filter(None, map(WRAPPERS.get, map(str, names))), None)
+    return next((w for w in WRAPPERS.values() if w.model_type == fields.get("model_type")), None)

@@ -1,0 +1,33 @@
+"""Recognises a tensor under the different names that checkpoints and transformers give it."""
+
+import re
+
+# The vision tower of a multimodal checkpoint, which a text prompt never reaches.
+NOT_TEXT = re.compile(
+    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
+)
+# Constants that older checkpoints store, a tied head's second copy, and the heads that BERT and
+# RoBERTa have for pretraining.
+_REDUNDANT = re.compile(
+    r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^cls\.|\bpooler\."
+    r"|^lm_head\.(weight$|bias$|dense\.|layer_norm\.|decoder\.)"
+)
+_RENAMES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^(language_model\.lm_head|embed_out)\.", "lm_head."),
+        (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+    )
+]
+
+
+def usual_name(name: str) -> str:
+    """Returns the name that a tensor has in transformers' modules of a text-only model."""
+    for pattern, replacement in _RENAMES:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def is_needless(name: str) -> bool:
+    """Returns whether a model that has no place for this tensor may leave it out in silence."""
+    return bool(NOT_TEXT.match(name) or _REDUNDANT.search(usual_name(name)))

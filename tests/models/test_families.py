@@ -1,0 +1,147 @@
+"""Each family with each feature that depends on a family's layers, against transformers."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllm import LLM, PoolingParams
+from jaxllm.lora.request import LoRARequest
+from tests import support
+from tests.lora.support import assert_scores, random_adapter
+from tests.support import greedy, random_checkpoint, random_prompts, run, tiny_llm
+
+FAMILIES = [
+    "olmo3",
+    "granite",
+    "gpt_neox",
+    "opt-narrow",
+    *map(support.slow_case, ("olmo2", "smollm3", "ministral3", "opt")),
+]
+PROMPTS = random_prompts([1, 30, 7, 45, 12], shared=35)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, checkpoint):
+    folder, model = checkpoint(request.param)
+    options = {"num_gpu_blocks_override": 9, "max_logprobs": -1, "enable_lora": True}
+    with tiny_llm(folder, **options) as llm:
+        yield llm, model
+
+
+def test_logprobs_when_chunked_preempted_and_cached(family):
+    llm, model = family
+    outputs = run(llm, PROMPTS, greedy(40, logprobs=-1))
+    assert llm._core.scheduler.preemptions and outputs[1].num_cached_tokens == 32
+    for output in outputs:
+        assert_scores(model, output)
+
+
+def test_an_adapter_on_every_linear_layer(family, tmp_path):
+    import torch
+
+    llm, base = family
+    linear = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
+    model = random_adapter(base, tmp_path, target_modules=[n for n in linear if ".layers." in n])
+    request = LoRARequest("a", 1, tmp_path)
+    [output] = run(llm, PROMPTS[0], greedy(2, logprobs=-1), lora_request=request)
+    assert_scores(model, output)
+    with pytest.raises(AssertionError):
+        assert_scores(base, output)
+
+
+def test_hidden_states_and_embeddings(family):
+    import torch
+
+    (llm, model), prompt = family, PROMPTS[1]
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    if expected[1].shape != expected[2].shape:
+        with pytest.raises(ValueError, match="hidden_states must name the last layer alone"):
+            run(llm, prompt, greedy(1, hidden_states=[1, -1]))
+    for layer in 1, 2:
+        [output] = run(llm, prompt, greedy(1, hidden_states=[layer], prompt_hidden_states=[layer]))
+        np.testing.assert_allclose(output.prompt_hidden_states[layer], expected[layer][0], atol=3e-4)
+        found = output.outputs[0].hidden_states[layer][0]
+        np.testing.assert_allclose(found, expected[layer][0, -1], atol=3e-4)
+    params = PoolingParams(use_activation=False)
+    [pooled] = llm.encode([prompt], params, pooling_task="token_embed", use_tqdm=False)
+    np.testing.assert_allclose(pooled.outputs.data, expected[-1][0], atol=3e-4)
+
+
+def test_a_step_of_gradient_descent_is_saved_and_exported(family, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    (llm, base), tokens = family, PROMPTS[2]
+    expected = copy.deepcopy(base)
+    expected(torch.tensor([tokens])).logits.sin().mean().backward()
+    torch.optim.SGD(expected.parameters(), lr=1).step()
+    gradient = jax.jit(jax.grad(lambda model: jnp.sin(model(tokens)).mean()))(llm.model)
+    llm.update_weights(jax.tree.map(np.subtract, llm.model, gradient))
+    llm.save(tmp_path / "saved")
+    llm.export(tmp_path / "exported")
+    llm.update_weights(base.state_dict())
+    assert_scores(base, run(llm, tokens, greedy(1, logprobs=-1))[0])
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported").state_dict()
+    torch.testing.assert_close(exported, expected.state_dict(), atol=2e-5, rtol=0)
+    with tiny_llm(tmp_path / "saved") as saved:
+        assert_scores(expected, run(saved, tokens, greedy(1, logprobs=5))[0], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["roberta", support.slow_case("xlm-roberta")])
+def test_roberta_classifies_texts_that_hold_its_padding_token(tmp_path, name):
+    import torch
+
+    model = random_checkpoint(name, tmp_path, "ForSequenceClassification", pad_token_id=1)
+    prompts = [[5, 1, 1, 9, 7], [1, 8, 6], *random_prompts([126, 40]), [4, 1]]
+    llm = tiny_llm(tmp_path, max_model_len=None)
+    assert llm.model_config.max_model_len == 126
+    for prompt, output in zip(prompts, llm.classify(prompts, use_tqdm=False), strict=True):
+        expected = model(torch.tensor([prompt])).logits[0].softmax(0).detach()
+        np.testing.assert_allclose(output.outputs.probs, expected, atol=1e-5)
+    tokens = np.array([[1, 1, 5, 1, 9], [5, 1, 9, 1, 1], [5, 7, 1, 8, 9]])
+    mask = np.array([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0], [1, 1, 0, 1, 1]])
+    expected = model.roberta(torch.tensor(tokens), torch.tensor(mask))[0].detach().numpy()
+    found = np.asarray(llm.model.hidden_states(tokens, mask))
+    np.testing.assert_allclose(found[mask == 1], expected[mask == 1], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "auto", "tolerance"),
+    [
+        ("EleutherAI/pythia-70m", "CausalLM", 2e-2),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", "ImageTextToText", 1e-3),
+    ],
+)
+def test_published_checkpoints(name, auto, tolerance, caplog):
+    import torch
+    import transformers
+
+    model = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = ["The capital of France is", "def fibonacci(n):\n    return 日本 12345"]
+    with LLM(name, dtype="float32", **support.TIGHT) as llm:
+        for text, output in zip(texts, run(llm, texts, greedy(12, logprobs=3)), strict=True):
+            assert output.prompt_token_ids == tokenizer(text).input_ids
+            assert_scores(model, output, tolerance)
+    assert not [each for each in caplog.records if each.name.startswith("jaxllm")]
+
+
+@pytest.mark.slow
+def test_the_published_xlm_roberta(caplog):
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    name, texts = "FacebookAI/xlm-roberta-base", ["Guten Morgen!", "日本の首都は <pad> 東京です。"]
+    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    with LLM(name, dtype="float32") as llm:
+        params = PoolingParams(use_activation=False)
+        outputs = llm.encode(texts, params, pooling_task="token_embed", use_tqdm=False)
+    for text, output in zip(texts, outputs, strict=True):
+        expected = model(torch.tensor([tokenizer(text).input_ids]))[0][0].detach()
+        np.testing.assert_allclose(output.outputs.data, expected, atol=1e-3)
+    assert not [each for each in caplog.records if each.name.startswith("jaxllm")]

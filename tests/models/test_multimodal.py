@@ -1,0 +1,122 @@
+"""Multimodal checkpoints load as their text model, against transformers on text alone."""
+
+import copy
+import json
+
+import pytest
+
+from jaxllm import LLM, EngineArgs
+from jaxllm.lora.request import LoRARequest
+from jaxllm.models.loader.checkpoints import Checkpoint
+from tests import support
+from tests.lora.support import assert_scores, random_adapter
+from tests.models.test_loading import edit_config
+from tests.support import TINY, greedy, random_prompts, run, tiny_llm
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}
+_QWEN = {**TINY["qwen2"][1], "rope_parameters": _MROPE}
+WRAPPED = {
+    "gemma3": (TINY["gemma3"][1], _VISION),
+    "idefics3": (TINY["llama3"][1], _VISION),
+    "smolvlm": (TINY["llama3"][1], _VISION),
+    "mistral3": ({**TINY["ministral3"][1], "model_type": "ministral3"}, _VISION),
+    "qwen2_vl": (_QWEN, {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}),
+    "qwen2_5_vl": (_QWEN, {**_QWEN_VISION, "out_hidden_size": 16}),
+    "qwen3_vl": (
+        {**_QWEN, "head_dim": 16, "rope_parameters": {**_MROPE, "mrope_interleaved": True}},
+        {**_QWEN_VISION, "out_hidden_size": 16, "deepstack_visual_indexes": [0]},
+    ),
+}
+[PROMPT] = random_prompts([40])
+
+
+def wrapped(model_type, folder, **saving):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    torch.manual_seed(0)
+    text, vision = copy.deepcopy(WRAPPED[model_type])
+    text |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    support.perturb(model).save_pretrained(folder, **saving)
+    return model
+
+
+def scored(llm, **options):
+    return run(llm, PROMPT, greedy(3, logprobs=5), **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "as_published"),
+    [*((name, True) for name in WRAPPED), ("gemma3", False), ("qwen2_vl", False)],
+)
+def test_the_text_model_matches_and_no_vision_weight_is_read(
+    tmp_path, monkeypatch, caplog, model_type, as_published
+):
+    model, names = wrapped(model_type, tmp_path, save_original_format=as_published), []
+    read = Checkpoint.read
+    monkeypatch.setattr(Checkpoint, "read", lambda self, n: names.append(n) or read(self, n))
+    assert_scores(model, scored(tiny_llm(tmp_path)))
+    assert names and not [name for name in names if "vis" in name]
+    assert "no use for" not in caplog.text
+
+
+def test_qwens_first_configuration_has_no_text_config(tmp_path):
+    model = wrapped("qwen2_vl", tmp_path)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    text = fields.pop("text_config")
+    del text["rope_parameters"], text["model_type"], text["layer_types"]
+    rope = {"rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    (tmp_path / "config.json").write_text(json.dumps(text | fields | rope))
+    assert_scores(model, scored(tiny_llm(tmp_path)))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", support.slow_case("idefics3")])
+def test_adapters_updates_and_exports_take_the_wrappers_names(tmp_path, model_type):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    base = wrapped(model_type, tmp_path / "base")
+    llm = tiny_llm(tmp_path / "base", enable_lora=True, load_format="dummy")
+    llm.update_weights(base.state_dict())
+    adapted = random_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "down_proj"])
+    request = LoRARequest("a", 1, tmp_path / "adapter")
+    assert_scores(adapted, output := scored(llm, lora_request=request))
+    llm.export_lora(request, tmp_path / "again")
+    assert_scores(peft.PeftModel.from_pretrained(base, tmp_path / "again"), output)
+    llm.export(tmp_path / "text")
+    assert_scores(AutoModelForCausalLM.from_pretrained(tmp_path / "text"), scored(llm))
+
+
+def test_the_outer_configuration_and_overrides_reach_the_text_model(tmp_path):
+    def config(**options):
+        return EngineArgs(tmp_path, **options).create_model_config().hf_config
+
+    wrapped("gemma3", tmp_path)
+    edit_config(tmp_path, eos_token_id=[1, 106], dtype="float16")
+    assert config().eos_token_id == [1, 106] and "float16" in str(config().dtype)
+    for overrides in {"sliding_window": 5}, {"text_config": {"sliding_window": 5}}:
+        assert config(hf_overrides=overrides).sliding_window == 5
+    edit_config(tmp_path, quantization_config={"quant_method": "awq"})
+    with pytest.raises(ValueError, match="quantization_config"):
+        config()
+
+
+def test_the_processors_template_serves_and_an_image_is_refused(tmp_path):
+    from transformers import AutoTokenizer
+
+    wrapped("idefics3", tmp_path)
+    AutoTokenizer.from_pretrained(support.GPT2).save_pretrained(tmp_path)
+    template = {"chat_template": "{{ messages[0].content }}!"}
+    (tmp_path / "chat_template.json").write_text(json.dumps(template))
+    llm = LLM(tmp_path, dtype="float32", **support.TIGHT)
+    [output] = llm.chat([{"role": "user", "content": "a"}], greedy(1), use_tqdm=False)
+    assert output.prompt == "a!"
+    with pytest.raises(ValueError, match=r"image_url.*Only text"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}])
+    with pytest.raises(ValueError, match=r"multi_modal_data.*Only text"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": object()}})
