@@ -18,8 +18,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share a worker, and files start in the order that tests/conftest.py gives them.
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 
-CARD_TESTS := $(addprefix tests/,kernels/test_mma.py kernels/test_wgmma.py runner/test_backends.py \
-	runner/test_builds_for_cards.py)
+CARD_TESTS := $(addprefix tests/,kernels/test_experts.py kernels/test_mma.py kernels/test_wgmma.py \
+	runner/test_backends.py runner/test_builds_for_cards.py)
 
 .PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-slow test-clients test-all lint
 
@@ -33,7 +33,7 @@ test: $(VENV)/installed
 # One build for each card, each kind of kernel, and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
-		-k "decode_step or t4_decodes or (test_mma and mixed) or default_is_native or cut_short"
+		-k "decode_step or t4_decodes or (test_mma and mixed) or short_tiles or default_is_native or cut_short"
 
 # A build with each kind of copy, and the Mosaic kernel's numbers, on a JAX between the other two.
 test-middle: .venv-middle/installed

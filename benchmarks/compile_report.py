@@ -28,7 +28,7 @@ from jaxllm.models.base import ModelDims
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner import step
-from jaxllm.runner.backends import candidates, cutoff_for, product_for
+from jaxllm.runner.backends import candidates, cutoff_for, expert_product_for, product_for
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
@@ -100,6 +100,7 @@ class Forward:
             footprint.kv_layout,
             product,
             placement,
+            expert_product=expert_product_for(args.attention_backend, footprint.model, hardware),
         )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
@@ -139,7 +140,7 @@ class Forward:
         first = {
             re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
-            if re.search("attention|lora", name)
+            if re.search("attention|lora|expert", name)
         }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 

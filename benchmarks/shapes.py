@@ -32,6 +32,16 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         "architectures": ["Gemma3ForCausalLM"], "hidden_size": 2560, "intermediate_size": 10240,
         "num_hidden_layers": 34, "sliding_window": 1024,
     },
+    "granite-3.1-1b-a400m": {
+        "architectures": ["GraniteMoeForCausalLM"], "model_type": "granitemoe", "vocab_size": 49155,
+        "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32,
+        "num_experts_per_tok": 8, "max_position_embeddings": 131072, "tie_word_embeddings": True,
+    },
+    "qwen3-30b-a3b": {  # The experts are transformers' defaults.
+        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 128,
+        "num_hidden_layers": 48, "norm_topk_prob": True, "max_position_embeddings": 40960,
+    },
     "minilm": {
         "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6,

@@ -39,6 +39,14 @@ def kernel(*, interpret: bool, reduction_bytes: int = 0, **options: Any) -> Call
     )
 
 
+def swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:
+    """Returns the type of a shared-memory buffer that is swizzled in strips of `strip` columns."""
+    if strip is None:  # Such shapes are rare, and their plain rows meet few bank conflicts.
+        return plgpu.SMEM(shape, dtype)
+    transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(2 * strip)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
 def load(source: Ref, layout: Any) -> jax.Array:
     """Reads global memory, or shared memory where bank conflicts matter little."""
     value: jax.Array = plgpu.load(source, layout=layout, optimized=False)

@@ -54,6 +54,7 @@ _GRANITE = {
     "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1,
     "logits_scaling": 1.5,
 }  # fmt: skip
+_EXPERTS = {**_ROTARY, "intermediate_size": 27, "num_local_experts": 7, "num_experts_per_tok": 3}
 _NEOX = {key: value for key, value in _ROTARY.items() if key != "num_key_value_heads"}
 _OPT = {key.replace("intermediate_size", "ffn_dim"): value for key, value in _NEOX.items()}
 TINY = {
@@ -101,6 +102,9 @@ TINY = {
     }),
     "smollm3": ("smollm3", {**_ROTARY, "no_rope_layer_interval": 2, "pad_token_id": None}),
     "granite": ("granite", {**_ROTARY, **_GRANITE, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", {**_EXPERTS, **_GRANITE}),
+    "mixtral": ("mixtral", {**_EXPERTS, "sliding_window": 40}),
+    "qwen3_moe": ("qwen3_moe", {**_EXPERTS, "moe_intermediate_size": 23, "mlp_only_layers": [0]}),
     "gpt_neox": ("gpt_neox", _NEOX),
     "gpt_neox-sequential": ("gpt_neox", {
         **_NEOX, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5,
@@ -127,7 +131,8 @@ def random_checkpoint(name, folder, head="ForCausalLM", **changes):
     fields = copy.deepcopy(fields) | {"bos_token_id": None, "eos_token_id": None} | changes
     config = transformers.AutoConfig.for_model(model_type, **fields)
     auto = getattr(transformers, f"AutoModel{head}")
-    model = auto.from_config(config, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = auto.from_config(config, **plain).eval()
     perturb(model).save_pretrained(folder, max_shard_size="200KB")
     return model
 

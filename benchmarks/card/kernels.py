@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from benchmarks.card.machine import HEADS, Machine, attention_spec
+from benchmarks.card.machine import HEADS, Machine, attention_spec, expert_kernel
 from benchmarks.card.report import Result
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import reference as lora_reference
 
 Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and its tolerance.
@@ -15,9 +16,9 @@ Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and i
 def check(machine: Machine, kernel: str) -> Iterator[Result]:
     """Yields a kernel's error on every case, and only then exits if any was wrong."""
     kind, name = kernel.split("/")
-    errors = {"attention": _attention, "adapters": _adapters, "cutoff": _cutoff}[kind]
+    kinds = {"attention": _attention, "adapters": _adapters, "cutoff": _cutoff, "experts": _experts}
     wrong = []
-    for case, error, tolerance in errors(machine, name):
+    for case, error, tolerance in kinds[kind](machine, name):
         yield {"case": case, "error": error, "tolerance": tolerance}
         if not error < tolerance:
             wrong.append(case)
@@ -44,6 +45,14 @@ def _adapters(machine: Machine, name: str) -> Errors:
         slots = [-1, *[0] * (tokens // 2), 3, 3, 3]
         error = lora_reference.error(product, slots, tokens, machine.dtype)
         yield f"{tokens} tokens", error, lora_reference.TOLERANCE[machine.dtype]
+
+
+def _experts(machine: Machine, name: str) -> Errors:
+    product = expert_kernel(machine.hardware, machine.dtype)
+    assert product
+    for tokens, outputs in (2, 512), (64, 512), (2048, 512), (2048, 192):
+        error = experts_reference.error(product, tokens, machine.dtype, 32, 8, 1024, outputs)
+        yield f"{tokens} tokens, {outputs} outputs", error, experts_reference.TOLERANCE
 
 
 def _cutoff(machine: Machine, name: str) -> Errors:

@@ -15,6 +15,7 @@ from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
+from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora.xla import XlaProduct
 
 Measurement = Callable[..., Iterator[Result]]
@@ -52,6 +53,15 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
     return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
 
 
+def expert_kernel(hardware: Hardware, dtype: str) -> MmaExpertProduct | None:
+    capability = hardware.capability or 0
+    return (
+        MmaExpertProduct(capability)
+        if capability >= 80 and MmaExpertProduct.supports(dtype)
+        else None
+    )
+
+
 def describe(*, small: bool) -> Iterator[Result]:
     """Yields the versions, the device, its memory, its peak rates and the kernels it can run."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "transformers")}
@@ -80,6 +90,8 @@ def _kernels(hardware: Hardware, dtype: str) -> list[str]:
     names = [*(f"attention/{name}" for name in backends), "adapters/xla"]
     if not isinstance(product_for("auto", 1, hardware), XlaProduct):
         names.append("adapters/auto")
+    if expert_kernel(hardware, dtype):
+        names.append("experts/mosaic")
     return [*names, "cutoff/auto"] if cutoff_for("auto", hardware) else names
 
 

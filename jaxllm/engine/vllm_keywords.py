@@ -28,7 +28,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "masked_token_ids": ("Use logit_bias.", None, []),
     "enable_prompt_embeds": ("Prompts are text or token ids.", False),
     "return_sampling_mask": ("Use logprobs_mode='processed_logprobs'.", False),
-    "enable_return_routed_experts": ("No model here has experts.", False),
+    "enable_return_routed_experts": ("Outputs do not say which experts were chosen.", False),
     "aux_output_config": ("Use the hidden_states of SamplingParams.", None, {}),
     "model_weights": ("Put the weights in the model's folder.", ""),
     "hf_config_path": ("Pass the changes as hf_overrides.", None),

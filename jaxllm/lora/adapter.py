@@ -40,7 +40,12 @@ _UNDERSTOOD = frozenset(
         "runtime_config",
     )
 )
+_EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")
 _POOLER = re.compile(r"(\w+\.)?pooler\.dense\.")
+_NOT_ON_EXPERTS = (
+    "Adapters may not change experts or their router. Merge it into the model with PEFT, or train "
+    "one for the attention alone."
+)
 # These values of `init_lora_weights` leave the base weights unchanged.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -161,7 +166,8 @@ def _check_config(config: Mapping[str, Any]) -> None:
         raise unsupported("peft_type", kind, plain)
     for name, value in config.items():
         if (value and _VARIANTS.fullmatch(name)) or (name == "bias" and value != "none"):
-            raise unsupported(name, value, plain)
+            on_experts = name == "target_parameters" and re.search("gate|down_proj", str(value))
+            raise unsupported(name, value, _NOT_ON_EXPERTS if on_experts else plain)
     if unknown := [name for name, value in config.items() if value and name not in _UNDERSTOOD]:
         logger.warning(
             "The adapter's configuration sets %s, which jaxllm does not apply. Compare a result "
@@ -182,6 +188,8 @@ def _check_matched(unmatched: list[str], any_factor: bool) -> None:
             f"Adapters that change an embedding or lm_head are not supported: {embeddings[:4]}. "
             "Merge it into the model with PEFT."
         )
+    if experts := [key for key in unmatched if _EXPERTS.search(key)]:
+        raise _bad(f"{_NOT_ON_EXPERTS} This one has {experts[:4]}.")
     if unmatched:
         raise _bad(
             f"{len(unmatched)} keys match no linear layer of this model, such as {unmatched[:4]}. "

@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 from jaxllm._flax import nnx
 from jaxllm.models import dense
 from jaxllm.models.context import KVSpec
+from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers import Embedding, Linear, Module, linears
+from jaxllm.models.layers import Embedding, Linear, Module, linears, modules
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 __all__ = [
@@ -100,15 +101,19 @@ class TransformerLayer(Module):
         raise NotImplementedError
 
 
+def attention_splits(dims: ModelDims, qkv: Linear, output: Linear) -> list[tuple[Linear, Split]]:
+    """Divides the heads among shards, so `output` ends in a sum."""
+    q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+    return [(qkv, Split(OUTPUTS, (q, kv, kv), dims.head_dim)), (output, Split(INPUTS, (q,)))]
+
+
 def tensor_parallel_splits(
     dims: ModelDims, qkv: Linear, output: Linear, up: Linear, down: Linear
 ) -> list[tuple[Linear, Split]]:
     """Divides the heads and the MLP among shards, so `output` and `down` each end in a sum."""
-    q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
     inner = down.weight.get_value().shape[1]
     return [
-        (qkv, Split(OUTPUTS, (q, kv, kv), dims.head_dim)),
-        (output, Split(INPUTS, (q,))),
+        *attention_splits(dims, qkv, output),
         (up, Split(OUTPUTS, (inner,) * (sum(up.widths) // inner))),  # It may hold the gate too.
         (down, Split(INPUTS, (inner,))),
     ]
@@ -162,6 +167,7 @@ class Model(nnx.Module):
     layer_prefix: ClassVar[str]  # The prefix of a layer's tensor names, with {} for its index.
     token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
+    has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
 
     dimensions: ModelDims
     stem: InputEmbedding
@@ -207,7 +213,7 @@ class Model(nnx.Module):
     def quantise(self) -> None:
         """Makes the large matrices of an empty model load as int8."""
         tables = filter(None, (self.stem.embedding, self.lm_head))
-        for matrix in (*tables, *linears(self.layers)):
+        for matrix in (*tables, *linears(self.layers), *modules(self.layers, ExpertMatrix)):
             matrix.set_format(Int8(matrix.format.dtype))
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:

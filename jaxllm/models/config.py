@@ -15,15 +15,12 @@ from jaxllm.models.registry import family_for
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
-_EXPERTS = "Mixture-of-experts models are not."
+_EXPERT_FIELDS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.join(WRAPPERS)}."
 _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
 _OTHER = "Use a model without it."
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
-    **dict.fromkeys(
-        ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"), _EXPERTS
-    ),
     **dict.fromkeys(_MULTIMODAL_FIELDS, _MULTIMODAL),
     **dict.fromkeys(
         ("quantization_config", "compression_config", "quantization"),
@@ -94,6 +91,9 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
         origin = f"config.json of {source.name!r}" + (", with hf_overrides," if overrides else "")
         raise ValueError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
     _check_fields(vars(config))
+    for name in () if family.has_experts else _EXPERT_FIELDS:
+        if count := getattr(config, name, None):
+            raise unsupported(name, count, f"The family {family.__name__} has no experts.")
     if family.causal and getattr(config, "is_causal", True) is False:
         raise unsupported("is_causal", False, _OTHER)
     return Architecture(config, family, suffix, wrapper)

@@ -1,4 +1,4 @@
-"""Granite: Llama with four constant multipliers."""
+"""Granite: Llama with four constant multipliers, and with or without experts."""
 
 import dataclasses
 from typing import Any
@@ -7,9 +7,16 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxllm.models.base import ModelDims
+from jaxllm.models.experts import ExpertNames
 from jaxllm.models.layers import Embedding
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
 from jaxllm.models.rope import RotaryEmbedding
+
+_EXPERTS = ExpertNames(
+    router="block_sparse_moe.router.layer.weight",
+    gate_up=("block_sparse_moe.input_linear.weight",),
+    down="block_sparse_moe.output_linear.weight",
+)
 
 
 class GraniteInputEmbedding(RotaryInputEmbedding):
@@ -61,3 +68,18 @@ class Granite(Llama):
     def build_stem(self, config: Any, embedding: Embedding, head_dim: int) -> RotaryInputEmbedding:
         rope = super().build_stem(config, embedding, head_dim).rope
         return GraniteInputEmbedding(embedding, rope, config.embedding_multiplier)
+
+
+class GraniteMoe(Granite):
+    """The Granite family with experts."""
+
+    model_type = "granitemoe"
+    has_experts = True
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        for layer in self.layers:
+            layer.use_experts(_EXPERTS, config, config.intermediate_size, dtype, renormalise=True)
+
+    def layout(self, config: Any) -> LlamaVariant:
+        return LlamaVariant(qkv_bias=config.attention_bias, output_bias=config.attention_bias)

@@ -16,8 +16,10 @@ from jaxllm.models.base import (
     ModelDims,
     Splits,
     TransformerLayer,
+    attention_splits,
     tensor_parallel_splits,
 )
+from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation, gated
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
@@ -75,6 +77,8 @@ class LocalGlobalInputEmbedding(RotaryInputEmbedding):
 class LlamaLayer(TransformerLayer):
     """A pre-norm decoder layer, with rotary grouped-query attention and a gated MLP."""
 
+    experts: Experts | None = None  # These take the MLP's place.
+
     def __init__(
         self,
         config: Any,
@@ -103,6 +107,15 @@ class LlamaLayer(TransformerLayer):
         field = layout.activation_field
         self.activation = activation(field, getattr(config, field))
 
+    def use_experts(
+        self, names: ExpertNames, config: Any, inner: int, dtype: DTypeLike, *, renormalise: bool
+    ) -> None:
+        """Replaces the MLP of a layer that is still empty with experts whose width is `inner`."""
+        del self.gate_up, self.down
+        count, top_k = config.num_local_experts, config.num_experts_per_tok
+        sizes = ExpertSizes(count, top_k, self.dims.hidden, inner)
+        self.experts = Experts(names, sizes, self.activation, dtype, renormalise=renormalise)
+
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
         return self.add(x, self.mlp(self.mlp_norm(x)))
@@ -129,10 +142,14 @@ class LlamaLayer(TransformerLayer):
 
     def mlp(self, x: jax.Array) -> jax.Array:
         """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
+        if self.experts:
+            return self.experts(x)
         inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
         return self.down(inner, wide=True)
 
     def splits(self) -> Splits:
+        if self.experts:
+            return [*attention_splits(self.dims, self.qkv, self.output), *self.experts.splits()]
         return tensor_parallel_splits(self.dims, self.qkv, self.output, self.gate_up, self.down)
 
 
@@ -143,6 +160,7 @@ class Llama(Model):
     base_prefix = "model."
     layer_prefix = "model.layers.{}."
     layer_class: ClassVar[type[LlamaLayer]] = LlamaLayer
+    layers: nnx.List[LlamaLayer]  # type: ignore[assignment]
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         vocab, hidden, heads = config.vocab_size, config.hidden_size, config.num_attention_heads

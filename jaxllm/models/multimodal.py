@@ -18,7 +18,7 @@ class Wrapper:
 
         A published `text_config` may leave out defaults, which transformers has filled in here.
         """
-        text = config.text_config.to_dict()
+        text: dict[str, Any] = config.text_config.to_dict()
         text |= {"architectures": None, "model_type": self.text_type or text["model_type"]}
         if config.dtype:
             text["dtype"] = str(config.dtype).removeprefix("torch.")

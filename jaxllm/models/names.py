@@ -17,12 +17,16 @@ _RENAMES = [
     for pattern, replacement in (
         (r"^(language_model\.lm_head|embed_out)\.", "lm_head."),
         (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+        (r"\.block_sparse_moe\.router(\.layer)?\.", ".mlp.gate."),
+        (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
+        (r"\.block_sparse_moe\.output_linear\.weight$", ".mlp.experts.down_proj"),
+        (r"\.block_sparse_moe\.", ".mlp."),
     )
 ]
 
 
 def usual_name(name: str) -> str:
-    """Returns the name that a tensor has in transformers' modules of a text-only model."""
+    """Returns one name for all of a tensor's spellings, mostly that of transformers' modules."""
     for pattern, replacement in _RENAMES:
         name = pattern.sub(replacement, name)
     return name

@@ -2,7 +2,16 @@
 
 from typing import Any
 
+from jax.typing import DTypeLike
+
+from jaxllm.models.experts import ExpertNames
 from jaxllm.models.llama import Llama, LlamaVariant
+
+_EXPERTS = ExpertNames(
+    router="mlp.gate.weight",
+    gate_up=("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
+    down="mlp.experts.{}.down_proj.weight",
+)
 
 
 class Qwen2(Llama):
@@ -22,3 +31,18 @@ class Qwen3(Llama):
     def layout(self, config: Any) -> LlamaVariant:
         bias = config.attention_bias
         return LlamaVariant(qkv_bias=bias, output_bias=bias, head_norms=True, slides=True)
+
+
+class Qwen3Moe(Qwen3):
+    """The Qwen3 family with experts, in all of its layers or in some."""
+
+    model_type = "qwen3_moe"
+    has_experts = True
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        inner, renormalise = config.moe_intermediate_size, config.norm_topk_prob
+        for n, layer in enumerate(self.layers):
+            is_sparse = n not in config.mlp_only_layers and not (n + 1) % config.decoder_sparse_step
+            if is_sparse and config.num_experts:
+                layer.use_experts(_EXPERTS, config, inner, dtype, renormalise=renormalise)

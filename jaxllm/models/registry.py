@@ -10,14 +10,15 @@ from jaxllm.models.bert import Bert
 from jaxllm.models.gemma import Gemma2, Gemma3
 from jaxllm.models.gpt2 import GPT2
 from jaxllm.models.gpt_neox import GPTNeoX
-from jaxllm.models.granite import Granite
+from jaxllm.models.granite import Granite, GraniteMoe
 from jaxllm.models.llama import Llama
 from jaxllm.models.mistral import Ministral3, Mistral
+from jaxllm.models.mixtral import Mixtral
 from jaxllm.models.multimodal import WRAPPERS
 from jaxllm.models.olmo import Olmo2, Olmo3
 from jaxllm.models.opt import OPT
 from jaxllm.models.phi3 import Phi3
-from jaxllm.models.qwen import Qwen2, Qwen3
+from jaxllm.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from jaxllm.models.roberta import Roberta, XLMRoberta
 from jaxllm.models.smollm3 import SmolLM3
 
@@ -27,7 +28,9 @@ _FAMILIES: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
+    "Qwen3MoeForCausalLM": Qwen3Moe,
     "MistralForCausalLM": Mistral,
+    "MixtralForCausalLM": Mixtral,
     "Ministral3ForCausalLM": Ministral3,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
@@ -36,6 +39,7 @@ _FAMILIES: dict[str, type[Model]] = {
     "Olmo3ForCausalLM": Olmo3,
     "SmolLM3ForCausalLM": SmolLM3,
     "GraniteForCausalLM": Granite,
+    "GraniteMoeForCausalLM": GraniteMoe,
     "GPT2LMHeadModel": GPT2,
     "GPTNeoXForCausalLM": GPTNeoX,
     "OPTForCausalLM": OPT,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from jaxllm._flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
 
@@ -23,6 +24,7 @@ class SmolLM3(Llama):
 
     model_type = "smollm3"
     layer_class = SmolLM3Layer
+    layers: nnx.List[SmolLM3Layer]  # type: ignore[assignment]
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         super().__init__(config, dtype)

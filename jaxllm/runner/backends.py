@@ -1,14 +1,18 @@
-"""Lists the kernels that a device may run: attention, top-k and top-p, and LoRA."""
+"""Lists the kernels that a device may run: attention, top-k and top-p, LoRA, and experts."""
 
 import functools
 import importlib
 
+from jaxllm.models.formats import Dense
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.memory import ModelShapes
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.experts import ExpertProduct
+from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
@@ -77,3 +81,16 @@ def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
     from pallas_kernels.lora.triton import TritonProduct
 
     return TritonProduct(slots, hardware.cores, interpret=name == "interpret")
+
+
+def expert_product_for(name: str, model: ModelShapes, hardware: Hardware) -> ExpertProduct | None:
+    """Returns the Mosaic kernel for the model's experts, if it serves this `attention_backend`."""
+    sides = [side for sizes in model.experts for side in (sizes.hidden, sizes.inner)]
+    if not (sides and isinstance(model.format, Dense) and name != "xla"):
+        return None
+    if not MmaExpertProduct.supports(model.format.dtype.name, *sides):
+        return None
+    if name == "interpret":
+        return MmaExpertProduct(interpret=True)
+    capability = hardware.capability or 0
+    return MmaExpertProduct(capability) if capability >= 80 else None

@@ -43,6 +43,7 @@ class Blueprint:
             kernels.product,
             placement,
             native=self.hardware.native,
+            expert_product=kernels.expert_product,
         )
         self.programs = Programs(self.structure, on_gpu=self.hardware.is_gpu)
         kept, seqs = slice(-1 if self.fixed_order else 0, None), self.limits.max_seqs

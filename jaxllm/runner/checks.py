@@ -15,6 +15,8 @@ import numpy as np
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.experts import ExpertProduct
+from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora import reference as lora_reference
 
@@ -63,6 +65,20 @@ class ProductCheck(Check):
             used = [-1, *[0] * (tokens // 2), *[self.product.slots - 1] * 3]
             error = lora_reference.error(self.product, used, tokens, self.dtype, self.rank)
             _require(error, lora_reference.TOLERANCE[self.dtype])
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertCheck(Check):
+    """Checks a kernel for experts on short tiles, and on tall ones of both widths."""
+
+    product: ExpertProduct
+    dtype: str
+
+    def run(self) -> Timings:
+        for tokens, outputs in (16, 128), (256, 128), (256, 192):
+            error = experts_reference.error(self.product, tokens, self.dtype, outputs=outputs)
+            _require(error, experts_reference.TOLERANCE)
         return []
 
 

@@ -14,8 +14,9 @@ import jax
 from jaxllm import _limits
 from jaxllm.models.base import ModelDims
 from jaxllm.models.context import KVSpec
+from jaxllm.models.experts import Experts, ExpertSizes
 from jaxllm.models.formats import Dense, WeightFormat
-from jaxllm.models.layers import linears
+from jaxllm.models.layers import linears, modules
 from jaxllm.models.loader.loading import BYTES_AHEAD
 from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
@@ -29,6 +30,9 @@ from jaxllm.scheduler.config import SchedulerConfig
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.experts import padded_rows
+from pallas_kernels.experts import xla as xla_experts
+from pallas_kernels.experts.mma import MmaExpertProduct
 
 _WORD = 4
 _CARD_WORKSPACE = 2**27  # For cuBLAS, and the kernels' partial results.
@@ -50,6 +54,7 @@ class ModelShapes:
     format: WeightFormat  # The format of the large matrices.
     weight_bytes: int
     layers: set[tuple[tuple[int, ...], ...]]  # The (outputs, inputs) of each layer's matrices.
+    experts: set[ExpertSizes]
 
     @classmethod
     def of(cls, sharded: Sharded) -> "ModelShapes":
@@ -65,6 +70,7 @@ class ModelShapes:
                 tuple(each.weight.get_value().shape for each in linears(layer))
                 for layer in model.layers
             },
+            {each.sizes for each in modules(model, Experts)},
         )
 
 
@@ -181,6 +187,7 @@ class MemoryFootprint:
         width += 8 * max(spec.heads * spec.head_dim for spec in self.specs)
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
         needed = max(self._attention(spec, tokens) for spec in self.specs.values())
+        needed += max((self._experts(sizes, tokens) for sizes in self.model.experts), default=0)
         if self.layout:  # Each tile may copy its slot, and be mostly padding.
             slots, rank = self.layout.slots, self.layout.rank
             sides = max(
@@ -188,6 +195,21 @@ class MemoryFootprint:
             )
             needed += _WORD * sides * (slots + 16) * rank + _WORD * sides * slots * 16
         return needed + _WORD * tokens * width
+
+    def _experts(self, sizes: ExpertSizes, tokens: int) -> int:
+        """Counts the routing, the rows that are sorted by expert, and XLA's copies of matrices."""
+        experts, top_k, hidden, inner = sizes
+        format, on_gpu, choices = self.model.format, self.hardware.is_gpu, tokens * top_k
+        tiles, copied = [1], 0
+        if not self.hardware.native:  # Any kernel may have to give way to XLA.
+            tiles = [xla_experts.tile(choices, experts), MmaExpertProduct().tile(choices, experts)]
+            shape, count = (2 * inner, hidden), padded_rows(choices, experts, tiles[0]) // tiles[0]
+            size = bytes_of(format.empty(shape))
+            each = size + self._copy_of(shape) + (0 if on_gpu else size)
+            copied = each * min(count, xla_experts.COPIED_BYTES // size + 1)
+        rows = max(padded_rows(choices, experts, tile) for tile in tiles)
+        width = format.product_copies * (2 * inner + hidden) + hidden
+        return copied + _WORD * (rows * width + tokens * experts * (top_k + 8))
 
     def _attention(self, spec: AttentionSpec, tokens: int) -> int:
         # Any kernel may have to give way to XLA's attention, which mostly needs more.
@@ -202,12 +224,13 @@ class MemoryFootprint:
         """Counts the copies of matrices that XLA's products make in one program."""
         if self.hardware.native:
             return 0
-        model, dims, on_gpu = self.model, self.model.dimensions, self.hardware.is_gpu
+        model, dims = self.model, self.model.dimensions
         programs = *model.layers, [(-(-dims.vocab // model.shards), dims.hidden)]
-        widens = self.hardware.widens(self.spec.dtype) and isinstance(model.format, Dense)
+        return max(sum(map(self._copy_of, shapes)) for shapes in programs)
 
-        def copied(shape: tuple[int, ...]) -> int:
-            widened = _WORD * math.prod(shape) if widens else 0
-            return widened + model.format.temporary_bytes(shape, on_gpu=on_gpu)
-
-        return max(sum(map(copied, shapes)) for shapes in programs)
+    def _copy_of(self, shape: tuple[int, ...]) -> int:
+        """Returns the size of any copy that XLA's product makes of a matrix of this shape."""
+        format = self.model.format
+        widens = self.hardware.widens(self.spec.dtype) and isinstance(format, Dense)
+        widened = _WORD * math.prod(shape) if widens else 0
+        return widened + format.temporary_bytes(shape, on_gpu=self.hardware.is_gpu)

@@ -13,12 +13,13 @@ import jax
 from jaxllm.errors import invalid
 from jaxllm.models.context import KVSpec
 from jaxllm.runner import autotune, backends
-from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ProductCheck
+from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ExpertCheck, ProductCheck
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.attention.phased import PhasedAttention
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.lora import GroupedProduct
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Kernels:
     names: tuple[str, ...]  # The names of those attention backends.
     cutoff: Cutoff
     product: GroupedProduct | None  # None without adapters.
+    expert_product: ExpertProduct | None = None  # None where XLA or the native kernels serve.
 
 
 def choose_kernels(
@@ -53,6 +55,7 @@ def choose_kernels(
     cutoff = backends.cutoff_for(name, hardware)
     product = backends.product_for(name, layout.slots, hardware) if layout else None
     fallback = backends.product_for("xla", layout.slots, hardware) if layout else None
+    experts = backends.expert_product_for(name, footprint.model, hardware)
     checks: dict[tuple[str, AttentionSpec | None], Check] = {
         (its_name, spec): AttentionCheck(attention, footprint.limits.token_buckets[-1])
         for spec, offer in offers.items()
@@ -63,6 +66,8 @@ def choose_kernels(
         checks["top-k and top-p", None] = CutoffCheck(cutoff)
     if layout and product and product != fallback and name not in _UNCHECKED:
         checks["adapter", None] = ProductCheck(product, layout.rank, layout.dtype)
+    if experts and name not in _UNCHECKED:
+        checks["experts", None] = ExpertCheck(experts, footprint.spec.dtype)
     verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
     for key in verdicts:
         # A kernel that the user named is checked in this process if a child could not check it.
@@ -94,6 +99,7 @@ def choose_kernels(
         tuple(sorted(names)),
         None if "top-k and top-p" in failed else cutoff,
         fallback if "adapter" in failed else product,
+        None if "experts" in failed else experts,
     )
 
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.context import KVSpec
+from jaxllm.models.experts import Experts
 from jaxllm.models.layers import Module, modules
 from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
@@ -27,6 +28,7 @@ from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.native.calls import Rows
 
@@ -58,6 +60,7 @@ class ModelStructure:
     placement: Placement
     native: bool  # Whether the native CPU kernels multiply.
     skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
+    expert_product: ExpertProduct | None  # A card's kernel for experts, if one serves.
 
     def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
         """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
@@ -65,6 +68,9 @@ class ModelStructure:
         padded = rows if self.skips_padding else None
         for each in modules(module, Module) if self.native else ():
             each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
+        for experts in modules(module, Experts):
+            experts.kernel = self.expert_product
+            experts.num_tokens = nnx.data(count if padded else None)
         return module
 
     def packing(self, tokens: int) -> Packing:
@@ -87,6 +93,7 @@ def split_model(
     placement: Placement,
     *,
     native: bool = False,
+    expert_product: ExpertProduct | None = None,
 ) -> tuple[ModelStructure, Weights]:
     """Separates one shard's model into its structure and its arrays."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
@@ -115,6 +122,7 @@ def split_model(
         placement=placement,
         native=native,
         skips_padding=all(each.__module__.startswith("jaxllm.") for each in classes),
+        expert_product=expert_product,
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 

@@ -48,6 +48,11 @@ class WeightStore:
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
         self._places = loading.places(model)
         self._by_usual_name = {usual_name(name): name for name in self._places}
+        self._stacks = {
+            usual_name(name): place
+            for name, place in loading.places(model, lambda _: True).items()
+            if name not in self._places
+        }
         self._names: dict[int, list[str]] = {}
         for name, place in self._places.items():
             self._names.setdefault(place.leaf, []).append(name)
@@ -144,7 +149,7 @@ class WeightStore:
 
     def _part(self, name: str, whole: NDArray[Any]) -> NDArray[Any]:
         place = self._places[name]
-        return whole[place.rows].T if place.transposed else whole[place.rows]
+        return whole[place.rows].T if place.transposed else whole[place.rows].reshape(place.shape)
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
         """Returns a leaf's whole weight on the host, dequantised and with its shards joined."""
@@ -192,7 +197,7 @@ class WeightStore:
 
     def _by_name(self, tensors: Mapping[str, Any]) -> Update:
         update: Update = {}
-        for key, tensor in tensors.items():
+        for key, tensor in self._unstacked(tensors):
             if (name := self._resolve(key)) is None:
                 if is_needless(str(key)):
                     continue
@@ -204,6 +209,17 @@ class WeightStore:
                 raise _bad(key, f"differs from another that stands for {name}. Give only one")
             parts[name] = tensor
         return update
+
+    def _unstacked(self, tensors: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Yields the tensors by name, with each stack of experts cut into the checkpoint's own."""
+        for key, tensor in tensors.items():
+            if (stack := self._stacks.get(usual_name(str(key)))) is None:
+                yield key, tensor
+                continue
+            check_floats(key, tensor)
+            _check_shape(key, tensor, stack.shape)
+            whole = on_host(tensor).reshape(-1, stack.shape[-1])
+            yield from ((name, self._part(name, whole)) for name in self._names[stack.leaf])
 
     def apply(self, update: Update) -> None:
         """Replaces the weights one array at a time, so that the device never holds two models."""

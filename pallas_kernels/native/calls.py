@@ -37,7 +37,7 @@ class Rows:
     """
 
     padded: int | None
-    count: jax.Array  # int32 [1]: how many of the first rows are real.
+    count: jax.Array  # int32 [1]: how many of the first rows are real. See also `matmul`.
     fixed_order: bool = False  # A row's rounding does not depend on how many there are.
 
     def _count(self, x: jax.Array) -> Any:
@@ -56,13 +56,17 @@ class Rows:
         The weights are float32, bfloat16 or float16, or else int8 that stand for 1/127 of their
         row's entry in peaks [out]. Against int8, each row of x is rounded to 16-bit integers.
         With `bfloat16`, x is rounded to bfloat16 on processors that multiply it faster.
+
+        If `count` is [groups], it holds the row at which each group of x ends. The weights are then
+        [groups * out, in], and each group has a matrix of its own.
         """
+        ends = self._count(x)
         y: jax.Array = call(
             "matmul",
-            floats(len(x), len(weights)),
+            floats(len(x), len(weights) // len(ends)),
             x.astype(jnp.float32),
             weights,
-            self._count(x),
+            ends,
             *([] if peaks is None else [peaks]),
             bfloat16_inputs=bfloat16,
             fixed_order=self.fixed_order,

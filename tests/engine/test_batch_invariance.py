@@ -57,6 +57,7 @@ def assert_invariant(llm, adapters=(None,), count=15):
     [
         ("qwen2-sliding", {"enable_lora": True, "max_loras": 2}),
         slow_case("gemma2", {"dtype": "bfloat16"}),
+        slow_case("mixtral", {}),
         slow_case("gpt2", {"quantization": "int8", "logprobs_mode": "processed_logprobs"}),
         slow_case("llama3", {"dtype": "float16", "max_num_batched_tokens": 37, "max_num_seqs": 7}),
         slow_case("mistral", {"attention_backend": "interpret", "enable_lora": True}),

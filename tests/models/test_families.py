@@ -15,10 +15,11 @@ from tests.support import greedy, random_checkpoint, random_prompts, run, tiny_l
 
 FAMILIES = [
     "olmo3",
-    "granite",
+    "granitemoe",
+    "qwen3_moe",
     "gpt_neox",
     "opt-narrow",
-    *map(support.slow_case, ("olmo2", "smollm3", "ministral3", "opt")),
+    *map(support.slow_case, ("mixtral", "granite", "olmo2", "smollm3", "ministral3", "opt")),
 ]
 PROMPTS = random_prompts([1, 30, 7, 45, 12], shared=35)
 
@@ -44,6 +45,8 @@ def test_an_adapter_on_every_linear_layer(family, tmp_path):
 
     llm, base = family
     linear = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
+    if getattr(base.config, "num_local_experts", 0):  # PEFT would take an MLP's name for experts.
+        linear = [name for name in linear if "self_attn" in name]
     model = random_adapter(base, tmp_path, target_modules=[n for n in linear if ".layers." in n])
     request = LoRARequest("a", 1, tmp_path)
     [output] = run(llm, PROMPTS[0], greedy(2, logprobs=-1), lora_request=request)
@@ -63,7 +66,9 @@ def test_hidden_states_and_embeddings(family):
             run(llm, prompt, greedy(1, hidden_states=[1, -1]))
     for layer in 1, 2:
         [output] = run(llm, prompt, greedy(1, hidden_states=[layer], prompt_hidden_states=[layer]))
-        np.testing.assert_allclose(output.prompt_hidden_states[layer], expected[layer][0], atol=3e-4)
+        np.testing.assert_allclose(
+            output.prompt_hidden_states[layer], expected[layer][0], atol=3e-4
+        )
         found = output.outputs[0].hidden_states[layer][0]
         np.testing.assert_allclose(found, expected[layer][0, -1], atol=3e-4)
     params = PoolingParams(use_activation=False)
@@ -114,6 +119,7 @@ def test_roberta_classifies_texts_that_hold_its_padding_token(tmp_path, name):
     ("name", "auto", "tolerance"),
     [
         ("EleutherAI/pythia-70m", "CausalLM", 2e-2),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "CausalLM", 1e-3),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "ImageTextToText", 1e-3),
     ],
 )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora.xla import XlaProduct
 
 
@@ -48,3 +49,9 @@ class IdleCutoff:
 class IdleProduct(XlaProduct):
     def add(self, y, *arguments, **options):
         return y
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstExpertOnly(MmaExpertProduct):
+    def multiply(self, x, weights, routes, dtype):
+        return (x @ weights[: len(weights) // len(routes.ends)].T).astype(dtype)

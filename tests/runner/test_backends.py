@@ -25,7 +25,7 @@ from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.lora.xla import XlaProduct
 from tests import support
-from tests.runner.faulty import Faulty, IdleCutoff, IdleProduct
+from tests.runner.faulty import Faulty, FirstExpertOnly, IdleCutoff, IdleProduct
 from tests.support import greedy, random_prompts, run, slow_case, token_ids
 
 SPEC = AttentionSpec(1, 2, 64, 16, 4, "float16", 0.125)
@@ -53,7 +53,10 @@ def faulty(fault="none", *others):
 
 def choose(name, folder, spec=SPEC, layout=None):
     limits = types.SimpleNamespace(token_buckets=(4, 16))
-    footprint = types.SimpleNamespace(hardware=Hardware(), layout=layout, limits=limits)
+    model = types.SimpleNamespace(experts=set())
+    footprint = types.SimpleNamespace(
+        hardware=Hardware(), layout=layout, limits=limits, model=model, spec=spec
+    )
     return selection.choose_kernels(name, {None: spec}, footprint, jax.devices("cpu")[0], folder)
 
 
@@ -135,6 +138,17 @@ def test_a_kernel_that_hangs_is_waited_for_once(offer, monkeypatch):
     offer(mosaic=faulty("hangs when run"), wgmma=faulty("wrong"), triton=faulty())
     assert choose("auto", None).names == ("triton",)
     assert children == [["hangs when run", "wrong", "none"], ["wrong", "none"], ["none"]]
+
+
+def test_a_wrong_kernel_for_experts_gives_way_to_xla(offer, monkeypatch, caplog):
+    offer()
+    monkeypatch.setattr(backends, "expert_product_for", lambda *_: FirstExpertOnly())
+    monkeypatch.setattr(
+        autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
+    )
+    assert choose("auto", None).expert_product is None
+    [warning] = caplog.messages
+    assert "experts: it is off by" in warning
 
 
 def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkeypatch, caplog):

@@ -51,6 +51,35 @@ def test_a_decode_step(target, default_kernels):
         assert 4 < three.build.launches - two.build.launches <= 13
 
 
+@pytest.mark.parametrize(
+    ("target", "shape", "tokens"),
+    [
+        slow_case("h100", "qwen3-30b-a3b", 64),
+        slow_case("h100", "qwen3-30b-a3b", 8192),
+        slow_case("a100", "qwen3-30b-a3b", 2048),
+        slow_case("l4", "granite-3.1-1b-a400m", 16),
+        slow_case("t4", "granite-3.1-1b-a400m", 64),
+        slow_case("t4", "granite-3.1-1b-a400m", 2048),
+    ],
+)
+def test_a_step_with_experts(target, shape, tokens, default_kernels):
+    forward = Forward.compile(target, shape, tokens, form=2, num_hidden_layers=2)
+    build = forward.build
+    assert not (forward.large_copies() or build.sorts)
+    assert build.temporary_bytes < forward.plan.temporaries
+    assert build.is_capturable or (target, tokens) == ("t4", 2048)  # Its attention loops.
+    if target != "t4" and jax.__version_info__ >= (0, 11, 2):
+        assert not forward.usage()["expert_product"].spill_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "tokens"), [("t4", 16), ("a100", 2048)])
+def test_a_step_with_int8_experts(target, tokens):
+    settings = {"quantization": "int8"}
+    forward = Forward.compile(target, "qwen3-30b-a3b", tokens, 0, settings, num_hidden_layers=1)
+    assert forward.build.temporary_bytes < forward.plan.temporaries
+
+
 @pytest.mark.slow
 @needs_mosaic
 @pytest.mark.parametrize("tokens", [64, 2048])

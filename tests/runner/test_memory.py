@@ -298,6 +298,8 @@ def _ban_history(history, logits):
 
 _WIDE_VOCABULARY = {"vocab_size": 30011}
 _WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 16}
+_EXPERTS = {"architectures": ["MixtralForCausalLM"], "hidden_size": 256, "intermediate_size": 512}
+_EXPERTS |= {"num_local_experts": 64, "num_experts_per_tok": 6}
 _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
 
 
@@ -312,6 +314,8 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
         slow_case(_WIDE_LAYERS, {"dtype": "bfloat16", "enable_lora": True, "max_lora_rank": 64}),
         slow_case(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
         slow_case(_DEEP, {}),
+        slow_case(_EXPERTS, {}),
+        slow_case(_EXPERTS, {"dtype": "bfloat16", "attention_backend": "xla"}),
         slow_case({"num_attention_heads": 32, "num_key_value_heads": 32}, {}),
         slow_case({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),
     ],

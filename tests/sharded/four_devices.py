@@ -71,6 +71,7 @@ def assert_matches(llm, model, atol=2e-4, **options):
                 "gemma3",
                 "phi3",
                 *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),
+                *("granitemoe", "mixtral"),
             )
         ),
     ],

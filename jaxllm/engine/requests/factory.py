@@ -225,7 +225,9 @@ class SamplingParamsProcessor:
         indices = tuple(int(layer) % (depth + 1) for layer in layers)
         projects = self.config.get_hidden_size() != self.config.hf_config.hidden_size
         if projects and min(indices) < max(indices) == depth:
-            rule = "name the last layer alone or not at all, as this model makes its states narrower"
+            rule = (
+                "name the last layer alone or not at all, as this model makes its states narrower"
+            )
             raise invalid(name, layers, rule)
         return indices
 

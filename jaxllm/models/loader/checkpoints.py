@@ -18,7 +18,12 @@ from jaxllm.models.names import is_needless, usual_name
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
 
-Reader = Callable[[tuple[slice, ...]], NDArray[Any]]  # Reads a tensor, given a slice per axis.
+# Reads a tensor, given a slice per axis. A stack of matrices counts as one, of all their rows.
+Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
 
 
 class Checkpoint:
@@ -28,7 +33,6 @@ class Checkpoint:
         self._base_prefix = base_prefix
         self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         self._offsets: dict[str, int] = {}  # Each tensor's byte offset in its file.
-        self._aliases: dict[str, str] = {}  # Maps a tied tensor's name to the one in the file.
         for path in files:
             try:
                 with safe_open(path, "numpy") as checked, path.open("rb") as file:
@@ -59,7 +63,6 @@ class Checkpoint:
             if embedding not in self and head in self._entries:
                 self._entries[embedding] = self._entries[head]
                 self._offsets[embedding] = self._offsets[head]
-                self._aliases[embedding] = head
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
@@ -102,13 +105,13 @@ class Checkpoint:
     def reader(self, name: str) -> Reader:
         """Returns a function that reads a slice of the tensor, without reading the rest."""
         stored = self._stored_name(name)
-        path, shape, _ = self._entries[stored]
+        path, shape = self._entries[stored][0], as_matrix(self._entries[stored][1])
 
         def read(index: tuple[slice, ...]) -> NDArray[Any]:
             if all(each == slice(0, size) for each, size in zip(index, shape, strict=True)):
-                return self.read(name)
-            with safe_open(path, "numpy") as file:
-                return np.asarray(file.get_slice(self._aliases.get(stored, stored))[index])
+                return self.read(name).reshape(shape)
+            dtype, offset = self._float_type(stored), self._offsets[stored]
+            return np.array(np.memmap(path, dtype, "r", offset, shape)[index])
 
         return read
 

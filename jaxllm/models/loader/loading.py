@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -57,13 +57,21 @@ class Place(NamedTuple):
     transposed: bool
 
 
-def places(model: Model) -> dict[str, Place]:
-    """Maps each tensor's name to its place. The parts of a fused weight come in order."""
+def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) -> dict[str, Place]:
+    """Maps each tensor's name to its place. The parts of a fused weight come in order.
+
+    Experts are named as in published checkpoints, unless `is_stacked` accepts the name of the one
+    tensor [experts, out, in] in which transformers holds them.
+    """
     (weights, indices), found = numbered(model), {}
     for prefix, param in _params(indices):
         leaf, start = param.get_value(), 0
-        for name, rows in param.parts:
-            shape = (rows, *weights[leaf].shape[1:])[:: -1 if param.transposed else 1]
+        (stacked, experts), parts = getattr(param, "stacked", ("", 0)), param.parts
+        if parts[1:] and experts and is_stacked(prefix + stacked):
+            parts = [(stacked, weights[leaf].shape[0])]
+        for name, rows in parts:
+            lead = (experts, rows // experts) if experts and not parts[1:] else (rows,)
+            shape = (*lead, *weights[leaf].shape[1:])[:: -1 if param.transposed else 1]
             found[prefix + name] = Place(leaf, slice(start, start + rows), shape, param.transposed)
             start += rows
     return found
@@ -110,23 +118,22 @@ class _Stored:
     """Presents a weight's tensors in a checkpoint as one array, whose slices are read on demand."""
 
     def __init__(
-        self, checkpoint: Checkpoint, prefix: str, param: Any, shape: tuple[int, ...]
+        self, checkpoint: Checkpoint, parts: dict[str, Place], shape: tuple[int, ...]
     ) -> None:
-        self.shape, self._order = shape, -1 if param.transposed else 1
-        self._parts = [(checkpoint.reader(prefix + name), rows) for name, rows in param.parts]
+        self.shape = shape
+        self._parts = [(checkpoint.reader(name), place) for name, place in parts.items()]
 
     def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
         index += (slice(None),) * (len(self.shape) - len(index))
         rows, *rest = (
             slice(*each.indices(n)[:2]) for each, n in zip(index, self.shape, strict=True)
         )
-        pieces, before = [], 0
-        for read, count in self._parts:
-            own = slice(max(rows.start - before, 0), min(rows.stop - before, count))
+        pieces = []
+        for read, place in self._parts:
+            first, last = place.rows.start, place.rows.stop
+            own = slice(max(rows.start, first) - first, min(rows.stop, last) - first)
             if own.start < own.stop:
-                piece = read((own, *rest)[:: self._order])
-                pieces.append(piece if self._order == 1 else piece.T)
-            before += count
+                pieces.append(read((*rest, own)).T if place.transposed else read((own, *rest)))
         return np.concatenate(pieces) if pieces[1:] else pieces[0]
 
 
@@ -164,15 +171,17 @@ def load_weights(
     """
     weights, indices = numbered(model.whole)
     for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
-    for name, place in places(model.whole).items():
+    parts: dict[int, dict[str, Place]] = collections.defaultdict(dict)
+    for name, place in places(model.whole, checkpoint.__contains__).items():
         checkpoint.check(name, place.shape)
+        parts[place.leaf][name] = place
     if unused := checkpoint.unused():
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
     params = list(_params(indices))
     arrays: Iterable[Any] = (
-        _Stored(checkpoint, prefix, param, weights[param.get_value()].shape)
-        for prefix, param in params
+        _Stored(checkpoint, parts[leaf], weights[leaf].shape)
+        for leaf in (param.get_value() for _, param in params)
     )
     if placement.devices[0].platform != "cpu":  # The CPU's plan has no room for more.
         arrays = read_ahead(arrays)

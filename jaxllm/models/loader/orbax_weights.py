@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm.models.loader.checkpoints import Checkpoint, Reader
+from jaxllm.models.loader.checkpoints import Checkpoint, Reader, as_matrix
 from jaxllm.models.loader.snapshots import WEIGHTS
 
 _BYTES_A_READ = 2**29
@@ -82,7 +82,8 @@ class OrbaxCheckpoint(Checkpoint):
         return self._ahead.pop(name)
 
     def reader(self, name: str) -> Reader:
-        return self.read(name).__getitem__
+        tensor = self.read(name)
+        return tensor.reshape(as_matrix(tensor.shape)).__getitem__
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -21,8 +21,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED
-from pallas_kernels.attention.mma.plan import Plan, strip_for
-from pallas_kernels.common import Ref, Softmax, div_rem
+from pallas_kernels.attention.mma.plan import Plan
+from pallas_kernels.common import Ref, Softmax, div_rem, strip_for
 from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
 
 _KEYS, _VALUES = 0, 1
@@ -54,8 +54,8 @@ def attend(
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows), jnp.float32),
         ),
         scratch_types=[
-            _swizzled((2 * stages, block, dim), q.dtype, strip_for(dim, plan.chunk)),
-            _swizzled((plan.rows, block), q.dtype, min(block, 64)),
+            mosaic.swizzled((2 * stages, block, dim), q.dtype, strip_for(dim, plan.chunk)),
+            mosaic.swizzled((plan.rows, block), q.dtype, min(block, 64)),
             *copies.scratch_types(),
         ],
         grid=(items * plan.lanes,),
@@ -73,14 +73,6 @@ def attend(
         kernel_name="merge_attention",
     )(work, partial, log_total)
     return merged.reshape(q.shape)
-
-
-def _swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:
-    """Returns the type of a shared-memory buffer that is swizzled in strips of `strip` columns."""
-    if strip is None:  # Such heads are rare, and their plain rows meet few bank conflicts.
-        return plgpu.SMEM(shape, dtype)
-    transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(2 * strip)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def _attend_kernel(

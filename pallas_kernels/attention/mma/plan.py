@@ -19,15 +19,6 @@ class Tiling:
     min_span: int = 128  # The fewest positions worth a part of their own.
 
 
-def strip_for(head_dim: int, chunk: int) -> int | None:
-    """Returns the columns of the widest swizzle pattern with which a chunk can be copied, if any.
-
-    A copy is made of tiles of 8 positions by such a strip, and the four warps need equal shares.
-    """
-    strips = (n for n in (64, 32, 16) if head_dim % n == 0)
-    return next((n for n in strips if chunk // 8 * (head_dim // n) % 4 == 0), None)
-
-
 def _largest_divisor(number: int, most: int) -> int:
     return max(n for n in range(1, most + 1) if number % n == 0)
 

@@ -3,6 +3,8 @@
 // Weights are read as checkpoints lay them out, so the engine, a trainer and a saved file share one
 // array. Many rows go through panels, which are made on the way and stay in the cache. A few rows
 // wait for memory anyway, and take plain dot products.
+//
+// For a mixture of experts, the rows come in groups, and the weights hold a matrix for each group.
 #pragma once
 
 #include "panels.h"
@@ -31,6 +33,13 @@ template <class T> struct Product {
     Product part = *this;
     part.x += first * x_stride, part.y += first * y_stride, part.rows = last - first;
     if (steps) part.steps += first;
+    return part;
+  }
+
+  Product of_group(int64_t group) const {
+    Product part = *this;
+    part.weights += group * outputs * inputs;
+    if (peaks) part.peaks += group * outputs;
     return part;
   }
 
@@ -152,9 +161,11 @@ static float to_integers(const float* x, int64_t count, void* to) {
   return step;
 }
 
-template <class Math, class T> static Error matmul_as(const Call& call, int64_t rows) {
+template <class Math, class T> static Error matmul_as(const Call& call) {
   const Array &x = call.input(0), &weights = call.input(1), &y = call.output(0);
-  const int64_t outputs = weights.dims[0], inputs = weights.dims[1];
+  const int32_t* ends = call.input(2).as<int32_t>();
+  const int64_t groups = call.input(2).dims[0], rows = ends[groups - 1];
+  const int64_t outputs = y.dims[1], inputs = weights.dims[1];
   Product<T> p{x.as<float>(), inputs, weights.as<T>(), y.as<float>(),
                outputs,       rows,   inputs,          outputs};
   if constexpr (Math::kPerWord == 2) {
@@ -178,37 +189,45 @@ template <class Math, class T> static Error matmul_as(const Call& call, int64_t 
   const bool fixed_order = call.attribute("fixed_order");
   // Many rows are cut into even blocks. Each thread then has rows of its own, as it does in the
   // kernels before and after this one.
-  const int64_t blocks = ceil_div(rows, kRowBlock), panels = ceil_div(outputs, kPanel);
+  const int64_t panels = ceil_div(outputs, kPanel);
+  const auto size_of = [&](int64_t group) { return ends[group] - (group ? ends[group - 1] : 0); };
+  // The panels of all the groups' blocks are numbered in one row, which the threads share out.
   const auto multiply_panels = [&](int64_t from, int64_t to) -> Error {
-    for (int64_t block = from / panels; block * panels < to; ++block) {
-      const int64_t begin = max<int64_t>(from - block * panels, 0) * kPanel;
-      const int64_t end = min((to - block * panels) * kPanel, outputs);
-      multiply<Math>(p.of_rows(rows * block / blocks, rows * (block + 1) / blocks), begin, end,
-                     fixed_order);
+    for (int64_t group = 0; group < groups && to > 0; ++group) {
+      const int64_t size = size_of(group), blocks = ceil_div(size, kRowBlock);
+      const Product<T> own = p.of_group(group).of_rows(ends[group] - size, ends[group]);
+      for (int64_t block = 0; block < blocks; ++block, from -= panels, to -= panels) {
+        if (from >= panels || to <= 0) continue;
+        multiply<Math>(own.of_rows(size * block / blocks, size * (block + 1) / blocks),
+                       max<int64_t>(from, 0) * kPanel, min(to * kPanel, outputs), fixed_order);
+      }
     }
     return nullptr;
   };
+  int64_t blocks = 0;
+  for (int64_t group = 0; group < groups; ++group) blocks += ceil_div(size_of(group), kRowBlock);
   // Reading a weight from memory costs about as much as a few multiplications.
-  const int64_t work = (rows + 4) * inputs * outputs;
+  const int64_t work = (rows + 4 * blocks) * inputs * outputs;
   return parallel_for(call, blocks * panels, work, multiply_panels);
 }
 
-// Takes x, the weights, how many rows of x are real, and for int8 the peak of each row of weights.
-// The other rows of y are left as they were found.
+// Takes x, the weights, the row at which each group of x ends, and for int8 the peak of each row of
+// the weights. Rows of y after the last group are left as they were found.
 static Error matmul(const Call& call) {
   REQUIRE(call.has(3, 1) || call.has(4, 1));
-  const Array &x = call.input(0), &weights = call.input(1), &count = call.input(2),
+  const Array &x = call.input(0), &weights = call.input(1), &ends = call.input(2),
               &y = call.output(0);
   REQUIRE(x.is(F32, kAny, kAny) && x.dims[1] > 0 && weights.is(weights.dtype, kAny, x.dims[1]));
-  REQUIRE(y.is(F32, x.dims[0], weights.dims[0]) && count.is(S32, 1));
+  REQUIRE(y.is(F32, x.dims[0], kAny) && ends.is(S32, kAny) && ends.dims[0] > 0);
+  REQUIRE(y.dims[1] * ends.dims[0] == weights.dims[0]);
   REQUIRE(weights.dtype != S8 || (call.has(4, 1) && call.input(3).is(F32, weights.dims[0])));
-  const int64_t rows = *count.as<int32_t>();
-  REQUIRE(0 <= rows && rows <= x.dims[0]);
-  if (weights.dtype == S8) return matmul_as<IntegerMath, int8_t>(call, rows);
-  if (weights.dtype == F32) return matmul_as<FloatMath, float>(call, rows);
-  if (weights.dtype == F16) return matmul_as<FloatMath, Float16>(call, rows);
+  for (int64_t group = 0, start = 0; group < ends.dims[0]; start = ends.as<int32_t>()[group++])
+    REQUIRE(start <= ends.as<int32_t>()[group] && ends.as<int32_t>()[group] <= x.dims[0]);
+  if (weights.dtype == S8) return matmul_as<IntegerMath, int8_t>(call);
+  if (weights.dtype == F32) return matmul_as<FloatMath, float>(call);
+  if (weights.dtype == F16) return matmul_as<FloatMath, Float16>(call);
   REQUIRE(weights.dtype == BF16);
   if constexpr (kHasBfloatPairs)
-    if (call.attribute("bfloat16_inputs")) return matmul_as<BfloatMath, Bfloat16>(call, rows);
-  return matmul_as<FloatMath, Bfloat16>(call, rows);
+    if (call.attribute("bfloat16_inputs")) return matmul_as<BfloatMath, Bfloat16>(call);
+  return matmul_as<FloatMath, Bfloat16>(call);
 }

@@ -83,6 +83,28 @@ def test_a_product_with_int8_weights(rows, inputs, outputs):
     assert (errors <= 0.52 * np.outer(steps, np.abs(matrix).sum(axis=1))).all()
 
 
+@some
+@given(
+    counts=st.lists(st.integers(0, 12), min_size=1, max_size=6),
+    inputs=sizes,
+    outputs=sizes,
+    dtype=st.sampled_from([*DTYPES, "int8"]),
+)
+@example(counts=[0, 400, 1, 0, 200, 7], inputs=301, outputs=99, dtype="bfloat16")
+def test_each_group_of_rows_has_its_own_matrix(counts, inputs, outputs, dtype):
+    ends, rng = np.cumsum(counts, dtype=np.int32), np.random.default_rng(1)
+    x = np.concatenate([normal(ends[-1], inputs), np.full((2, inputs), np.nan, np.float32)])
+    weights = rng.integers(-127, 128, (len(counts), outputs, inputs)).astype(jnp.dtype(dtype))
+    peaks = rng.random((len(counts), outputs), np.float32) if dtype == "int8" else None
+    found = Rows(len(x), ends).matmul(
+        x, weights.reshape(-1, inputs), None if peaks is None else peaks.reshape(-1)
+    )
+    matrices = weights.astype(float) * (1 if peaks is None else peaks[..., None] / 127)
+    for row, group in enumerate(np.repeat(np.arange(len(counts)), counts)):
+        bound = 2e-5 * np.abs(x[row]).max() * np.abs(matrices[group]).sum(axis=1)
+        assert (np.abs(np.asarray(found)[row] - matrices[group] @ x[row]) <= bound).all()
+
+
 @pytest.mark.parametrize("rows", [3, 20])
 def test_int8_sums_do_not_overflow_and_keep_zero_and_nan(rows):
     x, weights = np.ones((rows, 20000), np.float32), np.full((5, 20000), 127, np.int8)
@@ -257,6 +279,8 @@ BAD_CALLS = {
     "a narrower matrix": ("matmul", floats(2, 2), _X, _X[:, :7], _ONE),
     "a larger result": ("matmul", floats(2, 3), _X, _X, _ONE),
     "too many rows": ("matmul", floats(2, 2), _X, _X, _ints(3)),
+    "groups out of order": ("matmul", floats(2, 1), _X, _X, _ints(2, 1)),
+    "more groups than matrices": ("matmul", floats(2, 2), _X, _X, _ints(1, 2)),
     "int8 without peaks": ("matmul", floats(2, 2), _X, _X.astype(np.int8), _ONE),
     "integer weights": ("matmul", floats(2, 2), _X, _X.astype(np.int32), _ONE),
     "a missing array": ("matmul", floats(2, 2), _X, _X),

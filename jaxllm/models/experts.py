@@ -1,0 +1,134 @@
+"""A mixture of experts, which stands in a layer in place of the gated MLP."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.errors import invalid
+from jaxllm.models.layers import Matrix, Module, gated, weight
+from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from pallas_kernels.experts import ExpertProduct, Routes, route, xla
+from pallas_kernels.native.calls import Rows
+
+
+class ExpertNames(NamedTuple):
+    """Names a family's tensors within a layer of its published checkpoints.
+
+    A name with {} is that of each expert's own tensor. One without holds all the experts'.
+    """
+
+    router: str
+    gate_up: tuple[str, ...]
+    down: str
+
+
+class ExpertSizes(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int  # The width of one expert's MLP, or of one shard's part of it.
+
+
+class Router(Matrix):
+    """Scores the experts. It is never quantised, because small errors would change the choice."""
+
+    def __init__(self, name: str, experts: int, hidden: int, dtype: DTypeLike) -> None:
+        self.weight = weight({name: experts}, hidden, dtype=dtype)
+
+
+class ExpertMatrix(Matrix):
+    """Holds one matrix [out, in] for each expert, end to end, as a weight [experts * out, in].
+
+    Weight formats and sharding therefore treat it like any other matrix.
+    """
+
+    total: Callable[[jax.Array, Any], jax.Array] | None = None  # As in `Linear`.
+
+    def __init__(
+        self, parts: Mapping[str, int], stacked: str, experts: int, inputs: int, dtype: DTypeLike
+    ) -> None:
+        """Takes each tensor's rows for one expert, and transformers' name for them all in one."""
+        if any("{}" in name for name in parts):
+            tensors = {name.format(n): rows for n in range(experts) for name, rows in parts.items()}
+        else:
+            tensors = {name: experts * rows for name, rows in parts.items()}
+        self.weight = weight(tensors, inputs, dtype=dtype)
+        self.weight.set_metadata("stacked", (stacked, experts))
+
+    def __call__(
+        self,
+        x: jax.Array,
+        routes: Routes,
+        dtype: DTypeLike,
+        kernel: ExpertProduct | None,
+    ) -> jax.Array:
+        """Multiplies each row of x [rows, in] by its expert's matrix, and returns [rows, out]."""
+        if self.native:
+            groups = dataclasses.replace(self.native, padded=len(x), count=routes.ends)
+            return self.format.matmul(x, self._operand, jnp.float32, groups)
+        if kernel:
+            return kernel.multiply(x, self._operand, routes, dtype)
+        matmul = functools.partial(self.format.matmul, dtype=dtype)
+        return xla.multiply(matmul, x, self._operand, routes)
+
+
+class Experts(Module):
+    """Sends each token through the gated MLPs of the `top_k` experts that a router picks."""
+
+    # A step sets these on a copy that lasts for one trace.
+    kernel: ExpertProduct | None = None  # A card's kernel, if one serves these weights.
+    num_tokens: jax.Array | None = None  # [1]: how many of the tokens are not padding.
+
+    def __init__(
+        self,
+        names: ExpertNames,
+        sizes: ExpertSizes,
+        activation: Callable[[jax.Array], jax.Array],
+        dtype: DTypeLike,
+        *,
+        renormalise: bool,
+    ) -> None:
+        """Declares the weights. With `renormalise`, the chosen experts' weights add up to 1."""
+        experts, top_k, hidden, inner = sizes
+        if not 0 < top_k <= experts:
+            raise invalid("num_experts_per_tok", top_k, f"be from 1 to the {experts} experts")
+        self.top_k, self.renormalise, self.activation = top_k, renormalise, activation
+        self.router = Router(names.router, experts, hidden, dtype)
+        gate_up = dict.fromkeys(names.gate_up, 2 * inner // len(names.gate_up))
+        self.gate_up = ExpertMatrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden, dtype)
+        self.down = ExpertMatrix(
+            {names.down: hidden}, "mlp.experts.down_proj", experts, inner, dtype
+        )
+
+    @property
+    def sizes(self) -> ExpertSizes:
+        experts, hidden = self.router.weight.get_value().shape
+        return ExpertSizes(experts, self.top_k, hidden, self.down.weight.get_value().shape[1])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps float32 x [tokens, hidden] to the same."""
+        kernel, dtype = self.kernel, self.down.format.dtype_of(self.down.weight.get_value())
+        choices = len(x) * self.top_k, self.sizes.experts
+        tile = 1 if self.native else kernel.tile(*choices) if kernel else xla.tile(*choices)
+        logits = self.router.matmul(x, jnp.float32)
+        routes = route(
+            logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens
+        )
+        rows = x.at[routes.sources].get(mode="clip")
+        native = Rows(len(rows), routes.ends[-1:]) if self.native else None
+        inner = gated(self.gate_up(rows, routes, dtype, kernel), self.activation, native)
+        y = routes.combine(self.down(inner, routes, jnp.float32, kernel))
+        return self.down.total(y, dtype) if self.down.total else y
+
+    def splits(self) -> list[tuple[ExpertMatrix, Split]]:
+        """Gives each shard a part of every expert's MLP, so that all have the same work."""
+        experts, _, _, inner = self.sizes
+        return [
+            (self.gate_up, Split(OUTPUTS, (inner,) * (2 * experts))),
+            (self.down, Split(INPUTS, (inner,))),
+        ]

@@ -1,0 +1,6 @@
+"""The routing and the grouped product of a mixture of experts."""
+
+from pallas_kernels.experts.base import ExpertProduct
+from pallas_kernels.experts.routing import Routes, padded_rows, route
+
+__all__ = ["ExpertProduct", "Routes", "padded_rows", "route"]
