@@ -11,13 +11,14 @@ from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.loader.source import Source
 from jaxllm.models.multimodal import WRAPPERS, Wrapper, wrapper_for
-from jaxllm.models.registry import family_for
+from jaxllm.models.registry import family_for, is_registered
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
 _EXPERT_FIELDS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.join(WRAPPERS)}."
 _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
+_OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
 _OTHER = "Use a model without it."
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
@@ -73,7 +74,7 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     """Reads config.json, and applies `overrides` to it, or to its text model if it has one."""
     fields = source.read_json("config.json", required=True)
     try:
-        if wrapper := wrapper_for(fields):
+        if wrapper := None if is_registered(fields) else wrapper_for(fields):
             fields, overrides = _unwrapped(wrapper, fields, overrides)
         edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
         fields = _overridden(fields, changes or {})
@@ -93,7 +94,9 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     _check_fields(vars(config))
     for name in () if family.has_experts else _EXPERT_FIELDS:
         if count := getattr(config, name, None):
-            raise unsupported(name, count, f"The family {family.__name__} has no experts.")
+            raise unsupported(
+                name, count, f"The family {family.__name__} has no experts. {_OWN_EXPERTS}"
+            )
     if family.causal and getattr(config, "is_causal", True) is False:
         raise unsupported("is_causal", False, _OTHER)
     return Architecture(config, family, suffix, wrapper)
@@ -141,9 +144,18 @@ def _check_fields(fields: Mapping[str, Any]) -> None:
 def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the fields of config.json with the overrides merged in.
 
-    Rotary settings have an old and a new spelling, and an override in either must win.
+    Some settings have an old and a new spelling, and an override in either must win.
     """
+    overrides = dict(overrides)
+    if fields.get("model_type") == "gpt_neox":
+        if "rotary_emb_base" in overrides:
+            overrides["rope_theta"] = overrides["rotary_emb_base"]
+        if "rotary_pct" in overrides:
+            share = {"partial_rotary_factor": overrides["rotary_pct"]}
+            overrides["rope_parameters"] = (overrides.get("rope_parameters") or {}) | share
     merged = {**fields, **overrides}
+    for name in overrides.keys() & _EXPERT_FIELDS:
+        merged |= dict.fromkeys(merged.keys() & _EXPERT_FIELDS, overrides[name])
     if "num_hidden_layers" in overrides and "layer_types" not in overrides:
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
@@ -156,11 +168,14 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         return merged | {"rope_scaling": None}
     rope = {"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {}
     rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    kept = {"rope_theta", "partial_rotary_factor"}  # These outlast a change of the scaling's type.
+    if "llama_4_scaling_beta" in rope:
+        kept |= {"llama_4_scaling_beta", "original_max_position_embeddings"}
     for spelling in ("rope_scaling", "rope_parameters"):
         if spelling in overrides:
             change = overrides[spelling]
             if change is None or "rope_type" in change or "type" in change:
-                rope = {key: value for key, value in rope.items() if key == "rope_theta"}
+                rope = {key: value for key, value in rope.items() if key in kept}
             rope |= {k: v for k, v in (change or {}).items() if (k, v) != ("rope_theta", None)}
     if "rope_theta" in overrides:
         rope["rope_theta"] = overrides["rope_theta"]

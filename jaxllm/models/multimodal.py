@@ -4,6 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+_DERIVED_FIELDS = "layer_types", "sliding_window", "sliding_window_pattern"
+# These describe the whole checkpoint, so the outer configuration has the last word on them.
+_OUTER_FIELDS = "eos_token_id", "id2label", "label2id", "problem_type"
+
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper:
@@ -20,10 +24,13 @@ class Wrapper:
         """
         text: dict[str, Any] = config.text_config.to_dict()
         text |= {"architectures": None, "model_type": self.text_type or text["model_type"]}
+        # Fields that transformers derives go back to how they were given, to follow any overrides.
+        given = fields.get("text_config") or fields
+        text.pop("layer_types", None)
+        text |= {name: given[name] for name in _DERIVED_FIELDS if name in given}
+        text |= {name: fields[name] for name in _OUTER_FIELDS if fields.get(name) is not None}
         if config.dtype:
             text["dtype"] = str(config.dtype).removeprefix("torch.")
-        if fields.get("eos_token_id") is not None:
-            text["eos_token_id"] = fields["eos_token_id"]
         if "tie_word_embeddings" in fields or "tie_word_embeddings" not in text:
             text["tie_word_embeddings"] = config.tie_word_embeddings
         # Qwen's rotary embedding has three axes. In text they are equal, which is the usual one.

@@ -6,11 +6,10 @@ import re
 NOT_TEXT = re.compile(
     r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
 )
-# Constants that older checkpoints store, a tied head's second copy, and the heads that BERT and
-# RoBERTa have for pretraining.
+# Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
 _REDUNDANT = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^cls\.|\bpooler\."
-    r"|^lm_head\.(weight$|bias$|dense\.|layer_norm\.|decoder\.)"
+    r"|^lm_head\.weight$"
 )
 _RENAMES = [
     (re.compile(pattern), replacement)
@@ -32,6 +31,8 @@ def usual_name(name: str) -> str:
     return name
 
 
-def is_needless(name: str) -> bool:
+def is_needless(name: str, *, causal: bool) -> bool:
     """Returns whether a model that has no place for this tensor may leave it out in silence."""
+    if name.startswith("lm_head.") and not causal:  # RoBERTa has it for pretraining.
+        return True
     return bool(NOT_TEXT.match(name) or _REDUNDANT.search(usual_name(name)))

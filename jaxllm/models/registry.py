@@ -74,6 +74,11 @@ class ModelRegistry:
         return [*_FAMILIES, *WRAPPERS]
 
 
+def is_registered(config: Mapping[str, Any]) -> bool:
+    """Returns whether a family serves one of config.json's architectures under that very name."""
+    return any(str(name) in _FAMILIES for name in config.get("architectures") or ())
+
+
 def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
     """Returns the family for the contents of config.json, and the suffix that names the head.
 

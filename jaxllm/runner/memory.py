@@ -209,7 +209,8 @@ class MemoryFootprint:
             copied = each * min(count, xla_experts.COPIED_BYTES // size + 1)
         rows = max(padded_rows(choices, experts, tile) for tile in tiles)
         width = format.product_copies * (2 * inner + hidden) + hidden
-        return copied + _WORD * (rows * width + tokens * experts * (top_k + 8))
+        pairs = 0 if on_gpu else tokens * experts**2  # Only a card ranks without storing them.
+        return copied + _WORD * (max(rows * width, pairs) + tokens * experts * (top_k + 8))
 
     def _attention(self, spec: AttentionSpec, tokens: int) -> int:
         # Any kernel may have to give way to XLA's attention, which mostly needs more.

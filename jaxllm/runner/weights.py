@@ -199,7 +199,7 @@ class WeightStore:
         update: Update = {}
         for key, tensor in self._unstacked(tensors):
             if (name := self._resolve(key)) is None:
-                if is_needless(str(key)):
+                if is_needless(str(key), causal=self.skeleton.causal):
                     continue
                 raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")
             check_floats(key, tensor)

@@ -189,6 +189,29 @@ def test_a_rotary_override_wins_in_either_spelling(folder, stored, overrides, ex
     assert tuple(map(config.rope_parameters.get, ["rope_type", "factor", "rope_theta"])) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "overrides", "expected"),
+    [
+        ("gpt_neox-sequential", {"rope_scaling": None}, {"partial_rotary_factor": 0.5}),
+        ("gpt_neox", {"rotary_pct": 1.0}, {"partial_rotary_factor": 1.0}),
+        ("gpt_neox", {"rotary_emb_base": 70.0}, {"rope_theta": 70.0}),
+        ("ministral3", {"rope_scaling": None}, {"llama_4_scaling_beta": 0.3, "factor": None}),
+        ("qwen3_moe", {"num_experts": 4}, {"num_local_experts": 4}),
+        ("qwen3_moe", {"num_local_experts": 4}, {"num_local_experts": 4}),
+    ],
+)
+def test_an_override_changes_what_it_names_and_no_more(checkpoint, name, overrides, expected):
+    config = EngineArgs(checkpoint(name)[0], hf_overrides=overrides).create_model_config().hf_config
+    found = {key: config.rope_parameters.get(key, getattr(config, key, None)) for key in expected}
+    assert found == expected
+
+
+def test_a_bias_of_the_head_is_not_dropped_in_silence(folder, caplog):
+    merge(folder, lambda tensors: tensors | {"lm_head.bias": np.ones(301, np.float32)})
+    load(folder)
+    assert "lm_head.bias" in caplog.text
+
+
 @pytest.mark.parametrize("depth", [1, 3])
 def test_the_depth_can_be_overridden_when_the_file_lists_its_layers(folder, depth):
     args = EngineArgs(folder, hf_overrides={"num_hidden_layers": depth})

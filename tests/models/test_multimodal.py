@@ -2,11 +2,13 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 
 from jaxllm import LLM, EngineArgs
 from jaxllm.lora.request import LoRARequest
+from jaxllm.models import registry
 from jaxllm.models.loader.checkpoints import Checkpoint
 from tests import support
 from tests.lora.support import assert_scores, random_adapter
@@ -101,9 +103,37 @@ def test_the_outer_configuration_and_overrides_reach_the_text_model(tmp_path):
     assert config().eos_token_id == [1, 106] and "float16" in str(config().dtype)
     for overrides in {"sliding_window": 5}, {"text_config": {"sliding_window": 5}}:
         assert config(hf_overrides=overrides).sliding_window == 5
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["layer_types"]  # As it is published.
+    edit_config(tmp_path, text_config=text, id2label={"0": "a", "1": "b", "2": "c"})
+    assert config().num_labels == 3 and config().layer_types[1] == "full_attention"
+    assert config(hf_overrides={"sliding_window_pattern": 3}).layer_types[1] == "sliding_attention"
     edit_config(tmp_path, quantization_config={"quant_method": "awq"})
     with pytest.raises(ValueError, match="quantization_config"):
         config()
+
+
+def test_a_registered_family_comes_before_the_built_in_wrapper(tmp_path, monkeypatch):
+    wrapped("qwen2_vl", tmp_path)
+    monkeypatch.setitem(registry._FAMILIES, "Qwen2VLForConditionalGeneration", registry.Mistral)
+    args = EngineArgs(tmp_path, hf_overrides={"vision_config": None})
+    assert args.create_model_config().hf_config.model_type == "mistral"
+
+
+@pytest.mark.slow
+def test_the_tokenizer_is_the_wrappers_also_in_an_export(tmp_path):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    wrapped("smolvlm", folder := tmp_path / "model")
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", name), folder)
+    text = "a\n\n1. b =   42"
+    expected = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    llm = LLM(folder, **support.TIGHT)
+    llm.export(tmp_path / "text")
+    for each in llm, LLM(tmp_path / "text", **support.TIGHT):
+        assert each.get_tokenizer().encode(text) == expected
 
 
 def test_the_processors_template_serves_and_an_image_is_refused(tmp_path):

@@ -28,7 +28,7 @@ def load_tokenizer(
     revision = args.tokenizer_revision or (args.revision if own else None)
     source = Source(name, revision, args.download_dir, args.hf_token)
     options = source.hub_options
-    if own:
+    if own and not config._wrapper:  # transformers picks some tokenizers by the wrapper's type.
         options["config"] = config.hf_config
     if args.code_revision:
         options["code_revision"] = args.code_revision

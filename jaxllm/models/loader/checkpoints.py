@@ -91,9 +91,9 @@ class Checkpoint:
             raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
         return _FLOATS[dtype]
 
-    def unused(self) -> list[str]:
+    def unused(self, *, causal: bool) -> list[str]:
         """Lists the tensors that were never checked, except those known to be redundant."""
-        return sorted(name for name in self._unused if not is_needless(name))
+        return sorted(name for name in self._unused if not is_needless(name, causal=causal))
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)

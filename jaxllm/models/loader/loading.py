@@ -175,7 +175,7 @@ def load_weights(
     for name, place in places(model.whole, checkpoint.__contains__).items():
         checkpoint.check(name, place.shape)
         parts[place.leaf][name] = place
-    if unused := checkpoint.unused():
+    if unused := checkpoint.unused(causal=model.whole.causal):
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
     params = list(_params(indices))
