@@ -69,6 +69,10 @@ class Packing:
 
     def blank(self) -> Ints:
         """Returns a step of padding alone, in a new array: the last may still be in transfer."""
+        return self._blank.copy()
+
+    @functools.cached_property
+    def _blank(self) -> Ints:
         buffer = np.zeros(self.size, np.int32)
         fields = self.unpack(buffer)
         fields.rows[:] = fields.draws[:, DRAW_ROW] = self._max_seqs
@@ -96,10 +100,9 @@ class Packing:
         draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + 1
         draws[:, DRAW_WORDS:] = scheduled.sampling
         # Backends find shared prefixes from the first group, which keeps the most pages.
+        queries = _queries(scheduled)
         for work, attention in zip(fields.work_lists, self.attentions, strict=True):
-            work[:] = attention.list_work(
-                _queries(scheduled), self.tokens, scheduled.block_tables[0]
-            )
+            work[:] = attention.list_work(queries, self.tokens, scheduled.block_tables[0])
         if self.product:
             fields.lora_tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer

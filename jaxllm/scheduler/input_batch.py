@@ -116,7 +116,7 @@ class InputBatch(Generic[S]):
             new_sequences=begun,
             prompt_spans=prompt_spans,
             capture_layers=tuple(sorted(self.capture_layers)),
-            sampled=[self.running[row] for row in sampled_rows.tolist()],
+            sampled=list(map(self.running.__getitem__, sampled_rows.tolist())),
             sampled_tokens=ends[samples] - 1,
             sampling=self._sampling[sampled_rows],
         )

@@ -113,10 +113,19 @@ class KVCacheManager:
         """Returns whether the step being scheduled admitted this row."""
         return row in self._new_rows
 
-    def rows_short_of(self, lengths: Ints) -> list[tuple[int, int]]:
-        """Lists each (row, length) of lengths [max_seqs] that the row's pages do not reach."""
-        rows = np.flatnonzero(lengths > self.end.min(axis=0) * self._config.page_size)
-        return list(zip(rows.tolist(), lengths[rows].tolist(), strict=True))
+    def allocate_decodes(self, lengths: Ints) -> list[int]:
+        """Extends the pages of all rows to reach lengths [max_seqs], at most one page further.
+
+        If that needs more pages than are free, it takes none, and returns the rows that lack one.
+        """
+        rows, groups = (lengths > self.end * self._config.page_size).T.nonzero()
+        if len(rows) > self.allocator.available:
+            return np.unique(rows).tolist()  # type: ignore[no-any-return]
+        if len(rows):
+            pages = [self.allocator.allocate() for _ in range(len(rows))]
+            self.block_tables[groups, rows, self.end[groups, rows]] = pages
+            self.end[groups, rows] += 1
+        return []
 
     def allocate(self, row: int, length: int) -> bool:
         """Extends a row's pages to reach `length` tokens. Returns False if too few are free."""
@@ -192,14 +201,16 @@ class KVCacheManager:
             pages = self.block_tables[group, row, start : self.end[group, row]]
             held += enumerate(pages.tolist(), start)
         self.allocator.release([page for _, page in sorted(held)])
-        self.allocator.unprotect(self._protected.pop(row, []))
+        if row in self._protected:
+            self.allocator.unprotect(self._protected.pop(row))
         self.start[:, row] = self.end[:, row] = 0
         self._new_rows.pop(row, None)
 
     def slot_mappings(self, rows: Ints, positions: Ints) -> Ints:
         """Maps rows and positions [tokens] to their slots in the KV cache: [groups, tokens]."""
-        size = self._config.page_size
-        return self.block_tables[:, rows, positions // size] * size + positions % size
+        size, (groups, _, columns) = self._config.page_size, self.block_tables.shape
+        pages = self.block_tables.reshape(groups, -1).take(rows * columns + positions // size, 1)
+        return pages * size + positions % size
 
     def take_prefix_hits(self) -> tuple[dict[int, Ints], list[tuple[int, int]]]:
         """Returns a step's `shared_pages` and `copied_pages`, and forgets which rows are new."""

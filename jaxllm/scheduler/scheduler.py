@@ -1,6 +1,7 @@
 """Decides which sequences run in a step, which wait and which are preempted."""
 
 import bisect
+import operator
 from typing import Generic
 
 import numpy as np
@@ -80,8 +81,10 @@ class Scheduler(Generic[S]):
         # A sequence whose last token is already being sampled has nothing left to compute.
         batch.num_scheduled_tokens[:] = batch.decoding & (batch.num_tokens < batch.limit)
         lengths = batch.num_computed_tokens + batch.num_scheduled_tokens
-        for row, length in self.kv_cache_manager.rows_short_of(lengths):
-            while row in batch.running and not self.kv_cache_manager.allocate(row, length):
+        for row in self.kv_cache_manager.allocate_decodes(lengths):
+            while row in batch.running and not self.kv_cache_manager.allocate(
+                row, int(lengths[row])
+            ):
                 self._preempt(self._least_urgent())
 
     def _schedule_prefills(self) -> list[int]:
@@ -205,7 +208,7 @@ class Scheduler(Generic[S]):
         return seq
 
     def _least_urgent(self) -> S:
-        return max(self.batch.running.values(), key=lambda seq: seq.queue_order)
+        return max(self.batch.running.values(), key=operator.attrgetter("queue_order"))
 
     def _preempt_for(self, seq: S) -> bool:
         """Preempts one sequence of a less urgent priority than `seq`, if one is running."""
