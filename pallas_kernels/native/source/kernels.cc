@@ -3,6 +3,7 @@
 
 #include "adapters.h"
 #include "attention.h"
+#include "delta_net.h"
 #include "layers.h"
 #include "matmul.h"
 #include "sampler.h"
@@ -12,7 +13,7 @@
 static Error allocate(const Call& call) {
   REQUIRE(call.has(0, 1));
   const Array& cache = call.output(0);
-  REQUIRE(cache.is(U16, kAny, kAny) || cache.is(U32, kAny, kAny));
+  REQUIRE(cache.is(U16, kAny, kAny) || cache.is(U32, kAny, kAny) || cache.is(F32, kAny, kAny));
 #ifdef MADV_HUGEPAGE
   // Attention jumps between the cache's pages. With small system pages, each jump misses the TLB.
   constexpr int64_t kHuge = 2 << 20;
@@ -32,7 +33,9 @@ EXPORT(add)
 EXPORT(add_adapters)
 EXPORT(allocate)
 EXPORT(attend)
+EXPORT(convolve)
 EXPORT(cos_sin)
+EXPORT(delta_rule)
 EXPORT(gated)
 EXPORT(matmul)
 EXPORT(rms_norm)

@@ -56,6 +56,11 @@ static Error rms_norm(const Call& call) {
   });
 }
 
+INLINE Floats times_sigmoid(Floats x, Floats logit) {
+  const Floats decay = exp_negative(-max(logit, -logit));
+  return x * (logit < 0 ? decay : splat(1)) / (1 + decay);
+}
+
 // Maps x [rows, 2 * width] to the activation of its first half times its second half.
 // The activation is SiLU, or GELU in its tanh form, which is also x times a sigmoid.
 static Error gated(const Call& call) {
@@ -70,8 +75,7 @@ static Error gated(const Call& call) {
     for (int64_t i = 0; i < width; i += kLanes) {
       const Floats gate = widen(from + i, width - i), up = widen(from + width + i, width - i);
       const Floats logit = gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
-      const Floats decay = exp_negative(-max(logit, -logit));
-      store_part(to + i, 4 * (width - i), gate * (logit < 0 ? decay : splat(1)) / (1 + decay) * up);
+      store_part(to + i, 4 * (width - i), times_sigmoid(gate, logit) * up);
     }
   });
 }

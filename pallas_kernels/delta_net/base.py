@@ -1,0 +1,138 @@
+"""The interface of every gated delta net, and the layout of its states.
+
+Each token's Q, K and V pass through a short causal convolution and SiLU, and Q and K are scaled to
+unit length. Each value head has a matrix S [key_dim, value_dim], and each token does this to it:
+
+    S *= exp(log_decay)
+    S += outer(k, beta * (v - k @ S))
+    output = q @ S / sqrt(key_dim)
+
+A state is those matrices and the convolution's last inputs. States live in numbered slots.
+
+The host describes a step as segments [n, 4] of (start, length, source, target). A segment takes the
+state in slot `source`, or zeros if that is negative, through the step's tokens [start, start +
+length), and leaves the result in slot `target`. So going on from a saved state needs no copy.
+Segments take effect in the order given, and one may read what an earlier one wrote.
+"""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from pallas_kernels.attention.base import Ints, expand
+
+START, LENGTH, SOURCE, TARGET = range(4)
+EPSILON = 1e-6  # This is added to the squared lengths of Q and K.
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetSpec:
+    """The sizes of a recurrent layer. Neighbouring value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """The width of a token's Q, K and V, end to end."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        matrices = self.value_heads * self.key_dim * self.value_dim
+        return 4 * (matrices + (self.conv_width - 1) * self.channels)
+
+
+class DeltaNetInputs(NamedTuple):
+    qkv: jax.Array  # [tokens, channels], of any float type. The others are float32.
+    log_decay: jax.Array  # [tokens, value_heads]
+    beta: jax.Array  # [tokens, value_heads]
+
+
+class State(NamedTuple):
+    """One layer's float32 states: the last inputs of the convolution, and the matrices."""
+
+    conv: jax.Array  # [slots, (conv_width - 1) * channels]
+    matrices: jax.Array  # [slots, value_heads * key_dim * value_dim]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNet(abc.ABC):
+    """The base class of backends. Like an attention backend, one holds no arrays.
+
+    Its work list has two parts. The ordered segments come first. Then come the singles, which are
+    segments of one token that no other depends on, and so run all at once. Every decoding sequence
+    is one. They are in the order of their tokens. Unused entries have the length 0.
+    """
+
+    spec: DeltaNetSpec
+    max_seqs: int
+    fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
+
+    def state_type(self, slots: int) -> State:
+        spec = self.spec
+        conv = (spec.conv_width - 1) * spec.channels
+        widths = conv, spec.value_heads * spec.key_dim * spec.value_dim
+        return State(*(jax.ShapeDtypeStruct((slots, n), "float32") for n in widths))  # type: ignore[arg-type]
+
+    def forms(self, tokens: int) -> list["DeltaNet"]:
+        """Lists this backend, then any special form for a bucket's steps of singles alone."""
+        return [self]
+
+    def form_for(self, segments: Ints, tokens: int) -> "DeltaNet":
+        """Returns the backend among `forms` that runs this step."""
+        first, *special = self.forms(tokens)
+        return special[0] if special and self._are_singles(segments).all() else first
+
+    def temporary_bytes(self, tokens: int) -> int:
+        """Bounds the memory that `run` uses, beyond a few arrays shaped like its inputs."""
+        return 0
+
+    def chunk(self, tokens: int) -> int:
+        """Returns the most tokens of an ordered segment. The host cuts longer ones."""
+        return tokens
+
+    def work_size(self, tokens: int) -> int:
+        return 4 * (tokens + min(tokens, self.max_seqs))
+
+    def list_work(self, segments: Ints, tokens: int) -> Ints:
+        """Builds on the host the work list for a step that is padded to `tokens`."""
+        work = np.zeros((self.work_size(tokens) // 4, 4), np.int32)
+        singles = self._are_singles(segments)
+        own = segments[singles]
+        work[tokens : tokens + len(own)] = own[np.argsort(own[:, START])]
+        if not singles.all():
+            ordered = _cut(segments[~singles], self.chunk(tokens))
+            work[: len(ordered)] = ordered
+        return work.reshape(-1)
+
+    def _are_singles(self, segments: Ints) -> np.ndarray:
+        _, length, source, target = segments.T
+        handed_on = source[(source != target) & (source >= 0)]
+        return (length == 1) & ~np.isin(target, handed_on) if len(handed_on) else length == 1  # type: ignore[no-any-return]
+
+    @abc.abstractmethod
+    def run(
+        self, state: State, taps: jax.Array, inputs: DeltaNetInputs, work: jax.Array
+    ) -> tuple[jax.Array, State]:
+        """Returns float32 outputs [tokens, value_heads, value_dim], and the updated states.
+
+        `taps` [channels, conv_width] are the convolution's weights, the oldest input's first. The
+        outputs for padding are undefined, and slots that no segment reads may hold anything.
+        """
+
+
+def _cut(segments: Ints, size: int) -> Ints:
+    """Cuts segments into pieces of at most `size` tokens. Later pieces update their target."""
+    owner, index = expand(-(-segments[:, LENGTH] // size))
+    pieces = segments[owner]
+    pieces[:, START] += index * size
+    pieces[:, LENGTH] = np.minimum(pieces[:, LENGTH] - index * size, size)
+    pieces[:, SOURCE] = np.where(index, pieces[:, TARGET], pieces[:, SOURCE])
+    return pieces
