@@ -88,7 +88,7 @@ def config(**changes):
 
 
 def misnamed(tensors):
-    return {k.replace("model.layers", "language_model.model.layers"): x for k, x in tensors.items()}
+    return {k.replace("model.layers", "decoder.layers"): x for k, x in tensors.items()}
 
 
 def doubled(tensors):
@@ -116,7 +116,7 @@ FAULTS = {
     "embedding or lm_head.*lm_head.lora_A": ({"target_modules": ["lm_head"]}, None),
     "embedding or lm_head.*lm_head.weight": ({"modules_to_save": ["lm_head"]}, None),
     "model.norm.weight.*modules_to_save": ({"modules_to_save": ["model.norm"]}, None),
-    "28 keys match no .*language_model": ({}, tensors(misnamed)),
+    "28 keys match no .*decoder.layers": ({}, tensors(misnamed)),
     "shape .* this model": ({}, tensors(lambda t: {k: x[:, :-1].copy() for k, x in t.items()})),
     "lora_A.* are the same tensor": ({}, tensors(doubled)),
     "only lora_A": ({}, tensors(lambda t: {k: x for k, x in t.items() if "lora_A" in k})),
