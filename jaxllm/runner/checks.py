@@ -142,9 +142,10 @@ class _Step:
             spec, of = self._spec, jax.ShapeDtypeStruct
             q = of((self._tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of(self._table_shape, "int32"), of((variant.work_size(self._tokens),), "int32")
+            sinks = of((spec.kv_heads, spec.group), "float32") if spec.sinks else None
             try:
                 lowered = jax.jit(variant.attend).lower(
-                    q, variant.kv_cache_type(self._pages), *ints
+                    q, variant.kv_cache_type(self._pages), *ints, sinks
                 )
                 self._programs[variant] = lowered.compile()
             except Exception as error:  # Whatever a compiler raises.
@@ -168,7 +169,8 @@ class _Step:
             variant.as_kv_cache(case.kv_cache), variant.kv_cache_type(self._pages).shape
         )
         tables = _padded(case.tables, self._table_shape)
-        out = attend(q, kv_cache, tables, variant.list_work(case.queries, self._tokens))
+        sinks = jax.device_put(case.sinks)
+        out = attend(q, kv_cache, tables, variant.list_work(case.queries, self._tokens), sinks)
         _require(case.error_of(out), attention_reference.TOLERANCE[self._spec.dtype])
 
         pages = np.random.default_rng(0).permutation(self._pages).astype(np.int32)
@@ -176,7 +178,7 @@ class _Step:
         work, best = jnp.asarray(variant.list_work(self._timed, self._tokens)), math.inf
         for _ in range(4):
             begun = time.perf_counter()
-            jax.block_until_ready([attend(q, kv_cache, tables, work) for _ in range(4)])
+            jax.block_until_ready([attend(q, kv_cache, tables, work, sinks) for _ in range(4)])
             best = min(best, time.perf_counter() - begun)
         return best / 4
 

@@ -13,6 +13,7 @@ argument named `tokens` is the bucket.
 
 import abc
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -43,6 +44,7 @@ class AttentionSpec:
     causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
     decode_bucket: int = 0  # The bucket of a decode step of `max_seqs` tokens, if that is larger.
+    sinks: bool = False  # Each query head has a learnt logit in its softmax's denominator.
 
     @property
     def precision(self) -> lax.Precision | None:
@@ -106,6 +108,14 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
     owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     first = np.cumsum(counts, dtype=np.int32) - counts
     return owner, np.arange(len(owner), dtype=np.int32) - first[owner]
+
+
+def sink_weight(sink: jax.Array, peak: jax.Array) -> jax.Array:
+    """Returns what a sink adds to the total of a softmax whose `peak` is in the units of exp2.
+
+    It may overflow. Dividing by the infinite total then gives zero, which is the right result.
+    """
+    return jnp.exp2(sink * (1 / math.log(2)) - peak)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,11 +202,20 @@ class PagedAttention(abc.ABC):
 
     @abc.abstractmethod
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         """Computes the attention of q [tokens, kv_heads, group, head_dim] over the KV cache.
 
         `tables` holds the block tables [rows, pages per row], and `work` comes from `list_work`.
         The result is shaped like q. Its rows for padding tokens are undefined. Slots outside the
         listed contexts may hold anything, NaN included.
+
+        `sinks` is float32 [kv_heads, group], and is given exactly when `spec.sinks` is set. The
+        weight of a score s is then exp(s) / (sum(exp(s)) + exp(sink)). A sink has no value, and is
+        neither scaled nor capped.
         """

@@ -61,7 +61,12 @@ class NativeAttention(PagedAttention):
         return work.reshape(-1)
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         spec = self.spec
         out: jax.Array = call(
@@ -71,6 +76,7 @@ class NativeAttention(PagedAttention):
             kv_cache,
             tables,
             work,
+            *([] if sinks is None else [sinks]),
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0,
             float16=spec.dtype == "float16",

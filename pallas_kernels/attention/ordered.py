@@ -35,7 +35,12 @@ class OrderedAttention(XlaAttention):
         return with_items(listed[:, np.argsort(low - high)], sweep).reshape(-1)  # Longest first.
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         [sweep], spec = self._sweeps(len(q)), self.spec
         groups, offsets = work.reshape(FIELDS, -1, sweep.lanes), jnp.arange(sweep.tile)
@@ -57,7 +62,9 @@ class OrderedAttention(XlaAttention):
             rows = sweep.lanes, spec.kv_heads, sweep.tile * spec.group
             acc = jnp.zeros((*rows, spec.head_dim), jnp.float32)
             empty = acc, acc[..., 0] + MASKED, acc[..., 0]
-            acc, _, total = lax.fori_loop(0, (end_item - first_item)[0], add_span, empty)
+            acc, peak, total = lax.fori_loop(0, (end_item - first_item)[0], add_span, empty)
+            if sinks is not None:
+                total += jnp.exp(jnp.tile(sinks, (1, sweep.tile)) - peak)
             by_token = (acc / total[..., None]).reshape(*rows[:2], sweep.tile, *q.shape[2:])
             places = jnp.where(offsets < length[:, None], start[:, None] + offsets, len(q))
             return out.at[places].set(by_token.swapaxes(1, 2), mode="drop")

@@ -30,6 +30,11 @@ class PhasedAttention(PagedAttention):
         return self._for(tokens).list_work(queries, tokens, tables)
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
-        return self._for(len(q)).attend(q, kv_cache, tables, work)
+        return self._for(len(q)).attend(q, kv_cache, tables, work, sinks)

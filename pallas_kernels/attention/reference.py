@@ -16,8 +16,13 @@ Floats = NDArray[np.floating]
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
-def dense_attention(spec: AttentionSpec, q: Floats, kv: Floats) -> Floats:
-    """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, 2, kv_heads, d]."""
+def dense_attention(
+    spec: AttentionSpec, q: Floats, kv: Floats, sinks: Floats | None = None
+) -> Floats:
+    """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, 2, kv_heads, d].
+
+    Each of the sinks [kv_heads, group] is one more score of its head, which has no value.
+    """
     q, kv = q.astype(np.float64), kv.astype(np.float64)
     scores = np.einsum("nhgd,lhd->hgnl", q, kv[:, 0], optimize=True) * spec.scale
     if spec.soft_cap:
@@ -25,9 +30,12 @@ def dense_attention(spec: AttentionSpec, q: Floats, kv: Floats) -> Floats:
     age = np.arange(len(kv) - len(q), len(kv))[:, None] - np.arange(len(kv))
     if spec.causal:
         scores = np.where((age >= 0) & (age < (spec.window or len(kv))), scores, -np.inf)
+    if sinks is not None:
+        column = np.broadcast_to(sinks[:, :, None, None], (*scores.shape[:-1], 1))
+        scores = np.concatenate([scores, column], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
-    out: Floats = np.einsum("hgnl,lhd->nhgd", weights, kv[:, 1], optimize=True)
+    out: Floats = np.einsum("hgnl,lhd->nhgd", weights[..., : len(kv)], kv[:, 1], optimize=True)
     return out
 
 
@@ -40,6 +48,7 @@ class Case:
     kv_cache: Floats
     tables: Ints
     expected: Floats  # [real tokens, kv_heads, group, head_dim]
+    sinks: Floats | None = None  # [kv_heads, group]
 
     @classmethod
     def random(
@@ -48,10 +57,12 @@ class Case:
         seqs: Sequence[tuple[int, int]],
         tokens: int,
         shared: Sequence[int] = (),
+        sinks: Floats | None = None,
     ) -> "Case":
         """Builds a case from `seqs`, each sequence's (queries, context length including them).
 
         `shared` holds how many leading pages each sequence has in common with the one before it.
+        A spec with sinks gets random ones, unless `sinks` [kv_heads, group] is given.
         """
         rng, dtype, size = np.random.default_rng(0), jnp.dtype(spec.dtype), spec.page_size
         counts, lengths = np.array(seqs, np.int32).T
@@ -63,6 +74,9 @@ class Case:
         rows = rng.permutation(spec.max_seqs)[: len(seqs)].astype(np.int32)
         starts = np.cumsum(counts, dtype=np.int32) - counts
         q = rng.normal(size=(tokens, spec.kv_heads, spec.group, spec.head_dim)).astype(dtype)
+        if spec.sinks and sinks is None:
+            # These weigh as much as contexts of one to several hundred positions.
+            sinks = rng.uniform(0, 7, (spec.kv_heads, spec.group)).astype(np.float32)
         expected = []
         for i, (row, start, count, length) in enumerate(
             zip(rows, starts, counts, lengths, strict=True)
@@ -74,16 +88,17 @@ class Case:
             if shared:
                 tables[row, : shared[i]] = tables[rows[i - 1], : shared[i]]
             kv = kv_cache[tables[row, positions // size], :, :, positions % size]
-            expected.append(dense_attention(spec, q[start : start + count], kv))
+            expected.append(dense_attention(spec, q[start : start + count], kv, sinks))
         queries = Queries(starts, counts, lengths - counts, rows)
-        return cls(queries, q, kv_cache, tables, np.concatenate(expected))
+        return cls(queries, q, kv_cache, tables, np.concatenate(expected), sinks)
 
     def error(self, backend: PagedAttention) -> float:
         """Runs a backend, and returns its worst token's relative error, or NaN if it is broken."""
         backend = backend.form_for(self.queries, len(self.q))
         work = backend.list_work(self.queries, len(self.q), self.tables)
         kv_cache = backend.as_kv_cache(self.kv_cache)
-        return self.error_of(jax.jit(backend.attend)(self.q, kv_cache, self.tables, work))
+        out = jax.jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks)
+        return self.error_of(out)
 
     def error_of(self, out: jax.Array) -> float:
         """Returns the worst token's relative error in a result that is shaped like q."""

@@ -15,7 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import (
+    MASKED,
+    AttentionSpec,
+    Ints,
+    PagedAttention,
+    Queries,
+    sink_weight,
+)
 from pallas_kernels.common import Ref, Softmax, div_rem
 
 
@@ -75,7 +82,12 @@ class TritonAttention(PagedAttention):
         return self._work_list(tokens).fill(queries)
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         spec, tiling, layout = self.spec, self.tiling_for(len(q)), self._work_list(len(q))
         items, merges = layout.split(work)
@@ -92,7 +104,7 @@ class TritonAttention(PagedAttention):
             compiler_params=plt.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
             interpret=self.interpret,
             name="paged_attention",
-        )(items, tables, q, kv_cache)
+        )(items, tables, q, kv_cache, sinks)
         merged: jax.Array = pl.pallas_call(
             functools.partial(_merge_kernel, spec=spec),
             out_shape=out_type,
@@ -101,7 +113,7 @@ class TritonAttention(PagedAttention):
             compiler_params=plt.CompilerParams(num_warps=4, num_stages=1),
             interpret=self.interpret,
             name="merge_attention",
-        )(merges, partial, log_total, out)
+        )(merges, partial, log_total, out, sinks)
         return merged
 
 
@@ -110,6 +122,7 @@ def _attend_kernel(
     tables_ref: Ref,
     q_ref: Ref,
     kv_cache_ref: Ref,
+    sinks_ref: Ref | None,
     out_ref: Ref,
     partial_ref: Ref,
     log_total_ref: Ref,
@@ -168,6 +181,8 @@ def _attend_kernel(
         steps = lax.div(high - low + tiling.block - 1, tiling.block)
         acc, peak, total = lax.fori_loop(0, steps, accumulate, empty)
         total = jnp.maximum(total, 1e-30)  # A token may see nothing of a part.
+        if sinks_ref is not None:  # The merge adds the sink of a split context.
+            total += jnp.where(is_part == 0, sink_weight(sinks_ref[head, member], peak), 0.0)
         result = acc * (1 / total)[:, None]
 
         @pl.when(is_part == 0)
@@ -185,6 +200,7 @@ def _merge_kernel(
     partial_ref: Ref,
     log_total_ref: Ref,
     _: Ref,
+    sinks_ref: Ref | None,
     out_ref: Ref,
     *,
     spec: AttentionSpec,
@@ -201,7 +217,10 @@ def _merge_kernel(
         where = (parts[:, None], head, row, columns[None, :])
         partial = plt.load(partial_ref.at[where], mask=used[:, None], other=0.0)
         weights = jnp.exp2(log_total - log_total.max())
-        result = (partial * weights[:, None]).sum(axis=0) / weights.sum()
+        result, total = (partial * weights[:, None]).sum(axis=0), weights.sum()
+        if sinks_ref is not None:
+            total += sink_weight(sinks_ref[head, member], log_total.max())
+        result /= total
         plt.store(
             out_ref.at[start + token, head, member, columns],
             result.astype(out_ref.dtype),

@@ -143,7 +143,12 @@ class XlaAttention(PagedAttention):
         return np.concatenate(list(map(with_items, lists, sweeps)), axis=1).reshape(-1)
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         sweeps = self._sweeps(len(q))
         lists = jnp.split(work.reshape(FIELDS, -1), [sweeps[0].max_tiles], axis=1)
@@ -157,7 +162,10 @@ class XlaAttention(PagedAttention):
             out, log_total, *_ = lax.fori_loop(0, -(-tiles[-1, -1] // sweep.lanes), body, empty)
         own, common = jnp.split(out, 2)
         share = jax.nn.sigmoid(log_total[len(q) :] - log_total[: len(q)])[..., None]
-        return (own + (common - own) * share).astype(q.dtype)
+        out = own + (common - own) * share
+        if sinks is not None:
+            out *= jax.nn.sigmoid(jnp.logaddexp(*jnp.split(log_total, 2)) - sinks)[..., None]
+        return out.astype(q.dtype)
 
     def _iterate(
         self,

@@ -81,7 +81,12 @@ class DecodeAttention(XlaAttention):
         return work.reshape(-1)
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         spec, (token, row, first, low, high) = self.spec, work.reshape(_FIELDS, -1)
         lanes, size, dim = len(token), spec.page_size, spec.head_dim
@@ -109,19 +114,28 @@ class DecodeAttention(XlaAttention):
         acc = jnp.where(seen[..., None], weights[..., None] * read(1, size, dim), 0).sum(
             axis=(3, 4)
         )
-        return self._merged(len(q), token, acc, peak, weights.sum(axis=(3, 4))).astype(q.dtype)
+        total = weights.sum(axis=(3, 4))
+        return self._merged(len(q), token, acc, peak, total, sinks).astype(q.dtype)
 
     def _merged(
-        self, tokens: int, token: jax.Array, acc: jax.Array, peak: jax.Array, total: jax.Array
+        self,
+        tokens: int,
+        token: jax.Array,
+        acc: jax.Array,
+        peak: jax.Array,
+        total: jax.Array,
+        sinks: jax.Array | None,
     ) -> jax.Array:
         """Merges the lanes [lanes, kv_heads, group, ...] of each token [lanes].
 
         A product adds them up, since a card would scatter in an order that varies between runs.
         """
         owns = (token == jnp.arange(tokens)[:, None])[..., None, None]
-        decay = jnp.exp(peak - jnp.where(owns, peak, MASKED).max(axis=1)[token])
+        highest = jnp.where(owns, peak, MASKED).max(axis=1)
+        decay = jnp.exp(peak - highest[token])
         whole = jnp.where(owns, total * decay, 0).sum(axis=1)
-        shares = acc * (decay / whole[token])[..., None]
+        divisor = whole if sinks is None else whole + jnp.exp(sinks - highest)
+        shares = acc * (decay / divisor[token])[..., None]
         # Zero times one request's NaN would reach all the others.
         shares = jnp.where(jnp.isfinite(shares), shares, 0).astype(self.spec.dtype)
         out = self._product("tl,lhgd->thgd", owns[..., 0, 0], shares)

@@ -36,6 +36,13 @@ SPECS = {
     "head-256-cap-window": spec_of(1, 2, 256, "bfloat16", soft_cap=1.5, window=400),
     "cap-window-float32": spec_of(soft_cap=1.5, window=300),
 }
+MODEL_SPECS = {
+    "gpt-oss": spec_of(8, 8, dtype="bfloat16", sinks=True),
+    "gpt-oss-window": spec_of(8, 8, dtype="float16", window=128, sinks=True),
+    "gemma-4": dataclasses.replace(spec_of(2, 8, 512, "bfloat16"), scale=1.0),
+    "head-512-float32": spec_of(1, 16, 512),
+}
+SINKS = np.array([[3e38, 6, -3e38, 0], [2, 200, 4, -np.inf]], np.float32)
 STEPS = [
     ([(1, 1), (1, 16), (1, 17), (1, 900), (4, 500)], 16),
     ([(1, 600), (70, 70), (1, 3), (33, 450), (2, 2)], 128),
@@ -104,6 +111,54 @@ def test_nan_in_one_single_token_spares_the_others_and_is_not_lost():
     assert np.isnan(out[2]).all()
 
 
+def test_the_reference_weighs_a_sink_as_it_is_beside_scaled_and_capped_scores():
+    spec = dataclasses.replace(spec_of(1, 2, 1, soft_cap=2.0, sinks=True), scale=0.5)
+    kv = np.array([[1.0, 10.0], [3.0, 20.0]]).reshape(2, 2, 1, 1)
+    found = dense_attention(spec, np.ones((1, 1, 2, 1)), kv, np.array([[3.0, -1.0]]))
+    weights = np.exp(2 * np.tanh([0.25, 0.75]))
+    expected = weights @ [10, 20] / (weights.sum() + np.exp([3, -1]))
+    np.testing.assert_allclose(found.reshape(2), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sinks_count_once_in_split_and_shared_contexts_and_may_have_any_size(backend):
+    spec = spec_of(2, 4, 32, soft_cap=1.5, sinks=True)
+    seqs, shared = [(1, 1), (1, 900), (40, 440), (2, 9)], [0, 0, 20, 0]
+    case = Case.random(spec, seqs, 48, shared, SINKS)
+    assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
+def test_sinks_in_a_cards_step_of_single_tokens():
+    spec = spec_of(2, 4, 32, window=700, sinks=True)
+    case, backend = Case.random(spec, SINGLES, 6, sinks=SINKS), CardXlaAttention(spec)
+    assert backend.form_for(case.queries, 6) != backend
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.parametrize("backend", [OrderedAttention, *([] if ON_XLA else [NativeAttention])])
+def test_in_a_fixed_order_sinks_leave_a_token_the_same_bits_alone_and_in_a_chunk(backend):
+    spec = spec_of(2, 4, 32, window=128, fixed_order=True, sinks=True)
+    attention, case = backend(spec), Case.random(spec, [(20, 200)], 20, sinks=SINKS)
+    alone = Queries(*np.array([[0], [1], [187], case.queries.row], np.int32))
+    attend, kv_cache = jax.jit(attention.attend), attention.as_kv_cache(case.kv_cache)
+    chunk, single = (
+        attend(q, kv_cache, case.tables, attention.list_work(queries, 20), SINKS)
+        for q, queries in ((case.q, case.queries), (np.roll(case.q, -7, axis=0), alone))
+    )
+    assert case.error_of(chunk) < TOLERANCE[spec.dtype]
+    np.testing.assert_array_equal(single[0], chunk[7])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", MODEL_SPECS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_shapes_of_gpt_oss_and_gemma_4(backend, shape):
+    spec = MODEL_SPECS[shape]
+    for seqs, tokens in [STEPS[1], (SINGLES[:4], 6)]:
+        case = Case.random(spec, seqs, tokens)
+        assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_fixed_order_matches_the_reference(on_gpu):
     spec = dataclasses.replace(SPECS["cap-window-float32"], page_size=5, fixed_order=True)
@@ -120,7 +175,7 @@ def test_an_encoders_tokens_see_their_whole_sequence(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+@pytest.mark.parametrize("spec", (SPECS | MODEL_SPECS).values(), ids=SPECS | MODEL_SPECS)
 @pytest.mark.parametrize("backend", ["mosaic", "wgmma", "triton", "xla"])
 def test_matches_the_reference_on_a_card(backend, spec):
     for seqs, tokens in [*STEPS, (SINGLES, 16), ([(1, 9000), (700, 1500), (300, 300)], 1024)]:

@@ -71,6 +71,17 @@ def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(ra
     assert races == [False, False]
 
 
+@pytest.mark.parametrize(("kv_heads", "group", "head_dim"), [(2, 3, 64), slow_case(1, 66, 16)])
+def test_sinks_count_once_whether_or_not_a_context_is_split(kv_heads, group, head_dim, races):
+    spec = spec_of(kv_heads, group, head_dim, sinks=True)
+    backend = MmaAttention(spec, cores=3, tiling=Tiling(16, 32, 2, min_span=32), interpret=True)
+    sinks = np.resize(np.float32([3e38, 4, -3e38, 2, 200, 0, 5]), (kv_heads, group))
+    case = Case.random(spec, [(1, 90), (1, 9)], 2, sinks=sinks)
+    assert backend.list_work(case.queries, 2)[-2:].tolist() == [3, 1]
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False, False]
+
+
 def test_nan_in_one_sequence_spares_its_neighbour_in_the_same_rows():
     spec = spec_of()
     case = case_of(spec, [(2, 40), (3, 20)])
@@ -184,6 +195,7 @@ SHAPES = {
     "head-80": {"head_dim": 80, "group": 1},
     "head-96-page-8": {"head_dim": 96, "page_size": 8},
     "group-48": {"head_dim": 128, "group": 48},
+    "gpt-oss": {"group": 8, "dtype": "bfloat16", "window": 128, "sinks": True},
 }
 
 
@@ -199,7 +211,9 @@ def test_every_tiling_compiles_without_spills(target, shape):
         for tokens in 64, 2048:
             q = of((tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of((256, 512), "int32"), of((backend.work_size(tokens),), "int32")
-            build = compile_for(target, backend.attend, q, kv_cache, *ints)
+            sinks = of(q.shape[1:3], "float32") if spec.sinks else None
+            build = compile_for(target, backend.attend, q, kv_cache, *ints, sinks)
+            assert build.launches <= 3  # One of them lays out the queries.
             assert not build.copies_of(kv_cache)
             assert not any(build.usage(name).spill_bytes for name in build.ptx)
             [ptx] = [text for name, text in build.ptx.items() if "paged_attention" in name]

@@ -12,7 +12,7 @@ from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec
 from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.attention.wgmma import SHARED_BYTES, Tiling, WgmmaAttention
-from tests.support import needs_cuda_plugin, needs_mosaic
+from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_mosaic
 needs_interpreter = pytest.mark.skipif(
@@ -69,6 +69,22 @@ def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
     assert races == [False, False]
 
 
+@needs_interpreter
+@pytest.mark.parametrize(("group", "tiling"), [(3, ONE), slow_case(8, TWO), slow_case(66, ONE)])
+def test_sinks_count_once_whether_or_not_a_context_is_split(
+    group: int, tiling: Tiling, races: list[bool]
+) -> None:
+    spec = make_spec(group=group, sinks=True)
+    backend = WgmmaAttention(spec, cores=3, tiling=tiling, interpret=True)
+    sinks = np.resize(np.float32([3e38, 4, -3e38, 2, 200, 0, 5]), (2, group))
+    seqs = [(1, 128), (10 if tiling == TWO else 2, 12)]
+    case = Case.random(spec, seqs, 12, sinks=sinks)
+    items = backend.list_work(case.queries, 12)[: 3 * wl.ITEM_FIELDS].reshape(3, -1)
+    assert items[:, wl.IS_PART].tolist() == [1, 1, 0]
+    check(backend, case)
+    assert races == [False, False]
+
+
 @needs_cuda_plugin
 @pytest.mark.parametrize(
     ("changes", "tokens"),
@@ -77,8 +93,10 @@ def test_merges_more_parts_than_one_batch(races: list[bool]) -> None:
         ({"head_dim": 128, "dtype": "bfloat16"}, 2048),
         ({"head_dim": 256, "group": 2, "window": 4096, "soft_cap": 50.0}, 2048),
         ({"head_dim": 80, "group": 1}, 1),
+        slow_case({"group": 8, "sinks": True}, 64),
+        slow_case({"group": 8, "window": 128, "sinks": True}, 2048),
     ],
-    ids=["decode", "prefill", "wide", "one-token"],
+    ids=["decode", "prefill", "wide", "one-token", "sinks-decode", "sinks-prefill"],
 )
 def test_compiles_for_h100(changes: dict[str, Any], tokens: int) -> None:
     spec = make_spec(kv_heads=8, max_seqs=256, **changes)
@@ -92,6 +110,7 @@ def test_compiles_for_h100(changes: dict[str, Any], tokens: int) -> None:
         kv_cache,
         jax.ShapeDtypeStruct((spec.max_seqs, 512), "int32"),
         jax.ShapeDtypeStruct((backend.work_size(tokens),), "int32"),
+        jax.ShapeDtypeStruct((spec.kv_heads, spec.group), "float32") if spec.sinks else None,
     )
     assert not build.copies_of(kv_cache)
     assert len(build.thunks.strip().splitlines()) == 2

@@ -231,10 +231,24 @@ def test_the_check_times_no_more_sequences_than_the_engine_has():
     ]
 
 
+class WithoutSinks(XlaAttention):
+    def attend(self, q, kv_cache, tables, work, sinks=None):
+        return super().attend(q, kv_cache, tables, work)
+
+
+def test_the_check_notices_a_kernel_that_ignores_its_sinks():
+    spec = dataclasses.replace(SPEC, max_seqs=1, sinks=True)
+    [[seconds]] = checks.AttentionCheck(XlaAttention(spec), 1, 2**16).run()
+    assert seconds > 0
+    with pytest.raises(ArithmeticError, match="off by"):
+        checks.AttentionCheck(WithoutSinks(spec), 1, 2**16).run()
+
+
 def test_each_bucket_gets_its_own_kernel():
-    right, wrong = TritonAttention(SPEC, cores=1, interpret=True), Faulty(SPEC, fault="nan")
+    spec = dataclasses.replace(SPEC, sinks=True)
+    right, wrong = TritonAttention(spec, cores=1, interpret=True), Faulty(spec, fault="nan")
     for tokens, kernels in (4, (right, wrong)), (5, (wrong, right)):
-        error = Case.random(SPEC, [(3, 40)], tokens).error(PhasedAttention(SPEC, *kernels))
+        error = Case.random(spec, [(3, 40)], tokens).error(PhasedAttention(spec, *kernels))
         assert error < TOLERANCE[SPEC.dtype]
 
 

@@ -87,11 +87,16 @@ class MmaAttention(PagedAttention):
         return np.concatenate([items.reshape(-1), by_token.reshape(-1)])
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         from pallas_kernels.attention.mma.kernels import attend
 
         tma = self.interpret or self.capability >= 90
         return attend(
-            self.plan(len(q)), q, kv_cache, tables, work, tma=tma, interpret=self.interpret
+            self.plan(len(q)), q, kv_cache, tables, work, sinks, tma=tma, interpret=self.interpret
         )

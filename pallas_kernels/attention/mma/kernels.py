@@ -5,7 +5,8 @@ the tile's tokens times the heads of the group, so keys and values are read once
 It copies later blocks of the context while it computes one.
 
 Mosaic has no masked store, so a program writes all its rows to a place of its own. The second
-kernel takes each token's rows from there, and merges them if its context was split.
+kernel takes each token's rows from there, and merges them if its context was split. It also adds
+the sinks, which so count once.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import MASKED
+from pallas_kernels.attention.base import MASKED, sink_weight
 from pallas_kernels.attention.mma.plan import Plan
 from pallas_kernels.common import Ref, Softmax, div_rem, strip_for
 from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
@@ -35,6 +36,7 @@ def attend(
     kv_cache: jax.Array,
     tables: jax.Array,
     work: jax.Array,
+    sinks: jax.Array | None,
     *,
     tma: bool,
     interpret: bool,
@@ -71,7 +73,7 @@ def attend(
         grid=(len(q) * heads // plan.merged_heads,),
         grid_names=("program",),
         kernel_name="merge_attention",
-    )(work, partial, log_total)
+    )(work, partial, log_total, None if sinks is None else sinks.reshape(heads))
     return merged.reshape(q.shape)
 
 
@@ -260,8 +262,13 @@ def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
         mosaic.store(part, jnp.where(kept, mosaic.load(part, layout), 0))
 
 
-def _merge_kernel(plan: Plan, work: Ref, partial: Ref, log_total: Ref, out: Ref) -> None:
-    """Merges one token's partial results for a few heads into out [tokens, heads, head_dim]."""
+def _merge_kernel(
+    plan: Plan, work: Ref, partial: Ref, log_total: Ref, sinks: Ref | None, out: Ref
+) -> None:
+    """Merges one token's partial results for a few heads into out [tokens, heads, head_dim].
+
+    The sinks are [heads].
+    """
     token, group = div_rem(lax.axis_index("program"), out.shape[1] // plan.merged_heads)
     head = group * plan.merged_heads
     lane, member = div_rem(head, plan.members)
@@ -272,6 +279,10 @@ def _merge_kernel(plan: Plan, work: Ref, partial: Ref, log_total: Ref, out: Ref)
     def _() -> None:
         rows = range(plan.merged_heads)
         results = [mosaic.load(partial.at[lane, first + member + n], layout) for n in rows]
+        if sinks is not None:
+            for n in rows:
+                total = 1 + sink_weight(sinks[head + n], log_total[lane, first + member + n])
+                results[n] = (results[n].astype(jnp.float32) * (1 / total)).astype(out.dtype)
         for n, result in enumerate(results):
             mosaic.store(out.at[token, head + n], result)
 
@@ -301,5 +312,7 @@ def _merge_kernel(plan: Plan, work: Ref, partial: Ref, log_total: Ref, out: Ref)
         zeros = plgpu.layout_cast(jnp.zeros(plan.spec.head_dim, jnp.float32), layout)
         empty = [(zeros, jnp.float32(MASKED), jnp.float32(0))] * plan.merged_heads
         batches = div_rem(parts + _PARTS_AT_ONCE - 1, _PARTS_AT_ONCE)[0]
-        for n, (acc, _, total) in enumerate(lax.fori_loop(0, batches, add_parts, empty)):
+        for n, (acc, peak, total) in enumerate(lax.fori_loop(0, batches, add_parts, empty)):
+            if sinks is not None:
+                total += sink_weight(sinks[head + n], peak)
             mosaic.store(out.at[token, head + n], (acc * (1 / total)).astype(out.dtype))

@@ -73,7 +73,12 @@ class WgmmaAttention(PagedAttention):
         return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))
 
     def attend(
-        self, q: jax.Array, kv_cache: jax.Array, tables: jax.Array, work: jax.Array
+        self,
+        q: jax.Array,
+        kv_cache: jax.Array,
+        tables: jax.Array,
+        work: jax.Array,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         spec, plan = self.spec, self._plan(len(q))
         layout, consumers = plan.work_list, plan.tiling.consumers
@@ -92,7 +97,7 @@ class WgmmaAttention(PagedAttention):
             thread_name="warpgroup",
             kernel_name="paged_attention",
             # TMA addresses by row and column, so only the count of rows must fit 32 bits.
-        )(work, tables, q, kv_cache.reshape(-1, spec.head_dim))
+        )(work, tables, q, kv_cache.reshape(-1, spec.head_dim), sinks)
         out_ref = jax.new_ref(out)
         kernel(
             functools.partial(merge_kernel, plan, out_ref=out_ref),
@@ -100,6 +105,6 @@ class WgmmaAttention(PagedAttention):
             grid=(layout.max_merges, spec.kv_heads, spec.group),
             grid_names=("merge", "head", "member"),
             kernel_name="merge_attention",
-        )(work, partial, log_total)
+        )(work, partial, log_total, sinks)
         merged: jax.Array = jax.freeze(out_ref)
         return merged

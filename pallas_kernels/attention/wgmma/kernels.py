@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import MASKED
+from pallas_kernels.attention.base import MASKED, sink_weight
 from pallas_kernels.attention.wgmma.plan import ROWS, Plan, Shared, padded
 from pallas_kernels.common import Ref, Softmax, div_rem
 
@@ -37,6 +37,7 @@ class _Global(NamedTuple):
     tables: Ref  # [rows, pages per row]
     q: Ref  # [tokens, kv_heads, group, head_dim]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    sinks: Ref | None  # [kv_heads, group]
     out: Ref  # Shaped like q.
     partial: Ref  # [max_parts * tile, kv_heads, group, head_dim]
     log_total: Ref  # [max_parts, lanes, consumers, ROWS]
@@ -295,6 +296,8 @@ def _store(
     dim, skipped = plan.spec.head_dim, me * plan.share
     acc, peak, total = state
     total = jnp.maximum(total, 1e-30)  # A token may see nothing of a part.
+    if mem.sinks is not None:
+        total += sink_weight(_sinks_by_row(plan, mem.sinks, job), peak)
     shared.q[me] = (acc * _spread(1 / total, dim)).astype(plan.spec.dtype)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     _move(plan, shared.q.at[me], shared.outbox.at[me, :, :dim])
@@ -327,8 +330,23 @@ def _store(
         )
 
 
+def _sinks_by_row(plan: Plan, sinks: Ref, job: _Job) -> jax.Array:
+    """Returns each row's sink [ROWS]. A part gets minus infinity, since the merge adds its sink."""
+    members = div_rem(_iota((ROWS, 8), 0), plan.members)[1]
+    by_row = plgpu.layout_cast(jnp.full((ROWS, 8), -jnp.inf, jnp.float32), plgpu.Layout.WGMMA)
+    for member in range(plan.members):  # Mosaic cannot gather.
+        sink = jnp.where(job.is_part == 0, sinks[job.head, job.member + member], -jnp.inf)
+        by_row = jnp.where(members == member, sink, by_row)
+    return by_row.max(axis=1)
+
+
 def merge_kernel(
-    plan: Plan, work_ref: Ref, partial_ref: Ref, log_total_ref: Ref, out_ref: Ref
+    plan: Plan,
+    work_ref: Ref,
+    partial_ref: Ref,
+    log_total_ref: Ref,
+    sinks_ref: Ref | None,
+    out_ref: Ref,
 ) -> None:
     """Averages a tile's partial results for one query head, each by its total weight."""
     merge, head, member = (lax.axis_index(axis) for axis in ("merge", "head", "member"))
@@ -361,7 +379,9 @@ def merge_kernel(
         zeros = plgpu.layout_cast(jnp.zeros(dim, jnp.float32), layout)
         batches = div_rem(count + MERGE_BATCH - 1, MERGE_BATCH)[0]
         empty = (zeros, jnp.float32(MASKED), jnp.float32(0))
-        acc, _, total = lax.fori_loop(0, batches, accumulate, empty)
+        acc, peak, total = lax.fori_loop(0, batches, accumulate, empty)
+        if sinks_ref is not None:
+            total += sink_weight(sinks_ref[head, member], peak)
         mosaic.store(
             out_ref.at[start + token, head, member], (acc * (1 / total)).astype(out_ref.dtype)
         )

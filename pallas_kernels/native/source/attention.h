@@ -23,7 +23,8 @@ struct Attention {
   const int32_t *tables, *row, *low, *high;  // A token sees the positions [low, high) of its row.
   int64_t columns, group;
   float scale, soft_cap;
-  bool in_pairs;  // Of bfloat16 values.
+  bool in_pairs;       // Of bfloat16 values.
+  const float* sinks;  // [kv_heads, group], or null.
 
   // A query's state is its weighted sum of values, padded to whole panels, then these two.
   int64_t width() const { return round_up(cache.dim, kPanel); }
@@ -254,6 +255,10 @@ static void finish(const Attention& a, int64_t first, int64_t last, int64_t head
     float peak = kMasked;
     for (int64_t part = 0; part < parts; ++part)
       peak = max(peak, states[part * stride + a.width() + a.kPeak]);
+    // The sink and the context are weighed against the larger of the two, so neither overflows.
+    const float lead = a.sinks ? a.sinks[head * a.group + query % a.group] - peak : 0;
+    const Floats sink = exp_negative(splat(min(lead, 0.f)));
+    const Floats context = exp_negative(splat(min(-lead, 0.f)));
     for (int64_t i = 0; i < dim; i += kLanes) {
       Floats sums{}, total{};
       for (const float* state = states; state < states + parts * stride; state += stride) {
@@ -261,15 +266,18 @@ static void finish(const Attention& a, int64_t first, int64_t last, int64_t head
             parts > 1 ? exp_negative(splat(state[a.width() + a.kPeak] - peak)) : splat(1);
         sums += share * load<Floats>(state + i), total += share * state[a.width() + a.kTotal];
       }
+      if (a.sinks) sums *= context, total = total * context + sink;
       store_part(out + i, 4 * (dim - i), sums / total);
     }
   }
 }
 
-// Takes q, the cache, the block tables, and the row, low and high of each token [3, tokens].
+// Takes q, the cache, the block tables, the row, low and high of each token [3, tokens], and
+// optionally the sinks [kv_heads, group].
 // Padding tokens come last, and have a high of zero. Their results are left as they were found.
 static Error attend(const Call& call) {
-  REQUIRE(call.has(4, 1));
+  const bool has_sinks = call.has(5, 1);
+  REQUIRE(has_sinks || call.has(4, 1));
   const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3),
               &out = call.output(0);
   REQUIRE(q.is(F32, kAny, kAny, kAny, kAny) &&
@@ -288,6 +296,8 @@ static Error attend(const Call& call) {
               float(call.attribute("scale")),
               float(call.attribute("soft_cap"))};
   REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
+  REQUIRE(!has_sinks || call.input(4).is(F32, q.dims[1], q.dims[2]));
+  a.sinks = has_sinks ? call.input(4).as<float>() : nullptr;
   const bool float16 = call.attribute("float16");
   a.in_pairs = kHasBfloatPairs && a.cache.value_bytes == 2 && !float16;
   const AttendSegment add_segment = choose_arithmetic(a, float16);
