@@ -91,19 +91,23 @@ class Product:
     def right(self) -> Any:
         return plgpu.Layout.MMA_RHS(self.dtype, m_warps=self.row_warps)
 
-    def add(self, acc: jax.Array, a: jax.Array, b: Ref, *, transposed: bool = False) -> jax.Array:
+    def add(
+        self, acc: jax.Array, a: jax.Array | Ref, b: Ref, *, transposed: bool = False
+    ) -> jax.Array:
         """Returns acc [m, n] + a [m, k] @ b [k, n]. If `transposed`, b is stored as [n, k].
 
-        b is in shared memory, and is read a strip at a time, which spares registers.
+        b is in shared memory, and is read a strip at a time, which spares registers. So is a, if
+        it is not in registers already.
         """
         strip = 64 if transposed else 16  # A strip of columns must hold whole swizzle patterns.
         for start in range(0, a.shape[1], strip):
             part = slice(start, min(start + strip, a.shape[1]))
             right = b.at[:, part].transpose((1, 0)) if transposed else b.at[part]
+            left = a[:, part] if isinstance(a, jax.Array) else load(a.at[:, part], self.left)
             if self.interpret:
-                acc += jnp.dot(a[:, part], right[...], preferred_element_type=jnp.float32)
+                acc += jnp.dot(left, right[...], preferred_element_type=jnp.float32)
             else:
-                acc = plgpu.mma(acc, a[:, part], load(right, self.right))
+                acc = plgpu.mma(acc, left, load(right, self.right))
         return acc
 
     def full(self, shape: tuple[int, ...], value: float) -> jax.Array:

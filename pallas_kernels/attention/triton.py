@@ -53,6 +53,7 @@ class TritonAttention(PagedAttention):
         spec = self.spec
         row_bytes = pl.next_power_of_2(spec.head_dim) * jnp.dtype(spec.dtype).itemsize
         tall = tokens > max(pl.next_power_of_2(spec.max_seqs), 64) and spec.dtype != "float32"
+        tall &= spec.head_dim <= 256  # A wider head's tall tiles would spill registers.
         if self.short_tiling and not tall:
             return self.short_tiling
         rows = max(64 if tall else 16, pl.next_power_of_2(spec.group))

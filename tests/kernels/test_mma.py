@@ -62,6 +62,25 @@ def test_matches_the_reference_without_races(spec, choice, seqs, races):
     assert races == [False, False]
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "capability", "seqs"),
+    [
+        (1, 16, 89, [(1, 21)]),
+        slow_case(1, 8, 90, [(1, 300), (1, 33)]),
+        slow_case(4, 8, 89, [(1, 200), (1, 1)]),
+        slow_case(2, 4, 80, [(11, 50), (1, 17)]),
+        slow_case(2, 8, 90, [(6, 70)]),
+    ],
+)
+def test_a_head_of_512_matches_the_reference_without_races(
+    kv_heads, group, capability, seqs, races
+):
+    spec = dataclasses.replace(spec_of(kv_heads, group, 512, dtype="bfloat16"), scale=1.0)
+    backend = MmaAttention(spec, capability, cores=3, interpret=True)
+    assert case_of(spec, seqs).error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False, False]
+
+
 def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(races):
     spec = spec_of(group=2)
     backend = MmaAttention(spec, cores=3, tiling=Tiling(16, 32, 2, min_span=32), interpret=True)
@@ -196,6 +215,7 @@ SHAPES = {
     "head-96-page-8": {"head_dim": 96, "page_size": 8},
     "group-48": {"head_dim": 128, "group": 48},
     "gpt-oss": {"group": 8, "dtype": "bfloat16", "window": 128, "sinks": True},
+    "gemma-4": {"head_dim": 512, "group": 8, "dtype": "bfloat16"},
 }
 
 
@@ -222,7 +242,7 @@ def test_every_tiling_compiles_without_spills(target, shape):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"dtype": "float32"}, {"head_dim": 72}, {"head_dim": 512}, {"page_size": 4}]
+    "changes", [{"dtype": "float32"}, {"head_dim": 72}, {"head_dim": 384}, {"page_size": 4}]
 )
 def test_says_why_a_spec_is_not_served(changes):
     [value] = changes.values()

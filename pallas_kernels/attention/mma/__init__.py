@@ -36,14 +36,16 @@ class MmaAttention(PagedAttention):
             return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
         if spec.dtype not in ("bfloat16", "float16"):
             return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
-        if spec.head_dim % 16 or spec.head_dim > 256:
-            return f"Mosaic attention needs a head size of 16, 32, ... 256, not {spec.head_dim}"
+        if (dim := spec.head_dim) not in (*range(16, 257, 16), 512):
+            return f"Mosaic attention needs a head size of 16, 32, ... 256, or 512, not {dim}"
         if spec.page_size % (16 if spec.head_dim % 32 else 8):
             return f"Mosaic attention needs a page size that 16 divides, not {spec.page_size}"
         return None
 
     def tilings(self, tokens: int) -> list[Tiling]:
         """Lists a bucket's default tiling, then the others that are worth timing."""
+        if self.spec.head_dim == 512:
+            return self._widest_tilings(tokens)
         narrow = self.spec.head_dim <= 128
         block = 64 if narrow else 32
         if not self.spec.may_be_decode(tokens):
@@ -56,8 +58,18 @@ class MmaAttention(PagedAttention):
         # Short tiles only wait for memory, so they vary in how many bytes are on their way.
         return [Tiling(16, block, 2), Tiling(16, 32, 4 if narrow else 3)]
 
+    def _widest_tilings(self, tokens: int) -> list[Tiling]:
+        """Lists the tilings for a head size of 512, which shared memory limits."""
+        decodes = self.spec.may_be_decode(tokens)
+        least = Tiling(32, 16, 2) if decodes else Tiling(32, 16, 2, waves=2, min_span=1024)
+        if self.capability not in (80, 90):  # Most other cards give a program only 99 KiB.
+            return [least]
+        if decodes and self.spec.group <= 16:
+            return [Tiling(16, 32, 2), least]
+        return [least, dataclasses.replace(least, stages=3)]
+
     def variants(self) -> list[PagedAttention]:
-        if self.tiling or self.choice or self.spec.fixed_order:
+        if self.tiling or self.choice or self.spec.fixed_order or len(self.tilings(1)) == 1:
             return [self]
         return [self, dataclasses.replace(self, choice=1)]
 

@@ -49,7 +49,9 @@ def attend(
     by_lane = q.reshape(len(q), plan.lanes, plan.members, dim).swapaxes(0, 1)
     by_lane = jnp.pad(by_lane.reshape(plan.lanes, -1, dim), ((0, 0), (0, plan.rows), (0, 0)))
     items = plan.work_list.max_items
-    partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=2048)(
+    # With the queries in it, 99 KiB of shared memory would otherwise have no room for barriers.
+    reduction_bytes = 2048 if plan.queries_in_registers else 1024
+    partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=reduction_bytes)(
         functools.partial(_attend_kernel, plan, product, copies),
         out_type=(
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows, dim), q.dtype),
@@ -58,6 +60,7 @@ def attend(
         scratch_types=[
             mosaic.swizzled((2 * stages, block, dim), q.dtype, strip_for(dim, plan.chunk)),
             mosaic.swizzled((plan.rows, block), q.dtype, min(block, 64)),
+            None if plan.queries_in_registers else mosaic.swizzled((plan.rows, dim), q.dtype, 64),
             *copies.scratch_types(),
         ],
         grid=(items * plan.lanes,),
@@ -89,6 +92,7 @@ def _attend_kernel(
     log_total: Ref,
     kv: Ref,
     weights: Ref,
+    shared_q: Ref | None,
     *scratch: Ref,
 ) -> None:
     """Attends one work item for one lane, which is `plan.members` query heads.
@@ -110,7 +114,7 @@ def _attend_kernel(
         context = _Context(plan, copies, list(scratch), tables, kv_cache, kv, head, row, low, high)
         for block in range(plan.tiling.stages - 1):
             context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
-        queries = mosaic.load(q.at[lane, pl.ds(start * plan.members, plan.rows)], product.left)
+        queries = _queries(product, q.at[lane, pl.ds(start * plan.members, plan.rows)], shared_q)
         add_block = functools.partial(_add_block, product, context, queries, weights, position)
 
         def step(block: jax.Array, carry: Any) -> Any:
@@ -134,6 +138,15 @@ def _attend_kernel(
         own = lane, pl.ds(item * plan.rows, plan.rows)
         mosaic.store(partial.at[own], (acc * product.spread(1 / total, acc)).astype(partial.dtype))
         mosaic.store(log_total.at[own], peak + jnp.log(total) * (1 / math.log(2)))
+
+
+def _queries(product: Product, source: Ref, shared: Ref | None) -> jax.Array | Ref:
+    """Reads queries [rows, head_dim] into registers, or into `shared` if there is such a buffer."""
+    if shared is None:
+        return mosaic.load(source, product.left)
+    for strip in _strips(source.shape[1]):
+        mosaic.store(shared.at[:, strip], mosaic.load(source.at[:, strip], product.left))
+    return shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +203,7 @@ class _Context:
 def _add_block(
     product: Product,
     context: _Context,
-    queries: jax.Array,
+    queries: jax.Array | Ref,
     weights_ref: Ref,
     position: jax.Array,
     block: jax.Array,
@@ -257,9 +270,16 @@ def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
 
     @pl.loop(div_rem(end, 16)[0], plan.tiling.block // 16)
     def _(slab: jax.Array) -> None:
-        part = values.at[pl.ds(slab * 16, 16)]
-        kept = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout) < end - slab * 16
-        mosaic.store(part, jnp.where(kept, mosaic.load(part, layout), 0))
+        for strip in _strips(plan.spec.head_dim):
+            part = values.at[pl.ds(slab * 16, 16), strip]
+            kept = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout) < end - slab * 16
+            mosaic.store(part, jnp.where(kept, mosaic.load(part, layout), 0))
+
+
+def _strips(head_dim: int) -> list[slice]:
+    """Cuts a head into strips of columns, of which the registers can hold one at a time."""
+    width = head_dim if head_dim <= 256 else 128
+    return [slice(start, start + width) for start in range(0, head_dim, width)]
 
 
 def _merge_kernel(

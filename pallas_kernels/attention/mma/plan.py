@@ -50,6 +50,11 @@ class Plan:
         return 1 << (least - 1).bit_length()
 
     @property
+    def queries_in_registers(self) -> bool:
+        """Returns whether the queries fit the registers. Otherwise they stay in shared memory."""
+        return self.spec.head_dim <= 256
+
+    @property
     def chunk(self) -> int:
         """Counts the positions of one copy, which never straddles two pages."""
         return math.gcd(self.spec.page_size, self.tiling.block)
