@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
-from benchmarks.card.machine import HEADS, Machine, attention_spec
+from benchmarks.card.machine import HEADS, SPECIAL_LAYERS, Machine, attention_spec
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.runner.backends import candidates
@@ -28,6 +28,7 @@ STEPS: Mapping[str, Seqs] = {
     "decode 1 x 1k": [(1, 1024)],
 }
 SMALL_STEPS: Mapping[str, Seqs] = {"decode": [(1, 64)] * 4, "prefill": [(32, 32)]}
+SPECIAL_STEPS = "decode 256 x 1k", "prefill 16 x 512"  # Those that the special layers run.
 _MOST_LAYERS = 8
 
 
@@ -55,11 +56,13 @@ class Problem:
 
     @property
     def kv_bytes(self) -> int:
-        return sum(n for _, n in self.seqs) * self.spec.page_bytes // self.spec.page_size
+        read = sum(min(n, q - 1 + (self.spec.window or n)) for q, n in self.seqs)
+        return read * self.spec.page_bytes // self.spec.page_size
 
     @property
     def operations(self) -> float:
-        pairs = sum(q * (n - (q - 1) / 2) for q, n in self.seqs)
+        seen = (np.arange(n - q, n).clip(max=(self.spec.window or n) - 1) + 1 for q, n in self.seqs)
+        pairs = sum(int(each.sum()) for each in seen)
         return 4 * pairs * self.spec.kv_heads * self.spec.group * self.spec.head_dim
 
     def paged(self, backend: PagedAttention) -> Callable[[], jax.Array]:
@@ -78,13 +81,14 @@ class Problem:
             normal(kv_cache.shape, spec.dtype, i).view(kv_cache.dtype) for i in range(self.layers)
         ]
         q = normal((self.tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
+        sinks = normal((spec.kv_heads, spec.group), "float32") if spec.sinks else None
 
         @jax.jit
-        def layers(q: jax.Array, kv_caches: list[jax.Array], *step: jax.Array) -> jax.Array:
+        def layers(q: jax.Array, kv_caches: list[jax.Array], *step: jax.Array | None) -> jax.Array:
             return functools.reduce(lambda q, p: jax.jit(backend.attend)(q, p, *step), kv_caches, q)
 
         step = jax.device_put((tables.astype(np.int32), backend.list_work(queries, self.tokens)))
-        return functools.partial(layers, q, kv_caches, *step)
+        return functools.partial(layers, q, kv_caches, *step, sinks)
 
     def cudnn(self) -> Callable[[], jax.Array]:
         """Returns a function that makes the calls with cuDNN, on dense arrays.
@@ -111,17 +115,24 @@ class Problem:
 def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     """Yields one layer's time for each step and tiling. Tiling 0 is the backend's default.
 
-    cuDNN runs only the steps whose sequences are all alike.
+    cuDNN runs only the steps whose sequences are all alike, and none of the special layers.
     """
-    shape = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
-    spec = attention_spec(shape, machine.dtype)
-    for label, seqs in (SMALL_STEPS if machine.small else STEPS).items():
+    usual = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
+    steps = SMALL_STEPS if machine.small else STEPS
+    cases = [(usual, label) for label in steps]
+    if machine.small:
+        cases.append(("gpt-oss window", "decode"))
+    else:
+        cases += [(shape, label) for shape in SPECIAL_LAYERS for label in SPECIAL_STEPS]
+    for shape, label in cases:
+        spec, seqs = attention_spec(shape, machine.dtype), steps[label]
         problem = Problem(spec, seqs, machine.free)
         makers: list[Callable[[], Callable[[], jax.Array]]]
         if name == "cudnn":
-            makers = [problem.cudnn] if len(set(seqs)) == 1 else []
+            makers = [problem.cudnn] if len(set(seqs)) == 1 and shape == usual else []
         else:
-            variants = candidates(spec, machine.hardware)[name].variants()
+            backend = candidates(spec, machine.hardware).get(name)
+            variants = backend.variants() if backend else []
             if name == "xla" and machine.hardware.is_gpu and "decode" in label:
                 variants.append(XlaAttention(spec, on_gpu=True))  # It always loops.
             makers = [functools.partial(problem.paged, variant) for variant in variants]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.card.machine import HEADS, Machine, attention_spec, expert_kernel
+from benchmarks.card.machine import HEADS, SPECIAL_LAYERS, Machine, attention_spec, expert_kernel
 from benchmarks.card.report import Result
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from pallas_kernels.attention import reference as attention_reference
@@ -30,10 +30,11 @@ def _attention(machine: Machine, name: str) -> Errors:
     seqs = [(1, 1500), (1, 1), (70, 70), (37, 900), (1, 16), (1, 17)]
     steps = {128: seqs} if machine.small else {128: seqs, 1024: [*seqs, (600, 700)]}
     steps |= {16: [(1, length) for _, length in seqs]}
-    for shape in HEADS:
+    few = {16: [(1, 90)]} if machine.small else {16: steps[16], 1024: [(1, 300), (150, 200)]}
+    for shape in *HEADS, *SPECIAL_LAYERS:
         spec = attention_spec(shape, machine.dtype)
         if backend := candidates(spec, machine.hardware).get(name):
-            for tokens, its_seqs in steps.items():
+            for tokens, its_seqs in (steps if shape in HEADS else few).items():
                 case = attention_reference.Case.random(spec, its_seqs, tokens)
                 tolerance = attention_reference.TOLERANCE[machine.dtype]
                 yield f"{shape}, {tokens} tokens", case.error(backend), tolerance

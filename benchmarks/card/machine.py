@@ -22,6 +22,12 @@ Measurement = Callable[..., Iterator[Result]]
 
 # Key-value heads, group and head size.
 HEADS = {"llama-3.1-8b": (8, 4, 128), "qwen2.5-0.5b": (2, 7, 64)}
+# Layers that take other paths through the kernels. They get fewer checks and timings.
+SPECIAL_LAYERS = {
+    "gpt-oss": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, sinks=True),
+    "gpt-oss window": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, window=128, sinks=True),
+    "gemma-4 full": AttentionSpec(2, 8, 512, 16, 512, "", 1.0),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Machine:
 
 
 def attention_spec(shape: str, dtype: str) -> AttentionSpec:
+    if shape in SPECIAL_LAYERS:
+        return dataclasses.replace(SPECIAL_LAYERS[shape], dtype=dtype)
     heads, group, dim = HEADS[shape]
     return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
 

@@ -104,7 +104,7 @@ def stages(settings: Settings, only: Collection[str]) -> list[Stage]:
     """
     every = [
         Stage("machine", 25, settings.machine),
-        Stage("kernels", 60, settings.kernels, "machine", together=True),
+        Stage("kernels", 120, settings.kernels, "machine", together=True),
         Stage("parity", 50, settings.parity, "machine", together=True),
         Stage("cold", 130, settings.start, "machine"),
         Stage("warm", 30, settings.start, "cold"),
