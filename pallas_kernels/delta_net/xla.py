@@ -39,17 +39,21 @@ class XlaDeltaNet(DeltaNet):
         return 1 if self.fixed_order else min(tokens, chunked.CHUNK)
 
     def _are_singles(self, segments: Ints) -> np.ndarray:
-        return super()._are_singles(segments) & (not self.fixed_order)
+        return np.zeros(len(segments), bool) if self.fixed_order else super()._are_singles(segments)
 
     def temporary_bytes(self, tokens: int) -> int:
+        return self._ordered_bytes(tokens) + 3 * self.spec.state_bytes * min(tokens, self.max_seqs)
+
+    def _ordered_bytes(self, tokens: int) -> int:
+        """Bounds the memory that the loop over the ordered segments uses."""
         spec, chunk = self.spec, self.chunk(tokens)
         a_chunk = 32 * chunk * spec.value_heads * (chunk + spec.key_dim + spec.value_dim)
-        return a_chunk + spec.state_bytes * (4 + 3 * min(tokens, self.max_seqs))
+        return a_chunk + 4 * spec.state_bytes
 
     def run(
         self, state: State, taps: jax.Array, inputs: DeltaNetInputs, work: jax.Array
     ) -> tuple[jax.Array, State]:
-        spec, tokens = self.spec, len(inputs.qkv)
+        tokens = len(inputs.qkv)
         ordered, singles = jnp.split(work.reshape(-1, 4), [tokens])
         if self.only_singles:  # The nth single is then the nth token.
             own = jax.tree.map(lambda each: each[: len(singles)], inputs)

@@ -1,0 +1,36 @@
+"""The gated delta net with a Mosaic GPU kernel for decoding, for every card from sm_80 on.
+
+Pallas takes a second to import, so that waits until a kernel is traced.
+"""
+
+import dataclasses
+
+import jax
+
+from pallas_kernels.delta_net.base import DeltaNetInputs, DeltaNetSpec, State
+from pallas_kernels.delta_net.xla import XlaDeltaNet
+
+DIM = 128  # The width of every head. A program has one thread for each of a head's channels.
+
+
+@dataclasses.dataclass(frozen=True)
+class MosaicDeltaNet(XlaDeltaNet):
+    """Updates all the singles in place, with one launch. Ordered segments stay with XLA."""
+
+    capability: int = 90  # The kernel is the same for every card.
+    interpret: bool = False  # Runs on the CPU, looking for races.
+
+    @staticmethod
+    def supports(spec: DeltaNetSpec) -> bool:
+        """Returns whether the kernel can run a layer of these sizes."""
+        return spec.key_dim == spec.value_dim == DIM and jax.__version_info__ >= (0, 11, 2)
+
+    def temporary_bytes(self, tokens: int) -> int:
+        return self._ordered_bytes(tokens)
+
+    def run_singles(
+        self, state: State, taps: jax.Array, inputs: DeltaNetInputs, singles: jax.Array
+    ) -> tuple[jax.Array, State]:
+        from pallas_kernels.delta_net.mosaic_kernel import run_singles
+
+        return run_singles(self.spec, state, taps, inputs, singles, interpret=self.interpret)
