@@ -337,7 +337,7 @@ def _sinks_by_row(plan: Plan, sinks: Ref, job: _Job) -> jax.Array:
     for member in range(plan.members):  # Mosaic cannot gather.
         sink = jnp.where(job.is_part == 0, sinks[job.head, job.member + member], -jnp.inf)
         by_row = jnp.where(members == member, sink, by_row)
-    return by_row.max(axis=1)
+    return jnp.max(by_row, axis=1)
 
 
 def merge_kernel(
