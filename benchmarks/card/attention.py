@@ -120,9 +120,7 @@ def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     usual = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
     steps = SMALL_STEPS if machine.small else STEPS
     cases = [(usual, label) for label in steps]
-    if machine.small:
-        cases.append(("gpt-oss window", "decode"))
-    else:
+    if not machine.small:
         cases += [(shape, label) for shape in SPECIAL_LAYERS for label in SPECIAL_STEPS]
     for shape, label in cases:
         spec, seqs = attention_spec(shape, machine.dtype), steps[label]

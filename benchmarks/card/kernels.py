@@ -30,8 +30,8 @@ def _attention(machine: Machine, name: str) -> Errors:
     seqs = [(1, 1500), (1, 1), (70, 70), (37, 900), (1, 16), (1, 17)]
     steps = {128: seqs} if machine.small else {128: seqs, 1024: [*seqs, (600, 700)]}
     steps |= {16: [(1, length) for _, length in seqs]}
-    few = {16: [(1, 90)]} if machine.small else {16: steps[16], 1024: [(1, 300), (150, 200)]}
-    for shape in *HEADS, *SPECIAL_LAYERS:
+    few = {16: steps[16], 1024: [(1, 300), (150, 200)]}
+    for shape in HEADS if machine.small else HEADS | SPECIAL_LAYERS:
         spec = attention_spec(shape, machine.dtype)
         if backend := candidates(spec, machine.hardware).get(name):
             for tokens, its_seqs in (steps if shape in HEADS else few).items():

@@ -22,7 +22,7 @@ Measurement = Callable[..., Iterator[Result]]
 
 # Key-value heads, group and head size.
 HEADS = {"llama-3.1-8b": (8, 4, 128), "qwen2.5-0.5b": (2, 7, 64)}
-# Layers that take other paths through the kernels. They get fewer checks and timings.
+# Layers that take other paths through the kernels. They get fewer cases. `--small` skips them.
 SPECIAL_LAYERS = {
     "gpt-oss": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, sinks=True),
     "gpt-oss window": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, window=128, sinks=True),
