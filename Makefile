@@ -18,8 +18,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share a worker, and files start in the order that tests/conftest.py gives them.
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 
-CARD_TESTS := $(addprefix tests/,kernels/test_experts.py kernels/test_mma.py kernels/test_wgmma.py \
-	runner/test_backends.py runner/test_builds_for_cards.py)
+CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_experts.py \
+	kernels/test_mma.py kernels/test_wgmma.py runner/test_backends.py runner/test_builds_for_cards.py)
 
 .PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-slow test-clients test-all lint
 

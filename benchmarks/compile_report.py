@@ -1,6 +1,7 @@
 """Compiles the real step for cards, on a machine with none, and prints what it would cost.
 
     JAX_PLATFORMS=cpu python -m benchmarks.compile_report [--without-triton] [CARD ...]
+    JAX_PLATFORMS=cpu python -m benchmarks.compile_report h100 --shapes qwen3.5-9b gpt-oss-20b
 
 Nothing runs and nothing is tuned, so this says nothing about speed.
 """
@@ -18,7 +19,7 @@ from typing import Any
 import jax
 
 from benchmarks.cross_compile import Build, Usage, cards, compile_for
-from benchmarks.shapes import write_config
+from benchmarks.shapes import SHAPES, write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.refusal import plan_or_refuse
@@ -28,7 +29,13 @@ from jaxllm.models.base import ModelDims
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import shard
 from jaxllm.runner import step
-from jaxllm.runner.backends import candidates, cutoff_for, expert_product_for, product_for
+from jaxllm.runner.backends import (
+    candidates,
+    cutoff_for,
+    delta_net_for,
+    expert_product_for,
+    product_for,
+)
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
@@ -73,7 +80,7 @@ class Forward:
     ) -> "Forward":
         """Compiles a step. `settings` are the engine's, and `changes` go to config.json.
 
-        `form` counts among the attention's `forms`, so from 1 a T4 gets a step of single tokens.
+        `form` counts among the backends' `forms`, so from 1 it may be a step of single tokens.
         """
         hardware = hardware_of(target)
         sizes: dict[str, Any] = {
@@ -94,6 +101,7 @@ class Forward:
             attention = found.get(args.attention_backend) or next(iter(found.values()))
             attentions[kind] = attention.forms(tokens, plan.max_model_len)[: form + 1][-1]
         product = product_for("auto", slots, hardware) if slots else None
+        net = delta_net_for(args.attention_backend, footprint)
         structure, weights = step.split_model(
             shard(model, shards, fixed_order=args.batch_invariant).part,
             attentions,
@@ -101,19 +109,20 @@ class Forward:
             product,
             placement,
             expert_product=expert_product_for(args.attention_backend, footprint.model, hardware),
+            delta_net=net and net.forms(tokens)[: form + 1][-1],
         )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
         arrays: list[Any] = structure.kv_cache_types(footprint.limits.total_pages)
         tables: list[Any] = block_table_types(footprint.limits)
-        cache = KVCache(arrays, tables)
+        cache = KVCache(arrays, tables, structure.state_types(footprint.limits.state_slots))
         stacked = functools.partial(jax.tree.map, placement.stacked_type)
         build = compile_for(
             target,
             functools.partial(forward_function(structure), tokens, capture_layers),
             *(
                 stacked(weights),
-                cache._replace(arrays=stacked(arrays)),
+                cache._replace(arrays=stacked(arrays), states=stacked(cache.states)),
                 _ints(seqs),
                 _ints(structure.packing(tokens).size),
             ),
@@ -124,7 +133,7 @@ class Forward:
         return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
 
     def large_copies(self) -> list[str]:
-        """Lists the copies, transposes and conversions of the KV cache or of a matrix."""
+        """Lists the copies, transposes and conversions of the KV cache, states or a matrix."""
         matrices = {a.shape: a for a in jax.tree.leaves(self.weights) if a.ndim == 2}
         # An activation can have a matrix's size, and even its shape if it starts with the tokens.
         found = [
@@ -133,14 +142,15 @@ class Forward:
             for op in self.build.copies_of(matrix)
             if re.match(rf"\w+\[(?!({self.tokens}|{2 * self.tokens}),)({rows}|{columns}),\d+\]", op)
         ]
-        return found + self.build.copies_of(self.cache.arrays[0])
+        cached = {a.shape: a for a in jax.tree.leaves((self.cache.arrays, self.cache.states))}
+        return found + [op for array in cached.values() for op in self.build.copies_of(array)]
 
     def usage(self) -> dict[str, Usage]:
         """Returns the registers and the spills of each Pallas kernel."""
         first = {
             re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
-            if re.search("attention|lora|expert", name)
+            if re.search("attention|lora|expert|delta_net", name)
         }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 
@@ -202,9 +212,8 @@ def describe(build: Build) -> str:
     )
 
 
-def report(target: str) -> None:
-    shape, hardware = MODELS[target], hardware_of(target)
-    for tokens in (64, hardware.default_token_budget):
+def report_steps(target: str, shape: str) -> None:
+    for tokens in (64, hardware_of(target).default_token_budget):
         forward = Forward.compile(target, shape, tokens, form=2)
         build, layers = forward.build, len(forward.structure.layers)
         attention = type(forward.structure.attentions[0]).__name__
@@ -212,9 +221,15 @@ def report(target: str) -> None:
         print(f"    {build.launches / layers:.1f} launches a layer")
         print(f"    {len(forward.large_copies())} copies of the KV cache or of a weight")
         for name, usage in forward.usage().items():
-            print(f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled")
+            print(
+                f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled",
+                flush=True,
+            )
+
+
+def report_samplers(target: str) -> None:
     for mode in settings.Mode:
-        sampler = Sampler.compile(target, 256, forward.dimensions.vocab, mode)
+        sampler = Sampler.compile(target, 256, SHAPES[MODELS[target]]["vocab_size"], mode)
         print(f"{target}, sampler, {mode.name.lower()}: {describe(sampler.build)}")
         print(f"    {sampler.passes} passes over the logits", flush=True)
 
@@ -223,11 +238,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--without-triton", action="store_true", help="as on JAX 0.12.2")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="report only these models")
     args = parser.parse_args()
     if args.without_triton:
         sys.modules["jax.experimental.pallas.triton"] = None  # type: ignore[assignment]
     for target in args.cards:
-        report(target)
+        for shape in args.shapes or [MODELS[target]]:
+            report_steps(target, shape)
+        if not args.shapes:
+            report_samplers(target)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ def card_lowerings(target: str, args: EngineArgs) -> tuple[list[Any], int]:
         backends.cutoff_for("auto", hardware),
         product,
         backends.expert_product_for("auto", footprint.model, hardware),
+        backends.delta_net_for("auto", footprint),
     )
     part, placement = shard(model, shards).part, Placement(cards(target, shards), shards)
     blueprint = Blueprint(part, placement, kernels, footprint)

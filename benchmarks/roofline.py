@@ -11,6 +11,9 @@ from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.models.context import KVSpec
+from jaxllm.models.experts import Experts
+from jaxllm.models.layers import modules
 
 
 @functools.cache
@@ -23,22 +26,28 @@ def _best_ceilings() -> Ceilings:
 def shares(workload: str, model_name: str, job: race.Job, tokens_per_s: float) -> str:
     """Returns a line that says what shares of the peak arithmetic and bandwidth a rate uses.
 
-    It counts the least that any engine must do, so a shared prefix is computed and read once.
+    It counts the least that any engine must do, so a shared prefix is computed and read once. It
+    leaves out recurrent states, and the experts that one token does not choose.
     """
     with tempfile.TemporaryDirectory() as folder:
         name = write_config("tiny", folder) if workload == "host" else model_name
         _, model = describe_model(EngineArgs(name, dtype=race.DTYPE))
     dims, shared = model.dimensions, race.WORKLOADS[workload].shared_prefix
     prompts, outputs = np.array([(len(ids), n) for ids, n in job]).T
-    ends, depth = prompts + outputs - 1, len(model.layers)
-    layer_weights = sum(leaf.size for leaf in jax.tree.leaves(model.layers))
+    ends = prompts + outputs - 1
+    depth = sum(isinstance(spec, KVSpec) for spec in model.cache_specs())
+    sizes = [each.sizes for each in modules(model, Experts)]
+    unchosen = sum(
+        3 * (experts - top_k) * hidden * inner for experts, top_k, hidden, inner in sizes
+    )
+    layer_weights = sum(leaf.size for leaf in jax.tree.leaves(model.layers)) - unchosen
     pairs = (ends**2 - shared**2).sum() / 2 + shared**2 / 2
     operations = 2 * layer_weights * (shared + (ends - shared).sum())
     operations += 2 * dims.vocab * dims.hidden * outputs.sum()
     operations += 4 * pairs * dims.heads * dims.head_dim * depth
     token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
     read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
-    weights = sum(leaf.size for leaf in jax.tree.leaves(model))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(model)) - unchosen
     moved = outputs.max() * 2 * weights  # The checkpoints have 16 bits.
     moved += read * token_bytes
     ceilings, seconds = _best_ceilings(), outputs.sum() / tokens_per_s

@@ -42,6 +42,30 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "head_dim": 128,
         "num_hidden_layers": 48, "norm_topk_prob": True, "max_position_embeddings": 40960,
     },
+    "qwen3.5-0.8b": {
+        "architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text", "hidden_size": 1024,
+        "intermediate_size": 3584, "num_hidden_layers": 24, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": True,
+    },
+    # These two are transformers' defaults, as are the sizes that other shapes leave out.
+    "qwen3.5-9b": {"architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text"},
+    "qwen3.5-35b-a3b": {"architectures": ["Qwen3_5MoeForCausalLM"]},
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"], "num_hidden_layers": 24, "num_local_experts": 32,
+    },
+    "gemma-4-e2b": {
+        "architectures": ["Gemma4ForCausalLM"], "hidden_size": 1536, "intermediate_size": 6144,
+        "num_hidden_layers": 35, "num_key_value_heads": 1, "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True, "final_logit_softcapping": 30.0,
+        "layer_types": 7 * [*4 * ["sliding_attention"], "full_attention"],
+    },
+    "gemma-4-26b-a4b": {
+        "architectures": ["Gemma4ForCausalLM"], "hidden_size": 2816, "intermediate_size": 2112,
+        "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
+        "moe_intermediate_size": 704, "final_logit_softcapping": 30.0,
+    },
     "minilm": {
         "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6,

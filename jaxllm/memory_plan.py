@@ -23,7 +23,7 @@ class MemoryPlan:
     device: str
     weights: int
     adapters: int
-    cache: int  # The KV cache and its block tables.
+    cache: int  # The KV cache, its block tables, and any recurrent layers' states.
     sampler: int  # What penalties and logits processors remember.
     steps: int  # The arrays that pass between programs, for two steps.
     temporaries: int  # What the costliest program holds while it runs.

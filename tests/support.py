@@ -57,6 +57,19 @@ _GRANITE = {
 _EXPERTS = {**_ROTARY, "intermediate_size": 27, "num_local_experts": 7, "num_experts_per_tok": 3}
 _NEOX = {key: value for key, value in _ROTARY.items() if key != "num_key_value_heads"}
 _OPT = {key.replace("intermediate_size", "ffn_dim"): value for key, value in _NEOX.items()}
+_HYBRID = {
+    **_ROTARY, "num_hidden_layers": 3, "head_dim": 32, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6, "linear_key_head_dim": 11, "linear_value_head_dim": 37,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}  # fmt: skip
+_SHARED_EXPERT = {
+    "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23,
+    "shared_expert_intermediate_size": 19,
+}  # fmt: skip
+_GEMMA_4 = {
+    **_ROTARY, "head_dim": 32, "global_head_dim": 64, "sliding_window": 17, "pad_token_id": None,
+    "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 5.0,
+}  # fmt: skip
 TINY = {
     "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
     "llama-linear-biased": ("llama", {
@@ -105,6 +118,31 @@ TINY = {
     "granitemoe": ("granitemoe", {**_EXPERTS, **_GRANITE}),
     "mixtral": ("mixtral", {**_EXPERTS, "sliding_window": 40}),
     "qwen3_moe": ("qwen3_moe", {**_EXPERTS, "moe_intermediate_size": 23, "mlp_only_layers": [0]}),
+    "qwen3_5": ("qwen3_5_text", {**_HYBRID, "attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_HYBRID, **_SHARED_EXPERT}),
+    "qwen3_next": ("qwen3_next", {
+        **_HYBRID, **_SHARED_EXPERT, "norm_topk_prob": False, "mlp_only_layers": [2],
+        "linear_conv_kernel_dim": 3,
+    }),
+    "gemma4": ("gemma4_text", {
+        **_GEMMA_4, "num_hidden_layers": 4, "layer_types": 2 * _GEMMA_4["layer_types"],
+        "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 9,
+        "vocab_size_per_layer_input": 301,
+    }),
+    "gemma4-moe": ("gemma4_text", {
+        **_GEMMA_4, "hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 5,
+        "top_k_experts": 2, "moe_intermediate_size": 23, "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1, "attention_bias": True,
+    }),
+    # The full layers' pages are half as large as the sliding layer's, so they divide an array.
+    "gemma4_unified": ("gemma4_unified_text", {
+        **_GEMMA_4, "attention_k_eq_v": True, "num_global_key_value_heads": 1, "head_dim": 64,
+        "num_hidden_layers": 3, "layer_types": ["sliding_attention", *2 * ["full_attention"]],
+    }),
+    "gpt_oss": ("gpt_oss", {
+        **_EXPERTS, "head_dim": 32, "sliding_window": 13, "swiglu_limit": 2.0,
+        "rope_parameters": {**_SCALED, "rope_type": "yarn", "truncate": False},
+    }),
     "gpt_neox": ("gpt_neox", _NEOX),
     "gpt_neox-sequential": ("gpt_neox", {
         **_NEOX, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5,
@@ -142,7 +180,12 @@ def perturb(model):
         if tensor.ndim > 1:
             tensor.data.normal_(0, 0.15)
         else:
-            tensor.data.normal_(0 if key.endswith("bias") else 1, 0.3)
+            # A recurrent layer decays slowly, so that a wrong state shows many tokens later.
+            mean = -4 if key.endswith("A_log") else 0 if key.endswith("bias") else 1
+            tensor.data.normal_(mean, 0.3)
+    for key, tensor in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            tensor.normal_(1, 0.2)
     return model
 
 
@@ -204,6 +247,8 @@ def assert_idle(llm):
     scheduler = llm._core.scheduler
     assert scheduler.schedule() is None
     assert scheduler.kv_cache_manager.allocator.available == scheduler.config.total_pages
+    if states := scheduler.kv_cache_manager.states:
+        assert states.allocator.reclaimable == scheduler.config.state_slots
 
 
 def finish_precompiling():

@@ -89,7 +89,8 @@ def test_a_backend_that_failed_its_check_is_left_out_of_later_stages(tmp_path):
     report.add("machine", None, found | {"dtype": "bfloat16", "status": "passed"})
     report.add("kernels", "attention/triton", {"status": "timed out"})
     assert [job.name for job in settings.parity(report)] == ["xla"]
-    assert [job.name for job in settings.tiles(report)] == ["xla", "cudnn", "sampler", "experts"]
+    timed = ["xla", "cudnn", "sampler", "experts", "delta_net"]
+    assert [job.name for job in settings.tiles(report)] == timed
     report.add("kernels", "experts/mosaic", {"status": "failed"})
     assert "experts" not in [job.name for job in settings.tiles(report)]
     assert settings.start(report)[0].command[-2:] == ["cold", "xla"]

@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
-from benchmarks.card.machine import HEADS, SPECIAL_LAYERS, Machine, attention_spec, expert_kernel
+from benchmarks.card.machine import (
+    HEADS,
+    SPECIAL_LAYERS,
+    Machine,
+    attention_spec,
+    delta_nets,
+    expert_kernel,
+)
 from benchmarks.card.report import Result
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.delta_net import reference as delta_net_reference
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import reference as lora_reference
 
@@ -16,7 +24,13 @@ Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and i
 def check(machine: Machine, kernel: str) -> Iterator[Result]:
     """Yields a kernel's error on every case, and only then exits if any was wrong."""
     kind, name = kernel.split("/")
-    kinds = {"attention": _attention, "adapters": _adapters, "cutoff": _cutoff, "experts": _experts}
+    kinds = {
+        "attention": _attention,
+        "adapters": _adapters,
+        "cutoff": _cutoff,
+        "experts": _experts,
+        "delta_net": _delta_net,
+    }
     wrong = []
     for case, error, tolerance in kinds[kind](machine, name):
         yield {"case": case, "error": error, "tolerance": tolerance}
@@ -54,6 +68,13 @@ def _experts(machine: Machine, name: str) -> Errors:
     for tokens, outputs in (2, 512), (64, 512), (2048, 512), (2048, 192):
         error = experts_reference.error(product, tokens, machine.dtype, 32, 8, 1024, outputs)
         yield f"{tokens} tokens, {outputs} outputs", error, experts_reference.TOLERANCE
+
+
+def _delta_net(machine: Machine, name: str) -> Errors:
+    net = delta_nets(machine.hardware, small=machine.small)[name]
+    for tokens in (4,) if machine.small else (16, 256):
+        error = delta_net_reference.error(net, tokens, machine.dtype)
+        yield f"{tokens} tokens", error, delta_net_reference.TOLERANCE
 
 
 def _cutoff(machine: Machine, name: str) -> Errors:

@@ -15,6 +15,9 @@ from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
+from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
+from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora.xla import XlaProduct
 
@@ -70,6 +73,15 @@ def expert_kernel(hardware: Hardware, dtype: str) -> MmaExpertProduct | None:
     )
 
 
+def delta_nets(hardware: Hardware, *, small: bool = False) -> dict[str, DeltaNet]:
+    """Returns the backends here for a recurrent layer of Qwen3.5-9B, by name."""
+    spec = DeltaNetSpec(1, 2, 8, 8, 4) if small else DeltaNetSpec(16, 32, 128, 128, 4)
+    nets: dict[str, DeltaNet] = {"xla": XlaDeltaNet(spec, 64, decode_tokens=64)}
+    if (hardware.capability or 0) >= 80 and MosaicDeltaNet.supports(spec):
+        nets["mosaic"] = MosaicDeltaNet(spec, 64, decode_tokens=64)
+    return nets
+
+
 def describe(*, small: bool) -> Iterator[Result]:
     """Yields the versions, the device, its memory, its peak rates and the kernels it can run."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "flax", "transformers")}
@@ -100,6 +112,7 @@ def _kernels(hardware: Hardware, dtype: str) -> list[str]:
         names.append("adapters/auto")
     if expert_kernel(hardware, dtype):
         names.append("experts/mosaic")
+    names += [f"delta_net/{name}" for name in delta_nets(hardware)]
     return [*names, "cutoff/auto"] if cutoff_for("auto", hardware) else names
 
 

@@ -24,7 +24,16 @@ def while_there_is_time(results: Iterator[Result], due: float) -> Iterator[Resul
 
 def main() -> None:
     begun = time.perf_counter()
-    from benchmarks.card import attention, engine, experts, kernels, machine, parity, sampler
+    from benchmarks.card import (
+        attention,
+        delta_net,
+        engine,
+        experts,
+        kernels,
+        machine,
+        parity,
+        sampler,
+    )
 
     imports_s = time.perf_counter() - begun
     facts, name, *arguments = sys.argv[1:]
@@ -42,9 +51,10 @@ def main() -> None:
             "tiles": attention.time_tilings,
             "sampler": sampler.time_modes,
             "experts": experts.time_products,
+            "delta_net": delta_net.time_steps,
         }
         results = measurements[name](machine.Machine.of(known), *arguments)
-    if name in ("tiles", "sampler", "experts"):
+    if name in ("tiles", "sampler", "experts", "delta_net"):
         results = while_there_is_time(results, float(os.environ.get(DUE_VARIABLE, "inf")))
     for result in results:
         print(json.dumps(result), flush=True)

@@ -112,7 +112,10 @@ def beam_search(
         return core.lock.run(lambda: {n: search.output(core.tokenizer) for n, search in ended})
 
     # If there were more beams than fit one batch, they would push one another out of the KV cache.
-    size = concurrency_limit or max(core.model_runner.limits.max_seqs // params.beam_width, 1)
+    # With recurrent layers, each needs a slot for its parent's state and one for its own.
+    limits = core.model_runner.limits
+    most = min(limits.state_slots // 2 or limits.max_seqs, limits.max_seqs)
+    size = concurrency_limit or max(most // params.beam_width, 1)
     with call.caller.keeping(finished):
         searches += core.lock.run(_searches, dataclasses.replace(call, params=branch), params)
         with open_bar(use_tqdm, len(searches), "Beam search") as bar:

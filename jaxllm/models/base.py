@@ -10,10 +10,11 @@ from jax.typing import DTypeLike
 
 from jaxllm._flax import nnx
 from jaxllm.models import dense
-from jaxllm.models.context import KVSpec
+from jaxllm.models.context import CacheSpec, KVSpec, share_of
 from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Int8
 from jaxllm.models.layers import Embedding, Linear, Module, linears, modules
+from jaxllm.models.names import is_needless
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 __all__ = [
@@ -54,6 +55,7 @@ class ModelDims:
     segments: int = 0  # The number of token types. If any, a token id is id + vocab * type.
     logit_scale: float = 1.0  # Multiplies the logits, before any cap.
     projected_width: int | None = None  # Set where the final hidden states are projected.
+    per_layer_inputs: int = 0  # The width of all the layers' own embeddings of a token.
 
     @property
     def final_width(self) -> int:
@@ -82,15 +84,17 @@ class TransformerLayer(Module):
     """One block of attention and MLP. The caller supplies the attention itself, as `attend`."""
 
     window: int | None = None  # A token attends to this many positions, its own included.
+    has_sinks: bool = False  # These two are as in `KVSpec`.
+    kv_from: int | None = None
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
         raise NotImplementedError
 
-    def cache_spec(self, dims: ModelDims) -> KVSpec:
+    def cache_spec(self, dims: ModelDims) -> CacheSpec:
         """Describes the layer's attention. `dims` are the model's, or those of one shard of it."""
-        sizes = dims.heads, dims.kv_heads, dims.head_dim
-        return KVSpec(*sizes, dims.attention_scale, dims.attention_cap, self.window or None)
+        sizes = dims.heads, dims.kv_heads, dims.head_dim, dims.attention_scale, dims.attention_cap
+        return KVSpec(*sizes, self.window or None, self.has_sinks, self.kv_from)
 
     def add(self, x: jax.Array, update: jax.Array) -> jax.Array:
         """Adds an update to the residual x. Both are [tokens, hidden]."""
@@ -199,7 +203,7 @@ class Model(nnx.Module):
         """
         return dense.call_on_mesh(_dense_hidden_states, self, tokens, attention_mask, remat)
 
-    def cache_specs(self) -> tuple[KVSpec, ...]:
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
 
     @property
@@ -207,12 +211,20 @@ class Model(nnx.Module):
         table = self.stem.embedding if self.lm_head is None else self.lm_head
         return Head(table, self.dimensions.logit_cap, self.dimensions.logit_scale)
 
+    def vocab_tables(self) -> list[Embedding]:
+        """Lists the weights that have a row for each token id. Shards divide those rows."""
+        return [*filter(None, (self.stem.embedding, self.lm_head))]
+
+    def is_needless(self, name: str) -> bool:
+        """Returns whether a tensor that the model has no place for may be left out in silence."""
+        return is_needless(name, causal=self.causal)
+
     def drop_head(self) -> None:
         self.lm_head, self.generates = nnx.data(None), False
 
     def quantise(self) -> None:
         """Makes the large matrices of an empty model load as int8."""
-        tables = filter(None, (self.stem.embedding, self.lm_head))
+        tables = self.vocab_tables()
         for matrix in (*tables, *linears(self.layers), *modules(self.layers, ExpertMatrix)):
             matrix.set_format(Int8(matrix.format.dtype))
 
@@ -239,8 +251,14 @@ def _dense_hidden_states(model: Model, tokens: Any, mask: Any, remat: bool) -> j
     long = mask.sum(axis=1) > (model.stem.short_context or dims.context)
     x, shared = model.stem.by_length(tokens.reshape(-1), positions, jnp.repeat(long, mask.shape[1]))
     run_layer = dense.run_layer_with_remat if remat else dense.run_layer
-    for layer, spec in zip(model.layers, model.cache_specs(), strict=True):
-        x = run_layer(dense.DenseContext(positions, shared, mask, spec, model.causal), layer, x)
+    specs = model.cache_specs()
+    sources = [getattr(spec, "kv_from", None) for spec in specs]
+    kept: dict[int | None, Any] = {}
+    for n, (layer, spec, source) in enumerate(zip(model.layers, specs, sources, strict=True)):
+        own = share_of(shared, n), mask, spec, model.causal, kept.get(source)
+        x, kv = run_layer(dense.DenseContext(positions, *own), layer, x)
+        if n in sources:
+            kept[n] = kv
     return (x if model.norm is None else model.norm(x)).reshape(*tokens.shape, -1)
 
 

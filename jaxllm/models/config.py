@@ -20,6 +20,7 @@ _MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.j
 _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
 _OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
 _OTHER = "Use a model without it."
+_GEMMA_4 = "gemma4_text", "gemma4_unified_text"
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
     **dict.fromkeys(_MULTIMODAL_FIELDS, _MULTIMODAL),
@@ -78,7 +79,7 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
             fields, overrides = _unwrapped(wrapper, fields, overrides)
         edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
         fields = _overridden(fields, changes or {})
-        _check_fields(fields)
+        _check_fields(fields, fields.get("model_type"))
         family, suffix = family_for(fields)
         config = _build(family.model_type, fields)
         if type(edited) is type(config):
@@ -91,7 +92,7 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     except StrictDataclassError as error:
         origin = f"config.json of {source.name!r}" + (", with hf_overrides," if overrides else "")
         raise ValueError(f"{origin} is not valid: {' '.join(str(error).split())}") from error
-    _check_fields(vars(config))
+    _check_fields(vars(config), family.model_type)
     for name in () if family.has_experts else _EXPERT_FIELDS:
         if count := getattr(config, name, None):
             raise unsupported(
@@ -135,8 +136,11 @@ def _edit(function: Callable[[Any], Any], fields: Mapping[str, Any]) -> tuple[An
     return config, {key: after.get(key) for key in changed if not key.startswith("_")}
 
 
-def _check_fields(fields: Mapping[str, Any]) -> None:
+def _check_fields(fields: Mapping[str, Any], model_type: Any) -> None:
     for name, way_out in _REFUSED.items():
+        # Gemma 4 checks its layers' settings itself, and "vision" concerns only images.
+        if model_type in _GEMMA_4 and (name == "per_layer_config" or fields.get(name) == "vision"):
+            continue
         if fields.get(name):
             raise unsupported(name, fields[name], way_out)
 
@@ -151,8 +155,10 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         if "rotary_emb_base" in overrides:
             overrides["rope_theta"] = overrides["rotary_emb_base"]
         if "rotary_pct" in overrides:
-            share = {"partial_rotary_factor": overrides["rotary_pct"]}
-            overrides["rope_parameters"] = (overrides.get("rope_parameters") or {}) | share
+            overrides["partial_rotary_factor"] = overrides["rotary_pct"]
+    if "partial_rotary_factor" in overrides:
+        share = {"partial_rotary_factor": overrides["partial_rotary_factor"]}
+        overrides["rope_parameters"] = (overrides.get("rope_parameters") or {}) | share
     merged = {**fields, **overrides}
     for name in overrides.keys() & _EXPERT_FIELDS:
         merged |= dict.fromkeys(merged.keys() & _EXPERT_FIELDS, overrides[name])
@@ -160,7 +166,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
         return merged
-    if fields.get("model_type") in ("gemma3_text", "olmo3"):
+    if fields.get("model_type") in ("gemma3_text", "olmo3", *_GEMMA_4):
         kinds = {"full_attention", "sliding_attention"}
         nested = set(overrides.get("rope_parameters") or ()) == kinds
         if not (nested and {"rope_scaling", "rope_theta"}.isdisjoint(overrides)):

@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+
+from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +19,22 @@ class KVSpec:
     scale: float
     soft_cap: float | None = None  # Scores become soft_cap * tanh(score / soft_cap).
     window: int | None = None  # A token attends to this many positions, its own included.
+    sinks: bool = False  # Each head has a learnt logit that joins the softmax's denominator.
+    kv_from: int | None = None  # The earlier layer whose keys and values it reads, having none.
+
+
+CacheSpec = KVSpec | DeltaNetSpec
+
+
+class PerLayer(NamedTuple):
+    """What an input embedding may share, so that each layer gets (common, its own entry)."""
+
+    common: Any
+    each: list[Any]
+
+
+def share_of(shared: Any, layer: int) -> Any:
+    return (shared.common, shared.each[layer]) if isinstance(shared, PerLayer) else shared
 
 
 @dataclasses.dataclass
@@ -31,10 +49,24 @@ class ForwardContext(abc.ABC):
     shared: Any  # What the input embedding made for all layers, such as rotary cosines and sines.
 
     @abc.abstractmethod
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
         """Attends q [tokens, heads, head_dim] to k and v [tokens, kv_heads, head_dim].
 
-        The result is shaped like q. Each token sees only its own sequence.
+        The result is shaped like q. Each token sees only its own sequence. A layer whose spec has
+        sinks gives them as float32 [heads].
+        """
+
+    @abc.abstractmethod
+    def shared_attention(self, q: jax.Array) -> jax.Array:
+        """Attends q to the keys and values of the layer that the spec's `kv_from` names."""
+
+    @abc.abstractmethod
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        """Runs each sequence's gated delta net. Returns float32 [tokens, value_heads, value_dim].
+
+        `taps` [channels, conv_width] are the weights of its convolution.
         """
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

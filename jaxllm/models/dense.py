@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.errors import invalid
-from jaxllm.models.context import ForwardContext, KVSpec
+from jaxllm.models.context import ForwardContext
+from pallas_kernels.delta_net import DeltaNetInputs, chunked
 
 
 @jax.tree_util.register_dataclass
@@ -19,10 +20,28 @@ class DenseContext(ForwardContext):
     """Attends within each row of a padded batch, whose rows are laid end to end as the tokens."""
 
     mask: jax.Array  # [batch, length]: False for padding.
-    spec: KVSpec = dataclasses.field(metadata={"static": True})
+    spec: Any = dataclasses.field(metadata={"static": True})
     causal: bool = dataclasses.field(metadata={"static": True})
 
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    kv: Any = None  # The keys and values that the layer has made, or that it shares.
+
+    def shared_attention(self, q: jax.Array) -> jax.Array:
+        return self.attention(q, *self.kv)
+
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        def of_row(mask: jax.Array, row: DeltaNetInputs) -> jax.Array:
+            order = jnp.argsort(~mask, stable=True)  # Padding goes last, where nothing sees it.
+            row = jax.tree.map(lambda each: each[order], row)
+            return chunked.whole_sequence(self.spec, taps, row)[jnp.argsort(order)]
+
+        rows = jax.tree.map(lambda each: each.reshape(*self.mask.shape, -1), inputs)
+        outputs = jax.vmap(of_row)(self.mask, rows)
+        return outputs.reshape(-1, *outputs.shape[2:])
+
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        self.kv = k, v
         spec, mask, positions = self.spec, self.mask, self.positions.reshape(self.mask.shape)
         age = positions[:, :, None] - positions[:, None, :]
         seen = mask[:, None, :] & (age >= 0 if self.causal else True)
@@ -38,15 +57,21 @@ class DenseContext(ForwardContext):
         if spec.soft_cap:
             scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
         # The masked score is finite, because a padding token may see nothing.
-        weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores, -1e30))
+        weights = jax.nn.softmax(scores := jnp.where(seen[:, None, None], scores, -1e30))
+        if sinks is not None:
+            total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+            weights *= jax.nn.sigmoid(total - sinks.reshape(*scores.shape[1:3], 1, 1))
         attended = product("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
         return attended.reshape(q.shape).astype(q.dtype)
 
 
 @jax.jit
-def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> jax.Array:
-    """Runs a layer on x [batch * length, hidden]. Layers of one kind are traced only once."""
-    return context.run_layer(layer, x)
+def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+    """Runs a layer on x [batch * length, hidden]. Returns the residual and the context's `kv`.
+
+    Layers of one kind are traced only once.
+    """
+    return context.run_layer(layer, x), context.kv
 
 
 run_layer_with_remat = jax.checkpoint(run_layer)

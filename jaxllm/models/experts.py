@@ -25,6 +25,14 @@ class ExpertNames(NamedTuple):
     router: str
     gate_up: tuple[str, ...]
     down: str
+    transposed: bool = False  # An expert's matrix is stored as [in, out].
+
+
+QWEN_EXPERTS = ExpertNames(
+    router="mlp.gate.weight",
+    gate_up=("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
+    down="mlp.experts.{}.down_proj.weight",
+)
 
 
 class ExpertSizes(NamedTuple):
@@ -48,16 +56,23 @@ class ExpertMatrix(Matrix):
     """
 
     total: Callable[[jax.Array, Any], jax.Array] | None = None  # As in `Linear`.
+    bias: Any = None  # [experts, out], in a family that adds one.
 
     def __init__(
-        self, parts: Mapping[str, int], stacked: str, experts: int, inputs: int, dtype: DTypeLike
+        self,
+        parts: Mapping[str, int],
+        stacked: str,
+        experts: int,
+        inputs: int,
+        dtype: DTypeLike,
+        transposed: bool,
     ) -> None:
         """Takes each tensor's rows for one expert, and transformers' name for them all in one."""
         if any("{}" in name for name in parts):
             tensors = {name.format(n): rows for n in range(experts) for name, rows in parts.items()}
         else:
             tensors = {name: experts * rows for name, rows in parts.items()}
-        self.weight = weight(tensors, inputs, dtype=dtype)
+        self.weight = weight(tensors, inputs, dtype=dtype, transposed=transposed)
         self.weight.set_metadata("stacked", (stacked, experts))
 
     def __call__(
@@ -100,10 +115,9 @@ class Experts(Module):
         self.top_k, self.renormalise, self.activation = top_k, renormalise, activation
         self.router = Router(names.router, experts, hidden, dtype)
         gate_up = dict.fromkeys(names.gate_up, 2 * inner // len(names.gate_up))
-        self.gate_up = ExpertMatrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden, dtype)
-        self.down = ExpertMatrix(
-            {names.down: hidden}, "mlp.experts.down_proj", experts, inner, dtype
-        )
+        matrix = functools.partial(ExpertMatrix, dtype=dtype, transposed=names.transposed)
+        self.gate_up = matrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden)
+        self.down = matrix({names.down: hidden}, "mlp.experts.down_proj", experts, inner)
 
     @property
     def sizes(self) -> ExpertSizes:
@@ -112,18 +126,26 @@ class Experts(Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        kernel, dtype = self.kernel, self.down.format.dtype_of(self.down.weight.get_value())
-        choices = len(x) * self.top_k, self.sizes.experts
+        return self.compute(x, self.route(self.router.matmul(x, jnp.float32)))
+
+    def route(self, logits: jax.Array) -> Routes:
+        """Picks each token's experts from the router's logits [tokens, experts]."""
+        kernel, choices = self.kernel, (len(logits) * self.top_k, self.sizes.experts)
         tile = 1 if self.native else kernel.tile(*choices) if kernel else xla.tile(*choices)
-        logits = self.router.matmul(x, jnp.float32)
-        routes = route(
-            logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens
-        )
+        return route(logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens)
+
+    def compute(self, x: jax.Array, routes: Routes) -> jax.Array:
+        """Maps float32 x [tokens, hidden] to the weighted sum of its experts' results."""
+        kernel, dtype = self.kernel, self.down.format.dtype_of(self.down.weight.get_value())
         rows = x.at[routes.sources].get(mode="clip")
-        native = Rows(len(rows), routes.ends[-1:]) if self.native else None
-        inner = gated(self.gate_up(rows, routes, dtype, kernel), self.activation, native)
+        inner = self.activate(self.gate_up(rows, routes, dtype, kernel), routes)
         y = routes.combine(self.down(inner, routes, jnp.float32, kernel))
         return self.down.total(y, dtype) if self.down.total else y
+
+    def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
+        """Maps the first product's result [rows, 2 * inner] to float32 [rows, inner]."""
+        native = Rows(len(gate_up), routes.ends[-1:]) if self.native else None
+        return gated(gate_up, self.activation, native)
 
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:
         """Gives each shard a part of every expert's MLP, so that all have the same work."""

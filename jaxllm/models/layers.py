@@ -17,6 +17,7 @@ from jaxllm._flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.formats import Dense, Weight, WeightFormat
 from jaxllm.models.placement import AXIS
+from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.native.calls import Rows
 
 __all__ = ["Embedding", "LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
@@ -159,6 +160,48 @@ class Linear(Matrix):
 
 def linears(module: nnx.Module) -> list[Linear]:
     return modules(module, Linear)
+
+
+class Parameter(Module):
+    """A small float32 tensor that a family uses in its own way."""
+
+    def __init__(self, name: str, rows: int, *trailing: int) -> None:
+        self.weight = weight({name: rows}, *trailing, dtype=jnp.float32)
+
+    def __call__(self) -> jax.Array:
+        return self.weight[...]
+
+
+class GatedMLP(Module):
+    """The MLP whose tensors are `gate_proj`, `up_proj` and `down_proj` under `name`."""
+
+    def __init__(
+        self,
+        name: str,
+        hidden: int,
+        inner: int,
+        activate: Callable[[jax.Array], jax.Array],
+        dtype: DTypeLike,
+    ) -> None:
+        self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, dtype)
+        self.down = Linear(inner, {f"{name}.down_proj": hidden}, dtype)
+        self.activation = activate
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps float32 x [tokens, hidden] to the same."""
+        inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
+        return self.down(inner, wide=True)
+
+    def splits(self) -> list[tuple[Linear, Split]]:
+        widths = self.gate_up.widths
+        return [(self.gate_up, Split(OUTPUTS, widths)), (self.down, Split(INPUTS, widths[:1]))]
+
+
+def rms_normalised(x: jax.Array, eps: float, native: Rows | None = None) -> jax.Array:
+    """Normalises float32 x [tokens, ..., width], with no gain."""
+    if native:
+        return native.rms_norm(x, jnp.ones(x.shape[-1], jnp.float32), eps)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 class RMSNorm(Module):

@@ -179,7 +179,7 @@ class Llama(Model):
             attention_scale=head_dim**-0.5,
         )
         layout = self.layout(config)
-        windows = _windows(config) if layout.slides else [None] * config.num_hidden_layers
+        windows = windows_of(config) if layout.slides else [None] * config.num_hidden_layers
         self.layers = nnx.List([self.layer_class(config, dims, layout, w, dtype) for w in windows])
         self.norm = layout.norm("model.norm", hidden, config)
         tied = config.tie_word_embeddings
@@ -198,7 +198,7 @@ class Llama(Model):
         return RotaryInputEmbedding(embedding, rope)
 
 
-def _windows(config: Any) -> list[int | None]:
+def windows_of(config: Any) -> list[int | None]:
     """Returns each layer's sliding window, or None for a layer with full attention."""
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers

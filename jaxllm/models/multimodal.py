@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-_DERIVED_FIELDS = "layer_types", "sliding_window", "sliding_window_pattern"
+_DERIVED_FIELDS = (
+    *("layer_types", "sliding_window", "sliding_window_pattern", "full_attention_interval"),
+    *("per_layer_config", "global_head_dim", "num_global_key_value_heads"),
+)
 # These describe the whole checkpoint, so the outer configuration has the last word on them.
 _OUTER_FIELDS = "eos_token_id", "id2label", "label2id", "problem_type"
 
@@ -27,6 +30,7 @@ class Wrapper:
         # Fields that transformers derives go back to how they were given, to follow any overrides.
         given = fields.get("text_config") or fields
         text.pop("layer_types", None)
+        text.pop("per_layer_config", None)
         text |= {name: given[name] for name in _DERIVED_FIELDS if name in given}
         text |= {name: fields[name] for name in _OUTER_FIELDS if fields.get(name) is not None}
         if config.dtype:
@@ -41,11 +45,15 @@ class Wrapper:
 
 WRAPPERS = {
     "Gemma3ForConditionalGeneration": Wrapper("gemma3"),
+    "Gemma4ForConditionalGeneration": Wrapper("gemma4"),
+    "Gemma4UnifiedForConditionalGeneration": Wrapper("gemma4_unified"),
     "Idefics3ForConditionalGeneration": Wrapper("idefics3", text_prefix="model.text_model."),
     "Mistral3ForConditionalGeneration": Wrapper("mistral3"),
     "Qwen2VLForConditionalGeneration": Wrapper("qwen2_vl", "qwen2"),
     "Qwen2_5_VLForConditionalGeneration": Wrapper("qwen2_5_vl", "qwen2"),
     "Qwen3VLForConditionalGeneration": Wrapper("qwen3_vl", "qwen3"),
+    "Qwen3_5ForConditionalGeneration": Wrapper("qwen3_5"),
+    "Qwen3_5MoeForConditionalGeneration": Wrapper("qwen3_5_moe"),
     "SmolVLMForConditionalGeneration": Wrapper("smolvlm", text_prefix="model.text_model."),
 }
 

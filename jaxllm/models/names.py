@@ -2,14 +2,16 @@
 
 import re
 
-# The vision tower of a multimodal checkpoint, which a text prompt never reaches.
+# The vision and audio towers of a multimodal checkpoint, which a text prompt never reaches.
 NOT_TEXT = re.compile(
-    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector)\."
+    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector"
+    r"|audio_tower|embed_audio|embed_vision|vision_embedder)\."
 )
-# Constants that older checkpoints store, a tied head's second copy, and BERT's pretraining heads.
+# Constants that older checkpoints store, a tied head's second copy, BERT's pretraining heads, and
+# Qwen's head for predicting several tokens.
 _REDUNDANT = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^cls\.|\bpooler\."
-    r"|^lm_head\.weight$"
+    r"|^lm_head\.weight$|^(model\.)?mtp\."
 )
 _RENAMES = [
     (re.compile(pattern), replacement)

@@ -4,14 +4,8 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxllm.models.experts import ExpertNames
+from jaxllm.models.experts import QWEN_EXPERTS
 from jaxllm.models.llama import Llama, LlamaVariant
-
-_EXPERTS = ExpertNames(
-    router="mlp.gate.weight",
-    gate_up=("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
-    down="mlp.experts.{}.down_proj.weight",
-)
 
 
 class Qwen2(Llama):
@@ -45,4 +39,4 @@ class Qwen3Moe(Qwen3):
         for n, layer in enumerate(self.layers):
             is_sparse = n not in config.mlp_only_layers and not (n + 1) % config.decoder_sparse_step
             if is_sparse and config.num_experts:
-                layer.use_experts(_EXPERTS, config, inner, dtype, renormalise=renormalise)
+                layer.use_experts(QWEN_EXPERTS, config, inner, dtype, renormalise=renormalise)

@@ -8,8 +8,10 @@ from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.bert import Bert
 from jaxllm.models.gemma import Gemma2, Gemma3
+from jaxllm.models.gemma4 import Gemma4, Gemma4Unified
 from jaxllm.models.gpt2 import GPT2
 from jaxllm.models.gpt_neox import GPTNeoX
+from jaxllm.models.gpt_oss import GptOss
 from jaxllm.models.granite import Granite, GraniteMoe
 from jaxllm.models.llama import Llama
 from jaxllm.models.mistral import Ministral3, Mistral
@@ -19,6 +21,7 @@ from jaxllm.models.olmo import Olmo2, Olmo3
 from jaxllm.models.opt import OPT
 from jaxllm.models.phi3 import Phi3
 from jaxllm.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from jaxllm.models.qwen3_5 import Qwen3_5, Qwen3_5Moe, Qwen3Next
 from jaxllm.models.roberta import Roberta, XLMRoberta
 from jaxllm.models.smollm3 import SmolLM3
 
@@ -29,11 +32,17 @@ _FAMILIES: dict[str, type[Model]] = {
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3Moe,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen3_5,
+    "Qwen3_5MoeForCausalLM": Qwen3_5Moe,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "Ministral3ForCausalLM": Ministral3,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
+    "GptOssForCausalLM": GptOss,
     "Phi3ForCausalLM": Phi3,
     "Olmo2ForCausalLM": Olmo2,
     "Olmo3ForCausalLM": Olmo3,

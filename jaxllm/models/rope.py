@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with Llama 3, linear, YaRN and LongRoPE scaling."""
+"""Rotary position embeddings, with Llama 3, linear, proportional, YaRN and LongRoPE scaling."""
 
 import dataclasses
 import math
@@ -34,14 +34,17 @@ class RotaryEmbedding:
 
         A family that takes LongRoPE says with `long` which of its two sets of factors to use.
         """
-        if (share := settings.get("partial_rotary_factor", 1)) not in (1, None):
-            raise unsupported("partial_rotary_factor", share, "Only whole heads are rotated.")
         kind, magnitude = settings.get("rope_type", "default"), 1.0
+        if (share := settings.get("partial_rotary_factor") or 1) != 1 and kind != "proportional":
+            raise unsupported("partial_rotary_factor", share, "Only whole heads are rotated.")
         frequencies = float(settings["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
         trained = settings.get("original_max_position_embeddings") or context
         factor = settings.get("factor") or context / trained
         if kind == "linear":
             frequencies, context = frequencies / factor, int(context * factor)
+        elif kind == "proportional":  # Pairs span the whole head, and the slowest stand still.
+            frequencies[int(share * head_dim // 2) :] = 0
+            frequencies /= settings.get("factor") or 1
         elif kind == "llama3":
             frequencies = _blend(frequencies, factor, _llama3_kept(frequencies, trained, settings))
         elif kind == "yarn":
@@ -53,8 +56,18 @@ class RotaryEmbedding:
             usual = math.sqrt(1 + math.log(max(factor, 1), trained))
             magnitude = settings.get("attention_factor") or usual
         elif kind != "default":
-            raise unsupported("rope_type", kind, "It can be default, linear, llama3 or yarn.")
+            raise unsupported(
+                "rope_type", kind, "It can be default, linear, llama3, proportional or yarn."
+            )
         return cls(tuple(frequencies.tolist()), magnitude, context)
+
+    @classmethod
+    def read_partial(
+        cls, settings: Mapping[str, Any], context: int, head_dim: int
+    ) -> "RotaryEmbedding":
+        """Does what `read` does, but rotates only a head's first `partial_rotary_factor`."""
+        width = int(head_dim * (settings.get("partial_rotary_factor") or 1))
+        return cls.read({**settings, "partial_rotary_factor": 1}, context, width)
 
     def turns(self, positions: jax.Array, native: Rows | None = None) -> jax.Array:
         """Maps positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""

@@ -1,6 +1,7 @@
 """Divides a model among shards: its heads, its MLPs' widths and its vocabulary."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax import lax
 from jaxllm._flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model, ModelDims
+from jaxllm.models.context import KVSpec
+from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import is_packed
 from jaxllm.models.layers import Linear, RMSNorm
 from jaxllm.models.placement import AXIS
@@ -31,7 +34,10 @@ def sizes_that_divide(model: Model) -> list[int]:
     # A subclass may mix heads in ways that its parent's splits would silently break.
     if not all("splits" in vars(type(layer)) for layer in model.layers):
         return [1]
-    counts = {(spec.heads, spec.kv_heads) for spec in model.cache_specs()}
+    counts = {
+        (spec.heads, spec.kv_heads) if isinstance(spec, KVSpec) else (spec.key_heads,) * 2
+        for spec in model.cache_specs()
+    }
     return [
         n
         for n in range(1, model.dimensions.heads + 1)
@@ -44,7 +50,9 @@ def check_size(model: Model, shards: int, devices: int | None = None) -> None:
     if shards in sizes and shards <= (devices or shards):
         return
     reason = f"the model has {dims.heads} heads and {dims.kv_heads} key-value heads"
-    if len(sizes) == 1 and dims.heads > 1:
+    if recurrent := [spec for spec in model.cache_specs() if not isinstance(spec, KVSpec)]:
+        reason += f", and its recurrent layers {recurrent[0].key_heads} key heads"
+    elif len(sizes) == 1 and dims.heads > 1:
         reason = f"{type(model.layers[0]).__name__} defines no splits() of its own"
     if devices:
         sizes, reason = [n for n in sizes if n <= devices], f"{reason}; JAX has {devices} device(s)"
@@ -65,7 +73,7 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
         splits[id(param)] = split
         param.set_value(param.format.empty(split.part_shape(param.get_value().shape, shards)))
 
-    for table in filter(None, (part.stem.embedding, part.lm_head)):
+    for table in part.vocab_tables():
         divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
         table.all_ids = dims.vocab
     for layer in part.layers:
@@ -74,15 +82,25 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
             if split.axis == INPUTS or isinstance(module, RMSNorm):
                 module.total = _total_in_order if fixed_order else _total
             elif isinstance(module, Linear):
-                lengths = split.lengths(shards)
-                module.widths = tuple(lengths) if module.widths[1:] else (sum(lengths),)
+                module.widths = _shard_widths(module.widths, split, shards)
                 if module.bias is not None:
                     divide(module.bias, split)
+            elif isinstance(module, ExpertMatrix) and module.bias is not None:
+                sections = split.sections[: len(split.sections) // module.bias.get_value().shape[0]]
+                divide(module.bias, dataclasses.replace(split, axis=1, sections=sections))
         for name, value in list(vars(layer).items()):
             if isinstance(value, ModelDims):
                 setattr(layer, name, _shard_dims(value, shards))
     params = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, nnx.Param))
     return Sharded(model, part, [splits.get(id(param)) for param in params], shards)
+
+
+def _shard_widths(widths: tuple[int, ...], split: Split, shards: int) -> tuple[int, ...]:
+    """Returns a shard's width of each fused part. A part may span several sections."""
+    sums = itertools.accumulate
+    edges = dict(zip(sums(split.sections), sums(split.lengths(shards)), strict=True))
+    ends = [edges[end] for end in sums(widths)] if widths[1:] else [max(edges.values())]
+    return tuple(end - start for start, end in itertools.pairwise([0, *ends]))
 
 
 def _shard_dims(dims: ModelDims, shards: int) -> ModelDims:

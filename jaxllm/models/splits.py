@@ -21,10 +21,12 @@ class Split:
     axis: int
     sections: tuple[int, ...]  # The lengths of the axis's sections, such as Q, K and V.
     head_dim: int | None = None
+    multiple: int = 1  # A share's length is a multiple of this.
 
     def lengths(self, shards: int) -> list[int]:
         """Returns the length of one shard's share of each section."""
-        return [max(-(-section // shards), self.head_dim or 1) for section in self.sections]
+        units = (-(-section // (shards * self.multiple)) for section in self.sections)
+        return [max(count * self.multiple, self.head_dim or 1) for count in units]
 
     def _shares(self, shard: int, shards: int) -> Iterator[tuple[slice, slice]]:
         """Yields where each of a shard's shares lies in the whole weight, and in its own part."""

@@ -1,16 +1,19 @@
-"""Lists the kernels that a device may run: attention, top-k and top-p, LoRA, and experts."""
+"""Lists the kernels that a device may run: attention, sampling, LoRA, experts and recurrence."""
 
 import functools
 import importlib
 
 from jaxllm.models.formats import Dense
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.memory import ModelShapes
+from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.delta_net import DeltaNet
+from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora import GroupedProduct
@@ -94,3 +97,18 @@ def expert_product_for(name: str, model: ModelShapes, hardware: Hardware) -> Exp
         return MmaExpertProduct(interpret=True)
     capability = hardware.capability or 0
     return MmaExpertProduct(capability) if capability >= 80 else None
+
+
+def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
+    """Returns the recurrent layers' backend for this `attention_backend`, if there are any."""
+    net, capability = footprint.plain_delta_net, footprint.hardware.capability or 0
+    suits = name == "interpret" or (name != "xla" and capability >= 80)
+    # In a fixed order, every token goes through XLA's loop.
+    if (
+        suits
+        and isinstance(net, XlaDeltaNet)
+        and not net.fixed_order
+        and MosaicDeltaNet.supports(net.spec)
+    ):
+        return MosaicDeltaNet(**vars(net), interpret=name == "interpret")
+    return net

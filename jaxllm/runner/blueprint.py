@@ -44,6 +44,7 @@ class Blueprint:
             placement,
             native=self.hardware.native,
             expert_product=kernels.expert_product,
+            delta_net=kernels.delta_net,
         )
         self.programs = Programs(self.structure, on_gpu=self.hardware.is_gpu)
         kept, seqs = slice(-1 if self.fixed_order else 0, None), self.limits.max_seqs
@@ -51,14 +52,18 @@ class Blueprint:
         self.chunk_buckets = self.hardware.buckets(chunk_rows(seqs), footprint.spec.dtype)[kept]
 
     def packings(self) -> list[Packing]:
-        """Lists each bucket's usual forward pass, then those with other forms of attention."""
-        ranked, attentions = [], self.structure.attentions
+        """Lists each bucket's usual forward pass, then those with other forms of the backends."""
+        ranked, attentions, net = [], self.structure.attentions, self.structure.delta_net
         for tokens in self.limits.token_buckets:
-            forms = [each.forms(tokens, self.limits.max_model_len) for each in attentions]
+            forms: list[Any] = [
+                each.forms(tokens, self.limits.max_model_len) for each in attentions
+            ]
+            forms.append(net.forms(tokens) if net else [None])
             for rank in range(max(map(len, forms))):
-                chosen = tuple(each[min(rank, len(each) - 1)] for each in forms)
+                *chosen, last = (each[min(rank, len(each) - 1)] for each in forms)
+                usual = self.structure.packing(tokens)
                 ranked.append(
-                    (rank, dataclasses.replace(self.structure.packing(tokens), attentions=chosen))
+                    (rank, dataclasses.replace(usual, attentions=(*chosen,), delta_net=last))
                 )
         return [packing for _, packing in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -79,6 +84,7 @@ class Blueprint:
         cache = KVCache(
             jax.tree.map(placement.stacked_type, arrays),
             jax.tree.map(placement.shared_type, block_table_types(limits)),
+            jax.tree.map(placement.stacked_type, self.structure.state_types(limits.state_slots)),
         )
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:

@@ -15,6 +15,8 @@ import numpy as np
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.cutoff import reference as cutoff_reference
+from pallas_kernels.delta_net import DeltaNet
+from pallas_kernels.delta_net import reference as delta_net_reference
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import GroupedProduct
@@ -79,6 +81,19 @@ class ExpertCheck(Check):
         for tokens, outputs in (16, 128), (256, 128), (256, 192):
             error = experts_reference.error(self.product, tokens, self.dtype, outputs=outputs)
             _require(error, experts_reference.TOLERANCE)
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetCheck(Check):
+    """Checks a kernel for recurrent layers, beside prompts and in a step that only decodes."""
+
+    net: DeltaNet
+    dtype: str
+
+    def run(self) -> Timings:
+        few = dataclasses.replace(self.net, max_seqs=8)
+        _require(delta_net_reference.error(few, 16, self.dtype), delta_net_reference.TOLERANCE)
         return []
 
 

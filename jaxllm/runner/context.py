@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.context import ForwardContext
+from jaxllm.models.context import ForwardContext, share_of
 from jaxllm.models.layers import linears
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner.adapters import Slots
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.attention.native import NativeAttention
+from pallas_kernels.delta_net import DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
 
 
@@ -24,11 +25,11 @@ class PagedContext(ForwardContext):
     num_tokens: jax.Array  # [1]: how many of the tokens are not padding.
     slot_mapping: jax.Array  # [tokens]
     block_table: jax.Array  # [max_seqs, pages_per_seq]
-    work: jax.Array  # The attention backend's work list.
+    work: jax.Array  # The backend's work list.
     lora_tiles: Any  # The adapters' work list, or None without adapters.
     lora_weights: Slots
     # `step.run_layer` fills these in. The KV cache is an argument of its own there, to be donated.
-    kv_cache: Any = None
+    kv_cache: Any = None  # For a recurrent layer, this is its `State`.
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
     lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -39,14 +40,34 @@ class PagedContext(ForwardContext):
         specs: Any = dict.fromkeys(given, SAME) | {"lora_weights": OWN}
         return cls(**specs)
 
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
+        self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
+        return self.shared_attention(q, sinks)
+
+    def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
         backend: PagedAttention = self.backend
-        self.kv_cache = backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
-        grouped = q.reshape(len(q), k.shape[1], -1, q.shape[2])
+        grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
         if not isinstance(backend, NativeAttention):  # That one takes float32 in every dtype.
             grouped = grouped.astype(backend.spec.dtype)
-        return backend.attend(grouped, self.kv_cache, self.block_table, self.work).reshape(q.shape)
+        sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])
+        attended = backend.attend(grouped, self.kv_cache, self.block_table, self.work, sinks)
+        return attended.reshape(q.shape)
+
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        outputs: jax.Array
+        outputs, self.kv_cache = self.backend.run(self.kv_cache, taps, inputs, self.work)
+        return outputs
+
+    def use_part(self, part: int, parts: int) -> None:
+        """Views the KV cache as pages of this layer's own size, of which it has one in `parts`."""
+        size, slots = self.backend.spec.page_size, self.slot_mapping
+        self.kv_cache = self.kv_cache.reshape(-1, *self.backend.kv_cache_type(1).shape[1:])
+        if parts > 1:  # A negative slot stays negative.
+            self.slot_mapping = (slots // size * parts + part) * size + slots % size
+            self.block_table = self.block_table * parts + part
 
     def run_layer(self, layer: Any, x: jax.Array) -> jax.Array:
         """Runs a layer with each token's adapter.
@@ -71,16 +92,16 @@ class StepContext:
     num_tokens: jax.Array  # [1]
     slot_mappings: list[jax.Array]  # One for each KV cache group.
     block_tables: list[jax.Array]  # One for each KV cache group.
-    work_lists: list[jax.Array]  # One for each attention backend.
+    work_lists: list[jax.Array]  # One for each backend.
     lora_tiles: jax.Array | None
     # Residuals [tokens, hidden] by the number of layers run. `before_layer` fills in each key.
     hidden_states: dict[int, Any] = dataclasses.field(default_factory=dict)
 
-    def for_layer(self, group: int, backend: int, lora_weights: Slots) -> PagedContext:
+    def for_layer(self, layer: int, group: int, backend: int, lora_weights: Slots) -> PagedContext:
         """Picks out a layer's share. Layers of one kind get the same shapes, and share a trace."""
         return PagedContext(
             self.positions,
-            self.shared,
+            share_of(self.shared, layer),
             self.num_tokens,
             self.slot_mappings[group],
             self.block_tables[group],

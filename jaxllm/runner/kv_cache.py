@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.scheduler.config import SchedulerConfig
+from pallas_kernels.delta_net import State
 from pallas_kernels.native.calls import call
 
 
@@ -15,6 +16,7 @@ class KVCache(NamedTuple):
 
     arrays: list[jax.Array]  # Keys and values. `KVCacheLayout` says which layers use each.
     block_tables: list[jax.Array]  # [max_seqs, pages_per_seq] for each KV cache group.
+    states: list[State]  # One for each recurrent layer.
 
 
 def block_table_types(config: SchedulerConfig) -> list[jax.ShapeDtypeStruct]:
@@ -25,7 +27,7 @@ def block_table_types(config: SchedulerConfig) -> list[jax.ShapeDtypeStruct]:
 def allocate_kv_cache(
     kv_cache: jax.ShapeDtypeStruct, device: jax.Device, *, native: bool
 ) -> jax.Array:
-    """Allocates one array. Attention reads only what was written, so its contents do not matter.
+    """Allocates one array. Layers read only what was written, so its contents do not matter.
 
     Filling takes the CPU a second a gigabyte, and commits memory that a small job never uses. XLA
     always fills, even for `lax.empty`, but a native kernel that does nothing does not.

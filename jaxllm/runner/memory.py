@@ -30,6 +30,9 @@ from jaxllm.scheduler.config import SchedulerConfig
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.delta_net import DeltaNet
+from pallas_kernels.delta_net.native import NativeDeltaNet
+from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts import padded_rows
 from pallas_kernels.experts import xla as xla_experts
 from pallas_kernels.experts.mma import MmaExpertProduct
@@ -89,7 +92,17 @@ class MemoryFootprint:
     @property
     def spec(self) -> AttentionSpec:
         """The first layer's attention. All layers have its dtype, page size and batch limits."""
-        return self.specs[self.kv_layout.specs[0]]
+        return self.specs[self.kv_layout.kv_specs[0]]
+
+    @property
+    def plain_delta_net(self) -> DeltaNet | None:
+        """The recurrent layers' backend where no kernel of a card serves them."""
+        if not (specs := self.kv_layout.state_specs):
+            return None
+        sizes = specs[0], self.limits.max_seqs, self.spec.fixed_order
+        if self.hardware.native:
+            return NativeDeltaNet(*sizes)
+        return XlaDeltaNet(*sizes, self.spec.decode_tokens if self.hardware.is_gpu else 0)
 
     @property
     def weights(self) -> int:
@@ -110,7 +123,14 @@ class MemoryFootprint:
     def cache(self) -> int:
         limits = self.limits
         columns = len(limits.windows) * limits.pages_per_seq + 1
-        return limits.pages_per_group * self.page + _WORD * limits.max_seqs * columns
+        return limits.pages_per_group * self.page + _WORD * limits.max_seqs * columns + self.states
+
+    @property
+    def states(self) -> int:
+        """The part of `cache` that holds the states of recurrent layers."""
+        return self.limits.state_slots * sum(
+            spec.state_bytes for spec in self.kv_layout.state_specs
+        )
 
     @property
     def sampler(self) -> int:
@@ -123,10 +143,9 @@ class MemoryFootprint:
         tokens, depth = limits.token_buckets[-1], self.model.depth
         state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_seqs)
         # The residual, what layers share, the packed step, and prompt outputs bound for the host.
-        each = (
-            tokens * (state + 4 * _WORD * dims.head_dim + (31 + len(limits.windows)) * _WORD)
-            + 2 * chunk * state
-        )
+        shared = 4 * max(spec.head_dim for spec in self.specs) + dims.per_layer_inputs
+        packed = 31 + len(limits.windows) + 8 * bool(limits.state_slots)
+        each = tokens * (state + _WORD * (shared + packed)) + 2 * chunk * state
         each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
         if not self.model.generates:
             return 2 * each
@@ -186,7 +205,11 @@ class MemoryFootprint:
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
         width += 8 * max(spec.heads * spec.head_dim for spec in self.specs)
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
+        width += 3 * dims.per_layer_inputs
         needed = max(self._attention(spec, tokens) for spec in self.specs.values())
+        if net := self.plain_delta_net:  # Any kernel may have to give way to this one.
+            needed += net.temporary_bytes(tokens)
+            width += 6 * net.spec.channels
         needed += max((self._experts(sizes, tokens) for sizes in self.model.experts), default=0)
         if self.layout:  # Each tile may copy its slot, and be mostly padding.
             slots, rank = self.layout.slots, self.layout.rank

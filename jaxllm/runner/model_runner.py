@@ -122,11 +122,18 @@ class ModelRunner:
         limits, plan = self.limits, self.memory_plan
         tables = [np.zeros(each.shape, each.dtype) for each in block_table_types(limits)]
         tables, self._last_sampled = self._upload((tables, np.zeros(limits.max_seqs, "i4")))
-        types = self._structure.kv_cache_types(limits.total_pages)
-        arrays = self.placement.stacked(
-            lambda _, device: [allocate_kv_cache(t, device, native=self._native) for t in types]
+        structure, allocate = (
+            self._structure,
+            functools.partial(allocate_kv_cache, native=self._native),
         )
-        self._cache = KVCache(arrays, tables)
+        types = (
+            structure.kv_cache_types(limits.total_pages),
+            structure.state_types(limits.state_slots),
+        )
+        arrays, states = self.placement.stacked(
+            lambda _, device: jax.tree.map(lambda each: allocate(each, device), types)
+        )
+        self._cache = KVCache(arrays, tables, states)
         # A native KV cache takes memory only as it is written, and weights may yet be widened.
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
         growth = max(plan.weights - held // self.placement.shards, 0)

@@ -12,6 +12,7 @@ from jaxllm.sampling import settings
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
 from pallas_kernels.attention import PagedAttention, Queries
+from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.lora import GroupedProduct
 
 A = TypeVar("A", Ints, jax.Array)
@@ -31,7 +32,7 @@ class PackedStep(NamedTuple, Generic[A]):
     draws: A  # [max_seqs, DRAW_WORDS + words]
     lora_tiles: A  # The adapters' work list, which is empty without adapters.
     slot_mappings: list[A]  # [tokens] for each KV cache group.
-    work_lists: list[A]  # One for each attention backend.
+    work_lists: list[A]  # One for each attention backend, then any for the recurrent layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Packing:
     product: GroupedProduct | None
     tokens: int
     groups: int
+    delta_net: DeltaNet | None = None
 
     @property
     def _max_seqs(self) -> int:
@@ -53,6 +55,7 @@ class Packing:
         sizes.append(self.product.work_size(self.tokens) if self.product else 0)
         sizes += [self.tokens] * self.groups
         sizes += [attention.work_size(self.tokens) for attention in self.attentions]
+        sizes += [self.delta_net.work_size(self.tokens)] if self.delta_net else []
         return list(itertools.accumulate(sizes, initial=0))
 
     @property
@@ -81,9 +84,13 @@ class Packing:
         return buffer
 
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
-        """Returns the layout with the forms of attention that suit this step."""
+        """Returns the layout with the forms of the backends that suit this step."""
         forms = tuple(each.form_for(_queries(scheduled), self.tokens) for each in self.attentions)
-        return self if forms == self.attentions else dataclasses.replace(self, attentions=forms)
+        if (net := self.delta_net) and scheduled.state_segments is not None:
+            net = net.form_for(scheduled.state_segments, self.tokens)
+        if forms == self.attentions and net is self.delta_net:
+            return self
+        return dataclasses.replace(self, attentions=forms, delta_net=net)
 
     def pack(self, scheduled: SchedulerOutput[Any]) -> Ints:
         buffer = self.blank()
@@ -101,8 +108,12 @@ class Packing:
         draws[:, DRAW_WORDS:] = scheduled.sampling
         # Backends find shared prefixes from the first group, which keeps the most pages.
         queries = _queries(scheduled)
-        for work, attention in zip(fields.work_lists, self.attentions, strict=True):
+        for work, attention in zip(fields.work_lists, self.attentions, strict=False):
             work[:] = attention.list_work(queries, self.tokens, scheduled.block_tables[0])
+        if self.delta_net and scheduled.state_segments is not None:
+            fields.work_lists[-1][:] = self.delta_net.list_work(
+                scheduled.state_segments, self.tokens
+            )
         if self.product:
             fields.lora_tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer

@@ -14,7 +14,6 @@ from jaxllm.runner.context import PagedContext
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.packing import Packing
 from jaxllm.runner.step import ForwardResult, ModelStructure, Weights
-from pallas_kernels.attention import PagedAttention
 
 # XLA's own matrix kernels need tuning for each shape, which would take most of the start-up, so
 # cuBLAS picks by its heuristics, as it does for PyTorch. Tuning would also allocate copies of the
@@ -49,7 +48,7 @@ class Programs:
         # hidden states cannot change what is fused.
         fixed = structure.attentions[0].spec.fixed_order
         self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
-        self._forwards: dict[tuple[PagedAttention, ...], tuple[Any, _Parts]] = {}
+        self._forwards: dict[Any, tuple[Any, _Parts]] = {}
         self.logits = jit(
             _program(structure, step.compute_logits, OWN, SAME, SAME), static_argnums=0
         )
@@ -64,7 +63,7 @@ class Programs:
 
     def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are its last five."""
-        whole, parts = self._forward_with(packing.attentions)
+        whole, parts = self._forward_with(packing)
         if packing.tokens > self._most_for_whole:
             return _forward(self._structure, parts, packing.tokens, *arguments)
         result: ForwardResult = whole(packing.tokens, *arguments)
@@ -72,7 +71,7 @@ class Programs:
 
     def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
         """Lowers what `forward` would run for arguments of these types."""
-        whole, parts = self._forward_with(packing.attentions)
+        whole, parts = self._forward_with(packing)
         if packing.tokens <= self._most_for_whole:
             return [whole.lower(packing.tokens, *arguments)]
         lowered: dict[Any, Any] = {}
@@ -86,10 +85,12 @@ class Programs:
         _forward(self._structure, lowering, packing.tokens, *arguments)
         return list(lowered.values())
 
-    def _forward_with(self, forms: tuple[PagedAttention, ...]) -> tuple[Any, _Parts]:
-        """Returns the pass as one program and in parts, with a form for each of the attentions."""
-        if forms not in self._forwards:
-            structure = dataclasses.replace(self._structure, attentions=forms)
+    def _forward_with(self, packing: Packing) -> tuple[Any, _Parts]:
+        """Returns the pass as one program and in parts, with the packing's form of each backend."""
+        if (forms := (packing.attentions, packing.delta_net)) not in self._forwards:
+            structure = dataclasses.replace(
+                self._structure, attentions=forms[0], delta_net=forms[1]
+            )
             whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
             # Another thread may have come first, and its programs are the ones being compiled.
             self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
@@ -140,12 +141,13 @@ def _forward(
         tokens, weights.stem, cache.block_tables, last_sampled, buffer
     )
     context.hidden_states = dict.fromkeys(capture_layers)
-    arrays = list(cache.arrays)
-    for n, (group, array) in enumerate(structure.kv_layout.places):
+    arrays, states = list(cache.arrays), list(cache.states)
+    for n, (group, array, _, _) in enumerate(structure.kv_layout.places):
         x = context.before_layer(n, x)
-        _, backend = structure.kinds[structure.layers[n]]
-        layer_context = context.for_layer(group, backend, weights.adapters[n])
-        x, arrays[array] = parts.layers[n](weights.layers[n], x, arrays[array], layer_context)
+        backend = structure.kinds[structure.layers[n]].backend
+        own: list[Any] = states if backend < 0 else arrays
+        layer_context = context.for_layer(n, group, backend, weights.adapters[n])
+        x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
     residuals = {**context.hidden_states, len(parts.layers): x}
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
-    return ForwardResult(KVCache(arrays, context.block_tables), residuals, hidden, draws)
+    return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)

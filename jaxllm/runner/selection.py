@@ -13,12 +13,20 @@ import jax
 from jaxllm.errors import invalid
 from jaxllm.models.context import KVSpec
 from jaxllm.runner import autotune, backends
-from jaxllm.runner.checks import AttentionCheck, Check, CutoffCheck, ExpertCheck, ProductCheck
+from jaxllm.runner.checks import (
+    AttentionCheck,
+    Check,
+    CutoffCheck,
+    DeltaNetCheck,
+    ExpertCheck,
+    ProductCheck,
+)
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.attention.phased import PhasedAttention
+from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.lora import GroupedProduct
 
@@ -37,6 +45,7 @@ class Kernels:
     cutoff: Cutoff
     product: GroupedProduct | None  # None without adapters.
     expert_product: ExpertProduct | None = None  # None where XLA or the native kernels serve.
+    delta_net: DeltaNet | None = None  # None without recurrent layers.
 
 
 def choose_kernels(
@@ -56,6 +65,7 @@ def choose_kernels(
     product = backends.product_for(name, layout.slots, hardware) if layout else None
     fallback = backends.product_for("xla", layout.slots, hardware) if layout else None
     experts = backends.expert_product_for(name, footprint.model, hardware)
+    net, plain_net = backends.delta_net_for(name, footprint), footprint.plain_delta_net
     checks: dict[tuple[str, AttentionSpec | None], Check] = {
         (its_name, spec): AttentionCheck(attention, footprint.limits.token_buckets[-1])
         for spec, offer in offers.items()
@@ -68,6 +78,8 @@ def choose_kernels(
         checks["adapter", None] = ProductCheck(product, layout.rank, layout.dtype)
     if experts and name not in _UNCHECKED:
         checks["experts", None] = ExpertCheck(experts, footprint.spec.dtype)
+    if net and net != plain_net and name not in _UNCHECKED:
+        checks["recurrent layers", None] = DeltaNetCheck(net, footprint.spec.dtype)
     verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
     for key in verdicts:
         # A kernel that the user named is checked in this process if a child could not check it.
@@ -100,6 +112,7 @@ def choose_kernels(
         None if "top-k and top-p" in failed else cutoff,
         fallback if "adapter" in failed else product,
         None if "experts" in failed else experts,
+        plain_net if "recurrent layers" in failed else net,
     )
 
 

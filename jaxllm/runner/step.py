@@ -28,6 +28,7 @@ from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
+from pallas_kernels.delta_net import DeltaNet, State
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.native.calls import Rows
@@ -45,12 +46,21 @@ class Weights(NamedTuple):
     adapters: list[Slots]  # For each layer; all empty without adapters.
 
 
+class LayerKind(NamedTuple):
+    """What layers must have in common to share a traced program."""
+
+    tree: Any
+    backend: int  # An index into `attentions`, or -1 for a recurrent layer.
+    part: int  # These two are `LayerPlace`'s.
+    parts: int
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelStructure:
     """The static half of a model: it rebuilds the modules from `Weights` inside a program."""
 
     stem: Any
-    kinds: list[tuple[Any, int]]  # Each distinct layer's tree structure and index in `attentions`.
+    kinds: list[LayerKind]
     layers: list[int]  # Each layer's index in `kinds`.
     norm: Any
     head: Any
@@ -61,6 +71,8 @@ class ModelStructure:
     native: bool  # Whether the native CPU kernels multiply.
     skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
     expert_product: ExpertProduct | None  # A card's kernel for experts, if one serves.
+    delta_net: DeltaNet | None  # The recurrent layers' backend.
+    array_backends: list[PagedAttention]  # The one whose type each array of the KV cache has.
 
     def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
         """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
@@ -74,15 +86,17 @@ class ModelStructure:
         return module
 
     def packing(self, tokens: int) -> Packing:
-        return Packing(self.attentions, self.product, tokens, len(self.kv_layout.groups))
+        groups = len(self.kv_layout.groups)
+        return Packing(self.attentions, self.product, tokens, groups, self.delta_net)
 
     def kv_cache_types(self, total_pages: int) -> list[jax.ShapeDtypeStruct]:
         """Returns the type of each of `KVCache.arrays`."""
-        backends = {
-            place.array: self.attentions[self.kinds[kind][1]]
-            for kind, place in zip(self.layers, self.kv_layout.places, strict=True)
-        }
-        return [backends[array].kv_cache_type(total_pages) for array in range(len(backends))]
+        return [backend.kv_cache_type(total_pages) for backend in self.array_backends]
+
+    def state_types(self, slots: int) -> list[State]:
+        """Returns the type of each of `KVCache.states`."""
+        net = self.delta_net
+        return [net.state_type(slots) for _ in self.kv_layout.state_specs] if net else []
 
 
 def split_model(
@@ -94,6 +108,7 @@ def split_model(
     *,
     native: bool = False,
     expert_product: ExpertProduct | None = None,
+    delta_net: DeltaNet | None = None,
 ) -> tuple[ModelStructure, Weights]:
     """Separates one shard's model into its structure and its arrays."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
@@ -101,9 +116,10 @@ def split_model(
     )
     distinct = tuple(dict.fromkeys(attentions.values()))
     kinds, layers, arrays = [], [], []
-    for layer, spec in zip(model.layers, kv_layout.specs, strict=True):
+    for layer, spec, place in zip(model.layers, kv_layout.specs, kv_layout.places, strict=True):
         leaves, layer_def = jax.tree.flatten(layer)
-        if (kind := (layer_def, distinct.index(attentions[spec]))) not in kinds:
+        backend = distinct.index(attentions[spec]) if isinstance(spec, KVSpec) else -1
+        if (kind := LayerKind(layer_def, backend, place.part, place.parts)) not in kinds:
             kinds.append(kind)
         layers.append(kinds.index(kind))
         arrays.append(leaves)
@@ -123,6 +139,8 @@ def split_model(
         native=native,
         skips_padding=all(each.__module__.startswith("jaxllm.") for each in classes),
         expert_product=expert_product,
+        delta_net=delta_net,
+        array_backends=[attentions[spec] for spec in kv_layout.array_specs],
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
@@ -177,19 +195,21 @@ def run_layer(
     kind: int,
     arrays: Arrays,
     x: jax.Array,
-    kv_cache: jax.Array,
+    kv_cache: Any,
     context: PagedContext,
-) -> tuple[jax.Array, jax.Array]:
-    """Runs one layer. Returns the residual x [tokens, hidden], and its array of the KV cache."""
-    layer, backend = structure.kinds[kind]
+) -> tuple[jax.Array, Any]:
+    """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states."""
+    layer, backend, part, parts = structure.kinds[kind]
     context = dataclasses.replace(
         context,
         kv_cache=kv_cache,
-        backend=structure.attentions[backend],
+        backend=structure.delta_net if backend < 0 else structure.attentions[backend],
         lora_product=structure.product,
     )
+    if backend >= 0:
+        context.use_part(part, parts)
     x = context.run_layer(structure.module(layer, arrays, len(x), context.num_tokens), x)
-    return x, context.kv_cache
+    return x, context.kv_cache if backend < 0 else context.kv_cache.reshape(kv_cache.shape)
 
 
 def sampled_hidden_states(

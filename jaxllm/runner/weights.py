@@ -14,7 +14,7 @@ from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
 from jaxllm.models.loader import loading
-from jaxllm.models.names import is_needless, usual_name
+from jaxllm.models.names import usual_name
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.structure import first_difference
@@ -149,7 +149,9 @@ class WeightStore:
 
     def _part(self, name: str, whole: NDArray[Any]) -> NDArray[Any]:
         place = self._places[name]
-        return whole[place.rows].T if place.transposed else whole[place.rows].reshape(place.shape)
+        if not place.transposed:
+            return whole[place.rows].reshape(place.shape)
+        return whole[place.rows].reshape(*place.shape[:-2], -1, place.shape[-2]).swapaxes(-1, -2)
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
         """Returns a leaf's whole weight on the host, dequantised and with its shards joined."""
@@ -199,7 +201,7 @@ class WeightStore:
         update: Update = {}
         for key, tensor in self._unstacked(tensors):
             if (name := self._resolve(key)) is None:
-                if is_needless(str(key), causal=self.skeleton.causal):
+                if self.skeleton.is_needless(str(key)):
                     continue
                 raise _bad(key, "is no tensor of this model. Use the names of its checkpoint")
             check_floats(key, tensor)

@@ -22,6 +22,7 @@ class SchedulerConfig:
     short_context: int | None = None
     # For each KV cache group, how many of a sequence's last positions it keeps. None keeps all.
     windows: tuple[int | None, ...] = (None,)
+    state_slots: int = 0  # For recurrent layers: more than `max_seqs`, or 0 if there are none.
 
     def token_budget(self, captured_layers: int) -> int:
         """Returns the most tokens of a step. That is never below `max_seqs`."""

@@ -93,6 +93,9 @@ class InputBatch(Generic[S]):
             token_ids += LONG * np.repeat(long, lengths)
 
         shared_pages, copied_pages = kv_cache_manager.take_prefix_hits()
+        segments = None
+        if states := kv_cache_manager.states:
+            segments = states.take_segments(run_rows, starts, lengths, positions[starts])
         self.num_computed_tokens += self.num_scheduled_tokens
         self.num_scheduled_tokens[:] = 0
         caught_up = self.num_computed_tokens == self.num_tokens
@@ -113,6 +116,7 @@ class InputBatch(Generic[S]):
             block_tables=kv_cache_manager.block_tables,
             shared_pages=shared_pages,
             copied_pages=copied_pages,
+            state_segments=segments,
             new_sequences=begun,
             prompt_spans=prompt_spans,
             capture_layers=tuple(sorted(self.capture_layers)),

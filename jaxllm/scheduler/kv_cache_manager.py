@@ -2,7 +2,8 @@
 
 Layers are divided into KV cache groups, each with a block table of its own. All groups take their
 pages from one allocator, so memory goes to whichever needs it. A group of sliding-window layers
-gives back the pages that its window has left behind.
+gives back the pages that its window has left behind. Recurrent layers keep states in place of
+pages, which `StateManager` handles.
 """
 
 import bisect
@@ -13,6 +14,7 @@ import numpy as np
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.pages import PageAllocator, PageKey
 from jaxllm.scheduler.sequence import Ints, Sequence
+from jaxllm.scheduler.states import StateManager
 
 
 class KVCacheManager:
@@ -21,6 +23,7 @@ class KVCacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config, groups = config, len(config.windows)
         self.allocator = PageAllocator(config.total_pages)
+        self.states = StateManager(config) if config.state_slots else None
         self.block_tables = np.zeros((groups, config.max_seqs, config.pages_per_seq), np.int32)
         # In each group, a row holds the pages in columns [start, end). Other entries are stale.
         self.start: Ints = np.zeros((groups, config.max_seqs), np.int32)
@@ -37,10 +40,18 @@ class KVCacheManager:
         A group without a window gets the whole prompt's pages. One with a window gets enough for
         the first chunk, and `allocate` adds the rest.
         """
-        config, allocator = self._config, self.allocator
-        # The last token is always computed, for its logits, and so are the wanted positions.
-        reusable = seq.wanted_positions.start if seq.wanted_positions else len(seq) - 1
+        config, allocator, states, reusable = (
+            self._config,
+            self.allocator,
+            self.states,
+            seq.reusable,
+        )
         hashes, last_pages = self._find_cached_prefix(seq, reusable)
+        cached = paged = reusable if last_pages else len(hashes) * config.page_size
+        if states and (cached := states.longest_hit(seq, paged)) < paged:
+            hashes, last_pages = hashes[: cached // config.page_size], []
+        if states and not states.has_room(seq, cached):
+            return None
         hit, length = len(hashes), config.pages_of(len(seq))
         starts = [max(hit - kept, 0) for kept in config.window_pages]
         ends = [min(n + peak, length) for n, peak in zip(starts, config.peak_pages, strict=True)]
@@ -58,7 +69,22 @@ class KVCacheManager:
             self.start[group, row], self.end[group, row] = start, end
         copies = [(page, int(self.block_tables[g, row, hit])) for g, page in enumerate(last_pages)]
         self._new_rows[row] = hit, copies
-        return reusable if last_pages else hit * config.page_size
+        if states:
+            states.admit(seq, row, cached)
+            if self._caches(seq):
+                # Pages without a state show where an earlier prompt parted from this one.
+                states.plan_to_save(seq, row, paged, shared=True)
+                states.plan_to_save(seq, row, reusable, shared=False)
+        return cached
+
+    def expect(self, seq: Sequence, row: int, other: Sequence) -> None:
+        """Has a new row save its state where its tokens part from those of a waiting sequence."""
+        if self.states and self._caches(seq) and other.reads_cache:
+            size = self._config.page_size
+            pages = min(len(seq), other.reusable) // size
+            pairs = zip(seq.page_hashes(pages, size), other.page_hashes(pages, size), strict=True)
+            common = sum(own == its for own, its in pairs)
+            self.states.plan_to_save(seq, row, common * size, shared=True)
 
     def _find_cached_prefix(self, seq: Sequence, most: int) -> tuple[list[bytes], list[int]]:
         """Finds the longest prefix of up to `most` tokens that every group can serve.
@@ -190,6 +216,8 @@ class KVCacheManager:
         """Frees a row's pages. The full ones that it generated join the prefix cache."""
         size = self._config.page_size
         self.publish(seq, row, len(seq.prompt), computed)
+        if self.states:
+            self.states.free(seq, row, computed)
         if seq.is_beam and computed % size and not self.is_new(row):
             tail = seq.tail_hash(computed, size)
             for group, page in enumerate(self.block_tables[:, row, computed // size].tolist()):

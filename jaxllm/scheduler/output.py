@@ -40,6 +40,9 @@ class SchedulerOutput(Generic[S]):
     # For each group, the [3, entries] of (row, column, page) that the prefix cache supplied.
     shared_pages: dict[int, Ints]
     copied_pages: list[tuple[int, int]]  # Sources and targets, to copy at once before the step.
+    # For recurrent layers, [n, 4] of (first token, length, source slot or -1, target slot), in the
+    # order in which they take effect. None if the model has no such layers.
+    state_segments: Ints | None
     new_sequences: list[S]  # The sequences that run for the first time.
     prompt_spans: list[PromptSpan[S]]
     capture_layers: tuple[int, ...]  # The inner layers whose residuals are needed, ascending.

@@ -61,7 +61,13 @@ class Scheduler(Generic[S]):
         A step in flight may still write to the freed pages, but it does so before any reuse.
         """
         for seq in updates.rejected:
-            if seq.row is not None:
+            if seq.row is None:
+                continue
+            if self.config.state_slots and not seq.steps_back:
+                # Its recurrent state has moved on. It starts again, and then keeps older ones.
+                seq.steps_back = True
+                self.add(self._release(seq.row))
+            else:
                 self.batch.step_back(seq.row)
         for seq in updates.finished:
             if seq.row is not None:
@@ -141,6 +147,8 @@ class Scheduler(Generic[S]):
             self.kv_cache_manager.retract(row, start + count, start + earlier)
         batch.num_scheduled_tokens[row] = count
         self.kv_cache_manager.publish(batch.running[row], row, start, start + count)
+        if states := self.kv_cache_manager.states:
+            states.set_chunk(batch.running[row], row, start, start + count)
 
     def _next_waiting(self) -> S | None:
         """Returns the most urgent waiting sequence, unless its adapter must wait for a slot.
@@ -193,10 +201,13 @@ class Scheduler(Generic[S]):
                 seq.switch_to_long_rope()
             else:
                 limit = min(limit, short + 1)
-        cached = self.kv_cache_manager.admit(seq, batch.free_rows[-1], len(batch.running))
-        if cached is not None:
-            batch.admit(seq, cached, limit)
-        return cached is not None
+        row = batch.free_rows[-1]
+        if (cached := self.kv_cache_manager.admit(seq, row, len(batch.running))) is None:
+            return False
+        batch.admit(seq, cached, limit)
+        if self.config.state_slots and (other := self.waiting.first()):
+            self.kv_cache_manager.expect(seq, row, other)
+        return True
 
     def _release(self, row: int) -> S:
         """Frees a row and its pages, and returns its sequence."""

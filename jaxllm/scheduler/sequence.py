@@ -47,6 +47,7 @@ class Sequence:
     row: int | None = None  # The scheduler sets this to its row of the batch while it runs.
     cached_tokens: int | None = None  # The tokens that the prefix cache served when it first ran.
     preemptions: int = 0
+    steps_back: bool = False  # It has rejected a token, so recurrent layers keep older states.
     uses_long_rope: bool = False  # It is longer than `SchedulerConfig.short_context`.
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
 
@@ -90,6 +91,16 @@ class Sequence:
                 parent = _digest(parent + data[start : start + 4 * page_size])
                 hashes.append(parent)
         return hashes[:pages]
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that the prefix cache may serve.
+
+        The last token is always computed, for its logits, and so are the wanted positions. One that
+        `steps_back` needs the state before its last token in a slot of its own.
+        """
+        last = max(len(self) - 1 - self.steps_back, 0)
+        return min(self.wanted_positions.start, last) if self.wanted_positions else last
 
     def tail_hash(self, length: int, page_size: int) -> bytes:
         """Returns the hash of the partly filled page in which the first `length` tokens end."""

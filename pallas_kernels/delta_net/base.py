@@ -12,7 +12,8 @@ A state is those matrices and the convolution's last inputs. States live in numb
 The host describes a step as segments [n, 4] of (start, length, source, target). A segment takes the
 state in slot `source`, or zeros if that is negative, through the step's tokens [start, start +
 length), and leaves the result in slot `target`. So going on from a saved state needs no copy.
-Segments take effect in the order given, and one may read what an earlier one wrote.
+Segments take effect in the order given, and one may read what an earlier one wrote. A slot
+that several sequences read is not written after any of them has.
 """
 
 import abc

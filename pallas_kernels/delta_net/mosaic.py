@@ -17,7 +17,6 @@ DIM = 128  # The width of every head. A program has one thread for each of a hea
 class MosaicDeltaNet(XlaDeltaNet):
     """Updates all the singles in place, with one launch. Ordered segments stay with XLA."""
 
-    capability: int = 90  # The kernel is the same for every card.
     interpret: bool = False  # Runs on the CPU, looking for races.
 
     @staticmethod

@@ -34,7 +34,7 @@ def whole_sequence(spec: DeltaNetSpec, taps: NDArray[Any], inputs: Any) -> NDArr
 def random_inputs(rng: np.random.Generator, spec: DeltaNetSpec, tokens: int, dtype: str) -> Any:
     log_decay, beta = rng.random((2, tokens, spec.value_heads), np.float32)
     qkv = rng.standard_normal((tokens, spec.channels), np.float32).astype(jnp.dtype(dtype))
-    return DeltaNetInputs(qkv, -(log_decay**4), beta)
+    return DeltaNetInputs._make([qkv, -(log_decay**4), beta])
 
 
 def error(net: DeltaNet, tokens: int, dtype: str, seed: int = 0) -> float:

@@ -20,6 +20,7 @@ class Routes:
     sources: jax.Array  # int32 [rows]: each row's token. Padding rows have token 0.
     places: jax.Array  # int32 [tokens, top_k]: each token's rows.
     weights: jax.Array  # float32 [tokens, top_k]
+    choices: jax.Array  # int32 [tokens, top_k]: each token's experts.
 
     def tile_experts(self) -> jax.Array:
         """Returns each tile's expert [rows / tile]. Unused tiles have the number of experts."""
@@ -67,4 +68,4 @@ def route(
 
     places = jnp.where(real, by_rank(ends - sizes + seen - 1), rows)
     sources = jnp.zeros(rows, jnp.int32).at[places].set(jnp.arange(tokens)[:, None], mode="drop")
-    return Routes(tile, ends, sources, places, by_rank(shares))
+    return Routes(tile, ends, sources, places, by_rank(shares), by_rank(index[None]))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.cross_compile import TARGETS, compile_for
+from benchmarks.cross_compile import compile_for
 from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec, reference
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
@@ -65,7 +65,7 @@ def test_the_kernel_on_this_card(value_heads, tokens):
     capability = int(jax.devices()[0].compute_capability.replace(".", ""))
     if capability < 80:
         pytest.skip("needs sm_80")
-    net = MosaicDeltaNet(spec_of(16, value_heads), 32, decode_tokens=32, capability=capability)
+    net = MosaicDeltaNet(spec_of(16, value_heads), 32, decode_tokens=32)
     assert reference.error(net, tokens, "bfloat16") < reference.TOLERANCE
 
 
@@ -101,7 +101,7 @@ def build_in_place(target, net, tokens, dtype):
     ],
 )
 def test_a_decode_step_is_one_kernel_without_spills(target, spec, tokens, dtype):
-    net = MosaicDeltaNet(spec, 512, only_singles=True, capability=TARGETS[target].sm)
+    net = MosaicDeltaNet(spec, 512, only_singles=True)
     build = build_in_place(target, net, tokens, dtype)
     [kernel] = [name for name in build.ptx if "delta_net" in name]
     assert not build.usage(kernel).spill_bytes

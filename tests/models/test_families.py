@@ -14,12 +14,14 @@ from tests.lora.support import assert_scores, random_adapter
 from tests.support import greedy, random_checkpoint, random_prompts, run, tiny_llm
 
 FAMILIES = [
-    "olmo3",
+    "qwen3_5",
+    "gemma4",
+    "gpt_oss",
     "granitemoe",
-    "qwen3_moe",
-    "gpt_neox",
     "opt-narrow",
-    *map(support.slow_case, ("mixtral", "granite", "olmo2", "smollm3", "ministral3", "opt")),
+    *map(support.slow_case, ("qwen3_5_moe", "qwen3_next", "gemma4-moe", "gemma4_unified")),
+    *map(support.slow_case, ("qwen3_moe", "mixtral", "granite", "olmo2", "olmo3", "smollm3")),
+    *map(support.slow_case, ("ministral3", "gpt_neox", "opt")),
 ]
 PROMPTS = random_prompts([1, 30, 7, 45, 12], shared=35)
 
@@ -45,8 +47,8 @@ def test_an_adapter_on_every_linear_layer(family, tmp_path):
 
     llm, base = family
     linear = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
-    if getattr(base.config, "num_local_experts", 0):  # PEFT would take an MLP's name for experts.
-        linear = [name for name in linear if "self_attn" in name]
+    if any(".experts" in name for name, _ in base.named_modules()):
+        linear = [name for name in linear if "_attn" in name]  # PEFT takes an MLP for experts.
     model = random_adapter(base, tmp_path, target_modules=[n for n in linear if ".layers." in n])
     request = LoRARequest("a", 1, tmp_path)
     [output] = run(llm, PROMPTS[0], greedy(2, logprobs=-1), lora_request=request)
@@ -151,3 +153,39 @@ def test_the_published_xlm_roberta(caplog):
         expected = model(torch.tensor([tokenizer(text).input_ids]))[0][0].detach()
         np.testing.assert_allclose(output.outputs.data, expected, atol=1e-3)
     assert not [each for each in caplog.records if each.name.startswith("jaxllm")]
+
+
+def test_tensors_that_published_checkpoints_carry_in_vain_pass_in_silence(tmp_path, caplog):
+    from safetensors.numpy import save_file
+
+    state = {
+        name: each.numpy()
+        for name, each in random_checkpoint("gemma4", tmp_path).state_dict().items()
+    }
+    for path in tmp_path.glob("model*"):
+        path.unlink()
+    spare = ["model.layers.2.self_attn.k_proj.weight", "mtp.fc.weight", "model.audio_tower.a"]
+    spare.append("model.layers.1.self_attn.v_norm.weight")
+    save_file(state | dict.fromkeys(spare, np.zeros(1, "f4")), tmp_path / "model.safetensors")
+    tiny_llm(tmp_path)
+    assert caplog.messages[-1].endswith(f"tensors: {spare[-1]}")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}),
+        ("qwen3_5", {"layer_types": ["sliding_attention", *["full_attention"] * 2]}),
+        ("qwen3_5", {"hidden_act": "gelu"}),
+        ("qwen3_5", {"linear_num_value_heads": 3}),
+        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("gemma4", {"per_layer_config": {"0": {"sliding_window": 3}}}),
+        ("gemma4", {"per_layer_config": {"1": {"head_dim": 16}}}),
+        ("gemma4", {"num_kv_shared_layers": 3}),
+        ("gemma4", {"vocab_size_per_layer_input": 300}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+    ],
+)
+def test_a_field_that_cannot_be_followed_is_named(checkpoint, name, changes):
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        tiny_llm(checkpoint(name)[0], hf_overrides=changes)

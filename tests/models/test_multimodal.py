@@ -20,6 +20,8 @@ _VISION |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 16}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}
 _QWEN = {**TINY["qwen2"][1], "rope_parameters": _MROPE}
+_QUARTER = {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_QWEN3_5 = {**TINY["qwen3_5"][1], "rope_parameters": {**_MROPE, **_QUARTER}}
 WRAPPED = {
     "gemma3": (TINY["gemma3"][1], _VISION),
     "idefics3": (TINY["llama3"][1], _VISION),
@@ -27,11 +29,22 @@ WRAPPED = {
     "mistral3": ({**TINY["ministral3"][1], "model_type": "ministral3"}, _VISION),
     "qwen2_vl": (_QWEN, {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}),
     "qwen2_5_vl": (_QWEN, {**_QWEN_VISION, "out_hidden_size": 16}),
+    "qwen3_5": (_QWEN3_5, {**_QWEN_VISION, "out_hidden_size": 16}),
+    "qwen3_5_moe": (TINY["qwen3_5_moe"][1], {**_QWEN_VISION, "out_hidden_size": 16}),
+    "gemma4": (
+        {**TINY["gemma4"][1], "use_bidirectional_attention": "vision", "pad_token_id": 0},
+        {**_VISION, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
+    "gemma4_unified": (
+        {**TINY["gemma4_unified"][1], "pad_token_id": 0},
+        {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2, "mm_posemb_size": 8},
+    ),
     "qwen3_vl": (
         {**_QWEN, "head_dim": 16, "rope_parameters": {**_MROPE, "mrope_interleaved": True}},
         {**_QWEN_VISION, "out_hidden_size": 16, "deepstack_visual_indexes": [0]},
     ),
 }
+_RARER = "idefics3", "qwen2_5_vl", "qwen3_5_moe", "gemma4_unified"
 [PROMPT] = random_prompts([40])
 
 
@@ -41,9 +54,10 @@ def wrapped(model_type, folder, **saving):
 
     torch.manual_seed(0)
     text, vision = copy.deepcopy(WRAPPED[model_type])
-    text |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    text = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None} | text
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForImageTextToText.from_config(config, **plain).eval()
     support.perturb(model).save_pretrained(folder, **saving)
     return model
 
@@ -54,7 +68,12 @@ def scored(llm, **options):
 
 @pytest.mark.parametrize(
     ("model_type", "as_published"),
-    [*((name, True) for name in WRAPPED), ("gemma3", False), ("qwen2_vl", False)],
+    [
+        *((name, True) for name in WRAPPED if name not in _RARER),
+        *(support.slow_case(name, True) for name in _RARER),
+        *((name, False) for name in ("gemma3", "qwen2_vl")),
+        support.slow_case("qwen3_5_moe", False),
+    ],
 )
 def test_the_text_model_matches_and_no_vision_weight_is_read(
     tmp_path, monkeypatch, caplog, model_type, as_published

@@ -300,6 +300,10 @@ _WIDE_VOCABULARY = {"vocab_size": 30011}
 _WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 16}
 _EXPERTS = {"architectures": ["MixtralForCausalLM"], "hidden_size": 256, "intermediate_size": 512}
 _EXPERTS |= {"num_local_experts": 64, "num_experts_per_tok": 6}
+_RECURRENT = {"architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 4}
+_OWN_INPUTS = {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
+_OWN_INPUTS |= {"num_hidden_layers": 12, "vocab_size_per_layer_input": 512}
+_SINKS = _EXPERTS | {"architectures": ["GptOssForCausalLM"]}
 _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
 
 
@@ -315,6 +319,10 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
         slow_case(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
         slow_case(_DEEP, {}),
         slow_case(_EXPERTS, {}),
+        slow_case(_RECURRENT, {}),
+        slow_case(_RECURRENT, {"attention_backend": "xla"}),
+        slow_case(_OWN_INPUTS, {}),
+        slow_case(_SINKS, {}),
         slow_case(_EXPERTS, {"dtype": "bfloat16", "attention_backend": "xla"}),
         slow_case({"num_attention_heads": 32, "num_key_value_heads": 32}, {}),
         slow_case({"num_attention_heads": 32, "num_key_value_heads": 8}, {"batch_invariant": True}),

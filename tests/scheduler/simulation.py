@@ -36,6 +36,7 @@ class Simulation:
         self._in_flight = []
         # The device's state, which only steps change.
         self._kv_cache = {}  # By slot: the group, salt and tokens that its keys were computed from.
+        self._states = {}  # By slot: the salt and tokens that a recurrent state has seen.
         self._table = {}
         self._last_sampled = {}
         self._adapters = {-1: None}
@@ -68,7 +69,7 @@ class Simulation:
         if self.overlapped:
             results, self._in_flight = self._in_flight, results
         for seq, token in results:
-            if not seq.finish_reason and self.rejects():
+            if not (seq.finish_reason or seq.is_beam) and self.rejects():
                 self.scheduler.update_from_output(SequenceUpdates([], {seq}))
                 self._in_flight = [each for each in self._in_flight if each[0] is not seq]
             elif not seq.finish_reason:
@@ -90,6 +91,8 @@ class Simulation:
         assert self.scheduler.schedule() is None
         assert not self.scheduler.kv_cache_manager.allocator._protected
         assert self.scheduler.kv_cache_manager.allocator.available == self.limits.total_pages
+        if states := self.scheduler.kv_cache_manager.states:
+            assert states.allocator.reclaimable == self.limits.state_slots
 
     def _run(self, scheduled):
         size, running = self.limits.page_size, self.scheduler.batch.running
@@ -104,6 +107,13 @@ class Simulation:
         for group, entries in scheduled.shared_pages.items():
             for row, column, page in entries.T.tolist():
                 self._table[group, row, column] = page
+        self._kv_cache |= {
+            target * size + offset: self._kv_cache.get(source * size + offset)
+            for source, target in scheduled.copied_pages
+            for offset in range(size)
+        }
+        if self.limits.state_slots:
+            self._run_segments(scheduled)
 
         if self.limits.adapter_slots:
             self._adapters |= scheduled.adapter_loads
@@ -142,6 +152,20 @@ class Simulation:
             self._last_sampled[row] = self._truth[seq][position + 1]
             results.append((seq, self._last_sampled[row]))
         return results
+
+    def _run_segments(self, scheduled):
+        covered = []
+        assert len(scheduled.state_segments) <= len(scheduled.rows)
+        for start, length, source, target in scheduled.state_segments.tolist():
+            seq = self.scheduler.batch.running[scheduled.rows[start]]
+            first, origin = scheduled.positions[start], (seq.cache_salt, seq.adapter)
+            assert length > 0 and scheduled.rows[start + length - 1] == seq.row
+            before = (*origin, ()) if source < 0 else self._states[source]
+            assert before == (*origin, self._truth[seq][:first])
+            assert 0 <= target < self.limits.state_slots
+            self._states[target] = (*origin, self._truth[seq][: first + length])
+            covered += range(start, start + length)
+        assert sorted(covered) == list(range(len(scheduled.rows)))
 
     def _check_pages(self):
         running, manager = self.scheduler.batch.running, self.scheduler.kv_cache_manager

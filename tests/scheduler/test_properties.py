@@ -37,15 +37,25 @@ def windowed_limits(draw):
     )
 
 
+@st.composite
+def recurrent_limits(draw):
+    config = draw(tight_limits())
+    return dataclasses.replace(
+        config, state_slots=config.max_seqs + draw(st.sampled_from([3, 4, 12]))
+    )
+
+
 def arrive(simulation, rng):
     """Prompts are cut from two texts that the model would write, so most share a prefix."""
     longest = simulation.limits.max_model_len
     prompt = list(continued(rng.choice([[0], [1, 1, 0]]), longest)[: rng.randrange(1, longest)])
     if rng.random() < 0.3:
         prompt[rng.randrange(len(prompt))] = 2
+    is_beam = rng.random() < 0.15
     simulation.add(
         prompt,
-        rng.randint(1, longest - len(prompt)),
+        1 if is_beam else rng.randint(1, longest - len(prompt)),
+        is_beam=is_beam,
         priority=rng.choice([0, 0, 0, -1, 1, 2]),
         stops_after=rng.choice([None, None, 1, 2, 5]),
         cache_salt=rng.choice([None, None, None, "", "None", "a"]),
@@ -54,7 +64,7 @@ def arrive(simulation, rng):
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
-@pytest.mark.parametrize("configs", [tight_limits, windowed_limits])
+@pytest.mark.parametrize("configs", [tight_limits, windowed_limits, recurrent_limits])
 @settings(max_examples=300)
 @given(st.data(), st.integers(0, 2**32))
 def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(

@@ -23,6 +23,8 @@ CHANGES["mistral"] = ROTARY | {"num_key_value_heads": 4}
 CHANGES["gemma2"] = ROTARY | {"num_key_value_heads": 1}
 CHANGES["gpt_neox"] = {"num_attention_heads": 4, "intermediate_size": 82}
 CHANGES["opt"] = {"num_attention_heads": 4, "ffn_dim": 82, "max_position_embeddings": 128}
+_RECURRENT = ROTARY | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+CHANGES |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), _RECURRENT)
 slow = pytest.mark.slow
 
 
@@ -71,7 +73,8 @@ def assert_matches(llm, model, atol=2e-4, **options):
                 "gemma3",
                 "phi3",
                 *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),
-                *("granitemoe", "mixtral"),
+                *("granitemoe", "mixtral", "gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
+                *("gemma4", "gemma4-moe", "gemma4_unified"),
             )
         ),
     ],

@@ -9,6 +9,7 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import MemoryPlan, size_text
+from jaxllm.models.context import KVSpec
 from jaxllm.models.sharding import sizes_that_divide
 from jaxllm.runner.free_memory import live_engines
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
@@ -17,6 +18,7 @@ from jaxllm.scheduler.config import SchedulerConfig
 
 _LARGEST_SHARE = 0.95  # The most of a card that the advice gives to JAX's allocator.
 _MOST_CARDS, _FEW_SEQS, _MOST_CHANGES = 8, 32, 3
+_FEW_STATES = 4  # Each running sequence holds the large states of any recurrent layers.
 
 
 def plan_or_refuse(sizing: Sizing) -> tuple[MemoryFootprint, MemoryPlan]:
@@ -45,7 +47,7 @@ def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
             value=context,
         )
     pages = limits.pages_per_group if sizing.sets_cache else limits.pages_for_one(context)
-    cache = pages * footprint.page
+    cache = pages * footprint.page + footprint.states
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
     ways = "; ".join(_ways_out(sizing, capacity))
     needed = footprint.weights + footprint.adapters + footprint.working + cache
@@ -106,7 +108,9 @@ def _changes(sizing: Sizing, capacity: int) -> Iterator[tuple[str, Any]]:
     for name in (*unset, "kv_cache_memory_bytes", "num_gpu_blocks_override"):
         if getattr(args, name) is not None:
             yield name, None
-    if args.max_num_seqs or args.batch_invariant:
+    if not all(isinstance(spec, KVSpec) for spec in sizing.model.cache_specs()):
+        yield "max_num_seqs", None if args.max_num_seqs else _FEW_STATES
+    elif args.max_num_seqs or args.batch_invariant:
         yield "max_num_seqs", _FEW_SEQS if args.batch_invariant else None
     if args.max_logprobs == -1:
         yield "max_logprobs", None

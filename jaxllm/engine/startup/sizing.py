@@ -21,6 +21,7 @@ from pallas_kernels.attention import AttentionSpec
 _CPU_CACHE_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
 _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
+_FEWEST_SAVED = 4  # The slots for recurrent states, beyond one for each running sequence.
 # Under `batch_invariant`, attention reads whole blocks of up to so many positions, which may start
 # before the window. Their pages must stay the sequence's own.
 _INVARIANT_BLOCK = 256
@@ -84,15 +85,16 @@ class Sizing:
         return max(footprints, key=merit)
 
     def _with_batch_limits(self) -> MemoryFootprint:
-        """Halves unset batch limits while the steps would get more memory than the KV cache."""
+        """Halves unset batch limits while steps and states would get more memory than pages."""
         args, hardware = self.args, self.hardware
         seqs, tokens = hardware.default_max_seqs, hardware.default_token_budget
         if args.batch_invariant:  # It has one bucket, so that rounding never varies.
             return self._with_cache(hardware.invariant_batch, hardware.invariant_batch)
         while True:
             footprint = self._with_cache(seqs, tokens)
-            spare = (self.limit or 2**63) - footprint.total + footprint.cache
-            roomy = self.fits(footprint) and (self.sets_cache or spare >= footprint.working)
+            spare = (self.limit or 2**63) - footprint.total + footprint.cache - footprint.states
+            batched = footprint.working + footprint.states
+            roomy = self.fits(footprint) and (self.sets_cache or spare >= batched)
             if roomy or (seqs, tokens) == (_FEWEST_SEQS, _FEWEST_TOKENS):
                 return footprint
             seqs, tokens = max(seqs // 2, _FEWEST_SEQS), max(tokens // 2, _FEWEST_TOKENS)
@@ -160,9 +162,9 @@ class Sizing:
             max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
             short_context=model.stem.short_context,
             windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
+            state_slots=seqs + max(seqs // 4, _FEWEST_SAVED) if self._kv_layout.state_specs else 0,
         )
-        kinds = dict.fromkeys(self._kv_layout.specs)
-        specs = {kind: self._attention_spec(kind, limits) for kind in kinds}
+        specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.kv_specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
         return MemoryFootprint(
             self._shapes, self._kv_layout, specs, limits, layout, self.hardware, args.max_logprobs
@@ -180,6 +182,7 @@ class Sizing:
             # A window that holds the whole context needs no work list of its own.
             window=kind.window if (kind.window or 0) < limits.max_model_len else None,
             soft_cap=kind.soft_cap,
+            sinks=kind.sinks,
             causal=self.model.causal,
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),

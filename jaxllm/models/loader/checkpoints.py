@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from jaxllm.models.base import Model
-from jaxllm.models.names import is_needless, usual_name
+from jaxllm.models.names import usual_name
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
@@ -91,9 +91,9 @@ class Checkpoint:
             raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
         return _FLOATS[dtype]
 
-    def unused(self, *, causal: bool) -> list[str]:
+    def unused(self, model: Model) -> list[str]:
         """Lists the tensors that were never checked, except those known to be redundant."""
-        return sorted(name for name in self._unused if not is_needless(name, causal=causal))
+        return sorted(name for name in self._unused if not model.is_needless(name))
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)

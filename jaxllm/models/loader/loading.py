@@ -18,7 +18,7 @@ from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.formats import Weight, WeightFormat, is_packed
 from jaxllm.models.layers import Matrix, modules
-from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.checkpoints import Checkpoint, Reader
 from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
@@ -54,7 +54,7 @@ class Place(NamedTuple):
     leaf: int  # The weight's index in `numbered`.
     rows: slice
     shape: tuple[int, ...]  # The tensor's shape in the checkpoint.
-    transposed: bool
+    transposed: bool  # Whether the tensor has its last two axes the other way round.
 
 
 def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) -> dict[str, Place]:
@@ -71,7 +71,8 @@ def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) ->
             parts = [(stacked, weights[leaf].shape[0])]
         for name, rows in parts:
             lead = (experts, rows // experts) if experts and not parts[1:] else (rows,)
-            shape = (*lead, *weights[leaf].shape[1:])[:: -1 if param.transposed else 1]
+            shape = (*lead, *weights[leaf].shape[1:])
+            shape = (*shape[:-2], shape[-1], shape[-2]) if param.transposed else shape
             found[prefix + name] = Place(leaf, slice(start, start + rows), shape, param.transposed)
             start += rows
     return found
@@ -128,13 +129,25 @@ class _Stored:
         rows, *rest = (
             slice(*each.indices(n)[:2]) for each, n in zip(index, self.shape, strict=True)
         )
-        pieces = []
+        pieces: list[NDArray[Any]] = []
         for read, place in self._parts:
             first, last = place.rows.start, place.rows.stop
             own = slice(max(rows.start, first) - first, min(rows.stop, last) - first)
-            if own.start < own.stop:
-                pieces.append(read((*rest, own)).T if place.transposed else read((own, *rest)))
+            if own.start < own.stop and place.transposed:
+                pieces += _read_transposed(read, place.shape, own, rest[0])
+            elif own.start < own.stop:
+                pieces.append(read((own, *rest)))
         return np.concatenate(pieces) if pieces[1:] else pieces[0]
+
+
+def _read_transposed(
+    read: Reader, shape: tuple[int, ...], rows: slice, columns: slice
+) -> Iterator[NDArray[Any]]:
+    """Reads a slice of a weight [n * outputs, inputs] from a tensor [n, inputs, outputs]."""
+    inputs, outputs = shape[-2:]
+    for n in range(rows.start // outputs, -(-rows.stop // outputs)):
+        own = slice(max(rows.start - n * outputs, 0), min(rows.stop - n * outputs, outputs))
+        yield read((slice(n * inputs + columns.start, n * inputs + columns.stop), own)).T
 
 
 def read_ahead(stored: Iterable[Any]) -> Iterator[NDArray[Any]]:
@@ -175,7 +188,7 @@ def load_weights(
     for name, place in places(model.whole, checkpoint.__contains__).items():
         checkpoint.check(name, place.shape)
         parts[place.leaf][name] = place
-    if unused := checkpoint.unused(causal=model.whole.causal):
+    if unused := checkpoint.unused(model.whole):
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
     params = list(_params(indices))

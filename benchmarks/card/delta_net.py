@@ -1,0 +1,44 @@
+"""Times one recurrent layer of Qwen3.5-9B, with the Mosaic kernel and with XLA."""
+
+import time
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.card.machine import Machine, delta_nets
+from benchmarks.card.report import Result
+from benchmarks.timing import normal
+from pallas_kernels.delta_net import DeltaNet, reference
+
+_CALLS = 8
+
+
+def time_steps(machine: Machine) -> Iterator[Result]:
+    """Yields the microseconds of decode and prefill steps, beside those of moving the states."""
+    nets = delta_nets(machine.hardware, small=machine.small)
+    for seqs, length in ((2, 1),) if machine.small else ((64, 1), (1, 1), (4, 512), (64, 32)):
+        result: Result = {"sequences": seqs, "tokens_each": length}
+        for name, net in nets.items():
+            result[f"{name}_us"] = 1e6 * _seconds(net, seqs, length, machine.dtype)
+        moved = 2 * seqs * nets["xla"].spec.state_bytes
+        yield result | {"roofline_us": 1e6 * moved / machine.ceilings.bytes_per_s}
+
+
+def _seconds(net: DeltaNet, seqs: int, length: int, dtype: str) -> float:
+    spec, tokens = net.spec, seqs * length
+    segments = np.array([(n * length, length, n, n) for n in range(seqs)], np.int32)
+    form = net.form_for(segments, tokens)
+    inputs = reference.random_inputs(np.random.default_rng(0), spec, tokens, dtype)
+    taps = normal((spec.channels, spec.conv_width), "float32")
+    given = jax.device_put((taps, inputs, form.list_work(segments, tokens)))
+    state = jax.tree.map(jnp.zeros_like, net.state_type(seqs))
+    run, times = jax.jit(form.run, donate_argnums=0), []
+    for _ in range(3):  # The first round compiles.
+        begun = time.perf_counter()
+        for _ in range(_CALLS):
+            _, state = run(state, *given)
+        jax.block_until_ready(state)
+        times.append(time.perf_counter() - begun)
+    return min(times) / _CALLS

@@ -1,0 +1,97 @@
+"""gpt-oss, with attention sinks, and experts that have biases and a clamped activation."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm._flax import nnx
+from jaxllm.models.base import ModelDims, Splits
+from jaxllm.models.experts import ExpertMatrix, ExpertNames, Experts, ExpertSizes
+from jaxllm.models.layers import Parameter, weight
+from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
+from jaxllm.models.splits import OUTPUTS, Split
+from pallas_kernels.experts import Routes
+
+_NAMES = ExpertNames(
+    "mlp.router.weight", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", transposed=True
+)
+
+
+class ClampedExperts(Experts):
+    """Experts whose first matrix has the rows of the gate and of the up projection in turn."""
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        count, hidden, inner = (
+            config.num_local_experts,
+            config.hidden_size,
+            config.intermediate_size,
+        )
+        sizes = ExpertSizes(count, config.num_experts_per_tok, hidden, inner)
+        super().__init__(_NAMES, sizes, jax.nn.sigmoid, dtype, renormalise=True)
+        self.alpha, self.limit = getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
+        self.router_bias = Parameter("mlp.router.bias", count)
+        for matrix, name, width in (
+            (self.gate_up, "gate_up", 2 * inner),
+            (self.down, "down", hidden),
+        ):
+            bias = weight({f"mlp.experts.{name}_proj_bias": count}, width, dtype=jnp.float32)
+            matrix.bias = nnx.data(bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        routes = self.route(self.router.matmul(x, jnp.float32) + self.router_bias())
+        bias: jax.Array = (self.down.bias[...][routes.choices] * routes.weights[..., None]).sum(1)
+        return self.compute(x, routes) + bias
+
+    def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
+        bias = self.gate_up.bias[...].at[routes.tile_experts()].get(mode="clip")
+        biased = gate_up.reshape(len(bias), routes.tile, -1).astype(jnp.float32) + bias[:, None]
+        gate, up = jnp.unstack(biased.reshape(len(gate_up), -1, 2), axis=2)
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        inner: jax.Array = gate * self.activation(self.alpha * gate) * (up + 1)
+        return inner
+
+    def splits(self) -> list[tuple[ExpertMatrix, Split]]:
+        experts, _, _, inner = self.sizes
+        pairs = Split(OUTPUTS, (2 * inner,) * experts, multiple=2)
+        return [(self.gate_up, pairs), *super().splits()[1:]]
+
+
+class GptOssLayer(LlamaLayer):
+    """A Llama layer with experts, in which each head has a sink."""
+
+    has_sinks = True
+
+    def __init__(
+        self,
+        config: Any,
+        dims: ModelDims,
+        layout: LlamaVariant,
+        window: int | None,
+        dtype: DTypeLike,
+    ) -> None:
+        super().__init__(config, dims, layout, window, dtype)
+        del self.gate_up, self.down
+        self.experts = ClampedExperts(config, dtype)
+        self.sinks = Parameter("self_attn.sinks", dims.heads)
+
+    def __call__(self, x: jax.Array, shared: Any, attend: Any) -> jax.Array:
+        with_sinks = functools.partial(attend.attention, sinks=self.sinks().astype(jnp.float32))
+        return super().__call__(x, shared, with_sinks)
+
+    def splits(self) -> Splits:
+        return [*super().splits(), (self.sinks, Split(OUTPUTS, (self.dims.heads,)))]
+
+
+class GptOss(Llama):
+    """The gpt-oss family, in which every other layer has a short sliding window."""
+
+    model_type = "gpt_oss"
+    has_experts = True
+    layer_class = GptOssLayer
+
+    def layout(self, config: Any) -> LlamaVariant:
+        bias = config.attention_bias
+        return LlamaVariant(qkv_bias=bias, output_bias=bias, slides=True)
