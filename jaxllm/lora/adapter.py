@@ -40,7 +40,8 @@ _UNDERSTOOD = frozenset(
         "runtime_config",
     )
 )
-_EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate)\.")
+_EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate|router)\.")
+_BESIDE_LAYERS = re.compile(r"\.(per_layer_model_projection|project_in|project_out)\.")
 _POOLER = re.compile(r"(\w+\.)?pooler\.dense\.")
 _NOT_ON_EXPERTS = (
     "Adapters may not change experts or their router. Merge it into the model with PEFT, or train "
@@ -68,6 +69,7 @@ class Targets:
     base_prefix: str
     max_rank: int
     holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has an equal tensor by name.
+    is_needless: Callable[[str], bool]  # Whether the model computes nothing with a tensor.
 
     def resolve(self, name: str) -> str | None:
         """Returns the model's name for an adapter's layer or tensor, or None if it has none.
@@ -133,9 +135,11 @@ def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:
     """Returns whether a tensor that matches no target can safely be ignored.
 
     PEFT may save unchanged copies of the embeddings, and factors for a pooler that embedding models
-    do not use, or for a vision tower.
+    do not use, for a vision tower, or for K and V in layers that share another's.
     """
     if _POOLER.match(name) or NOT_TEXT.match(name):
+        return True
+    if _FACTOR.fullmatch(name) and targets.is_needless(name):
         return True
     if not _EMBEDDINGS.search(name) or "lora_" in name:
         return False
@@ -190,6 +194,11 @@ def _check_matched(unmatched: list[str], any_factor: bool) -> None:
         )
     if experts := [key for key in unmatched if _EXPERTS.search(key)]:
         raise _bad(f"{_NOT_ON_EXPERTS} This one has {experts[:4]}.")
+    if beside := [key for key in unmatched if _BESIDE_LAYERS.search(key)]:
+        raise _bad(
+            f"Adapters may not change a projection outside the layers: {beside[:4]}. Merge it into "
+            "the model with PEFT, or train one with that module in exclude_modules."
+        )
     if unmatched:
         raise _bad(
             f"{len(unmatched)} keys match no linear layer of this model, such as {unmatched[:4]}. "

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from huggingface_hub.errors import StrictDataclassError
@@ -21,6 +21,13 @@ _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_visio
 _OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
 _OTHER = "Use a model without it."
 _GEMMA_4 = "gemma4_text", "gemma4_unified_text"
+# transformers reads each of these only to fill in the field beside it, if that is absent.
+_SUPERSEDED = {
+    "full_attention_interval": "layer_types",
+    "global_head_dim": "per_layer_config",
+    "num_global_key_value_heads": "per_layer_config",
+    "experts_per_token": "num_experts_per_tok",
+}
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
     **dict.fromkeys(_MULTIMODAL_FIELDS, _MULTIMODAL),
@@ -75,12 +82,15 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     """Reads config.json, and applies `overrides` to it, or to its text model if it has one."""
     fields = source.read_json("config.json", required=True)
     try:
-        if wrapper := None if is_registered(fields) else wrapper_for(fields):
+        wrapper, head = (None, "") if is_registered(fields) else wrapper_for(fields)
+        if wrapper:
             fields, overrides = _unwrapped(wrapper, fields, overrides)
         edited, changes = _edit(overrides, fields) if callable(overrides) else (None, overrides)
+        _check_not_superseded(changes or {}, _SUPERSEDED.values() if edited else fields)
         fields = _overridden(fields, changes or {})
         _check_fields(fields, fields.get("model_type"))
         family, suffix = family_for(fields)
+        suffix = head or suffix
         config = _build(family.model_type, fields)
         if type(edited) is type(config):
             # Building derives some fields anew. Only those in `derived` should keep the new value.
@@ -136,6 +146,12 @@ def _edit(function: Callable[[Any], Any], fields: Mapping[str, Any]) -> tuple[An
     return config, {key: after.get(key) for key in changed if not key.startswith("_")}
 
 
+def _check_not_superseded(overrides: Mapping[str, Any], present: Collection[str]) -> None:
+    for name, field in _SUPERSEDED.items():
+        if name in overrides and field in present and field not in overrides:
+            raise invalid("hf_overrides", overrides, f"set {field}, which supersedes {name}")
+
+
 def _check_fields(fields: Mapping[str, Any], model_type: Any) -> None:
     for name, way_out in _REFUSED.items():
         # Gemma 4 checks its layers' settings itself, and "vision" concerns only images.
@@ -171,7 +187,8 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         nested = set(overrides.get("rope_parameters") or ()) == kinds
         if not (nested and {"rope_scaling", "rope_theta"}.isdisjoint(overrides)):
             raise invalid("hf_overrides", overrides, f"give rope_parameters for {sorted(kinds)}")
-        return merged | {"rope_scaling": None}
+        merged.pop("rope_scaling", None)
+        return merged
     rope = {"rope_theta": fields["rope_theta"]} if "rope_theta" in fields else {}
     rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     kept = {"rope_theta", "partial_rotary_factor"}  # These outlast a change of the scaling's type.

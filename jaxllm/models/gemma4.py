@@ -111,11 +111,8 @@ class Gemma4Layer(TransformerLayer):
         dtype: DTypeLike,
     ) -> None:
         self.dims, self.window, self.kv_from = dims, window, kv_from
-        q, kv, bias = (
-            dims.heads * dims.head_dim,
-            dims.kv_heads * dims.head_dim,
-            config.attention_bias,
-        )
+        q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+        bias = config.attention_bias
         parts, inner = {"self_attn.q_proj": q}, config.intermediate_size
         if kv_from is None:
             parts["self_attn.k_proj"] = kv
@@ -146,7 +143,7 @@ class Gemma4Layer(TransformerLayer):
             x, self.post_mlp_norm(self.experts.beside(x, update) if self.experts else update)
         )
         x = self.add(x, self.own_input(x, shared[1])) if self.own_input else x
-        return x * jax.lax.stop_gradient(self.gain())  # It is a constant, which is not trained.
+        return x * jax.lax.stop_gradient(self.gain())  # transformers does not train it.
 
     def attention(self, x: jax.Array, turns: jax.Array, context: ForwardContext) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
@@ -203,7 +200,7 @@ class Gemma4(Model):
             config.num_attention_heads,
             *heads[kinds[0]],
             mlp_width=(4 if config.use_double_wide_mlp else 2) * config.intermediate_size,
-            context=config.max_position_embeddings,
+            context=max(rope.context for rope in ropes),
             attention_scale=1.0,
             logit_cap=config.final_logit_softcapping,
             per_layer_inputs=len(kinds) * own_width,

@@ -24,21 +24,15 @@ class ClampedExperts(Experts):
     """Experts whose first matrix has the rows of the gate and of the up projection in turn."""
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
-        count, hidden, inner = (
-            config.num_local_experts,
-            config.hidden_size,
-            config.intermediate_size,
-        )
+        count = config.num_local_experts
+        hidden, inner = config.hidden_size, config.intermediate_size
         sizes = ExpertSizes(count, config.num_experts_per_tok, hidden, inner)
         super().__init__(_NAMES, sizes, jax.nn.sigmoid, dtype, renormalise=True)
         self.alpha, self.limit = getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit
         self.router_bias = Parameter("mlp.router.bias", count)
-        for matrix, name, width in (
-            (self.gate_up, "gate_up", 2 * inner),
-            (self.down, "down", hidden),
-        ):
-            bias = weight({f"mlp.experts.{name}_proj_bias": count}, width, dtype=jnp.float32)
-            matrix.bias = nnx.data(bias)
+        bias = functools.partial(weight, dtype=jnp.float32)
+        self.gate_up.bias = nnx.data(bias({"mlp.experts.gate_up_proj_bias": count}, 2 * inner))
+        self.down.bias = nnx.data(bias({"mlp.experts.down_proj_bias": count}, hidden))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         routes = self.route(self.router.matmul(x, jnp.float32) + self.router_bias())

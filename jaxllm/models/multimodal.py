@@ -10,6 +10,7 @@ _DERIVED_FIELDS = (
 )
 # These describe the whole checkpoint, so the outer configuration has the last word on them.
 _OUTER_FIELDS = "eos_token_id", "id2label", "label2id", "problem_type"
+_OTHER_HEADS = "Model", "ForSequenceClassification", "ForTokenClassification"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +59,17 @@ WRAPPERS = {
 }
 
 
-def wrapper_for(fields: Mapping[str, Any]) -> Wrapper | None:
-    """Returns the wrapper for the contents of config.json, or None for a text-only model."""
-    if names := fields.get("architectures"):
-        return next(filter(None, map(WRAPPERS.get, map(str, names))), None)
-    return next((w for w in WRAPPERS.values() if w.model_type == fields.get("model_type")), None)
+def wrapper_for(fields: Mapping[str, Any]) -> tuple[Wrapper | None, str]:
+    """Returns the wrapper for the contents of config.json, or None for a text-only model.
+
+    The second result is the architecture's suffix, if that names a head other than the usual one.
+    """
+    names = [str(name) for name in fields.get("architectures") or ()]
+    for name, wrapper in WRAPPERS.items():
+        is_its_type = wrapper.model_type == fields.get("model_type")
+        if name in names or (is_its_type and not names):
+            return wrapper, ""
+        for head in _OTHER_HEADS if is_its_type else ():
+            if name.replace("ForConditionalGeneration", head) in names:
+                return wrapper, head
+    return None, ""

@@ -26,11 +26,8 @@ class GatedAttention(Module):
     """Attention whose Q projection also gives a gate for each head's output."""
 
     def __init__(self, config: Any, dims: ModelDims, dtype: DTypeLike) -> None:
-        q, kv, bias = (
-            dims.heads * dims.head_dim,
-            dims.kv_heads * dims.head_dim,
-            config.attention_bias,
-        )
+        q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+        bias = config.attention_bias
         parts = {"self_attn.q_proj": 2 * q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
         self.head_dim = dims.head_dim
         self.qkv = Linear(dims.hidden, parts, dtype, bias=bias)

@@ -35,7 +35,7 @@ class RotaryEmbedding:
         A family that takes LongRoPE says with `long` which of its two sets of factors to use.
         """
         kind, magnitude = settings.get("rope_type", "default"), 1.0
-        if (share := settings.get("partial_rotary_factor") or 1) != 1 and kind != "proportional":
+        if (share := _share(settings)) != 1 and kind != "proportional":
             raise unsupported("partial_rotary_factor", share, "Only whole heads are rotated.")
         frequencies = float(settings["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
         trained = settings.get("original_max_position_embeddings") or context
@@ -66,7 +66,8 @@ class RotaryEmbedding:
         cls, settings: Mapping[str, Any], context: int, head_dim: int
     ) -> "RotaryEmbedding":
         """Does what `read` does, but rotates only a head's first `partial_rotary_factor`."""
-        width = int(head_dim * (settings.get("partial_rotary_factor") or 1))
+        if not 0 < (width := int(head_dim * _share(settings))) <= head_dim:
+            raise unsupported("partial_rotary_factor", _share(settings), "It must be in (0, 1].")
         return cls.read({**settings, "partial_rotary_factor": 1}, context, width)
 
     def turns(self, positions: jax.Array, native: Rows | None = None) -> jax.Array:
@@ -91,6 +92,10 @@ def apply_rotary(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> 
     halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
     turned: jax.Array = halves * cos + jnp.flip(halves, 2) * (sin * sign)
     return turned.reshape(x.shape).astype(x.dtype)
+
+
+def _share(settings: Mapping[str, Any]) -> float:
+    return 1 if (share := settings.get("partial_rotary_factor")) is None else float(share)
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:

@@ -52,7 +52,7 @@ def targets_of(
         for weight, parts in _modules(prefix, owner)
         for name, width in parts.items()
     }
-    return Targets(shapes, heads, last, model.base_prefix, max_rank, holds)
+    return Targets(shapes, heads, last, model.base_prefix, max_rank, holds, model.is_needless)
 
 
 class _Target(NamedTuple):

@@ -13,7 +13,7 @@ from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner.adapters import Slots
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.attention.native import NativeAttention
-from pallas_kernels.delta_net import DeltaNetInputs
+from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
 
 
@@ -57,8 +57,8 @@ class PagedContext(ForwardContext):
         return attended.reshape(q.shape)
 
     def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
-        outputs: jax.Array
-        outputs, self.kv_cache = self.backend.run(self.kv_cache, taps, inputs, self.work)
+        backend: DeltaNet = self.backend
+        outputs, self.kv_cache = backend.run(self.kv_cache, taps, inputs, self.work)
         return outputs
 
     def use_part(self, part: int, parts: int) -> None:

@@ -122,14 +122,9 @@ class ModelRunner:
         limits, plan = self.limits, self.memory_plan
         tables = [np.zeros(each.shape, each.dtype) for each in block_table_types(limits)]
         tables, self._last_sampled = self._upload((tables, np.zeros(limits.max_seqs, "i4")))
-        structure, allocate = (
-            self._structure,
-            functools.partial(allocate_kv_cache, native=self._native),
-        )
-        types = (
-            structure.kv_cache_types(limits.total_pages),
-            structure.state_types(limits.state_slots),
-        )
+        allocate = functools.partial(allocate_kv_cache, native=self._native)
+        pages = self._structure.kv_cache_types(limits.total_pages)
+        types = pages, self._structure.state_types(limits.state_slots)
         arrays, states = self.placement.stacked(
             lambda _, device: jax.tree.map(lambda each: allocate(each, device), types)
         )

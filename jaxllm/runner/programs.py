@@ -144,9 +144,9 @@ def _forward(
     arrays, states = list(cache.arrays), list(cache.states)
     for n, (group, array, _, _) in enumerate(structure.kv_layout.places):
         x = context.before_layer(n, x)
-        backend = structure.kinds[structure.layers[n]].backend
-        own: list[Any] = states if backend < 0 else arrays
-        layer_context = context.for_layer(n, group, backend, weights.adapters[n])
+        kind = structure.kinds[structure.layers[n]]
+        own: list[Any] = states if kind.is_recurrent else arrays
+        layer_context = context.for_layer(n, group, kind.backend, weights.adapters[n])
         x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
     residuals = {**context.hidden_states, len(parts.layers): x}
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)

@@ -50,9 +50,13 @@ class LayerKind(NamedTuple):
     """What layers must have in common to share a traced program."""
 
     tree: Any
-    backend: int  # An index into `attentions`, or -1 for a recurrent layer.
+    backend: int  # An index into `attentions`, or -1, which picks the last work list.
     part: int  # These two are `LayerPlace`'s.
     parts: int
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.backend < 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,17 +203,17 @@ def run_layer(
     context: PagedContext,
 ) -> tuple[jax.Array, Any]:
     """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states."""
-    layer, backend, part, parts = structure.kinds[kind]
+    layer = structure.kinds[kind]
     context = dataclasses.replace(
         context,
         kv_cache=kv_cache,
-        backend=structure.delta_net if backend < 0 else structure.attentions[backend],
+        backend=structure.delta_net if layer.is_recurrent else structure.attentions[layer.backend],
         lora_product=structure.product,
     )
-    if backend >= 0:
-        context.use_part(part, parts)
-    x = context.run_layer(structure.module(layer, arrays, len(x), context.num_tokens), x)
-    return x, context.kv_cache if backend < 0 else context.kv_cache.reshape(kv_cache.shape)
+    if not layer.is_recurrent:
+        context.use_part(layer.part, layer.parts)
+    x = context.run_layer(structure.module(layer.tree, arrays, len(x), context.num_tokens), x)
+    return x, context.kv_cache if layer.is_recurrent else context.kv_cache.reshape(kv_cache.shape)
 
 
 def sampled_hidden_states(

@@ -40,12 +40,8 @@ class KVCacheManager:
         A group without a window gets the whole prompt's pages. One with a window gets enough for
         the first chunk, and `allocate` adds the rest.
         """
-        config, allocator, states, reusable = (
-            self._config,
-            self.allocator,
-            self.states,
-            seq.reusable,
-        )
+        config, allocator, states = self._config, self.allocator, self.states
+        reusable = seq.reusable
         hashes, last_pages = self._find_cached_prefix(seq, reusable)
         cached = paged = reusable if last_pages else len(hashes) * config.page_size
         if states and (cached := states.longest_hit(seq, paged)) < paged:

@@ -112,9 +112,9 @@ class StateManager:
 
     def _key(self, seq: Sequence, length: int) -> PageKey:
         size = self._config.page_size
-        return 0, seq.tail_hash(length, size) if length % size else seq.page_hashes(
-            length // size, size
-        )[-1]
+        if length % size:
+            return 0, seq.tail_hash(length, size)
+        return 0, seq.page_hashes(length // size, size)[-1]
 
     def free(self, seq: Sequence, row: int, computed: int) -> None:
         """Frees a row's slots. A beam's last state is saved, for the beams that go on from it."""

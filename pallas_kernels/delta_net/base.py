@@ -27,6 +27,7 @@ from pallas_kernels.attention.base import Ints, expand
 
 START, LENGTH, SOURCE, TARGET = range(4)
 EPSILON = 1e-6  # This is added to the squared lengths of Q and K.
+MOSAIC_DIM = 128  # The Mosaic kernel needs heads this wide: it has a thread for each channel.
 
 
 @dataclasses.dataclass(frozen=True)

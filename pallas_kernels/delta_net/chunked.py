@@ -5,6 +5,7 @@ tokens. So one triangular system gives all of a chunk's. Gradients go through th
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,14 @@ CHUNK = 64
 _product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-def heads(spec: DeltaNetSpec, mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Maps the convolution's output [tokens, channels] to Q, K and V [tokens, value_heads, dim].
+def heads(
+    spec: DeltaNetSpec, taps: jax.Array, inputs: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Convolves each tap's inputs [tokens, channels] into Q, K and V [tokens, value_heads, dim].
 
     Q includes the scale of the output.
     """
+    mixed = functools.reduce(jnp.add, (each * taps[:, n] for n, each in enumerate(inputs)))
     qk, v = jnp.split(jax.nn.silu(mixed), [2 * spec.key_heads * spec.key_dim], axis=1)
     qk = qk.reshape(len(mixed), -1, spec.key_dim)
     qk *= lax.rsqrt((qk * qk).sum(axis=2, keepdims=True) + EPSILON)
@@ -50,7 +54,7 @@ def advance(
     spoiled = jnp.arange(size) >= jnp.where(real & ~finite, jnp.arange(size), size).min()
 
     window = jnp.concatenate([history, qkv])
-    q, k, v = heads(spec, sum(window[n : n + size] * tap for n, tap in enumerate(taps.T)))  # type: ignore[arg-type]
+    q, k, v = heads(spec, taps, [window[n : n + size] for n in range(spec.conv_width)])
     matrices, outputs = _delta_rule(matrices, q, k, v, log_decay, beta)
     history = lax.dynamic_slice_in_dim(window, length, len(history))
     matrices = jnp.where(spoiled[-1], jnp.nan, matrices)

@@ -7,10 +7,8 @@ import dataclasses
 
 import jax
 
-from pallas_kernels.delta_net.base import DeltaNetInputs, DeltaNetSpec, State
+from pallas_kernels.delta_net.base import MOSAIC_DIM, DeltaNetInputs, DeltaNetSpec, State
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-
-DIM = 128  # The width of every head. A program has one thread for each of a head's channels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +20,7 @@ class MosaicDeltaNet(XlaDeltaNet):
     @staticmethod
     def supports(spec: DeltaNetSpec) -> bool:
         """Returns whether the kernel can run a layer of these sizes."""
-        return spec.key_dim == spec.value_dim == DIM and jax.__version_info__ >= (0, 11, 2)
+        return spec.key_dim == spec.value_dim == MOSAIC_DIM and jax.__version_info__ >= (0, 11, 2)
 
     def temporary_bytes(self, tokens: int) -> int:
         return self._ordered_bytes(tokens)

@@ -24,7 +24,7 @@ from pallas_kernels.delta_net.base import (
     DeltaNetSpec,
     State,
 )
-from pallas_kernels.delta_net.mosaic import DIM
+from pallas_kernels.delta_net.base import MOSAIC_DIM as DIM
 from pallas_kernels.mosaic import plgpu
 
 # Each warp has 32 of a matrix's columns, so a sum over the rows needs no other warp. One access

@@ -95,7 +95,7 @@ class XlaDeltaNet(DeltaNet):
         """
         history, matrices = self._read(state, singles[:, SOURCE])
         window = jnp.concatenate([history, inputs.qkv[:, None]], axis=1)
-        q, k, v = chunked.heads(self.spec, (window * taps.T).sum(axis=1))
+        q, k, v = chunked.heads(self.spec, taps, jnp.unstack(window, axis=1))
         decay, beta = jnp.exp(inputs.log_decay)[..., None], inputs.beta[..., None]
         recalled, seen = (decay * (matrices * each[..., None]).sum(axis=2) for each in (k, q))
         u = beta * (v - recalled)

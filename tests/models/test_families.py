@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm import LLM, PoolingParams
+from jaxllm import LLM, EngineArgs, PoolingParams
+from jaxllm.engine.startup.model_config import describe_model
+from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
+from jaxllm.runner.adapters import targets_of
 from tests import support
 from tests.lora.support import assert_scores, random_adapter
 from tests.support import greedy, random_checkpoint, random_prompts, run, tiny_llm
@@ -181,6 +184,9 @@ def test_tensors_that_published_checkpoints_carry_in_vain_pass_in_silence(tmp_pa
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"per_layer_config": {"0": {"sliding_window": 3}}}),
         ("gemma4", {"per_layer_config": {"1": {"head_dim": 16}}}),
+        ("qwen3_5", {"full_attention_interval": 2}),
+        ("qwen3_5", {"partial_rotary_factor": 0.0}),
+        ("gemma4", {"global_head_dim": 32}),
         ("gemma4", {"num_kv_shared_layers": 3}),
         ("gemma4", {"vocab_size_per_layer_input": 300}),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
@@ -189,3 +195,39 @@ def test_tensors_that_published_checkpoints_carry_in_vain_pass_in_silence(tmp_pa
 def test_a_field_that_cannot_be_followed_is_named(checkpoint, name, changes):
     with pytest.raises(ValueError, match=next(iter(changes))):
         tiny_llm(checkpoint(name)[0], hf_overrides=changes)
+
+
+_YARN = {"rope_type": "yarn", "rope_theta": 90.0, "factor": 4.0}
+_BY_TYPE = {"full_attention": _YARN | {"original_max_position_embeddings": 64}}
+_BY_TYPE["sliding_attention"] = {"rope_type": "default", "rope_theta": 50.0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma4", {"rope_parameters": _BY_TYPE}),
+        ("gemma3", {"rope_parameters": _BY_TYPE}),
+        ("qwen3_5", {"partial_rotary_factor": 0.5}),
+    ],
+)
+def test_rotary_overrides(checkpoint, tmp_path, name, changes):
+    plain = {"rope_scaling": None} if name == "gemma3" else {}
+    model = random_checkpoint(name, tmp_path, **copy.deepcopy(changes), **plain)
+    llm = tiny_llm(checkpoint(name)[0], hf_overrides=changes)
+    assert_scores(model, run(llm, PROMPTS[1], greedy(2, logprobs=5))[0])
+
+
+def test_gemma_4_drops_an_adapters_idle_factors_and_names_those_it_cannot_apply(checkpoint):
+    targets = targets_of(describe_model(EngineArgs(checkpoint("gemma4")[0]))[1], 8)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2}
+
+    def build(*modules):
+        shapes = {"A": (2, 96), "B": (64, 2)}
+        tensors = {f"model.{m}.lora_{h}.weight": np.ones(shapes[h]) for m in modules for h in "AB"}
+        return Adapter.build(config, tensors, targets)
+
+    own, shared = (f"layers.{n}.self_attn.k_proj" for n in (0, 2))
+    assert build(own, shared) == build(own)
+    with pytest.raises(ValueError, match=r"outside the layers.*per_layer_model_projection"):
+        build(own, "per_layer_model_projection")

@@ -169,3 +169,19 @@ def test_the_processors_template_serves_and_an_image_is_refused(tmp_path):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}])
     with pytest.raises(ValueError, match=r"multi_modal_data.*Only text"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": object()}})
+
+
+@pytest.mark.slow
+def test_a_wrappers_classifier_loads_and_is_exported(tmp_path):
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    text, vision = copy.deepcopy(WRAPPED["qwen3_5"])
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision, num_labels=3)
+    model = support.perturb(AutoModelForSequenceClassification.from_config(config).eval())
+    model.save_pretrained(tmp_path / "base")
+    expected = model(torch.tensor([PROMPT])).logits[0].softmax(0).detach()
+    tiny_llm(tmp_path / "base").export(tmp_path / "text")
+    for folder in "base", "text":
+        [output] = tiny_llm(tmp_path / folder).classify([PROMPT], use_tqdm=False)
+        assert output.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)

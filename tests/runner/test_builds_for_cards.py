@@ -337,3 +337,34 @@ def test_the_report_sees_a_copy_a_sort_and_a_loop():
     assert build.copies_of(x)
     assert build.sorts
     assert not build.is_capturable
+
+
+_IN_TURN = 2 * ["sliding_attention", "full_attention"]
+_FEW_LAYERS = {
+    "qwen3.5-0.8b": {"num_hidden_layers": 4},
+    "qwen3.5-35b-a3b": {"num_hidden_layers": 4},
+    "gpt-oss-20b": {"num_hidden_layers": 2},
+    "gemma-4-26b-a4b": {"num_hidden_layers": 6},
+    "gemma-4-e2b": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _IN_TURN},
+}
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("target", "shape"),
+    [
+        ("t4", "qwen3.5-0.8b"),
+        ("l4", "qwen3.5-0.8b"),
+        ("h100", "qwen3.5-35b-a3b"),
+        ("l4", "gemma-4-e2b"),
+        ("h100", "gemma-4-26b-a4b"),
+        ("a100", "gpt-oss-20b"),
+    ],
+)
+def test_decoding_with_states_shared_pages_or_sinks(target, shape):
+    forward = Forward.compile(target, shape, 64, form=2, **_FEW_LAYERS[shape])
+    assert not (forward.large_copies() or forward.build.sorts)
+    assert forward.build.is_capturable and forward.build.temporary_bytes < forward.plan.temporaries
+    assert not any(usage.spill_bytes for usage in forward.usage().values())
+    assert ("delta_net" in forward.usage()) == (target != "t4" and "qwen" in shape)

@@ -71,6 +71,14 @@ def test_recurrent_states_are_planned_and_shrink_the_batch_on_a_small_card(tmp_p
     assert small.max_num_seqs < 64 < large.max_num_seqs
 
 
+def test_recurrent_states_count_against_the_bytes_that_the_cache_is_given(tmp_path):
+    folder, sizes = write_config("qwen3.5-0.8b", tmp_path), {"kv_cache_memory_bytes": 2**28}
+    plan = plan_memory(EngineArgs(folder, max_model_len=2048, **sizes), "h100")
+    assert plan.cache == pytest.approx(2**28, rel=0.001) and plan.max_num_seqs == 2
+    with pytest.raises(ValueError, match="recurrent states of max_num_seqs=64 1"):
+        plan_memory(EngineArgs(folder, max_num_seqs=64, **sizes), "h100")
+
+
 @pytest.mark.parametrize(("context", "size"), [(2048, 2048), (None, 131072)])
 def test_a_cache_that_just_holds_one_request_in_every_layer_is_enough(tmp_path, context, size):
     exact = {"max_model_len": context, "kv_cache_memory_bytes": size * 34 * 2 * 4 * 256 * 2}

@@ -34,6 +34,7 @@ def plan_or_refuse(sizing: Sizing) -> tuple[MemoryFootprint, MemoryPlan]:
 def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
     limits, model = footprint.limits, sizing.args.model
     capacity, context = limits.longest_sequence, limits.max_model_len
+    states = f"the recurrent states of max_num_seqs={limits.max_seqs} {size_text(footprint.states)}"
     if sizing.sets_cache and capacity < context:
         problem = (
             f"fewer than max_model_len={context}. Set max_model_len to at most {capacity}, or give"
@@ -42,15 +43,17 @@ def _refusal(sizing: Sizing, footprint: MemoryFootprint) -> VLLMValidationError:
         )
         return VLLMValidationError(
             f"The cache holds {capacity} tokens of a request, {problem} the cache more "
-            "(kv_cache_memory_bytes, num_gpu_blocks_override).",
+            "(kv_cache_memory_bytes, num_gpu_blocks_override)."
+            + (f" Of kv_cache_memory_bytes, it gives {states}." if footprint.states else ""),
             parameter="max_model_len",
             value=context,
         )
     pages = limits.pages_per_group if sizing.sets_cache else limits.pages_for_one(context)
-    cache = pages * footprint.page + footprint.states
+    cache = pages * footprint.page
     adapters = f"its adapter slots {size_text(footprint.adapters)}, " if footprint.adapters else ""
+    adapters += f"{states}, " if footprint.states else ""
     ways = "; ".join(_ways_out(sizing, capacity))
-    needed = footprint.weights + footprint.adapters + footprint.working + cache
+    needed = footprint.weights + footprint.adapters + footprint.working + footprint.states + cache
     others = other_engines()
     alone_fits = others and needed <= (sizing.limit or 0) + sum(live_engines())
     last_resort = "" if alone_fits else "Choose a smaller model."
@@ -109,7 +112,10 @@ def _changes(sizing: Sizing, capacity: int) -> Iterator[tuple[str, Any]]:
         if getattr(args, name) is not None:
             yield name, None
     if not all(isinstance(spec, KVSpec) for spec in sizing.model.cache_specs()):
-        yield "max_num_seqs", None if args.max_num_seqs else _FEW_STATES
+        yield (
+            "max_num_seqs",
+            None if args.max_num_seqs and not args.batch_invariant else _FEW_STATES,
+        )
     elif args.max_num_seqs or args.batch_invariant:
         yield "max_num_seqs", _FEW_SEQS if args.batch_invariant else None
     if args.max_logprobs == -1:

@@ -21,11 +21,15 @@ from pallas_kernels.attention import AttentionSpec
 _CPU_CACHE_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
 _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
-_FEWEST_SAVED = 4  # The slots for recurrent states, beyond one for each running sequence.
 # Under `batch_invariant`, attention reads whole blocks of up to so many positions, which may start
 # before the window. Their pages must stay the sequence's own.
 _INVARIANT_BLOCK = 256
 _PARTS = "weights", "adapters", "cache", "sampler", "steps", "temporaries"
+
+
+def _state_slots(seqs: int) -> int:
+    """Counts the slots for recurrent states: one for each sequence, and some for saved ones."""
+    return seqs + max(seqs // 4, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +106,10 @@ class Sizing:
     def _with_cache(self, seqs: int, tokens: int) -> MemoryFootprint:
         """Adds as many pages as there is room and use for. The arguments are default limits."""
         args, context = self.args, self.config.max_model_len
+        state = sum(spec.state_bytes for spec in self._kv_layout.state_specs)
+        if state and args.kv_cache_memory_bytes:  # States get at most half of it.
+            slots = args.kv_cache_memory_bytes // 2 // state
+            seqs = max(bisect.bisect_right(range(1, seqs + 1), slots, key=_state_slots), 1)
         full = self._without_cache(seqs, tokens, context)
         limits, limit = full.limits, self.limit
         # The scheduler keeps a page back for each running sequence.
@@ -113,7 +121,8 @@ class Sizing:
         if not self.hardware.is_gpu:
             pages = min(pages, max(_CPU_CACHE_BYTES // full.page, least))
         if self.sets_cache:
-            pages = args.num_gpu_blocks_override or (args.kv_cache_memory_bytes or 0) // full.page
+            for_pages = max((args.kv_cache_memory_bytes or 0) - full.states, 0)
+            pages = args.num_gpu_blocks_override or for_pages // full.page
         elif limit is not None:
             most = (limit - full.total) // full.page
             if most < least:  # A shorter context has smaller block tables too.
@@ -162,7 +171,7 @@ class Sizing:
             max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
             short_context=model.stem.short_context,
             windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
-            state_slots=seqs + max(seqs // 4, _FEWEST_SAVED) if self._kv_layout.state_specs else 0,
+            state_slots=_state_slots(seqs) if self._kv_layout.state_specs else 0,
         )
         specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.kv_specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)

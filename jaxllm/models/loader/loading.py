@@ -185,13 +185,19 @@ def load_weights(
     weights, indices = numbered(model.whole)
     for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
     parts: dict[int, dict[str, Place]] = collections.defaultdict(dict)
-    for name, place in places(model.whole, checkpoint.__contains__).items():
+
+    def is_small(leaf: int) -> bool:
+        """Huge weights load first, while there is room for the host's copy beside the device's."""
+        return 4 * math.prod(weights[leaf].shape) <= BYTES_AHEAD
+
+    found = places(model.whole, checkpoint.__contains__)
+    for name, place in sorted(found.items(), key=lambda item: is_small(item[1].leaf)):
         checkpoint.check(name, place.shape)
         parts[place.leaf][name] = place
     if unused := checkpoint.unused(model.whole):
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
-    params = list(_params(indices))
+    params = sorted(_params(indices), key=lambda pair: is_small(pair[1].get_value()))
     arrays: Iterable[Any] = (
         _Stored(checkpoint, parts[leaf], weights[leaf].shape)
         for leaf in (param.get_value() for _, param in params)
