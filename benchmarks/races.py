@@ -175,13 +175,17 @@ def start_times(args: argparse.Namespace) -> Figures:
     return figures
 
 
+def _peer(figures: Figures) -> str:
+    return "vLLM" if "vLLM" in figures else "transformers"
+
+
 def ratios(name: str, figures: Figures) -> Figures:
-    """Returns how many times better than vLLM each engine did, round by round."""
-    sign = -1 if name == "start" else 1
+    """Returns how many times better than the peer each engine did, round by round."""
+    sign, its = -1 if name == "start" else 1, figures.get(_peer(figures))
     return {
-        engine: [(own / peer) ** sign for own, peer in zip(values, figures["vLLM"], strict=True)]
+        engine: [(own / peer) ** sign for own, peer in zip(values, its, strict=True)]
         for engine, values in figures.items()
-        if "vLLM" in figures
+        if its
     }
 
 
@@ -190,7 +194,8 @@ def show(name: str, figures: Figures) -> None:
     for engine, values in figures.items():
         line = f"{name}: {engine:24} {statistics.median(values):8.1f} {unit}"
         if found := ratios(name, figures).get(engine):
-            line += f", {statistics.median(found):.2f} x vLLM ({min(found):.2f}-{max(found):.2f})"
+            line += f", {statistics.median(found):.2f} x {_peer(figures)}"
+            line += f" ({min(found):.2f}-{max(found):.2f})"
         print(line, flush=True)
 
 
