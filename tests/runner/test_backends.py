@@ -23,10 +23,12 @@ from pallas_kernels.attention.phased import PhasedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.delta_net import DeltaNetSpec
+from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.lora.xla import XlaProduct
 from tests import support
 from tests.runner.faulty import Faulty, FirstExpertOnly, IdleCutoff, IdleProduct
-from tests.support import greedy, random_prompts, run, slow_case, token_ids
+from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, token_ids
 
 SPEC = AttentionSpec(1, 2, 64, 16, 4, "float16", 0.125)
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
@@ -51,12 +53,13 @@ def faulty(fault="none", *others):
     return functools.partial(Faulty, fault=fault, others=others)
 
 
-def choose(name, folder, spec=SPEC, layout=None):
+def choose(name, folder, spec=SPEC, layout=None, delta_net=None):
     limits = types.SimpleNamespace(token_buckets=(4, 16))
     model = types.SimpleNamespace(experts=set())
     footprint = types.SimpleNamespace(
         hardware=Hardware(), layout=layout, limits=limits, model=model, spec=spec
     )
+    footprint.plain_delta_net = delta_net
     return selection.choose_kernels(name, {None: spec}, footprint, jax.devices("cpu")[0], folder)
 
 
@@ -149,6 +152,38 @@ def test_a_wrong_kernel_for_experts_gives_way_to_xla(offer, monkeypatch, caplog)
     assert choose("auto", None).expert_product is None
     [warning] = caplog.messages
     assert "experts: it is off by" in warning
+
+
+class Forgetful(XlaDeltaNet):
+    def run_singles(self, state, *rest):
+        return super().run_singles(state, *rest)[0], state._replace(conv=0 * state.conv)
+
+
+def test_a_wrong_kernel_for_recurrent_layers_gives_way_to_xla(offer, monkeypatch, caplog):
+    offer()
+    plain = XlaDeltaNet(DeltaNetSpec(1, 1, 4, 4, 4), 8)
+    monkeypatch.setattr(backends, "delta_net_for", lambda *_: Forgetful(**vars(plain)))
+    monkeypatch.setattr(
+        autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
+    )
+    assert choose("auto", None, delta_net=plain).delta_net == plain
+    [warning] = caplog.messages
+    assert "recurrent layers: it is off by" in warning
+
+
+@pytest.mark.slow
+@needs_mosaic
+def test_an_engine_decodes_recurrent_layers_with_the_mosaic_kernel(dummy):
+    hybrid = {"architectures": ["Qwen3_5ForCausalLM"], "linear_num_key_heads": 1}
+    hybrid |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+    llm = dummy(hf_overrides=hybrid, attention_backend="interpret", max_num_seqs=2)
+    net = llm._core.model_runner._structure.delta_net
+    assert (
+        type(net).__name__ == "MosaicDeltaNet" and checks.DeltaNetCheck(net, "float32").run() == []
+    )
+    for output in run(llm, random_prompts([3, 9], shared=17), greedy(4)):
+        prompt, tokens = output.prompt_token_ids, output.outputs[0].token_ids
+        assert llm.model(prompt + tokens)[len(prompt) - 1 : -1].argmax(axis=1).tolist() == tokens
 
 
 def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkeypatch, caplog):
