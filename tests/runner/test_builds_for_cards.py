@@ -67,8 +67,11 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
     build = forward.build
     assert not (forward.large_copies() or build.sorts)
     assert build.temporary_bytes < forward.plan.temporaries
-    assert build.is_capturable or (target, tokens) == ("t4", 2048)  # Its attention loops.
-    if target != "t4" and jax.__version_info__ >= (0, 11, 2):
+    has_kernel = target != "t4" and jax.__version_info__ >= (0, 11, 2)
+    # A T4's attention loops over prompts, and XLA copies a large model's experts in turns.
+    loops = (target, tokens) == ("t4", 2048) or ("30b" in shape and not has_kernel)
+    assert build.is_capturable != loops
+    if has_kernel:
         assert not forward.usage()["expert_product"].spill_bytes
 
 
