@@ -70,6 +70,11 @@ class KVCacheLayout:
         return [spec for spec in self.specs if isinstance(spec, DeltaNetSpec)]
 
     @functools.cached_property
+    def state_bytes(self) -> int:
+        """The size of one slot's states in all the recurrent layers."""
+        return sum(spec.state_bytes for spec in self.state_specs)
+
+    @functools.cached_property
     def places(self) -> list[LayerPlace]:
         """Each layer's place. One that reads another's keys and values has that one's."""
         places: list[LayerPlace] = []

@@ -128,9 +128,7 @@ class MemoryFootprint:
     @property
     def states(self) -> int:
         """The part of `cache` that holds the states of recurrent layers."""
-        return self.limits.state_slots * sum(
-            spec.state_bytes for spec in self.kv_layout.state_specs
-        )
+        return self.limits.state_slots * self.kv_layout.state_bytes
 
     @property
     def sampler(self) -> int:

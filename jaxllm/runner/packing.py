@@ -108,7 +108,8 @@ class Packing:
         draws[:, DRAW_WORDS:] = scheduled.sampling
         # Backends find shared prefixes from the first group, which keeps the most pages.
         queries = _queries(scheduled)
-        for work, attention in zip(fields.work_lists, self.attentions, strict=False):
+        own_lists = fields.work_lists[: len(self.attentions)]
+        for work, attention in zip(own_lists, self.attentions, strict=True):
             work[:] = attention.list_work(queries, self.tokens, scheduled.block_tables[0])
         if self.delta_net and scheduled.state_segments is not None:
             fields.work_lists[-1][:] = self.delta_net.list_work(

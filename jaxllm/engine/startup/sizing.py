@@ -106,7 +106,7 @@ class Sizing:
     def _with_cache(self, seqs: int, tokens: int) -> MemoryFootprint:
         """Adds as many pages as there is room and use for. The arguments are default limits."""
         args, context = self.args, self.config.max_model_len
-        state = sum(spec.state_bytes for spec in self._kv_layout.state_specs)
+        state = self._kv_layout.state_bytes
         if state and args.kv_cache_memory_bytes:  # States get at most half of it.
             slots = args.kv_cache_memory_bytes // 2 // state
             seqs = max(bisect.bisect_right(range(1, seqs + 1), slots, key=_state_slots), 1)
