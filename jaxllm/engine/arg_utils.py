@@ -30,6 +30,7 @@ _DTYPES = {"half": "float16", "float": "float32"} | {
 }
 _ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "interpret")
 _CHOICES = {
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
     "load_format": ("auto", "safetensors", "hf", "dummy"),
     "tokenizer_mode": ("auto", "hf"),
     "scheduling_policy": ("priority", "fcfs"),
@@ -71,6 +72,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     chat_template: str | None = None
     dtype: Any = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     load_format: str = "auto"
     seed: int = 0
     generation_config: str = "auto"

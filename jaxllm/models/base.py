@@ -13,7 +13,7 @@ from jaxllm.models import dense
 from jaxllm.models.context import CacheSpec, KVSpec, share_of
 from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers import Embedding, Linear, Module, linears, modules
+from jaxllm.models.layers import Embedding, Linear, Module, Parameter, linears, modules
 from jaxllm.models.names import is_needless
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
@@ -86,6 +86,8 @@ class TransformerLayer(Module):
     window: int | None = None  # A token attends to this many positions, its own included.
     has_sinks: bool = False  # These two are as in `KVSpec`.
     kv_from: int | None = None
+    # A checkpoint's float32 [2]. An 8-bit KV cache holds K divided by one, and V by the other.
+    kv_scales: Parameter | None = None
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""

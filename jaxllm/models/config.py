@@ -60,6 +60,8 @@ class ModelConfig:
     logprobs_mode: str = "raw_logprobs"
     # The multimodal architecture whose text model `hf_config` describes, if any.
     _wrapper: Wrapper | None = dataclasses.field(default=None, repr=False)
+    # The NumPy name of the KV cache's 8-bit type, or None if it has the model's dtype.
+    _cache_dtype: str | None = dataclasses.field(default=None, repr=False)
 
     def get_vocab_size(self) -> int:
         return int(self.hf_config.vocab_size)

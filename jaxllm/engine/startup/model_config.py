@@ -15,6 +15,8 @@ from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.runner.devices import default_device
 from jaxllm.runner.hardware import Hardware
 
+_FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
+
 
 def model_source(args: EngineArgs) -> Source:
     return Source(args.model, args.revision, args.download_dir, args.hf_token)
@@ -57,8 +59,18 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         args.max_logprobs,
         args.logprobs_mode,
         wrapper,
+        _cache_dtype(args, dtype),
     )
     return config, model
+
+
+def _cache_dtype(args: EngineArgs, dtype: str) -> str | None:
+    if args.kv_cache_dtype in ("auto", dtype):
+        return None
+    if args.kv_cache_dtype not in _FLOAT8:
+        rule = f"be 'auto', the model's dtype {dtype!r}, or one of {list(_FLOAT8)}"
+        raise invalid("kv_cache_dtype", args.kv_cache_dtype, rule)
+    return _FLOAT8[args.kv_cache_dtype]
 
 
 def _convert(args: EngineArgs) -> str:

@@ -13,7 +13,7 @@ using Error = const char*;  // Null means success.
 constexpr XLA_FFI_DataType F32 = XLA_FFI_DataType_F32, F16 = XLA_FFI_DataType_F16,
                            BF16 = XLA_FFI_DataType_BF16, S8 = XLA_FFI_DataType_S8,
                            S32 = XLA_FFI_DataType_S32, U16 = XLA_FFI_DataType_U16,
-                           U32 = XLA_FFI_DataType_U32;
+                           U32 = XLA_FFI_DataType_U32, U8 = XLA_FFI_DataType_U8;
 constexpr int64_t kAny = -1;
 
 struct Array : XLA_FFI_Buffer {

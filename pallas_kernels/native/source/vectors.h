@@ -30,12 +30,19 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 struct Bfloat16 {
   uint16_t bits;
 };
 struct Float16 {
   uint16_t bits;
+};
+struct Float8E4M3 {
+  uint8_t bits;
+};
+struct Float8E5M2 {
+  uint8_t bits;
 };
 
 constexpr float kInfinity = __builtin_inff();
@@ -193,8 +200,7 @@ INLINE Floats widen(const Bfloat16* from, int64_t count) {
   return (Floats)(CONVERT("vpmovzxwd", Bits, load_part<Halves>(from, 2 * count)) << 16);
 }
 
-INLINE Floats widen(const Float16* from, int64_t count) {
-  const Halves halves = load_part<Halves>(from, 2 * count);
+INLINE Floats from_float16(Halves halves) {
 #if defined(X86_INSTRUCTIONS) && defined(__F16C__)
   return CONVERT("vcvtph2ps", Floats, halves);
 #elif !defined(LANES) && defined(__aarch64__)
@@ -211,6 +217,33 @@ INLINE Floats widen(const Float16* from, int64_t count) {
                                    : special) |
                   (Ints)((Bits)(bits ^ size) << 16));
 #endif
+}
+
+INLINE Floats widen(const Float16* from, int64_t count) {
+  return from_float16(load_part<Halves>(from, 2 * count));
+}
+
+// Loads up to kLanes of the `count` bytes that remain, each extended to 16 bits by its sign.
+INLINE Halves signed_bytes(const void* from, int64_t count) {
+#if defined(X86_INSTRUCTIONS)
+  const LaneBytes bytes = load_part<LaneBytes>(from, count);
+  Halves halves;
+  asm("vpmovsxbw %1, %0" : "=v"(halves) : "vm"(bytes));
+  return halves;
+#else
+  return __builtin_convertvector(load_part<LaneBytes>(from, count), Halves);
+#endif
+}
+
+// This type is the upper byte of a float16.
+INLINE Floats widen(const Float8E5M2* from, int64_t count) {
+  return from_float16(signed_bytes(from, count) << 8);
+}
+
+// The bits make a float16 that is 256 times too small. Only NaN's carry into the top exponent bit.
+INLINE Floats widen(const Float8E4M3* from, int64_t count) {
+  const Halves bits = signed_bytes(from, count) << 7 & 0xbf80;
+  return from_float16(bits | (bits + 0x80 & 0x4000)) * 256.f;
 }
 
 // Loads up to 2 * kLanes of the `count` values that remain, as 16-bit integers, then zeros.
