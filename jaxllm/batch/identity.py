@@ -16,6 +16,7 @@ from jaxllm.models.loader import snapshots
 _SETTINGS = (
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
     *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
+    "kv_cache_dtype",
     *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
     *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
 )
@@ -34,7 +35,7 @@ def model_identity(args: EngineArgs) -> str:
     folder = Path(args.model)
     if not folder.is_dir():
         return f"{args.model}@{args.revision}"
-    if snapshots.has_weights(folder):
+    if snapshots.is_snapshot(folder):
         return folder.name
     paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
     digests = [

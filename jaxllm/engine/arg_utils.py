@@ -29,9 +29,23 @@ _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
 }
 _ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "interpret")
+_QUANTIZATIONS = (
+    *(
+        "int8",
+        "int4",
+        "fp8",
+        "bitsandbytes",
+        "awq",
+        "awq_marlin",
+        "auto_awq",
+        "gptq",
+        "gptq_marlin",
+    ),
+    *("auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4"),
+)
 _CHOICES = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
-    "load_format": ("auto", "safetensors", "hf", "dummy"),
+    "load_format": ("auto", "safetensors", "hf", "bitsandbytes", "dummy"),
     "tokenizer_mode": ("auto", "hf"),
     "scheduling_policy": ("priority", "fcfs"),
     "runner": ("auto", "generate", "pooling"),
@@ -131,8 +145,8 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
-        if not is_one_of(self.quantization, (None, "int8")):
-            way_out = "Pass quantization='int8' with an unquantised checkpoint."
+        if not is_one_of(self.quantization, (None, *_QUANTIZATIONS)):
+            way_out = f"It can be one of {_QUANTIZATIONS}. A quantised checkpoint needs none."
             raise unsupported("quantization", self.quantization, way_out)
         for name in _POSITIVE:
             if getattr(self, name) is not None:

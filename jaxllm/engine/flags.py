@@ -17,7 +17,7 @@ _HELP = {
         "hf_token": "a token for gated models; otherwise the one that is logged in",
         "hf_overrides": "changes to config.json, as a JSON object",
         "dtype": "float32, bfloat16 or float16; auto is the fastest that suits the device",
-        "quantization": "int8 rounds the weights as they load",
+        "quantization": "int8, int4 or fp8 round the weights of an unquantised model as they load",
         "kv_cache_dtype": "fp8 halves the KV cache; auto is the dtype of the model",
         "load_format": "dummy gives random weights",
         "served_model_name": "what batch results call the model",

@@ -16,7 +16,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "enable_lora_embedding_modules": ("Merge such an adapter with PEFT.", False),
     "lora_dtype": ("Adapters run in the model's dtype.", "auto"),
     "lora_target_modules": ("An adapter applies to all its modules. Drop the other tensors.", None),
-    "quantization_config": ("Pass quantization='int8'.", None),
+    "quantization_config": ("Pass quantization='int8', 'int4' or 'fp8'.", None),
     "pipeline_parallel_size": (_ONE_PROCESS, 1),
     "data_parallel_size": (_ONE_PROCESS, 1),
     "data_parallel_size_local": (_ONE_PROCESS, None, 1),

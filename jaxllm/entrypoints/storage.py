@@ -1,4 +1,4 @@
-"""Writes an engine's model as an Orbax snapshot or for transformers, and adapters for PEFT."""
+"""Writes an engine's model as a snapshot or for transformers, and adapters for PEFT."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ from jaxllm.engine.core import EngineCore
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models import pooling
+from jaxllm.models.formats import Int8
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.orbax_weights import write_weights
+from jaxllm.models.loader.quantisation import saved
+from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import NotFetched
 from jaxllm.models.registry import architecture_of
 
@@ -33,26 +36,28 @@ _CONFIGS = "config.json", "adapter_config.json"
 
 
 def save(core: EngineCore, folder: Folder) -> None:
-    """Writes the model as an Orbax snapshot, which replaces any earlier one once it is complete."""
-    folder = Path(folder).expanduser().resolve()
+    """Writes the model as a snapshot, which replaces any earlier one once it is complete."""
+    folder, store = Path(folder).expanduser().resolve(), core.model_runner.store
     with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
-        write_weights(snapshot, dict(core.model_runner.store.tensors()))
-        _write_description(core, snapshot)
+        if not (formats := store.quantised_formats()):
+            write_weights(snapshot, dict(store.tensors()))
+            _write_description(core, snapshot)
+            return
+        method, int8_tables = (
+            core.config._method,
+            isinstance(store.skeleton.head.table.format, Int8),
+        )
+        names = method.names if method else [str(core.args.quantization)]
+        _write_description(core, snapshot, saved.config_of(formats, names, int8_tables=int8_tables))
+        _write_safetensors(saved.tensors_of(store.tensors(packed=True)), snapshot)
+        for path in snapshot.glob("*.safetensors"):
+            shutil.copymode(snapshot / "config.json", path)
 
 
 def export(core: EngineCore, folder: Folder) -> None:
     """Writes the model as safetensors, with its configuration and tokenizer, for transformers."""
     with _creating(folder) as draft:
-        names: dict[str, str] = {}
-        for number, shard in enumerate(_shards(core), 1):
-            name = f"model-{number:05}.safetensors"
-            save_file(shard, draft / name, metadata={"format": "pt"})
-            names |= dict.fromkeys(shard, name)
-        if number == 1:
-            (draft / name).rename(draft / "model.safetensors")
-        else:
-            index = {"metadata": {}, "weight_map": names}
-            (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        _write_safetensors(core.model_runner.store.tensors(), draft)
         _write_description(core, draft)
 
 
@@ -75,11 +80,24 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
         files.write(adapter, draft, (model.base_prefix, prefix), origin)
 
 
-def _shards(core: EngineCore) -> Iterator[dict[str, Any]]:
-    """Yields the model's tensors by name, in groups that each fill one safetensors file."""
+def _write_safetensors(tensors: Iterable[tuple[str, Any]], folder: Path) -> None:
+    names: dict[str, str] = {}
+    for number, shard in enumerate(_shards(tensors), 1):
+        name = f"model-{number:05}.safetensors"
+        save_file(shard, folder / name, metadata={"format": "pt"})
+        names |= dict.fromkeys(shard, name)
+    if number == 1:
+        (folder / name).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {}, "weight_map": names}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(tensors: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yields the tensors by name, in groups that each fill one safetensors file."""
     shard: dict[str, Any] = {}
     size = 0
-    for name, tensor in core.model_runner.store.tensors():
+    for name, tensor in tensors:
         if size and size + tensor.nbytes > _BYTES_A_SHARD:
             yield shard
             shard, size = {}, 0
@@ -123,10 +141,14 @@ def _naming_failures(folder: Path) -> Iterator[None]:
         raise OSError(number, f"{problem}. Mend that, or choose another folder.") from None
 
 
-def _write_description(core: EngineCore, folder: Path) -> None:
+def _write_description(core: EngineCore, folder: Path, quantization_config: Any = None) -> None:
     """Writes every file of the model but the weights, with the engine's overrides applied."""
     model, config = core.model_runner.store.skeleton, copy.deepcopy(core.config.hf_config)
     config.dtype = core.config.dtype
+    for field in CONFIG_FIELDS:  # The tensors are no longer in the checkpoint's own layout.
+        vars(config).pop(field, None)
+    if quantization_config:
+        config.quantization_config = quantization_config
     config.architectures = [architecture_of(model, config.architectures)]
     if model.generates:
         config.tie_word_embeddings = model.lm_head is None

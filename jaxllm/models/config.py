@@ -9,6 +9,8 @@ from huggingface_hub.errors import StrictDataclassError
 
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.base import Model
+from jaxllm.models.loader.quantisation.base import Method
+from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import Source
 from jaxllm.models.multimodal import WRAPPERS, Wrapper, wrapper_for
 from jaxllm.models.registry import family_for, is_registered
@@ -31,10 +33,7 @@ _SUPERSEDED = {
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
     **dict.fromkeys(_MULTIMODAL_FIELDS, _MULTIMODAL),
-    **dict.fromkeys(
-        ("quantization_config", "compression_config", "quantization"),
-        "Use an unquantised checkpoint.",
-    ),
+    "quantization": "That is MLX's format. Use a checkpoint that was made for transformers.",
     **dict.fromkeys(
         (
             *("add_cross_attention", "use_bidirectional_attention", "attention_chunk_size"),
@@ -62,6 +61,8 @@ class ModelConfig:
     _wrapper: Wrapper | None = dataclasses.field(default=None, repr=False)
     # The NumPy name of the KV cache's 8-bit type, or None if it has the model's dtype.
     _cache_dtype: str | None = dataclasses.field(default=None, repr=False)
+    # The reader of the checkpoint's matrices, if they are quantised.
+    _method: Method | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def get_vocab_size(self) -> int:
         return int(self.hf_config.vocab_size)
@@ -120,7 +121,7 @@ def _unwrapped(
 ) -> tuple[dict[str, Any], Overrides | None]:
     """Returns the fields of a multimodal checkpoint's text model, and the overrides for those."""
     text = wrapper.text_fields(_build(wrapper.model_type, fields), fields)
-    outer = _REFUSED.keys() - _MULTIMODAL_FIELDS
+    outer = {*_REFUSED, *CONFIG_FIELDS} - {*_MULTIMODAL_FIELDS}
     text |= {name: fields[name] for name in outer if fields.get(name)}
     if isinstance(overrides, Mapping):
         overrides = {**overrides, **(overrides.get("text_config") or {})}

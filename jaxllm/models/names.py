@@ -7,11 +7,12 @@ NOT_TEXT = re.compile(
     r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector"
     r"|audio_tower|embed_audio|embed_vision|vision_embedder)\."
 )
-# Constants that older checkpoints store, a tied head's second copy, BERT's pretraining heads, and
-# Qwen's head for predicting several tokens.
+# Constants that older checkpoints store, a tied head's second copy, BERT's pretraining heads,
+# Qwen's head for predicting several tokens, and the scales of activations, which are not quantised.
 _REDUNDANT = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^cls\.|\bpooler\."
     r"|^lm_head\.weight$|^(model\.)?mtp\."
+    r"|[._](input|output|activation)_(scale|scale_ub|zero_point)$|\.([qkv]|kv|prob)_(scale|zero_point)$"
 )
 _RENAMES = [
     (re.compile(pattern), replacement)

@@ -71,6 +71,7 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
 
     def divide(param: Any, split: Split) -> None:
         splits[id(param)] = split
+        param.set_metadata("format", param.format.for_shard(split, shards))
         param.set_value(param.format.empty(split.part_shape(param.get_value().shape, shards)))
 
     for table in part.vocab_tables():

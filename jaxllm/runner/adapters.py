@@ -12,7 +12,7 @@ import numpy as np
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.models.base import Model
 from jaxllm.models.layers import linears
-from jaxllm.models.loader.loading import numbered
+from jaxllm.models.loader.places import numbered
 from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import INPUTS, Split

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxllm.models.base import Model
-from jaxllm.models.loader.loading import numbered
+from jaxllm.models.loader.places import numbered
 from jaxllm.models.placement import SAME, Placement
 from jaxllm.runner import step
 from jaxllm.runner.kv_cache import KVCache, block_table_types

@@ -13,7 +13,8 @@ from jaxllm._arrays import check_floats, on_host
 from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
-from jaxllm.models.loader import loading
+from jaxllm.models.formats import Quantised, is_packed
+from jaxllm.models.loader import loading, places
 from jaxllm.models.names import usual_name
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
@@ -28,7 +29,7 @@ Update = dict[int, Any]
 class WeightStore:
     """Holds an engine's weights, on the devices or, during sleep, on the host.
 
-    A leaf is a weight's index in `loading.numbered`. One weight may fuse several of a checkpoint's
+    A leaf is a weight's index in `places.numbered`. One weight may fuse several of a checkpoint's
     tensors.
     """
 
@@ -36,8 +37,8 @@ class WeightStore:
         self.arrays = arrays  # Each leaf's stacked weight, or None if it is not on the device.
         self.version = 0  # Changes whenever `arrays` does.
         self.skeleton = model = sharded.whole
-        self._types, self._indices = loading.numbered(model)
-        self._formats = loading.formats(model)
+        self._types, self._indices = places.numbered(model)
+        self._formats = places.formats(model)
         self._splits, self.placement = sharded.splits, placement
         self._shared = False  # Whether a caller may hold the arrays, and so donate them.
         self._closed = False
@@ -46,11 +47,11 @@ class WeightStore:
         # For each leaf whose array is gone, the new tensors that have arrived so far.
         self._partial: dict[int, dict[str, NDArray[Any]]] = {}
         self._base_prefix, self._tied = model.base_prefix, model.generates and not model.lm_head
-        self._places = loading.places(model)
+        self._places = places.places(model)
         self._by_usual_name = {usual_name(name): name for name in self._places}
         self._stacks = {
             usual_name(name): place
-            for name, place in loading.places(model, lambda _: True).items()
+            for name, place in places.places(model, lambda _: True).items()
             if name not in self._places
         }
         self._names: dict[int, list[str]] = {}
@@ -62,8 +63,8 @@ class WeightStore:
         self.check()
         if not all(format.trainable for format in self._formats):
             raise RuntimeError(
-                "int8 weights have no gradients. Train the model of an engine without "
-                "quantization, and pass it to this one's update_weights()."
+                "Quantised weights have no gradients. Train the model of an engine that is not "
+                "quantised, and pass it to this one's update_weights()."
             )
         if self.placement.is_single:
             self._widen()
@@ -141,11 +142,23 @@ class WeightStore:
         """Returns one tensor on the host, laid out as in a checkpoint."""
         return self._part(name, self._on_host(self._places[name].leaf))
 
-    def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """Yields the name and a host copy of every tensor, laid out as in a checkpoint."""
+    def tensors(self, *, packed: bool = False) -> Iterator[tuple[str, Any]]:
+        """Yields the name and a host copy of every tensor, laid out as in a checkpoint.
+
+        With `packed`, each of `quantised_formats` is a `QuantisedMatrix` instead.
+        """
         for leaf, names in self._names.items():
+            if packed and (format := self._formats[leaf]).is_shard_independent:
+                weight = self._packed(leaf)
+                yield from ((name, format.piece(weight, self._places[name].rows)) for name in names)
+                continue
             whole = self._on_host(leaf)
             yield from ((name, np.ascontiguousarray(self._part(name, whole))) for name in names)
+
+    def quantised_formats(self) -> dict[str, Quantised]:
+        """Returns the format of each tensor that is held as a `QuantisedMatrix`."""
+        found = {n: self._formats[p.leaf].format_of(p.rows) for n, p in self._places.items()}
+        return {name: format for name, format in found.items() if isinstance(format, Quantised)}
 
     def _part(self, name: str, whole: NDArray[Any]) -> NDArray[Any]:
         place = self._places[name]
@@ -155,9 +168,16 @@ class WeightStore:
 
     def _on_host(self, leaf: int) -> NDArray[Any]:
         """Returns a leaf's whole weight on the host, dequantised and with its shards joined."""
+        if self._formats[leaf].is_shard_independent:
+            return self._formats[leaf].dequantize(self._packed(leaf))
         parts = list(map(self._formats[leaf].dequantize, self._host_parts(leaf)))
         split = self._splits[leaf]
         return split.whole(parts) if split else np.asarray(parts[0])
+
+    def _packed(self, leaf: int) -> Any:
+        """Returns the whole of a weight whose format is the same for any number of shards."""
+        parts, split = self._host_parts(leaf), self._splits[leaf]
+        return self._formats[leaf].whole(parts, split) if split else parts[0]
 
     def _host_parts(self, leaf: int) -> list[Any]:
         if leaf in self._parked:
@@ -231,15 +251,15 @@ class WeightStore:
             format = self._formats[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
                 continue
-            if not isinstance(new, jax.Array):  # A copy: the CPU may adopt its memory.
-                new = np.array(on_host(new), format.dtype)
+            if not (isinstance(new, jax.Array) or is_packed(new)):
+                new = np.array(on_host(new), format.dtype)  # A copy: the CPU may adopt its memory.
             self.arrays[leaf] = loading.stacked(new, format, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
         self._widen()  # All at once, so that later updates compile nothing.
 
-    def _joined(self, leaf: int, given: dict[str, Any]) -> NDArray[Any] | None:
-        """Returns a leaf's whole array with the given tensors in their places.
+    def _joined(self, leaf: int, given: dict[str, Any]) -> Any:
+        """Returns a leaf's whole array, or its packed weight, with the given tensors in place.
 
         If the old array is gone and some parts have yet to come, it keeps the rest and returns
         None.
@@ -248,11 +268,16 @@ class WeightStore:
         parts = self._partial.get(leaf, {}) | {name: on_host(t) for name, t in given.items()}
         if len(parts) == len(names):
             whole = np.empty(self._types[leaf].shape, self._formats[leaf].dtype)
-        elif leaf in self._parked or not _gone(self.arrays[leaf]):
-            whole = self._on_host(leaf).copy()
-        else:
+        elif leaf not in self._parked and _gone(self.arrays[leaf]):
             self._partial[leaf] = {name: part.copy() for name, part in parts.items()}
             return None
+        elif (format := self._formats[leaf]).is_shard_independent:
+            weight = self._packed(leaf)  # Rounding its other parts again would change them.
+            for name, part in parts.items():
+                weight = format.replaced(weight, self._places[name].rows, part.astype(format.dtype))
+            return weight
+        else:
+            whole = self._on_host(leaf).copy()
         for name, part in parts.items():
             self._part(name, whole)[...] = part
         return whole

@@ -18,7 +18,7 @@ import jaxlib.version
 SOURCE = Path(__file__).with_name("source")
 KERNELS = (
     "add", "add_adapters", "allocate", "attend", "convolve", "cos_sin", "delta_rule", "gated",
-    "matmul", "rms_norm", "rotate_heads", "sample", "write_cache",
+    "matmul", "quantised_matmul", "rms_norm", "rotate_heads", "sample", "write_cache",
 )  # fmt: skip
 
 _COMPILERS = "c++", "g++", "clang++"

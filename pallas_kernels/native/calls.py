@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.quantised import QuantisedMatrix
+
 # Tests register builds for other instruction sets under other prefixes.
 PREFIX = "jaxllm"
 
@@ -68,6 +70,22 @@ class Rows:
             weights,
             ends,
             *([] if peaks is None else [peaks]),
+            bfloat16_inputs=bfloat16,
+            fixed_order=self.fixed_order,
+        )
+        return y
+
+    def quantised_matmul(
+        self, x: jax.Array, weights: QuantisedMatrix, *, bfloat16: bool = False
+    ) -> jax.Array:
+        """Does what `matmul` does, for a quantised matrix and x that `weights.arranged` gave."""
+        ends, code = self._count(x), weights.code
+        # The kernel takes an integer code's zeros, or else the values of a 4-bit code.
+        last = weights.zeros if code.is_integer else code.values
+        y: jax.Array = call(
+            "quantised_matmul",
+            floats(len(x), len(weights.codes) // len(ends)),
+            *(x.astype(jnp.float32), weights.codes, ends, weights.scales, last),
             bfloat16_inputs=bfloat16,
             fixed_order=self.fixed_order,
         )

@@ -29,7 +29,7 @@ def test_several_prompts_are_echoed_and_chat_uses_the_template(capsys):
     [
         ([], "config.json"),
         (["--top-p", "2"], "top_p must"),
-        (["--quantization", "awq"], "quantization='awq' is not supported"),
+        (["--quantization", "quark"], "quantization='quark' is not supported"),
         (["--model", "other"], "first argument"),
     ],
 )

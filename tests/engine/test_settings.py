@@ -34,7 +34,7 @@ def test_vllms_tuning_options_are_accepted():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("quantization", "awq"), ("pipeline_parallel_size", 2)],
+        *[("quantization", "quark"), ("pipeline_parallel_size", 2)],
         *[("enable_lora_embedding_modules", True), ("lora_dtype", "float32")],
         *[("reasoning_parser", "mistral")],
         *[("masked_token_ids", np.arange(2))],

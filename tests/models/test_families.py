@@ -189,7 +189,7 @@ def test_tensors_that_published_checkpoints_carry_in_vain_pass_in_silence(tmp_pa
         ("gemma4", {"global_head_dim": 32}),
         ("gemma4", {"num_kv_shared_layers": 3}),
         ("gemma4", {"vocab_size_per_layer_input": 300}),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}),
+        ("gpt_oss", {"quantization_config": {"quant_method": "quark"}}),
     ],
 )
 def test_a_field_that_cannot_be_followed_is_named(checkpoint, name, changes):

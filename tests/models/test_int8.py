@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.models.formats import Int8
+from jaxllm.models.formats import Int8, base
 from jaxllm.models.loader import loading
 from pallas_kernels.native.calls import Rows
 from tests.support import NATIVE, greedy, random_prompts, reference_logprobs, run, tiny_llm
@@ -46,7 +46,8 @@ def assert_matches(llm, model):
 
 @pytest.mark.parametrize("name", ["gpt2", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_it_equals_the_rounded_model(checkpoint, name, monkeypatch):
-    monkeypatch.setattr(loading, "BYTES_AHEAD", 60000)  # The embedding goes in blocks.
+    for module in loading, base:
+        monkeypatch.setattr(module, "BYTES_AHEAD", 60000)  # The embedding goes in blocks.
     folder, model = checkpoint(name)
     assert_matches(tiny_llm(folder, quantization="int8"), model)
 

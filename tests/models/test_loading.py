@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineArgs
-from jaxllm.models.loader import loading
+from jaxllm.models.loader import stored
 from jaxllm.runner import hardware
 from tests.support import assert_greedy, greedy, random_prompts, run, token_ids
 
@@ -65,7 +65,7 @@ def test_a_checkpoint_of_the_bare_model_needs_no_prefix_or_architectures(checkpo
     [
         (lambda t: {k: v for k, v in t.items() if k != KEYS}, f"no tensor {KEYS}"),
         (lambda t: t | {KEYS: t[KEYS][:8]}, rf"{KEYS} has shape \(8, 96\).*needs \(32, 96\)"),
-        (lambda t: t | {KEYS: t[KEYS].astype(np.int8)}, f"{KEYS} is of type I8"),
+        (lambda t: t | {KEYS: t[KEYS].astype(np.int8)}, f"{KEYS} is quantised in a way"),
     ],
     ids=["missing", "misshapen", "quantised"],
 )
@@ -111,7 +111,7 @@ def test_json_of_the_wrong_form_is_named(folder, name, text):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*LlamaForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "mamba.*LlamaForCausalLM"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts.*Qwen2 has no experts"),
         ({"architectures": ["DeepseekV3ForCausalLM"], "n_routed_experts": 8}, "Adding a family"),
         ({"vision_config": {"patch_size": 14}}, "vision_config.*Multimodal"),
@@ -245,19 +245,19 @@ def test_dtype_auto_is_what_the_device_is_fast_at(
 
 
 def test_reading_ahead_keeps_the_order_and_its_bound(monkeypatch):
-    monkeypatch.setattr(loading, "_HOST_BYTES_AHEAD", 2 * 30)
+    monkeypatch.setattr(stored, "_HOST_BYTES_AHEAD", 2 * 30)
     begun = []
 
     class Stored:
         def __init__(self, size):
             self.shape = (size,)
 
-        def __getitem__(self, index):
+        def read(self):
             begun.append(self.shape[0])
-            return np.zeros(self.shape)[index]
+            return np.zeros(self.shape)
 
     sizes, taken = [10, 10, 10, 50, 5, 20, 10], []
-    for array in loading.read_ahead(map(Stored, sizes)):
+    for array in stored.read_ahead(map(Stored, sizes)):
         assert sum(begun) - sum(taken) <= max(30, len(array))
         taken.append(len(array))
     assert taken == sizes

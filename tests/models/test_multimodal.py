@@ -127,7 +127,7 @@ def test_the_outer_configuration_and_overrides_reach_the_text_model(tmp_path):
     edit_config(tmp_path, text_config=text, id2label={"0": "a", "1": "b", "2": "c"})
     assert config().num_labels == 3 and config().layer_types[1] == "full_attention"
     assert config(hf_overrides={"sliding_window_pattern": 3}).layer_types[1] == "sliding_attention"
-    edit_config(tmp_path, quantization_config={"quant_method": "awq"})
+    edit_config(tmp_path, quantization_config={"quant_method": "hqq"})
     with pytest.raises(ValueError, match="quantization_config"):
         config()
 

@@ -166,7 +166,7 @@ def empty_the_data(folder):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda f: (f / "jaxllm.json").write_text('{"format": 2}'), "format 2.*Upgrade"),
+        (lambda f: (f / "jaxllm.json").write_text('{"format": 3}'), "format 3.*Upgrade"),
         (lambda f: (f / "jaxllm.json").write_text("{"), "damaged"),
         (lambda f: shutil.rmtree(next(f.glob("snapshot-*"))), "snapshot is missing"),
         (empty_the_data, "damaged"),

@@ -8,22 +8,19 @@ from typing import Any
 import jax
 
 from jaxllm._checks import check_number
-from jaxllm._flax import nnx
 from jaxllm._notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.lock import uninterrupted
 from jaxllm.engine.progress import late_bar
-from jaxllm.engine.startup.model_config import describe_model, model_source, pinned, tasks_of
+from jaxllm.engine.startup.checkpoint import Opened, open_checkpoint
+from jaxllm.engine.startup.model_config import describe_model, pinned, tasks_of
 from jaxllm.engine.startup.refusal import other_engines, plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
-from jaxllm.models.base import Classifier, Model
+from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.layers import Embedding
-from jaxllm.models.loader import loading, snapshots
-from jaxllm.models.loader.checkpoints import Checkpoint
-from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
+from jaxllm.models.loader import loading
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import Sharded, shard
 from jaxllm.runner import page_counts
@@ -112,8 +109,8 @@ def start_runner(
     native = kernels is not None and kernels.expected()
     sizing, placement = _sizing_here(args, config, model, native=native)
     (footprint, plan), device = plan_or_refuse(sizing), placement.devices[0]
-    checkpoint = None if args.load_format == "dummy" else _checkpoint(args, model)
-    if checkpoint and _match_head(args, config, model, checkpoint):
+    opened = None if args.load_format == "dummy" else open_checkpoint(args, config, model)
+    if opened and opened.changed_model:
         footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     if not sizing.sets_cache:
         page_counts.write_count(
@@ -137,7 +134,7 @@ def start_runner(
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     blueprint = Blueprint(sharded.part, placement, chosen, footprint)
     weights, precompiler = _load_and_compile(
-        args, config, sharded, checkpoint, blueprint, kernels if native else None, notices
+        args, config, sharded, opened, blueprint, kernels if native else None, notices
     )
     with notices.if_slow("Building the CPU kernels, once for this machine"):
         failed = kernels and native and not kernels.wait()
@@ -165,7 +162,7 @@ def _load_and_compile(
     args: EngineArgs,
     config: ModelConfig,
     model: Sharded,
-    checkpoint: Checkpoint | None,
+    opened: Opened | None,
     blueprint: Blueprint,
     kernels: NativeKernels | None,
     notices: Notices,
@@ -176,48 +173,19 @@ def _load_and_compile(
     """
     placement, native = blueprint.placement, kernels is not None
     # If config.json misstates the stored dtype, steps compile their programs again.
-    stored = str(config.hf_config.dtype).removeprefix("torch.") if checkpoint and native else None
+    stored = str(config.hf_config.dtype).removeprefix("torch.") if opened and native else None
     types = loading.expected_types(model.part, stored)
     lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
     precompiler = Precompiler(kernels.build if kernels else None)
     with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
         try:
             precompiler.start(lowerings, bar.update)
-            if checkpoint:
-                weights = loading.load_weights(model, checkpoint, placement, native=native)
+            if opened:
+                checkpoint, packed, _ = opened
+                weights = loading.load_weights(model, checkpoint, placement, packed, native=native)
             else:
                 weights = loading.random_weights(model, args.seed, placement)
         except BaseException:
             precompiler.stop()
             raise
     return weights, precompiler
-
-
-def _checkpoint(args: EngineArgs, model: Model) -> Checkpoint:
-    if snapshots.has_weights(Path(args.model)):
-        return OrbaxCheckpoint(Path(args.model), model.base_prefix)
-    return Checkpoint(model_source(args).weight_files(), model.base_prefix)
-
-
-def _match_head(
-    args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
-) -> bool:
-    """Gives the model the heads that the checkpoint has. Returns whether that changed any."""
-    before = model.lm_head, model.classifier
-    if getattr(config.hf_config, "tie_word_embeddings", False):
-        checkpoint.tie(model.stem.embedding.weight.parts[0][0])
-    if model.classifier and args.enable_lora:
-        *stages, last = model.classifier.stages
-        if last.weight.parts[0][0] not in checkpoint:  # PEFT keeps a new head in the adapter.
-            per_token, spec = model.classifier.per_token, model.classifier.specs()[-1]
-            model.classifier = nnx.data(Classifier(*stages, per_token=per_token, borrowed=spec))
-    if model.lm_head is not None and "lm_head.weight" not in checkpoint:
-        if config.runner_type == "pooling" or model_source(args).find("modules.json"):
-            model.drop_head()  # Embedding models are often published without it.
-    elif model.generates and model.lm_head is None and checkpoint.has_own_head(model):
-        logger.warning("config.json ties lm_head to the embedding, but they differ. Using both.")
-        dims = model.dimensions
-        model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.final_width, config.dtype))
-        if args.quantization:
-            model.quantise()
-    return model.lm_head is not before[0] or model.classifier is not before[1]

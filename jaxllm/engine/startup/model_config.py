@@ -10,6 +10,8 @@ from jaxllm.errors import invalid
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
 from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.quantisation.formats import plan_formats
+from jaxllm.models.loader.quantisation.methods import method_for
 from jaxllm.models.loader.source import Source
 from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.runner.devices import default_device
@@ -39,12 +41,11 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
     dtype = args.dtype
     if dtype == "auto":
         stored = str(hf_config.dtype).removeprefix("torch.")
-        saved = snapshots.has_weights(Path(args.model))  # Training must resume unrounded.
+        saved = snapshots.is_snapshot(Path(args.model))  # Training must resume unrounded.
         dtype = stored if saved else (hardware or Hardware.of(default_device())).fast_dtype(stored)
     model = family(hf_config, dtype)
     _fit_heads(args, model, hf_config, suffix)
-    if args.quantization:
-        model.quantise()
+    plan_formats(model, method := method_for(hf_config, args.quantization), args.quantization)
     pools = args.runner == "pooling" or _convert(args) != "none" or not model.generates
     length = context_length(args.max_model_len, model)
     if pools and args.max_model_len in (None, -1):
@@ -60,6 +61,7 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         args.logprobs_mode,
         wrapper,
         _cache_dtype(args, dtype),
+        method,
     )
     return config, model
 

@@ -2,13 +2,18 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
+from jaxllm.models.splits import Split
 from pallas_kernels.native.calls import Rows
+
+BYTES_AHEAD = 2**28  # While loading, a device holds at most this much that is not yet encoded.
 
 Weight = Any  # An array, or a `PackedWeight`. Before loading, its arrays are only shapes.
 
@@ -35,6 +40,9 @@ class WeightFormat(abc.ABC):
 
     trainable: ClassVar[bool]  # Whether its weights are plain arrays, which have gradients.
     product_copies: ClassVar[int]  # Float32 arrays of the result's shape that XLA's product holds.
+    # Whether a matrix is encoded whole and then divided, so that its values are the same for any
+    # number of shards. Otherwise each shard encodes its own part.
+    is_shard_independent: ClassVar[bool] = False
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...]) -> Weight:
@@ -43,6 +51,11 @@ class WeightFormat(abc.ABC):
     @abc.abstractmethod
     def encode(self, matrix: jax.Array) -> Weight:
         """Makes a weight from a matrix of any floating type, on the matrix's device."""
+
+    def encode_on_host(self, matrix: NDArray[Any], device: Any = None) -> Weight:
+        """Makes a weight on the host. The device encodes it in blocks, which spares its memory."""
+        blocks = np.array_split(matrix, -(-2 * matrix.nbytes // BYTES_AHEAD))
+        return self.join([jax.device_get(self.encode(jax.device_put(b, device))) for b in blocks])
 
     def dtype_of(self, weight: Weight) -> Any:
         """Returns the NumPy dtype that products with this weight are computed in."""
@@ -61,11 +74,24 @@ class WeightFormat(abc.ABC):
 
     @abc.abstractmethod
     def dequantize(self, weight: Weight) -> NDArray[Any]:
-        """Returns the matrix that a weight on the host stands for. Encoding it loses nothing."""
+        """Returns the matrix that a weight on the host stands for."""
 
     @abc.abstractmethod
     def rows(self, weight: Weight, ids: jax.Array) -> jax.Array:
         """Looks up ids [tokens], and returns float32 [tokens, in]."""
+
+    def members(self, weight: Weight) -> list[tuple["WeightFormat", Weight]]:
+        """Lists the runs of a weight's rows that each have a product of their own."""
+        return [(self, weight)]
+
+    def arranged(
+        self, x: jax.Array, weight: Weight, matrices: jax.Array | None = None
+    ) -> tuple[jax.Array, Weight]:
+        """Returns x [tokens, in] and the weight with their columns lined up, as kernels need.
+
+        If the weight holds several matrices, `matrices` [tokens] names the one of each token.
+        """
+        return x, weight
 
     @abc.abstractmethod
     def matmul(
@@ -79,6 +105,40 @@ class WeightFormat(abc.ABC):
     @abc.abstractmethod
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Returns the size of any copy of a weight that XLA's product makes."""
+
+    def for_shard(self, split: Split, shards: int) -> "WeightFormat":
+        """Returns the format of one shard's part."""
+        return self
+
+    def format_of(self, rows: slice) -> "WeightFormat":
+        """Returns the format of a `piece`."""
+        return self
+
+    # The remaining methods cut and join weights on the host, and change no value.
+
+    def piece(self, weight: Weight, rows: slice) -> Weight:
+        """Returns the rows that one of a checkpoint's tensors fills."""
+        return jax.tree.map(lambda array: array[rows], weight)
+
+    def join(self, pieces: Sequence[Weight]) -> Weight:
+        """Joins pieces by rows."""
+        if len(pieces) == 1:
+            return pieces[0]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *pieces)
+
+    def replaced(self, old: Weight, rows: slice, matrix: NDArray[Any]) -> Weight:
+        """Returns a weight in which a piece is encoded from a new matrix, and the rest is kept."""
+        before, after = slice(0, rows.start), slice(rows.stop, old.shape[0])
+        new = self.encode_on_host(matrix)
+        return self.join([self.piece(old, before), new, self.piece(old, after)])
+
+    def part(self, weight: Weight, split: Split, shard: int, shards: int) -> Weight:
+        """Returns one shard's part of a whole weight."""
+        return jax.tree.map(lambda array: split.part(array, shard, shards), weight)
+
+    def whole(self, parts: Sequence[Weight], split: Split) -> Weight:
+        """Undoes `part`."""
+        return jax.tree.map(lambda *arrays: split.whole(arrays), *parts)
 
 
 def padded_on_a_card(shape: tuple[int, ...]) -> int:

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,12 @@ from jaxllm.models.base import Model
 from jaxllm.models.names import usual_name
 
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_TYPES = _FLOATS | {
+    "F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": np.uint8, "U8": np.uint8,
+    "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64,
+}  # fmt: skip
+_PACKED = ".qweight", ".weight_packed", "_blocks"
+_WRONG_CONFIG = "Check that config.json belongs to these weights"
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
 
 # Reads a tensor, given a slice per axis. A stack of matrices counts as one, of all their rows.
@@ -61,35 +67,60 @@ class Checkpoint:
         """Lets the head stand for a tied embedding, if the checkpoint has kept only the head."""
         for head in map(self._stored_name, _HEADS):
             if embedding not in self and head in self._entries:
-                self._entries[embedding] = self._entries[head]
-                self._offsets[embedding] = self._offsets[head]
+                self.alias(embedding, head, self._entries[head][1])
+
+    def alias(self, name: str, existing: str, shape: tuple[int, ...]) -> None:
+        """Offers a tensor under another name too, in a shape of the same size."""
+        path, _, dtype = self._entries[stored := self._stored_name(existing)]
+        self._entries[name] = path, shape, dtype
+        self._offsets[name] = self._offsets.get(stored, 0)
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._entries
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._entries
+        return self.has(name)
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """Returns the type of a tensor that is there."""
+        _, _, dtype = self._entries[self._stored_name(name)]
+        if dtype not in _TYPES:
+            raise self.mismatch(name, f"is of type {dtype}")
+        return np.dtype(_TYPES[dtype])
+
+    def mismatch(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"Tensor {self._stored_name(name)} {problem}. {_WRONG_CONFIG}.")
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Raises unless the tensor is there, with this shape and a float type. Marks it as used."""
-        stored = self._stored_name(name)
-        if stored not in self._entries:
+        packed = (name.removesuffix(".weight") + ending for ending in _PACKED)
+        if self.dtype(name).itemsize == 1 if self.has(name) else any(map(self.has, packed)):
             raise ValueError(
-                f"The checkpoint has no tensor {name}. Check that config.json belongs to these "
-                "weights and that no file is missing."
+                f"Tensor {name} is quantised in a way that config.json does not describe. Add its "
+                "quantization_config there or through hf_overrides. Older checkpoints keep that in "
+                "quantize_config.json or quant_config.json, without the quant_method."
             )
-        _, found, _ = self._entries[stored]
-        if found != shape:
+        self.typed(name, [shape], _FLOATS)
+
+    def typed(
+        self, name: str, shapes: Sequence[tuple[int, ...]] | None, types: Collection[str] | None
+    ) -> Callable[[], NDArray[Any]]:
+        """Raises unless the tensor has one of these shapes and types, where None allows any.
+
+        It marks the tensor as used, and returns a function that reads it.
+        """
+        if (stored := self._stored_name(name)) not in self._entries:
             raise ValueError(
-                f"Tensor {stored} has shape {found}, but the configuration needs {shape}. Check "
-                "that config.json belongs to these weights."
+                f"The checkpoint has no tensor {name}. {_WRONG_CONFIG} and that no file is missing."
             )
-        self._float_type(stored)
+        _, shape, dtype = self._entries[stored]
+        if shapes and shape not in shapes:
+            raise self.mismatch(name, f"has shape {shape}, but the configuration needs {shapes[0]}")
+        if types and dtype not in types:
+            raise self.mismatch(name, f"is of type {dtype}, and not {' or '.join(types)}")
         self._unused.discard(stored)
         self._checked.append(stored)
-
-    def _float_type(self, stored: str) -> Any:
-        _, _, dtype = self._entries[stored]
-        if dtype not in _FLOATS:
-            raise ValueError(f"Tensor {stored} is of type {dtype}. Use an unquantised checkpoint.")
-        return _FLOATS[dtype]
+        return functools.partial(self.read, name)
 
     def unused(self, model: Model) -> list[str]:
         """Lists the tensors that were never checked, except those known to be redundant."""
@@ -99,7 +130,7 @@ class Checkpoint:
         stored = self._stored_name(name)
         path, shape, _ = self._entries[stored]
         # Unlike safetensors, NumPy lets other threads run while it reads.
-        dtype, offset = self._float_type(stored), self._offsets[stored]
+        dtype, offset = self.dtype(stored), self._offsets[stored]
         return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
     def reader(self, name: str) -> Reader:
@@ -110,7 +141,7 @@ class Checkpoint:
         def read(index: tuple[slice, ...]) -> NDArray[Any]:
             if all(each == slice(0, size) for each, size in zip(index, shape, strict=True)):
                 return self.read(name).reshape(shape)
-            dtype, offset = self._float_type(stored), self._offsets[stored]
+            dtype, offset = self.dtype(stored), self._offsets[stored]
             return np.array(np.memmap(path, dtype, "r", offset, shape)[index])
 
         return read

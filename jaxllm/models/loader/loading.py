@@ -4,78 +4,27 @@ import collections
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from numpy.typing import NDArray
 
-from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.formats import Weight, WeightFormat, is_packed
+from jaxllm.models.formats.base import BYTES_AHEAD
 from jaxllm.models.layers import Matrix, modules
-from jaxllm.models.loader.checkpoints import Checkpoint, Reader
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.places import by_leaf, numbered, params, places_in
+from jaxllm.models.loader.quantisation.base import PackedTensor
+from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
 from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
 
 logger = logging.getLogger(__name__)
-
-BYTES_AHEAD = 2**28
-_HOST_BYTES_AHEAD, _READERS = 2**30, 4
-
-
-def numbered(model: Model) -> tuple[list[Any], Model]:
-    """Returns a model's weights, and a copy of the model with each one's index in its place."""
-    weights, structure = jax.tree.flatten(model, is_leaf=is_packed)
-    return weights, jax.tree.unflatten(structure, range(len(weights)))
-
-
-def _params(model: Model) -> Iterator[tuple[str, Any]]:
-    """Yields each weight, after the prefix that its tensors' names have in a checkpoint."""
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Param):
-            yield model.layer_prefix.format(path[1]) if path[0] == "layers" else "", node
-
-
-def formats(model: Model) -> list[WeightFormat]:
-    """Returns the format of each weight, in the order of `numbered`."""
-    params = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Param))
-    return [param.format for param in params]
-
-
-class Place(NamedTuple):
-    """Locates one of a checkpoint's tensors within the model's weights."""
-
-    leaf: int  # The weight's index in `numbered`.
-    rows: slice
-    shape: tuple[int, ...]  # The tensor's shape in the checkpoint.
-    transposed: bool  # Whether the tensor has its last two axes the other way round.
-
-
-def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) -> dict[str, Place]:
-    """Maps each tensor's name to its place. The parts of a fused weight come in order.
-
-    Experts are named as in published checkpoints, unless `is_stacked` accepts the name of the one
-    tensor [experts, out, in] in which transformers holds them.
-    """
-    (weights, indices), found = numbered(model), {}
-    for prefix, param in _params(indices):
-        leaf, start = param.get_value(), 0
-        (stacked, experts), parts = getattr(param, "stacked", ("", 0)), param.parts
-        if parts[1:] and experts and is_stacked(prefix + stacked):
-            parts = [(stacked, weights[leaf].shape[0])]
-        for name, rows in parts:
-            lead = (experts, rows // experts) if experts and not parts[1:] else (rows,)
-            shape = (*lead, *weights[leaf].shape[1:])
-            shape = (*shape[:-2], shape[-1], shape[-2]) if param.transposed else shape
-            found[prefix + name] = Place(leaf, slice(start, start + rows), shape, param.transposed)
-            start += rows
-    return found
 
 
 def stacked(
@@ -88,8 +37,15 @@ def stacked(
 ) -> Weight:
     """Puts each device's part of `whole` on that device, and returns the weight in this format.
 
-    `whole` is an array, or any object that can be sliced like one.
+    `whole` is an array, any object that can be sliced like one, or a packed weight on the host.
     """
+    if format.is_shard_independent and not (is_packed(whole) or placement.is_single):
+        whole = host_copy(whole) if isinstance(whole, jax.Array) else whole[(slice(None),)]
+        whole = format.encode_on_host(whole, placement.devices[0])
+    if is_packed(whole):
+        shards = placement.shards
+        parts = [format.part(whole, split, n, shards) if split else whole for n in range(shards)]
+        return placement.stacked(lambda shard, device: jax.device_put(parts[shard], device))
     if placement.is_single and isinstance(whole, jax.Array):
         adopted = whole.committed and whole.sharding == placement.everywhere
         return format.encode(whole if adopted else jax.device_put(whole, placement.everywhere))
@@ -99,68 +55,13 @@ def stacked(
         array = split.part(whole, shard, placement.shards) if split else whole[(slice(None),)]
         if format.can_keep(array.dtype, native=native):
             return jax.device_put(array, device)
-        return _encoded(array, format, device)
+        if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
+            array = array.astype(format.dtype)
+        if array.nbytes <= BYTES_AHEAD:
+            return format.encode(jax.device_put(array, device))
+        return jax.device_put(format.encode_on_host(array, device), device)
 
     return placement.stacked(part)
-
-
-def _encoded(array: NDArray[Any], format: WeightFormat, device: jax.Device) -> Weight:
-    """Encodes an array on a device. A large one goes in blocks, to spare the device's memory."""
-    if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
-        array = array.astype(format.dtype)
-    if array.nbytes <= BYTES_AHEAD:
-        return format.encode(jax.device_put(array, device))
-    blocks = np.array_split(array, -(-2 * array.nbytes // BYTES_AHEAD))
-    done = [jax.device_get(format.encode(jax.device_put(block, device))) for block in blocks]
-    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *done), device)
-
-
-class _Stored:
-    """Presents a weight's tensors in a checkpoint as one array, whose slices are read on demand."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, parts: dict[str, Place], shape: tuple[int, ...]
-    ) -> None:
-        self.shape = shape
-        self._parts = [(checkpoint.reader(name), place) for name, place in parts.items()]
-
-    def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
-        index += (slice(None),) * (len(self.shape) - len(index))
-        rows, *rest = (
-            slice(*each.indices(n)[:2]) for each, n in zip(index, self.shape, strict=True)
-        )
-        pieces: list[NDArray[Any]] = []
-        for read, place in self._parts:
-            first, last = place.rows.start, place.rows.stop
-            own = slice(max(rows.start, first) - first, min(rows.stop, last) - first)
-            if own.start < own.stop and place.transposed:
-                pieces += _read_transposed(read, place.shape, own, rest[0])
-            elif own.start < own.stop:
-                pieces.append(read((own, *rest)))
-        return np.concatenate(pieces) if pieces[1:] else pieces[0]
-
-
-def _read_transposed(
-    read: Reader, shape: tuple[int, ...], rows: slice, columns: slice
-) -> Iterator[NDArray[Any]]:
-    """Reads a slice of a weight [n * outputs, inputs] from a tensor [n, inputs, outputs]."""
-    inputs, outputs = shape[-2:]
-    for n in range(rows.start // outputs, -(-rows.stop // outputs)):
-        own = slice(max(rows.start - n * outputs, 0), min(rows.stop - n * outputs, outputs))
-        yield read((slice(n * inputs + columns.start, n * inputs + columns.stop), own)).T
-
-
-def read_ahead(stored: Iterable[Any]) -> Iterator[NDArray[Any]]:
-    """Yields each stored weight in order. Threads read ahead while the caller uploads one."""
-    pending: collections.deque[tuple[Future[NDArray[Any]], int]] = collections.deque()
-    with ThreadPoolExecutor(_READERS, "jaxllm-read") as threads:
-        for each in stored:
-            size = 2 * math.prod(each.shape)  # Most checkpoints have 16 bits.
-            while pending and size + sum(its for _, its in pending) > _HOST_BYTES_AHEAD:
-                yield pending.popleft()[0].result()
-            pending.append((threads.submit(each.__getitem__, (slice(None),)), size))
-        while pending:
-            yield pending.popleft()[0].result()
 
 
 def expected_types(model: Model, stored: str | None) -> list[Any]:
@@ -175,36 +76,45 @@ def expected_types(model: Model, stored: str | None) -> list[Any]:
 
 
 def load_weights(
-    model: Sharded, checkpoint: Checkpoint, placement: Placement, *, native: bool = False
+    model: Sharded,
+    checkpoint: Checkpoint,
+    placement: Placement,
+    packed: Mapping[str, PackedTensor] | None = None,
+    *,
+    native: bool = False,
 ) -> list[Weight]:
     """Loads a checkpoint onto the devices, and returns the weights in the order of `numbered`.
 
-    Every tensor is checked first. Reading then runs ahead of the device by a bounded amount. With
-    `native`, matrices may stay in a form that only the native kernels read.
+    `packed` has the quantised matrices, and every other tensor is checked first. Reading then runs
+    ahead of the device by a bounded amount. With `native`, matrices may stay in a form that only
+    the native kernels read.
     """
     weights, indices = numbered(model.whole)
     for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
-    parts: dict[int, dict[str, Place]] = collections.defaultdict(dict)
+    found, packed = places_in(model.whole, checkpoint), packed or {}
+    parts = by_leaf(found)
 
     def is_small(leaf: int) -> bool:
         """Huge weights load first, while there is room for the host's copy beside the device's."""
         return 4 * math.prod(weights[leaf].shape) <= BYTES_AHEAD
 
-    found = places(model.whole, checkpoint.__contains__)
+    def stored_as(param: Any) -> Stored | StoredPacked:
+        own = checkpoint, parts[param.get_value()], weights[param.get_value()].shape
+        is_plain = packed.keys().isdisjoint(own[1])
+        return Stored(*own) if is_plain else StoredPacked(*own, param.format, packed)
+
     for name, place in sorted(found.items(), key=lambda item: is_small(item[1].leaf)):
-        checkpoint.check(name, place.shape)
-        parts[place.leaf][name] = place
+        if name not in packed:
+            checkpoint.check(name, place.shape)
     if unused := checkpoint.unused(model.whole):
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
-    params = sorted(_params(indices), key=lambda pair: is_small(pair[1].get_value()))
-    arrays: Iterable[Any] = (
-        _Stored(checkpoint, parts[leaf], weights[leaf].shape)
-        for leaf in (param.get_value() for _, param in params)
-    )
+    ordered = sorted((param for _, param in params(indices)), key=lambda p: is_small(p.get_value()))
+    arrays: Iterable[Any] = map(stored_as, ordered)
     if placement.devices[0].platform != "cpu":  # The CPU's plan has no room for more.
         arrays = read_ahead(arrays)
-    for (_, param), stored in zip(params, arrays, strict=True):
+    for param, stored in zip(ordered, arrays, strict=True):
+        stored = stored.read() if isinstance(stored, StoredPacked) else stored
         like = weights[leaf := param.get_value()]
         size = 4 * math.prod(like.shape)
         while pending and size + sum(its for _, its in pending) > BYTES_AHEAD:
@@ -219,7 +129,7 @@ def load_weights(
 def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]:
     """Returns random weights on the devices. Their values do not depend on the sharding."""
     rng, (weights, indices) = np.random.default_rng(seed % 2**64), numbered(model.whole)
-    for _, param in _params(indices):
+    for _, param in params(indices):
         like = weights[leaf := param.get_value()]
         if len(like.shape) > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), placement.devices[0])

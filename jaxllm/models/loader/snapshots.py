@@ -11,7 +11,8 @@ from pathlib import Path
 
 from jaxllm._files import flush, lock
 
-FORMAT = 1
+# Format 1 holds its tensors in Orbax, and format 2, for quantised matrices, in safetensors.
+FORMAT = 2
 WEIGHTS = "orbax"  # A snapshot's folder of tensors.
 _POINTER = "jaxllm.json"
 _SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{32}")
@@ -28,7 +29,7 @@ def current(folder: Path) -> Path | None:
         version, name = fields["format"], str(fields.get("snapshot"))
     except (ValueError, KeyError, TypeError) as error:
         raise damaged from error
-    if version != FORMAT:
+    if version not in (1, FORMAT):
         raise ValueError(f"{folder} has format {version}, and this jaxllm reads {FORMAT}. Upgrade.")
     if not (_SNAPSHOT.fullmatch(name) and (folder / name).is_dir()):
         raise damaged
@@ -55,7 +56,8 @@ def replacing(folder: Path) -> Iterator[Path]:
         (draft := snapshot.with_suffix(_DRAFT)).mkdir()
         stack.callback(shutil.rmtree, draft, ignore_errors=True)
         yield draft
-        (draft / _POINTER).write_text(json.dumps({"format": FORMAT, "snapshot": snapshot.name}))
+        version = 1 if (draft / WEIGHTS).is_dir() else FORMAT
+        (draft / _POINTER).write_text(json.dumps({"format": version, "snapshot": snapshot.name}))
         flush(draft, *draft.rglob("*"))
         draft.rename(snapshot)
         flush(folder)
@@ -65,6 +67,10 @@ def replacing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(earlier, ignore_errors=True)
 
 
+def is_snapshot(folder: Path) -> bool:
+    return bool(_SNAPSHOT.fullmatch(folder.name)) and folder.is_dir()
+
+
 def has_weights(folder: Path) -> bool:
     """Returns whether a folder is a snapshot that holds Orbax tensors."""
-    return bool(_SNAPSHOT.fullmatch(folder.name)) and (folder / WEIGHTS).is_dir()
+    return is_snapshot(folder) and (folder / WEIGHTS).is_dir()

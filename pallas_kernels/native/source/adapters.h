@@ -34,9 +34,9 @@ template <class T> static Error add_adapters_as(const Call& call) {
           {x.as<float>() + row * inputs, inputs, down, low, ranks, rows, inputs, ranks}, 0, ranks);
       float* sums = y.as<float>() + row * outputs;
       for (int64_t part = 0; part < parts; sums += widths[part], up += widths[part++] * rank)
-        multiply_by_panels<FloatMath, T>(
+        multiply<FloatMath, T>(
             {low + part * rank, ranks, up, sums, outputs, rows, rank, widths[part], true}, 0,
-            widths[part]);
+            widths[part], /*fixed_order=*/true);
     }
     return nullptr;
   });

@@ -6,6 +6,7 @@
 #include "delta_net.h"
 #include "layers.h"
 #include "matmul.h"
+#include "quantised.h"
 #include "sampler.h"
 #include "self_check.h"
 
@@ -38,6 +39,7 @@ EXPORT(cos_sin)
 EXPORT(delta_rule)
 EXPORT(gated)
 EXPORT(matmul)
+EXPORT(quantised_matmul)
 EXPORT(rms_norm)
 EXPORT(rotate_heads)
 EXPORT(sample)

@@ -25,9 +25,12 @@ template <class T> struct Product {
   bool adds = false;  // To y, in place of overwriting it. Only panels can.
   // For integers: what a unit stands for in each row of x, and in each row of the weights.
   const float *steps = nullptr, *peaks = nullptr;
+  int64_t row_size = inputs;  // Of the weights. It is less where a T holds several.
 
   // Past the last output, the last is read again, and the results are dropped.
-  const T* weight_row(int64_t output) const { return weights + min(output, outputs - 1) * inputs; }
+  const T* weight_row(int64_t output) const {
+    return weights + min(output, outputs - 1) * row_size;
+  }
 
   Product of_rows(int64_t first, int64_t last) const {
     Product part = *this;
@@ -38,7 +41,7 @@ template <class T> struct Product {
 
   Product of_group(int64_t group) const {
     Product part = *this;
-    part.weights += group * outputs * inputs;
+    part.weights += group * outputs * row_size;
     if (peaks) part.peaks += group * outputs;
     return part;
   }
@@ -109,17 +112,18 @@ NOINLINE void multiply_by_dots(const Product<T>& p, int64_t begin, int64_t end) 
   p.scale(begin, end);
 }
 
-template <class Math, class T>
-NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end) {
+// pack(first, start, count, panel) makes a panel of inputs [start, start + count), for the outputs
+// from `first`. Every start is a multiple of 8.
+template <class Math, class T, class Pack>
+NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end,
+                                 const Pack& pack) {
   Floats panel[2 * Math::kDepth];
   float edge[kRowBlock * kPanel];  // Takes the results of a last panel that is not full.
   const int64_t words = ceil_div(p.inputs, Math::kPerWord);
-  const int64_t depth = round_up(ceil_div(words, ceil_div(words, Math::kDepth)), kLanes);
+  const int64_t depth = round_up(ceil_div(words, ceil_div(words, Math::kDepth)), max(kLanes, 8));
   const int64_t fetches = max<int64_t>(ceil_div(p.rows, kRows) * (words / kWordsPerFetch), 1);
-  const int64_t step = min<int64_t>(ceil_div(kPanel * p.inputs * sizeof(T), fetches), kCacheLine);
+  const int64_t step = min<int64_t>(ceil_div(kPanel * p.row_size * sizeof(T), fetches), kCacheLine);
   for (int64_t first = begin; first < end; first += kPanel) {
-    const T* weights[kPanel];
-    for (int j = 0; j < kPanel; ++j) weights[j] = p.weight_row(first + j);
     Upcoming upcoming{reinterpret_cast<uintptr_t>(p.weight_row(first + kPanel)), step};
     const bool full = first + kPanel <= end;
     float* y = p.y + first;
@@ -127,7 +131,7 @@ NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end
       memcpy(edge + i * kPanel, y + i * p.y_stride, 4 * (end - first));
     for (int64_t word = 0; word < words; word += depth) {
       const int64_t start = word * Math::kPerWord;
-      pack_panel<Math>(weights, start, min(depth * Math::kPerWord, p.inputs - start), panel);
+      pack(first, start, min(depth * Math::kPerWord, p.inputs - start), panel);
       multiply_panel<Math>(p.rows,
                            {p.x + word, p.x_stride, panel, min(depth, words - word),
                             full ? y : edge, full ? p.y_stride : kPanel, p.adds || word > 0},
@@ -142,8 +146,54 @@ NOINLINE void multiply_by_panels(const Product<T>& p, int64_t begin, int64_t end
 // Computes outputs [begin, end) of at most kRowBlock rows, on this thread.
 template <class Math, class T>
 static void multiply(const Product<T>& p, int64_t begin, int64_t end, bool fixed_order) {
-  if (fixed_order || p.rows > kFewRows) multiply_by_panels<Math>(p, begin, end);
-  else multiply_by_dots<Math>(p, begin, end);
+  if (!fixed_order && p.rows <= kFewRows) return multiply_by_dots<Math>(p, begin, end);
+  const auto pack = [&](int64_t first, int64_t start, int64_t count, Floats* panel) {
+    const T* weights[kPanel];
+    for (int j = 0; j < kPanel; ++j) weights[j] = p.weight_row(first + j);
+    pack_panel<Math>(weights, start, count, panel);
+  };
+  multiply_by_panels<Math>(p, begin, end, pack);
+}
+
+// Shares a product among the threads. body(group, first row, last row, begin, end) computes outputs
+// [begin, end) of at most kRowBlock rows. `ends` has the row at which each group ends.
+template <class Body>
+static Error share_product(const Call& call, const Array& ends, int64_t inputs, int64_t outputs,
+                           const Body& body) {
+  const int32_t* end = ends.as<int32_t>();
+  const int64_t groups = ends.dims[0], panels = ceil_div(outputs, kPanel);
+  const auto size_of = [&](int64_t group) { return end[group] - (group ? end[group - 1] : 0); };
+  // Many rows are cut into even blocks. Each thread then has rows of its own, as it does in the
+  // kernels before and after this one. The panels of all the blocks are numbered in one row.
+  const auto multiply_panels = [&](int64_t from, int64_t to) -> Error {
+    for (int64_t group = 0; group < groups && to > 0; ++group) {
+      const int64_t size = size_of(group), blocks = ceil_div(size, kRowBlock);
+      for (int64_t block = 0; block < blocks; ++block, from -= panels, to -= panels) {
+        if (from >= panels || to <= 0) continue;
+        const int64_t first = end[group] - size;
+        body(group, first + size * block / blocks, first + size * (block + 1) / blocks,
+             max<int64_t>(from, 0) * kPanel, min(to * kPanel, outputs));
+      }
+    }
+    return nullptr;
+  };
+  int64_t blocks = 0;
+  for (int64_t group = 0; group < groups; ++group) blocks += ceil_div(size_of(group), kRowBlock);
+  // Reading a weight from memory costs about as much as a few multiplications.
+  const int64_t work = (end[groups - 1] + 4 * blocks) * inputs * outputs;
+  return parallel_for(call, blocks * panels, work, multiply_panels);
+}
+
+// Checks the arrays that every product has: x, the weights, the ends of the groups, and y.
+static Error check_product(const Call& call) {
+  const Array &x = call.input(0), &weights = call.input(1), &ends = call.input(2),
+              &y = call.output(0);
+  REQUIRE(x.is(F32, kAny, kAny) && x.dims[1] > 0 && weights.is(weights.dtype, kAny, kAny));
+  REQUIRE(y.is(F32, x.dims[0], kAny) && ends.is(S32, kAny) && ends.dims[0] > 0);
+  REQUIRE(y.dims[1] * ends.dims[0] == weights.dims[0]);
+  for (int64_t group = 0, start = 0; group < ends.dims[0]; start = ends.as<int32_t>()[group++])
+    REQUIRE(start <= ends.as<int32_t>()[group] && ends.as<int32_t>()[group] <= x.dims[0]);
+  return nullptr;
 }
 
 // Rounds a row to 16-bit integers, and returns what one of them stands for.
@@ -187,42 +237,20 @@ template <class Math, class T> static Error matmul_as(const Call& call) {
     if (sizeof(T) == 1) p.steps = steps, p.peaks = call.input(3).as<float>();
   }
   const bool fixed_order = call.attribute("fixed_order");
-  // Many rows are cut into even blocks. Each thread then has rows of its own, as it does in the
-  // kernels before and after this one.
-  const int64_t panels = ceil_div(outputs, kPanel);
-  const auto size_of = [&](int64_t group) { return ends[group] - (group ? ends[group - 1] : 0); };
-  // The panels of all the groups' blocks are numbered in one row, which the threads share out.
-  const auto multiply_panels = [&](int64_t from, int64_t to) -> Error {
-    for (int64_t group = 0; group < groups && to > 0; ++group) {
-      const int64_t size = size_of(group), blocks = ceil_div(size, kRowBlock);
-      const Product<T> own = p.of_group(group).of_rows(ends[group] - size, ends[group]);
-      for (int64_t block = 0; block < blocks; ++block, from -= panels, to -= panels) {
-        if (from >= panels || to <= 0) continue;
-        multiply<Math>(own.of_rows(size * block / blocks, size * (block + 1) / blocks),
-                       max<int64_t>(from, 0) * kPanel, min(to * kPanel, outputs), fixed_order);
-      }
-    }
-    return nullptr;
+  const auto body = [&](int64_t group, int64_t first, int64_t last, int64_t begin, int64_t end) {
+    multiply<Math>(p.of_group(group).of_rows(first, last), begin, end, fixed_order);
   };
-  int64_t blocks = 0;
-  for (int64_t group = 0; group < groups; ++group) blocks += ceil_div(size_of(group), kRowBlock);
-  // Reading a weight from memory costs about as much as a few multiplications.
-  const int64_t work = (rows + 4 * blocks) * inputs * outputs;
-  return parallel_for(call, blocks * panels, work, multiply_panels);
+  return share_product(call, call.input(2), inputs, outputs, body);
 }
 
 // Takes x, the weights, the row at which each group of x ends, and for int8 the peak of each row of
 // the weights. Rows of y after the last group are left as they were found.
 static Error matmul(const Call& call) {
   REQUIRE(call.has(3, 1) || call.has(4, 1));
-  const Array &x = call.input(0), &weights = call.input(1), &ends = call.input(2),
-              &y = call.output(0);
-  REQUIRE(x.is(F32, kAny, kAny) && x.dims[1] > 0 && weights.is(weights.dtype, kAny, x.dims[1]));
-  REQUIRE(y.is(F32, x.dims[0], kAny) && ends.is(S32, kAny) && ends.dims[0] > 0);
-  REQUIRE(y.dims[1] * ends.dims[0] == weights.dims[0]);
+  if (Error error = check_product(call)) return error;
+  const Array& weights = call.input(1);
+  REQUIRE(weights.dims[1] == call.input(0).dims[1]);
   REQUIRE(weights.dtype != S8 || (call.has(4, 1) && call.input(3).is(F32, weights.dims[0])));
-  for (int64_t group = 0, start = 0; group < ends.dims[0]; start = ends.as<int32_t>()[group++])
-    REQUIRE(start <= ends.as<int32_t>()[group] && ends.as<int32_t>()[group] <= x.dims[0]);
   if (weights.dtype == S8) return matmul_as<IntegerMath, int8_t>(call);
   if (weights.dtype == F32) return matmul_as<FloatMath, float>(call);
   if (weights.dtype == F16) return matmul_as<FloatMath, Float16>(call);

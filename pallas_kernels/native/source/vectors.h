@@ -235,6 +235,10 @@ INLINE Halves signed_bytes(const void* from, int64_t count) {
 #endif
 }
 
+INLINE Floats widen(const uint8_t* from, int64_t count) {
+  return __builtin_convertvector(CONVERT("vpmovzxwd", Ints, signed_bytes(from, count)) & 255, Floats);
+}
+
 // This type is the upper byte of a float16.
 INLINE Floats widen(const Float8E5M2* from, int64_t count) {
   return from_float16(signed_bytes(from, count) << 8);
@@ -251,14 +255,40 @@ INLINE Shorts widen(const int8_t* from, int64_t count) {
   return CONVERT("vpmovsxbw", Shorts, load_part<Bytes>(from, count));
 }
 
-// Rounds `count` values to the nearest bfloat16, with ties to even, and pads them with zeros to a
-// multiple of kLanes. `to` may be `x`.
+// Returns the entry of a table of 16 that the lowest four bits of each lane name.
+INLINE Floats look_up(const float* table, Bits index) {
+#if defined(X86_INSTRUCTIONS)
+  const auto permuted = [&](const float* entries) __attribute__((always_inline)) {
+    Floats found;
+    asm("vpermps %2, %1, %0" : "=v"(found) : "v"(index), "v"(load<Floats>(entries)));
+    return found;
+  };
+  if constexpr (kLanes == 16) return permuted(table);
+  else return (Ints)(index << 28) < 0 ? permuted(table + 8) : permuted(table);
+#else
+  Floats found;
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[index[lane] & 15];
+  return found;
+#endif
+}
+
+// Rounds to the nearest bfloat16, with ties to even. It is the upper half of each lane.
+INLINE Bits bfloat16_bits(Floats values) {
+  const Bits bits = (Bits)values;
+  return values == values ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000 + Bits{};
+}
+
+// Rounds to bfloat16, and makes a word of each value and its like in the other vector.
+INLINE Floats to_bfloat_pair(Floats first, Floats second) {
+  return (Floats)(bfloat16_bits(first) >> 16 | (bfloat16_bits(second) & 0xffff0000));
+}
+
+// Rounds `count` values to bfloat16, and pads them with zeros to a multiple of kLanes. `to` may be
+// `x`.
 INLINE void to_bfloat16(const float* x, int64_t count, void* to) {
   for (int64_t at = 0; at < count; at += kLanes) {
-    const Floats values = widen(x + at, count - at);
-    const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store(static_cast<Bfloat16*>(to) + at,
-          __builtin_convertvector(values == values ? rounded : 0x7fc0 + Bits{}, Halves));
+    const Bits rounded = bfloat16_bits(widen(x + at, count - at)) >> 16;
+    store(static_cast<Bfloat16*>(to) + at, __builtin_convertvector(rounded, Halves));
   }
 }
 

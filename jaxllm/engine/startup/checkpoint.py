@@ -1,0 +1,73 @@
+"""Opens a model's checkpoint, and fits the empty model to the tensors that it turns out to have."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxllm._flax import nnx
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.startup.model_config import model_source
+from jaxllm.models.base import Classifier, Model
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.layers import Embedding
+from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.kv_scales import attach_kv_scales
+from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
+from jaxllm.models.loader.places import places_in
+from jaxllm.models.loader.quantisation.base import PackedTensor
+from jaxllm.models.loader.quantisation.checkpoint import QuantisedCheckpoint
+from jaxllm.models.loader.quantisation.formats import match_formats, plan_formats
+
+logger = logging.getLogger(__name__)
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    packed: dict[str, PackedTensor]  # Its quantised matrices.
+    changed_model: bool  # If so, the memory must be planned again.
+
+
+def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Opened:
+    """Downloads the weights, reads their headers, and changes the model to suit them."""
+    checkpoint, packed = _checkpoint(args, config, model), {}
+    changed = _match_head(args, config, model, checkpoint)
+    if config._cache_dtype:
+        changed |= attach_kv_scales(model, checkpoint)
+    if isinstance(checkpoint, QuantisedCheckpoint):
+        places = places_in(model, checkpoint)
+        packed = checkpoint.open_packed(places, config.dtype)
+        changed |= match_formats(model, places, packed)
+    return Opened(checkpoint, packed, changed)
+
+
+def _checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Checkpoint:
+    if snapshots.has_weights(Path(args.model)):
+        return OrbaxCheckpoint(Path(args.model), model.base_prefix)
+    files = model_source(args).weight_files()
+    if config._method:
+        return QuantisedCheckpoint(files, model.base_prefix, config._method)
+    return Checkpoint(files, model.base_prefix)
+
+
+def _match_head(
+    args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
+) -> bool:
+    """Gives the model the heads that the checkpoint has. Returns whether that changed any."""
+    before = model.lm_head, model.classifier
+    if getattr(config.hf_config, "tie_word_embeddings", False):
+        checkpoint.tie(model.stem.embedding.weight.parts[0][0])
+    if model.classifier and args.enable_lora:
+        *stages, last = model.classifier.stages
+        if last.weight.parts[0][0] not in checkpoint:  # PEFT keeps a new head in the adapter.
+            per_token, spec = model.classifier.per_token, model.classifier.specs()[-1]
+            model.classifier = nnx.data(Classifier(*stages, per_token=per_token, borrowed=spec))
+    if model.lm_head is not None and "lm_head.weight" not in checkpoint:
+        if config.runner_type == "pooling" or model_source(args).find("modules.json"):
+            model.drop_head()  # Embedding models are often published without it.
+    elif model.generates and model.lm_head is None and checkpoint.has_own_head(model):
+        logger.warning("config.json ties lm_head to the embedding, but they differ. Using both.")
+        dims = model.dimensions
+        model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.final_width, config.dtype))
+        plan_formats(model, config._method, args.quantization)
+    return model.lm_head is not before[0] or model.classifier is not before[1]

@@ -1,0 +1,71 @@
+"""Rounds a matrix to codes and scales, with no calibration data."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.quantised import Code
+from pallas_kernels.quantised.matrix import in_groups, pack, padded
+
+_VALUES_AT_ONCE = 2**22  # This bounds the float32 temporaries.
+# A group of integers takes the share of its range that gives the least squared error.
+_SHARES = 1.0, 0.95, 0.9, 0.85
+
+Rounded = tuple[jax.Array, jax.Array, jax.Array | None]  # Codes, scales and zeros.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def rounded(matrix: jax.Array, code: Code, group: int, scale_dtype: Any) -> Rounded:
+    """Returns the arrays of the `QuantisedMatrix` that is nearest to matrix [rows, inputs]."""
+
+    def of_row(row: jax.Array) -> Rounded:
+        groups = in_groups(row[None].astype(jnp.float32), group)[0]
+        nearest = _integers if code.is_integer else _floats
+        codes, scales, zeros = nearest(groups, code, scale_dtype)
+        return pack(padded(codes.reshape(1, -1), group), code.bits)[0], scales, zeros
+
+    rows = -(-_VALUES_AT_ONCE // matrix.shape[1])
+    return lax.map(of_row, matrix, batch_size=rows)  # type: ignore[no-any-return]
+
+
+def _stored(scales: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds float32 scales as storing them will. A compiler may drop a pair of conversions."""
+    return lax.reduce_precision(scales, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def _integers(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:
+    """Rounds groups [n, group] to integers, in a range that holds zero."""
+    top = 2**code.bits - 1
+    low, high = jnp.minimum(groups.min(axis=1), 0), jnp.maximum(groups.max(axis=1), 0)
+
+    def within(share: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        scales = _stored((high - low) * share / top, scale_dtype)
+        steps = jnp.where(scales > 0, scales, 1)
+        zeros = jnp.clip(jnp.round(-low * share / steps), 0, top)
+        return jnp.clip(jnp.round(groups / steps[:, None]) + zeros[:, None], 0, top), scales, zeros
+
+    def error(share: float) -> jax.Array:
+        codes, scales, zeros = within(share)
+        return jnp.square((codes - zeros[:, None]) * scales[:, None] - groups).sum(axis=1)
+
+    best = jnp.argmin(jnp.stack([error(share) for share in _SHARES]), axis=0)
+    codes, scales, zeros = within(jnp.array(_SHARES)[best])
+    return codes.astype(jnp.uint8), scales.astype(scale_dtype), zeros.astype(jnp.uint8)
+
+
+def _floats(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:
+    """Rounds groups [n, group] so that each one's largest weight gets the largest code."""
+    largest = np.nanmax(code.values)
+    scales = _stored(jnp.abs(groups).max(axis=1) / largest, scale_dtype)
+    shares = jnp.clip(groups / jnp.where(scales > 0, scales, 1)[:, None], -largest, largest)
+    if code is Code.E4M3:  # A NaN lives on in the scale.
+        codes = jnp.nan_to_num(shares).astype(jnp.float8_e4m3fn).view(jnp.uint8)
+    else:
+        ranked = np.argsort(code.values).astype(np.uint8)
+        edges = (code.values[ranked[1:]] + code.values[ranked[:-1]]) / 2
+        codes = jnp.asarray(ranked)[sum(shares > edge for edge in edges)]
+    return codes, scales.astype(scale_dtype), None

@@ -1,0 +1,42 @@
+"""Finds the scales that a checkpoint has for an 8-bit KV cache."""
+
+import math
+
+from jaxllm._flax import nnx
+from jaxllm.models.base import Model
+from jaxllm.models.layers import Parameter
+from jaxllm.models.loader.checkpoints import Checkpoint
+
+_NAMES = "self_attn.k_scale", "self_attn.v_scale"
+# The ways in which tools name them within `self_attn`, with {} for k or v.
+_SPELLINGS = "{}_scale", "{0}_proj.{0}_scale", "attn.{}_scale", "{}_proj.output_scale", "kv_scale"
+
+
+def attach_kv_scales(model: Model, checkpoint: Checkpoint) -> bool:
+    """Gives each layer of an empty model a place for its scales. Returns whether any has some."""
+    for n, layer in enumerate(model.layers):
+        # A layer that reads another's keys and values needs that one's scales.
+        source = model.layer_prefix.format(n if layer.kv_from is None else layer.kv_from)
+        found = [_find(checkpoint, f"{source}self_attn.", part) for part in "kv"]
+        if not (stored := [name for name in found if name]):
+            continue
+        if len(stored) == 1:
+            raise checkpoint.mismatch(stored[0], "scales only one of K and V")
+        for name, its in zip(_NAMES, stored, strict=True):
+            checkpoint.alias(model.layer_prefix.format(n) + name, its, (1,))
+        layer.kv_scales = nnx.data(scales := Parameter(_NAMES[0], 2))
+        scales.weight.set_metadata("parts", tuple((name, 1) for name in _NAMES))
+    return any(layer.kv_scales for layer in model.layers)
+
+
+def _find(checkpoint: Checkpoint, prefix: str, part: str) -> str | None:
+    """Returns the name of the tensor that scales K or V, after checking it."""
+    names = (prefix + spelling.format(part) for spelling in _SPELLINGS)
+    if (name := next(filter(checkpoint.has, names), None)) is not None:
+        scale = checkpoint.read(name)
+        if scale.size != 1 or not 0 < float(scale.item()) < math.inf:
+            raise ValueError(
+                f"Tensor {name} is not one positive number, as an 8-bit KV cache needs. Leave "
+                "kv_cache_dtype unset."
+            )
+    return name

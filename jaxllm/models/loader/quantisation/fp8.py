@@ -1,0 +1,41 @@
+"""Reads FP8 checkpoints, with a scale for each tensor, row or block."""
+
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.quantisation import scale_grids
+from jaxllm.models.loader.quantisation.base import Fields, Method, PackedTensor, Request, Scheme
+from pallas_kernels.quantised import Code
+
+
+class Fp8(Method):
+    """`weight` is e4m3, and is multiplied by `weight_scale` or, for all its name, `_scale_inv`."""
+
+    names = ("fp8",)
+
+    def __init__(self, fields: Fields) -> None:
+        fields.choice("fmt", "e4m3")
+        fields.choice("expert_dtype", "fp8")
+        fields.choice("activation_scheme", "dynamic", "static")
+        rows, group = fields.block("weight_block_size") or (1, None)
+        self._scheme = Scheme(Code.E4M3, group, rows)
+        self.skipped = fields.texts("ignored_layers", "modules_to_not_convert")
+        fields.finish(
+            "scale_fmt dequantize modules_to_convert activation_scale_ub kv_cache_scheme "
+            "weight_per_tensor act_per_tensor"
+        )
+
+    def scheme(self, module: str) -> Scheme:
+        return self._scheme
+
+    def holds(self, checkpoint: Checkpoint, name: str) -> bool:
+        return checkpoint.has(name) and checkpoint.dtype(name).itemsize == 1
+
+    def open(self, checkpoint: Checkpoint, request: Request, scheme: Scheme) -> PackedTensor:
+        usual, other = f"{request.name}_scale", f"{request.name}_scale_inv"
+        usual, other = (other, usual) if scheme.group else (usual, other)
+        name = other if checkpoint.has(other) and not checkpoint.has(usual) else usual
+        codes = scale_grids.open_float8(checkpoint, request)
+        scales, scale_dtype = scale_grids.open_scales(checkpoint, name, request, scheme)
+        format = scheme.format(request.dtype, request.inputs, scale_dtype)
+        return PackedTensor(
+            format, lambda: format.from_bytes(codes(), scales(), None, request.inputs)
+        )

@@ -1,0 +1,59 @@
+"""The native product with quantised matrices, against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from pallas_kernels.native.calls import Rows
+from pallas_kernels.quantised import Code
+from pallas_kernels.quantised.reference import random_matrix
+from tests.kernels.native.test_kernels import normal, padded
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+@pytest.mark.parametrize("code", Code)
+@settings(max_examples=8)
+@given(
+    counts=st.lists(st.integers(0, 14), min_size=1, max_size=3),
+    outputs=st.integers(1, 70),
+    groups=st.integers(1, 20),
+    group=st.sampled_from([8, 24, 32, 128]),
+    scale_dtype=st.sampled_from(["float32", "float16", "bfloat16"]),
+    bfloat16=st.booleans(),
+)
+@example(counts=[200, 1, 5], outputs=99, groups=53, group=88, scale_dtype="float16", bfloat16=False)
+@example(counts=[4, 9], outputs=33, groups=1, group=4104, scale_dtype="float32", bfloat16=True)
+@example(counts=[2, 7], outputs=17, groups=300, group=8, scale_dtype="bfloat16", bfloat16=True)
+def test_a_product(code, counts, outputs, groups, group, scale_dtype, bfloat16):
+    ends, inputs = np.cumsum(counts, dtype=np.int32), groups * group
+    matrix, values = random_matrix(code, (len(counts) * outputs, inputs), group, scale_dtype)
+    x = np.concatenate([normal(ends[-1], inputs), np.full((2, inputs), np.nan, np.float32)])
+    found = np.asarray(Rows(len(x), ends).quantised_matmul(x, matrix, bfloat16=bfloat16))
+    for row, own in enumerate(np.repeat(np.arange(len(counts)), counts)):
+        weights = values[own * outputs : (own + 1) * outputs]
+        # A zero point is taken off a whole group's sum, so the codes' own size bounds the error.
+        size = np.linalg.norm(x[row]) * np.abs(values).max()
+        assert np.abs(found[row] - weights @ x[row]).max() <= (2e-2 if bfloat16 else 5e-6) * size
+
+
+@pytest.mark.parametrize("code", Code)
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_every_code_is_decoded_exactly(code, rows):
+    matrix, values = random_matrix(code, (1000, 8), 8, "float16")
+    for start in range(0, 8, rows):
+        native, x = padded(np.eye(8, dtype=np.float32)[start : start + rows])
+        found = np.asarray(native.quantised_matmul(x, matrix))[: len(x) - 2]
+        np.testing.assert_array_equal(found, values.T[start : start + rows].astype(np.float32))
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_in_a_fixed_order_a_rows_product_has_the_same_bits_in_any_company(bfloat16):
+    x, (matrix, _) = normal(41, 1280), random_matrix(Code.UINT4, (50, 1280), 64, "float16")
+
+    def last_row(count):
+        native, longer = padded(x[-count:], 42 - count, fixed_order=True)
+        return native.quantised_matmul(longer, matrix, bfloat16=bfloat16)[count - 1]
+
+    assert len({np.asarray(last_row(count)).tobytes() for count in (1, 2, 6, 7, 13, 41)}) == 1

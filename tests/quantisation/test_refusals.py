@@ -1,0 +1,122 @@
+"""A variant that is not supported, or a tensor that does not fit, is named in the error."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks.shapes import write_config
+from jaxllm import LLM, EngineArgs
+from tests.quantisation.support import FORMATS, compressed, quantised_tensors, write_folder
+from tests.support import tiny_llm
+
+_MODULE = "model.layers.1.mlp.down_proj"
+
+
+def changed(format, /, **fields):
+    return FORMATS[format][1] | fields
+
+
+@pytest.mark.parametrize(
+    ("field", "config"),
+    [
+        ("quant_method", {"quant_method": "hqq"}),
+        ("quant_method", {"group_size": 64, "bits": 4}),
+        ("version", changed("awq", version="gemv")),
+        ("bits", changed("awq", bits=8)),
+        ("backend", changed("awq", backend="llm-awq")),
+        ("bits", changed("gptq", bits=3)),
+        ("group_size", changed("gptq", group_size=0)),
+        ("group_size", changed("gptq", group_size="128")),
+        ("checkpoint_format", changed("gptq", checkpoint_format="marlin")),
+        ("format", changed("gptq", checkpoint_format="gptq_v2", format="gptq")),
+        ("rotation", changed("gptq", rotation="hadamard")),
+        ("pack_dtype", changed("gptq", pack_dtype="int16")),
+        ("dynamic.+:.*mlp.*.bits", changed("gptq", dynamic={"+:.*mlp.*": {"bits": 2}})),
+        ("dynamic.(", changed("gptq", dynamic={"(": {}})),
+        ("format", changed("packed", format="nvfp4-pack-quantized")),
+        ("format", changed("packed", format="dense")),
+        ("transform_config", changed("packed", transform_config={"config_groups": {"u": {}}})),
+        ("sparsity_config.format", changed("packed", sparsity_config={"format": "sparse-bitmask"})),
+        ("ignore", changed("packed", ignore="lm_head")),
+        ("config_groups.group_0.weights.num_bits", compressed("pack-quantized", num_bits=3)),
+        ("config_groups.group_0.weights.strategy", compressed("int-quantized", strategy="token")),
+        ("fmt", changed("fp8-tensor", fmt="e5m2")),
+        ("weight_block_size", changed("fp8-block", weight_block_size=[128])),
+        ("bnb_4bit_quant_type", changed("nf4", bnb_4bit_quant_type="fp4")),
+        ("load_in_8bit", changed("nf4", load_in_8bit=True)),
+    ],
+)
+def test_a_variant_is_refused_by_its_field_with_no_weights_at_hand(field, config, tmp_path):
+    with pytest.raises(ValueError, match=re.escape(f"quantization_config.{field}=")):
+        LLM(write_config("tiny", tmp_path, quantization_config=config), skip_tokenizer_init=True)
+
+
+def test_an_unknown_field_is_reported(tmp_path, caplog):
+    folder = write_config("tiny", tmp_path, quantization_config=changed("awq", twist=3, sym=True))
+    EngineArgs(folder).create_model_config()
+    assert re.search("does not know.*: twist$", caplog.text.strip())
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "problem"),
+    [("awq", "gptq", "already quantised"), ("awq", "int4", "already"), (None, "awq", "has no")],
+)
+def test_the_setting_must_agree_with_the_checkpoint(format, name, problem, tmp_path):
+    folder = write_config("tiny", tmp_path, quantization_config=format and FORMATS[format][1])
+    with pytest.raises(ValueError, match=f"quantization.*{problem}"):
+        EngineArgs(folder, quantization=name).create_model_config()
+
+
+def open_with(checkpoint, folder, format, edit, **fields):
+    source, _ = checkpoint("qwen2")
+    tensors, _ = quantised_tensors(source, format)
+    edit(tensors)
+    fields = {"quantization_config": FORMATS[format][1], **fields}
+    return tiny_llm(write_folder(source, folder, tensors, **fields), attention_backend="xla")
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", "packed-asymmetric", "int8", "fp8-block", "nf4"])
+def test_each_tensor_is_named_if_it_is_cut_short(checkpoint, format, tmp_path):
+    tensors, _ = quantised_tensors(checkpoint("qwen2")[0], format)
+    names = [n for n in tensors if n.startswith(_MODULE) and "input_scale" not in n]
+    assert len(names) >= 2
+    for name in names:
+        with pytest.raises(ValueError, match=re.escape(f"Tensor {name} ")):
+            open_with(checkpoint, tmp_path, format, lambda t, n=name: t.update({n: t[n][:-1]}))
+
+
+@pytest.mark.parametrize(
+    ("format", "ending", "change"),
+    [
+        ("awq", "qzeros", None),
+        ("awq", "qweight", lambda old: old.astype(np.float32)),
+        ("gptq", "g_idx", np.zeros_like),
+        ("gptq", "bias", lambda _: np.ones(96, np.float16)),
+        ("packed-asymmetric", "weight_zero_point", None),
+        ("packed", "weight_global_scale", lambda _: np.float32([2])),
+        ("fp8-tensor", "weight_scale", None),
+        ("fp8-tensor", "weight", lambda old: np.full_like(old, np.nan)),
+        ("fp8-tensor", "weight", lambda old: old.astype(jnp.float8_e5m2)),
+        ("nf4", "weight.quant_map", lambda old: old[::-1]),
+    ],
+)
+def test_a_tensor_that_is_missing_wrong_or_left_over(checkpoint, format, ending, change, tmp_path):
+    name = f"{_MODULE}.{ending}"
+
+    def edit(tensors):
+        old = tensors.pop(name, None)
+        tensors |= {name: change(old)} if change else {}
+
+    with pytest.raises(ValueError, match=re.escape(f"ensor {name}")):
+        open_with(checkpoint, tmp_path, format, edit)
+
+
+def test_a_wrong_or_absent_configuration_and_blank_biases(checkpoint, tmp_path):
+    blank = {f"{_MODULE}.bias": np.zeros(96, np.float16)}  # AutoGPTQ writes one for each module.
+    folder = open_with(checkpoint, tmp_path, "gptq", lambda t: t.update(blank)).model_config.model
+    with pytest.raises(ValueError, match=r"qzeros has shape \(3, \d+\), but .* needs \(2, "):
+        tiny_llm(folder, hf_overrides={"quantization_config": changed("gptq", group_size=64)})
+    with pytest.raises(ValueError, match=r"is quantised in a way.*quantize_config\.json"):
+        tiny_llm(folder, hf_overrides={"quantization_config": None})
