@@ -48,6 +48,8 @@ def run_singles(
     count, slots, heads = len(singles), len(state.conv), spec.channels // DIM
     conv = jax.new_ref(state.conv.reshape(slots, spec.conv_width - 1, heads, DIM))
     matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
+    # As one array, the inputs cost XLA one launch. Apart, each would cost its own.
+    rows = jnp.concatenate(inputs, axis=1, dtype=jnp.float32)
     outputs: jax.Array = mosaic.kernel(interpret=interpret, reduction_bytes=4 * DIM)(
         functools.partial(_kernel, spec, conv, matrices),
         out_type=jax.ShapeDtypeStruct((count, spec.value_heads, DIM), jnp.float32),
@@ -55,13 +57,7 @@ def run_singles(
         grid=(count * spec.key_heads,),
         grid_names=("program",),
         kernel_name="delta_net",
-    )(
-        singles,
-        taps.reshape(heads, DIM, spec.conv_width),
-        inputs.qkv.reshape(count, heads, DIM),
-        inputs.log_decay,
-        inputs.beta,
-    )
+    )(singles, taps.reshape(heads, DIM, spec.conv_width), rows)
     return outputs, State(*(jax.freeze(each).reshape(slots, -1) for each in (conv, matrices)))
 
 
@@ -71,17 +67,16 @@ def _kernel(
     matrices: Ref,
     singles: Ref,
     taps: Ref,
-    qkv: Ref,
-    log_decay: Ref,
-    beta: Ref,
+    rows: Ref,
     outputs: Ref,
     mixed: Ref,
 ) -> None:
     """Updates its part of the states, and writes its part of outputs [n, value_heads, DIM].
 
     Channels come as the heads of Q, K and V, end to end: conv is [slots, conv_width - 1, heads,
-    DIM], taps are [heads, DIM, conv_width] and qkv is [n, heads, DIM]. The matrices are [slots,
-    value_heads, DIM, DIM]. `mixed` [2 + group, DIM] holds the program's Q, K and each V.
+    DIM] and taps are [heads, DIM, conv_width]. Each of the n rows has a single's channels, log
+    decays and betas. The matrices are [slots, value_heads, DIM, DIM]. `mixed` [2 + group, DIM]
+    holds the program's Q, K and each V.
     """
     single, key_head = div_rem(lax.axis_index("program"), spec.key_heads)
     length, source, target = (singles[single, field] for field in (LENGTH, SOURCE, TARGET))
@@ -95,17 +90,18 @@ def _kernel(
     def convolve(head: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         """Returns a head's activations [DIM], and the inputs that its next token needs."""
         window = [read(conv.at[slot, n, head], _CHANNELS) for n in range(spec.conv_width - 1)]
-        window.append(mosaic.load(qkv.at[single, head], _CHANNELS).astype(jnp.float32))
+        window.append(mosaic.load(rows.at[single, pl.ds(head * DIM, DIM)], _CHANNELS))
         terms = [x * mosaic.load(taps.at[head, :, n], _CHANNELS) for n, x in enumerate(window)]
         total = functools.reduce(jnp.add, terms)
         return total / (1 + jnp.exp(-total)), window[1:]
 
     def update(member: jax.Array) -> None:
         head = key_head * group + member
-        matrix = read(matrices.at[slot, head], _MATRIX) * jnp.exp(log_decay[single, head])
+        log_decay, beta = (rows[single, spec.channels + at + head] for at in (0, spec.value_heads))
+        matrix = read(matrices.at[slot, head], _MATRIX) * jnp.exp(log_decay)
         k = _spread(mosaic.load(mixed.at[1], _MATRIX.reduce(1)), 0)
         v = mosaic.load(mixed.at[2 + member], _MATRIX.reduce(0))
-        matrix += k * _spread(beta[single, head] * (v - (k * matrix).sum(axis=0)), 1)
+        matrix += k * _spread(beta * (v - (k * matrix).sum(axis=0)), 1)
         mosaic.store(matrices.at[target, head], matrix)
         q = _spread(mosaic.load(mixed.at[0], _MATRIX.reduce(1)), 0)
         mosaic.store(outputs.at[single, head], (q * matrix).sum(axis=0))
