@@ -1,4 +1,4 @@
-"""Times one recurrent layer of Qwen3.5-9B, with the Mosaic kernel and with XLA."""
+"""Times one recurrent layer of Qwen3.5-9B, with the Mosaic kernels and with XLA."""
 
 import time
 from collections.abc import Iterator
@@ -13,12 +13,14 @@ from benchmarks.timing import normal
 from pallas_kernels.delta_net import DeltaNet, reference
 
 _CALLS = 8
+# Each step is (sequences, tokens of each). A lone prompt has the fewest programs to run at once.
+_STEPS = (64, 1), (1, 1), (1, 2048), (4, 512), (64, 32)
 
 
 def time_steps(machine: Machine) -> Iterator[Result]:
     """Yields the microseconds of decode and prefill steps, beside those of moving the states."""
     nets = delta_nets(machine.hardware, small=machine.small)
-    for seqs, length in ((2, 1),) if machine.small else ((64, 1), (1, 1), (4, 512), (64, 32)):
+    for seqs, length in ((2, 1),) if machine.small else _STEPS:
         result: Result = {"sequences": seqs, "tokens_each": length}
         for name, net in nets.items():
             result[f"{name}_us"] = 1e6 * _seconds(net, seqs, length, machine.dtype)

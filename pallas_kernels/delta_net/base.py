@@ -27,7 +27,7 @@ from pallas_kernels.attention.base import Ints, expand
 
 START, LENGTH, SOURCE, TARGET = range(4)
 EPSILON = 1e-6  # This is added to the squared lengths of Q and K.
-MOSAIC_DIM = 128  # The Mosaic kernel needs heads this wide: it has a thread for each channel.
+MOSAIC_DIM = 128  # The Mosaic kernels need heads this wide: one has a thread for each channel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,8 @@ class DeltaNet(abc.ABC):
     spec: DeltaNetSpec
     max_seqs: int
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
+    # This marks the form for steps of singles alone, whose work list has no other part.
+    only_singles: bool = dataclasses.field(default=False, kw_only=True)
 
     def state_type(self, slots: int) -> State:
         spec = self.spec
@@ -90,7 +92,9 @@ class DeltaNet(abc.ABC):
     def form_for(self, segments: Ints, tokens: int) -> "DeltaNet":
         """Returns the backend among `forms` that runs this step."""
         first, *special = self.forms(tokens)
-        return special[0] if special and self._are_singles(segments).all() else first
+        # Lengths settle most steps with prompts. In the special form, `list_work` does not search.
+        suits = special and (segments[:, LENGTH] == 1).all() and self._are_singles(segments).all()
+        return special[0] if suits else first
 
     def temporary_bytes(self, tokens: int) -> int:
         """Bounds the memory that `run` uses, beyond a few arrays shaped like its inputs."""
@@ -101,18 +105,27 @@ class DeltaNet(abc.ABC):
         return tokens
 
     def work_size(self, tokens: int) -> int:
-        return 4 * (tokens + min(tokens, self.max_seqs))
+        ordered = 0 if self.only_singles else self._ordered_size(tokens)
+        return ordered + 4 * min(tokens, self.max_seqs)
 
     def list_work(self, segments: Ints, tokens: int) -> Ints:
         """Builds on the host the work list for a step that is padded to `tokens`."""
-        work = np.zeros((self.work_size(tokens) // 4, 4), np.int32)
-        singles = self._are_singles(segments)
-        own = segments[singles]
-        work[tokens : tokens + len(own)] = own[np.argsort(own[:, START])]
-        if not singles.all():
-            ordered = _cut(segments[~singles], self.chunk(tokens))
-            work[: len(ordered)] = ordered
-        return work.reshape(-1)
+        work, edge = np.zeros(self.work_size(tokens), np.int32), 0
+        if not self.only_singles:
+            singles, edge = self._are_singles(segments), self._ordered_size(tokens)
+            self._list_ordered(work[:edge], segments[~singles], tokens)
+            segments = segments[singles]
+        work[edge : edge + segments.size] = segments[np.argsort(segments[:, START])].reshape(-1)
+        return work
+
+    def _ordered_size(self, tokens: int) -> int:
+        return 4 * tokens
+
+    def _list_ordered(self, work: Ints, segments: Ints, tokens: int) -> None:
+        """Describes the ordered segments in their part of the work list, which holds zeros."""
+        if len(segments):
+            pieces = _cut(segments, self.chunk(tokens))
+            work[: pieces.size] = pieces.reshape(-1)
 
     def _are_singles(self, segments: Ints) -> np.ndarray:
         _, length, source, target = segments.T

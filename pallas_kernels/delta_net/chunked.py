@@ -18,6 +18,12 @@ CHUNK = 64
 _product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
+def convolve(taps: jax.Array, inputs: Sequence[jax.Array]) -> jax.Array:
+    """Convolves each tap's inputs [tokens, channels] into float32 activations of that shape."""
+    terms = (each * taps[:, n] for n, each in enumerate(inputs))
+    return jax.nn.silu(functools.reduce(jnp.add, terms))
+
+
 def heads(
     spec: DeltaNetSpec, taps: jax.Array, inputs: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -25,8 +31,8 @@ def heads(
 
     Q includes the scale of the output.
     """
-    mixed = functools.reduce(jnp.add, (each * taps[:, n] for n, each in enumerate(inputs)))
-    qk, v = jnp.split(jax.nn.silu(mixed), [2 * spec.key_heads * spec.key_dim], axis=1)
+    mixed = convolve(taps, inputs)
+    qk, v = jnp.split(mixed, [2 * spec.key_heads * spec.key_dim], axis=1)
     qk = qk.reshape(len(mixed), -1, spec.key_dim)
     qk *= lax.rsqrt((qk * qk).sum(axis=2, keepdims=True) + EPSILON)
     q, k = jnp.split(jnp.repeat(qk, spec.value_heads // spec.key_heads, axis=1), 2, axis=1)

@@ -9,8 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.delta_net.base import EPSILON, DeltaNet, DeltaNetInputs, DeltaNetSpec
+from pallas_kernels.delta_net.tiled import TiledDeltaNet
 
 TOLERANCE = 1e-4
+_ROUNDED_TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}
+
+
+def tolerance(net: DeltaNet, dtype: str) -> float:
+    """Returns the `error` that a backend may have. Only one rounds its operands to `dtype`."""
+    return _ROUNDED_TOLERANCE[dtype] if isinstance(net, TiledDeltaNet) else TOLERANCE
 
 
 def whole_sequence(spec: DeltaNetSpec, taps: NDArray[Any], inputs: Any) -> NDArray[np.float64]:

@@ -27,7 +27,6 @@ class XlaDeltaNet(DeltaNet):
     # A loop rules out a CUDA graph, so on a card the buckets up to this size also have a form
     # without one.
     decode_tokens: int = 0
-    only_singles: bool = False
 
     def forms(self, tokens: int) -> list[DeltaNet]:
         if self.fixed_order or tokens > self.decode_tokens:
@@ -45,7 +44,7 @@ class XlaDeltaNet(DeltaNet):
         return self._ordered_bytes(tokens) + 3 * self.spec.state_bytes * min(tokens, self.max_seqs)
 
     def _ordered_bytes(self, tokens: int) -> int:
-        """Bounds the memory that the loop over the ordered segments uses."""
+        """Bounds the memory that the ordered segments use."""
         spec, chunk = self.spec, self.chunk(tokens)
         a_chunk = 32 * chunk * spec.value_heads * (chunk + spec.key_dim + spec.value_dim)
         return a_chunk + 4 * spec.state_bytes
@@ -54,7 +53,8 @@ class XlaDeltaNet(DeltaNet):
         self, state: State, taps: jax.Array, inputs: DeltaNetInputs, work: jax.Array
     ) -> tuple[jax.Array, State]:
         tokens = len(inputs.qkv)
-        ordered, singles = jnp.split(work.reshape(-1, 4), [tokens])
+        ordered, singles = jnp.split(work, [len(work) - 4 * min(tokens, self.max_seqs)])
+        singles = singles.reshape(-1, 4)
         if self.only_singles:  # The nth single is then the nth token.
             own = jax.tree.map(lambda each: each[: len(singles)], inputs)
             outputs, state = self.run_singles(state, taps, own, singles)
@@ -68,9 +68,9 @@ class XlaDeltaNet(DeltaNet):
         return outputs.at[places].set(new, mode="drop"), state
 
     def _run_ordered(
-        self, state: State, taps: jax.Array, inputs: DeltaNetInputs, segments: jax.Array
+        self, state: State, taps: jax.Array, inputs: DeltaNetInputs, listed: jax.Array
     ) -> tuple[jax.Array, State]:
-        spec, tokens = self.spec, len(inputs.qkv)
+        spec, tokens, segments = self.spec, len(inputs.qkv), listed.reshape(-1, 4)
         offsets = jnp.arange(self.chunk(tokens))
 
         def one(index: jax.Array, carried: tuple[jax.Array, State]) -> tuple[jax.Array, State]:

@@ -1,0 +1,212 @@
+"""The second kernel of `TiledDeltaNet`, which takes the states through the solved tiles.
+
+A matrix's columns do not depend on each other. So a program takes some columns of one value head
+through the segments of one queue, in order, and holds them in registers during each segment.
+`solve_kernel.py` has the formulas.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import mosaic
+from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.delta_net.base import LENGTH, SOURCE, START, TARGET, DeltaNetSpec, State
+from pallas_kernels.delta_net.base import MOSAIC_DIM as DIM
+from pallas_kernels.delta_net.solve_kernel import Solved
+from pallas_kernels.delta_net.tiled_work import QUEUES, TILE, TiledWork
+from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+
+_COLUMNS = 32  # With 32 value heads, a lone prompt then has 128 programs, about one for each core.
+_ROWS_AT_ONCE = 8
+
+
+def walk(
+    spec: DeltaNetSpec,
+    work: TiledWork[jax.Array],
+    state: State,
+    qkv: jax.Array,
+    mixed: jax.Array,
+    solved: Solved,
+    *,
+    tma: bool,
+    interpret: bool,
+) -> tuple[jax.Array, State]:
+    """Returns the outputs [padded, value_heads, DIM], and the updated states.
+
+    The convolution has turned qkv [tokens, channels] into mixed [padded, channels].
+    """
+    padded, slots, dtype = len(mixed), len(state.conv), mixed.dtype
+    conv = jax.new_ref(state.conv.reshape(slots, -1, spec.channels))
+    matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
+    # One stage leaves room for a second program on a core, and fits the 99 KiB of an L4.
+    copies = (TmaCopies if tma else Copies)(1, 4)
+    outputs: jax.Array = mosaic.kernel(interpret=interpret)(
+        functools.partial(_kernel, spec, Product(dtype, 4, interpret), copies, conv, matrices),
+        out_type=jax.ShapeDtypeStruct((padded, spec.value_heads * DIM), jnp.float32),
+        scratch_types=[
+            mosaic.swizzled((TILE, DIM), dtype, 64),
+            mosaic.swizzled((TILE, DIM), dtype, 64),
+            mosaic.swizzled((TILE, _COLUMNS), dtype, _COLUMNS),
+            mosaic.swizzled((3 * TILE, TILE), dtype, 64),
+            mosaic.swizzled((DIM, _COLUMNS), dtype, _COLUMNS),
+            plgpu.SMEM((TILE, _COLUMNS), jnp.float32),
+            *copies.scratch_types(),
+        ],
+        grid=(QUEUES * spec.value_heads * DIM // _COLUMNS,),
+        grid_names=("program",),
+        kernel_name="delta_net_walk",
+    )(work.segments, work.edges, qkv, mixed, *solved)
+    state = State(*(jax.freeze(each).reshape(slots, -1) for each in (conv, matrices)))
+    return outputs.reshape(padded, -1, DIM), state
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shared:
+    """A program's shared memory. The first four are copies of a tile's inputs."""
+
+    q: Ref  # [TILE, DIM]
+    k: Ref  # [TILE, DIM]
+    v: Ref  # [TILE, _COLUMNS]
+    squares: Ref  # [3 * TILE, TILE]
+    operand: Ref  # [DIM, _COLUMNS]: a result passes through here to be the right of a product.
+    outputs: Ref  # [TILE, _COLUMNS]
+
+
+def _kernel(
+    spec: DeltaNetSpec,
+    product: Product,
+    copies: Copies,
+    conv: Ref,
+    matrices: Ref,
+    segments: Ref,
+    edges: Ref,
+    qkv: Ref,
+    mixed: Ref,
+    unit: Ref,
+    squares: Ref,
+    totals: Ref,
+    outputs: Ref,
+    *buffers: Ref,
+) -> None:
+    """Updates its part of the states, and writes its part of outputs [padded, all the columns].
+
+    conv is [slots, conv_width - 1, channels], and matrices are [slots, value_heads, DIM, DIM].
+    """
+    shared, scratch, stage = _Shared(*buffers[:6]), list(buffers[6:]), jnp.int32(0)
+    queue, strip = div_rem(lax.axis_index("program"), spec.value_heads * DIM // _COLUMNS)
+    head, part = div_rem(strip, DIM // _COLUMNS)
+    key_head = div_rem(head, spec.value_heads // spec.key_heads)[0]
+    columns = pl.ds(part * _COLUMNS, _COLUMNS)
+
+    def fetch(tile: jax.Array) -> None:
+        tokens, values = pl.ds(tile * TILE, TILE), 2 * spec.key_heads * DIM + strip * _COLUMNS
+        own = pl.ds((tile * spec.value_heads + head) * 3 * TILE, 3 * TILE)
+        copies.reuse()
+        for source, target in (
+            (unit.at[tokens, pl.ds(key_head * DIM, DIM)], shared.q),
+            (unit.at[tokens, pl.ds((spec.key_heads + key_head) * DIM, DIM)], shared.k),
+            (mixed.at[tokens, pl.ds(values, _COLUMNS)], shared.v),
+            (squares.at[own], shared.squares),
+        ):
+            copies.start(scratch, stage, source, target)
+
+    def operand(value: jax.Array) -> Ref:
+        target = shared.operand.at[: len(value)]
+        mosaic.store(target, value.astype(product.dtype))
+        return target
+
+    def advance(start: jax.Array, end: jax.Array, tile: jax.Array, state: jax.Array) -> jax.Array:
+        """Takes state [DIM, _COLUMNS] through those of tokens [start, end) that are in a tile."""
+        base, zeros = tile * TILE, product.full((TILE, _COLUMNS), 0)
+        low, high = jnp.maximum(start - base, 0), jnp.minimum(end - base, TILE)
+        total = mosaic.load(totals.at[head, pl.ds(base, TILE)], product.result.reduce(1))
+        last_total = totals[head, base + high - 1]
+        before = operand(state)
+        copies.wait(scratch, stage, stage)
+        recalled, seen = (
+            product.add(zeros, mosaic.load(each, product.left), before)
+            for each in (shared.k, shared.q)
+        )
+        # The rest of the inputs go to registers, so that the next tile's can be on their way.
+        v = mosaic.load(shared.v, product.result).astype(jnp.float32)
+        keys = mosaic.load(shared.k.transpose((1, 0)), product.left)
+        mixing, remainder, scores = (
+            mosaic.load(shared.squares.at[n * TILE : (n + 1) * TILE], product.left)
+            for n in range(3)
+        )
+        pl.when(base + TILE < end)(lambda: fetch(tile + 1))
+
+        row = product.iota((TILE, _COLUMNS), 0)
+        live = (low <= row) & (row < high) & (product.spread(total, row) < jnp.inf)
+        first_kept = product.spread(jnp.exp(total), row)
+        wanted = operand(jnp.where(live, v - first_kept * recalled, 0))
+        u = product.add(product.add(zeros, remainder, wanted), mixing, wanted)
+        result = product.add(first_kept * seen, scores, operand(u))
+        target = outputs.at[pl.ds(base, TILE), pl.ds(strip * _COLUMNS, _COLUMNS)]
+        _store_rows(target, result, low, high, shared.outputs)
+        written = jnp.where(live, u * product.spread(jnp.exp(last_total - total), row), 0)
+        return product.add(state * jnp.exp(last_total), keys, operand(written))
+
+    @pl.loop(edges[queue], edges[queue + 1])
+    def _(index: jax.Array) -> None:
+        start, length, source, target = (
+            segments[index, n] for n in (START, LENGTH, SOURCE, TARGET)
+        )
+        first, last = (div_rem(token, TILE)[0] for token in (start, start + length - 1))
+        fetch(first)
+        # A queue has more programs than Q, K and V have heads, so the first ones take one each.
+        pl.when(strip * DIM < spec.channels)(
+            lambda: _keep_inputs(conv, qkv, pl.ds(strip * DIM, DIM), start, length, source, target)
+        )
+        state = lax.cond(
+            source < 0,
+            lambda: product.full((DIM, _COLUMNS), 0),
+            lambda: mosaic.load(matrices.at[source, head, :, columns], product.result),
+        )
+        step = functools.partial(advance, start, start + length)
+        state = lax.fori_loop(first, last + 1, step, state)
+        mosaic.store(matrices.at[target, head, :, columns], state)
+
+
+def _keep_inputs(conv: Ref, qkv: Ref, channels: Any, *segment: jax.Array) -> None:
+    """Leaves a segment's last inputs in its target. A short one keeps some of its source's."""
+    (start, length, source, target), kept = segment, conv.shape[1]
+    slot, layout, history = jnp.where(source < 0, target, source), mosaic.vector_layout(DIM), []
+    for n in range(kept):
+        offset = length - kept + n
+        own = mosaic.load(qkv.at[start + jnp.maximum(offset, 0), channels], layout)
+        saved = mosaic.load(conv.at[slot, jnp.minimum(n + length, kept - 1), channels], layout)
+        history.append(jnp.where(offset < 0, jnp.where(source < 0, 0, saved), own))
+    for n, x in enumerate(history):
+        mosaic.store(conv.at[target, n, channels], x)
+
+
+def _store_rows(
+    target: Ref, value: jax.Array, low: jax.Array, high: jax.Array, buffer: Ref
+) -> None:
+    """Writes rows [low, high) of value [TILE, _COLUMNS]. The others belong to other segments."""
+    pl.when(high - low == TILE)(lambda: mosaic.store(target, value))
+
+    @pl.when(high - low < TILE)
+    def _() -> None:
+        # Mosaic has no masked store, so the rows are copied from shared memory.
+        mosaic.store(buffer, value)
+        blocks, rest = div_rem(high - low, _ROWS_AT_ONCE)
+
+        @pl.loop(0, blocks)
+        def _(block: jax.Array) -> None:
+            rows = pl.ds(low + block * _ROWS_AT_ONCE, _ROWS_AT_ONCE)
+            layout = plgpu.Layout.WG_STRIDED((_ROWS_AT_ONCE, _COLUMNS), vec_size=2)
+            mosaic.store(target.at[rows], mosaic.load(buffer.at[rows], layout))
+
+        @pl.loop(high - rest, high)
+        def _(row: jax.Array) -> None:
+            mosaic.store(
+                target.at[row], mosaic.load(buffer.at[row], mosaic.vector_layout(_COLUMNS))
+            )
