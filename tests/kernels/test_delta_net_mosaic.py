@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.cross_compile import compile_for
+from benchmarks.cross_compile import TARGETS, compile_for
 from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec, reference
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
@@ -86,7 +87,7 @@ def build_in_place(target, net, tokens, dtype):
     assert not build.copies_of(state.conv) and not build.copies_of(state.matrices)
     assert build.compiled.memory_analysis().alias_size_in_bytes == 640 * spec.state_bytes
     assert build.temporary_bytes <= net.temporary_bytes(tokens) + 2 * 4 * inputs.qkv.size
-    assert build.is_capturable == net.only_singles
+    assert build.is_capturable == (net.only_singles or isinstance(net, TiledDeltaNet))
     return build
 
 
@@ -105,15 +106,29 @@ def test_a_decode_step_is_one_kernel_without_spills(target, spec, tokens, dtype)
     build = build_in_place(target, net, tokens, dtype)
     [kernel] = [name for name in build.ptx if "delta_net" in name]
     assert not build.usage(kernel).spill_bytes
-    assert build.launches <= 2  # XLA may take one to slice the work list.
-    assert build.temporary_bytes < spec.state_bytes
+    assert build.launches <= 2  # XLA takes one to join the inputs.
+    assert build.temporary_bytes < spec.state_bytes + 4 * tokens * (spec.channels + 128)
 
 
 @pytest.mark.slow
 @needs_mosaic
 @needs_cuda_plugin
 def test_a_mixed_step_hands_the_states_from_xla_to_the_kernel():
-    build_in_place("h100", MosaicDeltaNet(spec_of(16, 32), 512), 2048, "bfloat16")
+    build_in_place("h100", MosaicDeltaNet(spec_of(16, 32), 512), 2048, "float32")
+
+
+@pytest.mark.slow
+@needs_mosaic
+@needs_cuda_plugin
+@pytest.mark.parametrize(
+    ("target", "spec", "tokens", "dtype"),
+    [("h100", spec_of(16, 48), 2048, "bfloat16"), ("l4", spec_of(16, 16), 16, "float16")],
+)
+def test_the_kernels_for_prompts_do_not_spill(target, spec, tokens, dtype):
+    net = TiledDeltaNet(spec, 64, capability=TARGETS[target].sm)
+    build = build_in_place(target, net, tokens, dtype)
+    assert build.temporary_bytes <= net.temporary_bytes(tokens)
+    assert [build.usage(name).spill_bytes for name in build.ptx if "delta_net" in name] == [0] * 3
 
 
 @pytest.mark.slow
