@@ -18,6 +18,7 @@ from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
 from jaxllm.models.context import CacheSpec, ForwardContext, PerLayer
 from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.gemma import GemmaInputEmbedding
+from jaxllm.models.head_norms import normalised_heads
 from jaxllm.models.layers import (
     Embedding,
     GatedMLP,
@@ -149,11 +150,14 @@ class Gemma4Layer(TransformerLayer):
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
         dims, native = self.dims, self.native
         heads = self.qkv(x, wide=bool(native)).reshape(len(x), -1, dims.head_dim)
-        dtype, (q, kv) = heads.dtype, jnp.split(heads.astype(jnp.float32), [dims.heads], axis=1)
-        q = apply_rotary(self.q_norm(q), turns, native).astype(dtype)
+        parts: list[tuple[slice, RMSNorm | None]] = [(slice(dims.heads), self.q_norm)]
         if self.kv_from is None:  # Without a projection of its own, V is K before its norm.
-            k = apply_rotary(self.k_norm(kv[:, : dims.kv_heads]), turns, native)
-            v = rms_normalised(kv[:, -dims.kv_heads :], self.k_norm.eps, native)
+            keys = slice(dims.heads, dims.heads + dims.kv_heads)
+            parts += [(keys, self.k_norm), (slice(-dims.kv_heads, None), None)]
+        dtype, (q, *kv) = heads.dtype, normalised_heads(heads, parts)
+        q = apply_rotary(q, turns, native).astype(dtype)
+        if kv:
+            k, v = apply_rotary(kv[0], turns, native), kv[1]
             attended = context(q, k.astype(dtype), v.astype(dtype))
         else:
             attended = context.shared_attention(q)

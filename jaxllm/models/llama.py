@@ -20,6 +20,7 @@ from jaxllm.models.base import (
     tensor_parallel_splits,
 )
 from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
+from jaxllm.models.head_norms import normalised_heads
 from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation, gated
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
@@ -133,7 +134,8 @@ class LlamaLayer(TransformerLayer):
             return native.rotate_heads(heads, turns, *counts)
         q, k, v = self.split_heads(heads)
         if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q.astype(jnp.float32)), self.k_norm(k.astype(jnp.float32))
+            queries, keys = slice(counts[0]), slice(counts[0], counts[0] + counts[1])
+            q, k = normalised_heads(heads, [(queries, self.q_norm), (keys, self.k_norm)])
         return [*(apply_rotary(part, turns, native).astype(v.dtype) for part in (q, k)), v]
 
     def split_heads(self, heads: jax.Array) -> list[jax.Array]:
