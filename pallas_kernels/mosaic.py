@@ -64,6 +64,12 @@ def store(target: Ref, value: jax.Array) -> None:
         target[...] = value
 
 
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
+    """Broadcasts a vector to a matrix of this shape and layout, in which it lies along `axis`."""
+    matrix: jax.Array = plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
+    return matrix
+
+
 def vector_layout(length: int) -> Any:
     """Returns a layout for a vector whose length 8 divides, over as many threads as it allows."""
     if length % 128 == 0:
@@ -118,10 +124,7 @@ class Product:
 
     def spread(self, rows: jax.Array, like: jax.Array) -> jax.Array:
         """Broadcasts rows [m] to the shape of a result [m, n]."""
-        array: jax.Array = plgpu.layout_cast(
-            lax.broadcast_in_dim(rows, like.shape, [0]), self.result
-        )
-        return array
+        return spread(rows, like.shape, 0, self.result)
 
     def iota(self, shape: tuple[int, int], axis: int) -> jax.Array:
         array: jax.Array = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self.result)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm.errors import invalid
-from jaxllm.models.layers import Matrix, Module, gated, weight
+from jaxllm.models.layers import Matrix, Module, RMSNorm, gated, weight
+from jaxllm.models.layers import activation as activation_named
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
-from pallas_kernels.experts import ExpertProduct, Routes, route, xla
+from pallas_kernels.experts import ExpertProduct, Gating, GeluGating, Routes, route, xla
 from pallas_kernels.native.calls import Rows
 
 
@@ -33,6 +34,12 @@ QWEN_EXPERTS = ExpertNames(
     gate_up=("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
     down="mlp.experts.{}.down_proj.weight",
 )
+
+# A kernel applies these activations as part of its product. Any other takes a launch of its own.
+_GATINGS: Mapping[Any, Gating] = {
+    activation_named("hidden_act", "silu"): Gating(),
+    activation_named("hidden_act", "gelu_pytorch_tanh"): GeluGating(),
+}
 
 
 class ExpertSizes(NamedTuple):
@@ -84,12 +91,20 @@ class ExpertMatrix(Matrix):
     ) -> jax.Array:
         """Multiplies each row of x [rows, in] by its expert's matrix, and returns [rows, out]."""
         if self.native:
+            assert routes.ends is not None
             groups = dataclasses.replace(self.native, padded=len(x), count=routes.ends)
             return self.format.matmul(x, self._operand, jnp.float32, groups)
         if kernel:
             return kernel.multiply(x, self._operand, routes, dtype)
         matmul = functools.partial(self.format.matmul, dtype=dtype)
         return xla.multiply(matmul, x, self._operand, routes)
+
+    def gated(
+        self, x: jax.Array, routes: Routes, dtype: DTypeLike, kernel: ExpertProduct, gating: Gating
+    ) -> jax.Array:
+        """Multiplies x [rows, in], adds any bias and applies the gating: [rows, out / 2]."""
+        bias = None if self.bias is None else self.bias[...]
+        return kernel.multiply_gated(x, self._operand, routes, dtype, gating, bias)
 
 
 class Experts(Module):
@@ -124,27 +139,55 @@ class Experts(Module):
         experts, hidden = self.router.weight.get_value().shape
         return ExpertSizes(experts, self.top_k, hidden, self.down.weight.get_value().shape[1])
 
+    @property
+    def gating(self) -> Gating | None:
+        """What `activate` does, apart from any bias, in the form that a kernel takes."""
+        return _GATINGS.get(self.activation)
+
+    @property
+    def _dtype(self) -> Any:
+        return self.down.format.dtype_of(self.down.weight.get_value())
+
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        return self.compute(x, self.route(self.router.matmul(x, jnp.float32)))
+        return self.mix(x, self.router.matmul(x, jnp.float32))
 
-    def route(self, logits: jax.Array) -> Routes:
-        """Picks each token's experts from the router's logits [tokens, experts]."""
-        kernel, choices = self.kernel, (len(logits) * self.top_k, self.sizes.experts)
-        tile = 1 if self.native else kernel.tile(*choices) if kernel else xla.tile(*choices)
-        return route(logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens)
+    def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
+        """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
+        kernel, router = self.kernel, self.router.weight.get_value()
+        if not (kernel and type(norm) is RMSNorm and kernel.can_score(len(x), *router.shape)):
+            return self(norm(x))
+        return self.mix(*kernel.score(x, norm.weight[...] + norm.offset, norm.eps, router))
 
-    def compute(self, x: jax.Array, routes: Routes) -> jax.Array:
-        """Maps float32 x [tokens, hidden] to the weighted sum of its experts' results."""
-        kernel, dtype = self.kernel, self.down.format.dtype_of(self.down.weight.get_value())
-        rows = x.at[routes.sources].get(mode="clip")
-        inner = self.activate(self.gate_up(rows, routes, dtype, kernel), routes)
+    def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
+        """Maps x [tokens, hidden] to float32, given its product with the router."""
+        return self.compute(*self.route(x, logits))
+
+    def route(self, x: jax.Array, logits: jax.Array) -> tuple[jax.Array, Routes]:
+        """Copies x [tokens, hidden] to rows, by the router's logits [tokens, experts]."""
+        choices = len(logits) * self.top_k, self.sizes.experts
+        if kernel := self.kernel:
+            send, tile, x = kernel.route, kernel.tile(*choices), x.astype(self._dtype)
+        else:
+            send, tile = route, 1 if self.native else xla.tile(*choices)
+        return send(
+            x, logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens
+        )
+
+    def compute(self, rows: jax.Array, routes: Routes) -> jax.Array:
+        """Maps rows [rows, hidden] to the weighted sums of their results [tokens, hidden]."""
+        kernel, dtype = self.kernel, self._dtype
+        if kernel and (gating := self.gating):
+            inner = self.gate_up.gated(rows, routes, dtype, kernel, gating)
+        else:
+            inner = self.activate(self.gate_up(rows, routes, dtype, kernel), routes)
         y = routes.combine(self.down(inner, routes, jnp.float32, kernel))
         return self.down.total(y, dtype) if self.down.total else y
 
     def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
         """Maps the first product's result [rows, 2 * inner] to float32 [rows, inner]."""
-        native = Rows(len(gate_up), routes.ends[-1:]) if self.native else None
+        ends = routes.ends
+        native = Rows(len(gate_up), ends[-1:]) if self.native and ends is not None else None
         return gated(gate_up, self.activation, native)
 
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:

@@ -94,9 +94,10 @@ class Gemma4Experts(Experts):
     def beside(self, x: jax.Array, mlp_output: jax.Array) -> jax.Array:
         """Joins the MLP's output with the experts' for the residual x. All are [tokens, hidden]."""
         scored = rms_normalised(x, self.input_norm.eps, self.native) * self.router_gain()
-        routes = self.route(self.router.matmul(scored * x.shape[1] ** -0.5, jnp.float32))
+        logits = self.router.matmul(scored * x.shape[1] ** -0.5, jnp.float32)
+        rows, routes = self.route(self.input_norm(x), logits)
         weights = routes.weights * self.expert_gain()[routes.choices]
-        routed = self.compute(self.input_norm(x), dataclasses.replace(routes, weights=weights))
+        routed = self.compute(rows, dataclasses.replace(routes, weights=weights))
         return self.mlp_norm(mlp_output) + self.output_norm(routed)
 
 

@@ -13,7 +13,7 @@ from jaxllm.models.experts import ExpertMatrix, ExpertNames, Experts, ExpertSize
 from jaxllm.models.layers import Parameter, weight
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
 from jaxllm.models.splits import OUTPUTS, Split
-from pallas_kernels.experts import Routes
+from pallas_kernels.experts import ClampedGating, Routes
 
 _NAMES = ExpertNames(
     "mlp.router.weight", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", transposed=True
@@ -34,18 +34,19 @@ class ClampedExperts(Experts):
         self.gate_up.bias = nnx.data(bias({"mlp.experts.gate_up_proj_bias": count}, 2 * inner))
         self.down.bias = nnx.data(bias({"mlp.experts.down_proj_bias": count}, hidden))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        routes = self.route(self.router.matmul(x, jnp.float32) + self.router_bias())
+    @property
+    def gating(self) -> ClampedGating:
+        return ClampedGating(self.alpha, self.limit)
+
+    def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
+        rows, routes = self.route(x, logits + self.router_bias())
         bias: jax.Array = (self.down.bias[...][routes.choices] * routes.weights[..., None]).sum(1)
-        return self.compute(x, routes) + bias
+        return self.compute(rows, routes) + bias
 
     def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
-        bias = self.gate_up.bias[...].at[routes.tile_experts()].get(mode="clip")
+        bias = self.gate_up.bias[...].at[routes.tile_experts].get(mode="clip")
         biased = gate_up.reshape(len(bias), routes.tile, -1).astype(jnp.float32) + bias[:, None]
-        gate, up = jnp.unstack(biased.reshape(len(gate_up), -1, 2), axis=2)
-        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
-        inner: jax.Array = gate * self.activation(self.alpha * gate) * (up + 1)
-        return inner
+        return self.gating(*jnp.unstack(biased.reshape(len(gate_up), -1, 2), axis=2))
 
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:
         experts, _, _, inner = self.sizes

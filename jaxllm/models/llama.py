@@ -119,6 +119,8 @@ class LlamaLayer(TransformerLayer):
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
+        if self.experts and type(self).mlp is LlamaLayer.mlp:
+            return self.add(x, self.experts.after(self.mlp_norm, x))
         return self.add(x, self.mlp(self.mlp_norm(x)))
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:

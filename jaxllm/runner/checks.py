@@ -72,14 +72,13 @@ class ProductCheck(Check):
 
 @dataclasses.dataclass(frozen=True)
 class ExpertCheck(Check):
-    """Checks a kernel for experts on short tiles, and on tall ones of both widths."""
+    """Checks the kernels for experts: the router's, the routing, and each form of the product."""
 
     product: ExpertProduct
     dtype: str
 
     def run(self) -> Timings:
-        for tokens, outputs in (16, 128), (256, 128), (256, 192):
-            error = experts_reference.error(self.product, tokens, self.dtype, outputs=outputs)
+        for _, error in experts_reference.errors(self.product, self.dtype):
             _require(error, experts_reference.TOLERANCE)
         return []
 

@@ -1,4 +1,4 @@
-"""The grouped product on Pallas's Mosaic GPU backend, for every card from sm_80 on.
+"""Routing and the grouped product on Pallas's Mosaic GPU backend, for every card from sm_80 on.
 
 Pallas takes a second to import, so that waits until a kernel is traced.
 """
@@ -9,10 +9,15 @@ import jax
 from jax.typing import DTypeLike
 
 from pallas_kernels.experts.base import ExpertProduct
-from pallas_kernels.experts.routing import Routes
+from pallas_kernels.experts.gating import Gating
+from pallas_kernels.experts.routing import Routes, route
 
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
 _SHORT_TILE, _TALL_TILE = 16, 64
+# Every program of the routing kernel ranks all of a bucket's logits, so XLA takes larger buckets.
+_MOST_LOGITS, _MOST_TOKENS, _MOST_EXPERTS = 2**15, 512, 512
+# The router's kernel has no tensor cores, and keeps a whole token in the registers of one warp.
+_MOST_PRODUCTS, _MOST_HIDDEN = 2**24, 3072
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +33,77 @@ class MmaExpertProduct(ExpertProduct):
         fits = dtype in ("bfloat16", "float16") and not any(side % BLOCK for side in sides)
         return fits and jax.__version_info__ >= (0, 11, 2)
 
+    @property
+    def _tma(self) -> bool:
+        return self.interpret or self.capability >= 90
+
     def tile(self, choices: int, experts: int) -> int:
         return _SHORT_TILE if choices <= _SHORT_TILE * experts else _TALL_TILE
+
+    def can_score(self, tokens: int, experts: int, hidden: int) -> bool:
+        divides = not (tokens % 4 or experts % 8 or hidden % 256)
+        return divides and hidden <= _MOST_HIDDEN and tokens * experts * hidden <= _MOST_PRODUCTS
+
+    def score(
+        self, x: jax.Array, gain: jax.Array, eps: float, router: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        from pallas_kernels.experts.router_kernel import score
+
+        return score(x, gain, eps, router, tma=self._tma, interpret=self.interpret)
+
+    @staticmethod
+    def routes_in_one_launch(tokens: int, experts: int) -> bool:
+        """Returns whether the routing kernel serves logits [tokens, experts]."""
+        divides = not (tokens % 4 or experts % 32) or not (tokens % 16 or experts % 8)
+        few = tokens <= _MOST_TOKENS and experts <= (256 if experts % 32 else _MOST_EXPERTS)
+        return divides and few and tokens * experts <= _MOST_LOGITS
+
+    def route(
+        self,
+        x: jax.Array,
+        logits: jax.Array,
+        top_k: int,
+        tile: int,
+        *,
+        renormalise: bool,
+        count: jax.Array | None = None,
+    ) -> tuple[jax.Array, Routes]:
+        if not self.routes_in_one_launch(*logits.shape):
+            return route(x, logits, top_k, tile, renormalise=renormalise, count=count)
+        from pallas_kernels.experts import routing_kernel
+
+        return routing_kernel.route(
+            x, logits, top_k, tile, renormalise=renormalise, count=count, interpret=self.interpret
+        )
 
     def multiply(
         self, x: jax.Array, weights: jax.Array, routes: Routes, dtype: DTypeLike
     ) -> jax.Array:
+        return self._launch(x, weights, routes, dtype, None, None)
+
+    def multiply_gated(
+        self,
+        x: jax.Array,
+        weights: jax.Array,
+        routes: Routes,
+        dtype: DTypeLike,
+        gating: Gating,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        return self._launch(x, weights, routes, dtype, gating, bias)
+
+    def _launch(
+        self,
+        x: jax.Array,
+        weights: jax.Array,
+        routes: Routes,
+        dtype: DTypeLike,
+        gating: Gating | None,
+        bias: jax.Array | None,
+    ) -> jax.Array:
         from pallas_kernels.experts.mma_kernel import multiply
 
-        tma = self.interpret or self.capability >= 90
         x = x.astype(weights.dtype)
-        return multiply(x, weights, routes, dtype, BLOCK, tma=tma, interpret=self.interpret)
+        return multiply(
+            x, weights, routes, dtype, gating, bias, BLOCK, tma=self._tma, interpret=self.interpret
+        )

@@ -1,13 +1,20 @@
-"""Compares routing and a grouped product with plain NumPy, on a random case."""
+"""Compares the kernels for experts with plain NumPy, on random cases."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from pallas_kernels.experts.base import ExpertProduct
-from pallas_kernels.experts.routing import route
+from pallas_kernels.experts.gating import ClampedGating, Gating, GeluGating
 
 TOLERANCE = 1e-4  # The inputs are exact, and the sums are float32.
+GATINGS = Gating(), GeluGating(), ClampedGating(alpha=1.702, limit=1.5)
+
+Floats = NDArray[np.float64]
 
 
 def error(
@@ -18,33 +25,95 @@ def error(
     top_k: int = 2,
     inputs: int = 320,
     outputs: int = 128,
+    gating: Gating | None = None,
+    *,
+    renormalise: bool = True,
 ) -> float:
-    """Returns the worst token's relative error, or NaN.
+    """Routes, multiplies and combines, and returns the worst token's relative error, or NaN.
 
-    The last token is padding, and the second expert is never chosen. Both hold NaN.
+    The last token is padding, and the second expert is never chosen. Both hold NaN. Many logits
+    are tied. A gating whose rows are interleaved also gets a bias, as in gpt-oss.
     """
     rng, count = np.random.default_rng(0), tokens - 1
-    x, weights = (
-        rng.normal(size=shape).astype(jnp.dtype(dtype))
-        for shape in ((tokens, inputs), (experts, outputs, inputs))
-    )
-    logits = rng.normal(size=(tokens, experts)).astype(np.float32)
+    x = rng.normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
+    weights = rng.normal(0, inputs**-0.5, (experts, outputs, inputs)).astype(x.dtype)
+    has_bias = gating and gating.interleaved
+    bias = rng.normal(size=(experts, outputs)).astype(np.float32) if has_bias else None
+    logits = rng.normal(-1, 1, (tokens, experts)).round(1).astype(np.float32)
     logits[:, 1] = -100
     x[count:] = logits[count:] = weights[1] = np.nan
+
     shares = np.exp(logits[:count].astype(np.float64))
-    shares *= shares >= np.sort(shares)[:, -top_k, None]
-    shares /= shares.sum(axis=1, keepdims=True)
-    expected = sum(
-        shares[:, [n]] * (x[:count].astype(np.float64) @ weights[n].astype(np.float64).T)
-        for n in np.flatnonzero(shares.any(axis=0))
-    )
+    chosen = np.argsort(-shares, axis=1, kind="stable").argsort(axis=1) < top_k
+    shares /= (shares * chosen if renormalise else shares).sum(axis=1, keepdims=True)
+    expected = np.zeros((count, outputs // 2 if gating else outputs))
+    for n in np.flatnonzero(chosen.any(axis=0)):
+        own = np.flatnonzero(chosen[:, n])
+        y = x[own].astype(np.float64) @ weights[n].astype(np.float64).T
+        y = y if bias is None else y + bias[n]
+        expected[own] += shares[own, n, None] * (_gated(y, gating) if gating else y)
 
     @jax.jit
-    def mixed(x: jax.Array, weights: jax.Array, logits: jax.Array) -> jax.Array:
-        tile = product.tile(tokens * top_k, experts)
-        routes = route(logits, top_k, tile, renormalise=True, count=jnp.array([count]))
-        return routes.combine(product.multiply(x[routes.sources], weights, routes, jnp.float32))
+    def mixed(x: jax.Array, weights: jax.Array, logits: jax.Array, bias: Any) -> jax.Array:
+        tile, real = product.tile(tokens * top_k, experts), jnp.array([count], jnp.int32)
+        rows, routes = product.route(x, logits, top_k, tile, renormalise=renormalise, count=real)
+        if gating:
+            y = product.multiply_gated(rows, weights, routes, jnp.float32, gating, bias)
+        else:
+            y = product.multiply(rows, weights, routes, jnp.float32)
+        return routes.combine(y)
 
-    found = np.asarray(mixed(x, weights.reshape(-1, inputs), logits), np.float64)[:count]
-    distance = np.linalg.norm(found - expected, axis=1)
+    return _distance(mixed(x, weights.reshape(-1, inputs), logits, bias)[:count], expected)
+
+
+def score_error(
+    product: ExpertProduct, tokens: int, dtype: str, experts: int = 16, hidden: int = 512
+) -> float:
+    """Returns the worst relative error of `score`, beyond its rounding of the normalised tokens."""
+    rng, eps = np.random.default_rng(0), 0.1
+    x = (rng.normal(size=(tokens, hidden)) * rng.uniform(0.1, 3, (tokens, 1))).astype(np.float32)
+    gain = rng.normal(size=hidden).astype(np.float32)
+    router = rng.normal(size=(experts, hidden)).astype(jnp.dtype(dtype))
+    found = jax.jit(product.score, static_argnums=2)(x, gain, eps, router)
+    normed, logits = (np.asarray(each, np.float64) for each in found)
+    expected = x / np.sqrt(np.square(x, dtype=np.float64).mean(axis=1, keepdims=True) + eps) * gain
+    beyond_rounding = _distance(normed, expected) - float(jnp.finfo(dtype).eps) / 2
+    # The logits must be those of the rounded tokens, as they are when XLA multiplies.
+    errors = beyond_rounding, _distance(logits, normed @ router.astype(np.float64).T)
+    return float(np.max(errors))
+
+
+def errors(product: ExpertProduct, dtype: str) -> Iterator[tuple[str, float]]:
+    """Yields a name and an error for each of a few small cases, which take every kernel's paths."""
+    silu, gelu, clamped = GATINGS
+    cases = {  # Tokens, experts, outputs and gating. XLA routes where there are four experts.
+        "tall, narrow tiles": (256, 4, 192, None),
+        "tall, wide tiles": (256, 4, 128, None),
+        "short tiles": (16, 8, 128, None),
+        "short tiles with SiLU": (64, 64, 128, silu),
+        "short tiles with clamps": (16, 8, 128, clamped),
+        "tall tiles with GELU": (256, 8, 256, gelu),
+        "tall tiles with clamps": (256, 8, 256, clamped),
+    }
+    for name, (tokens, experts, outputs, gating) in cases.items():
+        options: dict[str, Any] = {"gating": gating, "renormalise": gating != silu}
+        yield name, error(product, tokens, dtype, experts, outputs=outputs, **options)
+    yield "the router's scores", score_error(product, 16, dtype)
+
+
+def _gated(y: Floats, gating: Gating) -> Floats:
+    """Maps y [rows, out] to [rows, out / 2], by the formulas that the models' authors give."""
+    if isinstance(gating, ClampedGating):
+        gate, up = np.minimum(y[:, ::2], gating.limit), y[:, 1::2].clip(-gating.limit, gating.limit)
+        return np.asarray(gate / (1 + np.exp(-gating.alpha * gate)) * (up + 1))
+    gate, up = np.split(y, 2, axis=1)
+    if isinstance(gating, GeluGating):
+        curve = np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))
+        return np.asarray(gate / 2 * (1 + curve) * up)
+    return np.asarray(gate / (1 + np.exp(-gate)) * up)
+
+
+def _distance(found: Any, expected: Floats) -> float:
+    """Returns the largest relative distance between a row of `found` and that of `expected`."""
+    distance = np.linalg.norm(np.asarray(found, np.float64) - expected, axis=1)
     return float(np.max(distance / np.linalg.norm(expected, axis=1)))

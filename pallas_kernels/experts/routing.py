@@ -8,6 +8,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 
 @jax.tree_util.register_dataclass
@@ -16,16 +17,13 @@ class Routes:
     """Says where each token's rows lie, and how their results are weighted."""
 
     tile: int = dataclasses.field(metadata={"static": True})
-    ends: jax.Array  # int32 [experts]: the row at which each expert's tiles end.
-    sources: jax.Array  # int32 [rows]: each row's token. Padding rows have token 0.
+    experts: int = dataclasses.field(metadata={"static": True})
+    tile_experts: jax.Array  # int32 [rows / tile]. An unused tile has the number of experts.
     places: jax.Array  # int32 [tokens, top_k]: each token's rows.
     weights: jax.Array  # float32 [tokens, top_k]
     choices: jax.Array  # int32 [tokens, top_k]: each token's experts.
-
-    def tile_experts(self) -> jax.Array:
-        """Returns each tile's expert [rows / tile]. Unused tiles have the number of experts."""
-        starts = jnp.arange(0, len(self.sources), self.tile)
-        return (self.ends <= starts[:, None]).sum(axis=1, dtype=jnp.int32)
+    # int32 [experts]: the row at which each expert's tiles end. A card's kernel leaves it out.
+    ends: jax.Array | None = None
 
     def combine(self, y: jax.Array) -> jax.Array:
         """Sums each token's rows of y [rows, width] by their weights: float32 [tokens, width]."""
@@ -44,12 +42,19 @@ def padded_rows(choices: int, experts: int, tile: int) -> int:
 
 
 def route(
-    logits: jax.Array, top_k: int, tile: int, *, renormalise: bool, count: jax.Array | None = None
-) -> Routes:
+    x: jax.Array,
+    logits: jax.Array,
+    top_k: int,
+    tile: int,
+    *,
+    renormalise: bool,
+    count: jax.Array | None = None,
+) -> tuple[jax.Array, Routes]:
     """Sends each token to the `top_k` experts with the highest of its logits [tokens, experts].
 
-    Their weights are the softmax over all experts, or with `renormalise` over the chosen ones. If
-    count [1] is given, only so many tokens are real, and the others get no rows.
+    Returns the copies [rows, width] of x [tokens, width], and their routes. Rows that no token has
+    may hold anything. The weights are the softmax over all experts, or with `renormalise` over the
+    chosen ones. If count [1] is given, only so many tokens are real, and the others get no rows.
     """
     tokens, experts = logits.shape
     # Comparing all pairs ranks the experts in one pass, where a sort would take several.
@@ -68,4 +73,8 @@ def route(
 
     places = jnp.where(real, by_rank(ends - sizes + seen - 1), rows)
     sources = jnp.zeros(rows, jnp.int32).at[places].set(jnp.arange(tokens)[:, None], mode="drop")
-    return Routes(tile, ends, sources, places, by_rank(shares), by_rank(index[None]))
+    tile_experts = (ends <= jnp.arange(0, rows, tile)[:, None]).sum(axis=1, dtype=jnp.int32)
+    # Without the barrier, XLA computes each column that `combine` takes in a launch of its own.
+    weights = lax.optimization_barrier(by_rank(shares))
+    routes = Routes(tile, experts, tile_experts, places, weights, by_rank(index[None]), ends)
+    return x.at[sources].get(mode="clip"), routes

@@ -35,14 +35,14 @@ def multiply(
 
     `weights` is a pytree of arrays whose first axis is [experts * out].
     """
-    experts = len(routes.ends)
+    experts = routes.experts
     stacked = jax.tree.map(lambda part: part.reshape(experts, -1, *part.shape[1:]), weights)
 
     @jax.vmap
     def of_tiles(rows: jax.Array, expert: jax.Array) -> jax.Array:
         return matmul(rows, jax.tree.map(lambda part: part.at[expert].get(mode="clip"), stacked))
 
-    tiles = x.reshape(-1, routes.tile, x.shape[1]), routes.tile_experts()
+    tiles = x.reshape(-1, routes.tile, x.shape[1]), routes.tile_experts
     expert_bytes = sum(part.nbytes for part in jax.tree.leaves(weights)) // experts
     if (count := tiles_at_once(len(tiles[1]), expert_bytes)) == len(tiles[1]):
         return of_tiles(*tiles).reshape(len(x), -1)
