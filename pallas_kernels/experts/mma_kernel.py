@@ -117,17 +117,16 @@ def _kernel(
     def _() -> None:
         for number in range(copies.stages - 1):
             fetch(jnp.int32(number))
-        own_columns = pl.ds(part * width, width)
+        own_columns, sums = pl.ds(part * width, width), product.full((tile, columns), 0)
         # A result's layout cannot read every other number, so biases go through shared memory.
         for bias, own_bias in zip(biases, own_biases, strict=True):
             for n in range(2):
                 at = (own_columns, n) if gating and gating.interleaved else (n, own_columns)
                 values = mosaic.load(bias.at[expert, *at], product.result.reduce(1))
                 mosaic.store(own_bias.at[pl.ds(n * width, width)], values)
-        sums = lax.fori_loop(0, blocks, add_block, product.full((tile, columns), 0))
-        for own_bias in own_biases:
             row = mosaic.load(own_bias, product.result.reduce(0))
-            sums += mosaic.spread(row, sums.shape, 1, product.result)
+            sums = mosaic.spread(row, sums.shape, 1, product.result)
+        sums = lax.fori_loop(0, blocks, add_block, sums)
         if gating:
             sums = gating(sums[:, :width], sums[:, width:])
         mosaic.store(y.at[own_rows, own_columns], sums.astype(y.dtype))

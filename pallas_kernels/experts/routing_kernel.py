@@ -64,11 +64,10 @@ class _Block:
     @classmethod
     def of(cls, tokens: int, experts: int) -> "_Block":
         if experts % 32:  # A warp takes four tokens, with eight lanes each.
-            tiles, warps, lanes = [(16, 8), (4, 8), (1,)], (-5,), (-3, -2)
+            tiling, warps, lanes = plgpu.Tiling(((16, 8), (4, 8), (1,))), (-5,), [-3, -2]
         else:
-            tiles, warps, lanes = [(4, 32), (1,)], (-3,), (-2,)
-        tiling = plgpu.Tiling(tuple(tiles))
-        layout = plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=lanes, vector_dim=-1)
+            tiling, warps, lanes = plgpu.Tiling(((4, 32), (1,))), (-3,), [-2]
+        layout = plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(*lanes,), vector_dim=-1)
         return cls((math.gcd(tokens, 16 if experts <= 256 else 8), experts), layout)
 
     def iota(self, axis: int) -> jax.Array:
