@@ -1,6 +1,8 @@
 """The real step, compiled for each card on a machine that needs none."""
 
 import functools
+import itertools
+import re
 
 import jax
 import pytest
@@ -17,6 +19,8 @@ from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, Programs
 from jaxllm.sampling import edits, processors
 from jaxllm.sampling.settings import WORDS, Mode
+from pallas_kernels.experts import ClampedGating, Gating, route
+from pallas_kernels.experts.mma import MmaExpertProduct
 from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
@@ -34,6 +38,19 @@ def assert_lean(target, forward):
         assert usage.keys() == {"paged_attention", "merge_attention"}
         assert not any(kernel.spill_bytes for kernel in usage.values())
         assert build.is_capturable
+
+
+def launches_a_layer(build):
+    """Counts the launches from one layer's attention to the next's, where they are fewest.
+
+    Work that a step does only once lies in whichever layer first needs it, and is left out.
+    """
+    entry = build.hlo[build.hlo.index("\nENTRY") :]
+    launches = re.findall(r" (?:fusion|custom-call|copy)\(.*", entry)
+    assert len(launches) == build.launches
+    launches = [each for each in launches if "jit(embed_inputs)" not in each]
+    ends = [n for n, each in enumerate(launches) if re.search('op_name="[^"]*merge_att', each)]
+    return min(later - end for end, later in itertools.pairwise(ends))
 
 
 @pytest.fixture
@@ -72,7 +89,50 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
     loops = (target, tokens) == ("t4", 2048) or ("30b" in shape and not has_kernel)
     assert build.is_capturable != loops
     if has_kernel:
-        assert not forward.usage()["expert_product"].spill_bytes
+        usage = forward.usage()
+        assert "gated_expert_product" in usage
+        assert not any(kernel.spill_bytes for kernel in usage.values())
+        assert tokens > 64 or launches_a_layer(build) <= 13
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("target", "tokens", "experts", "hidden", "gating"),
+    [
+        ("h100", 64, 512, 1024, Gating()),
+        ("a100", 16, 248, 3072, Gating()),
+        ("l4", 512, 32, 2048, ClampedGating(1.702, 7.0)),
+    ],
+)
+def test_the_kernels_for_experts_at_their_limits(target, tokens, experts, hidden, gating):
+    kernels = MmaExpertProduct(hardware_of(target).capability)
+    assert kernels.can_score(min(tokens, 16), experts, hidden)
+
+    def first_half(x, gain, router, logits, weights, bias):
+        tile = kernels.tile(4 * tokens, experts)
+        rows, routes = kernels.route(x.astype("bfloat16"), logits, 4, tile, renormalise=True)
+        inner = kernels.multiply_gated(rows, weights, routes, "bfloat16", gating, bias)
+        return inner, kernels.score(x[:16], gain, 1e-6, router)
+
+    of = functools.partial(jax.ShapeDtypeStruct, dtype="float32")
+    router, weights = (of((n * experts, hidden), dtype="bfloat16") for n in (1, 256))
+    arguments = of((tokens, hidden)), of((hidden,)), router, of((tokens, experts)), weights
+    build = compile_for(target, first_half, *arguments, of((experts, 256)))
+    spills = [build.usage(name).spill_bytes for name in build.ptx if "expert" in name]
+    assert spills == [0, 0, 0] and not build.copies_of(weights)
+
+
+@pytest.mark.slow
+def test_routing_in_xla_takes_few_launches():
+    def routed(x, logits, count):
+        rows, routes = route(x, logits, 8, 16, renormalise=True, count=count)
+        return routes.combine(jax.lax.optimization_barrier(rows)), routes.tile_experts
+
+    of = jax.ShapeDtypeStruct
+    arguments = of((64, 1024), "float16"), of((64, 32), "float32"), of((1,), "int32")
+    build = compile_for("t4", routed, *arguments, compiler_options=GPU_COMPILER_OPTIONS)
+    assert build.launches <= 10
 
 
 @pytest.mark.slow
@@ -350,6 +410,7 @@ _FEW_LAYERS = {
     "gemma-4-26b-a4b": {"num_hidden_layers": 6},
     "gemma-4-e2b": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _IN_TURN},
 }
+_LAUNCHES = {"gpt-oss-20b": 13, "gemma-4-26b-a4b": 19, "gemma-4-e2b": 16}
 
 
 @pytest.mark.slow
@@ -371,3 +432,7 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
     assert forward.build.is_capturable and forward.build.temporary_bytes < forward.plan.temporaries
     assert not any(usage.spill_bytes for usage in forward.usage().values())
     assert ("delta_net" in forward.usage()) == (target != "t4" and "qwen" in shape)
+    if shape in _LAUNCHES:
+        assert launches_a_layer(forward.build) <= _LAUNCHES[shape]
+    if shape == "gpt-oss-20b":  # XLA's own kernels must not spill either.
+        assert not any(forward.build.usage(name).spill_bytes for name in forward.build.ptx)
