@@ -22,6 +22,8 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from pallas_kernels.attention import float8
+
 Ints = NDArray[np.int32]
 
 # Stands for minus infinity in a running maximum, where a real one would give inf - inf.
@@ -45,6 +47,7 @@ class AttentionSpec:
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
     decode_bucket: int = 0  # The bucket of a decode step of `max_seqs` tokens, if that is larger.
     sinks: bool = False  # Each query head has a learnt logit in its softmax's denominator.
+    cache_dtype: str | None = None  # The 8-bit type of the KV cache. With None, it has `dtype`.
 
     @property
     def precision(self) -> lax.Precision | None:
@@ -52,9 +55,14 @@ class AttentionSpec:
         return lax.Precision.HIGHEST if self.dtype == "float32" else None
 
     @property
+    def value_bytes(self) -> int:
+        """Returns the size of one number in the KV cache."""
+        return jnp.dtype(self.cache_dtype or self.dtype).itemsize
+
+    @property
     def page_bytes(self) -> int:
         """Returns the size of one page's keys and values in one layer."""
-        return 2 * self.kv_heads * self.page_size * self.head_dim * jnp.dtype(self.dtype).itemsize
+        return 2 * self.kv_heads * self.page_size * self.head_dim * self.value_bytes
 
     @property
     def decode_tokens(self) -> int:
@@ -64,6 +72,10 @@ class AttentionSpec:
     def may_be_decode(self, tokens: int) -> bool:
         """Returns whether a bucket serves decode steps. Such buckets get short query tiles."""
         return tokens <= self.decode_tokens
+
+    def stored(self, x: jax.Array) -> jax.Array:
+        """Rounds keys or values for the KV cache. Those of 8 bits come back as uint8."""
+        return float8.narrow(x, self.cache_dtype) if self.cache_dtype else x.astype(self.dtype)
 
 
 class Queries(NamedTuple):
@@ -130,15 +142,16 @@ class PagedAttention(abc.ABC):
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """Returns the shape and dtype of one layer's KV cache.
 
-        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values.
+        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values. An 8-bit
+        cache holds its floats' bits as uint8.
         """
         spec = self.spec
         shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
-        return jax.ShapeDtypeStruct(shape, spec.dtype)
+        return jax.ShapeDtypeStruct(shape, "uint8" if spec.cache_dtype else spec.dtype)
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
         """Converts host pages from the default layout to the one that this backend stores."""
-        return pages
+        return pages.view(self.kv_cache_type(0).dtype)
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Returns the KV cache with kv [tokens, 2, kv_heads, head_dim] stored at slots [tokens].
@@ -151,7 +164,7 @@ class PagedAttention(abc.ABC):
         plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
         rows = plane * page_size + (slots % page_size)[:, None]
         rows = jnp.where(slots[:, None] < 0, len(flat), rows).reshape(-1)
-        new = kv.astype(kv_cache.dtype)
+        new = self.spec.stored(kv)
         return flat.at[rows].set(new.reshape(-1, dim), mode="drop").reshape(kv_cache.shape)
 
     def write_kv_cache(
@@ -162,7 +175,8 @@ class PagedAttention(abc.ABC):
         They need not be finite. Attention gives a masked position a weight of zero, but zero times
         an infinite or NaN value is NaN. That would spoil earlier tokens, whose pages other requests
         may share. So such an element is stored as zero in the value and NaN in the key, where it
-        reaches exactly the tokens that attend to it.
+        reaches exactly the tokens that attend to it. A finite element that is too large for an
+        8-bit cache is stored as the largest number of its sign.
         """
         sound = jnp.isfinite(k) & jnp.isfinite(v)
         kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)

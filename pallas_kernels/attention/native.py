@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from pallas_kernels.attention import float8
 from pallas_kernels.attention.base import Ints, PagedAttention, Queries
 from pallas_kernels.native.calls import call, floats
 
@@ -26,7 +27,7 @@ class NativeAttention(PagedAttention):
         Each row is a page of the default layout, flattened. It holds the floats' bits, because XLA
         would widen 16-bit floats to copy a page.
         """
-        size = jnp.dtype(self.spec.dtype).itemsize
+        size = self.spec.value_bytes
         return jax.ShapeDtypeStruct((pages, self.spec.page_bytes // size), f"uint{8 * size}")
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
@@ -34,7 +35,7 @@ class NativeAttention(PagedAttention):
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Stores kv [tokens, 2, kv_heads, head_dim] with the kernel, which is all that it has."""
-        return self.write_kv_cache(kv_cache, kv[:, 0], kv[:, 1], slots)
+        return self._write(kv_cache, kv[:, 0], kv[:, 1], slots)
 
     def write_kv_cache(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
@@ -42,10 +43,18 @@ class NativeAttention(PagedAttention):
         """Writes k and v [tokens, kv_heads, head_dim] to the KV cache at slots [tokens], in place.
 
         The kernel drops tokens with a negative slot, and treats elements that are not finite as
-        the base class does. It rounds float32 to bfloat16 itself, so only other types are cast.
+        the base class does. It only copies 8-bit floats, so the base class prepares those.
         """
-        if not (self.spec.dtype == "bfloat16" and k.dtype == v.dtype == jnp.float32):
-            k, v = k.astype(self.spec.dtype), v.astype(self.spec.dtype)
+        write = super().write_kv_cache if self.spec.cache_dtype else self._write
+        return write(kv_cache, k, v, slots)
+
+    def _write(
+        self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
+    ) -> jax.Array:
+        """Calls the kernel. It rounds float32 to bfloat16 itself, so only other types are cast."""
+        spec = self.spec
+        if not ((spec.cache_dtype or spec.dtype) == "bfloat16" and k.dtype == v.dtype == "float32"):
+            k, v = spec.stored(k), spec.stored(v)
         result = jax.ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
         updated: jax.Array = call("write_cache", result, kv_cache, k, v, slots, updates=True)
         return updated
@@ -81,5 +90,6 @@ class NativeAttention(PagedAttention):
             soft_cap=spec.soft_cap or 0,
             float16=spec.dtype == "float16",
             fixed_order=spec.fixed_order,
+            **({"e5m2": True} if spec.cache_dtype == float8.E5M2 else {}),
         )
         return out.astype(q.dtype)

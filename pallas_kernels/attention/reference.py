@@ -12,7 +12,8 @@ from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Q
 
 Floats = NDArray[np.floating]
 
-# Bounds on `Case.error`, a few times what rounding the inputs and the result explains.
+# Bounds on `Case.error`, a few times what rounding the inputs and the result explains. They hold
+# for an 8-bit KV cache too, since a case's expected result comes from the rounded keys and values.
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
@@ -69,7 +70,8 @@ class Case:
         needed = -(-lengths // size)
         # Page 0 stays NaN, and unused table entries point to it.
         pages = iter(rng.permutation(needed.sum()) + 1)
-        kv_cache = np.full((needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim), np.nan, dtype)
+        shape = needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim
+        kv_cache = np.full(shape, np.nan, jnp.dtype(spec.cache_dtype or dtype))
         tables = np.zeros((spec.max_seqs, needed.max()), np.int32)
         rows = rng.permutation(spec.max_seqs)[: len(seqs)].astype(np.int32)
         starts = np.cumsum(counts, dtype=np.int32) - counts

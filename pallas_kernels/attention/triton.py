@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from pallas_kernels.attention import float8
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import (
     MASKED,
@@ -164,6 +165,8 @@ def _attend_kernel(
                 )
                 for which in (0, 1)
             )
+            if spec.cache_dtype:
+                k, v = (float8.widen(bits, spec.cache_dtype, spec.dtype) for bits in (k, v))
             scores = _base_two(spec, dot(q, k, (((1,), (1,)), ((), ()))))
             seen = wanted[None, :] <= last_seen
             if spec.window:

@@ -22,6 +22,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from pallas_kernels.attention import float8
 from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
 
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
@@ -67,7 +68,7 @@ class XlaAttention(PagedAttention):
         spec = self.spec
         # XLA widens a 16-bit float array around a scatter where the processor lacks the type,
         # which would copy the KV cache. It leaves integers alone.
-        bits = f"uint{8 * jnp.dtype(spec.dtype).itemsize}"
+        bits = f"uint{8 * spec.value_bytes}"
         return jax.ShapeDtypeStruct(
             (pages * 2 * spec.kv_heads, spec.page_size * spec.head_dim), bits
         )
@@ -83,8 +84,7 @@ class XlaAttention(PagedAttention):
         page, offset = (part[:, None] for part in divmod(slots, page_size))
         plane = jnp.where(page < 0, len(kv_cache), page * 2 * heads) + jnp.arange(heads)
         k, v = (
-            lax.bitcast_convert_type(kv[:, i].astype(self.spec.dtype), kv_cache.dtype)
-            for i in (0, 1)
+            lax.bitcast_convert_type(self.spec.stored(kv[:, i]), kv_cache.dtype) for i in (0, 1)
         )
         # Indexing only leading axes keeps XLA from transposing the KV cache.
         keys = kv_cache.reshape(-1, dim, page_size).at[
@@ -272,14 +272,19 @@ class XlaAttention(PagedAttention):
         def read(which: int) -> jax.Array:
             planes = (pages[:, None, :] * 2 + which) * heads + jnp.arange(heads)[:, None]
             bits = kv_cache.at[planes].get(mode="promise_in_bounds")
-            if self.spec.dtype == "bfloat16" and not self.on_gpu:
-                # The same as converting, in code that the CPU vectorises.
-                return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
-            values = lax.bitcast_convert_type(bits, self.spec.dtype)
-            return values if self.on_gpu else values.astype(jnp.float32)
+            return self._numbers(bits, self.spec.dtype if self.on_gpu else "float32")
 
         keys = read(0).reshape(len(pages), heads, -1, dim, page_size).swapaxes(2, 3)
         return keys.reshape(len(pages), heads, dim, -1), read(1).reshape(len(pages), heads, -1, dim)
+
+    def _numbers(self, bits: jax.Array, dtype: str) -> jax.Array:
+        """Converts what was read from the KV cache to `dtype`, which is the model's or float32."""
+        if self.spec.cache_dtype:
+            return float8.widen(bits, self.spec.cache_dtype, dtype)
+        if self.spec.dtype == "bfloat16" and not self.on_gpu:
+            # The same as converting, in code that the CPU vectorises.
+            return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+        return lax.bitcast_convert_type(bits, self.spec.dtype).astype(dtype)
 
 
 def with_items(tiles: Ints, sweep: Sweep) -> Ints:

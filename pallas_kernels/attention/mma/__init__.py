@@ -4,6 +4,7 @@ Pallas takes a second to import, so that waits until a kernel is traced.
 """
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -40,6 +41,9 @@ class MmaAttention(PagedAttention):
             return f"Mosaic attention needs a head size of 16, 32, ... 256, or 512, not {dim}"
         if spec.page_size % (16 if spec.head_dim % 32 else 8):
             return f"Mosaic attention needs a page size that 16 divides, not {spec.page_size}"
+        # Each of 128 threads copies a multiple of 4 bytes, and the shortest blocks limit a copy.
+        if spec.cache_dtype and math.gcd(spec.page_size, 32 if dim <= 128 else 16) * dim % 512:
+            return f"Mosaic attention cannot copy 8-bit pages of {spec.page_size} by {dim}"
         return None
 
     def tilings(self, tokens: int) -> list[Tiling]:
@@ -110,5 +114,13 @@ class MmaAttention(PagedAttention):
 
         tma = self.interpret or self.capability >= 90
         return attend(
-            self.plan(len(q)), q, kv_cache, tables, work, sinks, tma=tma, interpret=self.interpret
+            self.plan(len(q)),
+            q,
+            kv_cache,
+            tables,
+            work,
+            sinks,
+            tma=tma,
+            has_float8=self.capability >= 89 and not self.interpret,
+            interpret=self.interpret,
         )

@@ -2,7 +2,8 @@
 
 In the first, a program takes one work item for one key-value head. The rows of its products are
 the tile's tokens times the heads of the group, so keys and values are read once for all of them.
-It copies later blocks of the context while it computes one.
+It copies later blocks of the context while it computes one. The blocks of an 8-bit KV cache arrive
+in shared memory as bytes, and each is widened there just before it is multiplied.
 
 Mosaic has no masked store, so a program writes all its rows to a place of its own. The second
 kernel takes each token's rows from there, and merges them if its context was split. It also adds
@@ -20,10 +21,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
+from pallas_kernels.attention import float8
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED, sink_weight
 from pallas_kernels.attention.mma.plan import Plan
-from pallas_kernels.common import Ref, Softmax, div_rem, strip_for
+from pallas_kernels.common import Ref, Softmax, div_rem
 from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
 
 _KEYS, _VALUES = 0, 1
@@ -39,9 +41,13 @@ def attend(
     sinks: jax.Array | None,
     *,
     tma: bool,
+    has_float8: bool,
     interpret: bool,
 ) -> jax.Array:
-    """Launches the attention and merge kernels, which implement `PagedAttention.attend`."""
+    """Launches the attention and merge kernels, which implement `PagedAttention.attend`.
+
+    `has_float8` says that the card has instructions that convert 8-bit floats.
+    """
     dim, block, stages = plan.spec.head_dim, plan.tiling.block, plan.tiling.stages
     product = Product(q.dtype, plan.rows // 16, interpret)
     copies = (TmaCopies if tma else Copies)(stages, 2 * block // plan.chunk)
@@ -52,13 +58,16 @@ def attend(
     # With the queries in it, 99 KiB of shared memory would otherwise have no room for barriers.
     reduction_bytes = 2048 if plan.queries_in_registers else 1024
     partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=reduction_bytes)(
-        functools.partial(_attend_kernel, plan, product, copies),
+        functools.partial(_attend_kernel, plan, product, copies, has_float8),
         out_type=(
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows, dim), q.dtype),
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows), jnp.float32),
         ),
         scratch_types=[
-            mosaic.swizzled((2 * stages, block, dim), q.dtype, strip_for(dim, plan.chunk)),
+            mosaic.swizzled((2 * stages, block, dim), kv_cache.dtype, plan.copied_strip),
+            mosaic.swizzled((2, block, dim), q.dtype, plan.strip)
+            if plan.spec.cache_dtype
+            else None,
             mosaic.swizzled((plan.rows, block), q.dtype, min(block, 64)),
             None if plan.queries_in_registers else mosaic.swizzled((plan.rows, dim), q.dtype, 64),
             *copies.scratch_types(),
@@ -84,6 +93,7 @@ def _attend_kernel(
     plan: Plan,
     product: Product,
     copies: Copies,
+    has_float8: bool,
     work: Ref,
     tables: Ref,
     q: Ref,
@@ -91,6 +101,7 @@ def _attend_kernel(
     partial: Ref,
     log_total: Ref,
     kv: Ref,
+    widened: Ref | None,
     weights: Ref,
     shared_q: Ref | None,
     *scratch: Ref,
@@ -111,7 +122,20 @@ def _attend_kernel(
     @pl.when(high > low)
     def _() -> None:
         head = div_rem(lane, plan.lanes // plan.spec.kv_heads)[0]
-        context = _Context(plan, copies, list(scratch), tables, kv_cache, kv, head, row, low, high)
+        context = _Context(
+            plan,
+            copies,
+            has_float8,
+            list(scratch),
+            tables,
+            kv_cache,
+            kv,
+            widened,
+            head,
+            row,
+            low,
+            high,
+        )
         for block in range(plan.tiling.stages - 1):
             context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
         queries = _queries(product, q.at[lane, pl.ds(start * plan.members, plan.rows)], shared_q)
@@ -155,10 +179,12 @@ class _Context:
 
     plan: Plan
     copies: Copies
+    has_float8: bool
     scratch: list[Ref]
     tables: Ref  # [rows, pages per row]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
     kv: Ref  # [2 * stages, block, head_dim]: for each stage, its keys and then its values.
+    widened: Ref | None  # [2, block, head_dim]: the current block of an 8-bit KV cache.
     head: jax.Array
     row: jax.Array
     low: jax.Array
@@ -194,10 +220,30 @@ class _Context:
         """Waits for a block, and returns its keys and values, each [block, head_dim]."""
         stage = self._stage(block)
         self.copies.wait(self.scratch, stage, self.blocks - 1 - block)
-        return self.kv.at[2 * stage + _KEYS], self.kv.at[2 * stage + _VALUES]
+        keys, values = self.kv.at[2 * stage + _KEYS], self.kv.at[2 * stage + _VALUES]
+        if self.widened is None:
+            return keys, values
+        for which, source in (_KEYS, keys), (_VALUES, values):
+            _widen(self.plan, source, self.widened.at[which], self.has_float8)
+        return self.widened.at[_KEYS], self.widened.at[_VALUES]
 
     def _stage(self, block: jax.Array) -> jax.Array:
         return div_rem(block, self.plan.tiling.stages)[1]
+
+
+def _widen(plan: Plan, source: Ref, target: Ref, has_float8: bool) -> None:
+    """Converts the bytes in source [block, head_dim] to the 16-bit floats of target.
+
+    The threads share the block out, so each number is converted once however many warps read it.
+    """
+    assert plan.spec.cache_dtype and plan.strip
+    for strip in _strips(plan.spec.head_dim):
+        part = source.at[:, strip]
+        layout = plgpu.Layout.SMEM_GMEM_COPY(part.shape, target.dtype, swizzle=2 * plan.strip)
+        numbers = float8.widen(
+            mosaic.load(part, layout), plan.spec.cache_dtype, target.dtype, has_float8=has_float8
+        )
+        mosaic.store(target.at[:, strip], numbers)
 
 
 def _add_block(

@@ -6,6 +6,7 @@ import math
 
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec
+from pallas_kernels.common import strip_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,16 @@ class Plan:
     def chunk(self) -> int:
         """Counts the positions of one copy, which never straddles two pages."""
         return math.gcd(self.spec.page_size, self.tiling.block)
+
+    @property
+    def strip(self) -> int | None:
+        """Counts the columns of the swizzle pattern of the keys and values in shared memory."""
+        return strip_for(self.spec.head_dim, self.chunk)
+
+    @property
+    def copied_strip(self) -> int | None:
+        """Returns `strip` for the buffers that copies fill. No pattern is narrower than 32 bytes."""
+        return self.strip if (self.strip or 0) * self.spec.value_bytes >= 32 else None
 
     @property
     def merged_heads(self) -> int:

@@ -6,7 +6,8 @@
 // that a token cannot see changes none of its bits.
 //
 // Where the processor multiplies pairs of bfloat16 values, such a cache is multiplied as it is. The
-// queries and the softmax's weights are then rounded to bfloat16, as they are on a card.
+// queries and the softmax's weights are then rounded to bfloat16, as they are on a card. An 8-bit
+// cache is always widened to float32, a block at a time.
 #pragma once
 
 #include "cache.h"
@@ -203,10 +204,12 @@ static void attend_segment(const Attention& a, const Segment& s, const char* con
 
 using AttendSegment = decltype(&attend_segment<FloatMath, float>);
 
-static AttendSegment choose_arithmetic(const Attention& a, bool float16) {
+static AttendSegment choose_arithmetic(const Attention& a, bool float16, bool e5m2) {
   if constexpr (kHasBfloatPairs)
     if (a.in_pairs) return attend_segment<BfloatMath, Bfloat16>;
   if (a.cache.value_bytes == 4) return attend_segment<FloatMath, float>;
+  if (a.cache.value_bytes == 1)
+    return e5m2 ? attend_segment<FloatMath, Float8E5M2> : attend_segment<FloatMath, Float8E4M3>;
   return float16 ? attend_segment<FloatMath, Float16> : attend_segment<FloatMath, Bfloat16>;
 }
 
@@ -300,7 +303,7 @@ static Error attend(const Call& call) {
   a.sinks = has_sinks ? call.input(4).as<float>() : nullptr;
   const bool float16 = call.attribute("float16");
   a.in_pairs = kHasBfloatPairs && a.cache.value_bytes == 2 && !float16;
-  const AttendSegment add_segment = choose_arithmetic(a, float16);
+  const AttendSegment add_segment = choose_arithmetic(a, float16, call.attribute("e5m2"));
   int64_t tokens = 0, positions = 0;
   for (; tokens < q.dims[0] && a.high[tokens]; ++tokens) {
     REQUIRE(0 <= a.row[tokens] && a.row[tokens] < tables.dims[0]);

@@ -1,10 +1,17 @@
 // The paged KV cache, and the write into it.
 //
 // It is [pages, 2, kv_heads, page_size, head_dim], flat after its first axis, with keys before
-// values.
+// values. The array holds the floats' bits as integers.
 #pragma once
 
 #include "threads.h"
+
+// Returns the size of an element of a matrix of unsigned integers, or zero for any other array.
+static int64_t unsigned_bytes(const Array& array) {
+  if (array.is(U8, kAny, kAny)) return 1;
+  if (array.is(U16, kAny, kAny)) return 2;
+  return array.is(U32, kAny, kAny) ? 4 : 0;
+}
 
 struct Cache {
   char* data;
@@ -12,11 +19,9 @@ struct Cache {
 
   // Returns whether the array can be a cache of such heads.
   bool read(const Array& array, int64_t kv_heads, int64_t head_dim) {
-    if (!(array.is(U16, kAny, kAny) || array.is(U32, kAny, kAny)) || !kv_heads || !head_dim)
-      return false;
+    if (!unsigned_bytes(array) || !kv_heads || !head_dim) return false;
     const int64_t slots = array.dims[1] / (2 * kv_heads * head_dim);
-    *this = {array.as<char>(),          array.dims[0], kv_heads, slots, head_dim,
-             array.dtype == U16 ? 2 : 4};
+    *this = {array.as<char>(), array.dims[0], kv_heads, slots, head_dim, unsigned_bytes(array)};
     return slots && array.dims[1] == 2 * kv_heads * slots * head_dim;
   }
 
@@ -46,16 +51,17 @@ static void write_head(const Cache& cache, const Word* k, const Word* v, char* t
 
 // Takes the cache, k and v [tokens, kv_heads, head_dim] and slots [tokens], and updates the cache
 // in place. Tokens with a negative slot are dropped. A 16-bit cache takes float32 as bfloat16.
+// An 8-bit cache takes bytes that are ready to be stored.
 static Error write_cache(const Call& call) {
   REQUIRE(call.has(4, 1));
   const Array &k = call.input(1), &v = call.input(2), &slots = call.input(3);
   REQUIRE(k.is(F32, kAny, kAny, kAny) || k.is(BF16, kAny, kAny, kAny) ||
-          k.is(F16, kAny, kAny, kAny));
+          k.is(F16, kAny, kAny, kAny) || k.is(U8, kAny, kAny, kAny));
   REQUIRE(v.is(k.dtype, k.dims[0], k.dims[1], k.dims[2]) && slots.is(S32, k.dims[0]));
   Cache cache;
   REQUIRE(call.output(0).data == call.input(0).data &&
           cache.read(call.output(0), k.dims[1], k.dims[2]));
-  REQUIRE(k.dtype == F32 || cache.value_bytes == 2);
+  REQUIRE(k.dtype == F32 ? cache.value_bytes > 1 : cache.value_bytes == (k.dtype == U8 ? 1 : 2));
   const bool rounds = k.dtype == F32 && cache.value_bytes == 2;
   int64_t tokens = k.dims[0];
   while (tokens && slots.as<int32_t>()[tokens - 1] < 0) --tokens;
@@ -76,6 +82,9 @@ static Error write_cache(const Call& call) {
           write_head<uint16_t>(cache, rounded, rounded + padded, key, 0x7f80);
         } else if (k.dtype == F32) {
           write_head(cache, k.as<uint32_t>() + at, v.as<uint32_t>() + at, key, 0x7f800000u);
+        } else if (k.dtype == U8) {
+          memcpy(key, k.as<char>() + at, cache.dim);
+          memcpy(key + cache.key_to_value(), v.as<char>() + at, cache.dim);
         } else {
           const uint16_t exponent = k.dtype == BF16 ? 0x7f80 : 0x7c00;
           write_head(cache, k.as<uint16_t>() + at, v.as<uint16_t>() + at, key, exponent);

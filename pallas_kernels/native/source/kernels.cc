@@ -14,12 +14,13 @@
 static Error allocate(const Call& call) {
   REQUIRE(call.has(0, 1));
   const Array& cache = call.output(0);
-  REQUIRE(cache.is(U16, kAny, kAny) || cache.is(U32, kAny, kAny) || cache.is(F32, kAny, kAny));
+  const int64_t value_bytes = cache.is(F32, kAny, kAny) ? 4 : unsigned_bytes(cache);
+  REQUIRE(value_bytes);
 #ifdef MADV_HUGEPAGE
   // Attention jumps between the cache's pages. With small system pages, each jump misses the TLB.
   constexpr int64_t kHuge = 2 << 20;
   const int64_t start = reinterpret_cast<uintptr_t>(cache.data), first = round_up(start, kHuge);
-  const int64_t size = start + cache.dims[0] * cache.dims[1] * (cache.dtype == U16 ? 2 : 4) - first;
+  const int64_t size = start + cache.dims[0] * cache.dims[1] * value_bytes - first;
   if (size >= kHuge) madvise(reinterpret_cast<void*>(first), size / kHuge * kHuge, MADV_HUGEPAGE);
 #endif
   return nullptr;

@@ -1,0 +1,47 @@
+"""Converts keys and values to and from the bytes of an 8-bit KV cache.
+
+The cache holds uint8, because XLA would widen an array of 8-bit floats around a scatter on a
+processor that lacks the type, and so copy the whole cache.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+
+def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Clips x to the finite range of `dtype`, and returns it as float32. NaN stays NaN."""
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x.astype(jnp.float32), -largest, largest)
+
+
+def narrow(x: jax.Array, cache_dtype: str) -> jax.Array:
+    """Returns the bytes of the 8-bit floats that are nearest to x.
+
+    A plain conversion would turn a number that is too large into NaN or infinity.
+    """
+    return lax.bitcast_convert_type(saturate(x, cache_dtype).astype(cache_dtype), jnp.uint8)
+
+
+def widen(
+    bits: jax.Array, cache_dtype: str, dtype: DTypeLike, *, has_float8: bool = False
+) -> jax.Array:
+    """Returns the numbers that bytes stand for, exactly, in a float type of 16 or 32 bits.
+
+    With `has_float8` it uses the conversion that cards have from sm_89. Otherwise it needs only
+    integer arithmetic, and so serves XLA, Mosaic and Triton on every processor.
+    """
+    if has_float8:
+        halves = lax.bitcast_convert_type(bits, cache_dtype).astype(jnp.float16)
+    elif cache_dtype == E5M2:  # This type is the upper byte of a float16.
+        halves = lax.bitcast_convert_type(bits.astype(jnp.int16) << 8, jnp.float16)
+    else:
+        # The sign, exponent and fraction make a float16 that is 256 times too small. Adding one to
+        # the fraction carries into the top bit of the exponent only for NaN, which needs that bit.
+        moved = (lax.bitcast_convert_type(bits, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+        halves = lax.bitcast_convert_type(moved | ((moved + 0x80) & 0x4000), jnp.float16) * 256
+    # Mosaic has no conversion from one 16-bit float type to the other.
+    return halves if halves.dtype == dtype else halves.astype(jnp.float32).astype(dtype)
