@@ -6,15 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxllm.models.context import ForwardContext, share_of
 from jaxllm.models.layers import linears
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner.adapters import Slots
-from pallas_kernels.attention import PagedAttention
+from pallas_kernels.attention import PagedAttention, float8
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
+
+
+def _within(dtype: DTypeLike, scaled: jax.Array, x: jax.Array) -> jax.Array:
+    """Keeps a multiple of x within the range of `dtype`, so that it is finite wherever x is."""
+    return jnp.where(jnp.isfinite(x), float8.saturate(scaled, dtype), jnp.nan)
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +38,7 @@ class PagedContext(ForwardContext):
     kv_cache: Any = None  # For a recurrent layer, this is its `State`.
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
     lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
+    kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any. `run_layer` sets them.
 
     @classmethod
     def partition_specs(cls) -> Any:
@@ -44,17 +51,31 @@ class PagedContext(ForwardContext):
         self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
     ) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
+        if (scales := self._scales) is not None:
+            k = _within(jnp.float32, k / scales[0], k)
+            v = _within(jnp.float32, v / scales[1], v)
         self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
         return self.shared_attention(q, sinks)
 
     def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
         backend: PagedAttention = self.backend
         grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
-        if not isinstance(backend, NativeAttention):  # That one takes float32 in every dtype.
+        native = isinstance(backend, NativeAttention)  # That one takes float32 in every dtype.
+        if (scales := self._scales) is not None:
+            # Attention is linear in each stored key and value, so the kernels need no scales.
+            grouped = _within(
+                "float32" if native else backend.spec.dtype, grouped * scales[0], grouped
+            )
+        if not native:
             grouped = grouped.astype(backend.spec.dtype)
         sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])
         attended = backend.attend(grouped, self.kv_cache, self.block_table, self.work, sinks)
-        return attended.reshape(q.shape)
+        return (attended if scales is None else attended * scales[1]).reshape(q.shape)
+
+    @property
+    def _scales(self) -> jax.Array | None:
+        """The numbers [2] by which the stored keys and values are divided, if they are."""
+        return self.kv_scales if self.backend.spec.cache_dtype else None
 
     def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
         backend: DeltaNet = self.backend
@@ -74,6 +95,7 @@ class PagedContext(ForwardContext):
 
         Families call their linear layers with no context, so the adapters are bound to those first.
         """
+        self.kv_scales = None if layer.kv_scales is None else layer.kv_scales()
         if product := self.lora_product:
             for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True):
                 linear.adapt = functools.partial(

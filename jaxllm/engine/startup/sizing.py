@@ -195,6 +195,7 @@ class Sizing:
             causal=self.model.causal,
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),
+            cache_dtype=self.config._cache_dtype,
         )
 
     @functools.cached_property
