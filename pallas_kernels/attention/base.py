@@ -142,8 +142,8 @@ class PagedAttention(abc.ABC):
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """Returns the shape and dtype of one layer's KV cache.
 
-        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values. An 8-bit
-        cache holds its floats' bits as uint8.
+        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values. An
+        8-bit cache holds its floats' bits as uint8.
         """
         spec = self.spec
         shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)

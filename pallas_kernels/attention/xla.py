@@ -272,19 +272,17 @@ class XlaAttention(PagedAttention):
         def read(which: int) -> jax.Array:
             planes = (pages[:, None, :] * 2 + which) * heads + jnp.arange(heads)[:, None]
             bits = kv_cache.at[planes].get(mode="promise_in_bounds")
-            return self._numbers(bits, self.spec.dtype if self.on_gpu else "float32")
+            if self.spec.cache_dtype:
+                wide = self.spec.dtype if self.on_gpu else "float32"
+                return float8.widen(bits, self.spec.cache_dtype, wide)
+            if self.spec.dtype == "bfloat16" and not self.on_gpu:
+                # The same as converting, in code that the CPU vectorises.
+                return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+            values = lax.bitcast_convert_type(bits, self.spec.dtype)
+            return values if self.on_gpu else values.astype(jnp.float32)
 
         keys = read(0).reshape(len(pages), heads, -1, dim, page_size).swapaxes(2, 3)
         return keys.reshape(len(pages), heads, dim, -1), read(1).reshape(len(pages), heads, -1, dim)
-
-    def _numbers(self, bits: jax.Array, dtype: str) -> jax.Array:
-        """Converts what was read from the KV cache to `dtype`, which is the model's or float32."""
-        if self.spec.cache_dtype:
-            return float8.widen(bits, self.spec.cache_dtype, dtype)
-        if self.spec.dtype == "bfloat16" and not self.on_gpu:
-            # The same as converting, in code that the CPU vectorises.
-            return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
-        return lax.bitcast_convert_type(bits, self.spec.dtype).astype(dtype)
 
 
 def with_items(tiles: Ints, sweep: Sweep) -> Ints:

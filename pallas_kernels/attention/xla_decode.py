@@ -14,6 +14,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries, expand
 from pallas_kernels.attention.xla import XlaAttention
@@ -100,7 +101,9 @@ class DecodeAttention(XlaAttention):
                 :, None
             ]
             bits = kv_cache.reshape(-1, *shape).at[planes].get(mode="promise_in_bounds")
-            return self._numbers(bits, "float32")[:, :, None]
+            # XLA fuses its own conversion. It would write out the result of `float8.widen`.
+            stored = lax.bitcast_convert_type(bits, spec.cache_dtype or spec.dtype)
+            return stored.astype(jnp.float32)[:, :, None]
 
         # Every operand keeps its own order of axes, or XLA would write out a transposed copy.
         queries = (q[token].astype(jnp.float32) * spec.scale)[:, :, :, None, :, None]

@@ -53,9 +53,9 @@ def rounding(model, setting, scales=(1, 1)):
         yield
 
 
-def assert_rounded_alike(found, expected, other, share=0.1):
+def assert_rounded_alike(found, expected, other):
     """A last bit can tip a key to the next 8-bit number, so this compares average errors."""
-    assert np.abs(found - expected).mean() < share * np.abs(other - expected).mean()
+    assert np.abs(found - expected).mean() < 0.1 * np.abs(other - expected).mean()
 
 
 def generated(llm):
@@ -71,16 +71,23 @@ def logprobs_of(model, texts):
     return np.concatenate([reference_logprobs(model, ids)[-7:-1] for ids in texts])
 
 
-def give_scales(monkeypatch, scales):
+def assert_scaled(monkeypatch, folder, model, scales, **options):
+    """Gives every layer these scales, and compares an engine with transformers."""
     monkeypatch.setattr(TransformerLayer, "kv_scales", staticmethod(lambda: jnp.array(scales)))
+    with tiny_llm(folder, kv_cache_dtype="fp8", max_logprobs=-1, **options) as llm:
+        texts, found = generated(llm)
+    with rounding(model, "fp8", scales):
+        expected = logprobs_of(model, texts)
+    with rounding(model, "fp8"):
+        assert_rounded_alike(found, expected, logprobs_of(model, texts))
 
 
 @pytest.mark.parametrize(
     ("family", "setting", "options"),
     [
-        ("gemma4_unified", "fp8", {}),  # Its groups share arrays, and divide their pages.
+        slow_case("gemma4_unified", "fp8", {}),  # Its groups share arrays, and divide their pages.
         slow_case("gpt_oss", "fp8_e5m2", {}),  # It has sinks.
-        slow_case("gemma2", "fp8", {"attention_backend": "xla"}),  # It has a soft cap.
+        slow_case("gemma2", "fp8", {}),  # It has a soft cap.
         slow_case("qwen3_5", "fp8", {}),  # It has recurrent layers.
         slow_case("qwen2", "fp8_e5m2", {"attention_backend": "xla", "batch_invariant": True}),
         slow_case("qwen2", "fp8", {"attention_backend": "interpret"}),
@@ -102,14 +109,7 @@ def test_logprobs_match_transformers(checkpoint, family, setting, options):
     ],
 )
 def test_scales_divide_what_is_stored(checkpoint, monkeypatch, family, backend, scales):
-    folder, model = checkpoint(family)
-    give_scales(monkeypatch, scales)
-    llm = tiny_llm(folder, kv_cache_dtype="fp8", attention_backend=backend, max_logprobs=-1)
-    texts, found = generated(llm)
-    with rounding(model, "fp8", scales):
-        expected = logprobs_of(model, texts)
-    with rounding(model, "fp8"):
-        assert_rounded_alike(found, expected, logprobs_of(model, texts))
+    assert_scaled(monkeypatch, *checkpoint(family), scales, attention_backend=backend)
 
 
 def attended(cache_dtype, scales, q, k, v):

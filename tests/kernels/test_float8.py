@@ -92,7 +92,8 @@ def test_matches_the_reference(name, spec):
     assert Case.random(spec, MIXED, 27).error(BACKENDS[name](spec)) < TOLERANCE[spec.dtype]
 
 
-@pytest.mark.parametrize(("cache_dtype", "dtype"), [slow_case(E4M3, "float16"), (E5M2, "bfloat16")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache_dtype", "dtype"), [(E4M3, "float16"), (E5M2, "bfloat16")])
 @pytest.mark.parametrize("name", EACH)
 def test_every_finite_byte_is_read_and_only_a_key_of_nan_gives_nan(name, cache_dtype, dtype):
     """A token that sees only itself gets its own value, however large its key is."""
@@ -121,7 +122,7 @@ def test_a_cards_step_of_single_tokens_matches_the_reference(spec):
 @pytest.mark.parametrize(
     ("spec", "choice", "seqs"),
     [
-        (spec_of(E4M3, head_dim=128), 1, [(1, 170), (1, 3)]),
+        slow_case(spec_of(E4M3, head_dim=128), 1, [(1, 170), (1, 3)]),
         slow_case(spec_of(E4M3, head_dim=32, causal=False), 0, [(70, 70), (1, 1)]),
         slow_case(spec_of(E5M2, page_size=8, fixed_order=True), 0, [(2, 140)]),
         slow_case(spec_of(E4M3, "bfloat16", group=8, head_dim=512), 0, [(1, 70)]),

@@ -67,7 +67,7 @@ class Plan:
 
     @property
     def copied_strip(self) -> int | None:
-        """Returns `strip` for the buffers that copies fill. No pattern is narrower than 32 bytes."""
+        """Returns `strip` for the buffers that copies fill. A pattern needs 32 bytes or more."""
         return self.strip if (self.strip or 0) * self.spec.value_bytes >= 32 else None
 
     @property
