@@ -62,10 +62,9 @@ class PagedContext(ForwardContext):
         grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
         native = isinstance(backend, NativeAttention)  # That one takes float32 in every dtype.
         if (scales := self._scales) is not None:
-            # Attention is linear in each stored key and value, so the kernels need no scales.
-            grouped = _within(
-                "float32" if native else backend.spec.dtype, grouped * scales[0], grouped
-            )
+            # The keys' scale goes into the queries and the values' into the result, not the kernel.
+            dtype = "float32" if native else backend.spec.dtype
+            grouped = _within(dtype, grouped * scales[0], grouped)
         if not native:
             grouped = grouped.astype(backend.spec.dtype)
         sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])

@@ -151,7 +151,7 @@ class PagedAttention(abc.ABC):
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
         """Converts host pages from the default layout to the one that this backend stores."""
-        return pages.view(self.kv_cache_type(0).dtype)
+        return pages.view(np.uint8) if self.spec.cache_dtype else pages
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
         """Returns the KV cache with kv [tokens, 2, kv_heads, head_dim] stored at slots [tokens].

@@ -37,8 +37,8 @@ def test_a_step_makes_no_widened_copy_of_the_cache(target, tokens, setting, back
     assert_lean(target, forward)
     [cache] = forward.cache.arrays
     assert cache.dtype.itemsize == 1
-    if tokens == 64:
-        # The T4's step reads 12 MiB of keys and as many of values, so neither is widened in memory.
+    if (target, tokens) == ("t4", 64):
+        # This step reads 12 MiB of keys and as many of values, so neither is widened in memory.
         assert forward.build.is_capturable and forward.build.temporary_bytes < 2**24
 
 

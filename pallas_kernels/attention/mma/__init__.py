@@ -79,7 +79,8 @@ class MmaAttention(PagedAttention):
 
     def plan(self, tokens: int) -> Plan:
         tiling = self.tiling or self.tilings(tokens)[self.choice]
-        return Plan(self.spec, tiling, tokens, self.cores)
+        has_float8 = self.capability >= 89 and not self.interpret
+        return Plan(self.spec, tiling, tokens, self.cores, has_float8)
 
     def temporary_bytes(self, tokens: int) -> int:
         return self.plan(tokens).partial_bytes
@@ -114,13 +115,5 @@ class MmaAttention(PagedAttention):
 
         tma = self.interpret or self.capability >= 90
         return attend(
-            self.plan(len(q)),
-            q,
-            kv_cache,
-            tables,
-            work,
-            sinks,
-            tma=tma,
-            has_float8=self.capability >= 89 and not self.interpret,
-            interpret=self.interpret,
+            self.plan(len(q)), q, kv_cache, tables, work, sinks, tma=tma, interpret=self.interpret
         )

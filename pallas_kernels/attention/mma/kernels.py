@@ -41,13 +41,9 @@ def attend(
     sinks: jax.Array | None,
     *,
     tma: bool,
-    has_float8: bool,
     interpret: bool,
 ) -> jax.Array:
-    """Launches the attention and merge kernels, which implement `PagedAttention.attend`.
-
-    `has_float8` says that the card has instructions that convert 8-bit floats.
-    """
+    """Launches the attention and merge kernels, which implement `PagedAttention.attend`."""
     dim, block, stages = plan.spec.head_dim, plan.tiling.block, plan.tiling.stages
     product = Product(q.dtype, plan.rows // 16, interpret)
     copies = (TmaCopies if tma else Copies)(stages, 2 * block // plan.chunk)
@@ -58,16 +54,14 @@ def attend(
     # With the queries in it, 99 KiB of shared memory would otherwise have no room for barriers.
     reduction_bytes = 2048 if plan.queries_in_registers else 1024
     partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=reduction_bytes)(
-        functools.partial(_attend_kernel, plan, product, copies, has_float8),
+        functools.partial(_attend_kernel, plan, product, copies),
         out_type=(
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows, dim), q.dtype),
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows), jnp.float32),
         ),
         scratch_types=[
             mosaic.swizzled((2 * stages, block, dim), kv_cache.dtype, plan.copied_strip),
-            mosaic.swizzled((2, block, dim), q.dtype, plan.strip)
-            if plan.spec.cache_dtype
-            else None,
+            plan.spec.cache_dtype and mosaic.swizzled((2, block, dim), q.dtype, plan.strip),
             mosaic.swizzled((plan.rows, block), q.dtype, min(block, 64)),
             None if plan.queries_in_registers else mosaic.swizzled((plan.rows, dim), q.dtype, 64),
             *copies.scratch_types(),
@@ -93,7 +87,6 @@ def _attend_kernel(
     plan: Plan,
     product: Product,
     copies: Copies,
-    has_float8: bool,
     work: Ref,
     tables: Ref,
     q: Ref,
@@ -123,18 +116,7 @@ def _attend_kernel(
     def _() -> None:
         head = div_rem(lane, plan.lanes // plan.spec.kv_heads)[0]
         context = _Context(
-            plan,
-            copies,
-            has_float8,
-            list(scratch),
-            tables,
-            kv_cache,
-            kv,
-            widened,
-            head,
-            row,
-            low,
-            high,
+            plan, copies, list(scratch), tables, kv_cache, kv, widened, head, row, low, high
         )
         for block in range(plan.tiling.stages - 1):
             context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
@@ -179,7 +161,6 @@ class _Context:
 
     plan: Plan
     copies: Copies
-    has_float8: bool
     scratch: list[Ref]
     tables: Ref  # [rows, pages per row]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
@@ -224,14 +205,14 @@ class _Context:
         if self.widened is None:
             return keys, values
         for which, source in (_KEYS, keys), (_VALUES, values):
-            _widen(self.plan, source, self.widened.at[which], self.has_float8)
+            _widen(self.plan, source, self.widened.at[which])
         return self.widened.at[_KEYS], self.widened.at[_VALUES]
 
     def _stage(self, block: jax.Array) -> jax.Array:
         return div_rem(block, self.plan.tiling.stages)[1]
 
 
-def _widen(plan: Plan, source: Ref, target: Ref, has_float8: bool) -> None:
+def _widen(plan: Plan, source: Ref, target: Ref) -> None:
     """Converts the bytes in source [block, head_dim] to the 16-bit floats of target.
 
     The threads share the block out, so each number is converted once however many warps read it.
@@ -240,8 +221,9 @@ def _widen(plan: Plan, source: Ref, target: Ref, has_float8: bool) -> None:
     for strip in _strips(plan.spec.head_dim):
         part = source.at[:, strip]
         layout = plgpu.Layout.SMEM_GMEM_COPY(part.shape, target.dtype, swizzle=2 * plan.strip)
+        bits = mosaic.load(part, layout)
         numbers = float8.widen(
-            mosaic.load(part, layout), plan.spec.cache_dtype, target.dtype, has_float8=has_float8
+            bits, plan.spec.cache_dtype, target.dtype, has_float8=plan.has_float8
         )
         mosaic.store(target.at[:, strip], numbers)
 

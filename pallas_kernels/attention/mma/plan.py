@@ -32,6 +32,7 @@ class Plan:
     tiling: Tiling
     tokens: int
     cores: int
+    has_float8: bool  # The card has instructions that convert 8-bit floats.
 
     @functools.cached_property
     def members(self) -> int:
