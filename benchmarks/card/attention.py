@@ -12,6 +12,7 @@ from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.runner.backends import candidates
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
+from pallas_kernels.attention.float8 import E4M3
 from pallas_kernels.attention.xla import XlaAttention
 
 Seqs = Sequence[tuple[int, int]]  # Each sequence's queries, and its context including them.
@@ -28,7 +29,7 @@ STEPS: Mapping[str, Seqs] = {
     "decode 1 x 1k": [(1, 1024)],
 }
 SMALL_STEPS: Mapping[str, Seqs] = {"decode": [(1, 64)] * 4, "prefill": [(32, 32)]}
-SPECIAL_STEPS = "decode 256 x 1k", "prefill 16 x 512"  # Those that the special layers run.
+SPECIAL_STEPS = "decode 256 x 1k", "prefill 16 x 512"  # For special layers and 8-bit caches.
 _MOST_LAYERS = 8
 
 
@@ -76,9 +77,10 @@ class Problem:
         backend = backend.form_for(queries, self.tokens)
         shape = (len(rows), -(-int(lengths.max()) // spec.page_size))
         tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
-        kv_cache = backend.kv_cache_type(tables.size)
+        kv_cache, stored = backend.kv_cache_type(tables.size), jax.jit(spec.stored)
         kv_caches = [
-            normal(kv_cache.shape, spec.dtype, i).view(kv_cache.dtype) for i in range(self.layers)
+            stored(normal(kv_cache.shape, spec.dtype, i)).view(kv_cache.dtype)
+            for i in range(self.layers)
         ]
         q = normal((self.tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
         sinks = normal((spec.kv_heads, spec.group), "float32") if spec.sinks else None
@@ -115,19 +117,22 @@ class Problem:
 def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     """Yields one layer's time for each step and tiling. Tiling 0 is the backend's default.
 
-    cuDNN runs only the steps whose sequences are all alike, and none of the special layers.
+    cuDNN runs only the steps whose sequences are all alike, and no special layer or 8-bit cache.
     """
     usual = machine.shape if machine.shape in HEADS else "qwen2.5-0.5b"
     steps = SMALL_STEPS if machine.small else STEPS
-    cases = [(usual, label) for label in steps]
+    cases: list[tuple[str, str, str | None]] = [(usual, label, None) for label in steps]
+    cases += [(usual, label, E4M3) for label in (["decode"] if machine.small else SPECIAL_STEPS)]
     if not machine.small:
-        cases += [(shape, label) for shape in SPECIAL_LAYERS for label in SPECIAL_STEPS]
-    for shape, label in cases:
-        spec, seqs = attention_spec(shape, machine.dtype), steps[label]
+        cases += [(shape, label, None) for shape in SPECIAL_LAYERS for label in SPECIAL_STEPS]
+    for shape, label, cache_dtype in cases:
+        spec = dataclasses.replace(attention_spec(shape, machine.dtype), cache_dtype=cache_dtype)
+        seqs = steps[label]
         problem = Problem(spec, seqs, machine.free)
         makers: list[Callable[[], Callable[[], jax.Array]]]
         if name == "cudnn":
-            makers = [problem.cudnn] if len(set(seqs)) == 1 and shape == usual else []
+            serves = len(set(seqs)) == 1 and shape == usual and not cache_dtype
+            makers = [problem.cudnn] if serves else []
         else:
             backend = candidates(spec, machine.hardware).get(name)
             variants = backend.variants() if backend else []
@@ -137,5 +142,10 @@ def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
         floor = machine.ceilings.floor(problem.kv_bytes, problem.operations)
         for tiling, make in enumerate(makers):
             taken = seconds(make(), repeats=3) / problem.layers
-            case = {"heads": shape, "step": label, "tiling": tiling}
+            case = {
+                "heads": shape,
+                "cache": cache_dtype or spec.dtype,
+                "step": label,
+                "tiling": tiling,
+            }
             yield case | {"us": taken * 1e6, "share_of_roofline": floor / taken}

@@ -1,5 +1,6 @@
 """Compares one kernel with NumPy, with NaN in all that it must not read."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from benchmarks.card.machine import (
@@ -13,12 +14,16 @@ from benchmarks.card.machine import (
 from benchmarks.card.report import Result
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.attention.float8 import E4M3, E5M2
 from pallas_kernels.cutoff import reference as cutoff_reference
 from pallas_kernels.delta_net import reference as delta_net_reference
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import reference as lora_reference
 
 Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and its tolerance.
+
+# The layers that are also checked with an 8-bit KV cache. `--small` takes only the first.
+_FLOAT8_LAYERS = ("qwen2.5-0.5b", E5M2), ("llama-3.1-8b", E4M3), ("gemma-4 full", E4M3)
 
 
 def check(machine: Machine, kernel: str) -> Iterator[Result]:
@@ -45,13 +50,16 @@ def _attention(machine: Machine, name: str) -> Errors:
     steps = {128: seqs} if machine.small else {128: seqs, 1024: [*seqs, (600, 700)]}
     steps |= {16: [(1, length) for _, length in seqs]}
     few = {16: steps[16], 1024: [(1, 300), (150, 200)]}
-    for shape in HEADS if machine.small else HEADS | SPECIAL_LAYERS:
-        spec = attention_spec(shape, machine.dtype)
+    usual = [(shape, None) for shape in (HEADS if machine.small else HEADS | SPECIAL_LAYERS)]
+    for shape, cache_dtype in *usual, *(_FLOAT8_LAYERS[:1] if machine.small else _FLOAT8_LAYERS):
+        spec = dataclasses.replace(attention_spec(shape, machine.dtype), cache_dtype=cache_dtype)
+        label = f"{shape}, {cache_dtype}" if cache_dtype else shape
+        its_steps = steps if machine.small or (shape in HEADS and not cache_dtype) else few
         if backend := candidates(spec, machine.hardware).get(name):
-            for tokens, its_seqs in (steps if shape in HEADS else few).items():
+            for tokens, its_seqs in its_steps.items():
                 case = attention_reference.Case.random(spec, its_seqs, tokens)
                 tolerance = attention_reference.TOLERANCE[machine.dtype]
-                yield f"{shape}, {tokens} tokens", case.error(backend), tolerance
+                yield f"{label}, {tokens} tokens", case.error(backend), tolerance
 
 
 def _adapters(machine: Machine, name: str) -> Errors:
