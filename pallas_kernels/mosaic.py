@@ -43,7 +43,8 @@ def swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:
     """Returns the type of a shared-memory buffer that is swizzled in strips of `strip` columns."""
     if strip is None:  # Such shapes are rare, and their plain rows meet few bank conflicts.
         return plgpu.SMEM(shape, dtype)
-    transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(2 * strip)
+    row_bytes = strip * jnp.dtype(dtype).itemsize
+    transforms = plgpu.TilingTransform((8, strip)), plgpu.SwizzleTransform(row_bytes)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -76,13 +76,15 @@ def _experts(machine: Machine, name: str) -> Errors:
     for tokens, outputs in (2, 512), (64, 512), (2048, 512), (2048, 192):
         error = experts_reference.error(product, tokens, machine.dtype, 32, 8, 1024, outputs)
         yield f"{tokens} tokens, {outputs} outputs", error, experts_reference.TOLERANCE
+    for case, error in experts_reference.errors(product, machine.dtype):
+        yield case, error, experts_reference.TOLERANCE
 
 
 def _delta_net(machine: Machine, name: str) -> Errors:
     net = delta_nets(machine.hardware, small=machine.small)[name]
     for tokens in (4,) if machine.small else (16, 256):
         error = delta_net_reference.error(net, tokens, machine.dtype)
-        yield f"{tokens} tokens", error, delta_net_reference.TOLERANCE
+        yield f"{tokens} tokens", error, delta_net_reference.tolerance(net, machine.dtype)
 
 
 def _cutoff(machine: Machine, name: str) -> Errors:

@@ -16,7 +16,7 @@ from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
-from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora.xla import XlaProduct
@@ -77,8 +77,8 @@ def delta_nets(hardware: Hardware, *, small: bool = False) -> dict[str, DeltaNet
     """Returns the backends here for a recurrent layer of Qwen3.5-9B, by name."""
     spec = DeltaNetSpec(1, 2, 8, 8, 4) if small else DeltaNetSpec(16, 32, 128, 128, 4)
     nets: dict[str, DeltaNet] = {"xla": XlaDeltaNet(spec, 64, decode_tokens=64)}
-    if (hardware.capability or 0) >= 80 and MosaicDeltaNet.supports(spec):
-        nets["mosaic"] = MosaicDeltaNet(spec, 64, decode_tokens=64)
+    if (capability := hardware.capability or 0) >= 80 and TiledDeltaNet.supports(spec):
+        nets["mosaic"] = TiledDeltaNet(spec, 64, decode_tokens=64, capability=capability)
     return nets
 
 

@@ -13,6 +13,7 @@ from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.experts.mma import MmaExpertProduct
@@ -110,5 +111,7 @@ def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
         and not net.fixed_order
         and MosaicDeltaNet.supports(net.spec)
     ):
-        return MosaicDeltaNet(**vars(net), interpret=name == "interpret")
+        if footprint.spec.dtype == "float32":  # The kernels for prompts multiply in 16 bits.
+            return MosaicDeltaNet(**vars(net), interpret=name == "interpret")
+        return TiledDeltaNet(**vars(net), interpret=name == "interpret", capability=capability)
     return net

@@ -92,7 +92,8 @@ class DeltaNetCheck(Check):
 
     def run(self) -> Timings:
         few = dataclasses.replace(self.net, max_seqs=8)
-        _require(delta_net_reference.error(few, 16, self.dtype), delta_net_reference.TOLERANCE)
+        error = delta_net_reference.error(few, 200, self.dtype)  # Prompts span several chunks.
+        _require(error, delta_net_reference.tolerance(few, self.dtype))
         return []
 
 

@@ -142,7 +142,7 @@ class MemoryFootprint:
         state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_seqs)
         # The residual, what layers share, the packed step, and prompt outputs bound for the host.
         shared = 4 * max(spec.head_dim for spec in self.specs) + dims.per_layer_inputs
-        packed = 31 + len(limits.windows) + 8 * bool(limits.state_slots)
+        packed = 31 + len(limits.windows) + 12 * bool(limits.state_slots)
         each = tokens * (state + _WORD * (shared + packed)) + 2 * chunk * state
         each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
         if not self.model.generates:

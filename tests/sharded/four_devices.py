@@ -14,6 +14,7 @@ from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 from tests import support
 from tests.engine.test_batch_invariance import assert_invariant
+from tests.engine.test_kv_cache_dtype import assert_scaled
 from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm, token_ids
 
 # Fewer key-value heads than devices; neither the MLP nor the vocabulary of 301 divides.
@@ -56,6 +57,12 @@ def assert_matches(llm, model, atol=2e-4, **options):
         ]
         np.testing.assert_allclose(found, expected[np.arange(5), sample.token_ids], atol=atol)
         np.testing.assert_allclose(found, expected.max(axis=1), atol=2 * atol)
+
+
+@slow
+def test_an_8_bit_kv_cache_with_scales(tmp_path, monkeypatch):
+    model = saved("qwen2", tmp_path)
+    assert_scaled(monkeypatch, str(tmp_path), model, (0.013, 0.7), tensor_parallel_size=4)
 
 
 @pytest.mark.parametrize(
