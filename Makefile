@@ -19,7 +19,9 @@ unexport PYTHONDONTWRITEBYTECODE
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 
 CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_experts.py \
-	kernels/test_mma.py kernels/test_wgmma.py runner/test_backends.py runner/test_builds_for_cards.py)
+	kernels/test_mma.py kernels/test_quantised.py kernels/test_wgmma.py runner/test_backends.py \
+	runner/test_builds_for_cards.py runner/test_fp8_builds.py runner/test_quantised_builds.py \
+	runner/test_recurrent_builds.py)
 
 .PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-slow test-clients test-all lint
 
@@ -49,7 +51,7 @@ test-cards: .venv-newest/installed .venv-middle/installed
 # With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
 test-xla: $(VENV)/installed
 	CXX=no-compiler OPTIMISED=1 $(VENV)/bin/pytest $(BY_FILE) -k "not (interpret or triton)" \
-		$(addprefix tests/,batch engine entrypoints lora models pooling sampling sharded training) \
+		$(addprefix tests/,batch engine entrypoints lora models pooling quantisation sampling sharded training) \
 		$(addprefix tests/runner/,test_compilation.py test_memory.py) tests/structured/test_engine.py
 
 test-gpu: $(VENV)/installed
@@ -62,9 +64,10 @@ test-slow: $(VENV)/installed
 	$(VENV)/bin/$(INSTALL) -e ".[ray,notebooks]"
 	$(VENV)/bin/pytest -m slow $(if $(CUDA),,-n 2)
 
-# lm-eval, Outlines and LangChain themselves. They bring many packages, so they are kept apart.
+# lm-eval, Outlines, LangChain and the quantisers themselves. They bring many packages, so they are
+# kept apart.
 test-clients: .venv-clients/installed
-	.venv-clients/bin/pytest tests/clients/real.py
+	.venv-clients/bin/pytest tests/clients/real.py tests/clients/quantisers.py
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -92,4 +95,8 @@ $(VENV)/installed: pyproject.toml
 .venv-clients/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(INSTALL) -e ".[test,reference,clients]"
+	# The tests use only these two's packers. The rest of them needs an older transformers.
+	$(@D)/bin/$(INSTALL) --no-deps autoawq==0.2.9
+	$(@D)/bin/$(INSTALL) --no-deps --only-binary :all: --python-version 3.11 auto-gptq==0.7.1 \
+		--target "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')"
 	touch $@

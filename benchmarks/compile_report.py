@@ -43,6 +43,12 @@ from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, forward_function
 from jaxllm.sampling import settings
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
+QUANTISED = {  # The `quantization_config` of each kind of checkpoint.
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "nf4": {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"},
+    "mxfp4": {"quant_method": "mxfp4"},
+}
 _PAGES = 8191  # A prime, so that nothing else has the size of the KV cache.
 
 
@@ -145,12 +151,21 @@ class Forward:
         cached = {a.shape: a for a in jax.tree.leaves((self.cache.arrays, self.cache.states))}
         return found + [op for array in cached.values() for op in self.build.copies_of(array)]
 
+    def widened_weights(self) -> list[str]:
+        """Lists the operations of XLA that read a quantised matrix's codes, and so decode them."""
+        entry = self.build.hlo[self.build.hlo.index("\nENTRY") :]
+        shapes = {a.shape for a in jax.tree.leaves(self.weights) if a.dtype == "uint8"}
+        shape = "|".join(",".join(map(str, each)) for each in shapes) or "none"
+        codes = set(re.findall(rf"(%\S+) = u8\[(?:{shape})\]", entry))
+        fusions = re.findall(r"^\s*(?:ROOT )?(%\S+ = .*?) fusion\((.*?)\)", entry, re.M)
+        return [op for op, operands in fusions if codes & set(re.findall(r"%[\w.-]+", operands))]
+
     def usage(self) -> dict[str, Usage]:
         """Returns the registers and the spills of each Pallas kernel."""
         first = {
             re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
-            if re.search("attention|lora|expert|delta_net", name)
+            if re.search("attention|lora|expert|quantised|delta_net", name)
         }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 
@@ -212,14 +227,19 @@ def describe(build: Build) -> str:
     )
 
 
-def report_steps(target: str, shape: str) -> None:
+def report_steps(target: str, shape: str, quantised: str | None, kv_cache_dtype: str) -> None:
+    settings, config = {"kv_cache_dtype": kv_cache_dtype}, QUANTISED.get(quantised or "")
     for tokens in (64, hardware_of(target).default_token_budget):
-        forward = Forward.compile(target, shape, tokens, form=2)
+        forward = Forward.compile(
+            target, shape, tokens, 0, settings, form=2, quantization_config=config
+        )
         build, layers = forward.build, len(forward.structure.layers)
         attention = type(forward.structure.attentions[0]).__name__
         print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
         print(f"    {build.launches / layers:.1f} launches a layer")
         print(f"    {len(forward.large_copies())} copies of the KV cache or of a weight")
+        if quantised:
+            print(f"    {len(forward.widened_weights())} launches of XLA decode quantised weights")
         for name, usage in forward.usage().items():
             print(
                 f"    {name}: {usage.registers} registers, {usage.spill_bytes} bytes spilled",
@@ -239,12 +259,14 @@ def main() -> None:
     parser.add_argument("cards", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--without-triton", action="store_true", help="as on JAX 0.12.2")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="report only these models")
+    parser.add_argument("--quantised", choices=QUANTISED, help="the checkpoints' format")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     args = parser.parse_args()
     if args.without_triton:
         sys.modules["jax.experimental.pallas.triton"] = None  # type: ignore[assignment]
     for target in args.cards:
         for shape in args.shapes or [MODELS[target]]:
-            report_steps(target, shape)
+            report_steps(target, shape, args.quantised, args.kv_cache_dtype)
         if not args.shapes:
             report_samplers(target)
 

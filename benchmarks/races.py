@@ -117,7 +117,8 @@ def commands(workload: str, args: argparse.Namespace) -> dict[str, list[str]]:
         return [python, "-m", "benchmarks.race", engine, workload, "--model", args.model, *more]
 
     found = {
-        f"jaxllm, JAX {_jax_version(python)}": command(python, "jaxllm") for python in args.jaxllm
+        f"jaxllm, JAX {_jax_version(python)}": command(python, "jaxllm", "--options", args.options)
+        for python in args.jaxllm
     }
     if args.vllm:
         found["vLLM"] = command(args.vllm, "vllm")
@@ -176,7 +177,7 @@ def start_times(args: argparse.Namespace) -> Figures:
 
 
 def _peer(figures: Figures) -> str:
-    return "vLLM" if "vLLM" in figures else "transformers"
+    return next((name for name in ("vLLM", "transformers") if name in figures), "llama.cpp")
 
 
 def ratios(name: str, figures: Figures) -> Figures:
@@ -225,6 +226,7 @@ def main() -> None:
         default=[sys.executable],
         help="those of environments with different versions of JAX",
     )
+    parser.add_argument("--options", default="{}", help="more LLM() keywords for jaxllm, as JSON")
     parser.add_argument("--vllm", metavar="PYTHON", help="that of vLLM's environment")
     parser.add_argument("--transformers", metavar="PYTHON", help="one that has torch")
     parser.add_argument("--gguf", help="the model for llama.cpp; see benchmarks.to_gguf")
@@ -245,7 +247,7 @@ def main() -> None:
     for name in args.races or RACES:
         results[name] = start_times(args) if name == "start" else rates(name, args)
         show(name, results[name])
-        if name != "start":
+        if name != "start" and args.options == "{}":  # The rooflines are those of plain weights.
             job = race.WORKLOADS[name].job(0)[: args.requests]
             rate = statistics.median(next(iter(results[name].values())))
             print(f"{name}: {shares(name, args.model, job, rate)}", flush=True)

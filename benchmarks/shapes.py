@@ -27,6 +27,11 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         **_QWEN2, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36,
         "num_attention_heads": 16,
     },
+    "qwen2.5-14b": {
+        **_QWEN2, "vocab_size": 152064, "hidden_size": 5120, "intermediate_size": 13824,
+        "num_hidden_layers": 48, "num_attention_heads": 40, "num_key_value_heads": 8,
+        "tie_word_embeddings": False,
+    },
     "gemma-2-2b": {"architectures": ["Gemma2ForCausalLM"]},  # transformers' defaults.
     "gemma-3-4b": {
         "architectures": ["Gemma3ForCausalLM"], "hidden_size": 2560, "intermediate_size": 10240,

@@ -111,11 +111,16 @@ class Product:
             part = slice(start, min(start + strip, a.shape[1]))
             right = b.at[:, part].transpose((1, 0)) if transposed else b.at[part]
             left = a[:, part] if isinstance(a, jax.Array) else load(a.at[:, part], self.left)
-            if self.interpret:
-                acc += jnp.dot(left, right[...], preferred_element_type=jnp.float32)
-            else:
-                acc = plgpu.mma(acc, left, load(right, self.right))
+            acc = self.add_values(
+                acc, left, right[...] if self.interpret else load(right, self.right)
+            )
         return acc
+
+    def add_values(self, acc: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Returns acc [m, n] + a [m, k] @ b [k, n], for operands that are all in registers."""
+        if self.interpret:
+            return acc + jnp.dot(a, b, preferred_element_type=jnp.float32)
+        return plgpu.mma(acc, a, b)  # type: ignore[no-any-return]
 
     def full(self, shape: tuple[int, ...], value: float) -> jax.Array:
         """Returns a float32 result [m, n], or one number for each of its rows [m]."""

@@ -89,7 +89,7 @@ def test_a_backend_that_failed_its_check_is_left_out_of_later_stages(tmp_path):
     report.add("machine", None, found | {"dtype": "bfloat16", "status": "passed"})
     report.add("kernels", "attention/triton", {"status": "timed out"})
     assert [job.name for job in settings.parity(report)] == ["xla"]
-    timed = ["xla", "cudnn", "sampler", "experts", "delta_net"]
+    timed = ["xla", "cudnn", "sampler", "experts", "quantised", "delta_net"]
     assert [job.name for job in settings.tiles(report)] == timed
     report.add("kernels", "experts/mosaic", {"status": "failed"})
     assert "experts" not in [job.name for job in settings.tiles(report)]

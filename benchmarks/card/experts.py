@@ -70,4 +70,6 @@ def _multiply(
     if kernel:
         return kernel.multiply_gated(x, weights, routes, x.dtype, Gating())
     matmul = functools.partial(Dense(x.dtype).matmul, dtype=x.dtype)
-    return gated(xla.multiply(matmul, x, weights, routes), jax.nn.silu).astype(x.dtype)
+    return gated(
+        xla.multiply(matmul, x, weights, routes, weights.nbytes // routes.experts), jax.nn.silu
+    ).astype(x.dtype)

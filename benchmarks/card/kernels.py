@@ -11,6 +11,7 @@ from benchmarks.card.machine import (
     delta_nets,
     expert_kernel,
 )
+from benchmarks.card.quantised import LAYOUTS
 from benchmarks.card.report import Result
 from jaxllm.runner.backends import candidates, cutoff_for, product_for
 from pallas_kernels.attention import reference as attention_reference
@@ -34,6 +35,7 @@ def check(machine: Machine, kernel: str) -> Iterator[Result]:
         "adapters": _adapters,
         "cutoff": _cutoff,
         "experts": _experts,
+        "quantised": _quantised,
         "delta_net": _delta_net,
     }
     wrong = []
@@ -78,6 +80,15 @@ def _experts(machine: Machine, name: str) -> Errors:
         yield f"{tokens} tokens, {outputs} outputs", error, experts_reference.TOLERANCE
     for case, error in experts_reference.errors(product, machine.dtype):
         yield case, error, experts_reference.TOLERANCE
+
+
+def _quantised(machine: Machine, name: str) -> Errors:
+    product = expert_kernel(machine.hardware, machine.dtype)
+    assert product
+    for kind, layout in LAYOUTS.items():
+        experts = kind in ("awq and gptq", "mxfp4")
+        errors = experts_reference.quantised_errors(product, layout, machine.dtype, experts=experts)
+        yield from ((f"{kind}, {case}", e, experts_reference.TOLERANCE) for case, e in errors)
 
 
 def _delta_net(machine: Machine, name: str) -> Errors:

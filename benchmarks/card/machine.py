@@ -111,7 +111,7 @@ def _kernels(hardware: Hardware, dtype: str) -> list[str]:
     if not isinstance(product_for("auto", 1, hardware), XlaProduct):
         names.append("adapters/auto")
     if expert_kernel(hardware, dtype):
-        names.append("experts/mosaic")
+        names += ["experts/mosaic", "quantised/mosaic"]
     names += [f"delta_net/{name}" for name in delta_nets(hardware)]
     return [*names, "cutoff/auto"] if cutoff_for("auto", hardware) else names
 

@@ -32,6 +32,7 @@ def main() -> None:
         kernels,
         machine,
         parity,
+        quantised,
         sampler,
     )
 
@@ -51,10 +52,11 @@ def main() -> None:
             "tiles": attention.time_tilings,
             "sampler": sampler.time_modes,
             "experts": experts.time_products,
+            "quantised": quantised.time_products,
             "delta_net": delta_net.time_steps,
         }
         results = measurements[name](machine.Machine.of(known), *arguments)
-    if name in ("tiles", "sampler", "experts", "delta_net"):
+    if name in ("tiles", "sampler", "experts", "quantised", "delta_net"):
         results = while_there_is_time(results, float(os.environ.get(DUE_VARIABLE, "inf")))
     for result in results:
         print(json.dumps(result), flush=True)

@@ -63,7 +63,7 @@ class Settings:
         names = _backends(report) + ["cudnn"] * ((_machine(report)["capability"] or 0) >= 80)
         jobs = [self._job(report, name, "tiles", name) for name in names]
         jobs.append(self._job(report, "sampler", "sampler"))
-        for name in "experts", "delta_net":
+        for name in "experts", "quantised", "delta_net":
             if report.status("kernels", f"{name}/mosaic") in (PASSED, None):
                 jobs.append(self._job(report, name, name))
         return [dataclasses.replace(job, share=_TILE_SHARES.get(job.name, 1)) for job in jobs]

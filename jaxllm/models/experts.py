@@ -50,7 +50,7 @@ class ExpertSizes(NamedTuple):
 
 
 class Router(Matrix):
-    """Scores the experts. It is never quantised, because small errors would change the choice."""
+    """Scores the experts. It is never rounded on loading, as errors would change the choice."""
 
     def __init__(self, name: str, experts: int, hidden: int, dtype: DTypeLike) -> None:
         self.weight = weight({name: experts}, hidden, dtype=dtype)
@@ -90,21 +90,26 @@ class ExpertMatrix(Matrix):
         kernel: ExpertProduct | None,
     ) -> jax.Array:
         """Multiplies each row of x [rows, in] by its expert's matrix, and returns [rows, out]."""
+        x, weights = self._arranged(x, routes)
         if self.native:
             assert routes.ends is not None
             groups = dataclasses.replace(self.native, padded=len(x), count=routes.ends)
-            return self.format.matmul(x, self._operand, jnp.float32, groups)
+            return self.format.matmul(x, weights, jnp.float32, groups)
         if kernel:
-            return kernel.multiply(x, self._operand, routes, dtype)
+            return kernel.multiply(x.astype(self.format.dtype), weights, routes, dtype)
         matmul = functools.partial(self.format.matmul, dtype=dtype)
-        return xla.multiply(matmul, x, self._operand, routes)
+        copied = self.format.expert_bytes((weights.shape[0] // routes.experts, x.shape[1]))
+        return xla.multiply(matmul, x, weights, routes, copied)
+
+    def _arranged(self, x: jax.Array, routes: Routes) -> tuple[jax.Array, Any]:
+        return self.format.arranged(x, self._operand, routes.tile_experts.repeat(routes.tile))
 
     def gated(
         self, x: jax.Array, routes: Routes, dtype: DTypeLike, kernel: ExpertProduct, gating: Gating
     ) -> jax.Array:
         """Multiplies x [rows, in], adds any bias and applies the gating: [rows, out / 2]."""
         bias = None if self.bias is None else self.bias[...]
-        return kernel.multiply_gated(x, self._operand, routes, dtype, gating, bias)
+        return kernel.multiply_gated(*self._arranged(x, routes), routes, dtype, gating, bias)
 
 
 class Experts(Module):
@@ -134,6 +139,12 @@ class Experts(Module):
         self.gate_up = matrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden)
         self.down = matrix({names.down: hidden}, "mlp.experts.down_proj", experts, inner)
 
+    def use_kernel(self, kernel: ExpertProduct) -> None:
+        """Switches to a card's kernels, if they serve these weights."""
+        weights = self.gate_up.weight.get_value(), self.down.weight.get_value()
+        if all(kernel.can_multiply(each, self.sizes.experts) for each in weights):
+            self.kernel = kernel
+
     @property
     def sizes(self) -> ExpertSizes:
         experts, hidden = self.router.weight.get_value().shape
@@ -155,7 +166,8 @@ class Experts(Module):
     def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
         """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
         kernel, router = self.kernel, self.router.weight.get_value()
-        if not (kernel and type(norm) is RMSNorm and kernel.can_score(len(x), *router.shape)):
+        is_plain = type(norm) is RMSNorm and isinstance(router, jax.Array)
+        if not (kernel and is_plain and kernel.can_score(len(x), *router.shape)):
             return self(norm(x))
         return self.mix(*kernel.score(x, norm.weight[...] + norm.offset, norm.eps, router))
 

@@ -18,6 +18,7 @@ from jaxllm.errors import unsupported
 from jaxllm.models.formats import Dense, Weight, WeightFormat
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.native.calls import Rows
 
 __all__ = ["Embedding", "LayerNorm", "Linear", "RMSNorm", "Table", "activation", "gated"]
@@ -90,6 +91,7 @@ class Matrix(Module):
     """A layer whose `weight` is multiplied or looked up through its `WeightFormat`."""
 
     weight: nnx.Param[Any]
+    _card: ExpertProduct | None = None  # A card's kernels, which a step sets for one trace.
     _stored: Weight | None = None  # The weight as the native kernels read it.
 
     @property
@@ -111,12 +113,17 @@ class Matrix(Module):
         self._stored = nnx.data(self.weight.get_value())
         self.weight.set_value(self.format.widened(self._stored))
 
+    def use_kernel(self, kernel: ExpertProduct) -> None:
+        self._card = kernel
+
     @property
     def _operand(self) -> Weight:
         return self._stored if self.native else self.weight.get_value()
 
     def matmul(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Multiplies x [tokens, in], and returns [tokens, out] of `dtype`."""
+        if self._card:
+            return self.format.matmul_on_card(x, self._operand, dtype, self._card)
         return self.format.matmul(x, self._operand, dtype, self.native)
 
     def rows(self, ids: jax.Array) -> jax.Array:

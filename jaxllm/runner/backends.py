@@ -1,9 +1,10 @@
-"""Lists the kernels that a device may run: attention, sampling, LoRA, experts and recurrence."""
+"""Lists the kernels that a device may run: attention, sampling, products and recurrence."""
 
 import functools
 import importlib
+import math
 
-from jaxllm.models.formats import Dense
+from jaxllm.models.formats import Quantised
 from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.sampling.sampler import Cutoff
@@ -20,6 +21,7 @@ from pallas_kernels.experts.mma import MmaExpertProduct
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
+from pallas_kernels.quantised.reference import Layout
 
 
 @functools.cache
@@ -88,16 +90,24 @@ def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
 
 
 def expert_product_for(name: str, model: ModelShapes, hardware: Hardware) -> ExpertProduct | None:
-    """Returns the Mosaic kernel for the model's experts, if it serves this `attention_backend`."""
-    sides = [side for sizes in model.experts for side in (sizes.hidden, sizes.inner)]
-    if not (sides and isinstance(model.format, Dense) and name != "xla"):
-        return None
-    if not MmaExpertProduct.supports(model.format.dtype.name, *sides):
+    """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
+    is_needed = model.experts or quantised_layouts(model)
+    if not (
+        is_needed and name != "xla" and MmaExpertProduct.supports(model.head.format.dtype.name)
+    ):
         return None
     if name == "interpret":
         return MmaExpertProduct(interpret=True)
     capability = hardware.capability or 0
     return MmaExpertProduct(capability) if capability >= 80 else None
+
+
+def quantised_layouts(model: ModelShapes) -> list[Layout]:
+    """Lists the forms that the kernel for quantised matrices takes in this model."""
+    formats = (f for f in model.formats if isinstance(f, Quantised) and f.group % 32 == 0)
+    # Long groups differ for the kernel only in how many of a block's inputs share a scale.
+    sizes = ((f, f.group if f.group <= 128 else 3 * math.gcd(f.group, 128)) for f in formats)
+    return sorted({Layout(format.code, size, format.scale_dtype) for format, size in sizes})
 
 
 def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:

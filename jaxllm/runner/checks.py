@@ -21,6 +21,7 @@ from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora import reference as lora_reference
+from pallas_kernels.quantised.reference import Layout
 
 # For each bucket that was tried, the seconds of each variant. One that does not compile has None.
 Timings = list[list[float | None]]
@@ -80,6 +81,23 @@ class ExpertCheck(Check):
     def run(self) -> Timings:
         for _, error in experts_reference.errors(self.product, self.dtype):
             _require(error, experts_reference.TOLERANCE)
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantisedCheck(Check):
+    """Checks the product with quantised matrices of some layouts, alone or as experts too."""
+
+    product: ExpertProduct
+    layouts: tuple[Layout, ...]
+    dtype: str
+    experts: bool
+
+    def run(self) -> Timings:
+        for layout in self.layouts:
+            arguments = self.product, layout, self.dtype
+            for _, error in experts_reference.quantised_errors(*arguments, experts=self.experts):
+                _require(error, experts_reference.TOLERANCE)
         return []
 
 

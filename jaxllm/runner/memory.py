@@ -7,7 +7,7 @@ with the compiler's own analysis of every program.
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,9 +15,9 @@ from jaxllm import _limits
 from jaxllm.models.base import ModelDims
 from jaxllm.models.context import KVSpec
 from jaxllm.models.experts import Experts, ExpertSizes
-from jaxllm.models.formats import Dense, WeightFormat
-from jaxllm.models.layers import linears, modules
-from jaxllm.models.loader.loading import BYTES_AHEAD
+from jaxllm.models.formats import Dense, Joined, WeightFormat
+from jaxllm.models.formats.base import BYTES_AHEAD
+from jaxllm.models.layers import Matrix, linears, modules
 from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
@@ -46,6 +46,15 @@ def bytes_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+class MatrixShape(NamedTuple):
+    format: WeightFormat
+    shape: tuple[int, ...]  # Outputs and inputs.
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "MatrixShape":
+        return cls(matrix.format, matrix.weight.get_value().shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelShapes:
     """The sizes of a shard's model that memory depends on, read once because that is slow."""
@@ -54,10 +63,12 @@ class ModelShapes:
     shards: int
     depth: int
     generates: bool
-    format: WeightFormat  # The format of the large matrices.
     weight_bytes: int
-    layers: set[tuple[tuple[int, ...], ...]]  # The (outputs, inputs) of each layer's matrices.
-    experts: set[ExpertSizes]
+    head: MatrixShape
+    layers: set[tuple[MatrixShape, ...]]  # Each layer's linear modules.
+    experts: set[
+        tuple[ExpertSizes, WeightFormat, WeightFormat]
+    ]  # With their two matrices' formats.
 
     @classmethod
     def of(cls, sharded: Sharded) -> "ModelShapes":
@@ -67,14 +78,18 @@ class ModelShapes:
             sharded.shards,
             len(model.layers),
             model.generates,
-            model.stem.embedding.format,
             bytes_of(model),
-            {
-                tuple(each.weight.get_value().shape for each in linears(layer))
-                for layer in model.layers
-            },
-            {each.sizes for each in modules(model, Experts)},
+            MatrixShape.of(model.head.table),
+            {tuple(map(MatrixShape.of, linears(layer))) for layer in model.layers},
+            {(e.sizes, e.gate_up.format, e.down.format) for e in modules(model, Experts)},
         )
+
+    @property
+    def formats(self) -> set[WeightFormat]:
+        """The formats of the large matrices, and those that they are joined from."""
+        found = {self.head.format, *(matrix.format for layer in self.layers for matrix in layer)}
+        found |= {format for _, *both in self.experts for format in both}
+        return found.union(*(each.formats for each in found if isinstance(each, Joined)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,7 +214,7 @@ class MemoryFootprint:
     def _forward(self) -> int:
         """The temporaries of the largest forward pass."""
         dims, tokens = self.model.dimensions, self.limits.token_buckets[-1]
-        copies = self.model.format.product_copies
+        copies = max(format.product_copies for format in self.model.formats)
         width = (copies + bool(self.layout)) * dims.mlp_width + 6 * dims.hidden
         width += 8 * max(spec.heads * spec.head_dim for spec in self.specs)
         width += self.model.shards * dims.hidden if self.spec.fixed_order else 0
@@ -208,28 +223,30 @@ class MemoryFootprint:
         if net := self.plain_delta_net:  # Any kernel may have to give way to this one.
             needed += net.temporary_bytes(tokens)
             width += 6 * net.spec.channels
-        needed += max((self._experts(sizes, tokens) for sizes in self.model.experts), default=0)
+        needed += max((self._experts(tokens, *each) for each in self.model.experts), default=0)
         if self.layout:  # Each tile may copy its slot, and be mostly padding.
             slots, rank = self.layout.slots, self.layout.rank
             sides = max(
-                rows + 3 * columns for layer in self.model.layers for rows, columns in layer
+                rows + 3 * columns for layer in self.model.layers for _, (rows, columns) in layer
             )
             needed += _WORD * sides * (slots + 16) * rank + _WORD * sides * slots * 16
         return needed + _WORD * tokens * width
 
-    def _experts(self, sizes: ExpertSizes, tokens: int) -> int:
+    def _experts(self, tokens: int, sizes: ExpertSizes, *formats: WeightFormat) -> int:
         """Counts the routing, the rows that are sorted by expert, and XLA's copies of matrices."""
         experts, top_k, hidden, inner = sizes
-        format, on_gpu, choices = self.model.format, self.hardware.is_gpu, tokens * top_k
+        on_gpu, choices = self.hardware.is_gpu, tokens * top_k
         tiles, copied = [1], 0
         if not self.hardware.native:  # Any kernel may have to give way to XLA.
             tiles = [xla_experts.tile(choices, experts), MmaExpertProduct().tile(choices, experts)]
-            shape, count = (2 * inner, hidden), padded_rows(choices, experts, tiles[0]) // tiles[0]
-            size = bytes_of(format.empty(shape))
-            each = size + self._copy_of(shape) + (0 if on_gpu else size)
-            copied = each * min(count, xla_experts.COPIED_BYTES // size + 1)
+            count = padded_rows(choices, experts, tiles[0]) // tiles[0]
+            for format, shape in zip(formats, [(2 * inner, hidden), (hidden, inner)], strict=True):
+                size = bytes_of(format.empty(shape))
+                each = size + self._copy_of(format, shape) + (0 if on_gpu else size)
+                at_once = xla_experts.COPIED_BYTES // format.expert_bytes(shape) + 1
+                copied = max(copied, each * min(count, at_once))
         rows = max(padded_rows(choices, experts, tile) for tile in tiles)
-        width = format.product_copies * (2 * inner + hidden) + hidden
+        width = max(format.product_copies for format in formats) * (2 * inner + hidden) + hidden
         pairs = 0 if on_gpu else tokens * experts**2  # Only a card ranks without storing them.
         return copied + _WORD * (max(rows * width, pairs) + tokens * experts * (top_k + 8))
 
@@ -246,13 +263,13 @@ class MemoryFootprint:
         """Counts the copies of matrices that XLA's products make in one program."""
         if self.hardware.native:
             return 0
-        model, dims = self.model, self.model.dimensions
-        programs = *model.layers, [(-(-dims.vocab // model.shards), dims.hidden)]
-        return max(sum(map(self._copy_of, shapes)) for shapes in programs)
+        programs = *self.model.layers, [self.model.head]
+        return max(sum(self._copy_of(*matrix) for matrix in program) for program in programs)
 
-    def _copy_of(self, shape: tuple[int, ...]) -> int:
+    def _copy_of(self, format: WeightFormat, shape: tuple[int, ...]) -> int:
         """Returns the size of any copy that XLA's product makes of a matrix of this shape."""
-        format = self.model.format
-        widens = self.hardware.widens(self.spec.dtype) and isinstance(format, Dense)
-        widened = _WORD * math.prod(shape) if widens else 0
-        return widened + format.temporary_bytes(shape, on_gpu=self.hardware.is_gpu)
+        copied = format.temporary_bytes(shape, on_gpu=self.hardware.is_gpu)
+        if not self.hardware.widens(self.spec.dtype):
+            return copied
+        # A plain matrix is widened whole, and any other after some of it has been decoded.
+        return copied + (_WORD * math.prod(shape) if isinstance(format, Dense) else 2 * copied)

@@ -20,6 +20,7 @@ from jaxllm.runner.checks import (
     DeltaNetCheck,
     ExpertCheck,
     ProductCheck,
+    QuantisedCheck,
 )
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.sampling.sampler import Cutoff
@@ -77,7 +78,11 @@ def choose_kernels(
     if layout and product and product != fallback and name not in _UNCHECKED:
         checks["adapter", None] = ProductCheck(product, layout.rank, layout.dtype)
     if experts and name not in _UNCHECKED:
-        checks["experts", None] = ExpertCheck(experts, footprint.spec.dtype)
+        dtype, has_experts = footprint.spec.dtype, bool(footprint.model.experts)
+        if has_experts:
+            checks["experts", None] = ExpertCheck(experts, dtype)
+        if layouts := tuple(backends.quantised_layouts(footprint.model)):
+            checks["quantised weights", None] = QuantisedCheck(experts, layouts, dtype, has_experts)
     if net and net != plain_net and name not in _UNCHECKED:
         checks["recurrent layers", None] = DeltaNetCheck(net, footprint.spec.dtype)
     verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
@@ -111,7 +116,7 @@ def choose_kernels(
         tuple(sorted(names)),
         None if "top-k and top-p" in failed else cutoff,
         fallback if "adapter" in failed else product,
-        None if "experts" in failed else experts,
+        None if failed.keys() & {"experts", "quantised weights"} else experts,
         plain_net if "recurrent layers" in failed else net,
     )
 

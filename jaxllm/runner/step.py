@@ -17,7 +17,7 @@ from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.context import KVSpec
 from jaxllm.models.experts import Experts
-from jaxllm.models.layers import Module, modules
+from jaxllm.models.layers import Matrix, Module, modules
 from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.context import PagedContext, StepContext
@@ -74,7 +74,7 @@ class ModelStructure:
     placement: Placement
     native: bool  # Whether the native CPU kernels multiply.
     skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
-    expert_product: ExpertProduct | None  # A card's kernel for experts, if one serves.
+    expert_product: ExpertProduct | None  # A card's kernels for experts and quantised weights.
     delta_net: DeltaNet | None  # The recurrent layers' backend.
     array_backends: list[PagedAttention]  # The one whose type each array of the KV cache has.
 
@@ -84,8 +84,10 @@ class ModelStructure:
         padded = rows if self.skips_padding else None
         for each in modules(module, Module) if self.native else ():
             each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
+        if kernel := self.expert_product:
+            for user in (*modules(module, Matrix), *modules(module, Experts)):
+                user.use_kernel(kernel)
         for experts in modules(module, Experts):
-            experts.kernel = self.expert_product
             experts.num_tokens = nnx.data(count if padded else None)
         return module
 

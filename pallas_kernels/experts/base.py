@@ -7,10 +7,20 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes
+from pallas_kernels.quantised import QuantisedMatrix
+
+Weights = jax.Array | QuantisedMatrix
 
 
 class ExpertProduct(abc.ABC):
-    """The base class of kernels that multiply by plain floating-point matrices."""
+    """The base class of kernels that multiply by plain or quantised matrices.
+
+    A quantised matrix with no experts is the case of a single expert.
+    """
+
+    @abc.abstractmethod
+    def can_multiply(self, weights: object, experts: int = 1) -> bool:
+        """Returns whether it can multiply by these weights, whose arrays may be only shapes."""
 
     @abc.abstractmethod
     def tile(self, choices: int, experts: int) -> int:
@@ -44,18 +54,19 @@ class ExpertProduct(abc.ABC):
 
     @abc.abstractmethod
     def multiply(
-        self, x: jax.Array, weights: jax.Array, routes: Routes, dtype: DTypeLike
+        self, x: jax.Array, weights: Weights, routes: Routes | None, dtype: DTypeLike
     ) -> jax.Array:
         """Multiplies x [rows, in] by weights [experts * out, in], and returns [rows, out].
 
-        It sums in float32. Rows that no token has may hold anything, in x and in the result.
+        x has the 16-bit type of the product, and is arranged as a quantised matrix needs. The sums
+        are float32. Rows that no token has may hold anything, in x and in the result.
         """
 
     @abc.abstractmethod
     def multiply_gated(
         self,
         x: jax.Array,
-        weights: jax.Array,
+        weights: Weights,
         routes: Routes,
         dtype: DTypeLike,
         gating: Gating,

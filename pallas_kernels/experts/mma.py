@@ -4,13 +4,16 @@ Pallas takes a second to import, so that waits until a kernel is traced.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.experts.base import ExpertProduct
+from pallas_kernels.experts.base import ExpertProduct, Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
+from pallas_kernels.quantised import QuantisedMatrix
 
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
 _SHORT_TILE, _TALL_TILE = 16, 64
@@ -28,10 +31,18 @@ class MmaExpertProduct(ExpertProduct):
     interpret: bool = False  # Runs on the CPU, looking for races.
 
     @staticmethod
-    def supports(dtype: str, *sides: int) -> bool:
-        """Returns whether it can multiply by matrices of this type whose sides are among these."""
-        fits = dtype in ("bfloat16", "float16") and not any(side % BLOCK for side in sides)
-        return fits and jax.__version_info__ >= (0, 11, 2)
+    def supports(dtype: str) -> bool:
+        """Returns whether it can serve an engine of this dtype."""
+        return dtype in ("bfloat16", "float16") and jax.__version_info__ >= (0, 11, 2)
+
+    def can_multiply(self, weights: object, experts: int = 1) -> bool:
+        if isinstance(weights, QuantisedMatrix):
+            # One product of the tensor cores takes 16 bytes of a row, which must share a scale.
+            rows, inputs = weights.shape[0], weights.scales.shape[1] * weights.group
+            return not (weights.group % 32 or inputs % BLOCK or rows // experts % BLOCK)
+        if not isinstance(weights, jax.Array | jax.ShapeDtypeStruct):
+            return False
+        return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)
 
     @property
     def _tma(self) -> bool:
@@ -77,14 +88,14 @@ class MmaExpertProduct(ExpertProduct):
         )
 
     def multiply(
-        self, x: jax.Array, weights: jax.Array, routes: Routes, dtype: DTypeLike
+        self, x: jax.Array, weights: Weights, routes: Routes | None, dtype: DTypeLike
     ) -> jax.Array:
         return self._launch(x, weights, routes, dtype, None, None)
 
     def multiply_gated(
         self,
         x: jax.Array,
-        weights: jax.Array,
+        weights: Weights,
         routes: Routes,
         dtype: DTypeLike,
         gating: Gating,
@@ -95,15 +106,15 @@ class MmaExpertProduct(ExpertProduct):
     def _launch(
         self,
         x: jax.Array,
-        weights: jax.Array,
-        routes: Routes,
+        weights: Weights,
+        routes: Routes | None,
         dtype: DTypeLike,
         gating: Gating | None,
         bias: jax.Array | None,
     ) -> jax.Array:
         from pallas_kernels.experts.mma_kernel import multiply
 
-        x = x.astype(weights.dtype)
-        return multiply(
-            x, weights, routes, dtype, gating, bias, BLOCK, tma=self._tma, interpret=self.interpret
-        )
+        rows, tile = len(x), routes.tile if routes else self.tile(len(x), 1)
+        x = jnp.pad(x, ((0, -rows % tile), (0, 0)))
+        card: dict[str, Any] = {"capability": self.capability, "interpret": self.interpret}
+        return multiply(x, weights, routes, tile, dtype, gating, bias, BLOCK, **card)[:rows]

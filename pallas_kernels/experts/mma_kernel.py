@@ -1,4 +1,4 @@
-"""The product kernel of `MmaExpertProduct`.
+"""The product kernel of `MmaExpertProduct`, for plain and for quantised matrices.
 
 A program computes some columns of one tile. It copies later blocks of the tile and of its expert's
 matrix while it multiplies one. The programs of unused tiles do nothing.
@@ -17,61 +17,81 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, div_rem, strip_for
+from pallas_kernels.experts.base import Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes
+from pallas_kernels.experts.tiles import PlainTiles, QuantisedTiles
 from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+from pallas_kernels.quantised import QuantisedMatrix
 
 
 def multiply(
     x: jax.Array,
-    weights: jax.Array,
-    routes: Routes,
+    weights: Weights,
+    routes: Routes | None,
+    tile: int,
     dtype: DTypeLike,
     gating: Gating | None,
     bias: jax.Array | None,
     block: int,
     *,
-    tma: bool,
+    capability: int,
     interpret: bool,
 ) -> jax.Array:
     """Launches the kernel, which implements `ExpertProduct.multiply` and `multiply_gated`."""
-    tile, outputs = routes.tile, len(weights) // routes.experts
+    experts, inputs, is_tall = routes.experts if routes else 1, x.shape[1], tile >= block
+    outputs, parts = weights.shape[0] // experts, 2 if gating else 1
     # A short tile only waits for memory, so it gets more programs, and more blocks on their way.
-    columns = 2 * block if tile >= block and outputs % (2 * block) == 0 else block
-    stages = min(3 if tile >= block else 4, x.shape[1] // block + 1)
-    parts = 2 if gating else 1
+    columns, stages = (
+        2 * block if is_tall and outputs % (2 * block) == 0 else block,
+        3 + (not is_tall),
+    )
+    tiles = PlainTiles(Product(x.dtype, tile // 16, interpret), block)
+    if isinstance(weights, QuantisedMatrix):
+        if not is_tall:  # Codes are smaller, and a lone matrix has few programs.
+            block *= 1 if inputs % (2 * block) else 2
+            columns, stages = columns // (1 if routes else 2), 6
+        # The warps divide the columns, so that each weight is decoded only once.
+        product, has_float8 = Product(x.dtype, 1, interpret), capability >= 89 and not interpret
+        tiles = QuantisedTiles(product, block, weights.code, weights.group, has_float8)
+    stages, width = min(stages, inputs // block + 1), columns // parts
+    x, arrays = tiles.operands(x, weights)
     biases = [] if bias is None else [bias.reshape(len(bias), 2, -1)]
     if gating and gating.interleaved:  # In this view, a gate's row and its partner's are one row.
-        weights = weights.reshape(len(weights) // 2, -1)
+        arrays = [each.reshape(len(each) // 2, -1) for each in arrays]
         biases = [each.reshape(len(each), -1, 2) for each in biases]
-    copies = (TmaCopies if tma else Copies)(stages, 1 + parts)
-    product = Product(x.dtype, tile // 16, interpret)
+    copies = (TmaCopies if interpret or capability >= 90 else Copies)(stages, 1 + parts)
+
+    def stages_of(array: jax.Array, *shape: int) -> object:
+        length, size = block // tiles.per_element, array.dtype.itemsize
+        strip = strip_for(length * size // 2, shape[-1])  # It counts elements of two bytes.
+        return mosaic.swizzled((stages, *shape, length), array.dtype, strip and 2 * strip // size)
+
+    name = ("gated_" if gating else "") + ("expert_product" if routes else "quantised_product")
     y: jax.Array = mosaic.kernel(interpret=interpret)(
-        functools.partial(_kernel, product, copies, routes.experts, gating),
+        functools.partial(_kernel, tiles, copies, experts, gating),
         out_type=jax.ShapeDtypeStruct((len(x), outputs // parts), dtype),
         scratch_types=[
-            *(
-                mosaic.swizzled((stages, rows, block), x.dtype, strip_for(block, rows))
-                for rows in (tile, columns)
-            ),
-            [plgpu.SMEM((columns,), jnp.float32) for _ in biases],
+            stages_of(x, tile),
+            stages_of(arrays[0], parts, width),
+            [plgpu.SMEM((parts, width), jnp.float32) for _ in biases],
             *copies.scratch_types(),
         ],
         grid=(len(x) // tile * (outputs // columns),),
         grid_names=("program",),
-        kernel_name="gated_expert_product" if gating else "expert_product",
-    )(routes.tile_experts, x, weights, biases)
+        kernel_name=name,
+    )([routes.tile_experts] if routes else [], x, arrays, biases)
     return y
 
 
 def _kernel(
-    product: Product,
+    tiles: PlainTiles,
     copies: Copies,
     experts: int,
     gating: Gating | None,
-    tile_experts: Ref,
+    tile_experts: list[Ref],
     x: Ref,
-    weights: Ref,
+    arrays: list[Ref],
     biases: list[Ref],
     y: Ref,
     x_stages: Ref,
@@ -79,17 +99,19 @@ def _kernel(
     own_biases: list[Ref],
     *scratch: Ref,
 ) -> None:
-    """Reads x [rows, in], the weights and any bias, and writes its part of y [rows, width].
+    """Reads x [rows, in], the weights' arrays and any bias, and writes its part of y [rows, out].
 
-    The stages are [stages, tile, block] and [stages, columns, block]. `biases` holds one array or
-    none, whose axes are the expert, and then the half and the column in the weights' order.
+    The stages are [stages, tile, length] and [stages, parts, width, length]. `tile_experts` and
+    `biases` each hold one array or none. A bias's axes are the expert, and then the half and the
+    column in the weights' order.
     """
-    (tile, block), columns = x_stages.shape[1:], weight_stages.shape[1]
-    inputs, outputs = x.shape[1], y.shape[1]
-    width = columns // 2 if gating else columns  # The program's columns of y.
+    product, (weights, *others) = tiles.product, arrays
+    (tile, length), width = x_stages.shape[1:], weight_stages.shape[2]
+    inputs, outputs, blocks = x.shape[1] * tiles.per_element, y.shape[1], x.shape[1] // length
     index, part = div_rem(lax.axis_index("program"), outputs // width)
-    expert, blocks, own_rows = tile_experts[index], inputs // block, pl.ds(index * tile, tile)
-    # The program needs `width` rows of the weights from each of these rows and columns on.
+    expert = tile_experts[0][index] if tile_experts else jnp.int32(0)
+    own_rows, own_columns = pl.ds(index * tile, tile), pl.ds(part * width, width)
+    # The program needs `width` rows of the weights from each of these rows and inputs on.
     first = expert * (weights.shape[0] // experts) + part * width
     corners = [(first, 0)]
     if gating:
@@ -98,35 +120,39 @@ def _kernel(
     def fetch(number: jax.Array) -> None:
         @pl.when(number < blocks)
         def _() -> None:
-            stage, start = div_rem(number, copies.stages)[1], number * block
+            stage, start = div_rem(number, copies.stages)[1], number * length
             copy = functools.partial(copies.start, list(scratch), stage)
-            copy(x.at[own_rows, pl.ds(start, block)], x_stages.at[stage])
+            copy(x.at[own_rows, pl.ds(start, length)], x_stages.at[stage])
             for n, (row, column) in enumerate(corners):
-                source = weights.at[pl.ds(row, width), pl.ds(column + start, block)]
-                copy(source, weight_stages.at[stage, pl.ds(n * width, width)])
+                own = pl.ds(column // tiles.per_element + start, length)
+                copy(weights.at[pl.ds(row, width), own], weight_stages.at[stage, n])
 
-    def add_block(number: jax.Array, sums: jax.Array) -> jax.Array:
+    def add_block(number: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         copies.reuse()
         fetch(number + copies.stages - 1)
-        stage = div_rem(number, copies.stages)[1]
+        stage, start = div_rem(number, copies.stages)[1], number * tiles.block
+        factors = [tiles.factors(others, (row, column + start), width) for row, column in corners]
         copies.wait(list(scratch), stage, blocks - 1 - number)
-        rows = mosaic.load(x_stages.at[stage], product.left)
-        return product.add(sums, rows, weight_stages.at[stage], transposed=True)
+        left = tiles.left(x_stages.at[stage])
+        return [
+            tiles.add(own, left, weight_stages.at[stage, n], factors[n])
+            for n, own in enumerate(sums)
+        ]
 
     @pl.when(expert < experts)
     def _() -> None:
         for number in range(copies.stages - 1):
             fetch(jnp.int32(number))
-        own_columns, sums = pl.ds(part * width, width), product.full((tile, columns), 0)
+        sums = [product.full((tile, width), 0) for _ in corners]
         # A result's layout cannot read every other number, so biases go through shared memory.
         for bias, own_bias in zip(biases, own_biases, strict=True):
             for n in range(2):
                 at = (own_columns, n) if gating and gating.interleaved else (n, own_columns)
-                values = mosaic.load(bias.at[expert, *at], product.result.reduce(1))
-                mosaic.store(own_bias.at[pl.ds(n * width, width)], values)
-            row = mosaic.load(own_bias, product.result.reduce(0))
-            sums = mosaic.spread(row, sums.shape, 1, product.result)
+                mosaic.store(
+                    own_bias.at[n], mosaic.load(bias.at[expert, *at], product.result.reduce(1))
+                )
+                row = mosaic.load(own_bias.at[n], product.result.reduce(0))
+                sums[n] = mosaic.spread(row, (tile, width), 1, product.result)
         sums = lax.fori_loop(0, blocks, add_block, sums)
-        if gating:
-            sums = gating(sums[:, :width], sums[:, width:])
-        mosaic.store(y.at[own_rows, own_columns], sums.astype(y.dtype))
+        result = gating(*sums) if gating else sums[0]
+        mosaic.store(y.at[own_rows, own_columns], result.astype(y.dtype))

@@ -1,5 +1,6 @@
 """Compares the kernels for experts with plain NumPy, on random cases."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from pallas_kernels.experts.base import ExpertProduct
 from pallas_kernels.experts.gating import ClampedGating, Gating, GeluGating
+from pallas_kernels.quantised import QuantisedMatrix
+from pallas_kernels.quantised.reference import Layout, random_matrix
 
 TOLERANCE = 1e-4  # The inputs are exact, and the sums are float32.
 GATINGS = Gating(), GeluGating(), ClampedGating(alpha=1.702, limit=1.5)
@@ -28,11 +31,13 @@ def error(
     gating: Gating | None = None,
     *,
     renormalise: bool = True,
+    layout: Layout | None = None,
 ) -> float:
     """Routes, multiplies and combines, and returns the worst token's relative error, or NaN.
 
     The last token is padding, and the second expert is never chosen. Both hold NaN. Many logits
-    are tied. A gating whose rows are interleaved also gets a bias, as in gpt-oss.
+    are tied. A gating whose rows are interleaved also gets a bias, as in gpt-oss. With a
+    `layout`, the weights are quantised.
     """
     rng, count = np.random.default_rng(0), tokens - 1
     x = rng.normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
@@ -42,6 +47,10 @@ def error(
     logits = rng.normal(-1, 1, (tokens, experts)).round(1).astype(np.float32)
     logits[:, 1] = -100
     x[count:] = logits[count:] = weights[1] = np.nan
+    operand: Any = weights.reshape(-1, inputs)
+    if layout:
+        operand, values = _quantised(layout, operand.shape, dtype)
+        operand.scales[outputs : 2 * outputs], weights = np.nan, values.reshape(weights.shape)
 
     shares = np.exp(logits[:count].astype(np.float64))
     chosen = np.argsort(-shares, axis=1, kind="stable").argsort(axis=1) < top_k
@@ -54,7 +63,7 @@ def error(
         expected[own] += shares[own, n, None] * (_gated(y, gating) if gating else y)
 
     @jax.jit
-    def mixed(x: jax.Array, weights: jax.Array, logits: jax.Array, bias: Any) -> jax.Array:
+    def mixed(x: jax.Array, weights: Any, logits: jax.Array, bias: Any) -> jax.Array:
         tile, real = product.tile(tokens * top_k, experts), jnp.array([count], jnp.int32)
         rows, routes = product.route(x, logits, top_k, tile, renormalise=renormalise, count=real)
         if gating:
@@ -63,7 +72,37 @@ def error(
             y = product.multiply(rows, weights, routes, jnp.float32)
         return routes.combine(y)
 
-    return _distance(mixed(x, weights.reshape(-1, inputs), logits, bias)[:count], expected)
+    return _distance(mixed(x, operand, logits, bias)[:count], expected)
+
+
+def _quantised(layout: Layout, shape: tuple[int, int], dtype: str) -> tuple[QuantisedMatrix, Any]:
+    """Returns a random matrix, and its values as the product must round them."""
+    matrix, values = random_matrix(layout.code, shape, layout.group, layout.scale_dtype)
+    return matrix, values.astype(np.float32).astype(jnp.dtype(dtype))
+
+
+def quantised_error(
+    product: ExpertProduct, layout: Layout, tokens: int, dtype: str, inputs: int, outputs: int = 128
+) -> float:
+    """Returns the worst token's relative error in a product with one quantised matrix."""
+    x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
+    matrix, values = _quantised(layout, (outputs, inputs), dtype)
+    found = jax.jit(lambda x, matrix: product.multiply(x, matrix, None, jnp.float32))(x, matrix)
+    return _distance(found, x.astype(np.float64) @ values.astype(np.float64).T)
+
+
+def quantised_errors(
+    product: ExpertProduct, layout: Layout, dtype: str, *, experts: bool
+) -> Iterator[tuple[str, float]]:
+    """Yields what `errors` does, for one layout. Rows are long enough to use every stage twice."""
+    length = math.lcm(layout.group, 64)
+    odd = (1024 // length | 1) * length  # 128 divides this only where it must.
+    for tokens, inputs, outputs in (16, 2 * odd, 128), (5, odd, 64), (192, odd, 256):
+        name = f"{tokens} tokens, {inputs} inputs"
+        yield name, quantised_error(product, layout, tokens, dtype, inputs, outputs)
+    for tokens, gating in ((16, None), (16, GATINGS[2]), (256, GATINGS[0])) if experts else ():
+        name = f"{tokens} tokens for experts, {type(gating).__name__ if gating else 'plain'}"
+        yield name, error(product, tokens, dtype, 8, 2, odd, 128, gating, layout=layout)
 
 
 def score_error(

@@ -29,11 +29,16 @@ def tiles_at_once(tiles: int, expert_bytes: int) -> int:
 
 
 def multiply(
-    matmul: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Any, routes: Routes
+    matmul: Callable[[jax.Array, Any], jax.Array],
+    x: jax.Array,
+    weights: Any,
+    routes: Routes,
+    expert_bytes: int,
 ) -> jax.Array:
     """Maps x [rows, in] to [rows, out], by calling `matmul` with each tile and its expert's weight.
 
-    `weights` is a pytree of arrays whose first axis is [experts * out].
+    `weights` is a pytree of arrays whose first axis is [experts * out]. A tile copies
+    `expert_bytes`.
     """
     experts = routes.experts
     stacked = jax.tree.map(lambda part: part.reshape(experts, -1, *part.shape[1:]), weights)
@@ -43,7 +48,6 @@ def multiply(
         return matmul(rows, jax.tree.map(lambda part: part.at[expert].get(mode="clip"), stacked))
 
     tiles = x.reshape(-1, routes.tile, x.shape[1]), routes.tile_experts
-    expert_bytes = sum(part.nbytes for part in jax.tree.leaves(weights)) // experts
     if (count := tiles_at_once(len(tiles[1]), expert_bytes)) == len(tiles[1]):
         return of_tiles(*tiles).reshape(len(x), -1)
     turns = [part.reshape(-1, count, *part.shape[1:]) for part in tiles]

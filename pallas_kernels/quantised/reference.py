@@ -1,10 +1,20 @@
 """Makes random quantised matrices, with their values worked out in plain NumPy."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.quantised.matrix import Code, QuantisedMatrix
+
+
+class Layout(NamedTuple):
+    """Holds all that a kernel is built for, apart from the matrix's shape."""
+
+    code: Code
+    group: int
+    scale_dtype: str
 
 
 def random_matrix(

@@ -12,11 +12,11 @@ import pytest
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
-from jaxllm.models.base import TransformerLayer
 from jaxllm.runner.context import PagedContext
 from jaxllm.sampling_params import BeamSearchParams
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention.xla import XlaAttention
+from tests.quantisation.support import read_tensors, scores, write_folder
 from tests.support import (
     NATIVE,
     assert_idle,
@@ -71,9 +71,17 @@ def logprobs_of(model, texts):
     return np.concatenate([reference_logprobs(model, ids)[-7:-1] for ids in texts])
 
 
-def assert_scaled(monkeypatch, folder, model, scales, **options):
-    """Gives every layer these scales, and compares an engine with transformers."""
-    monkeypatch.setattr(TransformerLayer, "kv_scales", staticmethod(lambda: jnp.array(scales)))
+def with_scales(source, target, scales, spelling="{}_scale"):
+    """Copies a checkpoint, and gives these scales to every layer that has keys of its own."""
+    tensors = read_tensors(source)
+    for name in [name for name in tensors if name.endswith("k_proj.weight")]:
+        for part, scale in zip("kv", scales, strict=False):
+            tensors[name.removesuffix("k_proj.weight") + spelling.format(part)] = np.float32(scale)
+    return write_folder(source, target, tensors)
+
+
+def assert_scaled(folder, model, scales, **options):
+    """Compares an engine with transformers, for a checkpoint that has these scales."""
     with tiny_llm(folder, kv_cache_dtype="fp8", max_logprobs=-1, **options) as llm:
         texts, found = generated(llm)
     with rounding(model, "fp8", scales):
@@ -102,14 +110,37 @@ def test_logprobs_match_transformers(checkpoint, family, setting, options):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend", "scales"),
+    ("family", "backend", "scales", "spelling"),
     [
-        ("gemma4", "auto", (0.013, 0.7)),  # Two of its layers read other layers' pages.
-        slow_case("qwen2", "xla", (0.003, 0.005)),  # These scales push many numbers past 448.
+        ("gemma4", "auto", (0.013, 0.7), "{}_scale"),  # Two layers read other layers' pages.
+        # These scales push many numbers past 448.
+        slow_case("qwen2", "xla", (0.003, 0.005), "{0}_proj.{0}_scale"),
+        slow_case("qwen2", "auto", (0.013, 0.013), "kv_scale"),
     ],
 )
-def test_scales_divide_what_is_stored(checkpoint, monkeypatch, family, backend, scales):
-    assert_scaled(monkeypatch, *checkpoint(family), scales, attention_backend=backend)
+def test_scales_divide_what_is_stored(checkpoint, tmp_path, family, backend, scales, spelling):
+    source, model = checkpoint(family)
+    folder = with_scales(source, tmp_path, scales, spelling)
+    assert_scaled(folder, model, scales, attention_backend=backend)
+
+
+@pytest.mark.parametrize("scales", [(0, 1), (1, np.nan), ([1, 2], [1, 2]), (1,)])
+def test_bad_scales_are_named_and_matter_only_to_an_8_bit_cache(
+    checkpoint, tmp_path, scales, caplog
+):
+    folder = with_scales(checkpoint("qwen2")[0], tmp_path, scales)
+    with pytest.raises(ValueError, match=r"Tensor model.layers.0.self_attn.[kv]_scale"):
+        tiny_llm(folder, kv_cache_dtype="fp8")
+    tiny_llm(folder, attention_backend="xla").close()
+    assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("quantization", [None, slow_case("int4")])
+def test_a_save_keeps_the_scales(checkpoint, tmp_path, quantization):
+    folder = with_scales(checkpoint("qwen2")[0], tmp_path / "source", (0.003, 0.005))
+    llm = tiny_llm(folder, kv_cache_dtype="fp8", quantization=quantization)
+    llm.save(tmp_path / "saved")
+    assert scores(llm) == scores(tiny_llm(tmp_path / "saved", kv_cache_dtype="fp8"))
 
 
 def attended(cache_dtype, scales, q, k, v):
@@ -162,8 +193,8 @@ def test_cached_pages_copied_pages_and_sleep_change_no_bit(dummy, backend):
     llm.wake_up()
     assert sample(prompt, 4) == (*first, 0)
     pairs = [(prompt, beam.tokens[len(prompt) :]) for beam in beams.sequences]
-    scores = [each.logprob for each in llm.loglikelihood(pairs, use_tqdm=False)]
-    np.testing.assert_allclose([beam.cum_logprob for beam in beams.sequences], scores, atol=1e-5)
+    totals = [each.logprob for each in llm.loglikelihood(pairs, use_tqdm=False)]
+    np.testing.assert_allclose([beam.cum_logprob for beam in beams.sequences], totals, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ class InXla:
     tile, route = staticmethod(xla.tile), staticmethod(route)
 
     def multiply(self, x, weights, routes, dtype):
-        return xla.multiply(lambda x, weight: x @ weight.T, x, weights, routes)
+        return xla.multiply(lambda x, weight: x @ weight.T, x, weights, routes, 1000)
 
 
 @pytest.mark.parametrize(("tokens", "copied"), [(2, 2**28), (37, 2**28), (37, 4000), (37, 1)])

@@ -14,7 +14,8 @@ from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 from tests import support
 from tests.engine.test_batch_invariance import assert_invariant
-from tests.engine.test_kv_cache_dtype import assert_scaled
+from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
+from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
 from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm, token_ids
 
 # Fewer key-value heads than devices; neither the MLP nor the vocabulary of 301 divides.
@@ -60,9 +61,34 @@ def assert_matches(llm, model, atol=2e-4, **options):
 
 
 @slow
-def test_an_8_bit_kv_cache_with_scales(tmp_path, monkeypatch):
-    model = saved("qwen2", tmp_path)
-    assert_scaled(monkeypatch, str(tmp_path), model, (0.013, 0.7), tensor_parallel_size=4)
+def test_an_8_bit_kv_cache_with_scales(tmp_path):
+    model = saved("qwen2", tmp_path / "source")
+    folder = with_scales(tmp_path / "source", tmp_path / "scaled", (0.013, 0.7))
+    assert_scaled(folder, model, (0.013, 0.7), tensor_parallel_size=4)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "pattern", "backend"),
+    [
+        ("qwen2", "gptq-own-orders", LINEAR, "auto"),
+        pytest.param("qwen3_moe", "gptq-desc-act", f"{LINEAR}|lm_head", "xla", marks=slow),
+        pytest.param("qwen3_5", "fp8-channel", r"_proj(_qkv|_z)?\.weight", "auto", marks=slow),
+    ],
+)
+def test_a_quantised_checkpoint_and_its_save(family, format, pattern, backend, tmp_path):
+    saved(family, tmp_path / "source")
+    folder, model = quantised_pair(tmp_path / "source", tmp_path, format, pattern)
+    with tiny_llm(folder, tensor_parallel_size=4, attention_backend=backend) as llm:
+        assert_scores(llm, model)
+        llm.save(tmp_path / "saved")
+    assert_scores(tiny_llm(tmp_path / "saved"), model)
+
+
+@slow
+def test_int4_has_the_same_values_on_any_number_of_devices(tmp_path):
+    saved("mixtral", tmp_path)
+    one, four = (tiny_llm(tmp_path, quantization="int4", tensor_parallel_size=n) for n in (1, 4))
+    np.testing.assert_allclose(scores(four), scores(one), atol=3e-4)
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,10 @@ def other_engines() -> str:
 def _ways_out(sizing: Sizing, capacity: int) -> list[str]:
     """Lists the smallest sets of changes that fit, and then the fewest cards that do."""
     changes = list(_changes(sizing, capacity))
-    counts = *range(1, _MOST_CHANGES + 1), len(changes)
-    by_size = [list(map(dict, itertools.combinations(changes, count))) for count in counts]
+    by_size = [  # A set gives a setting only one of its values.
+        [each for each in map(dict, itertools.combinations(changes, count)) if len(each) == count]
+        for count in range(1, _MOST_CHANGES + 1)
+    ] + [[dict(changes)]]
     fitting = (list(filter(None, (_tried(sizing, each) for each in sets))) for sets in by_size)
     found = next(filter(None, fitting), list[str]())
     if sizing.hardware.is_gpu and sizing.args.mesh is None:
@@ -126,8 +128,11 @@ def _changes(sizing: Sizing, capacity: int) -> Iterator[tuple[str, Any]]:
         yield "max_lora_rank", None
     if sizing.config.dtype == "float32" and hardware.is_gpu:
         yield "dtype", hardware.fast_dtype(None)
-    if args.quantization is None:
-        yield "quantization", "int8"
+    if not sizing.config._method:
+        smaller = {None: ("int8", "int4"), "int4": ()}.get(args.quantization, ("int4",))
+        yield from (("quantization", name) for name in smaller)
+    if not sizing.config._cache_dtype:
+        yield "kv_cache_dtype", "fp8"
     if hardware.is_gpu and allocator_share() < _LARGEST_SHARE:
         yield SHARE_VARIABLE, _LARGEST_SHARE
 
@@ -138,7 +143,7 @@ def _tried(sizing: Sizing, changes: dict[str, Any]) -> str | None:
     if share := settings.pop(SHARE_VARIABLE, None):
         free = free and idle_card_offer(int(free / allocator_share()), share)
     args = dataclasses.replace(sizing.args, **settings)
-    if settings.keys() & {"max_model_len", "dtype", "quantization"}:
+    if settings.keys() & {"max_model_len", "dtype", "quantization", "kv_cache_dtype"}:
         described = describe_model(args, sizing.hardware)
     shards = settings.get("tensor_parallel_size", sizing.shards)
     other = Sizing(args, *described, shards, sizing.hardware, free)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.splits import Split
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.native.calls import Rows
 
 BYTES_AHEAD = 2**28  # While loading, a device holds at most this much that is not yet encoded.
@@ -80,10 +81,6 @@ class WeightFormat(abc.ABC):
     def rows(self, weight: Weight, ids: jax.Array) -> jax.Array:
         """Looks up ids [tokens], and returns float32 [tokens, in]."""
 
-    def members(self, weight: Weight) -> list[tuple["WeightFormat", Weight]]:
-        """Lists the runs of a weight's rows that each have a product of their own."""
-        return [(self, weight)]
-
     def arranged(
         self, x: jax.Array, weight: Weight, matrices: jax.Array | None = None
     ) -> tuple[jax.Array, Weight]:
@@ -102,9 +99,20 @@ class WeightFormat(abc.ABC):
         It runs on XLA unless it is given the native kernels.
         """
 
+    def matmul_on_card(
+        self, x: jax.Array, weight: Weight, dtype: DTypeLike, kernel: ExpertProduct
+    ) -> jax.Array:
+        """Does what `matmul` does, with a card's kernel where that is better than XLA."""
+        return self.matmul(x, weight, dtype)
+
     @abc.abstractmethod
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Returns the size of any copy of a weight that XLA's product makes."""
+
+    def expert_bytes(self, shape: tuple[int, ...]) -> int:
+        """Returns what XLA's grouped product copies on a card for each tile, given one matrix."""
+        stored: int = sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(self.empty(shape)))
+        return stored + self.temporary_bytes(shape, on_gpu=True)
 
     def for_shard(self, split: Split, shards: int) -> "WeightFormat":
         """Returns the format of one shard's part."""

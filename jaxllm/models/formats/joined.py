@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat
 from jaxllm.models.splits import Split
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.native.calls import Rows
 
 
@@ -46,7 +47,7 @@ class Joined(WeightFormat):
         n, run = next((n, run) for n, (_, run) in enumerate(self._runs()) if rows.start < run.stop)
         return n, slice(rows.start - run.start, rows.stop - run.start)
 
-    def members(self, weight: JoinedWeight) -> list[tuple[WeightFormat, Weight]]:
+    def _members(self, weight: JoinedWeight) -> list[tuple[WeightFormat, Weight]]:
         return list(zip(self.formats, weight.members, strict=True))
 
     def empty(self, shape: tuple[int, ...]) -> JoinedWeight:
@@ -61,7 +62,7 @@ class Joined(WeightFormat):
         return JoinedWeight(tuple(its.encode_on_host(matrix[rows], device) for its, rows in runs))
 
     def dequantize(self, weight: JoinedWeight) -> NDArray[Any]:
-        return np.concatenate([format.dequantize(own) for format, own in self.members(weight)])
+        return np.concatenate([format.dequantize(own) for format, own in self._members(weight)])
 
     def rows(self, weight: JoinedWeight, ids: jax.Array) -> jax.Array:
         pairs = list(zip(self._runs(), weight.members, strict=True))
@@ -71,7 +72,13 @@ class Joined(WeightFormat):
     def matmul(
         self, x: jax.Array, weight: JoinedWeight, dtype: DTypeLike, native: Rows | None = None
     ) -> jax.Array:
-        results = [format.matmul(x, own, dtype, native) for format, own in self.members(weight)]
+        results = [format.matmul(x, own, dtype, native) for format, own in self._members(weight)]
+        return jnp.concatenate(results, axis=1)
+
+    def matmul_on_card(
+        self, x: jax.Array, weight: JoinedWeight, dtype: DTypeLike, kernel: ExpertProduct
+    ) -> jax.Array:
+        results = [its.matmul_on_card(x, own, dtype, kernel) for its, own in self._members(weight)]
         return jnp.concatenate(results, axis=1)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
@@ -106,7 +113,7 @@ class Joined(WeightFormat):
         return dataclasses.replace(self, heights=heights)
 
     def part(self, weight: JoinedWeight, split: Split, shard: int, shards: int) -> JoinedWeight:
-        each = zip(self.members(weight), self._splits(split), strict=True)
+        each = zip(self._members(weight), self._splits(split), strict=True)
         return JoinedWeight(tuple(f.part(own, its, shard, shards) for (f, own), its in each))
 
     def whole(self, parts: Sequence[JoinedWeight], split: Split) -> JoinedWeight:

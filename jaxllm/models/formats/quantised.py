@@ -17,6 +17,7 @@ from jaxllm.models.formats.base import PackedWeight, WeightFormat
 from jaxllm.models.formats.dense import Dense
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.native.calls import Rows
 from pallas_kernels.quantised import Code, QuantisedMatrix, xla
 from pallas_kernels.quantised.matrix import pack, padded, padded_group, unpack, unpadded
@@ -122,6 +123,13 @@ class Quantised(WeightFormat):
             return y.astype(dtype)
         dense = Dense(self.dtype)
         return xla.multiply(lambda x, block: dense.matmul(x, dense.encode(block), dtype), x, weight)
+
+    def matmul_on_card(
+        self, x: jax.Array, weight: QuantisedMatrix, dtype: DTypeLike, kernel: ExpertProduct
+    ) -> jax.Array:
+        if not kernel.can_multiply(weight):
+            return self.matmul(x, weight, dtype)
+        return kernel.multiply(*self.arranged(x.astype(self.dtype), weight), None, dtype)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Counts a decoded block, with what a product or, on the CPU, the decoding copies."""

@@ -72,8 +72,7 @@ class Checkpoint:
     def alias(self, name: str, existing: str, shape: tuple[int, ...]) -> None:
         """Offers a tensor under another name too, in a shape of the same size."""
         path, _, dtype = self._entries[stored := self._stored_name(existing)]
-        self._entries[name] = path, shape, dtype
-        self._offsets[name] = self._offsets.get(stored, 0)
+        self._entries[name], self._offsets[name] = (path, shape, dtype), self._offsets[stored]
 
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._entries

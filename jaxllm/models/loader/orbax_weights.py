@@ -81,6 +81,9 @@ class OrbaxCheckpoint(Checkpoint):
                 self._ahead = self._checkpointer.restore(self._path, wanted)
         return self._ahead.pop(name)
 
+    def alias(self, name: str, existing: str, shape: tuple[int, ...]) -> None:
+        """Does nothing, since a snapshot has each of its model's tensors under the usual name."""
+
     def reader(self, name: str) -> Reader:
         tensor = self.read(name)
         return tensor.reshape(as_matrix(tensor.shape)).__getitem__

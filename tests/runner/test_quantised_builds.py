@@ -1,0 +1,49 @@
+"""Steps with quantised weights, compiled for each card on a machine that needs none."""
+
+import jax
+import pytest
+
+from benchmarks.compile_report import QUANTISED, Forward
+from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
+
+pytestmark = needs_cuda_plugin
+
+
+def compiled(target, shape, tokens, name, depth=2, **settings):
+    fields = {"quantization_config": QUANTISED[name], "num_hidden_layers": depth}
+    forward = Forward.compile(target, shape, tokens, 0, settings, form=2, **fields)
+    assert forward.build.temporary_bytes < forward.plan.temporaries and not forward.build.sorts
+    return forward
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("target", "shape", "tokens", "name", "settings"),
+    [
+        ("a100", "llama-3.1-8b", 64, "awq", {}),
+        ("a100", "llama-3.1-8b", 2048, "fp8", {}),
+        ("l4", "qwen2.5-14b", 16, "nf4", {"kv_cache_dtype": "fp8"}),
+        ("l4", "gpt-oss-20b", 16, "mxfp4", {}),
+        ("h100", "qwen3-30b-a3b", 512, "awq", {}),
+        ("h100", "llama-3.1-70b", 64, "awq", {"tensor_parallel_size": 2}),
+    ],
+)
+def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, settings):
+    forward = compiled(target, shape, tokens, name, **settings)
+    assert not forward.large_copies() and not forward.widened_weights()
+    assert forward.build.is_capturable
+    kernels = [usage for kind, usage in forward.usage().items() if "product" in kind]
+    assert kernels and not any(usage.spill_bytes for usage in kernels)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name"), [(16, "awq"), slow_case(64, "nf4"), slow_case(2048, "fp8")]
+)
+def test_a_t4_decodes_a_block_at_a_time(tokens, name):
+    forward = compiled("t4", "qwen2.5-14b", tokens, name, depth=2)
+    assert forward.widened_weights()
+    if tokens <= 64:
+        layer = jax.tree.leaves(forward.weights.layers[0])
+        assert forward.build.is_capturable
+        assert forward.build.temporary_bytes < 1.5 * sum(a.size * a.dtype.itemsize for a in layer)
