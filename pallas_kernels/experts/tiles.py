@@ -37,7 +37,7 @@ class PlainTiles:
         return 1
 
     def operands(self, x: jax.Array, weights: Any) -> tuple[jax.Array, list[jax.Array]]:
-        """Returns x, and the weights' arrays [rows, any], of which the first is copied in blocks."""
+        """Returns x, and the weights' arrays [rows, any]. The first is copied in blocks."""
         return x, [weights]
 
     def factors(self, arrays: list[Ref], corner: Corner, rows: int) -> Factors:

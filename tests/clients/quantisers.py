@@ -55,8 +55,8 @@ def assert_read_alike(folder, config, quantise, precision=1e-6):
     (folder / "config.json").write_text(json.dumps(fields))
     with LLM(folder, tokenizer=SMOL, dtype="float32", max_model_len=64) as llm:
         store, expected = llm._core.model_runner.store, model.state_dict()
-        assert len(names := store.quantised_formats()) == 7 * _LAYERS
-        for name in names:
+        assert len(store.quantised_formats()) == 7 * _LAYERS
+        for name in store.quantised_formats():
             np.testing.assert_allclose(store.tensor(name), expected[name], rtol=precision)
         assert_scores(llm, model, llm.get_tokenizer().encode(_TEXT), 3e-4 + 20 * precision)
 

@@ -129,7 +129,7 @@ def nf4(rng, name, shape, nested=True):
 
 
 def compressed(format, **weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    groups = {"group_0": {"targets": ["Linear", "Embedding"], "weights": weights}}
     fields = {"format": format, "config_groups": groups, "ignore": ["lm_head"]}
     return {"quant_method": "compressed-tensors", **fields}
 
@@ -148,7 +148,7 @@ FORMATS = {
         _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
     ),
     # Matrices that share their inputs share their order, as a calibration gives them.
-    "gptq-desc-act": (bound(gptq, shuffled=r".*\d\.(self_attn|mlp)?"), _GPTQ | {"desc_act": True}),
+    "gptq-desc-act": (bound(gptq, shuffled=r".*\d\.(self_attn|mlp)?|lm_head"), _GPTQ | {"desc_act": True}),
     "gptq-own-orders": (bound(gptq, shuffled=".*"), _GPTQ | {"desc_act": True}),
     "packed": (packed_integers, _PACKED(symmetric=True)),
     "packed-asymmetric": (bound(packed_integers, symmetric=False), _PACKED(symmetric=False)),

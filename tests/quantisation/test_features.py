@@ -16,6 +16,7 @@ from jaxllm.engine.startup.build import plan_memory
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.formats import Quantised
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share
 from pallas_kernels.quantised import Code
 from tests.lora.support import random_adapter
 from tests.quantisation.support import (
@@ -116,7 +117,7 @@ def test_shards_hold_the_same_values_as_the_whole(code, inputs, group, shards, a
     empty = format.empty((10, inputs))
     zeros = rng.integers(16, size=empty.scales.shape, dtype=np.uint8) if code.is_integer else None
     weight = format.from_bytes(
-        rng.integers(256, size=(10, inputs), dtype=np.uint8),
+        rng.integers(256, size=(10, -(-inputs * code.bits // 8)), dtype=np.uint8),
         *(rng.normal(size=empty.scales.shape), zeros, inputs),
         rng.permutation(inputs)[None].astype(np.int32) if ordered else None,
     )
@@ -131,7 +132,9 @@ def test_shards_hold_the_same_values_as_the_whole(code, inputs, group, shards, a
             np.testing.assert_array_equal(own.dequantize(part), split.part(matrix, shard, shards))
 
 
-def test_a_14b_model_in_4_bits_plans_onto_a_t4(tmp_path):
+def test_a_14b_model_in_4_bits_plans_onto_a_t4(tmp_path, monkeypatch):
+    if allocator_share() < 1:  # Older versions of JAX take three quarters of a card.
+        monkeypatch.setenv(SHARE_VARIABLE, "0.9")
     config = FORMATS["awq"][1] | {"group_size": 128}
     folder = write_config("qwen2.5-14b", tmp_path, quantization_config=config)
     plan = plan_memory(EngineArgs(folder, max_model_len=4096), "t4")

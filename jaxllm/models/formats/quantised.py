@@ -167,8 +167,10 @@ class Quantised(WeightFormat):
         """Returns a format whose groups are small enough that no shard's edge cuts one."""
         if split.axis == OUTPUTS:
             return self
-        [length] = split.lengths(shards)
-        group = length if self.group >= split.sections[0] else math.gcd(self.group, length)
+        [length], [inputs] = split.lengths(shards), split.sections
+        group = length if self.group >= inputs else math.gcd(self.group, length)
+        if length * shards > inputs:  # Padding gets groups of its own, whose scales are zero.
+            group = math.gcd(group, inputs)
         return dataclasses.replace(self, group=group, gathers_inputs=bool(self.orders))
 
     def part(self, weight: QuantisedMatrix, split: Split, shard: int, shards: int) -> Any:

@@ -26,6 +26,8 @@ def rounded(matrix: jax.Array, code: Code, group: int, scale_dtype: Any) -> Roun
         groups = in_groups(row[None].astype(jnp.float32), group)[0]
         nearest = _integers if code.is_integer else _floats
         codes, scales, zeros = nearest(groups, code, scale_dtype)
+        # On the CPU, a maximum may overlook NaN, which must live on in the scale.
+        scales = jnp.where(jnp.isnan(groups).any(axis=1), jnp.nan, scales)
         return pack(padded(codes.reshape(1, -1), group), code.bits)[0], scales, zeros
 
     rows = -(-_VALUES_AT_ONCE // matrix.shape[1])
@@ -62,7 +64,7 @@ def _floats(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:
     largest = np.nanmax(code.values)
     scales = _stored(jnp.abs(groups).max(axis=1) / largest, scale_dtype)
     shares = jnp.clip(groups / jnp.where(scales > 0, scales, 1)[:, None], -largest, largest)
-    if code is Code.E4M3:  # A NaN lives on in the scale.
+    if code is Code.E4M3:
         codes = jnp.nan_to_num(shares).astype(jnp.float8_e4m3fn).view(jnp.uint8)
     else:
         ranked = np.argsort(code.values).astype(np.uint8)

@@ -30,6 +30,7 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Octets __attribute__((vector_size(4 * kLanes)));
 typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
 
 struct Bfloat16 {
@@ -255,21 +256,37 @@ INLINE Shorts widen(const int8_t* from, int64_t count) {
   return CONVERT("vpmovsxbw", Shorts, load_part<Bytes>(from, count));
 }
 
-// Returns the entry of a table of 16 that the lowest four bits of each lane name.
-INLINE Floats look_up(const float* table, Bits index) {
-#if defined(X86_INSTRUCTIONS)
-  const auto permuted = [&](const float* entries) __attribute__((always_inline)) {
-    Floats found;
-    asm("vpermps %2, %1, %0" : "=v"(found) : "v"(index), "v"(load<Floats>(entries)));
-    return found;
-  };
-  if constexpr (kLanes == 16) return permuted(table);
-  else return (Ints)(index << 28) < 0 ? permuted(table + 8) : permuted(table);
-#else
+// Returns the entry of a table of kLanes that the lowest bits of each lane name.
+INLINE Floats permuted(const float* table, Bits index) {
   Floats found;
-  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[index[lane] & 15];
-  return found;
+#if defined(X86_INSTRUCTIONS)
+  asm("vpermps %2, %1, %0" : "=v"(found) : "v"(index), "v"(load<Floats>(table)));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[index[lane] % kLanes];
 #endif
+  return found;
+}
+
+// The same for a table of 16.
+template <int Size = 16> INLINE Floats look_up(const float* table, Bits index) {
+  if constexpr (Size == kLanes) return permuted(table, index);
+  else {
+    const Ints upper = (Ints)(index << (32 - __builtin_ctz(Size))) < 0;
+    return upper ? look_up<Size / 2>(table + Size / 2, index) : look_up<Size / 2>(table, index);
+  }
+}
+
+// Returns the byte of a table that each index below 16 names. The table repeats every 16 bytes.
+INLINE Octets look_up_bytes(Octets table, Octets index) {
+  Octets found;
+#if defined(X86_INSTRUCTIONS)
+  asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(index));
+#elif !defined(LANES) && defined(__aarch64__)
+  asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(found) : "w"(table), "w"(index));
+#else
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = table[index[i]];
+#endif
+  return found;
 }
 
 // Rounds to the nearest bfloat16, with ties to even. It is the upper half of each lane.
@@ -314,6 +331,17 @@ INLINE Ints add_integer_pairs(Ints sums, Floats a, Floats b) {
   sums += low_a * low_b + ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
   return sums;
+}
+
+// The same, from sums of zero.
+INLINE Ints integer_pairs(Floats a, Floats b) {
+#if defined(X86_INSTRUCTIONS)
+  Ints products;
+  asm("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
+  return products;
+#else
+  return add_integer_pairs(Ints{}, a, b);
+#endif
 }
 
 #if defined(LANES) || defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)

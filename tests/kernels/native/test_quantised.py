@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
     counts=st.lists(st.integers(0, 14), min_size=1, max_size=3),
     outputs=st.integers(1, 70),
     groups=st.integers(1, 20),
-    group=st.sampled_from([8, 24, 32, 128]),
+    group=st.sampled_from([8, 24, 32, 64, 96, 128]),
     scale_dtype=st.sampled_from(["float32", "float16", "bfloat16"]),
     bfloat16=st.booleans(),
 )
@@ -33,19 +33,34 @@ def test_a_product(code, counts, outputs, groups, group, scale_dtype, bfloat16):
     found = np.asarray(Rows(len(x), ends).quantised_matmul(x, matrix, bfloat16=bfloat16))
     for row, own in enumerate(np.repeat(np.arange(len(counts)), counts)):
         weights = values[own * outputs : (own + 1) * outputs]
-        # A zero point is taken off a whole group's sum, so the codes' own size bounds the error.
+        # A few rows are rounded to 16 bits, as are the values of NF4 for them.
         size = np.linalg.norm(x[row]) * np.abs(values).max()
-        assert np.abs(found[row] - weights @ x[row]).max() <= (2e-2 if bfloat16 else 5e-6) * size
+        assert np.abs(found[row] - weights @ x[row]).max() <= (2e-2 if bfloat16 else 1e-4) * size
 
 
 @pytest.mark.parametrize("code", Code)
-@pytest.mark.parametrize("rows", [1, 3, 8])
-def test_every_code_is_decoded_exactly(code, rows):
-    matrix, values = random_matrix(code, (1000, 8), 8, "float16")
-    for start in range(0, 8, rows):
-        native, x = padded(np.eye(8, dtype=np.float32)[start : start + rows])
-        found = np.asarray(native.quantised_matmul(x, matrix))[: len(x) - 2]
-        np.testing.assert_array_equal(found, values.T[start : start + rows].astype(np.float32))
+@pytest.mark.parametrize("rows", [1, 6, 192])
+def test_every_code_in_every_place(code, rows):
+    matrix, values = random_matrix(code, (70, 192), 64, "float16")
+    found = []
+    for start in range(0, 192, rows):
+        native, x = padded(np.eye(192, dtype=np.float32)[start : start + rows])
+        found += [np.asarray(native.quantised_matmul(x, matrix))[:rows]]
+    exact = rows == 192
+    slack = 0 if exact or code is not Code.NF4 else 2**-14 * np.abs(values).max()
+    expected = values.T.astype(np.float32)
+    np.testing.assert_allclose(np.concatenate(found), expected, 0 if exact else 3e-7, slack)
+
+
+@pytest.mark.parametrize("code", Code)
+def test_an_outlier_or_a_nan_spares_the_other_inputs_and_rows(code):
+    (matrix, values), x = random_matrix(code, (9, 256), 128, "float32"), normal(3, 256)
+    matrix.scales[:, 0] = values[:, :128] = 0
+    x[0, 5], x[1, 200], x[2] = 1e30, np.nan, 0
+    native, longer = padded(x)
+    found = np.asarray(native.quantised_matmul(longer, matrix))
+    np.testing.assert_allclose(found[0], values @ x[0], atol=1e-2)
+    assert np.isnan(found[1]).all() and not found[2].any()
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
