@@ -38,7 +38,9 @@ def multiply(
 
     def looped(x: jax.Array, weights: QuantisedMatrix) -> jax.Array:
         def of_block(start: jax.Array) -> jax.Array:
-            return matmul(x, weights.rows(jnp.minimum(start + jnp.arange(size), rows - 1)).decoded())
+            return matmul(
+                x, weights.rows(jnp.minimum(start + jnp.arange(size), rows - 1)).decoded()
+            )
 
         results = lax.map(of_block, jnp.arange(0, rows, size))
         return results.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]  # type: ignore[no-any-return]

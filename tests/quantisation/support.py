@@ -148,7 +148,10 @@ FORMATS = {
         _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
     ),
     # Matrices that share their inputs share their order, as a calibration gives them.
-    "gptq-desc-act": (bound(gptq, shuffled=r".*\d\.(self_attn|mlp)?|lm_head"), _GPTQ | {"desc_act": True}),
+    "gptq-desc-act": (
+        bound(gptq, shuffled=r".*\d\.(self_attn|mlp)?|lm_head"),
+        _GPTQ | {"desc_act": True},
+    ),
     "gptq-own-orders": (bound(gptq, shuffled=".*"), _GPTQ | {"desc_act": True}),
     "packed": (packed_integers, _PACKED(symmetric=True)),
     "packed-asymmetric": (bound(packed_integers, symmetric=False), _PACKED(symmetric=False)),
