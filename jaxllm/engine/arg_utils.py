@@ -29,20 +29,11 @@ _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
 }
 _ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "interpret")
+# The readers that give these a meaning need JAX, which this module must not import.
 _QUANTIZATIONS = (
-    *(
-        "int8",
-        "int4",
-        "fp8",
-        "bitsandbytes",
-        "awq",
-        "awq_marlin",
-        "auto_awq",
-        "gptq",
-        "gptq_marlin",
-    ),
-    *("auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4"),
-)
+    "int8", "int4", "fp8", "bitsandbytes", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin",
+    "auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4",
+)  # fmt: skip
 _CHOICES = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
     "load_format": ("auto", "safetensors", "hf", "bitsandbytes", "dummy"),

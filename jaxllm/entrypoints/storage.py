@@ -43,10 +43,8 @@ def save(core: EngineCore, folder: Folder) -> None:
             write_weights(snapshot, dict(store.tensors()))
             _write_description(core, snapshot)
             return
-        method, int8_tables = (
-            core.config._method,
-            isinstance(store.skeleton.head.table.format, Int8),
-        )
+        method = core.config._method
+        int8_tables = isinstance(store.skeleton.head.table.format, Int8)
         names = method.names if method else [str(core.args.quantization)]
         _write_description(core, snapshot, saved.config_of(formats, names, int8_tables=int8_tables))
         _write_safetensors(saved.tensors_of(store.tensors(packed=True)), snapshot)

@@ -14,6 +14,7 @@ from jaxllm.models.layers import Matrix, Module, RMSNorm, gated, weight
 from jaxllm.models.layers import activation as activation_named
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.experts import ExpertProduct, Gating, GeluGating, Routes, route, xla
+from pallas_kernels.experts.mma import BLOCK
 from pallas_kernels.native.calls import Rows
 
 
@@ -205,7 +206,8 @@ class Experts(Module):
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:
         """Gives each shard a part of every expert's MLP, so that all have the same work."""
         experts, _, _, inner = self.sizes
+        multiple = 1 if inner % BLOCK else BLOCK  # A card's kernel then serves the parts too.
         return [
-            (self.gate_up, Split(OUTPUTS, (inner,) * (2 * experts))),
-            (self.down, Split(INPUTS, (inner,))),
+            (self.gate_up, Split(OUTPUTS, (inner,) * (2 * experts), multiple=multiple)),
+            (self.down, Split(INPUTS, (inner,), multiple=multiple)),
         ]

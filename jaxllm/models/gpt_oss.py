@@ -50,8 +50,9 @@ class ClampedExperts(Experts):
 
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:
         experts, _, _, inner = self.sizes
-        pairs = Split(OUTPUTS, (2 * inner,) * experts, multiple=2)
-        return [(self.gate_up, pairs), *super().splits()[1:]]
+        _, (down, split) = super().splits()
+        pairs = Split(OUTPUTS, (2 * inner,) * experts, multiple=2 * split.multiple)
+        return [(self.gate_up, pairs), (down, split)]
 
 
 class GptOssLayer(LlamaLayer):

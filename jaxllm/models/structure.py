@@ -24,7 +24,9 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(node, nnx.Module):
         yield path, type(node)
         for name, value in vars(node).items():
-            if not name.startswith("_") and value is not getattr(type(node), name, node):
+            # A trainer's model need not have the scales of the engine's KV cache.
+            is_compared = not name.startswith("_") and name != "kv_scales"
+            if is_compared and value is not getattr(type(node), name, node):
                 yield from _entries(f"{path}.{name}", value)
     else:
         yield path, node

@@ -17,7 +17,7 @@ from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts import ExpertProduct
-from pallas_kernels.experts.mma import MmaExpertProduct
+from pallas_kernels.experts.mma import GROUP_MULTIPLE, MmaExpertProduct
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
@@ -104,7 +104,8 @@ def expert_product_for(name: str, model: ModelShapes, hardware: Hardware) -> Exp
 
 def quantised_layouts(model: ModelShapes) -> list[Layout]:
     """Lists the forms that the kernel for quantised matrices takes in this model."""
-    formats = (f for f in model.formats if isinstance(f, Quantised) and f.group % 32 == 0)
+    quantised = (format for format in model.formats if isinstance(format, Quantised))
+    formats = (format for format in quantised if format.group % GROUP_MULTIPLE == 0)
     # Long groups differ for the kernel only in how many of a block's inputs share a scale.
     sizes = ((f, f.group if f.group <= 128 else 3 * math.gcd(f.group, 128)) for f in formats)
     return sorted({Layout(format.code, size, format.scale_dtype) for format, size in sizes})

@@ -66,9 +66,7 @@ class ModelShapes:
     weight_bytes: int
     head: MatrixShape
     layers: set[tuple[MatrixShape, ...]]  # Each layer's linear modules.
-    experts: set[
-        tuple[ExpertSizes, WeightFormat, WeightFormat]
-    ]  # With their two matrices' formats.
+    experts: set[tuple[ExpertSizes, WeightFormat, WeightFormat]]  # With both matrices' formats.
 
     @classmethod
     def of(cls, sharded: Sharded) -> "ModelShapes":

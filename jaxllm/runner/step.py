@@ -82,13 +82,13 @@ class ModelStructure:
         """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
         module = jax.tree.unflatten(part, arrays)
         padded = rows if self.skips_padding else None
-        for each in modules(module, Module) if self.native else ():
-            each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
-        if kernel := self.expert_product:
-            for user in (*modules(module, Matrix), *modules(module, Experts)):
-                user.use_kernel(kernel)
-        for experts in modules(module, Experts):
-            experts.num_tokens = nnx.data(count if padded else None)
+        for each in modules(module, Module):
+            if self.native:
+                each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
+            if self.expert_product and isinstance(each, Matrix | Experts):
+                each.use_kernel(self.expert_product)
+            if isinstance(each, Experts):
+                each.num_tokens = nnx.data(count if padded else None)
         return module
 
     def packing(self, tokens: int) -> Packing:

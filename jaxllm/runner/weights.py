@@ -54,6 +54,9 @@ class WeightStore:
             for name, place in places.places(model, lambda _: True).items()
             if name not in self._places
         }
+        # No trainer can give these back, and they are tiny, so they stay on the device in sleep.
+        scales = (layer.kv_scales for layer in self._indices.layers)
+        self._constants = set(jax.tree.leaves(list(scales)))
         self._names: dict[int, list[str]] = {}
         for name, place in self._places.items():
             self._names.setdefault(place.leaf, []).append(name)
@@ -287,6 +290,8 @@ class WeightStore:
         self._shared = True
         self.version += 1
         for leaf, array in enumerate(self.arrays):
+            if leaf in self._constants and not self._closed:
+                continue
             if keep and not _gone(array):
                 self._parked[leaf] = self._host_parts(leaf), weakref.ref(array)
             self.arrays[leaf] = None

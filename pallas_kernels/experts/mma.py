@@ -16,6 +16,7 @@ from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
 
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
+GROUP_MULTIPLE = 32  # One product takes 16 bytes of a row of codes, which must share a scale.
 _SHORT_TILE, _TALL_TILE = 16, 64
 # Every program of the routing kernel ranks all of a bucket's logits, so XLA takes larger buckets.
 _MOST_LOGITS, _MOST_TOKENS, _MOST_EXPERTS = 2**15, 512, 512
@@ -37,9 +38,8 @@ class MmaExpertProduct(ExpertProduct):
 
     def can_multiply(self, weights: object, experts: int = 1) -> bool:
         if isinstance(weights, QuantisedMatrix):
-            # One product of the tensor cores takes 16 bytes of a row, which must share a scale.
             rows, inputs = weights.shape[0], weights.scales.shape[1] * weights.group
-            return not (weights.group % 32 or inputs % BLOCK or rows // experts % BLOCK)
+            return not (weights.group % GROUP_MULTIPLE or inputs % BLOCK or rows // experts % BLOCK)
         if not isinstance(weights, jax.Array | jax.ShapeDtypeStruct):
             return False
         return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)

@@ -80,7 +80,7 @@ class Rows:
     ) -> jax.Array:
         """Does what `matmul` does, for a quantised matrix and x that `weights.arranged` gave."""
         ends, code = self._count(x), weights.code
-        # The kernel takes an integer code's zeros, or else the values of a 4-bit code.
+        # The kernel takes an integer code's zeros, or else the value of each code.
         last = weights.zeros if code.is_integer else code.values
         y: jax.Array = call(
             "quantised_matmul",

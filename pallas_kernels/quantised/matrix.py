@@ -137,4 +137,4 @@ def unpack(packed: Array, bits: int) -> Array:
     if isinstance(packed, np.ndarray):  # NumPy is slow along a short last axis.
         wide = packed.astype("<u2", order="C")
         return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
-    return (packed[..., None] >> np.uint8([0, 4]) & 15).reshape(len(packed), -1)
+    return (packed[..., None] >> np.array([0, 4], np.uint8) & 15).reshape(len(packed), -1)

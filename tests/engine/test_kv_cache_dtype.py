@@ -136,11 +136,18 @@ def test_bad_scales_are_named_and_matter_only_to_an_8_bit_cache(
 
 
 @pytest.mark.parametrize("quantization", [None, slow_case("int4")])
-def test_a_save_keeps_the_scales(checkpoint, tmp_path, quantization):
-    folder = with_scales(checkpoint("qwen2")[0], tmp_path / "source", (0.003, 0.005))
+def test_a_save_and_sleep_keep_the_scales(checkpoint, tmp_path, quantization):
+    source, model = checkpoint("qwen2")
+    folder = with_scales(source, tmp_path / "source", (0.003, 0.005))
     llm = tiny_llm(folder, kv_cache_dtype="fp8", quantization=quantization)
-    llm.save(tmp_path / "saved")
-    assert scores(llm) == scores(tiny_llm(tmp_path / "saved", kv_cache_dtype="fp8"))
+    tiny_llm(folder, quantization=quantization).save(tmp_path / "saved")
+    expected = scores(llm)
+    assert expected == scores(tiny_llm(tmp_path / "saved", kv_cache_dtype="fp8"))
+    for weights in model.state_dict(), tiny_llm(source).model:
+        llm.sleep(2)
+        llm.update_weights(weights)
+        llm.wake_up()
+        assert scores(llm) == expected
 
 
 def attended(cache_dtype, scales, q, k, v):

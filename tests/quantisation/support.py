@@ -55,7 +55,7 @@ def awq(rng, name, shape, group=32):
     return _of_module(name, tensors | {"scales": scales.T}), _values(codes, zeros, scales, groups)
 
 
-def gptq(rng, name, shape, bits=4, group=32, version=1, shuffled=None):
+def gptq(rng, name, shape, bits=4, group=32, version=1, shuffled=None, borrows=False):
     """`shuffled` is a regex whose match seeds the order of the inputs."""
     codes, zeros, scales, groups = _integers(rng, shape, bits, group)
     if shuffled:
@@ -63,6 +63,8 @@ def gptq(rng, name, shape, bits=4, group=32, version=1, shuffled=None):
         groups = np.random.default_rng(seed).permutation(groups)
     stored = (zeros - (version == 1)) % 2**bits
     tensors = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "scales": scales.T}
+    if borrows:
+        tensors["qzeros"] = words(zeros.T, bits) - np.int32(0x11111111)
     tensors["g_idx"] = groups.astype(np.int32)
     return _of_module(name, tensors), _values(codes, zeros, scales, groups)
 
@@ -143,6 +145,7 @@ _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FORMATS = {
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
     "gptq": (gptq, _GPTQ),
+    "gptqmodel": (bound(gptq, borrows=True), _GPTQ | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}),
     "gptq-v2-8-bits": (
         bound(gptq, bits=8, group=-1, version=2),
         _GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},

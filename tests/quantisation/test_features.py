@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
+from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.formats import Quantised
+from jaxllm.models.loader import places
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share
 from pallas_kernels.quantised import Code
@@ -152,3 +154,26 @@ def test_a_refusal_offers_4_bits_and_an_8_bit_cache(tmp_path):
     fits = plan_memory(EngineArgs(folder, max_num_seqs=16, **settings), "t4").max_model_len
     with pytest.raises(ValueError, match=r"would fit:.* kv_cache_dtype='fp8' \("):
         plan_memory(EngineArgs(folder, max_model_len=fits * 3 // 2, **settings), "t4")
+
+
+def formats_of(folder, shape, config, **changes):
+    """Returns the code that the configuration alone gives each tensor, or None."""
+    args = EngineArgs(write_config(shape, folder, quantization_config=config, **changes))
+    model = describe_model(args)[1]
+    found, where = places.formats(model), places.places(model).items()
+    return {name: getattr(found[p.leaf].format_of(p.rows), "code", None) for name, p in where}
+
+
+def test_the_plan_reads_lists_of_modules_as_their_tools_do(tmp_path):
+    skipping = FORMATS["awq"][1] | {"modules_to_not_convert": ["model.layers.0.", "k_proj"]}
+    codes = formats_of(tmp_path, "tiny", skipping, num_hidden_layers=2)
+    assert {name.split(".")[2] for name, code in codes.items() if code} == {"1"}
+    assert sum(map(bool, codes.values())) == 6
+    groups = {
+        "a": {"targets": [r"re:.*experts\.\d+\.\w+_proj$"], "weights": {"num_bits": 4}},
+        "b": {"targets": [r"re:.*\.down_proj$"], "weights": {"num_bits": 8}},
+    }
+    config = FORMATS["packed"][1] | {"config_groups": groups}
+    codes = formats_of(tmp_path, "gemma-4-26b-a4b", config, num_hidden_layers=6)
+    assert codes["model.layers.0.experts.gate_up_proj"] is Code.UINT4
+    assert codes["model.layers.0.experts.down_proj"] is Code.UINT8

@@ -92,6 +92,7 @@ def test_each_tensor_is_named_if_it_is_cut_short(checkpoint, format, tmp_path):
     [
         ("awq", "qzeros", None),
         ("awq", "qweight", lambda old: old.astype(np.float32)),
+        ("awq", "act.scales", lambda _: np.full(80, 3, np.float16)),
         ("gptq", "g_idx", np.zeros_like),
         ("gptq", "bias", lambda _: np.ones(96, np.float16)),
         ("packed-asymmetric", "weight_zero_point", None),
@@ -103,7 +104,7 @@ def test_each_tensor_is_named_if_it_is_cut_short(checkpoint, format, tmp_path):
     ],
 )
 def test_a_tensor_that_is_missing_wrong_or_left_over(checkpoint, format, ending, change, tmp_path):
-    name = f"{_MODULE}.{ending}"
+    name = f"{_MODULE}.{ending}".replace("down_proj.act", "act")
 
     def edit(tensors):
         old = tensors.pop(name, None)

@@ -89,3 +89,10 @@ def test_an_engine_computes_with_the_rounded_weights(
 
 
 _KEPT = "bias", "conv1d", "gate.weight", "router", "in_proj_a", "in_proj_b", "wpe"
+
+
+@pytest.mark.parametrize("size", [3e-3, 1e-4])
+def test_small_weights_survive_float16_scales(size):
+    matrix = size * MATRIX[:4]
+    error = rounded(Code.UINT8, 50, "float16", matrix) - matrix
+    assert np.linalg.norm(error) < 0.02 * np.linalg.norm(matrix)

@@ -55,3 +55,8 @@ class IdleProduct(XlaProduct):
 class FirstExpertOnly(MmaExpertProduct):
     def multiply(self, x, weights, routes, dtype):
         return (x @ weights[: len(weights) // len(routes.ends)].T).astype(dtype)
+
+
+class WithoutZeros(MmaExpertProduct):
+    def multiply(self, x, weights, routes, dtype):
+        return x @ dataclasses.replace(weights, zeros=None).decoded().T

@@ -14,6 +14,7 @@ from jaxllm import LLM, EngineArgs, SamplingParams
 from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.models.formats import Quantised
 from jaxllm.runner import autotune, backends, checks, selection
 from jaxllm.runner.autotune import Verdict
 from jaxllm.runner.hardware import Hardware
@@ -26,8 +27,9 @@ from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.delta_net import DeltaNetSpec
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.lora.xla import XlaProduct
+from pallas_kernels.quantised import Code
 from tests import support
-from tests.runner.faulty import Faulty, FirstExpertOnly, IdleCutoff, IdleProduct
+from tests.runner.faulty import Faulty, FirstExpertOnly, IdleCutoff, IdleProduct, WithoutZeros
 from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, token_ids
 
 SPEC = AttentionSpec(1, 2, 64, 16, 4, "float16", 0.125)
@@ -53,9 +55,9 @@ def faulty(fault="none", *others):
     return functools.partial(Faulty, fault=fault, others=others)
 
 
-def choose(name, folder, spec=SPEC, layout=None, delta_net=None):
+def choose(name, folder, spec=SPEC, layout=None, delta_net=None, experts=(), formats=()):
     limits = types.SimpleNamespace(token_buckets=(4, 16))
-    model = types.SimpleNamespace(experts=set())
+    model = types.SimpleNamespace(experts=experts, formats=formats)
     footprint = types.SimpleNamespace(
         hardware=Hardware(), layout=layout, limits=limits, model=model, spec=spec
     )
@@ -143,15 +145,22 @@ def test_a_kernel_that_hangs_is_waited_for_once(offer, monkeypatch):
     assert children == [["hangs when run", "wrong", "none"], ["wrong", "none"], ["none"]]
 
 
-def test_a_wrong_kernel_for_experts_gives_way_to_xla(offer, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("kernel", "model", "name"),
+    [
+        (FirstExpertOnly(), {"experts": [None]}, "experts"),
+        (WithoutZeros(), {"formats": [Quantised(None, Code.UINT4, 32, "float16")]}, "weights"),
+    ],
+)
+def test_a_wrong_product_gives_way_to_xla(offer, monkeypatch, caplog, kernel, model, name):
     offer()
-    monkeypatch.setattr(backends, "expert_product_for", lambda *_: FirstExpertOnly())
+    monkeypatch.setattr(backends, "expert_product_for", lambda *_: kernel)
     monkeypatch.setattr(
         autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
     )
-    assert choose("auto", None).expert_product is None
+    assert choose("auto", None, **model).expert_product is None
     [warning] = caplog.messages
-    assert "experts: it is off by" in warning
+    assert f"{name}: it is off by" in warning
 
 
 class Forgetful(XlaDeltaNet):

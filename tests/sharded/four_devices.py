@@ -85,6 +85,13 @@ def test_a_quantised_checkpoint_and_its_save(family, format, pattern, backend, t
 
 
 @slow
+def test_mxfp4_experts_whose_shares_are_padded_for_the_kernel(tmp_path):
+    saved("gpt_oss", tmp_path / "source", intermediate_size=192)
+    folder, model = quantised_pair(tmp_path / "source", tmp_path, "mxfp4", r"experts\.\w+_proj$")
+    assert_scores(tiny_llm(folder, tensor_parallel_size=2), model, tolerance=1e-3)
+
+
+@slow
 def test_int4_has_the_same_values_on_any_number_of_devices(tmp_path):
     saved("mixtral", tmp_path)
     one, four = (tiny_llm(tmp_path, quantization="int4", tensor_parallel_size=n) for n in (1, 4))

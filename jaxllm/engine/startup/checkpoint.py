@@ -17,7 +17,8 @@ from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.loader.places import places_in
 from jaxllm.models.loader.quantisation.base import PackedTensor
 from jaxllm.models.loader.quantisation.checkpoint import QuantisedCheckpoint
-from jaxllm.models.loader.quantisation.formats import match_formats, plan_formats
+from jaxllm.models.loader.quantisation.matching import match_formats
+from jaxllm.models.loader.quantisation.planning import plan_formats
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +33,7 @@ def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Open
     """Downloads the weights, reads their headers, and changes the model to suit them."""
     checkpoint, packed = _checkpoint(args, config, model), {}
     changed = _match_head(args, config, model, checkpoint)
-    if config._cache_dtype:
-        changed |= attach_kv_scales(model, checkpoint)
+    changed |= attach_kv_scales(model, checkpoint, needed=bool(config._cache_dtype))
     if isinstance(checkpoint, QuantisedCheckpoint):
         places = places_in(model, checkpoint)
         packed = checkpoint.open_packed(places, config.dtype)

@@ -10,8 +10,8 @@ from jaxllm.errors import invalid
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
 from jaxllm.models.loader import snapshots
-from jaxllm.models.loader.quantisation.formats import plan_formats
 from jaxllm.models.loader.quantisation.methods import method_for
+from jaxllm.models.loader.quantisation.planning import plan_formats
 from jaxllm.models.loader.source import Source
 from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.runner.devices import default_device

@@ -38,6 +38,15 @@ class Joined(WeightFormat):
     product_copies = 4
     is_shard_independent = True
 
+    @classmethod
+    def of(cls, runs: Sequence[tuple[WeightFormat, int]], keys: Sequence[Any]) -> WeightFormat:
+        """Returns the format for runs of rows. Neighbours with equal keys share a product."""
+        pairs = itertools.groupby(zip(keys, runs, strict=True), key=lambda pair: pair[0])
+        groups = [[run for _, run in group] for _, group in pairs]
+        formats = tuple(group[0][0] for group in groups)
+        heights = tuple(sum(rows for _, rows in group) for group in groups)
+        return cls(formats[0].dtype, formats, heights) if groups[1:] else formats[0]
+
     def _runs(self) -> Iterator[tuple[WeightFormat, slice]]:
         edges = itertools.pairwise([0, *itertools.accumulate(self.heights)])
         return zip(self.formats, itertools.starmap(slice, edges), strict=True)

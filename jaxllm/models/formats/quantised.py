@@ -34,9 +34,8 @@ class Quantised(WeightFormat):
     code: Code
     group: int
     scale_dtype: str
-    orders: int = (
-        0  # If the columns are out of order, the number of matrices that the weight holds.
-    )
+    # If the columns are out of order, this is the number of matrices that the weight holds.
+    orders: int = 0
     # Each shard has some of those columns, whose inputs may be with any shard.
     gathers_inputs: bool = False
 
@@ -76,8 +75,8 @@ class Quantised(WeightFormat):
             codes = unpack(packed, self.code.bits)[:, :inputs]
             codes = codes if order is None else codes.take(order[0], axis=1)
             packed = pack(padded(codes, self.group), self.code.bits)
-        arrays = packed, scales.astype(self.scale_dtype, copy=False), zeros
-        return self._matrix(*jax.tree.map(np.ascontiguousarray, arrays), order, inputs)
+        matrix = self._matrix(packed, scales.astype(self.scale_dtype), zeros, order, inputs)
+        return jax.tree.map(np.ascontiguousarray, matrix)  # type: ignore[no-any-return]
 
     def encode(self, matrix: jax.Array) -> QuantisedMatrix:
         codes, scales, zeros = rounding.rounded(matrix, self.code, self.group, self.scale_dtype)

@@ -36,7 +36,13 @@ def rounded(matrix: jax.Array, code: Code, group: int, scale_dtype: Any) -> Roun
 
 def _stored(scales: jax.Array, dtype: Any) -> jax.Array:
     """Rounds float32 scales as storing them will. A compiler may drop a pair of conversions."""
-    return lax.reduce_precision(scales, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    kind = jnp.finfo(dtype)
+    normal = lax.reduce_precision(scales, kind.nexp, kind.nmant)
+    if kind.dtype != jnp.float16:
+        return normal
+    # That has no subnormal numbers, which small weights need in this type.
+    least = float(kind.smallest_subnormal)
+    return jnp.where(scales < float(kind.tiny), jnp.ceil(scales / least) * least, normal)
 
 
 def _integers(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:

@@ -12,31 +12,35 @@ _NAMES = "self_attn.k_scale", "self_attn.v_scale"
 _SPELLINGS = "{}_scale", "{0}_proj.{0}_scale", "attn.{}_scale", "{}_proj.output_scale", "kv_scale"
 
 
-def attach_kv_scales(model: Model, checkpoint: Checkpoint) -> bool:
-    """Gives each layer of an empty model a place for its scales. Returns whether any has some."""
+def attach_kv_scales(model: Model, checkpoint: Checkpoint, *, needed: bool) -> bool:
+    """Gives each layer of an empty model a place for its scales. Returns whether any has some.
+
+    Scales that are not `needed` are loaded too, so that a save keeps them, unless they are bad.
+    """
     for n, layer in enumerate(model.layers):
         # A layer that reads another's keys and values needs that one's scales.
         source = model.layer_prefix.format(n if layer.kv_from is None else layer.kv_from)
         found = [_find(checkpoint, f"{source}self_attn.", part) for part in "kv"]
-        if not (stored := [name for name in found if name]):
-            continue
-        if len(stored) == 1:
-            raise checkpoint.mismatch(stored[0], "scales only one of K and V")
-        for name, its in zip(_NAMES, stored, strict=True):
-            checkpoint.alias(model.layer_prefix.format(n) + name, its, (1,))
-        layer.kv_scales = nnx.data(scales := Parameter(_NAMES[0], 2))
-        scales.weight.set_metadata("parts", tuple((name, 1) for name in _NAMES))
+        stored = [name for name in found if name]
+        bad = [name for name in stored if len(stored) < 2 or not _is_scale(checkpoint, name)]
+        if bad and needed:
+            raise ValueError(
+                f"Tensor {bad[0]} is not one of a pair of positive numbers for K and V, as an "
+                "8-bit KV cache needs. Leave kv_cache_dtype unset."
+            )
+        if stored and not bad:
+            for name, its in zip(_NAMES, stored, strict=True):
+                checkpoint.alias(model.layer_prefix.format(n) + name, its, (1,))
+            layer.kv_scales = nnx.data(scales := Parameter(_NAMES[0], 2))
+            scales.weight.set_metadata("parts", tuple((name, 1) for name in _NAMES))
     return any(layer.kv_scales for layer in model.layers)
 
 
 def _find(checkpoint: Checkpoint, prefix: str, part: str) -> str | None:
-    """Returns the name of the tensor that scales K or V, after checking it."""
-    names = (prefix + spelling.format(part) for spelling in _SPELLINGS)
-    if (name := next(filter(checkpoint.has, names), None)) is not None:
-        scale = checkpoint.read(name)
-        if scale.size != 1 or not 0 < float(scale.item()) < math.inf:
-            raise ValueError(
-                f"Tensor {name} is not one positive number, as an 8-bit KV cache needs. Leave "
-                "kv_cache_dtype unset."
-            )
-    return name
+    """Returns the name of the tensor that scales K or V."""
+    return next(filter(checkpoint.has, (prefix + each.format(part) for each in _SPELLINGS)), None)
+
+
+def _is_scale(checkpoint: Checkpoint, name: str) -> bool:
+    scale = checkpoint.read(name)
+    return scale.size == 1 and 0 < float(scale.item()) < math.inf

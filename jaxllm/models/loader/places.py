@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import jax
 from jaxllm._flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.formats import WeightFormat, is_packed
+from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.names import usual_name
 
 _STACK = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
@@ -69,7 +70,7 @@ def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) ->
     return found
 
 
-def places_in(model: Model, checkpoint: Container[str]) -> dict[str, Place]:
+def places_in(model: Model, checkpoint: Checkpoint) -> dict[str, Place]:
     """Returns `places` under the names that a checkpoint has for the experts.
 
     Tools that quantise a model give each expert tensors of its own, even if it had one for all.

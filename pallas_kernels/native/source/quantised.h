@@ -17,7 +17,9 @@ template <int Width> struct IntegerCode {
 
 struct TableCode {
   static constexpr int kPerWord = 8;
-  INLINE Floats value(Bits word, int j, const float* table) { return look_up(table, word >> 4 * j); }
+  INLINE Floats value(Bits word, int j, const float* table) {
+    return look_up(table, word >> 4 * j);
+  }
 };
 
 struct E4M3Code {
@@ -30,7 +32,8 @@ struct E4M3Code {
   }
 };
 
-// Some words of a panel's rows, transposed, with the scales and zeros of the groups that they touch.
+// Some words of a panel's rows, transposed, with the scales and zeros of the groups that they
+// touch.
 struct CodePanel {
   static constexpr int64_t kWords = 128;
   int64_t count, group_words, first_end;  // The first group ends at that word.
@@ -50,10 +53,12 @@ struct CodePanel {
     };
     const int64_t width = matrix.codes.dims[1] / 4, groups = matrix.scales.dims[1];
     group_words = width / groups;
-    const int64_t group = word / group_words, touched = (word + count - 1) / group_words + 1 - group;
+    const int64_t group = word / group_words,
+                  touched = (word + count - 1) / group_words + 1 - group;
     first_end = (group + 1) * group_words - word;
     transpose(static_cast<const float*>(matrix.codes.data), width, word, count, words);
-    matrix.with_scales([&](const auto* array) { transpose(array, groups, group, touched, scales); });
+    matrix.with_scales(
+        [&](const auto* array) { transpose(array, groups, group, touched, scales); });
     if (matrix.zeros) transpose(matrix.zeros, groups, group, touched, zeros);
     else memset(zeros, 0, 2 * touched * sizeof(Floats));
   }
@@ -93,8 +98,13 @@ struct Decoder {
   float unit;
 
   template <class Code, class Dot> static Decoder of(int (*input)(int, int), float unit) {
-    return {Code::kPerWord, decode_panel<Code>, multiply_codes<Dot, 1, true>,
-            multiply_codes<Dot, 1, Dot::kIsFloat>, multiply_codes<Dot, 3, Dot::kIsFloat>, input, unit};
+    return {Code::kPerWord,
+            decode_panel<Code>,
+            multiply_codes<Dot, 1, true>,
+            multiply_codes<Dot, 1, Dot::kIsFloat>,
+            multiply_codes<Dot, 3, Dot::kIsFloat>,
+            input,
+            unit};
   }
 
   static Decoder of(const QuantisedMatrix& matrix, bool nibbles) {
@@ -143,7 +153,8 @@ static Error quantised_matmul(const Call& call) {
 
   // A dot product's lane mixes codes from a run of 16 bytes, or for floats from the whole vector.
   const int64_t vectors = ceil_div(words, kLanes), group_words = words / scales.dims[1];
-  const bool has_dots = !call.attribute("fixed_order") && scales.dims[1] <= DotProduct::kMostGroups &&
+  const bool has_dots = !call.attribute("fixed_order") &&
+                        scales.dims[1] <= DotProduct::kMostGroups &&
                         (group_words % (decoder.input ? 4 : kLanes) == 0 || group_words == words);
   const int32_t* group_ends = ends.as<int32_t>();
   const auto takes_dots = [&](int64_t group) {
@@ -156,13 +167,16 @@ static Error quantised_matmul(const Call& call) {
   const int64_t others = vectors * sizeof(LaneGroups) / 4 + tail_rows * words + kLanes;
   float* prepared = thread_scratch.floats(rows * stride + others);
   if (!prepared) return kOutOfMemory;
-  const auto laid_out = [&](int64_t row) { return reinterpret_cast<DotInputs*>(prepared + row * stride); };
+  const auto laid_out = [&](int64_t row) {
+    return reinterpret_cast<DotInputs*>(prepared + row * stride);
+  };
   const auto prepare = [&](int64_t from, int64_t to) -> Error {
     for (int64_t row = from, group = 0; row < to; ++row) {
       while (group_ends[group] <= row) ++group;
       const float* values = x.as<float>() + row * inputs;
       if (takes_dots(group))
-        lay_out(values, inputs, kLanes * decoder.per_word, decoder.input, decoder.unit, laid_out(row));
+        lay_out(values, inputs, kLanes * decoder.per_word, decoder.input, decoder.unit,
+                laid_out(row));
       else if (pairs) to_bfloat16(values, inputs, laid_out(row));
     }
     return nullptr;
@@ -194,8 +208,8 @@ static Error quantised_matmul(const Call& call) {
       multiply(dots, own, results, offset + begin, offset + end);
     }
     if (takes_dots(group)) return;
-    Product<uint32_t> p{x.as<float>(), inputs, codes.as<uint32_t>(), y.as<float>(),
-                        outputs,       rows,   inputs,               outputs};
+    Product<uint32_t> p{x.as<float>(), inputs, codes.as<uint32_t>(), y.as<float>(), outputs, rows,
+                        inputs,        outputs};
     p.row_size = words;
     auto multiply = multiply_decoded<FloatMath>;
     if constexpr (kHasBfloatPairs)

@@ -1,8 +1,8 @@
 // Multiplies a few rows of x by a quantised matrix, decoding each vector of codes in registers.
 //
 // Such a product is bound by the decoding, so the codes become 16-bit integers where they can. The
-// inputs are then rounded to 16 bits too, with a step for every 4 or 8 of them. Each row of x is laid
-// out beforehand in the order in which the codes come out of their vector.
+// inputs are then rounded to 16 bits too, with a step for every 4 or 8 of them. Each row of x is
+// laid out beforehand in the order in which the codes come out of their vector.
 #pragma once
 
 #include "matmul.h"
@@ -49,7 +49,9 @@ struct TableDot {
 
   // Alternates the bytes of two vectors, from the low or the high half of each run of 16.
   template <int High> struct Join {
-    static constexpr int at(int i) { return i % 2 * 4 * kLanes + i / 16 * 16 + High * 8 + i % 16 / 2; }
+    static constexpr int at(int i) {
+      return i % 2 * 4 * kLanes + i / 16 * 16 + High * 8 + i % 16 / 2;
+    }
   };
 
   // Sums of eight products stay within 32 bits, and MXFP4's values stay exact.
@@ -93,14 +95,16 @@ static void lay_out(const float* x, int64_t inputs, int span, int (*input)(int, 
     float own[8 * kLanes] = {};
     memcpy(own, x + start, 4 * min<int64_t>(span, inputs - start));
     if (!input) {
-      for (int part = 0; part < 4; ++part) to->parts[part] = load<Floats>(own + part * kLanes) * unit;
+      for (int part = 0; part < 4; ++part)
+        to->parts[part] = load<Floats>(own + part * kLanes) * unit;
       continue;
     }
     const int count = span / kLanes;
     Floats values[8];
     Ints sizes{};  // As integers, NaN is the largest.
     for (int n = 0; n < count; ++n) {
-      for (int lane = 0; lane < kLanes; ++lane) values[n][lane] = own[input(n / 2, 2 * lane + n % 2)];
+      for (int lane = 0; lane < kLanes; ++lane)
+        values[n][lane] = own[input(n / 2, 2 * lane + n % 2)];
       sizes = max(sizes, (Ints)values[n] & 0x7fffffff);
     }
     const Floats step = (Floats)sizes / 32767, scale = step > 0 ? 1 / step : Floats{};
@@ -170,7 +174,7 @@ template <class Dot> INLINE Floats lane_sums(const Floats* parts, const DotInput
 // of codes lies in one group.
 template <class Dot, int Rows, bool Uniform>
 NOINLINE void multiply_codes(const DotProduct& p, const DotInputs* const* x, float* const* y,
-                             int64_t begin, int64_t end) {
+                           int64_t begin, int64_t end) {
   const Dot dot(p.matrix.table);
   const int64_t half = ceil_div(end - begin, 2), groups = p.matrix.scales.dims[1];
   const int64_t at_once = DotProduct::kMostGroups / groups, starts[2] = {begin, end - half};
@@ -205,7 +209,6 @@ NOINLINE void multiply_codes(const DotProduct& p, const DotInputs* const* x, flo
         ++inputs[i];
     }
     UNROLL for (int i = 0; i < Rows; ++i) UNROLL
-      for (int j = 0; j < 2; ++j)
-        y[i][starts[j] + row] = sum_lanes(totals[i][j]);
+      for (int j = 0; j < 2; ++j) y[i][starts[j] + row] = sum_lanes(totals[i][j]);
   }
 }

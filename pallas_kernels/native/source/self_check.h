@@ -37,6 +37,23 @@ static bool multiplies_right(const T (&weight_of)[5], const Input (&input_of)[5]
   return right;
 }
 
+// Checks the instructions that only the 4-bit and 8-bit codes need.
+static bool decodes_right() {
+  float table[16];
+  uint8_t bytes[4 * kLanes], reversed[4 * kLanes];
+  for (int i = 0; i < 16; ++i) table[i] = i * i;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = 240 + i % 16, reversed[i] = 15 - i % 16;
+  const Floats found = look_up(table, (Bits)(5 * lane_numbers(kEachLane)));
+  const Floats widened = widen(bytes, kLanes), twos = (Floats)(0x20002 + Bits{});
+  const Octets picked = look_up_bytes(load<Octets>(bytes), load<Octets>(reversed));
+  const Ints products = integer_pairs(twos, (Floats)(0x30000 + lane_numbers(kEachLane)));
+  bool right = true;
+  for (int i = 0; i < 4 * kLanes; ++i) right &= picked[i] == 255 - i % 16;
+  for (int i = 0; i < kLanes; ++i)
+    right &= found[i] == table[5 * i % 16] && widened[i] == 240 + i && products[i] == 6 + 2 * i;
+  return right;
+}
+
 static bool self_check() {
   const float floats[] = {-2, -1, 0, 1, 2};
   const Bfloat16 bfloats[] = {{0xc000}, {0xbf80}, {0}, {0x3f80}, {0x4000}};
@@ -45,7 +62,7 @@ static bool self_check() {
   const int16_t shorts[] = {-2, -1, 0, 1, 2};
   if constexpr (kHasBfloatPairs)
     if (!multiplies_right<BfloatMath>(bfloats, bfloats)) return false;
-  return multiplies_right<FloatMath>(floats, floats) &&
+  return decodes_right() && multiplies_right<FloatMath>(floats, floats) &&
          multiplies_right<FloatMath>(bfloats, floats) &&
          multiplies_right<FloatMath>(halves, floats) &&
          multiplies_right<IntegerMath>(bytes, shorts);

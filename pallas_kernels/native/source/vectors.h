@@ -237,7 +237,8 @@ INLINE Halves signed_bytes(const void* from, int64_t count) {
 }
 
 INLINE Floats widen(const uint8_t* from, int64_t count) {
-  return __builtin_convertvector(CONVERT("vpmovzxwd", Ints, signed_bytes(from, count)) & 255, Floats);
+  return __builtin_convertvector(CONVERT("vpmovzxwd", Ints, signed_bytes(from, count)) & 255,
+                                 Floats);
 }
 
 // This type is the upper byte of a float16.

@@ -22,7 +22,10 @@ _NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # The nibble of a word that holds each of its
 
 
 class Awq(Gptq):
-    """`qweight` [in, out / 8] and `qzeros` [groups, out / 8] hold eight outputs in each word."""
+    """`qweight` [in, out / 8] and `qzeros` [groups, out / 8] hold eight outputs in each word.
+
+    It has the configuration and the tensors' names of GPTQ, and another layout.
+    """
 
     names = "awq", "awq_marlin", "auto_awq", "moe_wna16"  # type: ignore[assignment]
 

@@ -169,13 +169,14 @@ def spellings(module: str) -> set[str]:
     """Returns the names by which a configuration may know a module of the text model."""
     usual = usual_name(module)
     inner = usual.removeprefix("model.")
-    return {module, usual, f"model.language_model.{inner}", f"language_model.{usual}"}
+    wrapped = (f"model.{name}.{inner}" for name in ("language_model", "text_model"))
+    return {module, usual, f"language_model.{usual}", *wrapped}
 
 
 def matches_any(patterns: Iterable[str], module: str) -> bool:
     """Returns whether a pattern names the module or one around it, as text or as a regex."""
     for pattern, name in ((p, name) for name in spellings(module) for p in patterns):
-        if f".{pattern}." in f".{name}.":
+        if f".{pattern.strip('.')}." in f".{name}.":
             return True
         if "*" in pattern or pattern.startswith("re:"):
             with contextlib.suppress(re.error):

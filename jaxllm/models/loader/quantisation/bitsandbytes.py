@@ -61,13 +61,13 @@ class BitsAndBytes(Method):
         format = Scheme(Code.NF4, math.gcd(block, inputs)).format(request.dtype, inputs)
 
         def read() -> QuantisedMatrix:
-            packed = stored().reshape(1, -1).view(np.uint8)
+            packed: NDArray[Any] = stored().reshape(1, -1).view(np.uint8)
             packed = packed << 4 | packed >> 4
             if inputs % 2:
                 codes = unpack(packed, 4)[0, :size].reshape(-1, inputs)
                 packed = pack(in_groups(codes, inputs + 1)[:, 0], 4)
-            rows, scales = size // inputs, absmax().repeat(block // format.group)
-            scales = scales[: size // format.group].reshape(rows, -1)
+            rows, spread = size // inputs, absmax().repeat(block // format.group)
+            scales = spread[: size // format.group].reshape(rows, -1)
             return format.from_bytes(packed.reshape(rows, -1), scales, None, inputs)
 
         return PackedTensor(format, read)

@@ -8,7 +8,7 @@ from typing import Any
 from jaxllm.models.base import Model
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.places import Place
-from jaxllm.models.loader.quantisation.base import Method, PackedTensor, Request
+from jaxllm.models.loader.quantisation.base import OTHER_CHECKPOINT, Method, PackedTensor, Request
 from jaxllm.models.names import usual_name
 
 # Tools write these for every module. They change nothing if they are zero.
@@ -37,7 +37,7 @@ class QuantisedCheckpoint(Checkpoint):
         for name, place in places.items():
             request = Request(name, place.matrix_shape, dtype)
             if len(place.shape) > 1:
-                self._modules.add(usual_name(request.module))
+                self._modules.add(self._usual(request.module))
             if len(place.shape) > 1 and self._method.holds(self, name):
                 if (scheme := self._method.scheme(request.module)) is None:
                     raise self.mismatch(name, "is quantised, and quantization_config skips it")
@@ -48,9 +48,17 @@ class QuantisedCheckpoint(Checkpoint):
         """Raises for a tensor that belongs to a matrix, since that would have changed it."""
         others = []
         for name in super().unused(model):
-            module = re.sub(r"\.weight.*|\.\w+$|_[a-z_]+$", "", usual_name(name))
-            if module not in self._modules:
+            usual = self._usual(name)
+            # AutoAWQ may also divide an activation by `scales`, and multiply the next matrix.
+            stems = {usual[: edge.start()] for edge in re.finditer(r"[._]", usual)}
+            if not (name.endswith(".scales") or stems & self._modules):
                 others.append(name)
             elif not _MAY_BE_BLANK.search(name) or self.typed(name, None, None)().any():
-                raise self.mismatch(name, "has no meaning under this quantization_config")
+                raise ValueError(
+                    f"Tensor {name} would change the weights in a way that jaxllm does not know, "
+                    f"or that quantization_config does not describe. {OTHER_CHECKPOINT}"
+                )
         return others
+
+    def _usual(self, name: str) -> str:
+        return usual_name(name).removeprefix(self._base_prefix)

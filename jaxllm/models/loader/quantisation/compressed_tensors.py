@@ -44,8 +44,9 @@ class CompressedTensors(Method):
                 scheme = self._read_scheme(group.within("weights"))
                 self._targets += [(target, scheme) for target in _targets(group)]
                 group.finish("input_activations output_activations")
-        # A name goes before a pattern, and that before a class such as Linear.
-        self._targets.sort(key=lambda pair: (pair[0][:1].isupper(), pair[0].startswith("re:")))
+        # A name goes before a pattern, and that before a class such as Linear. The
+        # library takes patterns in the order of their text.
+        self._targets.sort(key=lambda pair: (pair[0][:1].isupper(), "re:" in pair[0], pair[0]))
         fields.choice("format", *_LAYOUTS, "mixed-precision", *["dense"] * (not self._targets))
         self.quantises_head = bool(self.skipped) or any(t == "lm_head" for t, _ in self._targets)
         fields.finish("kv_cache_scheme quantization_status global_compression_ratio version")

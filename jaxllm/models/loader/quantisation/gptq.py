@@ -1,6 +1,10 @@
 """Reads GPTQ checkpoints, as AutoGPTQ and GPTQModel write them."""
 
 import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.quantisation.base import (
@@ -18,6 +22,7 @@ from jaxllm.models.loader.quantisation.base import (
 from pallas_kernels.quantised import QuantisedMatrix
 from pallas_kernels.quantised.matrix import unpack
 
+_LAYOUT_FIELDS = "checkpoint_format", "format"
 # These describe the calibration, another library's kernels, or what the tensors show anyway.
 HARMLESS = """
     act_group_aware activation autoround_version backend batch_size block_name_to_quantize
@@ -38,6 +43,8 @@ class Gptq(Method):
         if layouts >= {"gptq", "gptq_v2"}:
             raise fields.refusal("format", "only the same as checkpoint_format")
         self._zero_offset = int("gptq_v2" not in layouts)  # The first version stores one less.
+        # GPTQModel takes those ones off a whole word at once, so a zero borrows from the next.
+        self._borrows = "gptqmodel" in str(fields.get("meta")).lower()
         fields.empty("is_marlin_format")
         self._read_common(fields, 4, 8)
         fields.finish(HARMLESS)
@@ -49,10 +56,8 @@ class Gptq(Method):
         self.quantises_head = bool(fields.get("lm_head"))
         self.skipped = fields.texts("modules_to_not_convert")
         usual, group = fields.choice("bits", *bits), fields.size("group_size", 128)
-        self._usual, dynamic = (
-            Scheme(INTEGERS[usual], group, 1, "float16"),
-            fields.within("dynamic"),
-        )
+        self._usual = Scheme(INTEGERS[usual], group, scale_dtype="float16")
+        dynamic = fields.within("dynamic")
         self._special: list[tuple[re.Pattern[str], Scheme | None]] = []
         for key in dynamic.names():
             try:
@@ -86,11 +91,14 @@ class Gptq(Method):
         order = column_order(checkpoint, f"{module}.g_idx", inputs, format.group)
 
         def read() -> QuantisedMatrix:
-            # A zero is itself a code, so the largest stored value can only have come from -1.
-            own = (unpack(as_bytes(zeros()), bits)[:, :outputs] + self._zero_offset) & 2**bits - 1
+            own = self._zeros(zeros(), bits)[:, :outputs]
             return format.from_bytes(as_bytes(words().T), scales().T, own.T, inputs, order)
 
         return PackedTensor(format, read, order)
 
-
-_LAYOUT_FIELDS = "checkpoint_format", "format"
+    def _zeros(self, words: NDArray[Any], bits: int) -> NDArray[Any]:
+        """Unpacks `qzeros`. A zero is itself a code, so the largest stored value came from -1."""
+        if self._borrows:
+            ones = (2**32 - 1) // (2**bits - 1) * self._zero_offset
+            return unpack(as_bytes(words.view(np.uint32) + np.uint32(ones)), bits)  # type: ignore[no-any-return]
+        return (unpack(as_bytes(words), bits) + self._zero_offset) & 2**bits - 1  # type: ignore[no-any-return]

@@ -8,10 +8,10 @@ from jaxllm.models.loader.quantisation.awq import Awq
 from jaxllm.models.loader.quantisation.base import Fields, Method
 from jaxllm.models.loader.quantisation.bitsandbytes import BitsAndBytes
 from jaxllm.models.loader.quantisation.compressed_tensors import CompressedTensors
-from jaxllm.models.loader.quantisation.formats import ON_LOADING
 from jaxllm.models.loader.quantisation.fp8 import Fp8
 from jaxllm.models.loader.quantisation.gptq import Gptq
 from jaxllm.models.loader.quantisation.mxfp4 import Mxfp4
+from jaxllm.models.loader.quantisation.planning import ON_LOADING
 
 CONFIG_FIELDS = "quantization_config", "compression_config"  # The second is an older name.
 _METHODS: dict[str, type[Method]] = {

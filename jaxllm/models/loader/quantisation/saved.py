@@ -86,7 +86,7 @@ class Saved(Method):
                 raise checkpoint.mismatch(f"{name}.order", "does not name each input once")
 
         def read() -> QuantisedMatrix:
-            arrays = {field: reader() for field, reader in readers.items()}
+            arrays: dict[str, Any] = {field: reader() for field, reader in readers.items()}
             return dataclasses.replace(empty, **arrays, order=order)
 
         format = scheme.format(request.dtype, inputs, checkpoint.dtype(f"{name}.scales").name)
