@@ -82,11 +82,14 @@ class Forward:
         settings: Mapping[str, Any] | None = None,
         capture_layers: tuple[int, ...] = (),
         form: int = 0,
+        shares: bool = False,
+        draft_tokens: int = 0,
         **changes: Any,
     ) -> "Forward":
         """Compiles a step. `settings` are the engine's, and `changes` go to config.json.
 
         `form` counts among the backends' `forms`, so from 1 it may be a step of single tokens.
+        With `shares`, it is the form for shared prefixes, where a backend has one.
         """
         hardware = hardware_of(target)
         sizes: dict[str, Any] = {
@@ -99,13 +102,16 @@ class Forward:
             config, model = describe_model(args, hardware)
         shards = args.tensor_parallel_size
         placement = Placement(cards(target, shards), shards)
-        footprint, plan = plan_or_refuse(Sizing(args, config, model, shards, hardware, None))
+        sizing = Sizing(args, config, model, shards, hardware, None, draft_tokens=draft_tokens)
+        footprint, plan = plan_or_refuse(sizing)
         seqs, tokens = plan.max_num_seqs, plan.max_num_batched_tokens
         attentions = {}
         for kind, spec in footprint.specs.items():
             found = candidates(spec, hardware)
             attention = found.get(args.attention_backend) or next(iter(found.values()))
-            attentions[kind] = attention.forms(tokens, plan.max_model_len)[: form + 1][-1]
+            forms = attention.forms(tokens, plan.max_model_len)
+            forms = [each for each in forms if getattr(each, "shares", False) == shares] or forms
+            attentions[kind] = forms[: form + 1][-1]
         product = product_for("auto", slots, hardware) if slots else None
         net = delta_net_for(args.attention_backend, footprint)
         structure, weights = step.split_model(
@@ -116,6 +122,7 @@ class Forward:
             placement,
             expert_product=expert_product_for(args.attention_backend, footprint.model, hardware),
             delta_net=net and net.forms(tokens)[: form + 1][-1],
+            extra_draws=footprint.limits.extra_draws,
         )
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
@@ -227,12 +234,13 @@ def describe(build: Build) -> str:
     )
 
 
-def report_steps(target: str, shape: str, quantised: str | None, kv_cache_dtype: str) -> None:
+def report_steps(
+    target: str, shape: str, quantised: str | None, kv_cache_dtype: str, shares: bool
+) -> None:
     settings, config = {"kv_cache_dtype": kv_cache_dtype}, QUANTISED.get(quantised or "")
-    for tokens in (64, hardware_of(target).default_token_budget):
-        forward = Forward.compile(
-            target, shape, tokens, 0, settings, form=2, quantization_config=config
-        )
+    for tokens in (64,) if shares else (64, hardware_of(target).default_token_budget):
+        options: dict[str, Any] = {"form": 2, "shares": shares, "quantization_config": config}
+        forward = Forward.compile(target, shape, tokens, 0, settings, **options)
         build, layers = forward.build, len(forward.structure.layers)
         attention = type(forward.structure.attentions[0]).__name__
         print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
@@ -261,12 +269,13 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="report only these models")
     parser.add_argument("--quantised", choices=QUANTISED, help="the checkpoints' format")
     parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--shared-prefixes", action="store_true", help="that form of decode steps")
     args = parser.parse_args()
     if args.without_triton:
         sys.modules["jax.experimental.pallas.triton"] = None  # type: ignore[assignment]
     for target in args.cards:
         for shape in args.shapes or [MODELS[target]]:
-            report_steps(target, shape, args.quantised, args.kv_cache_dtype)
+            report_steps(target, shape, args.quantised, args.kv_cache_dtype, args.shared_prefixes)
         if not args.shapes:
             report_samplers(target)
 

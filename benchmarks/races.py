@@ -56,7 +56,7 @@ class Racer:
             text=True,
             start_new_session=True,
         )
-        self._next_report()
+        self.report = self._next_report()  # The latest.
         self.first_token_s = time.perf_counter() - begun
 
     def _next_report(self) -> Mapping[str, float]:
@@ -67,11 +67,11 @@ class Racer:
         self._log.seek(0)
         raise SystemExit(f"{self._process.args!r} failed:\n{self._log.read()[-3000:]}")
 
-    def attempt(self) -> float | None:
+    def attempt(self, line: str = "") -> float | None:
         """Runs one more pass, and returns its output tokens a second, or None if disturbed."""
         os.killpg(self._process.pid, signal.SIGCONT)
-        print(file=self._process.stdin, flush=True)
-        report = self._next_report()
+        print(line, file=self._process.stdin, flush=True)
+        self.report = report = self._next_report()
         return report["output_tokens_per_s"] if report["stolen"] <= _MAX_STOLEN else None
 
     def close(self) -> None:

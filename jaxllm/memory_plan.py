@@ -7,6 +7,7 @@ __all__ = ["MemoryPlan"]
 _PARTS = {
     "weights": "Weights",
     "adapters": "Adapter slots",
+    "drafter": "Drafter",
     "cache": "Cache",
     "sampler": "Sampler state",
     "steps": "Steps in flight",
@@ -34,14 +35,16 @@ class MemoryPlan:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_concurrency: float = 0.0  # How many requests of `max_model_len` the KV cache holds.
+    drafter: int = 0  # All that a model which drafts for speculation needs.
 
     @property
     def total(self) -> int:
         working = self.sampler + self.steps + self.temporaries
-        return self.weights + self.adapters + self.cache + working
+        return self.weights + self.adapters + self.drafter + self.cache + working
 
     def __repr__(self) -> str:
-        sizes = ((label, getattr(self, name)) for name, label in _PARTS.items())
+        shown = (name for name in _PARTS if name != "drafter" or self.drafter)
+        sizes = ((_PARTS[name], getattr(self, name)) for name in shown)
         return "\n".join(
             [
                 f"Memory plan for {self.device}",

@@ -38,7 +38,7 @@ class Histogram(Metric):
 
 @dataclasses.dataclass
 class Vector(Metric):
-    """Exists because vLLM's scripts test for it. No metric of jaxllm has this type."""
+    """Holds a count for each position of a draft."""
 
     values: list[int]
 

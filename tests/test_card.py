@@ -133,6 +133,13 @@ def test_every_stage_runs_on_a_cpu_without_the_optional_packages_or_the_network(
     starts = {r["stage"]: r["cache_misses"] for r in results_in(out) if "cache_misses" in r}
     assert starts["cold"] > 0 and starts["warm"] == 0
     summary = (out / "summary.md").read_text()
-    for column in "worst_gap", "roofline_ms", "output_tokens_per_s", "top_p_us", "tiling":
+    for column in (
+        "worst_gap",
+        "roofline_ms",
+        "output_tokens_per_s",
+        "top_p_us",
+        "tiling",
+        "gain_if",
+    ):
         assert column in summary
     assert {path.name for path in out.iterdir()} == {"log.txt", "results.jsonl", "summary.md"}

@@ -23,12 +23,15 @@ STEPS: Mapping[str, Seqs] = {
     "prefill 16 x 512": [(512, 512)] * 16,
     "decode 1 x 32k": [(1, 32768)],
     "decode 256 x 0.1-2k": [(1, 100 + 7 * i) for i in range(256)],
+    "decode 64 x 4k, shared": [(1, 4096)] * 64,
+    "drafts 8 x 8 x 2k": [(8, 2048)] * 8,
     "prefill 1 x 8k": [(8192, 8192)],
     "mixed 256 x 1k + 3 x 256": [(1, 1024)] * 256 + [(256, 256)] * 3,
     "decode 64 x 4k": [(1, 4096)] * 64,
     "decode 1 x 1k": [(1, 1024)],
 }
 SMALL_STEPS: Mapping[str, Seqs] = {"decode": [(1, 64)] * 4, "prefill": [(32, 32)]}
+_SHARED_POSITIONS = {"decode 64 x 4k, shared": 4000}  # All of such a step's sequences have these.
 SPECIAL_STEPS = "decode 256 x 1k", "prefill 16 x 512"  # For special layers and 8-bit caches.
 _MOST_LAYERS = 8
 
@@ -40,6 +43,7 @@ class Problem:
     spec: AttentionSpec
     seqs: Seqs
     free: int  # Bytes of the device's memory.
+    shared: int = 0  # The first positions that all the sequences have in common.
 
     @property
     def tokens(self) -> int:
@@ -58,6 +62,7 @@ class Problem:
     @property
     def kv_bytes(self) -> int:
         read = sum(min(n, q - 1 + (self.spec.window or n)) for q, n in self.seqs)
+        read -= (len(self.seqs) - 1) * self.shared
         return read * self.spec.page_bytes // self.spec.page_size
 
     @property
@@ -74,9 +79,12 @@ class Problem:
         queries = Queries(
             np.cumsum(counts, dtype=np.int32) - counts, counts, lengths - counts, rows
         )
-        backend = backend.form_for(queries, self.tokens)
         shape = (len(rows), -(-int(lengths.max()) // spec.page_size))
-        tables = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
+        tables = (
+            np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape).astype(np.int32)
+        )
+        tables[:, : self.shared // spec.page_size] = tables[0, : self.shared // spec.page_size]
+        backend = backend.form_for(queries, self.tokens, tables)
         kv_cache, stored = backend.kv_cache_type(tables.size), jax.jit(spec.stored)
         kv_caches = [
             stored(normal(kv_cache.shape, spec.dtype, i)).view(kv_cache.dtype)
@@ -89,7 +97,7 @@ class Problem:
         def layers(q: jax.Array, kv_caches: list[jax.Array], *step: jax.Array | None) -> jax.Array:
             return functools.reduce(lambda q, p: jax.jit(backend.attend)(q, p, *step), kv_caches, q)
 
-        step = jax.device_put((tables.astype(np.int32), backend.list_work(queries, self.tokens)))
+        step = jax.device_put((tables, backend.list_work(queries, self.tokens, tables)))
         return functools.partial(layers, q, kv_caches, *step, sinks)
 
     def cudnn(self) -> Callable[[], jax.Array]:
@@ -128,10 +136,11 @@ def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     for shape, label, cache_dtype in cases:
         spec = dataclasses.replace(attention_spec(shape, machine.dtype), cache_dtype=cache_dtype)
         seqs = steps[label]
-        problem = Problem(spec, seqs, machine.free)
+        problem = Problem(spec, seqs, machine.free, _SHARED_POSITIONS.get(label, 0))
         makers: list[Callable[[], Callable[[], jax.Array]]]
         if name == "cudnn":
-            serves = len(set(seqs)) == 1 and shape == usual and not cache_dtype
+            alike = len(set(seqs)) == 1 and seqs[0][0] in (1, seqs[0][1]) and not problem.shared
+            serves = alike and shape == usual and not cache_dtype
             makers = [problem.cudnn] if serves else []
         else:
             backend = candidates(spec, machine.hardware).get(name)

@@ -23,6 +23,7 @@ from jaxllm.runner.memory import bytes_of
 from jaxllm.sampling_params import RequestOutputKind
 
 _TIMED_STEPS = 64
+_DRAFT = 7
 _PHASES = {
     "describe_s": (model_config, "describe_model"),
     "kernel_checks_s": (build, "choose_kernels"),
@@ -48,6 +49,7 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
             stack.enter_context(_timed(owner, name, phase, times))
         model = write_config(machine.shape, folder)
         options: dict[str, Any] = {"dtype": machine.dtype, "attention_backend": backend}
+        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": _DRAFT}
         args = EngineArgs(model, load_format="dummy", skip_tokenizer_init=True, **options)
         engine = LLMEngine(args)
     yield {"shape": machine.shape, "backend": backend, **times}
@@ -66,7 +68,10 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
     yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
     if steps:
         yield _memory(engine)
-        yield from _decode_steps(engine, machine)
+        with mock.patch.object(engine._core, "speculator", None):
+            yield from _decode_steps(engine, machine)
+            yield _shared_prefix(engine, machine)
+        yield from _drafts(engine, machine)
         yield _memory(engine)
 
 
@@ -115,13 +120,43 @@ def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
         yield {"sequences": batch, "context": round(length), **times}
 
 
-def steady_step(engine: LLMEngine, batch: int, context: int) -> tuple[float, float]:
+def _shared_prefix(engine: LLMEngine, machine: Machine) -> Result:
+    """Times steps whose sequences all have one prompt, to set beside those with their own."""
+    batch, context = (4, 80) if machine.small else (64, 1024)
+    taken, length = steady_step(engine, batch, context, shared=True)
+    return {"sequences": batch, "context": round(length), "shared_prefix_step_ms": taken * 1e3}
+
+
+def _drafts(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
+    """Times requests that only repeat a token, so that every draft is right, with and without."""
+    length, kind = 32 if machine.small else 256, RequestOutputKind.FINAL_ONLY
+    params = SamplingParams(max_tokens=length, logit_bias={20: 100}, output_kind=kind)
+
+    def seconds(batch: int) -> float:
+        begun = time.perf_counter()
+        for n in range(batch):
+            engine.add_request(str(n), [21 + n] + [20] * 8, params)
+        while engine.has_unfinished_requests():
+            engine.step()
+        return time.perf_counter() - begun
+
+    for batch in (1,) if machine.small else (1, 8):
+        drafted = min(seconds(batch) for _ in range(2))
+        with mock.patch.object(engine._core, "speculator", None):
+            plain = min(seconds(batch) for _ in range(2))
+        yield {"sequences": batch, "draft_tokens": _DRAFT, "gain_if_all_accepted": plain / drafted}
+
+
+def steady_step(
+    engine: LLMEngine, batch: int, context: int, *, shared: bool = False
+) -> tuple[float, float]:
     """Returns the seconds of a step once every request decodes, and the mean context then."""
     rng, names = np.random.default_rng(batch), [str(i) for i in range(batch)]
     kind = RequestOutputKind.FINAL_ONLY
     params = SamplingParams(temperature=0.6, max_tokens=None, ignore_eos=True, output_kind=kind)
-    for name in names:
-        engine.add_request(name, rng.integers(20, 500, context).tolist(), params)
+    prompts = rng.integers(20, 500, (batch, context)).tolist()
+    for name, prompt in zip(names, prompts, strict=True):
+        engine.add_request(name, prompts[0] if shared else prompt, params)
     samples = [engine._core.requests[name].sequences[0] for name in names]
     while min(len(sample.output) for sample in samples) < 8:
         engine.step()

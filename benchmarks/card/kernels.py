@@ -25,6 +25,8 @@ Errors = Iterator[tuple[str, float, float]]  # Each case's name, its error and i
 
 # The layers that are also checked with an 8-bit KV cache. `--small` takes only the first.
 _FLOAT8_LAYERS = ("qwen2.5-0.5b", E5M2), ("llama-3.1-8b", E4M3), ("gemma-4 full", E4M3)
+_SHARING = [(1, 700), (2, 650), (1, 641), (1, 660), (5, 300), (1, 270), (1, 9)]
+_SHARED_PAGES = [0, 40, 40, 40, 0, 16, 0]  # Those in common with the sequence before.
 
 
 def check(machine: Machine, kernel: str) -> Iterator[Result]:
@@ -62,6 +64,9 @@ def _attention(machine: Machine, name: str) -> Errors:
                 case = attention_reference.Case.random(spec, its_seqs, tokens)
                 tolerance = attention_reference.TOLERANCE[machine.dtype]
                 yield f"{label}, {tokens} tokens", case.error(backend), tolerance
+            if its_steps is steps:
+                case = attention_reference.Case.random(spec, _SHARING, 32, _SHARED_PAGES)
+                yield f"{label}, drafts and shared prefixes", case.error(backend), tolerance
 
 
 def _adapters(machine: Machine, name: str) -> Errors:

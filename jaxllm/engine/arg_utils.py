@@ -106,6 +106,13 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     logprobs_mode: str = "raw_logprobs"
     logits_processors: Any = None
 
+    speculative_config: Any = None
+    spec_method: Any = None  # These five are shorthands for its keys, and older names.
+    spec_model: Any = None
+    spec_tokens: int | None = None
+    speculative_model: Any = None
+    num_speculative_tokens: int | None = None
+
     enable_lora: bool = False
     max_loras: int = 8
     max_lora_rank: int = 16

@@ -16,15 +16,18 @@ from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.restrictions import logits_edits
+from jaxllm.engine.speculation.build import start_speculator
+from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.engine.startup import build, model_config
+from jaxllm.engine.startup.drafter import describe_speculation
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.devices import outside_any_mesh
-from jaxllm.runner.model_runner import ModelRunnerOutput
+from jaxllm.runner.model_runner import ModelRunner, ModelRunnerOutput
 from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.sampling import settings
-from jaxllm.scheduler.output import SchedulerOutput
+from jaxllm.scheduler.output import SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.scheduler import Scheduler
 
 _PAUSE_POLL_SECONDS = 0.01
@@ -51,8 +54,19 @@ class EngineCore:
         config, model = model_config.describe_model(args)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
+        speculation = describe_speculation(args, config, model)
+        self.speculator: Speculator | None = None
         with outside_any_mesh():
-            self.model_runner, config = build.start_runner(args, config, model, kernels, notices)
+            runner, config = build.start_runner(args, config, model, kernels, notices, speculation)
+            if speculation:
+                self.speculator = start_speculator(
+                    speculation, runner, self.tokenizer, kernels, notices
+                )
+        self.model_runner = runner
+        self.runners: list[ModelRunner] = [runner]  # The second, if any, is that of a drafter.
+        if self.speculator:
+            self.runners += filter(None, [self.speculator.proposer.runner])
+            self.statistics.expect_drafts(self.speculator.config.num_speculative_tokens)
         self.config = config = dataclasses.replace(config, model=self.args.model)
         store, eos_ids = self.model_runner.store, self.generation.eos_ids
         self.input_processor = InputProcessor(args, config, source, store, self.tokenizer, eos_ids)
@@ -67,7 +81,8 @@ class EngineCore:
         self._pending: tuple[SchedulerOutput[Any], ModelRunnerOutput] | None = None
         self._withdrawn: list[OutputQueue] = []  # Queues whose requests have yet to be aborted.
         # This frees the device even if a cycle of unfinished requests holds the model runner.
-        weakref.finalize(self, self.model_runner.close).atexit = False
+        for runner in self.runners:
+            weakref.finalize(self, runner.close).atexit = False
 
     def step(self) -> None:
         """Runs one step, and leaves each output in its request's queue."""
@@ -75,15 +90,21 @@ class EngineCore:
         self.lock.run(self._step, mutates=True)
 
     def _step(self) -> None:
-        if (scheduled := self.scheduler.schedule()) is None:
+        speculator = self.speculator
+        if speculator and self._pending and speculator.is_worth_waiting(self.scheduler):
+            self._finish_pending()
+        if (scheduled := self.scheduler.schedule(None if self._pending else speculator)) is None:
             self._finish_pending()
             return
         self.statistics.record_step(scheduled)
         forward = self.model_runner.execute_model(scheduled)  # This does not wait for the device.
         rejected = self._finish_pending()  # This processes the previous step while the device runs.
         scheduled = scheduled.without_sampling(rejected)
-        self._pending = scheduled, self.model_runner.sample_tokens(forward, logits_edits(scheduled))
-        if not self.args.async_scheduling:
+        output = self.model_runner.sample_tokens(forward, logits_edits(scheduled))
+        self._pending = scheduled, output
+        if speculator:
+            speculator.proposer.follow(scheduled, forward, output, self.scheduler)
+        if scheduled.drafts or not self.args.async_scheduling:
             self._finish_pending()
 
     def _finish_pending(self) -> set[Any]:
@@ -92,8 +113,14 @@ class EngineCore:
             return set()
         (scheduled, output), self._pending = self._pending, None
         updates = self.output_processor.process(scheduled, output)
-        self.scheduler.update_from_output(updates)
+        self.scheduler.drop_drafts(scheduled.drafts)
+        self._update(updates)
         return updates.rejected
+
+    def _update(self, updates: SequenceUpdates[Any]) -> None:
+        self.scheduler.update_from_output(updates)
+        if self.speculator and updates.finished:
+            self.speculator.finish(updates.finished)
 
     @property
     def requests(self) -> dict[str, Request]:
@@ -131,7 +158,7 @@ class EngineCore:
         if not report:
             waiting = self.output_queue.outputs
             waiting[:] = [output for output in waiting if output.request_id not in request_ids]
-        self.scheduler.update_from_output(self.output_processor.abort(request_ids, report=report))
+        self._update(self.output_processor.abort(request_ids, report=report))
 
     def withdraw(self, output_queue: OutputQueue) -> None:
         """Aborts a caller's requests. The garbage collector may call this during a step."""
@@ -181,6 +208,9 @@ class EngineCore:
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()
         tasks = self.model_runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
+        tasks += [
+            task for runner in self.runners[1:] for task in runner.warmup_tasks(generates=True)
+        ]
         with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
                 self.lock.run(task, mutates=True)
@@ -189,6 +219,8 @@ class EngineCore:
     def reset_scheduler(self) -> None:
         """Forgets every page of the KV cache. The host has all tokens, so requests recompute."""
         self._pending, self.scheduler = None, self.scheduler.emptied()
+        if self.speculator:
+            self.speculator.reset()
         for request in self.requests.values():
             for seq in request.sequences:
                 self.scheduler.add(seq)
@@ -199,8 +231,8 @@ class EngineCore:
         # This also records the requests that ended just before the exception.
         self.output_processor.abort(half_aborted, report=True)
         self.reset_scheduler()
-        if "kv_cache" not in self.asleep:
-            self.model_runner.reset()
+        for runner in self.runners if "kv_cache" not in self.asleep else ():
+            runner.reset()
 
     def close(self) -> None:
         """Closes the engine. From a signal handler, that takes effect when the step ends."""
@@ -211,7 +243,10 @@ class EngineCore:
         self._pending = None
         self.requests.clear()
         self.output_queue.take()
-        self.model_runner.close()
+        if self.speculator:
+            self.speculator.reset()
+        for runner in self.runners:
+            runner.close()
 
     def check_open(self) -> None:
         if self.closed:

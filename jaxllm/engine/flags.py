@@ -58,6 +58,7 @@ _HELP = {
         "scheduling_policy": "fcfs ignores priorities",
         "async_scheduling": "schedule the next step while the device runs",
         "batch_invariant": "give the same bits in any batch, more slowly",
+        "speculative_config": 'drafts that change no token, such as {"method": "ngram"}',
         "attention_backend": "native, xla, mosaic, wgmma, triton or interpret",
         "compilation_cache": "keep compiled programs between runs",
     },

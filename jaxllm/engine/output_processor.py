@@ -17,6 +17,7 @@ from jaxllm.engine.requests.sequence import GenerationSequence, Snapshot
 from jaxllm.runner.model_runner import ModelRunnerOutput
 from jaxllm.runner.prompt_outputs import PromptOutput
 from jaxllm.scheduler.output import PromptSpan, SchedulerOutput, SequenceUpdates
+from jaxllm.scheduler.sequence import common_length
 
 # A sequence, its new token, and its row of the model runner's output.
 _Sampled = tuple[Any, int, int]
@@ -47,7 +48,7 @@ class OutputProcessor:
             if not span.seq.finish_reason:
                 self._process_prompt_span(span, wait(), updates)
         if output.tokens is not None:
-            self._process_tokens(scheduled.sampled, output, updates)
+            self._process_tokens(scheduled, output, updates)
         self._record_ends()
         return updates
 
@@ -90,12 +91,14 @@ class OutputProcessor:
 
     def _process_tokens(
         self,
-        sequences: list[GenerationSequence | None],
+        scheduled: SchedulerOutput[Any],
         output: ModelRunnerOutput,
         updates: SequenceUpdates[Any],
     ) -> None:
         appended, rest = [], []
         tokens = np.asarray(output.tokens).tolist()
+        sequences = _verified(scheduled, tokens) if scheduled.drafts else scheduled.sampled
+        lengths = [len(span.seq.output) for span in scheduled.drafts]
         for row, (seq, token) in enumerate(zip(sequences, tokens, strict=False)):
             if seq is None or seq.finish_reason:  # It may have ended while its token was made.
                 continue
@@ -106,18 +109,20 @@ class OutputProcessor:
             else:
                 rest.append((seq, token, row))
         if rest:
-            self._append_and_deliver(rest, output, updates)
-        appended += [seq for seq, _, _ in rest if seq not in updates.rejected]
+            appended += self._append_and_deliver(rest, output, updates)
+        for span, length in zip(scheduled.drafts, lengths, strict=True):
+            accepted = common_length(span.tokens, span.seq.output[length:])
+            self._statistics.record_draft(len(span.tokens), accepted)
         self.generated_tokens += len(appended)
         self._statistics.record_tokens(appended)
 
     def _append_and_deliver(
         self, sampled: list[_Sampled], output: ModelRunnerOutput, updates: SequenceUpdates[Any]
-    ) -> None:
+    ) -> list[GenerationSequence]:
         """Appends tokens that may need text, logprobs or a stop, and delivers what is due.
 
-        An exception takes back the tokens whose outputs were not delivered. Sampling is a function
-        of the position, so the same ones come again.
+        It returns the sequence of each token that it took. An exception takes back the tokens whose
+        outputs were not delivered. Sampling is a function of the position, so they come again.
         """
         if output.logprobs or output.hidden_states:
             logprobs, hidden_states = jax.device_get((output.logprobs, output.hidden_states))
@@ -125,23 +130,29 @@ class OutputProcessor:
         undelivered: dict[GenerationRequest, dict[GenerationSequence, Snapshot]] = {}
         for seq, _, _ in sampled:
             undelivered.setdefault(seq.request, {})[seq] = seq.snapshot()
+        appended = []
         try:
-            changed: dict[GenerationRequest, list[GenerationSequence]] = {}
+            changed: dict[GenerationRequest, dict[GenerationSequence, None]] = {}
             for seq, token, row in sampled:
+                if seq.finish_reason or seq in updates.rejected:  # Its draft goes no further.
+                    continue
                 if not seq.accepts(token):
                     updates.rejected.add(seq)
-                elif seq.append(token, output, row):
-                    changed.setdefault(seq.request, []).append(seq)
+                    continue
+                appended.append(seq)
+                if seq.append(token, output, row):
+                    changed.setdefault(seq.request, {})[seq] = None
                     if seq.finish_reason:
                         updates.finished.append(seq)
             for request, sequences in changed.items():
-                self._deliver(request, request.outputs(sequences), last=request.finished)
+                self._deliver(request, request.outputs([*sequences]), last=request.finished)
                 del undelivered[request]
         except BaseException:
             for request, snapshots in undelivered.items():
                 if request not in self._unrecorded:
                     request.restore(snapshots)
             raise
+        return appended
 
     def _deliver(self, request: Request, outputs: list[Any], *, last: bool) -> None:
         """Queues outputs. No Ctrl-C can come between the last one and the request's removal."""
@@ -150,3 +161,13 @@ class OutputProcessor:
             del self.requests[request.input.request_id]
             self._unrecorded[request] = None
             request.output_queue.unfinished.discard(request.input.request_id)
+
+
+def _verified(scheduled: SchedulerOutput[Any], tokens: list[int]) -> list[Any]:
+    """Returns `scheduled.sampled` with None for each draw that follows a wrong draft token."""
+    sequences = scheduled.sampled[:]
+    for span in scheduled.drafts:
+        row = span.index + 1 + common_length(span.tokens, tokens[span.index :])
+        while row < len(sequences) and sequences[row] is span.seq:
+            sequences[row], row = None, row + 1
+    return sequences

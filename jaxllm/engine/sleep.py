@@ -32,8 +32,10 @@ def _release(core: EngineCore, level: int) -> None:
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
         core.reset_scheduler()
-        core.model_runner.release()
-        core.model_runner.store.release(keep=level == 1)
+        for runner in core.runners:
+            runner.release()
+            # No trainer gives a drafter's weights back, so the host always keeps those.
+            runner.store.release(keep=level == 1 or runner is not core.model_runner)
 
 
 def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
@@ -45,10 +47,11 @@ def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:
 
 
 def _restore(core: EngineCore, tags: Collection[str]) -> None:
-    if "weights" in tags:
-        core.model_runner.store.restore()
-    if "kv_cache" in tags and "kv_cache" in core.asleep:
-        core.model_runner.reset()
+    for runner in core.runners:
+        if "weights" in tags:
+            runner.store.restore()
+        if "kv_cache" in tags and "kv_cache" in core.asleep:
+            runner.reset()
     core.asleep.difference_update(tags)
     if tags and core.asleep == {"scheduling"}:  # With all memory back, scheduling resumes too.
         core.asleep.clear()

@@ -77,10 +77,6 @@ _IGNORED = {
         prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
         async_scheduling_depth renderer_num_workers shutdown_timeout
     """,
-    "speculation": """
-        speculative_config speculative_model num_speculative_tokens spec_method spec_model
-        spec_tokens per_request_spec_decode_metrics
-    """,
     "memory": """
         swap_space cpu_offload_gb cpu_offload_params offload_backend offload_group_size
         offload_num_in_group offload_prefetch_step offload_params enable_extensible_kv_cache
@@ -130,6 +126,7 @@ _IGNORED = {
         kv_cache_metrics kv_cache_metrics_sample custom_histogram_buckets cudagraph_metrics
         enable_layerwise_nvtx_tracing enable_mfu_metrics enable_logging_iteration_details
         jit_monitor_mode jit_monitor_verbose profiler_config logging_config
+        per_request_spec_decode_metrics
     """,
 }
 IGNORED = tuple(name for names in _IGNORED.values() for name in names.split())

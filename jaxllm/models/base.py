@@ -174,6 +174,8 @@ class Model(nnx.Module):
     token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
     has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
+    # Whether it is a head of another model, whose hidden states and `vocab_tables` it is given.
+    borrows_tables: ClassVar[bool] = False
 
     dimensions: ModelDims
     stem: InputEmbedding

@@ -31,6 +31,7 @@ class Blueprint:
     ) -> None:
         """Takes one shard's model, whose weights are still only shapes."""
         self.dimensions, self._generates = model.dimensions, model.generates
+        self._takes_states = model.borrows_tables
         self.placement, self.hardware = placement, footprint.hardware
         self.limits, self.layout = footprint.limits, footprint.layout
         self.fixed_order = footprint.spec.fixed_order
@@ -45,27 +46,25 @@ class Blueprint:
             native=self.hardware.native,
             expert_product=kernels.expert_product,
             delta_net=kernels.delta_net,
+            extra_draws=self.limits.extra_draws,
         )
         self.programs = Programs(self.structure, on_gpu=self.hardware.is_gpu)
-        kept, seqs = slice(-1 if self.fixed_order else 0, None), self.limits.max_seqs
-        self.row_buckets = self.hardware.buckets(seqs, footprint.spec.dtype)[kept]
-        self.chunk_buckets = self.hardware.buckets(chunk_rows(seqs), footprint.spec.dtype)[kept]
+        kept, draws = slice(-1 if self.fixed_order else 0, None), self.limits.max_draws
+        self.row_buckets = self.hardware.buckets(draws, footprint.spec.dtype)[kept]
+        self.chunk_buckets = self.hardware.buckets(chunk_rows(draws), footprint.spec.dtype)[kept]
 
     def packings(self) -> list[Packing]:
         """Lists each bucket's usual forward pass, then those with other forms of the backends."""
         ranked, attentions, net = [], self.structure.attentions, self.structure.delta_net
         for tokens in self.limits.token_buckets:
-            forms: list[Any] = [
-                each.forms(tokens, self.limits.max_model_len) for each in attentions
-            ]
-            forms.append(net.forms(tokens) if net else [None])
+            forms = [each.forms(tokens, self.limits.max_model_len) for each in attentions]
+            usual, decoding = self.structure.packing(tokens), net and net.forms(tokens)[-1]
+            ranked.append((-1, usual))
             for rank in range(max(map(len, forms))):
-                *chosen, last = (each[min(rank, len(each) - 1)] for each in forms)
-                usual = self.structure.packing(tokens)
-                ranked.append(
-                    (rank, dataclasses.replace(usual, attentions=(*chosen,), delta_net=last))
-                )
-        return [packing for _, packing in sorted(ranked, key=lambda pair: pair[0])]
+                chosen = tuple(each[min(rank, len(each) - 1)] for each in forms)
+                special = dataclasses.replace(usual, attentions=chosen, delta_net=decoding)
+                ranked.append((rank, special))
+        return [*dict.fromkeys(packing for _, packing in sorted(ranked, key=lambda pair: pair[0]))]
 
     def lowerings(self, weight_types: list[Any], *, every: bool) -> list[Lowering]:
         """Lists programs for plain generation, smallest first, for weights of these types.
@@ -89,7 +88,11 @@ class Blueprint:
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
             last_sampled = self._type(limits.max_seqs)
-            arguments = (), weights, cache, last_sampled, packing.blank()
+            arguments = [(), weights, cache, last_sampled, packing.blank()]
+            if self._takes_states:
+                arguments.append(
+                    self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
+                )
             return self.programs.lower_forward(packing, *arguments)
 
         packings, buckets = self.packings(), limits.token_buckets
@@ -106,17 +109,19 @@ class Blueprint:
 
     def _samplers(self, rows: int, head: Any, every: bool) -> Iterator[Lowering]:
         """Lists the head and the samplers for a bucket of sampled rows."""
-        seqs, dims = self.limits.max_seqs, self.dimensions
-        hidden, count = self._type(seqs, dims.final_width, dtype="float32"), np.zeros(1, np.int32)
+        seqs, draws, dims = self.limits.max_seqs, self.limits.max_draws, self.dimensions
+        hidden, count = self._type(draws, dims.final_width, dtype="float32"), np.zeros(1, np.int32)
         logits = self._type(rows, dims.vocab, dtype="float32")
-        types = logits, self._type(seqs, DRAW_WORDS + settings.WORDS), self._type(seqs)
-        floors = self._type(rows, dtype="float32") if self.fixed_order else None
+        types = logits, self._type(draws, DRAW_WORDS + settings.WORDS), self._type(seqs)
+        earlier = (
+            (self._type(rows), self._type(rows, dtype="float32")) if self.fixed_order else None
+        )
         yield functools.partial(_lowered, self.programs.logits, rows, head, hidden, count)
         if self.hardware.native:
             yield functools.partial(_lowered, step.draw_natively, *types)
         elif every:
             for mode in Mode:
-                yield functools.partial(_lowered, step.draw, mode, *types, self.cutoff, floors)
+                yield functools.partial(_lowered, step.draw, mode, *types, self.cutoff, earlier)
 
     def _type(self, *shape: int, dtype: str = "int32") -> Any:
         return self.placement.shared_type(jax.ShapeDtypeStruct(shape, dtype))

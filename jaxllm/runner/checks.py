@@ -27,7 +27,8 @@ from pallas_kernels.quantised.reference import Layout
 Timings = list[list[float | None]]
 
 # The checked step has a sequence for each (query tokens, context length including them).
-_CHECKED = (1, 700), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17)
+_CHECKED = (1, 700), (2, 530), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17)
+_SHARED_POSITIONS = 512  # The second starts with so many of the first's.
 _TIMED_PROMPT = 512
 
 
@@ -190,7 +191,11 @@ class _Step:
         programs = [self.program(variant) for variant in variants]
         if all(isinstance(program, Exception) for program in programs):
             raise programs[0]
-        case = attention_reference.Case.random(self._spec, self._checked, self._tokens)
+        shared = [
+            _SHARED_POSITIONS // self._spec.page_size * (each == _CHECKED[1])
+            for each in self._checked
+        ]
+        case = attention_reference.Case.random(self._spec, self._checked, self._tokens, shared)
         return [
             None if isinstance(program, Exception) else self._checked_and_timed(each, case)
             for each, program in zip(variants, programs, strict=True)
@@ -203,7 +208,8 @@ class _Step:
         )
         tables = _padded(case.tables, self._table_shape)
         sinks = jax.device_put(case.sinks)
-        out = attend(q, kv_cache, tables, variant.list_work(case.queries, self._tokens), sinks)
+        listed = variant.list_work(case.queries, self._tokens, case.tables)
+        out = attend(q, kv_cache, tables, listed, sinks)
         _require(case.error_of(out), attention_reference.TOLERANCE[self._spec.dtype])
 
         pages = np.random.default_rng(0).permutation(self._pages).astype(np.int32)

@@ -72,6 +72,16 @@ class Hardware:
         """
         return 96 if self.is_gpu else sys.maxsize if self.native else 16
 
+    @property
+    def byte_cost(self) -> float:
+        """Returns how many multiplications take as long as reading a byte of the weights."""
+        return 64 if self.is_gpu else 3.5
+
+    @property
+    def step_overhead(self) -> float:
+        """Returns how many multiplications take as long as the host's share of a small step."""
+        return 5e10 if self.is_gpu else 4e7
+
     def buckets(self, largest: int, dtype: str) -> tuple[int, ...]:
         """Returns the token counts that steps are padded to, each of which gets a program.
 

@@ -10,8 +10,10 @@ from jaxllm.runner import tables
 from jaxllm.sampling import edits
 from jaxllm.sampling.processors import Processor, identity, process
 from jaxllm.scheduler.config import SchedulerConfig
-from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.sequence import Ints, Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
+
+_DRAFT_COLUMNS = 16  # Drafts are padded to a multiple of this, so that few programs are compiled.
 
 _apply_masks = jax.jit(edits.apply_masks, donate_argnums=0)
 _process = jax.jit(process, donate_argnums=0)
@@ -36,13 +38,14 @@ class LogitsOptions:
 class LogitsEdit(NamedTuple):
     """Holds the masks and logits options for one sampled position.
 
-    Its sequence must already have all the earlier tokens.
+    Its sequence's tokens, and then `drafted`, must be all the earlier ones.
     """
 
     seq: Sequence
     logits_options: LogitsOptions
     mask: Mask | None = None
     grammar: Mask | None = None  # The part of the mask that raw logprobs reflect.
+    drafted: tuple[int, ...] = ()
 
 
 LogitsEdits = dict[int, LogitsEdit]  # Keyed by the row in a step's logits.
@@ -80,7 +83,9 @@ class LogitsEditor:
         rows[list(edits)] = np.array([edit.seq.row for edit in edits.values()])
         penalties[list(edits)] = [edit.logits_options.penalties for edit in edits.values()]
         tallies = self._tallies.updated(edit.seq for edit in edits.values())
-        result: jax.Array = _penalise(logits, tallies, rows, penalties)
+        result: jax.Array = _penalise(
+            logits, tallies, rows, penalties, _drafted(edits, len(logits))
+        )
         return result
 
     def _processed(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
@@ -89,6 +94,7 @@ class LogitsEditor:
         Rows that have the same function at the same place in their lists share one call.
         """
         tokens = self._tokens.updated(edit.seq for edit in edits.values())
+        drafted = _drafted(edits, len(logits))
         groups: dict[tuple[int, int], list[int]] = {}
         for index, edit in edits.items():
             for stage, processor in enumerate(edit.logits_options.processors):
@@ -100,8 +106,18 @@ class LogitsEditor:
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])
             processor = edits[indices[0]].logits_options.processors[stage]
-            logits = _process(logits, processor, tokens, members)
+            logits = _process(logits, processor, tokens, members, drafted)
         return logits
+
+
+def _drafted(edits: LogitsEdits, rows: int) -> Ints | None:
+    """Lays out the draft tokens before each row, if any, as [rows, width] padded with -1."""
+    if not (longest := max(len(edit.drafted) for edit in edits.values())):
+        return None
+    drafted = np.full((rows, -(-longest // _DRAFT_COLUMNS) * _DRAFT_COLUMNS), -1, np.int32)
+    for row, edit in edits.items():
+        drafted[row, : len(edit.drafted)] = edit.drafted
+    return drafted
 
 
 def masked(logits: jax.Array, masks: dict[int, Mask]) -> jax.Array:

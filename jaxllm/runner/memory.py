@@ -101,6 +101,7 @@ class MemoryFootprint:
     layout: SlotLayout | None
     hardware: Hardware
     max_logprobs: int
+    drafter: int = 0  # All that a draft model or a multi-token prediction head needs.
 
     @property
     def spec(self) -> AttentionSpec:
@@ -152,7 +153,7 @@ class MemoryFootprint:
     def steps(self) -> int:
         limits, dims = self.limits, self.model.dimensions
         tokens, depth = limits.token_buckets[-1], self.model.depth
-        state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_seqs)
+        state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_draws)
         # The residual, what layers share, the packed step, and prompt outputs bound for the host.
         shared = 4 * max(spec.head_dim for spec in self.specs) + dims.per_layer_inputs
         packed = 31 + len(limits.windows) + 12 * bool(limits.state_slots)
@@ -162,8 +163,8 @@ class MemoryFootprint:
             return 2 * each
         named = _limits.ENTRIES["logprob_token_ids"]
         # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
-        each += limits.max_seqs * (depth * state + dims.vocab // 8 + _WORD)
-        each += limits.max_seqs * self._report_row(2 * _limits.BEAMS, named)
+        each += limits.max_draws * (depth * state + dims.vocab // 8 + _WORD)
+        each += limits.max_draws * self._report_row(2 * _limits.BEAMS, named)
         each += 2 * chunk * self._report_row(1, 0)
         # The logits as they came and as they are edited, and those of a prompt or the step before.
         return 2 * each + 3 * self._logits + limits.max_captured_rows * state + UPLOAD_BYTES
@@ -172,8 +173,8 @@ class MemoryFootprint:
     def temporaries(self) -> int:
         limits = self.limits
         page = max(spec.page_bytes for spec in self.specs.values())
-        copied_pages = 2 * limits.max_seqs * len(limits.windows) * page
-        histories = 4 * _WORD * limits.max_seqs * limits.max_model_len
+        copied_pages = 2 * limits.max_draws * len(limits.windows) * page
+        histories = 4 * _WORD * limits.max_draws * limits.max_model_len
         sampling = 7 * self._logits + histories + self._histograms
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
         workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
@@ -186,7 +187,7 @@ class MemoryFootprint:
 
     @property
     def total(self) -> int:
-        return self.weights + self.adapters + self.cache + self.working
+        return self.weights + self.adapters + self.drafter + self.cache + self.working
 
     @property
     def loading(self) -> int:
@@ -195,12 +196,12 @@ class MemoryFootprint:
 
     @property
     def _logits(self) -> int:
-        return _WORD * chunk_rows(self.limits.max_seqs) * self.model.dimensions.vocab
+        return _WORD * chunk_rows(self.limits.max_draws) * self.model.dimensions.vocab
 
     @property
     def _histograms(self) -> int:
         """The histograms that top-k and top-p need in XLA."""
-        return 5 * _WORD * (BINS if self.hardware.is_gpu else 4097) * self.limits.max_seqs
+        return 5 * _WORD * (BINS if self.hardware.is_gpu else 4097) * self.limits.max_draws
 
     def _report_row(self, least: int, named: int) -> int:
         """Returns the bytes of one row's logprobs, with so many top tokens and named ones."""

@@ -39,6 +39,7 @@ class ForwardOutput(NamedTuple):
     modes: list[Mode]  # The sampler modes that the rows ask for, ascending.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
     hidden_states: dict[int, jax.Array]
+    residual: Any = None  # [tokens, hidden], after the last layer.
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -46,7 +47,7 @@ class ModelRunnerOutput(NamedTuple):
 
     tokens: Any  # [rows]; None if no sequence samples.
     logprobs: logprobs.Report | None
-    hidden_states: dict[int, Any]  # [max_seqs, hidden] for each layer that a row asked for.
+    hidden_states: dict[int, Any]  # [max_draws, hidden] for each layer that a row asked for.
     # A function for each of the step's prompt spans, which waits for that span's outputs.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
 
@@ -65,8 +66,9 @@ class ModelRunner:
         memory_plan: MemoryPlan,
         logprobs_mode: str,
         notices: Notices,
+        is_drafter: bool = False,
     ) -> None:
-        self._notices = notices
+        self._notices, self._is_drafter, self.hardware = notices, is_drafter, blueprint.hardware
         self.store, self.precompiler, self.memory_plan = store, precompiler, memory_plan
         self.limits, self.placement = blueprint.limits, blueprint.placement
         self.row_buckets, self._layout = blueprint.row_buckets, blueprint.layout
@@ -88,6 +90,16 @@ class ModelRunner:
             weights = jax.tree.map(self.store.arrays.__getitem__, self._places)
             self._arranged = self.store.version, weights._replace(adapters=self._slots)
         return self._arranged[1]
+
+    def weight_arrays(self) -> list[Any]:
+        """Returns the array of each weight that steps read, in the order of `places.numbered`."""
+        return self.store.arrays
+
+    def final_states(self, residual: jax.Array) -> jax.Array:
+        """Maps a step's residual [tokens, hidden] to its final hidden states."""
+        every = np.arange(len(residual), dtype=np.int32)
+        states: jax.Array = self._programs.states(self._weights.norm, residual, every)
+        return states
 
     def forget_weights(self) -> None:
         """Drops its references to the weights, so that those which are replaced are freed."""
@@ -134,7 +146,8 @@ class ModelRunner:
         growth = max(plan.weights - held // self.placement.shards, 0)
         untouched = plan.cache + growth if self._native else 0
         passing = plan.sampler + plan.steps + plan.temporaries
-        promise(self, self.placement.devices, untouched + passing, plan.total)
+        total = 0 if self._is_drafter else plan.total  # The target's plan includes its drafter.
+        promise(self, self.placement.devices, untouched + passing, total)
 
     def execute_model(self, scheduled: SchedulerOutput[Any]) -> ForwardOutput:
         """Starts a step's forward pass and logits. `sample_tokens` must follow before the next."""
@@ -145,9 +158,10 @@ class ModelRunner:
         with self._compiling((packing, captured), "the step for {} tokens", bucket):
             _, residuals, hidden, draws = self._forward(packing, packing.pack(scheduled), captured)
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
+        depth = len(self._structure.layers)
         if not scheduled.sampled:
-            return ForwardOutput(None, draws, [], prompt_outputs, {})
-        logits, depth = self._logits(len(scheduled.sampled), hidden), len(self._structure.layers)
+            return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals[depth])
+        logits, modes = self._logits(len(scheduled.sampled), hidden), modes_of(scheduled.sampling)
         layers = {
             n for seq in scheduled.sampled if seq is not None for n in seq.hidden_state_layers
         }
@@ -155,7 +169,7 @@ class ModelRunner:
             n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
             for n in layers
         }
-        return ForwardOutput(logits, draws, modes_of(scheduled.sampling), prompt_outputs, states)
+        return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals[depth])
 
     def _prepare_device(self, scheduled: SchedulerOutput[Any]) -> None:
         """Applies the step's prefix-cache hits, and loads the adapters that it needs."""
@@ -203,14 +217,15 @@ class ModelRunner:
                 logits, forward.draws, self._last_sampled
             )
             return tokens, floor
-        modes, floors = forward.modes[-1:], None
+        modes, earlier = forward.modes[-1:], None
         if self._fixed_order:
-            modes, floors = forward.modes, self._upload(np.zeros(len(logits), "f4"))
+            blank = np.zeros(len(logits), "i4"), np.zeros(len(logits), "f4")
+            modes, earlier = forward.modes, self._upload(blank)
         for mode in modes:
             tokens, floors, self._last_sampled = step.draw(
-                mode, logits, forward.draws, self._last_sampled, self._cutoff, floors
+                mode, logits, forward.draws, self._last_sampled, self._cutoff, earlier
             )
-        assert floors is not None
+            earlier = tokens, floors
         return tokens, floors
 
     def _report(self, logits: jax.Array, tokens: jax.Array, edits: LogitsEdits) -> logprobs.Report:

@@ -29,7 +29,7 @@ class PackedStep(NamedTuple, Generic[A]):
     positions: A  # [tokens]
     rows: A  # [tokens]
     num_tokens: A  # [1]: how many tokens are real.
-    draws: A  # [max_seqs, DRAW_WORDS + words]
+    draws: A  # [max_draws, DRAW_WORDS + words]
     lora_tiles: A  # The adapters' work list, which is empty without adapters.
     slot_mappings: list[A]  # [tokens] for each KV cache group.
     work_lists: list[A]  # One for each attention backend, then any for the recurrent layers.
@@ -43,6 +43,7 @@ class Packing:
     product: GroupedProduct | None
     tokens: int
     groups: int
+    max_draws: int
     delta_net: DeltaNet | None = None
 
     @property
@@ -51,7 +52,7 @@ class Packing:
 
     @functools.cached_property
     def _edges(self) -> list[int]:
-        sizes = [self.tokens] * 3 + [1, self._max_seqs * (DRAW_WORDS + settings.WORDS)]
+        sizes = [self.tokens] * 3 + [1, self.max_draws * (DRAW_WORDS + settings.WORDS)]
         sizes.append(self.product.work_size(self.tokens) if self.product else 0)
         sizes += [self.tokens] * self.groups
         sizes += [attention.work_size(self.tokens) for attention in self.attentions]
@@ -66,7 +67,7 @@ class Packing:
         """Views buffer [size], on the host or on the device."""
         parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
         ids, positions, rows, count, draws, tiles, *lists = parts
-        draws = draws.reshape(self._max_seqs, -1)
+        draws = draws.reshape(self.max_draws, -1)
         slots, work = lists[: self.groups], lists[self.groups :]
         return PackedStep(ids, positions, rows, count, draws, tiles, slots, work)
 
@@ -85,12 +86,19 @@ class Packing:
 
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of the backends that suit this step."""
-        forms = tuple(each.form_for(_queries(scheduled), self.tokens) for each in self.attentions)
+        step = _queries(scheduled), self.tokens, scheduled.block_tables[0]
+        forms = tuple(each.form_for(*step) for each in self.attentions)
         if (net := self.delta_net) and scheduled.state_segments is not None:
             net = net.form_for(scheduled.state_segments, self.tokens)
         if forms == self.attentions and net is self.delta_net:
             return self
         return dataclasses.replace(self, attentions=forms, delta_net=net)
+
+    def draws(self, scheduled: SchedulerOutput[Any], *, ahead: int) -> Ints:
+        """Returns only the sampler's inputs, for tokens that lie `ahead` of the step's own."""
+        draws = self.unpack(self._blank).draws.copy()
+        _fill_draws(draws, scheduled, ahead)
+        return draws
 
     def pack(self, scheduled: SchedulerOutput[Any]) -> Ints:
         buffer = self.blank()
@@ -101,11 +109,7 @@ class Packing:
         fields.rows[:count] = scheduled.rows
         for group, slots in enumerate(fields.slot_mappings):
             slots[:count] = scheduled.slot_mappings[group]
-        draws = fields.draws[: len(scheduled.sampled)]
-        draws[:, DRAW_TOKEN] = scheduled.sampled_tokens
-        draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
-        draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + 1
-        draws[:, DRAW_WORDS:] = scheduled.sampling
+        _fill_draws(fields.draws, scheduled, 1)
         # Backends find shared prefixes from the first group, which keeps the most pages.
         queries = _queries(scheduled)
         own_lists = fields.work_lists[: len(self.attentions)]
@@ -118,6 +122,14 @@ class Packing:
         if self.product:
             fields.lora_tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer
+
+
+def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any], ahead: int) -> None:
+    draws = draws[: len(scheduled.sampled)]
+    draws[:, DRAW_TOKEN] = scheduled.sampled_tokens
+    draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
+    draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + ahead
+    draws[:, DRAW_WORDS:] = scheduled.sampling
 
 
 def _queries(scheduled: SchedulerOutput[Any]) -> Queries:

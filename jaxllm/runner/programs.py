@@ -62,7 +62,7 @@ class Programs:
         self.write_pages = jax.jit(write_pages, donate_argnums=0)
 
     def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
-        """Runs `_forward` for a bucket. The arguments are its last five."""
+        """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
         whole, parts = self._forward_with(packing)
         if packing.tokens > self._most_for_whole:
             return _forward(self._structure, parts, packing.tokens, *arguments)
@@ -118,7 +118,7 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         function = functools.partial(step.run_layer, structure, kind)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
         kinds.append(jit(program, donate_argnums=(1, 2)))
-    embed_inputs = _program(structure, step.embed_inputs, OWN, SAME, SAME, SAME)
+    embed_inputs = _program(structure, step.embed_inputs, OWN, SAME, SAME, SAME, SAME)
     return _Parts(
         jit(embed_inputs, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
@@ -135,10 +135,11 @@ def _forward(
     cache: KVCache,
     last_sampled: jax.Array,
     buffer: jax.Array,
+    states_in: jax.Array | None = None,
 ) -> ForwardResult:
     """Runs a packed step through the model. It is either traced whole, or calls each part."""
     x, context, draws = parts.embed_inputs(
-        tokens, weights.stem, cache.block_tables, last_sampled, buffer
+        tokens, weights.stem, cache.block_tables, last_sampled, buffer, states_in
     )
     context.hidden_states = dict.fromkeys(capture_layers)
     arrays, states = list(cache.arrays), list(cache.states)

@@ -102,7 +102,11 @@ def choose_kernels(
         picks = _fastest(offer, tried) if tried else [next(iter(offer.items()))]
         picks = picks or [("xla", xla_attention(spec, hardware.is_gpu))]
         (_, decode), (_, prefill) = picks[0], picks[-1]
-        attentions[spec] = decode if decode == prefill else PhasedAttention(spec, decode, prefill)
+        # Of a card's kernels, only this one reads a shared prefix once.
+        passed = "mosaic" in tried and not tried["mosaic"].problem
+        sharing = offer["mosaic"] if passed and picks[0][0] != "mosaic" else None
+        is_plain = decode == prefill and not sharing
+        attentions[spec] = decode if is_plain else PhasedAttention(spec, decode, prefill, sharing)
         names |= {its_name for its_name, _ in picks}
     if "xla" in names and len(names) > 1 and len(footprint.limits.windows) > 1:
         # KV cache groups share arrays, and XLA lays its pages out unlike the kernels.

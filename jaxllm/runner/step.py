@@ -77,6 +77,7 @@ class ModelStructure:
     expert_product: ExpertProduct | None  # A card's kernels for experts and quantised weights.
     delta_net: DeltaNet | None  # The recurrent layers' backend.
     array_backends: list[PagedAttention]  # The one whose type each array of the KV cache has.
+    extra_draws: int  # As in `SchedulerConfig`.
 
     def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
         """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
@@ -92,8 +93,11 @@ class ModelStructure:
         return module
 
     def packing(self, tokens: int) -> Packing:
-        groups = len(self.kv_layout.groups)
-        return Packing(self.attentions, self.product, tokens, groups, self.delta_net)
+        groups, draws = (
+            len(self.kv_layout.groups),
+            self.attentions[0].spec.max_seqs + self.extra_draws,
+        )
+        return Packing(self.attentions, self.product, tokens, groups, draws, self.delta_net)
 
     def kv_cache_types(self, total_pages: int) -> list[jax.ShapeDtypeStruct]:
         """Returns the type of each of `KVCache.arrays`."""
@@ -115,6 +119,7 @@ def split_model(
     native: bool = False,
     expert_product: ExpertProduct | None = None,
     delta_net: DeltaNet | None = None,
+    extra_draws: int = 0,
 ) -> tuple[ModelStructure, Weights]:
     """Separates one shard's model into its structure and its arrays."""
     (stem, stem_def), (norm, norm_def), (head, head_def) = (
@@ -147,6 +152,7 @@ def split_model(
         expert_product=expert_product,
         delta_net=delta_net,
         array_backends=[attentions[spec] for spec in kv_layout.array_specs],
+        extra_draws=extra_draws,
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
@@ -156,7 +162,7 @@ class ForwardResult(NamedTuple):
 
     kv_cache: KVCache
     residuals: dict[int, jax.Array]  # [tokens, hidden] after each captured layer, and the last.
-    hidden: jax.Array  # [max_seqs, hidden]: the final hidden states of the rows that sample.
+    hidden: jax.Array  # [max_draws, hidden]: the final hidden states of the rows that sample.
     draws: jax.Array
 
 
@@ -167,10 +173,12 @@ def embed_inputs(
     block_tables: Arrays,
     last_sampled: jax.Array,
     buffer: jax.Array,
+    states: jax.Array | None,
 ) -> tuple[jax.Array, StepContext, jax.Array]:
     """Unpacks a step, records its tokens' pages in the block tables, and embeds the tokens.
 
-    Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs.
+    Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs. A
+    multi-token prediction head also takes hidden states [tokens, hidden].
     """
     step = structure.packing(tokens).unpack(buffer)
     page_size = structure.attentions[0].spec.page_size
@@ -184,6 +192,8 @@ def embed_inputs(
         ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
     x, shared = module.by_length(ids, step.positions, long)
+    if states is not None:
+        x = module.join(x, states)
     context = StepContext(
         positions=step.positions,
         shared=shared,
@@ -221,7 +231,7 @@ def run_layer(
 def sampled_hidden_states(
     structure: ModelStructure, norm: Arrays, x: jax.Array, draws: jax.Array
 ) -> jax.Array:
-    """Maps x [tokens, hidden] to the final states of the rows that sample: [max_seqs, hidden]."""
+    """Maps x [tokens, hidden] to the final states of the rows that sample: [max_draws, hidden]."""
     return final_hidden_states(structure, norm, x, draws[:, DRAW_TOKEN])
 
 
@@ -269,20 +279,21 @@ def draw(
     draws: jax.Array,
     last_sampled: jax.Array,
     cutoff: sampler.Cutoff,
-    floors: jax.Array | None = None,
+    earlier: tuple[jax.Array, jax.Array] | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Samples from logits [rows, vocabulary], and records the tokens in last_sampled [max_seqs].
 
     Returns the tokens [rows], the lowest logit that each row's filters kept (its floor), and
-    the new last_sampled. Given other modes' floors, it changes only its own mode's rows.
+    the new last_sampled. Given other modes' tokens and floors, it changes only its own mode's rows.
+    A sequence with a draft has several rows, so the host supplies its next input.
     """
     draws = draws[: len(logits)]
     settings, rows = SamplingMetadata.from_words(draws[:, DRAW_WORDS:]), draws[:, DRAW_ROW]
     tokens, floor = sampler.sample(logits, settings, draws[:, DRAW_POSITION], mode, cutoff)
-    if floors is not None:
+    if earlier is not None:
         own = draws[:, DRAW_WORDS + MODE] == mode
-        tokens = jnp.where(own, tokens, last_sampled.at[rows].get(mode="clip"))
-        floor = jnp.where(own, floor, floors)
+        tokens = jnp.where(own, tokens, earlier[0])
+        floor = jnp.where(own, floor, earlier[1])
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 

@@ -68,7 +68,7 @@ class SequenceTable:
         if matrix is None:
             matrix = jnp.zeros(self._shape, jnp.int32, device=self._where)
         entries = {}
-        for seq in seqs:
+        for seq in dict.fromkeys(seqs):
             assert seq.row is not None
             owner, length = self._holds.get(seq.row, (None, 0))
             if owner != seq.queue_order:

@@ -17,14 +17,22 @@ def apply_masks(logits: jax.Array, masks: jax.Array) -> jax.Array:
 
 
 def penalise(
-    logits: jax.Array, tallies: jax.Array, rows: jax.Array, penalties: jax.Array
+    logits: jax.Array,
+    tallies: jax.Array,
+    rows: jax.Array,
+    penalties: jax.Array,
+    drafted: jax.Array | None = None,
 ) -> jax.Array:
     """Applies the repetition, frequency and presence penalties to logits [n, vocabulary].
 
     rows [n] selects each sequence's token counts from tallies [max_seqs, vocabulary]. penalties [n,
-    3] holds the three penalties, in that order.
+    3] holds the three penalties, in that order. The tokens in drafted [n, any] count as output too,
+    except for those that are -1.
     """
     tally = tallies.at[rows].get(mode="clip")
+    if drafted is not None:
+        own = jnp.arange(len(logits))[:, None]
+        tally = tally.at[own, jnp.maximum(drafted, 0)].add(IN_OUTPUT * (drafted >= 0))
     repetition, frequency, presence = penalties.T[:, :, None]
     scaled = jnp.where(logits > 0, logits / repetition, logits * repetition)
     counts = tally // IN_OUTPUT

@@ -64,17 +64,27 @@ def identity(processor: Processor) -> int:
 
 
 def process(
-    logits: jax.Array, processor: Processor, tokens: jax.Array, members: jax.Array
+    logits: jax.Array,
+    processor: Processor,
+    tokens: jax.Array,
+    members: jax.Array,
+    drafted: jax.Array | None = None,
 ) -> jax.Array:
     """Applies a processor to some rows of logits [rows, vocabulary]. Masked tokens stay masked.
 
     tokens [max_seqs, max_model_len] holds token ids plus one. members [4, n] holds, for each
     sequence, its row of the logits, its row of the tokens, its length and its prompt's length. Rows
-    out of range are dropped.
+    out of range are dropped. The tokens in drafted [rows, any] that are not -1 extend a history.
     """
     places, rows, lengths, prompt_lengths = members
     before = logits.at[places].get(mode="clip")
-    history = History(tokens.at[rows].get(mode="clip") - 1, lengths, prompt_lengths)
+    known = tokens.at[rows].get(mode="clip") - 1
+    if drafted is not None:
+        more = drafted.at[places].get(mode="clip")
+        columns = lengths[:, None] + jnp.arange(more.shape[1])
+        known = known.at[jnp.arange(len(known))[:, None], columns].set(more, mode="drop")
+        lengths += (more >= 0).sum(axis=1)
+    history = History(known, lengths, prompt_lengths)
     after = jax.vmap(lambda *args: processor(*args))(history, before).astype(jnp.float32)
     after = jnp.minimum(after, _LARGEST)
     return logits.at[places].set(jnp.where(before > -jnp.inf, after, before), mode="drop")

@@ -23,6 +23,15 @@ class SchedulerConfig:
     # For each KV cache group, how many of a sequence's last positions it keeps. None keeps all.
     windows: tuple[int | None, ...] = (None,)
     state_slots: int = 0  # For recurrent layers: more than `max_seqs`, or 0 if there are none.
+    # A rejected token may already have been computed, and the one before it must run again. So a
+    # sequence that steps back keeps its recurrent states at this many last positions.
+    state_history: int = 3
+    extra_draws: int = 0  # A step may sample this many more positions than `max_seqs`, for drafts.
+
+    @property
+    def max_draws(self) -> int:
+        """The most positions that a step samples: one for each sequence and each draft token."""
+        return self.max_seqs + self.extra_draws
 
     def token_budget(self, captured_layers: int) -> int:
         """Returns the most tokens of a step. That is never below `max_seqs`."""

@@ -8,8 +8,11 @@ import numpy as np
 from jaxllm.scheduler.adapters import AdapterSlots
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
-from jaxllm.scheduler.output import LAST_SAMPLED, LONG, PromptSpan, S, SchedulerOutput
+from jaxllm.scheduler.output import LAST_SAMPLED, LONG, DraftSpan, PromptSpan, S, SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
+
+# The values of `InputBatch.decoding`. The last two say where a decoding row's next input is.
+PREFILLING, ON_DEVICE, ON_HOST = range(3)
 
 
 class InputBatch(Generic[S]):
@@ -28,9 +31,11 @@ class InputBatch(Generic[S]):
         # The tokens that are in the KV cache once the steps scheduled earlier have run.
         self.num_computed_tokens: Ints = self._lengths[0]
         self.num_scheduled_tokens: Ints = self._lengths[1]  # In the step being scheduled.
-        self.num_tokens: Ints = self._lengths[2]  # This includes one that is still on the device.
+        # This includes a draft, and a token that is still on the device.
+        self.num_tokens: Ints = self._lengths[2]
         self.limit: Ints = self._lengths[3]
-        self.decoding: Ints = self._lengths[4]  # 1 once the row's next input is on the device.
+        self.decoding: Ints = self._lengths[4]
+        self._drafts: dict[int, list[int]] = {}  # By row, for the step being scheduled.
         self._adapter_slot = np.zeros(config.max_seqs, np.int32)
         self._sampling = np.zeros((config.max_seqs, sampling_words), np.int32)
 
@@ -41,7 +46,7 @@ class InputBatch(Generic[S]):
         self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
         if seq.capture_layers:
             self.capture_layers += Counter(seq.capture_layers)
-        self._lengths[:, row] = num_computed_tokens, 0, len(seq), limit, 0
+        self._lengths[:, row] = num_computed_tokens, 0, len(seq), limit, PREFILLING
         self._sampling[row] = seq.sampling or 0
 
     def release(self, row: int) -> None:
@@ -57,14 +62,33 @@ class InputBatch(Generic[S]):
         """Discards the row's sampled tokens. The host's last token runs again, for its logits."""
         seq = self.running[row]
         self.num_computed_tokens[row], self.num_tokens[row] = len(seq) - 1, len(seq)
-        self.decoding[row] = 0
+        self.decoding[row] = PREFILLING
         self._sampling[row] = seq.sampling or 0
+
+    def add_draft(self, row: int, tokens: list[int]) -> None:
+        """Adds guessed tokens to the step of a decoding row, whose last token is on the host."""
+        self._drafts[row], self.decoding[row] = tokens, ON_HOST
+        self.num_scheduled_tokens[row] += len(tokens)
+        self.num_tokens[row] += len(tokens)
+
+    def drop_draft(self, row: int) -> None:
+        """Forgets what a row computed beyond the tokens that its sequence has accepted."""
+        self.step_back(row)
+        self.decoding[row] = ON_HOST
+
+    def resume(self, row: int, unchanged: int) -> None:
+        """Takes over a sequence's tokens and limit, of which only so many first tokens are old."""
+        computed = min(int(self.num_computed_tokens[row]), unchanged)
+        self.step_back(row)
+        self.num_computed_tokens[row] = min(computed, self.num_computed_tokens[row])
+        self.limit[row] = self.running[row].limit
 
     def commit(self, kv_cache_manager: KVCacheManager) -> SchedulerOutput[S] | None:
         """Turns `num_scheduled_tokens` into a step, and advances the rows as if it had run."""
         run_rows = np.flatnonzero(self.num_scheduled_tokens).astype(np.int32)
         if not len(run_rows):
             return None
+        run_rows = kv_cache_manager.by_prefix(run_rows)
         if self._config.adapter_slots:
             run_rows = run_rows[np.argsort(self._adapter_slot[run_rows], kind="stable")]
         loads, self.adapters.loads = self.adapters.loads, {}
@@ -76,9 +100,12 @@ class InputBatch(Generic[S]):
         positions = np.arange(len(rows), dtype=np.int32) + shift
 
         token_ids, begun, prompt_spans = np.full(len(rows), LAST_SAMPLED, np.int32), [], []
-        for run in np.flatnonzero(self.decoding[run_rows] == 0):
+        drafts, self._drafts = self._drafts, {}
+        for run in np.flatnonzero(self.decoding[run_rows] != ON_DEVICE):
             seq, first = self.running[run_rows[run]], int(positions[starts[run]])
-            token_ids[starts[run] : ends[run]] = seq.tokens(first, first + lengths[run])
+            known = seq.tokens(first, first + lengths[run])
+            draft = drafts.get(run_rows[run])
+            token_ids[starts[run] : ends[run]] = [*known, *draft] if draft else known
             if seq.cached_tokens is None:
                 seq.cached_tokens = first
                 begun.append(seq)
@@ -102,7 +129,16 @@ class InputBatch(Generic[S]):
         samples = (caught_up & (self.num_tokens < self.limit))[run_rows]
         sampled_rows = run_rows[samples]
         self.num_tokens[sampled_rows] += 1
-        self.decoding[sampled_rows] = 1
+        self.decoding[sampled_rows] = ON_DEVICE
+        sampled_tokens, spans = ends[samples] - 1, []
+        if drafts:
+            # Every token of a run with a draft is sampled from.
+            draws = np.isin(rows, [*drafts])
+            draws[sampled_tokens] = True
+            sampled_tokens = np.flatnonzero(draws).astype(np.int32)
+            sampled_rows = rows[sampled_tokens]
+            first_draw = sampled_rows.tolist().index
+            spans = [DraftSpan(self.running[r], its, first_draw(r)) for r, its in drafts.items()]
         return SchedulerOutput(
             run_rows=run_rows,
             run_starts=starts,
@@ -121,6 +157,7 @@ class InputBatch(Generic[S]):
             prompt_spans=prompt_spans,
             capture_layers=tuple(sorted(self.capture_layers)),
             sampled=list(map(self.running.__getitem__, sampled_rows.tolist())),
-            sampled_tokens=ends[samples] - 1,
+            sampled_tokens=sampled_tokens,
             sampling=self._sampling[sampled_rows],
+            drafts=spans,
         )

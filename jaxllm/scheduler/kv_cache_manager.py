@@ -33,6 +33,9 @@ class KVCacheManager:
         # (source, target) pages that the device must copy.
         self._new_rows: dict[int, tuple[int, list[tuple[int, int]]]] = {}
         self._protected: dict[int, list[PageKey]] = {}  # By row; see `_protect_shared_prefix`.
+        self._prompt_pages: dict[int, bytes] = {}  # Each row's, as a key to sort by.
+        self._sharers: set[int] = set()  # The rows that the prefix cache served.
+        self._ranks: Ints | None = None  # Each row's place in that order, until a row is admitted.
 
     def admit(self, seq: Sequence, row: int, num_running: int) -> int | None:
         """Gives a sequence its first pages. Returns how many tokens are cached, or None if full.
@@ -65,6 +68,9 @@ class KVCacheManager:
             self.start[group, row], self.end[group, row] = start, end
         copies = [(page, int(self.block_tables[g, row, hit])) for g, page in enumerate(last_pages)]
         self._new_rows[row] = hit, copies
+        self._prompt_pages[row], self._ranks = self.block_tables[0, row, : ends[0]].tobytes(), None
+        if hit:
+            self._sharers.add(row)
         if states:
             states.admit(seq, row, cached)
             if self._caches(seq):
@@ -166,6 +172,35 @@ class KVCacheManager:
             key=lambda length: len(self._missing(row, length)),
         )
 
+    def allocate_draft(self, row: int, length: int, wanted: int) -> int:
+        """Makes room for up to `wanted` tokens after a row's `length`. Returns how many fit."""
+        if (count := self.tokens_that_fit(row, length, wanted)) and self.states:
+            count = self.states.allocate_draft(row, length, count)
+        self.allocate(row, length + count)
+        return count
+
+    def shorten_draft(self, row: int, length: int, count: int) -> None:
+        """Keeps room for only `count` of the tokens that `allocate_draft` allowed."""
+        self._free_after(row, length + count)
+        if self.states:
+            self.states.shorten_draft(row, count)
+
+    def roll_back(self, row: int, computed: int) -> None:
+        """Returns a row to its first `computed` tokens, after a step with a draft.
+
+        No page that holds a draft is in the prefix cache: generated pages enter it in `free`.
+        """
+        self._free_after(row, computed + 1)
+        if self.states:
+            self.states.roll_back(row, computed)
+
+    def _free_after(self, row: int, length: int) -> None:
+        columns = self._config.pages_of(length)
+        for group, end in enumerate(self.end[:, row].tolist()):
+            if end > columns:
+                self.allocator.release(self.block_tables[group, row, columns:end].tolist())
+                self.end[group, row] = columns
+
     def _room(self) -> int:
         """Counts the pages that a row may take. One that runs alone may evict protected ones."""
         if self._protected and np.count_nonzero(self.end[0]) == 1:
@@ -229,6 +264,18 @@ class KVCacheManager:
             self.allocator.unprotect(self._protected.pop(row))
         self.start[:, row] = self.end[:, row] = 0
         self._new_rows.pop(row, None)
+        self._sharers.discard(row)
+        del self._prompt_pages[row]
+
+    def by_prefix(self, rows: Ints) -> Ints:
+        """Orders rows so that those with the same first pages are neighbours in a step."""
+        if not self._sharers:
+            return rows
+        if self._ranks is None:
+            self._ranks = np.zeros(self._config.max_seqs, np.int32)
+            ordered = sorted(self._prompt_pages, key=self._prompt_pages.__getitem__)
+            self._ranks[ordered] = np.arange(len(ordered))
+        return rows[np.argsort(self._ranks[rows])]
 
     def slot_mappings(self, rows: Ints, positions: Ints) -> Ints:
         """Maps rows and positions [tokens] to their slots in the KV cache: [groups, tokens]."""

@@ -21,7 +21,20 @@ class PromptSpan(Generic[S]):
     index: int  # Where its first token lies in the step's token arrays.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
+class DraftSpan(Generic[S]):
+    """The guessed tokens that follow a sequence's last one in a step.
+
+    The sequence samples once more than it has guesses. A draw counts only if each of the draws
+    before it equals the guess in its place, so the output is that of plain decoding.
+    """
+
+    seq: S
+    tokens: list[int]  # The list is cut short if a mask turns out to forbid one of them.
+    index: int  # Where its first draw lies in `SchedulerOutput.sampled`.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SchedulerOutput(Generic[S]):
     """One step: a run of consecutive tokens for each sequence that advances, laid end to end."""
 
@@ -34,23 +47,26 @@ class SchedulerOutput(Generic[S]):
     rows: Ints  # [tokens]
     slot_mappings: Ints  # [groups, tokens]: where keys and values go, as page * page_size + offset.
     adapter_slots: Ints  # [tokens], ascending; -1 for no adapter.
-    adapter_loads: dict[int, Adapter]  # The adapter to load into each slot before the step.
+    # The adapter to load into each slot before the step.
+    adapter_loads: dict[int, Adapter] = dataclasses.field(default_factory=dict)
 
     block_tables: Ints  # [groups, max_seqs, pages_per_seq]: a view, valid until the next step.
     # For each group, the [3, entries] of (row, column, page) that the prefix cache supplied.
-    shared_pages: dict[int, Ints]
-    copied_pages: list[tuple[int, int]]  # Sources and targets, to copy at once before the step.
+    shared_pages: dict[int, Ints] = dataclasses.field(default_factory=dict)
+    # Sources and targets, to copy at once before the step.
+    copied_pages: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     # For recurrent layers, [n, 4] of (first token, length, source slot or -1, target slot), in the
     # order in which they take effect. None if the model has no such layers.
-    state_segments: Ints | None
-    new_sequences: list[S]  # The sequences that run for the first time.
-    prompt_spans: list[PromptSpan[S]]
-    capture_layers: tuple[int, ...]  # The inner layers whose residuals are needed, ascending.
+    state_segments: Ints | None = None
+    new_sequences: list[S] = dataclasses.field(default_factory=list)  # They run for the first time.
+    prompt_spans: list[PromptSpan[S]] = dataclasses.field(default_factory=list)
+    capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals are needed, ascending.
 
-    # The sequences that sample a token in this step. None marks a token to discard.
+    # The sequence of each draw. One with a draft has several in a row. None marks one to discard.
     sampled: list[S | None]
     sampled_tokens: Ints  # [sampled]: indices into the token arrays.
     sampling: Ints  # [sampled, words]: each one's `Sequence.sampling`.
+    drafts: list[DraftSpan[S]] = dataclasses.field(default_factory=list)
 
     def without_sampling(self, sequences: set[S]) -> "SchedulerOutput[S]":
         """Drops the tokens of sequences that have since rejected the token before."""

@@ -2,15 +2,25 @@
 
 import bisect
 import operator
-from typing import Generic
+from typing import Generic, Protocol
 
 import numpy as np
 
 from jaxllm.scheduler.config import SchedulerConfig
-from jaxllm.scheduler.input_batch import InputBatch
+from jaxllm.scheduler.input_batch import PREFILLING, InputBatch
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
-from jaxllm.scheduler.output import S, SchedulerOutput, SequenceUpdates
+from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
+
+
+class Drafter(Protocol[S]):
+    """Guesses how decoding sequences go on, so that one step can check several tokens."""
+
+    def draft_lengths(self, sequences: list[S], tokens: int, room: int) -> dict[S, int]:
+        """Shares out up to `room` draft tokens, in a step that has `tokens` without them."""
+
+    def draft(self, lengths: dict[S, int], scheduler: "Scheduler[S]") -> dict[S, list[int]]:
+        """Returns a draft of at most its length for each sequence. Their pages are allocated."""
 
 
 class Scheduler(Generic[S]):
@@ -18,6 +28,7 @@ class Scheduler(Generic[S]):
 
     The caller appends each step's sampled tokens to their sequences, and tells `update_from_output`
     which finished or rejected their token. It may schedule one more step before that, but not two.
+    A step with drafts overlaps with no other, and the caller passes them to `drop_drafts` first.
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
@@ -43,8 +54,11 @@ class Scheduler(Generic[S]):
         seq.row = None
         self.waiting.add(seq)
 
-    def schedule(self) -> SchedulerOutput[S] | None:
-        """Returns the next step, or None if nothing can advance."""
+    def schedule(self, drafter: Drafter[S] | None = None) -> SchedulerOutput[S] | None:
+        """Returns the next step, or None if nothing can advance.
+
+        A drafter may be given only when the host has every token that was sampled.
+        """
         self._just_preempted.clear()
         if self.config.short_context:
             self._requeue_outgrown(self.config.short_context)
@@ -53,7 +67,39 @@ class Scheduler(Generic[S]):
         chunk_rows = self._schedule_prefills()
         if not self.config.whole_prompts:
             self._trim_to_bucket(chunk_rows)
+        if drafter:
+            self._schedule_drafts(drafter)
         return self.batch.commit(self.kv_cache_manager)
+
+    def one_token_each(self, sequences: list[S], positions: list[int]) -> SchedulerOutput[S]:
+        """Lays out a step for a drafter that shares these pages. It changes nothing here.
+
+        Each sequence runs its last sampled token at a position for which it has a page.
+        """
+        rows, at = np.array([[seq.row for seq in sequences], positions], np.int32)
+        each, manager = np.arange(len(rows), dtype=np.int32), self.kv_cache_manager
+        return SchedulerOutput(
+            run_rows=rows,
+            run_starts=each,
+            run_lengths=np.ones_like(rows),
+            token_ids=np.full_like(rows, LAST_SAMPLED),
+            positions=at,
+            rows=rows,
+            slot_mappings=manager.slot_mappings(rows, at),
+            adapter_slots=np.full_like(rows, -1),
+            block_tables=manager.block_tables,
+            sampled=[*sequences],
+            sampled_tokens=each,
+            sampling=np.array([seq.sampling for seq in sequences], np.int32),
+        )
+
+    def drop_drafts(self, drafts: list[DraftSpan[S]]) -> None:
+        """Frees what a step computed for draft tokens that their sequences did not accept."""
+        for span in drafts:
+            row = span.seq.row
+            assert row is not None
+            self.batch.drop_draft(row)
+            self.kv_cache_manager.roll_back(row, len(span.seq) - 1)
 
     def update_from_output(self, updates: SequenceUpdates[S]) -> None:
         """Frees the finished sequences, and steps back those that rejected their token.
@@ -63,7 +109,8 @@ class Scheduler(Generic[S]):
         for seq in updates.rejected:
             if seq.row is None:
                 continue
-            if self.config.state_slots and not seq.steps_back:
+            moved_on = self.batch.num_computed_tokens[seq.row] >= len(seq)
+            if self.config.state_slots and moved_on and not seq.steps_back:
                 # Its recurrent state has moved on. It starts again, and then keeps older ones.
                 seq.steps_back = True
                 self.add(self._release(seq.row))
@@ -85,7 +132,9 @@ class Scheduler(Generic[S]):
         """Gives each decoding sequence one token, and preempts others if it needs a page."""
         batch = self.batch
         # A sequence whose last token is already being sampled has nothing left to compute.
-        batch.num_scheduled_tokens[:] = batch.decoding & (batch.num_tokens < batch.limit)
+        batch.num_scheduled_tokens[:] = (batch.decoding != PREFILLING) & (
+            batch.num_tokens < batch.limit
+        )
         lengths = batch.num_computed_tokens + batch.num_scheduled_tokens
         for row in self.kv_cache_manager.allocate_decodes(lengths):
             while row in batch.running and not self.kv_cache_manager.allocate(
@@ -96,7 +145,7 @@ class Scheduler(Generic[S]):
     def _schedule_prefills(self) -> list[int]:
         """Spends the rest of the budget on prompts, most urgent first. Returns their rows."""
         batch, rows = self.batch, []
-        behind = (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == 0)
+        behind = (batch.num_tokens > batch.num_computed_tokens) & (batch.decoding == PREFILLING)
         prefilling = [batch.running[row] for row in np.flatnonzero(behind).tolist()]
         prefilling.sort(key=lambda seq: seq.queue_order, reverse=True)
         admitting = True
@@ -116,6 +165,29 @@ class Scheduler(Generic[S]):
         if admitting and not rows and (head := self._next_waiting()):
             self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows
+
+    def _schedule_drafts(self, drafter: Drafter[S]) -> None:
+        """Gives drafts the tokens, draws and pages that are left. They never preempt anything."""
+        batch, manager = self.batch, self.kv_cache_manager
+        counts = batch.num_scheduled_tokens
+        rows = np.flatnonzero((counts > 0) & (batch.decoding != PREFILLING)).tolist()
+        room = min(self._budget_left(), self.config.max_draws - int(np.count_nonzero(counts)))
+        lengths = {}
+        sequences = [batch.running[row] for row in rows]
+        for seq, wanted in drafter.draft_lengths(sequences, int(counts.sum()), room).items():
+            row = seq.row
+            assert row is not None
+            wanted = min(wanted, int(batch.limit[row]) - len(seq) - 1)
+            if count := manager.allocate_draft(row, len(seq), wanted):
+                lengths[seq] = count
+        drafts = drafter.draft(lengths, self) if lengths else {}
+        for seq in lengths:
+            row = seq.row
+            assert row is not None
+            draft = drafts.get(seq, [])
+            manager.shorten_draft(row, len(seq), len(draft))
+            if draft:
+                batch.add_draft(row, draft)
 
     def _budget_left(self) -> int:
         budget = self.config.token_budget(len(self.batch.capture_layers))

@@ -114,5 +114,11 @@ class Sequence:
         return _digest(ascii(origin).encode())
 
 
+def common_length(one: list[int], other: list[int]) -> int:
+    """Counts the first tokens that two lists share."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (own, its) in pairs if own != its), min(len(one), len(other)))
+
+
 def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()

@@ -14,10 +14,6 @@ from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.pages import PageAllocator, PageKey
 from jaxllm.scheduler.sequence import Ints, Sequence
 
-# A rejected token may already have been computed, and the one before it must run again. So a
-# sequence that steps back keeps the states at its last three positions.
-_HISTORY = 3
-
 
 @dataclasses.dataclass
 class _Prefill:
@@ -34,9 +30,13 @@ class StateManager:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config, self.allocator = config, PageAllocator(config.state_slots)
-        # A row's state at position p is in column p % 3. Most rows have one slot in all three.
-        self._own = np.zeros((config.max_seqs, _HISTORY), np.int32)
+        self._history = config.state_history
+        # A row's state at position p is in column p % history. Most rows have one slot in all.
+        self._own = np.zeros((config.max_seqs, self._history), np.int32)
         self._prefills: dict[int, _Prefill] = {}
+        # For each row with a draft: its length without that, and a spare slot for the state after
+        # each token of its run.
+        self._drafts: dict[int, tuple[int, list[int]]] = {}
         self._running = 0
         # The states that were shared most recently. Those saved on a guess are evicted first.
         self._shared: OrderedDict[PageKey, None] = OrderedDict()
@@ -54,7 +54,7 @@ class StateManager:
     def has_room(self, seq: Sequence, hit: int) -> bool:
         allocator = self.allocator
         borrows_idle = hit > 0 and not allocator.users[allocator.cached[self._key(seq, hit)]]
-        return allocator.reclaimable - borrows_idle >= (_HISTORY if seq.steps_back else 1)
+        return allocator.reclaimable - borrows_idle >= (self._history if seq.steps_back else 1)
 
     def admit(self, seq: Sequence, row: int, hit: int) -> None:
         """Starts a sequence from the state that was saved after `hit` tokens, or from nothing."""
@@ -64,7 +64,7 @@ class StateManager:
             if not seq.is_beam:
                 self._mark_shared(key)
         self._own[row] = [
-            self.allocator.allocate() for _ in range(_HISTORY if seq.steps_back else 1)
+            self.allocator.allocate() for _ in range(self._history if seq.steps_back else 1)
         ]
         self._prefills[row] = _Prefill(borrowed, {})
         self._running += 1
@@ -128,10 +128,33 @@ class StateManager:
         self.allocator.release([*dict.fromkeys(own)])
         self._running -= 1
 
+    def allocate_draft(self, row: int, length: int, wanted: int) -> int:
+        """Takes spare slots for a draft of up to `wanted` tokens. Returns how many tokens fit."""
+        count = min(wanted, self.allocator.available - 1)
+        if count <= 0 or row in self._prefills:
+            return 0
+        self._drafts[row] = length, [self.allocator.allocate() for _ in range(count + 1)]
+        return count
+
+    def shorten_draft(self, row: int, count: int) -> None:
+        length, slots = self._drafts.pop(row)
+        kept = count and count + 1
+        self.allocator.release(slots[kept:])
+        if kept:
+            self._drafts[row] = length, slots[:kept]
+
+    def roll_back(self, row: int, computed: int) -> None:
+        """Makes the state after `computed` tokens the row's own, and frees its draft's others."""
+        (length, slots), own = self._drafts.pop(row), self._own[row]
+        if computed >= length:
+            old = int(own[computed % self._history])
+            own[own == old], slots[computed - length] = slots[computed - length], old
+        self.allocator.release(slots)
+
     def take_segments(self, rows: Ints, starts: Ints, lengths: Ints, positions: Ints) -> Ints:
         """Turns a step's runs, each argument [runs], into `SchedulerOutput.state_segments`."""
-        sources = np.where(positions > 0, self._own[rows, positions % _HISTORY], -1)
-        targets = self._own[rows, (positions + lengths) % _HISTORY]
+        sources = np.where(positions > 0, self._own[rows, positions % self._history], -1)
+        targets = self._own[rows, (positions + lengths) % self._history]
         runs = np.stack([starts, lengths, sources, targets, positions], axis=1, dtype=np.int32)
         special = lengths > 1
         if self._prefills:
@@ -149,8 +172,10 @@ class StateManager:
         """Cuts a run wherever a state must be kept. Returns segments [n, 5], with positions."""
         end, own = position + length, self._own[row].tolist()
         stops = {end: target}
-        if own[0] != own[1] and length > 1:
-            stops[end - 1] = own[(end - 1) % _HISTORY]
+        if row in self._drafts:
+            stops = dict(enumerate(self._drafts[row][1], position + 1))
+        elif own[0] != own[1] and length > 1:
+            stops[end - 1] = own[(end - 1) % self._history]
         if prefill := self._prefills.get(row):
             stops |= prefill.saving
             if prefill.borrowed is not None:

@@ -1,12 +1,13 @@
 """Follows one sequence through its constraint, token by token."""
 
+import copy
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxllm.structured import masks
-from jaxllm.structured.backends.base import DeadEnd, Matcher
+from jaxllm.structured.backends.base import DeadEnd, Reader
 from jaxllm.structured.constraint import Constraint
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.reserve import Room, Shares
@@ -55,8 +56,7 @@ class Guide:
         self.constraint, self.closes = constraint, close_on_length and constraint.term is not None
         self.error: str | None = None
         self._budget, self._thinking_end = budget, thinking_end
-        self._matcher: Matcher | None = None
-        self._read = 0  # The index of the first output token that the matcher has not read.
+        self._reader = Reader(constraint.start)
         term, thinks, closing = constraint.term, thinking_end is not None, None
         if self.closes and term is not None:
             closing = constraint.closer.closing(term, budget - thinks)
@@ -71,6 +71,10 @@ class Guide:
     @property
     def thinking(self) -> bool:
         return self.place.answer_start is None
+
+    def branch(self) -> "Guide":
+        """Returns a guide at the same place, which can try tokens out without moving this one."""
+        return copy.copy(self)
 
     def offer(self, output: list[int], left: int) -> tuple[Mask, bool]:
         """Returns the mask of text tokens that may follow `output`, and whether it may end."""
@@ -125,8 +129,6 @@ class Guide:
             return self.offer(output, 0)[1]
         except DeadEnd:
             return False
-        finally:
-            self._matcher = None  # An interruption may take the last token back.
 
     def accepts(self, text: str, output: list[int], skip_special: bool) -> bool:
         """Returns whether `text`, a prefix of the output's text, conforms after its thinking."""
@@ -207,13 +209,4 @@ class Guide:
         return masks.mask_of([*kept, *closing[:1]], vocabulary.size)
 
     def _ask_backend(self, output: list[int]) -> Mask:
-        """Returns the backend's mask, after feeding its matcher the tokens it has not read.
-
-        The matcher lags behind, because it is needed only when a mask is not cached.
-        """
-        matcher, self._matcher = self._matcher, None  # An interrupted matcher is discarded.
-        if matcher is None:
-            matcher, self._read = self.constraint.start(), self.place.answer_start or 0
-        mask = matcher.allowed(output[self._read :])
-        self._read, self._matcher = len(output), matcher
-        return mask
+        return self._reader.allowed(output[self.place.answer_start or 0 :])

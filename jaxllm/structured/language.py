@@ -48,10 +48,18 @@ class Language:
         self._ends: Memo[Term, bool] = Memo(self._may_end)
         self._lengths: Memo[Term, float] = Memo(self._measure)
         self._edges: Memo[Term, int] = Memo(self._find_edges)
+        self._next: Memo[Term, bytes] = Memo(self._find_next)
         self._searched: Memo[Meet, bytes | None] = Memo(self._search)
         self._written: Memo[tuple[Term, str], bytes] = Memo(self._write, 2000)
         self._settled, self._steps = False, 0
-        self.memos = self._derived, self._ends, self._lengths, self._edges, self._written
+        self.memos = (
+            self._derived,
+            self._ends,
+            self._lengths,
+            self._edges,
+            self._next,
+            self._written,
+        )
 
     def settle(self, *roots: Term) -> None:
         """Computes the length of each rule. Call it before using any term that holds a rule."""
@@ -82,6 +90,19 @@ class Language:
 
     def matches(self, term: Term, text: str) -> bool:
         return self._ends[self.after(term, text.encode())]
+
+    def next_bytes(self, term: Term) -> bytes:
+        """Returns the bytes with which the term's strings can start."""
+        return self._next[term]
+
+    def _find_next(self, term: Term) -> bytes:
+        edges, found, goes_on = self._edges[term] | 1, [], False
+        for byte in range(256):
+            if edges >> byte & 1:
+                goes_on = self._derived[term, byte] is not NOTHING
+            if goes_on:
+                found.append(byte)
+        return bytes(found)
 
     def length(self, term: Term) -> float:
         """Returns the length in bytes of the term's shortest string; infinity if it has none."""

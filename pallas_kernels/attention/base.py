@@ -194,7 +194,9 @@ class PagedAttention(abc.ABC):
         """
         return [self]
 
-    def form_for(self, queries: Queries, tokens: int) -> "PagedAttention":
+    def form_for(
+        self, queries: Queries, tokens: int, tables: Ints | None = None
+    ) -> "PagedAttention":
         """Returns the backend among `forms` that runs this step."""
         return self
 

@@ -21,6 +21,8 @@ from pallas_kernels.native.calls import call, floats
 class NativeAttention(PagedAttention):
     """Runs attention and the KV cache's writes in the C++ kernels. This is the "native" backend."""
 
+    apart: bool = False  # Each sequence reads shared pages for itself, for a benchmark to compare.
+
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """Returns the type of one layer's KV cache: [pages, elements of a page], as integers.
 
@@ -91,5 +93,6 @@ class NativeAttention(PagedAttention):
             float16=spec.dtype == "float16",
             fixed_order=spec.fixed_order,
             **({"e5m2": True} if spec.cache_dtype == float8.E5M2 else {}),
+            **({"apart": True} if self.apart else {}),
         )
         return out.astype(q.dtype)

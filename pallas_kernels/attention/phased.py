@@ -16,9 +16,18 @@ class PhasedAttention(PagedAttention):
 
     decode: PagedAttention
     prefill: PagedAttention
+    # Its special forms serve the decode steps that they suit. With None, those of `decode` do.
+    sharing: PagedAttention | None = None
 
     def _for(self, tokens: int) -> PagedAttention:
         return self.decode if self.spec.may_be_decode(tokens) else self.prefill
+
+    def forms(self, tokens: int, context: int) -> list[PagedAttention]:
+        return [self, *(self.sharing or self._for(tokens)).forms(tokens, context)[1:]]
+
+    def form_for(self, queries: Queries, tokens: int, tables: Ints | None = None) -> PagedAttention:
+        usual = self.sharing or self._for(tokens)
+        return self if (form := usual.form_for(queries, tokens, tables)) is usual else form
 
     def temporary_bytes(self, tokens: int) -> int:
         return self._for(tokens).temporary_bytes(tokens)

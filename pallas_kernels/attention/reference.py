@@ -96,7 +96,7 @@ class Case:
 
     def error(self, backend: PagedAttention) -> float:
         """Runs a backend, and returns its worst token's relative error, or NaN if it is broken."""
-        backend = backend.form_for(self.queries, len(self.q))
+        backend = backend.form_for(self.queries, len(self.q), self.tables)
         work = backend.list_work(self.queries, len(self.q), self.tables)
         kv_cache = backend.as_kv_cache(self.kv_cache)
         out = jax.jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks)

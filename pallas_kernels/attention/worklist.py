@@ -3,6 +3,10 @@
 Long contexts are cut into parts until the card is full and no program outlasts the rest by
 much. A part leaves a partial result in the scratch row of its own index, so parts come first
 in the list. Whole tiles follow, longest first, then padding items, whose length is zero.
+
+A tile may also hold the tokens of several sequences, over a prefix that they share. Their own tiles
+then start where that ends. The merges know nothing of that, so only a kernel that merges by token
+may ask for it.
 """
 
 import dataclasses
@@ -12,6 +16,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.attention.base import AttentionSpec, Ints, Queries, expand
+from pallas_kernels.attention.prefixes import SharedPrefixes, shared_prefixes
 
 # An item's fields: the tile, the positions [LOW, HIGH) to read, and whether it is a part.
 START, LENGTH, POSITION, ROW, LOW, HIGH, IS_PART = range(7)
@@ -34,6 +39,7 @@ class WorkList:
     block: int  # Parts start at multiples of this many positions.
     programs: int  # Programs that fill the card. An item has one for each key-value head.
     min_span: int = 128  # A shorter part costs more to merge than it saves.
+    shares: bool = False  # Whether it has room for tiles over shared prefixes.
 
     @property
     def _wanted_items(self) -> int:
@@ -51,7 +57,19 @@ class WorkList:
     @property
     def _max_tiles(self) -> int:
         seqs = min(self.tokens, self.spec.max_seqs)
-        return seqs + (self.tokens - seqs) // self.tile
+        return seqs + (self.tokens - seqs) // self.tile + self._max_shared_tiles
+
+    @property
+    def _max_shared_tiles(self) -> int:
+        return min(self.tokens, self.spec.max_seqs) // 2 + 2 if self.shares else 0
+
+    def shared_prefixes(self, queries: Queries, tables: Ints | None) -> SharedPrefixes | None:
+        """Returns the prefixes that the list would read together. Longer runs fill their tiles."""
+        found = self.shares and shared_prefixes(self.spec, queries, tables, self.tile // 2)
+        if not found:
+            return None
+        tiles = np.cumsum(-(-found.groups.length // self.tile))
+        return found.only(tiles <= self._max_shared_tiles, queries)
 
     @property
     def max_items(self) -> int:
@@ -61,7 +79,7 @@ class WorkList:
     def size(self) -> int:
         return self.max_items * ITEM_FIELDS + self.max_merges * MERGE_FIELDS
 
-    def fill(self, queries: Queries) -> Ints:
+    def fill(self, queries: Queries, tables: Ints | None = None) -> Ints:
         """Returns the work list [size] for a step."""
         work = np.zeros(self.size, np.int32)
         items, merges = self.split(work)
@@ -70,6 +88,12 @@ class WorkList:
         # fixed block edges.
         edge = self.block if self.spec.fixed_order else self.spec.page_size
         low = low // edge * edge
+        if shared := self.shared_prefixes(queries, tables):
+            lengths = np.zeros(self.spec.max_seqs, np.int32)
+            lengths[queries.row], together = shared.lengths, shared.groups.tiled(self.tile)
+            low = np.concatenate([lengths[tiles.row], np.zeros_like(together.row)])
+            high = np.concatenate([high, lengths[together.row]])
+            tiles = Queries(*np.concatenate([tiles, together], axis=1))
         extent = high - low
         order = np.argsort(-extent)
         listed = np.stack([*tiles, low, high], axis=1)[order]

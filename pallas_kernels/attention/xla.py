@@ -13,7 +13,6 @@ fast that way.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -24,11 +23,12 @@ from numpy.typing import NDArray
 
 from pallas_kernels.attention import float8
 from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
+from pallas_kernels.attention.prefixes import shared_prefixes
 
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
 # and its range of items.
 FIELDS = 9
-_MIN_SHARED_POSITIONS = 64
+FEW_TOKENS = 8  # So many are enough to read a prefix together.
 _CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the CPU's cache until used.
 
 
@@ -131,11 +131,12 @@ class XlaAttention(PagedAttention):
             return np.array([*tiles, low // size * size + shared[tiles.row], high, tiles.start])
 
         runs, tile, single = [np.zeros((7, 0), np.int32)], sweeps[-1].tile, queries.length == 1
-        if tables is not None and not self.spec.window:
-            for group, rows in _sharing_groups(queries, tables, size, tile // 2):
-                shared[rows], tiles = group.position, group.tiled(tile)
-                low, high = np.zeros_like(tiles.row), shared[tiles.row]
-                runs.append(np.array([*tiles, low, high, tokens + tiles.start]))
+        if found := shared_prefixes(self.spec, queries, tables):
+            # A tile that is mostly padding would cost more than its tokens do alone.
+            found = found.only(found.groups.length >= min(tile // 2, FEW_TOKENS), queries)
+            shared[queries.row], tiles = found.lengths, found.groups.tiled(tile)
+            low, high = np.zeros_like(tiles.row), shared[tiles.row]
+            runs.append(np.array([*tiles, low, high, tokens + tiles.start]))
         if not single.all():
             runs.append(over_own_context(Queries(*np.array(queries)[:, ~single])))
             queries = Queries(*np.array(queries)[:, single])
@@ -294,25 +295,3 @@ def with_items(tiles: Ints, sweep: Sweep) -> Ints:
         listed[-1] = spans.cumsum()
         listed[-2] = listed[-1] - spans
     return listed
-
-
-def _sharing_groups(
-    queries: Queries, tables: Ints, page_size: int, min_tokens: int
-) -> Iterator[tuple[Queries, Ints]]:
-    """Finds groups of neighbouring runs that start with the same pages.
-
-    Yields each as one run whose position is the prefix's length, with its members' rows.
-    """
-    heads = tables[queries.row, 0]
-    if not (linked := heads[1:] == heads[:-1]).any():
-        return
-    before = queries.position // page_size
-    links = np.minimum(before[1:], before[:-1]) * linked  # Pages in common with the next run.
-    pages = tables[queries.row, : links.max()]
-    same = np.logical_and.accumulate(pages[1:] == pages[:-1], axis=1)
-    links = np.minimum(links, same.sum(axis=1)) * page_size
-    edges = np.flatnonzero(np.diff(links >= _MIN_SHARED_POSITIONS, prepend=False, append=False))
-    for first, last in edges.reshape(-1, 2).tolist():
-        if (count := queries.length[first : last + 1].sum()) >= min_tokens:
-            run = queries.start[first], count, links[first:last].min(), queries.row[first]
-            yield Queries(*np.array(run, np.int32)[:, None]), queries.row[first : last + 1]

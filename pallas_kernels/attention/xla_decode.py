@@ -1,4 +1,4 @@
-"""XLA attention for a card's steps of single tokens, with no loop.
+"""XLA attention for a card's steps of single tokens and drafts, with no loop.
 
 A card reports each test of a loop to the host, which also keeps the step out of a CUDA graph.
 Here a bucket has a fixed number of lanes, each of which attends one token to one span of its
@@ -17,17 +17,20 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries, expand
-from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.attention.prefixes import shared_prefixes
+from pallas_kernels.attention.xla import FEW_TOKENS, XlaAttention
 
 _LANES_A_TOKEN = 4
 _SPANS = (64, 192, 576, 1728)
 _MOST_SCORES = 2**25  # A step that would have more goes through the loop.
+_LONGEST_RUN = 16  # Each token of a run reads its context for itself.
+_WORTH_A_LOOP = 2**26  # A T4 takes a quarter of a millisecond to read so many bytes.
 _FIELDS = 5  # A lane's token, its row, its first position, and the positions [low, high) it sees.
 
 
 @dataclasses.dataclass(frozen=True)
 class CardXlaAttention(XlaAttention):
-    """Hands steps of single tokens to `DecodeAttention`, and loops over the others."""
+    """Hands short runs to `DecodeAttention`. Prompts and large shared prefixes get the loop."""
 
     on_gpu: bool = True
 
@@ -37,9 +40,14 @@ class CardXlaAttention(XlaAttention):
         too_short = sum(_LANES_A_TOKEN * each.span < longest for each in decoders)
         return [self, *decoders[: too_short + 1]]
 
-    def form_for(self, queries: Queries, tokens: int) -> PagedAttention:
-        if queries.length.max(initial=0) != 1:
+    def form_for(self, queries: Queries, tokens: int, tables: Ints | None = None) -> PagedAttention:
+        spec = self.spec
+        if not 0 < queries.length.max(initial=0) <= _LONGEST_RUN:
             return self
+        if (shared := shared_prefixes(spec, queries, tables)) and shared.saves_half_of(queries):
+            saved = shared.saved_positions * spec.page_bytes // spec.page_size
+            if saved >= _WORTH_A_LOOP and shared.groups.length.max() >= FEW_TOKENS:
+                return self
         _, low, high = queries.with_context(1, self.spec)
         extent = high - low + low % self.spec.page_size
         lanes = _LANES_A_TOKEN * tokens
@@ -72,11 +80,11 @@ class DecodeAttention(XlaAttention):
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         """Lists each lane's fields. An unused lane sees nothing, so it adds nothing to token 0."""
-        _, low, high = queries.with_context(1, self.spec)
+        each, low, high = queries.with_context(1, self.spec)
         first = low - low % self.spec.page_size
         run, index = expand(-(-(high - first) // self.span))
         work = np.zeros((_FIELDS, _LANES_A_TOKEN * tokens), np.int32)
-        work[:, : len(run)] = np.array([queries.start, queries.row, first, low, high])[:, run]
+        work[:, : len(run)] = np.array([each.start, each.row, first, low, high])[:, run]
         work[2, : len(run)] += index * self.span
         return work.reshape(-1)
 

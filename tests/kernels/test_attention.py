@@ -15,6 +15,7 @@ from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import OrderedAttention
+from pallas_kernels.attention.prefixes import shared_prefixes
 from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
@@ -288,6 +289,30 @@ def test_sequences_that_share_their_first_pages(backend, name):
     seqs = [(1, 400), (40, 440), (1, 321), (9, 330), (1, 90), *[(1, 500)] * 9, (30, 350), (2, 9)]
     case = Case.random(spec, seqs, 96, shared=[0, 20, 20, 14, 0, 0, *[25] * 8, 21, 0])
     assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.parametrize(
+    ("shared", "lengths"),
+    [
+        ([0, 40, 40, 0, 9, 0], [640, 640, 640, 144, 144, 0]),
+        ([0, 40, 40, 5, 30, 30], [640, 640, 640, 480, 480, 480]),  # Questions after one prompt.
+        ([0, 30, 30, 31, 30, 30], [480] * 6),
+        ([0, 3, 3, 3, 3, 3], None),
+    ],
+)
+def test_the_groups_that_save_the_most_are_found(shared, lengths):
+    case = Case.random(spec_of(), [(2, 650)] * 6, 12, shared)
+    found = shared_prefixes(spec_of(), case.queries, case.tables)
+    assert (found and found.lengths.tolist()) == lengths
+
+
+def test_a_card_runs_drafts_without_a_loop_and_loops_over_a_large_shared_prefix():
+    spec = spec_of(8, 1, 128)
+    backend, drafts = CardXlaAttention(spec), Case.random(spec, [(5, 90), (1, 7), (9, 200)], 16)
+    assert backend.form_for(drafts.queries, 16, drafts.tables) != backend
+    assert drafts.error(backend) < TOLERANCE[spec.dtype]
+    queries, tables = queries_of([(1, 1030)] * 16), np.tile(np.arange(65), (16, 1))
+    assert backend.form_for(queries, 16) != backend.form_for(queries, 16, tables) == backend
 
 
 def test_the_xla_loop_reads_a_shared_prefix_once():

@@ -27,6 +27,12 @@ def spec_of(kv_heads=1, group=4, head_dim=64, page_size=16, dtype="float16", **o
     return AttentionSpec(kv_heads, group, head_dim, page_size, 4, dtype, head_dim**-0.5, **options)
 
 
+def part_counts(backend, case):
+    plan = backend.plan(tokens := len(case.q))
+    work = backend.list_work(case.queries, tokens, case.tables)
+    return work[plan.token_list + tokens : plan.part_list].tolist()
+
+
 def case_of(spec, seqs):
     return Case.random(spec, seqs, tokens=sum(queries for queries, _ in seqs) + 1)
 
@@ -85,7 +91,7 @@ def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(ra
     spec = spec_of(group=2)
     backend = MmaAttention(spec, cores=3, tiling=Tiling(16, 32, 2, min_span=32), interpret=True)
     case = Case.random(spec, [(1, 350)], tokens=1)
-    assert backend.list_work(case.queries, 1)[-1] == 11
+    assert part_counts(backend, case) == [11]
     assert case.error(backend) < TOLERANCE[spec.dtype]
     assert races == [False, False]
 
@@ -96,7 +102,20 @@ def test_sinks_count_once_whether_or_not_a_context_is_split(kv_heads, group, hea
     backend = MmaAttention(spec, cores=3, tiling=Tiling(16, 32, 2, min_span=32), interpret=True)
     sinks = np.resize(np.float32([3e38, 4, -3e38, 2, 200, 0, 5]), (kv_heads, group))
     case = Case.random(spec, [(1, 90), (1, 9)], 2, sinks=sinks)
-    assert backend.list_work(case.queries, 2)[-2:].tolist() == [3, 1]
+    assert part_counts(backend, case) == [3, 1]
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False, False]
+
+
+@pytest.mark.parametrize(("tokens", "changes"), [(4, {"sinks": True}), slow_case(16, {"group": 7})])
+def test_sequences_read_a_shared_prefix_together(tokens, changes, races):
+    spec = spec_of(**changes)
+    seqs = [(1, 200), (1, 193), (1, 215), (1, 20)] if tokens == 4 else [(4, 200), (3, 199)] * 2
+    case = Case.random(spec, seqs, tokens, [0, 12, 12, 0])
+    backend = MmaAttention(spec, cores=1, interpret=True)
+    form = backend.form_for(case.queries, tokens, case.tables)
+    assert form in backend.forms(tokens, 256) and form.shares == (tokens == 4)
+    assert min(part_counts(form, case)[:3]) == 2
     assert case.error(backend) < TOLERANCE[spec.dtype]
     assert races == [False, False]
 
@@ -184,22 +203,37 @@ sequences = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9000)), min_si
 
 
 @settings(max_examples=100)
-@given(sequences, st.sampled_from([1, 7, 66]), st.sampled_from([None, 900]), st.integers(1, 132))
-def test_each_token_finds_the_rows_that_hold_its_whole_context(seqs, group, window, cores):
+@given(
+    sequences,
+    st.sampled_from([1, 7, 66]),
+    st.sampled_from([None, 900]),
+    st.integers(1, 132),
+    st.lists(st.integers(0, 600), min_size=4, max_size=4),
+)
+def test_each_token_finds_the_rows_that_hold_its_whole_context(seqs, group, window, cores, shared):
     counts, before = np.array(seqs, np.int32).T
     starts, tokens = np.cumsum(counts, dtype=np.int32) - counts, int(counts.sum()) + 1
     backend = MmaAttention(spec_of(group=group, window=window), cores=cores)
-    work = backend.list_work(Queries(starts, counts, before, np.arange(len(seqs))), tokens)
+    tables = np.arange(4 * 600).reshape(4, -1)
+    for row in 1, 2, 3:
+        tables[row, : shared[row]] = tables[row - 1, : shared[row]]
+    work = backend.list_work(Queries(starts, counts, before, np.arange(len(seqs))), tokens, tables)
     plan = backend.plan(tokens)
     assert work.shape == (backend.work_size(tokens),) and work.dtype == np.int32
     items = work[: plan.token_list].reshape(-1, wl.ITEM_FIELDS)
-    firsts, parts = work[plan.token_list :].reshape(2, -1)
+    firsts, parts = work[plan.token_list : plan.part_list].reshape(2, -1)
     positions = np.concatenate([b + np.arange(n) for n, b in seqs])
     for token, position in enumerate(positions):
-        item, row = divmod(firsts[token], plan.rows)
-        mine = items[item : item + parts[token]]
-        assert len(mine) == parts[token] > 0 and row + plan.members <= plan.rows
-        assert (mine[:, wl.START] + row // plan.members == token).all()
+        listed = work[plan.part_list + firsts[token] :][: parts[token]]
+        item, row = divmod(listed if parts[token] > 1 else firsts[token : token + 1], plan.rows)
+        assert len(item) == parts[token] > 0 and row.max() + plan.members <= plan.rows
+        assert (items[item, wl.START] + row // plan.members == token).all()
+        mine, own = (
+            items[item[np.argsort(items[item, wl.LOW])]],
+            np.searchsorted(starts, token, "right") - 1,
+        )
+        for low, high, its in mine[:, [wl.LOW, wl.HIGH, wl.ROW]]:
+            assert (tables[its] == tables[own])[low // 16 : -(-high // 16)].all()
         assert (mine[1:, wl.LOW] == mine[:-1, wl.HIGH]).all() and not mine[0, wl.LOW] % plan.chunk
         assert mine[0, wl.LOW] <= max(position + 1 - (window or 10**6), 0)
         assert position < mine[-1, wl.HIGH]

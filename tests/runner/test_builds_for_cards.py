@@ -68,6 +68,19 @@ def test_a_decode_step(target, default_kernels):
         assert 4 < three.build.launches - two.build.launches <= 13
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("target", MODELS)
+def test_a_step_with_drafts_or_shared_prefixes(target, shares, default_kernels):
+    settings, options = {"max_num_seqs": 64 if shares else 8}, {"shares": shares, "draft_tokens": 7}
+    forward = Forward.compile(
+        target, MODELS[target], 64, 0, settings, **options, num_hidden_layers=3
+    )
+    assert forward.structure.packing(64).max_draws == 64
+    assert_lean(target, forward)
+    assert target == "t4" or launches_a_layer(forward.build) <= 13
+
+
 @pytest.mark.parametrize(
     ("target", "shape", "tokens"),
     [
@@ -296,6 +309,8 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
+        (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32"), of(rows, 16)),
+        (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows), of(rows, 16)),
         (bound(read_pages, 8191), [kv_cache], ids),
     ]
     options = {"compiler_options": GPU_COMPILER_OPTIONS}

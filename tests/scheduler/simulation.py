@@ -31,6 +31,7 @@ class Simulation:
         self.scheduler = Scheduler(limits, sampling_words=1)
         self.live, self.finished = [], []
         self.rejects = lambda: False  # Whether a constraint refuses the next token.
+        self.drafter = None  # A step that has one waits for the step before.
         self._truth, self._ends_at = {}, {}
         self._numbers = itertools.count()
         self._in_flight = []
@@ -38,6 +39,7 @@ class Simulation:
         self._kv_cache = {}  # By slot: the group, salt and tokens that its keys were computed from.
         self._states = {}  # By slot: the salt and tokens that a recurrent state has seen.
         self._table = {}
+        self._seen = {}  # Each sequence's tokens as the last step had them, with any draft.
         self._last_sampled = {}
         self._adapters = {-1: None}
 
@@ -63,11 +65,50 @@ class Simulation:
         self._check_pages()
 
     def step(self):
-        scheduled = self.scheduler.schedule()
+        if self.drafter:
+            results, self._in_flight = self._in_flight, []
+            self._finish(results)
+        scheduled = self.scheduler.schedule(self.drafter)
         self._check_pages()
         results = self._run(scheduled) if scheduled else []
-        if self.overlapped:
+        if scheduled and scheduled.drafts:
+            self._finish_drafts(scheduled.drafts, results)
+        elif self.overlapped:
             results, self._in_flight = self._in_flight, results
+            self._finish(results)
+        else:
+            self._finish(results)
+        return scheduled
+
+    def truth(self, seq):
+        return self._truth[seq]
+
+    def _finish_drafts(self, drafts, results):
+        rejected, ended = set(), []
+        for span in drafts:
+            draws = results[span.index : span.index + len(span.tokens) + 1]
+            for (seq, token), guess in zip(draws, [*span.tokens, None], strict=True):
+                assert seq is span.seq
+                if self.rejects():
+                    rejected.add(seq)
+                    break
+                seq.output.append(token)
+                if len(seq) == self._ends_at[seq]:
+                    ended.append(seq)
+                if token != guess or seq in ended:
+                    break
+        self.scheduler.drop_drafts(drafts)
+        self.scheduler.update_from_output(SequenceUpdates([], rejected))
+        for seq in ended:
+            self._end(seq)
+        self._finish([each for each in results if all(each[0] is not d.seq for d in drafts)])
+
+    def _end(self, seq):
+        assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
+        self.finished.append(seq)
+        self.abort(seq)
+
+    def _finish(self, results):
         for seq, token in results:
             if not (seq.finish_reason or seq.is_beam) and self.rejects():
                 self.scheduler.update_from_output(SequenceUpdates([], {seq}))
@@ -75,10 +116,7 @@ class Simulation:
             elif not seq.finish_reason:
                 seq.output.append(token)
                 if len(seq) == self._ends_at[seq]:
-                    assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
-                    self.finished.append(seq)
-                    self.abort(seq)
-        return scheduled
+                    self._end(seq)
 
     def drain(self):
         self.rejects = lambda: False
@@ -107,6 +145,11 @@ class Simulation:
         for group, entries in scheduled.shared_pages.items():
             for row, column, page in entries.T.tolist():
                 self._table[group, row, column] = page
+        assert len(scheduled.sampled) <= self.limits.max_draws
+        self._seen = self._truth | {
+            span.seq: (*self._truth[span.seq][: len(span.seq)], *span.tokens)
+            for span in scheduled.drafts
+        }
         self._kv_cache |= {
             target * size + offset: self._kv_cache.get(source * size + offset)
             for source, target in scheduled.copied_pages
@@ -128,7 +171,7 @@ class Simulation:
             tokens, scheduled.slot_mappings.T.tolist(), strict=True
         ):
             seq = running[row]
-            prefix = self._truth[seq][: position + 1]
+            prefix = self._seen[seq][: position + 1]
             assert position < seq.limit - 1
             assert (self._last_sampled[row] if token == LAST_SAMPLED else token) == prefix[-1]
             for group, slot in enumerate(slots):
@@ -140,7 +183,7 @@ class Simulation:
             for group, window in enumerate(self.limits.windows):
                 for position in range(max(first + 1 - window, 0) if window else 0, first + length):
                     slot = self._table[group, row, position // size] * size + position % size
-                    prefix = self._truth[seq][: position + 1]
+                    prefix = self._seen[seq][: position + 1]
                     assert self._kv_cache[slot] == (group, seq.cache_salt, seq.adapter, prefix)
 
         results = []
@@ -149,7 +192,7 @@ class Simulation:
         ):
             _, position, row = tokens[index]
             assert running[row] is seq and tuple(words) == seq.sampling
-            self._last_sampled[row] = self._truth[seq][position + 1]
+            self._last_sampled[row] = continued(self._seen[seq][: position + 1], position + 2)[-1]
             results.append((seq, self._last_sampled[row]))
         return results
 
@@ -161,9 +204,9 @@ class Simulation:
             first, origin = scheduled.positions[start], (seq.cache_salt, seq.adapter)
             assert length > 0 and scheduled.rows[start + length - 1] == seq.row
             before = (*origin, ()) if source < 0 else self._states[source]
-            assert before == (*origin, self._truth[seq][:first])
+            assert before == (*origin, self._seen[seq][:first])
             assert 0 <= target < self.limits.state_slots
-            self._states[target] = (*origin, self._truth[seq][: first + length])
+            self._states[target] = (*origin, self._seen[seq][: first + length])
             covered += range(start, start + length)
         assert sorted(covered) == list(range(len(scheduled.rows)))
 

@@ -164,3 +164,13 @@ def test_a_full_cache_preempts_and_keeps_the_window_of_a_shared_prefix(pages):
     simulation.drain()
     assert simulation.scheduler.preemptions
     assert {seq.cached_tokens for seq in later} == {16}
+
+
+def test_sequences_with_the_same_first_pages_are_neighbours_in_a_step():
+    simulation = Simulation(limits(max_seqs=6))
+    prefixes = [[5] * 4 + [6] * 4, [7] * 8, [5] * 4 + [8] * 4]
+    for n in range(6):
+        simulation.add([*prefixes[n % 3], 10 + n], 9)
+    simulation.step()
+    kinds = [prefixes.index(seq.prompt[:8].tolist()) for seq in simulation.step().sampled]
+    assert kinds[::2] == kinds[1::2] and kinds[2] != 1

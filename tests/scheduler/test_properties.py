@@ -87,6 +87,48 @@ def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(
     assert len(simulation.finished) == added - aborted
 
 
+class RandomDrafter:
+    """Drafts the right token with some chance, in drafts of any length."""
+
+    def __init__(self, simulation, rng, chance):
+        self._simulation, self._rng, self._chance = simulation, rng, chance
+
+    def draft_lengths(self, sequences, tokens, room):
+        lengths = {}
+        for seq in sequences:
+            lengths[seq] = self._rng.randint(0, min(room, 9))
+            room -= lengths[seq]
+        return lengths
+
+    def draft(self, lengths, scheduler):
+        rng, drafts = self._rng, {}
+        for seq, most in lengths.items():
+            right = self._simulation.truth(seq)[len(seq) :][
+                : rng.choice([most, rng.randint(0, most)])
+            ]
+            drafts[seq] = [token ^ (rng.random() >= self._chance) for token in right]
+        return drafts
+
+
+@pytest.mark.parametrize("configs", [tight_limits, windowed_limits, recurrent_limits])
+@settings(max_examples=300)
+@given(st.data(), st.integers(0, 2**32), st.sampled_from([0, 0.7, 1]))
+def test_drafts_change_no_token_and_leave_nothing_in_the_prefix_cache(configs, data, seed, chance):
+    limits = dataclasses.replace(data.draw(configs()), extra_draws=seed % 12)
+    simulation, rng = Simulation(limits, overlapped=True), random.Random(seed)
+    simulation.rejects = lambda: seed % 2 and rng.random() < 0.2
+    drafter, added = RandomDrafter(simulation, rng, chance), 0
+    for action in rng.choices(["add", "step"], [1, 4], k=60):
+        if action == "add":
+            arrive(simulation, rng)
+            added += 1
+        else:
+            simulation.drafter = rng.choice([drafter, drafter, None])
+            simulation.step()
+    simulation.drain()
+    assert len(simulation.finished) == added
+
+
 @pytest.mark.parametrize("overlapped", [False, True])
 @given(tight_limits(), st.lists(st.integers(-2, 2), min_size=2, max_size=8))
 def test_equal_requests_finish_by_priority_then_arrival(overlapped, limits, priorities):

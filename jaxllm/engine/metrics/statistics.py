@@ -11,11 +11,12 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.metrics.tracing import Tracing
 from jaxllm.engine.requests.base import Request, RequestSequence
 from jaxllm.errors import invalid
-from jaxllm.metrics import Counter, Gauge, Histogram, Metric, RequestStateStats
+from jaxllm.metrics import Counter, Gauge, Histogram, Metric, RequestStateStats, Vector
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.scheduler import Scheduler
 
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
+_DRAFT_COUNTERS = ("drafts", "draft_tokens", "accepted_tokens")
 _REASONS = ("stop", "length", "abort", "error", "repetition")
 _TOKENS = [float(digit * 10**power) for power in range(6) for digit in (1, 2, 5)]
 _SECONDS = [bound / 1000 for bound in _TOKENS]
@@ -53,6 +54,7 @@ class Statistics:
         self._logs = self._active = not args.disable_log_stats
         self._tracing = Tracing(args.model, args.otlp_traces_endpoint)
         self._counts: collections.Counter[str] = collections.Counter()
+        self._accepted_at: list[int] = []  # By position in the draft; empty without speculation.
         self._histograms = {
             name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
             for name in _HISTOGRAMS
@@ -92,6 +94,17 @@ class Statistics:
                 elif stats.last_token_ts < now:
                     self._histograms["inter_token_latency_seconds"].add(now - stats.last_token_ts)
                 stats.last_token_ts = now
+
+    def expect_drafts(self, longest: int) -> None:
+        """Turns on the counters of speculation, for drafts of up to so many tokens."""
+        self._accepted_at = [0] * longest
+
+    def record_draft(self, length: int, accepted: int) -> None:
+        """Records that a step checked a draft, and how many of its tokens joined the output."""
+        if self._logs and length:
+            self._counts.update(dict(zip(_DRAFT_COUNTERS, (1, length, accepted), strict=True)))
+            for position in range(accepted):
+                self._accepted_at[position] += 1
 
     def _first_token(self, stats: RequestStateStats, now: float) -> None:
         stats.first_token_ts = stats.last_token_ts = now
@@ -136,9 +149,15 @@ class Statistics:
         }
         counters = {name: self._counts[name] for name in _COUNTERS}
         counters["num_preemptions"] = scheduler.preemptions
+        vectors = []
+        if self._accepted_at:
+            counters |= {f"spec_decode_num_{name}": self._counts[name] for name in _DRAFT_COUNTERS}
+            name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+            vectors.append(Vector(name, {**labels}, self._accepted_at[:]))
         return [
             *(Gauge(f"vllm:{name}", {**labels}, float(value)) for name, value in gauges.items()),
             *(Counter(f"vllm:{name}", {**labels}, value) for name, value in counters.items()),
+            *vectors,
             *(
                 Counter("vllm:request_success", {**labels, "finished_reason": r}, self._counts[r])
                 for r in _REASONS

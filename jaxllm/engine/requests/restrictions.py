@@ -8,9 +8,10 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits
+from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits, LogitsOptions
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
-from jaxllm.scheduler.output import SchedulerOutput
+from jaxllm.scheduler.output import DraftSpan, SchedulerOutput
+from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
@@ -83,9 +84,16 @@ class RulesBuilder:
 
 def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
     """Returns the masks and options for a step's logits. All earlier tokens must have arrived."""
-    edits = {}
+    edits: LogitsEdits = {}
+    drafts, previous = {span.index: span for span in scheduled.drafts}, None
     for index, seq in enumerate(scheduled.sampled):
-        if seq is not None and (options := seq.options.logits_options) and not seq.finish_reason:
+        is_first, previous = seq is not previous, seq
+        if (
+            seq is not None
+            and is_first
+            and (options := seq.options.logits_options)
+            and not seq.finish_reason
+        ):
             mask = grammar = None
             if rules := seq.options.rules:
                 try:
@@ -93,4 +101,27 @@ def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
                 except DeadEnd as error:
                     seq.error = str(error)
             edits[index] = LogitsEdit(seq, options, mask, grammar)
+            if index in drafts:
+                _add_draft_edits(drafts[index], options, edits)
     return edits
+
+
+def _add_draft_edits(
+    span: DraftSpan[GenerationSequence], options: LogitsOptions, edits: LogitsEdits
+) -> None:
+    """Adds the edit that applies after each draft token. The draft ends where it cannot go on."""
+    seq, rules = span.seq, span.seq.options.rules
+    guide = seq.guide and seq.guide.branch()
+    for count, token in enumerate(span.tokens):
+        drafted, mask, grammar = span.tokens[: count + 1], None, None
+        if rules:
+            before, left = edits[span.index + count].mask, seq.limit - len(seq) - count
+            allowed = not seq.error and (before is None or masks.holds(before, token))
+            try:
+                if not allowed or (guide and (not guide.take(token, left) or guide.error)):
+                    raise DeadEnd
+                mask, grammar = rules.masks(guide, seq.output + drafted, left - 1)
+            except DeadEnd:
+                del span.tokens[count:]
+                return
+        edits[span.index + count + 1] = LogitsEdit(seq, options, mask, grammar, tuple(drafted))

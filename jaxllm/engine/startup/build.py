@@ -1,6 +1,7 @@
 """Turns a described model into a loaded one and a model runner, failing as early as it can."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.lock import uninterrupted
 from jaxllm.engine.progress import late_bar
 from jaxllm.engine.startup.checkpoint import Opened, open_checkpoint
+from jaxllm.engine.startup.drafter import Speculation, describe_speculation
 from jaxllm.engine.startup.model_config import describe_model, pinned, tasks_of
 from jaxllm.engine.startup.refusal import other_engines, plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
@@ -29,10 +31,12 @@ from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cac
 from jaxllm.runner.devices import choose_placement, default_device
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
+from jaxllm.runner.head_runner import HeadRunner
+from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.runner.native import NativeKernels, has_compiler
 from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.selection import choose_kernels
+from jaxllm.runner.selection import Kernels, choose_kernels
 from jaxllm.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
@@ -42,17 +46,22 @@ def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     """Plans for an idle card of this name, or else for this machine. It reads no weights."""
     if card is None:
         native = _wants_native(args) and has_compiler()
-        sizing, _ = _sizing_here(args, *describe_model(pinned(args)), native=native)
-        return plan_or_refuse(sizing)[1]
+        return _plan(_sizing_here(args, *describe_model(pinned(args)), native=native)[0])
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
     check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
     free = idle_card_offer(int(gibibytes * 2**30), allocator_share())
     shards = args.tensor_parallel_size
-    return plan_or_refuse(
-        Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free)
-    )[1]
+    return _plan(Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free))
+
+
+def _plan(sizing: Sizing) -> MemoryPlan:
+    if speculation := describe_speculation(
+        sizing.args, sizing.config, sizing.model, sizing.hardware
+    ):
+        sizing = speculation.sizing_of_target(sizing)
+    return plan_or_refuse(sizing)[1]
 
 
 def _wants_native(args: EngineArgs) -> bool:
@@ -99,6 +108,7 @@ def start_runner(
     model: Model,
     kernels: NativeKernels | None,
     notices: Notices,
+    speculation: Speculation | None = None,
 ) -> tuple[ModelRunner, ModelConfig]:
     """Plans the memory, then loads the weights and allocates the KV cache.
 
@@ -108,7 +118,8 @@ def start_runner(
     uninterrupted(jax.jit(lambda: 0).lower)
     native = kernels is not None and kernels.expected()
     sizing, placement = _sizing_here(args, config, model, native=native)
-    (footprint, plan), device = plan_or_refuse(sizing), placement.devices[0]
+    sizing = speculation.sizing_of_target(sizing) if speculation else sizing
+    footprint, plan = plan_or_refuse(sizing)
     opened = None if args.load_format == "dummy" else open_checkpoint(args, config, model)
     if opened and opened.changed_model:
         footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
@@ -128,11 +139,7 @@ def start_runner(
         f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
         f"{plan.device}, with max_model_len={plan.max_model_len}"
     )
-    with notices.if_slow("Checking and timing the attention kernels, once for this card"):
-        backend, folder = args.attention_backend, _cache_folder(args)
-        chosen = choose_kernels(backend, footprint.specs, footprint, device, folder)
-    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
-    blueprint = Blueprint(sharded.part, placement, chosen, footprint)
+    chosen, sharded, blueprint = _design(args, model, footprint, placement, notices)
     weights, precompiler = _load_and_compile(
         args, config, sharded, opened, blueprint, kernels if native else None, notices
     )
@@ -142,7 +149,7 @@ def start_runner(
         precompiler.stop()
         del weights  # The native build failed, so plan and load again for XLA.
         config = dataclasses.replace(config, max_model_len=plan.max_model_len)
-        return start_runner(args, config, model, None, notices)
+        return start_runner(args, config, model, None, notices, speculation)
     store = WeightStore(sharded, weights, placement)
     names = " and ".join(chosen.names)
     notices.say(
@@ -156,6 +163,48 @@ def start_runner(
         supported_tasks=tasks_of(model),
     )
     return ModelRunner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
+
+
+def start_drafter(
+    speculation: Speculation, target: ModelRunner, kernels: NativeKernels | None, notices: Notices
+) -> ModelRunner:
+    """Loads the model that drafts, in the memory that its target's plan has left for it."""
+    sizes = target.placement.shards, target.limits, target.memory_plan.cache
+    sizing = speculation.sizing_of_drafter(target.hardware, *sizes)
+    args, config, model = sizing.args, sizing.config, sizing.model
+    notices.say(f"Loading the drafter from {args.model}")
+    opened = None if args.load_format == "dummy" else open_checkpoint(args, config, model)
+    footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
+    model.fit_context(plan.max_model_len)
+    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
+    _, sharded, blueprint = _design(args, model, footprint, placement, notices)
+    weights, precompiler = _load_and_compile(
+        args,
+        config,
+        sharded,
+        opened,
+        blueprint,
+        kernels if target.hardware.native else None,
+        notices,
+    )
+    store = WeightStore(sharded, weights, placement)
+    make = functools.partial(HeadRunner, target) if model.borrows_tables else ModelRunner
+    return make(blueprint, store, precompiler, plan, args.logprobs_mode, notices, True)
+
+
+def _design(
+    args: EngineArgs,
+    model: Model,
+    footprint: MemoryFootprint,
+    placement: Placement,
+    notices: Notices,
+) -> tuple[Kernels, Sharded, Blueprint]:
+    """Chooses the kernels, divides the model among its devices, and lays out its programs."""
+    with notices.if_slow("Checking and timing the attention kernels, once for this card"):
+        backend, device, folder = args.attention_backend, placement.devices[0], _cache_folder(args)
+        chosen = choose_kernels(backend, footprint.specs, footprint, device, folder)
+    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
+    return chosen, sharded, Blueprint(sharded.part, placement, chosen, footprint)
 
 
 def _load_and_compile(

@@ -24,7 +24,8 @@ _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
 # Under `batch_invariant`, attention reads whole blocks of up to so many positions, which may start
 # before the window. Their pages must stay the sequence's own.
 _INVARIANT_BLOCK = 256
-_PARTS = "weights", "adapters", "cache", "sampler", "steps", "temporaries"
+_MOST_DRAWS = {False: 64, True: 256}  # Drafts do not pay in larger steps, on a CPU and on a card.
+_PARTS = "weights", "adapters", "drafter", "cache", "sampler", "steps", "temporaries"
 
 
 def _state_slots(seqs: int) -> int:
@@ -43,6 +44,9 @@ class Sizing:
     hardware: Hardware
     free: int | None  # Bytes; None if the device does not say.
     last_pages: int | None = None  # The pages of the last engine with these settings.
+    draft_tokens: int = 0  # The longest draft that its steps check.
+    drafter_bytes: int = 0  # What it leaves for a model that drafts.
+    state_history: int = 0  # If set, every sequence keeps so many recurrent states.
 
     def memory_plan(self, footprint: MemoryFootprint) -> MemoryPlan:
         limits = footprint.limits
@@ -158,6 +162,8 @@ class Sizing:
         buckets = (tokens,) if args.batch_invariant else self.hardware.buckets(tokens, dtype)
         slots = min(args.max_loras, seqs) if args.enable_lora else 0
         margin = _INVARIANT_BLOCK + args.block_size if args.batch_invariant else 0
+        draws = min(seqs * (self.draft_tokens + 1), _MOST_DRAWS[self.hardware.is_gpu], tokens)
+        states = _state_slots(seqs) + self.draft_tokens + seqs * max(self.state_history - 1, 0)
         limits = SchedulerConfig(
             max_seqs=seqs,
             max_model_len=context,
@@ -171,12 +177,21 @@ class Sizing:
             max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
             short_context=model.stem.short_context,
             windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
-            state_slots=_state_slots(seqs) if self._kv_layout.state_specs else 0,
+            state_slots=states if self._kv_layout.state_specs else 0,
+            state_history=self.state_history or SchedulerConfig.state_history,
+            extra_draws=0 if args.batch_invariant else max(draws - seqs, 0),
         )
         specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.kv_specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
         return MemoryFootprint(
-            self._shapes, self._kv_layout, specs, limits, layout, self.hardware, args.max_logprobs
+            self._shapes,
+            self._kv_layout,
+            specs,
+            limits,
+            layout,
+            self.hardware,
+            args.max_logprobs,
+            self.drafter_bytes,
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:

@@ -17,7 +17,7 @@ from jaxllm.models.formats import Weight, WeightFormat, is_packed
 from jaxllm.models.formats.base import BYTES_AHEAD
 from jaxllm.models.layers import Matrix, modules
 from jaxllm.models.loader.checkpoints import Checkpoint
-from jaxllm.models.loader.places import by_leaf, numbered, params, places_in
+from jaxllm.models.loader.places import by_leaf, numbered, params, places_in, table_leaves
 from jaxllm.models.loader.quantisation.base import PackedTensor
 from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
 from jaxllm.models.placement import Placement, host_copy
@@ -75,6 +75,14 @@ def expected_types(model: Model, stored: str | None) -> list[Any]:
     return weights
 
 
+def _own_params(indices: Model, weights: list[Any]) -> list[Any]:
+    """Lists the parameters to load, and puts None in place of the weights that are borrowed."""
+    borrowed = table_leaves(indices) if indices.borrows_tables else []
+    for leaf in borrowed:
+        weights[leaf] = None
+    return [param for _, param in params(indices) if param.get_value() not in borrowed]
+
+
 def load_weights(
     model: Sharded,
     checkpoint: Checkpoint,
@@ -109,7 +117,7 @@ def load_weights(
     if unused := checkpoint.unused(model.whole):
         logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
     pending: collections.deque[tuple[Any, int]] = collections.deque()
-    ordered = sorted((param for _, param in params(indices)), key=lambda p: is_small(p.get_value()))
+    ordered = sorted(_own_params(indices, weights), key=lambda p: is_small(p.get_value()))
     arrays: Iterable[Any] = map(stored_as, ordered)
     if placement.devices[0].platform != "cpu":  # The CPU's plan has no room for more.
         arrays = read_ahead(arrays)
@@ -129,7 +137,7 @@ def load_weights(
 def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]:
     """Returns random weights on the devices. Their values do not depend on the sharding."""
     rng, (weights, indices) = np.random.default_rng(seed % 2**64), numbered(model.whole)
-    for _, param in params(indices):
+    for param in _own_params(indices, weights):
         like = weights[leaf := param.get_value()]
         if len(like.shape) > 1:
             key = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32), placement.devices[0])

@@ -22,6 +22,11 @@ def numbered(model: Model) -> tuple[list[Any], Model]:
     return weights, jax.tree.unflatten(structure, range(len(weights)))
 
 
+def table_leaves(model: Model) -> list[int]:
+    """Returns the indices of the weights that have a row for each token id."""
+    return [table.weight.get_value() for table in numbered(model)[1].vocab_tables()]
+
+
 def params(model: Model) -> Iterator[tuple[str, Any]]:
     """Yields each weight, after the prefix that its tensors' names have in a checkpoint."""
     for path, node in nnx.iter_graph(model):

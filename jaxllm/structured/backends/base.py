@@ -19,8 +19,35 @@ class Matcher(Protocol):
     def allowed(self, tokens: list[int]) -> Mask:
         """Reads more tokens, and returns the next mask. Its EOS bit is set if the text may end."""
 
+    def take_back(self, count: int) -> bool:
+        """Forgets the last `count` tokens, or returns False if it cannot."""
+
 
 Start = Callable[[], Matcher]
+
+
+class Reader:
+    """Keeps a matcher level with a sequence's tokens, which may also have been taken back.
+
+    The matcher lags behind, because it is needed only when a mask is not cached.
+    """
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._last: tuple[Matcher, list[int]] | None = None  # With the tokens that it has read.
+
+    def allowed(self, tokens: list[int]) -> Mask:
+        """Returns the mask that follows these tokens. It keeps the list."""
+        last, self._last = self._last, None  # An interrupted matcher is discarded.
+        matcher, read = last or (self._start(), [])
+        same = len(read)
+        while tokens[:same] != read[:same]:
+            same -= 1
+        if same < len(read) and not matcher.take_back(len(read) - same):
+            matcher, same = self._start(), 0
+        mask = matcher.allowed(tokens[same:])
+        self._last = matcher, tokens
+        return mask
 
 
 class Backend(abc.ABC):

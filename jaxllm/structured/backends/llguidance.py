@@ -63,6 +63,10 @@ class _Matcher:
             raise DeadEnd(self._matcher.get_error().strip()[:300])
         return np.frombuffer(bits, np.uint8, masks.mask_bytes(self._size))
 
+    def take_back(self, count: int) -> bool:
+        self._matcher.rollback(count)
+        return not self._matcher.is_error()
+
 
 class Llguidance(Backend):
     """Compiles terms and Lark grammars with llguidance."""

@@ -34,6 +34,9 @@ class _Matcher:
             raise DeadEnd(str(error)) from None
         return mask
 
+    def take_back(self, count: int) -> bool:
+        return False  # Reading the tokens again is only a look-up for each.
+
 
 class Outlines(Backend):
     """Compiles terms that are not recursive into regexes for outlines-core."""

@@ -26,6 +26,10 @@ class _Matcher:
         self._matcher.fill_next_token_bitmask(mask.view(np.int32)[None])
         return mask
 
+    def take_back(self, count: int) -> bool:
+        self._matcher.rollback(count)
+        return True
+
 
 class Xgrammar(Backend):
     """Compiles terms into EBNF grammars for xgrammar."""

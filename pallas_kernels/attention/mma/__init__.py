@@ -4,6 +4,7 @@ Pallas takes a second to import, so that waits until a kernel is traced.
 """
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -12,8 +13,11 @@ import numpy as np
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries, expand
 from pallas_kernels.attention.mma.plan import Plan, Tiling
+from pallas_kernels.attention.prefixes import can_share
 
 __all__ = ["MmaAttention", "Tiling"]
+
+_MIN_SHARED_SPAN = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +29,9 @@ class MmaAttention(PagedAttention):
     choice: int = 0  # An index into each bucket's `tilings`.
     tiling: Tiling | None = None  # Overrides the choice.
     interpret: bool = False  # Runs on the CPU, looking for races.
+    # This marks the form for decode steps that mostly read shared prefixes. Its tiles are tall, as
+    # those of larger buckets are, so that many sequences fit one.
+    shares: bool = False
 
     def __post_init__(self) -> None:
         if reason := self.why_unsupported(self.spec):
@@ -80,28 +87,53 @@ class MmaAttention(PagedAttention):
     def plan(self, tokens: int) -> Plan:
         tiling = self.tiling or self.tilings(tokens)[self.choice]
         has_float8 = self.capability >= 89 and not self.interpret
-        return Plan(self.spec, tiling, tokens, self.cores, has_float8)
+        if self.shares:
+            tall = self.tiling or self.tilings(self.spec.decode_tokens + 1)[0]
+            tiling = dataclasses.replace(tall, min_span=min(tall.min_span, _MIN_SHARED_SPAN))
+        shares = can_share(self.spec) and (self.shares or not self.spec.may_be_decode(tokens))
+        return Plan(self.spec, tiling, tokens, self.cores, has_float8, shares)
+
+    def forms(self, tokens: int, context: int) -> list[PagedAttention]:
+        return [self, *filter(None, [self._sharing_form(tokens)])]
+
+    def form_for(self, queries: Queries, tokens: int, tables: Ints | None = None) -> PagedAttention:
+        if form := self._sharing_form(tokens):
+            shared = form.plan(tokens).work_list.shared_prefixes(queries, tables)
+            if shared and shared.saves_half_of(queries):
+                return form
+        return self
+
+    @functools.cache  # noqa: B019 - backends are few and small
+    def _sharing_form(self, tokens: int) -> "MmaAttention | None":
+        spec = self.spec
+        if self.shares or not (
+            can_share(spec) and spec.may_be_decode(tokens) and spec.max_seqs > 1
+        ):
+            return None
+        return dataclasses.replace(self, shares=True, choice=0)
 
     def temporary_bytes(self, tokens: int) -> int:
-        return self.plan(tokens).partial_bytes
+        forms = filter(None, [self, self._sharing_form(tokens)])
+        return max(form.plan(tokens).partial_bytes for form in forms)
 
     def work_size(self, tokens: int) -> int:
-        return self.plan(tokens).token_list + 2 * tokens
+        return self.plan(tokens).work_size
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Lists the work items, then each token's first row of partial results and their count."""
+        """Lists the work items, each token's first partial result and their count, then their rows.
+
+        For a token with one result, the first is its row. Otherwise it is a place in the last list.
+        """
         plan = self.plan(tokens)
-        items, merges = plan.work_list.split(plan.work_list.fill(queries))
-        whole = np.flatnonzero((items[:, wl.LENGTH] > 0) & (items[:, wl.IS_PART] == 0))
-        unsplit = np.column_stack([items[whole, : wl.FIRST_PART], whole, np.ones_like(whole)])
-        start, length, first, parts = np.concatenate([merges, unsplit], dtype=np.int32).T
-        tile, index = expand(length)
-        by_token = np.zeros((2, tokens), np.int32)
-        by_token[:, start[tile] + index] = (
-            first[tile] * plan.rows + index * plan.members,
-            parts[tile],
-        )
-        return np.concatenate([items.reshape(-1), by_token.reshape(-1)])
+        items, _ = plan.work_list.split(plan.work_list.fill(queries, tables))
+        item, index = expand(items[:, wl.LENGTH])
+        owners = items[item, wl.START] + index
+        rows = (item * plan.rows + index * plan.members)[np.argsort(owners, kind="stable")]
+        parts = np.bincount(owners, minlength=tokens)
+        first = np.cumsum(parts) - parts
+        first[parts == 1] = rows[first[parts == 1]]
+        work = np.concatenate([items.reshape(-1), first, parts, rows], dtype=np.int32)
+        return np.pad(work, (0, plan.work_size - len(work)))
 
     def attend(
         self,

@@ -6,8 +6,8 @@ It copies later blocks of the context while it computes one. The blocks of an 8-
 in shared memory as bytes, and each is widened there just before it is multiplied.
 
 Mosaic has no masked store, so a program writes all its rows to a place of its own. The second
-kernel takes each token's rows from there, and merges them if its context was split. It also adds
-the sinks, which so count once.
+kernel takes each token's rows from there, and merges them if its context was split, or began with
+a prefix that it read together with others. It also adds the sinks, which so count once.
 """
 
 import dataclasses
@@ -336,7 +336,7 @@ def _merge_kernel(
 
     def add_parts(batch: jax.Array, states: list[Softmax]) -> list[Softmax]:
         wanted = [batch * _PARTS_AT_ONCE + n for n in range(_PARTS_AT_ONCE)]
-        rows = [first + jnp.minimum(n, parts - 1) * plan.rows + member for n in wanted]
+        rows = [work[plan.part_list + first + jnp.minimum(n, parts - 1)] + member for n in wanted]
         return [
             add_to_head(state, [row + n for row in rows], [each < parts for each in wanted])
             for n, state in enumerate(states)

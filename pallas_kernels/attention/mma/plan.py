@@ -33,6 +33,7 @@ class Plan:
     tokens: int
     cores: int
     has_float8: bool  # The card has instructions that convert 8-bit floats.
+    shares: bool = False  # Sequences read a shared prefix together.
 
     @functools.cached_property
     def members(self) -> int:
@@ -80,12 +81,23 @@ class Plan:
     def work_list(self) -> wl.WorkList:
         tiling, tile = self.tiling, self.rows // self.members
         programs = tiling.waves * self.cores
-        return wl.WorkList(self.spec, self.tokens, tile, tiling.block, programs, tiling.min_span)
+        return wl.WorkList(
+            self.spec, self.tokens, tile, tiling.block, programs, tiling.min_span, self.shares
+        )
 
     @property
     def token_list(self) -> int:
         """Returns where the tokens' entries start in the work list."""
         return self.work_list.max_items * wl.ITEM_FIELDS
+
+    @property
+    def part_list(self) -> int:
+        """Returns where the rows of the tokens' partial results start in the work list."""
+        return self.token_list + 2 * self.tokens
+
+    @property
+    def work_size(self) -> int:
+        return self.part_list + self.work_list.max_items * self.work_list.tile
 
     @property
     def partial_bytes(self) -> int:

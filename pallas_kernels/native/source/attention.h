@@ -26,6 +26,7 @@ struct Attention {
   float scale, soft_cap;
   bool in_pairs;       // Of bfloat16 values.
   const float* sinks;  // [kv_heads, group], or null.
+  bool apart;          // Sequences never read pages together.
 
   // A query's state is its weighted sum of values, padded to whole panels, then these two.
   int64_t width() const { return round_up(cache.dim, kPanel); }
@@ -56,7 +57,7 @@ static Segment find_segment(const Attention& a, int64_t block, int64_t first, in
     const int64_t high = min<int64_t>(a.high[s.last], block + kBlock);
     if (const int32_t* table = a.table(s.last); table != s.table) {
       const int64_t from = block / a.cache.page_size, to = ceil_div(high, a.cache.page_size);
-      if (memcmp(table + from, s.table + from, 4 * (to - from))) break;
+      if (a.apart || memcmp(table + from, s.table + from, 4 * (to - from))) break;
     }
     s.low = min(s.low, max<int64_t>(a.low[s.last], block)), s.high = max(s.high, high);
   }
@@ -301,6 +302,7 @@ static Error attend(const Call& call) {
   REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
   REQUIRE(!has_sinks || call.input(4).is(F32, q.dims[1], q.dims[2]));
   a.sinks = has_sinks ? call.input(4).as<float>() : nullptr;
+  a.apart = call.attribute("apart");
   const bool float16 = call.attribute("float16");
   a.in_pairs = kHasBfloatPairs && a.cache.value_bytes == 2 && !float16;
   const AttendSegment add_segment = choose_arithmetic(a, float16, call.attribute("e5m2"));

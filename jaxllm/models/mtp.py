@@ -1,0 +1,69 @@
+"""The multi-token prediction head of Qwen3.5 and Qwen3-Next, as a model of one layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm._flax import nnx
+from jaxllm.errors import unsupported
+from jaxllm.models.base import Model
+from jaxllm.models.layers import Embedding, Linear, RMSNorm
+from jaxllm.models.llama import RotaryInputEmbedding
+from jaxllm.models.names import usual_name
+from jaxllm.models.qwen3_5 import GatedAttention, HybridLayer, Qwen3_5
+from jaxllm.models.rope import RotaryEmbedding
+
+
+def _norm(name: str, config: Any) -> RMSNorm:
+    return RMSNorm(f"mtp.{name}", config.hidden_size, config.rms_norm_eps, offset=1.0)
+
+
+class JoinedInputEmbedding(RotaryInputEmbedding):
+    """Mixes each token's embedding with the hidden state that the token was sampled from."""
+
+    def __init__(
+        self, embedding: Embedding, rope: RotaryEmbedding, config: Any, dtype: DTypeLike
+    ) -> None:
+        super().__init__(embedding, rope)
+        self.embedding_norm = _norm("pre_fc_norm_embedding", config)
+        self.hidden_norm = _norm("pre_fc_norm_hidden", config)
+        self.fc = Linear(2 * config.hidden_size, {"mtp.fc": config.hidden_size}, dtype)
+
+    def join(self, x: jax.Array, hidden: jax.Array) -> jax.Array:
+        """Maps embeddings and hidden states, both float32 [tokens, hidden], to the residual."""
+        both = jnp.concatenate([self.embedding_norm(x), self.hidden_norm(hidden)], axis=1)
+        return self.fc(both, wide=True)
+
+
+class MultiTokenPredictor(Model):
+    """Predicts the token after the next. Its embedding and output projection are its target's."""
+
+    base_prefix = "model."
+    layer_prefix = "mtp.layers.{}."
+    borrows_tables = True
+
+    def __init__(self, config: Any, dtype: DTypeLike, *, target: Qwen3_5) -> None:
+        self.dimensions = dims = target.dimensions
+        assert isinstance(target.stem, RotaryInputEmbedding)
+        embedding = Embedding("model.embed_tokens", dims.vocab, dims.hidden, dtype)
+        self.stem = JoinedInputEmbedding(embedding, target.stem.rope, config, dtype)
+        attention, mlp = GatedAttention(config, dims, dtype), target.build_mlp(config, 0, dtype)
+        self.layers = nnx.List([HybridLayer(config, attention, mlp)])
+        self.norm = _norm("norm", config)
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else Embedding("lm_head", dims.vocab, dims.hidden, dtype)
+
+    @classmethod
+    def of(cls, target: Model, config: Any, dtype: DTypeLike) -> "MultiTokenPredictor":
+        """Builds the empty head of a model, or raises if its family has none."""
+        if not isinstance(target, Qwen3_5):
+            raise unsupported(
+                "method", "mtp", "Only Qwen3.5 and Qwen3-Next have that. Use 'ngram'."
+            )
+        return cls(config, dtype, target=target)
+
+    def is_needless(self, name: str) -> bool:
+        # A checkpoint with several layers in its head is drafted from by the first.
+        return not usual_name(name).startswith("mtp.layers.0.")
