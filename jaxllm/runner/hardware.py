@@ -75,7 +75,7 @@ class Hardware:
     @property
     def byte_cost(self) -> float:
         """Returns how many multiplications take as long as reading a byte of the weights."""
-        return 64 if self.is_gpu else 3.5
+        return 64 if self.is_gpu else 3
 
     @property
     def step_overhead(self) -> float:

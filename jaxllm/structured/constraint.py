@@ -16,6 +16,7 @@ from jaxllm.structured.terms import Meet, Term
 from jaxllm.structured.vocabulary import Speller, Vocabulary
 
 _MASK_CACHE_BYTES = 2**26
+_MOST_CHOICES = 4096
 
 
 class MaskCache:
@@ -60,6 +61,13 @@ class Constraint:
         self.after: Memo[tuple[Term, int], Term] = Memo(
             lambda step: language.after(step[0], vocabulary.pieces[step[1]])
         )
+        # The token that the model last chose in some states of forced text, for drafts.
+        self.choices: dict[Term, int] = {}
+
+    def note_choice(self, state: Term, token: int) -> None:
+        if len(self.choices) >= _MOST_CHOICES:
+            self.choices.clear()
+        self.choices[state] = token
 
     @functools.cached_property
     def reserve(self) -> Reserve:
@@ -68,7 +76,7 @@ class Constraint:
 
     def entries(self) -> int:
         """Counts the constraint's terms and memoised results, as a measure of its memory."""
-        memos: list[Sized] = [self.after, *self.language.memos, *self.closer.memos]
+        memos: list[Sized] = [self.after, self.choices, *self.language.memos, *self.closer.memos]
         memos += () if self.term is None else self.reserve.memos
         return self._terms + sum(map(len, memos))
 

@@ -78,7 +78,9 @@ def test_with_adapters(engine):
         ("gemma3", {"block_size": 4, "num_gpu_blocks_override": 40}),
         slow_case("phi3-longrope", {}),
         slow_case("gemma4", {}),
-        slow_case("gpt_oss", {"kv_cache_dtype": "fp8", "batch_invariant": True}),
+        slow_case(
+            "gpt_oss", {"kv_cache_dtype": "fp8", "batch_invariant": True, "max_num_seqs": 16}
+        ),
         slow_case("qwen3_next", {"attention_backend": "xla"}),
         slow_case("mixtral", {"async_scheduling": False, "max_num_seqs": 1}),
     ],

@@ -94,3 +94,18 @@ def test_a_real_model_accepts_most_of_a_schemas_keys(smol):
     assert_same(run(smol, prompts, params), expected)
     keys = sum(len(smol.get_tokenizer().encode(name)) for name in FIELDS)
     assert (counters(smol) - before)[2] >= keys - 2
+
+
+def test_the_models_own_spelling_is_drafted_the_next_time(smol):
+    spec, tokenizer = (
+        StructuredOutputsParams(regex="internationalisation!"),
+        smol.get_tokenizer(),
+    )
+    letters = [tokenizer.encode(letter)[0] for letter in "internationalisation!"]
+    params = greedy(40, structured_outputs=spec, logit_bias=dict.fromkeys(letters, 100))
+    accepted = []
+    for prompt in "One", "Two":
+        before = counters(smol)
+        assert run(smol, [prompt], params)[0].outputs[0].token_ids[:-1] == letters
+        accepted.append((counters(smol) - before)[2])
+    assert accepted[1] > accepted[0] + 6

@@ -28,7 +28,7 @@ class DraftModelProposer(Proposer):
 
     def __init__(self, runner: ModelRunner, target: StepCost, target_vocab: int) -> None:
         self.runner, cost = runner, StepCost(runner)
-        self.pass_cost = max(cost.of(1), cost.overhead) - cost.per_token
+        self.pass_cost = cost.of_a_pass
         self.token_cost, self._target_step = cost.per_token, max(target.of(1), target.overhead)
         self._vocab = min(runner.store.skeleton.dimensions.vocab, target_vocab)
         self._numbers = itertools.count()

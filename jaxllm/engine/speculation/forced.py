@@ -1,8 +1,10 @@
 """Drafts the text that a constraint leaves no choice about, such as a schema's keys.
 
 The model still picks the tokens that spell it, and any optional whitespace, so both are guesses.
+Where it picks another, the constraint remembers that for the next output.
 """
 
+import contextlib
 import re
 from typing import Any
 
@@ -13,6 +15,7 @@ from jaxllm.structured.terms import NOTHING, Term
 
 _FORCED, _SPACED = Evidence("forced", 0.95), Evidence("forced, with whitespace", 0.85)
 _LAST = Evidence("last forced", 0.75)  # The free text after it may share its token.
+_CHOSEN, _CHOSEN_LAST = Evidence("chosen before", 0.9), Evidence("chosen before, last", 0.6)
 _WHITESPACE = b" \t\r\n"
 _FEW_OPTIONS = 32  # Where more bytes than this may follow, whitespace is part of free text.
 _BYTES_A_TOKEN, _LOOK_BACK = 8, 128
@@ -29,24 +32,41 @@ def forced_guess(guide: Guide, output: list[int], tokenizer: Any, most: int) -> 
     if state is None or guide.thinking:
         return None
     pieces = constraint.vocabulary.pieces
-    before = b"".join(map(pieces.__getitem__, output[-_LOOK_BACK:]))
-    try:
-        text, spaces = _forced_text(constraint, state, before, most * _BYTES_A_TOKEN)
-    except RecursionError:
-        return None
+    written = b"".join(map(pieces.__getitem__, output[-_LOOK_BACK:]))
+    tokens, evidence, states, planned = [], [], [], list[tuple[int, Evidence]]()
+    with contextlib.suppress(RecursionError):
+        while len(tokens) < most:
+            if not (planned := planned or _spelled(constraint, state, written, tokenizer, most)):
+                break
+            token, its = planned.pop(0)
+            if (chosen := constraint.choices.get(state, token)) != token:
+                token, its, planned = chosen, _CHOSEN if planned else _CHOSEN_LAST, []
+            tokens.append(token)
+            evidence.append(its)
+            states.append(state)
+            state, written = constraint.after[state, token], written + pieces[token]
+    return Guess(evidence, tokens, states) if tokens else None
+
+
+def _spelled(
+    constraint: Constraint, state: Term, written: bytes, tokenizer: Any, most: int
+) -> list[tuple[int, Evidence]]:
+    """Returns the usual tokens for the text that is forced after a state."""
+    pieces = constraint.vocabulary.pieces
+    text, spaces = _forced_text(constraint, state, written, most * _BYTES_A_TOKEN)
     if not text:
-        return None
+        return []
     # A model mostly spells as its tokenizer does. That may add a space, or lose half a letter.
     tokens = tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
     if max(tokens, default=0) >= len(pieces) or b"".join(pieces[t] for t in tokens) != text:
-        tokens = list(constraint.speller.spell(text) or ())
-    evidence, start = [], 0
-    for token in tokens[:most]:
+        tokens = constraint.speller.spell(text) or ()
+    found, start = [], 0
+    for token in tokens:
         end = start + len(pieces[token])
         is_certain = spaces.isdisjoint(range(start, end + 1))
-        evidence.append(_LAST if end == len(text) else _FORCED if is_certain else _SPACED)
+        found.append((token, _LAST if end == len(text) else _FORCED if is_certain else _SPACED))
         start = end
-    return Guess(evidence, tokens[:most]) if tokens else None
+    return found
 
 
 def _forced_text(

@@ -26,7 +26,7 @@ class MTPProposer(Proposer):
 
     def __init__(self, runner: HeadRunner) -> None:
         self.runner, cost = runner, StepCost(runner)
-        self.pass_cost = max(cost.of(1), cost.overhead) - cost.per_token
+        self.pass_cost = cost.of_a_pass
         self.token_cost = cost.per_token
         self.reset()
 

@@ -8,6 +8,7 @@ from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner, ModelRunnerOutput
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.structured.terms import Term
 
 
 class Evidence(NamedTuple):
@@ -23,6 +24,7 @@ class Guess:
 
     evidence: list[Evidence]  # One for each token that could be drafted.
     tokens: list[int] | None = None  # None until a model has been run for them.
+    states: list[Term] | None = None  # For forced text, the constraint's state before each token.
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,7 +34,15 @@ class Track:
     guess: Guess = dataclasses.field(default_factory=lambda: Guess([], []))
     start: int = -1  # The length of the output when the guess was made.
     streak: int = 0  # How many guessed tokens in a row have been right.
+    # How many of its recent guessed tokens were right, and how many were expected to be.
+    right: float = 0.0
+    expected: float = 0.0
     notes: Any = None  # These are the proposer's own.
+
+    @property
+    def trust(self) -> float:
+        """Discounts a sequence that is harder to guess than others, such as prose after code."""
+        return min((self.right + 1) / (self.expected + 1), 1.0)
 
 
 class Proposer:

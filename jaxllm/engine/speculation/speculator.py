@@ -20,6 +20,7 @@ from jaxllm.scheduler.sequence import common_length
 _LEAST_GAIN = 1.03  # A smaller one is within the error of the estimates.
 _BEST_CHANCE = 0.95  # If drafts this good would not pay, nothing is looked up.
 _PRIOR_WEIGHT, _MEMORY = 4, 64  # In measured tokens.
+_FADING = 0.97  # How much of a sequence's own record is left after each step.
 _FORGETTING = 1 / 512  # How far an unused model's estimates return to their prior, in each step.
 
 
@@ -103,9 +104,9 @@ class Speculator:
         longest, candidates = self.config.longest_draft(len(sequences)), []
         for seq, track in self._tracks.items():
             self._update(seq, track, min(longest, seq.limit - len(seq) - 1))
-            chance = 1.0
+            chance, trust = 1.0, 1.0 if track.guess.states else track.trust
             for depth, evidence in enumerate(track.guess.evidence[:longest], 1):
-                chance *= self._acceptance.rate(evidence)
+                chance *= trust * self._acceptance.rate(evidence)
                 candidates.append((chance, depth, seq, track.guess.tokens is None))
         candidates.sort(key=lambda each: (-each[0], each[1]))
         best, best_gain, accepted, passes, computed = 0, _LEAST_GAIN, 0.0, 0, 0
@@ -126,12 +127,17 @@ class Speculator:
         """Scores a sequence's last guess, and makes the next, if its output has grown."""
         if track.start == len(seq.output):
             return
+        track.right, track.expected = track.right * _FADING, track.expected * _FADING
         if guessed := track.guess.tokens:
             actual = seq.output[track.start :]
             right = common_length(guessed, actual)
             known = min(right + 1, len(guessed), len(actual))
             for position, evidence in enumerate(track.guess.evidence[:known]):
+                track.right += position < right
+                track.expected += self._acceptance.rate(evidence)
                 self._acceptance.record(evidence, position < right)
+            if right < known and seq.guide and (states := track.guess.states):
+                seq.guide.constraint.note_choice(states[right], actual[right])
             track.streak = track.streak + right if right == known else 0
         guess = Guess([], []) if most <= 0 else None
         if seq.guide and not guess:
