@@ -89,3 +89,9 @@ def test_the_compile_report_covers_the_cards_that_are_named():
 def test_the_benchmark_of_compiling_ahead_reports_both_caches():
     text = output_of("benchmarks.precompile", "cpu", "--rounds=1")
     assert text.count("times sooner") == 4
+
+
+@pytest.mark.slow
+def test_the_speculation_benchmark_compares_rates_and_tokens():
+    text = output_of("benchmarks.speculation", "extract-1", "--rounds=1")
+    assert "x plain" in text and "in 1 of 1 rounds" in text and "draft tokens accepted" in text
