@@ -64,10 +64,10 @@ test-slow: $(VENV)/installed
 	$(VENV)/bin/$(INSTALL) -e ".[ray,notebooks]"
 	$(VENV)/bin/pytest -m slow $(if $(CUDA),,-n 2)
 
-# lm-eval, Outlines, LangChain and the quantisers themselves. They bring many packages, so they are
+# lm-eval, Outlines, LangChain, TRL and the quantisers themselves. They bring many packages, so they are
 # kept apart.
 test-clients: .venv-clients/installed
-	.venv-clients/bin/pytest tests/clients/real.py tests/clients/quantisers.py
+	.venv-clients/bin/pytest tests/clients/real.py tests/clients/quantisers.py tests/clients/grpo.py
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

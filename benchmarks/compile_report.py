@@ -37,6 +37,7 @@ from jaxllm.runner.backends import (
     product_for,
 )
 from jaxllm.runner.hardware import CARDS, Hardware
+from jaxllm.runner.interventions import ExtraInputs, SteeringInputs
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, forward_function
@@ -84,12 +85,14 @@ class Forward:
         form: int = 0,
         shares: bool = False,
         draft_tokens: int = 0,
+        steers: bool = False,
         **changes: Any,
     ) -> "Forward":
         """Compiles a step. `settings` are the engine's, and `changes` go to config.json.
 
         `form` counts among the backends' `forms`, so from 1 it may be a step of single tokens.
-        With `shares`, it is the form for shared prefixes, where a backend has one.
+        With `shares`, it is the form for shared prefixes, where a backend has one. With `steers`,
+        it takes steering vectors and prompt embeddings.
         """
         hardware = hardware_of(target)
         sizes: dict[str, Any] = {
@@ -130,6 +133,11 @@ class Forward:
         tables: list[Any] = block_table_types(footprint.limits)
         cache = KVCache(arrays, tables, structure.state_types(footprint.limits.state_slots))
         stacked = functools.partial(jax.tree.map, placement.stacked_type)
+        of: Any = jax.ShapeDtypeStruct
+        hidden, rows = model.dimensions.hidden, footprint.limits.steering_slots
+        uses = of((len(model.layers) + 1, 1, tokens), "int16")
+        steering = SteeringInputs(of((rows, hidden), "float32"), of((rows, 3), "float32"), uses)
+        embeds = of((tokens, hidden), "float32"), of((tokens,), "bool")
         build = compile_for(
             target,
             functools.partial(forward_function(structure), tokens, capture_layers),
@@ -138,6 +146,7 @@ class Forward:
                 cache._replace(arrays=stacked(arrays), states=stacked(cache.states)),
                 _ints(seqs),
                 _ints(structure.packing(tokens).size),
+                *([ExtraInputs(embeds, None, steering)] if steers else []),
             ),
             donate_argnums=(1,),
             compiler_options=GPU_COMPILER_OPTIONS,

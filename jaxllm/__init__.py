@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.inputs import PromptType, TextPrompt, TokensPrompt
+from jaxllm.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from jaxllm.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -19,6 +19,7 @@ from jaxllm.outputs import (
 )
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.steering import SteeringVector
 
 if TYPE_CHECKING:
     from jaxllm.engine.llm_engine import LLMEngine
@@ -33,6 +34,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EmbedsPrompt",
     "EngineArgs",
     "LLMEngine",
     "ModelRegistry",
@@ -44,6 +46,7 @@ __all__ = [
     "SamplingParams",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "SteeringVector",
     "TextPrompt",
     "TokensPrompt",
     "__version__",

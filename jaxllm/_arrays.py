@@ -30,3 +30,21 @@ def on_host(tensor: Any) -> NDArray[Any]:
         if str(tensor.dtype) == "torch.bfloat16":
             return np.asarray(tensor.float()).astype(ml_dtypes.bfloat16)
     return np.asarray(tensor)
+
+
+def finite_floats(name: str, values: Any) -> NDArray[np.float32]:
+    """Returns a float32 copy of an array or a list of numbers. Raises unless all are finite."""
+    try:
+        array = on_host(values)
+    except (ValueError, RuntimeError, NotImplementedError) as error:
+        raise VLLMValidationError(f"{name} cannot be read: {error}", parameter=name) from error
+    if array.dtype.kind not in "fiu" and array.dtype != ml_dtypes.bfloat16:
+        message = f"{name} is of type {array.dtype}. Give an array of floats."
+        raise VLLMValidationError(message, parameter=name)
+    with np.errstate(over="ignore"):
+        copy = np.array(array, np.float32, order="C")
+    if not (finite := np.isfinite(copy)).all():
+        place = np.argwhere(~finite)[0].tolist()
+        message = f"{name} has {array[*place]} at {place}. It must hold finite float32 numbers."
+        raise VLLMValidationError(message, parameter=name)
+    return copy

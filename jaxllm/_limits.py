@@ -5,6 +5,8 @@ PROMPT_TOKENS = 2**24  # Counted before any truncation.
 SAMPLES = 16384
 BEAMS = 1024
 PHRASE_CHARACTERS = 4096  # The length of one stop string or bad word.
+STEERING_ROWS = 256  # The distinct vectors of one request, with their scales and modes.
+STEERING_A_LAYER = 16
 BATCH_LINE_CHARACTERS = 2**25
 BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 
@@ -17,6 +19,8 @@ ENTRIES = {
     "logit_bias": 2**20,
     "logprob_token_ids": 2048,
     "logits_processors": 64,
+    "steering_vectors": 1024,
+    "positions": 4096,
     "hidden_states": 1024,
     "prompt_hidden_states": 1024,
 }

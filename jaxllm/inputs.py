@@ -1,13 +1,13 @@
 """Defines the forms that a prompt can take."""
 
 import dataclasses
-from typing import NotRequired, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
 
-__all__ = ["EngineCoreRequest", "PromptType", "TextPrompt", "TokensPrompt"]
+__all__ = ["EmbedsPrompt", "EngineCoreRequest", "PromptType", "TextPrompt", "TokensPrompt"]
 
 
 class TextPrompt(TypedDict):
@@ -26,7 +26,18 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+class EmbedsPrompt(TypedDict):
+    """Holds a prompt as embeddings, for an engine with `enable_prompt_embeds`."""
+
+    prompt_embeds: Any  # [tokens, hidden], from NumPy, JAX or torch.
+    # Given together, these put the embeddings of tokens where the mask is true.
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_is_token_ids: NotRequired[list[bool]]
+    prompt: NotRequired[str]  # Text that is only echoed in the output.
+    cache_salt: NotRequired[str]
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from jaxllm._columns import is_many
@@ -10,11 +10,13 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.likelihood import read_pairs
-from jaxllm.entrypoints import beam_search, chat, offline, scoring, storage
+from jaxllm.entrypoints import beam_search, chat, lens, offline, scoring, storage
 from jaxllm.entrypoints.offline import Call, Caller
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
+from jaxllm.lora import trainable
 from jaxllm.lora.request import LoRARequest
+from jaxllm.lora.trainable import TrainableAdapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
 from jaxllm.models.base import Model
@@ -385,6 +387,39 @@ class LLM:
         are donated, the engine refuses to run until it is given others.
         """
         return self._core.lock.run(self._core.model_runner.lend_model)
+
+    def create_adapter(
+        self,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        target_modules: str | Sequence[str] = "all-linear",
+        seed: int = 0,
+    ) -> TrainableAdapter:
+        """Returns a new LoRA adapter as a pytree, to pass to `model` and to train.
+
+        The keywords are PEFT's, and `alpha` defaults to the rank. Its `request()` generates.
+        """
+        targets = self._core.input_processor.library().targets
+        return self._placed(trainable.create_adapter(targets, rank, alpha, target_modules, seed))
+
+    def load_adapter(self, lora_request: LoRARequest) -> TrainableAdapter:
+        """Returns an existing adapter as `create_adapter` would, to train it further."""
+        library = self._core.input_processor.library()
+        adapter = self._core.lock.run(library.get, lora_request)
+        return self._placed(trainable.as_trainable(adapter, library.targets.heads))
+
+    def _placed(self, adapter: TrainableAdapter) -> TrainableAdapter:
+        return self._core.model_runner.store.beside_lent(adapter)
+
+    def logit_lens(
+        self, hidden_states: Mapping[int, Any], token_ids: Sequence[int] | None = None
+    ) -> dict[int, Any]:
+        """Reads an output's hidden states through the final norm and head.
+
+        For each layer's [..., hidden] it returns logprobs [..., vocabulary], or only `token_ids`.
+        """
+        return self._core.lock.run(lens.logit_lens, self._core, hidden_states, token_ids)
 
     def update_weights(self, weights: Any) -> None:
         """Replaces all or some of the model's weights, and empties the KV cache.

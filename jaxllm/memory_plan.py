@@ -25,7 +25,7 @@ class MemoryPlan:
     weights: int
     adapters: int
     cache: int  # The KV cache, its block tables, and any recurrent layers' states.
-    sampler: int  # What penalties and logits processors remember.
+    sampler: int  # What penalties and logits processors remember, and the steering vectors.
     steps: int  # The arrays that pass between programs, for two steps.
     temporaries: int  # What the costliest program holds while it runs.
     limit: int | None  # What the engine may use; None if the device does not say.

@@ -1,6 +1,7 @@
 """Defines the outputs of requests, under vLLM's names."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -25,6 +26,7 @@ __all__ = [
     "PoolingOutput",
     "PoolingRequestOutput",
     "RequestOutput",
+    "SamplingMask",
     "ScoringOutput",
     "ScoringRequestOutput",
 ]
@@ -42,6 +44,27 @@ class Output(Readable):
     prompt_index: int | None = dataclasses.field(default=None, repr=False)
 
 
+class SamplingMask:
+    """Holds the tokens that each token of an output was sampled from, after every filter."""
+
+    def __init__(self, candidates: list[NDArray[Any]]) -> None:
+        """Takes each position's int32 ids, or its uint8 of a bit a token where that is smaller."""
+        self._candidates = candidates
+
+    @functools.cached_property
+    def token_ids(self) -> list[list[int]]:
+        """The ascending ids for each position. The lists are made on first use."""
+        return [
+            (np.flatnonzero(np.unpackbits(each)) if each.dtype == np.uint8 else each).tolist()
+            for each in self._candidates
+        ]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SamplingMask) and self.token_ids == other.token_ids
+
+    __hash__ = None  # type: ignore[assignment]
+
+
 @dataclasses.dataclass(repr=False)
 class CompletionOutput(Readable):
     """Holds one of the `n` sequences that a request generated."""
@@ -54,7 +77,7 @@ class CompletionOutput(Readable):
     finish_reason: str | None = None  # None while the sequence is unfinished.
     stop_reason: int | str | None = None  # The stop id or string; None for the tokenizer's EOS.
     lora_request: LoRARequest | None = dataclasses.field(default=None, repr=False)
-    sampling_mask: Any = dataclasses.field(default=None, repr=False)
+    sampling_mask: SamplingMask | None = dataclasses.field(default=None, repr=False)
     hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
     force_closed: bool = False  # Whether the model was overruled to end a constraint in time.
 

@@ -20,6 +20,7 @@ from jaxllm._checks import (
     token_ids,
 )
 from jaxllm.errors import invalid, unsupported
+from jaxllm.steering import SteeringVector, as_steering_vectors
 
 __all__ = [
     "BeamSearchParams",
@@ -192,6 +193,7 @@ class SamplingParams:
     trace_decode_token_ids: list[int] | None = None
     watermarking: Any = None
     routed_experts_prompt_start: int = 0
+    steering_vectors: list[SteeringVector] | None = None
 
     def __post_init__(self) -> None:
         self.stop = as_list("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
@@ -200,6 +202,8 @@ class SamplingParams:
         self.bad_words = as_list("bad_words", [words] if isinstance(words, str) else words)
         if self.logits_processors is not None:
             self.logits_processors = as_list("logits_processors", self.logits_processors)
+        if self.steering_vectors is not None:
+            self.steering_vectors = as_steering_vectors(self.steering_vectors)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
         if self.logit_bias is not None:

@@ -95,3 +95,8 @@ def test_the_benchmark_of_compiling_ahead_reports_both_caches():
 def test_the_speculation_benchmark_compares_rates_and_tokens():
     text = output_of("benchmarks.speculation", "extract-1", "--rounds=1")
     assert "x plain" in text and "in 1 of 1 rounds" in text and "draft tokens accepted" in text
+
+
+@pytest.mark.slow
+def test_the_steering_benchmark_has_both_peers():
+    assert output_of("benchmarks.steering", "--rounds=1").count("steered / ") == 2

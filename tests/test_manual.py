@@ -68,7 +68,7 @@ def test_the_notebooks_have_one_install_cell_and_no_stored_output():
         [c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
         for path in NOTEBOOKS
     ]
-    assert len(cells) == 4 and len({"".join(its[0]["source"]) for its in cells}) == 1
+    assert len(cells) == 5 and len({"".join(its[0]["source"]) for its in cells}) == 1
     assert not any(cell["outputs"] for its in cells for cell in its)
 
 
@@ -83,3 +83,7 @@ def test_the_notebooks_run(path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     plots = sum("plt.show()" in cell.source for cell in notebook.cells)
     assert sum("image/png" in output.get("data", ()) for output in outputs) == plots
+    printed = "".join(output.get("text", "") for output in outputs)
+    if path.stem == "adapters_and_training":
+        first, last = re.search(r"reward went from (\S+) to (\S+)\.", printed).groups()
+        assert float(last) > float(first) + 0.2

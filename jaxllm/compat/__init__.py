@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxllm.compat.trainers import add_model_executor
+
 __all__ = ["install"]
 
 _VERSION = "0.35.0"  # The version of vLLM whose behaviour jaxllm follows.
-_HELPERS = "jaxllm.compat.helpers"
+_HELPERS, _TRAINERS = "jaxllm.compat.helpers", "jaxllm.compat.trainers"
 # These modules of vLLM have another path in jaxllm. All others map to the same path.
 _MOVED = {
     "vllm.entrypoints": _HELPERS,
@@ -29,6 +31,10 @@ _MOVED = {
     "vllm.utils.print_utils": _HELPERS,
     "vllm.distributed": _HELPERS,
     "vllm.distributed.parallel_state": _HELPERS,
+    "vllm.utils.network_utils": _TRAINERS,
+    "vllm.distributed.weight_transfer": _TRAINERS,
+    "vllm.distributed.weight_transfer.nccl_common": _TRAINERS,
+    "vllm.distributed.weight_transfer.packed_tensor": _TRAINERS,
     "vllm.renderers": _HELPERS,
     "vllm.renderers.hf": _HELPERS,
 }
@@ -41,6 +47,14 @@ def install() -> None:
     if "vllm" in sys.modules:
         raise RuntimeError("vllm is already imported. Call jaxllm.compat.install() before that.")
     sys.meta_path.insert(0, _Finder())
+
+
+def _attribute(module: types.ModuleType, name: str) -> Any:
+    """Looks a name up. The engine's class is imported on first use, and gains its shims then."""
+    value = getattr(module, name)
+    if engine := getattr(sys.modules.get("jaxllm.engine.llm_engine"), "LLMEngine", None):
+        add_model_executor(engine)
+    return value
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -72,7 +86,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         assert module.__spec__ is not None
         target = importlib.import_module(module.__spec__.loader_state)
         vars(module).update(
-            __getattr__=functools.partial(getattr, target),
+            __getattr__=functools.partial(_attribute, target),
             __dir__=functools.partial(dir, target),
             __version__=_VERSION,
         )

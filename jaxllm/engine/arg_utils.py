@@ -105,6 +105,8 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
     logits_processors: Any = None
+    enable_prompt_embeds: bool = False
+    return_sampling_mask: bool = False
 
     speculative_config: Any = None
     spec_method: Any = None  # These five are shorthands for its keys, and older names.

@@ -62,7 +62,7 @@ class EngineCore:
                 self.speculator = start_speculator(
                     speculation, runner, self.tokenizer, kernels, notices
                 )
-        self.model_runner = runner
+        self.model_runner, runner.returns_candidates = runner, args.return_sampling_mask
         self.runners: list[ModelRunner] = [runner]  # The second, if any, is that of a drafter.
         if self.speculator:
             self.runners += filter(None, [self.speculator.proposer.runner])

@@ -38,6 +38,8 @@ _HELP = {
         "max_logprobs": "the most logprobs that a request may ask for; -1 for all",
         "logprobs_mode": "logprobs or logits, before or after the sampling options",
         "logits_processors": "functions that edit every request's logits; only from Python",
+        "enable_prompt_embeds": "take prompts as embeddings; only from Python",
+        "return_sampling_mask": "report the tokens that each was sampled from; only from Python",
         "structured_outputs_config": "the backend and switches for constraints, as a JSON object",
         "guided_decoding_backend": "the older name of that backend",
         "reasoning_parser": "qwen3 or deepseek_r1: a constraint holds only after </think>",

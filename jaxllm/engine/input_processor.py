@@ -17,6 +17,7 @@ from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
 from jaxllm.engine.requests.factory import SamplingParamsProcessor
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.pooling import PoolingParamsProcessor
+from jaxllm.engine.text.embeds import checked_embeds
 from jaxllm.engine.text.prompts import (
     Prompt,
     Tokenization,
@@ -36,6 +37,7 @@ from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.adapters import targets_of
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxllm.scheduler.interventions import PromptEmbeds
 
 logger = logging.getLogger(__name__)
 
@@ -202,6 +204,8 @@ class InputProcessor:
                     longest = self._config.max_model_len - factory.spare
                     memo[key] = factory, factory.tokenization(tokenization, longest)
                 prompt = Prompt.parse(raw.prompt)
+                if prompt.embeds is not None:
+                    prompt = self._with_checked_embeds(prompt)
                 if prompt.ids is None:
                     self._check_text(prompt.text or "", *memo[key])
                     prompt.ids = memo[key][0].own_ids(prompt, memo[key][1])
@@ -221,6 +225,12 @@ class InputProcessor:
             except BAD_INPUT as error:
                 failed(number, error)
         return [results[number] for number in range(len(raw_requests))]
+
+    def _with_checked_embeds(self, prompt: Prompt) -> Prompt:
+        if not self._args.enable_prompt_embeds:
+            raise invalid("enable_prompt_embeds", False, "be True to pass prompt_embeds")
+        ids, embeds = checked_embeds(prompt.embeds, prompt.ids, prompt.is_token, self._model)
+        return dataclasses.replace(prompt, ids=ids, embeds=embeds.vectors, is_token=embeds.is_token)
 
     def _check_text(self, text: str, factory: RequestFactory, tokenization: Tokenization) -> None:
         """Refuses a text if there is no tokenizer, or if its start alone exceeds the context."""
@@ -257,6 +267,10 @@ class InputProcessor:
         if len(ids) > context - factory.spare:
             raise self._too_long(len(ids), factory)
         factory.check(len(ids))
+        embeds = None
+        if prompt.embeds is not None:
+            factory.check_embeds()
+            embeds = PromptEmbeds(*map(tokenization.cut, (prompt.embeds, prompt.is_token)))
         factory.check_adapter(adapter)
         arrival, headers = raw.arrival_time, raw.trace_headers
         if arrival is not None:
@@ -276,6 +290,7 @@ class InputProcessor:
             time.time() if arrival is None else float(arrival),
             headers,
             self._numbers,
+            embeds,
         )
 
     def _priority(self, priority: Any) -> int:

@@ -124,9 +124,9 @@ class OutputProcessor:
         It returns the sequence of each token that it took. An exception takes back the tokens whose
         outputs were not delivered. Sampling is a function of the position, so they come again.
         """
-        if output.logprobs or output.hidden_states:
-            logprobs, hidden_states = jax.device_get((output.logprobs, output.hidden_states))
-            output = output._replace(logprobs=logprobs, hidden_states=hidden_states)
+        if output.logprobs or output.hidden_states or output.candidates is not None:
+            names = "logprobs", "hidden_states", "candidates"
+            output = output._replace(**jax.device_get({n: getattr(output, n) for n in names}))
         undelivered: dict[GenerationRequest, dict[GenerationSequence, Snapshot]] = {}
         for seq, _, _ in sampled:
             undelivered.setdefault(seq.request, {})[seq] = seq.snapshot()

@@ -25,8 +25,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "node_rank": (_ONE_PROCESS, 0),
     "device_ids": ("Set CUDA_VISIBLE_DEVICES, or pass a mesh.", None),
     "masked_token_ids": ("Use logit_bias.", None, []),
-    "enable_prompt_embeds": ("Prompts are text or token ids.", False),
-    "return_sampling_mask": ("Use logprobs_mode='processed_logprobs'.", False),
     "enable_return_routed_experts": ("Outputs do not say which experts were chosen.", False),
     "aux_output_config": ("Use the hidden_states of SamplingParams.", None, {}),
     "model_weights": ("Put the weights in the model's folder.", ""),

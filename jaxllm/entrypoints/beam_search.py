@@ -12,6 +12,7 @@ from jaxllm._checks import check_integer
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import RequestInput
 from jaxllm.engine.requests.factory import BranchParams
+from jaxllm.engine.text.prompts import Prompt
 from jaxllm.entrypoints.offline import Call
 from jaxllm.errors import unsupported
 from jaxllm.logprobs import Position
@@ -136,7 +137,8 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
         raw_requests, core.input_processor.request_inputs(raw_requests, None), strict=True
     ):
         assert not isinstance(result, Exception)
-        request_input = result[1]
+        if (request_input := result[1]).embeds:
+            Prompt.parse(raw.prompt).refuse_embeds("beam_search")
         steps = min(params.max_tokens, core.config.max_model_len - len(request_input.ids))
         root = BeamSearchSequence(request_input.ids.tolist(), [])
         searches.append(_Search(request_input, raw.lora_request, params, eos, steps, [root]))

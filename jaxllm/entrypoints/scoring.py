@@ -104,6 +104,8 @@ def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
     """Returns the prompt that joins two texts for a cross-encoder, or the error in them."""
     try:
         first, second = Prompt.parse(query), Prompt.parse(document)
+        for side in first, second:
+            side.refuse_embeds("A cross-encoder's score")
         if first.ids is not None or second.ids is not None:
             raise TypeError("A cross-encoder scores texts. Give token ids to classify().")
     except BAD_INPUT as error:

@@ -21,7 +21,7 @@ class Library:
 
     def __init__(self, targets: Targets, capacity: int, hub: Source) -> None:
         """Creates an empty cache. `hub` supplies the options for downloads."""
-        self._targets, self._capacity, self._hub = targets, capacity, hub
+        self.targets, self._capacity, self._hub = targets, capacity, hub
         self._kept: OrderedDict[int, Adapter] = OrderedDict()
         self._origins: dict[int, tuple[str, str]] = {}  # The name and path of each id.
         self._read_from: weakref.WeakValueDictionary[int, LoRARequest] = (
@@ -87,7 +87,7 @@ class Library:
                 config = config.to_dict() if hasattr(config, "to_dict") else config
                 if not (isinstance(config, Mapping) and isinstance(tensors, Mapping)):
                     raise ValueError("peft_config and lora_tensors must be dicts.")
-            return Adapter.build(config, tensors, self._targets)
+            return Adapter.build(config, tensors, self.targets)
         except (ValueError, OSError) as error:
             parameter = getattr(error, "parameter", "lora_path")
             message = f"Adapter {request.lora_name!r}: {error}"

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxllm._checks import check_number
 from jaxllm._flax import nnx
-from jaxllm.models import dense
-from jaxllm.models.context import CacheSpec, KVSpec, share_of
+from jaxllm.models import dense, passes
+from jaxllm.models.context import CacheSpec, KVSpec
 from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Int8
 from jaxllm.models.layers import Embedding, Linear, Module, Parameter, linears, modules
@@ -72,6 +73,10 @@ class InputEmbedding(Module):
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         """Embeds ids [tokens]. Returns the float32 residual, and what the layers share."""
         raise NotImplementedError
+
+    def use_embeds(self, embeds: jax.Array, given: jax.Array) -> None:
+        """For one trace, takes embeds [tokens, width] for the tokens' own where given [tokens]."""
+        self.embedding.substitute = lambda rows: jnp.where(given[:, None], embeds, rows)
 
     def by_length(
         self, ids: jax.Array, positions: jax.Array, long: jax.Array
@@ -190,22 +195,48 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def __call__(
-        self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
+        self, tokens: Any, attention_mask: Any = None, *, adapter: Any = None, remat: bool = False
     ) -> jax.Array:
         """Maps tokens [..., length] to float32 logits [..., length, vocabulary]."""
+        self._require_head()
+        return dense.call_on_mesh(passes.logits, self, tokens, attention_mask, adapter, remat=remat)
+
+    def token_logprobs(
+        self,
+        tokens: Any,
+        attention_mask: Any = None,
+        *,
+        adapter: Any = None,
+        temperature: float = 1.0,
+        remat: bool = False,
+    ) -> jax.Array:
+        """Maps tokens [..., length] to the logprob of each but the first: [..., length - 1].
+
+        It is 0 where a token or the one before it is masked. Neither pass holds all the logits.
+        """
+        self._require_head()
+        check_number("temperature", temperature, 0, above=True)
+        options = {"temperature": temperature, "remat": remat}
+        return dense.call_on_mesh(
+            passes.token_logprobs, self, tokens, attention_mask, adapter, **options
+        )
+
+    def _require_head(self) -> None:
         if not self.generates:
             raise RuntimeError("This model has no language head. Use its hidden_states().")
-        return dense.call_on_mesh(_dense_logits, self, tokens, attention_mask, remat)
 
     def hidden_states(
-        self, tokens: Any, attention_mask: Any = None, *, remat: bool = False
+        self, tokens: Any, attention_mask: Any = None, *, adapter: Any = None, remat: bool = False
     ) -> jax.Array:
         """Maps tokens [..., length] to the final float32 states [..., length, hidden].
 
         The mask, shaped like the tokens, is 0 for padding on either side. With `remat`, the
-        backward pass computes each layer again, in place of keeping its activations.
+        backward pass computes each layer again, in place of keeping its activations. `adapter` is
+        a `TrainableAdapter`.
         """
-        return dense.call_on_mesh(_dense_hidden_states, self, tokens, attention_mask, remat)
+        return dense.call_on_mesh(
+            passes.hidden_states, self, tokens, attention_mask, adapter, remat=remat
+        )
 
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
@@ -240,30 +271,6 @@ class Model(nnx.Module):
 
     def fit_context(self, max_model_len: int) -> None:
         """Tells the model the engine's longest context, in case its arithmetic depends on that."""
-
-
-def _dense_logits(model: Model, tokens: Any, mask: Any, remat: bool) -> jax.Array:
-    states = _dense_hidden_states(model, tokens, mask, remat)
-    return model.head(states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
-
-
-def _dense_hidden_states(model: Model, tokens: Any, mask: Any, remat: bool) -> jax.Array:
-    """Maps tokens [..., length] to the final states [..., length, hidden], with no KV cache."""
-    dims = model.dimensions
-    tokens, mask = dense.checked_batch(tokens, mask, dims.vocab, dims.context)
-    positions = jnp.maximum(mask.cumsum(axis=1) - 1, 0).reshape(-1)
-    long = mask.sum(axis=1) > (model.stem.short_context or dims.context)
-    x, shared = model.stem.by_length(tokens.reshape(-1), positions, jnp.repeat(long, mask.shape[1]))
-    run_layer = dense.run_layer_with_remat if remat else dense.run_layer
-    specs = model.cache_specs()
-    sources = [getattr(spec, "kv_from", None) for spec in specs]
-    kept: dict[int | None, Any] = {}
-    for n, (layer, spec, source) in enumerate(zip(model.layers, specs, sources, strict=True)):
-        own = share_of(shared, n), mask, spec, model.causal, kept.get(source)
-        x, kv = run_layer(dense.DenseContext(positions, *own), layer, x)
-        if n in sources:
-            kept[n] = kv
-    return (x if model.norm is None else model.norm(x)).reshape(*tokens.shape, -1)
 
 
 # The first release had these names, and families that use them keep working.

@@ -11,7 +11,23 @@ from jax import lax
 
 from jaxllm.errors import invalid
 from jaxllm.models.context import ForwardContext
+from jaxllm.models.layers import linears
 from pallas_kernels.delta_net import DeltaNetInputs, chunked
+
+# An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's tensors, by name.
+Updates = dict[str, tuple[jax.Array, jax.Array]]
+
+
+def _adapted(parts: list[tuple[Any, int]], y: jax.Array, x: jax.Array) -> jax.Array:
+    """Adds to y [tokens, out] each fused part's update, if it has one, for x [tokens, in]."""
+    product = functools.partial(jnp.einsum, "ti,oi->to", precision=lax.Precision.HIGHEST)
+    updates = [
+        product(product(x.astype(jnp.float32), pair[0]), pair[1])
+        if pair
+        else jnp.zeros((len(x), n))
+        for pair, n in parts
+    ]
+    return (y + jnp.concatenate(updates, axis=1)).astype(y.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +40,17 @@ class DenseContext(ForwardContext):
     causal: bool = dataclasses.field(metadata={"static": True})
 
     kv: Any = None  # The keys and values that the layer has made, or that it shares.
+    updates: Updates = dataclasses.field(default_factory=dict)
+
+    def run_layer(self, layer: Any, x: jax.Array) -> jax.Array:
+        """Binds an adapter's updates to the linear layers of a copy of the layer, and runs that."""
+        if self.updates:
+            layer = jax.tree.map(lambda leaf: leaf, layer)
+            for linear in linears(layer):
+                parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
+                if any(pair for pair, _ in parts):
+                    linear.adapt = functools.partial(_adapted, parts)
+        return super().run_layer(layer, x)
 
     def shared_attention(self, q: jax.Array) -> jax.Array:
         return self.attention(q, *self.kv)
@@ -96,18 +123,25 @@ def checked_batch(tokens: Any, mask: Any, vocab: int, longest: int) -> tuple[jax
 
 
 def call_on_mesh(
-    function: Callable[..., jax.Array], model: Any, tokens: Any, mask: Any, remat: bool
+    function: Callable[..., jax.Array],
+    model: Any,
+    tokens: Any,
+    mask: Any,
+    adapter: Any,
+    **options: Any,
 ) -> jax.Array:
     """Calls `function` with these arguments.
 
     If they lie on a mesh with explicit axes, the compiler shards the pass, and the result is
     sharded as the tokens are.
     """
-    function = functools.partial(function, remat=remat)
+    function = functools.partial(function, **options)
     arrays = (a for a in (jax.tree.leaves(model)[0], tokens) if isinstance(a, jax.Array))
     meshes = (jax.typeof(array).sharding.mesh for array in arrays)
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
-        return function(model, tokens, mask)
+        return function(model, tokens, mask, adapter)
     tokens = jnp.asarray(tokens)
     result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
-    return jax.jit(jax.sharding.auto_axes(function, out_sharding=result))(model, tokens, mask)  # type: ignore[no-any-return]
+    return jax.jit(jax.sharding.auto_axes(function, out_sharding=result))(
+        model, tokens, mask, adapter
+    )  # type: ignore[no-any-return]

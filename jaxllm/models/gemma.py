@@ -22,6 +22,10 @@ from jaxllm.models.rope import RotaryEmbedding
 class GemmaInputEmbedding(LocalGlobalInputEmbedding):
     """Scales the embeddings by sqrt(hidden)."""
 
+    def use_embeds(self, embeds: jax.Array, given: jax.Array) -> None:
+        """In transformers the scale is part of the embedding, so a caller's vectors have it."""
+        super().use_embeds(embeds * embeds.shape[1] ** -0.5, given)
+
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)
         return x * x.shape[1] ** 0.5, turns

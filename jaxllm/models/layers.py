@@ -244,12 +244,22 @@ class Embedding(Matrix):
     """Holds a vector for each id. It serves as an embedding, an output projection, or both."""
 
     all_ids: int | None = None  # The whole vocabulary's size, where each shard has only a part.
+    # A step binds this for one trace. It puts a prompt's own embeddings in place of some rows.
+    substitute: Callable[[jax.Array], jax.Array] | None = None
 
     def __init__(self, name: str, ids: int, width: int, dtype: DTypeLike) -> None:
         self.weight = weight({f"{name}.weight": ids}, width, dtype=dtype)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         """Maps ids [tokens] to float32 [tokens, width]."""
+        rows = self._look_up(ids)
+        return rows if self.substitute is None else self.substitute(rows)
+
+    @property
+    def width(self) -> int:
+        return int(self.weight.get_value().shape[1])
+
+    def _look_up(self, ids: jax.Array) -> jax.Array:
         if self.all_ids is None:
             return self.rows(ids)
         count = self.weight.get_value().shape[0]

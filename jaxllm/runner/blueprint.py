@@ -12,6 +12,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.loader.places import numbered
 from jaxllm.models.placement import SAME, Placement
 from jaxllm.runner import step
+from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.packing import DRAW_WORDS, Packing
@@ -90,9 +91,8 @@ class Blueprint:
             last_sampled = self._type(limits.max_seqs)
             arguments = [(), weights, cache, last_sampled, packing.blank()]
             if self._takes_states:
-                arguments.append(
-                    self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
-                )
+                states = self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
+                arguments.append(ExtraInputs(states=states))
             return self.programs.lower_forward(packing, *arguments)
 
         packings, buckets = self.packings(), limits.token_buckets

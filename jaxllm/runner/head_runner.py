@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxllm.models.loader.places import table_leaves
 from jaxllm.runner import step
+from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner
 from jaxllm.runner.packing import Packing
 from jaxllm.sampling.settings import modes_of
@@ -65,14 +66,16 @@ class HeadRunner(ModelRunner):
         self, scheduled: SchedulerOutput[Any], states: jax.Array, last_sampled: jax.Array
     ) -> step.ForwardResult:
         packing = self._packings[len(states)].for_step(scheduled)
-        return self._forward_with(packing, last_sampled, packing.pack(scheduled), states)
+        return self._forward_with(
+            packing, last_sampled, packing.pack(scheduled), ExtraInputs(states=states)
+        )
 
-    def _forward(
-        self, packing: Packing, buffer: Ints, capture_layers: tuple[int, ...] = ()
-    ) -> step.ForwardResult:
+    def _forward(self, packing: Packing, buffer: Ints, *unused: Any) -> step.ForwardResult:
         """Runs a step of padding, for `warmup_tasks`."""
         states = np.zeros((packing.tokens, self.store.skeleton.dimensions.hidden), np.float32)
-        return self._forward_with(packing, self._last_sampled, buffer, self._upload(states))
+        return self._forward_with(
+            packing, self._last_sampled, buffer, ExtraInputs(states=self._upload(states))
+        )
 
     def _forward_with(self, packing: Packing, *inputs: Any) -> step.ForwardResult:
         result = self._programs.forward(packing, (), self._weights, self._cache, *inputs)

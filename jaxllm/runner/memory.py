@@ -21,6 +21,7 @@ from jaxllm.models.layers import Matrix, linears, modules
 from jaxllm.models.sharding import Sharded
 from jaxllm.runner.adapters import SlotLayout
 from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.interventions import steering_bytes
 from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.prompt_outputs import chunk_rows, waiting_bytes
 from jaxllm.runner.tables import UPLOAD_BYTES
@@ -102,6 +103,8 @@ class MemoryFootprint:
     hardware: Hardware
     max_logprobs: int
     drafter: int = 0  # All that a draft model or a multi-token prediction head needs.
+    takes_embeds: bool = False
+    returns_candidates: bool = False
 
     @property
     def spec(self) -> AttentionSpec:
@@ -147,7 +150,8 @@ class MemoryFootprint:
     @property
     def sampler(self) -> int:
         limits, columns = self.limits, self.model.dimensions.vocab + self.limits.max_model_len
-        return _WORD * limits.max_seqs * columns if self.model.generates else 0
+        steering = steering_bytes(limits, self.model.depth, self.model.dimensions.hidden)
+        return _WORD * limits.max_seqs * columns + steering if self.model.generates else 0
 
     @property
     def steps(self) -> int:
@@ -159,8 +163,10 @@ class MemoryFootprint:
         packed = 31 + len(limits.windows) + 12 * bool(limits.state_slots)
         each = tokens * (state + _WORD * (shared + packed)) + 2 * chunk * state
         each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
+        each += self.takes_embeds * tokens * (state + 1)
         if not self.model.generates:
             return 2 * each
+        each += self.returns_candidates * limits.max_draws * (dims.vocab // 8 + 1)
         named = _limits.ENTRIES["logprob_token_ids"]
         # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
         each += limits.max_draws * (depth * state + dims.vocab // 8 + _WORD)

@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the device, and owns all the state that lives there."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.free_memory import promise
+from jaxllm.runner.interventions import ExtraInputs, Interventions
 from jaxllm.runner.kv_cache import KVCache, allocate_kv_cache, block_table_types, share_pages
 from jaxllm.runner.logits_edits import LogitsEdit, LogitsEditor, LogitsEdits, LogitsOptions, masked
 from jaxllm.runner.packing import DRAW_TOKEN, Packing
 from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.prompt_outputs import PromptOutput, PromptOutputReader
+from jaxllm.runner.prompt_outputs import Floats, PromptOutput, PromptOutputReader
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, modes_of
@@ -50,6 +51,7 @@ class ModelRunnerOutput(NamedTuple):
     hidden_states: dict[int, Any]  # [max_draws, hidden] for each layer that a row asked for.
     # A function for each of the step's prompt spans, which waits for that span's outputs.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
+    candidates: Any = None  # With `returns_candidates`, the bits of `step.candidates`.
 
 
 class ModelRunner:
@@ -57,6 +59,7 @@ class ModelRunner:
 
     _cache: KVCache
     _layout: SlotLayout | None
+    returns_candidates = False
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class ModelRunner:
         self._programs, self._cutoff = blueprint.programs, blueprint.cutoff
         self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
         self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
+        self._hidden = blueprint.dimensions.hidden
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With its store version.
@@ -101,6 +105,10 @@ class ModelRunner:
         states: jax.Array = self._programs.states(self._weights.norm, residual, every)
         return states
 
+    def logprobs_of_states(self, states: Floats, *, normed: bool) -> Iterator[Floats]:
+        """Yields logprobs [some rows, vocabulary] for hidden states [rows, hidden], in chunks."""
+        return self._reader.logprobs_of_states(self._weights, states, normed=normed)
+
     def forget_weights(self) -> None:
         """Drops its references to the weights, so that those which are replaced are freed."""
         self._arranged = None
@@ -119,6 +127,8 @@ class ModelRunner:
         self._editor = LogitsEditor(
             self.limits, self._vocab, self.placement.everywhere, self._fixed_order
         )
+        sizes = len(self._structure.layers), self._hidden
+        self._interventions = Interventions(self.limits, *sizes, self.placement.everywhere)
         promise(self, self.placement.devices, 0)
 
     def close(self) -> None:
@@ -155,8 +165,11 @@ class ModelRunner:
         bucket = bucket_for(self.limits.token_buckets, len(scheduled.rows))
         captured = scheduled.capture_layers
         packing = self._packings[bucket].for_step(scheduled)
-        with self._compiling((packing, captured), "the step for {} tokens", bucket):
-            _, residuals, hidden, draws = self._forward(packing, packing.pack(scheduled), captured)
+        extras = self._interventions.for_step(scheduled, bucket)
+        form = packing, captured, extras and jax.tree.structure(extras)
+        with self._compiling(form, "the step for {} tokens", bucket):
+            buffer = packing.pack(scheduled)
+            _, residuals, hidden, draws = self._forward(packing, buffer, captured, extras)
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
         depth = len(self._structure.layers)
         if not scheduled.sampled:
@@ -201,10 +214,13 @@ class ModelRunner:
         with self._compiling((len(logits), *forward.modes), "the sampler for {} rows", len(logits)):
             tokens, floor = self._draw(logits, forward)
         tokens.copy_to_host_async()
+        candidates = step.candidates(logits, floor) if self.returns_candidates else None
         if reported:
             source = step.as_sampled(logits, forward.draws, floor) if raw is None else raw
             report = self._report(source, tokens, reported)
-        return ModelRunnerOutput(tokens, report, forward.hidden_states, forward.prompt_outputs)
+        return ModelRunnerOutput(
+            tokens, report, forward.hidden_states, forward.prompt_outputs, candidates
+        )
 
     def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
         """Tells the user if a program's first call is slow, which means that it is compiling."""
@@ -285,11 +301,14 @@ class ModelRunner:
             arrays[some] = self._programs.write_pages(arrays[some], targets, contents)
 
     def _forward(
-        self, packing: Packing, buffer: Ints, capture_layers: tuple[int, ...] = ()
+        self,
+        packing: Packing,
+        buffer: Ints,
+        capture_layers: tuple[int, ...] = (),
+        extras: ExtraInputs | None = None,
     ) -> step.ForwardResult:
-        result = self._programs.forward(
-            packing, capture_layers, self._weights, self._cache, self._last_sampled, buffer
-        )
+        inputs = self._cache, self._last_sampled, buffer, *([extras] if extras else [])
+        result = self._programs.forward(packing, capture_layers, self._weights, *inputs)
         self._cache = result.kv_cache
         return result
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner import kv_cache, step
 from jaxllm.runner.context import PagedContext
+from jaxllm.runner.interventions import ExtraInputs, steer
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.packing import Packing
 from jaxllm.runner.step import ForwardResult, ModelStructure, Weights
@@ -33,6 +35,7 @@ class _Parts(NamedTuple):
     embed_inputs: Any
     layers: list[Any]
     sampled_hidden_states: Any
+    steer: Any
 
 
 class Programs:
@@ -123,6 +126,7 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         jit(embed_inputs, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
         jit(_program(structure, step.sampled_hidden_states, OWN, SAME, SAME)),
+        jit(structure.placement.per_shard(steer, (SAME,) * 3), donate_argnums=0),
     )
 
 
@@ -135,20 +139,31 @@ def _forward(
     cache: KVCache,
     last_sampled: jax.Array,
     buffer: jax.Array,
-    states_in: jax.Array | None = None,
+    extras: ExtraInputs | None = None,
 ) -> ForwardResult:
     """Runs a packed step through the model. It is either traced whole, or calls each part."""
+    extras = extras or ExtraInputs()
+
+    def steered(x: jax.Array, layers: int) -> jax.Array:
+        return parts.steer(x, extras.steering, np.int32(layers)) if extras.steering else x
+
     x, context, draws = parts.embed_inputs(
-        tokens, weights.stem, cache.block_tables, last_sampled, buffer, states_in
+        tokens,
+        weights.stem,
+        cache.block_tables,
+        last_sampled,
+        buffer,
+        extras._replace(steering=None),
     )
     context.hidden_states = dict.fromkeys(capture_layers)
     arrays, states = list(cache.arrays), list(cache.states)
     for n, (group, array, _, _) in enumerate(structure.kv_layout.places):
-        x = context.before_layer(n, x)
+        x = context.before_layer(n, steered(x, n))
         kind = structure.kinds[structure.layers[n]]
         own: list[Any] = states if kind.is_recurrent else arrays
         layer_context = context.for_layer(n, group, kind.backend, weights.adapters[n])
         x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+    x = steered(x, len(parts.layers))
     residuals = {**context.hidden_states, len(parts.layers): x}
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
     return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)

@@ -117,6 +117,22 @@ class PromptOutputReader:
             for span in prompt_spans
         ]
 
+    def logprobs_of_states(
+        self, weights: step.Weights, states: Floats, *, normed: bool
+    ) -> Iterator[Floats]:
+        """Runs the host's states [rows, hidden] through the head, and first through the norm."""
+        size = self._buckets[-1]
+        for start in range(0, len(states), size):
+            count = len(chunk := states[start : start + size])
+            hidden = np.pad(chunk, ((0, size - count), (0, 0)))
+            if not normed:
+                hidden = self._programs.states(
+                    weights.norm, hidden, np.arange(size, dtype=np.int32)
+                )
+            rows, real = bucket_for(self._buckets, count), np.array([count], np.int32)
+            logits = self._programs.logits(rows, weights.head, hidden, real)
+            yield np.asarray(step.log_softmax(logits))[:count]
+
     def _chunks(self, values: NDArray[Any]) -> list[Ints]:
         """Splits values into chunks of equal size, and pads the last with zeros."""
         size = self._buckets[-1]

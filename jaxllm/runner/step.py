@@ -21,6 +21,7 @@ from jaxllm.models.layers import Matrix, Module, modules
 from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.context import PagedContext, StepContext
+from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
@@ -173,12 +174,11 @@ def embed_inputs(
     block_tables: Arrays,
     last_sampled: jax.Array,
     buffer: jax.Array,
-    states: jax.Array | None,
+    extras: ExtraInputs,
 ) -> tuple[jax.Array, StepContext, jax.Array]:
     """Unpacks a step, records its tokens' pages in the block tables, and embeds the tokens.
 
-    Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs. A
-    multi-token prediction head also takes hidden states [tokens, hidden].
+    Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs.
     """
     step = structure.packing(tokens).unpack(buffer)
     page_size = structure.attentions[0].spec.page_size
@@ -191,9 +191,11 @@ def embed_inputs(
     if module.short_context:
         ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
+    if extras.embeds:
+        module.use_embeds(*extras.embeds)
     x, shared = module.by_length(ids, step.positions, long)
-    if states is not None:
-        x = module.join(x, states)
+    if extras.states is not None:
+        x = module.join(x, extras.states)
     context = StepContext(
         positions=step.positions,
         shared=shared,
@@ -315,6 +317,15 @@ def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Arr
     return sampler.as_sampled(
         logits, SamplingMetadata.from_words(draws[: len(logits), DRAW_WORDS:]), floor
     )
+
+
+@jax.jit
+def candidates(logits: jax.Array, floor: jax.Array) -> jax.Array:
+    """Returns a bit for each token that could have been drawn: uint8 [rows, vocabulary / 8]."""
+    return jnp.packbits((logits >= floor[:, None]) & (logits > -jnp.inf), axis=1)
+
+
+log_softmax = jax.jit(jax.nn.log_softmax, donate_argnums=0)
 
 
 @jax.jit

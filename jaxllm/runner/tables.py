@@ -81,7 +81,8 @@ class SequenceTable:
 
 def penalty_counts(seq: Sequence, start: int) -> Entries:
     """Returns token ids from `start` on, and their increments to the penalty counts."""
-    prompt: Ints = seq.prompt[:0] if start else np.unique(seq.prompt)
+    tokens = seq.prompt[seq.embeds.is_token] if seq.embeds else seq.prompt
+    prompt: Ints = tokens[:0] if start else np.unique(tokens)
     output = seq.tokens(max(start, len(seq.prompt)), len(seq))
     weights = np.repeat([IN_PROMPT, IN_OUTPUT], [len(prompt), len(output)])
     return np.concatenate([prompt, output]), weights
@@ -89,4 +90,7 @@ def penalty_counts(seq: Sequence, start: int) -> Entries:
 
 def tokens_plus_one(seq: Sequence, start: int) -> Entries:
     """Returns positions from `start` on, and their token ids plus one, so that 0 means empty."""
-    return np.arange(start, len(seq)), seq.tokens(start, len(seq)) + 1
+    tokens = seq.tokens(start, len(seq)) + 1
+    if seq.embeds and not start:
+        tokens[: len(seq.prompt)] *= seq.embeds.is_token
+    return np.arange(start, len(seq)), tokens

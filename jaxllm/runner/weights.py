@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from jaxllm.models.names import usual_name
 from jaxllm.models.placement import AXIS, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.structure import first_difference
+
+T = TypeVar("T")
 
 CLOSED = "The engine is closed. Make a new one."
 
@@ -64,15 +66,26 @@ class WeightStore:
     def lend(self) -> Model:
         """Returns a new module on the engine's own arrays, or on copies if they are sharded."""
         self.check()
-        if not all(format.trainable for format in self._formats):
+        if not (self.placement.is_single or all(format.trainable for format in self._formats)):
             raise RuntimeError(
-                "Quantised weights have no gradients. Train the model of an engine that is not "
-                "quantised, and pass it to this one's update_weights()."
+                "Quantised weights have no gradients under tensor parallelism. Train an adapter "
+                "with an engine on one device, and pass it to this one."
             )
         if self.placement.is_single:
             self._widen()
             self._shared = True
         return jax.tree.map(self._lent, self._indices)  # type: ignore[no-any-return]
+
+    def beside_lent(self, tree: T) -> T:
+        """Puts the whole of some arrays on each device that `lend` puts the model on."""
+        mesh, _ = self.placement.given or (self.placement.mesh, AXIS)
+        where = (
+            self.placement.everywhere
+            if self.placement.is_single
+            else jax.NamedSharding(mesh, jax.P())
+        )
+        placed: T = jax.device_put(tree, where)
+        return placed
 
     def _widen(self) -> None:
         """Gives a trainer's dtype to weights that were kept in 16 bits for the native kernels."""
@@ -321,7 +334,8 @@ class WeightStore:
 
 def _gone(array: Any) -> bool:
     """Returns whether an array was released or donated."""
-    return array is None or (isinstance(array, jax.Array) and array.is_deleted())
+    first = jax.tree.leaves(array)[0] if is_packed(array) else array
+    return first is None or (isinstance(first, jax.Array) and first.is_deleted())
 
 
 def _paths(tree: Any) -> Iterator[tuple[str, Any]]:

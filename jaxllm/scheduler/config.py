@@ -4,6 +4,8 @@ import bisect
 import dataclasses
 import functools
 
+from jaxllm import _limits
+
 
 @dataclasses.dataclass(frozen=True)
 class SchedulerConfig:
@@ -27,6 +29,11 @@ class SchedulerConfig:
     # sequence that steps back keeps its recurrent states at this many last positions.
     state_history: int = 3
     extra_draws: int = 0  # A step may sample this many more positions than `max_seqs`, for drafts.
+
+    @property
+    def steering_slots(self) -> int:
+        """The most distinct steering vectors that the running sequences may have together."""
+        return max(2 * self.max_seqs, _limits.STEERING_ROWS)
 
     @property
     def max_draws(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxllm.scheduler.adapters import AdapterSlots
 from jaxllm.scheduler.config import SchedulerConfig
+from jaxllm.scheduler.interventions import SteeringTable
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG, DraftSpan, PromptSpan, S, SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
@@ -27,6 +28,8 @@ class InputBatch(Generic[S]):
         self.free_rows = list(reversed(range(config.max_seqs)))
         self.adapters = AdapterSlots(config.adapter_slots)
         self.capture_layers: Counter[int] = Counter()  # How many rows need each inner layer.
+        self._steering_tables: Counter[SteeringTable] = Counter()  # How many rows have each.
+        self._intervened: set[int] = set()  # The rows that have embeddings or steering.
         self._lengths = np.zeros((5, config.max_seqs), np.int32)
         # The tokens that are in the KV cache once the steps scheduled earlier have run.
         self.num_computed_tokens: Ints = self._lengths[0]
@@ -39,6 +42,13 @@ class InputBatch(Generic[S]):
         self._adapter_slot = np.zeros(config.max_seqs, np.int32)
         self._sampling = np.zeros((config.max_seqs, sampling_words), np.int32)
 
+    def has_room_for(self, seq: S) -> bool:
+        """Says whether there is a row for a sequence, and slots for its steering vectors."""
+        if seq.steering is None:
+            return bool(self.free_rows)
+        rows = sum(len(table.digests) for table in {*self._steering_tables, seq.steering.table})
+        return bool(self.free_rows) and rows <= self._config.steering_slots
+
     def admit(self, seq: S, num_computed_tokens: int, limit: int) -> None:
         """Gives a sequence the last of `free_rows`. There must be a slot for its adapter."""
         seq.row = row = self.free_rows.pop()
@@ -46,6 +56,10 @@ class InputBatch(Generic[S]):
         self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
         if seq.capture_layers:
             self.capture_layers += Counter(seq.capture_layers)
+        if seq.steering:
+            self._steering_tables[seq.steering.table] += 1
+        if seq.steering or seq.embeds:
+            self._intervened.add(row)
         self._lengths[:, row] = num_computed_tokens, 0, len(seq), limit, PREFILLING
         self._sampling[row] = seq.sampling or 0
 
@@ -54,6 +68,9 @@ class InputBatch(Generic[S]):
         self.adapters.release(seq.adapter)
         if seq.capture_layers:
             self.capture_layers -= Counter(seq.capture_layers)
+        if seq.steering:
+            self._steering_tables -= Counter([seq.steering.table])
+        self._intervened.discard(row)
         self._lengths[:, row] = 0
         self.free_rows.append(row)
         seq.row = None
@@ -139,6 +156,7 @@ class InputBatch(Generic[S]):
             sampled_rows = rows[sampled_tokens]
             first_draw = sampled_rows.tolist().index
             spans = [DraftSpan(self.running[r], its, first_draw(r)) for r, its in drafts.items()]
+        runs = enumerate(run_rows.tolist()) if self._intervened else ()
         return SchedulerOutput(
             run_rows=run_rows,
             run_starts=starts,
@@ -155,6 +173,7 @@ class InputBatch(Generic[S]):
             state_segments=segments,
             new_sequences=begun,
             prompt_spans=prompt_spans,
+            intervened={run: self.running[row] for run, row in runs if row in self._intervened},
             capture_layers=tuple(sorted(self.capture_layers)),
             sampled=list(map(self.running.__getitem__, sampled_rows.tolist())),
             sampled_tokens=sampled_tokens,

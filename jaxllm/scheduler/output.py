@@ -60,6 +60,8 @@ class SchedulerOutput(Generic[S]):
     state_segments: Ints | None = None
     new_sequences: list[S] = dataclasses.field(default_factory=list)  # They run for the first time.
     prompt_spans: list[PromptSpan[S]] = dataclasses.field(default_factory=list)
+    # The sequences that have embeddings or steering, by the index of their run, ascending.
+    intervened: dict[int, S] = dataclasses.field(default_factory=dict)
     capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals are needed, ascending.
 
     # The sequence of each draw. One with a draft has several in a row. None marks one to discard.

@@ -266,7 +266,7 @@ class Scheduler(Generic[S]):
     def _try_to_start(self, seq: S) -> bool:
         """Gives a sequence a row and its first pages, if both are free."""
         batch, limit, short = self.batch, seq.limit, self.config.short_context
-        if not batch.free_rows:
+        if not batch.has_room_for(seq):
             return False
         if short and not seq.uses_long_rope:
             if len(seq) > short:

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxllm.scheduler.interventions import PromptEmbeds, Steering
+
 Ints = NDArray[np.int32]
 
 
@@ -35,6 +37,8 @@ class Sequence:
     sampling: tuple[int, ...] = ()  # The sampler's settings, which the scheduler only passes on.
     cache_salt: str | None = None
     adapter: Adapter | None = None
+    embeds: PromptEmbeds | None = None
+    steering: Steering | None = None
     reads_cache: bool = True  # Whether the prefix cache may serve it.
     is_beam: bool = False  # Other beams go on from its end, so its last page is cached too.
     wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
@@ -80,15 +84,17 @@ class Sequence:
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
         """Returns the hash (vLLM's block hash) of each of the first `pages` pages, all full.
 
-        A page's hash covers its tokens and the hash of the page before, so equal hashes mean equal
-        prefixes. The chain starts from everything else that changes keys and values: see `_root`.
+        A page's hash covers its tokens, any embeddings and steering, and the hash of the page
+        before, so equal hashes mean equal prefixes. The chain starts from everything else that
+        changes keys and values: see `_root`.
         """
         hashes = self._hashes
         if len(hashes) < pages:
             parent = hashes[-1] if hashes else self._root()
             data = self.tokens(len(hashes) * page_size, pages * page_size).tobytes()
             for start in range(0, len(data), 4 * page_size):
-                parent = _digest(parent + data[start : start + 4 * page_size])
+                more = self._intervention_key(first := len(hashes) * page_size, first + page_size)
+                parent = _digest(parent + data[start : start + 4 * page_size] + more)
                 hashes.append(parent)
         return hashes[:pages]
 
@@ -106,7 +112,16 @@ class Sequence:
         """Returns the hash of the partly filled page in which the first `length` tokens end."""
         pages = length // page_size
         parent = self.page_hashes(pages, page_size)[-1] if pages else self._root()
-        return _digest(parent + self.tokens(pages * page_size, length).tobytes())
+        tail = pages * page_size, length
+        return _digest(parent + self.tokens(*tail).tobytes() + self._intervention_key(*tail))
+
+    def _intervention_key(self, start: int, stop: int) -> bytes:
+        if not (self.embeds or self.steering):
+            return b""
+        keys = (each.key(start, stop) if each else b"" for each in (self.embeds, self.steering))
+        return b"".join(
+            name + _digest(key) for name, key in zip((b"e", b"s"), keys, strict=True) if key
+        )
 
     def _root(self) -> bytes:
         """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""

@@ -34,6 +34,23 @@ def test_a_script_or_a_module_runs_with_its_arguments(tmp_path, target):
     assert (result.stdout, result.returncode) == ("__main__ 0.35.0 ['--help', '-x']\n", 3), result
 
 
+def test_only_the_alias_gives_an_engine_vllms_private_path_to_its_weights(dummy_folder):
+    code = f"""
+import numpy as np, jaxllm, jaxllm.compat
+assert not hasattr(jaxllm.LLMEngine, "model_executor")
+jaxllm.compat.install()
+from vllm import LLM
+from vllm.distributed.weight_transfer.nccl_common import trainer_init
+llm = LLM({dummy_folder!r}, load_format="dummy", skip_tokenizer_init=True, attention_backend="xla")
+model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+model.load_weights([("model.norm.weight", np.full(64, 3.0))])
+print(llm.model.norm.weight[0])
+trainer_init()
+"""
+    result = python("-c", code)
+    assert result.stdout == "3.0\n" and "vllm_mode='colocate'" in result.stderr, result
+
+
 def test_a_missing_program_is_named():
     assert "neither a file nor a module" in python("-m", "jaxllm.compat", "absent.py").stderr
 

@@ -69,8 +69,8 @@ def test_updates_sleep_and_checkpoints(checkpoint, tmp_path):
     llm.wake_up()
     llm.update_weights(tiny_llm(folder).model)
     assert scores(llm, prompt) == expected
-    with pytest.raises(RuntimeError, match="no gradients"):
-        _ = llm.model
+    with pytest.raises(TypeError, match="int8"):
+        jax.grad(lambda model: model(np.array([[1, 2]])).sum())(llm.model)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

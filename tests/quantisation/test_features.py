@@ -100,8 +100,6 @@ def test_an_update_rounds_only_the_tensors_that_it_gives(checkpoint, format, tmp
     llm.sleep(2)
     llm.update_weights(original.state_dict())
     assert max(changes().values()) < 0.12
-    with pytest.raises(RuntimeError, match="no gradients"):
-        _ = llm.model
 
 
 @settings(max_examples=40)

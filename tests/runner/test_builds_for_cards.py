@@ -451,3 +451,12 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
         assert launches_a_layer(forward.build) <= _LAUNCHES[shape]
     if shape == "gpt-oss-20b":  # XLA's own kernels must not spill either.
         assert not any(forward.build.usage(name).spill_bytes for name in forward.build.ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["h100", "t4"])
+def test_a_steered_step_with_embeddings_stays_lean(target, default_kernels):
+    forward = Forward.compile(target, MODELS[target], 64, form=2, steers=True, num_hidden_layers=3)
+    assert_lean(target, forward)
+    assert forward.build.is_capturable
+    assert target == "t4" or launches_a_layer(forward.build) <= 15

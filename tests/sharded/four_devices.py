@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.lora import random_adapter
 from jaxllm import ModelRegistry
+from jaxllm.engine.speculation.speculator import Acceptance
 from jaxllm.models.llama import Llama, LlamaLayer
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
@@ -16,7 +17,16 @@ from tests import support
 from tests.engine.test_batch_invariance import assert_invariant
 from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
 from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
+from tests.speculation.test_models import (
+    ReferenceHead,
+    assert_plain_outputs,
+    record_drafts,
+    with_drafter,
+)
+from tests.steering.support import assert_hooks_agree, mixed_batch
+from tests.steering.test_embeds_and_lens import assert_embeds_agree, assert_lens_agrees
 from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm, token_ids
+from tests.training.test_adapter_training import assert_gradients_are_pefts
 
 # Fewer key-value heads than devices; neither the MLP nor the vocabulary of 301 divides.
 ROTARY = {"num_attention_heads": 8, "hidden_size": 128, "intermediate_size": 82}
@@ -313,3 +323,36 @@ def test_a_size_that_cannot_work_names_those_that_do(dummy):
     ModelRegistry.register_model("OtherForCausalLM", Other)
     with pytest.raises(ValueError, match=r"OtherLayer defines no splits"):
         dummy(tensor_parallel_size=2, hf_overrides={"architectures": ["OtherForCausalLM"]})
+
+
+def test_steering_embeddings_and_the_lens(tmp_path):
+    model = saved("qwen2", tmp_path)
+    llm = tiny_llm(str(tmp_path), tensor_parallel_size=4, enable_prompt_embeds=True)
+    prompts, settings = mixed_batch(128)
+    assert_hooks_agree(llm, model, prompts[:6], settings[:6], tokens=3)
+    assert_embeds_agree(llm, model)
+    assert_lens_agrees(llm, model)
+
+
+@slow
+def test_an_adapters_gradients(tmp_path):
+    model = saved("qwen2", tmp_path)
+    llm = tiny_llm(str(tmp_path), tensor_parallel_size=4, enable_lora=True)
+    assert_gradients_are_pefts(llm, model, tmp_path / "adapter")
+
+
+@slow
+@pytest.mark.parametrize(
+    "config", [{"method": "mtp"}, {"model": True}, {"model": True, "draft_tensor_parallel_size": 1}]
+)
+def test_drafting_models(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(Acceptance, "rate", lambda self, evidence: 1.0)
+    head = ReferenceHead(saved("qwen3_5", tmp_path), tmp_path)
+    config = config | ({"model": str(tmp_path)} if "model" in config else {})
+    llm = with_drafter(str(tmp_path), config, tensor_parallel_size=4)
+    tokens, accepted = assert_plain_outputs(llm, random_prompts([5, 30]), greedy(12, logprobs=1))
+    if "model" in config:
+        assert tokens == accepted
+    else:
+        drafts = record_drafts(llm, random_prompts([20], seed=2), greedy(8))
+        assert drafts and all(draft == head.draft(its, len(draft)) for its, draft in drafts)

@@ -9,6 +9,7 @@ from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
 from jaxllm.runner.prompt_outputs import PromptOutput
+from jaxllm.scheduler.interventions import PromptEmbeds
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 ABORTED = "The engine went to sleep, and aborted it."
@@ -44,11 +45,13 @@ class RequestInput:
     arrival_time: float
     trace_headers: Mapping[str, str] | None
     numbers: Iterator[int]  # The engine's counter, which breaks ties between sequences.
+    embeds: PromptEmbeds | None = None
 
     def sequence_fields(self) -> dict[str, Any]:
         """Returns the keywords of `Sequence` that every kind of request fills in alike."""
         queue_order = self.priority, self.arrival_time, next(self.numbers)
-        return {"queue_order": queue_order, "cache_salt": self.cache_salt, "adapter": self.adapter}
+        origin = {"cache_salt": self.cache_salt, "adapter": self.adapter, "embeds": self.embeds}
+        return {"queue_order": queue_order, **origin}
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -147,6 +150,9 @@ class RequestFactory:
 
     def check(self, length: int) -> None:
         """Raises if the params cannot serve a prompt of this many tokens, although they fit."""
+
+    def check_embeds(self) -> None:
+        """Raises if the params cannot serve a prompt that is given as embeddings."""
 
     def create_request(self, request_input: RequestInput) -> Request:
         raise NotImplementedError

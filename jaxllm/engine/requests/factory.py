@@ -16,6 +16,7 @@ from jaxllm.engine.requests.base import RequestFactory, RequestInput
 from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.restrictions import RulesBuilder
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
+from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.engine.requests.token_lists import TokenList, TokenLists
 from jaxllm.engine.text.detokenizer import TokenTexts
 from jaxllm.engine.text.logprobs import LogprobsProcessor
@@ -54,6 +55,19 @@ class GenerationFactory(RequestFactory):
     layers: tuple[int, ...]  # `hidden_states`, counted from the first layer.
     prompt_layers: tuple[int, ...]  # `prompt_hidden_states`, counted the same way.
     keep: int | None = None
+    steering: CheckedSteering | None = None
+
+    def _budget(self, length: int) -> int:
+        room = self.processor.config.max_model_len - length
+        return int(min(self.options.params.max_tokens or room, room))
+
+    def check(self, length: int) -> None:
+        if self.steering:
+            self.steering.for_prompt(length, length + self._budget(length))
+
+    def check_embeds(self) -> None:
+        if self.prompt_top is not None:
+            raise invalid("prompt_logprobs", self.prompt_top, "be unset for prompt_embeds")
 
     def create_request(self, request_input: RequestInput) -> GenerationRequest:
         processor, options, ids = self.processor, self.options, request_input.ids
@@ -62,8 +76,8 @@ class GenerationFactory(RequestFactory):
             input=request_input, options=options, prompt_token_ids=ids.tolist()
         )
         seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
-        room = processor.config.max_model_len - len(ids)
-        budget = int(min(params.max_tokens or room, room))
+        budget = self._budget(len(ids))
+        steering = self.steering and self.steering.for_prompt(len(ids), len(ids) + budget)
         thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
         capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
         request.sequences = [
@@ -78,6 +92,7 @@ class GenerationFactory(RequestFactory):
                 reads_cache=not params.skip_reading_prefix_cache,
                 hidden_state_layers=self.layers,
                 capture_layers=capture_layers,
+                steering=steering,
                 is_beam=isinstance(params, BranchParams),
                 **request_input.sequence_fields(),
             )
@@ -110,6 +125,7 @@ class SamplingParamsProcessor:
         self.seeds = random.Random(int(args.seed))  # This seeds the requests that have no seed.
         self._rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
         self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
+        self._returns_masks = args.return_sampling_mask
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
 
     def factory(
@@ -145,7 +161,9 @@ class SamplingParamsProcessor:
             logits_options=logits_options if needed else None,
             logprobs_processor=logprobs_processor,
             token_lists=lists,
+            returns_masks=self._returns_masks,
         )
+        vectors, hidden = params.steering_vectors, self.config.hf_config.hidden_size
         return GenerationFactory(
             self,
             options,
@@ -153,6 +171,7 @@ class SamplingParamsProcessor:
             self._layer_indices("hidden_states", params.hidden_states),
             self._layer_indices("prompt_hidden_states", params.prompt_hidden_states),
             params.truncate_prompt_tokens,
+            CheckedSteering(vectors, self.depth, hidden) if vectors else None,
         )
 
     def _stop_specials(self, params: SamplingParams) -> dict[int, str]:

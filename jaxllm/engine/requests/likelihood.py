@@ -125,6 +125,8 @@ class _PairReader:
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
         before, after = map(Prompt.parse, pair)
+        for side in before, after:
+            side.refuse_embeds("loglikelihood")
         context, continuation = self._ids(before), self._ids(after)
         if continuation and before.ids is None and after.ids is None:
             # A token that spans the boundary belongs to the continuation.

@@ -12,7 +12,7 @@ from jaxllm.engine.text.detokenizer import Detokenizer
 from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
-from jaxllm.outputs import CompletionOutput, HiddenStates
+from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask
 from jaxllm.runner.logits_edits import LogitsOptions
 from jaxllm.runner.model_runner import ModelRunnerOutput
 from jaxllm.sampling.logprobs import Report
@@ -42,6 +42,7 @@ class GenerationOptions:
     logits_options: LogitsOptions | None  # None if the logits need no edit and no logprobs.
     logprobs_processor: LogprobsProcessor
     token_lists: object  # These are held only so that later requests can share them.
+    returns_masks: bool = False  # The setting `return_sampling_mask`.
 
 
 class Snapshot(NamedTuple):
@@ -73,6 +74,7 @@ class GenerationSequence(RequestSequence):
     logprobs: list[Position] | None = None
     cumulative_logprob: float | None = None
     hidden_states: list[Any] = dataclasses.field(default_factory=list)  # Each [layers, hidden].
+    candidates: list[Any] = dataclasses.field(default_factory=list)  # As `SamplingMask` takes them.
     stop_reason: int | str | None = None
     num_sent_tokens: int = 0  # The tokens that delta outputs have carried.
     _num_sent_chars: int = 0
@@ -92,6 +94,7 @@ class GenerationSequence(RequestSequence):
             or params.repetition_detection
             or self.guide
             or self.hidden_state_layers
+            or self.options.returns_masks
         ):
             self.fast_path_tokens = self.limit - len(self.prompt) - 1
 
@@ -123,6 +126,9 @@ class GenerationSequence(RequestSequence):
                 self._add_logprobs(token, step.logprobs, row)
             if layers := self.hidden_state_layers:
                 self.hidden_states.append(np.stack([step.hidden_states[n][row] for n in layers]))
+            if self.options.returns_masks:
+                ids = np.flatnonzero(np.unpackbits(bits := step.candidates[row])).astype(np.int32)
+                self.candidates.append(ids if ids.nbytes < bits.nbytes else bits.copy())
             output.append(token)
             stopped = token in self.options.stop_ids
             if stopped:
@@ -219,6 +225,7 @@ class GenerationSequence(RequestSequence):
     def restore(self, snapshot: Snapshot) -> None:
         """Returns to a snapshot that was taken before the sequence finished."""
         del self.output[snapshot.num_tokens :], self.hidden_states[snapshot.num_tokens :]
+        del self.candidates[snapshot.num_tokens :]
         if self.logprobs:
             del self.logprobs[snapshot.num_tokens :]
         if self.guide and snapshot.guide_place:
@@ -241,7 +248,7 @@ class GenerationSequence(RequestSequence):
             return self._output_from(0, self._settled_text())
         count, flat, states = self._sent or (0, FlatLogprobs(), None)
         latest = self._output_from(count, self._settled_text())
-        latest.token_ids = self.output[:]
+        latest.token_ids, latest.sampling_mask = self.output[:], self._sampling_mask(0)
         if self.logprobs is not None:
             flattens = self.options.logprobs_processor.flat
             latest.logprobs = (
@@ -267,6 +274,9 @@ class GenerationSequence(RequestSequence):
             return self.text
         return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
 
+    def _sampling_mask(self, start: int) -> SamplingMask | None:
+        return SamplingMask(self.candidates[start:]) if self.options.returns_masks else None
+
     def _output_from(self, start: int, text: str) -> CompletionOutput:
         """Builds an output with this text and the tokens from `start` on."""
         scores, states = self.logprobs, None
@@ -281,6 +291,7 @@ class GenerationSequence(RequestSequence):
             self.finish_reason,
             self.stop_reason,
             self.request.input.lora_request,
+            sampling_mask=self._sampling_mask(start),
             hidden_states=states,
             force_closed=bool(self.guide and self.guide.place.steered),
         )

@@ -127,7 +127,13 @@ def _head(
 ) -> tuple[EngineArgs, ModelConfig, Model]:
     head = MultiTokenPredictor.of(model, target.hf_config, target.dtype)
     plan_formats(head, target._method, args.quantization)
-    return dataclasses.replace(args, enable_lora=False, kv_cache_memory_bytes=None), target, head
+    return (
+        dataclasses.replace(
+            args, enable_lora=False, enable_prompt_embeds=False, kv_cache_memory_bytes=None
+        ),
+        target,
+        head,
+    )
 
 
 def _draft_model(

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm._flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.text.embeds import check_takes_embeds
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model
 from jaxllm.models.config import ModelConfig, context_length, read_config
@@ -45,6 +46,8 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         dtype = stored if saved else (hardware or Hardware.of(default_device())).fast_dtype(stored)
     model = family(hf_config, dtype)
     _fit_heads(args, model, hf_config, suffix)
+    if args.enable_prompt_embeds:
+        check_takes_embeds(model)
     plan_formats(model, method := method_for(hf_config, args.quantization), args.quantization)
     pools = args.runner == "pooling" or _convert(args) != "none" or not model.generates
     length = context_length(args.max_model_len, model)

@@ -192,6 +192,8 @@ class Sizing:
             self.hardware,
             args.max_logprobs,
             self.drafter_bytes,
+            args.enable_prompt_embeds,
+            args.return_sampling_mask,
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:

@@ -5,13 +5,22 @@ from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxllm import _limits
 from jaxllm._checks import as_list, check_length, check_size, is_integer
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.scheduler.sequence import Ints
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "token_type_ids", "type")
+_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "token_type_ids",
+    "prompt_embeds",
+    "prompt_is_token_ids",
+    "type",
+)
 _OPTIONS = (
     "add_special_tokens",
     "truncate_prompt_tokens",
@@ -32,6 +41,8 @@ class Prompt:
     cache_salt: str | None = None
     segments: Any = None  # The unchecked token types.
     second_text: str | None = None  # The second text of a pair, for a cross-encoder.
+    embeds: Any = None  # The unchecked embeddings,
+    is_token: Any = None  # and the unchecked mask of where the ids count in their place.
 
     @classmethod
     def parse(cls, prompt: Any) -> "Prompt":
@@ -47,11 +58,13 @@ class Prompt:
             raise TypeError(f"A prompt is a string, a list of token ids or a dict, not {kind}.")
         for key, value in prompt.items():
             if key not in _KEYS and value is not None:
-                way_out = f"Only text is. A prompt's keys are {', '.join(_KEYS[:4])}."
+                way_out = f"Only text is. A prompt's keys are {', '.join(_KEYS[:-1])}."
                 raise unsupported(key, value, way_out)
-        text, ids, salt, segments = (prompt.get(key) for key in _KEYS[:4])
-        if text is None and ids is None:
-            raise TypeError("A prompt dict needs 'prompt' or 'prompt_token_ids'.")
+        text, ids, salt, segments, embeds, is_token = (prompt.get(key) for key in _KEYS[:-1])
+        if text is None and ids is None and embeds is None:
+            raise TypeError("A prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'.")
+        if embeds is None and is_token is not None:
+            raise TypeError("'prompt_is_token_ids' needs 'prompt_embeds'.")
         if not (isinstance(text, str | None) and isinstance(salt, str | None)):
             raise TypeError("'prompt' and 'cache_salt' must be strings.")
         if ids is None and text:
@@ -60,7 +73,11 @@ class Prompt:
             check_size("prompt", len(ids), _limits.PROMPT_TOKENS, "tokens")
         if ids is None and segments is not None:
             raise TypeError("'token_type_ids' needs 'prompt_token_ids'.")
-        return cls(text, ids, salt, segments)
+        return cls(text, ids, salt, segments, None, embeds, is_token)
+
+    def refuse_embeds(self, method: str) -> None:
+        if self.embeds is not None:
+            raise unsupported("prompt_embeds", "…", f"{method}() takes text or token ids.")
 
 
 def _check_text(text: str) -> None:
@@ -112,8 +129,8 @@ class Tokenization:
         side = self.side or ("right" if pools else "left")
         return Tokenization(self.add_special_tokens, longest if keep == -1 else keep, side, pools)
 
-    def cut(self, ids: Ints) -> Ints:
-        """Truncates an array [tokens] to at most `keep` entries."""
+    def cut(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """Truncates an array [tokens, ...] to at most `keep` entries."""
         if self.keep is None:
             return ids
         return ids[-self.keep :] if self.side == "left" else ids[: self.keep]

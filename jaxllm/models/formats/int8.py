@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, WeightFormat, padded_on_a_card
+from jaxllm.models.formats.frozen import frozen_product
 from pallas_kernels.native.calls import Rows
 
 _LARGEST = 127
@@ -66,6 +67,9 @@ class Int8(WeightFormat):
         """
         if native:
             return native.matmul(x, weight.values, weight.peaks).astype(dtype)
+        return frozen_product(self, functools.partial(self._product, dtype=dtype), x, weight)
+
+    def _product(self, x: jax.Array, weight: Int8Weight, dtype: DTypeLike) -> jax.Array:
         x = x.astype(jnp.float32)
         step = jnp.abs(x).max(axis=1, keepdims=True) / _LARGEST
         steps = x / jnp.where(step > 0, step, 1)

@@ -1,6 +1,7 @@
 """The format of weights in 4 or 8 bits with a scale for each group, which stay packed."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from jaxllm.models.formats import rounding
 from jaxllm.models.formats.base import PackedWeight, WeightFormat
 from jaxllm.models.formats.dense import Dense
+from jaxllm.models.formats.frozen import frozen_product
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.experts import ExpertProduct
@@ -121,7 +123,11 @@ class Quantised(WeightFormat):
             y = native.quantised_matmul(x, weight, bfloat16=self.dtype == jnp.bfloat16)
             return y.astype(dtype)
         dense = Dense(self.dtype)
-        return xla.multiply(lambda x, block: dense.matmul(x, dense.encode(block), dtype), x, weight)
+
+        def of_block(x: jax.Array, block: jax.Array) -> jax.Array:
+            return dense.matmul(x, dense.encode(block), dtype)
+
+        return frozen_product(self, functools.partial(xla.multiply, of_block), x, weight)
 
     def matmul_on_card(
         self, x: jax.Array, weight: QuantisedMatrix, dtype: DTypeLike, kernel: ExpertProduct

@@ -1,0 +1,109 @@
+"""Defines a LoRA adapter as a pytree, which `llm.model` computes with and `jax.grad` trains."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm._checks import as_list, check_integer, check_number
+from jaxllm.errors import invalid, unsupported
+from jaxllm.lora.adapter import Adapter, Targets
+from jaxllm.lora.request import LoRARequest
+
+__all__ = ["TrainableAdapter"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainableAdapter:
+    """Adds alpha / rank * lora_B @ lora_A to some linear layers. Its leaves are those factors."""
+
+    # By the module's name in the checkpoint: "lora_A" [rank, in] and "lora_B" [out, rank].
+    factors: dict[str, dict[str, Any]]
+    alphas: tuple[tuple[str, float], ...] = dataclasses.field(metadata={"static": True})
+
+    def request(self, lora_int_id: int = 1, lora_name: str = "trained") -> LoRARequest:
+        """Returns a `LoRARequest` for the present values. It replaces any adapter with that id."""
+        factors, alphas = jax.device_get(self.factors), dict(self.alphas)
+        tensors = {
+            f"{name}.{side}.weight": np.array(array)
+            for name, pair in factors.items()
+            for side, array in pair.items()
+        }
+        ranks = {name: len(pair["lora_A"]) for name, pair in factors.items()}
+        config: dict[str, Any] = {}
+        for key, patterns, values in (
+            ("r", "rank_pattern", ranks),
+            ("lora_alpha", "alpha_pattern", alphas),
+        ):
+            config[key] = usual = next(iter(values.values()))
+            config[patterns] = {
+                re.escape(name): its for name, its in values.items() if its != usual
+            }
+        return LoRARequest(
+            lora_name, lora_int_id, load_inplace=True, lora_tensors=tensors, peft_config=config
+        )
+
+    def updates(self) -> dict[str, tuple[jax.Array, jax.Array]]:
+        """Returns each module's factors a and b, with the scale in b."""
+        pairs = ((name, self.factors[name], alpha) for name, alpha in self.alphas)
+        return {
+            name: (pair["lora_A"], pair["lora_B"] * (alpha / len(pair["lora_A"])))
+            for name, pair, alpha in pairs
+        }
+
+    def __repr__(self) -> str:
+        count = sum(np.size(leaf) for leaf in jax.tree.leaves(self))
+        return f"TrainableAdapter({len(self.factors)} modules, {count:,} parameters)"
+
+
+def create_adapter(
+    targets: Targets, rank: int, alpha: float | None, target_modules: Any, seed: int
+) -> TrainableAdapter:
+    """Returns an adapter that changes nothing yet, initialised as PEFT does."""
+    check_integer("rank", rank, 1)
+    if rank > targets.max_rank:
+        raise invalid("rank", rank, f"be at most the engine's max_lora_rank={targets.max_rank}")
+    check_number("alpha", alpha := rank if alpha is None else alpha, -math.inf)
+    check_integer("seed", seed, 0)
+    rng, factors = np.random.default_rng(seed), {}
+    for name in _matching(targets, target_modules):
+        outputs, inputs = targets.linears[name]
+        a = rng.uniform(-(inputs**-0.5), inputs**-0.5, (rank, inputs)).astype(np.float32)
+        factors[name] = {"lora_A": a, "lora_B": np.zeros((outputs, rank), np.float32)}
+    return TrainableAdapter(factors, tuple((name, float(alpha)) for name in factors))
+
+
+def _matching(targets: Targets, wanted: Any) -> list[str]:
+    """Returns the modules that PEFT's `target_modules` means: a list of endings, or one regex."""
+    names = [name for name in targets.linears if f"{name}.weight" not in targets.heads]
+    if isinstance(wanted, str):
+        patterns = {wanted: ".*" if wanted == "all-linear" else wanted}
+    else:
+        listed = as_list("target_modules", wanted)
+        patterns = {each: rf"(.*\.)?{re.escape(str(each))}" for each in listed}
+    endings = sorted({name.rpartition(".")[2] for name in names})
+    rule = f"name linear layers, in a list of endings such as {endings} or as one whole regex"
+    try:
+        found = {key: {n for n in names if re.fullmatch(its, n)} for key, its in patterns.items()}
+    except re.error:
+        raise invalid("target_modules", wanted, rule) from None
+    if (unmatched := [key for key, its in found.items() if not its]) or not found:
+        raise invalid("target_modules", unmatched, rule)
+    return [name for name in names if any(name in its for its in found.values())]
+
+
+def as_trainable(adapter: Adapter, heads: Mapping[str, Any]) -> TrainableAdapter:
+    """Returns a loaded adapter's factors in float32. `heads` are the classifier's tensors."""
+    if adapter.heads or any(f"{name}.weight" in heads for name in adapter.factors):
+        raise unsupported("lora_request", "…", "It changes a classifier, which only PEFT trains.")
+    factors = {
+        name: {"lora_A": a.astype(np.float32), "lora_B": b.astype(np.float32)}
+        for name, (a, b, _) in adapter.factors.items()
+    }
+    alphas = tuple((name, float(scale * len(a))) for name, (a, _, scale) in adapter.factors.items())
+    return TrainableAdapter(factors, alphas)
