@@ -82,7 +82,7 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(INSTALL) -e ".[test,reference,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	touch $@
 
 .venv-newest/installed: JAX := $(NEWEST_JAX)
@@ -94,7 +94,7 @@ $(VENV)/installed: pyproject.toml
 
 .venv-clients/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(INSTALL) -e ".[test,reference,clients]"
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,clients]"
 	# The tests use only these two's packers. The rest of them needs an older transformers.
 	$(@D)/bin/$(INSTALL) --no-deps autoawq==0.2.9
 	$(@D)/bin/$(INSTALL) --no-deps --only-binary :all: --python-version 3.11 auto-gptq==0.7.1 \

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from jaxllm.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from jaxllm.outputs import (
     ClassificationOutput,
@@ -22,6 +22,8 @@ from jaxllm.sampling_params import SamplingParams
 from jaxllm.steering import SteeringVector
 
 if TYPE_CHECKING:
+    from jaxllm.async_llm import AsyncLLM
+    from jaxllm.engine.async_llm_engine import AsyncLLMEngine
     from jaxllm.engine.llm_engine import LLMEngine
     from jaxllm.llm import LLM
     from jaxllm.models.registry import ModelRegistry
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "ClassificationOutput",
     "ClassificationRequestOutput",
     "CompletionOutput",
@@ -54,6 +59,8 @@ __all__ = [
 
 # These names are imported on first use, because JAX and transformers take seconds to import.
 _ON_FIRST_USE = {
+    "AsyncLLM": "jaxllm.async_llm",
+    "AsyncLLMEngine": "jaxllm.engine.async_llm_engine",
     "LLM": "jaxllm.llm",
     "LLMEngine": "jaxllm.engine.llm_engine",
     "ModelRegistry": "jaxllm.models.registry",

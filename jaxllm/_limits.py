@@ -7,6 +7,8 @@ BEAMS = 1024
 PHRASE_CHARACTERS = 4096  # The length of one stop string or bad word.
 STEERING_ROWS = 256  # The distinct vectors of one request, with their scales and modes.
 STEERING_A_LAYER = 16
+SERVER_BODY_BYTES = 2**24  # This and the next are defaults.
+SERVER_PENDING = 4096
 BATCH_LINE_CHARACTERS = 2**25
 BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 

@@ -1,4 +1,4 @@
-"""Implements the `jaxllm` command, with its subcommands `generate`, `batch` and `plan`."""
+"""Implements the `jaxllm` command, with its subcommands `generate`, `batch`, `serve` and `plan`."""
 
 import argparse
 import json
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import jaxllm
-from jaxllm import EngineArgs
-from jaxllm.batch.formats import sampling_params
+from jaxllm import EngineArgs, _limits
+from jaxllm.entrypoints.asks import sampling_params
+from jaxllm.lora.request import LoRARequest
 
 _SAMPLING = {
     "max_tokens": (int, "the most tokens of an output"),
@@ -41,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
             help=summary,
             usage=f"jaxllm {name} MODEL{operands} [options]",
             description=f"{summary[0].upper()}{summary[1:]}.\n\n{details}",
+            conflict_handler="resolve",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         added.add_argument("name", metavar="MODEL", help="a Hugging Face name or a folder")
@@ -61,21 +63,40 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument(
         "--retry-failed", action="store_true", help="run failed lines again, mended or not"
     )
-    batch.add_argument(
-        "--lora-modules",
-        metavar="NAME=PATH",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="adapters that a line can name as its 'adapter' or 'model'",
-    )
+    serve = command("serve", _serve, "answer requests in OpenAI's protocol over HTTP")
+    for each in batch, serve:
+        each.add_argument(
+            "--lora-modules",
+            metavar="NAME=PATH",
+            nargs="+",
+            action="extend",
+            default=[],
+            help="adapters that a request can name as its 'adapter' or 'model'",
+        )
+        # vLLM needs this beside --tool-call-parser.
+        each.add_argument("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
     plan = command("plan", _plan, "print the memory plan, from the configuration alone")
     plan.add_argument("--gpu", type=str.lower, help="t4, l4, a100, a100-80gb or h100; else here")
     _add_sampling(generate, {"max_tokens": 128, "temperature": 0.0})
     _add_sampling(batch, {})
-    for each in generate, batch, plan:
+    for each in generate, batch, serve, plan:
         EngineArgs.add_cli_args(each)
+    _add_server(serve)
     return parser
+
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("server")
+    for flag, default, meaning in (
+        ("--host", "127.0.0.1", "the address to listen on"),
+        ("--port", 8000, "the port; 0 takes any that is free"),
+        ("--max-body-bytes", _limits.SERVER_BODY_BYTES, "a larger request gets status 413"),
+        ("--max-pending", _limits.SERVER_PENDING, "past so many samples, requests get status 429"),
+    ):
+        meaning += f" (default: {default})"
+        group.add_argument(flag, type=type(default), default=default, help=meaning)
+    group.add_argument("--api-key", nargs="+", help="what clients must send; else $VLLM_API_KEY")
+    group.add_argument("--served-model-name", nargs="+", help="what clients call the model")
 
 
 def _add_sampling(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
@@ -141,6 +162,17 @@ def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
     if results.errors or not args.quiet:
         summary = f"{args.output}: {results.count} results, {results.errors} errors{advice}"
         print(summary, file=sys.stderr)
+
+
+def _serve(args: argparse.Namespace, settings: EngineArgs) -> None:
+    from jaxllm.batch.adapters import declared_paths
+    from jaxllm.server.running import Settings, run_command  # Late, as it needs the extra.
+
+    paths = enumerate(declared_paths(args.lora_modules).items(), 1)
+    adapters = [LoRARequest(name, number, path) for number, (name, path) in paths]
+    settings.enable_lora |= bool(adapters)
+    own = args.host, args.port, args.api_key, adapters, args.max_body_bytes, args.max_pending
+    run_command(settings, Settings(*own), quiet=args.quiet)
 
 
 def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:

@@ -12,6 +12,7 @@ from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.likelihood import read_pairs
 from jaxllm.entrypoints import beam_search, chat, lens, offline, scoring, storage
 from jaxllm.entrypoints.offline import Call, Caller
+from jaxllm.entrypoints.replies.conventions import Conventions
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora import trainable
@@ -193,17 +194,26 @@ class LLM:
         tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
         *,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         on_error: str = "raise",
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of a list of them, through the chat template."""
-        prompts = self._render(
+        """Answers one conversation, or each of a list of them, through the chat template.
+
+        Each reply is parsed into `reasoning`, `content` and `tool_calls`. A `tool_choice` of
+        "auto", "none", "required" or a tool's name holds the calls to the tools' schemas.
+        """
+        prompts, sampling_params = self._conversations(
             messages,
+            sampling_params,
             chat_template,
             chat_template_content_format,
             add_generation_prompt,
             continue_final_message,
             tools,
             chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
         )
         return self.generate(
             prompts,
@@ -266,9 +276,11 @@ class LLM:
     ) -> list[str]:
         """Queues conversations for `wait_for_completion`, and returns their request ids.
 
-        `template_options` are the keywords of `chat` that concern the template.
+        `template_options` are the keywords of `chat` that concern the template and tools.
         """
-        prompts = self._render(messages, **template_options)
+        prompts, sampling_params = self._conversations(
+            messages, sampling_params, **template_options
+        )
         tokenization = chat.tokenization(tokenization_kwargs)
         return self.enqueue(
             prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
@@ -491,17 +503,20 @@ class LLM:
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         return params
 
-    def _render(
+    def _conversations(
         self,
         messages: Conversations,
+        params: Sampling,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> list[Any]:
-        """Applies the chat template. Returns each conversation's prompt, or its error."""
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> tuple[list[Any], Any]:
+        """Returns each conversation's prompt, or its error, and the params for the replies."""
         self._core.input_processor.require_head()
         options = {
             "add_generation_prompt": add_generation_prompt,
@@ -511,4 +526,11 @@ class LLM:
         }
         template, tokenizer = chat_template or self._core.args.chat_template, self.get_tokenizer()
         renderer = chat.Renderer(tokenizer, template, chat_template_content_format)
-        return renderer.render(messages, options)
+        prompts = renderer.render(messages, options)
+        conventions = Conventions(self._core, template)
+        replies = conventions.replies(options["tools"], tool_choice, parallel_tool_calls)
+        if not isinstance(params := self._sampling(params), list):
+            return prompts, replies.params(params)
+        distinct = {id(each): each for each in params}
+        made = {key: replies.params(each) for key, each in distinct.items()}
+        return prompts, [made[id(each)] for each in params]

@@ -80,6 +80,13 @@ class CompletionOutput(Readable):
     sampling_mask: SamplingMask | None = dataclasses.field(default=None, repr=False)
     hidden_states: HiddenStates | None = dataclasses.field(default=None, repr=False, compare=False)
     force_closed: bool = False  # Whether the model was overruled to end a constraint in time.
+    # The parts of a conversation's finished reply. Each is None in any other output.
+    reasoning: str | None = dataclasses.field(default=None, repr=False)
+    content: str | None = dataclasses.field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
+    parse_error: str | None = None  # Why `content` has text that was meant as a tool call.
+    # The special tokens that a parser needs, with their offsets in the whole text.
+    _markers: tuple[tuple[int, str], ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -244,6 +244,7 @@ class SamplingParams:
                 raise invalid(
                     "min_tokens", self.min_tokens, f"be at most max_tokens={self.max_tokens}"
                 )
+        check_length("thinking_token_budget", self.thinking_token_budget, 0)
         if self.stream_interval is not None:
             check_integer("stream_interval", self.stream_interval, 1)
         check_length("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)

@@ -25,6 +25,17 @@ def name_in(fields: Mapping[str, Any]) -> Any:
     return body.get("adapter") or body.get("model")
 
 
+def declared_paths(modules: Iterable[str]) -> dict[str, str]:
+    """Reads the values of `--lora-modules`."""
+    paths: dict[str, str] = {}
+    for module in modules:
+        name, _, path = module.partition("=")
+        if not (name and path) or name in paths:
+            raise invalid("--lora-modules", module, "be NAME=PATH, with a name of its own")
+        paths[name] = path
+    return paths
+
+
 class Adapters:
     """Holds a `LoRARequest` for each adapter that is declared, or that a line names."""
 
@@ -33,12 +44,7 @@ class Adapters:
 
         A line's `adapter` is one of those names, or else a path.
         """
-        paths = {}
-        for module in modules:
-            name, _, path = module.partition("=")
-            if not (name and path) or name in paths:
-                raise invalid("--lora-modules", module, "be NAME=PATH, with a name of its own")
-            paths[name] = path
+        paths = declared_paths(modules)
         self.declared = list(paths)
         for line in lines:
             with contextlib.suppress(ValueError):  # A bad line gets an error as its result later.

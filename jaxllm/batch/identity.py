@@ -16,7 +16,7 @@ from jaxllm.models.loader import snapshots
 _SETTINGS = (
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
     *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
-    "kv_cache_dtype",
+    *("kv_cache_dtype", "tool_call_parser"),
     *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
     *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
 )

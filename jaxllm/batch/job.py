@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxllm.batch import identity
 from jaxllm.batch.adapters import Adapters, name_in
-from jaxllm.batch.formats import sampling_params
 from jaxllm.batch.lines import Surveyed, read_lines, survey
 from jaxllm.batch.results import Results
 from jaxllm.batch.run import Run, read
@@ -18,6 +17,7 @@ from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import open_bar
 from jaxllm.engine.startup.build import plan_memory
 from jaxllm.engine.startup.model_config import model_source
+from jaxllm.entrypoints.asks import sampling_params
 
 logger = logging.getLogger(__name__)
 

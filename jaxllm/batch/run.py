@@ -1,33 +1,25 @@
 """Runs lines through an engine, and gives their results in order."""
 
 import collections
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxllm.batch.formats import Ask, OwnFormat, format_of, sampling_params
+from jaxllm.batch.formats import OwnFormat, format_of
 from jaxllm.batch.lines import Line
-from jaxllm.batch.scores import Json, OpenAiScores
 from jaxllm.engine.llm_engine import LLMEngine
-from jaxllm.entrypoints import chat
-from jaxllm.errors import invalid, unsupported
+from jaxllm.entrypoints.asks import Ask, Json
+from jaxllm.entrypoints.openai.scores import OpenAiScores
+from jaxllm.entrypoints.translator import Translator
+from jaxllm.errors import invalid
 from jaxllm.lora.request import LoRARequest
-from jaxllm.pooling_params import PoolingParams
-from jaxllm.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 # In multiples of max_num_seqs: the most requests in the engine, and the most when the finished ones
 # that wait behind a slow request are counted too.
 _QUEUED, _AHEAD = 2, 64
-# A JSON file cannot express these options, or cannot hold their results.
-_PYTHON_ONLY = {
-    *("output_kind", "logits_processors", "guided_decoding", "flat_logprobs"),
-    *("hidden_states", "prompt_hidden_states"),
-}
-_OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} - _PYTHON_ONLY
 
 
 def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
@@ -46,11 +38,11 @@ class Run:
         self, engine: LLMEngine, sampling: Mapping[str, Any], adapters: Mapping[str, LoRARequest]
     ) -> None:
         self._engine, self._args, self._adapters = engine, engine._core.args, adapters
-        self._defaults = {**engine._core.generation.sampling, **sampling}
-        served = self._args.served_model_name or self._args.model
-        self._names = [served] if isinstance(served, str) else list(served)
+        self._translator = Translator(engine, sampling)
+        self._names = self._translator.names
+        parsers = self._args.tool_call_parser, self._args.structured_outputs_config.reasoning_parser
+        self._has_parser = any(parsers)
         self._scores = OpenAiScores(engine._core.tokenizer)
-        self._renderer: chat.Renderer | None = None
         # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
         self._finished: dict[int, Json] = {}
@@ -87,16 +79,21 @@ class Run:
         try:
             if isinstance(fields, ValueError):
                 raise fields
-            ask = form.ask(fields)
-            adapter, params = (
-                self._adapter(ask, type(form) is OwnFormat),
-                self._params(ask, line.index),
-            )
-            prompt, tokenization = ask.prompt, ask.tokenization
-            if ask.messages is not None:
-                prompt, tokenization = self._rendered(ask), chat.tokenization(tokenization)
+            ask = form.ask(fields, self._has_parser)
+            if self._args.tool_call_parser and ask.tool_choice is None:
+                ask.tool_choice = "auto"
+            adapter = self._adapter(ask, type(form) is OwnFormat)
+            seed = (self._args.seed << 64) + line.index  # It is the same wherever the job resumed.
+            [raw], tokenization, _ = self._translator.translate(ask, str(line.index), adapter, seed)
             self._engine.add_request(
-                str(line.index), prompt, params, None, adapter, tokenization_kwargs=tokenization
+                raw.request_id,
+                raw.prompt,
+                raw.params,
+                None,
+                adapter,
+                tokenization,
+                None,
+                raw.priority,
             )
             self._running[line.index] = (
                 form,
@@ -125,25 +122,3 @@ class Run:
                 logger.warning("Lines name the model %r. All run on %r.", name, self._args.model)
             self._other_models = True
         return None
-
-    def _params(self, ask: Ask, index: int) -> SamplingParams | PoolingParams:
-        known = {"dimensions"} if ask.embeds else _OPTIONS
-        for name in sorted(ask.options.keys() - known):
-            raise unsupported(name, ask.options[name], "Remove it, or check its spelling.")
-        if ask.embeds:
-            return PoolingParams(task="embed", **ask.options)
-        if "generate" not in self._engine.get_supported_tasks():
-            raise ValueError("This model only pools. Use OpenAI's lines for /v1/embeddings.")
-        # A line's seed does not depend on where the job resumed.
-        options: Json = {"seed": (self._args.seed << 64) + index}
-        options |= {} if ask.messages is None else {"max_tokens": None}
-        options |= self._defaults | {k: v for k, v in ask.options.items() if (k, v) != ("seed", -1)}
-        return sampling_params(options)
-
-    def _rendered(self, ask: Ask) -> str | Exception:
-        """Applies the chat template to a line's messages, and returns the prompt or the error."""
-        options = {"add_generation_prompt": True, "continue_final_message": False, **ask.template}
-        if self._renderer is None:
-            self._renderer = chat.Renderer(self._engine.get_tokenizer(), self._args.chat_template)
-        [prompt] = self._renderer.render([ask.messages], options)
-        return prompt

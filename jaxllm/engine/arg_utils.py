@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm._checks import (
     as_list,
@@ -19,11 +19,12 @@ from jaxllm.engine.vllm_keywords import REFUSED, VllmKeywords
 from jaxllm.errors import invalid, unsupported
 from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import read_config
+from jaxllm.structured.reply_formats import CALL_PARSERS
 
 if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig
 
-__all__ = ["EngineArgs"]
+__all__ = ["AsyncEngineArgs", "EngineArgs"]
 
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
@@ -102,6 +103,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     structured_outputs_config: Any = None
     guided_decoding_backend: str = "auto"
     reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
     max_logprobs: int = 20
     logprobs_mode: str = "raw_logprobs"
     logits_processors: Any = None
@@ -162,6 +164,9 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         self.structured_outputs_config = read_config(
             self.structured_outputs_config, self.guided_decoding_backend, self.reasoning_parser
         )
+        if not is_one_of(self.tool_call_parser, (None, "", "hf", *CALL_PARSERS)):
+            way_out = f"It can be one of {(*CALL_PARSERS, 'hf')}, or unset to follow the template."
+            raise unsupported("tool_call_parser", self.tool_call_parser, way_out)
         check_integer("max_logprobs", self.max_logprobs, -1)
         self.logits_processors = as_list("logits_processors", self.logits_processors) or None
         self.pooler_config = _pooler_config(self.override_pooler_config or self.pooler_config)
@@ -181,9 +186,17 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         return parser
 
     @classmethod
-    def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
         values: dict[str, Any] = {f.name: vars(args).get(f.name) for f in dataclasses.fields(cls)}
         return cls(**values)
+
+
+@dataclasses.dataclass
+class AsyncEngineArgs(EngineArgs):
+    """Holds the settings of `AsyncLLM`."""
+
+    _: dataclasses.KW_ONLY
+    enable_log_requests: bool = False  # Logs each request's id when it arrives.
 
 
 def _pooler_config(given: Any) -> PoolerConfig:

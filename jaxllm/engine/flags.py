@@ -20,7 +20,7 @@ _HELP = {
         "quantization": "int8, int4 or fp8 round the weights of an unquantised model as they load",
         "kv_cache_dtype": "fp8 halves the KV cache; auto is the dtype of the model",
         "load_format": "dummy gives random weights",
-        "served_model_name": "what batch results call the model",
+        "served_model_name": "what results call the model",
     },
     "tokenizer": {
         "tokenizer": "a name or a folder, in place of the model's",
@@ -42,7 +42,8 @@ _HELP = {
         "return_sampling_mask": "report the tokens that each was sampled from; only from Python",
         "structured_outputs_config": "the backend and switches for constraints, as a JSON object",
         "guided_decoding_backend": "the older name of that backend",
-        "reasoning_parser": "qwen3 or deepseek_r1: a constraint holds only after </think>",
+        "reasoning_parser": "how the model thinks, by vLLM's name; a constraint then waits",
+        "tool_call_parser": "how it calls tools, by vLLM's name; otherwise as its template does",
     },
     "memory": {
         "max_model_len": "the tokens of a prompt and its output; otherwise as many as fit",

@@ -117,21 +117,9 @@ class LLMEngine:
         arguments. The request's trace span continues the trace in `trace_headers`. `session_id` has
         no effect.
         """
-        if not isinstance(request_id, str):
-            raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
+        options = lora_request, priority, arrival_time, prompt_text, trace_headers
+        raw = raw_request(request_id, prompt, params, *options)
         self._core.check_unused(request_id)  # This comes first, as `prepare` uses up a seed.
-        raw = RawRequest(
-            request_id,
-            prompt,
-            params,
-            lora_request,
-            priority,
-            arrival_time,
-            prompt_text,
-            trace_headers,
-        )
-        if isinstance(prompt, EngineCoreRequest):
-            _unwrap(prompt, raw)
         self._core.add(
             self._core.input_processor.prepare([raw], tokenization_kwargs), self._core.output_queue
         )
@@ -212,6 +200,16 @@ class LLMEngine:
 
     def is_sleeping(self) -> bool:
         return bool(self._core.asleep)
+
+
+def raw_request(request_id: str, prompt: Any, *fields: Any) -> RawRequest:
+    """Returns the `RawRequest` with these fields, and those that an `EngineCoreRequest` sets."""
+    if not isinstance(request_id, str):
+        raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
+    raw = RawRequest(request_id, prompt, *fields)
+    if isinstance(prompt, EngineCoreRequest):
+        _unwrap(prompt, raw)
+    return raw
 
 
 def _unwrap(request: EngineCoreRequest, raw: RawRequest) -> None:

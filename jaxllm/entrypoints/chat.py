@@ -74,7 +74,7 @@ class Renderer:
         prompts: list[str | Exception] = []
         for index, conversation in enumerate(conversations_of(messages)):
             try:
-                turns = turns_of(conversation)
+                turns = [self._with_reasoning(turn, options) for turn in turns_of(conversation)]
                 if (shape := (given, *map(_shape, turns))) not in self._forms:
                     if len(self._forms) >= _MAX_CACHED_SHAPES:
                         self._forms.clear()
@@ -87,6 +87,17 @@ class Renderer:
                     TypeError(message) if isinstance(error, TypeError) else invalid_value
                 )
         return prompts
+
+    def _with_reasoning(self, turn: Turn, options: Mapping[str, Any]) -> Turn:
+        """Gives an earlier reply's `reasoning` the key under which the template reads it."""
+        if "reasoning" in turn:
+            source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
+            # gpt-oss's template takes either thinking or text beside a call, and not both.
+            is_free = not (turn.get("tool_calls") and any(turn["content"]))
+            for key, sign in ("reasoning_content", "reasoning_content"), ("thinking", ".thinking"):
+                if sign in source and key not in turn and (is_free or key != "thinking"):
+                    return {key if name == "reasoning" else name: v for name, v in turn.items()}
+        return turn
 
     def _apply(self, form: _Form, turns: list[Turn], options: Mapping[str, Any]) -> str:
         return str(self._tokenizer.apply_chat_template(list(map(form.message, turns)), **options))

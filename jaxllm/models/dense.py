@@ -142,6 +142,5 @@ def call_on_mesh(
         return function(model, tokens, mask, adapter)
     tokens = jnp.asarray(tokens)
     result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
-    return jax.jit(jax.sharding.auto_axes(function, out_sharding=result))(
-        model, tokens, mask, adapter
-    )  # type: ignore[no-any-return]
+    sharded = jax.jit(jax.sharding.auto_axes(function, out_sharding=result))
+    return sharded(model, tokens, mask, adapter)  # type: ignore[no-any-return]

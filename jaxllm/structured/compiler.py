@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 
 from jaxllm.errors import VLLMValidationError
 from jaxllm.sampling_params import StructuredOutputsParams
-from jaxllm.structured import backends, gbnf, lark, recursion, regex, terms
+from jaxllm.structured import backends, calls, gbnf, lark, recursion, regex, terms
 from jaxllm.structured.backends.base import Backend
 from jaxllm.structured.constraint import Constraint, MaskCache
-from jaxllm.structured.json import values
+from jaxllm.structured.json import notations, values
 from jaxllm.structured.language import Language
 from jaxllm.structured.refusal import Refusal
+from jaxllm.structured.reply_formats import CALL_FORMATS, Calls
 from jaxllm.structured.tags import TagReader
 from jaxllm.structured.terms import Term
-from jaxllm.structured.vocabulary import Speller, Vocabulary
+from jaxllm.structured.vocabulary import Speller, Vocabulary, special_tokens_in
 
 MAX_CHARACTERS = 2**20
 # The cache's size is counted in memo entries, which take about 150 bytes each.
 _CACHED_ENTRIES, _ENTRIES_OF_A_MATCHER = 1_000_000, 1000
 _UNSATISFIABLE = "It is unsatisfiable: no output can conform to it."
+_PROSE = "prose"  # The kind of a reply whose answer, unless it calls tools, is free.
 _BOUNDED_SPACE = r"( |\r?\n[ \t]{0,32})?"
 
 
@@ -36,13 +38,19 @@ class _Key(NamedTuple):
     backend: str
     allowed: frozenset[int] | None
     stops: frozenset[int]
+    calls: Calls | None
 
 
 class Compiler:
     """Compiles and caches the constraints of one engine."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos: int) -> None:
+    def __init__(
+        self, tokenizer: Any, vocab_size: int, eos: int, format: str | None = None
+    ) -> None:
+        """Its constraints may write the special tokens of a `format` of tool calls."""
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
+        spelled = calls.spelled_in(CALL_FORMATS[format]) if format else ""
+        self._markers = special_tokens_in(spelled, tokenizer)
         self._masks = MaskCache(vocab_size)
         self._alive: weakref.WeakValueDictionary[_Key, Constraint] = weakref.WeakValueDictionary()
         self._kept: dict[_Key, Constraint] = {}
@@ -53,37 +61,45 @@ class Compiler:
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer, self._vocab_size, self._eos)
+        return Vocabulary(self._tokenizer, self._vocab_size, self._eos, self._markers)
 
     def compile(
         self,
-        params: StructuredOutputsParams,
+        params: StructuredOutputsParams | None,
         backend: str,
         allowed: frozenset[int] | None,
         stops: frozenset[int],
+        calls: Calls | None = None,
     ) -> Constraint:
         """Returns the constraint for `params`, or raises `VLLMValidationError`.
 
         The output's text may use only tokens that are in `allowed` (None for all) and not in
-        `stops`.
+        `stops`. With `calls` it is a reply that may call tools, and `params` hold any other answer.
         """
-        kind = params.kind()
-        space = _BOUNDED_SPACE if params.whitespace_pattern is None else params.whitespace_pattern
-        value = getattr(params, kind)
-        # A Pydantic model or a tool has no use for keys that it does not list.
-        closed = (
-            params.disable_additional_properties or kind == "structural_tag" or _is_model(value)
-        )
-        style = "" if params.disable_any_whitespace else space, not closed
+        kind, value, space, closed = _PROSE, "", _BOUNDED_SPACE, True
+        if params:
+            value = getattr(params, kind := params.kind())
+            space = space if params.whitespace_pattern is None else params.whitespace_pattern
+            space = "" if params.disable_any_whitespace else space
+            # A Pydantic model or a tool has no use for keys that it does not list.
+            closed = (
+                params.disable_additional_properties or kind == "structural_tag" or _is_model(value)
+            )
         try:
+            if calls and len(calls.tools) > MAX_CHARACTERS:
+                raise Refusal(f"They have over {MAX_CHARACTERS} characters. Offer fewer.")
             source = self._as_text(kind, value)
-            return self._compiled(_Key(kind, source, *style, backend, allowed, stops))
+            key = _Key(kind, source, space, not closed, backend, allowed, stops, calls)
+            return self._compiled(key)
         except Refusal as error:
             problem = str(error)
         except RecursionError:
             problem = "It is nested too deeply. Flatten it."
         except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
             problem = f"It is malformed ({error})."
+        if calls:
+            message = f"The tools{' or structured_outputs' * bool(params)} are refused. {problem}"
+            raise VLLMValidationError(message, parameter="tools")
         message = f"structured_outputs.{kind} is refused. {problem}"
         raise VLLMValidationError(message, parameter="structured_outputs", value=params)
 
@@ -128,7 +144,12 @@ class Compiler:
 
     def _compile(self, key: _Key) -> Constraint:
         language, term = Language(), None
-        if key.kind == "grammar" and not gbnf.is_gbnf(key.source):
+        if key.calls:
+            _settle(term := self._read_reply(key, key.calls, language), language)
+            start = self._backend("llguidance").compile(
+                term, language
+            )  # No other can exclude text.
+        elif key.kind == "grammar" and not gbnf.is_gbnf(key.source):
             name = backends.choose(key.backend, "Lark grammar", recursive=True)
             grammar = lark.with_start(key.source)
             start = self._backend(name).compile_lark(
@@ -148,7 +169,25 @@ class Compiler:
             if has_gbnf and recursive and recursion.is_left_recursive(term, language):
                 term = None
         speller = self._speller(key.allowed, key.stops)
-        return Constraint(term, language, start, self._vocabulary, speller, self._masks)
+        has_prose = key.kind == _PROSE
+        return Constraint(term, language, start, self._vocabulary, speller, self._masks, has_prose)
+
+    def _read_reply(self, key: _Key, allowed: Calls, language: Language) -> Term:
+        """Translates a reply that may call tools into a term."""
+        format, answer = CALL_FORMATS[allowed.format], None
+        style = values.Style(_whitespace(key.space), False, format.reserved)
+
+        def arguments(schema: Any) -> Term:
+            term = values.translate(schema, style, language, notations.WRITERS[format.notation])
+            _settle(term, language)
+            return term
+
+        if key.kind in ("grammar", "structural_tag"):
+            raise Refusal(f"A {key.kind} cannot stand beside tool calls. Drop one.")
+        if key.kind != _PROSE:
+            answer = self._read(key, language)
+            answer = answer if key.kind.startswith("json") else terms.lexeme(answer)
+        return calls.reply_term(allowed, arguments, answer)
 
     def _read(self, key: _Key, language: Language) -> Term:
         """Translates the source of any constraint but a Lark grammar into a term."""

@@ -33,7 +33,7 @@ class StructuredOutputsConfig:
         check_switch("enable_in_reasoning", self.enable_in_reasoning)
         self.reasoning_parser = self.reasoning_parser or ""
         if not is_one_of(self.reasoning_parser, ("", *PARSERS)):
-            way_out = f"A model that thinks in <think> and </think> can use any of {PARSERS}."
+            way_out = f"It can be one of {PARSERS}."
             raise unsupported("reasoning_parser", self.reasoning_parser, way_out)
 
 

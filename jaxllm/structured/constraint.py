@@ -51,7 +51,9 @@ class Constraint:
         vocabulary: Vocabulary,
         speller: Speller,
         cache: MaskCache,
+        has_prose: bool = False,
     ) -> None:
+        self.has_prose = has_prose  # Wherever it may end, no room is kept for what may follow.
         self.term, self.language, self.start = term, language, start
         self.vocabulary, self.speller = vocabulary, speller
         parts = [] if term is None else terms.walk(term)

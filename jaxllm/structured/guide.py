@@ -10,6 +10,7 @@ from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd, Reader
 from jaxllm.structured.constraint import Constraint
 from jaxllm.structured.masks import Mask
+from jaxllm.structured.reasoning import Entry, Thinking
 from jaxllm.structured.reserve import Room, Shares
 from jaxllm.structured.terms import Term
 from jaxllm.structured.vocabulary import Tokens, Transcript
@@ -30,6 +31,7 @@ class Place(NamedTuple):
     answer_start: int | None = 0  # The first constrained token's index; None during thinking.
     # The shares of later values, fixed when the current free text first came near the limit.
     shares: Shares | None = None
+    forced: Tokens = ()  # The rest of a marker that opens or closes the thinking.
 
 
 class Guide:
@@ -47,30 +49,36 @@ class Guide:
         constraint: Constraint,
         budget: int,
         close_on_length: bool,
-        thinking_end: int | None = None,
+        thinking: Thinking | None = None,
     ) -> None:
         """Starts an output of at most `budget` tokens.
 
-        With `thinking_end`, the text is unconstrained up to and including that token.
+        With `thinking`, the text is unconstrained while the model thinks.
         """
         self.constraint, self.closes = constraint, close_on_length and constraint.term is not None
         self.error: str | None = None
-        self._budget, self._thinking_end = budget, thinking_end
+        self._budget, self._thinking = budget, thinking
         self._reader = Reader(constraint.start)
-        term, thinks, closing = constraint.term, thinking_end is not None, None
+        term, closing, markers = constraint.term, None, 0
+        forced: Tokens = ()
+        if thinks := bool(thinking and thinking.entry is not Entry.OPTIONAL):
+            assert thinking
+            forced = thinking.start if thinking.entry is Entry.FORCED else ()
+            markers = len(forced) + len(thinking.end)
         if self.closes and term is not None:
-            closing = constraint.closer.closing(term, budget - thinks)
+            closing = constraint.closer.closing(term, budget - markers)
         self._room, self._optional = Room(), False
         if closing is not None:
-            self._room, self._optional = constraint.reserve.whole(budget - thinks)
+            self._room, self._optional = constraint.reserve.whole(budget - markers)
         self._answer_tokens = 0  # The tokens that thinking must leave for the answer.
-        if thinks and self._room.choices:
-            self._answer_tokens = Shares.of(self._room, budget - 1).tokens(self._room)
-        self.place = Place(term, closing, answer_start=None if thinks else 0)
+        if thinking and self._room.choices:
+            shares = Shares.of(self._room, budget - max(markers, len(thinking.end)))
+            self._answer_tokens = shares.tokens(self._room)
+        self.place = Place(term, closing, answer_start=None if thinks else 0, forced=forced)
 
     @property
     def thinking(self) -> bool:
-        return self.place.answer_start is None
+        return self.place.answer_start is None or bool(self.place.forced)
 
     def branch(self) -> "Guide":
         """Returns a guide at the same place, which can try tokens out without moving this one."""
@@ -78,11 +86,25 @@ class Guide:
 
     def offer(self, output: list[int], left: int) -> tuple[Mask, bool]:
         """Returns the mask of text tokens that may follow `output`, and whether it may end."""
-        constraint, (state, closing, refused, steered, _, shares) = self.constraint, self.place
+        size, place = self.constraint.vocabulary.size, self.place
+        if self._thinking and self.thinking:
+            only = masks.shared_mask_of(frozenset((place.forced or self._thinking.end)[:1]), size)
+            is_free = not (place.forced or place.refused)
+            return (np.full_like(only, 0xFF), True) if is_free else (only, False)
+        mask, ends = self._offer_answer(output, left)
+        if (start := self._start_of_thinking(left)) is not None:
+            only = masks.shared_mask_of(frozenset({start}), size)
+            mask = mask & ~only if start in place.refused else mask | only
+        return mask, ends
+
+    def _start_of_thinking(self, left: int) -> int | None:
+        """Returns the token with which the model may choose to think here, if there is one."""
+        may_think = self._thinking and self._thinking.entry is Entry.OPTIONAL
+        return self._thinking.start[0] if may_think and left == self._budget else None  # type: ignore[union-attr]
+
+    def _offer_answer(self, output: list[int], left: int) -> tuple[Mask, bool]:
+        constraint, (state, closing, refused, steered, _, shares, _) = self.constraint, self.place
         size = constraint.vocabulary.size
-        if self._thinking_end is not None and self.thinking:
-            only_end = masks.shared_mask_of(frozenset({self._thinking_end}), size)
-            return (only_end, False) if refused else (np.full_like(only_end, 0xFF), True)
         if state is None:
             mask = self._ask_backend(output)
             return mask, masks.holds(mask, constraint.vocabulary.eos)
@@ -99,7 +121,7 @@ class Guide:
 
     def take(self, token: int, left: int) -> bool:
         """Advances by a sampled text token, or returns False if the token is refused."""
-        if self.thinking:
+        if self.thinking or token == self._start_of_thinking(left):
             return self._take_thought(token, left)
         if self.place.state is None:
             return True
@@ -130,28 +152,38 @@ class Guide:
         except DeadEnd:
             return False
 
-    def accepts(self, text: str, output: list[int], skip_special: bool) -> bool:
-        """Returns whether `text`, a prefix of the output's text, conforms after its thinking."""
-        thought = output[: self.place.answer_start]
-        start = len(Transcript(self.constraint.vocabulary, skip_special).extend(thought))
-        return not self.thinking and start <= len(text) and self.constraint.accepts(text[start:])
+    def accepts(self, output: list[int], dropped: int) -> bool:
+        """Returns whether the answer conforms without its last `dropped` characters."""
+        if self.thinking:
+            return False
+        transcript = Transcript(self.constraint.vocabulary, skip_special=False)
+        answer = transcript.extend(output[self.place.answer_start :])
+        return dropped <= len(answer) and self.constraint.accepts(answer[: len(answer) - dropped])
 
     def _refuse(self, token: int, steered: bool) -> None:
         self.place = self.place._replace(refused=(*self.place.refused, token), steered=steered)
 
     def _take_thought(self, token: int, left: int) -> bool:
         """Accepts a token of thinking, unless the end marker and the answer would not fit."""
-        closing = self.place.closing
-        if token == self._thinking_end:
-            self.place = self.place._replace(refused=(), answer_start=self._budget - left + 1)
-        elif closing is not None and left - 2 < max(len(closing), self._answer_tokens):
-            self._refuse(token, steered=True)
-            return False
+        assert self._thinking
+        place, start, end = self.place, self._thinking.start, self._thinking.end
+        if place.forced:
+            self.place = place._replace(forced=place.forced[1:])
+        elif self.thinking and token == end[0]:
+            first = self._budget - left + len(end)
+            self.place = place._replace(refused=(), answer_start=first, forced=end[1:])
+        else:
+            forced = () if self.thinking else start[1:]
+            room = left - 1 - len(forced) - len(end)
+            if place.closing is not None and room < max(len(place.closing), self._answer_tokens):
+                self._refuse(token, steered=True)
+                return False
+            self.place = place._replace(refused=(), answer_start=None, forced=forced)
         return True
 
     def _after(self, token: int, left: int) -> Place | None:
         """Returns the position after a token, or None if the token must be refused."""
-        constraint, (before, planned, _, steered, answer_start, shares) = (
+        constraint, (before, planned, _, steered, answer_start, shares, _) = (
             self.constraint,
             self.place,
         )
@@ -175,6 +207,8 @@ class Guide:
             return None
         reserve, state, shares = self.constraint.reserve, self.place.state, self.place.shares
         assert state is not None
+        if self.constraint.has_prose and self.constraint.language.ends(state):
+            return None
         if not reserve.is_free_text(state, self.constraint.vocabulary.pieces[token]):
             return None
         later = reserve.later(state, self._optional)

@@ -1,4 +1,4 @@
-"""Combines a request's constraint, allowed ids, minimum length and bad words into token masks."""
+"""Combines a request's constraint, allowed ids, length limits and bad words into token masks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.constraint import Constraint
 from jaxllm.structured.guide import Guide
 from jaxllm.structured.masks import Mask, shared_mask_of
-from jaxllm.structured.reasoning import Reasoning
+from jaxllm.structured.reasoning import Thinking
 
 # Maps a length, then an output's suffix of that length, to the tokens that would end a bad word.
 Bans = Mapping[int, Mapping[tuple[int, ...], frozenset[int]]]
@@ -25,25 +25,22 @@ class Rules:
     bans: Bans
     constraint: Constraint | None
     close_on_length: bool
-    reasoning: Reasoning | None = None
 
-    def thinking_end(self, prompt: list[int]) -> int | None:
-        """Returns the token after which the constraint applies, or None if it applies at once."""
-        waits = self.constraint and self.reasoning and not self.reasoning.has_ended(prompt)
-        return self.reasoning.end if self.reasoning and waits else None
-
-    def guide(self, budget: int, thinking_end: int | None = None) -> Guide | None:
+    def guide(self, budget: int, thinking: Thinking | None = None) -> Guide | None:
         if self.constraint is None:
             return None
-        return Guide(self.constraint, budget, self.close_on_length, thinking_end)
+        return Guide(self.constraint, budget, self.close_on_length, thinking)
 
     def masks(
-        self, guide: Guide | None, output: list[int], left: int
+        self, guide: Guide | None, output: list[int], left: int, thinking: Thinking | None = None
     ) -> tuple[Mask | None, Mask | None]:
         """Returns the mask of tokens that may follow `output`, and that of the constraint alone.
 
         None stands for all tokens. Raises `DeadEnd` if no token may follow.
         """
+        due = thinking.due(output) if thinking and (guide is None or guide.thinking) else None
+        if due is not None:
+            return self._mask(frozenset({due})), None
         early, banned = len(output) < self.min_tokens, self._banned(output)
         if guide is None and self.allowed is None and not early and not banned:
             return None, None

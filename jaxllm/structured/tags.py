@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxllm.structured import gbnf, regex, terms
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.terms import ANY_CHAR, ANYTHING, BLANK, Term, alt, lexeme, repeat, seq, text
+from jaxllm.structured.terms import ANYTHING, BLANK, Term, alt, lexeme, repeat, seq, text
 
 # Maps each kind of format to the fields that it may have.
 _FIELDS = {
@@ -93,7 +93,7 @@ class TagReader:
             raise Refusal("any_text inside a tag must be its whole content. Use a regex.")
         content = self._format(spec["content"], last=False)
         if content is ANYTHING and all(ends):
-            return seq(begin, _up_to(end, end))
+            return seq(begin, terms.up_to(end, end))
         return seq(begin, content, end)
 
     def _triggered(self, spec: dict[str, Any]) -> Term:
@@ -108,8 +108,8 @@ class TagReader:
                 raise Refusal(f"The tag {tag['begin']!r} must begin with exactly one trigger.")
             rest = terms.Rule(self._tag(tag, len(matching[0])))
             firsts.append(seq(text(matching[0]), rest))
-            later.append(seq(_up_to(text(matching[0]), any_trigger), rest))
-        free = lexeme(terms.meet((ANYTHING,), (seq(ANYTHING, any_trigger, ANYTHING),)))
+            later.append(seq(terms.up_to(text(matching[0]), any_trigger), rest))
+        free = lexeme(terms.without(ANYTHING, any_trigger))
         if spec.get("stop_after_first"):
             return alt(*firsts) if spec.get("at_least_one") else alt(free, *later)
         return seq(alt(*firsts) if spec.get("at_least_one") else BLANK, repeat(alt(*later)), free)
@@ -117,9 +117,3 @@ class TagReader:
 
 def _has_free_text(spec: dict[str, Any]) -> bool:
     return spec["type"] == "any_text" or any(map(_has_free_text, spec.get("elements", ())))
-
-
-def _up_to(marker: Term, any_marker: Term) -> Term:
-    """Returns the term for text that ends with `marker`, and has no marker before that."""
-    too_far = seq(ANYTHING, any_marker, ANY_CHAR, ANYTHING)
-    return lexeme(terms.meet((seq(ANYTHING, marker),), (too_far,)))

@@ -257,6 +257,17 @@ def lexeme(inner: Term) -> Term:
     return inner if inner is NOTHING or inner is BLANK else _one(Lexeme, (id(inner),), inner)
 
 
+def without(term: Term, marker: Term) -> Term:
+    """Returns the term for the strings of `term` that hold no marker."""
+    return meet((term,), (seq(ANYTHING, marker, ANYTHING),))
+
+
+def up_to(marker: Term, any_marker: Term) -> Term:
+    """Returns the term for text that ends with `marker`, and has no marker before that."""
+    too_far = seq(ANYTHING, any_marker, ANY_CHAR, ANYTHING)
+    return lexeme(meet((seq(ANYTHING, marker),), (too_far,)))
+
+
 def checked(inner: Term, finish: Callable[[bytes], bytes | None], read: bytes = b"") -> Term:
     if inner is NOTHING:
         return NOTHING

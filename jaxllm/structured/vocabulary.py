@@ -20,10 +20,11 @@ _CHUNK = 128  # Longer text is spelled in pieces, each of which may cost one tok
 class Vocabulary:
     """Holds the bytes of the token for each logit.
 
-    Special tokens, EOS and ids that only the model knows have no bytes.
+    Special tokens, EOS and ids that only the model knows have no bytes. The exception is special
+    tokens that are among the `markers`, with which a model writes tool calls.
     """
 
-    def __init__(self, tokenizer: Any, size: int, eos: int) -> None:
+    def __init__(self, tokenizer: Any, size: int, eos: int, markers: Iterable[int] = ()) -> None:
         backend = tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
         self.size, self.eos = size, eos
@@ -35,8 +36,16 @@ class Vocabulary:
         for token, piece in token_bytes(backend).items():
             if token < size and token not in self.special and token != eos:
                 self.pieces[token] = piece
+        for token in self.special.keys() & set(markers):
+            self.pieces[token] = self.special[token].encode()
         self.first_bytes = np.array([piece[0] if piece else -1 for piece in self.pieces])
         self.lengths = np.array(list(map(len, self.pieces)))
+
+
+def special_tokens_in(text: str, tokenizer: Any) -> dict[int, str]:
+    """Returns the special tokens that a text spells, by id."""
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+    return {n: token.content for n, token in added if token.special and token.content in text}
 
 
 def token_bytes(backend: Any) -> dict[int, bytes]:
@@ -105,9 +114,16 @@ class Transcript:
     """Decodes exactly the bytes that a constraint saw, which a tokenizer's decoder may not."""
 
     def __init__(self, vocabulary: Vocabulary, skip_special: bool) -> None:
-        self._pieces, self._special = vocabulary.pieces, {} if skip_special else vocabulary.special
+        self._pieces, self._special = vocabulary.pieces, vocabulary.special
+        self._skips = skip_special
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def withheld(self) -> int:
+        """How many characters an incomplete one gives, if nothing completes it."""
+        return len(self._decoder.getstate()[0].decode(errors="replace"))
+
     def extend(self, tokens: Sequence[int]) -> str:
-        pieces = (self._pieces[t] or self._special.get(t, "").encode() for t in tokens)
+        shown = (t for t in tokens if t not in self._special) if self._skips else tokens
+        pieces = (self._pieces[t] or self._special.get(t, "").encode() for t in shown)
         return self._decoder.decode(b"".join(pieces))

@@ -68,7 +68,7 @@ def test_openais_lines(batch, caplog):
         line("t", "/v1/completions", prompt=[COUNT], temperature=0, max_tokens=1, logprobs=0),
         line("j", chat_url, messages=turn, response_format=form, stream=False),
         line("e", "/v1/embeddings", input="Hello"),
-        line("bad", "/v1/completions", prompt=COUNT, echo=True),
+        line("bad", "/v1/completions", prompt=COUNT, suffix="nine"),
     ]
     _, results = batch(requests, *TEMPLATE)
     assert [(r["id"], r["custom_id"]) for r in results] == [(r["custom_id"],) * 2 for r in requests]
@@ -85,7 +85,7 @@ def test_openais_lines(batch, caplog):
     ]
     assert json.loads(shaped["choices"][0]["message"]["content"]) == 5
     assert len(vector["data"][0]["embedding"]) == 768
-    assert results[4]["response"] is None and "echo" in results[4]["error"]["message"]
+    assert results[4]["response"] is None and "suffix" in results[4]["error"]["message"]
     assert caplog.text.count("gpt-4o") == 1
 
 

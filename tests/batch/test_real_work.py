@@ -246,3 +246,26 @@ def test_more_of_openais_keys(batch, gpt2):
     for token, logprob, top in zip(*scores.values(), strict=True):
         assert top[token] == logprob and len(top) >= 3
     assert scores["tokens"][0].startswith("bytes:\\xf0")
+
+
+def test_tool_calls_and_reasoning_in_both_formats(tmp_path):
+    from jaxllm import cli
+    from tests.replies.support import TOOLS, USER, WEATHER, build
+    from tests.structured.support import is_valid
+
+    start = build("qwen3", tmp_path).get_tokenizer().convert_tokens_to_ids("<think>")
+    body = {"messages": USER, "logit_bias": {start: 99}, "thinking_token_budget": 2}
+    held = body | {"tools": TOOLS, "tool_choice": "get_weather", "logit_bias": {start: 7}}
+    bodies = held, body | {"max_tokens": 6}
+    lines = [held, *({"url": "/v1/chat/completions", "body": each} for each in bodies)]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = "--load-format=dummy --dtype=float32 --max-model-len=200 --max-num-batched-tokens=8"
+    assert cli.main(["batch", *map(str, (tmp_path, source, tmp_path / "out")), *flags.split()]) == 0
+    own, theirs, unasked = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert is_valid(WEATHER, own["tool_calls"][0]["function"]["arguments"])
+    assert own["content"] == "" and "<tool_call>" in own["text"]
+    message = theirs["response"]["body"]["choices"][0]["message"]
+    assert is_valid(WEATHER, json.loads(message["tool_calls"][0]["function"]["arguments"]))
+    assert message["content"] is None
+    # A line that asks for no parsing has all its text as content.
+    assert unasked["response"]["body"]["choices"][0]["message"]["content"].startswith("<think>")

@@ -113,7 +113,7 @@ def test_parameters_that_do_not_go_together(tiny, options, cause):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("best_of", 2), ("thinking_token_budget", 0), ("prompt_logprob_token_ids", [[1]])],
+        *[("best_of", 2), ("prompt_logprob_token_ids", [[1]])],
     ],
 )
 def test_a_sampling_option_that_is_not_implemented_is_refused_by_name(tiny, name, value):

@@ -23,6 +23,8 @@ import jaxllm
         (".v1.engine.llm_engine", "LLMEngine"),
         (".engine.llm_engine", "LLMEngine"),
         (".engine.arg_utils", "EngineArgs"),
+        (".engine.arg_utils", "AsyncEngineArgs"),
+        (".v1.engine.async_llm", "AsyncLLM"),
         (".inputs", "TextPrompt TokensPrompt"),
         (".outputs", "RequestOutput CompletionOutput"),
         (".pooling_params", "PoolingParams"),
@@ -47,7 +49,7 @@ def test_the_vocabulary_and_the_scheduler_import_without_jax():
     assert python(code) == "set()"
 
 
-def test_importing_changes_no_flag_or_variable_and_brings_no_torch():
+def test_importing_changes_no_flag_or_variable_and_brings_no_torch_or_server():
     code = """
 import os, sys, jax
 state = lambda: {**jax.config.values, **os.environ}
@@ -55,6 +57,6 @@ before = state()
 from jaxllm import *
 after = state()
 changed = {key for key in before if after.get(key) != before[key]} | os.environ.keys() - before
-print(changed, {'torch'} & set(sys.modules))
+print(changed, {'torch', 'fastapi', 'uvicorn', 'starlette'} & set(sys.modules))
 """
     assert python(code) == "set() set()"

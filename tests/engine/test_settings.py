@@ -36,7 +36,7 @@ def test_vllms_tuning_options_are_accepted():
     [
         *[("quantization", "quark"), ("pipeline_parallel_size", 2)],
         *[("enable_lora_embedding_modules", True), ("lora_dtype", "float32")],
-        *[("reasoning_parser", "mistral")],
+        *[("reasoning_parser", "granite"), ("tool_call_parser", "pythonic")],
         *[("masked_token_ids", np.arange(2))],
     ],
 )

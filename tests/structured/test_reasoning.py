@@ -74,5 +74,5 @@ def test_a_lark_grammar_names_any_added_token_bare(thinker):
 def test_parsers_that_cannot_work_are_refused(babbler):
     with pytest.raises(ValueError, match="without </think>"):
         babbler(structured_outputs_config={"reasoning_parser": "deepseek_r1"})
-    with pytest.raises(ValueError, match=r"mistral.*qwen3"):
-        babbler(reasoning_parser="mistral")
+    with pytest.raises(ValueError, match=r"granite.*qwen3"):
+        babbler(reasoning_parser="granite")

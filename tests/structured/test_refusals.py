@@ -132,7 +132,7 @@ def test_bad_token_options(llm, name, value):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"structured_outputs_config": {"reasoning_parser": "mistral"}}, "reasoning_parser"),
+        ({"structured_outputs_config": {"reasoning_parser": "granite"}}, "reasoning_parser"),
         ({"structured_outputs_config": "xgrammar"}, "must be a dict"),
         ({"guided_decoding_backend": "lm-format-enforcer"}, "must be one of"),
     ],

@@ -60,6 +60,10 @@ class Statistics:
             for name in _HISTOGRAMS
         }
 
+    def turn_on(self) -> None:
+        """Collects from now on, whatever `disable_log_stats` said."""
+        self._logs = self._active = True
+
     def record_arrivals(self, requests: list[Request]) -> None:
         """Starts the timings of new requests, if statistics are on or they are traced."""
         self._tracing.begin(requests)

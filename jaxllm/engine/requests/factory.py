@@ -14,6 +14,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import token_lists
 from jaxllm.engine.requests.base import RequestFactory, RequestInput
 from jaxllm.engine.requests.generation import GenerationRequest
+from jaxllm.engine.requests.replies import ReplyParams
 from jaxllm.engine.requests.restrictions import RulesBuilder
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
 from jaxllm.engine.requests.steering import CheckedSteering
@@ -32,7 +33,6 @@ from jaxllm.sampling_params import RequestOutputKind, SamplingParams
 # Options that would change a result and are not implemented, with the values that ask for nothing.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
     "routed_experts_prompt_start": (0, None),
-    "thinking_token_budget": (None,),
     "prompt_logprob_token_ids": (None,),
     "trace_decode_token_ids": (None,),
     "watermarking": (None, False),
@@ -77,8 +77,10 @@ class GenerationFactory(RequestFactory):
         )
         seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         budget = self._budget(len(ids))
-        steering = self.steering and self.steering.for_prompt(len(ids), len(ids) + budget)
-        thinking_end = rules.thinking_end(request.prompt_token_ids) if rules else None
+        steering = self.steering.for_prompt(len(ids), len(ids) + budget) if self.steering else None
+        thinking = (
+            processor.rules_builder.thinking(params, request.prompt_token_ids) if rules else None
+        )
         capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
         request.sequences = [
             GenerationSequence(
@@ -87,7 +89,8 @@ class GenerationFactory(RequestFactory):
                 index=index,
                 prompt=ids,
                 limit=len(ids) + budget,
-                guide=rules.guide(budget, thinking_end) if rules else None,
+                guide=rules.guide(budget, thinking) if rules else None,
+                thinking=thinking,
                 sampling=to_words(params, seed, index, processor.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
                 hidden_state_layers=self.layers,
@@ -123,7 +126,7 @@ class SamplingParamsProcessor:
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
         self.seeds = random.Random(int(args.seed))  # This seeds the requests that have no seed.
-        self._rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
+        self.rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
         self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
         self._returns_masks = args.return_sampling_mask
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
@@ -137,7 +140,7 @@ class SamplingParamsProcessor:
         """
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules, stops = self._rules_builder.rules(params, lists), lists["stop_token_ids"].converted
+        rules, stops = self.rules_builder.rules(params, lists), lists["stop_token_ids"].converted
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
         if params.ignore_eos and not (rules and rules.constraint):
             stop_ids = stops.asked if stops else {}
@@ -162,6 +165,7 @@ class SamplingParamsProcessor:
             logprobs_processor=logprobs_processor,
             token_lists=lists,
             returns_masks=self._returns_masks,
+            markers=params.markers if isinstance(params, ReplyParams) else None,
         )
         vectors, hidden = params.steering_vectors, self.config.hf_config.hidden_size
         return GenerationFactory(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, PromptChunks, Request
+from jaxllm.engine.requests.replies import ReplyParams
 from jaxllm.engine.requests.sequence import (
     LOOK_BACK,
     GenerationOptions,
@@ -98,7 +99,10 @@ class GenerationRequest(Request):
                 at = bisect.bisect_left(self._latest, seq.index, key=_INDEX)
                 known = at < len(self._latest) and self._latest[at].index == seq.index
                 self._latest[at : at + known] = [seq.cumulative_output()]
-        return [self._output(self._latest[:], finished)]
+        output = self._output(self._latest[:], finished)
+        if finished and isinstance(params := self.options.params, ReplyParams):
+            params.parse(output)
+        return [output]
 
     def restore(self, snapshots: Mapping[GenerationSequence, Snapshot]) -> None:
         """Takes back a step whose outputs were never delivered."""

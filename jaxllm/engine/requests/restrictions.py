@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.requests.replies import calls_of, is_constrained, thinking_budget
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
@@ -15,7 +16,8 @@ from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
-from jaxllm.structured.reasoning import Reasoning
+from jaxllm.structured.reasoning import Reasoning, Thinking
+from jaxllm.structured.reply_formats import Calls
 from jaxllm.structured.rules import Rules
 
 if TYPE_CHECKING:
@@ -31,19 +33,27 @@ class RulesBuilder:
         self._config, self._tokenizer = args.structured_outputs_config, tokenizer
         self._vocab_size = vocab_size
         self._eos = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
-        self._compiler: Compiler | None = None
-        self._reasoning, parser = None, self._config.reasoning_parser
-        if parser and tokenizer is not None and not self._config.enable_in_reasoning:
-            self._reasoning = Reasoning.of(parser, tokenizer, self._eos)
+        self._compilers: dict[str | None, Compiler] = {}  # By the format of tool calls.
+        self.reasoning = Reasoning(
+            self._config.reasoning_parser, tokenizer, self._eos, self._config.enable_in_reasoning
+        )
+
+    def thinking(self, params: SamplingParams, prompt: list[int]) -> Thinking | None:
+        """Returns the thinking that these params' rules follow after a prompt, if any."""
+        held = {"constrained": is_constrained(params), "calls": bool(calls_of(params))}
+        return self.reasoning.thinking(prompt, thinking_budget(params), **held)
 
     def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
         """Returns the rules for these params, or None if they would restrict nothing."""
         spec = params.structured_outputs or params.guided_decoding
-        if not (spec or params.bad_words or params.min_tokens or params.allowed_token_ids):
+        calls, lists_tokens = calls_of(params), params.bad_words or params.allowed_token_ids
+        if thinking_budget(params) is not None:
+            self.reasoning.check_budget(constrained=bool(spec))
+        elif not (spec or calls or lists_tokens or params.min_tokens):
             return None
         allowed, asked = lists["allowed_token_ids"].converted, lists["stop_token_ids"].converted
         stops, unwanted = asked.tokens if asked else self._eos, frozenset[int]()
-        if spec and params.ignore_eos:
+        if (spec or calls) and params.ignore_eos:
             unwanted = frozenset(t for t in self._eos if not (asked and t in asked.asked))
         return Rules(
             vocab_size=self._vocab_size,
@@ -52,26 +62,30 @@ class RulesBuilder:
             min_tokens=params.min_tokens,
             allowed=allowed,
             bans=lists["bad_words"].converted or {},
-            constraint=self._constraint(spec, allowed, stops) if spec else None,
-            close_on_length=bool(spec and spec.close_on_length),
-            reasoning=self._reasoning,
+            constraint=self._constraint(spec, calls, allowed, stops) if spec or calls else None,
+            close_on_length=spec.close_on_length if spec else True,
         )
 
     def _constraint(
-        self, spec: StructuredOutputsParams, allowed: frozenset[int] | None, stops: frozenset[int]
+        self,
+        spec: StructuredOutputsParams | None,
+        calls: Calls | None,
+        allowed: frozenset[int] | None,
+        stops: frozenset[int],
     ) -> Constraint:
         if self._tokenizer is None or not self._eos:
             lacking = "a tokenizer. Drop skip_tokenizer_init"
             if self._tokenizer is not None:
                 lacking = "an EOS token. Set eos_token_id in override_generation_config"
-            message = f"structured_outputs needs {lacking}."
+            message = f"{'structured_outputs' if spec else 'tool_choice'} needs {lacking}."
             raise VLLMValidationError(message, parameter="structured_outputs")
-        if self._compiler is None:
+        if (format := calls.format if calls else None) not in self._compilers:
             from jaxllm.structured.compiler import Compiler  # It brings jsonschema.
 
-            self._compiler = Compiler(self._tokenizer, self._vocab_size, min(self._eos))
+            eos = min(self._eos)
+            self._compilers[format] = Compiler(self._tokenizer, self._vocab_size, eos, format)
         config = self._config
-        spec = dataclasses.replace(  # Also checks fields that were assigned since.
+        spec = spec and dataclasses.replace(  # Also checks fields that were assigned since.
             spec,
             disable_any_whitespace=spec.disable_any_whitespace
             or (config.disable_any_whitespace and spec.whitespace_pattern is None),
@@ -79,7 +93,7 @@ class RulesBuilder:
             or config.disable_additional_properties,
         )
         backend = backend_name("backend", getattr(spec, "backend", None) or config.backend)
-        return self._compiler.compile(spec, backend, allowed, stops)
+        return self._compilers[format].compile(spec, backend, allowed, stops, calls)
 
 
 def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
@@ -97,7 +111,8 @@ def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
             mask = grammar = None
             if rules := seq.options.rules:
                 try:
-                    mask, grammar = rules.masks(seq.guide, seq.output, seq.limit - len(seq))
+                    left = seq.limit - len(seq)
+                    mask, grammar = rules.masks(seq.guide, seq.output, left, seq.thinking)
                 except DeadEnd as error:
                     seq.error = str(error)
             edits[index] = LogitsEdit(seq, options, mask, grammar)
@@ -120,7 +135,7 @@ def _add_draft_edits(
             try:
                 if not allowed or (guide and (not guide.take(token, left) or guide.error)):
                     raise DeadEnd
-                mask, grammar = rules.masks(guide, seq.output + drafted, left - 1)
+                mask, grammar = rules.masks(guide, seq.output + drafted, left - 1, seq.thinking)
             except DeadEnd:
                 del span.tokens[count:]
                 return

@@ -20,6 +20,7 @@ from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
 from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from jaxllm.structured.guide import Guide, Place
+from jaxllm.structured.reasoning import Thinking
 from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
@@ -43,6 +44,7 @@ class GenerationOptions:
     logprobs_processor: LogprobsProcessor
     token_lists: object  # These are held only so that later requests can share them.
     returns_masks: bool = False  # The setting `return_sampling_mask`.
+    markers: Mapping[int, str] | None = None  # The skipped special tokens that a parser needs.
 
 
 class Snapshot(NamedTuple):
@@ -57,6 +59,7 @@ class Snapshot(NamedTuple):
     cumulative_logprob: float | None
     sampling: tuple[int, ...]
     skipped: Skipped
+    markers: Skipped
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -66,6 +69,7 @@ class GenerationSequence(RequestSequence):
     options: GenerationOptions
     index: int
     guide: Guide | None = None  # It follows the constraint of structured outputs, if there is one.
+    thinking: Thinking | None = None  # It is set if the constraint or a budget must know of it.
     outcome: Outcome | None = None
     # While `output` is shorter than this, a token that is no stop id may join it without `append`.
     fast_path_tokens: int = 0
@@ -81,6 +85,7 @@ class GenerationSequence(RequestSequence):
     _num_decoded: int = 0  # The tokens that `text` covers.
     _detokenizer: Detokenizer | Transcript | None = None
     _skipped: Skipped = ()  # The special tokens that `text` lacks and a stop string contains.
+    _markers: Skipped = ()  # Those that a parser of the reply needs.
     # The length, the flat logprobs and the hidden states of the last cumulative output.
     _sent: tuple[int, FlatLogprobs, HiddenStates | None] | None = None
 
@@ -186,7 +191,13 @@ class GenerationSequence(RequestSequence):
             # After `restore`, the new detokenizer must first see the tokens that were kept.
             self._detokenizer.extend(self.output[: self._num_decoded])
         searched, fresh = len(self.text), self.output[self._num_decoded : num_tokens]
-        self.text += self._detokenizer.extend(fresh)
+        start = 0
+        for at, token in enumerate(fresh) if (markers := self.options.markers) else ():
+            if markers and token in markers:
+                self.text += self._detokenizer.extend(fresh[start:at])
+                offset = len(self.text) + self._detokenizer.withheld
+                self._markers, start = (*self._markers, (offset, markers[token])), at
+        self.text += self._detokenizer.extend(fresh[start:])
         self._num_decoded = num_tokens
         if params.stop:
             self._check_stop_strings(params.stop, searched, fresh)
@@ -205,7 +216,7 @@ class GenerationSequence(RequestSequence):
             return
         for start, end, stop in find_stops(self.text, searched, stops, self._skipped, special):
             kept = self.text[: end if params.include_stop_str_in_output else start]
-            if guide is None or guide.accepts(kept, self.output, params.skip_special_tokens):
+            if guide is None or guide.accepts(self.output, len(self.text) - len(kept)):
                 self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
                 return
 
@@ -220,6 +231,7 @@ class GenerationSequence(RequestSequence):
             self.cumulative_logprob,
             self.sampling,
             self._skipped,
+            self._markers,
         )
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -235,6 +247,7 @@ class GenerationSequence(RequestSequence):
         self.num_sent_tokens = snapshot.num_sent_tokens
         self.cumulative_logprob = snapshot.cumulative_logprob
         self.sampling, self._skipped = snapshot.sampling, snapshot.skipped
+        self._markers = snapshot.markers
         self.finish_reason = self.stop_reason = self.outcome = None
         self._detokenizer = self._sent = None
 
@@ -294,6 +307,7 @@ class GenerationSequence(RequestSequence):
             sampling_mask=self._sampling_mask(start),
             hidden_states=states,
             force_closed=bool(self.guide and self.guide.place.steered),
+            _markers=self._markers,
         )
 
 

@@ -33,7 +33,8 @@ def forced_guess(guide: Guide, output: list[int], tokenizer: Any, most: int) -> 
         return None
     pieces = constraint.vocabulary.pieces
     written = b"".join(map(pieces.__getitem__, output[-_LOOK_BACK:]))
-    tokens, evidence, states, planned = [], [], [], list[tuple[int, Evidence]]()
+    tokens, evidence, states = list[int](), list[Evidence](), list[Term]()
+    planned: list[tuple[int, Evidence]] = []
     with contextlib.suppress(RecursionError):
         while len(tokens) < most:
             if not (planned := planned or _spelled(constraint, state, written, tokenizer, most)):

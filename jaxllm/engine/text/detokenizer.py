@@ -89,6 +89,11 @@ class Detokenizer:
         self._held = tokens
         return (self._stream.step(self._backend, tokens) or "") if tokens else ""
 
+    @property
+    def withheld(self) -> int:
+        """How many characters the tokens that have given no text yet give, if no more follow."""
+        return len(self._decode(self._held))
+
     def extend(self, tokens: list[int]) -> str:
         """Returns the text that these tokens complete, as calling `step` for each would.
 

@@ -1,12 +1,11 @@
 """Writes the values that a schema allows as a term."""
 
-import dataclasses
 import itertools
 import json
 import logging
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.structured import terms
 from jaxllm.structured.json import numbers, schema, strings
@@ -25,18 +24,20 @@ _STEPS_FOR_NUMBERS = 10
 _MAX_CONTAINS = 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class Style:
+class Style(NamedTuple):
     """Holds the choices about JSON output that a schema leaves open."""
 
     space: Term  # The whitespace just inside brackets, and after a comma or a colon.
     extra_properties: bool = True  # Whether unlisted keys are allowed where a schema does not say.
+    reserved: tuple[str, ...] = ()  # No free string may hold one of these.
 
 
-def translate(source: Any, style: Style, language: Language) -> Term:
+def translate(
+    source: Any, style: Style, language: Language, notation: "type[Writer] | None" = None
+) -> Term:
     """Translates a JSON Schema into a term, and warns where the term allows less than it."""
-    writer = _Writer(style, language)
-    start = writer.value([schema.load(source)])
+    writer = (notation or Writer)(style, language)
+    start = writer.root(schema.load(source))
     writer.finish()
     if writer.logic.negated_in_part:
         # What is left of a branch may be nothing, and a branch must not vanish unannounced.
@@ -56,13 +57,7 @@ def translate(source: Any, style: Style, language: Language) -> Term:
     return start
 
 
-def _scalar(value: Any) -> Term:
-    if type_of(value) == "integer":
-        value = int(value)
-    return text(json.dumps(value, ensure_ascii=False))
-
-
-class _Writer:
+class Writer:
     """Builds the terms for a schema's values, with one rule for each combination of nodes."""
 
     def __init__(self, style: Style, language: Language) -> None:
@@ -71,6 +66,9 @@ class _Writer:
         self._comma, self._colon = (seq(lexeme(text(sign)), self._space) for sign in ",:")
         self._rules: dict[tuple[Node, ...], Rule] = {}
         self._unwritten: list[tuple[Node, ...]] = []
+
+    def root(self, node: Node) -> Term:
+        return self.value([node])
 
     def value(self, nodes: Iterable[Node | None]) -> Term:
         """Returns a rule for the values that satisfy all the nodes. `finish` fills it in."""
@@ -90,9 +88,35 @@ class _Writer:
             key = self._unwritten.pop()
             self._rules[key].inner = alt(*map(self._case, list(self.logic.cases(key))))
 
+    # Other notations override the next six methods.
+
+    def _scalar(self, value: Any) -> Term:
+        if type_of(value) == "integer":
+            value = int(value)
+        return text(json.dumps(value, ensure_ascii=False))
+
+    def _string(self, contents: Term) -> Term:
+        return strings.quoted(self._unreserved(contents))
+
+    def _key(self, name: str) -> Term:
+        return lexeme(self._scalar(name))
+
+    def _any_key(self, keys: Term) -> Term:
+        return self._string(keys)
+
+    def _member(self, key: Term, nodes: Iterable[Node | None]) -> Term:
+        return seq(key, self._colon, self.value(nodes))
+
+    def _ordered(self, names: Iterable[str]) -> Iterable[str]:
+        return names
+
+    def _unreserved(self, contents: Term) -> Term:
+        reserved = self._style.reserved
+        return terms.without(contents, alt(*map(text, reserved))) if reserved else contents
+
     def _case(self, case: Case) -> Term:
         self.logic.spend(len(case.types))
-        options = [lexeme(alt(*map(_scalar, self._listed(case))))]
+        options = [lexeme(alt(*map(self._scalar, self._listed(case))))]
         if not case.each("enum"):
             if case.types & NUMBERS:
                 if any(step != int(step) for step in case.each("multipleOf")):
@@ -101,7 +125,7 @@ class _Writer:
                 self.logic.spend(_STEPS_FOR_NUMBERS)
                 options.append(numbers.numerals(case))
             if "string" in case.types:
-                options.append(strings.quoted(strings.contents(case)))
+                options.append(self._string(strings.contents(case)))
             if "array" in case.types:
                 options.append(self._array(case))
             if "object" in case.types:
@@ -175,7 +199,7 @@ class _Writer:
             if fixed or not (item.each("enum") or item.types <= {"null", "boolean"}):
                 problem = "is enforced only for items from one enum. List the values, or remove it."
                 raise refusal("uniqueItems", path, problem)
-            found |= {identity(value): lexeme(_scalar(value)) for value in self._listed(item)}
+            found |= {identity(value): lexeme(self._scalar(value)) for value in self._listed(item)}
         if len(found) > _UNIQUE_VALUES:
             raise refusal("uniqueItems", path, f"has over {_UNIQUE_VALUES} values. Remove it.")
         values = list(found.values())
@@ -200,13 +224,14 @@ class _Writer:
             for node in case.nodes
             for source in node.get("patternProperties", ())
         }
-        keys = self._keys(case.each("propertyNames"))
+        keys = self._strings(case.each("propertyNames"))
         members = []
-        for name in names:
+        for name in self._ordered(names):
             matched = [p for p, term in patterns.items() if self._language.matches(term, name)]
             allowed = keys is terms.ANYTHING or self._language.matches(keys, name)
-            value = self.value(_schemas_of(case, name, matched)) if allowed else NOTHING
-            members.append((seq(lexeme(_scalar(name)), self._colon, value), name in required))
+            schemas = _schemas_of(case, name, matched)
+            member = self._member(self._key(name), schemas) if allowed else NOTHING
+            members.append((member, name in required))
         extra = self._extra_member(case, keys, alt(*map(text, names)), patterns)
         low, high = case.bounds("Properties")
         if high is not None and high < low:
@@ -222,8 +247,8 @@ class _Writer:
         filled = self._in_order(members, extra, low, high)
         return self._bracketed("{}", filled, not required and low == 0)
 
-    def _keys(self, nodes: list[Node]) -> Term:
-        """Returns the term for the unescaped keys that satisfy these `propertyNames` schemas."""
+    def _strings(self, nodes: list[Node]) -> Term:
+        """Returns the term for the unescaped strings that satisfy these schemas."""
         options = []
         for case in self.logic.cases(nodes):
             if case.each("enum"):
@@ -256,8 +281,8 @@ class _Writer:
                     strings.pattern("patternProperties", "#", p, Reading.BOTH) for p in matched
                 )
                 unwanted = (term for source, term in patterns.items() if source not in matched)
-                key = strings.quoted(terms.meet((*wanted, keys), (listed, *unwanted)))
-                options.append(seq(key, self._colon, self.value(_schemas_of(case, None, matched))))
+                key = self._any_key(terms.meet((*wanted, keys), (listed, *unwanted)))
+                options.append(self._member(key, _schemas_of(case, None, matched)))
         return alt(*options)
 
     def _in_order(

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from jaxllm.entrypoints.asks import Json
 from jaxllm.logprobs import Logprob, Position
-from jaxllm.outputs import CompletionOutput
+from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.vocabulary import token_bytes
-
-Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
@@ -65,18 +64,29 @@ class OpenAiScores:
             content.append(entry(token, position[token]) | {"top_logprobs": others})
         return {"content": content}
 
-    def text(self, sample: CompletionOutput) -> Json:
-        """Returns the `logprobs` of a text completion."""
-        tokens, logprobs, tops = [], [], []
-        for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
-            top: dict[str, float] = {}
-            for other, score in position.items():  # The sampled token comes first.
+    def prompt_text(self, output: RequestOutput) -> str:
+        """Returns the text that `echo` repeats."""
+        return self._decoded(output.prompt_token_ids) if output.prompt is None else output.prompt
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.backend_tokenizer.decode(ids, False) if self._tokenizer else ""
+
+    def text(self, ids: list[int], positions: Sequence[Position | None], offset: int) -> Json:
+        """Returns the `logprobs` of a text completion whose text starts at character `offset`."""
+        tokens, offsets, logprobs, tops = [], [], list[float | None](), list[Json | None]()
+        for token, position in zip(ids, positions, strict=True):
+            own = position[token] if position else Logprob(0, None, self._decoded([token]) or None)
+            tokens.append(self._name(token, own))
+            offsets.append(offset)
+            offset += len(own.decoded_token or "")
+            top: Json = {}
+            for other, score in (position or {}).items():  # The sampled token comes first.
                 name = self._name(other, score)
                 top[f"token_id:{other}" if name in top else name] = finite(score.logprob)
-            tokens.append(self._name(token, position[token]))
-            logprobs.append(finite(position[token].logprob))
-            tops.append(top)
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+            logprobs.append(finite(own.logprob) if position else None)
+            tops.append(top or None)
+        fields = {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
+        return fields | {"text_offset": offsets}
 
     def _name(self, token: int, score: Logprob) -> str:
         if data := self._partial.get(token):

@@ -1,0 +1,227 @@
+"""Defines `AsyncLLM`, the engine for coroutines."""
+
+import contextlib
+import copy
+import logging
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self
+
+from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.input_processor import RawRequest
+from jaxllm.engine.llm_engine import LLMEngine, raw_request
+from jaxllm.engine.pump import Prepare, Pump
+from jaxllm.entrypoints import chat
+from jaxllm.entrypoints.messages import conversations_of
+from jaxllm.entrypoints.replies.conventions import Conventions
+from jaxllm.errors import invalid
+from jaxllm.inputs import EngineCoreRequest, PromptType
+from jaxllm.llm import LLM
+from jaxllm.lora.request import LoRARequest
+from jaxllm.metrics import Metric
+from jaxllm.models.config import ModelConfig
+from jaxllm.outputs import PoolingRequestOutput, RequestOutput
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+
+__all__ = ["AsyncLLM"]
+
+logger = logging.getLogger(__name__)
+
+
+class AsyncLLM:
+    """Batches the requests of concurrent coroutines, in any number of event loops."""
+
+    def __init__(self, engine: EngineArgs | LLM | LLMEngine) -> None:
+        """Loads a model, or shares one that is loaded. `shutdown` leaves a shared one open."""
+        self._owns = isinstance(engine, EngineArgs)
+        self._logs = bool(getattr(engine, "enable_log_requests", False))
+        engine = LLMEngine(engine) if isinstance(engine, EngineArgs) else engine
+        if not isinstance(engine, LLM | LLMEngine):
+            raise TypeError(
+                f"Expected AsyncEngineArgs, an LLM or an LLMEngine, got {type(engine)}."
+            )
+        self._engine = engine.llm_engine if isinstance(engine, LLM) else engine
+        self._pump = Pump(self._engine._core)
+        self._chat: tuple[chat.Renderer, Conventions] | None = None
+        weakref.finalize(self, self._pump.stop)  # Python must not exit in the middle of a step.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    def shutdown(self) -> None:
+        """Fails the unfinished requests, and frees the engine if it is not shared."""
+        self._pump.stop()
+        if self._owns:
+            self._engine.close()
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._engine.model_config
+
+    def get_tokenizer(self) -> Any:
+        return self._engine.get_tokenizer()
+
+    def generate(
+        self,
+        prompt: EngineCoreRequest | PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        prompt_text: str | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields a request's outputs. Cancelling the task, or closing the generator, aborts it.
+
+        A reader that falls behind gets the latest cumulative output, or its deltas joined.
+        """
+        if isinstance(sampling_params, PoolingParams):
+            raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
+        options = lora_request, priority, None, prompt_text, trace_headers
+        raw = raw_request(request_id, prompt, copy.copy(sampling_params), *options)
+        return self._outputs(lambda: ([raw], tokenization_kwargs), request_id)
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: dict[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput[Any], None]:
+        """Yields the one output of a pooling request."""
+        if not isinstance(pooling_params, PoolingParams):
+            raise TypeError(f"encode() takes PoolingParams, not {type(pooling_params)}.")
+        options = lora_request, priority, None, None, trace_headers
+        raw = raw_request(request_id, prompt, copy.copy(pooling_params), *options)
+        return self._outputs(lambda: ([raw], tokenization_kwargs), request_id)
+
+    async def chat(
+        self,
+        messages: chat.Conversation,
+        sampling_params: SamplingParams,
+        *,
+        tools: list[Any] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+    ) -> RequestOutput:
+        """Returns the finished and parsed reply to one conversation, as `LLM.chat` would."""
+        core, name, params = (
+            self._engine._core,
+            f"chat-{uuid.uuid4().hex}",
+            copy.copy(sampling_params),
+        )
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"chat() takes SamplingParams, not {type(params)}.")
+        if len(conversations := conversations_of(messages)) != 1:
+            raise invalid("messages", messages, "be one conversation")
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        options = {"add_generation_prompt": True, "continue_final_message": False, "tools": tools}
+        options |= chat_template_kwargs or {}
+
+        def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
+            core.input_processor.require_head()
+            template = core.args.chat_template
+            renderer, conventions = self._chat = self._chat or (
+                chat.Renderer(self.get_tokenizer(), template),
+                Conventions(core, template),
+            )
+            [prompt] = renderer.render(conversations, options)
+            replies = conventions.replies(options["tools"], tool_choice, parallel_tool_calls)
+            raw = RawRequest(name, prompt, replies.params(params), lora_request, priority)
+            return [raw], chat.tokenization(None)
+
+        async with contextlib.aclosing(self._outputs(prepare, name)) as outputs:
+            return await anext(outputs)  # type: ignore[no-any-return]
+
+    async def _outputs(self, prepare: Prepare, request_id: str) -> AsyncGenerator[Any, None]:
+        async with self._pump.requests(prepare) as mailbox:
+            if self._logs:
+                logger.info("Added request %r.", request_id)
+            finished = False
+            while not finished:
+                [output] = await mailbox.take()
+                finished = output.finished
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends requests. Each gives a last output, with the `finish_reason` "abort"."""
+        names = [request_id] if isinstance(request_id, str) else list(request_id)
+        await self._pump.call(lambda: self._engine._core.abort(names, report=True))
+
+    async def pause_generation(
+        self,
+        *,
+        mode: str = "abort",
+        wait_for_inflight_requests: bool | None = None,
+        clear_cache: bool = True,
+    ) -> None:
+        """Stops stepping until `resume_generation`. New requests wait.
+
+        `mode` says what becomes of unfinished ones: "abort", "wait" or "keep".
+        """
+        await self.sleep(0, "wait" if wait_for_inflight_requests else mode)
+        if clear_cache:
+            await self.reset_prefix_cache(reset_running_requests=True)
+
+    async def resume_generation(self) -> None:
+        await self.wake_up(["scheduling"])
+
+    async def is_paused(self) -> bool:
+        return await self.is_sleeping()
+
+    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Pauses the engine, and from level 1 frees its device memory. See `LLM.sleep`."""
+
+        def sleep() -> None:
+            if mode == "wait":
+                self._pump.finish_requests()  # Readers go on getting outputs meanwhile.
+            self._engine.sleep(level, mode)
+
+        await self._pump.call(sleep)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
+        return await self._pump.call(self._engine.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return await self._pump.call(self._engine.is_sleeping)
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        return await self._pump.call(self._engine.reset_prefix_cache, reset_running_requests)
+
+    async def update_weights(self, weights: Any) -> None:
+        await self._pump.call(self._engine.update_weights, weights)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        return await self._pump.call(self._engine.add_lora, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await self._pump.call(self._engine.remove_lora, lora_id)
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        return await self._pump.call(self._engine.pin_lora, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return await self._pump.call(self._engine.list_loras)
+
+    async def get_metrics(self) -> list[Metric]:
+        return await self._pump.call(self._engine.get_metrics)
+
+    async def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._engine.get_supported_tasks()
+
+    async def check_health(self) -> None:
+        """Raises if the engine has been closed."""
+        await self._pump.call(self._engine._core.check_open)

@@ -1,0 +1,1 @@
+"""Translates OpenAI's requests and responses, for batch files and for the server."""

@@ -1,0 +1,108 @@
+"""Reads the body of a request in OpenAI's protocol."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm._checks import check_switch
+from jaxllm.entrypoints.asks import Ask, Json, given
+from jaxllm.errors import VLLMValidationError, invalid, unsupported
+
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+INPUTS = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+# These keys change no result, so they are ignored.
+_IDLE_KEYS = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
+# These keys are accepted only with the value that asks for nothing.
+_NEUTRAL: Json = {"modalities": ["text"], "verbosity": "medium", "suffix": ""}
+_ONLY_FOR = {"echo": COMPLETIONS, "tool_choice": CHAT}
+
+
+@dataclasses.dataclass
+class Form:
+    """Holds what a body says about the form of its response."""
+
+    url: str
+    stream: bool = False
+    include_usage: bool = False
+    echo: bool = False
+    only_echo: bool = False  # The body asks for no new token.
+    return_token_ids: bool = False
+    top_logprobs: int = 0
+    encoding: str = "float"
+    parses: bool = True  # Whether a chat's message has its parts, or else all the text as content.
+
+
+def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
+    body = {key: value for key, value in given(fields).items() if key not in _IDLE_KEYS}
+    neutral = _NEUTRAL | {"echo": False, "tool_choice": "auto"}
+    for key in (key for key in neutral if _ONLY_FOR.get(key) != url):
+        if (value := body.pop(key, neutral[key])) != neutral[key]:
+            raise unsupported(key, value)
+    if url != CHAT:
+        body.pop("parallel_tool_calls", None)  # There are no tools.
+    form = _form(url, body)
+    if (needed := INPUTS[url]) not in body:
+        raise VLLMValidationError(f"A body for {url} needs {needed!r}.", parameter=needed)
+    inputs = body[needed]
+    several = isinstance(inputs, list) and any(isinstance(each, str | list) for each in inputs)
+    if url == EMBEDDINGS:
+        del body[needed]
+        return Ask(inputs if several else [inputs], options=body, embeds=True), form
+    _translate_options(body, form)
+    ask = Ask.of(body)
+    ask.prompts = inputs if several and url != CHAT else ask.prompts
+    return ask, form
+
+
+def _form(url: str, body: Json) -> Form:
+    """Takes the keys out of a body that concern only the response."""
+    switches = {key: body.pop(key, False) for key in ("stream", "echo", "return_token_ids")}
+    if not isinstance(options := body.pop("stream_options", {}), dict):
+        raise invalid("stream_options", options, "be an object")
+    switches["include_usage"] = options.get("include_usage") or False
+    for key, value in switches.items():
+        check_switch(key, value)
+    if url == EMBEDDINGS and switches["stream"]:
+        raise unsupported("stream", True, "Embeddings come whole.")
+    if (encoding := body.pop("encoding_format", "float")) not in ("float", "base64"):
+        raise invalid("encoding_format", encoding, "be 'float' or 'base64'")
+    return Form(url, encoding=encoding, **switches)
+
+
+def _translate_options(body: Json, form: Form) -> None:
+    """Gives OpenAI's options the names and meanings that `SamplingParams` has."""
+    if "max_completion_tokens" in body:
+        body["max_tokens"] = body.pop("max_completion_tokens")
+    if constraint := _constraint(body.pop("response_format", {"type": "text"})):
+        if "structured_outputs" in body:
+            raise ValueError("It has both 'response_format' and 'structured_outputs'. Drop one.")
+        body["structured_outputs"] = constraint
+    if form.url == CHAT:
+        wanted, form.top_logprobs = body.pop("logprobs", False), body.pop("top_logprobs", 0)
+        if wanted:
+            body["logprobs"] = form.top_logprobs
+        elif form.top_logprobs:
+            raise invalid("logprobs", wanted, "be true to use top_logprobs")
+        if form.top_logprobs == -1:
+            form.top_logprobs = 2**31
+    if form.echo:
+        if "logprobs" in body:
+            body.setdefault("prompt_logprobs", body["logprobs"])
+        if body.get("max_tokens") == 0:
+            body["max_tokens"], form.only_echo = 1, True
+
+
+def _constraint(response_format: Any) -> Json | None:
+    """Translates OpenAI's `response_format` into the fields of `structured_outputs`."""
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return {"json": schema}
+    rule = "be of type 'text', 'json_object', or 'json_schema' with a schema"
+    raise invalid("response_format", response_format, rule)

@@ -1,0 +1,1 @@
+"""Holds a conversation's replies to its tools, and parses them."""

@@ -1,0 +1,149 @@
+"""Finds how a model writes its replies, and gives a conversation the params that follow that."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm.engine.core import EngineCore
+from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained
+from jaxllm.engine.text.tokenizer import template_text
+from jaxllm.entrypoints.replies import templates, tools
+from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
+from jaxllm.errors import invalid
+from jaxllm.outputs import RequestOutput
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.structured.reasoning import Entry
+from jaxllm.structured.reply_formats import CALL_FORMATS, CALL_PARSERS, THINK, Calls, ThinkingFormat
+from jaxllm.structured.vocabulary import special_tokens_in
+
+logger = logging.getLogger(__name__)
+
+
+class Conventions:
+    """Holds the formats of one model's replies: from the settings, or else from its tokenizer."""
+
+    def __init__(self, core: EngineCore, chat_template: str | None) -> None:
+        self.tokenizer = tokenizer = core.tokenizer
+        self.rules_builder = core.input_processor.generation.rules_builder
+        source: Any = template_text(tokenizer, chat_template) or tokenizer.chat_template
+        if isinstance(own := tokenizer.chat_template, Mapping):  # It has several, by name.
+            source = " ".join(own.values()) if source is own else own.get(source, source)
+        named = CALL_PARSERS.get(core.args.tool_call_parser or "")
+        found = (n for n, f in CALL_FORMATS.items() if all(sign in source for sign in f.signs))
+        self.calls = named or next(found)
+        if named == "mistral" and "[ARGS]" in source:
+            self.calls = "mistral_v11"
+        self.thinking: ThinkingFormat | None = self.rules_builder.reasoning.format
+        self.thinking = self.thinking or (THINK if THINK.start in source else None)
+        chosen = named or core.args.structured_outputs_config.reasoning_parser not in ("", "hf")
+        self.own_template = None if chosen else getattr(tokenizer, "response_template", None)
+        self.markers_in = functools.cache(lambda text: special_tokens_in(text, tokenizer))
+        self._shows_tools, self._warned = "tools" in source, False
+
+    def replies(self, given_tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> "Replies":
+        functions = tools.functions_of(given_tools)
+        calls = tools.allowed_calls(functions, tool_choice, parallel_tool_calls, self.calls)
+        if self.calls == "plain" and not (calls and calls.required):
+            wanted = functions and tool_choice != "none"
+            if wanted and self._shows_tools and not (self._warned or self.own_template):
+                logger.warning(
+                    "The chat template has no known format for tool calls, so they stay as text. "
+                    "Set tool_call_parser, or tool_choice='required'."
+                )
+                self._warned = True
+            calls, functions = None, functions if self.own_template else []
+        return Replies(self, {} if tool_choice == "none" else tools.schemas_of(functions), calls)
+
+
+class Replies:
+    """Makes the params and the readers for conversations that share their tools."""
+
+    def __init__(
+        self, conventions: Conventions, schemas: Mapping[str, Any], calls: Calls | None
+    ) -> None:
+        self._conventions, self._schemas, self._calls = conventions, schemas, calls
+        self._format = CALL_FORMATS[conventions.calls]
+        self._between = templates.markers_between(conventions.thinking, self._format)
+        self._template = functools.cache(self._make_template)
+
+    def params(self, given: Any) -> Any:
+        """Returns a copy of `SamplingParams` for a reply. The engine refuses anything else."""
+        if not isinstance(given, SamplingParams):
+            return given
+        params = ReplyParams.__new__(ReplyParams)
+        vars(params).update(vars(given), calls=self._calls)
+        if is_constrained(given) and self._calls:
+            if self._calls.required:
+                raise invalid("tool_choice", "required", "be 'auto' or 'none' with a constraint")
+            params.calls = self._calls if self._schemas else None
+        template = self._own_template(params) or self._template(True, True, False)
+        spelled = templates.spelled_in(template) if template and params.skip_special_tokens else ""
+        params.markers = self._conventions.markers_in(spelled) if spelled else {}
+        params.parse = functools.partial(self._parse, _as_read(params))
+        return params
+
+    def reader(self, params: SamplingParams, output: RequestOutput) -> ReplyReader:
+        """Returns a reader for one sample of a request that has these params."""
+        return ReplyReader(self._reading(params, output))
+
+    def _parse(self, params: SamplingParams, output: RequestOutput) -> None:
+        reading = self._reading(params, output)
+        for sample in output.outputs if params.detokenize else ():
+            reply = ReplyReader(reading).read(sample)
+            sample.reasoning, sample.content = reply.reasoning or None, reply.content
+            sample.tool_calls, sample.parse_error = reply.tool_calls, reply.error
+
+    def _own_template(self, params: SamplingParams) -> templates.Template | None:
+        """Returns the checkpoint's own template, unless a constraint writes the reply."""
+        if (
+            calls_of(params)
+            or is_constrained(params)
+            or not (own := self._conventions.own_template)
+        ):
+            return None
+        return own if self._schemas else templates.without_calls(own)
+
+    def _reading(self, params: SamplingParams, output: RequestOutput) -> Reading:
+        tokenizer, prompt = self._conventions.tokenizer, output.prompt or ""
+        options: dict[str, Any] = {"prefix": prompt}
+        if own := self._own_template(params):
+            template: templates.Template | None = own
+            if self._schemas:
+                options["tools"] = [{"name": n, "parameters": s} for n, s in self._schemas.items()]
+        else:
+            entry, thinking = (
+                self._entry(params, output.prompt_token_ids),
+                self._conventions.thinking,
+            )
+            held = calls_of(params) is not None
+            template = self._template(entry is not None, held or not is_constrained(params), held)
+            options["prefix"] = thinking.start if thinking and entry is Entry.OPEN else ""
+        start = functools.partial(tokenizer.get_response_parser, **options)
+        untyped, closer = (
+            (False, "") if own else (self._format.notation == "xml", self._format.closer)
+        )
+        return Reading(start, template, self._schemas, untyped, closer, prompt)
+
+    def _entry(self, params: SamplingParams, prompt: list[int]) -> Entry | None:
+        """Says how a reply comes to think. None means that it cannot."""
+        builder, format = self._conventions.rules_builder, self._conventions.thinking
+        if thinking := builder.thinking(params, prompt):
+            return thinking.entry
+        if format is None or is_constrained(params) or (self._calls and self._calls.required):
+            return None
+        return builder.reasoning.entry(format, prompt)
+
+    def _make_template(self, thinks: bool, calls: bool, held: bool) -> templates.Template | None:
+        thinking = self._conventions.thinking if thinks else None
+        format = self._format if calls and self._schemas else None
+        if not (thinking or format or self._between):
+            return None
+        return templates.response_template(thinking, format, self._between, held=held)
+
+
+def _as_read(params: ReplyParams) -> ReplyParams:
+    """Returns a copy for `parse` to hold, so that the params are not part of a cycle."""
+    copy = ReplyParams.__new__(ReplyParams)
+    vars(copy).update(vars(params))
+    return copy

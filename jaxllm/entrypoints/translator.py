@@ -1,0 +1,112 @@
+"""Turns a request in JSON into what one engine takes."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxllm.engine.input_processor import RawRequest
+from jaxllm.engine.llm_engine import LLMEngine
+from jaxllm.engine.text.prompts import Prompt
+from jaxllm.entrypoints import chat
+from jaxllm.entrypoints.asks import Ask, Json, sampling_params
+from jaxllm.entrypoints.messages import conversations_of
+from jaxllm.entrypoints.replies.conventions import Conventions, Replies
+from jaxllm.errors import invalid, unsupported
+from jaxllm.lora.request import LoRARequest
+from jaxllm.pooling_params import PoolingParams
+from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+
+# JSON cannot express these options, or cannot hold their results.
+_PYTHON_ONLY = {
+    *("output_kind", "logits_processors", "guided_decoding", "flat_logprobs"),
+    *("hidden_states", "prompt_hidden_states"),
+}
+_OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} - _PYTHON_ONLY
+
+
+class Translation(NamedTuple):
+    """Holds a raw request for each prompt of an `Ask`, and what they share."""
+
+    raw_requests: list[RawRequest]
+    tokenization: Json
+    replies: Replies | None  # It is set for a conversation.
+
+
+class Translator:
+    """Knows an engine's names, sampling defaults and chat template."""
+
+    def __init__(self, engine: LLMEngine, sampling: Mapping[str, Any]) -> None:
+        """`sampling` holds defaults that win over the model's own."""
+        self._engine, self._args = engine, engine._core.args
+        self._defaults = {**engine._core.generation.sampling, **sampling}
+        served = self._args.served_model_name or self._args.model
+        self.names = [served] if isinstance(served, str) else list(served)
+
+    def translate(
+        self,
+        ask: Ask,
+        name: str,
+        adapter: LoRARequest | None,
+        seed: int | None = None,
+        output_kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY,
+    ) -> Translation:
+        """Checks and converts a request. `name` begins each id, and `seed` is a default."""
+        params, replies = self._params(ask, seed, output_kind), None
+        prompts, tokenization = ask.prompts, ask.tokenization
+        if ask.messages is not None:
+            prompts, tokenization = [self._rendered(ask)], chat.tokenization(tokenization)
+            calls = ask.template.get("tools"), ask.tool_choice, ask.parallel_tool_calls
+            params = (replies := self._conventions.replies(*calls)).params(params)
+        raw_requests = [
+            RawRequest(
+                f"{name}-{n}" if n else name,
+                _salted(prompt, ask.cache_salt),
+                params,
+                adapter,
+                ask.priority,
+                index=n,
+            )
+            for n, prompt in enumerate(prompts)
+        ]
+        return Translation(raw_requests, tokenization, replies)
+
+    def _params(
+        self, ask: Ask, seed: int | None, output_kind: RequestOutputKind
+    ) -> SamplingParams | PoolingParams:
+        known = {"dimensions"} if ask.embeds else _OPTIONS
+        for name in sorted(ask.options.keys() - known):
+            raise unsupported(name, ask.options[name], "Remove it, or check its spelling.")
+        if ask.embeds:
+            return PoolingParams(task="embed", **ask.options)
+        if "generate" not in self._engine.get_supported_tasks():
+            raise ValueError("This model only pools. Use OpenAI's requests for /v1/embeddings.")
+        options: Json = {"seed": seed} | ({} if ask.messages is None else {"max_tokens": None})
+        options |= self._defaults | {k: v for k, v in ask.options.items() if (k, v) != ("seed", -1)}
+        return sampling_params(options, output_kind)
+
+    @functools.cached_property
+    def _renderer(self) -> chat.Renderer:
+        return chat.Renderer(self._engine.get_tokenizer(), self._args.chat_template)
+
+    @functools.cached_property
+    def _conventions(self) -> Conventions:
+        return Conventions(self._engine._core, self._args.chat_template)
+
+    def _rendered(self, ask: Ask) -> str:
+        if len(conversations_of(ask.messages)) != 1:
+            raise invalid("messages", ask.messages, "be a non-empty list of messages")
+        options = {"add_generation_prompt": True, "continue_final_message": False, **ask.template}
+        [prompt] = self._renderer.render([ask.messages], options)
+        if isinstance(prompt, Exception):
+            raise prompt
+        return prompt
+
+
+def _salted(prompt: Any, cache_salt: Any) -> Any:
+    if cache_salt is None:
+        return prompt
+    if not isinstance(prompt, Mapping):
+        parsed = Prompt.parse(prompt)
+        prompt = {"prompt": parsed.text, "prompt_token_ids": parsed.ids}
+    return {**prompt, "cache_salt": cache_salt}

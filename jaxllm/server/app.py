@@ -1,0 +1,74 @@
+"""Defines the server's routes, and the key that guards them."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from jaxllm.engine.llm_engine import LLMEngine
+from jaxllm.entrypoints.openai.bodies import INPUTS
+from jaxllm.server.errors import HttpError, json_response
+from jaxllm.server.exchange import Exchange, Service
+from jaxllm.server.metrics import exposition
+
+
+class _KeyGuard:
+    """Refuses each request that has none of the keys, before its body is read."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] != "/health":
+            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+            known = (secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys)
+            if not (scheme.lower() == "bearer" and any(known)):
+                message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
+                app = HttpError(401, message, "invalid_api_key").response()
+        await app(scope, receive, send)
+
+
+def build_app(engine: LLMEngine, service: Service, keys: Sequence[str]) -> FastAPI:
+    app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
+    names = service.translator.names
+
+    def route(url: str) -> Callable[[Request], Awaitable[Response]]:
+        async def exchange(request: Request) -> Response:
+            return Exchange(service, url)
+
+        return exchange
+
+    for url in INPUTS:
+        app.add_route(url, route(url), methods=["POST"])
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        common = {"object": "model", "created": started, "owned_by": "jaxllm"}
+        common["max_model_len"] = engine.model_config.max_model_len
+        parents = dict.fromkeys(names) | dict.fromkeys(service.adapters, names[0])
+        data = [{"id": name, **common, "parent": parent} for name, parent in parents.items()]
+        return json_response({"object": "list", "data": data})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=503 if engine._core.closed else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        found = await service.pump.call(engine.get_metrics)
+        return Response(exposition(found, names[0]), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        routes = f"POST {', '.join(INPUTS)}, and GET /v1/models, /health and /metrics"
+        return HttpError(error.status_code, f"{error.detail}. The routes are {routes}.").response()
+
+    if keys:
+        app.add_middleware(_KeyGuard, keys=keys)
+    return app

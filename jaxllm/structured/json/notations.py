@@ -1,0 +1,83 @@
+"""Writes a tool's arguments in the notations that some models use in place of JSON."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jaxllm.structured import regex, terms
+from jaxllm.structured.json.schema import TYPES, Node
+from jaxllm.structured.json.values import Style, Writer
+from jaxllm.structured.language import Language
+from jaxllm.structured.reply_formats import GEMMA_QUOTE
+from jaxllm.structured.terms import BLANK, Term, alt, lexeme, seq, text
+
+_WORD = "[A-Za-z0-9_]+"
+_CLOSE = "\n</parameter>"
+
+
+class GemmaWriter(Writer):
+    """Writes Gemma 4's notation: bare keys in alphabetical order, and strings with no escapes."""
+
+    def __init__(self, style: Style, language: Language) -> None:
+        super().__init__(style._replace(space=BLANK), language)
+
+    def _scalar(self, value: Any) -> Term:
+        is_text = isinstance(value, str)
+        return text(GEMMA_QUOTE + value + GEMMA_QUOTE) if is_text else super()._scalar(value)
+
+    def _string(self, contents: Term) -> Term:
+        return lexeme(seq(text(GEMMA_QUOTE), self._unreserved(contents), text(GEMMA_QUOTE)))
+
+    def _key(self, name: str) -> Term:
+        return lexeme(text(name) if re.fullmatch(_WORD, name) else self._scalar(name))
+
+    def _any_key(self, keys: Term) -> Term:
+        return lexeme(terms.meet((regex.full_match(_WORD), keys)))
+
+    def _ordered(self, names: Iterable[str]) -> Iterable[str]:
+        return sorted(names, key=str.lower)
+
+
+class XmlWriter(Writer):
+    """Writes Qwen's `<parameter=key>` tags. Each holds a string as it is, or other JSON."""
+
+    def __init__(self, style: Style, language: Language) -> None:
+        super().__init__(style._replace(reserved=(_CLOSE, "\n</tool_call>")), language)
+        self._json = Writer(style, language)
+        self._json.logic, self._comma = self.logic, BLANK
+
+    def root(self, node: Node) -> Term:
+        return alt(*map(self._object, list(self.logic.cases([node]))))
+
+    def value(self, nodes: Iterable[Node | None]) -> Term:
+        return self._json.value(nodes)
+
+    def finish(self) -> None:
+        self._json.finish()
+
+    def _bracketed(self, brackets: str, members: Term, may_be_empty: bool) -> Term:
+        return terms.optional(members) if may_be_empty else members
+
+    def _key(self, name: str) -> Term:
+        if re.search("[>\n]", name):
+            return terms.NOTHING
+        return lexeme(text(f"\n<parameter={name}>\n"))
+
+    def _any_key(self, keys: Term) -> Term:
+        words = terms.meet((regex.full_match(_WORD), keys))
+        return lexeme(seq(text("\n<parameter="), words, text(">\n")))
+
+    def _member(self, key: Term, nodes: Iterable[Node | None]) -> Term:
+        given = [node for node in nodes if node]
+        raw = self._strings(given)
+        options = [lexeme(seq(self._unreserved(raw), text(_CLOSE)))]
+        if terms.ANYTHING not in (raw.options if isinstance(raw, terms.Alt) else [raw]):
+            # Qwen's template prints booleans and nulls as Python does, so both spellings count.
+            listed = (value for case in self.logic.cases(given) for value in self._listed(case))
+            words = (text(str(v)) for v in list(listed) if v is None or isinstance(v, bool))
+            other = self.value([*given, Node("#", {"type": TYPES - {"string"}})])
+            options.append(seq(alt(other, lexeme(alt(*words))), lexeme(text(_CLOSE))))
+        return seq(key, alt(*options))
+
+
+WRITERS: dict[str, type[Writer]] = {"json": Writer, "gemma": GemmaWriter, "xml": XmlWriter}

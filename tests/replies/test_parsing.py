@@ -1,0 +1,177 @@
+"""Each family's replies, whole and in pieces."""
+
+import pytest
+
+from jaxllm import CompletionOutput, SamplingParams
+from jaxllm.entrypoints.replies.conventions import Conventions
+from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from tests.replies.support import CALLS, FAMILIES, ONE_CALL, TOOLS, USER, called, scripted, tool
+
+CALLERS = [name for name in FAMILIES if name != "plain"]
+ANSWER = "It is <b>mild</b>."
+
+
+def writing(llm, text, **options):
+    options = {"max_tokens": 400, **options}
+    return SamplingParams(temperature=0, logits_processors=[scripted(llm, text)], **options)
+
+
+def reply(llm, text, sampling=None, **options):
+    [output] = llm.chat(USER, writing(llm, text, **sampling or {}), use_tqdm=False, **options)
+    return output.outputs[0]
+
+
+def parts(sample):
+    return sample.reasoning, sample.content, called(sample.tool_calls), sample.parse_error
+
+
+def expected(name, calls):
+    reasoning = "Hm, so." if FAMILIES[name].thought else None
+    if calls:
+        return reasoning, "", CALLS[: 1 if name in ONE_CALL else 2], None
+    return reasoning, ANSWER, [], None
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.parametrize("choice", [None, "auto", "required"])
+def test_a_reply_in_the_familys_own_words_is_allowed_and_parsed(family, name, choice):
+    llm, words = family(name), FAMILIES[name]
+    for calls in [True] if choice == "required" else [True, False]:
+        text = words.thought + (words.calls if calls else words.answer)
+        sample = reply(llm, text, tools=TOOLS, tool_choice=choice)
+        assert parts(sample) == expected(name, calls) and sample.finish_reason == "stop"
+        tokenizer = llm.get_tokenizer()
+        assert sample.token_ids[:-1] == tokenizer.encode(text, add_special_tokens=False)
+        assert sample.text == tokenizer.decode(sample.token_ids, skip_special_tokens=True)
+        ids = [call["id"] for call in sample.tool_calls]
+        assert len(set(ids)) == len(ids) and all(len(i) == 9 and i.isalnum() for i in ids)
+
+
+def read(replies, params, output, pieces):
+    reader, found = replies.reader(params, output), []
+    for number, piece in enumerate(pieces, 1):
+        sample = CompletionOutput(
+            0, piece, [], finish_reason="stop" * (number == len(pieces)) or None
+        )
+        found.append(reader.read(sample))
+    reasoning, content = ("".join(each[n] for each in found) for n in (0, 1))
+    assert not any(each.tool_calls or each.error for each in found[:-1])
+    return reasoning or None, content, called(found[-1].tool_calls), found[-1].error
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.parametrize("choice", [None, "auto"])
+def test_every_split_of_the_text_gives_the_same_parts(family, name, choice):
+    llm, words = family(name), FAMILIES[name]
+    replies = Conventions(llm._core, None).replies(TOOLS, choice, True)
+    params = replies.params(SamplingParams(max_tokens=1))
+    [output] = llm.chat(USER, SamplingParams(max_tokens=1), use_tqdm=False, tools=TOOLS)
+    broken = words.thought + words.calls.replace("get_weather", "other")
+    cases = {
+        words.thought + words.calls: expected(name, True),
+        words.thought + words.answer: expected(name, False),
+        broken: read(replies, params, output, [broken]),
+    }
+    if name not in ONE_CALL:
+        cases[words.thought + "So: \n" + words.calls] = expected(name, True)[0], "So:", CALLS, None
+    assert "'other'" in cases[broken][3] and "São Paulo" in cases[broken][1]
+    for text, wanted in cases.items():
+        assert read(replies, params, output, [*text]) == wanted
+        for at in range(len(text) + 1):
+            assert read(replies, params, output, [text[:at], text[at:]]) == wanted, at
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gpt-oss", "ministral3"])
+@pytest.mark.parametrize("options", [{}, {"stop": "never"}, {"skip_special_tokens": False}])
+def test_deltas_carry_the_special_tokens_that_their_text_skips(family, name, options):
+    llm, words = family(name), FAMILIES[name]
+    replies = Conventions(llm._core, None).replies(TOOLS, "auto", True)
+    kind = RequestOutputKind.DELTA
+    params = replies.params(writing(llm, words.thought + words.calls, output_kind=kind, **options))
+    outputs = list(llm.stream("a</s>" + words.opening, params))
+    reader = replies.reader(params, outputs[0])
+    found = [reader.read(output.outputs[0]) for output in outputs]
+    assert "".join(each.reasoning for each in found) == "Hm, so."
+    assert sum(bool(each.reasoning) for each in found) > 2 and not any(f.content for f in found)
+    assert called(found[-1].tool_calls) == expected(name, True)[2]
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_a_call_that_is_cut_off_is_text_and_says_why(family, name):
+    llm, words = family(name), FAMILIES[name]
+    text = words.thought + words.calls
+    length = len(llm.get_tokenizer().encode(text[: text.index("days")], add_special_tokens=False))
+    sample = reply(llm, text, {"max_tokens": length}, tools=TOOLS)
+    assert sample.tool_calls == [] and "max_tokens" in sample.parse_error
+    assert "São Paulo 12" in sample.content and sample.reasoning == expected(name, True)[0]
+
+
+def test_what_counts_as_thinking_and_as_a_call(family):
+    llm, words = family("qwen3"), FAMILIES["qwen3"]
+    assert parts(reply(llm, " No <think>a</think>\n")) == (None, " No <think>a</think>\n", [], None)
+    assert parts(reply(llm, words.calls)) == (None, words.calls, [], None)  # There are no tools.
+    inside = f"<think>{words.calls}</think>Yes"
+    assert parts(reply(llm, inside, tools=TOOLS, tool_choice="auto")) == (
+        words.calls,
+        "Yes",
+        [],
+        None,
+    )
+    assert parts(reply(llm, "<think>Hm, so.", {"stop": ", "})) == ("Hm", "", [], None)
+    [output] = llm.generate("a", SamplingParams(max_tokens=1), use_tqdm=False)
+    assert output.outputs[0].content is None
+    # A marker in a user's message opens nothing.
+    [output] = llm.chat([{"role": "user", "content": "<think>"}], writing(llm, "Yes"), False)
+    assert output.outputs[0].content == "Yes"
+    llm.enqueue_chat(
+        USER, writing(llm, words.thought + words.calls), tools=TOOLS, tool_choice="now"
+    )
+    [output] = llm.wait_for_completion(use_tqdm=False)
+    assert parts(output.outputs[0]) == ("Hm, so.", "", [("now", {})], None)
+
+
+def test_a_constraint_that_does_not_wait_for_the_thinking_gives_content(family):
+    spec = {"structured_outputs": StructuredOutputsParams(choice=["yes"])}
+    assert parts(reply(family("qwen3.5"), "Hm</think>yes", spec)) == (None, "yes", [], None)
+    waiting = family("qwen3.5", reasoning_parser="qwen3", tool_call_parser="qwen3_coder")
+    assert parts(reply(waiting, "Hm</think>yes", spec)) == ("Hm", "yes", [], None)
+
+
+def test_tagged_arguments_get_the_types_that_the_schema_allows(family):
+    cases = {
+        "text": ({"type": "string"}, "12", "12"),
+        "lines": ({"type": "string"}, "  a\n", "  a\n"),
+        "maybe": ({"type": ["string", "null"]}, "None", None),
+        "flag": ({"type": "boolean"}, "True", True),
+        "listed": ({"enum": ["1", 2]}, "1", "1"),
+        "named": ({"$ref": "#/$defs/pair"}, "[1, 2]", [1, 2]),
+        "any": ({}, "NaN", "NaN"),
+    }
+    schema = {"properties": {key: case[0] for key, case in cases.items()}}
+    tools = [tool("f", schema | {"$defs": {"pair": {"type": "array"}}})]
+    tags = "".join(f"<parameter={key}>\n{case[1]}\n</parameter>\n" for key, case in cases.items())
+    text = f"</think><tool_call>\n<function=f>\n{tags}</function>\n</tool_call>"
+    for choice in None, "required":
+        sample = reply(family("qwen3.5"), text, tools=tools, tool_choice=choice)
+        assert called(sample.tool_calls) == [("f", {key: case[2] for key, case in cases.items()})]
+
+
+def test_a_checkpoints_own_template_is_used(family):
+    function = {"name": "{name}", "arguments": "{content}"}
+    fields = {
+        "thinking": {"open": "((", "close": "))"},
+        "content": {},
+        "tool_calls": {
+            "open_pattern": r"@(?P<name>\w+)", "close": ";", "content": "kv-lines", "repeats": True,
+            "transform": {"type": "function", "function": function},
+        },
+    }  # fmt: skip
+    llm = family("plain", response_template={"start_anchor": "</s>", "fields": fields})
+    sample = reply(llm, "((Hm))So @get_weather\ncity: Lima\ndays: 2;", tools=TOOLS)
+    assert parts(sample) == ("Hm", "So", [("get_weather", {"city": "Lima", "days": 2})], None)
+
+
+def test_an_earlier_replys_reasoning_reaches_the_template(family):
+    turns = [*USER, {"role": "assistant", "reasoning": "Hm.", "content": "b"}, *USER]
+    [output] = family("qwen3").chat(turns, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert output.prompt == "a</s>Hm.b</s>a</s>"

@@ -1,0 +1,32 @@
+import http.client
+import json
+import time
+from urllib.parse import urlsplit
+
+import openai
+
+
+def client_of(server, key="none"):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
+
+
+def begin(url, path, body=None, headers=None, method=None):
+    """Sends a request, and returns the connection."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
+    connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+    return connection
+
+
+def fetch(url, path, body=None, **options):
+    """Returns a response's status, and its JSON or its text."""
+    response = begin(url, path, body, **options).getresponse()
+    is_json = response.getheader("content-type") == "application/json"
+    return response.status, json.load(response) if is_json else response.read().decode()
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
