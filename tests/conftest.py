@@ -43,6 +43,8 @@ LONGEST = (
     "tests/models/",
     "tests/training/",
     "tests/structured/",
+    "tests/replies/",
+    "tests/server/",
 )
 
 

@@ -100,3 +100,9 @@ def test_the_speculation_benchmark_compares_rates_and_tokens():
 @pytest.mark.slow
 def test_the_steering_benchmark_has_both_peers():
     assert output_of("benchmarks.steering", "--rounds=1").count("steered / ") == 2
+
+
+@pytest.mark.slow
+def test_the_server_benchmark_compares_rates_and_soaks():
+    assert "/ offline" in output_of("benchmarks.server", "rate", "--requests=2", "--rounds=1")
+    assert "0 requests and 0 pages" in output_of("benchmarks.server", "soak", "--requests=200")

@@ -46,6 +46,7 @@ def commands(page):
 )
 def test_the_examples_run(page, tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0"}
+    env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy"), "127.0.0.1"]))
     env |= {"JAX_NUM_CPU_DEVICES": "3"} if page.name == "scaling.md" else {}
     script = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
     (tmp_path / "in.jsonl").write_text("".join(blocks(page, "jsonl")))

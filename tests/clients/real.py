@@ -8,6 +8,8 @@ import pydantic
 import pytest
 
 import jaxllm.compat
+from jaxllm import LLM
+from jaxllm.server import serve
 from tests.support import COUNT, GPT2, SMOL
 
 CAPITALS = {
@@ -45,10 +47,11 @@ TASKS = {
 }
 
 
-def evaluated(folder, backend, model_args):
+def evaluated(folder, backend, model_args, loads=True):
     launcher = ["jaxllm.compat"] if backend == "vllm" else []
     command = [sys.executable, "-m", *launcher, "lm_eval", "--model", backend, "--device", "cpu"]
-    command += ["--model_args", f"pretrained={GPT2},dtype=float32,{model_args}", "--log_samples"]
+    model = f"pretrained={GPT2},dtype=float32" if loads else f"model={GPT2}"
+    command += ["--model_args", f"{model},{model_args}", "--log_samples"]
     command += ["--include_path", folder, "--tasks", ",".join(TASKS), "--batch_size", "16"]
     subprocess.run([*command, "--output_path", folder / backend], check=True)
     [results] = (folder / backend).rglob("results_*.json")
@@ -59,7 +62,7 @@ def evaluated(folder, backend, model_args):
     return json.loads(results.read_text())["results"], responses
 
 
-def test_lm_eval_gives_the_scores_of_its_hf_backend(tmp_path):
+def test_lm_eval_gives_the_scores_of_its_hf_backend(tmp_path, monkeypatch):
     rows = [
         {
             "land": land,
@@ -74,8 +77,15 @@ def test_lm_eval_gives_the_scores_of_its_hf_backend(tmp_path):
     for name, task in TASKS.items():
         data = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(task | data))
-    expected, their_responses = evaluated(tmp_path, "hf", "max_length=1024")
-    found, our_responses = evaluated(tmp_path, "vllm", "max_model_len=1024")
+    reference = evaluated(tmp_path, "hf", "max_length=1024")
+    assert_same_scores(*evaluated(tmp_path, "vllm", "max_model_len=1024"), *reference)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with LLM(GPT2, dtype="float32") as llm, serve(llm, port=0) as server:
+        options = f"base_url={server.url}/v1/completions,max_length=1024,num_concurrent=4"
+        assert_same_scores(*evaluated(tmp_path, "local-completions", options, False), *reference)
+
+
+def assert_same_scores(found, our_responses, expected, their_responses):
     for name, task in TASKS.items():
         for metric in (f"{entry['metric']},none" for entry in task["metric_list"]):
             assert found[name][metric] == pytest.approx(expected[name][metric], rel=1e-4)
