@@ -57,7 +57,7 @@ def rate(requests: int, rounds: int) -> None:
 
 async def _mixed_load(port: int, options: list[dict[str, Any]]) -> dict[int, list[str]]:
     """Returns the texts of each good request that stayed to its end."""
-    texts, counts, work = {}, collections.Counter[str](), enumerate(options)
+    texts, counts, work = dict[int, list[str]](), collections.Counter[str](), enumerate(options)
 
     async def client(rng: random.Random) -> None:
         for number, each in work:
@@ -108,9 +108,7 @@ def soak(requests: int) -> None:
     outputs = llm.generate(prompts, [SamplingParams(**options[n]) for n in texts], use_tqdm=False)  # type: ignore[arg-type]
     wanted = ([sample.text for sample in output.outputs] for output in outputs)
     same = sum(a == b for a, b in zip(texts.values(), wanted, strict=True))
-    print(
-        f"{same} of {len(texts)} equal the offline outputs, after {scheduler.preemptions} preemptions."
-    )
+    print(f"{same} of {len(texts)} equal the offline outputs; {scheduler.preemptions} preemptions.")
     if leaked or same < len(texts):
         raise SystemExit(1)
 
