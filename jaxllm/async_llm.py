@@ -182,13 +182,8 @@ class AsyncLLM:
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Pauses the engine, and from level 1 frees its device memory. See `LLM.sleep`."""
-
-        def sleep() -> None:
-            if mode == "wait":
-                self._pump.finish_requests()  # Readers go on getting outputs meanwhile.
-            self._engine.sleep(level, mode)
-
-        await self._pump.call(sleep)
+        async with self._pump.drained() if mode == "wait" else contextlib.nullcontext():
+            await self._pump.call(self._engine.sleep, level, mode)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
         return await self._pump.call(self._engine.wake_up, tags)

@@ -62,6 +62,9 @@ class SamplingMask:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SamplingMask) and self.token_ids == other.token_ids
 
+    def __repr__(self) -> str:
+        return f"SamplingMask(<{len(self._candidates)} positions>)"
+
     __hash__ = None  # type: ignore[assignment]
 
 

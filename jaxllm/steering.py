@@ -86,4 +86,9 @@ def as_steering_vectors(given: Any) -> list[SteeringVector]:
     listed = as_list("steering_vectors", [given] if one else given)
     if not all(isinstance(each, SteeringVector | Mapping) for each in listed):
         raise invalid("steering_vectors", given, "hold SteeringVector(layer, vector) objects")
+    names = [field.name for field in dataclasses.fields(SteeringVector)]
+    for keys in (each.keys() for each in listed if isinstance(each, Mapping)):
+        if not {"layer", "vector"} <= keys <= {*names}:
+            rule = f"have the keys layer and vector, and none but {names}"
+            raise invalid("steering_vectors", [*keys], rule)
     return [SteeringVector(**each) if isinstance(each, Mapping) else each for each in listed]

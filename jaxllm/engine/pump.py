@@ -37,6 +37,7 @@ class Pump:
         self._commands = collections.deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
+        self._drains: set[object] = set()
         self.stopped = False
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -47,6 +48,8 @@ class Pump:
     async def requests(self, prepare: Prepare) -> AsyncIterator[Mailbox]:
         """Adds all the requests or none. Leaving the block aborts those that are unfinished."""
         mailbox = Mailbox()
+        while self._drains:
+            await asyncio.sleep(_PAUSE_POLL_SECONDS)
         try:
             await self.call(self._core.lock.run, self._add, prepare, mailbox)
             yield mailbox
@@ -54,10 +57,16 @@ class Pump:
             with contextlib.suppress(RuntimeError):  # A pump that has stopped has no requests.
                 self._submit(lambda: self._withdraw(mailbox))
 
-    def finish_requests(self) -> None:
-        """Steps until its requests have finished. Call this through `call`."""
-        while self._mailboxes and not (self.stopped or self._is_paused()):
-            self._advance()
+    @contextlib.asynccontextmanager
+    async def drained(self) -> AsyncIterator[None]:
+        """Waits until its requests have finished. New ones wait until the block is left."""
+        self._drains.add(token := object())
+        try:
+            while await self.call(lambda: self._mailboxes and not self._is_paused()):
+                await asyncio.sleep(_PAUSE_POLL_SECONDS)
+            yield
+        finally:
+            self._drains.discard(token)
 
     def stop(self) -> None:
         """Fails its unfinished requests, and waits for the step that is running."""

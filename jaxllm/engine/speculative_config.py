@@ -25,10 +25,8 @@ _MODEL_KEYS = {
     "max_model_len": "max_model_len",
     "draft_tensor_parallel_size": "tensor_parallel_size",
 }
-_OWN_KEYS = (
-    *("method", "num_speculative_tokens", "num_speculative_tokens_per_batch_size"),
-    *("prompt_lookup_min", "prompt_lookup_max"),
-)
+_COMMON_KEYS = "method", "num_speculative_tokens", "num_speculative_tokens_per_batch_size"
+_KEYS_OF = {"ngram": ("prompt_lookup_min", "prompt_lookup_max"), "draft_model": _MODEL_KEYS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +85,8 @@ def _checked(fields: dict[str, Any]) -> SpeculativeConfig:
         raise invalid(name, triples, "hold triples of (fewest sequences, most, tokens)")
     for number in (number for each in triples for number in each):
         check_integer(name, number, 0)
-    if others := sorted(map(str, fields.keys() - {*_OWN_KEYS, *_MODEL_KEYS})):
+    used = {*_COMMON_KEYS, *_KEYS_OF.get(method, ()), *["model"] * (str(model) in _METHODS)}
+    if others := sorted(map(str, fields.keys() - used)):
         logger.warning("These keys of speculative_config have no effect: %s", ", ".join(others))
     return SpeculativeConfig(
         method,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxllm._checks import check_switch
 from jaxllm.engine.text.tokenizer import template_text
-from jaxllm.entrypoints.messages import Turn, conversations_of, tools_of, turns_of
+from jaxllm.entrypoints.messages import Turn, conversations_of, openai_call, tools_of, turns_of
 from jaxllm.errors import VLLMValidationError, invalid
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,14 @@ class _Form(NamedTuple):
 
     in_parts: frozenset[str] = frozenset()  # The roles whose content is a list of parts.
     developer_as_system: bool = False
+    arguments_as_text: bool = False  # DeepSeek's templates take a call's arguments only so.
 
     def message(self, turn: Turn) -> Turn:
         """Returns a turn as the message that the template receives in this form."""
         texts, role = turn["content"], turn["role"]
         parts = [{"type": "text", "text": text} for text in texts]
+        if self.arguments_as_text and "tool_calls" in turn:
+            turn = turn | {"tool_calls": list(map(openai_call, turn["tool_calls"]))}
         return turn | {
             "role": "system" if self.developer_as_system and role == "developer" else role,
             "content": parts if role in self.in_parts else "\n".join(texts),
@@ -78,6 +81,7 @@ class Renderer:
                 if (shape := (given, *map(_shape, turns))) not in self._forms:
                     if len(self._forms) >= _MAX_CACHED_SHAPES:
                         self._forms.clear()
+                        self._warned.clear()
                     self._forms[shape] = self._best_form(turns, options)
                 prompts.append(self._apply(self._forms[shape], turns, options))
             except Exception as error:  # A template can raise anything.
@@ -122,6 +126,8 @@ class Renderer:
                 )
                 some = roles & dropped
                 forms += _Form(some, renamed), _Form(roles, renamed)
+        if any("tool_calls" in turn for turn in turns) and all(lost(f) is None for f in forms):
+            forms += [form._replace(arguments_as_text=True) for form in forms]
         working = [form for form in forms if lost(form) is not None]
         best = min(working, key=lambda form: len(lost(form) or ()), default=forms[0])
         self._warn([what for _, what in lost(best) or ()] + self._unread(turns, options))

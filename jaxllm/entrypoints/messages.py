@@ -40,6 +40,12 @@ def tools_of(tools: Any) -> Any:
     return _unpadded(tools) or None
 
 
+def openai_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool call with its arguments as JSON text."""
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
 def _unpadded(value: Any) -> Any:
     """Copies a container as lists and dicts, without the nulls that Arrow pads dicts with."""
     # pandas holds each of Arrow's lists as an array.

@@ -55,8 +55,8 @@ class Library:
                 f"not be that of another adapter, {self._origins[number]}, unless load_inplace=True"
             )
             raise invalid("lora_int_id", number, rule)
-        if known and adapter == known:
-            adapter = known  # The host then holds only one copy.
+        if (earlier := self._alive.get(number)) and adapter == earlier:
+            adapter = earlier  # The host then holds only one copy.
         self._kept[number] = self._alive[number] = adapter
         self._origins[number], self._read_from[number] = origin, request
         self._kept.move_to_end(number)

@@ -228,10 +228,22 @@ class WeightStore:
         for path, array in _paths(tree):
             if path not in leaves:
                 raise _bad(path, "is no weight of this model. Give one like llm.model")
-            check_floats(path, array)
-            _check_shape(path, array, self._types[leaves[path]].shape)
+            if is_packed(array):
+                self._check_packed(path, array, leaves[path])
+            else:
+                check_floats(path, array)
+                _check_shape(path, array, self._types[leaves[path]].shape)
             update[leaves[path]] = array
         return update
+
+    def _check_packed(self, path: str, weight: Any, leaf: int) -> None:
+        """Accepts a quantised weight that this engine, or one like it, has lent."""
+
+        def layout(tree: Any) -> Any:
+            return jax.tree.structure(tree), [(a.shape, a.dtype) for a in jax.tree.leaves(tree)]
+
+        if not self.placement.is_single or layout(weight) != layout(self._types[leaf]):
+            raise _bad(path, "is quantised otherwise than the engine's. Give unquantised tensors")
 
     def _by_name(self, tensors: Mapping[str, Any]) -> Update:
         update: Update = {}
@@ -340,7 +352,7 @@ def _gone(array: Any) -> bool:
 
 def _paths(tree: Any) -> Iterator[tuple[str, Any]]:
     """Yields each leaf with its dotted path, alike for a module, an `nnx.State` or nested dicts."""
-    for keys, leaf in jax.tree.leaves_with_path(tree):
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_packed):
         yield jax.tree_util.keystr(keys, simple=True, separator=".").removesuffix(".value"), leaf
 
 

@@ -35,7 +35,7 @@ class _KeyGuard:
 
 
 def build_app(engine: LLMEngine, service: Service, keys: Sequence[str]) -> FastAPI:
-    app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
     names = service.translator.names
 
     def route(url: str) -> Callable[[Request], Awaitable[Response]]:
@@ -47,13 +47,18 @@ def build_app(engine: LLMEngine, service: Service, keys: Sequence[str]) -> FastA
     for url in INPUTS:
         app.add_route(url, route(url), methods=["POST"])
 
+    common = {"object": "model", "created": int(time.time()), "owned_by": "jaxllm"}
+    common["max_model_len"] = engine.model_config.max_model_len
+    parents = dict.fromkeys(names) | dict.fromkeys(service.adapters, names[0])
+    cards = {name: {"id": name, **common, "parent": parent} for name, parent in parents.items()}
+
     @app.get("/v1/models")
     async def models() -> Response:
-        common = {"object": "model", "created": started, "owned_by": "jaxllm"}
-        common["max_model_len"] = engine.model_config.max_model_len
-        parents = dict.fromkeys(names) | dict.fromkeys(service.adapters, names[0])
-        data = [{"id": name, **common, "parent": parent} for name, parent in parents.items()]
-        return json_response({"object": "list", "data": data})
+        return json_response({"object": "list", "data": list(cards.values())})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(cards[name]) if name in cards else service.no_model(name).response()
 
     @app.get("/health")
     async def health() -> Response:

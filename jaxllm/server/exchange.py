@@ -57,10 +57,14 @@ class Service:
     def model_of(self, ask: Ask) -> tuple[str, LoRARequest | None]:
         """Returns the name of the model to answer with, and its adapter if it is one."""
         name = ask.adapter or ask.model or self.translator.names[0]
-        if name not in (names := [*self.translator.names, *self.adapters]):
-            message = f"There is no model {name!r:.200}. The models are {names}."
-            raise HttpError(404, message, "model_not_found", "model")
+        if name not in [*self.translator.names, *self.adapters]:
+            raise self.no_model(name)
         return name, self.adapters.get(name)
+
+    def no_model(self, name: Any) -> HttpError:
+        names = [*self.translator.names, *self.adapters]
+        message = f"There is no model {name!r:.200}. The models are {names}."
+        return HttpError(404, message, "model_not_found", "model")
 
 
 class Exchange(HttpResponse):

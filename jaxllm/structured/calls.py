@@ -1,6 +1,7 @@
 """Writes the replies that may hold tool calls as a term."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from jaxllm.structured import regex, terms
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.reply_formats import CALL_FORMATS, CallFormat, Calls
 from jaxllm.structured.terms import ANYTHING, BLANK, Rule, Term, alt, lexeme, repeat, seq, text
+
+logger = logging.getLogger(__name__)
 
 SPACE = regex.full_match("[ \n]{0,4}")  # Models leave a blank line after their thinking.
 
@@ -30,7 +33,12 @@ def reply_term(calls: Calls, arguments: Callable[[Any], Term], answer: Term | No
         try:
             written = arguments(schema)
         except Refusal as error:
-            raise Refusal(f"In the tool {name!r}: {error}") from None
+            if name not in calls.lenient:
+                raise Refusal(f"In the tool {name!r}: {error}") from None
+            logger.warning(
+                "Calls of %r are held to no schema, and may not suit it. %s", name, error
+            )
+            written = arguments({"type": "object"})
         options.append(seq(_piece(format.head.replace("NAME", re.escape(name))), written))
     call = Rule(seq(alt(*options), _piece(format.tail))) if options else terms.NOTHING
     more = BLANK

@@ -169,13 +169,13 @@ class Compiler:
             if has_gbnf and recursive and recursion.is_left_recursive(term, language):
                 term = None
         speller = self._speller(key.allowed, key.stops)
-        has_prose = key.kind == _PROSE
+        has_prose = key.kind == _PROSE and not (key.calls and key.calls.required)
         return Constraint(term, language, start, self._vocabulary, speller, self._masks, has_prose)
 
     def _read_reply(self, key: _Key, allowed: Calls, language: Language) -> Term:
         """Translates a reply that may call tools into a term."""
         format, answer = CALL_FORMATS[allowed.format], None
-        style = values.Style(_whitespace(key.space), False, format.reserved)
+        style = values.Style(_whitespace(key.space), False, format.reserved, arguments=True)
 
         def arguments(schema: Any) -> Term:
             term = values.translate(schema, style, language, notations.WRITERS[format.notation])

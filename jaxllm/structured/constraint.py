@@ -53,7 +53,8 @@ class Constraint:
         cache: MaskCache,
         has_prose: bool = False,
     ) -> None:
-        self.has_prose = has_prose  # Wherever it may end, no room is kept for what may follow.
+        # Whether it is prose, with tool calls that may follow. No room is kept for those.
+        self.has_prose = has_prose
         self.term, self.language, self.start = term, language, start
         self.vocabulary, self.speller = vocabulary, speller
         parts = [] if term is None else terms.walk(term)

@@ -32,6 +32,9 @@ class Place(NamedTuple):
     # The shares of later values, fixed when the current free text first came near the limit.
     shares: Shares | None = None
     forced: Tokens = ()  # The rest of a marker that opens or closes the thinking.
+    may_think: bool = (
+        False  # Whether the model may yet begin to, as it has written only white space.
+    )
 
 
 class Guide:
@@ -75,6 +78,7 @@ class Guide:
             shares = Shares.of(self._room, budget - max(markers, len(thinking.end)))
             self._answer_tokens = shares.tokens(self._room)
         self.place = Place(term, closing, answer_start=None if thinks else 0, forced=forced)
+        self.place = self._first = self.place._replace(may_think=bool(thinking and not thinks))
 
     @property
     def thinking(self) -> bool:
@@ -92,18 +96,17 @@ class Guide:
             is_free = not (place.forced or place.refused)
             return (np.full_like(only, 0xFF), True) if is_free else (only, False)
         mask, ends = self._offer_answer(output, left)
-        if (start := self._start_of_thinking(left)) is not None:
+        if (start := self._start_of_thinking()) is not None:
             only = masks.shared_mask_of(frozenset({start}), size)
             mask = mask & ~only if start in place.refused else mask | only
         return mask, ends
 
-    def _start_of_thinking(self, left: int) -> int | None:
+    def _start_of_thinking(self) -> int | None:
         """Returns the token with which the model may choose to think here, if there is one."""
-        may_think = self._thinking and self._thinking.entry is Entry.OPTIONAL
-        return self._thinking.start[0] if may_think and left == self._budget else None  # type: ignore[union-attr]
+        return self._thinking.start[0] if self._thinking and self.place.may_think else None
 
     def _offer_answer(self, output: list[int], left: int) -> tuple[Mask, bool]:
-        constraint, (state, closing, refused, steered, _, shares, _) = self.constraint, self.place
+        constraint, (state, closing, refused, steered, _, shares, *_) = self.constraint, self.place
         size = constraint.vocabulary.size
         if state is None:
             mask = self._ask_backend(output)
@@ -121,13 +124,15 @@ class Guide:
 
     def take(self, token: int, left: int) -> bool:
         """Advances by a sampled text token, or returns False if the token is refused."""
-        if self.thinking or token == self._start_of_thinking(left):
+        if self.thinking or token == self._start_of_thinking():
             return self._take_thought(token, left)
+        may_think = self.place.may_think and self.constraint.vocabulary.pieces[token].isspace()
         if self.place.state is None:
+            self.place = self.place._replace(may_think=may_think)
             return True
         try:
             if place := self._after(token, left):
-                self.place = place
+                self.place = place._replace(may_think=True) if may_think else place
             else:
                 self._refuse(token, self.place.steered or self._lacks_only_room(token, left))
         except RecursionError:
@@ -155,7 +160,7 @@ class Guide:
     def accepts(self, output: list[int], dropped: int) -> bool:
         """Returns whether the answer conforms without its last `dropped` characters."""
         if self.thinking:
-            return False
+            return self.constraint.has_prose
         transcript = Transcript(self.constraint.vocabulary, skip_special=False)
         answer = transcript.extend(output[self.place.answer_start :])
         return dropped <= len(answer) and self.constraint.accepts(answer[: len(answer) - dropped])
@@ -175,6 +180,7 @@ class Guide:
         else:
             forced = () if self.thinking else start[1:]
             room = left - 1 - len(forced) - len(end)
+            place = place if self.thinking else self._first._replace(may_think=False)
             if place.closing is not None and room < max(len(place.closing), self._answer_tokens):
                 self._refuse(token, steered=True)
                 return False
@@ -183,7 +189,7 @@ class Guide:
 
     def _after(self, token: int, left: int) -> Place | None:
         """Returns the position after a token, or None if the token must be refused."""
-        constraint, (before, planned, _, steered, answer_start, shares, _) = (
+        constraint, (before, planned, _, steered, answer_start, shares, *_) = (
             self.constraint,
             self.place,
         )

@@ -81,7 +81,13 @@ class Reasoning:
             raise invalid("enable_in_reasoning", True, "be False to use thinking_token_budget")
 
     def thinking(
-        self, prompt: Sequence[int], budget: int | None, *, constrained: bool, calls: bool
+        self,
+        prompt: Sequence[int],
+        budget: int | None,
+        *,
+        constrained: bool,
+        calls: bool,
+        chat: bool,
     ) -> Thinking | None:
         """Returns the thinking that a constraint or a budget must follow, if any.
 
@@ -92,18 +98,21 @@ class Reasoning:
             return None
         # With this parser, a constraint waits for `</think>` even if nothing opens the thinking.
         assumed = bool(waits) and not calls and self._parser == "qwen3"
-        if (entry := self.entry(format, prompt, assumed=assumed)) is None:
+        if (entry := self.entry(format, prompt, assumed=assumed, chat=chat)) is None:
             return None
         end = format.end + format.bridge + ("" if calls else format.answer)
         return Thinking(entry, self._tokens(format.start), self._tokens(end), budget)
 
     def entry(
-        self, format: ThinkingFormat, prompt: Sequence[int], *, assumed: bool = False
+        self, format: ThinkingFormat, prompt: Sequence[int], *, chat: bool, assumed: bool = False
     ) -> Entry | None:
         """Says how a prompt's outputs come to think. None means that its last turn has done so."""
         edges = (n + 1 for n in reversed(range(len(prompt))) if prompt[n] in self._boundaries)
-        turn = self._backend.decode(list(prompt[next(edges, 0) :]), False)
-        opened, closed = turn.rfind(format.start), turn.rfind(format.answer or format.end)
+        turn = self._backend.decode(list(prompt[(edge := next(edges, 0)) :]), False)
+        markers = format.start.strip(), format.answer or format.end
+        if chat and edge <= 1 and not turn.rstrip().endswith(markers):
+            turn = ""  # The template marks no turns, so any marker is in a user's text.
+        opened, closed = map(turn.rfind, markers)
         if max(opened, closed) >= 0:
             return Entry.OPEN if opened > closed else None
         if assumed or self._parser == "deepseek_r1":

@@ -204,3 +204,5 @@ class Calls:
     tools: str  # A JSON object of each tool's schema by its name. It is empty if none may be made.
     required: bool
     parallel: bool
+    # These tools take any object if their schema cannot be enforced, as they may never be called.
+    lenient: frozenset[str] = frozenset()

@@ -120,6 +120,20 @@ def test_sleep_in_each_mode(pair, mode):
     assert sample.token_ids == wanted[: len(sample.token_ids)]
 
 
+def test_a_straggler_can_be_aborted_while_a_pause_waits_for_it(pair, monkeypatch):
+    llm, engine = pair
+    monkeypatch.setattr(llm._core, "step", lambda: None)  # So the request never ends by itself.
+
+    async def main():
+        task = asyncio.ensure_future(last(engine.generate([3], greedy(9), "a")))
+        await until(lambda: llm._core.requests)
+        await asyncio.gather(engine.pause_generation(mode="wait"), engine.abort("a"))
+        assert await engine.is_paused() and await engine.wake_up()
+        return (await task).outputs[0].finish_reason
+
+    assert asyncio.run(main()) == "abort"
+
+
 def test_a_failed_step_fails_its_requests_and_spares_later_ones(pair, monkeypatch):
     llm, engine = pair
 

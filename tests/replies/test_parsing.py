@@ -175,3 +175,16 @@ def test_an_earlier_replys_reasoning_reaches_the_template(family):
     turns = [*USER, {"role": "assistant", "reasoning": "Hm.", "content": "b"}, *USER]
     [output] = family("qwen3").chat(turns, SamplingParams(max_tokens=1), use_tqdm=False)
     assert output.prompt == "a</s>Hm.b</s>a</s>"
+
+
+def test_a_template_that_marks_no_turns_and_takes_arguments_as_text(family):
+    llm = family("qwen3")
+    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    template += "{{ c.function.name + c.function.arguments }}{% endfor %}{% endfor %} So:"
+    call = {"function": {"name": "f", "arguments": {"é": 1}}}
+    turns = [
+        {"role": "user", "content": "No <think> "},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    [output] = llm.chat(turns, writing(llm, "Yes"), False, chat_template=template)
+    assert (output.prompt, output.outputs[0].content) == ('No <think> f{"é": 1} So:', "Yes")

@@ -116,8 +116,26 @@ def test_auto_with_a_constraint_gives_a_call_or_a_conforming_answer(family):
         sampling = spec | {"logits_processors": [scripted(llm, words.thought + text)]}
         [sample] = replies(llm, sampling, tools=TOOLS, tool_choice="auto")
         assert (sample.content.strip(), len(sample.tool_calls)) == (content, calls)
-    with pytest.raises(VLLMValidationError, match="'auto' or 'none' with a constraint"):
-        replies(llm, spec, tools=TOOLS, tool_choice="required")
+    assert replies(llm, spec, tools=TOOLS, tool_choice="required")[0].tool_calls
+
+
+def test_a_constraint_keeps_what_the_model_meant(family, caplog):
+    keys = {"a": {"type": "integer"}, "b": {"type": "object", "properties": {}}}
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tools, llm = [tool("f", {"properties": keys}), tool("g", unique)], family("qwen3")
+    wanted = [("f", {"b": {"x": 1}, "a": 2}), ("g", {"a": ["x"]})]
+    calls = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in wanted)
+    text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+    def reply(text, **sampling):
+        sampling |= {"n": 1, "logits_processors": [scripted(llm, text)]}
+        return replies(llm, sampling, tools=tools, tool_choice="auto")[0]
+
+    sample = reply(f"\n<think>Use <tool_call>.</think>{text}")
+    assert (sample.reasoning, called(sample.tool_calls)) == ("Use <tool_call>.", wanted)
+    assert caplog.text.count("Calls of 'g' are held to no schema") == 1
+    assert "inside its reasoning" in reply(f"<think>{text}</think>").parse_error
+    assert reply("<think>a STOP b", stop="STOP").reasoning == "a"
 
 
 def test_drafts_change_no_call(family):
@@ -150,7 +168,7 @@ def test_a_python_function_is_a_tool(family):
         (TOOLS * 2, "auto", "a name of its own"),
         ([tool("a b")], "auto", "names of letters"),
         ([tool("f", {"type": "string"})], "auto", "of the type 'object'"),
-        ([tool("f", {"unevaluatedProperties": False})], "auto", "'f'.*unevaluatedProperties"),
+        ([tool("f", {"unevaluatedProperties": False})], "f", "'f'.*unevaluatedProperties"),
     ],
 )
 def test_bad_tools_are_named(family, tools, choice, cause):

@@ -152,6 +152,7 @@ def test_adapters_are_models(dummy_folder):
         client = client_of(server)
         parents = {model.id: model.parent for model in client.models.list()}
         assert parents == {"base": None, "b": None, adapter.name: "base"}
+        assert client.models.retrieve(adapter.name).parent == "base"
         found = [
             client.completions.create(model=name, prompt=[5, 6], temperature=0, logprobs=0)
             for name in ("b", adapter.name)

@@ -99,6 +99,18 @@ def test_gradients_pass_through_weights_that_were_rounded_on_loading(
     assert_gradients_are_pefts(llm, rounded, tmp_path, tolerance=5e-3)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_quantised_engine_takes_its_model_back_after_sleep(dummy, quantization):
+    llm, params = dummy(quantization=quantization), greedy(5, logprobs=0)
+    before, model = run(llm, [[3, 4]], params)[0].outputs, llm.model
+    llm.sleep(level=2)
+    llm.update_weights(model)
+    llm.wake_up()
+    assert run(llm, [[3, 4]], params)[0].outputs == before
+    with pytest.raises(ValueError, match="quantised otherwise"):
+        dummy().update_weights(model)
+
+
 def test_a_trained_adapter_generates_without_compiling_and_exports_to_peft(engine, tmp_path):
     import peft
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.requests.replies import calls_of, is_constrained, thinking_budget
+from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained, thinking_budget
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
@@ -41,7 +41,9 @@ class RulesBuilder:
     def thinking(self, params: SamplingParams, prompt: list[int]) -> Thinking | None:
         """Returns the thinking that these params' rules follow after a prompt, if any."""
         held = {"constrained": is_constrained(params), "calls": bool(calls_of(params))}
-        return self.reasoning.thinking(prompt, thinking_budget(params), **held)
+        return self.reasoning.thinking(
+            prompt, thinking_budget(params), chat=isinstance(params, ReplyParams), **held
+        )
 
     def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
         """Returns the rules for these params, or None if they would restrict nothing."""

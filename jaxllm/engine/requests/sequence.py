@@ -25,8 +25,8 @@ from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
 _NO_LOGIT = (
-    "No logit is finite. Check logits_processors, if any; else the model overflowed, so try "
-    "dtype='float32', or from sm_80 'bfloat16'."
+    "No logit is finite. Check any logits_processors and steering; else the model overflowed, "
+    "so try dtype='float32', or from sm_80 'bfloat16'."
 )
 LOOK_BACK = 16  # How many earlier tokens can affect a token's text.
 

@@ -62,6 +62,9 @@ def _form(url: str, body: Json) -> Form:
     switches = {key: body.pop(key, False) for key in ("stream", "echo", "return_token_ids")}
     if not isinstance(options := body.pop("stream_options", {}), dict):
         raise invalid("stream_options", options, "be an object")
+    for key in sorted(options.keys() - {"include_usage", "include_obfuscation"}):
+        if options[key]:
+            raise unsupported(key, options[key])
     switches["include_usage"] = options.get("include_usage") or False
     for key, value in switches.items():
         check_switch(key, value)

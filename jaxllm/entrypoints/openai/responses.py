@@ -2,12 +2,12 @@
 
 import base64
 import dataclasses
-import json
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxllm.entrypoints.asks import Json
+from jaxllm.entrypoints.messages import openai_call
 from jaxllm.entrypoints.openai.bodies import CHAT, EMBEDDINGS, Form
 from jaxllm.entrypoints.openai.scores import OpenAiScores, own_scores
 from jaxllm.entrypoints.replies.reader import Reply, ReplyReader
@@ -149,9 +149,3 @@ class Response:
         read = sum(len(output.prompt_token_ids) for output in outputs)
         usage = {"prompt_tokens": read, "total_tokens": read}
         return {"object": "list", "data": data, "model": self._head["model"], "usage": usage}
-
-
-def openai_call(call: Json) -> Json:
-    """Returns a tool call with its arguments as JSON text."""
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": arguments}}

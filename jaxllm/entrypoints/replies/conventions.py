@@ -10,7 +10,6 @@ from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained
 from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.entrypoints.replies import templates, tools
 from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
-from jaxllm.errors import invalid
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.structured.reasoning import Entry
@@ -75,7 +74,7 @@ class Replies:
         vars(params).update(vars(given), calls=self._calls)
         if is_constrained(given) and self._calls:
             if self._calls.required:
-                raise invalid("tool_choice", "required", "be 'auto' or 'none' with a constraint")
+                params.structured_outputs = params.guided_decoding = None  # There is no answer.
             params.calls = self._calls if self._schemas else None
         template = self._own_template(params) or self._template(True, True, False)
         spelled = templates.spelled_in(template) if template and params.skip_special_tokens else ""
@@ -123,7 +122,8 @@ class Replies:
         untyped, closer = (
             (False, "") if own else (self._format.notation == "xml", self._format.closer)
         )
-        return Reading(start, template, self._schemas, untyped, closer, prompt)
+        trigger = self._format.trigger if self._schemas else ""
+        return Reading(start, template, self._schemas, untyped, closer, trigger, prompt)
 
     def _entry(self, params: SamplingParams, prompt: list[int]) -> Entry | None:
         """Says how a reply comes to think. None means that it cannot."""
@@ -132,7 +132,7 @@ class Replies:
             return thinking.entry
         if format is None or is_constrained(params) or (self._calls and self._calls.required):
             return None
-        return builder.reasoning.entry(format, prompt)
+        return builder.reasoning.entry(format, prompt, chat=True)
 
     def _make_template(self, thinks: bool, calls: bool, held: bool) -> templates.Template | None:
         thinking = self._conventions.thinking if thinks else None

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
     schemas: Mapping[str, Any]  # Each tool's, by its name.
     untyped: bool  # Whether the format writes every argument as a string.
     closer: str  # Whole calls end with this.
+    trigger: str  # The pattern with which calls begin, if there are tools.
     prompt: str
 
 
@@ -66,7 +68,15 @@ class ReplyReader:
             self._read_calls_as_text()
             if sample.finish_reason != "stop":
                 self._error += " The reply was cut off, so raise max_tokens."
+        elif last and not calls and self._has_only_thought_of_calling():
+            self._error = "The reply has no answer, and a tool call stands inside its reasoning."
         return self._unsent(calls, last)
+
+    def _has_only_thought_of_calling(self) -> bool:
+        trigger, parts = self._reading.trigger, self._parts
+        return bool(
+            trigger and not parts["content"].strip() and re.search(trigger, parts["reasoning"])
+        )
 
     def _with_markers(self, sample: CompletionOutput) -> str:
         """Returns the sample's text, with the special tokens that it skipped put back."""

@@ -50,7 +50,8 @@ def allowed_calls(functions: list[Any], choice: Any, parallel: Any, format: str)
         tools = json.dumps({name: schemas[name] for name in names}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise invalid("tools", functions, f"have parameters that are JSON ({error})") from None
-    return Calls(format, tools, mode == "required", bool(parallel))
+    lenient = frozenset(f["name"] for f in functions if mode == "auto" and not f.get("strict"))
+    return Calls(format, tools, mode == "required", bool(parallel), lenient)
 
 
 def _checked(functions: list[Any]) -> dict[str, Any]:
@@ -62,4 +63,7 @@ def _checked(functions: list[Any]) -> dict[str, Any]:
             raise invalid("tools", name, "have names of letters, digits, '_', '.' and '-'")
         if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
             raise invalid("tools", schema, f"give {name!r} parameters of the type 'object'")
-    return {name: {"type": "object", **schema} for name, schema in schemas.items()}
+        # A tool that lists no parameters has none. Further in, such an object may hold anything.
+        closed = {"additionalProperties": False} if schema.get("properties") == {} else {}
+        schemas[name] = {"type": "object", **closed, **schema}
+    return schemas

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _OVERLAPPING_PATTERNS = 4  # With more patterns than this, a key may match only one.
 _UNIQUE_IN_ANY_ORDER = 8  # With more values than this, unique items come in the schema's order.
 _UNIQUE_VALUES = 256
+_ARGUMENTS_IN_ANY_ORDER = 6
 _STEPS_FOR_NUMBERS = 10
 _MAX_CONTAINS = 1000
 
@@ -30,6 +31,9 @@ class Style(NamedTuple):
     space: Term  # The whitespace just inside brackets, and after a comma or a colon.
     extra_properties: bool = True  # Whether unlisted keys are allowed where a schema does not say.
     reserved: tuple[str, ...] = ()  # No free string may hold one of these.
+    # Whether these are a tool's arguments, which a model writes in its own order. An object that
+    # lists no key may then have any.
+    arguments: bool = False
 
 
 def translate(
@@ -244,7 +248,11 @@ class Writer:
             self.logic.narrow(
                 "minProperties", case.path_of("minProperties"), "at most one unlisted key counts"
             )
-        filled = self._in_order(members, extra, low, high)
+        few = 1 < len(members) <= _ARGUMENTS_IN_ANY_ORDER
+        if self._style.arguments and few and (extra, low, high) == (NOTHING, 0, None):
+            filled = self._in_any_order(members)
+        else:
+            filled = self._in_order(members, extra, low, high)
         return self._bracketed("{}", filled, not required and low == 0)
 
     def _strings(self, nodes: list[Node]) -> Term:
@@ -273,7 +281,8 @@ class Writer:
         closed = not self._style.extra_properties and not any(
             node.get("type") != frozenset() for node in case.each("additionalProperties")
         )
-        least = int(closed and bool(case.each("properties") or patterns))
+        lists_keys = (any if self._style.arguments else bool)(case.each("properties"))
+        least = int(closed and bool(lists_keys or patterns))
         options = []
         for count in range(least, most + 1):
             for matched in itertools.combinations(patterns, count):
@@ -284,6 +293,19 @@ class Writer:
                 key = self._any_key(terms.meet((*wanted, keys), (listed, *unwanted)))
                 options.append(self._member(key, _schemas_of(case, None, matched)))
         return alt(*options)
+
+    def _in_any_order(self, members: list[tuple[Term, bool]]) -> Term:
+        """Returns the term for one or more of the (member, required) pairs, in any order."""
+        needed = sum(required << n for n, (_, required) in enumerate(members))
+        rests: dict[
+            int, Term
+        ] = {}  # What may follow each set of members, which has a bit for each.
+        for used in reversed(range(2 ** len(members))):
+            unused = ((m, 1 << n) for n, (m, _) in enumerate(members) if not used >> n & 1)
+            more = alt(*(seq(member, rests[used | bit]) for member, bit in unused))
+            ending = BLANK if used & needed == needed else NOTHING
+            rests[used] = Rule(alt(ending, seq(self._comma, more)) if used else more)
+        return rests[0]
 
     def _in_order(
         self, members: list[tuple[Term, bool]], extra: Term, low: int, high: int | None
