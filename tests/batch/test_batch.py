@@ -99,7 +99,10 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
         json.dumps({"prompt": "x" * 30000}): "limit",
         '{"id": Infinity, "prompt": "x"}': "Infinity",
         '{"prompt": "x", "max_tokens": 1.5}': "max_tokens",
-        '{"messages": [], "add_generation_prompt": "no"}': "add_generation_prompt",
+        '{"messages": []}': "non-empty",
+        json.dumps(
+            {"messages": [{"role": "user", "content": "x"}], "add_generation_prompt": "no"}
+        ): "add_generation_prompt",
         '{"id": "x"}': "prompt",
         '{"metadata": 1e999, "prompt": "x"}': "1e999",
         '{"prompt_token_ids": "hello"}': "integers",

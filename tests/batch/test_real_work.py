@@ -243,7 +243,8 @@ def test_more_of_openais_keys(batch, gpt2):
     assert all(entry["bytes"] for entry in entries) and entries[1:]
     assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == "🪐"
     scores = text["choices"][0]["logprobs"]
-    for token, logprob, top in zip(*scores.values(), strict=True):
+    columns = (scores[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
+    for token, logprob, top in zip(*columns, strict=True):
         assert top[token] == logprob and len(top) >= 3
     assert scores["tokens"][0].startswith("bytes:\\xf0")
 

@@ -32,7 +32,7 @@ from tests.support import greedy, run
         (["a"], TypeError, "list of integers"),
         (None, TypeError, "not NoneType"),
         (b"text", TypeError, "not bytes"),
-        ({}, TypeError, "needs 'prompt' or 'prompt_token_ids'"),
+        ({}, TypeError, "needs 'prompt', 'prompt_token_ids' or"),
         ({"prompt_token_ids": [1], "cache_salt": 3}, TypeError, "cache_salt"),
     ],
 )

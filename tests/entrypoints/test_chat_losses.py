@@ -81,7 +81,7 @@ def test_messages_take_the_form_that_the_template_reads(llm, caplog, messages, t
         (
             [USER],
             "{{ tools[0] }}" + PLAIN,
-            {"tools": [{"name": "a"}, {"name": "b"}]},
+            {"tools": [{"name": "a"}, {"name": "b"}], "tool_choice": "none"},
             "some of them",
         ),
         ([USER], PLAIN, {"tools": [{"name": "moon"}]}, "the tools"),

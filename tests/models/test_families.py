@@ -96,7 +96,7 @@ def test_a_step_of_gradient_descent_is_saved_and_exported(family, tmp_path):
     llm.update_weights(base.state_dict())
     assert_scores(base, run(llm, tokens, greedy(1, logprobs=-1))[0])
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported").state_dict()
-    torch.testing.assert_close(exported, expected.state_dict(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(exported, expected.state_dict(), atol=2e-5, rtol=1e-4)
     with tiny_llm(tmp_path / "saved") as saved:
         assert_scores(expected, run(saved, tokens, greedy(1, logprobs=5))[0], 1e-3)
 

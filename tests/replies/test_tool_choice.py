@@ -19,6 +19,8 @@ from tests.replies.support import (
     scripted,
     tool,
 )
+
+pytest.importorskip("jsonschema")
 from tests.structured.support import is_valid, random_schema
 
 

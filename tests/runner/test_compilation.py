@@ -88,12 +88,16 @@ def test_the_kv_cache_is_updated_in_place(dummy, dtype):
 
 
 _SECOND_START = """
-import json, sys, jax
+import json, sys, threading, jax
 from jaxllm import LLM, SamplingParams
+from jaxllm.runner.precompiler import THREAD_NAME
 
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
 llm = LLM(sys.argv[1], dtype="float32", max_num_seqs=8, max_model_len=64, **json.loads(sys.argv[2]))
+for thread in threading.enumerate():
+    if thread.name == THREAD_NAME:
+        thread.join()
 for temperature, top_k in (0.7, 5), (0.9, 20):
     llm.generate(sys.argv[3], SamplingParams(temperature=temperature, top_k=top_k))
     hits = events.count("cache_hits")

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-if not all(map(importlib.util.find_spec, ("fastapi", "openai"))):
+if not all(map(importlib.util.find_spec, ("fastapi", "openai", "pydantic"))):
     collect_ignore_glob = ["test_*.py"]
 
 
