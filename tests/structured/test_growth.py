@@ -88,5 +88,5 @@ def test_the_cache_is_bounded_by_size_and_spares_what_is_in_use(llm, monkeypatch
     in_use = compiled(0)
     for n in range(70, 140):
         compiled(n)
-    assert len(llm._core.input_processor.generation.rules_builder.compiler._kept) <= 11
+    assert len(llm._core.input_processor.generation.rules_builder._compilers[None]._kept) <= 11
     assert compiled(0) is in_use
