@@ -14,6 +14,7 @@ from jaxllm.lora.request import LoRARequest
 from jaxllm.runner.adapters import targets_of
 from tests import support
 from tests.lora.support import assert_scores, random_adapter
+from tests.quantisation.support import unpacked_model
 from tests.support import greedy, random_checkpoint, random_prompts, run, tiny_llm
 
 FAMILIES = [
@@ -83,7 +84,6 @@ def test_hidden_states_and_embeddings(family):
 
 def test_a_step_of_gradient_descent_is_saved_and_exported(family, tmp_path):
     import torch
-    from transformers import AutoModelForCausalLM
 
     (llm, base), tokens = family, PROMPTS[2]
     expected = copy.deepcopy(base)
@@ -95,10 +95,11 @@ def test_a_step_of_gradient_descent_is_saved_and_exported(family, tmp_path):
     llm.export(tmp_path / "exported")
     llm.update_weights(base.state_dict())
     assert_scores(base, run(llm, tokens, greedy(1, logprobs=-1))[0])
-    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported").state_dict()
-    torch.testing.assert_close(exported, expected.state_dict(), atol=2e-5, rtol=1e-4)
+    exported = unpacked_model(tmp_path / "exported")
+    torch.testing.assert_close(exported.state_dict(), expected.state_dict(), atol=2e-5, rtol=1e-4)
     with tiny_llm(tmp_path / "saved") as saved:
-        assert_scores(expected, run(saved, tokens, greedy(1, logprobs=5))[0], 1e-3)
+        # So large a step leaves a model that magnifies the last digits of its weights.
+        assert_scores(exported, run(saved, tokens, greedy(1, logprobs=5))[0], 1e-3)
 
 
 @pytest.mark.parametrize("name", ["roberta", support.slow_case("xlm-roberta")])

@@ -64,7 +64,9 @@ def test_logprobs_on_xla(checkpoint, format, tmp_path):
 )
 def test_experts_and_other_layouts(checkpoint, family, format, pattern, backend, tmp_path):
     folder, model = quantised_pair(checkpoint(family)[0], tmp_path, format, pattern)
-    assert_scores(tiny_llm(folder, attention_backend=backend), model)
+    # The native kernels round a few rows of input to 16-bit integers.
+    tolerance = 1e-3 if backend == "auto" else 3e-4
+    assert_scores(tiny_llm(folder, attention_backend=backend), model, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("backend", ["auto", slow_case("xla")])

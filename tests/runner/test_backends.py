@@ -331,7 +331,7 @@ def test_the_engine_gives_the_same_tokens_through_a_t4s_attention(dummy, monkeyp
         jobs = random_prompts([250]), random_prompts([3, 70, 20])
         return [token_ids(run(llm, prompts, greedy(9, ignore_eos=True))) for prompts in jobs]
 
-    limits = {"attention_backend": "xla", "max_model_len": 300, "max_num_batched_tokens": 8}
+    limits = {"attention_backend": "xla", "max_model_len": 300, "max_num_batched_tokens": 20}
     expected = tokens_of(dummy(**limits))
     monkeypatch.setattr(backends, "xla_attention", lambda spec, _: xla_attention(spec, True))
     llm, spans = dummy(**limits), set()
