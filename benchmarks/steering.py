@@ -3,14 +3,15 @@
     python -m benchmarks.steering
 
 Each setting continues one prompt of 24 tokens by 48. transformers gets all 32 in one batch too,
-with a hook on each layer that adds each row's own vector.
+with a hook on each layer that adds each row's own vector. Plain requests share their prompt's first
+page, which steered ones can do only if they leave the prompt alone, so both kinds are timed.
 """
 
 import argparse
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -37,7 +38,9 @@ def rate_of(sweep: Sweep, hidden: int) -> Callable[[int], float]:
     return rate
 
 
-def in_jaxllm(llm: LLM, *, steers: bool) -> Sweep:
+def in_jaxllm(llm: LLM, positions: Literal["all", "generated"] | None) -> Sweep:
+    """Returns a sweep that steers these positions, or none."""
+
     def sweep(prompt: list[int], vector: Any) -> object:
         llm.reset_prefix_cache()
         params = [
@@ -45,7 +48,9 @@ def in_jaxllm(llm: LLM, *, steers: bool) -> Sweep:
                 temperature=race.TEMPERATURE,
                 max_tokens=_NEW,
                 ignore_eos=True,
-                steering_vectors=[SteeringVector(layer, vector, scale)] if steers else None,
+                steering_vectors=[SteeringVector(layer, vector, scale, positions)]
+                if positions
+                else None,
             )
             for layer, scale in _SETTINGS
         ]
@@ -83,8 +88,10 @@ def main() -> None:
     args = parser.parse_args()
     llm = LLM(race.MODEL, dtype=race.DTYPE, max_model_len=race.MAX_LEN)
     hidden = llm.model_config.get_hidden_size()
-    steered, plain = (rate_of(in_jaxllm(llm, steers=each), hidden) for each in (True, False))
+    steered, plain = rate_of(in_jaxllm(llm, "all"), hidden), rate_of(in_jaxllm(llm, None), hidden)
     compare("steered / plain", steered, plain, args.rounds)
+    after_prompt = rate_of(in_jaxllm(llm, "generated"), hidden)
+    compare("steered after the prompt / plain", after_prompt, plain, args.rounds)
     compare(
         "steered / transformers with hooks", steered, rate_of(with_hooks(), hidden), args.rounds
     )
