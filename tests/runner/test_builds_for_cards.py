@@ -370,7 +370,9 @@ def test_what_a_card_compiles_ahead_does_compile(target, settings, tmp_path, wit
     limits = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "max_model_len": 256}
     args = EngineArgs(folder, num_gpu_blocks_override=64, **limits, **settings)
     lowerings, _ = card_lowerings(target, args)
-    assert len(lowerings) == 1 + len(Mode) + (2 if target == "t4" else 1)
+    # The second forward pass is the T4's for decoding, or Mosaic's for shared prefixes.
+    forward_passes = 1 if "batch_invariant" in settings else 2
+    assert len(lowerings) == 1 + len(Mode) + forward_passes
     for lowering in lowerings[:2] + lowerings[1 + len(Mode) :]:
         assert all(each.compile().as_text() for each in lowering())
 
