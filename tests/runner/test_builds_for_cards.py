@@ -428,7 +428,7 @@ _FEW_LAYERS = {
     "gemma-4-e2b": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _IN_TURN},
 }
 _LAUNCHES = {"gpt-oss-20b": 13, "gemma-4-26b-a4b": 19, "gemma-4-e2b": 16}
-if jax.__version_info__ < (0, 12):  # Its compiler fuses fewer of the steps around the norms.
+if jax.__version_info__ < (0, 12):  # JAX 0.11.2 compiles the same layer to more launches.
     _LAUNCHES["gemma-4-26b-a4b"] = 21
 
 
