@@ -11,7 +11,6 @@ runs on an A100, on an H100 and under the interpreter.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,16 +26,21 @@ plgpu: Any = mosaic_gpu  # Older versions of JAX lack many of the names that are
 
 def kernel(*, interpret: bool, reduction_bytes: int = 0, **options: Any) -> Callable[..., Any]:
     """Returns `plgpu.kernel` with the compiler's options. The interpreter looks for races."""
-    return functools.partial(
-        plgpu.kernel,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=reduction_bytes,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            **options,
-        ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    params = plgpu.CompilerParams(
+        approx_math=True,
+        reduction_scratch_bytes=reduction_bytes,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        **options,
     )
+    mode = plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+
+    def build(body: Callable[..., None], **launch: Any) -> Callable[..., Any]:
+        call = plgpu.kernel(body, compiler_params=params, interpret=mode, **launch)
+        # Mosaic needs each operand to start on a multiple of 256 bytes. Without the barrier, XLA
+        # may pass a slice, such as a step's work list, as a pointer into the array that holds it.
+        return lambda *operands: call(*jax.tree.map(lax.optimization_barrier, operands))
+
+    return build
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:

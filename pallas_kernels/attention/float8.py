@@ -41,7 +41,9 @@ def widen(
     else:
         # The sign, exponent and fraction make a float16 that is 256 times too small. Adding one to
         # the fraction carries into the top bit of the exponent only for NaN, which needs that bit.
-        moved = (lax.bitcast_convert_type(bits, jnp.int8).astype(jnp.int16) << 7) & ~0x4000
+        # The shift to the right keeps the sign. A cast through int8 would lose it, because Mosaic
+        # ignores a bitcast between two integer types of one width.
+        moved = (bits.astype(jnp.int16) << 8 >> 1) & ~0x4000
         halves = lax.bitcast_convert_type(moved | ((moved + 0x80) & 0x4000), jnp.float16) * 256
     # Mosaic has no conversion from one 16-bit float type to the other.
     return halves if halves.dtype == dtype else halves.astype(jnp.float32).astype(dtype)

@@ -29,7 +29,7 @@ pytestmark = needs_cuda_plugin
 def assert_lean(target, forward):
     build, kv_caches = forward.build, forward.cache.arrays
     assert not forward.large_copies()
-    assert not build.sorts
+    assert not (build.sorts or build.sliced_kernels)
     aliased = build.compiled.memory_analysis().alias_size_in_bytes
     assert aliased >= sum(kv_cache.size * kv_cache.dtype.itemsize for kv_cache in kv_caches)
     assert build.temporary_bytes < forward.plan.temporaries
@@ -66,6 +66,14 @@ def test_a_decode_step(target, default_kernels):
     assert_lean(target, three)
     if target != "t4":
         assert 4 < three.build.launches - two.build.launches <= 13
+
+
+@needs_mosaic
+def test_a_step_gives_no_kernel_a_pointer_into_its_packed_buffer():
+    forward = Forward.compile("a100", "llama-3.1-8b", 768, num_hidden_layers=1)
+    # XLA takes this shortcut only for a slice whose length is a multiple of 256 bytes.
+    assert forward.structure.attentions[0].work_size(768) % 64 == 0
+    assert not forward.build.sliced_kernels
 
 
 @pytest.mark.slow
