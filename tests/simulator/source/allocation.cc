@@ -154,6 +154,7 @@ API CUresult cuMemHostAlloc(void** pointer, size_t size, unsigned) {
   Lock lock;
   u64 start = reserve(size);
   if (!start) return CUDA_ERROR_OUT_OF_MEMORY;
+  madvise(reinterpret_cast<void*>(start), size, MADV_HUGEPAGE);  // Large copies then fault less.
   add_extent({start, size});
   pinned().push_back(start);
   *pointer = reinterpret_cast<void*>(start);

@@ -7,7 +7,7 @@
 constexpr int kMajor = 13, kMinor = 2, kVersion = 10000 * kMajor + 100 * kMinor;
 constexpr size_t kHeuristicResultBytes = 96;
 
-enum Status { kSuccess = 0, kInvalidValue = 7, kExecutionFailed = 13, kNotSupported = 15 };
+enum Status { kSuccess = 0, kInvalidValue = 7, kExecutionFailed = 13 };
 enum SideOfA : int { kLeft = 0, kRight = 1 };
 enum Triangle : int { kLower = 0, kUpper = 1 };
 
@@ -293,17 +293,35 @@ API Status cublasLtMatmulDescGetAttribute(ProductOptions* options, ProductAttrib
   return kSuccess;
 }
 
-// There is one algorithm, which needs no workspace.
+// There are two algorithms, so that an autotuner has something to time. They are the same, and
+// need no workspace.
 API Status cublasLtMatmulAlgoGetHeuristic(void*, ProductOptions*, Layout*, Layout*, Layout*,
-                                          Layout*, void*, int, void* results, int* found) {
-  memset(results, 0, kHeuristicResultBytes);
-  *found = 1;
+                                          Layout*, void*, int wanted, void* results, int* found) {
+  *found = std::min(wanted, 2);
+  memset(results, 0, *found * kHeuristicResultBytes);
   return kSuccess;
 }
 
-// XLA asks about the algorithm, and does without an answer.
-API Status cublasLtMatmulAlgoConfigGetAttribute() { return kNotSupported; }
-API Status cublasLtMatmulAlgoCapGetAttribute() { return kNotSupported; }
+API Status cublasLtMatmulAlgoConfigGetAttribute(const void*, int, void* value, size_t size,
+                                                size_t* written) {
+  if (value) memset(value, 0, size);
+  if (written) *written = size;
+  return kSuccess;
+}
+
+API Status cublasLtMatmulAlgoCapGetAttribute(const void* algorithm, int attribute, void* value,
+                                             size_t size, size_t* written) {
+  return cublasLtMatmulAlgoConfigGetAttribute(algorithm, attribute, value, size, written);
+}
+
+SUCCEEDS(cublasLtMatmulAlgoInit())
+SUCCEEDS(cublasLtMatmulAlgoConfigSetAttribute())
+
+API Status cublasLtMatmulAlgoCheck(void*, ProductOptions*, Layout*, Layout*, Layout*, Layout*,
+                                   const void*, void* result) {
+  memset(result, 0, kHeuristicResultBytes);
+  return kSuccess;
+}
 
 API Status cublasLtMatmul(void*, ProductOptions* options, const void* alpha, const void* a,
                           Layout* a_layout, const void* b, Layout* b_layout, const void* beta,

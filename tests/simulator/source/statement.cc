@@ -53,6 +53,7 @@ Operation operation_for(const Statement& s, int& members) {
   if (s.is("wgmma")) return wgmma(s);
   if (s.is_any({"ldmatrix", "stmatrix", "movmatrix"})) return move_matrices(s);
   if (s.types.empty()) return {};
+  if (s.is("st") && s.has_prefix("param")) return {};  // It passes an argument to a `call`.
   if (s.is_any({"ld", "ldu", "st"})) return load_or_store(s);
   if (s.is_any({"atom", "red"})) return atomic(s);
   if (s.is_any({"mov", "selp"})) return move(s);

@@ -127,7 +127,13 @@ Operation shuffle(const Statement& s) {
 template <class Function> Operation over_members(const Statement& s, Function function) {
   return [=, target = s[0], members = s.operands.back().registers[0]](Warp& warp, u32 lanes) {
     Lanes result{};
-    for (int lane : LanesIn{lanes}) result[lane] = function(warp, warp.in(members)[lane] & lanes);
+    u32 last_mask = 0;  // Lanes usually name the same members, so one value serves them all.
+    u64 value = 0;
+    for (int lane : LanesIn{lanes}) {
+      u32 mask = warp.in(members)[lane] & lanes;
+      if (std::exchange(last_mask, mask) != mask) value = function(warp, mask);
+      result[lane] = value;
+    }
     warp.set(target, result.data(), lanes);
     return true;
   };
