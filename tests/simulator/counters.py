@@ -7,7 +7,7 @@ from tests.simulator.building import LIBRARY
 
 
 def counts() -> dict[str, int]:
-    """Returns what the card has done in this process since the last call, without the zeros."""
+    """Returns what the card has done in this process since the last call."""
     if "SIMULATOR_CARD" not in os.environ:
         raise RuntimeError("Only a process that tests/simulator/run.py started has counts.")
     read = ctypes.CDLL(LIBRARY).simulator_counts
