@@ -22,9 +22,8 @@ XLA_FLAGS = (
     # XLA must call the stand-in for ptxas.
     "--xla_gpu_enable_libnvptxcompiler=false",
     "--xla_gpu_enable_libnvjitlink=false",
-    # Its precompiled sort and top-k have no PTX.
+    # Its precompiled sort has no PTX.
     "--xla_gpu_enable_cub_radix_sort=false",
-    "--xla_disable_hlo_passes=topk-specializer",
     # Timings mean nothing here.
     "--xla_gpu_autotune_level=0",
 )

@@ -75,6 +75,16 @@ def test_functions_match_the_cpu(function: Callable[..., Any]) -> None:
     assert error(function, normal(37, 300, dtype=np.float32)) < 1e-5
 
 
+@pytest.mark.parametrize("k", [1, 8, 13])
+def test_xlas_precompiled_top_k_matches_a_stable_sort(k: int) -> None:
+    x = normal(5, 2000, dtype=np.float32).round(1)
+    program = jax.jit(lambda x: jax.lax.top_k(x, k)).lower(x).compile()
+    values, indices = program(x)
+    assert k == 1 or "TopK" in program.as_text()
+    assert np.array_equal(indices, np.argsort(-x, kind="stable")[:, :k])
+    assert np.array_equal(values, -np.sort(-x)[:, :k])
+
+
 def test_the_sine_of_a_large_number_matches_the_cpu() -> None:
     assert error(lambda x: jnp.sin(x * 2**17), normal(37, 300, dtype=np.float32)) < 1e-5
 

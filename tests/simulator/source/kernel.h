@@ -48,8 +48,9 @@ struct Kernel {
   u32 most_dynamic_shared = 48 << 10;
   u32 most_threads = 1024;
 
-  // XLA's precompiled kernels have no PTX. This does the work of one, given its arguments.
-  void (*on_host)(const u8* arguments) = nullptr;
+  // XLA's precompiled kernels have no PTX. This does the work of one, given its arguments and
+  // the blocks along the first axis of its grid.
+  void (*on_host)(const u8* arguments, u32 blocks) = nullptr;
 
   // These are counted for SIMULATOR_PROFILE.
   u64 launches = 0, shared_passes = 0, ideal_shared_passes = 0;

@@ -157,7 +157,7 @@ Work launching(CUfunction function, Dimensions grid, Dimensions block, u32 share
       fprintf(stderr, "simulator:   %s <<<%u, %u, %u>>>\n", kernel.name.c_str(),
               grid[0] * grid[1] * grid[2], threads, shared);
     if (is_dry()) return;
-    if (kernel.on_host) return kernel.on_host(arguments.data());
+    if (kernel.on_host) return kernel.on_host(arguments.data(), grid[0]);
     if (kernel.code.empty()) fault("the simulator has no PTX for %s", kernel.name.c_str());
     std::copy(arguments.begin(), arguments.end(), kernel.arguments);
     run_grid(kernel, grid, block, shared);
