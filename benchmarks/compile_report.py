@@ -40,8 +40,9 @@ from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.interventions import ExtraInputs, SteeringInputs
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
-from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, forward_function
+from jaxllm.runner.programs import forward_function
 from jaxllm.sampling import settings
+from pallas_kernels.compiling import COMPILER_OPTIONS
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
 QUANTISED = {  # The `quantization_config` of each kind of checkpoint.
@@ -149,7 +150,7 @@ class Forward:
                 *([ExtraInputs(embeds, None, steering)] if steers else []),
             ),
             donate_argnums=(1,),
-            compiler_options=GPU_COMPILER_OPTIONS,
+            compiler_options=COMPILER_OPTIONS,
             mesh=placement.mesh,
         )
         return cls(build, tokens, model.dimensions, weights, cache, structure, plan)
@@ -196,7 +197,9 @@ class Sampler:
     @classmethod
     def compile(cls, target: str, rows: int, vocab: int, mode: settings.Mode) -> "Sampler":
         logits = jax.ShapeDtypeStruct((rows, vocab), "float32")
-        draw = functools.partial(step.draw, mode, cutoff=cutoff_for("auto", hardware_of(target)))
+        draw = functools.partial(
+            step.draw.__wrapped__, mode, cutoff=cutoff_for("auto", hardware_of(target))
+        )
         draws = _ints(rows, DRAW_WORDS + settings.WORDS)
         return cls(compile_for(target, draw, logits, draws, _ints(rows)), logits)
 

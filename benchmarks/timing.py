@@ -39,14 +39,16 @@ class Ceilings:
     flops: float
 
     @classmethod
-    def measure(cls, dtype: str) -> "Ceilings":
+    def measure(cls, dtype: str, *, small: bool = False) -> "Ceilings":
         """Measures bandwidth by the faster of a large read and a copy, and flops by a product."""
         on_gpu = Hardware.of(jax.devices()[0]).is_gpu
-        side = 8192 if on_gpu else 2048
+        side = 256 if small else 8192 if on_gpu else 2048
         block = normal((side * 4, side * 2 if on_gpu else side * 4), "float32")
         read = block.nbytes / seconds(jax.jit(lambda x: x.max(axis=1)), block)
         copy = 2 * block.nbytes / seconds(jax.jit(lambda x: x + 1), block, calls=2)
-        side = side if on_gpu else 1920  # Strides that are a power of two collide in a cache.
+        side = (
+            side if on_gpu or small else 1920
+        )  # Strides that are a power of two collide in a cache.
         matrix = normal((side, side), dtype)
         result = dtype if on_gpu else "float32"
         precision = "highest" if dtype == "float32" else None

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import zlib
 
 # Without a card, the CUDA plugin that compiles for cards must not try to start one.
 if not shutil.which("nvidia-smi"):
@@ -28,6 +29,7 @@ from hypothesis import settings  # noqa: E402
 from jaxllm import LLM  # noqa: E402
 from jaxllm.runner import backends  # noqa: E402
 from tests import quick_compilation, support  # noqa: E402
+from tests.simulator.run import CARDS  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,7 +61,6 @@ def _leave_most_builds_to_the_newest_jax(items):
     """`make test-newest` makes all the builds for cards. The oldest JAX has one for each kernel."""
     kept = (
         "decode_step[",
-        "t4_decodes[qwen2.5-3b-64-2",
         "with_adapters[h100",
         "costliest_sampler[h100",
     )
@@ -71,6 +72,12 @@ def _leave_most_builds_to_the_newest_jax(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")
+    if item.get_closest_marker("triton") and support.this_card().capability < 80:
+        pytest.skip("needs sm_80")
+    if item.get_closest_marker("any_card") and support.SIMULATED:
+        card = CARDS[zlib.crc32(item.nodeid.encode()) % len(CARDS)]
+        if card != os.environ["SIMULATOR_CARD"]:
+            pytest.skip(f"the simulated {card} runs this")
     quick_compilation.choose_for(item)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.util
+import os
 import threading
 
 import jax
@@ -12,6 +13,7 @@ from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.runner.compilation_cache import cache_folder
+from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.native import NativeKernels
 from jaxllm.runner.precompiler import THREAD_NAME
 
@@ -24,6 +26,7 @@ needs_cuda_plugin = pytest.mark.skipif(
     not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)),
     reason="compiling for a card needs JAX's CUDA plugin",
 )
+SIMULATED = "SIMULATOR_CARD" in os.environ
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -217,6 +220,14 @@ def random_prompts(lengths, seed=0, shared=0):
     rng = np.random.default_rng(seed)
     prefix = rng.integers(300, size=shared).tolist()
     return [prefix + rng.integers(300, size=n).tolist() for n in lengths]
+
+
+def on_any_card(*values):
+    return pytest.param(*values, marks=[pytest.mark.gpu, pytest.mark.any_card])
+
+
+def this_card():
+    return Hardware.of(jax.devices()[0])
 
 
 def slow_case(*values):

@@ -13,7 +13,6 @@ from benchmarks.timing import normal, seconds
 from jaxllm.runner.backends import candidates
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
 from pallas_kernels.attention.float8 import E4M3
-from pallas_kernels.attention.xla import XlaAttention
 
 Seqs = Sequence[tuple[int, int]]  # Each sequence's queries, and its context including them.
 
@@ -145,8 +144,6 @@ def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
         else:
             backend = candidates(spec, machine.hardware).get(name)
             variants = backend.variants() if backend else []
-            if name == "xla" and machine.hardware.is_gpu and "decode" in label:
-                variants.append(XlaAttention(spec, on_gpu=True))  # It always loops.
             makers = [functools.partial(problem.paged, variant) for variant in variants]
         floor = machine.ceilings.floor(problem.kv_bytes, problem.operations)
         for tiling, make in enumerate(makers):

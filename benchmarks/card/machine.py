@@ -65,19 +65,16 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
 
 
 def expert_kernel(hardware: Hardware, dtype: str) -> MmaExpertProduct | None:
-    capability = hardware.capability or 0
-    return (
-        MmaExpertProduct(capability)
-        if capability >= 80 and MmaExpertProduct.supports(dtype)
-        else None
-    )
+    product = MmaExpertProduct(hardware.capability or 0)
+    return product if product.supports(dtype) else None
 
 
 def delta_nets(hardware: Hardware, *, small: bool = False) -> dict[str, DeltaNet]:
     """Returns the backends here for a recurrent layer of Qwen3.5-9B, by name."""
-    spec = DeltaNetSpec(1, 2, 8, 8, 4) if small else DeltaNetSpec(16, 32, 128, 128, 4)
+    dim = 8 if small and not hardware.is_gpu else 128
+    spec = DeltaNetSpec(*((1, 2) if small else (16, 32)), dim, dim, 4)
     nets: dict[str, DeltaNet] = {"xla": XlaDeltaNet(spec, 64, decode_tokens=64)}
-    if (capability := hardware.capability or 0) >= 80 and TiledDeltaNet.supports(spec):
+    if (capability := hardware.capability or 0) >= 75 and TiledDeltaNet.supports(spec):
         nets["mosaic"] = TiledDeltaNet(spec, 64, decode_tokens=64, capability=capability)
     return nets
 
@@ -98,7 +95,7 @@ def describe(*, small: bool) -> Iterator[Result]:
         "driver_total": _ask_driver("memory.total"),
         "driver_free": _ask_driver("memory.free"),
     }
-    ceilings = Ceilings.measure(dtype)
+    ceilings = Ceilings.measure(dtype, small=small)
     rates = {"gb_per_s": ceilings.bytes_per_s / 1e9, "tflop_per_s": ceilings.flops / 1e12}
     yield {"dtype": dtype, **rates}
     yield {"kernels": _kernels(hardware, dtype)}

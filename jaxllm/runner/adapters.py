@@ -17,6 +17,7 @@ from jaxllm.models.placement import OWN, SAME, Placement
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import INPUTS, Split
 from jaxllm.runner.kv_cache import zeros_on
+from pallas_kernels.compiling import jit
 
 # One transformer layer's slots: `GroupedProduct`'s a and b for each of its linear layers.
 Slots = list[tuple[Any, Any]]
@@ -155,7 +156,7 @@ def _parts(layer: list[_Target], wholes: Slots, shards: int, shard: int, device:
 
 @functools.cache
 def _writer(placement: Placement) -> Any:
-    return jax.jit(placement.per_shard(_write, (OWN, SAME, OWN), OWN), donate_argnums=0)
+    return jit(placement.per_shard(_write, (OWN, SAME, OWN), OWN), donate_argnums=0)
 
 
 def _write(arrays: Slots, slot: jax.Array, contents: Slots) -> Slots:

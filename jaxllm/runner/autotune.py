@@ -23,6 +23,7 @@ import jax
 
 import pallas_kernels
 from jaxllm.runner.checks import Check, Timings
+from jaxllm.runner.pool import is_exhausted
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,12 @@ def verdicts(checks: Sequence[Check], device: jax.Device, folder: Path | None) -
         for check, verdict in zip(untried, _tried(untried, device), strict=True):
             found[check] = _keep(verdict, files[check])
     return [found[check] for check in checks]
+
+
+def verdict_here(check: Check, device: jax.Device, folder: Path | None) -> Verdict:
+    """Does what `verdicts` does, in this process, for a check that cannot harm the device."""
+    file = folder and folder / _file_name(check, device)
+    return _read(file) or _keep(run_here(check), file)
 
 
 def _tried(checks: list[Check], device: jax.Device) -> Iterator[Verdict]:
@@ -116,8 +123,7 @@ def run_here(check: Check) -> Verdict:
     try:
         return Verdict(check.run())
     except Exception as error:  # Whatever a compiler or the driver raises.
-        short = any(word in str(error) for word in ("OUT_OF_MEMORY", "Out of memory"))
-        return Verdict(problem=f"{error}"[:500] or repr(error), lasting=not short)
+        return Verdict(problem=f"{error}"[:500] or repr(error), lasting=not is_exhausted(error))
 
 
 def _file_name(check: Check, device: jax.Device) -> str:

@@ -12,6 +12,7 @@ from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.common import Target
 from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
@@ -44,7 +45,7 @@ def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttent
     """Lists the backends that can serve `spec` here, by name. The first wins a tie."""
     found: dict[str, PagedAttention] = {"native": NativeAttention(spec)} if hardware.native else {}
     capability = hardware.capability or 0
-    if capability >= 80 and not MmaAttention.why_unsupported(spec):
+    if not MmaAttention.why_unsupported(spec, capability):
         found["mosaic"] = MmaAttention(spec, capability, hardware.cores)
     if capability == 90:
         from pallas_kernels.attention.wgmma import WgmmaAttention
@@ -92,14 +93,10 @@ def product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
 def expert_product_for(name: str, model: ModelShapes, hardware: Hardware) -> ExpertProduct | None:
     """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
     is_needed = model.experts or quantised_layouts(model)
-    if not (
-        is_needed and name != "xla" and MmaExpertProduct.supports(model.head.format.dtype.name)
-    ):
-        return None
-    if name == "interpret":
-        return MmaExpertProduct(interpret=True)
-    capability = hardware.capability or 0
-    return MmaExpertProduct(capability) if capability >= 80 else None
+    product = MmaExpertProduct(hardware.capability or 0)
+    product = MmaExpertProduct(interpret=True) if name == "interpret" else product
+    serves = name != "xla" and product.supports(model.head.format.dtype.name)
+    return product if is_needed and serves else None
 
 
 def quantised_layouts(model: ModelShapes) -> list[Layout]:
@@ -114,7 +111,7 @@ def quantised_layouts(model: ModelShapes) -> list[Layout]:
 def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
     """Returns the recurrent layers' backend for this `attention_backend`, if there are any."""
     net, capability = footprint.plain_delta_net, footprint.hardware.capability or 0
-    suits = name == "interpret" or (name != "xla" and capability >= 80)
+    suits = name == "interpret" or (name != "xla" and capability >= 75)
     # In a fixed order, every token goes through XLA's loop.
     if (
         suits
@@ -122,7 +119,8 @@ def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
         and not net.fixed_order
         and MosaicDeltaNet.supports(net.spec)
     ):
-        if footprint.spec.dtype == "float32":  # The kernels for prompts multiply in 16 bits.
-            return MosaicDeltaNet(**vars(net), interpret=name == "interpret")
-        return TiledDeltaNet(**vars(net), interpret=name == "interpret", capability=capability)
+        target = Target(interpret=True) if name == "interpret" else Target(capability)
+        if target.why_no_products(footprint.spec.dtype):  # Only the kernels for prompts need them.
+            return MosaicDeltaNet(**vars(net), interpret=target.interpret)
+        return TiledDeltaNet(**vars(net), **vars(target))
     return net

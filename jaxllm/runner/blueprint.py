@@ -67,6 +67,26 @@ class Blueprint:
                 ranked.append((rank, special))
         return [*dict.fromkeys(packing for _, packing in sorted(ranked, key=lambda pair: pair[0]))]
 
+    def weight_types(self, types: list[Any]) -> step.Weights:
+        """Arranges the types of one shard's weights as a step takes them, with any adapters."""
+        stacked = functools.partial(jax.tree.map, self.placement.stacked_type)
+        weights: step.Weights = jax.tree.map(stacked(types).__getitem__, self.places)
+        return weights._replace(adapters=stacked(self.layout.types())) if self.layout else weights
+
+    def step_types(self, packing: Packing) -> list[Any]:
+        """Lists the types of a forward pass's arguments after the weights. The buffer is real."""
+        placement, limits = self.placement, self.limits
+        cache = KVCache(
+            jax.tree.map(placement.stacked_type, self.structure.kv_cache_types(limits.total_pages)),
+            jax.tree.map(placement.shared_type, block_table_types(limits)),
+            jax.tree.map(placement.stacked_type, self.structure.state_types(limits.state_slots)),
+        )
+        arguments = [cache, self._type(limits.max_seqs), packing.blank()]
+        if self._takes_states:
+            states = self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
+            arguments.append(ExtraInputs(states=states))
+        return arguments
+
     def lowerings(self, weight_types: list[Any], *, every: bool) -> list[Lowering]:
         """Lists programs for plain generation, smallest first, for weights of these types.
 
@@ -74,26 +94,10 @@ class Blueprint:
         """
         if not (self.hardware.is_gpu or self.placement.is_single):
             return []  # Simulated devices' programs are not plain jitted functions.
-        placement, limits = self.placement, self.limits
-        weights = jax.tree.map(placement.stacked_type, weight_types)
-        weights = jax.tree.map(weights.__getitem__, self.places)
-        if self.layout:
-            slots = jax.tree.map(placement.stacked_type, self.layout.types())
-            weights = weights._replace(adapters=slots)
-        arrays = self.structure.kv_cache_types(limits.total_pages)
-        cache = KVCache(
-            jax.tree.map(placement.stacked_type, arrays),
-            jax.tree.map(placement.shared_type, block_table_types(limits)),
-            jax.tree.map(placement.stacked_type, self.structure.state_types(limits.state_slots)),
-        )
+        weights, limits = self.weight_types(weight_types), self.limits
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
-            last_sampled = self._type(limits.max_seqs)
-            arguments = [(), weights, cache, last_sampled, packing.blank()]
-            if self._takes_states:
-                states = self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
-                arguments.append(ExtraInputs(states=states))
-            return self.programs.lower_forward(packing, *arguments)
+            return self.programs.lower_forward(packing, (), weights, *self.step_types(packing))
 
         packings, buckets = self.packings(), limits.token_buckets
         rows = self.row_buckets if self._generates else ()

@@ -16,6 +16,7 @@ from jaxllm.scheduler.interventions import SteeringTable
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
 from pallas_kernels.attention.base import expand
+from pallas_kernels.compiling import jit
 
 _ROWS_A_CALL = 32
 
@@ -55,7 +56,7 @@ def steering_bytes(limits: SchedulerConfig, depth: int, hidden: int) -> int:
     )
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def _write(tables: Any, slots: jax.Array, rows: Any) -> Any:
     return jax.tree.map(lambda table, new: table.at[slots].set(new, mode="drop"), tables, rows)
 

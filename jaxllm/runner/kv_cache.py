@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.scheduler.config import SchedulerConfig
+from pallas_kernels.compiling import jit
 from pallas_kernels.delta_net import State
 from pallas_kernels.native.calls import call
 
@@ -32,8 +33,8 @@ def allocate_kv_cache(
     Filling takes the CPU a second a gigabyte, and commits memory that a small job never uses. XLA
     always fills, even for `lax.empty`, but a native kernel that does nothing does not.
     """
-    if not native:
-        return zeros_on(kv_cache, device)
+    if not native:  # A card reports that it had no room only when the array is awaited.
+        return zeros_on(kv_cache, device).block_until_ready()
     with jax.default_device(device):
         array: jax.Array = jax.device_put(_untouched(kv_cache), device)
     return array
@@ -45,7 +46,7 @@ def zeros_on(like: jax.ShapeDtypeStruct, device: jax.Device) -> jax.Array:
         return jnp.zeros(like.shape, like.dtype, device=device)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jit, static_argnums=0)
 def _untouched(kv_cache: jax.ShapeDtypeStruct) -> jax.Array:
     array: jax.Array = call("allocate", kv_cache)
     return array
@@ -68,7 +69,7 @@ def write_pages(
     ]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def share_pages(block_table: jax.Array, entries: jax.Array) -> jax.Array:
     """Records the prefix cache's entries [3, n] of (row, column, page) in a block table."""
     rows, columns, pages = entries

@@ -12,12 +12,13 @@ from jaxllm.sampling.processors import Processor, identity, process
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.sequence import Ints, Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
+from pallas_kernels.compiling import jit
 
 _DRAFT_COLUMNS = 16  # Drafts are padded to a multiple of this, so that few programs are compiled.
 
-_apply_masks = jax.jit(edits.apply_masks, donate_argnums=0)
-_process = jax.jit(process, donate_argnums=0)
-_penalise = jax.jit(edits.penalise, donate_argnums=0)
+_apply_masks = jit(edits.apply_masks, donate_argnums=0)
+_process = jit(process, donate_argnums=0)
+_penalise = jit(edits.penalise, donate_argnums=0)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

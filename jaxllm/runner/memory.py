@@ -258,8 +258,8 @@ class MemoryFootprint:
     def _attention(self, spec: AttentionSpec, tokens: int) -> int:
         # Any kernel may have to give way to XLA's attention, which mostly needs more.
         needed = xla_attention(spec, self.hardware.is_gpu).temporary_bytes(tokens)
-        if (self.hardware.capability or 0) >= 80 and not MmaAttention.why_unsupported(spec):
-            variants = MmaAttention(spec, cores=self.hardware.cores).variants()
+        if not MmaAttention.why_unsupported(spec, capability := self.hardware.capability or 0):
+            variants = MmaAttention(spec, capability, self.hardware.cores).variants()
             needed = max(needed, *(each.temporary_bytes(tokens) for each in variants))
         return needed
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm._notices import Notices
 from jaxllm.lora.adapter import Adapter
-from jaxllm.memory_plan import MemoryPlan
+from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
 from jaxllm.runner import step
 from jaxllm.runner.adapters import SlotLayout, Slots
@@ -20,6 +20,7 @@ from jaxllm.runner.interventions import ExtraInputs, Interventions
 from jaxllm.runner.kv_cache import KVCache, allocate_kv_cache, block_table_types, share_pages
 from jaxllm.runner.logits_edits import LogitsEdit, LogitsEditor, LogitsEdits, LogitsOptions, masked
 from jaxllm.runner.packing import DRAW_TOKEN, Packing
+from jaxllm.runner.pool import is_exhausted
 from jaxllm.runner.precompiler import Precompiler
 from jaxllm.runner.prompt_outputs import Floats, PromptOutput, PromptOutputReader
 from jaxllm.runner.weights import WeightStore
@@ -30,6 +31,10 @@ from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 _SHARED_PAGES_A_CALL = 4096
+
+
+class CacheDoesNotFit(RuntimeError):
+    """The device could not allocate the KV cache that was planned."""
 
 
 class ForwardOutput(NamedTuple):
@@ -147,9 +152,18 @@ class ModelRunner:
         allocate = functools.partial(allocate_kv_cache, native=self._native)
         pages = self._structure.kv_cache_types(limits.total_pages)
         types = pages, self._structure.state_types(limits.state_slots)
-        arrays, states = self.placement.stacked(
-            lambda _, device: jax.tree.map(lambda each: allocate(each, device), types)
-        )
+        try:
+            arrays, states = self.placement.stacked(
+                lambda _, device: jax.tree.map(lambda each: allocate(each, device), types)
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if not is_exhausted(error):
+                raise
+            raise CacheDoesNotFit(
+                f"{plan.device} has no room for a KV cache of {size_text(plan.cache)}: its memory "
+                "is taken, or is free only in small pieces. Delete other arrays, or start an "
+                "engine with a lower gpu_memory_utilization or kv_cache_memory_bytes."
+            ) from error
         self._cache = KVCache(arrays, tables, states)
         # A native KV cache takes memory only as it is written, and weights may yet be widened.
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))

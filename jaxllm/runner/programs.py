@@ -16,17 +16,7 @@ from jaxllm.runner.interventions import ExtraInputs, steer
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.packing import Packing
 from jaxllm.runner.step import ForwardResult, ModelStructure, Weights
-
-# XLA's own matrix kernels need tuning for each shape, which would take most of the start-up, so
-# cuBLAS picks by its heuristics, as it does for PyTorch. Tuning would also allocate copies of the
-# operands beside the KV cache, and make a result's bits depend on a timing.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    # This pass counts an array that several layers update in place once for each update. It would
-    # then recompute values to save memory that was never short, and warn that it could not.
-    "xla_disable_hlo_passes": "rematerialization",
-}
+from pallas_kernels import compiling
 
 
 class _Parts(NamedTuple):
@@ -42,9 +32,8 @@ class Programs:
     """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
 
     def __init__(self, structure: ModelStructure, *, on_gpu: bool) -> None:
-        self._structure, options = structure, GPU_COMPILER_OPTIONS if on_gpu else None
-        jit: Callable[..., Any] = functools.partial(jax.jit, compiler_options=options)
-        self._jit = jit = jit if on_gpu or structure.placement.is_single else _awaited_jit
+        self._structure = structure
+        self._jit = jit = compiling.jit if on_gpu or structure.placement.is_single else _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which compiles much sooner, and costs time only in the
         # native kernels' short steps. A fixed order always goes by layers, so that capturing
@@ -58,11 +47,11 @@ class Programs:
         self.states = jit(_program(structure, step.final_hidden_states, OWN, SAME, SAME))
         self.sums = jit(_program(structure, step.summed_hidden_states, OWN, SAME, SAME))
         per_shard = structure.placement.per_shard
-        self.read_pages = jax.jit(
+        self.read_pages = compiling.jit(
             per_shard(kv_cache.read_pages, (OWN, SAME), OWN), static_argnums=0
         )
         write_pages = per_shard(kv_cache.write_pages, (OWN, SAME, OWN), OWN)
-        self.write_pages = jax.jit(write_pages, donate_argnums=0)
+        self.write_pages = compiling.jit(write_pages, donate_argnums=0)
 
     def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
@@ -157,7 +146,7 @@ def _forward(
     )
     context.hidden_states = dict.fromkeys(capture_layers)
     arrays, states = list(cache.arrays), list(cache.states)
-    for n, (group, array, _, _) in enumerate(structure.kv_layout.places):
+    for n, (group, array, _, _) in enumerate(structure.places):
         x = context.before_layer(n, steered(x, n))
         kind = structure.kinds[structure.layers[n]]
         own: list[Any] = states if kind.is_recurrent else arrays

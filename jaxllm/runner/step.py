@@ -23,12 +23,13 @@ from jaxllm.runner.adapters import Slots
 from jaxllm.runner.context import PagedContext, StepContext
 from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.kv_cache import KVCache
-from jaxllm.runner.kv_cache_groups import KVCacheLayout
+from jaxllm.runner.kv_cache_groups import KVCacheLayout, LayerPlace
 from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
+from pallas_kernels.compiling import jit
 from pallas_kernels.delta_net import DeltaNet, State
 from pallas_kernels.experts import ExpertProduct
 from pallas_kernels.lora import GroupedProduct
@@ -67,6 +68,7 @@ class ModelStructure:
     stem: Any
     kinds: list[LayerKind]
     layers: list[int]  # Each layer's index in `kinds`.
+    places: list[LayerPlace]  # Where each layer has its part of the KV cache.
     norm: Any
     head: Any
     attentions: tuple[PagedAttention, ...]  # The distinct attention backends.
@@ -142,6 +144,7 @@ def split_model(
         stem=stem_def,
         kinds=kinds,
         layers=layers,
+        places=kv_layout.places,
         norm=norm_def,
         head=head_def,
         attentions=distinct,
@@ -274,7 +277,7 @@ def compute_logits(
     return logits
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4), donate_argnums=3)
+@functools.partial(jit, static_argnums=(0, 4), donate_argnums=3)
 def draw(
     mode: Mode,
     logits: jax.Array,
@@ -299,7 +302,7 @@ def draw(
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 
-@functools.partial(jax.jit, donate_argnums=2)
+@functools.partial(jit, donate_argnums=2)
 def draw_natively(
     logits: jax.Array, draws: jax.Array, last_sampled: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -311,7 +314,7 @@ def draw_natively(
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
     """Returns the logits as the sampler saw them, for the processed modes of `logprobs_mode`."""
     return sampler.as_sampled(
@@ -319,21 +322,21 @@ def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Arr
     )
 
 
-@jax.jit
+@jit
 def candidates(logits: jax.Array, floor: jax.Array) -> jax.Array:
     """Returns a bit for each token that could have been drawn: uint8 [rows, vocabulary / 8]."""
     return jnp.packbits((logits >= floor[:, None]) & (logits > -jnp.inf), axis=1)
 
 
-log_softmax = jax.jit(jax.nn.log_softmax, donate_argnums=0)
+log_softmax = jit(jax.nn.log_softmax, donate_argnums=0)
 
 
-@jax.jit
+@jit
 def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x[indices]
 
 
-_report, _normalisers = jax.jit(logprobs.report, static_argnums=0), jax.jit(logprobs.normalisers)
+_report, _normalisers = jit(logprobs.report, static_argnums=0), jit(logprobs.normalisers)
 
 
 def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Report:

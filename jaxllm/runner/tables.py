@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jaxllm.sampling.edits import IN_OUTPUT, IN_PROMPT
 from jaxllm.scheduler.sequence import Ints, Sequence
+from pallas_kernels.compiling import jit
 
 _ENTRIES_A_CALL, _CALLS_AHEAD = 16384, 8
 UPLOAD_BYTES = 3 * 12 * _ENTRIES_A_CALL * _CALLS_AHEAD  # For biases and both sequence tables.
@@ -34,12 +35,12 @@ def add_entries(matrix: jax.Array, entries: dict[int, Entries]) -> jax.Array:
     return matrix
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def _add(matrix: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
     return matrix.at[places[0], places[1]].add(values, mode="drop")
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jit, donate_argnums=0)
 def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
     return matrix.at[row].set(0, mode="promise_in_bounds")
 

@@ -9,7 +9,6 @@ from jax import lax
 
 from pallas_kernels.attention.base import MASKED, AttentionSpec, Ints, Queries
 from pallas_kernels.attention.xla import FIELDS, Sweep, XlaAttention, with_items
-from pallas_kernels.attention.xla_decode import CardXlaAttention
 from pallas_kernels.common import Softmax
 
 
@@ -76,6 +75,4 @@ class OrderedAttention(XlaAttention):
 
 def xla_attention(spec: AttentionSpec, on_gpu: bool) -> XlaAttention:
     """Returns the XLA backend that suits the spec and the device."""
-    if spec.fixed_order:
-        return OrderedAttention(spec, on_gpu)
-    return CardXlaAttention(spec) if on_gpu else XlaAttention(spec)
+    return (OrderedAttention if spec.fixed_order else XlaAttention)(spec, on_gpu)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries
+from pallas_kernels.compiling import jit
 
 Floats = NDArray[np.floating]
 
@@ -99,7 +100,7 @@ class Case:
         backend = backend.form_for(self.queries, len(self.q), self.tables)
         work = backend.list_work(self.queries, len(self.q), self.tables)
         kv_cache = backend.as_kv_cache(self.kv_cache)
-        out = jax.jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks)
+        out = jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks)
         return self.error_of(out)
 
     def error_of(self, out: jax.Array) -> float:

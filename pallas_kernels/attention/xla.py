@@ -28,7 +28,7 @@ from pallas_kernels.attention.prefixes import shared_prefixes
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
 # and its range of items.
 FIELDS = 9
-FEW_TOKENS = 8  # So many are enough to read a prefix together.
+_FEW_TOKENS = 8  # So many are enough to read a prefix together.
 _CPU_KEYS_AN_ITERATION = 200_000  # Elements. They should stay in the CPU's cache until used.
 
 
@@ -133,7 +133,7 @@ class XlaAttention(PagedAttention):
         runs, tile, single = [np.zeros((7, 0), np.int32)], sweeps[-1].tile, queries.length == 1
         if found := shared_prefixes(self.spec, queries, tables):
             # A tile that is mostly padding would cost more than its tokens do alone.
-            found = found.only(found.groups.length >= min(tile // 2, FEW_TOKENS), queries)
+            found = found.only(found.groups.length >= min(tile // 2, _FEW_TOKENS), queries)
             shared[queries.row], tiles = found.lengths, found.groups.tiled(tile)
             low, high = np.zeros_like(tiles.row), shared[tiles.row]
             runs.append(np.array([*tiles, low, high, tokens + tiles.start]))

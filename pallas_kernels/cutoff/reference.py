@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from pallas_kernels.compiling import jit
+
 Floats = NDArray[np.float32]
 
 TOLERANCE = 1e-5  # A bound on `CutoffCase.error`, which allows for summing in float32.
@@ -40,9 +42,7 @@ class CutoffCase:
     def error(self, kernel: Callable[..., jax.Array]) -> float:
         """Returns the most by which a row's kept mass misses top-p, or 1 for wrong tokens."""
         settings = self.sharpness, self.top_k, self.top_p
-        found = np.asarray(
-            jax.jit(kernel)(self.logits, self.floor, self.logits.max(axis=1), *settings)
-        )
+        found = np.asarray(jit(kernel)(self.logits, self.floor, self.logits.max(axis=1), *settings))
         return max(map(_row_error, self.logits, self.floor, *settings, found))
 
 

@@ -1,4 +1,4 @@
-"""The gated delta net with a Mosaic GPU kernel for decoding, for every card from sm_80 on.
+"""The gated delta net with a Mosaic GPU kernel for decoding, for every card from the T4 on.
 
 Pallas takes a second to import, so that waits until a kernel is traced.
 """

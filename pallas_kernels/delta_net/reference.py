@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from pallas_kernels.compiling import jit
 from pallas_kernels.delta_net.base import EPSILON, DeltaNet, DeltaNetInputs, DeltaNetSpec
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 
@@ -54,7 +55,7 @@ def error(net: DeltaNet, tokens: int, dtype: str, seed: int = 0) -> float:
     seqs = max(min(net.max_seqs, tokens) - 1, 1)
     taps = rng.standard_normal((spec.channels, spec.conv_width), np.float32) / 2
     state = jax.tree.map(lambda t: jnp.full(t.shape, jnp.nan, t.dtype), net.state_type(2 * seqs))
-    run = jax.jit(lambda form, *rest: form.run(*rest), static_argnums=0, donate_argnums=1)
+    run = jit(lambda form, *rest: form.run(*rest), static_argnums=0, donate_argnums=1)
     slots, given, found = [-1] * seqs, [[] for _ in range(seqs)], [[] for _ in range(seqs)]  # type: ignore[var-annotated]
     for spare in (tokens - seqs, (tokens - seqs) // 2, 0):
         ends = np.cumsum(1 + rng.multinomial(spare, rng.dirichlet([0.3] * seqs)))

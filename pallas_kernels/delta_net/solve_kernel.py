@@ -22,11 +22,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.common import Ref, Target, div_rem
 from pallas_kernels.delta_net.base import EPSILON, DeltaNetSpec
 from pallas_kernels.delta_net.base import MOSAIC_DIM as DIM
 from pallas_kernels.delta_net.tiled_work import TILE, TiledWork
-from pallas_kernels.mosaic import Product, plgpu
+from pallas_kernels.mosaic import plgpu
+from pallas_kernels.mosaic.product import Product
 
 # Four threads share a row, and each reads 16 bytes of it at a time.
 _ROWS = plgpu.Layout.TILED(
@@ -51,16 +52,15 @@ def solve(
     work: TiledWork[jax.Array],
     mixed: jax.Array,
     gates: jax.Array,
-    *,
-    interpret: bool,
+    target: Target,
 ) -> Solved:
     """Launches the kernel on activations [padded, channels] and gates [2, value_heads, padded].
 
     The gates are the log decays and the betas.
     """
     padded, dtype = len(mixed), mixed.dtype
-    results = mosaic.kernel(interpret=interpret)(
-        functools.partial(_kernel, spec, Product(dtype, 4, interpret)),
+    results = mosaic.kernel(interpret=target.interpret)(
+        functools.partial(_kernel, spec, Product(dtype, 4, target)),
         out_type=(
             jax.ShapeDtypeStruct((padded, 2 * spec.key_heads * DIM), dtype),
             jax.ShapeDtypeStruct((padded * spec.value_heads * 3, TILE), dtype),
@@ -164,7 +164,7 @@ def _invert(product: Product, lower: jax.Array, operands: Ref) -> jax.Array:
     where keys repeat. These stay near 1 or below, so they suit float16, which has three more bits
     than bfloat16.
     """
-    half = Product(operands.dtype, product.row_warps, product.interpret)
+    half = Product(operands.dtype, product.row_warps, product.target)
     corners, blocks, partial = (operands.at[n] for n in range(3))
 
     def apart() -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.base import Ints
+from pallas_kernels.common import Target
 from pallas_kernels.delta_net import tiled_work
 from pallas_kernels.delta_net.base import DeltaNetInputs, State
 from pallas_kernels.delta_net.chunked import convolve
@@ -47,11 +48,9 @@ class TiledDeltaNet(MosaicDeltaNet):
         mixed = _convolve(state.conv, taps, inputs.qkv, work.earlier)
         gates = jnp.pad(jnp.concatenate(inputs[1:], axis=1), ((0, len(mixed) - tokens), (0, 0)))
         gates = gates.T.reshape(2, spec.value_heads, -1)
-        solved = solve_kernel.solve(spec, work, mixed, gates, interpret=self.interpret)
-        tma = self.interpret or self.capability >= 90
-        outputs, state = walk_kernel.walk(
-            spec, work, state, inputs.qkv, mixed, solved, tma=tma, interpret=self.interpret
-        )
+        target = Target(self.capability, self.interpret)
+        solved = solve_kernel.solve(spec, work, mixed, gates, target)
+        outputs, state = walk_kernel.walk(spec, work, state, inputs.qkv, mixed, solved, target)
         return outputs[:tokens], state
 
 

@@ -15,12 +15,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.common import Ref, Target, div_rem
 from pallas_kernels.delta_net.base import LENGTH, SOURCE, START, TARGET, DeltaNetSpec, State
 from pallas_kernels.delta_net.base import MOSAIC_DIM as DIM
 from pallas_kernels.delta_net.solve_kernel import Solved
 from pallas_kernels.delta_net.tiled_work import QUEUES, TILE, TiledWork
-from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+from pallas_kernels.mosaic import plgpu
+from pallas_kernels.mosaic.copies import Copies, copies_for
+from pallas_kernels.mosaic.product import Product
 
 _COLUMNS = 32  # With 32 value heads, a lone prompt then has 128 programs, about one for each core.
 _ROWS_AT_ONCE = 8
@@ -33,9 +35,7 @@ def walk(
     qkv: jax.Array,
     mixed: jax.Array,
     solved: Solved,
-    *,
-    tma: bool,
-    interpret: bool,
+    target: Target,
 ) -> tuple[jax.Array, State]:
     """Returns the outputs [padded, value_heads, DIM], and the updated states.
 
@@ -45,15 +45,15 @@ def walk(
     conv = jax.new_ref(state.conv.reshape(slots, -1, spec.channels))
     matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
     # One stage leaves room for a second program on a core, and fits the 99 KiB of an L4.
-    copies = (TmaCopies if tma else Copies)(1, 4)
-    outputs: jax.Array = mosaic.kernel(interpret=interpret)(
-        functools.partial(_kernel, spec, Product(dtype, 4, interpret), copies, conv, matrices),
+    copies = copies_for(target, 1, 4)
+    outputs: jax.Array = mosaic.kernel(interpret=target.interpret)(
+        functools.partial(_kernel, spec, Product(dtype, 4, target), copies, conv, matrices),
         out_type=jax.ShapeDtypeStruct((padded, spec.value_heads * DIM), jnp.float32),
         scratch_types=[
             mosaic.swizzled((TILE, DIM), dtype, 64),
             mosaic.swizzled((TILE, DIM), dtype, 64),
             mosaic.swizzled((TILE, _COLUMNS), dtype, _COLUMNS),
-            mosaic.swizzled((3 * TILE, TILE), dtype, 64),
+            None if target.is_turing else mosaic.swizzled((3 * TILE, TILE), dtype, 64),
             mosaic.swizzled((DIM, _COLUMNS), dtype, _COLUMNS),
             plgpu.SMEM((TILE, _COLUMNS), jnp.float32),
             *copies.scratch_types(),
@@ -73,7 +73,7 @@ class _Shared:
     q: Ref  # [TILE, DIM]
     k: Ref  # [TILE, DIM]
     v: Ref  # [TILE, _COLUMNS]
-    squares: Ref  # [3 * TILE, TILE]
+    squares: Ref | None  # [3 * TILE, TILE]. A T4 has no room, and reads them where they lie.
     operand: Ref  # [DIM, _COLUMNS]: a result passes through here to be the right of a product.
     outputs: Ref  # [TILE, _COLUMNS]
 
@@ -104,17 +104,19 @@ def _kernel(
     key_head = div_rem(head, spec.value_heads // spec.key_heads)[0]
     columns = pl.ds(part * _COLUMNS, _COLUMNS)
 
+    def squares_of(tile: jax.Array) -> Ref:
+        return squares.at[pl.ds((tile * spec.value_heads + head) * 3 * TILE, 3 * TILE)]
+
     def fetch(tile: jax.Array) -> None:
         tokens, values = pl.ds(tile * TILE, TILE), 2 * spec.key_heads * DIM + strip * _COLUMNS
-        own = pl.ds((tile * spec.value_heads + head) * 3 * TILE, 3 * TILE)
-        copies.reuse()
-        for source, target in (
+        block = (
             (unit.at[tokens, pl.ds(key_head * DIM, DIM)], shared.q),
             (unit.at[tokens, pl.ds((spec.key_heads + key_head) * DIM, DIM)], shared.k),
             (mixed.at[tokens, pl.ds(values, _COLUMNS)], shared.v),
-            (squares.at[own], shared.squares),
-        ):
-            copies.start(scratch, stage, source, target)
+            *([] if shared.squares is None else [(squares_of(tile), shared.squares)]),
+        )
+        copies.reuse()
+        copies.start(scratch, stage, block)
 
     def operand(value: jax.Array) -> Ref:
         target = shared.operand.at[: len(value)]
@@ -136,11 +138,13 @@ def _kernel(
         # The rest of the inputs go to registers, so that the next tile's can be on their way.
         v = mosaic.load(shared.v, product.result).astype(jnp.float32)
         keys = mosaic.load(shared.k.transpose((1, 0)), product.left)
+        own = squares_of(tile) if shared.squares is None else shared.squares
         mixing, remainder, scores = (
-            mosaic.load(shared.squares.at[n * TILE : (n + 1) * TILE], product.left)
-            for n in range(3)
+            mosaic.load(own.at[n * TILE : (n + 1) * TILE], product.left) for n in range(3)
         )
-        pl.when(base + TILE < end)(lambda: fetch(tile + 1))
+        fetch_next = functools.partial(pl.when(base + TILE < end), lambda: fetch(tile + 1))
+        if not product.target.is_turing:
+            fetch_next()
 
         row = product.iota((TILE, _COLUMNS), 0)
         live = (low <= row) & (row < high) & (product.spread(total, row) < jnp.inf)
@@ -151,7 +155,10 @@ def _kernel(
         target = outputs.at[pl.ds(base, TILE), pl.ds(strip * _COLUMNS, _COLUMNS)]
         _store_rows(target, result, low, high, shared.outputs)
         written = jnp.where(live, u * product.spread(jnp.exp(last_total - total), row), 0)
-        return product.add(state * jnp.exp(last_total), keys, operand(written))
+        state = product.add(state * jnp.exp(last_total), keys, operand(written))
+        if product.target.is_turing:  # Its copies pass through registers, which are free only now.
+            fetch_next()
+        return state
 
     @pl.loop(edges[queue], edges[queue + 1])
     def _(index: jax.Array) -> None:

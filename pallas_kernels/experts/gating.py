@@ -5,8 +5,9 @@ import math
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+
+from pallas_kernels.common import maximum, minimum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,5 +40,5 @@ class ClampedGating(Gating):
     interleaved = True
 
     def __call__(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        gate, up = minimum(gate, self.limit), minimum(maximum(up, -self.limit), self.limit)
         return gate * lax.logistic(self.alpha * gate) * (up + 1)

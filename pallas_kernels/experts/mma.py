@@ -1,15 +1,15 @@
-"""Routing and the grouped product on Pallas's Mosaic GPU backend, for every card from sm_80 on.
+"""Routing and the grouped product on Pallas's Mosaic GPU backend, for every card from the T4 on.
 
 Pallas takes a second to import, so that waits until a kernel is traced.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.common import Target
 from pallas_kernels.experts.base import ExpertProduct, Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
@@ -31,10 +31,13 @@ class MmaExpertProduct(ExpertProduct):
     capability: int = 90
     interpret: bool = False  # Runs on the CPU, looking for races.
 
-    @staticmethod
-    def supports(dtype: str) -> bool:
+    @property
+    def target(self) -> Target:
+        return Target(self.capability, self.interpret)
+
+    def supports(self, dtype: str) -> bool:
         """Returns whether it can serve an engine of this dtype."""
-        return dtype in ("bfloat16", "float16") and jax.__version_info__ >= (0, 11, 2)
+        return not self.target.why_no_products(dtype)
 
     def can_multiply(self, weights: object, experts: int = 1) -> bool:
         if isinstance(weights, QuantisedMatrix):
@@ -43,10 +46,6 @@ class MmaExpertProduct(ExpertProduct):
         if not isinstance(weights, jax.Array | jax.ShapeDtypeStruct):
             return False
         return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)
-
-    @property
-    def _tma(self) -> bool:
-        return self.interpret or self.capability >= 90
 
     def tile(self, choices: int, experts: int) -> int:
         return _SHORT_TILE if choices <= _SHORT_TILE * experts else _TALL_TILE
@@ -60,13 +59,18 @@ class MmaExpertProduct(ExpertProduct):
     ) -> tuple[jax.Array, jax.Array]:
         from pallas_kernels.experts.router_kernel import score
 
-        return score(x, gain, eps, router, tma=self._tma, interpret=self.interpret)
+        return score(x, gain, eps, router, self.target)
 
-    @staticmethod
-    def routes_in_one_launch(tokens: int, experts: int) -> bool:
+    def _lanes(self, experts: int) -> int:
+        """Counts the threads of a warp among which the routing kernel divides a token's logits."""
+        # Mosaic reduces integers over a whole warp with an instruction that a T4 lacks.
+        return 8 if experts % 32 or self.target.is_turing else 32
+
+    def routes_in_one_launch(self, tokens: int, experts: int) -> bool:
         """Returns whether the routing kernel serves logits [tokens, experts]."""
-        divides = not (tokens % 4 or experts % 32) or not (tokens % 16 or experts % 8)
-        few = tokens <= _MOST_TOKENS and experts <= (256 if experts % 32 else _MOST_EXPERTS)
+        lanes = self._lanes(experts)
+        divides = not (tokens * lanes % 128 or experts % lanes)
+        few = tokens <= _MOST_TOKENS and experts <= (_MOST_EXPERTS if lanes == 32 else 256)
         return divides and few and tokens * experts <= _MOST_LOGITS
 
     def route(
@@ -83,8 +87,9 @@ class MmaExpertProduct(ExpertProduct):
             return route(x, logits, top_k, tile, renormalise=renormalise, count=count)
         from pallas_kernels.experts import routing_kernel
 
+        sizes = top_k, tile, self._lanes(logits.shape[1])
         return routing_kernel.route(
-            x, logits, top_k, tile, renormalise=renormalise, count=count, interpret=self.interpret
+            x, logits, *sizes, renormalise=renormalise, count=count, interpret=self.interpret
         )
 
     def multiply(
@@ -116,5 +121,4 @@ class MmaExpertProduct(ExpertProduct):
 
         rows, tile = len(x), routes.tile if routes else self.tile(len(x), 1)
         x = jnp.pad(x, ((0, -rows % tile), (0, 0)))
-        card: dict[str, Any] = {"capability": self.capability, "interpret": self.interpret}
-        return multiply(x, weights, routes, tile, dtype, gating, bias, BLOCK, **card)[:rows]
+        return multiply(x, weights, routes, tile, dtype, gating, bias, BLOCK, self.target)[:rows]

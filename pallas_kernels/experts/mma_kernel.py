@@ -16,12 +16,14 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem, strip_for
+from pallas_kernels.common import Ref, Target, div_rem, strip_for
 from pallas_kernels.experts.base import Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.tiles import PlainTiles, QuantisedTiles
-from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+from pallas_kernels.mosaic import plgpu
+from pallas_kernels.mosaic.copies import Block, Copies, copies_for
+from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import QuantisedMatrix
 
 
@@ -34,9 +36,7 @@ def multiply(
     gating: Gating | None,
     bias: jax.Array | None,
     block: int,
-    *,
-    capability: int,
-    interpret: bool,
+    target: Target,
 ) -> jax.Array:
     """Launches the kernel, which implements `ExpertProduct.multiply` and `multiply_gated`."""
     experts, inputs, is_tall = routes.experts if routes else 1, x.shape[1], tile >= block
@@ -46,34 +46,37 @@ def multiply(
         2 * block if is_tall and outputs % (2 * block) == 0 else block,
         3 + (not is_tall),
     )
-    tiles = PlainTiles(Product(x.dtype, tile // 16, interpret), block)
-    if isinstance(weights, QuantisedMatrix):
+    if not isinstance(weights, QuantisedMatrix):
+        if is_tall and target.is_turing:  # Its registers must also hold the next block.
+            block //= 2
+        tiles = PlainTiles(Product(x.dtype, tile // 16, target), block)
+    else:
         if not is_tall:  # Codes are smaller, and a lone matrix has few programs.
             block *= 1 if inputs % (2 * block) else 2
             columns, stages = columns // (1 if routes else 2), 6
         # The warps divide the columns, so that each weight is decoded only once.
-        product, has_float8 = Product(x.dtype, 1, interpret), capability >= 89 and not interpret
-        tiles = QuantisedTiles(product, block, weights.code, weights.group, has_float8)
+        tiles = QuantisedTiles(Product(x.dtype, 1, target), block, weights.code, weights.group)
     stages, width = min(stages, inputs // block + 1), columns // parts
     x, arrays = tiles.operands(x, weights)
     biases = [] if bias is None else [bias.reshape(len(bias), 2, -1)]
     if gating and gating.interleaved:  # In this view, a gate's row and its partner's are one row.
         arrays = [each.reshape(len(each) // 2, -1) for each in arrays]
         biases = [each.reshape(len(each), -1, 2) for each in biases]
-    copies = (TmaCopies if interpret or capability >= 90 else Copies)(stages, 1 + parts)
+    copies = copies_for(target, stages, 1 + parts)
 
-    def stages_of(array: jax.Array, *shape: int) -> object:
+    def buffers_of(array: jax.Array, *shape: int) -> object:
         length, size = block // tiles.per_element, array.dtype.itemsize
         strip = strip_for(length * size // 2, shape[-1])  # It counts elements of two bytes.
-        return mosaic.swizzled((stages, *shape, length), array.dtype, strip and 2 * strip // size)
+        whole = copies.buffers, *shape, length
+        return mosaic.swizzled(whole, array.dtype, strip and 2 * strip // size)
 
     name = ("gated_" if gating else "") + ("expert_product" if routes else "quantised_product")
-    y: jax.Array = mosaic.kernel(interpret=interpret)(
+    y: jax.Array = mosaic.kernel(interpret=target.interpret)(
         functools.partial(_kernel, tiles, copies, experts, gating),
         out_type=jax.ShapeDtypeStruct((len(x), outputs // parts), dtype),
         scratch_types=[
-            stages_of(x, tile),
-            stages_of(arrays[0], parts, width),
+            buffers_of(x, tile),
+            buffers_of(arrays[0], parts, width),
             [plgpu.SMEM((parts, width), jnp.float32) for _ in biases],
             *copies.scratch_types(),
         ],
@@ -94,19 +97,19 @@ def _kernel(
     arrays: list[Ref],
     biases: list[Ref],
     y: Ref,
-    x_stages: Ref,
-    weight_stages: Ref,
+    x_buffers: Ref,
+    weight_buffers: Ref,
     own_biases: list[Ref],
     *scratch: Ref,
 ) -> None:
     """Reads x [rows, in], the weights' arrays and any bias, and writes its part of y [rows, out].
 
-    The stages are [stages, tile, length] and [stages, parts, width, length]. `tile_experts` and
+    The buffers are [any, tile, length] and [any, parts, width, length]. `tile_experts` and
     `biases` each hold one array or none. A bias's axes are the expert, and then the half and the
     column in the weights' order.
     """
     product, (weights, *others) = tiles.product, arrays
-    (tile, length), width = x_stages.shape[1:], weight_stages.shape[2]
+    (tile, length), width = x_buffers.shape[1:], weight_buffers.shape[2]
     inputs, outputs, blocks = x.shape[1] * tiles.per_element, y.shape[1], x.shape[1] // length
     index, part = div_rem(lax.axis_index("program"), outputs // width)
     expert = tile_experts[0][index] if tile_experts else jnp.int32(0)
@@ -117,32 +120,31 @@ def _kernel(
     if gating:
         corners.append((first, inputs) if gating.interleaved else (first + outputs, 0))
 
-    def fetch(number: jax.Array) -> None:
-        @pl.when(number < blocks)
-        def _() -> None:
-            stage, start = div_rem(number, copies.stages)[1], number * length
-            copy = functools.partial(copies.start, list(scratch), stage)
-            copy(x.at[own_rows, pl.ds(start, length)], x_stages.at[stage])
-            for n, (row, column) in enumerate(corners):
-                own = pl.ds(column // tiles.per_element + start, length)
-                copy(weights.at[pl.ds(row, width), own], weight_stages.at[stage, n])
+    def copies_of(number: jax.Array) -> tuple[jax.Array, Block]:
+        """Returns a block's buffer and its copies. Past the end, the last block repeats."""
+        buffer, start = copies.buffer_of(number), jnp.minimum(number, blocks - 1) * length
+        found = [(x.at[own_rows, pl.ds(start, length)], x_buffers.at[buffer])]
+        for n, (row, column) in enumerate(corners):
+            own = pl.ds(column // tiles.per_element + start, length)
+            found.append((weights.at[pl.ds(row, width), own], weight_buffers.at[buffer, n]))
+        return buffer, found
 
     def add_block(number: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        copies.reuse()
-        fetch(number + copies.stages - 1)
-        stage, start = div_rem(number, copies.stages)[1], number * tiles.block
-        factors = [tiles.factors(others, (row, column + start), width) for row, column in corners]
-        copies.wait(list(scratch), stage, blocks - 1 - number)
-        left = tiles.left(x_stages.at[stage])
-        return [
-            tiles.add(own, left, weight_stages.at[stage, n], factors[n])
-            for n, own in enumerate(sums)
-        ]
+        ahead = number + copies.stages - 1
+        buffer, start = copies.buffer_of(number), number * tiles.block
+        with copies.meanwhile(scratch, *copies_of(ahead), ahead < blocks):
+            factors = [tiles.factors(others, (row, at + start), width) for row, at in corners]
+            copies.wait(scratch, buffer, blocks - 1 - number)
+            left = tiles.left(x_buffers.at[buffer])
+            return [
+                tiles.add(own, left, weight_buffers.at[buffer, n], factors[n])
+                for n, own in enumerate(sums)
+            ]
 
     @pl.when(expert < experts)
     def _() -> None:
         for number in range(copies.stages - 1):
-            fetch(jnp.int32(number))
+            copies.start(scratch, *copies_of(jnp.int32(number)))
         sums = [product.full((tile, width), 0) for _ in corners]
         # A result's layout cannot read every other number, so biases go through shared memory.
         for bias, own_bias in zip(biases, own_biases, strict=True):

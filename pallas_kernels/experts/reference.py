@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from pallas_kernels.compiling import jit
 from pallas_kernels.experts.base import ExpertProduct
 from pallas_kernels.experts.gating import ClampedGating, Gating, GeluGating
 from pallas_kernels.quantised import QuantisedMatrix
@@ -62,7 +63,7 @@ def error(
         y = y if bias is None else y + bias[n]
         expected[own] += shares[own, n, None] * (_gated(y, gating) if gating else y)
 
-    @jax.jit
+    @jit
     def mixed(x: jax.Array, weights: Any, logits: jax.Array, bias: Any) -> jax.Array:
         tile, real = product.tile(tokens * top_k, experts), jnp.array([count], jnp.int32)
         rows, routes = product.route(x, logits, top_k, tile, renormalise=renormalise, count=real)
@@ -87,7 +88,7 @@ def quantised_error(
     """Returns the worst token's relative error in a product with one quantised matrix."""
     x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
     matrix, values = _quantised(layout, (outputs, inputs), dtype)
-    found = jax.jit(lambda x, matrix: product.multiply(x, matrix, None, jnp.float32))(x, matrix)
+    found = jit(lambda x, matrix: product.multiply(x, matrix, None, jnp.float32))(x, matrix)
     return _distance(found, x.astype(np.float64) @ values.astype(np.float64).T)
 
 
@@ -113,7 +114,7 @@ def score_error(
     x = (rng.normal(size=(tokens, hidden)) * rng.uniform(0.1, 3, (tokens, 1))).astype(np.float32)
     gain = rng.normal(size=hidden).astype(np.float32)
     router = rng.normal(size=(experts, hidden)).astype(jnp.dtype(dtype))
-    found = jax.jit(product.score, static_argnums=2)(x, gain, eps, router)
+    found = jit(product.score, static_argnums=2)(x, gain, eps, router)
     normed, logits = (np.asarray(each, np.float64) for each in found)
     expected = x / np.sqrt(np.square(x, dtype=np.float64).mean(axis=1, keepdims=True) + eps) * gain
     beyond_rounding = _distance(normed, expected) - float(jnp.finfo(dtype).eps) / 2

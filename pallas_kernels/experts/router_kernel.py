@@ -13,8 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem
-from pallas_kernels.mosaic import Copies, TmaCopies, plgpu
+from pallas_kernels.common import Ref, Target, div_rem
+from pallas_kernels.mosaic import plgpu
+from pallas_kernels.mosaic.copies import Copies, copies_for
 
 _TOKENS, _EXPERTS, _STRIP = 4, 8, 256
 # A strip of a token lies in one warp, and each thread has eight neighbouring numbers.
@@ -24,19 +25,19 @@ _LAYOUT = plgpu.Layout.TILED(
 
 
 def score(
-    x: jax.Array, gain: jax.Array, eps: float, router: jax.Array, *, tma: bool, interpret: bool
+    x: jax.Array, gain: jax.Array, eps: float, router: jax.Array, target: Target
 ) -> tuple[jax.Array, jax.Array]:
     """Launches the kernel, which implements `ExpertProduct.score`."""
     tokens, experts = len(x), len(router)
-    copies, strips = (TmaCopies if tma else Copies)(1, 1), router.reshape(experts, -1, _STRIP)
-    normed, logits = mosaic.kernel(interpret=interpret)(
+    copies, strips = copies_for(target, 1, 1), router.reshape(-1, _STRIP)
+    normed, logits = mosaic.kernel(interpret=target.interpret)(
         functools.partial(_kernel, copies, eps),
         out_type=(
             jax.ShapeDtypeStruct(x.shape, router.dtype),
             jax.ShapeDtypeStruct((tokens, experts), jnp.float32),
         ),
         scratch_types=[
-            plgpu.SMEM((_EXPERTS, *strips.shape[1:]), router.dtype),
+            plgpu.SMEM((_EXPERTS * len(strips) // experts, _STRIP), router.dtype),
             *copies.scratch_types(),
         ],
         grid=(tokens // _TOKENS * (experts // _EXPERTS),),
@@ -59,11 +60,12 @@ def _kernel(
 ) -> None:
     """Writes its part of the logits. The first experts' programs also write the normalised x.
 
-    The router is [experts, strips, _STRIP], and `own_router` takes the program's experts of it.
+    The router is [experts * strips, _STRIP], and `own_router` takes the program's experts of it.
     """
-    index, group = div_rem(lax.axis_index("program"), router.shape[0] // _EXPERTS)
-    tokens, first, stage = pl.ds(index * _TOKENS, _TOKENS), group * _EXPERTS, jnp.int32(0)
-    copies.start(list(scratch), stage, router.at[pl.ds(first, _EXPERTS)], own_router)
+    index, group = div_rem(lax.axis_index("program"), logits.shape[1] // _EXPERTS)
+    tokens, first, buffer = pl.ds(index * _TOKENS, _TOKENS), group * _EXPERTS, jnp.int32(0)
+    rows = own_router.shape[0]
+    copies.start(scratch, buffer, [(router.at[pl.ds(group * rows, rows)], own_router)])
 
     strips = [pl.ds(start, _STRIP) for start in range(0, x.shape[1], _STRIP)]
     values = [mosaic.load(x.at[tokens, strip], _LAYOUT) for strip in strips]
@@ -79,9 +81,9 @@ def _kernel(
             mosaic.store(normed.at[tokens, strip], value)
 
     wide = [value.astype(jnp.float32) for value in values]
-    copies.wait(list(scratch), stage, jnp.int32(0))
+    copies.wait(scratch, buffer, jnp.int32(0))
     sums = [
-        _dot(wide, [_row(own_router.at[expert, n]) for n in range(len(strips))])
+        _dot(wide, [_row(own_router.at[expert * len(strips) + n]) for n in range(len(strips))])
         for expert in range(_EXPERTS)
     ]
     for expert, each in enumerate(sums):

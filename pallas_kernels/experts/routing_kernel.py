@@ -32,16 +32,20 @@ def route(
     logits: jax.Array,
     top_k: int,
     tile: int,
+    lanes: int,
     *,
     renormalise: bool,
     count: jax.Array | None,
     interpret: bool,
 ) -> tuple[jax.Array, Routes]:
-    """Launches the kernel, which implements `routing.route`. x may have any dtype."""
+    """Launches the kernel, which implements `routing.route`. x may have any dtype.
+
+    A token's logits are divided among `lanes` threads, which is 8 or 32.
+    """
     (tokens, experts), of = logits.shape, jax.ShapeDtypeStruct
     size = padded_rows(tokens * top_k, experts, tile)
     rows, *fields = mosaic.kernel(interpret=interpret, reduction_bytes=2048)(
-        functools.partial(_kernel, _Block.of(tokens, experts), renormalise),
+        functools.partial(_kernel, _Block.of(tokens, experts, lanes), renormalise),
         out_type=(
             of((size, x.shape[1]), x.dtype),
             of((size // tile,), jnp.int32),
@@ -62,12 +66,12 @@ class _Block:
     layout: Any
 
     @classmethod
-    def of(cls, tokens: int, experts: int) -> "_Block":
-        if experts % 32:  # A warp takes four tokens, with eight lanes each.
-            tiling, warps, lanes = plgpu.Tiling(((16, 8), (4, 8), (1,))), (-5,), [-3, -2]
+    def of(cls, tokens: int, experts: int, lanes: int) -> "_Block":
+        if lanes == 8:  # A warp takes four tokens.
+            tiling, warps, dims = plgpu.Tiling(((16, 8), (4, 8), (1,))), (-5,), [-3, -2]
         else:
-            tiling, warps, lanes = plgpu.Tiling(((4, 32), (1,))), (-3,), [-2]
-        layout = plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(*lanes,), vector_dim=-1)
+            tiling, warps, dims = plgpu.Tiling(((4, 32), (1,))), (-3,), [-2]
+        layout = plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=(*dims,), vector_dim=-1)
         return cls((math.gcd(tokens, 16 if experts <= 256 else 8), experts), layout)
 
     def iota(self, axis: int) -> jax.Array:
@@ -100,7 +104,7 @@ def _kernel(
 
     scores = mosaic.load(logits.at[token], block.layout.reduce(0))
     scores = jnp.where(own > 0, scores, -jnp.inf) if renormalise else scores
-    shares = jnp.exp(scores - scores.max())
+    shares = jnp.exp(scores - mosaic.unordered(mosaic.ordered(scores).max()))
     shares /= shares.sum()
 
     # No load can pass the barriers around a store, so the whole token is read first.

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import mosaic
 from pallas_kernels.attention import float8
 from pallas_kernels.common import Ref, div_rem
-from pallas_kernels.mosaic import Product
+from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import Code, QuantisedMatrix
 
 Corner = tuple[jax.Array, Any]  # The first row and the first input of a block of weights.
@@ -63,7 +63,6 @@ class QuantisedTiles(PlainTiles):
 
     code: Code
     group: int
-    has_float8: bool  # Whether the card can widen 8-bit floats, as those from sm_89 can.
 
     @property
     def per_element(self) -> int:
@@ -108,7 +107,8 @@ class QuantisedTiles(PlainTiles):
     def _values(self, packed: jax.Array) -> list[jax.Array]:
         """Maps bytes to the float32 value of each code in them. Integers are `_biased`."""
         if self.code is Code.E4M3:
-            return [float8.widen(packed, float8.E4M3, jnp.float32, has_float8=self.has_float8)]
+            has_float8 = self.product.target.has_float8
+            return [float8.widen(packed, float8.E4M3, jnp.float32, has_float8=has_float8)]
         codes = packed.astype(jnp.int32)
         if self.code is Code.UINT8:
             return [_biased(codes)]
@@ -127,9 +127,10 @@ def _biased(integers: jax.Array) -> jax.Array:
 
 def _e2m1(codes: jax.Array) -> jax.Array:
     """Reads each code as a normal float. Only a subnormal one is then above the other candidate."""
-    normal = _as_float(((codes & 7) << 22) + (126 << 23))
-    size = lax.bitcast_convert_type(jnp.minimum(normal, 2 * normal - 1), jnp.int32)
-    return _as_float(size | (codes >> 3 << 31))
+    normal = ((codes & 7) << 22) + (126 << 23)
+    subnormal = lax.bitcast_convert_type(2 * _as_float(normal) - 1, jnp.int32)
+    # Neither is negative, so their bits are in the order of their values.
+    return _as_float(jnp.minimum(normal, subnormal) | (codes >> 3 << 31))
 
 
 def _nf4(codes: jax.Array) -> jax.Array:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.compiling import jit
 from pallas_kernels.lora.base import GroupedProduct
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -38,6 +38,6 @@ def error(
             low = a[slot].astype(np.float64) @ x[token].astype(np.float64)
             expected[token] += (b[slot].astype(np.float64) * low[parts]).sum(axis=1)
     work = product.list_work(np.array(slots, np.int32), tokens)
-    out = jax.jit(product.add, static_argnums=4)(y, x, a, b, widths, work)
+    out = jit(product.add, static_argnums=4)(y, x, a, b, widths, work)
     distance = np.linalg.norm(np.asarray(out, np.float64)[:count] - expected, axis=1)
     return float(np.max(distance / np.linalg.norm(expected, axis=1)))

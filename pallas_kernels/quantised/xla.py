@@ -27,25 +27,11 @@ def multiply(
     """Maps arranged x [tokens, in] to [tokens, out]. `matmul` takes x and a float32 block."""
     rows = weights.shape[0]
     size = block_rows(rows, x.shape[1])
-
-    def unrolled(x: jax.Array, weights: QuantisedMatrix) -> jax.Array:
-        results: list[jax.Array] = []
-        for start in range(0, rows, size):
-            # Decoding depends on nothing, so XLA could otherwise do all of it first.
-            x, weights, results = lax.optimization_barrier((x, weights, results))
-            results.append(matmul(x, weights.rows(slice(start, start + size)).decoded()))
-        return jnp.concatenate(results, axis=1)
-
-    def looped(x: jax.Array, weights: QuantisedMatrix) -> jax.Array:
-        def of_block(start: jax.Array) -> jax.Array:
-            return matmul(
-                x, weights.rows(jnp.minimum(start + jnp.arange(size), rows - 1)).decoded()
-            )
-
-        results = lax.map(of_block, jnp.arange(0, rows, size))
-        return results.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]  # type: ignore[no-any-return]
-
     if size == rows:
-        return unrolled(x, weights)
-    # A loop would rule out a CUDA graph, and the CPU's compiler takes no notice of the barriers.
-    return lax.platform_dependent(x, weights, cpu=looped, default=unrolled)  # type: ignore[no-any-return]
+        return matmul(x, weights.decoded())
+
+    def of_block(start: jax.Array) -> jax.Array:
+        return matmul(x, weights.rows(jnp.minimum(start + jnp.arange(size), rows - 1)).decoded())
+
+    results: jax.Array = lax.map(of_block, jnp.arange(0, rows, size))
+    return results.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]

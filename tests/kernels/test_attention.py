@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm.runner.backends import candidates
-from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.native import NativeAttention
@@ -19,8 +18,7 @@ from pallas_kernels.attention.prefixes import shared_prefixes
 from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
-from pallas_kernels.attention.xla_decode import CardXlaAttention
-from tests.support import ON_XLA, slow_case
+from tests.support import ON_XLA, on_any_card, slow_case, this_card
 
 
 def spec_of(kv_heads=2, group=2, head_dim=64, dtype="float32", page_size=16, **options):
@@ -52,13 +50,13 @@ SINGLES = [(1, 1), (1, 16), (1, 65), (1, 900), (1, 4000)]
 BACKENDS = {
     **({} if ON_XLA else {"native": NativeAttention}),
     "xla": XlaAttention,
-    "xla-as-on-a-card": CardXlaAttention,
+    "xla-as-on-a-card": lambda spec: XlaAttention(spec, on_gpu=True),
     "triton": lambda spec: TritonAttention(spec, cores=4, interpret=True),
 }
 
 
 def on_card(name, spec):
-    found = candidates(spec, Hardware.of(jax.devices()[0]))
+    found = candidates(spec, this_card())
     if name not in found:
         pytest.skip(f"{name} does not serve this shape on this card")
     return found[name]
@@ -92,26 +90,6 @@ def test_matches_the_reference(backend, shape):
         )
 
 
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
-def test_a_cards_step_of_single_tokens_matches_the_reference(spec):
-    case, backend = Case.random(spec, SINGLES, 6), CardXlaAttention(spec)
-    assert backend.form_for(case.queries, 6) != backend
-    assert case.error(backend) < TOLERANCE[spec.dtype]
-
-
-def test_nan_in_one_single_token_spares_the_others_and_is_not_lost():
-    spec = spec_of()
-    case, backend = Case.random(spec, [(1, 200), (1, 90), (1, 170)], 4), CardXlaAttention(spec)
-    kv_cache, form = case.kv_cache.copy(), backend.form_for(case.queries, 4)
-    kv_cache[case.tables[case.queries.row[2], 5], 0, :, 3, 7] = np.nan
-    work = form.list_work(case.queries, 4)
-    out = jax.jit(form.attend)(case.q, form.as_kv_cache(kv_cache), case.tables, work)
-    assert (
-        dataclasses.replace(case, expected=case.expected[:2]).error_of(out) < TOLERANCE["float32"]
-    )
-    assert np.isnan(out[2]).all()
-
-
 def test_the_reference_weighs_a_sink_as_it_is_beside_scaled_and_capped_scores():
     spec = dataclasses.replace(spec_of(1, 2, 1, soft_cap=2.0, sinks=True), scale=0.5)
     kv = np.array([[1.0, 10.0], [3.0, 20.0]]).reshape(2, 2, 1, 1)
@@ -127,13 +105,6 @@ def test_sinks_count_once_in_split_and_shared_contexts_and_may_have_any_size(bac
     seqs, shared = [(1, 1), (1, 900), (40, 440), (2, 9)], [0, 0, 20, 0]
     case = Case.random(spec, seqs, 48, shared, SINKS)
     assert case.error(BACKENDS[backend](spec)) < TOLERANCE[spec.dtype]
-
-
-def test_sinks_in_a_cards_step_of_single_tokens():
-    spec = spec_of(2, 4, 32, window=700, sinks=True)
-    case, backend = Case.random(spec, SINGLES, 6, sinks=SINKS), CardXlaAttention(spec)
-    assert backend.form_for(case.queries, 6) != backend
-    assert case.error(backend) < TOLERANCE[spec.dtype]
 
 
 @pytest.mark.parametrize("backend", [OrderedAttention, *([] if ON_XLA else [NativeAttention])])
@@ -177,14 +148,16 @@ def test_an_encoders_tokens_see_their_whole_sequence(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", (SPECS | MODEL_SPECS).values(), ids=SPECS | MODEL_SPECS)
-@pytest.mark.parametrize("backend", ["mosaic", "wgmma", "triton", "xla"])
+@pytest.mark.parametrize("backend", ["mosaic", "wgmma", "triton", on_any_card("xla")])
 def test_matches_the_reference_on_a_card(backend, spec):
+    if spec.dtype == "bfloat16":
+        spec = dataclasses.replace(spec, dtype=this_card().fast_dtype(None))
     for seqs, tokens in [*STEPS, (SINGLES, 16), ([(1, 9000), (700, 1500), (300, 300)], 1024)]:
         assert Case.random(spec, seqs, tokens).error(on_card(backend, spec)) < TOLERANCE[spec.dtype]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mosaic", "wgmma", "triton", "xla"])
+@pytest.mark.parametrize("name", ["mosaic", "wgmma", "triton", on_any_card("xla")])
 def test_writes_and_reads_past_two_to_the_31_elements(name):
     spec = spec_of(8, 4, 128, "float16")
     backend, pages = on_card(name, spec), 2**16 + 64
@@ -256,20 +229,6 @@ def test_the_work_list_covers_each_context_once_and_stays_in_bounds(seqs, window
                 assert len(mine) == 1
 
 
-@given(st.lists(st.integers(0, 5000), min_size=1, max_size=16), st.sampled_from([None, 7, 900]))
-def test_the_forms_that_are_compiled_ahead_cover_every_step_of_single_tokens(before, window):
-    backend, queries = (
-        CardXlaAttention(spec_of(window=window)),
-        queries_of([(1, n) for n in before]),
-    )
-    form = backend.form_for(queries, len(before))
-    assert form in backend.forms(len(before), max(before) + 1)[1:]
-    token, _, first, low, high = form.list_work(queries, len(before)).reshape(5, -1)
-    covered = np.maximum(np.minimum(first + form.span, high) - np.maximum(first, low), 0)
-    expected = [min(n + 1, window or 10**6) for n in before]
-    assert np.bincount(token, covered).tolist() == expected
-
-
 def test_the_xla_loop_follows_the_real_contexts():
     """One long context among short ones adds its own spans, not the batch times as many."""
     backend = XlaAttention(spec_of())
@@ -304,15 +263,6 @@ def test_the_groups_that_save_the_most_are_found(shared, lengths):
     case = Case.random(spec_of(), [(2, 650)] * 6, 12, shared)
     found = shared_prefixes(spec_of(), case.queries, case.tables)
     assert (found and found.lengths.tolist()) == lengths
-
-
-def test_a_card_runs_drafts_without_a_loop_and_loops_over_a_large_shared_prefix():
-    spec = spec_of(8, 1, 128)
-    backend, drafts = CardXlaAttention(spec), Case.random(spec, [(5, 90), (1, 7), (9, 200)], 16)
-    assert backend.form_for(drafts.queries, 16, drafts.tables) != backend
-    assert drafts.error(backend) < TOLERANCE[spec.dtype]
-    queries, tables = queries_of([(1, 1030)] * 16), np.tile(np.arange(65), (16, 1))
-    assert backend.form_for(queries, 16) != backend.form_for(queries, 16, tables) == backend
 
 
 def test_the_xla_loop_reads_a_shared_prefix_once():

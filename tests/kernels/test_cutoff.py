@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxllm.runner.hardware import Hardware
 from pallas_kernels.cutoff.reference import TOLERANCE, CutoffCase
 from pallas_kernels.cutoff.triton import TritonCutoff
 
@@ -20,10 +19,9 @@ def test_matches_a_sort(vocab):
 
 
 @pytest.mark.gpu
+@pytest.mark.triton
 @pytest.mark.parametrize("vocab", [5, 50257, 151936])
 def test_matches_a_sort_on_a_card(vocab):
-    if Hardware.of(jax.devices()[0]).capability < 80:
-        pytest.skip("Triton needs sm_80")
     assert CutoffCase.random(300, vocab).error(TritonCutoff()) < TOLERANCE
 
 

@@ -12,7 +12,7 @@ from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec, reference
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
+from tests.support import needs_cuda_plugin, needs_mosaic, slow_case, this_card
 
 
 def spec_of(key_heads, value_heads, conv_width=4):
@@ -63,11 +63,8 @@ def test_steps_of_segments(spec, tokens, dtype, races):
 @needs_mosaic
 @pytest.mark.parametrize(("value_heads", "tokens"), [(16, 2), (48, 32), (32, 200)])
 def test_the_kernel_on_this_card(value_heads, tokens):
-    capability = int(jax.devices()[0].compute_capability.replace(".", ""))
-    if capability < 80:
-        pytest.skip("needs sm_80")
     net = MosaicDeltaNet(spec_of(16, value_heads), 32, decode_tokens=32)
-    assert reference.error(net, tokens, "bfloat16") < reference.TOLERANCE
+    assert reference.error(net, tokens, this_card().fast_dtype(None)) < reference.TOLERANCE
 
 
 def test_it_supports_heads_of_128_where_jax_is_new_enough():

@@ -8,7 +8,7 @@ import pytest
 
 from pallas_kernels.delta_net import DeltaNetSpec, reference, tiled_work
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
-from tests.support import needs_mosaic, slow_case
+from tests.support import needs_mosaic, slow_case, this_card
 
 SPEC, TOKENS, SLOTS = DeltaNetSpec(1, 1, 128, 128, 4), 100, 7
 NET = TiledDeltaNet(SPEC, 1, interpret=True)
@@ -82,11 +82,9 @@ def test_steps_of_segments(spec, tokens, dtype, races):
 @needs_mosaic
 @pytest.mark.parametrize(("value_heads", "tokens"), [(16, 16), (48, 200), (32, 1024)])
 def test_the_kernels_on_this_card(value_heads, tokens):
-    capability = int(jax.devices()[0].compute_capability.replace(".", ""))
-    if capability < 80:
-        pytest.skip("needs sm_80")
+    capability, dtype = this_card().capability, this_card().fast_dtype(None)
     net = TiledDeltaNet(DeltaNetSpec(16, value_heads, 128, 128, 4), 32, capability=capability)
-    assert reference.error(net, tokens, "bfloat16") < reference.tolerance(net, "bfloat16")
+    assert reference.error(net, tokens, dtype) < reference.tolerance(net, dtype)
 
 
 def listed(segments):

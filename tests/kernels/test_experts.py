@@ -18,7 +18,7 @@ from jaxllm.models.gpt_oss import ClampedExperts
 from jaxllm.models.layers import RMSNorm, activation
 from pallas_kernels.experts import padded_rows, reference, route, xla
 from pallas_kernels.experts.mma import MmaExpertProduct
-from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case
+from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, this_card
 
 SILU, GELU, CLAMPED = reference.GATINGS
 
@@ -140,10 +140,7 @@ def test_the_mosaic_kernel_has_no_races(tokens, dtype, inputs, outputs, gating, 
 
 
 def this_cards_kernels():
-    capability = int(jax.devices()[0].compute_capability.replace(".", ""))
-    if capability < 80:
-        pytest.skip("needs sm_80")
-    return MmaExpertProduct(capability)
+    return MmaExpertProduct(this_card().capability)
 
 
 @pytest.mark.gpu
@@ -151,14 +148,15 @@ def this_cards_kernels():
 @pytest.mark.parametrize("gating", [None, *reference.GATINGS])
 @pytest.mark.parametrize("tokens", [2, 64, 3000])
 def test_the_mosaic_kernel_on_this_card(tokens, gating):
-    error = reference.error(this_cards_kernels(), tokens, "bfloat16", 32, 8, 1024, 512, gating)
+    dtype = this_card().fast_dtype(None)
+    error = reference.error(this_cards_kernels(), tokens, dtype, 32, 8, 1024, 512, gating)
     assert error < reference.TOLERANCE
 
 
 @pytest.mark.gpu
 @needs_mosaic
 def test_the_routers_kernel_on_this_card():
-    error = reference.score_error(this_cards_kernels(), 64, "bfloat16", 128, 2048)
+    error = reference.score_error(this_cards_kernels(), 64, this_card().fast_dtype(None), 128, 2048)
     assert error < reference.TOLERANCE
 
 

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jaxllm.runner.attention_check import AttentionCheck
 from jaxllm.runner.backends import candidates
-from jaxllm.runner.checks import AttentionCheck
 from jaxllm.runner.hardware import CARDS
 from pallas_kernels.attention import AttentionSpec, float8
 from pallas_kernels.attention.float8 import E4M3, E5M2
@@ -17,10 +17,9 @@ from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import OrderedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.attention.xla import XlaAttention
-from pallas_kernels.attention.xla_decode import CardXlaAttention
 from tests.kernels.test_attention import BACKENDS as PLAIN_BACKENDS
 from tests.kernels.test_attention import SINGLES, on_card
-from tests.support import NATIVE, needs_mosaic, slow_case
+from tests.support import NATIVE, needs_mosaic, on_any_card, slow_case
 
 BYTES = np.arange(256, dtype=np.uint8)
 MIXED = [(1, 150), (21, 70), (3, 19), (1, 1)]  # Each sequence's (queries, context).
@@ -111,13 +110,6 @@ def test_every_finite_byte_is_read_and_only_a_key_of_nan_gives_nan(name, cache_d
     assert np.isnan(np.float32(out[4])).all()
 
 
-@pytest.mark.parametrize("spec", [spec_of(E4M3, sinks=True), slow_case(spec_of(E5M2, "float32"))])
-def test_a_cards_step_of_single_tokens_matches_the_reference(spec):
-    case, backend = Case.random(spec, SINGLES[:4], 6), CardXlaAttention(spec)
-    assert backend.form_for(case.queries, 6) != backend
-    assert case.error(backend) < TOLERANCE[spec.dtype]
-
-
 @needs_mosaic
 @pytest.mark.parametrize(
     ("spec", "choice", "seqs"),
@@ -158,7 +150,7 @@ def test_the_check_on_first_use_notices_a_kernel_that_reads_the_wrong_type(monke
 @pytest.mark.gpu
 @both_types
 @pytest.mark.parametrize("head_dim", [64, 96, 128, 256, 512])
-@pytest.mark.parametrize("name", ["mosaic", "triton", "xla"])
+@pytest.mark.parametrize("name", ["mosaic", "triton", on_any_card("xla")])
 def test_matches_the_reference_on_a_card(name, head_dim, cache_dtype):
     spec = spec_of(cache_dtype, kv_heads=2, group=4, head_dim=head_dim)
     for seqs, tokens in (SINGLES, 8), ([*MIXED, (300, 1500)], 512):

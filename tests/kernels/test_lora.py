@@ -13,7 +13,7 @@ PRODUCTS = [
     pytest.param(XlaProduct(6), id="xla"),
     pytest.param(XlaProduct(6, on_gpu=True), id="xla-as-on-a-card"),
     pytest.param(TritonProduct(6, cores=8, interpret=True), id="interpret"),
-    pytest.param(TritonProduct(6), id="triton", marks=pytest.mark.gpu),
+    pytest.param(TritonProduct(6), id="triton", marks=[pytest.mark.gpu, pytest.mark.triton]),
 ]
 STEPS = {
     "one-token": ([4], 1, "float32", 16),

@@ -1,22 +1,20 @@
-"""The Mosaic kernel from sm_80: its numbers and races under the interpreter, and its builds."""
+"""The Mosaic kernel on `mma`: its numbers and races under the interpreter, and its builds."""
 
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax import lax
 
 from benchmarks.cross_compile import TARGETS, compile_for
-from pallas_kernels import mosaic
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.mma import MmaAttention, Tiling, kernels
 from pallas_kernels.attention.reference import TOLERANCE, Case
-from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
+from pallas_kernels.mosaic.copies import Copies
+from tests.support import SIMULATED, needs_cuda_plugin, needs_mosaic, slow_case, this_card
 
 pytestmark = needs_mosaic
 
@@ -141,62 +139,33 @@ def test_in_a_fixed_order_a_token_has_the_same_bits_alone_and_in_a_chunk():
     np.testing.assert_array_equal(single[3], chunk[7])
 
 
-@dataclasses.dataclass(frozen=True)
-class CountedCopies(mosaic.Copies):
-    """Acts out `cp.async`, which the interpreter lacks: a wait covers all but the latest copies.
-
-    Each copy has a barrier of its own, and two counters say how many were started and awaited.
-    """
-
-    slack: int = 0  # So many copies too many may stay in flight.
-
-    def scratch_types(self):
-        barriers = mosaic.plgpu.Barrier(num_barriers=64)
-        return [barriers, mosaic.plgpu.SMEM((2,), jnp.int32)]
-
-    reuse = mosaic.TmaCopies.reuse
-
-    def start(self, scratch, stage, source, target):
-        barriers, counts = scratch
-        mosaic.plgpu.copy_gmem_to_smem(source, target, barriers.at[counts[0]])
-        counts[0] += 1
-
-    def _wait_until(self, scratch, in_flight):
-        barriers, counts = scratch
-        until = jnp.maximum(counts[0] - (in_flight and in_flight + self.slack), counts[1])
-        lax.fori_loop(
-            counts[1], until, lambda n, _: mosaic.plgpu.barrier_wait(barriers.at[n]), None
-        )
-        counts[1] = until
+def error_on_this_card(stages):
+    """The contexts end in the first block, within one turn of the ring, and after it."""
+    spec, card = spec_of(), this_card()
+    backend = MmaAttention(spec, card.capability, tiling=Tiling(16, 32, stages, min_span=1024))
+    return Case.random(spec, [(1, 170), (1, 40), (1, 3)], 3).error(backend)
 
 
-def error_with_counted_copies(monkeypatch, stages, slack):
-    body = kernels._attend_kernel
-
-    def from_zero(*arguments):
-        arguments[-1][...] = jnp.zeros(2, jnp.int32)
-        body(*arguments)
-
-    monkeypatch.setattr(kernels, "_attend_kernel", from_zero)
-    monkeypatch.setattr(kernels, "TmaCopies", lambda *sizes: CountedCopies(*sizes, slack))
-    spec, tiling = spec_of(group=1 + slack), Tiling(16, 32, stages, min_span=1024)
-    case = Case.random(spec, [(1, 170), (1, 40), (1, 3)], 3)
-    return case.error(MmaAttention(spec, cores=1, tiling=tiling, interpret=True))
+@pytest.mark.gpu
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_a_block_is_read_only_once_it_has_arrived(stages):
+    assert error_on_this_card(stages) < TOLERANCE["float16"]
 
 
-@pytest.mark.parametrize("stages", [2, 4])
-def test_the_counts_of_cp_async_cover_what_is_read(monkeypatch, races, stages):
-    assert error_with_counted_copies(monkeypatch, stages, 0) < TOLERANCE["float16"]
+@pytest.mark.gpu
+@pytest.mark.skipif(not SIMULATED, reason="a real card may finish a copy that nothing awaits")
+def test_one_copy_too_many_in_flight_is_noticed(monkeypatch):
+    if this_card().capability not in (80, 89):
+        pytest.skip("only cp.async is awaited by a count")
+    monkeypatch.setattr(kernels, "copies_for", lambda _, stages, count: Copies(stages, count + 1))
+    assert np.isnan(error_on_this_card(5))
+
+
+def test_a_t4s_copies_and_maxima_under_the_interpreter(races):
+    spec = spec_of(group=7, sinks=True)
+    backend = MmaAttention(spec, 75, cores=3, interpret=True)
+    assert case_of(spec, MIXED).error(backend) < TOLERANCE[spec.dtype]
     assert races == [False, False]
-
-
-def test_one_copy_too_many_in_flight_is_noticed(monkeypatch, races):
-    try:
-        error_with_counted_copies(monkeypatch, 2, 1)
-    except Exception as error:  # From JAX 0.12.1 a race raises.
-        assert "race" in str(error).lower()
-    else:
-        assert races[0]
 
 
 sequences = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9000)), min_size=1, max_size=4)
@@ -245,6 +214,7 @@ SHAPES = {
     "qwen-0.5b": {"group": 7},
     "gemma": {"head_dim": 256, "group": 2, "window": 4096, "soft_cap": 50.0},
     "encoder": {"head_dim": 32, "group": 1, "causal": False},
+    "head-160": {"head_dim": 160},
     "head-80": {"head_dim": 80, "group": 1},
     "head-96-page-8": {"head_dim": 96, "page_size": 8},
     "group-48": {"head_dim": 128, "group": 48},
@@ -256,9 +226,10 @@ SHAPES = {
 @pytest.mark.slow  # The quick builds are those of whole steps.
 @needs_cuda_plugin
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("target", ["a100", "l4", "h100"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_tiling_compiles_without_spills(target, shape):
     spec, of = dataclasses.replace(spec_of(8, **SHAPES[shape]), max_seqs=256), jax.ShapeDtypeStruct
+    spec = dataclasses.replace(spec, dtype="float16") if target == "t4" else spec
     for backend in MmaAttention(spec, TARGETS[target].sm, TARGETS[target].cores).variants():
         kv_cache = backend.kv_cache_type(2**32 // spec.page_bytes + 1)
         assert kv_cache.size > 2**31
@@ -271,7 +242,9 @@ def test_every_tiling_compiles_without_spills(target, shape):
             assert not build.copies_of(kv_cache)
             assert not any(build.usage(name).spill_bytes for name in build.ptx)
             [ptx] = [text for name, text in build.ptx.items() if "paged_attention" in name]
-            copy = "cp.async.bulk.tensor" if target == "h100" else "cp.async.wait_group"
+            copy = {"h100": "cp.async.bulk.tensor", "t4": "ld.global.v"}.get(
+                target, "cp.async.wait"
+            )
             assert "mma.sync" in ptx and copy in ptx
 
 

@@ -36,6 +36,8 @@ class Faulty(XlaAttention):
         if self.fault == "lacks memory":
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         tall = not self.spec.may_be_decode(len(q))
+        if self.fault == "fails in large steps" and tall:
+            raise RuntimeError("not aligned")
         factors = {"wrong": 1.1, "nan": np.nan, "wrong in prefill": 1.1 if tall else 1}
         return super().attend(q, *arrays) * factors.get(self.fault, 1)
 

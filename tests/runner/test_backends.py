@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import math
 import sys
 import types
 
 import jax
-import numpy as np
 import pytest
 
 from benchmarks.shapes import write_config
@@ -16,10 +16,11 @@ from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.models.formats import Quantised
 from jaxllm.runner import autotune, backends, checks, selection
+from jaxllm.runner.attention_check import AttentionCheck
 from jaxllm.runner.autotune import Verdict
 from jaxllm.runner.hardware import Hardware
-from pallas_kernels.attention import AttentionSpec, Queries
-from pallas_kernels.attention.ordered import xla_attention
+from jaxllm.runner.step_check import StepCheck
+from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.phased import PhasedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.attention.triton import TritonAttention
@@ -39,7 +40,7 @@ HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 @pytest.fixture
 def offer(monkeypatch):
     """Makes the CPU offer kernels as a card does. Each is a function of the spec."""
-    small = functools.partial(checks.AttentionCheck, kv_cache_bytes=2**16)
+    small = functools.partial(AttentionCheck, kv_cache_bytes=2**16)
     monkeypatch.setattr(selection, "AttentionCheck", small)
 
     def install(**kernels):
@@ -62,7 +63,8 @@ def choose(name, folder, spec=SPEC, layout=None, delta_net=None, experts=(), for
         hardware=Hardware(), layout=layout, limits=limits, model=model, spec=spec
     )
     footprint.plain_delta_net = delta_net
-    return selection.choose_kernels(name, {None: spec}, footprint, jax.devices("cpu")[0], folder)
+    device, passes = jax.devices("cpu")[0], lambda _: types.SimpleNamespace(run=list)
+    return selection.choose_kernels(name, {None: spec}, footprint, device, folder, passes)
 
 
 def forbid_children(monkeypatch):
@@ -73,7 +75,8 @@ def forbid_children(monkeypatch):
     ("capability", "mosaic", "others"),
     [
         (None, [], ["xla"]),
-        (75, [], ["xla"]),
+        (70, [], ["xla"]),
+        (75, ["mosaic"], ["xla"]),
         (80, ["mosaic"], ["triton", "xla"]),
         (89, ["mosaic"], ["triton", "xla"]),
         (90, ["mosaic", "wgmma"], ["triton", "xla"]),
@@ -120,6 +123,54 @@ def test_an_engine_with_a_faulty_kernel_ends_on_xla_with_one_warning(
     assert token_ids(run(llm, prompts, greedy(3))) == expected
     with pytest.raises(RuntimeError, match=f"{symptom}.*attention_backend='auto'"):
         dummy(attention_backend="mosaic")
+
+
+def test_a_kernel_that_passes_alone_and_fails_in_a_step_gives_way_to_the_next(
+    offer, dummy, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("jaxllm.engine.startup.build._cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr("jaxllm.engine.startup.build._wants_native", lambda _: False)
+    first_wins = [Verdict([[1], [1]]), Verdict([[2], [2]])]
+    monkeypatch.setattr(autotune, "verdicts", lambda checks, *_: first_wins[: len(checks)])
+    prompts = random_prompts([3, 40])
+    expected = token_ids(run(dummy(attention_backend="xla"), prompts, greedy(3)))
+    offer(mosaic=faulty("fails in large steps"), triton=faulty())
+    for _ in range(2):
+        caplog.clear()
+        with caplog.at_level("INFO", "jaxllm"):
+            llm = dummy()
+        [warning] = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+        assert "mosaic: in a step, not aligned" in warning and "triton" not in warning
+        assert "with triton attention" in caplog.text
+        monkeypatch.setattr(StepCheck, "run", lambda _: pytest.fail("checked again"))
+    assert token_ids(run(llm, prompts, greedy(3))) == expected
+
+
+def test_a_step_that_fails_on_xla_too_costs_no_kernel():
+    assert not selection._to_blame(["mosaic"], lambda _: Verdict(problem="a family's own bug"))
+
+
+def test_only_the_kernels_that_fail_in_a_step_are_dropped():
+    def step_without(dropped):
+        return Verdict(problem=None if {"experts", "adapter"} <= set(dropped) else "no")
+
+    blamed = selection._to_blame(["mosaic", "experts", "triton", "adapter"], step_without)
+    assert list(blamed) == ["experts", "adapter"]
+
+
+def test_a_slow_device_is_not_timed_in_full(monkeypatch):
+    lengths, list_work = [], XlaAttention.list_work
+
+    def listed(self, queries, *others):
+        lengths.append(int(queries.position.max()))
+        return list_work(self, queries, *others)
+
+    monkeypatch.setattr(XlaAttention, "list_work", listed)
+    check = AttentionCheck(XlaAttention(SPEC), 4, 2**22)
+    monkeypatch.setattr("jaxllm.runner.attention_check._SLOW_SECONDS", 0)
+    assert check.run() == [[math.inf]] and max(lengths) < 1000
+    monkeypatch.setattr("jaxllm.runner.attention_check._SLOW_SECONDS", math.inf)
+    assert 0 < check.run()[0][0] < math.inf and max(lengths) == 4095
 
 
 def test_a_kernel_that_aborts_does_not_take_the_others_with_it(offer, tmp_path, caplog):
@@ -212,7 +263,7 @@ def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkey
 @pytest.mark.slow
 def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_path, monkeypatch):
     tried = [
-        checks.AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
+        AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
         checks.CutoffCheck(backends.cutoff_for("interpret", Hardware())),
         checks.ProductCheck(backends.product_for("interpret", 2, Hardware()), 16, "float32"),
     ]
@@ -252,6 +303,7 @@ def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
     a, b, c = Faulty(SPEC, fault="a", others=("b",)), Faulty(SPEC, fault="b"), faulty("c")(SPEC)
     assert picked([[1, 0.5], [1, None]], [[0.6], [0.7]]) == PhasedAttention(SPEC, b, c)
     assert picked([[1, 0.97], [1, 2]], [[0.99], [0.96]]) == a  # That much is noise.
+    assert picked([[math.inf] * 2] * 2, [[math.inf]] * 2) == a
     fixed = dataclasses.replace(SPEC, fixed_order=True)
     assert picked([[1, 0.1]], [[0.1]], fixed).fault == "a"
 
@@ -260,15 +312,12 @@ def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
 def test_a_full_batch_of_single_tokens_counts_as_decoding_on_a_card(tmp_path, seqs, bucket):
     args, t4 = EngineArgs(write_config("qwen2.5-0.5b", tmp_path), max_num_seqs=seqs), Hardware(75)
     footprint, _ = plan_or_refuse(Sizing(args, *describe_model(args, t4), 1, t4, 2**33))
-    attention, ones = xla_attention(footprint.spec, True), np.ones(seqs, np.int32)
-    queries = Queries(ones.cumsum() - 1, ones, 30 * ones, ones.cumsum() - 1)
-    assert attention.form_for(queries, bucket).span == 64
-    assert not footprint.spec.may_be_decode(bucket + 1)
+    assert footprint.spec.may_be_decode(bucket) and not footprint.spec.may_be_decode(bucket + 1)
 
 
 def test_the_check_times_no_more_sequences_than_the_engine_has():
     spec = dataclasses.replace(SPEC, decode_bucket=16)
-    check = checks.AttentionCheck(Faulty(spec), budget=64, kv_cache_bytes=2**16)
+    check = AttentionCheck(Faulty(spec), budget=64, kv_cache_bytes=2**16)
     assert [(step._tokens, step._timed.length.tolist()) for step in check._steps] == [
         (16, [1, 1, 1, 1]),
         (64, [64]),
@@ -282,10 +331,10 @@ class WithoutSinks(XlaAttention):
 
 def test_the_check_notices_a_kernel_that_ignores_its_sinks():
     spec = dataclasses.replace(SPEC, max_seqs=1, sinks=True)
-    [[seconds]] = checks.AttentionCheck(XlaAttention(spec), 1, 2**16).run()
+    [[seconds]] = AttentionCheck(XlaAttention(spec), 1, 2**16).run()
     assert seconds > 0
     with pytest.raises(ArithmeticError, match="off by"):
-        checks.AttentionCheck(WithoutSinks(spec), 1, 2**16).run()
+        AttentionCheck(WithoutSinks(spec), 1, 2**16).run()
 
 
 def test_each_bucket_gets_its_own_kernel():
@@ -313,7 +362,9 @@ MIXED_PARAMS = [greedy(12)] + [
 ]
 
 
-@pytest.mark.parametrize("name", ["interpret", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", ["interpret", pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.triton])]
+)
 def test_the_engine_gives_the_same_tokens_through_the_kernels(dummy, name, caplog):
     prompts = random_prompts([3, 50, 20, 1], shared=17)
     expected = token_ids(run(dummy(attention_backend="xla"), prompts, MIXED_PARAMS))
@@ -321,32 +372,6 @@ def test_the_engine_gives_the_same_tokens_through_the_kernels(dummy, name, caplo
         llm = dummy(attention_backend=name)
     assert f"with {name} attention" in caplog.text
     assert token_ids(run(llm, prompts, MIXED_PARAMS)) == expected
-
-
-@pytest.mark.slow
-def test_the_engine_gives_the_same_tokens_through_a_t4s_attention(dummy, monkeypatch):
-    """Contexts grow past what the shortest span covers, and warming up has compiled each form."""
-
-    def tokens_of(llm):
-        jobs = random_prompts([250]), random_prompts([3, 70, 20])
-        return [token_ids(run(llm, prompts, greedy(9, ignore_eos=True))) for prompts in jobs]
-
-    limits = {"attention_backend": "xla", "max_model_len": 300, "max_num_batched_tokens": 20}
-    expected = tokens_of(dummy(**limits))
-    monkeypatch.setattr(backends, "xla_attention", lambda spec, _: xla_attention(spec, True))
-    llm, spans = dummy(**limits), set()
-    llm.warmup(use_tqdm=False)
-    programs = llm._core.model_runner._programs
-    forward = programs.forward
-
-    def record(packing, *arguments):
-        spans.add(getattr(packing.attentions[0], "span", None))
-        return forward(packing, *arguments)
-
-    monkeypatch.setattr(programs, "forward", record)
-    with support.compilations() as compiled:
-        assert tokens_of(llm) == expected
-    assert spans == {None, 64, 192} and not compiled
 
 
 @pytest.mark.slow

@@ -16,14 +16,20 @@ from jaxllm.engine.startup.build import plan_memory
 from jaxllm.runner import step
 from jaxllm.runner.kv_cache import read_pages, write_pages
 from jaxllm.runner.packing import DRAW_WORDS
-from jaxllm.runner.programs import GPU_COMPILER_OPTIONS, Programs
-from jaxllm.sampling import edits, processors
+from jaxllm.runner.programs import Programs
+from jaxllm.sampling import edits, logprobs, processors
 from jaxllm.sampling.settings import WORDS, Mode
+from pallas_kernels.compiling import COMPILER_OPTIONS
 from pallas_kernels.experts import ClampedGating, Gating, route
 from pallas_kernels.experts.mma import MmaExpertProduct
 from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
+
+
+def has_kernels(target):
+    """Before Mosaic's, only Triton's exist, and a T4 cannot run those."""
+    return target != "t4" or jax.__version_info__ >= (0, 11, 2)
 
 
 def assert_lean(target, forward):
@@ -33,7 +39,7 @@ def assert_lean(target, forward):
     aliased = build.compiled.memory_analysis().alias_size_in_bytes
     assert aliased >= sum(kv_cache.size * kv_cache.dtype.itemsize for kv_cache in kv_caches)
     assert build.temporary_bytes < forward.plan.temporaries
-    if target != "t4":
+    if has_kernels(target):
         usage = forward.usage()
         assert usage.keys() == {"paged_attention", "merge_attention"}
         assert not any(kernel.spill_bytes for kernel in usage.values())
@@ -64,7 +70,7 @@ def default_kernels(request):
 def test_a_decode_step(target, default_kernels):
     two, three = (Forward.compile(target, MODELS[target], 64, num_hidden_layers=n) for n in (2, 3))
     assert_lean(target, three)
-    if target != "t4":
+    if has_kernels(target):
         assert 4 < three.build.launches - two.build.launches <= 13
 
 
@@ -86,7 +92,7 @@ def test_a_step_with_drafts_or_shared_prefixes(target, shares, default_kernels):
     )
     assert forward.structure.packing(64).max_draws == 64
     assert_lean(target, forward)
-    assert target == "t4" or launches_a_layer(forward.build) <= 13
+    assert not has_kernels(target) or launches_a_layer(forward.build) <= 13
 
 
 @pytest.mark.parametrize(
@@ -105,9 +111,9 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
     build = forward.build
     assert not (forward.large_copies() or build.sorts)
     assert build.temporary_bytes < forward.plan.temporaries
-    has_kernel = target != "t4" and jax.__version_info__ >= (0, 11, 2)
-    # A T4's attention loops over prompts, and XLA copies a large model's experts in turns.
-    loops = (target, tokens) == ("t4", 2048) or ("30b" in shape and not has_kernel)
+    has_kernel = jax.__version_info__ >= (0, 11, 2)
+    # XLA's attention loops, and XLA copies a large model's experts in turns.
+    loops = not has_kernels(target) or ("30b" in shape and not has_kernel)
     assert build.is_capturable != loops
     if has_kernel:
         usage = forward.usage()
@@ -124,20 +130,22 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
         ("h100", 64, 512, 1024, Gating()),
         ("a100", 16, 248, 3072, Gating()),
         ("l4", 512, 32, 2048, ClampedGating(1.702, 7.0)),
+        ("t4", 128, 256, 3072, ClampedGating(1.702, 7.0)),
     ],
 )
 def test_the_kernels_for_experts_at_their_limits(target, tokens, experts, hidden, gating):
-    kernels = MmaExpertProduct(hardware_of(target).capability)
+    card = hardware_of(target)
+    kernels, dtype = MmaExpertProduct(card.capability), card.fast_dtype(None)
     assert kernels.can_score(min(tokens, 16), experts, hidden)
 
     def first_half(x, gain, router, logits, weights, bias):
         tile = kernels.tile(4 * tokens, experts)
-        rows, routes = kernels.route(x.astype("bfloat16"), logits, 4, tile, renormalise=True)
-        inner = kernels.multiply_gated(rows, weights, routes, "bfloat16", gating, bias)
+        rows, routes = kernels.route(x.astype(dtype), logits, 4, tile, renormalise=True)
+        inner = kernels.multiply_gated(rows, weights, routes, dtype, gating, bias)
         return inner, kernels.score(x[:16], gain, 1e-6, router)
 
     of = functools.partial(jax.ShapeDtypeStruct, dtype="float32")
-    router, weights = (of((n * experts, hidden), dtype="bfloat16") for n in (1, 256))
+    router, weights = (of((n * experts, hidden), dtype=dtype) for n in (1, 256))
     arguments = of((tokens, hidden)), of((hidden,)), router, of((tokens, experts)), weights
     build = compile_for(target, first_half, *arguments, of((experts, 256)))
     spills = [build.usage(name).spill_bytes for name in build.ptx if "expert" in name]
@@ -152,7 +160,7 @@ def test_routing_in_xla_takes_few_launches():
 
     of = jax.ShapeDtypeStruct
     arguments = of((64, 1024), "float16"), of((64, 32), "float32"), of((1,), "int32")
-    build = compile_for("t4", routed, *arguments, compiler_options=GPU_COMPILER_OPTIONS)
+    build = compile_for("t4", routed, *arguments, compiler_options=COMPILER_OPTIONS)
     assert build.launches <= 10
 
 
@@ -177,34 +185,13 @@ def test_a_step_with_another_candidate(target, name, tokens):
     assert_lean(target, forward)
 
 
-@pytest.mark.parametrize(
-    ("shape", "tokens", "form", "dtype"),
-    [
-        ("qwen2.5-3b", 64, 2, "auto"),
-        slow_case("qwen2.5-3b", 256, 4, "float32"),
-        slow_case("qwen2.5-0.5b", 16, 1, "auto"),
-        slow_case("llama-3.1-8b", 128, 4, "auto"),
-        slow_case("gemma-2-2b", 256, 3, "auto"),
-    ],
-)
-def test_a_t4_decodes_without_a_loop_or_a_copy_of_its_contexts(shape, tokens, form, dtype):
-    forward = Forward.compile(
-        "t4", shape, tokens, 0, {"dtype": dtype}, (), form, num_hidden_layers=2
-    )
-    assert_lean("t4", forward)
-    assert forward.build.is_capturable
-    attention = forward.structure.attentions[0]
-    keys = 4 * tokens * attention.span * attention.spec.page_bytes // (2 * attention.spec.page_size)
-    assert forward.build.temporary_bytes < max(keys, 2**24)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["h100", "t4"])
 def test_layers_that_share_a_large_kv_cache_array_copy_and_recompute_nothing(target):
     pages = {"num_gpu_blocks_override": {"h100": 50021, "t4": 8191}[target]}
     forward = Forward.compile(target, "gemma-3-4b", 64, 0, pages, form=2, num_hidden_layers=12)
     assert len(forward.cache.arrays) == 2
-    assert not forward.large_copies() and forward.build.is_capturable
+    assert not forward.large_copies() and forward.build.is_capturable == has_kernels(target)
     assert forward.build.temporary_bytes < forward.plan.temporaries
     assert ".remat" not in forward.build.hlo
 
@@ -213,7 +200,7 @@ def test_the_plan_counts_the_float32_copies_that_bfloat16_needs_on_a_t4():
     settings = {"dtype": "bfloat16", "max_num_seqs": 16}
     forward = Forward.compile("t4", "qwen2.5-3b", 16, 0, settings, num_hidden_layers=1)
     logits = functools.partial(step.compute_logits, forward.structure, 16)
-    hidden, options = jax.ShapeDtypeStruct((16, 2048), "float32"), GPU_COMPILER_OPTIONS
+    hidden, options = jax.ShapeDtypeStruct((16, 2048), "float32"), COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert 4 * 151936 * 2048 <= head.temporary_bytes < forward.plan.temporaries
 
@@ -239,7 +226,7 @@ def test_windows_caps_and_encoders(target, shape):
     forward = Forward.compile(target, shape, 128, num_hidden_layers=2)
     assert not forward.large_copies()
     assert forward.build.temporary_bytes < forward.plan.temporaries
-    assert forward.build.is_capturable == (target != "t4")
+    assert forward.build.is_capturable == has_kernels(target)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +251,7 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
     assert forward.build.temporary_bytes < forward.plan.temporaries
     hidden = jax.ShapeDtypeStruct((64, 4096), "float32")
     logits = functools.partial(step.compute_logits, forward.structure, 64)
-    options = {"compiler_options": GPU_COMPILER_OPTIONS}
+    options = {"compiler_options": COMPILER_OPTIONS}
     head = compile_for(target, logits, forward.weights.head, hidden, **options)
     assert head.temporary_bytes < 128256 * 4096 / 2
 
@@ -273,7 +260,7 @@ def test_the_plan_allows_for_padding_matrices_of_odd_sizes():
     odd = {"vocab_size": 32001, "intermediate_size": 14333, "num_hidden_layers": 1}
     forward = Forward.compile("t4", "llama-3.1-8b", 3, **odd)
     logits = functools.partial(step.compute_logits, forward.structure, 3)
-    hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), GPU_COMPILER_OPTIONS
+    hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert max(head.temporary_bytes, forward.build.temporary_bytes) < forward.plan.temporaries
 
@@ -312,8 +299,9 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         (bound(step.compute_logits, forward.structure, rows), weights.head, x),
         (bound(step.final_hidden_states, forward.structure), weights.norm, x, ids),
         (bound(step.summed_hidden_states, forward.structure), weights.norm, x, of(rows, 2)),
-        *((bound(step.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
-        (step.as_sampled, logits, draws, floors),
+        *((bound(logprobs.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
+        (logprobs.normalisers, logits),
+        (step.as_sampled.__wrapped__, logits, draws, floors),
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),
@@ -321,7 +309,7 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows), of(rows, 16)),
         (bound(read_pages, 8191), [kv_cache], ids),
     ]
-    options = {"compiler_options": GPU_COMPILER_OPTIONS}
+    options = {"compiler_options": COMPILER_OPTIONS}
     builds = [compile_for(target, *program, **options) for program in programs]
     builds += [compile_for(target, write_pages, [kv_cache], ids, [pages], donate_argnums=(0,))]
     builds += [Sampler.compile(target, rows, vocab, mode).build for mode in Mode]
@@ -354,10 +342,10 @@ def test_sharded_adapters_int8_and_the_head_gather_only_the_logits():
     forward = Forward.compile("h100", "llama-3.1-70b", 64, 3, settings, num_hidden_layers=1)
     assert forward.build.collectives() == {"all-reduce": 3} and not forward.large_copies()
     placement, hidden = forward.structure.placement, jax.ShapeDtypeStruct((64, 8192), "float32")
-    logits = functools.partial(Programs(forward.structure, on_gpu=False).logits, 64)
+    logits = functools.partial(Programs(forward.structure, on_gpu=True).logits.__wrapped__, 64)
     count = jax.ShapeDtypeStruct((1,), "int32")
     head = jax.tree.map(placement.stacked_type, forward.weights.head)
-    options = {"mesh": placement.mesh, "compiler_options": GPU_COMPILER_OPTIONS}
+    options = {"mesh": placement.mesh, "compiler_options": COMPILER_OPTIONS}
     build = compile_for("h100", logits, head, hidden, count, **options)
     assert build.collectives() == {"all-gather": 1}
     assert build.temporary_bytes < 4 * 4 * 64 * 128256
@@ -378,7 +366,7 @@ def test_what_a_card_compiles_ahead_does_compile(target, settings, tmp_path, wit
     limits = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "max_model_len": 256}
     args = EngineArgs(folder, num_gpu_blocks_override=64, **limits, **settings)
     lowerings, _ = card_lowerings(target, args)
-    # The second forward pass is the T4's for decoding, or Mosaic's for shared prefixes.
+    # The second forward pass is Mosaic's for shared prefixes.
     forward_passes = 1 if "batch_invariant" in settings else 2
     assert len(lowerings) == 1 + len(Mode) + forward_passes
     for lowering in lowerings[:2] + lowerings[1 + len(Mode) :]:
@@ -391,7 +379,7 @@ def test_logprobs_and_page_copies_need_little_memory():
         jax.ShapeDtypeStruct((256,), "int32"),
     )
     named = jax.ShapeDtypeStruct((256, 8), "int32")
-    build = compile_for("l4", functools.partial(step.report, 32), logits, ids, named)
+    build = compile_for("l4", functools.partial(logprobs.report, 32), logits, ids, named)
     assert build.temporary_bytes < 4 * logits.size
     kv_cache = jax.ShapeDtypeStruct((8191, 2, 8, 16, 128), "bfloat16")
     pages = jax.ShapeDtypeStruct((256, kv_cache.size // 8191), kv_cache.dtype)
@@ -458,7 +446,7 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
     assert not (forward.large_copies() or forward.build.sorts)
     assert forward.build.is_capturable and forward.build.temporary_bytes < forward.plan.temporaries
     assert not any(usage.spill_bytes for usage in forward.usage().values())
-    assert ("delta_net" in forward.usage()) == (target != "t4" and "qwen" in shape)
+    assert ("delta_net" in forward.usage()) == ("qwen" in shape)
     if shape in _LAUNCHES:
         assert launches_a_layer(forward.build) <= _LAUNCHES[shape]
     if shape == "gpt-oss-20b":  # XLA's own kernels must not spill either.
@@ -470,5 +458,4 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
 def test_a_steered_step_with_embeddings_stays_lean(target, default_kernels):
     forward = Forward.compile(target, MODELS[target], 64, form=2, steers=True, num_hidden_layers=3)
     assert_lean(target, forward)
-    assert forward.build.is_capturable
-    assert target == "t4" or launches_a_layer(forward.build) <= 15
+    assert not has_kernels(target) or launches_a_layer(forward.build) <= 15

@@ -17,7 +17,7 @@ from jaxllm.sampling_params import BeamSearchParams
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, token_ids
 
-BACKENDS = [support.NATIVE, "xla", pytest.param("auto", marks=pytest.mark.gpu)]
+BACKENDS = [support.NATIVE, "xla", support.on_any_card("auto")]
 
 
 @pytest.mark.parametrize("backend", [BACKENDS[0], support.slow_case("xla"), BACKENDS[-1]])

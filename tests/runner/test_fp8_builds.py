@@ -37,18 +37,18 @@ def test_a_step_makes_no_widened_copy_of_the_cache(target, tokens, setting, back
     assert_lean(target, forward)
     [cache] = forward.cache.arrays
     assert cache.dtype.itemsize == 1
-    if (target, tokens) == ("t4", 64):
-        # This step reads 12 MiB of keys and as many of values, so neither is widened in memory.
-        assert forward.build.is_capturable and forward.build.temporary_bytes < 2**24
 
 
 @pytest.mark.slow
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("target", "head_dim", "tokens"), [("a100", 256, 2048), ("l4", 512, 64), ("h100", 96, 64)]
+    ("target", "head_dim", "tokens"),
+    [("a100", 256, 2048), ("l4", 512, 64), ("h100", 96, 64), ("t4", 256, 64)],
 )
 def test_mosaic_fits_the_registers_and_shared_memory(target, head_dim, tokens):
-    spec = AttentionSpec(2, 4, head_dim, 16, 256, "bfloat16", 0.1, cache_dtype=E4M3)
+    spec = AttentionSpec(
+        2, 4, head_dim, 16, 256, "float16" if target == "t4" else "bfloat16", 0.1, cache_dtype=E4M3
+    )
     backend, of = (
         MmaAttention(spec, TARGETS[target].sm, TARGETS[target].cores),
         jax.ShapeDtypeStruct,
@@ -60,4 +60,4 @@ def test_mosaic_fits_the_registers_and_shared_memory(target, head_dim, tokens):
     assert not build.copies_of(kv_cache)
     [name] = [name for name in build.ptx if "paged_attention" in name]
     assert not build.usage(name).spill_bytes
-    assert ("cvt.rn.f16x2.e4m3x2" in build.ptx[name]) == (target != "a100")
+    assert ("cvt.rn.f16x2.e4m3x2" in build.ptx[name]) == (TARGETS[target].sm >= 89)

@@ -203,6 +203,7 @@ def test_the_driver_is_asked_within_the_cards_context_and_left_as_it_was(tmp_pat
 
 
 @pytest.mark.gpu
+@pytest.mark.any_card
 def test_a_card_can_allocate_what_it_offers():
     device = jax.devices()[0]
     assert driver.free_on_card(device.local_hardware_id)

@@ -21,6 +21,10 @@ def compiled(target, shape, tokens, name, depth=2, **settings):
 @pytest.mark.parametrize(
     ("target", "shape", "tokens", "name", "settings"),
     [
+        ("t4", "qwen2.5-14b", 16, "awq", {}),
+        ("t4", "qwen2.5-14b", 64, "nf4", {}),
+        ("t4", "qwen2.5-14b", 2048, "fp8", {}),
+        ("t4", "gpt-oss-20b", 16, "mxfp4", {}),
         ("a100", "llama-3.1-8b", 64, "awq", {}),
         ("a100", "llama-3.1-8b", 2048, "fp8", {}),
         ("l4", "qwen2.5-14b", 16, "nf4", {"kv_cache_dtype": "fp8"}),
@@ -41,10 +45,9 @@ def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, s
 @pytest.mark.parametrize(
     ("tokens", "name"), [(16, "awq"), slow_case(64, "nf4"), slow_case(2048, "fp8")]
 )
-def test_a_t4_decodes_a_block_at_a_time(tokens, name):
-    forward = compiled("t4", "qwen2.5-14b", tokens, name, depth=2)
+def test_xla_decodes_a_block_at_a_time(tokens, name):
+    forward = compiled("t4", "qwen2.5-14b", tokens, name, attention_backend="xla")
     assert forward.widened_weights()
     if tokens <= 64:
         layer = jax.tree.leaves(forward.weights.layers[0])
-        assert forward.build.is_capturable
         assert forward.build.temporary_bytes < 1.5 * sum(a.size * a.dtype.itemsize for a in layer)

@@ -18,8 +18,9 @@ def lean_step(target, shape, tokens, kinds, form):
     return forward
 
 
-def test_a_step_with_prompts_has_no_loop():
-    forward = lean_step("a100", "qwen3.5-9b", 2048, ["linear", "full"], form=0)
+@pytest.mark.parametrize("target", ["a100", "t4"])
+def test_a_step_with_prompts_has_no_loop(target):
+    forward = lean_step(target, "qwen3.5-9b", 2048, ["linear", "full"], form=0)
     assert {"delta_net", "delta_net_solve", "delta_net_walk"} <= forward.usage().keys()
 
 

@@ -25,7 +25,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.loader import loading
 from jaxllm.models.placement import Placement
 from jaxllm.models.sharding import Sharded, shard
-from jaxllm.runner import page_counts
+from jaxllm.runner import page_counts, pool
 from jaxllm.runner.blueprint import Blueprint
 from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.devices import choose_placement, default_device
@@ -33,10 +33,11 @@ from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
 from jaxllm.runner.head_runner import HeadRunner
 from jaxllm.runner.memory import MemoryFootprint
-from jaxllm.runner.model_runner import ModelRunner
+from jaxllm.runner.model_runner import CacheDoesNotFit, ModelRunner
 from jaxllm.runner.native import NativeKernels, has_compiler
 from jaxllm.runner.precompiler import Precompiler
 from jaxllm.runner.selection import Kernels, choose_kernels
+from jaxllm.runner.step_check import StepCheck
 from jaxllm.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ def _sizing_here(
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
     hardware, free = Hardware.of(placement.devices[0], native=native), free_bytes(placement.devices)
     last = page_counts.read_count(_count_file(args, hardware))
-    return Sizing(args, config, model, placement.shards, hardware, free, last), placement
+    piece = pool.largest_piece(placement.devices)
+    return Sizing(args, config, model, placement.shards, hardware, free, last, piece), placement
 
 
 def _count_file(args: EngineArgs, hardware: Hardware) -> Path | None:
@@ -109,15 +111,19 @@ def start_runner(
     kernels: NativeKernels | None,
     notices: Notices,
     speculation: Speculation | None = None,
+    lost: int = 0,
 ) -> tuple[ModelRunner, ModelConfig]:
     """Plans the memory, then loads the weights and allocates the KV cache.
 
     The configuration that it returns has what the memory and the checkpoint turned out to allow.
+    `lost` is the free memory that an earlier try found to be in pieces too small to use.
     """
     # JAX imports some of itself for its first program, and cannot repeat that after a Ctrl-C.
     uninterrupted(jax.jit(lambda: 0).lower)
     native = kernels is not None and kernels.expected()
     sizing, placement = _sizing_here(args, config, model, native=native)
+    if lost and sizing.free:
+        sizing = dataclasses.replace(sizing, free=max(sizing.free - lost, 0))
     sizing = speculation.sizing_of_target(sizing) if speculation else sizing
     footprint, plan = plan_or_refuse(sizing)
     opened = None if args.load_format == "dummy" else open_checkpoint(args, config, model)
@@ -140,6 +146,8 @@ def start_runner(
         f"{plan.device}, with max_model_len={plan.max_model_len}"
     )
     chosen, sharded, blueprint = _design(args, model, footprint, placement, notices)
+    for device in placement.devices if sizing.hardware.is_gpu else ():
+        pool.grow_once(device, plan.total)
     weights, precompiler = _load_and_compile(
         args, config, sharded, opened, blueprint, kernels if native else None, notices
     )
@@ -151,6 +159,19 @@ def start_runner(
         config = dataclasses.replace(config, max_model_len=plan.max_model_len)
         return start_runner(args, config, model, None, notices, speculation)
     store = WeightStore(sharded, weights, placement)
+    try:
+        runner = ModelRunner(blueprint, store, precompiler, plan, args.logprobs_mode, notices)
+    except CacheDoesNotFit:
+        precompiler.stop()
+        store.close()
+        if sizing.sets_cache:
+            raise
+        runner = None
+    if runner is None:  # Outside the handler, no traceback keeps the first try's arrays alive.
+        del weights
+        notices.say("The card's free memory is in small pieces, so trying a smaller KV cache")
+        lost = lost + (sizing.limit or 0) - plan.total + plan.cache // 4
+        return start_runner(args, config, model, kernels, notices, speculation, lost)
     names = " and ".join(chosen.names)
     notices.say(
         f"{args.model} in {config.dtype} on {plan.device}, with {names} "
@@ -162,7 +183,7 @@ def start_runner(
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    return ModelRunner(blueprint, store, precompiler, plan, args.logprobs_mode, notices), config
+    return runner, config
 
 
 def start_drafter(
@@ -200,10 +221,11 @@ def _design(
     notices: Notices,
 ) -> tuple[Kernels, Sharded, Blueprint]:
     """Chooses the kernels, divides the model among its devices, and lays out its programs."""
+    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
+    step_check = functools.partial(StepCheck, sharded.part, placement, footprint)
     with notices.if_slow("Checking and timing the attention kernels, once for this card"):
         backend, device, folder = args.attention_backend, placement.devices[0], _cache_folder(args)
-        chosen = choose_kernels(backend, footprint.specs, footprint, device, folder)
-    sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
+        chosen = choose_kernels(backend, footprint.specs, footprint, device, folder, step_check)
     return chosen, sharded, Blueprint(sharded.part, placement, chosen, footprint)
 
 

@@ -15,11 +15,14 @@ from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.page_counts import steady_count
+from jaxllm.runner.pool import SURE_SHARE
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from pallas_kernels.attention import AttentionSpec
 
 _CPU_CACHE_BYTES = 2**31
 _DEFAULT_UTILIZATION = 0.95  # The rest absorbs fragmentation.
+_PIECE_UTILIZATION = 0.98
+_MODEST_CONTEXT = 4096
 _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
 # Under `batch_invariant`, attention reads whole blocks of up to so many positions, which may start
 # before the window. Their pages must stay the sequence's own.
@@ -44,6 +47,7 @@ class Sizing:
     hardware: Hardware
     free: int | None  # Bytes; None if the device does not say.
     last_pages: int | None = None  # The pages of the last engine with these settings.
+    largest_piece: int | None = None  # The most of `free` in one piece, if arrays divide it.
     draft_tokens: int = 0  # The longest draft that its steps check.
     drafter_bytes: int = 0  # What it leaves for a model that drafts.
     state_history: int = 0  # If set, every sequence keeps so many recurrent states.
@@ -128,6 +132,7 @@ class Sizing:
             for_pages = max((args.kv_cache_memory_bytes or 0) - full.states, 0)
             pages = args.num_gpu_blocks_override or for_pages // full.page
         elif limit is not None:
+            limit = min(limit, self._limit_in_pieces(full))
             most = (limit - full.total) // full.page
             if most < least:  # A shorter context has smaller block tables too.
                 context = self._longest_that_fits(seqs, tokens, limit)
@@ -139,6 +144,24 @@ class Sizing:
         return dataclasses.replace(
             full, limits=dataclasses.replace(full.limits, pages_per_group=pages)
         )
+
+    def _limit_in_pieces(self, full: MemoryFootprint) -> int:
+        """Returns what an engine can count on where the free memory is in two pieces.
+
+        It may stay inside the larger. Or it may use both, and lose up to one of its largest arrays
+        at the end of the first. That matters for a model whose KV cache is a few huge arrays.
+        """
+        free, piece, limits = self.free or 0, self.largest_piece, full.limits
+        if piece is None:
+            return free
+        both = piece + int(SURE_SHARE * (free - piece))
+        sizes = [full.specs[spec].page_bytes for spec in full.kv_layout.array_specs]
+        array = (both - full.total) * max(sizes) // (sum(sizes) + max(sizes))
+        # A length that was asked for still gets its pages, and so does a modest one.
+        asked = self.args.max_model_len not in (None, -1)
+        context = limits.max_model_len if asked else min(limits.max_model_len, _MODEST_CONTEXT)
+        least = full.total + limits.pages_for_one(context) * full.page
+        return max(int(piece * _PIECE_UTILIZATION), both - max(array, full.temporaries), least)
 
     def _longest_that_fits(self, seqs: int, tokens: int, limit: int) -> int:
         """Returns the longest context, in whole pages, for which one request fits in `limit`."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, WeightFormat, padded_on_a_card
 from jaxllm.models.formats.frozen import frozen_product
+from pallas_kernels.compiling import jit
 from pallas_kernels.native.calls import Rows
 
 _LARGEST = 127
@@ -86,7 +87,7 @@ class Int8(WeightFormat):
         return padded_on_a_card(shape) if on_gpu else 0
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jit, static_argnums=1)
 def _quantise(matrix: jax.Array, dtype: Any) -> Int8Weight:
     """Quantises matrix [rows, columns], after rounding it to the precision of `dtype`."""
     bits = jnp.finfo(dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.compiling import jit
 from pallas_kernels.quantised import Code
 from pallas_kernels.quantised.matrix import in_groups, pack, padded
 
@@ -18,7 +19,7 @@ _SHARES = 1.0, 0.95, 0.9, 0.85
 Rounded = tuple[jax.Array, jax.Array, jax.Array | None]  # Codes, scales and zeros.
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jit, static_argnums=(1, 2, 3))
 def rounded(matrix: jax.Array, code: Code, group: int, scale_dtype: Any) -> Rounded:
     """Returns the arrays of the `QuantisedMatrix` that is nearest to matrix [rows, inputs]."""
 

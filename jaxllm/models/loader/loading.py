@@ -23,6 +23,7 @@ from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
 from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
+from pallas_kernels.compiling import jit
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def stacked(
     return placement.stacked(part)
 
 
-def expected_types(model: Model, stored: str | None) -> list[Any]:
+def expected_types(model: Model, stored: str | None = None) -> list[Any]:
     """Returns the types that loading will give. `stored` is a dtype that matrices may keep."""
     weights, indices = numbered(model)
     if stored in ("bfloat16", "float16"):
@@ -148,7 +149,7 @@ def random_weights(model: Sharded, seed: int, placement: Placement) -> list[Any]
     return weights
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jit, static_argnums=(1, 2))
 def _random_matrix(key: jax.Array, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
     bound = (3 / shape[1]) ** 0.5  # Keeps the variance of what it multiplies.
     key = jax.random.wrap_key_data(key, impl="threefry2x32")

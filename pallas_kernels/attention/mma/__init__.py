@@ -1,4 +1,4 @@
-"""Ragged paged attention on Pallas's Mosaic GPU backend, for every card from sm_80 on.
+"""Ragged paged attention on Pallas's Mosaic GPU backend, for every card from the T4 on.
 
 Pallas takes a second to import, so that waits until a kernel is traced.
 """
@@ -14,10 +14,12 @@ from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries, expand
 from pallas_kernels.attention.mma.plan import Plan, Tiling
 from pallas_kernels.attention.prefixes import can_share
+from pallas_kernels.common import Target
 
 __all__ = ["MmaAttention", "Tiling"]
 
 _MIN_SHARED_SPAN = 256
+_TALL = {"waves": 2, "min_span": 1024}  # Tall tiles are slow to merge, so they are split less.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +36,14 @@ class MmaAttention(PagedAttention):
     shares: bool = False
 
     def __post_init__(self) -> None:
-        if reason := self.why_unsupported(self.spec):
+        if reason := self.why_unsupported(self.spec, self.capability):
             raise ValueError(reason)
 
     @staticmethod
-    def why_unsupported(spec: AttentionSpec) -> str | None:
-        """Returns why this backend cannot serve `spec`, or None if it can."""
-        if jax.__version_info__ < (0, 11, 2):
-            return f"Mosaic attention needs JAX 0.11.2 or newer, not {jax.__version__}"
-        if spec.dtype not in ("bfloat16", "float16"):
-            return f"Mosaic attention needs bfloat16 or float16, not {spec.dtype}"
+    def why_unsupported(spec: AttentionSpec, capability: int = 90) -> str | None:
+        """Returns why this backend cannot serve `spec` on such a card, or None if it can."""
+        if lack := Target(capability).why_no_products(spec.dtype):
+            return f"Mosaic attention needs {lack}"
         if (dim := spec.head_dim) not in (*range(16, 257, 16), 512):
             return f"Mosaic attention needs a head size of 16, 32, ... 256, or 512, not {dim}"
         if spec.page_size % (16 if spec.head_dim % 32 else 8):
@@ -53,15 +53,20 @@ class MmaAttention(PagedAttention):
             return f"Mosaic attention cannot copy 8-bit pages of {spec.page_size} by {dim}"
         return None
 
+    @property
+    def target(self) -> Target:
+        return Target(self.capability, self.interpret)
+
     def tilings(self, tokens: int) -> list[Tiling]:
         """Lists a bucket's default tiling, then the others that are worth timing."""
+        if self.target.is_turing:
+            return self._turing_tilings(tokens)
         if self.spec.head_dim == 512:
             return self._widest_tilings(tokens)
         narrow = self.spec.head_dim <= 128
         block = 64 if narrow else 32
         if not self.spec.may_be_decode(tokens):
-            # Tall tiles are slow to merge, so they are split less eagerly.
-            tall = Tiling(64 if narrow else 32, block, 2, waves=2, min_span=1024)
+            tall = Tiling(64 if narrow else 32, block, 2, **_TALL)
             short_blocks = dataclasses.replace(tall, block=block // 2, stages=3)
             if not narrow and self.capability < 89:  # There, whole blocks would spill registers.
                 return [short_blocks, dataclasses.replace(short_blocks, stages=4)]
@@ -69,10 +74,25 @@ class MmaAttention(PagedAttention):
         # Short tiles only wait for memory, so they vary in how many bytes are on their way.
         return [Tiling(16, block, 2), Tiling(16, 32, 4 if narrow else 3)]
 
+    def _turing_tilings(self, tokens: int) -> list[Tiling]:
+        """Lists the tilings for a T4, whose registers hold the next block if they have room."""
+        dim, decodes = self.spec.head_dim, self.spec.may_be_decode(tokens)
+        if dim > 256:
+            shapes = [(32, 16, 1)]
+        elif dim > 128:
+            shapes = [(16, 32, 2) if decodes and self.spec.group <= 16 else (32, 16, 2)]
+        elif dim <= 64:
+            shapes = [(16 if decodes else 64, block, 2) for block in (64, 32)]
+        elif decodes and self.spec.group <= 16:
+            shapes = [(16, 32, 2), (16, 64, 2)]
+        else:
+            shapes = [(32 if decodes else 64, block, 2) for block in (32, 16)]
+        return [Tiling(*each, **({} if decodes else _TALL)) for each in shapes]
+
     def _widest_tilings(self, tokens: int) -> list[Tiling]:
         """Lists the tilings for a head size of 512, which shared memory limits."""
         decodes = self.spec.may_be_decode(tokens)
-        least = Tiling(32, 16, 2) if decodes else Tiling(32, 16, 2, waves=2, min_span=1024)
+        least = Tiling(32, 16, 2) if decodes else Tiling(32, 16, 2, **_TALL)
         if self.capability not in (80, 90):  # Most other cards give a program only 99 KiB.
             return [least]
         if decodes and self.spec.group <= 16:
@@ -86,12 +106,11 @@ class MmaAttention(PagedAttention):
 
     def plan(self, tokens: int) -> Plan:
         tiling = self.tiling or self.tilings(tokens)[self.choice]
-        has_float8 = self.capability >= 89 and not self.interpret
         if self.shares:
             tall = self.tiling or self.tilings(self.spec.decode_tokens + 1)[0]
             tiling = dataclasses.replace(tall, min_span=min(tall.min_span, _MIN_SHARED_SPAN))
         shares = can_share(self.spec) and (self.shares or not self.spec.may_be_decode(tokens))
-        return Plan(self.spec, tiling, tokens, self.cores, has_float8, shares)
+        return Plan(self.spec, tiling, tokens, self.cores, self.target, shares)
 
     def forms(self, tokens: int, context: int) -> list[PagedAttention]:
         return [self, *filter(None, [self._sharing_form(tokens)])]
@@ -145,7 +164,4 @@ class MmaAttention(PagedAttention):
     ) -> jax.Array:
         from pallas_kernels.attention.mma.kernels import attend
 
-        tma = self.interpret or self.capability >= 90
-        return attend(
-            self.plan(len(q)), q, kv_cache, tables, work, sinks, tma=tma, interpret=self.interpret
-        )
+        return attend(self.plan(len(q)), q, kv_cache, tables, work, sinks)

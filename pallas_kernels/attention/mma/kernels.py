@@ -13,6 +13,8 @@ a prefix that it read together with others. It also adds the sinks, which so cou
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -25,9 +27,12 @@ from pallas_kernels.attention import float8
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED, sink_weight
 from pallas_kernels.attention.mma.plan import Plan
-from pallas_kernels.common import Ref, Softmax, div_rem
-from pallas_kernels.mosaic import Copies, Product, TmaCopies, plgpu
+from pallas_kernels.common import Ref, Softmax, div_rem, maximum
+from pallas_kernels.mosaic import plgpu
+from pallas_kernels.mosaic.copies import Block, Copies, copies_for
+from pallas_kernels.mosaic.product import Product
 
+_Sources = list[tuple[jax.Array, jax.Array]]  # The page and the offset of each chunk of a block.
 _KEYS, _VALUES = 0, 1
 _PARTS_AT_ONCE = 4  # The merge has the loads of so many parts in flight together.
 
@@ -39,20 +44,17 @@ def attend(
     tables: jax.Array,
     work: jax.Array,
     sinks: jax.Array | None,
-    *,
-    tma: bool,
-    interpret: bool,
 ) -> jax.Array:
     """Launches the attention and merge kernels, which implement `PagedAttention.attend`."""
-    dim, block, stages = plan.spec.head_dim, plan.tiling.block, plan.tiling.stages
-    product = Product(q.dtype, plan.rows // 16, interpret)
-    copies = (TmaCopies if tma else Copies)(stages, 2 * block // plan.chunk)
+    dim, block, interpret = plan.spec.head_dim, plan.tiling.block, plan.target.interpret
+    product = Product(q.dtype, plan.rows // 16, plan.target)
+    copies = copies_for(plan.target, plan.tiling.stages, 2 * block // plan.chunk)
     # A tile's rows become neighbours, and the last tile's may overhang the tokens.
     by_lane = q.reshape(len(q), plan.lanes, plan.members, dim).swapaxes(0, 1)
     by_lane = jnp.pad(by_lane.reshape(plan.lanes, -1, dim), ((0, 0), (0, plan.rows), (0, 0)))
     items = plan.work_list.max_items
     # With the queries in it, 99 KiB of shared memory would otherwise have no room for barriers.
-    reduction_bytes = 2048 if plan.queries_in_registers else 1024
+    reduction_bytes = 1024 if plan.queries_in_shared_memory else 2048
     partial, log_total = mosaic.kernel(interpret=interpret, reduction_bytes=reduction_bytes)(
         functools.partial(_attend_kernel, plan, product, copies),
         out_type=(
@@ -60,10 +62,12 @@ def attend(
             jax.ShapeDtypeStruct((plan.lanes, items * plan.rows), jnp.float32),
         ),
         scratch_types=[
-            mosaic.swizzled((2 * stages, block, dim), kv_cache.dtype, plan.copied_strip),
+            mosaic.swizzled((2 * copies.buffers, block, dim), kv_cache.dtype, plan.copied_strip),
             plan.spec.cache_dtype and mosaic.swizzled((2, block, dim), q.dtype, plan.strip),
             mosaic.swizzled((plan.rows, block), q.dtype, min(block, 64)),
-            None if plan.queries_in_registers else mosaic.swizzled((plan.rows, dim), q.dtype, 64),
+            mosaic.swizzled((plan.rows, dim), q.dtype, 64)
+            if plan.queries_in_shared_memory
+            else None,
             *copies.scratch_types(),
         ],
         grid=(items * plan.lanes,),
@@ -116,40 +120,40 @@ def _attend_kernel(
     def _() -> None:
         head = div_rem(lane, plan.lanes // plan.spec.kv_heads)[0]
         context = _Context(
-            plan, copies, list(scratch), tables, kv_cache, kv, widened, head, row, low, high
+            plan, copies, scratch, tables, kv_cache, kv, widened, head, row, low, high
         )
-        for block in range(plan.tiling.stages - 1):
-            context.fetch(jnp.int32(block), context.locate(jnp.int32(block)))
-        queries = _queries(product, q.at[lane, pl.ds(start * plan.members, plan.rows)], shared_q)
+        for block in range(copies.stages - 1):
+            context.fetch(jnp.int32(block))
+        own_q = q.at[lane, pl.ds(start * plan.members, plan.rows)]
+        queries = _queries(plan, product, own_q, shared_q)
         add_block = functools.partial(_add_block, product, context, queries, weights, position)
 
         def step(block: jax.Array, carry: Any) -> Any:
             """Adds one block. Pages are looked up a turn early, which hides the table's latency."""
             state, sources = carry
-            ahead = block + plan.tiling.stages - 1
-            copies.reuse()
-            context.fetch(ahead, sources)
-            sources = context.locate(ahead + 1)
-            return add_block(block, state), sources
+            ahead = block + copies.stages - 1
+            with context.fetching(ahead, sources):
+                sources = context.locate(ahead + 1)
+                return add_block(block, state), sources
 
         empty = (
             product.full((plan.rows, plan.spec.head_dim), 0),
             product.full((plan.rows,), MASKED),
             product.full((plan.rows, plan.tiling.block) if plan.rows < 64 else (plan.rows,), 0),
         )
-        first = empty, context.locate(jnp.int32(plan.tiling.stages - 1))
+        first = empty, context.locate(jnp.int32(copies.stages - 1))
         (acc, peak, total), _ = lax.fori_loop(0, context.blocks, step, first)
         # A token may see nothing of a part.
-        total = jnp.maximum(total.sum(axis=1) if total.ndim == 2 else total, 1e-30)
+        total = maximum(total.sum(axis=1) if total.ndim == 2 else total, 1e-30)
         own = lane, pl.ds(item * plan.rows, plan.rows)
         mosaic.store(partial.at[own], (acc * product.spread(1 / total, acc)).astype(partial.dtype))
         mosaic.store(log_total.at[own], peak + jnp.log(total) * (1 / math.log(2)))
 
 
-def _queries(product: Product, source: Ref, shared: Ref | None) -> jax.Array | Ref:
-    """Reads queries [rows, head_dim] into registers, or into `shared` if there is such a buffer."""
+def _queries(plan: Plan, product: Product, source: Ref, shared: Ref | None) -> jax.Array | Ref:
+    """Reads queries [rows, head_dim] into registers, or into `shared`, if they fit either."""
     if shared is None:
-        return mosaic.load(source, product.left)
+        return mosaic.load(source, product.left) if plan.queries_in_registers else source
     for strip in _strips(source.shape[1]):
         mosaic.store(shared.at[:, strip], mosaic.load(source.at[:, strip], product.left))
     return shared
@@ -161,10 +165,10 @@ class _Context:
 
     plan: Plan
     copies: Copies
-    scratch: list[Ref]
+    scratch: Sequence[Ref]
     tables: Ref  # [rows, pages per row]
     kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
-    kv: Ref  # [2 * stages, block, head_dim]: for each stage, its keys and then its values.
+    kv: Ref  # [2 * buffers, block, head_dim]: for each buffer, its keys and then its values.
     widened: Ref | None  # [2, block, head_dim]: the current block of an 8-bit KV cache.
     head: jax.Array
     row: jax.Array
@@ -176,7 +180,7 @@ class _Context:
         size = self.plan.tiling.block
         return div_rem(self.high - self.low + size - 1, size)[0]
 
-    def locate(self, block: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+    def locate(self, block: jax.Array) -> _Sources:
         """Returns the page and offset of each chunk of a block. Past the end, the last repeats."""
         plan, size = self.plan, self.plan.tiling.block
         last = div_rem(self.high - 1, plan.chunk)[0] * plan.chunk
@@ -184,32 +188,37 @@ class _Context:
         places = (div_rem(jnp.minimum(each, last), plan.spec.page_size) for each in positions)
         return [(self.tables[self.row, column], offset) for column, offset in places]
 
-    def fetch(self, block: jax.Array, sources: list[tuple[jax.Array, jax.Array]]) -> None:
+    def fetch(self, block: jax.Array) -> None:
         """Starts to copy a block, if the context has it."""
-        spec, chunk, stage = self.plan.spec, self.plan.chunk, self._stage(block)
+        buffer = self.copies.buffer_of(block)
+        its_copies = self._copies(buffer, self.locate(block))
+        pl.when(block < self.blocks)(lambda: self.copies.start(self.scratch, buffer, its_copies))
 
-        @pl.when(block < self.blocks)
-        def _() -> None:
-            for n, (page, offset) in enumerate(sources):
-                for which in _KEYS, _VALUES:
-                    first = ((page * 2 + which) * spec.kv_heads + self.head) * spec.page_size
-                    source = self.kv_cache.at[pl.ds(first + offset, chunk)]
-                    target = self.kv.at[2 * stage + which, pl.ds(n * chunk, chunk)]
-                    self.copies.start(self.scratch, stage, source, target)
+    def fetching(self, block: jax.Array, sources: _Sources) -> AbstractContextManager[None]:
+        """Returns a context during which a later block is on its way, if there is one."""
+        buffer = self.copies.buffer_of(block)
+        its_copies = self._copies(buffer, sources)
+        return self.copies.meanwhile(self.scratch, buffer, its_copies, block < self.blocks)
 
     def wait(self, block: jax.Array) -> tuple[Ref, Ref]:
         """Waits for a block, and returns its keys and values, each [block, head_dim]."""
-        stage = self._stage(block)
-        self.copies.wait(self.scratch, stage, self.blocks - 1 - block)
-        keys, values = self.kv.at[2 * stage + _KEYS], self.kv.at[2 * stage + _VALUES]
+        buffer = self.copies.buffer_of(block)
+        self.copies.wait(self.scratch, buffer, self.blocks - 1 - block)
+        keys, values = self.kv.at[2 * buffer + _KEYS], self.kv.at[2 * buffer + _VALUES]
         if self.widened is None:
             return keys, values
         for which, source in (_KEYS, keys), (_VALUES, values):
             _widen(self.plan, source, self.widened.at[which])
         return self.widened.at[_KEYS], self.widened.at[_VALUES]
 
-    def _stage(self, block: jax.Array) -> jax.Array:
-        return div_rem(block, self.plan.tiling.stages)[1]
+    def _copies(self, buffer: jax.Array, sources: _Sources) -> Block:
+        spec, chunk, found = self.plan.spec, self.plan.chunk, []
+        for n, (page, offset) in enumerate(sources):
+            for which in _KEYS, _VALUES:
+                first = ((page * 2 + which) * spec.kv_heads + self.head) * spec.page_size
+                source = self.kv_cache.at[pl.ds(first + offset, chunk)]
+                found.append((source, self.kv.at[2 * buffer + which, pl.ds(n * chunk, chunk)]))
+        return found
 
 
 def _widen(plan: Plan, source: Ref, target: Ref) -> None:
@@ -223,7 +232,7 @@ def _widen(plan: Plan, source: Ref, target: Ref) -> None:
         layout = plgpu.Layout.SMEM_GMEM_COPY(part.shape, target.dtype, swizzle=2 * plan.strip)
         bits = mosaic.load(part, layout)
         numbers = float8.widen(
-            bits, plan.spec.cache_dtype, target.dtype, has_float8=plan.has_float8
+            bits, plan.spec.cache_dtype, target.dtype, has_float8=plan.target.has_float8
         )
         mosaic.store(target.at[:, strip], numbers)
 
@@ -254,7 +263,7 @@ def _add_block(
         scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
     scores *= (spec.soft_cap or spec.scale) / math.log(2)
     scores = _mask(plan, product, scores, position - base, end)
-    new_peak = jnp.maximum(peak, scores.max(axis=1))
+    new_peak = maximum(peak, product.row_maxima(scores))
     weights, decay = jnp.exp2(scores - product.spread(new_peak, scores)), jnp.exp2(peak - new_peak)
     if total.ndim == 2:
         total = total * product.spread(decay, total) + weights
@@ -294,7 +303,7 @@ def _mask(
 
 def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
     """Zeroes values [block, head_dim] past the context's end, since 0 * NaN is NaN."""
-    layout = Product(values.dtype, 1, interpret=False).left
+    layout = Product(values.dtype, 1, plan.target).left
 
     @pl.loop(div_rem(end, 16)[0], plan.tiling.block // 16)
     def _(slab: jax.Array) -> None:
@@ -346,7 +355,7 @@ def _merge_kernel(
         """Adds partial results to an average, each by its total weight."""
         acc, peak, total = state
         logs = [log_total[lane, row] for row in rows]
-        new_peak = functools.reduce(jnp.maximum, logs, peak)
+        new_peak = functools.reduce(maximum, logs, peak)
         decay = jnp.exp2(peak - new_peak)
         acc, total = acc * decay, total * decay
         for row, log, counts in zip(rows, logs, real, strict=True):

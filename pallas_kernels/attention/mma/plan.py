@@ -6,7 +6,7 @@ import math
 
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import AttentionSpec
-from pallas_kernels.common import strip_for
+from pallas_kernels.common import Target, strip_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Tiling:
 
     rows: int  # The fewest rows that a product has: 16, 32 or 64.
     block: int  # Positions read at a time: 32, 64 or 128. With more than 16 rows, also 16.
-    stages: int  # Blocks of keys and values in shared memory, at least 2.
+    stages: int  # Blocks of keys and values that are in use or on their way. Only a T4 takes 1.
     waves: int = 4  # Programs for each multiprocessor before contexts stop being split.
     min_span: int = 128  # The fewest positions worth a part of their own.
 
@@ -32,7 +32,7 @@ class Plan:
     tiling: Tiling
     tokens: int
     cores: int
-    has_float8: bool  # The card has instructions that convert 8-bit floats.
+    target: Target
     shares: bool = False  # Sequences read a shared prefix together.
 
     @functools.cached_property
@@ -54,8 +54,15 @@ class Plan:
 
     @property
     def queries_in_registers(self) -> bool:
-        """Returns whether the queries fit the registers. Otherwise they stay in shared memory."""
-        return self.spec.head_dim <= 256
+        """A T4's registers also hold the next block, so they have room for fewer."""
+        return self.spec.head_dim <= (128 if self.target.is_turing else 256)
+
+    @property
+    def queries_in_shared_memory(self) -> bool:
+        """Queries that fit neither, as the widest do not on a T4, are read again for each block."""
+        dim = self.spec.head_dim
+        fits = dim <= 256 or not self.target.is_turing
+        return fits and not self.queries_in_registers and dim % 64 == 0
 
     @property
     def chunk(self) -> int:
