@@ -5,6 +5,7 @@ PINS ?=
 NEWEST_JAX := 0.12.1
 # The first that has Mosaic GPU's interface as the kernels use it.
 MIDDLE_JAX := 0.11.2
+TORCH_PYTHON ?= .venv-torch/bin/python
 
 # With a card, the CUDA extra that its driver can run.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
@@ -23,7 +24,7 @@ CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_e
 	runner/test_builds_for_cards.py runner/test_fp8_builds.py runner/test_quantised_builds.py \
 	runner/test_recurrent_builds.py)
 
-.PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-slow test-clients test-all lint
+.PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-simulated test-simulated-quick test-slow test-clients test-all lint
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -35,7 +36,7 @@ test: $(VENV)/installed
 # One build for each card, each kind of kernel, and the engine on the newest JAX, without torch.
 test-newest: .venv-newest/installed
 	.venv-newest/bin/pytest -m "not slow" tests/kernels tests/runner \
-		-k "decode_step or t4_decodes or (test_mma and mixed) or short_tiles or default_is_native or cut_short"
+		-k "decode_step or pointer or (test_mma and mixed) or short_tiles or default_is_native or cut_short"
 
 # A build with each kind of copy, and the Mosaic kernel's numbers, on a JAX between the other two.
 test-middle: .venv-middle/installed
@@ -57,7 +58,30 @@ test-xla: $(VENV)/installed
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/pytest -m gpu
 
-test-all: lint test test-newest test-middle test-cards test-xla test-slow test-clients
+# `simulate-CARD-JAX` runs the `gpu` tests on one simulated card. ARGS go to pytest. One test needs
+# an array of over 4 GiB.
+simulate = SIMULATOR_MIB=10240 $(1)/bin/python tests/simulator/run.py $(2) $(1)/bin/python -m pytest -m gpu
+CARDS := t4 l4 a100 h100
+test-simulated: $(foreach jax,$(NEWEST_JAX) $(MIDDLE_JAX),$(CARDS:%=simulate-%-$(jax))) simulate-a100-oldest
+
+simulate-%-$(NEWEST_JAX): .venv-simulated-$(NEWEST_JAX)/installed
+	$(call simulate,$(<D),$*) $(ARGS)
+
+simulate-%-$(MIDDLE_JAX): .venv-simulated-$(MIDDLE_JAX)/installed
+	$(call simulate,$(<D),$*) $(ARGS)
+
+# Python 3.11 has an older JAX, on which cards get Triton's kernels, and a T4 gets XLA's.
+simulate-%-oldest: $(VENV)/installed
+	$(call simulate,$(<D),$*) $(ARGS)
+
+# The README's example on a T4, and on the other cards each kind of copy, product and 8-bit float.
+test-simulated-quick: .venv-simulated-$(NEWEST_JAX)/installed
+	$(call simulate,$(<D),t4) tests/card tests/kernels/test_mosaic.py -k "readme or test_mosaic.py or gpt_oss-mxfp4"
+	$(call simulate,$(<D),a100) tests/simulator tests/kernels \
+		-k "simulator or test_mosaic.py or (on_this_card and fp8) or in_flight"
+	$(call simulate,$(<D),h100) tests/card -k "few_pages and (mosaic or wgmma)"
+
+test-all: lint test test-newest test-middle test-cards test-simulated test-xla test-slow test-clients
 
 # With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed
@@ -90,6 +114,16 @@ $(VENV)/installed: pyproject.toml
 .venv-newest/installed .venv-middle/installed: pyproject.toml
 	python=$$(.ci/find-python 3.12 3.13 3.14) && "$$python" -m venv $(@D)
 	$(@D)/bin/$(INSTALL) -e ".[test,$(or $(CUDA),cross)]" jax==$(JAX)
+	touch $@
+
+# PyPI's torch brings NVIDIA's libraries, which the simulator replaces. So these environments stand
+# on conda-forge's CPU build, or on that of any other Python from 3.12 that TORCH_PYTHON names.
+.venv-torch/bin/python:
+	micromamba create -qy -p "$(CURDIR)/.venv-torch" -c conda-forge python=3.12 "pytorch=2.13.0=cpu_generic*"
+
+.venv-simulated-%/installed: pyproject.toml | $(TORCH_PYTHON)
+	$(TORCH_PYTHON) -m venv --system-site-packages $(@D)
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,cross]" jax==$*
 	touch $@
 
 .venv-clients/installed: pyproject.toml

@@ -27,6 +27,11 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         **_QWEN2, "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36,
         "num_attention_heads": 16,
     },
+    "qwen3-0.6b": {
+        "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "hidden_size": 1024,
+        "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "max_position_embeddings": 40960, "tie_word_embeddings": True,
+    },
     "qwen2.5-14b": {
         **_QWEN2, "vocab_size": 152064, "hidden_size": 5120, "intermediate_size": 13824,
         "num_hidden_layers": 48, "num_attention_heads": 40, "num_key_value_heads": 8,

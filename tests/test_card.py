@@ -86,7 +86,7 @@ def test_unused_time_passes_on_and_a_second_run_keeps_the_first(tmp_path):
 def test_a_backend_that_failed_its_check_is_left_out_of_later_stages(tmp_path):
     report, settings = Report(tmp_path), stages.Settings(tmp_path, False, None, None, None)
     found = {"kernels": ["attention/triton", "attention/xla"], "capability": 90, "free_gib": 70}
-    report.add("machine", None, found | {"dtype": "bfloat16", "status": "passed"})
+    report.add("machine", None, found | {"jax": "0.11.2", "dtype": "bfloat16", "status": "passed"})
     report.add("kernels", "attention/triton", {"status": "timed out"})
     assert [job.name for job in settings.parity(report)] == ["xla"]
     timed = ["xla", "cudnn", "sampler", "experts", "quantised", "delta_net"]
@@ -95,6 +95,7 @@ def test_a_backend_that_failed_its_check_is_left_out_of_later_stages(tmp_path):
     assert "experts" not in [job.name for job in settings.tiles(report)]
     assert settings.start(report)[0].command[-2:] == ["cold", "xla"]
     assert '"attention_backend": "xla"' in settings.race(report)[0].command[-1]
+    assert settings.race(report)[0].variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.92"
     assert [each.name for each in stages.stages(settings, ["warm"])] == ["machine", "cold", "warm"]
 
 

@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--only", nargs="+", choices=NAMES, default=NAMES, help="these, and what they need"
     )
-    parser.add_argument("--small", action="store_true", help="tiny sizes, which a CPU can run")
+    parser.add_argument(
+        "--small", action="store_true", help="tiny sizes, which a CPU or a simulated card can run"
+    )
     parser.add_argument("--shape", choices=SHAPES, help="by default, one that suits the card")
     parser.add_argument("--slots", type=int, help="the batch size of transformers")
     parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM")

@@ -22,11 +22,11 @@ def time_products(machine: Machine) -> Iterator[Result]:
 
     The plain keys are the product's, which stands beside its roofline.
     """
-    experts, top_k, outputs, inputs = (4, 2, 64, 64) if machine.small else (128, 8, 1536, 2048)
+    experts, top_k, outputs, inputs = (8, 2, 128, 256) if machine.small else (128, 8, 1536, 2048)
     weights, ceilings = normal((experts * outputs, inputs), machine.dtype), machine.ceilings
     router, gain = normal((experts, inputs), machine.dtype), normal((inputs,), "float32")
     kernels = dict.fromkeys([expert_kernel(machine.hardware, machine.dtype), None])
-    for tokens in (4,) if machine.small else (64, 16, 256, 2048):
+    for tokens in (16,) if machine.small else (64, 16, 256, 2048):
         result: Result = {"tokens": tokens}
         xs = [normal((tokens, inputs), "float32", seed) for seed in range(_REPEATS)]
         for kernel in kernels:

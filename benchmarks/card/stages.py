@@ -3,6 +3,8 @@
 import dataclasses
 import importlib.util
 import json
+import os
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +16,10 @@ NAMES = ("machine", "kernels", "parity", "cold", "warm", "race", "tiles", "tests
 
 _SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _TILE_SHARES = {"mosaic": 5, "wgmma": 2}  # The other kernels are not being tuned.
+_TESTS = "tests/card", "tests"  # Whole engines come first, as the other stages cover the kernels.
+_FEW_TESTS = ("tests/kernels/test_mosaic.py",)
+# Before JAX 0.12.1 an engine gets 75% of a card unless told otherwise, where vLLM takes about 90%.
+_MOST_OF_THE_CARD = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Settings:
     def start(self, report: Report) -> list[Job]:
         """Lists the job that starts an engine: first on an empty compilation cache, then warm."""
         measurement = "warm" if report.status("cold") else "cold"
-        return [self._job(report, "engine", measurement, _engine_backend(report), cache="engine")]
+        job = self._job(report, "engine", measurement, _engine_backend(report))
+        return [dataclasses.replace(job, variables=self._for_engines(report))]
 
     def race(self, report: Report) -> list[Job]:
         shape, slots = self._shape(report), str(self.slots or (2 if self.small else 64))
@@ -49,7 +56,7 @@ class Settings:
 
         def job(engine: str, *more: str, python: str = sys.executable, share: float = 1) -> Job:
             command = [python, "-m", "benchmarks.race", engine, *workload, *more]
-            return Job(engine, command, self._cache("engine"), share)
+            return Job(engine, command, self._for_engines(report), share)
 
         # With the limits of `cold`, jaxllm finds some of its programs compiled.
         options = {"max_model_len": None, "attention_backend": _engine_backend(report)}
@@ -62,6 +69,8 @@ class Settings:
     def tiles(self, report: Report) -> list[Job]:
         names = _backends(report) + ["cudnn"] * ((_machine(report)["capability"] or 0) >= 80)
         jobs = [self._job(report, name, "tiles", name) for name in names]
+        if "cudnn" in names and "SIMULATOR_CARD" in os.environ:
+            jobs[-1] = dataclasses.replace(jobs[-1], why_skipped="a simulated card has no cuDNN")
         jobs.append(self._job(report, "sampler", "sampler"))
         for name in "experts", "quantised", "delta_net":
             if report.status("kernels", f"{name}/mosaic") in (PASSED, None):
@@ -70,6 +79,7 @@ class Settings:
 
     def tests(self, report: Report) -> list[Job]:
         command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider"]
+        command += ["-p", "benchmarks.card.deadline", *(_FEW_TESTS if self.small else _TESTS)]
         absent = None if (ROOT / "tests").is_dir() else "this is no checkout"
         why_skipped = absent or _missing("pytest") or _missing("hypothesis") or _missing("torch")
         return [Job("pytest", command, self._cache("checks"), why_skipped=why_skipped)]
@@ -82,12 +92,17 @@ class Settings:
     def _cache(self, name: str) -> dict[str, str]:
         return {"JAX_COMPILATION_CACHE_DIR": str(self.caches / name)}
 
+    def _for_engines(self, report: Report) -> dict[str, str]:
+        """Returns the variables of the jobs that start a whole engine, which share its programs."""
+        version = tuple(map(int, re.findall(r"\d+", _machine(report)["jax"])))
+        share = _MOST_OF_THE_CARD if version < (0, 12, 1) and not self.small else {}
+        return {name: os.environ.get(name, n) for name, n in share.items()} | self._cache("engine")
+
     def _job(
         self,
         report: Report,
         name: str,
         *measurement: str,
-        cache: str = "checks",
         sharing: bool = False,
     ) -> Job:
         """Builds a job of `benchmarks.card.measure`. With `sharing`, it preallocates no memory."""
@@ -95,7 +110,7 @@ class Settings:
         if report.status("machine"):
             facts |= _machine(report) | {"shape": self._shape(report)}
         command = [sys.executable, "-m", "benchmarks.card.measure", json.dumps(facts), *measurement]
-        return Job(name, command, self._cache(cache) | (_SHARING if sharing else {}))
+        return Job(name, command, self._cache("checks") | (_SHARING if sharing else {}))
 
 
 def stages(settings: Settings, only: Collection[str]) -> list[Stage]:

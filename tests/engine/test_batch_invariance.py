@@ -78,8 +78,9 @@ def test_company_chunks_preemption_and_the_cache_change_no_bit(checkpoint, name,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("backend", ["auto", support.on_any_card("xla")])
 def test_on_a_card(dummy, backend):
+    """A simulated card's cuBLAS always adds in one order, so there this tests only the kernels."""
     sizes = {"num_gpu_blocks_override": 10, "max_model_len": 128}
     assert_invariant(dummy(batch_invariant=True, dtype="auto", attention_backend=backend, **sizes))
 

@@ -62,7 +62,9 @@ def test_a_mixed_batch_with_more_adapters_than_slots_compiles_nothing(adapted, t
         pytest.param("gemma2", {}, marks=pytest.mark.slow),
         ("qwen2", {"attention_backend": "interpret"}),
         ("qwen2", {"dtype": "bfloat16"}),
-        pytest.param("qwen2", {"attention_backend": "triton"}, marks=pytest.mark.gpu),
+        pytest.param(
+            "qwen2", {"attention_backend": "triton"}, marks=[pytest.mark.gpu, pytest.mark.triton]
+        ),
     ],
     ids=str,
 )

@@ -50,7 +50,7 @@ def logits_error(llm, model, seen, length=100):
             for backend in ("xla", "interpret")
             for name in support.TINY
         ),
-        *(pytest.param(name, "auto", marks=pytest.mark.gpu) for name in support.TINY),
+        *(support.on_any_card(name, "auto") for name in support.TINY),
     ],
 )
 def test_float32_logits(checkpoint, logits_seen, name, backend):
@@ -114,6 +114,7 @@ def test_greedy_when_chunked_preempted_and_cached(checkpoint, name, backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.any_card
 def test_greedy_with_the_default_limits_of_a_card(checkpoint):
     folder, model = checkpoint("llama3")
     llm = LLM(folder, dtype="float32", skip_tokenizer_init=True, gpu_memory_utilization=0.1)

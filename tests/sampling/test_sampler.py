@@ -17,12 +17,11 @@ from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.settings import Mode, SamplingMetadata, modes_of, to_words
 from jaxllm.sampling.threshold import by_histogram, by_integer_histogram
 from pallas_kernels.cutoff.reference import TOLERANCE, CutoffCase
+from tests.support import on_any_card
 
 pytestmark = pytest.mark.optimised  # The draws take far longer than compiling.
 
-HERE_AND_ON_A_CARD = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
-)
+HERE_AND_ON_A_CARD = pytest.mark.parametrize("device", ["cpu", on_any_card("gpu")])
 
 
 def exact_distribution(logits, params):

@@ -25,8 +25,8 @@ def always_draft(monkeypatch):
     monkeypatch.setattr(Acceptance, "rate", lambda self, evidence: 1.0)
 
 
-def with_drafter(folder, config, **options):
-    llm = tiny_llm(folder, **speculating({"num_speculative_tokens": 3, **config}, **options))
+def with_drafter(folder, config, build=tiny_llm, **options):
+    llm = build(folder, **speculating({"num_speculative_tokens": 3, **config}, **options))
     proposer = llm._core.speculator.proposer
     proposer.pass_cost = proposer.token_cost = 0
     return llm
