@@ -121,6 +121,7 @@ $(VENV)/installed: pyproject.toml
 .venv-torch/bin/python:
 	micromamba create -qy -p "$(CURDIR)/.venv-torch" -c conda-forge python=3.12 "pytorch=2.13.0=cpu_generic*"
 
+.PRECIOUS: .venv-simulated-%/installed
 .venv-simulated-%/installed: pyproject.toml | $(TORCH_PYTHON)
 	$(TORCH_PYTHON) -m venv --system-site-packages $(@D)
 	$(@D)/bin/$(INSTALL) -e ".[test,reference,cross]" jax==$*

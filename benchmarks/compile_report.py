@@ -91,7 +91,7 @@ class Forward:
     ) -> "Forward":
         """Compiles a step. `settings` are the engine's, and `changes` go to config.json.
 
-        `form` counts among the backends' `forms`, so from 1 it may be a step of single tokens.
+        With `form`, recurrent layers take their form for steps of single tokens.
         With `shares`, it is the form for shared prefixes, where a backend has one. With `steers`,
         it takes steering vectors and prompt embeddings.
         """
@@ -113,9 +113,8 @@ class Forward:
         for kind, spec in footprint.specs.items():
             found = candidates(spec, hardware)
             attention = found.get(args.attention_backend) or next(iter(found.values()))
-            forms = attention.forms(tokens, plan.max_model_len)
-            forms = [each for each in forms if getattr(each, "shares", False) == shares] or forms
-            attentions[kind] = forms[: form + 1][-1]
+            forms = attention.forms(tokens)
+            attentions[kind] = forms[-1 if shares else 0]
         product = product_for("auto", slots, hardware) if slots else None
         net = delta_net_for(args.attention_backend, footprint)
         structure, weights = step.split_model(

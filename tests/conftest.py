@@ -81,6 +81,17 @@ def pytest_runtest_setup(item):
     quick_compilation.choose_for(item)
 
 
+@pytest.fixture(autouse=True)
+def _stop_once_the_card_is_spoilt(request):
+    """After a fault, a card refuses all work, and later failures would only bury the cause."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        try:
+            jax.device_put(0).block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            request.session.shouldstop = f"{request.node.name} spoilt the card"
+
+
 @pytest.fixture
 def races(monkeypatch):
     """Collects each Mosaic kernel's verdict, which the interpreter forgets at the next one."""

@@ -6,6 +6,7 @@ In a child, that costs the user's process only the time limit.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -57,9 +58,13 @@ def verdicts(checks: Sequence[Check], device: jax.Device, folder: Path | None) -
 
 
 def verdict_here(check: Check, device: jax.Device, folder: Path | None) -> Verdict:
-    """Does what `verdicts` does, in this process, for a check that cannot harm the device."""
+    """Does what `verdicts` does, but in this process.
+
+    Only a pass is kept, since a failure here may come from whatever else the process has done.
+    """
     file = folder and folder / _file_name(check, device)
-    return _read(file) or _keep(run_here(check), file)
+    verdict = _read(file) or run_here(check)
+    return verdict if verdict.problem or verdict.file else _keep(verdict, file)
 
 
 def _tried(checks: list[Check], device: jax.Device) -> Iterator[Verdict]:
@@ -127,11 +132,18 @@ def run_here(check: Check) -> Verdict:
 
 
 def _file_name(check: Check, device: jax.Device) -> str:
-    """Names a verdict's file by a hash of the check, the card, JAX and the kernels' source."""
+    """Names a verdict's file by a hash of the check, the card, JAX and the source that runs."""
     identity = check, device.device_kind, device.client.platform_version, jax.__version__
-    sources = sorted(Path(pallas_kernels.__file__).parent.rglob("*.py"))
-    text = repr(identity).encode() + b"".join(path.read_bytes() for path in sources)
-    return f"kernels-v2-{hashlib.sha256(text).hexdigest()}.json"
+    return f"kernels-v2-{hashlib.sha256(repr(identity).encode() + _source()).hexdigest()}.json"
+
+
+@functools.cache
+def _source() -> bytes:
+    """Returns a hash of the kernels, and of the models and the runner that make a step of them."""
+    runner = Path(__file__).parent
+    folders = Path(pallas_kernels.__file__).parent, runner, runner.parent / "models"
+    paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 def _read(file: Path | None) -> Verdict | None:

@@ -56,16 +56,14 @@ class Blueprint:
 
     def packings(self) -> list[Packing]:
         """Lists each bucket's usual forward pass, then those with other forms of the backends."""
-        ranked, attentions, net = [], self.structure.attentions, self.structure.delta_net
-        for tokens in self.limits.token_buckets:
-            forms = [each.forms(tokens, self.limits.max_model_len) for each in attentions]
-            usual, decoding = self.structure.packing(tokens), net and net.forms(tokens)[-1]
-            ranked.append((-1, usual))
-            for rank in range(max(map(len, forms))):
-                chosen = tuple(each[min(rank, len(each) - 1)] for each in forms)
-                special = dataclasses.replace(usual, attentions=chosen, delta_net=decoding)
-                ranked.append((rank, special))
-        return [*dict.fromkeys(packing for _, packing in sorted(ranked, key=lambda pair: pair[0]))]
+        usual = [self.structure.packing(tokens) for tokens in self.limits.token_buckets]
+        others = []
+        for packing in usual:
+            tokens, net = packing.tokens, packing.delta_net
+            decoding = dataclasses.replace(packing, delta_net=net and net.forms(tokens)[-1])
+            special = tuple(each.forms(tokens)[-1] for each in packing.attentions)
+            others += [decoding, dataclasses.replace(decoding, attentions=special)]
+        return [*dict.fromkeys(usual + others)]
 
     def weight_types(self, types: list[Any]) -> step.Weights:
         """Arranges the types of one shard's weights as a step takes them, with any adapters."""

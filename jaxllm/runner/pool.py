@@ -5,7 +5,7 @@ grows at its upper end, which is also where it puts arrays first. So once it hol
 memory that it gains is cut off from the free memory that it had.
 """
 
-import contextlib
+import logging
 from collections.abc import Sequence
 
 import jax
@@ -14,9 +14,11 @@ from jaxllm.runner import driver
 from jaxllm.runner.hardware import CARD_RESERVE
 from jaxllm.runner.kv_cache import zeros_on
 
+logger = logging.getLogger(__name__)
+
 # Where the driver refuses a growth, the allocator asks for nine tenths of it. So only that share of
 # the free memory is sure to be had at once.
-SURE_SHARE = 0.9
+_SURE_SHARE = 0.9
 _ROW = 2**20  # Placeholders are made of rows of so many bytes.
 _MARGIN = 4 * _ROW
 
@@ -28,24 +30,27 @@ def largest_piece(devices: Sequence[jax.Device]) -> int | None:
     return min(filter(None, pieces), default=None)
 
 
-def grow_once(device: jax.Device, needed: int) -> None:
-    """Grows a card's pool now, if it lacks room for `needed` more bytes.
+def grow_once(device: jax.Device, needed: int, limit: int) -> None:
+    """Grows a card's pool now, if it lacks room for `needed` more bytes, and with some to spare.
 
     Left alone, it would grow in many steps, and waste a piece at each. The last would take the
     whole card, and leave nothing for CUDA's graphs and libraries.
     """
     ordinal, held = device.local_hardware_id, []
-    # If this fails, the pool is left to grow as it will.
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
+    try:
         held.append(_placeholder(_ROW, device))  # The pool comes into being with its first array.
         stats = device.memory_stats() or {}
         pool = stats.get("pool_bytes", 0)
-        if largest_piece([device]) and needed > pool - stats["bytes_in_use"]:
+        if largest_piece([device]) and needed > (room := pool - stats["bytes_in_use"]):
             with driver.withheld(ordinal, CARD_RESERVE):
                 free = min(driver.free_on_card(ordinal) or 0, stats["bytes_limit"] - pool)
-                _force_growth(device, min(needed, int(SURE_SHARE * free)), held)
-    for array in held:
-        array.delete()
+                missing = min(needed * 5 // 4, limit) - room
+                _force_growth(device, min(missing, int(_SURE_SHARE * free)), held)
+    except jax.errors.JaxRuntimeError:
+        logger.debug("The pool is left to grow as it will.", exc_info=True)
+    finally:  # A traceback would keep them alive.
+        for array in held:
+            array.delete()
 
 
 def _force_growth(device: jax.Device, size: int, held: list[jax.Array]) -> None:

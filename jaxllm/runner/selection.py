@@ -106,10 +106,13 @@ def _to_blame(
 ) -> dict[str, Verdict]:
     """Returns the fewest kernels without which the step runs, each with the step's problem.
 
-    A step that fails on XLA too is no kernel's fault, and the engine's own will raise its error.
+    A step that fails on XLA too, or lacks memory, is no kernel's fault.
     """
     whole = step_without(())
-    if not whole.problem or not whole.lasting or step_without(kernels).problem:
+    if not whole.problem:
+        return {}
+    if not whole.lasting or step_without(kernels).problem:
+        logger.warning("The kernels could not be tried in a step (%s).", whole.problem)
         return {}
     sets = (itertools.combinations(kernels, size) for size in range(1, len(kernels) + 1))
     fewest = next(s for s in itertools.chain(*sets) if not step_without(s).problem)

@@ -14,7 +14,9 @@ from jaxllm.runner.kv_cache import zeros_on
 from jaxllm.runner.memory import MemoryFootprint, bytes_of
 from jaxllm.runner.programs import Programs
 from jaxllm.runner.selection import Kernels
-from jaxllm.runner.step import ModelStructure
+from jaxllm.runner.step import ModelStructure, Weights
+
+_LONG_TABLE, _SHORT_TABLE = 2**14, 64  # Rows.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -22,8 +24,8 @@ class StepCheck(Check):
     """Runs the smallest and the largest bucket through one layer of each kind.
 
     The model's sizes, the packed buffer and the compiler's options are the engine's, so this meets
-    what can stop a kernel from compiling or launching there. The steps hold only padding, which
-    gives the kernels no work. They cannot hang or spoil the device, and so need no child process.
+    what can stop a kernel from compiling or launching there. It runs in the engine's process, which
+    alone has the model. So the steps hold only padding, and kernels have passed alone before.
     """
 
     model: Model  # One shard's, whose weights are only shapes.
@@ -34,8 +36,9 @@ class StepCheck(Check):
     def __repr__(self) -> str:
         model, footprint = self.model, self.footprint
         limits = footprint.limits
-        sizes = model.dimensions, bytes_of(model), limits.token_buckets, limits.max_draws
-        return repr((type(model).__name__, *sizes, footprint.adapters, self.kernels))
+        weights = type(model).__name__, model.dimensions, bytes_of(model), footprint.adapters
+        steps = limits.token_buckets, limits.max_draws, limits.max_model_len
+        return repr((weights, steps, self.kernels))
 
     def run(self) -> Timings:
         limits = dataclasses.replace(self.footprint.limits, pages_per_group=2)
@@ -45,14 +48,21 @@ class StepCheck(Check):
         whole, weights = blueprint.structure, blueprint.weight_types(expected_types(self.model))
         kept = [whole.layers.index(kind) for kind in range(len(whole.kinds))]
         layers, adapters = [weights.layers[n] for n in kept], [weights.adapters[n] for n in kept]
-        weights = self._zeros(weights._replace(layers=layers, adapters=adapters, head=[]))
+        stem = [*map(self._shortened, weights.stem)]
+        weights = self._zeros(Weights(stem, layers, weights.norm, [], adapters))
         programs = Programs(_with_only(whole, kept), on_gpu=True)
-        for tokens in {limits.token_buckets[0], limits.token_buckets[-1]}:
-            packing = whole.packing(tokens)
+        buckets = limits.token_buckets[0], limits.token_buckets[-1]
+        for packing in (each for each in blueprint.packings() if each.tokens in buckets):
             cache, last_sampled, buffer, *extras = blueprint.step_types(packing)
             inputs = *self._zeros((cache, last_sampled)), buffer, *self._zeros(extras)
             jax.block_until_ready(programs.forward(packing, (), weights, *inputs))
         return []
+
+    def _shortened(self, like: Any) -> Any:
+        """Cuts a table of embeddings to a few rows. Whole, it may be larger than all the rest."""
+        if like.shape[0] < max(self.model.dimensions.vocab, _LONG_TABLE):
+            return like
+        return like.update(shape=(_SHORT_TABLE * self.placement.shards, *like.shape[1:]))
 
     def _zeros(self, types: Any) -> Any:
         def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:

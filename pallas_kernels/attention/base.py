@@ -186,11 +186,10 @@ class PagedAttention(abc.ABC):
         """Lists this backend, then copies with other tilings that are worth timing on a card."""
         return [self]
 
-    def forms(self, tokens: int, context: int) -> list["PagedAttention"]:
-        """Lists this backend, then any special forms for some of a bucket's steps, smallest first.
+    def forms(self, tokens: int) -> list["PagedAttention"]:
+        """Lists this backend, then any special form for some of a bucket's steps.
 
-        No sequence is longer than `context`. All forms share one KV cache, and each needs its own
-        compiled program.
+        They share one KV cache, and each needs its own compiled program.
         """
         return [self]
 

@@ -22,8 +22,8 @@ class PhasedAttention(PagedAttention):
     def _for(self, tokens: int) -> PagedAttention:
         return self.decode if self.spec.may_be_decode(tokens) else self.prefill
 
-    def forms(self, tokens: int, context: int) -> list[PagedAttention]:
-        return [self, *(self.sharing or self._for(tokens)).forms(tokens, context)[1:]]
+    def forms(self, tokens: int) -> list[PagedAttention]:
+        return [self, *(self.sharing or self._for(tokens)).forms(tokens)[1:]]
 
     def form_for(self, queries: Queries, tokens: int, tables: Ints | None = None) -> PagedAttention:
         usual = self.sharing or self._for(tokens)

@@ -13,7 +13,7 @@ from jax import lax
 from pallas_kernels.experts.routing import Routes
 
 # Tiles take turns if their copies would be larger. That needs a loop, which a CUDA graph cannot
-# hold, so the limit is above what the models that fit a T4 need.
+# hold, so the limit is above what small models need.
 COPIED_BYTES = 2**28
 
 

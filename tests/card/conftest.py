@@ -11,7 +11,7 @@ def _no_kernel_gives_way(caplog):
     yield
     records = caplog.get_records("setup") + caplog.get_records("call")
     warnings = [each.getMessage() for each in records if each.levelno >= logging.WARNING]
-    assert not [text for text in warnings if "did not pass their check" in text]
+    assert not [text for text in warnings if "their check" in text or "in a step" in text]
 
 
 @pytest.fixture(scope="session")

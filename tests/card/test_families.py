@@ -28,11 +28,13 @@ def test_in_float16(family, name):
     assert isinstance(structure.delta_net, TiledDeltaNet) == name.startswith(("qwen3_5", "qwen3_n"))
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3_5_moe", on_any_card("gpt_oss")])
+@pytest.mark.parametrize("name", ["llama3", "qwen3_5", on_any_card("gpt_oss")])
 def test_in_bfloat16(family, name):
     """A T4 has no such products, so there this is XLA, beside the kernel for recurrent decoding."""
     folder, model = family(name)
-    assert_generates(card_llm(folder, dtype="bfloat16"), model, TOLERANCE["bfloat16"])
+    backend = "auto" if this_card().capability < 80 else "mosaic"
+    llm = card_llm(folder, dtype="bfloat16", attention_backend=backend)
+    assert_generates(llm, model, TOLERANCE["bfloat16"])
 
 
 @pytest.mark.parametrize(

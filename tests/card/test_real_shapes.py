@@ -5,6 +5,7 @@ Every program is compiled and launched, and every array is allocated.
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -19,8 +20,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SIMULATED, reason="needs t
 
 CARD = os.environ.get("SIMULATOR_CARD")
 TWO = {"num_hidden_layers": 2}
+SMALL_STEPS = {"max_num_batched_tokens": 256, "max_num_seqs": 256}
 _IN_TURN = 2 * ["sliding_attention", "full_attention"]
 _GEMMA_4 = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _IN_TURN}
+_MTP = {"method": "mtp", "num_speculative_tokens": 2}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 # Each case has the cards that run it, a shape, changes to that, and the engine's options. With few
 # layers, the KV cache is a few huge arrays, which is the hardest case for the allocator.
@@ -36,6 +39,7 @@ CASES = {
         {"kv_cache_dtype": "fp8"},
     ),
     "qwen3.5": ("t4 a100", "qwen3.5-9b", {"num_hidden_layers": 4}, {}),
+    "qwen3.5-head": ("l4", "qwen3.5-9b", {"num_hidden_layers": 4}, {"speculative_config": _MTP}),
     "gemma-4": ("t4 l4", "gemma-4-e2b", _GEMMA_4, {}),
     "gpt-oss": ("t4 h100", "gpt-oss-20b", TWO | {"quantization_config": QUANTISED["mxfp4"]}, {}),
     "experts": ("l4 h100", "qwen3-30b-a3b", TWO, {}),
@@ -63,9 +67,15 @@ def test_every_bucket_runs_within_the_memory_plan(name):
     if CARD not in cards.split():
         pytest.skip("other cards run this case")
     found, log = dry_run(*case)
-    assert "did not pass their check" not in log and "ran out of memory" not in log
+    assert not re.search("their check|in a step|ran out of memory", log), log
     assert found["peak"] <= found["planned"] <= found["limit"]
     assert found["left_to_cuda"] >= CARD_RESERVE
+
+
+@pytest.mark.skipif(CARD != "h100", reason="one card is enough")
+def test_a_lower_utilization_leaves_the_rest_of_the_card_to_others():
+    found, _ = dry_run("qwen3-0.6b", TWO, SMALL_STEPS | {"gpu_memory_utilization": 0.8})
+    assert found["left_to_cuda"] > 0.17 * 79 * 2**30
 
 
 @pytest.mark.skipif(CARD != "t4" or jax.__version_info__ < (0, 12), reason="is sized for that pool")
@@ -79,7 +89,6 @@ arrays = [jnp.zeros((size, 2**18), "float32").block_until_ready() for size in {m
 del arrays[::2]
 dry_run.main(*sys.argv[1:])
 """
-    options = {"max_num_batched_tokens": 64, "max_num_seqs": 64}
-    found, log = dry_run("qwen3-0.6b", TWO, options, "-c", script)
+    found, log = dry_run("qwen3-0.6b", TWO, SMALL_STEPS, "-c", script)
     assert ("trying a smaller KV cache" in log) == retries
     assert found["cache"] > (4 if retries else 9) * 2**30

@@ -112,7 +112,7 @@ def test_sequences_read_a_shared_prefix_together(tokens, changes, races):
     case = Case.random(spec, seqs, tokens, [0, 12, 12, 0])
     backend = MmaAttention(spec, cores=1, interpret=True)
     form = backend.form_for(case.queries, tokens, case.tables)
-    assert form in backend.forms(tokens, 256) and form.shares == (tokens == 4)
+    assert form in backend.forms(tokens) and form.shares == (tokens == 4)
     assert min(part_counts(form, case)[:3]) == 2
     assert case.error(backend) < TOLERANCE[spec.dtype]
     assert races == [False, False]

@@ -19,7 +19,6 @@ from jaxllm.runner import autotune, backends, checks, selection
 from jaxllm.runner.attention_check import AttentionCheck
 from jaxllm.runner.autotune import Verdict
 from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.step_check import StepCheck
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.phased import PhasedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
@@ -142,12 +141,13 @@ def test_a_kernel_that_passes_alone_and_fails_in_a_step_gives_way_to_the_next(
         [warning] = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
         assert "mosaic: in a step, not aligned" in warning and "triton" not in warning
         assert "with triton attention" in caplog.text
-        monkeypatch.setattr(StepCheck, "run", lambda _: pytest.fail("checked again"))
+        assert len(list(tmp_path.glob("kernels-v2-*"))) == 2  # XLA's pass, and the next kernel's.
     assert token_ids(run(llm, prompts, greedy(3))) == expected
 
 
-def test_a_step_that_fails_on_xla_too_costs_no_kernel():
+def test_a_step_that_fails_on_xla_too_costs_no_kernel(caplog):
     assert not selection._to_blame(["mosaic"], lambda _: Verdict(problem="a family's own bug"))
+    assert "could not be tried in a step (a family's own bug)" in caplog.text
 
 
 def test_only_the_kernels_that_fail_in_a_step_are_dropped():

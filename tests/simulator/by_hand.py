@@ -11,6 +11,18 @@ from tests.simulator.building import LIBRARY
 KERNEL = """.version 8.0
 .target sm_75
 .address_size 64
+.func (.param .b32 result) twice_if_odd(.param .b32 number) {{
+  .reg .b32 %r<3>;
+  .reg .pred %p<2>;
+  ld.param.b32 %r1, [number];
+  st.param.b32 [result], %r1;
+  and.b32 %r0, %r1, 1;
+  setp.eq.u32 %p1, %r0, 0;
+  @%p1 ret;
+  shl.b32 %r1, %r1, 1;
+  st.param.b32 [result], %r1;
+  ret;
+}}
 .visible .entry by_hand(.param .u64 data) {{
   .reg .b32 %r<16>;
   .reg .b64 %data, %mine, %rd<4>;

@@ -277,6 +277,15 @@ def test_a_fault_names_its_kernel_and_instruction(body: str, message: str) -> No
     assert f"`{body.split(';')[-2].strip()}`, in block 0 of by_hand" in output
 
 
+def test_a_function_has_its_own_registers_and_may_return_early() -> None:
+    call = """{ .param .b32 given; .param .b32 back; st.param.b32 [given], %r0;
+        call.uni (back), twice_if_odd, (given); ld.param.b32 %r2, [back]; }
+        add.u32 %r1, %r1, %r2;"""
+    body = f"mov.u32 %r1, 100; {call} {call} st.global.b32 [%mine], %r1;"
+    found = run_ptx(body, np.zeros((32, 1), np.int32))
+    assert found.ravel().tolist() == [100 + 2 * n * (1 + n % 2) for n in range(32)]
+
+
 def test_an_inactive_lane_may_have_an_illegal_address() -> None:
     body = """setp.lt.u32 %p1, %r0, 31;
         @%p1 ld.global.b32 %r1, [%mine + 4];

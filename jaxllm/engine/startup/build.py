@@ -147,7 +147,7 @@ def start_runner(
     )
     chosen, sharded, blueprint = _design(args, model, footprint, placement, notices)
     for device in placement.devices if sizing.hardware.is_gpu else ():
-        pool.grow_once(device, plan.total)
+        uninterrupted(functools.partial(pool.grow_once, device, plan.total, plan.limit or 0))
     weights, precompiler = _load_and_compile(
         args, config, sharded, opened, blueprint, kernels if native else None, notices
     )

@@ -15,7 +15,6 @@ from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.kv_cache_groups import KVCacheLayout
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.page_counts import steady_count
-from jaxllm.runner.pool import SURE_SHARE
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from pallas_kernels.attention import AttentionSpec
 
@@ -132,7 +131,7 @@ class Sizing:
             for_pages = max((args.kv_cache_memory_bytes or 0) - full.states, 0)
             pages = args.num_gpu_blocks_override or for_pages // full.page
         elif limit is not None:
-            limit = min(limit, self._limit_in_pieces(full))
+            limit = min(limit, self._limit_in_pieces(full, limit))
             most = (limit - full.total) // full.page
             if most < least:  # A shorter context has smaller block tables too.
                 context = self._longest_that_fits(seqs, tokens, limit)
@@ -145,23 +144,22 @@ class Sizing:
             full, limits=dataclasses.replace(full.limits, pages_per_group=pages)
         )
 
-    def _limit_in_pieces(self, full: MemoryFootprint) -> int:
+    def _limit_in_pieces(self, full: MemoryFootprint, limit: int) -> int:
         """Returns what an engine can count on where the free memory is in two pieces.
 
         It may stay inside the larger. Or it may use both, and lose up to one of its largest arrays
         at the end of the first. That matters for a model whose KV cache is a few huge arrays.
         """
-        free, piece, limits = self.free or 0, self.largest_piece, full.limits
+        piece, limits = self.largest_piece, full.limits
         if piece is None:
-            return free
-        both = piece + int(SURE_SHARE * (free - piece))
+            return limit
         sizes = [full.specs[spec].page_bytes for spec in full.kv_layout.array_specs]
-        array = (both - full.total) * max(sizes) // (sum(sizes) + max(sizes))
+        array = (limit - full.total) * max(sizes) // (sum(sizes) + max(sizes))
         # A length that was asked for still gets its pages, and so does a modest one.
         asked = self.args.max_model_len not in (None, -1)
         context = limits.max_model_len if asked else min(limits.max_model_len, _MODEST_CONTEXT)
         least = full.total + limits.pages_for_one(context) * full.page
-        return max(int(piece * _PIECE_UTILIZATION), both - max(array, full.temporaries), least)
+        return max(int(piece * _PIECE_UTILIZATION), limit - max(array, full.temporaries), least)
 
     def _longest_that_fits(self, seqs: int, tokens: int, limit: int) -> int:
         """Returns the longest context, in whole pages, for which one request fits in `limit`."""

@@ -112,7 +112,7 @@ class MmaAttention(PagedAttention):
         shares = can_share(self.spec) and (self.shares or not self.spec.may_be_decode(tokens))
         return Plan(self.spec, tiling, tokens, self.cores, self.target, shares)
 
-    def forms(self, tokens: int, context: int) -> list[PagedAttention]:
+    def forms(self, tokens: int) -> list[PagedAttention]:
         return [self, *filter(None, [self._sharing_form(tokens)])]
 
     def form_for(self, queries: Queries, tokens: int, tables: Ints | None = None) -> PagedAttention:

@@ -156,12 +156,40 @@ void read_global(Tokens& tokens, Module& module) {
   module.globals[variable.name] = {u64(data), variable.size};
 }
 
-// Reads one `.entry`, from after its name to its closing brace.
+// Holds what a module declares beside its kernels and its global variables.
+struct Declarations {
+  std::vector<Variable> shared;
+  std::unordered_map<std::string, Tokens> functions;  // Each starts just after its `.func`.
+};
+
+// Returns the names in a list such as (.param .b32 a, .param .b64 b) or (a, b), if one follows.
+std::vector<std::string> read_names(Tokens& tokens) {
+  std::vector<std::string> names;
+  if (!tokens.take("(")) return names;
+  while (!tokens.take(")")) {
+    names.push_back(read_variable(tokens).name);
+    tokens.take(",");
+  }
+  return names;
+}
+
+// Notes where a function is defined, and passes it. One that is only declared is left out.
+void note_function(Tokens& tokens, Declarations& declarations) {
+  Tokens start = tokens;
+  read_names(tokens);
+  std::string name = tokens.pop();
+  while (tokens.peek() != "{" && tokens.peek() != ";") tokens.pop();
+  if (tokens.peek() == "{") declarations.functions.emplace(name, start);
+  tokens.skip_definition();
+}
+
+// Reads one `.entry`, from after its name to its closing brace. A function is written out at each
+// call, so none may call itself.
 class KernelParser {
  public:
-  KernelParser(Tokens& tokens, const Module& module, const std::vector<Variable>& shared,
+  KernelParser(Tokens tokens, const Module& module, const Declarations& declarations,
                Kernel& kernel)
-      : tokens_(tokens), module_(module), module_shared_(shared), kernel_(kernel) {}
+      : tokens_(tokens), module_(module), declarations_(declarations), kernel_(kernel) {}
 
   void read() {
     kernel_.constants.resize(1);  // This is kDynamicShared.
@@ -193,6 +221,7 @@ class KernelParser {
 
   // This constant holds where dynamic shared memory starts, which is known only at the end.
   static constexpr int kDynamicShared = ~0;
+  static constexpr const char* kReturn = "(return)";  // The label of a function's end.
 
   int constant(u64 value) {
     auto [found, is_new] = constants_.try_emplace(value, ~int(kernel_.constants.size()));
@@ -231,8 +260,11 @@ class KernelParser {
       scope_ = scopes_[scope_].parent;
     } else if (tokens_.peek() == ".loc") {
       tokens_.skip_line();
-    } else if (tokens_.take(".pragma") || tokens_.take(".param")) {
+    } else if (tokens_.take(".pragma")) {
       tokens_.skip_to_semicolon();
+    } else if (tokens_.take(".param")) {  // Each thread has its own arguments for a call.
+      Variable variable = read_variable(tokens_);
+      declare(variable, u64(Space::kLocal) << kSpaceShift | variable.place(kernel_.local_bytes));
     } else if (tokens_.take(".shared")) {
       Variable variable = read_variable(tokens_);
       declare(variable, variable.place(kernel_.shared_end));
@@ -268,8 +300,9 @@ class KernelParser {
     }
     if (module_.globals.count(name)) return constant(module_.globals.at(name).address);
     auto& outermost = scopes_[0].operands;
-    for (const Variable& variable : module_shared_) {
+    for (const Variable& variable : declarations_.shared) {
       if (variable.name != name) continue;
+      if (outermost.count(name)) return outermost[name];
       if (variable.size) return outermost[name] = constant(variable.place(kernel_.shared_end));
       dynamic_alignment_ = std::max(dynamic_alignment_, variable.alignment);
       return kDynamicShared;
@@ -277,7 +310,7 @@ class KernelParser {
     if (name == "WARP_SZ") return constant(32);
     if (name != "_" && !isdigit(name.back()))
       kernel_.special_registers.emplace_back(kernel_.registers, name);
-    return outermost[name] = kernel_.registers++;
+    return scopes_[function_].operands[name] = kernel_.registers++;
   }
 
   int read_value(Type type) {
@@ -314,6 +347,34 @@ class KernelParser {
     return s;
   }
 
+  // Reads the body of the function that is called here, and returns false if there is none.
+  bool write_out_call() {
+    std::vector<std::string> arguments = read_names(tokens_);  // The result comes first.
+    tokens_.take(",");
+    auto found = declarations_.functions.find(tokens_.pop());
+    if (found == declarations_.functions.end()) return false;
+    tokens_.take(",");
+    for (std::string& name : read_names(tokens_)) arguments.push_back(name);
+
+    Tokens caller = std::exchange(tokens_, found->second);
+    std::vector<std::string> parameters = read_names(tokens_);
+    tokens_.advance();
+    for (std::string& name : read_names(tokens_)) parameters.push_back(name);
+    while (!tokens_.take("{")) tokens_.advance();
+    Scope own{-1};
+    for (size_t n = 0; n < parameters.size(); n++)
+      own.operands[parameters[n]] = resolve(arguments.at(n));
+    scopes_.push_back(own);
+    int callers_scope = std::exchange(scope_, scopes_.size() - 1);
+    int callers_function = std::exchange(function_, scope_);
+    while (scope_ >= 0) read_line();
+    scopes_[function_].labels[kReturn] = kernel_.code.size();
+    tokens_ = caller;
+    scope_ = callers_scope;
+    function_ = callers_function;
+    return true;
+  }
+
   void read_instruction() {
     Instruction instruction;
     const char* start = tokens_.peek().data();
@@ -328,7 +389,10 @@ class KernelParser {
     }
     while (tokens_.peek().starts_with('.')) opcode += tokens_.pop();
     Statement s = statement_of(opcode);
-    if (s.is("bra")) {
+    if (s.is("call") && instruction.guard == kAbsent && write_out_call()) return;
+    if (s.is("ret") && function_) {
+      branches_.push_back({kernel_.code.size(), scope_, kReturn});
+    } else if (s.is("bra")) {
       branches_.push_back({kernel_.code.size(), scope_, tokens_.pop()});
     } else if (s.is_any({"call", "brx"})) {
       tokens_.skip_to_semicolon();
@@ -339,7 +403,7 @@ class KernelParser {
     }
     kernel_.listings.push_back({opcode, {start, std::min(tokens_.peek().data(), start + 160)}});
     tokens_.expect(";");
-    instruction.exits = s.is_any({"ret", "exit"});
+    instruction.exits = s.is("exit") || (s.is("ret") && !function_);
     instruction.run = operation_for(s, instruction.members);
     if (!instruction.run) {
       const char* reason = s.is("trap") ? "a trap" : "the simulator lacks this instruction";
@@ -348,12 +412,13 @@ class KernelParser {
     kernel_.code.push_back(std::move(instruction));
   }
 
-  Tokens& tokens_;
+  Tokens tokens_;
   const Module& module_;
-  const std::vector<Variable>& module_shared_;
+  const Declarations& declarations_;
   Kernel& kernel_;
   std::vector<Scope> scopes_{{-1}};
   int scope_ = 0;
+  int function_ = 0;  // The outermost scope of the function that is being read, or of the kernel.
   std::vector<Branch> branches_;
   std::map<u64, int> constants_;
   u64 dynamic_alignment_ = 16;
@@ -363,24 +428,31 @@ class KernelParser {
 
 void parse(const char* ptx, Module& module) {
   Tokens tokens(ptx);
-  std::vector<Variable> shared;
+  Declarations declarations;
+  std::vector<Tokens> entries;  // They are read last, since a function may follow its caller.
   while (!tokens.peek().empty()) {
     if (tokens.take(".entry")) {
-      auto kernel = std::make_unique<Kernel>();
-      kernel->name = tokens.pop();
-      KernelParser(tokens, module, shared, *kernel).read();
-      module.kernels[kernel->name] = std::move(kernel);
-    } else if (tokens.take(".func") || tokens.take(".section")) {
+      entries.push_back(tokens);
+      tokens.skip_definition();
+    } else if (tokens.take(".func")) {
+      note_function(tokens, declarations);
+    } else if (tokens.take(".section")) {
       tokens.skip_definition();
     } else if (tokens.take(".file")) {
       tokens.skip_line();
     } else if (tokens.take(".shared")) {
-      shared.push_back(read_variable(tokens));
+      declarations.shared.push_back(read_variable(tokens));
       tokens.expect(";");
     } else if (tokens.take(".global") || tokens.take(".const")) {
       read_global(tokens, module);
     } else {
       tokens.advance();
     }
+  }
+  for (Tokens& entry : entries) {
+    auto kernel = std::make_unique<Kernel>();
+    kernel->name = entry.pop();
+    KernelParser(entry, module, declarations, *kernel).read();
+    module.kernels[kernel->name] = std::move(kernel);
   }
 }

@@ -28,7 +28,8 @@ int Statement::which(std::initializer_list<std::string_view> choices) const {
 Space Statement::space() const {
   if (has_prefix("shared")) return Space::kShared;
   if (has("local")) return Space::kLocal;
-  return has("global") || has("param") || has("const") ? Space::kGlobal : Space::kGeneric;
+  // A kernel's parameters have global addresses, and a function's have local ones.
+  return has("global") || has("const") ? Space::kGlobal : Space::kGeneric;
 }
 
 int Statement::rounding() const {
@@ -53,7 +54,6 @@ Operation operation_for(const Statement& s, int& members) {
   if (s.is("wgmma")) return wgmma(s);
   if (s.is_any({"ldmatrix", "stmatrix", "movmatrix"})) return move_matrices(s);
   if (s.types.empty()) return {};
-  if (s.is("st") && s.has_prefix("param")) return {};  // It passes an argument to a `call`.
   if (s.is_any({"ld", "ldu", "st"})) return load_or_store(s);
   if (s.is_any({"atom", "red"})) return atomic(s);
   if (s.is_any({"mov", "selp"})) return move(s);
