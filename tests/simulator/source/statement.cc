@@ -29,6 +29,7 @@ Space Statement::space() const {
   if (has_prefix("shared")) return Space::kShared;
   if (has("local")) return Space::kLocal;
   // A kernel's parameters have global addresses, and a function's have local ones.
+  if (has_prefix("param")) return is("cvta") ? Space::kGlobal : Space::kGeneric;
   return has("global") || has("const") ? Space::kGlobal : Space::kGeneric;
 }
 
