@@ -17,6 +17,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "lora_dtype": ("Adapters run in the model's dtype.", "auto"),
     "lora_target_modules": ("An adapter applies to all its modules. Drop the other tensors.", None),
     "quantization_config": ("Pass quantization='int8', 'int4' or 'fp8'.", None),
+    "kv_cache_dtype_skip_layers": ("All layers have the one kv_cache_dtype.", None, []),
     "pipeline_parallel_size": (_ONE_PROCESS, 1),
     "data_parallel_size": (_ONE_PROCESS, 1),
     "data_parallel_size_local": (_ONE_PROCESS, None, 1),
@@ -79,7 +80,7 @@ _IGNORED = {
         swap_space cpu_offload_gb cpu_offload_params offload_backend offload_group_size
         offload_num_in_group offload_prefetch_step offload_params enable_extensible_kv_cache
         prefix_caching_hash_algo prefix_cache_retention_interval prefix_match_unit
-        kv_cache_dtype_skip_layers kv_sharing_fast_prefill
+        kv_sharing_fast_prefill
         swa_bounded_replay kv_offloading_size kv_offloading_backend max_num_inflight_kv_loads
         max_async_kv_loads_per_step enable_sleep_mode sleep_mode_backend enable_cumem_allocator
         sleep_mode_offload_cudagraph enable_nccl_comm_suspend checkpoint_prepare_on_startup

@@ -58,7 +58,8 @@ def _turn(message: Any) -> Turn:
     turn = _without_nulls(message)
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = list(map(_tool_call, calls))
-    elif "content" not in turn:
+    elif "content" not in turn and not (turn["role"] == "assistant" and "content" in message):
+        # A reply's content is null if its thinking took all the tokens.
         raise TypeError(f"The {turn['role']} message has no 'content'.")
     content = turn.get("content", "")
     return turn | {"content": list(map(_text, content if isinstance(content, list) else [content]))}
@@ -91,7 +92,8 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = {"arguments": {}, **_without_nulls(call["function"])}
     if isinstance(text := function["arguments"], str):
         try:
-            function["arguments"] = json.loads(text or "{}")
+            parsed = json.loads(text.strip() or "null")
+            function["arguments"] = {} if parsed is None else parsed
         except ValueError as error:
             raise ValueError(
                 f"The arguments of the tool call {function.get('name')!r} are not JSON ({error}): "

@@ -27,6 +27,18 @@ def prompts(llm, messages, template, **options):
     return [output.prompt for output in outputs]
 
 
+@pytest.mark.parametrize("nothing", ["null", " null\n", "", " ", None])
+def test_a_call_may_spell_its_lack_of_arguments_in_any_way(llm, nothing):
+    assert prompts(llm, [calling(nothing), USER], CALLS) == ["f{};Name a moon.;"]
+
+
+def test_an_earlier_reply_may_have_null_content(llm):
+    empty = {"role": "assistant", "content": None}
+    assert prompts(llm, [empty, USER], PLAIN) == ["[assistant:][user:Name a moon.]"]
+    with pytest.raises(TypeError, match="user message has no 'content'"):
+        prompts(llm, [{"role": "user", "content": None}], PLAIN)
+
+
 def calling(arguments, **more):
     call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call], **more}

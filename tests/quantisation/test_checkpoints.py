@@ -69,6 +69,15 @@ def test_experts_and_other_layouts(checkpoint, family, format, pattern, backend,
     assert_scores(tiny_llm(folder, attention_backend=backend), model, tolerance=tolerance)
 
 
+def test_gptqmodels_fp8_is_divided_by_its_scales(checkpoint, tmp_path):
+    source, _ = checkpoint("qwen2")
+    tensors, plain = quantised_tensors(source, "fp8-block")
+    tensors |= {name: 1 / each for name, each in tensors.items() if name.endswith("_scale_inv")}
+    config = FORMATS["fp8-block"][1] | {"weight_scale_semantics": "inverse"}
+    folder = write_folder(source, tmp_path / "a", tensors, quantization_config=config)
+    assert_scores(tiny_llm(folder), unpacked_model(write_folder(source, tmp_path / "b", plain)))
+
+
 @pytest.mark.parametrize("backend", ["auto", slow_case("xla")])
 def test_gpt_oss_in_mxfp4(backend, tmp_path):
     random_checkpoint("gpt_oss", tmp_path / "source", intermediate_size=64)

@@ -1,5 +1,6 @@
 """A variant that is not supported, or a tensor that does not fit, is named in the error."""
 
+import copy
 import re
 
 import jax.numpy as jnp
@@ -94,6 +95,8 @@ def test_each_tensor_is_named_if_it_is_cut_short(checkpoint, format, tmp_path):
         ("awq", "qweight", lambda old: old.astype(np.float32)),
         ("awq", "act.scales", lambda _: np.full(80, 3, np.float16)),
         ("gptq", "g_idx", np.zeros_like),
+        ("gptq-desc-act", "g_idx", None),
+        ("gptq-desc-act", "g_idx", lambda old: np.full_like(old, -1)),
         ("gptq", "bias", lambda _: np.ones(96, np.float16)),
         ("packed-asymmetric", "weight_zero_point", None),
         ("packed", "weight_global_scale", lambda _: np.float32([2])),
@@ -112,6 +115,44 @@ def test_a_tensor_that_is_missing_wrong_or_left_over(checkpoint, format, ending,
 
     with pytest.raises(ValueError, match=re.escape(f"ensor {name}")):
         open_with(checkpoint, tmp_path, format, edit)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("format", "ending"),
+    [
+        ("awq", "scales"),
+        ("gptq", "scales"),
+        ("packed", "weight_scale"),
+        ("fp8-block", "weight_scale_inv"),
+        ("fp8-exponents", "weight_scale_inv"),
+        ("nf4", "weight.nested_absmax"),
+        ("nf4-single", "weight.absmax"),
+    ],
+)
+def test_a_damaged_scale_is_named(checkpoint, format, ending, value, tmp_path):
+    name = f"{_MODULE}.{ending}"
+
+    def edit(tensors):
+        tensors[name].flat[-1] = 255 if tensors[name].itemsize == 1 else value
+
+    with pytest.raises(ValueError, match=re.escape(f"Tensor {name} holds NaN or infinity")):
+        open_with(checkpoint, tmp_path, format, edit)
+
+
+def test_columns_that_compressed_tensors_reordered_need_their_order(checkpoint, tmp_path):
+    config = copy.deepcopy(FORMATS["packed"][1])
+    config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    with pytest.raises(ValueError, match=r"no tensor \S+weight_g_idx"):
+        open_with(checkpoint, tmp_path, "packed", len, quantization_config=config)
+
+
+def test_codes_that_were_saved_as_floats_beside_their_scales(checkpoint, tmp_path):
+    def widen(tensors):
+        tensors |= {k: v.astype(jnp.bfloat16) for k, v in tensors.items() if v.itemsize == 1}
+
+    with pytest.raises(ValueError, match=r"Tensor \S+weight_scale_inv would change"):
+        open_with(checkpoint, tmp_path, "fp8-block", widen, quantization_config=None)
 
 
 def test_a_wrong_or_absent_configuration_and_blank_biases(checkpoint, tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jaxllm.engine.speculation.ngram import NgramProposer
 from jaxllm.engine.speculation.proposer import Evidence, Guess, Proposer, Track
 from jaxllm.scheduler.sequence import Sequence
+from tests import support
 from tests.speculation.support import assert_same, counters, plainly, proposing, speculating
 from tests.support import assert_idle, greedy, random_prompts, run, tiny_llm
 
@@ -94,3 +95,12 @@ def test_a_step_without_spare_capacity_has_no_drafts(large, monkeypatch):
     assert drafted(large, 4, right) > 0
     monkeypatch.setattr(large._core.speculator._cost, "of", lambda tokens: 0.1 + tokens)
     assert drafted(large, 4, right) == 0
+
+
+def test_pairs_behind_one_context_are_scored_as_without_speculation(checkpoint):
+    (folder, model), [context] = checkpoint("qwen2"), support.random_prompts([150])
+    limits = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 384}
+    llm = support.tiny_llm(folder, speculative_config={"method": "ngram"}, **limits)
+    found = llm.loglikelihood([(context, [n]) for n in range(16)], use_tqdm=False)
+    expected = support.reference_logprobs(model, context)[-1, :16]
+    assert [each.logprob for each in found] == pytest.approx(expected, abs=3e-4)

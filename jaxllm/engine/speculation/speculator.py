@@ -81,7 +81,8 @@ class Speculator:
         )
 
     def _could_pay(self, sequences: int, tokens: int, room: int) -> bool:
-        if (most := min(room, sequences * self.config.longest_draft(sequences))) <= 0:
+        most = min(room, sequences * self.config.longest_draft(sequences))
+        if most <= 0 or not tokens:  # Requests that only score have none left after their prompts.
             return False
         counts = most, -(-most // 4)  # The second may stay within a smaller bucket.
         return any(self._gain(tokens, n, n * _BEST_CHANCE) > _LEAST_GAIN for n in counts)

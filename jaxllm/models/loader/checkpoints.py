@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _TYPES = _FLOATS | {
     "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64,
 }  # fmt: skip
 _PACKED = ".qweight", ".weight_packed", "_blocks"
+_SCALES = re.compile(r"\.(weight[._](scale|scale_inv|global_scale|absmax)|SCB)$")
 _WRONG_CONFIG = "Check that config.json belongs to these weights"
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
 
@@ -121,9 +123,38 @@ class Checkpoint:
         self._checked.append(stored)
         return functools.partial(self.read, name)
 
+    def scales(
+        self, name: str, shapes: Sequence[tuple[int, ...]], types: Collection[str]
+    ) -> Callable[[], NDArray[Any]]:
+        """Does what `typed` does, with a function that raises if a scale is not finite."""
+        read = self.typed(name, shapes, types)
+
+        def checked() -> NDArray[Any]:
+            found = read()
+            # A byte is an exponent, of which the largest means NaN.
+            if (found == 255).any() if found.itemsize == 1 else not np.isfinite(found).all():
+                raise ValueError(
+                    f"Tensor {self._stored_name(name)} holds NaN or infinity. Download the "
+                    "checkpoint again, or quantise the model again."
+                )
+            return found
+
+        return checked
+
     def unused(self, model: Model) -> list[str]:
-        """Lists the tensors that were never checked, except those known to be redundant."""
-        return sorted(name for name in self._unused if not model.is_needless(name))
+        """Lists the tensors that were never checked, except those known to be redundant.
+
+        It raises for the scales of a matrix that was read without them.
+        """
+        names = sorted(name for name in self._unused if not model.is_needless(name))
+        for name in names:
+            if (module := _SCALES.sub("", name)) != name and f"{module}.weight" in self._checked:
+                raise ValueError(
+                    f"Tensor {name} would change {module}.weight in a way that config.json does "
+                    "not describe. Use the quantised checkpoint that this was saved from, or "
+                    "delete the tensor if the weights already include it."
+                )
+        return names
 
     def read(self, name: str) -> NDArray[Any]:
         stored = self._stored_name(name)

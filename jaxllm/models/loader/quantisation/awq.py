@@ -42,7 +42,7 @@ class Awq(Gptq):
         groups, width = -(-inputs // (scheme.group or inputs)), -(-outputs // 8)
         words = checkpoint.typed(f"{module}.qweight", [(inputs, width)], ("I32",))
         zeros = checkpoint.typed(f"{module}.qzeros", [(groups, width)], ("I32",))
-        scales = checkpoint.typed(f"{module}.scales", [(groups, outputs)], FLOATS)
+        scales = checkpoint.scales(f"{module}.scales", [(groups, outputs)], FLOATS)
         format = scheme.format(request.dtype, inputs, checkpoint.dtype(f"{module}.scales").name)
 
         def read() -> QuantisedMatrix:

@@ -101,6 +101,7 @@ class Scheme(NamedTuple):
     group: int | None = None  # The columns that share a scale, or None for all.
     block_rows: int = 1  # The rows that share one.
     scale_dtype: str = "float32"  # A guess for planning. The checkpoint's tensor decides.
+    shuffled: bool = False  # Whether columns are out of order, so that a tensor must give theirs.
 
     def format(self, dtype: Any, inputs: int, scale_dtype: str | None = None) -> Quantised:
         group = min(self.group or inputs, inputs)
@@ -185,13 +186,16 @@ def matches_any(patterns: Iterable[str], module: str) -> bool:
     return False
 
 
-def column_order(checkpoint: Checkpoint, name: str, inputs: int, group: int) -> Any:
-    """Reads each input's group from a tensor, if there is one, and returns `order` or None."""
-    if not checkpoint.has(name):
+def column_order(checkpoint: Checkpoint, name: str, inputs: int, scheme: Scheme) -> Any:
+    """Reads each input's group from a tensor, and returns `order`, or None for the usual one."""
+    group = min(scheme.group or inputs, inputs)
+    is_needed = scheme.shuffled and group < inputs
+    if not (is_needed or checkpoint.has(name)):
         return None
     groups = checkpoint.typed(name, [(inputs,)], ("I32", "I64"))()
     expected = np.arange(inputs) // group
-    if np.array_equal(groups, expected) or (groups == -1).all():  # That is a blank tensor.
+    is_blank = (groups == -1).all() and not is_needed
+    if np.array_equal(groups, expected) or is_blank:
         return None
     order = np.argsort(groups, kind="stable").astype(np.int32)
     if not np.array_equal(groups[order], expected):

@@ -93,10 +93,10 @@ def _open_absmax(
     checkpoint: Checkpoint, name: str, blocks: int, nested: tuple[int, float] | None
 ) -> Callable[[], NDArray[Any]]:
     """Checks the scales' tensors, and returns a function that reads float32 [blocks]."""
-    read = checkpoint.typed(f"{name}.absmax", [(blocks,)], ("U8",) if nested else ("F32",))
     if not nested:
-        return read
+        return checkpoint.scales(f"{name}.absmax", [(blocks,)], ("F32",))
+    read = checkpoint.typed(f"{name}.absmax", [(blocks,)], ("U8",))
     size, offset = nested
-    table = checkpoint.typed(f"{name}.nested_quant_map", [(256,)], ("F32",))
-    outer = checkpoint.typed(f"{name}.nested_absmax", [(-(-blocks // size),)], ("F32",))
+    table = checkpoint.scales(f"{name}.nested_quant_map", [(256,)], ("F32",))
+    outer = checkpoint.scales(f"{name}.nested_absmax", [(-(-blocks // size),)], ("F32",))
     return lambda: table()[read()] * outer().repeat(size)[:blocks] + np.float32(offset)

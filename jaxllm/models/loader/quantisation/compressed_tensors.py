@@ -59,10 +59,13 @@ class CompressedTensors(Method):
         rows, group = 1, fields.size("group_size")
         if (block := fields.block("block_structure")) and strategy in (None, "block"):
             rows, group = block
-        scheme = Scheme(Code.E4M3 if is_float else INTEGERS[bits], group, rows, "bfloat16")
+        shuffled = fields.get("actorder") in (True, "group", "dynamic")
+        scheme = Scheme(
+            Code.E4M3 if is_float else INTEGERS[bits], group, rows, "bfloat16", shuffled
+        )
         if not fields.choice("symmetric", *((True,) if is_float else (True, False))):
             self._asymmetric.add(scheme)
-        fields.finish("actorder observer observer_kwargs scale_dtype zp_dtype")
+        fields.finish("observer observer_kwargs scale_dtype zp_dtype")
         return scheme
 
     def scheme(self, module: str) -> Scheme | None:
@@ -83,7 +86,7 @@ class CompressedTensors(Method):
         codes = _open_codes(checkpoint, request, scheme.code)
         scales, scale_dtype = scale_grids.open_scales(checkpoint, f"{name}_scale", request, scheme)
         format = scheme.format(request.dtype, inputs, scale_dtype)
-        order = column_order(checkpoint, f"{name}_g_idx", inputs, format.group)
+        order = column_order(checkpoint, f"{name}_g_idx", inputs, scheme)
         zeros = self._open_zeros(checkpoint, request, scheme)
 
         def read() -> QuantisedMatrix:

@@ -1,13 +1,18 @@
 """Reads FP8 checkpoints, with a scale for each tensor, row or block."""
 
+import numpy as np
+
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.quantisation import scale_grids
 from jaxllm.models.loader.quantisation.base import Fields, Method, PackedTensor, Request, Scheme
-from pallas_kernels.quantised import Code
+from pallas_kernels.quantised import Code, QuantisedMatrix
 
 
 class Fp8(Method):
-    """`weight` is e4m3, and is multiplied by `weight_scale` or, for all its name, `_scale_inv`."""
+    """`weight` is e4m3, and is multiplied by `weight_scale` or, for all its name, `_scale_inv`.
+
+    Only GPTQModel's checkpoints are divided by it, and their configuration says so.
+    """
 
     names = ("fp8",)
 
@@ -15,6 +20,7 @@ class Fp8(Method):
         fields.choice("fmt", "e4m3")
         fields.choice("expert_dtype", "fp8")
         fields.choice("activation_scheme", "dynamic", "static")
+        self._divides = fields.choice("weight_scale_semantics", None, "inverse") == "inverse"
         rows, group = fields.block("weight_block_size") or (1, None)
         self._scheme = Scheme(Code.E4M3, group, rows)
         self.skipped = fields.texts("ignored_layers", "modules_to_not_convert")
@@ -35,7 +41,12 @@ class Fp8(Method):
         name = other if checkpoint.has(other) and not checkpoint.has(usual) else usual
         codes = scale_grids.open_float8(checkpoint, request)
         scales, scale_dtype = scale_grids.open_scales(checkpoint, name, request, scheme)
-        format = scheme.format(request.dtype, request.inputs, scale_dtype)
-        return PackedTensor(
-            format, lambda: format.from_bytes(codes(), scales(), None, request.inputs)
+        format = scheme.format(
+            request.dtype, request.inputs, "float32" if self._divides else scale_dtype
         )
+
+        def read() -> QuantisedMatrix:
+            factors = 1 / scales().astype(np.float32) if self._divides else scales()
+            return format.from_bytes(codes(), factors, None, request.inputs)
+
+        return PackedTensor(format, read)

@@ -56,7 +56,9 @@ class Gptq(Method):
         self.quantises_head = bool(fields.get("lm_head"))
         self.skipped = fields.texts("modules_to_not_convert")
         usual, group = fields.choice("bits", *bits), fields.size("group_size", 128)
-        self._usual = Scheme(INTEGERS[usual], group, scale_dtype="float16")
+        # With static groups, the calibration's order leaves each column in its own group.
+        static, shuffled = fields.get("static_groups"), fields.get("desc_act", False)
+        self._usual = Scheme(INTEGERS[usual], group, 1, "float16", shuffled and not static)
         dynamic = fields.within("dynamic")
         self._special: list[tuple[re.Pattern[str], Scheme | None]] = []
         for key in dynamic.names():
@@ -68,6 +70,7 @@ class Gptq(Method):
             if not key.startswith("-:"):
                 code = INTEGERS[own.choice("bits", *dict.fromkeys((usual, *bits)))]
                 scheme = self._usual._replace(code=code, group=own.size("group_size", group))
+                scheme = scheme._replace(shuffled=own.get("desc_act", shuffled) and not static)
                 own.finish(HARMLESS)
             self._special.append((pattern, scheme))
 
@@ -86,9 +89,9 @@ class Gptq(Method):
             f"{module}.qweight", [(-(-inputs * bits // 32), outputs)], ("I32",)
         )
         zeros = checkpoint.typed(f"{module}.qzeros", [(groups, -(-outputs * bits // 32))], ("I32",))
-        scales = checkpoint.typed(f"{module}.scales", [(groups, outputs)], FLOATS)
+        scales = checkpoint.scales(f"{module}.scales", [(groups, outputs)], FLOATS)
         format = scheme.format(request.dtype, inputs, checkpoint.dtype(f"{module}.scales").name)
-        order = column_order(checkpoint, f"{module}.g_idx", inputs, format.group)
+        order = column_order(checkpoint, f"{module}.g_idx", inputs, scheme)
 
         def read() -> QuantisedMatrix:
             own = self._zeros(zeros(), bits)[:, :outputs]

@@ -11,8 +11,8 @@ from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.quantisation.base import FLOATS, Request, Scheme, as_bytes
 
 _EXPONENTS = "U8", "F8_E8M0"
-# The scale that each such byte stands for. The last means NaN.
-_POWERS = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan).astype(jnp.bfloat16)
+# The scale that each such byte stands for. The last would mean NaN.
+_POWERS = np.ldexp(1.0, np.arange(-127, 128)).astype(jnp.bfloat16)
 
 
 def grid_shapes(request: Request, scheme: Scheme) -> list[tuple[int, ...]]:
@@ -36,7 +36,7 @@ def open_scales(
     checkpoint: Checkpoint, name: str, request: Request, scheme: Scheme
 ) -> tuple[Callable[[], NDArray[Any]], str]:
     """Checks a tensor of scales. Returns a function that reads [all rows, groups], and its type."""
-    read = checkpoint.typed(name, grid_shapes(request, scheme), (*FLOATS, *_EXPONENTS))
+    read = checkpoint.scales(name, grid_shapes(request, scheme), (*FLOATS, *_EXPONENTS))
     if checkpoint.dtype(name).itemsize == 1:
         return lambda: _POWERS[by_row(read(), request, scheme).view(np.uint8)], "bfloat16"
     return lambda: by_row(read(), request, scheme), checkpoint.dtype(name).name
