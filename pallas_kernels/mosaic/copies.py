@@ -132,8 +132,12 @@ class RegisterCopies(Copies):
 
 
 def _layout_for(source: Ref) -> Any:
-    """Returns the layout with the longest runs of bytes that gives each warp a tile of 8 rows."""
-    rows, row_bytes = source.shape[0], source.shape[1] * source.dtype.itemsize
-    runs = (n for n in (128, 64, 32, 16) if row_bytes % n == 0)
+    """Returns the layout with the longest runs of bytes that gives each warp a tile of 8 rows.
+
+    A run has at most 64 columns, as a buffer's swizzle does, or its store would conflict in banks.
+    """
+    size = source.dtype.itemsize
+    rows, row_bytes = source.shape[0], source.shape[1] * size
+    runs = (n for n in (128, 64, 32, 16) if row_bytes % n == 0 and n <= 64 * size)
     run = next(n for n in runs if rows // 8 * (row_bytes // n) % 4 == 0)
     return plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=run)

@@ -81,10 +81,10 @@ def test_frequencies_match_the_exact_filtered_distribution(options, device):
     logits[[5, 150]] = np.sort(logits)[-7]  # A tie on the edge of top_k=7.
     logits[17:40] = -np.inf
     params, n = SamplingParams(**options), 20000
-    words = [to_words(params, seed, 0, 203) for seed in range(100)] * (n // 100)
-    with jax.default_device(jax.devices(device)[0]):
-        tokens = draw(logits, words, np.arange(n) // 100)
-    assert_frequencies(tokens, exact_distribution(logits, params))
+    words = [to_words(params, seed, 0, 203) for seed in range(100)] * 10
+    with jax.default_device(jax.devices(device)[0]):  # A card's histograms take 640 KiB a row.
+        tokens = [draw(logits, words, part) for part in np.split(np.arange(n) // 100, n // 1000)]
+    assert_frequencies(np.concatenate(tokens), exact_distribution(logits, params))
 
 
 @HERE_AND_ON_A_CARD
