@@ -87,7 +87,8 @@ class CompletionOutput(Readable):
     reasoning: str | None = dataclasses.field(default=None, repr=False)
     content: str | None = dataclasses.field(default=None, repr=False)
     tool_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
-    parse_error: str | None = None  # Why `content` has text that was meant as a tool call.
+    # Why the output does not suit its constraint or its class, or why a tool call is only text.
+    parse_error: str | None = None
     # The special tokens that a parser needs, with their offsets in the whole text.
     _markers: tuple[tuple[int, str], ...] = dataclasses.field(default=(), repr=False, compare=False)
 

@@ -118,9 +118,10 @@ class EngineCore:
         return updates.rejected
 
     def _update(self, updates: SequenceUpdates[Any]) -> None:
+        ended = [*updates.finished, *(seq for seq in updates.rejected if seq.must_rewind)]
         self.scheduler.update_from_output(updates)
-        if self.speculator and updates.finished:
-            self.speculator.finish(updates.finished)
+        if self.speculator and ended:
+            self.speculator.finish(ended)
 
     @property
     def requests(self) -> dict[str, Request]:

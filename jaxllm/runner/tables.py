@@ -72,10 +72,10 @@ class SequenceTable:
         for seq in dict.fromkeys(seqs):
             assert seq.row is not None
             owner, length = self._holds.get(seq.row, (None, 0))
-            if owner != seq.queue_order:
+            if owner != (seq.queue_order, seq.rewinds):
                 matrix, length = _clear(matrix, np.int32(seq.row)), 0
             entries[seq.row] = self._entries(seq, length)
-            self._holds[seq.row] = seq.queue_order, len(seq)
+            self._holds[seq.row] = (seq.queue_order, seq.rewinds), len(seq)
         self._matrix = add_entries(matrix, entries)
         return self._matrix
 

@@ -107,6 +107,11 @@ class Scheduler(Generic[S]):
         A step in flight may still write to the freed pages, but it does so before any reuse.
         """
         for seq in updates.rejected:
+            if seq.must_rewind:
+                if seq.row is not None:
+                    self.add(self._release(seq.row))
+                seq.rewind()
+                continue
             if seq.row is None:
                 continue
             moved_on = self.batch.num_computed_tokens[seq.row] >= len(seq)

@@ -52,6 +52,8 @@ class Sequence:
     cached_tokens: int | None = None  # The tokens that the prefix cache served when it first ran.
     preemptions: int = 0
     steps_back: bool = False  # It has rejected a token, so recurrent layers keep older states.
+    must_rewind: bool = False  # It rejected its last token, and takes earlier ones back too.
+    rewinds: int = 0
     uses_long_rope: bool = False  # It is longer than `SchedulerConfig.short_context`.
     _hashes: list[bytes] = dataclasses.field(default_factory=list)
 
@@ -68,6 +70,14 @@ class Sequence:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    def rewind(self) -> None:
+        """Takes back the end of the output. The scheduler calls this once the pages are free."""
+        raise NotImplementedError
+
+    def forget_output(self) -> None:
+        """Marks all that was derived from the output's tokens as stale."""
+        self._hashes, self.rewinds = [], self.rewinds + 1
 
     def switch_to_long_rope(self) -> None:
         """Switches to LongRoPE's long factors, which gives every page another hash."""

@@ -2,9 +2,11 @@
 
 import math
 import re
+import string
 from collections.abc import Iterator
 
 from jaxllm.structured import terms
+from jaxllm.structured.json.keys import Keys
 from jaxllm.structured.language import Language
 from jaxllm.structured.memo import Memo
 from jaxllm.structured.terms import Alt, Lexeme, Rule, Seq, Term
@@ -12,6 +14,7 @@ from jaxllm.structured.vocabulary import Speller, Tokens
 
 _FILLERS = "-0 "  # Vocabularies have tokens for long runs of these characters.
 _RUN = re.compile(rb"(\w)\1\1")
+_LETTERS = (string.ascii_letters + string.digits).encode()
 _BRANCHES = 64
 _SHORT_ENDING = 256  # In bytes. Trying other branches gains too little for a longer ending.
 
@@ -29,19 +32,44 @@ class Closer:
         self._best: Memo[Term, Tokens | None] = Memo(self._best_closing)
         self.memos = self._plain, self._best
 
-    def closing(self, state: Term, budget: int, earlier: Tokens | None = None) -> Tokens | None:
+    def closing(
+        self, state: Term, budget: int, earlier: Tokens | None = None, keys: Keys | None = None
+    ) -> Tokens | None:
         """Returns at most `budget` tokens that complete the output, or None if none are found.
 
-        The closing of an `earlier` state often still serves, which spares a search.
+        The closing of an `earlier` state often still serves, which spares a search. None of the
+        output's `keys` is repeated.
         """
+        tokens = self._any_closing(state, budget, earlier)
+        if tokens and keys and keys.key is not None and not keys.after(text := self._text(tokens)):
+            tokens = self._with_new_key(state, text, keys)
+        return tokens if tokens is not None and len(tokens) <= budget else None
+
+    def _any_closing(self, state: Term, budget: int, earlier: Tokens | None) -> Tokens | None:
+        language = self._language
         if self._searches and earlier is not None and len(earlier) <= budget:
-            text = b"".join(self._speller.pieces[token] for token in earlier)
-            if self._language.ends(self._language.after(state, text)):
+            if language.ends(language.after(state, self._text(earlier))):
                 return earlier
-        if self._language.length(state) <= budget * self._speller.longest:
+        if language.length(state) <= budget * self._speller.longest:
             for closings in (self._plain, self._best):
                 if (tokens := closings[state]) is not None and len(tokens) <= budget:
                     return tokens
+        return None
+
+    def _text(self, tokens: Tokens) -> bytes:
+        return b"".join(self._speller.pieces[token] for token in tokens)
+
+    def _with_new_key(self, state: Term, text: bytes, keys: Keys) -> Tokens | None:
+        """Spells an ending that parts from `text` before that repeats a key."""
+        language = self._language
+        repeated = next(at for at in range(len(text)) if not keys.after(text[: at + 1]))
+        for at in range(repeated, -1, -1):
+            for byte in filter(_LETTERS.__contains__, language.next_bytes(language.after(state, text[:at]))):
+                start = text[:at] + bytes([byte])
+                rest = language.after(state, start)
+                if language.length(rest) < math.inf:
+                    if keys.after(ending := start + language.shortest(rest, "a")):
+                        return self._speller.spell(ending)
         return None
 
     def lacks_only_room(self, state: Term, budget: int) -> bool:

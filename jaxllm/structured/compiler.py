@@ -4,18 +4,19 @@ import functools
 import json
 import math
 import random
+import threading
 import weakref
 from typing import Any, NamedTuple
 
 from jaxllm.errors import VLLMValidationError
 from jaxllm.sampling_params import StructuredOutputsParams
 from jaxllm.structured import backends, calls, gbnf, lark, recursion, regex, terms
-from jaxllm.structured.backends.base import Backend
-from jaxllm.structured.constraint import Constraint, MaskCache
+from jaxllm.structured.backends.base import Backend, Start
+from jaxllm.structured.constraint import Constraint, Grammar, MaskCache
 from jaxllm.structured.json import notations, values
 from jaxllm.structured.language import Language
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.reply_formats import CALL_FORMATS, Calls
+from jaxllm.structured.reply_formats import CALL_FORMATS, JSON_GAP, Calls
 from jaxllm.structured.tags import TagReader
 from jaxllm.structured.terms import Term
 from jaxllm.structured.vocabulary import Speller, Vocabulary, special_tokens_in
@@ -23,9 +24,9 @@ from jaxllm.structured.vocabulary import Speller, Vocabulary, special_tokens_in
 MAX_CHARACTERS = 2**20
 # The cache's size is counted in memo entries, which take about 150 bytes each.
 _CACHED_ENTRIES, _ENTRIES_OF_A_MATCHER = 1_000_000, 1000
+_LEXEME_PARTS = 2**20
 _UNSATISFIABLE = "It is unsatisfiable: no output can conform to it."
 _PROSE = "prose"  # The kind of a reply whose answer, unless it calls tools, is free.
-_BOUNDED_SPACE = r"( |\r?\n[ \t]{0,32})?"
 
 
 class _Key(NamedTuple):
@@ -49,12 +50,12 @@ class Compiler:
     ) -> None:
         """Its constraints may write the special tokens of a `format` of tool calls."""
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos
-        spelled = calls.spelled_in(CALL_FORMATS[format]) if format else ""
+        spelled = CALL_FORMATS[format].spelled if format else ""
         self._markers = special_tokens_in(spelled, tokenizer)
         self._masks = MaskCache(vocab_size)
         self._alive: weakref.WeakValueDictionary[_Key, Constraint] = weakref.WeakValueDictionary()
         self._kept: dict[_Key, Constraint] = {}
-        self._victims = random.Random(0)
+        self._victims, self._lock = random.Random(0), threading.Lock()
         self._speller = functools.lru_cache(4)(self._make_speller)
         self._backend = functools.cache(self._make_backend)
         self._schema_of = functools.lru_cache(1024)(_schema_of)
@@ -76,7 +77,7 @@ class Compiler:
         The output's text may use only tokens that are in `allowed` (None for all) and not in
         `stops`. With `calls` it is a reply that may call tools, and `params` hold any other answer.
         """
-        kind, value, space, closed = _PROSE, "", _BOUNDED_SPACE, True
+        kind, value, space, closed = _PROSE, "", JSON_GAP, True
         if params:
             value = getattr(params, kind := params.kind())
             space = space if params.whitespace_pattern is None else params.whitespace_pattern
@@ -115,25 +116,30 @@ class Compiler:
         return source
 
     def _compiled(self, key: _Key) -> Constraint:
-        """Returns the cached constraint, or compiles it and evicts others if the cache is full.
+        """Returns the cached constraint, or compiles it. Several threads may do so at once."""
+        if (constraint := self._alive.get(key)) is None:
+            constraint = self._compile(key)
+            with self._lock:
+                self._make_room()
+                self._kept[key] = constraint = self._alive.setdefault(key, constraint)
+        return constraint
+
+    def _make_room(self) -> None:
+        """Evicts constraints if the cache is full.
 
         Eviction is random, because schemas that come in rotation would always miss if the oldest
         went first. Sizes are measured anew each time, because a constraint's memos grow as it is
         used.
         """
-        if (constraint := self._alive.get(key)) is None:
-            constraint = self._alive[key] = self._compile(key)
-            sizes = {
-                other: _ENTRIES_OF_A_MATCHER + len(other.source) + kept.entries()
-                for other, kept in self._kept.items()
-            }
-            excess = sum(sizes.values()) - _CACHED_ENTRIES
-            for victim in self._victims.sample(list(sizes), len(sizes)) if excess > 0 else ():
-                if excess > 0:
-                    excess -= sizes[victim]
-                    del self._kept[victim]
-            self._kept[key] = constraint
-        return constraint
+        sizes = {
+            key: _ENTRIES_OF_A_MATCHER + len(key.source) + kept.entries()
+            for key, kept in self._kept.items()
+        }
+        excess = sum(sizes.values()) - _CACHED_ENTRIES
+        for victim in self._victims.sample(list(sizes), len(sizes)) if excess > 0 else ():
+            if excess > 0:
+                excess -= sizes[victim]
+                del self._kept[victim]
 
     def _make_backend(self, name: str) -> Backend:
         return backends.load(name, self._vocabulary)
@@ -143,42 +149,47 @@ class Compiler:
         return Speller(self._vocabulary, (token for token in tokens if token not in stops))
 
     def _compile(self, key: _Key) -> Constraint:
-        language, term = Language(), None
+        language = Language()
         if key.calls:
-            _settle(term := self._read_reply(key, key.calls, language), language)
-            start = self._backend("llguidance").compile(
-                term, language
-            )  # No other can exclude text.
+            grammar = self._read_reply(key, key.calls, language)
+            assert grammar.term
+            _settle(grammar.term, language)
+            # No other backend can exclude text.
+            start = self._backend("llguidance").compile(grammar.term, language)
         elif key.kind == "grammar" and not gbnf.is_gbnf(key.source):
-            name = backends.choose(key.backend, "Lark grammar", recursive=True)
-            grammar = lark.with_start(key.source)
-            start = self._backend(name).compile_lark(
-                lark.with_token_ids(grammar, self._vocabulary.added)
-            )
-            if lark.never_ends(grammar):
-                raise Refusal(_UNSATISFIABLE)
+            grammar, start = Grammar.of(None), self._compile_lark(key)
         else:
             term = self._read(key, language)
             _settle(term, language)
             recursive = recursion.is_recursive(term)
             if key.kind in ("regex", "choice", "grammar") and not recursive:
-                term = terms.lexeme(term)
+                # llguidance writes a lexeme out, so one whose rules double would fill the memory.
+                term = terms.lexeme(term) if terms.unfolded_size(term) <= _LEXEME_PARTS else term
             name = backends.choose(key.backend, key.kind, recursive=recursive)
             start = self._backend(name).compile(term, language)
             has_gbnf = key.kind in ("grammar", "structural_tag")
-            if has_gbnf and recursive and recursion.is_left_recursive(term, language):
-                term = None
+            is_opaque = has_gbnf and recursive and recursion.is_left_recursive(term, language)
+            grammar = Grammar.of(None) if is_opaque else Grammar.of(term, key.kind)
         speller = self._speller(key.allowed, key.stops)
-        has_prose = key.kind == _PROSE and not (key.calls and key.calls.required)
-        return Constraint(term, language, start, self._vocabulary, speller, self._masks, has_prose)
+        return Constraint(grammar, language, start, self._vocabulary, speller, self._masks)
 
-    def _read_reply(self, key: _Key, allowed: Calls, language: Language) -> Term:
-        """Translates a reply that may call tools into a term."""
+    def _compile_lark(self, key: _Key) -> Start:
+        name = backends.choose(key.backend, "Lark grammar", recursive=True)
+        if lark.terminals_size(source := lark.with_start(key.source)) > _LEXEME_PARTS:
+            raise Refusal(f"A terminal has over {_LEXEME_PARTS} parts, written out. Use rules.")
+        start = self._backend(name).compile_lark(lark.with_token_ids(source, self._vocabulary.added))
+        if lark.never_ends(source):
+            raise Refusal(_UNSATISFIABLE)
+        return start
+
+    def _read_reply(self, key: _Key, allowed: Calls, language: Language) -> Grammar:
+        """Translates a reply that may call tools."""
         format, answer = CALL_FORMATS[allowed.format], None
         style = values.Style(_whitespace(key.space), False, format.reserved, arguments=True)
 
-        def arguments(schema: Any) -> Term:
-            term = values.translate(schema, style, language, notations.WRITERS[format.notation])
+        @functools.cache  # Tools often share their parameters.
+        def arguments(source: str) -> Term:
+            term = values.translate(json.loads(source), style, language, notations.WRITERS[format.notation])
             _settle(term, language)
             return term
 
@@ -187,7 +198,8 @@ class Compiler:
         if key.kind != _PROSE:
             answer = self._read(key, language)
             answer = answer if key.kind.startswith("json") else terms.lexeme(answer)
-        return calls.reply_term(allowed, arguments, answer)
+        grammar = calls.reply_grammar(allowed, arguments, answer)
+        return grammar._replace(holds_json=key.kind.startswith("json"))
 
     def _read(self, key: _Key, language: Language) -> Term:
         """Translates the source of any constraint but a Lark grammar into a term."""

@@ -3,7 +3,9 @@
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Callable, Hashable, Sized
+from typing import NamedTuple
 
 from jaxllm.structured import masks, terms
 from jaxllm.structured.backends.base import DeadEnd, Start
@@ -12,6 +14,7 @@ from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.memo import Memo
 from jaxllm.structured.reserve import Reserve
+from jaxllm.structured.spelling import FixedText, Spelling, Usual
 from jaxllm.structured.terms import Meet, Term
 from jaxllm.structured.vocabulary import Speller, Vocabulary
 
@@ -37,24 +40,38 @@ class MaskCache:
         return self._masks[key]
 
 
-class Constraint:
-    """Holds a compiled grammar, and the memos that its sequences share.
+class Grammar(NamedTuple):
+    """Holds the terms of a constraint. A Lark or a left-recursive grammar has none."""
 
-    `term` is None for a Lark or left-recursive grammar, which only the backend can follow.
-    """
+    term: Term | None  # The whole output after any thinking.
+    answer: Term | None  # The part of it that may be closed by force, which calls and prose are not.
+    goal: Term | None  # What thinking must leave room for. It is None if prose may end anywhere.
+    calls: Term | None = None  # The part of it that is only tool calls.
+    holds_json: bool = False
+    has_prose: bool = False  # Whether the answer is free text with constrained spans.
+    header: str = ""  # The regex of what a reply's format puts before the answer.
+
+    @classmethod
+    def of(cls, term: Term | None, kind: str = "") -> "Grammar":
+        """Returns the grammar for one kind of `StructuredOutputsParams`."""
+        is_tag = kind == "structural_tag"
+        return cls(term, term, term, None, is_tag or kind.startswith("json"), is_tag)
+
+
+class Constraint:
+    """Holds a compiled grammar, and the memos that its sequences share."""
 
     def __init__(
         self,
-        term: Term | None,
+        grammar: Grammar,
         language: Language,
         start: Start,
         vocabulary: Vocabulary,
         speller: Speller,
         cache: MaskCache,
-        has_prose: bool = False,
     ) -> None:
-        # Whether it is prose, with tool calls that may follow. No room is kept for those.
-        self.has_prose = has_prose
+        term, self.answer, self.goal, self.calls, self.holds_json, self.has_prose = grammar[:-1]
+        self._header = grammar.header
         self.term, self.language, self.start = term, language, start
         self.vocabulary, self.speller = vocabulary, speller
         parts = [] if term is None else terms.walk(term)
@@ -63,6 +80,11 @@ class Constraint:
         self.cache, self.number = cache, next(cache.owners)
         self.after: Memo[tuple[Term, int], Term] = Memo(
             lambda step: language.after(step[0], vocabulary.pieces[step[1]])
+        )
+        self.spelling = spelling = Spelling(language, vocabulary, speller)
+        # The first tokens of some fixed texts, after the bytes of the token before them.
+        self.usual: Memo[tuple[tuple[FixedText, ...], bytes], Usual | None] = Memo(
+            lambda key: spelling.first_tokens(*key)
         )
         # The token that the model last chose in some states of forced text, for drafts.
         self.choices: dict[Term, int] = {}
@@ -74,14 +96,28 @@ class Constraint:
 
     @functools.cached_property
     def reserve(self) -> Reserve:
-        assert self.term is not None
-        return Reserve(self.term, self.language, self.speller)
+        assert self.goal is not None
+        return Reserve(self.goal, self.language, self.speller)
 
     def entries(self) -> int:
         """Counts the constraint's terms and memoised results, as a measure of its memory."""
         memos: list[Sized] = [self.after, self.choices, *self.language.memos, *self.closer.memos]
-        memos += () if self.term is None else self.reserve.memos
+        memos += self.usual, self.spelling.fixed, *(self.reserve.memos if self.goal else ())
         return self._terms + sum(map(len, memos))
+
+    def is_in_prose(self, state: Term) -> bool:
+        """Tells the text between a structural tag's spans from JSON, which has no control byte."""
+        return self.has_prose and self.language.after(state, b"\x01") is not terms.NOTHING
+
+    def without_header(self, answer: str) -> str:
+        return re.sub(rf"\A\s*{self._header}", "", answer)
+
+    def ends_in_calls(self, tokens: list[int]) -> bool:
+        """Returns whether unconstrained text ends with whole tool calls that are allowed."""
+        if self.calls is None:
+            return False
+        text = b"".join(map(self.vocabulary.pieces.__getitem__, tokens)).decode(errors="replace")
+        return self.language.matches(terms.seq(terms.ANYTHING, self.calls), text.rstrip())
 
     def accepts(self, text: str) -> bool:
         """Returns whether the whole text satisfies the constraint."""

@@ -9,10 +9,11 @@ import numpy as np
 from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd, Reader
 from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.json.keys import Keys
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.reasoning import Entry, Thinking
 from jaxllm.structured.reserve import Room, Shares
-from jaxllm.structured.terms import Term
+from jaxllm.structured.terms import NOTHING, Term
 from jaxllm.structured.vocabulary import Tokens, Transcript
 
 _VETTED_TOKENS = 2048  # The most tokens of a mask that are checked one by one.
@@ -25,24 +26,29 @@ class Place(NamedTuple):
     """Holds a sequence's position in its constraint."""
 
     state: Term | None  # The text that may still follow; None if only the backend knows.
+    answer: Term | None  # The part of `state` that may be closed. A tool call is never closed.
     closing: Tokens | None = None  # An ending that fits the tokens left, if one is known.
     refused: Tokens = ()  # The sampled tokens that were refused at this position.
-    steered: bool = False  # Whether a token was ever refused so that the output ends in time.
+    overdrawn: bool = False  # Whether a token was taken that left too little room for the rest.
+    force_closed: bool = False  # Whether the output ran out, and was taken back to that token.
     answer_start: int | None = 0  # The first constrained token's index; None during thinking.
     # The shares of later values, fixed when the current free text first came near the limit.
     shares: Shares | None = None
+    keys: Keys | None = None  # It is set while the text may be JSON.
     forced: Tokens = ()  # The rest of a marker that opens or closes the thinking.
-    may_think: bool = (
-        False  # Whether the model may yet begin to, as it has written only white space.
-    )
+    may_think: bool = False  # Whether thinking may yet begin, after nothing but white space.
+    thought: bytes = b""  # The end of the thinking, where its end marker has several tokens.
 
 
 class Guide:
     """Provides the token masks of one sequence, and checks each sampled token.
 
-    The backend's mask may allow tokens after which no ending exists, no ending fits the budget, or
-    later values lack room. Such a token is refused and its position is sampled again, so an output
-    changes only where it must.
+    The backend's mask may allow tokens after which no ending exists. Such a token is refused, and
+    its position is sampled again.
+
+    A token that leaves too little room for an ending or for later values is taken, as the model may
+    yet finish in time. If it does not, the sequence returns to `cut_at` that token. From there on,
+    all such tokens are refused.
 
     In every method, `left` is the number of tokens that may still be sampled, counting this one.
     """
@@ -58,27 +64,35 @@ class Guide:
 
         With `thinking`, the text is unconstrained while the model thinks.
         """
-        self.constraint, self.closes = constraint, close_on_length and constraint.term is not None
+        self.constraint, self.closes = constraint, close_on_length and constraint.goal is not None
         self.error: str | None = None
         self._budget, self._thinking = budget, thinking
         self._reader = Reader(constraint.start)
-        term, closing, markers = constraint.term, None, 0
+        closing, markers = None, 0
         forced: Tokens = ()
         if thinks := bool(thinking and thinking.entry is not Entry.OPTIONAL):
             assert thinking
             forced = thinking.start if thinking.entry is Entry.FORCED else ()
             markers = len(forced) + len(thinking.end)
-        if self.closes and term is not None:
-            closing = constraint.closer.closing(term, budget - markers)
+        if self.closes and constraint.goal is not None:
+            closing = constraint.closer.closing(constraint.goal, budget - markers)
         self._room, self._optional = Room(), False
+        self._answer_tokens: int | None = None  # The tokens that thinking must leave, if it can.
         if closing is not None:
             self._room, self._optional = constraint.reserve.whole(budget - markers)
-        self._answer_tokens = 0  # The tokens that thinking must leave for the answer.
-        if thinking and self._room.choices:
-            shares = Shares.of(self._room, budget - max(markers, len(thinking.end)))
-            self._answer_tokens = shares.tokens(self._room)
-        self.place = Place(term, closing, answer_start=None if thinks else 0, forced=forced)
-        self.place = self._first = self.place._replace(may_think=bool(thinking and not thinks))
+            self._answer_tokens = len(closing)
+            if thinking and self._room.choices:
+                shares = Shares.of(self._room, budget - max(markers, len(thinking.end)))
+                self._answer_tokens = max(shares.tokens(self._room), len(closing))
+        self.place = self._first = Place(
+            constraint.term,
+            constraint.answer,
+            closing if constraint.answer else None,
+            answer_start=None if thinks else 0,
+            keys=Keys() if constraint.holds_json else None,
+            forced=forced,
+            may_think=bool(thinking and not thinks),
+        )
 
     @property
     def thinking(self) -> bool:
@@ -88,14 +102,19 @@ class Guide:
         """Returns a guide at the same place, which can try tokens out without moving this one."""
         return copy.copy(self)
 
-    def offer(self, output: list[int], left: int) -> tuple[Mask, bool]:
-        """Returns the mask of text tokens that may follow `output`, and whether it may end."""
+    def offer(
+        self, output: list[int], left: int, avoided: frozenset[int] = frozenset()
+    ) -> tuple[Mask, bool]:
+        """Returns the mask of text tokens that may follow `output`, and whether it may end.
+
+        Fixed text gets its usual spelling, unless that needs tokens which are to be `avoided`.
+        """
         size, place = self.constraint.vocabulary.size, self.place
         if self._thinking and self.thinking:
             only = masks.shared_mask_of(frozenset((place.forced or self._thinking.end)[:1]), size)
             is_free = not (place.forced or place.refused)
             return (np.full_like(only, 0xFF), True) if is_free else (only, False)
-        mask, ends = self._offer_answer(output, left)
+        mask, ends = self._offer_answer(output, left, avoided)
         if (start := self._start_of_thinking()) is not None:
             only = masks.shared_mask_of(frozenset({start}), size)
             mask = mask & ~only if start in place.refused else mask | only
@@ -105,46 +124,79 @@ class Guide:
         """Returns the token with which the model may choose to think here, if there is one."""
         return self._thinking.start[0] if self._thinking and self.place.may_think else None
 
-    def _offer_answer(self, output: list[int], left: int) -> tuple[Mask, bool]:
-        constraint, (state, closing, refused, steered, _, shares, *_) = self.constraint, self.place
-        size = constraint.vocabulary.size
+    def _offer_answer(
+        self, output: list[int], left: int, avoided: frozenset[int]
+    ) -> tuple[Mask, bool]:
+        constraint, place = self.constraint, self.place
+        state, refused, size = place.state, place.refused, constraint.vocabulary.size
         if state is None:
             mask = self._ask_backend(output)
-            return mask, masks.holds(mask, constraint.vocabulary.eos)
-        key, ends = (constraint.number, state), constraint.language.ends(state)
-        mask = constraint.cache.get(
-            key, lambda: self._ask_backend(output) & constraint.speller.usable
-        )
-        if not (refused or (steered and closing is not None and len(closing) == left)):
-            return mask, ends
-        if not steered and len(refused) <= _BLIND_REDRAWS and masks.count(mask) > _VETTED_TOKENS:
-            return mask & ~masks.mask_of(refused, size), ends
-        plan = left, closing, steered, shares, self._optional, self._room
-        return constraint.cache.get((*key, *plan), lambda: self._vetted(mask, left)), ends
+            ends = masks.holds(mask, constraint.vocabulary.eos)
+            is_open = refused or ends or masks.count(mask) > _VETTED_TOKENS
+            fixed = () if is_open else self._reader.fixed_texts()
+        else:
+            ends, fixed = constraint.language.ends(state), constraint.spelling.fixed[state]
+        is_tight = place.force_closed and place.closing is not None and len(place.closing) == left
+
+        def allowed() -> Mask:
+            if state is None:
+                return mask
+            return constraint.cache.get(
+                (constraint.number, state),
+                lambda: self._ask_backend(output) & constraint.speller.usable,
+            )
+
+        if state is None or not (refused or is_tight):
+            before = constraint.vocabulary.pieces[output[-1]] if output else b""
+            usual = constraint.usual[fixed, before] if fixed else None
+            if usual is None or usual.tokens <= avoided:
+                return allowed(), ends
+            if not usual.longer:
+                return masks.shared_mask_of(usual.tokens, size), ends
+            return masks.shared_mask_of(usual.longer, size) & allowed(), ends
+        mask = allowed()
+        is_blind = not place.force_closed and len(refused) <= _BLIND_REDRAWS
+        if is_blind and masks.count(mask) > _VETTED_TOKENS:
+            return mask & ~masks.mask_of((token for token in refused if token >= 0), size), ends
+        plan = place._replace(refused=(), answer_start=0), left, self._optional, self._room
+        vetted = constraint.cache.get((constraint.number, *plan), lambda: self._vetted(mask, left))
+        return vetted, ends
 
     def take(self, token: int, left: int) -> bool:
         """Advances by a sampled text token, or returns False if the token is refused."""
-        if self.thinking or token == self._start_of_thinking():
-            return self._take_thought(token, left)
-        may_think = self.place.may_think and self.constraint.vocabulary.pieces[token].isspace()
-        if self.place.state is None:
-            self.place = self.place._replace(may_think=may_think)
-            return True
         try:
-            if place := self._after(token, left):
-                self.place = place._replace(may_think=True) if may_think else place
+            if self.thinking or token == self._start_of_thinking():
+                place = self._after_thought(token, left)
             else:
-                self._refuse(token, self.place.steered or self._lacks_only_room(token, left))
+                place = self._after(token, left)
         except RecursionError:
             self.error = "The output is nested too deeply for its constraint."
             return True
-        return place is not None
+        if place is None or (place.overdrawn and place.force_closed):
+            self.refuse(token)
+            return False
+        self.place = place
+        return True
 
-    def take_stop(self, token: int) -> bool:
-        """Returns whether a stop token is accepted. During thinking it is refused."""
-        if self.thinking:
-            self._refuse(token, self.place.steered)
-        return not self.thinking
+    def take_stop(self, token: int, output: list[int]) -> bool:
+        """Returns whether a stop token is accepted. In thinking, it needs whole calls before it."""
+        if self.thinking and not self.constraint.ends_in_calls(output):
+            self.refuse(token)
+            return False
+        return True
+
+    def refuse(self, token: int) -> None:
+        self.place = self.place._replace(refused=(*self.place.refused, token))
+
+    @staticmethod
+    def cut_at(place: Place, token: int) -> Place:
+        """Returns the place to return to, given the first token that left too little room."""
+        return place._replace(refused=(*place.refused, token), force_closed=True)
+
+    def is_finished(self) -> bool:
+        """Returns whether the output conforms, and nothing can follow it."""
+        state, language = self.place.state, self.constraint.language
+        return not (self.thinking or state is None or language.next_bytes(state))
 
     def conforms(self, output: list[int]) -> bool:
         """Returns whether the output so far is a complete match of the constraint."""
@@ -159,78 +211,97 @@ class Guide:
 
     def accepts(self, output: list[int], dropped: int) -> bool:
         """Returns whether the answer conforms without its last `dropped` characters."""
-        if self.thinking:
-            return self.constraint.has_prose
+        answer = "" if self.thinking else self.answer_text(output)
+        if dropped > len(answer):  # The stop string begins in the thinking.
+            return self.constraint.goal is None and self.constraint.term is not None
+        return self.constraint.accepts(answer[: len(answer) - dropped])
+
+    def answer_text(self, output: list[int]) -> str:
+        """Returns the text that the constraint has held."""
         transcript = Transcript(self.constraint.vocabulary, skip_special=False)
-        answer = transcript.extend(output[self.place.answer_start :])
-        return dropped <= len(answer) and self.constraint.accepts(answer[: len(answer) - dropped])
+        return transcript.extend(output[self.place.answer_start :])
 
-    def _refuse(self, token: int, steered: bool) -> None:
-        self.place = self.place._replace(refused=(*self.place.refused, token), steered=steered)
-
-    def _take_thought(self, token: int, left: int) -> bool:
-        """Accepts a token of thinking, unless the end marker and the answer would not fit."""
+    def _after_thought(self, token: int, left: int) -> Place | None:
+        """Returns the position after a token of thinking, or None if the token must be refused."""
         assert self._thinking
         place, start, end = self.place, self._thinking.start, self._thinking.end
+        done, marker = self._budget - left, self._thinking.spelled_end
         if place.forced:
-            self.place = place._replace(forced=place.forced[1:])
-        elif self.thinking and token == end[0]:
-            first = self._budget - left + len(end)
-            self.place = place._replace(refused=(), answer_start=first, forced=end[1:])
-        else:
-            forced = () if self.thinking else start[1:]
-            room = left - 1 - len(forced) - len(end)
-            place = place if self.thinking else self._first._replace(may_think=False)
-            if place.closing is not None and room < max(len(place.closing), self._answer_tokens):
-                self._refuse(token, steered=True)
-                return False
-            self.place = place._replace(refused=(), answer_start=None, forced=forced)
-        return True
+            return place._replace(forced=place.forced[1:])
+        if self.thinking and token == end[0] and (place.refused or not marker):
+            return place._replace(refused=(), answer_start=done + len(end), forced=end[1:])
+        thought = place.thought + self.constraint.vocabulary.pieces[token] if marker else b""
+        if marker and marker in thought:
+            if thought.partition(marker)[2].strip():
+                return None
+            return place._replace(refused=(), answer_start=done + 1, thought=b"")
+        forced = () if self.thinking else start[1:]
+        if not self.thinking:
+            place = self._first._replace(may_think=False, force_closed=place.force_closed)
+        room, needed = left - 1 - len(forced) - len(end), self._answer_tokens
+        return place._replace(
+            refused=(),
+            overdrawn=needed is not None and room < needed,
+            answer_start=None,
+            forced=forced,
+            thought=thought[-len(marker) :],
+        )
 
     def _after(self, token: int, left: int) -> Place | None:
-        """Returns the position after a token, or None if the token must be refused."""
-        constraint, (before, planned, _, steered, answer_start, shares, *_) = (
-            self.constraint,
-            self.place,
-        )
-        assert before is not None
-        state, as_planned = constraint.after[before, token], bool(planned and planned[0] == token)
-        closing = constraint.closer.closing(state, left - 1, planned) if self.closes else None
-        if closing is None and planned and as_planned:
-            closing = planned[1:]
-        if closing is None:
-            if planned is not None or constraint.language.length(state) == math.inf:
+        """Returns the position after a token of the answer, or None if no ending follows it."""
+        constraint, place = self.constraint, self.place
+        language, piece = constraint.language, constraint.vocabulary.pieces[token]
+        may_think = place.may_think and piece.isspace()
+        if place.state is None:
+            return place._replace(refused=(), may_think=may_think)
+        state = constraint.after[place.state, token]
+        answer, keys = state if place.answer is place.state else None, place.keys
+        if place.answer and not answer:
+            answer = constraint.after[place.answer, token]
+            answer, keys = (None, None) if answer is NOTHING else (answer, keys)
+        if keys is not None:
+            keys = Keys() if constraint.is_in_prose(place.state) else keys
+            if (keys := keys.after(piece)) is None:
                 return None
-        elif not as_planned and (new := self._shares_for(token, left, len(closing))):
-            shares, later = new, constraint.reserve.later(state, self._optional)
-            if shares.choices and shares.tokens(later) >= left:
-                return None
-        return Place(state, closing, (), steered, answer_start, shares)
+        closing, overdrawn, shares = None, place.overdrawn, place.shares
+        if self.closes and answer:
+            planned = place.closing
+            as_planned = bool(planned and planned[0] == token)
+            # An overdrawn output's closing need not fit. It only shows that there is an ending.
+            room = left - 1 + overdrawn * (len(planned or ()) + _FAR)
+            closing = constraint.closer.closing(answer, room, planned, keys)
+            if closing is None and planned and as_planned:
+                closing = planned[1:]
+            if closing is None and (overdrawn or planned is not None):
+                if not constraint.closer.lacks_only_room(answer, left):
+                    return None
+                overdrawn = True
+            elif closing is not None and not (as_planned or overdrawn):
+                new = self._shares_for(token, left, len(closing))
+                if new and (shares := new).choices:
+                    overdrawn = new.tokens(constraint.reserve.later(answer, self._optional)) >= left
+        if closing is None and language.length(state) == math.inf:
+            return None
+        if not answer or (constraint.has_prose and language.ends(state)):
+            overdrawn = False  # Calls and whole spans are never taken back.
+        kept = place.force_closed, place.answer_start
+        return Place(state, answer, closing, (), overdrawn, *kept, shares, keys, (), may_think)
 
     def _shares_for(self, token: int, left: int, ending: int) -> Shares | None:
         """Returns the shares of later values if the token is free text near the token limit."""
         if not self._room.choices or left - ending > self._room.tokens + _FAR:
             return None
-        reserve, state, shares = self.constraint.reserve, self.place.state, self.place.shares
+        reserve, state, shares = self.constraint.reserve, self.place.answer, self.place.shares
         assert state is not None
-        if self.constraint.has_prose and self.constraint.language.ends(state):
-            return None
         if not reserve.is_free_text(state, self.constraint.vocabulary.pieces[token]):
             return None
         later = reserve.later(state, self._optional)
         return shares if shares and shares.choices == later.choices else Shares.of(later, left)
 
-    def _lacks_only_room(self, token: int, left: int) -> bool:
-        assert self.place.state is not None
-        state = self.constraint.after[self.place.state, token]
-        return self.closes and self.constraint.closer.lacks_only_room(state, left)
-
     def _vetted(self, mask: Mask, left: int) -> Mask:
         """Narrows `mask` to the tokens that `take` accepts.
 
-        Of a large mask, it tries only single bytes and tokens that start as the closing does. Until
-        the output is steered, tokens that only lack room stay in, so that `take` can record that
-        the model was overruled.
+        Of a large mask, it tries only single bytes and tokens that start as the closing does.
         """
         vocabulary, closing = self.constraint.vocabulary, self.place.closing or ()
         tokens = masks.tokens_of(mask)
@@ -240,12 +311,8 @@ class Guide:
             )
             tokens = tokens[closes | (vocabulary.lengths[tokens] == 1)]
             tokens = tokens[np.argsort(vocabulary.lengths[tokens], kind="stable")[:_VETTED_TOKENS]]
-        lenient = not self.place.steered
-        kept = (
-            token
-            for token in tokens.tolist()
-            if self._after(token, left) or (lenient and self._lacks_only_room(token, left))
-        )
+        places = ((token, self._after(token, left)) for token in tokens.tolist())
+        kept = (token for token, at in places if at and not (at.overdrawn and at.force_closed))
         return masks.mask_of([*kept, *closing[:1]], vocabulary.size)
 
     def _ask_backend(self, output: list[int]) -> Mask:

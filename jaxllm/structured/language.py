@@ -25,6 +25,7 @@ from jaxllm.structured.terms import (
     Seq,
     Term,
     Text,
+    Unordered,
     Wrapper,
 )
 
@@ -140,6 +141,8 @@ class Language:
                     pieces.append(self._searched[term] or b"")
                 case Checked():
                     pieces.append(term.finish(term.read) or b"")
+                case Unordered():
+                    stack.append(term.least(self.length))
                 case Wrapper() if self.length(term):
                     stack.append(term.inner)
         return b"".join(pieces)
@@ -173,6 +176,8 @@ class Language:
             case Checked():
                 read = term.read + bytes([byte])
                 return terms.checked(derived[term.inner, byte], term.finish, read)
+            case Unordered():
+                return derived[term.unfolded, byte]
         assert isinstance(term, Wrapper)
         dead = isinstance(term, Rule) and term.length == math.inf
         return NOTHING if dead else derived[term.inner, byte]
@@ -186,7 +191,7 @@ class Language:
                 return all(map(ends, term.keep)) and not any(map(ends, term.drop))
             case Repeat() if not term.low:
                 return True
-            case Rule() | Checked():
+            case Rule() | Checked() | Unordered():
                 return self.length(term) == 0
         return term is BLANK or any(map(ends, term.children))
 
@@ -213,6 +218,8 @@ class Language:
                 return math.inf if found is None else len(found)
             case Rule():
                 return term.length
+            case Unordered():
+                return lengths[term.least(self.length)]
         return min(map(lengths.__getitem__, term.children), default=math.inf)
 
     def _search(self, start: Meet) -> bytes | None:
@@ -263,6 +270,8 @@ class Language:
             return 3 << term.data[0] if term.data else 0
         if isinstance(term, Chars):
             return _edges_of_char(term)
+        if isinstance(term, Unordered):
+            return self._edges[term.unfolded]
         edges = 0
         for part in terms.links(term) if isinstance(term, Seq) else term.children:
             edges |= self._edges[part]

@@ -1,5 +1,7 @@
-"""Prepares Lark grammars for llguidance, which alone parses them, and adds a check it lacks."""
+"""Prepares Lark grammars for llguidance, which alone parses them, and adds checks it lacks."""
 
+import contextlib
+import graphlib
 import math
 import re
 from collections.abc import Mapping
@@ -47,3 +49,15 @@ def never_ends(grammar: str) -> bool:
     language = Language()
     language.settle(start)
     return language.length(start) == math.inf
+
+
+def terminals_size(grammar: str) -> int:
+    """Counts the parts of the grammar's terminals, once each name is replaced by its definition."""
+    bare = re.sub(_LITERAL_OR_COMMENT, "", grammar)
+    bodies = re.findall(r"(?m)^[ \t]*(_?[A-Z]\w*)[^:\n]*:(.*(?:\n\s*\|.*)*)", bare)
+    uses = {name: re.findall(r"\b_?[A-Z]\w*", body) for name, body in bodies}
+    sizes: dict[str, int] = {}
+    with contextlib.suppress(graphlib.CycleError):  # llguidance refuses such a grammar.
+        for name in graphlib.TopologicalSorter(uses).static_order():
+            sizes[name] = 1 + sum(map(sizes.__getitem__, uses.get(name, ())))
+    return max(sizes.values(), default=0)

@@ -7,12 +7,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxllm.errors import VLLMValidationError, invalid
-from jaxllm.structured.reply_formats import THINKING_FORMATS, ThinkingFormat
+from jaxllm.structured.reply_formats import THINK, THINKING_FORMATS, ThinkingFormat
 
 Tokens = tuple[int, ...]
 
 PARSERS = (*THINKING_FORMATS, "hf")  # With "hf", the tokenizer shows which format it has.
 _TURNS = "<|start|>", "<｜Assistant｜>"  # noqa: RUF001
+_LONGEST_TOKEN = 256  # In characters.
 _LEAD = 4  # Thinking may begin after this many tokens, such as line breaks.
 
 
@@ -32,6 +33,22 @@ class Thinking:
     start: Tokens
     end: Tokens  # The first is a marker. After it, the others are forced.
     budget: int | None = None
+    answer_follows: int | None = None  # The token after which the answer begins, if one does.
+    spelled_end: bytes = b""  # The end marker, if no one token is that.
+    marker: str = ""  # The end marker's text.
+
+    def answer_offset(self, output: list[int], text: str) -> int | None:
+        """Returns where the answer begins in the output's text, or None if it has not begun.
+
+        Ask after each token, until there is an offset.
+        """
+        if self.entry is Entry.OPTIONAL and self.start[0] not in output[:_LEAD]:
+            return 0 if text.strip() or len(output) >= _LEAD else None
+        if self.spelled_end:
+            at = text.find(self.marker, -_LONGEST_TOKEN)
+            return None if at < 0 else at + len(self.marker)
+        opens = tuple(output[-len(self.start) :]) == self.start  # gpt-oss's headers all end alike.
+        return len(text) if output[-1:] == [self.answer_follows] and not opens else None
 
     def due(self, output: list[int]) -> int | None:
         """Returns the token that must follow `output` because the budget is spent, if any."""
@@ -89,19 +106,28 @@ class Reasoning:
         calls: bool,
         chat: bool,
     ) -> Thinking | None:
-        """Returns the thinking that a constraint or a budget must follow, if any.
+        """Returns the thinking that a constraint, a budget or stop strings must wait for, if any.
 
         `constrained` stands for `structured_outputs`, and `calls` for tool calls that are held.
         """
-        waits = constrained and self._parser and not self._constrained
-        if not ((format := self.format) and (waits or calls or budget is not None)):
+        if self._backend is None or (constrained and self._constrained and not calls):
+            return None
+        format = self.format or THINK
+        tail = self._backend.decode(list(prompt[-_LEAD * 2 :]), False).rstrip()
+        is_open = tail.endswith(tuple(filter(None, (format.start.strip(), format.bridge))))
+        # Without a parser, a plain prompt's output is divided only if the prompt asks for thinking.
+        divided = chat or self._parser or budget is not None or (constrained and is_open)
+        if not (divided and (self.format or is_open)):
             return None
         # With this parser, a constraint waits for `</think>` even if nothing opens the thinking.
-        assumed = bool(waits) and not calls and self._parser == "qwen3"
+        assumed = constrained and not calls and self._parser == "qwen3"
         if (entry := self.entry(format, prompt, assumed=assumed, chat=chat)) is None:
             return None
-        end = format.end + format.bridge + ("" if calls else format.answer)
-        return Thinking(entry, self._tokens(format.start), self._tokens(end), budget)
+        start = self._tokens(format.start)
+        end = self._tokens(format.end + format.bridge + ("" if calls else format.answer))
+        spelled = b"" if self.format else format.end.encode()
+        follows = start[-1] if format.bridge else end[0]
+        return Thinking(entry, start, end, budget, follows, spelled, format.end)
 
     def entry(
         self, format: ThinkingFormat, prompt: Sequence[int], *, chat: bool, assumed: bool = False

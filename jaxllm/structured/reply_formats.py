@@ -1,7 +1,10 @@
 """Lists how each family of models marks its thinking and its tool calls."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
+
+import regex
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,69 +33,87 @@ THINKING_FORMATS = {
 
 NAME_PATTERN = r"[A-Za-z0-9_.-]+"
 GEMMA_QUOTE = '<|"|>'
+GEMMA_KEY = r'[^\s{}\[\]:,<"](?:[^\n{}\[\]:,<"]*[^\s{}\[\]:,<"])?'  # Others need quotes.
+JSON_GAP = r"( |\r?\n[ \t]{0,32})?"  # The white space that a constraint allows between JSON's parts.
+_CONTENT_TYPE = r"(?: ?<\|constrain\|> ?[A-Za-z_]{1,16}| [A-Za-z_]{1,16})?"
+# gpt-oss writes these between the parts of a reply, and they belong to none of them.
+HARMONY_HEADERS = (
+    r"<\|end\|>|(?:<\|start\|>assistant)?[ \n]*<\|channel\|>(?:final|commentary)"
+    rf"{_CONTENT_TYPE}<\|message\|>"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Syntax:
+    """Holds the regexes with which calls are read. They allow more than a constraint writes."""
+
+    opening: str  # The text is a call, sound or not, from where this is found.
+    lead: str  # What comes from there to the body. Without NAME, the body's JSON holds the name.
+    trail: str = r'(?!\s*[,"}\]])'  # What follows the body. The default only rules out more JSON.
+    again: str = "(?!)"  # What leads from one call straight to the body of another.
 
 
 @dataclasses.dataclass(frozen=True)
 class CallFormat:
     """Describes one way of writing tool calls, both for a constraint and for a parser.
 
-    Calls are `trigger`, `begin`, then for each `head`, its arguments and `tail`, with `separator`
-    between them, and last `end`. These are regexes, in which NAME stands for the tool's name.
-
-    `field` is the `tool_calls` field of a response template of transformers. In its patterns, NAME
-    captures the name, START is the start of the answer, and LINE is a line break. A constraint
-    always writes that break, which no JSON string can hold, so no argument can end a call early.
+    A constraint writes a trigger and what that maps to, then for each call `head`, its arguments
+    and `tail`, with `separator` between them, and last `end`. These are regexes, in which NAME
+    stands for the tool's name.
     """
 
     signs: tuple[str, ...]  # A chat template that has all of these writes this format.
-    trigger: str
+    triggers: Mapping[str, str]
     head: str
     tail: str
-    field: dict[str, Any]
-    begin: str = ""
+    syntax: Syntax
     separator: str | None = None  # None if a reply has at most one call.
     end: str = ""
-    anchored: bool = False  # Whether a call must be the whole answer.
+    is_bare: bool = False  # Whether calls have no marker, and so must be the whole answer.
     answer: str = ""  # The header of an answer that is no call.
     notation: str = "json"  # How arguments are written: "json", "xml" or "gemma".
     reserved: tuple[str, ...] = ()  # Neither prose nor an argument may hold these.
-    closer: str = ""  # Whole calls end with this, where a parser would accept a part of one.
+
+    @property
+    def spelled(self) -> str:
+        """Returns a text that holds every marker that calls and answers may have."""
+        parts = *self.triggers, self.head, self.tail, self.end, self.answer, *self.reserved
+        return " ".join(parts).replace("\\", "")
+
+    def opening(self) -> "regex.Pattern[str]":
+        return regex.compile(self.syntax.opening.replace("NAME", NAME_PATTERN))
 
 
-_CAPTURED = {"name": "{name}", "arguments": "{content}"}
-
-
-def _field(opening: str, closing: str | None, function: Any = _CAPTURED, **more: Any) -> Any:
-    field = {"open_pattern": opening, "content": "json", "repeats": True, **more}
-    field["transform"] = {"type": "function", "function": function}
-    return field | ({"close_pattern": closing} if closing else {})
-
-
-def _bare(signs: tuple[str, ...], key: str) -> CallFormat:
-    """Returns the format in which a reply is one JSON object, with its arguments under `key`."""
-    start = r'(?:<\|python_tag\|>)?\{ ?(?:"type": ?"function", ?)?"name":'
+def _bare(signs: tuple[str, ...], key: str, gap: str, **more: Any) -> CallFormat:
+    """Returns the format in which a call is a JSON object, with its arguments under `key`."""
+    kind = r'(?:"type":\s*"function",\s*)?'
+    typed, space = f'(?:"type":{gap}"function",{gap})?' if gap else "", gap or " "
+    tag = r"\s*(?:<\|python_tag\|>\s*)?"
     return CallFormat(
         signs,
-        trigger=start if signs else r'\{"name":',
-        head=f' ?"NAME", "{key}": ',
-        tail=r"\}",
-        field=_field(rf'START\s*{start} ?"NAME",\s*"{key}":', r"\}\s*\Z"),
-        anchored=True,
+        head=f'{typed}"name":{space}"NAME",{space}"{key}":{space}',
+        tail=rf"{gap}\}}",
+        syntax=Syntax(
+            rf'{tag}\{{\s*{kind}"name":\s*"NAME",\s*"(?:parameters|arguments)":',
+            lead=tag,
+            trail=r'(?!\s*(?:["}\]]|,(?!\s*\{)))',
+            again=rf"\s*[;,]?{tag}(?=\{{)",
+        ),
+        is_bare=True,
+        **more,
     )
 
 
 def _array(signs: tuple[str, ...], trigger: str) -> CallFormat:
     """Returns the format in which a JSON array of calls follows a marker, and ends the reply."""
-    function = {"name": "{name}", "arguments": "{arguments}"}
     return CallFormat(
         signs,
-        trigger,
-        begin=r" ?\[",
+        {trigger: r" ?\["},
         head=r'\{"name": "NAME", "arguments": ',
         tail=r"\}",
         separator=", ",
         end=r"\]",
-        field=_field(trigger, None, function, transform_each=True),
+        syntax=Syntax(trigger, rf"(?:{trigger})\s*\[?", r"\s*(?:\]|(?=,)|\Z)", again=r"(?<!\]),"),
     )
 
 
@@ -100,99 +121,91 @@ _CALLS, _CALL = "<｜tool▁calls▁", "<｜tool▁call▁"  # noqa: RUF001
 _BEGIN, _END, _SEP = "begin｜>", "end｜>", "<｜tool▁sep｜>"  # noqa: RUF001
 _DEEPSEEK_HEAD = f"{_CALL}{_BEGIN}function{_SEP}NAME\n```json\n"
 _MISTRAL = r"\[TOOL_CALLS\]"
+_HARMONY_CALL = (
+    r"(?:<\|start\|>assistant)?[ \n]{0,4}(?:<\|channel\|>\w+)? to=functions\.NAME"
+    rf"(?:<\|channel\|>\w+)?{_CONTENT_TYPE}<\|message\|>"
+)
+_LLAMA_CALL = rf'(?:<\|python_tag\|>)?\{{{JSON_GAP}'
 
 # Where a chat template has the signs of several, the first is its format.
 CALL_FORMATS = {
     "qwen3_xml": CallFormat(
         ("<tool_call>", "<function=", "<parameter="),
-        trigger="<tool_call>",
-        head="\n<function=NAME>",
-        tail="\n</function>\n</tool_call>",
-        separator="\n<tool_call>",
+        {"<tool_call>": "\n<function=", "<function=": ""},  # Models may leave the outer tag out.
+        head="NAME>",
+        tail="\n</function>",
+        separator="(?:\n</tool_call>)?\n(?:<tool_call>\n)?<function=",
+        end="(?:\n</tool_call>)?",
         notation="xml",
-        closer="</tool_call>",
-        field=_field(
-            r"<tool_call>\s*<function=NAME>",
-            "</function>LINE</tool_call>",
-            content="xml-inline",
-            content_args={
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]*)>LINE(?P<value>.*?)LINE</parameter>"
-            },
+        syntax=Syntax(
+            "<tool_call>|<function=", r"(?:<tool_call>\s*)?<function=NAME>", r"(?:\s*</tool_call>)?"
         ),
     ),
     "hermes": CallFormat(
         ("</tool_call>", '"name'),
-        trigger="<tool_call>",
+        {"<tool_call>": ""},
         head='\n\\{"name": "NAME", "arguments": ',
         tail="\\}\n</tool_call>",
         separator="\n<tool_call>",
-        field=_field("<tool_call>", "LINE</tool_call>", "{content}"),
+        syntax=Syntax("<tool_call>", "<tool_call>", r"\s*(?:</tool_call>|(?=<tool_call>))"),
     ),
     "gemma4": CallFormat(
         ("<|tool_call>",),
-        trigger=r"<\|tool_call>",
+        {r"<\|tool_call>": ""},
         head="call:NAME",
         tail=r"<tool_call\|>",
         separator=r"<\|tool_call>",
         notation="gemma",
-        # transformers' parser keeps the two control characters for itself.
-        reserved=("<tool_call|>", GEMMA_QUOTE, "\x01", "\x02"),
-        field=_field(
-            r"<\|tool_call>call:NAME",
-            r"<tool_call\|>",
-            content_args={"unquoted_keys": True, "string_delims": [[GEMMA_QUOTE] * 2]},
-        ),
+        reserved=("<tool_call|>", GEMMA_QUOTE),
+        syntax=Syntax(r"<\|tool_call>", r"<\|tool_call>\s*call:NAME", r"\s*<tool_call\|>"),
     ),
     "openai": CallFormat(
         ("<|channel|>", "<|call|>"),
-        trigger=r"(?:<\|channel\|>commentary)? to=functions\.",
-        head=r"NAME(?:<\|channel\|>commentary)? (?:<\|constrain\|>)?json<\|message\|>",
+        {r"(?:<\|channel\|>commentary)? to=functions\.": ""},
+        head=r"NAME(?:<\|channel\|>commentary)? ?(?:<\|constrain\|>)?json<\|message\|>",
         tail="",
-        anchored=True,
-        answer=_FINAL,
+        answer=rf"<\|channel\|>final{_CONTENT_TYPE}<\|message\|>",
         reserved=("<|message|>",),
-        field=_field(
-            r"(?:<\|start\|>assistant)?[ \n]{0,4}(?:<\|channel\|>\w+)? to=functions\.NAME"
-            r"(?:<\|channel\|>\w+)?(?: ?<\|constrain\|> ?\w+| \w+)?<\|message\|>",
-            r"<\|call\|>\Z",
-        ),
+        syntax=Syntax(_HARMONY_CALL, _HARMONY_CALL, r"\s*<\|(?:call|end)\|>"),
     ),
     "mistral_v11": CallFormat(
         ("[TOOL_CALLS]", "[ARGS]"),
-        trigger=_MISTRAL,
+        {_MISTRAL: ""},
         head=r"NAME\[ARGS\]",
         tail="",
         separator=_MISTRAL,
         reserved=("[TOOL_CALLS]",),
-        field=_field(
-            rf"(?:{_MISTRAL}|(?<={_MISTRAL}))NAME(?:\[CALL_ID\]\w+)?\[ARGS\]", closing=_MISTRAL
-        ),
+        syntax=Syntax(_MISTRAL, rf"{_MISTRAL}\s*NAME(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?"),
     ),
     "mistral": _array(("[TOOL_CALLS]",), _MISTRAL),
     "deepseek_v3": CallFormat(
         (_CALL + _BEGIN, "```json"),
-        trigger=_CALLS + _BEGIN,
+        {_CALLS + _BEGIN: ""},
         head=_DEEPSEEK_HEAD,
         tail=f"\n```{_CALL}{_END}",
         separator="\n?",
         end=_CALLS + _END,
         reserved=(_CALL + _BEGIN,),
-        field=_field(f"(?:{_CALLS}{_BEGIN})?{_DEEPSEEK_HEAD}", f"LINE```{_CALL}{_END}"),
+        syntax=Syntax(
+            f"{_CALLS}{_BEGIN}|{_CALL}{_BEGIN}",
+            rf"(?:{_CALLS}{_BEGIN})?\s*{_DEEPSEEK_HEAD}",
+            rf"\s*```\s*{_CALL}{_END}(?:\s*{_CALLS}{_END})?",
+        ),
     ),
     "granite": _array(("<|start_of_role|>", "tool_call"), r"<\|tool_call\|>|<tool_call>"),
-    "llama3_json": _bare(("<|start_header_id|>", '"parameters": '), "parameters"),
-    "plain": _bare((), "arguments"),  # For a model that has no format of its own.
+    "llama3_json": _bare(
+        ("<|start_header_id|>", '"parameters": '),
+        "parameters",
+        JSON_GAP,
+        triggers={_LLAMA_CALL: ""},
+        separator=f"; ?{_LLAMA_CALL}",
+    ),
+    # This is for a model that has no format of its own.
+    "plain": _bare((), "arguments", "", triggers={r"\{": ""}),
 }
 # vLLM's names for `tool_call_parser`. Its "mistral" means whichever the tokenizer has.
 CALL_PARSERS = {name: name for name in CALL_FORMATS if name not in ("mistral_v11", "plain")} | {
     "qwen3_coder": "qwen3_xml"
-}
-# Markers that stand between the parts of a reply, and belong to none of them.
-BETWEEN_PARTS = {
-    "<|message|>": (
-        r"<\|end\|>|(?:<\|start\|>assistant)?[ \n]*<\|channel\|>(?:final|commentary)<\|message\|>"
-    ),
-    _CALLS: _CALLS + _END,
 }
 
 

@@ -25,6 +25,7 @@ from jaxllm.structured.terms import (
     Seq,
     Term,
     Text,
+    Unordered,
     Wrapper,
 )
 from jaxllm.structured.vocabulary import Speller
@@ -234,6 +235,9 @@ class Reserve:
             case Rule():
                 room = self._rooms[term.inner, optional]
                 return room.plus(Room(text=STRING_TOKENS, lists=-1), room.lists)
+            case Unordered():
+                members = term.members if optional else term.needed
+                return self._rooms[terms.seq(*members), optional]
             case Meet() | Wrapper():
                 return self._rooms[term.children[0], optional]
         return Room(1, choices=1)
@@ -269,6 +273,8 @@ class Reserve:
             return term not in self._cyclic and self._is_scalar(term.inner)
         if isinstance(term, Alt):
             return all(map(self._is_scalar, term.options))
+        if isinstance(term, Unordered):
+            return False
         links = terms.links(term) if isinstance(term, Seq) else ()
         return not any(isinstance(link, Lexeme | Rule) for link in links)
 

@@ -25,6 +25,7 @@ class Rules:
     bans: Bans
     constraint: Constraint | None
     close_on_length: bool
+    avoided: frozenset[int]  # The tokens that `logit_bias` all but forbids.
 
     def guide(self, budget: int, thinking: Thinking | None = None) -> Guide | None:
         if self.constraint is None:
@@ -47,7 +48,7 @@ class Rules:
         stops, text, grammar, may_end = self.stops, ~self._mask(self.stops), None, True
         if guide:
             try:
-                offered, may_end = guide.offer(output, left)
+                offered, may_end = guide.offer(output, left, self.avoided | banned if banned else self.avoided)
             except (DeadEnd, RecursionError) as error:
                 raise DeadEnd(f"The constraint cannot go on: {error}") from None
             text = text & offered

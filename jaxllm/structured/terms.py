@@ -5,6 +5,8 @@ so terms are compared and hashed by identity.
 """
 
 import dataclasses
+import functools
+import graphlib
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -106,6 +108,41 @@ class Checked(Wrapper):
 
     read: bytes  # The bytes matched so far.
     finish: Callable[[bytes], bytes | None]  # The shortest accepted ending of a prefix, if any.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Unordered(Wrapper):
+    """Matches an object's members in any order, each at most once, with `comma` between them.
+
+    Backends see only `inner`, in which a member may repeat or be missing. Written out, the term
+    would need a rule for each subset of the members.
+    """
+
+    members: tuple[Term, ...]  # Those that have not been written yet.
+    needed: tuple[Term, ...]  # Those of them that are required.
+    extra: Term  # A member that may come any number of times.
+    comma: Term
+    begun: bool  # If not, at least one member must come.
+
+    @functools.cached_property
+    def unfolded(self) -> Term:
+        """Returns the same strings as a choice of the next member."""
+        nexts = (seq(member, self._without(member)) for member in (*self.members, self.extra))
+        ending = BLANK if self.begun and not self.needed else NOTHING
+        return alt(ending, seq(self.comma if self.begun else BLANK, alt(*nexts)))
+
+    def least(self, length: Callable[[Term], float]) -> Term:
+        """Returns a term that has the shortest of these strings."""
+        members = self.needed or ([] if self.begun else [min(*self.members, self.extra, key=length)])
+        parts = [part for member in members for part in (self.comma, member)]
+        return seq(*parts[not self.begun :])
+
+    def _without(self, member: Term) -> Term:
+        members, needed = (
+            tuple(each for each in old if each is not member) for old in (self.members, self.needed)
+        )
+        key = id(self.inner), len(members), *map(id, members + needed)
+        return _one(Unordered, key, self.inner, members, needed, self.extra, self.comma, True)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -272,6 +309,26 @@ def checked(inner: Term, finish: Callable[[bytes], bytes | None], read: bytes = 
     if inner is NOTHING:
         return NOTHING
     return _one(Checked, (id(inner), read, id(finish)), inner, read, finish)
+
+
+def unordered(members: list[tuple[Term, bool]], extra: Term, comma: Term) -> Term:
+    """Returns the term for one or more of the (member, required) pairs and extras, in any order."""
+    live = tuple(member for member, _ in members if member is not NOTHING)
+    needed = tuple(member for member, required in members if required)
+    if NOTHING in needed:
+        return NOTHING
+    one = Rule(alt(*live, extra))
+    loose = seq(one, repeat(seq(comma, one)))
+    return Unordered(loose, live, needed, extra, comma, False) if live else loose
+
+
+def unfolded_size(start: Term) -> int:
+    """Counts a term's parts as if none were shared. It must not be recursive."""
+    sizes: dict[Term, int] = {}
+    graph = {term: term.children for term in walk(start)}
+    for term in graphlib.TopologicalSorter(graph).static_order():
+        sizes[term] = 1 + sum(map(sizes.__getitem__, term.children))
+    return sizes[start]
 
 
 def walk(*roots: Term) -> list[Term]:

@@ -1,5 +1,6 @@
-"""Maps tokens to their bytes, and spells bytes in the fewest tokens."""
+"""Maps tokens to their bytes, and spells bytes as the tokenizer does, or in the fewest tokens."""
 
+import bisect
 import codecs
 import functools
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.structured.masks import mask_of
+from jaxllm.structured.masks import holds, mask_of
 from jaxllm.structured.memo import Memo
 from jaxllm.structured.refusal import Refusal
 
@@ -40,6 +41,40 @@ class Vocabulary:
             self.pieces[token] = self.special[token].encode()
         self.first_bytes = np.array([piece[0] if piece else -1 for piece in self.pieces])
         self.lengths = np.array(list(map(len, self.pieces)))
+        self._backend = backend
+        self._in_order = sorted(range(size), key=self.pieces.__getitem__)
+        self._sorted_pieces = [self.pieces[token] for token in self._in_order]
+        self._next_bytes: Memo[bytes, frozenset[int]] = Memo(self._find_next_bytes)
+        self._first_tokens: Memo[tuple[bytes, bytes], int | None] = Memo(self._find_first_token)
+
+    def tokens_starting_with(self, start: bytes) -> list[int]:
+        low = bisect.bisect_left(self._sorted_pieces, start)
+        return self._in_order[low : bisect.bisect_left(self._sorted_pieces, start + b"\xff", low)]
+
+    def goes_on(self, start: bytes, following: bytes) -> bool:
+        """Returns whether some token begins with `start` and then one of the `following` bytes."""
+        return not self._next_bytes[start].isdisjoint(following)
+
+    def first_token(self, before: bytes, text: bytes) -> int | None:
+        """Returns the token with which the tokenizer begins a text, after a token's bytes."""
+        return self._first_tokens[before, text]
+
+    def _find_next_bytes(self, start: bytes) -> frozenset[int]:
+        pieces = (self.pieces[token] for token in self.tokens_starting_with(start))
+        return frozenset(piece[len(start)] for piece in pieces if piece != start)
+
+    def _find_first_token(self, key: tuple[bytes, bytes]) -> int | None:
+        """Encodes the text after each of a few leads, until a token begins where the text does."""
+        before, text = key
+        for lead in b"\n" + before, b"\n", b"1":  # Some tokenizers add a space at the very start.
+            whole = (lead + text).decode(errors="replace")
+            tail = b""
+            for token in reversed(self._backend.encode(whole, add_special_tokens=False).ids):
+                if token >= self.size or not self.pieces[token] or len(tail) > len(text):
+                    break
+                if (tail := self.pieces[token] + tail) == text:
+                    return int(token)
+        return None
 
 
 def special_tokens_in(text: str, tokenizer: Any) -> dict[int, str]:
@@ -87,6 +122,9 @@ class Speller:
         self._reach = {piece[:2]: len(piece) for piece in sorted(self._ids, key=len)}
         self._spelled: Memo[bytes, Tokens | None] = Memo(self._spell)
         self.spell = functools.lru_cache(64)(self._spell_in_chunks)
+
+    def can_use(self, token: int) -> bool:
+        return holds(self.usable, token)
 
     def _spell_in_chunks(self, data: bytes) -> Tokens | None:
         """Returns tokens that spell the bytes, or None if the usable tokens cannot."""

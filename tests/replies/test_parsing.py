@@ -1,11 +1,14 @@
 """Each family's replies, whole and in pieces."""
 
+import json
+
 import pytest
 
 from jaxllm import CompletionOutput, SamplingParams
 from jaxllm.entrypoints.replies.conventions import Conventions
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.replies.support import CALLS, FAMILIES, ONE_CALL, TOOLS, USER, called, scripted, tool
+from tests.support import run
 
 CALLERS = [name for name in FAMILIES if name != "plain"]
 ANSWER = "It is <b>mild</b>."
@@ -117,7 +120,7 @@ def test_what_counts_as_thinking_and_as_a_call(family):
         [],
         None,
     )
-    assert parts(reply(llm, "<think>Hm, so.", {"stop": ", "})) == ("Hm", "", [], None)
+    assert parts(reply(llm, "<think>Hm, so.", {"stop": ", "})) == ("Hm, so.", "", [], None)
     [output] = llm.generate("a", SamplingParams(max_tokens=1), use_tqdm=False)
     assert output.outputs[0].content is None
     # A marker in a user's message opens nothing.
@@ -130,11 +133,145 @@ def test_what_counts_as_thinking_and_as_a_call(family):
     assert parts(output.outputs[0]) == ("Hm, so.", "", [("now", {})], None)
 
 
-def test_a_constraint_that_does_not_wait_for_the_thinking_gives_content(family):
+def test_a_constraint_waits_for_the_thinking_unless_told_not_to(family):
     spec = {"structured_outputs": StructuredOutputsParams(choice=["yes"])}
-    assert parts(reply(family("qwen3.5"), "Hm</think>yes", spec)) == (None, "yes", [], None)
-    waiting = family("qwen3.5", reasoning_parser="qwen3", tool_call_parser="qwen3_coder")
-    assert parts(reply(waiting, "Hm</think>yes", spec)) == ("Hm", "yes", [], None)
+    assert parts(reply(family("qwen3.5"), "Hm</think>yes", spec)) == ("Hm", "yes", [], None)
+    harmony = FAMILIES["gpt-oss"].thought + "<|channel|>final<|message|>yes"
+    assert parts(reply(family("gpt-oss"), harmony, spec)) == ("Hm, so.", "yes", [], None)
+    eager = family("qwen3.5", structured_outputs_config={"enable_in_reasoning": True})
+    assert parts(reply(eager, "Hm</think>yes", spec)) == (None, "yes", [], None)
+    llm = family("qwen3")  # A plain prompt thinks only if it opens the thinking.
+    plain, opened = run(llm, ["a", "a<think>\n"], writing(llm, "Hm</think>yes", **spec))
+    assert (plain.outputs[0].text, opened.outputs[0].text) == ("yes", "Hm</think>yes")
+
+
+def test_thinking_whose_markers_have_several_tokens_is_waited_for_too(family):
+    llm, options = family("plain"), {"chat_template": "{{ messages[0].content }}<think>"}
+    spec = {"structured_outputs": StructuredOutputsParams(choice=["yes"])}
+    sample = reply(llm, "a < b</think>yes", spec, **options)
+    assert parts(sample) == ("a < b", "yes", [], None)
+    sample = reply(llm, "Z" * 99, spec | {"max_tokens": 40}, **options)
+    assert sample.force_closed and (set(sample.reasoning), sample.content) == ({"Z"}, "yes")
+    assert reply(llm, "Q: a</think>b Q: c", {"stop": "Q:"}, **options).content == "b "
+
+
+THINKERS = [name for name in FAMILIES if FAMILIES[name].thought]
+
+
+@pytest.mark.parametrize("name", THINKERS)
+@pytest.mark.parametrize("choice", [None, "auto"])
+def test_stop_strings_bound_the_content_and_not_the_thinking(family, name, choice):
+    llm, words = family(name), FAMILIES[name]
+    thought = words.thought.replace("Hm, so.", "Hm.\n\nQ: which?")
+    text = thought + words.answer.replace(ANSWER, "\n\nIo. Q: more?\n\nNo")
+    for stop, content in ("Q:", "Io. "), ("\n\n", "Io. Q: more?"), ("a", "Io. Q: more?\n\nNo"):
+        sample = reply(llm, text, {"stop": stop}, tools=TOOLS, tool_choice=choice)
+        assert parts(sample) == ("Hm.\n\nQ: which?", content, [], None)
+
+
+def test_stop_strings_at_the_edges_of_the_thinking(family):
+    llm, text = family("qwen3"), "<think>a, b</think>c, d"
+    for options in {}, {"tools": TOOLS, "tool_choice": "auto"}:
+        sample = reply(llm, text, {"stop": "</think>"}, **options)
+        assert (sample.reasoning, sample.content, sample.stop_reason) == ("a, b", "", "</think>")
+    assert reply(llm, "\nc", {"stop": "\n"}).text == ""  # It turns out not to think.
+    assert reply(llm, "\n" + text, {"stop": ["\n", ","]}).content == "c"
+    assert reply(llm, text, {"stop": ",", "thinking_token_budget": 99}).content == "c"
+    assert run(llm, "a", writing(llm, text, stop=","))[0].outputs[0].text == "<think>a"
+    drafted = family("qwen3", speculative_config={"method": "ngram"}, reasoning_parser="qwen3")
+    [output] = run(drafted, 3 * text + "</s>", writing(llm, text, stop=","))
+    assert output.outputs[0].text == "<think>a, b</think>c"
+
+
+def _xml(body):
+    return f"<function=get_weather>\n{body}</function>"
+
+
+_CITY = "<parameter=city>\nCork\n</parameter>\n"
+_CORK, _NOW = ("get_weather", {"city": "Cork"}), ("now", {})
+_LLAMA = '{"name": "get_weather", "parameters": {"city": "Cork"}}'
+_FINAL = FAMILIES["gpt-oss"].thought + "<|channel|>final <|constrain|>json<|message|>"
+VARIATIONS = {
+    "no line break before a tag": (
+        "qwen3.5",
+        "</think><tool_call>\n"
+        + _xml("<parameter=city>\nCork</parameter>\n<parameter=days>\n3</parameter>\n")
+        + "\n</tool_call>",
+        "",
+        [("get_weather", {"city": "Cork", "days": 3})],
+    ),
+    "a call ends the thinking": (
+        "qwen3.5", f"Hm.\n<tool_call>\n{_xml(_CITY)}\n</tool_call>", "", [_CORK]
+    ),
+    "no outer tag": ("qwen3.5", f"</think>So.\n{_xml(_CITY)}", "So.", [_CORK]),
+    "a content type": ("gpt-oss", _FINAL + '{"a": 1}', '{"a": 1}', []),
+    "a bare key with a dash": (
+        "gemma4",
+        '<|tool_call>call:get-tide{sea-area:<|"|>Lundy, a:{<|"|>}<tool_call|>',
+        "",
+        [("get-tide", {"sea-area": "Lundy, a:{"})],
+    ),
+    "indented": (
+        "llama3", json.dumps(json.loads(_LLAMA), indent=4), "", [_CORK]
+    ),
+    "joined": ("llama3", _LLAMA + '; {"name": "now", "parameters": {}}', "", [_CORK, _NOW]),
+    "no tool's name": ("llama3", '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
+    "many keys in any order": (
+        "qwen3",
+        '<tool_call>\n{"name": "many", "arguments": {"k29": 1, "k0": 2, "k7": 3}}\n</tool_call>',
+        "",
+        [("many", {"k29": 1, "k0": 2, "k7": 3})],
+    ),
+}  # fmt: skip
+MORE_TOOLS = [
+    *TOOLS,
+    tool("get-tide", {"properties": {"sea-area": {"type": "string"}}}),
+    tool("many", {"properties": {f"k{n}": {"type": "integer"} for n in range(30)}}),
+]
+
+
+@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("choice", [None, "auto"])
+def test_a_reply_is_read_as_models_write_it(family, variation, choice):
+    name, text, content, calls = VARIATIONS[variation]
+    llm = family(name)
+    sample = reply(llm, text, tools=MORE_TOOLS, tool_choice=choice)
+    assert parts(sample)[1:] == (content, calls, None) and sample.finish_reason == "stop"
+    assert sample.token_ids[:-1] == llm.get_tokenizer().encode(text, add_special_tokens=False)
+    replies = Conventions(llm._core, None).replies(MORE_TOOLS, choice, True)
+    [output] = llm.chat(USER, SamplingParams(max_tokens=1), use_tqdm=False, tools=MORE_TOOLS)
+    assert read(replies, replies.params(SamplingParams()), output, [*text]) == parts(sample)
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.parametrize("choice", [None, "auto", "required"])
+def test_no_limit_gives_a_call_that_the_model_did_not_make(family, name, choice):
+    llm, words = family(name), FAMILIES[name]
+    opening = words.thought.replace("Hm, so.", "")
+    length = len(llm.get_tokenizer().encode(opening + words.calls, add_special_tokens=False))
+    params = [writing(llm, opening + words.calls, max_tokens=n) for n in range(length, 0, -4)]
+    outputs = llm.chat([USER] * len(params), params, False, tools=TOOLS, tool_choice=choice)
+    counts = set()
+    for sample in (output.outputs[0] for output in outputs):
+        counts.add(count := len(sample.tool_calls))
+        assert called(sample.tool_calls) == CALLS[:count], sample.text
+        assert sample.parse_error or count or "São" not in sample.text
+    assert counts == ({0, 1} if name in ONE_CALL else {0, 1, 2})
+
+
+def test_a_checkpoints_own_template_gives_way_to_a_known_format_and_sees_the_stop_token(family):
+    function = {"name": "{name}", "arguments": "{content}"}
+    calls = {"content": "json", "repeats": True, "transform": {"function": function}}
+    calls |= {"open_pattern": r"@(?P<name>\w+)\(", "close_pattern": r"\)</s>"}
+    template = {"start_anchor": "</s>", "fields": {"content": {}, "tool_calls": calls}}
+    llm = family("plain", response_template=template)
+    assert parts(reply(llm, '@now({"a": 1})', tools=TOOLS)) == (None, "", [("now", {"a": 1})], None)
+    assert parts(reply(llm, "Yes", tools=TOOLS)) == (None, "Yes", [], None)
+    cut = reply(llm, '@now({"a": 1})', {"stop": ")"}, tools=TOOLS)
+    assert cut.tool_calls == [] and "incomplete" in cut.parse_error
+    name, text, _, wanted = VARIATIONS["a bare key with a dash"]
+    sample = reply(family(name, response_template=template), text, tools=MORE_TOOLS)
+    assert called(sample.tool_calls) == wanted
 
 
 def test_tagged_arguments_get_the_types_that_the_schema_allows(family):

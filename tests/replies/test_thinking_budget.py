@@ -57,8 +57,8 @@ def test_thinking_leaves_room_for_a_constrained_answer_and_for_a_call(family, na
         sample = reply(llm, start + "Z" * 200, thinking_token_budget=budget, **spec)
         assert sample.content in choice and sample.force_closed == (budget != 3)
         assert set(sample.reasoning) == {"Z"} and (len(sample.reasoning) == 3) == (budget == 3)
-    sample = reply(llm, start + "Z" * 300, TOOLS[:1], max_tokens=200)
-    assert sample.reasoning and "city" in sample.tool_calls[0]["function"]["arguments"]
+    sample = reply(llm, start + "Z" * 300, TOOLS[1:], max_tokens=200)
+    assert sample.reasoning and sample.force_closed and sample.tool_calls
 
 
 def test_a_constraint_holds_at_once_for_a_model_that_chooses_not_to_think(family):

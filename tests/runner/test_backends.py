@@ -57,7 +57,8 @@ def faulty(fault="none", *others):
 
 def choose(name, folder, spec=SPEC, layout=None, delta_net=None, experts=(), formats=()):
     limits = types.SimpleNamespace(token_buckets=(4, 16))
-    model = types.SimpleNamespace(experts=experts, formats=formats)
+    head = types.SimpleNamespace(format=types.SimpleNamespace(dtype=jax.numpy.dtype(spec.dtype)))
+    model = types.SimpleNamespace(experts=experts, formats=formats, head=head)
     footprint = types.SimpleNamespace(
         hardware=Hardware(), layout=layout, limits=limits, model=model, spec=spec
     )

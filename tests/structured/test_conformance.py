@@ -64,7 +64,7 @@ def check(llm, caplog, kind, sources, judge, **options):
     assert all(output.finish_reason == "length" for output in failed)
     counts = re.findall(r"(\d+) do not conform, because no conforming output fits", caplog.text)
     assert sum(map(int, counts)) >= len(failed)
-    assert "steered" in caplog.text
+    assert "closed by force" in caplog.text
     assert "dead end" not in caplog.text
 
 
@@ -154,4 +154,4 @@ def test_a_call_warns_once_with_the_count(llm, caplog):
     steered = sum(output.finish_reason == "length" for output in outputs)
     [message] = caplog.messages
     assert steered > 10
-    assert f"{steered} ran out of tokens and were steered" in message
+    assert f"{steered} ran out of tokens and were closed by force" in message

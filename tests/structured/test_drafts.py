@@ -96,12 +96,9 @@ def test_a_real_model_accepts_most_of_a_schemas_keys(smol):
     assert (counters(smol) - before)[2] >= keys - 2
 
 
-def test_the_models_own_spelling_is_drafted_the_next_time(smol):
-    spec, tokenizer = (
-        StructuredOutputsParams(regex="internationalisation!"),
-        smol.get_tokenizer(),
-    )
-    letters = [tokenizer.encode(letter)[0] for letter in "internationalisation!"]
+def test_the_models_own_white_space_is_drafted_the_next_time(smol):
+    spec, tokenizer = StructuredOutputsParams(regex=r"(1,[ \t]){10}!"), smol.get_tokenizer()
+    letters = [tokenizer.encode(letter)[0] for letter in "1,\t" * 10 + "!"]
     params = greedy(40, structured_outputs=spec, logit_bias=dict.fromkeys(letters, 100))
     accepted = []
     for prompt in "One", "Two":

@@ -90,3 +90,21 @@ def test_the_cache_is_bounded_by_size_and_spares_what_is_in_use(llm, monkeypatch
         compiled(n)
     assert len(llm._core.input_processor.generation.rules_builder._compilers[None]._kept) <= 11
     assert compiled(0) is in_use
+
+
+@pytest.mark.parametrize("leaf", ['"a"', '"a"?'])
+def test_rules_that_double_are_not_written_out(llm, leaf):
+    rules = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(40))
+    [sample] = samples(llm, constrained(4, grammar=f"root ::= r0\n{rules}r40 ::= {leaf}"))
+    assert set(sample.text) <= {"a"}
+    lark = "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(40))
+    with pytest.raises(ValueError, match="A terminal has over"):
+        samples(llm, constrained(4, grammar=f"start: T0\n{lark}T40: {leaf}"))
+
+
+def test_a_grammar_past_llguidances_table_is_refused_plainly(llm):
+    names = [f"a{n}" for n in range(35_000)]
+    rules = "\n".join(f"{name}: A B" for name in names)
+    grammar = f'start: {" | ".join(f"({name} A)+" for name in names)}\n{rules}\nA: "a"\nB: "b"'
+    with pytest.raises(ValueError, match="over 65,000 symbols"):
+        samples(llm, constrained(4, grammar=grammar))

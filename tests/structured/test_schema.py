@@ -148,7 +148,7 @@ def test_a_narrowed_one_of_is_logged_and_keeps_each_branch(caplog):
     ]
     holds = writable({"oneOf": branches})
     assert [holds(text) for text in ('{"a":1}', '{"b":"x"}', "{}")] == [True, True, False]
-    assert "additionalProperties at #/oneOf/1" in caplog.text
+    assert "additionalProperties at '#/oneOf/1'" in caplog.text
 
 
 @pytest.mark.parametrize(

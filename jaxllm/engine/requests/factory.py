@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -78,9 +78,9 @@ class GenerationFactory(RequestFactory):
         seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         budget = self._budget(len(ids))
         steering = self.steering.for_prompt(len(ids), len(ids) + budget) if self.steering else None
-        thinking = (
-            processor.rules_builder.thinking(params, request.prompt_token_ids) if rules else None
-        )
+        thinking = None
+        if rules or params.stop:
+            thinking = processor.rules_builder.thinking(params, request.prompt_token_ids)
         capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
         request.sequences = [
             GenerationSequence(
@@ -166,6 +166,7 @@ class SamplingParamsProcessor:
             token_lists=lists,
             returns_masks=self._returns_masks,
             markers=params.markers if isinstance(params, ReplyParams) else None,
+            validate=_validator(params),
         )
         vectors, hidden = params.steering_vectors, self.config.hf_config.hidden_size
         return GenerationFactory(
@@ -261,3 +262,19 @@ class SamplingParamsProcessor:
         if 0 <= most < top and not isinstance(params, BranchParams):
             raise invalid(name, count, f"be at most the engine's max_logprobs={most}")
         return min(top, self.vocab_size)
+
+
+def _validator(params: SamplingParams) -> Callable[[str], str | None] | None:
+    """Returns a function that says why the constraint's Pydantic class, if any, rejects a text."""
+    spec = params.structured_outputs or params.guided_decoding
+    if not hasattr(model := spec and spec.json, "model_validate_json"):
+        return None
+
+    def validate(text: str) -> str | None:
+        try:
+            model.model_validate_json(text)  # type: ignore[union-attr]
+        except Exception as error:  # A user's validator may raise anything.
+            return f"Its class rejects it: {error!s:.1000}"
+        return None
+
+    return validate

@@ -10,20 +10,23 @@ logger = logging.getLogger(__name__)
 class Outcome(enum.Enum):
     """Names the abnormal endings. Each value is a warning's text after the number of outputs."""
 
-    STEERED = (
-        "ran out of tokens and were steered to a conforming end (finish_reason 'length'). They "
-        "have force_closed=True. Raise max_tokens to let them end by themselves."
+    FORCE_CLOSED = (
+        "ran out of tokens and were closed by force (finish_reason 'length', force_closed=True). "
+        "Raise max_tokens to let them end by themselves."
     )
     NONE_FITS = (
         "do not conform, because no conforming output fits max_tokens and the context. Raise "
         "max_tokens or max_model_len."
     )
     CUT = "were cut off and do not conform. Raise max_tokens or max_model_len."
+    REJECTED = "suit their schema, but their class rejects them. See their parse_error."
+    CONTEXT = "were ended by the context, and not by max_tokens. Shorten the prompts, or raise max_model_len."
+    ABORTED = "were aborted, because the engine went to sleep (finish_reason 'abort')."
     FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
     NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
 
 
-_ERRORS = {Outcome.FAILED, Outcome.NOT_FINITE}
+_OF_ANY_OUTPUT = {Outcome.CONTEXT, Outcome.ABORTED, Outcome.FAILED, Outcome.NOT_FINITE}
 
 
 def warn_of(outcomes: collections.Counter[Outcome]) -> None:
@@ -32,6 +35,6 @@ def warn_of(outcomes: collections.Counter[Outcome]) -> None:
         outcome: n for outcome in (Outcome if outcomes else ()) if (n := outcomes.pop(outcome, 0))
     }:
         logger.warning(
-            "Outputs: %s" if counts.keys() <= _ERRORS else "Constrained outputs: %s",
+            "Outputs: %s" if counts.keys() <= _OF_ANY_OUTPUT else "Constrained outputs: %s",
             " ".join(f"{count} {outcome.value}" for outcome, count in counts.items()),
         )

@@ -23,6 +23,8 @@ from jaxllm.structured.rules import Rules
 if TYPE_CHECKING:
     from jaxllm.structured.compiler import Compiler
 
+_BAN = -100  # By OpenAI's convention, this bias forbids a token.
+
 
 class RulesBuilder:
     """Joins structured outputs, `bad_words`, `min_tokens` and `allowed_token_ids` as `Rules`."""
@@ -39,7 +41,7 @@ class RulesBuilder:
         )
 
     def thinking(self, params: SamplingParams, prompt: list[int]) -> Thinking | None:
-        """Returns the thinking that these params' rules follow after a prompt, if any."""
+        """Returns the thinking that these params wait for after a prompt, if any."""
         held = {"constrained": is_constrained(params), "calls": bool(calls_of(params))}
         return self.reasoning.thinking(
             prompt, thinking_budget(params), chat=isinstance(params, ReplyParams), **held
@@ -47,7 +49,8 @@ class RulesBuilder:
 
     def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
         """Returns the rules for these params, or None if they would restrict nothing."""
-        spec = params.structured_outputs or params.guided_decoding
+        given = params.structured_outputs or params.guided_decoding
+        spec = given if is_constrained(params) else None
         calls, lists_tokens = calls_of(params), params.bad_words or params.allowed_token_ids
         if thinking_budget(params) is not None:
             self.reasoning.check_budget(constrained=bool(spec))
@@ -65,7 +68,8 @@ class RulesBuilder:
             allowed=allowed,
             bans=lists["bad_words"].converted or {},
             constraint=self._constraint(spec, calls, allowed, stops) if spec or calls else None,
-            close_on_length=spec.close_on_length if spec else True,
+            close_on_length=given.close_on_length if given else True,
+            avoided=frozenset(t for t, bias in (params.logit_bias or {}).items() if bias <= _BAN),
         )
 
     def _constraint(
@@ -85,7 +89,7 @@ class RulesBuilder:
             from jaxllm.structured.compiler import Compiler  # It brings jsonschema.
 
             eos = min(self._eos)
-            self._compilers[format] = Compiler(self._tokenizer, self._vocab_size, eos, format)
+            self._compilers.setdefault(format, Compiler(self._tokenizer, self._vocab_size, eos, format))
         config = self._config
         spec = spec and dataclasses.replace(  # Also checks fields that were assigned since.
             spec,

@@ -1,7 +1,7 @@
 """Follows one of a request's `n` samples: its tokens, its text, its logprobs and its end."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class GenerationOptions:
     token_lists: object  # These are held only so that later requests can share them.
     returns_masks: bool = False  # The setting `return_sampling_mask`.
     markers: Mapping[int, str] | None = None  # The skipped special tokens that a parser needs.
+    validate: Callable[[str], str | None] | None = None  # It says why a class rejects an answer.
 
 
 class Snapshot(NamedTuple):
@@ -60,6 +61,8 @@ class Snapshot(NamedTuple):
     sampling: tuple[int, ...]
     skipped: Skipped
     markers: Skipped
+    answer_offset: int | None
+    cut: "Snapshot | None"
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -69,7 +72,7 @@ class GenerationSequence(RequestSequence):
     options: GenerationOptions
     index: int
     guide: Guide | None = None  # It follows the constraint of structured outputs, if there is one.
-    thinking: Thinking | None = None  # It is set if the constraint or a budget must know of it.
+    thinking: Thinking | None = None  # It is set if a constraint, a budget or stops wait for it.
     outcome: Outcome | None = None
     # While `output` is shorter than this, a token that is no stop id may join it without `append`.
     fast_path_tokens: int = 0
@@ -81,6 +84,10 @@ class GenerationSequence(RequestSequence):
     candidates: list[Any] = dataclasses.field(default_factory=list)  # As `SamplingMask` takes them.
     stop_reason: int | str | None = None
     num_sent_tokens: int = 0  # The tokens that delta outputs have carried.
+    parse_error: str | None = None  # Why the finished output does not suit its constraint.
+    # Where to return if the output runs out of tokens. Nothing after it is shown before the end.
+    cut: Snapshot | None = None
+    _answer_offset: int | None = None  # Where the text after any thinking begins, once it has.
     _num_sent_chars: int = 0
     _num_decoded: int = 0  # The tokens that `text` covers.
     _detokenizer: Detokenizer | Transcript | None = None
@@ -104,19 +111,41 @@ class GenerationSequence(RequestSequence):
             self.fast_path_tokens = self.limit - len(self.prompt) - 1
 
     def accepts(self, token: int) -> bool:
-        """Advances the constraint by a sampled token. If it refuses, another must be sampled."""
-        if token == NO_TOKEN:
-            self.error = self.error or _NO_LOGIT
-        if self.guide is None or self.error:
+        """Advances the constraint by a sampled token. If it refuses, another must be sampled.
+
+        It sets `must_rewind` if the output has run out, and must first return to its `cut`.
+        """
+        guide, left = self.guide, self.limit - len(self)
+        if token == NO_TOKEN and not self.error:
+            if guide and not (guide.place.refused or guide.thinking):
+                guide.refuse(token)  # A processor may have forbidden the usual spelling.
+                return False
+            self.error = _NO_LOGIT
+        if guide is None:
             return True
-        if token in self.options.stop_ids:
-            taken = self.guide.take_stop(token)
-        else:
-            taken = self.guide.take(token, self.limit - len(self))
-        self.error = self.guide.error
-        if not taken:
-            self.sampling = with_new_key(self.sampling)
-        return taken
+        before, is_stop = guide.place, token in self.options.stop_ids
+        if not self.error:
+            if not (guide.take_stop(token, self.output) if is_stop else guide.take(token, left)):
+                self.sampling = with_new_key(self.sampling)
+                return False
+            self.error = guide.error
+        if not guide.place.overdrawn:
+            self.cut = None
+            return True
+        if self.cut is None:
+            place, sampling = guide.cut_at(before, token), with_new_key(self.sampling)
+            self.cut = self.snapshot()._replace(guide_place=place, sampling=sampling)
+        if self.error or (left == 1 and not (is_stop or guide.is_finished())):
+            guide.place, self.must_rewind = before, True
+        return not self.must_rewind
+
+    def rewind(self) -> None:
+        assert self.cut and self.guide
+        sent = {"num_sent_chars": self._num_sent_chars, "num_sent_tokens": self.num_sent_tokens}
+        cut = self.cut._replace(**sent)  # type: ignore[arg-type]
+        self.error = self.guide.error = None
+        self.forget_output()
+        self.restore(cut)
 
     def append(self, token: int, step: ModelRunnerOutput, row: int) -> bool:
         """Adds an accepted token and checks every stop. Returns whether an output is now due."""
@@ -146,15 +175,18 @@ class GenerationSequence(RequestSequence):
         if self.finish_reason:
             if self.guide and not self.error:
                 self._record_constraint_outcome(self.guide)
-            self._detokenizer = None
+            is_short = params.max_tokens is None or len(output) < params.max_tokens
+            if len(self) >= self.limit and self.finish_reason == "length" and is_short:
+                self.outcome = self.outcome or Outcome.CONTEXT
+            self._detokenizer = self.cut = None
             return True
-        if params.output_kind is RequestOutputKind.FINAL_ONLY:
+        if params.output_kind is RequestOutputKind.FINAL_ONLY or self.cut:
             return False
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
     def abort(self) -> None:
         self._detokenize(len(self.output))
-        self.finish_reason = "abort"
+        self.finish_reason, self.cut = "abort", None
 
     def _add_logprobs(self, token: int, report: Report, row: int) -> None:
         asked, length = self.options.logits_options, len(self)
@@ -171,11 +203,20 @@ class GenerationSequence(RequestSequence):
 
     def _record_constraint_outcome(self, guide: Guide) -> None:
         """Notes whether a finished output was closed by force, or does not conform."""
-        if guide.place.steered:
-            self.outcome, self.finish_reason, self.stop_reason = Outcome.STEERED, "length", None
-        elif self.finish_reason != "stop" and not guide.conforms(self.output):
-            none_fits = guide.closes and self.finish_reason == "length"
+        if guide.place.force_closed:
+            self.outcome, self.finish_reason = Outcome.FORCE_CLOSED, "length"
+            self.stop_reason = None
+        if not guide.constraint.goal and guide.constraint.term:
+            return  # Prose may end anywhere, and the reader of the reply reports a cut call.
+        if self.finish_reason != "stop" and not guide.conforms(self.output):
+            none_fits = guide.closes and guide.place.answer and self.finish_reason == "length"
             self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
+            self.parse_error = "The output was cut off, and does not conform. Raise max_tokens."
+        elif (validate := self.options.validate) and guide.place.answer and not guide.thinking:
+            has_stop = self.output[-1] in self.options.stop_ids
+            answer = guide.answer_text(self.output[: len(self.output) - has_stop])
+            if problem := validate(guide.constraint.without_header(answer)):
+                self.parse_error, self.outcome = problem, self.outcome or Outcome.REJECTED
 
     def _detokenize(self, num_tokens: int) -> None:
         """Extends `text` to cover so many tokens of the output, and looks for stop strings."""
@@ -205,16 +246,27 @@ class GenerationSequence(RequestSequence):
     def _check_stop_strings(self, stops: Any, searched: int, fresh: list[int]) -> None:
         """Finishes at the first stop string that ends after character `searched`, and cuts `text`.
 
-        `fresh` holds the tokens that gave the new text. Under a constraint, a match counts only if
-        the text that it leaves conforms.
+        `fresh` holds the tokens that gave the new text. A match counts only in the answer, unless
+        it holds the marker that ends the thinking. Under a constraint, it counts only if the text
+        that it leaves conforms.
         """
         params, guide = self.options.params, self.guide
         goes_on = fresh and self.finish_reason != "stop"
         if special := self.options.stop_specials.get(fresh[-1], "") if goes_on else "":
             self._skipped = (*self._skipped[-LOOK_BACK:], (len(self.text), special))
+        first, thinking = 0, self.thinking
+        if thinking and self._answer_offset is None:
+            self._answer_offset = thinking.answer_offset(self.output, self.text)
+            searched = 0 if self._answer_offset == 0 else searched
+        if thinking and self._answer_offset != 0:
+            answer = "" if self._answer_offset is None else self.text[self._answer_offset :]
+            first = len(self.text) - len(answer.lstrip())
         if len(self.output) <= params.min_tokens:
             return
         for start, end, stop in find_stops(self.text, searched, stops, self._skipped, special):
+            in_thinking = thinking and (self._answer_offset is None or start < first)
+            if thinking and in_thinking and thinking.marker not in stop:
+                continue
             kept = self.text[: end if params.include_stop_str_in_output else start]
             if guide is None or guide.accepts(self.output, len(self.text) - len(kept)):
                 self.text, self.finish_reason, self.stop_reason = kept, "stop", stop
@@ -232,6 +284,8 @@ class GenerationSequence(RequestSequence):
             self.sampling,
             self._skipped,
             self._markers,
+            self._answer_offset,
+            self.cut,
         )
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -247,8 +301,9 @@ class GenerationSequence(RequestSequence):
         self.num_sent_tokens = snapshot.num_sent_tokens
         self.cumulative_logprob = snapshot.cumulative_logprob
         self.sampling, self._skipped = snapshot.sampling, snapshot.skipped
-        self._markers = snapshot.markers
-        self.finish_reason = self.stop_reason = self.outcome = None
+        self._markers, self._answer_offset = snapshot.markers, snapshot.answer_offset
+        self.cut, self.must_rewind = snapshot.cut, False
+        self.finish_reason = self.stop_reason = self.outcome = self.parse_error = None
         self._detokenizer = self._sent = None
 
     def cumulative_output(self) -> CompletionOutput:
@@ -261,53 +316,64 @@ class GenerationSequence(RequestSequence):
             return self._output_from(0, self._settled_text())
         count, flat, states = self._sent or (0, FlatLogprobs(), None)
         latest = self._output_from(count, self._settled_text())
-        latest.token_ids, latest.sampling_mask = self.output[:], self._sampling_mask(0)
+        shown = self._num_shown
+        latest.token_ids, latest.sampling_mask = self.output[:shown], self._sampling_mask(0)
         if self.logprobs is not None:
             flattens = self.options.logprobs_processor.flat
             latest.logprobs = (
-                FlatPrefix(flat, self.logprobs[count:]) if flattens else self.logprobs[:]
+                FlatPrefix(flat, self.logprobs[count:shown]) if flattens else self.logprobs[:shown]
             )
         if states:
             new = latest.hidden_states or {layer: rows[:0] for layer, rows in states.items()}
             latest.hidden_states = {n: np.concatenate([states[n], new[n]]) for n in states}
-        self._sent = len(self.output), flat, latest.hidden_states
+        self._sent = shown, flat, latest.hidden_states
         return latest
 
     def delta_output(self) -> CompletionOutput:
         """Returns what is new since the last call."""
         text = self._settled_text()
         new = self._output_from(self.num_sent_tokens, text[self._num_sent_chars :])
-        self._num_sent_chars, self.num_sent_tokens = len(text), len(self.output)
+        self._num_sent_chars, self.num_sent_tokens = len(text), self._num_shown
         return new
 
+    @property
+    def _num_shown(self) -> int:
+        """Counts the tokens that no return to the cut can withdraw."""
+        return self.cut.num_tokens if self.cut else len(self.output)
+
     def _settled_text(self) -> str:
-        """Returns the text, less any tail that a stop string could still take back."""
-        params = self.options.params
-        if self.finish_reason or not params.stop or params.include_stop_str_in_output:
-            return self.text
-        return self.text[: max(len(self.text) - max(map(len, params.stop)) + 1, 0)]
+        """Returns the text, less any tail that a stop string or the cut could still take back."""
+        params, text = self.options.params, self.cut.text if self.cut else self.text
+        if self.finish_reason or not params.stop:
+            return text
+        if self.thinking and self._answer_offset is None and text.isspace():
+            return ""  # It is not yet known whether stop strings apply to this.
+        held = 0 if params.include_stop_str_in_output else max(map(len, params.stop)) - 1
+        return text[: max(len(text) - held, 0)]
 
     def _sampling_mask(self, start: int) -> SamplingMask | None:
-        return SamplingMask(self.candidates[start:]) if self.options.returns_masks else None
+        candidates = self.candidates[start : self._num_shown]
+        return SamplingMask(candidates) if self.options.returns_masks else None
 
     def _output_from(self, start: int, text: str) -> CompletionOutput:
         """Builds an output with this text and the tokens from `start` on."""
-        scores, states = self.logprobs, None
-        if (layers := self.options.params.hidden_states) and self.hidden_states[start:]:
-            states = dict(zip(layers, np.stack(self.hidden_states[start:], axis=1), strict=True))
+        scores, states, span = self.logprobs, None, slice(start, self._num_shown)
+        if (layers := self.options.params.hidden_states) and self.hidden_states[span]:
+            states = dict(zip(layers, np.stack(self.hidden_states[span], axis=1), strict=True))
         return CompletionOutput(
             self.index,
             text,
-            self.output[start:],
-            self.cumulative_logprob,
-            None if scores is None else self.options.logprobs_processor.container(scores[start:]),
+            self.output[span],
+            self.cut.cumulative_logprob if self.cut else self.cumulative_logprob,
+            None if scores is None else self.options.logprobs_processor.container(scores[span]),
             self.finish_reason,
             self.stop_reason,
             self.request.input.lora_request,
             sampling_mask=self._sampling_mask(start),
             hidden_states=states,
-            force_closed=bool(self.guide and self.guide.place.steered),
-            _markers=self._markers,
+            force_closed=bool(self.guide and self.guide.place.force_closed),
+            parse_error=self.parse_error,
+            _markers=self.cut.markers if self.cut else self._markers,
         )
 
 

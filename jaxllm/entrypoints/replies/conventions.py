@@ -13,7 +13,7 @@ from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.structured.reasoning import Entry
-from jaxllm.structured.reply_formats import CALL_FORMATS, CALL_PARSERS, THINK, Calls, ThinkingFormat
+from jaxllm.structured.reply_formats import CALL_FORMATS, CALL_PARSERS, HARMONY_HEADERS, THINK, Calls, ThinkingFormat
 from jaxllm.structured.vocabulary import special_tokens_in
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Conventions:
         self.own_template = None if chosen else getattr(tokenizer, "response_template", None)
         self.markers_in = functools.cache(lambda text: special_tokens_in(text, tokenizer))
         self._shows_tools, self._warned = "tools" in source, False
+        self._is_named = bool(named)
 
     def replies(self, given_tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> "Replies":
         functions = tools.functions_of(given_tools)
@@ -54,6 +55,10 @@ class Conventions:
             calls, functions = None, functions if self.own_template else []
         return Replies(self, {} if tool_choice == "none" else tools.schemas_of(functions), calls)
 
+    def needs_tools_shown(self, tool_choice: Any) -> bool:
+        """Returns whether tools would have no effect unless the prompt showed them."""
+        return tool_choice in (None, "auto") and not self._is_named
+
 
 class Replies:
     """Makes the params and the readers for conversations that share their tools."""
@@ -63,7 +68,8 @@ class Replies:
     ) -> None:
         self._conventions, self._schemas, self._calls = conventions, schemas, calls
         self._format = CALL_FORMATS[conventions.calls]
-        self._between = templates.markers_between(conventions.thinking, self._format)
+        is_harmony = self._format.answer or (conventions.thinking and conventions.thinking.bridge)
+        self._between = HARMONY_HEADERS if is_harmony else ""
         self._template = functools.cache(self._make_template)
 
     def params(self, given: Any) -> Any:
@@ -72,13 +78,13 @@ class Replies:
             return given
         params = ReplyParams.__new__(ReplyParams)
         vars(params).update(vars(given), calls=self._calls)
-        if is_constrained(given) and self._calls:
-            if self._calls.required:
-                params.structured_outputs = params.guided_decoding = None  # There is no answer.
-            params.calls = self._calls if self._schemas else None
-        template = self._own_template(params) or self._template(True, True, False)
-        spelled = templates.spelled_in(template) if template and params.skip_special_tokens else ""
-        params.markers = self._conventions.markers_in(spelled) if spelled else {}
+        if is_constrained(params) and not self._schemas:
+            params.calls = None
+        template = self._own_template(params) or self._template(True, True)
+        spelled = templates.spelled_in(template) if template else ""
+        if self._schemas:
+            spelled += self._format.spelled + repr(self._format.syntax).replace("\\", "")
+        params.markers = self._conventions.markers_in(spelled) if params.skip_special_tokens else {}
         params.parse = functools.partial(self._parse, _as_read(params))
         return params
 
@@ -94,36 +100,28 @@ class Replies:
             sample.tool_calls, sample.parse_error = reply.tool_calls, reply.error
 
     def _own_template(self, params: SamplingParams) -> templates.Template | None:
-        """Returns the checkpoint's own template, unless a constraint writes the reply."""
-        if (
-            calls_of(params)
-            or is_constrained(params)
-            or not (own := self._conventions.own_template)
-        ):
+        """Returns the checkpoint's own template, unless jaxllm writes or reads the calls itself."""
+        own, is_known = self._conventions.own_template, self._conventions.calls != "plain"
+        if not own or calls_of(params) or is_constrained(params) or (self._schemas and is_known):
             return None
         return own if self._schemas else templates.without_calls(own)
 
     def _reading(self, params: SamplingParams, output: RequestOutput) -> Reading:
-        tokenizer, prompt = self._conventions.tokenizer, output.prompt or ""
+        conventions, prompt = self._conventions, output.prompt or ""
+        held, exact = calls_of(params) is not None, is_constrained(params)
         options: dict[str, Any] = {"prefix": prompt}
-        if own := self._own_template(params):
-            template: templates.Template | None = own
+        format, closers = None, {}
+        if template := self._own_template(params):
+            closers = conventions.markers_in(templates.spelled_in(template))
             if self._schemas:
                 options["tools"] = [{"name": n, "parameters": s} for n, s in self._schemas.items()]
         else:
-            entry, thinking = (
-                self._entry(params, output.prompt_token_ids),
-                self._conventions.thinking,
-            )
-            held = calls_of(params) is not None
-            template = self._template(entry is not None, held or not is_constrained(params), held)
+            entry, thinking = self._entry(params, output.prompt_token_ids), conventions.thinking
+            format = self._format if self._schemas and (held or not exact) else None
+            template = self._template(entry is not None, format is not None)
             options["prefix"] = thinking.start if thinking and entry is Entry.OPEN else ""
-        start = functools.partial(tokenizer.get_response_parser, **options)
-        untyped, closer = (
-            (False, "") if own else (self._format.notation == "xml", self._format.closer)
-        )
-        trigger = self._format.trigger if self._schemas else ""
-        return Reading(start, template, self._schemas, untyped, closer, trigger, prompt)
+        start = functools.partial(conventions.tokenizer.get_response_parser, **options)
+        return Reading(start, template, self._schemas, format, held, exact, closers, prompt)
 
     def _entry(self, params: SamplingParams, prompt: list[int]) -> Entry | None:
         """Says how a reply comes to think. None means that it cannot."""
@@ -134,12 +132,12 @@ class Replies:
             return None
         return builder.reasoning.entry(format, prompt, chat=True)
 
-    def _make_template(self, thinks: bool, calls: bool, held: bool) -> templates.Template | None:
+    def _make_template(self, thinks: bool, calls: bool) -> templates.Template | None:
         thinking = self._conventions.thinking if thinks else None
         format = self._format if calls and self._schemas else None
         if not (thinking or format or self._between):
             return None
-        return templates.response_template(thinking, format, self._between, held=held)
+        return templates.response_template(thinking, format, self._between)
 
 
 def _as_read(params: ReplyParams) -> ReplyParams:

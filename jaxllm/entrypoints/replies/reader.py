@@ -1,16 +1,15 @@
 """Divides a reply into its reasoning, its content and its tool calls, whole or as it is made."""
 
-import contextlib
 import hashlib
-import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jaxllm.entrypoints.replies.arguments import are_valid, typed
+from jaxllm.entrypoints.replies.calls import Call, Calls, read_calls
 from jaxllm.entrypoints.replies.templates import Template, without_calls
+from jaxllm.errors import shown
 from jaxllm.outputs import CompletionOutput
-
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+from jaxllm.structured.reply_formats import CallFormat
 
 
 class Reply(NamedTuple):
@@ -28,9 +27,10 @@ class Reading(NamedTuple):
     parser: Callable[[Template], Any]  # It starts transformers' parser at the end of the prompt.
     template: Template | None  # None if all the text is content.
     schemas: Mapping[str, Any]  # Each tool's, by its name.
-    untyped: bool  # Whether the format writes every argument as a string.
-    closer: str  # Whole calls end with this.
-    trigger: str  # The pattern with which calls begin, if there are tools.
+    format: CallFormat | None  # None if there are no tools, or if the template reads the calls.
+    held: bool  # Whether calls must suit their schemas.
+    exact: bool  # Whether the answer is constrained, so that its white space may matter.
+    closers: Mapping[int, str]  # The stop tokens that a checkpoint's own template looks for.
     prompt: str
 
 
@@ -48,35 +48,36 @@ class ReplyReader:
         self._sent = dict.fromkeys(self._parts, 0)
         self._thinks = any(map(_is_thought, getattr(self._parser, "initial_events", ())))
         self._calls: list[Any] | None = None  # A list from the moment when a call begins.
-        self._error: str | None = None
+        self._problem: str | None = None
 
     def read(self, sample: CompletionOutput) -> Reply:
         """Takes a whole sample, or its next delta."""
         if not self._parser:
-            return Reply("", sample.text, [])
-        self._text += (text := self._with_markers(sample))
-        last, calls = sample.finished(), []
+            return Reply("", sample.text, [], sample.parse_error)
+        last, text = sample.finished(), self._with_markers(sample)
+        has_ended = sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str)
+        closers = self._reading.closers
+        closer = closers.get(sample.token_ids[-1], "") if has_ended and closers else ""
+        self._text += (text := text if text.endswith(closer) else text + closer)
         try:
-            if not self._error:
+            if not self._problem:
                 self._take(self._parser.feed(text))
-                self._take(self._parser.finalize()[1] if last else [])
-                calls = self._checked_calls(sample) if last else []
+                self._take(self._parser.finalize()[1] if last else [], is_cut=not has_ended)
         except (ValueError, KeyError, RecursionError) as error:
-            cause = str(error).rpartition("\nError: ")[2]
-            self._error = f"A tool call could not be parsed: {cause:.300}"
-        if last and self._error:
-            self._read_calls_as_text()
-            if sample.finish_reason != "stop":
-                self._error += " The reply was cut off, so raise max_tokens."
-        elif last and not calls and self._has_only_thought_of_calling():
-            self._error = "The reply has no answer, and a tool call stands inside its reasoning."
-        return self._unsent(calls, last)
-
-    def _has_only_thought_of_calling(self) -> bool:
-        trigger, parts = self._reading.trigger, self._parts
-        return bool(
-            trigger and not parts["content"].strip() and re.search(trigger, parts["reasoning"])
-        )
+            self._problem = str(error).rpartition("\nError: ")[2]
+        if not last:
+            return self._unsent([], None, last=False)
+        calls = self._last_calls(has_ended)
+        self._parts["content"] = self._parts["content"].removesuffix(closer)
+        failure = None
+        if self._problem:
+            failure = f"A tool call could not be parsed: {self._problem:.300}"
+            if sample.finish_reason == "length":
+                failure += " The reply was cut off, so raise max_tokens."
+        elif not calls and self._call_in_reasoning() is not None:
+            failure = "The reply has no answer, and a tool call stands inside its reasoning."
+        found = [self._with_id(call, sample.index, n) for n, call in enumerate(calls)]
+        return self._unsent(found, failure or sample.parse_error, last=True)
 
     def _with_markers(self, sample: CompletionOutput) -> str:
         """Returns the sample's text, with the special tokens that it skipped put back."""
@@ -89,102 +90,110 @@ class ReplyReader:
         self._length += len(sample.text)
         return "".join(pieces) + sample.text[done:]
 
-    def _take(self, events: list[dict[str, Any]]) -> None:
+    def _take(self, events: list[dict[str, Any]], *, is_cut: bool = False) -> None:
         for event in events:
             self._thinks |= _is_thought(event)
             if event["field"] == "tool_calls":
                 self._calls = self._calls or []
                 value = event.get("value", [])
+                if value and is_cut and not self._reading.format:
+                    raise ValueError("it is incomplete.")  # The template would take a part of it.
                 self._calls += value if isinstance(value, list) else [value]
             elif event["type"] == "region_chunk":
                 self._parts["reasoning" if _is_thought(event) else "content"] += event["text"]
 
-    def _read_calls_as_text(self) -> None:
-        """Reads the reply again, with all that is not reasoning as content."""
+    def _last_calls(self, has_ended: bool) -> list[Call]:
+        """Returns a finished reply's whole calls, and adds what else stood there to the content."""
+        if (format := self._reading.format) is None:
+            return self._calls_by_template()
+        if self._calls is None:
+            return self._calls_that_end_the_reasoning(format) if has_ended else []
+        text = "".join(part["opening"] + part["rest"] for part in self._calls)
+        calls, rest, self._problem = read_calls(text, format, self._checked)
+        self._parts["content"] += rest if calls and self._problem is None else rest.lstrip("\n")
+        return calls
+
+    def _call_in_reasoning(self, *, partial: bool = False) -> int | None:
+        """Returns where a call begins in the reasoning of a reply that has nothing else."""
+        format, reasoning = self._reading.format, self._parts["reasoning"].lstrip()
+        if not format or format.is_bare or self._parts["content"].strip():
+            return None
+        found = format.opening().search(reasoning, self._sent["reasoning"], partial=partial)
+        return found.start() if found else None
+
+    def _calls_that_end_the_reasoning(self, format: CallFormat) -> list[Call]:
+        """Returns the calls of a model that made them without closing its thinking first."""
+        reasoning = self._parts["reasoning"].lstrip()
+        if (first := self._call_in_reasoning()) is not None:
+            for opening in format.opening().finditer(reasoning, first):
+                found = read_calls(reasoning[opening.start() :], format, self._checked)
+                if self._are_usable(found):
+                    self._parts["reasoning"] = reasoning[: opening.start()]
+                    return found.calls
+        return []
+
+    def _are_usable(self, found: Calls) -> bool:
+        """Judges calls that stood in the thinking, where no constraint has held them."""
+        schemas, held = self._reading.schemas, self._reading.held
+        suit = not held or all(are_valid(its, schemas[name]) for name, its in found.calls)
+        return suit and not (found.problem or found.rest.strip())
+
+    def _calls_by_template(self) -> list[Call]:
+        """Checks the calls that a checkpoint's own template read. If any is bad, all are text."""
+        try:
+            if self._calls == [] and not self._problem:
+                raise ValueError("it is incomplete.")
+            if not self._problem:
+                functions = (c.get("function", c) for c in self._calls or ())
+                return [
+                    self._checked(f.get("name"), f.get("arguments", f.get("parameters", {})))
+                    for f in functions
+                ]
+        except (ValueError, AttributeError) as error:
+            self._problem = str(error)
         assert self._reading.template
-        self._parts, self._calls = dict.fromkeys(self._parts, ""), None
+        self._parts = dict.fromkeys(self._parts, "")
         try:
             parser = self._reading.parser(without_calls(self._reading.template))
             self._take(parser.feed(self._text) + parser.finalize()[1])
-        except (ValueError, KeyError):  # A checkpoint's own template may ask for more.
+        except (ValueError, KeyError):  # The template may require a call.
+            self._parts["content"] = ""
+        if not self._parts["content"].strip():  # It may also drop what it cannot place.
             self._parts["content"] = self._text
-        if not self._parts[
-            "content"
-        ].strip():  # Such a template may also drop what it cannot place.
-            self._parts["content"] = self._text
+        return []
 
-    def _unsent(self, calls: list[dict[str, Any]], last: bool) -> Reply:
-        content = self._parts["content"].lstrip("\n") if self._thinks else self._parts["content"]
-        if not last and (self._calls is not None or self._error):
-            content = ""  # What follows a call waits, as the call may yet turn out to be text.
-        elif calls or not last:
+    def _checked(self, name: Any, arguments: Any) -> Call:
+        schemas, format = self._reading.schemas, self._reading.format
+        if not (isinstance(name, str) and name in schemas):
+            raise ValueError(f"it names {shown(name)}, and the tools are {[*schemas]}.")
+        if not isinstance(arguments, dict):
+            raise ValueError(f"the arguments of {name!r} are not an object.")
+        if format and format.notation == "xml":
+            arguments = {key: typed(key, text, schemas[name]) for key, text in arguments.items()}
+        return Call(name, arguments)
+
+    def _with_id(self, call: Call, sample: int, number: int) -> dict[str, Any]:
+        # Mistral's templates want ids of nine characters. The same reply gets the same ids.
+        source = repr((self._reading.prompt, sample, number, self._text)).encode()
+        identifier = hashlib.blake2b(source).hexdigest()[:9]
+        return {"id": identifier, "type": "function", "function": call._asdict()}
+
+    def _unsent(self, calls: list[dict[str, Any]], error: str | None, *, last: bool) -> Reply:
+        reasoning, content = self._parts["reasoning"].lstrip(), self._parts["content"]
+        if self._thinks and not self._reading.exact:
+            content = content.lstrip()
+        if not last:
+            reasoning = reasoning[: self._call_in_reasoning(partial=True)]
+            if self._calls is not None or self._problem:
+                content = ""  # What follows a call waits, as the call may yet turn out to be text.
+        if not last or (calls and not error):
             content = content.rstrip()
         new = []
-        for name, whole in ("reasoning", self._parts["reasoning"].strip()), ("content", content):
+        for name, whole in ("reasoning", reasoning.rstrip()), ("content", content):
             new.append(whole[self._sent[name] :])
             self._sent[name] += len(new[-1])
-        return Reply(new[0], new[1], calls, self._error if last else None)
-
-    def _checked_calls(self, sample: CompletionOutput) -> list[dict[str, Any]]:
-        reading, calls = self._reading, []
-        if self._calls is None:
-            return []
-        if not (self._calls and self._text.rstrip().endswith(self._closer(sample))):
-            raise ValueError("it is incomplete.")
-        for number, call in enumerate(self._calls):
-            function = call.get("function", call) if isinstance(call, dict) else call
-            name = function.get("name") if isinstance(function, dict) else None
-            if not (isinstance(name, str) and name in reading.schemas):
-                raise ValueError(f"it names {name!r}, and the tools are {[*reading.schemas]}.")
-            if not isinstance(
-                arguments := function.get("arguments", function.get("parameters", {})), dict
-            ):
-                raise ValueError(f"the arguments of {name!r} are not an object.")
-            if reading.untyped:
-                arguments = {k: _typed(k, v, reading.schemas[name]) for k, v in arguments.items()}
-            # Mistral's templates want ids of nine characters. The same reply gets the same ids.
-            source = repr((reading.prompt, sample.index, number, self._text)).encode()
-            identifier = hashlib.blake2b(source).hexdigest()[:9]
-            function = {"name": name, "arguments": arguments}
-            calls.append({"id": identifier, "type": "function", "function": function})
-        return calls
-
-    def _closer(self, sample: CompletionOutput) -> str:
-        """Returns what the text must end with. A model that stops by itself may say more."""
-        ended = sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str)
-        return "" if ended or sample.stop_reason == self._reading.closer else self._reading.closer
+        return Reply(new[0], new[1], calls, error)
 
 
 def _is_thought(event: Mapping[str, Any]) -> bool:
     return event["field"] in ("reasoning_content", "reasoning", "thinking")
-
-
-def _typed(key: str, text: str, schema: Any) -> Any:
-    """Reads an argument as JSON if the tool's schema allows that value, and else as a string."""
-    import jsonschema
-    import referencing
-
-    # A schema that nothing has checked may make the validator raise anything.
-    with contextlib.suppress(Exception):
-        if not isinstance(value := json.loads(_PYTHON_WORDS.get(text, text)), str):
-            json.dumps(value, allow_nan=False)
-            kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-            errors = kind(schema, registry=referencing.Registry()).iter_errors({key: value})
-            if not any(map(_is_about_a_value, errors)):
-                return value
-    return text
-
-
-def _is_about_a_value(error: Any) -> bool:
-    """Tells a fault in an argument from one in the object around it, such as a missing key."""
-    return bool(error.absolute_path) or (
-        bool(error.context) and all(map(_is_about_a_value, _worst_of_each_branch(error)))
-    )
-
-
-def _worst_of_each_branch(error: Any) -> list[Any]:
-    branches: dict[Any, Any] = {}
-    for each in error.context:
-        if each.schema_path[0] not in branches or _is_about_a_value(each):
-            branches[each.schema_path[0]] = each
-    return list(branches.values())

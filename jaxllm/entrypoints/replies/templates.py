@@ -4,17 +4,17 @@ import json
 import re
 from typing import Any
 
-from jaxllm.structured.reply_formats import BETWEEN_PARTS, NAME_PATTERN, CallFormat, ThinkingFormat
+from jaxllm.structured.reply_formats import CallFormat, ThinkingFormat
 
 Template = dict[str, Any]
 
 
 def response_template(
-    thinking: ThinkingFormat | None, calls: CallFormat | None, between: str, *, held: bool
+    thinking: ThinkingFormat | None, calls: CallFormat | None, between: str
 ) -> Template:
     """Returns the template for replies that may think and call tools in these formats.
 
-    `between` is a pattern for markers to drop. `held` says that a constraint writes the calls.
+    `between` is a pattern for markers to drop. All the text from the first call on is one value.
     """
     fields: dict[str, Any] = {"content": {"close_pattern": between} if between else {}}
     start = r"\A"
@@ -27,22 +27,12 @@ def response_template(
         fields["reasoning_content"] = {"open_pattern": opening, "close": thinking.end}
         start = rf"(?:\A|(?<={end}))"
     if calls:
-        words = {
-            "NAME": f"(?P<name>{NAME_PATTERN})",
-            "START": start,
-            "LINE": "\n" if held else r"\n?",
+        fields["tool_calls"] = {
+            "open_pattern": f"{start * calls.is_bare}(?P<opening>{calls.opening().pattern})",
+            "content_args": {"strip": False},
+            "transform": {"opening": "{opening}", "rest": "{content}"},
         }
-        spelled = json.dumps(calls.field)
-        for word, pattern in words.items():
-            spelled = spelled.replace(word, json.dumps(pattern)[1:-1])
-        fields["tool_calls"] = json.loads(spelled)
     return {"start_anchor_pattern": r"\A", "fields": fields}
-
-
-def markers_between(thinking: ThinkingFormat | None, calls: CallFormat | None) -> str:
-    """Returns the pattern for what these formats write between the parts of a reply."""
-    spelled = (thinking.start if thinking else "") + (calls.answer + calls.end if calls else "")
-    return "|".join(pattern for sign, pattern in BETWEEN_PARTS.items() if sign in spelled)
 
 
 def without_calls(template: Template) -> Template:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
+from jaxllm.structured.spelling import FixedText
 from jaxllm.structured.terms import Term
 
 
@@ -21,6 +22,10 @@ class Matcher(Protocol):
 
     def take_back(self, count: int) -> bool:
         """Forgets the last `count` tokens, or returns False if it cannot."""
+
+    def fixed_text(self) -> bytes:
+        """Returns the bytes that must come next, if the backend can tell."""
+        return b""
 
 
 Start = Callable[[], Matcher]
@@ -48,6 +53,11 @@ class Reader:
         mask = matcher.allowed(tokens[same:])
         self._last = matcher, tokens
         return mask
+
+    def fixed_texts(self) -> tuple[FixedText, ...]:
+        """Returns the text that must follow the tokens of the last `allowed`, if there is one."""
+        text = self._last[0].fixed_text() if self._last else b""
+        return (FixedText(text, bytes(range(256))),) if text else ()
 
 
 class Backend(abc.ABC):

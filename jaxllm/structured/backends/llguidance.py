@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxllm.structured import masks, recursion, terms
 from jaxllm.structured.backends import notation
-from jaxllm.structured.backends.base import Backend, DeadEnd, Start
+from jaxllm.structured.backends.base import Backend, DeadEnd, Matcher, Start
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
 from jaxllm.structured.terms import Chars, Lexeme, Meet, Repeat, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
-# Forcing would allow only one spelling of fixed text, which allowed_token_ids may forbid.
+# The `Guide` picks the spelling of fixed text, since a request may forbid the usual one.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _SPECIAL = b"\xff"
 _STACK_A_RULE = 2**14  # Bytes of stack to reserve for each rule. About 3,000 are used.
@@ -49,7 +49,7 @@ class _Tokens:
         return []
 
 
-class _Matcher:
+class _Matcher(Matcher):
     """Adapts llguidance's matcher to the `Matcher` protocol."""
 
     def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
@@ -66,6 +66,10 @@ class _Matcher:
     def take_back(self, count: int) -> bool:
         self._matcher.rollback(count)
         return not self._matcher.is_error()
+
+    def fixed_text(self) -> bytes:
+        # Asking changes a matcher's later masks. A special token has no other spelling.
+        return self._matcher.deep_copy().compute_ff_bytes().partition(_SPECIAL)[0]
 
 
 class Llguidance(Backend):
@@ -86,6 +90,8 @@ class Llguidance(Backend):
             return matcher
 
         first = _with_stack_for(grammar.count("\n"), build)
+        if first.get_error().startswith("panic"):  # Its table of symbols has overflowed.
+            raise Refusal("It makes a grammar of over 65,000 symbols for llguidance. Simplify it.")
         if first.is_error():
             raise Refusal(f"llguidance says: {first.get_error().strip():.500}")
         return lambda: _Matcher(first.deep_copy(), self._size)

@@ -7,7 +7,7 @@ import outlines_core
 
 from jaxllm.structured import masks
 from jaxllm.structured.backends import notation
-from jaxllm.structured.backends.base import Backend, DeadEnd, Start
+from jaxllm.structured.backends.base import Backend, DeadEnd, Matcher, Start
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
@@ -17,7 +17,7 @@ from jaxllm.structured.vocabulary import Vocabulary
 _MAX_CHARACTERS = 200_000
 
 
-class _Matcher:
+class _Matcher(Matcher):
     """Adapts outlines-core's guide to the `Matcher` protocol."""
 
     def __init__(self, index: outlines_core.Index, lead: int, size: int) -> None:

@@ -5,7 +5,7 @@ import xgrammar
 
 from jaxllm.structured import masks
 from jaxllm.structured.backends import notation
-from jaxllm.structured.backends.base import Backend, DeadEnd, Start
+from jaxllm.structured.backends.base import Backend, DeadEnd, Matcher, Start
 from jaxllm.structured.language import Language
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
@@ -13,7 +13,7 @@ from jaxllm.structured.terms import Chars, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
 
-class _Matcher:
+class _Matcher(Matcher):
     """Adapts xgrammar's matcher to the `Matcher` protocol."""
 
     def __init__(self, grammar: xgrammar.CompiledGrammar, size: int) -> None:

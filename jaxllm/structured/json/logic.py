@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxllm.structured.json.schema import NUMBERS, TYPES, Node, identity, refusal, type_of
+from jaxllm.errors import shown
 from jaxllm.structured.refusal import Refusal
 
 MAX_STEPS = 100_000
@@ -62,7 +63,7 @@ class Logic:
 
     def narrow(self, keyword: str, path: str, how: str) -> None:
         """Records, for a warning, that a keyword is enforced more strictly than written."""
-        self.narrowed[f"{keyword} at {path}: {how}"] = None
+        self.narrowed[f"{keyword} at {shown(path)}: {how}"] = None
 
     def spend(self, steps: int = 1) -> None:
         """Counts steps of work, and refuses the schema once they pass `MAX_STEPS`."""

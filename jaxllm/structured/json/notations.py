@@ -8,11 +8,13 @@ from jaxllm.structured import regex, terms
 from jaxllm.structured.json.schema import TYPES, Node
 from jaxllm.structured.json.values import Style, Writer
 from jaxllm.structured.language import Language
-from jaxllm.structured.reply_formats import GEMMA_QUOTE
+from jaxllm.structured.reply_formats import GEMMA_KEY, GEMMA_QUOTE
 from jaxllm.structured.terms import BLANK, Term, alt, lexeme, seq, text
 
-_WORD = "[A-Za-z0-9_]+"
-_CLOSE = "\n</parameter>"
+_WORD = "[A-Za-z0-9_-]+"
+_CLOSE = "</parameter>"
+_XML_RESERVED = _CLOSE, "\n<parameter=", "\n</function>"
+_LINE = text("\n")
 
 
 class GemmaWriter(Writer):
@@ -29,7 +31,7 @@ class GemmaWriter(Writer):
         return lexeme(seq(text(GEMMA_QUOTE), self._unreserved(contents), text(GEMMA_QUOTE)))
 
     def _key(self, name: str) -> Term:
-        return lexeme(text(name) if re.fullmatch(_WORD, name) else self._scalar(name))
+        return lexeme(text(name) if re.fullmatch(GEMMA_KEY, name) else self._scalar(name))
 
     def _any_key(self, keys: Term) -> Term:
         return lexeme(terms.meet((regex.full_match(_WORD), keys)))
@@ -42,8 +44,8 @@ class XmlWriter(Writer):
     """Writes Qwen's `<parameter=key>` tags. Each holds a string as it is, or other JSON."""
 
     def __init__(self, style: Style, language: Language) -> None:
-        super().__init__(style._replace(reserved=(_CLOSE, "\n</tool_call>")), language)
-        self._json = Writer(style, language)
+        super().__init__(style._replace(reserved=_XML_RESERVED), language)
+        self._json = Writer(style._replace(reserved=(_CLOSE,)), language)
         self._json.logic, self._comma = self.logic, BLANK
 
     def root(self, node: Node) -> Term:
@@ -70,13 +72,17 @@ class XmlWriter(Writer):
     def _member(self, key: Term, nodes: Iterable[Node | None]) -> Term:
         given = [node for node in nodes if node]
         raw = self._strings(given)
-        options = [lexeme(seq(self._unreserved(raw), text(_CLOSE)))]
-        if terms.ANYTHING not in (raw.options if isinstance(raw, terms.Alt) else [raw]):
+        if terms.ANYTHING in (raw.options if isinstance(raw, terms.Alt) else [raw]):
+            body = terms.ANYTHING
+        else:  # Models may leave out the line break before the tag, and a parser drops one.
+            body = alt(seq(raw, _LINE), terms.meet((raw,), (seq(terms.ANYTHING, _LINE),)))
+        options = [lexeme(seq(self._unreserved(body), text(_CLOSE)))]
+        if body is not terms.ANYTHING:
             # Qwen's template prints booleans and nulls as Python does, so both spellings count.
             listed = (value for case in self.logic.cases(given) for value in self._listed(case))
             words = (text(str(v)) for v in list(listed) if v is None or isinstance(v, bool))
             other = self.value([*given, Node("#", {"type": TYPES - {"string"}})])
-            options.append(seq(alt(other, lexeme(alt(*words))), lexeme(text(_CLOSE))))
+            options.append(seq(alt(other, lexeme(alt(*words))), lexeme(seq(terms.optional(_LINE), text(_CLOSE)))))
         return seq(key, alt(*options))
 
 

@@ -9,6 +9,7 @@ import jsonschema
 import referencing.exceptions
 import referencing.jsonschema
 
+from jaxllm.errors import shown
 from jaxllm.structured import dialects
 from jaxllm.structured.refusal import Refusal
 
@@ -56,7 +57,7 @@ class Node:
 
 
 def refusal(keyword: str, path: str, problem: str) -> Refusal:
-    return Refusal(f"The keyword {keyword!r} at {path} {problem}")
+    return Refusal(f"The keyword {keyword!r} at {path:.500} {problem}")
 
 
 def type_of(value: Any) -> str:
@@ -223,9 +224,9 @@ def _warn_unless_portable(patterns: Iterable[str], path: str) -> None:
     for pattern in patterns:
         if (portable := dialects.as_javascript(pattern)) != pattern:
             logger.warning(
-                "The pattern %r at %s is read as Python reads it, and JavaScript's validators "
-                "will reject the outputs. Both read %r.",
-                *(pattern, path, portable),
+                "The pattern %s at %s is read as Python reads it, and JavaScript's validators "
+                "will reject the outputs. Both read %s.",
+                *map(shown, (pattern, path, portable)),
             )
 
 

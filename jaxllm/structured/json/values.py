@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 _OVERLAPPING_PATTERNS = 4  # With more patterns than this, a key may match only one.
 _UNIQUE_IN_ANY_ORDER = 8  # With more values than this, unique items come in the schema's order.
 _UNIQUE_VALUES = 256
-_ARGUMENTS_IN_ANY_ORDER = 6
 _STEPS_FOR_NUMBERS = 10
 _MAX_CONTAINS = 1000
 
@@ -57,7 +56,7 @@ def translate(
                     keyword, path, f"{problem} Use anyOf, or tell the cases apart by const."
                 )
     if writer.logic.narrowed:
-        logger.warning("The schema was narrowed. %s.", "; ".join(writer.logic.narrowed))
+        logger.warning("The schema was narrowed. %.2000s.", "; ".join(writer.logic.narrowed))
     return start
 
 
@@ -248,9 +247,8 @@ class Writer:
             self.logic.narrow(
                 "minProperties", case.path_of("minProperties"), "at most one unlisted key counts"
             )
-        few = 1 < len(members) <= _ARGUMENTS_IN_ANY_ORDER
-        if self._style.arguments and few and (extra, low, high) == (NOTHING, 0, None):
-            filled = self._in_any_order(members)
+        if self._style.arguments and members and low <= 1 and high is None:
+            filled = terms.unordered(members, extra, self._comma)
         else:
             filled = self._in_order(members, extra, low, high)
         return self._bracketed("{}", filled, not required and low == 0)
@@ -293,19 +291,6 @@ class Writer:
                 key = self._any_key(terms.meet((*wanted, keys), (listed, *unwanted)))
                 options.append(self._member(key, _schemas_of(case, None, matched)))
         return alt(*options)
-
-    def _in_any_order(self, members: list[tuple[Term, bool]]) -> Term:
-        """Returns the term for one or more of the (member, required) pairs, in any order."""
-        needed = sum(required << n for n, (_, required) in enumerate(members))
-        rests: dict[
-            int, Term
-        ] = {}  # What may follow each set of members, which has a bit for each.
-        for used in reversed(range(2 ** len(members))):
-            unused = ((m, 1 << n) for n, (m, _) in enumerate(members) if not used >> n & 1)
-            more = alt(*(seq(member, rests[used | bit]) for member, bit in unused))
-            ending = BLANK if used & needed == needed else NOTHING
-            rests[used] = Rule(alt(ending, seq(self._comma, more)) if used else more)
-        return rests[0]
 
     def _in_order(
         self, members: list[tuple[Term, bool]], extra: Term, low: int, high: int | None
