@@ -107,6 +107,8 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
+	# The tests read only the published chat templates that TRL ships.
+	$(@D)/bin/$(INSTALL) --no-deps trl==1.20.0
 	touch $@
 
 .venv-newest/installed: JAX := $(NEWEST_JAX)

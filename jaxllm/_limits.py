@@ -9,6 +9,8 @@ STEERING_ROWS = 256  # The distinct vectors of one request, with their scales an
 STEERING_A_LAYER = 16
 SERVER_BODY_BYTES = 2**24  # This and the next are defaults.
 SERVER_PENDING = 4096
+SERVER_BYTES_A_VALUE = 32  # A body may have one JSON value for so many bytes of its limit.
+SERVER_PROMPT_SCORES = 2**20  # In one reply.
 BATCH_LINE_CHARACTERS = 2**25
 BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 

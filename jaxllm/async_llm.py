@@ -13,9 +13,9 @@ from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine, raw_request
 from jaxllm.engine.pump import Prepare, Pump
 from jaxllm.entrypoints import chat
+from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.messages import conversations_of
-from jaxllm.entrypoints.replies.conventions import Conventions
-from jaxllm.errors import invalid
+from jaxllm.errors import invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.llm import LLM
 from jaxllm.lora.request import LoRARequest
@@ -44,15 +44,27 @@ class AsyncLLM:
             )
         self._engine = engine.llm_engine if isinstance(engine, LLM) else engine
         self._pump = Pump(self._engine._core)
-        self._chat: tuple[chat.Renderer, Conventions] | None = None
+        self._chat: ChatProcessor | None = None
         weakref.finalize(self, self._pump.stop)  # Python must not exit in the middle of a step.
 
     @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        start_engine_loop: bool = True,
+        usage_context: Any = None,
+        stat_loggers: Any = None,
+    ) -> Self:
+        """Loads a model. The engine steps whenever it has work, and reports no usage to anyone."""
+        if stat_loggers:
+            raise unsupported("stat_loggers", stat_loggers, "Use get_metrics().")
         return cls(engine_args)
 
-    def shutdown(self) -> None:
-        """Fails the unfinished requests, and frees the engine if it is not shared."""
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Fails the unfinished requests, and frees the engine if it is not shared.
+
+        It waits only for the step that is running, so `timeout` has no effect.
+        """
         self._pump.stop()
         if self._owns:
             self._engine.close()
@@ -60,6 +72,21 @@ class AsyncLLM:
     @property
     def model_config(self) -> ModelConfig:
         return self._engine.model_config
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._engine._core.tokenizer
+
+    @property
+    def is_running(self) -> bool:
+        return not (self._pump.stopped or self._engine._core.closed)
+
+    @property
+    def errored(self) -> bool:
+        """Says whether the engine can take no more requests. A failed step does not end it."""
+        return not self.is_running
+
+    is_stopped = errored
 
     def get_tokenizer(self) -> Any:
         return self._engine.get_tokenizer()
@@ -75,11 +102,14 @@ class AsyncLLM:
         tokenization_kwargs: dict[str, Any] | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields a request's outputs. Cancelling the task, or closing the generator, aborts it.
 
         A reader that falls behind gets the latest cumulative output, or its deltas joined.
         """
+        if data_parallel_rank:
+            raise unsupported("data_parallel_rank", data_parallel_rank, "There is one engine.")
         if isinstance(sampling_params, PoolingParams):
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         options = lora_request, priority, None, prompt_text, trace_headers
@@ -116,36 +146,26 @@ class AsyncLLM:
         priority: int = 0,
     ) -> RequestOutput:
         """Returns the finished and parsed reply to one conversation, as `LLM.chat` would."""
-        core, name, params = (
-            self._engine._core,
-            f"chat-{uuid.uuid4().hex}",
-            copy.copy(sampling_params),
-        )
+        name, params = f"chat-{uuid.uuid4().hex}", copy.copy(sampling_params)
         if not isinstance(params, SamplingParams):
             raise TypeError(f"chat() takes SamplingParams, not {type(params)}.")
         if len(conversations := conversations_of(messages)) != 1:
             raise invalid("messages", messages, "be one conversation")
         params.output_kind = RequestOutputKind.FINAL_ONLY
-        options = {"add_generation_prompt": True, "continue_final_message": False, "tools": tools}
-        options |= chat_template_kwargs or {}
+        options = {"tools": tools, **(chat_template_kwargs or {})}
 
         def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
-            core.input_processor.require_head()
-            template = core.args.chat_template
-            renderer, conventions = self._chat = self._chat or (
-                chat.Renderer(self.get_tokenizer(), template),
-                Conventions(core, template),
+            self._chat = self._chat or ChatProcessor(self._engine)
+            [prompt], own, tokenization, _ = self._chat.prepare(
+                conversations, params, options, tool_choice, parallel_tool_calls
             )
-            [prompt] = renderer.render(conversations, options)
-            replies = conventions.replies(options["tools"], tool_choice, parallel_tool_calls)
-            raw = RawRequest(name, prompt, replies.params(params), lora_request, priority)
-            return [raw], chat.tokenization(None)
+            return [RawRequest(name, prompt, own, lora_request, priority)], tokenization
 
         async with contextlib.aclosing(self._outputs(prepare, name)) as outputs:
             return await anext(outputs)  # type: ignore[no-any-return]
 
     async def _outputs(self, prepare: Prepare, request_id: str) -> AsyncGenerator[Any, None]:
-        async with self._pump.requests(prepare) as mailbox:
+        async with self._pump.requests(prepare, request_id) as mailbox:
             if self._logs:
                 logger.info("Added request %r.", request_id)
             finished = False
@@ -157,6 +177,7 @@ class AsyncLLM:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests. Each gives a last output, with the `finish_reason` "abort"."""
         names = [request_id] if isinstance(request_id, str) else list(request_id)
+        await self._pump.prepared(names)
         await self._pump.call(lambda: self._engine._core.abort(names, report=True))
 
     async def pause_generation(
@@ -183,6 +204,7 @@ class AsyncLLM:
     async def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Pauses the engine, and from level 1 frees its device memory. See `LLM.sleep`."""
         async with self._pump.drained() if mode == "wait" else contextlib.nullcontext():
+            await self._pump.prepared()
             await self._pump.call(self._engine.sleep, level, mode)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> bool:

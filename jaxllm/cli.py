@@ -1,6 +1,7 @@
 """Implements the `jaxllm` command, with its subcommands `generate`, `batch`, `serve` and `plan`."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -9,8 +10,8 @@ from typing import Any
 
 import jaxllm
 from jaxllm import EngineArgs, _limits
+from jaxllm.engine import flags
 from jaxllm.entrypoints.asks import sampling_params
-from jaxllm.lora.request import LoRARequest
 
 _SAMPLING = {
     "max_tokens": (int, "the most tokens of an output"),
@@ -19,6 +20,13 @@ _SAMPLING = {
     "top_k": (int, "sample from so many of the likeliest tokens"),
     "min_p": (float, "drop tokens below this share of the likeliest one's probability"),
 }
+# These flags of `vllm serve` concern its own logs and processes, and change no reply.
+_IDLE_SERVER_SWITCHES = (
+    *("--enable-log-requests", "--disable-log-requests", "--enable-log-outputs"),
+    *("--disable-uvicorn-access-log", "--disable-fastapi-docs", "--log-error-stack"),
+    "--disable-frontend-multiprocessing",
+)
+_IDLE_SERVER_FLAGS = "--uvicorn-log-level", "--max-log-len", "--api-server-count"
 _BATCH_EXAMPLE = """\
 Each line of IN is a request, and may set any field of SamplingParams:
 
@@ -45,7 +53,12 @@ def _parser() -> argparse.ArgumentParser:
             conflict_handler="resolve",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        added.add_argument("name", metavar="MODEL", help="a Hugging Face name or a folder")
+        added.add_argument(
+            "name",
+            metavar="MODEL",
+            nargs="?" if name == "serve" else None,
+            help="a Hugging Face name or a folder",
+        )
         added.add_argument("--quiet", action="store_true", help="print no progress on stderr")
         added.set_defaults(run=run)
         return added
@@ -62,6 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("output", metavar="OUT", type=Path, help="gets a JSON line for each result")
     batch.add_argument(
         "--retry-failed", action="store_true", help="run failed lines again, mended or not"
+    )
+    batch.add_argument(
+        "--accept-shorter-context", action="store_true", help="resume where less context fits"
     )
     serve = command("serve", _serve, "answer requests in OpenAI's protocol over HTTP")
     for each in batch, serve:
@@ -81,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_sampling(batch, {})
     for each in generate, batch, serve, plan:
         EngineArgs.add_cli_args(each)
+    for each in batch, serve:
+        each.add_argument("--served-model-name", nargs="+", help="what requests call the model")
     _add_server(serve)
     return parser
 
@@ -96,7 +114,12 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
         meaning += f" (default: {default})"
         group.add_argument(flag, type=type(default), default=default, help=meaning)
     group.add_argument("--api-key", nargs="+", help="what clients must send; else $VLLM_API_KEY")
-    group.add_argument("--served-model-name", nargs="+", help="what clients call the model")
+    meaning = "without a key, the other names that a request's Host or Origin may have"
+    group.add_argument("--allowed-hosts", nargs="+", default=[], metavar="NAME", help=meaning)
+    for flag in _IDLE_SERVER_SWITCHES:
+        group.add_argument(flag, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+    for flag in _IDLE_SERVER_FLAGS:
+        group.add_argument(flag, help=argparse.SUPPRESS)
 
 
 def _add_sampling(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
@@ -157,22 +180,24 @@ def _batch(args: argparse.Namespace, settings: EngineArgs) -> None:
         use_tqdm=not args.quiet,
         retry_failed=args.retry_failed,
         lora_modules=args.lora_modules,
+        accept_shorter_context=args.accept_shorter_context,
     )
     advice = ". Once they are mended, --retry-failed runs them again" if results.errors else ""
-    if results.errors or not args.quiet:
+    if closed := len(results.force_closed):
+        advice += f". {closed} ran out of tokens and were closed by force: raise --max-tokens"
+    if advice or not args.quiet:
         summary = f"{args.output}: {results.count} results, {results.errors} errors{advice}"
         print(summary, file=sys.stderr)
 
 
 def _serve(args: argparse.Namespace, settings: EngineArgs) -> None:
-    from jaxllm.batch.adapters import declared_paths
+    from jaxllm.batch.adapters import declared
     from jaxllm.server.running import Settings, run_command  # Late, as it needs the extra.
 
-    paths = enumerate(declared_paths(args.lora_modules).items(), 1)
-    adapters = [LoRARequest(name, number, path) for number, (name, path) in paths]
+    adapters = list(declared(args.lora_modules).values())
     settings.enable_lora |= bool(adapters)
     own = args.host, args.port, args.api_key, adapters, args.max_body_bytes, args.max_pending
-    run_command(settings, Settings(*own), quiet=args.quiet)
+    run_command(settings, Settings(*own, args.allowed_hosts), quiet=args.quiet)
 
 
 def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
@@ -181,18 +206,27 @@ def _plan(args: argparse.Namespace, settings: EngineArgs) -> None:
     print(plan_memory(settings, args.gpu))
 
 
+def _with_flags(error: Exception) -> str:
+    """Returns an error's message with the flags in place of Python's keywords."""
+    if getattr(error, "code", None) == "context_length_exceeded":
+        return str(error).split(" Shorten it")[0] + " Shorten it, or raise --max-model-len."
+    names = [field.name for field in dataclasses.fields(EngineArgs)]
+    message = str(error).replace(", or use generate()", "")
+    return flags.as_flags(message, [*names, *_SAMPLING])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
     try:
-        args = _parser().parse_args(argv)
-        if args.model is not None:
-            raise ValueError("Give the model as the first argument, not with --model.")
-        args.model = args.name
+        args = _parser().parse_args(flags.in_one_spelling(sys.argv[1:] if argv is None else argv))
+        if (args.model is None) == (args.name is None):
+            raise ValueError("Give the model once, as the first argument.")
+        args.model = args.name or args.model
         if args.quiet:
             args.use_tqdm_on_load = False
         args.run(args, EngineArgs.from_cli_args(args))
     except (ValueError, OSError, ImportError) as error:
-        print(f"jaxllm: {error}", file=sys.stderr)
+        print(f"jaxllm: {_with_flags(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

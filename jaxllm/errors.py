@@ -24,6 +24,7 @@ class VLLMValidationError(ValueError):
         self.parameter, self.value, self.code, self.in_json = parameter, value, code, in_json
 
 
+NEEDS_DTYPE = "Try dtype='float32', or from sm_80 'bfloat16'."  # It ends an overflow's message.
 BAD_INPUT = VLLMValidationError, TypeError  # The errors that one bad prompt can cause.
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
 from jaxllm._columns import is_many
-from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.arg_utils import EngineArgs, check_keywords, signature_with_settings
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.likelihood import read_pairs
 from jaxllm.entrypoints import beam_search, chat, lens, offline, scoring, storage
+from jaxllm.entrypoints.chat_processor import ChatProcessor, Prepared
 from jaxllm.entrypoints.offline import Call, Caller
-from jaxllm.entrypoints.replies.conventions import Conventions
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
 from jaxllm.lora import trainable
@@ -75,12 +75,21 @@ class LLM:
     """
 
     def __init__(self, model: str, **options: Any) -> None:
+        check_keywords(options)
         if options.get("disable_log_stats") is None:
             options["disable_log_stats"] = True
         self.llm_engine = LLMEngine(EngineArgs(model, **options))
         self._core = self.llm_engine._core
         self._caller = Caller(self._core)
         self.request_counter = self._caller.counter
+
+    __init__.__signature__ = signature_with_settings(__init__)  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        config = self.model_config
+        return (
+            f"LLM({config.model!r}, dtype={config.dtype!r}, max_model_len={config.max_model_len})"
+        )
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -203,9 +212,10 @@ class LLM:
         Each reply is parsed into `reasoning`, `content` and `tool_calls`. A `tool_choice` of
         "auto", "none", "required" or a tool's name holds the calls to the tools' schemas.
         """
-        prompts, sampling_params = self._conversations(
+        prompts, sampling_params, tokenization_kwargs, _ = self._conversations(
             messages,
             sampling_params,
+            tokenization_kwargs,
             chat_template,
             chat_template_content_format,
             add_generation_prompt,
@@ -221,7 +231,7 @@ class LLM:
             use_tqdm=use_tqdm,
             lora_request=lora_request,
             priority=priority,
-            tokenization_kwargs=chat.tokenization(tokenization_kwargs),
+            tokenization_kwargs=tokenization_kwargs,
             on_error=on_error,
         )
 
@@ -278,10 +288,9 @@ class LLM:
 
         `template_options` are the keywords of `chat` that concern the template and tools.
         """
-        prompts, sampling_params = self._conversations(
-            messages, sampling_params, **template_options
+        prompts, sampling_params, tokenization, _ = self._conversations(
+            messages, sampling_params, tokenization_kwargs, **template_options
         )
-        tokenization = chat.tokenization(tokenization_kwargs)
         return self.enqueue(
             prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
         )
@@ -357,7 +366,9 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """Returns a vector for each prompt. The keywords are those of `encode`."""
         call = self._pooling(prompts, pooling_params, "embed", **options)
-        return call.run(use_tqdm, EmbeddingRequestOutput.from_base)
+        outputs = call.run(use_tqdm, EmbeddingRequestOutput.from_base)
+        scoring.fill_failed([each.outputs.embedding for each in outputs])
+        return outputs
 
     @_owns_partial_outputs
     def classify(
@@ -370,7 +381,9 @@ class LLM:
     ) -> list[ClassificationRequestOutput]:
         """Returns each prompt's class probabilities. The keywords are those of `encode`."""
         call = self._pooling(prompts, pooling_params, "classify", **options)
-        return call.run(use_tqdm, ClassificationRequestOutput.from_base)
+        outputs = call.run(use_tqdm, ClassificationRequestOutput.from_base)
+        scoring.fill_failed([each.outputs.probs for each in outputs])
+        return outputs
 
     @_owns_partial_outputs
     def score(
@@ -507,6 +520,7 @@ class LLM:
         self,
         messages: Conversations,
         params: Sampling,
+        tokenization_kwargs: dict[str, Any] | None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -515,22 +529,14 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
-    ) -> tuple[list[Any], Any]:
-        """Returns each conversation's prompt, or its error, and the params for the replies."""
-        self._core.input_processor.require_head()
+    ) -> Prepared:
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        template, tokenizer = chat_template or self._core.args.chat_template, self.get_tokenizer()
-        renderer = chat.Renderer(tokenizer, template, chat_template_content_format)
-        prompts = renderer.render(messages, options)
-        conventions = Conventions(self._core, template)
-        replies = conventions.replies(options["tools"], tool_choice, parallel_tool_calls)
-        if not isinstance(params := self._sampling(params), list):
-            return prompts, replies.params(params)
-        distinct = {id(each): each for each in params}
-        made = {key: replies.params(each) for key, each in distinct.items()}
-        return prompts, [made[id(each)] for each in params]
+        params = self._sampling(params)
+        processor = ChatProcessor(self.llm_engine, chat_template, chat_template_content_format)
+        calls = tool_choice, parallel_tool_calls
+        return processor.prepare(messages, params, options, *calls, tokenization_kwargs)

@@ -1,9 +1,9 @@
 """Runs a Ray dataset of prompts through one engine on each worker. It needs the extra `ray`."""
 
+import dataclasses
 import functools
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxllm.sampling_params import SamplingParams
 try:
     import pyarrow
     import ray.data
+    from ray.data.expressions import monotonically_increasing_id
 except ImportError as error:
     raise ImportError('jaxllm.ray_data needs Ray. Run pip install "ray[data]".') from error
 
@@ -30,6 +31,7 @@ Params = SamplingParams | Callable[[Row], SamplingParams] | None
 Columns = Callable[[RequestOutput], Row]
 
 _PROMPT_COLUMNS = "prompt", "messages"
+_ROW = "__jaxllm_row"  # A column that numbers the rows, for their seeds.
 _TEXT = pyarrow.string()
 _USUAL = pyarrow.schema(
     {"text": _TEXT, "token_ids": pyarrow.list_(pyarrow.int32()), "finish_reason": _TEXT}
@@ -56,9 +58,6 @@ def generate(
     args = EngineArgs(model, **settings)  # A mistake fails here, and not on every worker.
     check_integer("workers", workers, 1)
     check_integer("batch_size", batch_size, 1)
-    if settings.get("seed") is not None:
-        rule = "be unset, as workers would draw alike. Give each row a seed in its SamplingParams"
-        raise invalid("seed", args.seed, rule)
     if isinstance(sampling_params, SamplingParams):
         _check_shown(sampling_params, columns)
     elif not (sampling_params is None or callable(sampling_params)):
@@ -72,7 +71,7 @@ def generate(
     options |= worker_options or {}
     if not cards and "num_gpus" not in (worker_options or {}):
         logger.warning("Ray has no card now, so workers use CPUs. worker_options can set num_gpus.")
-    return dataset.map_batches(
+    return dataset.with_column(_ROW, monotonically_increasing_id()).map_batches(
         _Worker,
         fn_constructor_args=(model, settings, sampling_params, lora_request, columns),
         batch_size=batch_size,
@@ -96,15 +95,16 @@ class _Worker:
 
         self._llm, self._params, self._columns = LLM(model, **settings), params, columns
         self._lora_request = lora_request
-        # Otherwise every worker would give a repeated prompt the same samples.
-        self._llm._core.input_processor.generation.seeds.seed(os.urandom(16))
+        self._seed = int(settings.get("seed") or 0)
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
+        seeds = [(self._seed << 64) + number for number in table[_ROW].to_pylist()]
+        table = table.drop_columns(_ROW)
         names = [name for name in _PROMPT_COLUMNS if name in table.column_names]
         if len(names) != 1:
             raise invalid("columns", table.column_names, "have one of 'prompt' and 'messages'")
         _check_unused(table, ["error", *(() if self._columns else _USUAL.names)])
-        outputs, params = self._outputs(table, names[0])
+        outputs, params = self._outputs(table, names[0], seeds)
         constrained = any(p and (p.structured_outputs or p.guided_decoding) for p in params)
         errors = [each if isinstance(each, str) else each.error for each in outputs]
         columns = self._columns or _usual_columns
@@ -121,23 +121,28 @@ class _Worker:
             table = table.append_column("force_closed", pyarrow.array(forced, pyarrow.bool_()))
         return table.append_column("error", pyarrow.array(errors, _TEXT))
 
-    def _outputs(self, table: pyarrow.Table, column: str) -> tuple[list[Any], list[Any]]:
+    def _outputs(
+        self, table: pyarrow.Table, column: str, seeds: list[int]
+    ) -> tuple[list[Any], list[Any]]:
         """Returns the output of each row, and the sampling params that were used.
 
         A row whose params are invalid gets the error's message in place of an output.
         """
-        # Arrow pads each dict with nulls for the keys that only other rows have.
-        prompts: Any = plain(table[column], drop_nulls=True)
+        # `chat` must see that conversations come from a table, whose nulls may be padding.
+        prompts = (
+            list(table[column]) if column == "messages" else plain(table[column], drop_nulls=True)
+        )
         run: Any = self._llm.generate if column == "prompt" else self._llm.chat
         run = functools.partial(
             run, use_tqdm=False, lora_request=self._lora_request, on_error="skip"
         )
-        if not callable(self._params):
-            return list(run(prompts, self._params)), [self._params]
         params, results = {}, dict[int, Any]()
-        for number, row in enumerate(table.to_pylist()):
+        usual = self._params or self._llm.get_default_sampling_params()
+        rows = table.to_pylist() if callable(usual) else [{}] * len(prompts)
+        for number, (row, seed) in enumerate(zip(rows, seeds, strict=True)):
             try:
-                params[number] = self._params(row)
+                own = usual(row) if callable(usual) else usual
+                params[number] = dataclasses.replace(own, seed=seed) if own.seed is None else own
             except VLLMValidationError as error:
                 results[number] = str(error)
         shown = [_check_shown(each, self._columns) for each in params.values()]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -25,15 +26,18 @@ def name_in(fields: Mapping[str, Any]) -> Any:
     return body.get("adapter") or body.get("model")
 
 
-def declared_paths(modules: Iterable[str]) -> dict[str, str]:
-    """Reads the values of `--lora-modules`."""
-    paths: dict[str, str] = {}
+def declared(modules: Iterable[str]) -> dict[str, LoRARequest]:
+    """Reads the values of `--lora-modules`, each NAME=PATH or an object in JSON, as in vLLM."""
+    found: dict[str, LoRARequest] = {}
     for module in modules:
-        name, _, path = module.partition("=")
-        if not (name and path) or name in paths:
+        fields = dict(zip(("name", "path"), module.split("=", 1), strict=False))
+        with contextlib.suppress(ValueError):
+            fields = json.loads(module) if module.startswith("{") else fields
+        if not ((name := fields.get("name")) and fields.get("path")) or name in found:
             raise invalid("--lora-modules", module, "be NAME=PATH, with a name of its own")
-        paths[name] = path
-    return paths
+        base = fields.get("base_model_name")
+        found[name] = LoRARequest(name, len(found) + 1, fields["path"], base)
+    return found
 
 
 class Adapters:
@@ -44,17 +48,14 @@ class Adapters:
 
         A line's `adapter` is one of those names, or else a path.
         """
-        paths = declared_paths(modules)
-        self.declared = list(paths)
+        self.requests = declared(modules)
+        self.declared = list(self.requests)
         for line in lines:
             with contextlib.suppress(ValueError):  # A bad line gets an error as its result later.
                 fields = line.fields() if '"adapter"' in (line.text or "") else {}
                 if (named := _body(fields).get("adapter")) and isinstance(named, str):
-                    paths.setdefault(named, named)
-        self.requests = {
-            name: LoRARequest(name, number, path)
-            for number, (name, path) in enumerate(paths.items(), 1)
-        }
+                    number = len(self.requests) + 1
+                    self.requests.setdefault(named, LoRARequest(named, number, named))
 
     def identities(self, hub: Source) -> dict[str, str]:
         """Returns a digest of each adapter's files. Lines that name a missing one fail."""

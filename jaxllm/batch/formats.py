@@ -24,12 +24,12 @@ class OwnFormat:
         if "metadata" in fields:
             self.head["metadata"] = fields["metadata"]
 
-    def ask(self, fields: Mapping[str, Any], has_parser: bool) -> Ask:
-        """Reads the request. `has_parser` says that the job names a parser for replies."""
+    def ask(self, fields: Mapping[str, Any], parses: bool) -> Ask:
+        """Reads the request. Without `parses`, an OpenAI line must ask for its reply's parts."""
         return Ask.of({k: v for k, v in given(fields).items() if k not in self.head})
 
-    def failure(self, message: str, line: int) -> Json:
-        error = {"line": line, "message": message}
+    def failure(self, message: str, line: int, code: str | None = None) -> Json:
+        error = {"line": line, "message": message} | ({"code": code} if code else {})
         return self.head | {"text": None, "finish_reason": "error", "outputs": [], "error": error}
 
     def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
@@ -51,7 +51,7 @@ class OpenAiFormat(OwnFormat):
         self.head = dict.fromkeys(("id", "custom_id"), index if name is None else name)
         self._name = f"batch-{index}"
 
-    def ask(self, fields: Mapping[str, Any], has_parser: bool) -> Ask:
+    def ask(self, fields: Mapping[str, Any], parses: bool) -> Ask:
         if (url := fields.get("url")) not in (urls := tuple(INPUTS)):
             raise invalid("url", url, f"be one of {urls}")
         if fields.get("method") not in ("POST", None):
@@ -65,12 +65,11 @@ class OpenAiFormat(OwnFormat):
             raise unsupported("stream", True)
         if ask.prompts[1:]:
             raise unsupported(INPUTS[url], ask.prompts, "Give each a line of its own.")
-        # Programs read tool calls and thinking from `content` unless they have asked for more.
-        self._form.parses = has_parser or ask.tool_choice is not None or not ask.parallel_tool_calls
+        self._form.parses = parses or ask.tool_choice is not None or not ask.parallel_tool_calls
         return ask
 
-    def failure(self, message: str, line: int) -> Json:
-        error = {"code": "invalid_request", "line": line, "message": message}
+    def failure(self, message: str, line: int, code: str | None = None) -> Json:
+        error = {"code": code or "invalid_request", "line": line, "message": message}
         return self.head | {"response": None, "error": error}
 
     def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
@@ -86,7 +85,8 @@ def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
 
 
 def _parts(sample: CompletionOutput) -> Json:
-    return {} if sample.content is None else {name: getattr(sample, name) for name in _PARTS}
+    names = _PARTS if sample.content is not None else _PARTS[-1:] if sample.parse_error else ()
+    return {name: getattr(sample, name) for name in names}
 
 
 def _own_sample(sample: CompletionOutput) -> Json:

@@ -11,17 +11,18 @@ from typing import Any
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.startup.model_config import pinned
 from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.source import Source
 
 # Sizes and kernels are left out: a job may resume on another GPU.
 _SETTINGS = (
     *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
     *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
-    *("kv_cache_dtype", "tool_call_parser"),
+    *("kv_cache_dtype", "tool_call_parser", "default_chat_template_kwargs"),
     *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
     *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
 )
-_MODEL_FILES = (
-    *("*.safetensors", "*config*.json", "*.jinja", "modules.json", "[0-9]_*/*"),
+_SMALL_FILES = (
+    *("*config*.json", "*.jinja", "modules.json", "[0-9]_*/*"),
     *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 
@@ -37,7 +38,28 @@ def model_identity(args: EngineArgs) -> str:
         return f"{args.model}@{args.revision}"
     if snapshots.is_snapshot(folder):
         return folder.name
-    paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)})
+    return _folder_digest(folder, ("*.safetensors", *_SMALL_FILES))
+
+
+def files_of(args: EngineArgs) -> dict[str, str]:
+    """Identifies the tokenizer and the generation config, where they come from other places."""
+    places = {"tokenizer": args.tokenizer, "generation_config": args.generation_config}
+    found = {}
+    for name, place in places.items():
+        if place not in (None, "auto", "vllm", args.model):
+            folder = Path(str(place)).expanduser()
+            if not folder.is_dir():
+                revision = args.tokenizer_revision if name == "tokenizer" else None
+                source = Source(str(place), revision, args.download_dir, args.hf_token)
+                file = "tokenizer_config.json" if name == "tokenizer" else "generation_config.json"
+                found[name] = source.require(file).parent.name  # It is the commit.
+            else:
+                found[name] = _folder_digest(folder, _SMALL_FILES)
+    return found
+
+
+def _folder_digest(folder: Path, patterns: tuple[str, ...]) -> str:
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
     digests = [
         f"{path.relative_to(folder).as_posix()} {_digest(path)}" for path in paths if path.is_file()
     ]

@@ -10,18 +10,19 @@ from jaxllm.batch import identity
 from jaxllm.batch.adapters import Adapters, name_in
 from jaxllm.batch.lines import Surveyed, read_lines, survey
 from jaxllm.batch.results import Results
-from jaxllm.batch.run import Run, read
+from jaxllm.batch.run import Run, check_some_can_run, read
 from jaxllm.batch.state import State, refusal, state_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import open_bar
+from jaxllm.engine.requests.outcomes import Outcome, warn_of
 from jaxllm.engine.startup.build import plan_memory
 from jaxllm.engine.startup.model_config import model_source
 from jaxllm.entrypoints.asks import sampling_params
 
 logger = logging.getLogger(__name__)
 
-_OTHER_DTYPE = "The job began in %s, and goes on in %s. To keep it, stop and pass --dtype %s."
+_OTHER_KINDS = ".gz", ".bz2", ".xz", ".zst", ".zip", ".csv", ".tsv", ".parquet", ".xlsx", ".arrow"
 
 
 def run_batch(
@@ -33,6 +34,7 @@ def run_batch(
     *,
     retry_failed: bool = False,
     lora_modules: Iterable[str] = (),
+    accept_shorter_context: bool = False,
 ) -> Results:
     """Runs the requests of `source` that have no result in `target` yet, and writes those.
 
@@ -42,6 +44,8 @@ def run_batch(
     for written in target, state_of(target):
         if written.exists() and written.samefile(source):
             raise ValueError(f"{written} is the input. Name another file for the output.")
+    if target.suffix.lower() in _OTHER_KINDS and not state_of(target).exists():
+        raise ValueError(f"Results are plain JSON lines, so {target} needs a name like out.jsonl.")
     lines = Surveyed(source, digests := survey(source))
     adapters = Adapters(lora_modules, read_lines(source))
     args = dataclasses.replace(args, enable_lora=args.enable_lora or bool(adapters.requests))
@@ -50,7 +54,10 @@ def run_batch(
         identity.settings_of(args, sampling),
         digests,
         adapters.identities(model_source(args)),
+        files=identity.files_of(args),
     )
+    if not state_of(target).exists():
+        check_some_can_run(read_lines(source), args, adapters.requests)
     with Results(target) as results:
         if target.stat().st_size:
             _resume(results, state, source, retry_failed)
@@ -60,16 +67,22 @@ def run_batch(
         if first == lines.total and not again:
             results.begin(state)
         else:
-            with LLMEngine(_as_begun(args, state.max_model_len)) as engine:
+            with LLMEngine(_as_begun(args, state, accept_shorter_context)) as engine:
                 for name in adapters.declared:
                     engine.add_lora(adapters.requests[name])
-                _note_engine(state, engine)
+                config = engine.model_config
+                state.dtype, state.max_model_len = config.dtype, config.max_model_len
                 results.begin(state)
                 pending = (line for line in lines if line.index >= first or line.index in again)
                 with open_bar(use_tqdm, lines.total, "Requests", first - len(again)) as bar:
-                    for ready in Run(engine, sampling, adapters.requests).results(pending):
+                    for ready in Run(engine, sampling, adapters.requests, state.began).results(
+                        pending
+                    ):
                         results.append(ready)
                         bar.update(len(ready))
+                outcomes = engine._core.output_processor.outcomes
+                del outcomes[Outcome.FORCE_CLOSED]  # The command's summary counts those.
+                warn_of(outcomes)
             results.sync()
             lines.check()
     return results
@@ -107,25 +120,20 @@ def _resume(results: Results, state: State, source: Path, retry: bool) -> None:
             state.settings.pop("dtype", None)
         raised = state.settings.get("max_model_len") != then.settings.get("max_model_len")
         state.max_model_len, state.dtype = None if raised else then.max_model_len, then.dtype
+        state.began = then.began
 
 
-def _note_engine(state: State, engine: LLMEngine) -> None:
-    """Records the first engine's dtype and `max_model_len`, and warns if the dtype changed."""
-    config = engine.model_config
-    if state.dtype not in (None, config.dtype):
-        logger.warning(_OTHER_DTYPE, state.dtype, config.dtype, state.dtype)
-    state.dtype = state.dtype or config.dtype
-    state.max_model_len = state.max_model_len or config.max_model_len
+def _as_begun(args: EngineArgs, state: State, accept_shorter: bool) -> EngineArgs:
+    """Returns the arguments with the dtype and the `max_model_len` that the job began with.
 
-
-def _as_begun(args: EngineArgs, length: int | None) -> EngineArgs:
-    """Returns the arguments with the `max_model_len` that the job began with, if it still fits.
-
-    An unset `max_model_len` depends on the memory available, and decides where outputs are cut.
+    Unset, they depend on the machine, and they decide how outputs are rounded and where they end.
     """
-    if length is None or (now := plan_memory(args, None).max_model_len) == length:
+    args = dataclasses.replace(args, dtype=state.dtype or args.dtype)
+    if (length := state.max_model_len) is None:
         return args
-    if now > length:
-        return dataclasses.replace(args, max_model_len=length)
-    logger.warning("The job began with max_model_len=%d, and only %d fits now.", length, now)
-    return args
+    if (now := plan_memory(args, None).max_model_len) < length and not accept_shorter:
+        raise ValueError(
+            f"The job began with a context of {length} tokens, and only {now} fit now. Give the "
+            "KV cache more memory, or pass --accept-shorter-context."
+        )
+    return dataclasses.replace(args, max_model_len=length) if now > length else args

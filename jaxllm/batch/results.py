@@ -35,6 +35,7 @@ class Results:
         self._state: State | None = None
         self.count = self._size = 0
         self.failed: set[int] = set()  # The indices of the results that are errors.
+        self.force_closed: set[int] = set()
         self._retried: dict[int, bytes] = {}  # Lines that have yet to replace those in the file.
         self._next_sync = time.monotonic() + _SECONDS_BETWEEN_SYNCS
 
@@ -86,7 +87,13 @@ class Results:
                         f"{self.count + 1}. Delete it and the lines after it, and run again."
                     )
                 self.failed.update([self.count] if failed else [])
+                self._note_closing(self.count, result)
                 self._size, self.count = self._size + len(line), self.count + 1
+
+    def _note_closing(self, index: int, result: Mapping[str, Any]) -> None:
+        body = (result.get("response") or {}).get("body", {})
+        if any(each.get("force_closed") for each in result.get("outputs", body.get("choices", ()))):
+            self.force_closed.add(index)
 
     def begin(self, state: State) -> None:
         """Writes the job's state, and drops any torn line. Call it before `append`."""
@@ -110,6 +117,7 @@ class Results:
         self.count += len(new)
         for index, result in results:
             (self.failed.discard if result["error"] is None else self.failed.add)(index)
+            self._note_closing(index, result)
         if time.monotonic() > self._next_sync:
             self.sync()
 

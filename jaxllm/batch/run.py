@@ -2,20 +2,18 @@
 
 import collections
 import itertools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxllm.batch.formats import OwnFormat, format_of
 from jaxllm.batch.lines import Line
+from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
-from jaxllm.entrypoints.asks import Ask, Json
+from jaxllm.entrypoints.asks import BAD_REQUEST, Ask, Json, problem_of
 from jaxllm.entrypoints.openai.scores import OpenAiScores
-from jaxllm.entrypoints.translator import Translator
-from jaxllm.errors import invalid
+from jaxllm.entrypoints.translator import Translator, served_names, unknown_keys
+from jaxllm.errors import VLLMValidationError, invalid, shown
 from jaxllm.lora.request import LoRARequest
-
-logger = logging.getLogger(__name__)
 
 # In multiples of max_num_seqs: the most requests in the engine, and the most when the finished ones
 # that wait behind a slow request are counted too.
@@ -35,30 +33,36 @@ class Run:
     """Feeds a job's lines to an engine, and puts their results back in input order."""
 
     def __init__(
-        self, engine: LLMEngine, sampling: Mapping[str, Any], adapters: Mapping[str, LoRARequest]
+        self,
+        engine: LLMEngine,
+        sampling: Mapping[str, Any],
+        adapters: Mapping[str, LoRARequest],
+        began: int,
     ) -> None:
+        """`began` is the format of the job's first `.resume` file, whose results the rest match."""
         self._engine, self._args, self._adapters = engine, engine._core.args, adapters
         self._translator = Translator(engine, sampling)
         self._names = self._translator.names
         parsers = self._args.tool_call_parser, self._args.structured_outputs_config.reasoning_parser
-        self._has_parser = any(parsers)
+        self._parses, self._takes_any_model = began > 2 or any(parsers), began <= 2
         self._scores = OpenAiScores(engine._core.tokenizer)
         # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
         self._finished: dict[int, Json] = {}
         self._unwritten: collections.deque[int] = collections.deque()
-        self._other_models = False
 
     def results(self, lines: Iterator[Line]) -> Iterator[list[tuple[int, Json]]]:
         """Runs the lines, and yields lists of (line index, result) pairs in input order."""
-        batch = self._engine.memory_plan.max_num_seqs
+        core, batch = self._engine._core, self._engine.memory_plan.max_num_seqs
         while True:
             room = min(_QUEUED * batch, _AHEAD * batch - len(self._finished)) - len(self._running)
             for line in itertools.islice(lines, max(room, 0)):
                 self._submit(line)
             if not self._unwritten:
                 return
-            for output in self._engine.step():
+            if core.requests:  # `LLMEngine.step` would warn at each step, and the job does so once.
+                core.step()
+            for output in core.output_queue.take():
                 form, number, model = self._running.pop(index := int(output.request_id))
                 self._finished[index] = (
                     form.failure(output.error, number)
@@ -79,7 +83,7 @@ class Run:
         try:
             if isinstance(fields, ValueError):
                 raise fields
-            ask = form.ask(fields, self._has_parser)
+            ask = form.ask(fields, self._parses)
             if self._args.tool_call_parser and ask.tool_choice is None:
                 ask.tool_choice = "auto"
             adapter = self._adapter(ask, type(form) is OwnFormat)
@@ -100,25 +104,49 @@ class Run:
                 line.number,
                 adapter.name if adapter else self._names[0],
             )
-        except (ValueError, TypeError, RecursionError) as error:
-            message = str(error).split("at index 0: ", 1)[-1]
-            self._finished[line.index] = form.failure(message, line.number)
+        except BAD_REQUEST as error:
+            code = getattr(error, "code", None)
+            self._finished[line.index] = form.failure(problem_of(error), line.number, code)
 
-    def _adapter(self, ask: Ask, strict: bool) -> LoRARequest | None:
-        """Returns the adapter that a line names, or None for the base model.
-
-        An unknown model is an error if `strict` is set or the job has adapters. Otherwise it only
-        warns, because files written for OpenAI name OpenAI's models.
-        """
+    def _adapter(self, ask: Ask, is_own_format: bool) -> LoRARequest | None:
+        """Returns the adapter that a line names, or None for the base model."""
         name = ask.adapter or ask.model
         if isinstance(name, str) and name in self._adapters:
             return self._adapters[name]
         if ask.adapter:
             raise invalid("adapter", name, "be a folder, a Hugging Face name or a declared name")
-        if name not in (None, self._args.model, *self._names):
-            if strict or self._adapters:
-                raise invalid("model", name, f"be one of {[*self._names, *self._adapters]}")
-            if not self._other_models:
-                logger.warning("Lines name the model %r. All run on %r.", name, self._args.model)
-            self._other_models = True
+        if is_own_format or self._adapters or not self._takes_any_model:
+            _check_model(ask, self._args, self._adapters)
         return None
+
+
+def _check_model(ask: Ask, args: EngineArgs, adapters: Collection[str]) -> None:
+    names = [*served_names(args), *adapters]
+    if not ask.adapter and ask.model not in (None, args.model, *names):
+        raise VLLMValidationError(
+            f"model must be one of {names}, got {shown(ask.model)}. To run such lines on this "
+            "model, pass that name as --served-model-name.",
+            parameter="model",
+        )
+
+
+def check_some_can_run(lines: Iterable[Line], args: EngineArgs, adapters: Collection[str]) -> None:
+    """Raises, before the model loads, if every line has an unknown key or names another model."""
+    first = None
+    for line in lines:
+        form, fields = read(line)
+        try:
+            if isinstance(fields, ValueError):
+                return
+            ask = form.ask(fields, True)
+        except BAD_REQUEST:
+            return
+        try:
+            if unknown := unknown_keys(ask):
+                problem = f"jaxllm knows no option {shown(unknown[0])}. Check its spelling"
+                raise ValueError(f"{problem}, or move it into 'metadata', which a result repeats.")
+            return _check_model(ask, args, adapters)
+        except ValueError as error:
+            first = first or error
+    if first:
+        raise ValueError(f"No line can run: {first}")

@@ -12,7 +12,7 @@ from jaxllm._files import replacing
 from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
 from jaxllm.engine.arg_utils import EngineArgs
 
-FORMAT = 2
+FORMAT = 3
 
 
 def state_of(output: Path) -> Path:
@@ -38,6 +38,8 @@ class State:
     max_model_len: int | None = None
     dtype: str | None = None
     mended: list[int] = dataclasses.field(default_factory=list)
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    began: int = FORMAT
 
     @classmethod
     def read(cls, output: Path, source: Path, digests: bytes) -> "State":
@@ -51,7 +53,7 @@ class State:
             fields = dict(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise damaged from None
-        if (version := fields.pop("format", None)) not in (1, FORMAT):
+        if (version := fields.pop("format", None)) not in (1, 2, FORMAT):
             raise ValueError(
                 f"{path} has format {version}, and this jaxllm reads {FORMAT}. Upgrade."
             )
@@ -66,7 +68,7 @@ class State:
             fields = {"settings": {}, **fields, "lines": lines, "adapters": {}}
         try:
             fields["lines"] = base64.b64decode(fields["lines"])
-            return cls(**fields)
+            return cls(**{"began": version, **fields})
         except (ValueError, TypeError, KeyError):
             raise damaged from None
 
@@ -79,6 +81,9 @@ class State:
         """Raises unless `now` has the same model and settings. A retry may raise some limits."""
         if self.model != now.model:
             raise refusal(output, "holds results for another model.")
+        for name, digest in self.files.items():
+            if now.files.get(name, digest) != digest:
+                raise refusal(output, f"was begun with other files as its {name}.")
         then = dict(self.settings)
         if self.dtype and "dtype" in now.settings:  # A later run may name what "auto" meant.
             then["dtype"] = self.dtype

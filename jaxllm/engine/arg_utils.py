@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import difflib
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +17,7 @@ from jaxllm._checks import (
     is_one_of,
 )
 from jaxllm.engine import flags
-from jaxllm.engine.vllm_keywords import REFUSED, VllmKeywords
+from jaxllm.engine.vllm_keywords import DEFAULTS, REFUSED, VllmKeywords
 from jaxllm.errors import invalid, unsupported
 from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import read_config
@@ -33,8 +35,10 @@ _ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "in
 # The readers that give these a meaning need JAX, which this module must not import.
 _QUANTIZATIONS = (
     "int8", "int4", "fp8", "bitsandbytes", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin",
-    "auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4",
+    "auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4", "auto-round", "inc",
+    "modelopt",
 )  # fmt: skip
+_ROUNDINGS = {"int8_per_channel_weight_only": "int8"}  # vLLM's name for the same.
 _CHOICES = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
     "load_format": ("auto", "safetensors", "hf", "bitsandbytes", "dummy"),
@@ -76,6 +80,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = None
     chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] | None = None
     dtype: Any = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
@@ -157,8 +162,10 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         check_length("max_model_len", self.max_model_len, 2)
         if not (isinstance(self.hf_overrides, Mapping | None) or callable(self.hf_overrides)):
             raise invalid("hf_overrides", self.hf_overrides, "be a dict or a function")
-        if not isinstance(overrides := self.override_generation_config, Mapping | None):
-            raise invalid("override_generation_config", overrides, "be a dict")
+        for name in "override_generation_config", "default_chat_template_kwargs":
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise invalid(name, getattr(self, name), "be a dict")
+        self.quantization = _ROUNDINGS.get(str(self.quantization), self.quantization)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         self.structured_outputs_config = read_config(
@@ -197,6 +204,27 @@ class AsyncEngineArgs(EngineArgs):
 
     _: dataclasses.KW_ONLY
     enable_log_requests: bool = False  # Logs each request's id when it arrives.
+
+
+def check_keywords(options: Mapping[str, Any]) -> None:
+    """Raises for a keyword that is no setting, and names the nearest that are."""
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in sorted(options.keys() - set(known)):
+        nearest = " or ".join(difflib.get_close_matches(name, known, 2))
+        advice = f"Did you mean {nearest}?" if nearest else "help(LLM) lists the settings."
+        raise TypeError(f"LLM() got an unexpected keyword argument {name!r}. {advice}")
+
+
+def signature_with_settings(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns a function's signature with jaxllm's own settings before its `**options`."""
+    signature = inspect.signature(function)
+    *first, options = signature.parameters.values()
+    settings = inspect.signature(EngineArgs).parameters.values()
+    own = [
+        each for each in settings if each.kind is each.KEYWORD_ONLY and each.name not in DEFAULTS
+    ]
+    own = [each.replace(default=True) if each.name == "disable_log_stats" else each for each in own]
+    return signature.replace(parameters=[*first, *own, options])
 
 
 def _pooler_config(given: Any) -> PoolerConfig:

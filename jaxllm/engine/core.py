@@ -52,6 +52,9 @@ class EngineCore:
         source.require("config.json")  # A mistyped name gets its error and nothing else.
         notices.say(f"Loading {self.args.model}")
         config, model = model_config.describe_model(args)
+        # `origin` names the checkpoint's own files, and follows them if a save replaces them.
+        self.origin = args = model_config.with_saved_settings(args, config)
+        self.args = model_config.with_saved_settings(self.args, config)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         speculation = describe_speculation(args, config, model)
@@ -68,8 +71,8 @@ class EngineCore:
             self.runners += filter(None, [self.speculator.proposer.runner])
             self.statistics.expect_drafts(self.speculator.config.num_speculative_tokens)
         self.config = config = dataclasses.replace(config, model=self.args.model)
-        store, eos_ids = self.model_runner.store, self.generation.eos_ids
-        self.input_processor = InputProcessor(args, config, source, store, self.tokenizer, eos_ids)
+        loaded = source, self.model_runner.store, self.tokenizer, self.generation
+        self.input_processor = InputProcessor(args, config, *loaded)
         self.scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
         self.output_processor = OutputProcessor(self.statistics)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
@@ -134,9 +137,11 @@ class EngineCore:
             lambda: {*self.requests, *(output.request_id for output in self.output_queue.outputs)}
         )
 
+    def is_in_use(self, request_id: str) -> bool:
+        return request_id in self.requests or self.output_queue.holds(request_id)
+
     def check_unused(self, request_id: str) -> None:
-        waiting = self.output_queue.outputs
-        if request_id in self.requests or any(o.request_id == request_id for o in waiting):
+        if self.is_in_use(request_id):
             message = f"Request id {request_id!r} is in use. Choose another, or abort it first."
             raise VLLMValidationError(message, parameter="request_id", value=request_id)
 
@@ -158,7 +163,7 @@ class EngineCore:
     def _abort(self, request_ids: set[str], report: bool) -> None:
         if not report:
             waiting = self.output_queue.outputs
-            waiting[:] = [output for output in waiting if output.request_id not in request_ids]
+            self.output_queue.outputs = [o for o in waiting if o.request_id not in request_ids]
         self._update(self.output_processor.abort(request_ids, report=report))
 
     def withdraw(self, output_queue: OutputQueue) -> None:

@@ -1,10 +1,13 @@
 """Defines a command-line flag, with its help, for each of the engine's settings."""
 
 import argparse
+import contextlib
 import dataclasses
+import decimal
 import json
+import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxllm.engine import vllm_keywords
@@ -30,6 +33,7 @@ _HELP = {
         "trust_remote_code": "let a tokenizer run its own Python code",
         "code_revision": "the branch, tag or commit of that code",
         "chat_template": "Jinja text, or a file of it, in place of the tokenizer's",
+        "default_chat_template_kwargs": "the template's variables, as a JSON object",
     },
     "generation": {
         "seed": "seeds the requests that have no seed of their own",
@@ -42,7 +46,7 @@ _HELP = {
         "return_sampling_mask": "report the tokens that each was sampled from; only from Python",
         "structured_outputs_config": "the backend and switches for constraints, as a JSON object",
         "guided_decoding_backend": "the older name of that backend",
-        "reasoning_parser": "how the model thinks, by vLLM's name; a constraint then waits",
+        "reasoning_parser": "how the model thinks, by vLLM's name; otherwise by its tokenizer",
         "tool_call_parser": "how it calls tools, by vLLM's name; otherwise as its template does",
     },
     "memory": {
@@ -90,6 +94,11 @@ _HELP = {
         "otlp_traces_endpoint": "the OpenTelemetry collector that gets a span for each request",
     },
 }
+_SHORT = {
+    **{"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"},
+    **{"enable_expert_parallel": "-ep", "quantization": "-q", "compilation_config": "-cc"},
+    **{"speculative_config": "-sc", "attention_config": "-ac"},
+}
 # These keywords of vLLM take a list or are switches, which their fields' types do not show.
 _LISTS = (
     *("cudagraph_capture_sizes", "ignore_patterns", "allowed_media_domains", "offload_params"),
@@ -99,6 +108,7 @@ _SWITCHES = (
     *("numa_bind", "monokernel", "skip_mm_profiling", "interleave_mm_strings", "cudagraph_metrics"),
     *("kv_cache_metrics", "aggregate_engine_logging", "kv_sharing_fast_prefill"),
     *("specialize_active_lora", "scheduler_reserve_full_isl", "ray_workers_use_nsight"),
+    *("release_weight_page_cache", "mm_encoder_fp8_scale_save_every_wrap"),
 )
 
 
@@ -120,13 +130,70 @@ def add_flags(
                 options["metavar"] = "{" + ",".join(choices[name]) + "}"
             if field.default not in (None, dataclasses.MISSING):
                 meaning += f" (default: {field.default})"
-            group.add_argument(_flag(name), help=meaning, **options, **_parsing(field))
+            group.add_argument(*_flags(name), help=meaning, **options, **_parsing(field))
     for name, field in by_name.items():
-        parser.add_argument(_flag(name), dest=name, help=argparse.SUPPRESS, **_parsing(field))
+        parser.add_argument(*_flags(name), dest=name, help=argparse.SUPPRESS, **_parsing(field))
 
 
 def _flag(name: str) -> str:
     return "--" + name.strip("_").replace("_", "-")
+
+
+def _flags(name: str) -> list[str]:
+    return [_flag(name), *([_SHORT[name]] if name in _SHORT else [])]
+
+
+def in_one_spelling(arguments: Sequence[str]) -> list[str]:
+    """Rewrites vLLM's other spellings of flags: with underscores, and with dots into an object."""
+    found: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        if argument == "--":
+            found += argument, *rest
+        elif level := re.fullmatch(r"-O=?(\d)", argument):
+            found.append(f"--optimization-level={level[1]}")
+        elif not (flag := re.fullmatch(r"(--?[a-z][\w-]*)((?:\.[\w-]+)*)(=.*)?", argument, re.S)):
+            found.append(argument)
+        elif not flag[2]:
+            found.append(flag[1].replace("_", "-") + (flag[3] or ""))
+        else:
+            place = objects.setdefault(flag[1].replace("_", "-"), {})
+            *path, key = flag[2][1:].replace("-", "_").split(".")
+            for step in path:
+                place = place.setdefault(step, {})
+            place[key] = flag[3][1:] if flag[3] else next(rest, "")
+            with contextlib.suppress(ValueError):  # Anything but JSON is a string.
+                place[key] = json.loads(
+                    {"True": "true", "False": "false"}.get(place[key], place[key])
+                )
+    return [*found[:1], *(f"{name}={json.dumps(its)}" for name, its in objects.items()), *found[1:]]
+
+
+def as_flags(message: str, names: Iterable[str]) -> str:
+    """Rewrites the settings that a message names, such as `dtype='float32'`, as their flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, equals, switch = match.groups()
+        if name not in known or not (equals or "_" in name):
+            return match[0]
+        return _flag(f"no_{name}" if switch == "False" else name) + " " * bool(
+            equals and not switch
+        )
+
+    # A name inside quotes or a path is the user's own text.
+    known, word = set(names), r"(?<![\w'\"/.-])([a-z_]+)"
+    return re.sub(rf"{word}(?:(=)(True|False)?|(?![\w/('\"]|\.\w))", flag, message).replace(
+        " ,", ","
+    )
+
+
+def _count(text: str) -> int:
+    """Reads a number as vLLM does: 32k is 32,000, 32K is 32,768, and "auto" is -1."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT])", text)):
+        return -1 if text == "auto" else int(text)
+    base = 1024 if found[2].isupper() else 1000
+    return int(decimal.Decimal(found[1]) * base ** ("kmgt".index(found[2].lower()) + 1))
 
 
 def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
@@ -140,7 +207,7 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
             kind = bool
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    return {"type": kind if kind in (int, float, str) else _parse}
+    return {"type": _count if kind is int else kind if kind in (float, str) else _parse}
 
 
 def _parse(text: str) -> Any:

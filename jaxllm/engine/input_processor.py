@@ -8,15 +8,16 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer, check_number
+from jaxllm._checks import check_integer, check_length, check_number, is_integer
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
 from jaxllm.engine.requests.factory import SamplingParamsProcessor
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.pooling import PoolingParamsProcessor
+from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.embeds import checked_embeds
 from jaxllm.engine.text.prompts import (
     Prompt,
@@ -25,10 +26,12 @@ from jaxllm.engine.text.prompts import (
     checked_segments,
     plainly_longer,
     tokenise,
+    too_long,
 )
 from jaxllm.engine.text.tokenizer import needs_tokenizer
-from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid, unsupported
+from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid, unsupported
 from jaxllm.lora.adapter import Adapter
+from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.library import Library
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.loader.source import Source
@@ -40,6 +43,8 @@ from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind, Sampling
 from jaxllm.scheduler.interventions import PromptEmbeds
 
 logger = logging.getLogger(__name__)
+
+_CHARACTERS_A_BATCH = 2**18
 
 
 @dataclasses.dataclass(slots=True)
@@ -60,6 +65,27 @@ class RawRequest:
     index: int | None = None  # The prompt's place within its call.
 
 
+@dataclasses.dataclass(frozen=True)
+class _Generating(RequestFactory):
+    """Stands in for the factory of `SamplingParams` until the prompts are known to fit."""
+
+    spare = 1
+
+    keep: int | None = None
+    max_tokens: int | None = None
+
+
+def _in_batches(raw_requests: list[RawRequest]) -> Iterator[range]:
+    """Divides the indices of raw requests into batches whose texts are tokenised together."""
+    start = characters = 0
+    for stop, raw in enumerate(raw_requests, 1):
+        text = raw.prompt.get("prompt") if isinstance(raw.prompt, Mapping) else raw.prompt
+        characters += len(text) if isinstance(text, str) else 0
+        if characters >= _CHARACTERS_A_BATCH or stop == len(raw_requests):
+            yield range(start, stop)
+            start, characters = stop, 0
+
+
 class InputProcessor:
     """Checks prompts, params and adapters, tokenises texts, and creates the requests."""
 
@@ -70,16 +96,18 @@ class InputProcessor:
         source: Source,
         store: WeightStore,
         tokenizer: Any,
-        eos_ids: frozenset[int],
+        generation: GenerationConfig,
     ) -> None:
         self._args, self._config, self._tokenizer = args, config, tokenizer
         self.source, self._store, self._model = lasting(source), store, store.skeleton
         self._library = None
         if args.enable_lora:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
-            targets = targets_of(self._model, args.max_lora_rank, store.holds)
-            self._library = Library(targets, capacity, source)
-        self.generation = SamplingParamsProcessor(args, config, tokenizer, eos_ids)
+            targets = targets_of(self._model, args.max_lora_rank, store.holds, config.dtype)
+            self._library = Library(targets, capacity, source, BaseModel(config.model, store))
+        self.generation = SamplingParamsProcessor(
+            args, config, tokenizer, generation.eos_ids, generation.suppressed
+        )
         self._warned_of_priority = False
         self._numbers = itertools.count()
         if config.runner_type == "pooling":
@@ -184,47 +212,66 @@ class InputProcessor:
         tokenization = Tokenization.parse(tokenization_kwargs)
         memo: dict[Any, Any] = {}  # Most calls share one params object, which is checked once.
         results: dict[int, Any] = {}
-        adapters: dict[int, Adapter | None] = {}
-        parsed: dict[int, tuple[RequestFactory, Prompt, Tokenization]] = {}
+        measured: dict[int, tuple[Prompt, RequestFactory, Tokenization]] = {}
 
-        def failed(number: int, error: Exception) -> None:
-            if error is not raw_requests[number].prompt:
-                error.args = (f"Prompt at index {raw_requests[number].index or 0}: {error}",)
-            if not skip:
-                raise error
-            results[number] = error.with_traceback(None)
+        def each(numbers: Iterable[int], stage: Callable[[int, RawRequest], None]) -> None:
+            for number in numbers:
+                if number not in results:
+                    try:
+                        stage(number, raw := raw_requests[number])
+                    except BAD_INPUT as error:
+                        if error is not raw.prompt:
+                            at_index(error, "Prompt", raw.index or 0)
+                        if not skip:
+                            raise
+                        results[number] = error.with_traceback(None)
 
-        for number, raw in enumerate(raw_requests):
-            try:
-                if isinstance(raw.prompt, Exception):
-                    raise raw.prompt
-                adapters[number] = self._adapter(raw.lora_request, memo)
+        def parse(number: int, raw: RawRequest) -> None:
+            if isinstance(raw.prompt, Exception):
+                raise raw.prompt
+            if (key := ("sizes", id(raw.params))) not in memo:
+                sizes = self._sizes(raw.params)
+                longest = self._config.max_model_len - sizes.spare
+                memo[key] = sizes, sizes.tokenization(tokenization, longest)
+            sizes, rule = memo[key]
+            measured[number] = self._parsed(raw.prompt, sizes, rule), sizes, rule
+
+        def finish(number: int, raw: RawRequest) -> None:
+            prompt, factory, _ = measured[number]
+            if isinstance(factory, _Generating):
                 if (key := id(raw.params)) not in memo:
-                    factory = self.factory(raw.params, output_kind, memo)
-                    longest = self._config.max_model_len - factory.spare
-                    memo[key] = factory, factory.tokenization(tokenization, longest)
-                prompt = Prompt.parse(raw.prompt)
-                if prompt.embeds is not None:
-                    prompt = self._with_checked_embeds(prompt)
-                if prompt.ids is None:
-                    self._check_text(prompt.text or "", *memo[key])
-                    prompt.ids = memo[key][0].own_ids(prompt, memo[key][1])
-                parsed[number] = memo[key][0], prompt, memo[key][1]
-            except BAD_INPUT as error:
-                failed(number, error)
-        texts = [(prompt, rule) for _, prompt, rule in parsed.values() if prompt.ids is None]
-        tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
-        for number, (factory, prompt, rule) in parsed.items():
-            try:
-                results[number] = (
-                    factory,
-                    self._request_input(
-                        raw_requests[number], prompt, factory, rule, adapters[number]
-                    ),
-                )
-            except BAD_INPUT as error:
-                failed(number, error)
+                    memo[key] = self.factory(raw.params, output_kind, memo)
+                factory = memo[key]
+            results[number] = factory, self._request_input(raw, prompt, factory, memo)
+
+        # A prompt that is too long is refused before later ones are read, or any grammar compiled.
+        for some in _in_batches(raw_requests):
+            each(some, parse)
+            parsed = (measured[number] for number in some if number in measured)
+            texts = [(prompt, rule) for prompt, _, rule in parsed if prompt.ids is None]
+            tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
+            each(some, lambda number, _: self._fit(*measured[number]))
+        each(range(len(raw_requests)), finish)
         return [results[number] for number in range(len(raw_requests))]
+
+    def _sizes(self, params: object) -> RequestFactory:
+        """Returns a factory that knows how long a prompt may be, and is quick to make."""
+        if not isinstance(params, SamplingParams):
+            return self.factory(params)
+        self.require_head()
+        check_length("truncate_prompt_tokens", params.truncate_prompt_tokens, 1)
+        most = params.max_tokens if is_integer(params.max_tokens) else None
+        return _Generating(params.truncate_prompt_tokens, most)
+
+    def _parsed(self, given: Any, factory: RequestFactory, tokenization: Tokenization) -> Prompt:
+        prompt = dataclasses.replace(given) if isinstance(given, Prompt) else Prompt.parse(given)
+        if prompt.embeds is not None:
+            prompt = self._with_checked_embeds(prompt)
+        if prompt.ids is None:
+            for text in prompt.text, prompt.second_text:
+                self._check_text(text or "", factory, tokenization)
+            prompt.ids = factory.own_ids(prompt, tokenization)
+        return prompt
 
     def _with_checked_embeds(self, prompt: Prompt) -> Prompt:
         if not self._args.enable_prompt_embeds:
@@ -237,41 +284,36 @@ class InputProcessor:
         if self._tokenizer is None:
             raise needs_tokenizer("A text prompt", "prompt", "Pass prompt_token_ids")
         context = self._config.max_model_len
-        if tokenization.keep is None and plainly_longer(self._tokenizer, text, context):
+        is_cut = tokenization.keep is not None and tokenization.keep <= context + 1
+        if not is_cut and plainly_longer(self._tokenizer, text, context):
             raise self._too_long(f"more than {context}", factory)
 
     def _too_long(self, length: int | str, factory: RequestFactory) -> VLLMValidationError:
-        room = "must also hold one of output" if factory.spare > 0 else "must hold them"
-        return VLLMValidationError(
-            f"The prompt has {length} tokens, and max_model_len={self._config.max_model_len} "
-            f"{room}. Shorten it, raise max_model_len (and the cache's capacity with it), or pass "
-            "tokenization_kwargs={'truncate_prompt_tokens': -1}.",
-            parameter="prompt",
-            value=length,
-        )
+        max_tokens = factory.max_tokens if isinstance(factory, _Generating) else None
+        return too_long(length, self._config.max_model_len, factory.spare, max_tokens)
+
+    def _fit(self, prompt: Prompt, factory: RequestFactory, tokenization: Tokenization) -> None:
+        """Checks a tokenised prompt's ids, truncates it in place, and raises if it is too long."""
+        dims, cut = self._model.dimensions, tokenization.cut
+        ids = checked_ids(prompt.ids, dims.vocab)
+        if prompt.segments is not None:
+            prompt.segments = cut(checked_segments(prompt.segments, len(ids), dims.segments))
+        prompt.ids = ids = cut(ids)
+        if len(ids) > self._config.max_model_len - factory.spare:
+            raise self._too_long(len(ids), factory)
+        if prompt.embeds is not None:
+            prompt.embeds, prompt.is_token = cut(prompt.embeds), cut(prompt.is_token)
 
     def _request_input(
-        self,
-        raw: RawRequest,
-        prompt: Prompt,
-        factory: RequestFactory,
-        tokenization: Tokenization,
-        adapter: Adapter | None,
+        self, raw: RawRequest, prompt: Prompt, factory: RequestFactory, memo: dict[Any, Any]
     ) -> RequestInput:
-        """Truncates a tokenised prompt, checks it and its options, and returns the result."""
-        dims, context = self._model.dimensions, self._config.max_model_len
-        ids, segments = checked_ids(prompt.ids, dims.vocab), None
-        if prompt.segments is not None:
-            segments = tokenization.cut(checked_segments(prompt.segments, len(ids), dims.segments))
-        ids = tokenization.cut(ids)
-        if len(ids) > context - factory.spare:
-            raise self._too_long(len(ids), factory)
-        factory.check(len(ids))
+        """Checks a prompt that fits against its options, and returns the result."""
+        factory.check(len(prompt.ids))
         embeds = None
         if prompt.embeds is not None:
             factory.check_embeds()
-            embeds = PromptEmbeds(*map(tokenization.cut, (prompt.embeds, prompt.is_token)))
-        factory.check_adapter(adapter)
+            embeds = PromptEmbeds(prompt.embeds, prompt.is_token)
+        factory.check_adapter(adapter := self._adapter(raw.lora_request, memo))
         arrival, headers = raw.arrival_time, raw.trace_headers
         if arrival is not None:
             check_number("arrival_time", arrival, 0)
@@ -281,10 +323,10 @@ class InputProcessor:
             raw.request_id,
             raw.index,
             prompt.text if raw.prompt_text is None else raw.prompt_text,
-            ids,
-            segments,
+            prompt.ids,
+            prompt.segments,
             prompt.cache_salt,
-            raw.lora_request,
+            raw.lora_request and raw.lora_request.without_arrays(),
             adapter,
             self._priority(raw.priority),
             time.time() if arrival is None else float(arrival),

@@ -15,8 +15,9 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.unfinished: set[str] = set()  # Only the stepping thread uses this.
+        self.unfinished: set[str] = set()  # Only the stepping thread changes this.
         self.takes_deltas = False
+        self.is_closed = False  # Its reader has left.
         self._lock = threading.Lock()
         self._unread: dict[str, Any] = {}
         self._error: BaseException | None = None

@@ -14,12 +14,15 @@ from jaxllm.engine.lock import check_not_forked
 from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.requests.base import OutputQueue
 from jaxllm.engine.requests.outcomes import warn_of
+from jaxllm.engine.workers import Workers
+from jaxllm.runner.devices import outside_any_mesh
 from jaxllm.runner.weights import CLOSED
 from jaxllm.sampling_params import RequestOutputKind
 
 T = TypeVar("T")
 # It returns raw requests and their `tokenization_kwargs`.
 Prepare = Callable[[], tuple[list[RawRequest], Mapping[str, Any] | None]]
+Check = Callable[[list[Any]], None]  # It may refuse the requests, once they are made.
 
 _PAUSE_POLL_SECONDS = 0.01
 
@@ -38,6 +41,8 @@ class Pump:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._drains: set[object] = set()
+        self._workers = Workers()
+        self._preparing: dict[str, Future[Any]] = {}  # By the name that a caller gave.
         self.stopped = False
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -45,23 +50,44 @@ class Pump:
         return await asyncio.wrap_future(self._submit(lambda: function(*args)))
 
     @contextlib.asynccontextmanager
-    async def requests(self, prepare: Prepare) -> AsyncIterator[Mailbox]:
-        """Adds all the requests or none. Leaving the block aborts those that are unfinished."""
+    async def requests(
+        self, prepare: Prepare, name: str, check: Check = lambda _: None
+    ) -> AsyncIterator[Mailbox]:
+        """Adds all the requests or none. Leaving the block aborts those that are unfinished.
+
+        They are checked, tokenised and compiled on another thread, while the engine goes on.
+        """
         mailbox = Mailbox()
         while self._drains:
             await asyncio.sleep(_PAUSE_POLL_SECONDS)
+        check_not_forked()
+        if self.stopped:
+            raise RuntimeError(CLOSED)
+        self._preparing[name] = added = self._workers.submit(self._prepare, prepare, check, mailbox)
         try:
-            await self.call(self._core.lock.run, self._add, prepare, mailbox)
+            await asyncio.wrap_future(await asyncio.wrap_future(added))
             yield mailbox
         finally:
+            mailbox.is_closed = True
+            if self._preparing.get(name) is added:
+                del self._preparing[name]
             with contextlib.suppress(RuntimeError):  # A pump that has stopped has no requests.
                 self._submit(lambda: self._withdraw(mailbox))
+
+    async def prepared(self, names: Iterable[str] | None = None) -> None:
+        """Waits until a `call` would come after the adding of these requests, or of all so far."""
+        futures = [
+            *filter(None, map(self._preparing.get, [*self._preparing] if names is None else names))
+        ]
+        while not all(future.done() for future in futures):
+            await asyncio.sleep(_PAUSE_POLL_SECONDS)
 
     @contextlib.asynccontextmanager
     async def drained(self) -> AsyncIterator[None]:
         """Waits until its requests have finished. New ones wait until the block is left."""
         self._drains.add(token := object())
         try:
+            await self.prepared()
             while await self.call(lambda: self._mailboxes and not self._is_paused()):
                 await asyncio.sleep(_PAUSE_POLL_SECONDS)
             yield
@@ -153,13 +179,23 @@ class Pump:
             with contextlib.suppress(RuntimeError):  # The loop has closed just now.
                 loop.call_soon_threadsafe(_wake, its)
 
-    def _add(self, prepare: Prepare, mailbox: Mailbox) -> None:
+    def _prepare(self, prepare: Prepare, check: Check, mailbox: Mailbox) -> Future[None]:
+        """Makes a caller's requests, and passes them to the stepping thread."""
         self._core.check_open()
+        with outside_any_mesh():
+            raw_requests, tokenization = prepare()
+            requests = self._core.input_processor.prepare(raw_requests, tokenization)
+        check(requests)
+        return self._submit(lambda: self._core.lock.run(self._add, raw_requests, requests, mailbox))
+
+    def _add(self, raw_requests: list[RawRequest], requests: list[Any], mailbox: Mailbox) -> None:
+        self._core.check_open()
+        if mailbox.is_closed:
+            return
         self._deliver()  # A request that has been aborted gives up its id.
-        raw_requests, tokenization = prepare()
         for raw in raw_requests:
             self._core.check_unused(raw.request_id)
-        self._core.add(self._core.input_processor.prepare(raw_requests, tokenization), self._queue)
+        self._core.add(requests, self._queue)
         for raw in raw_requests:
             kind = getattr(raw.params, "output_kind", None)
             mailbox.takes_deltas = kind is RequestOutputKind.DELTA

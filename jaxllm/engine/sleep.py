@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 
 from jaxllm._checks import as_list, check_integer
 from jaxllm.engine.core import EngineCore
+from jaxllm.engine.requests.base import ABORTED
+from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.errors import invalid
 
 _TAGS = ("scheduling", "kv_cache", "weights")
@@ -18,12 +20,21 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
         raise invalid("mode", mode, f"be one of {_MODES}")
     core.check_open()
     if mode == "abort":
-        core.abort(list(core.requests), report=True)
+        _abort_all(core)
     if mode == "wait" and core.asleep == {"scheduling"}:
         core.asleep.clear()
     while mode == "wait" and core.requests:
         core.step()
     core.lock.run(_release, core, level, mutates=True)
+
+
+def _abort_all(core: EngineCore) -> None:
+    """Ends every request with an error, since its caller may not be the one who asked to sleep."""
+    for request in core.requests.values():
+        request.abort_reason = ABORTED
+        unfinished = sum(not seq.finish_reason for seq in request.sequences)
+        core.output_processor.outcomes[Outcome.ABORTED] += unfinished
+    core.abort(list(core.requests), report=True)
 
 
 def _release(core: EngineCore, level: int) -> None:

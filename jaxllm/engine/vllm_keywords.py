@@ -1,4 +1,4 @@
-"""Lists the keywords of vLLM 0.35's `LLM` that jaxllm refuses or ignores.
+"""Lists the keywords of vLLM 0.36's `LLM` that jaxllm refuses or ignores.
 
 For each of them, None means the default.
 """
@@ -32,6 +32,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "hf_config_path": ("Pass the changes as hf_overrides.", None),
     "config_format": ("The model needs a config.json.", "auto", "hf"),
     "model_class_overrides": ("Use ModelRegistry.register_model.", None, {}),
+    "chat_template_config": ("Pass chat_template and default_chat_template_kwargs.", None, {}),
     "tokens_only": ("Pass skip_tokenizer_init=True.", False),
     "mm_encoder_only": ("Only text models run.", False),
     "io_processor_plugin": ("vLLM's plugins do not run here.", None),
@@ -68,13 +69,15 @@ _IGNORED = {
         safetensors_load_strategy safetensors_prefetch_num_threads safetensors_prefetch_block_size
         max_parallel_loading_workers model_loader_extra_config ignore_patterns
         pt_load_map_location shuffle_safetensors_files allow_deprecated_quantization
+        release_weight_page_cache model_share_config
     """,
     "scheduling": """
         enable_chunked_prefill disable_async_output_proc max_num_scheduled_tokens watermark
         long_prefill_token_threshold long_prefill_token_threshold_adaptive max_num_active_seqs
         max_num_queued_reqs max_num_queued_tokens scheduler_reserve_full_isl stream_interval
         prefill_schedule_interval cache_aware_admission_window cache_aware_admission_threshold
-        async_scheduling_depth renderer_num_workers shutdown_timeout
+        async_scheduling_depth renderer_num_workers shutdown_timeout enable_prefill_hold
+        prefill_hold_ttft_weight prefill_hold_max_wait
     """,
     "memory": """
         swap_space cpu_offload_gb cpu_offload_params offload_backend offload_group_size
@@ -95,6 +98,7 @@ _IGNORED = {
         data_parallel_external_lb data_parallel_multi_port_external_lb dp_sync_interval
         disable_nccl_for_dp_synchronization enable_hc_sp enable_batch_sharded_sampling enable_dbo
         ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule
+        all2all_timeout_seconds
         pp_microbatch_min_tokens _api_process_count _api_process_rank enable_shm_tensor_arena
         ray_workers_use_nsight fault_tolerance_config enable_fault_tolerance watchdog_config
         fail_on_environ_validation
@@ -118,7 +122,7 @@ _IGNORED = {
         video_pruning_rate video_pruning_method mm_tensor_ipc mm_ipc_gpu_memory_gb
         mm_device_do_normalize default_mm_loras enable_tower_connector_lora encoder_cache_size
         disable_chunked_mm_input enable_mm_processor_stats ec_events_config ec_transfer_config
-        ec_manager_config
+        ec_manager_config mm_encoder_fp8_scale_save_every_wrap
     """,
     "logs and metrics": """
         aggregate_engine_logging show_hidden_metrics_for_version collect_detailed_traces

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.errors import invalid, unsupported
+from jaxllm.errors import NEEDS_DTYPE, invalid, unsupported
 from jaxllm.sampling_params import (
     RepetitionDetectionParams,
     RequestOutputKind,
@@ -13,14 +13,25 @@ from jaxllm.sampling_params import (
 )
 
 Json = dict[str, Any]
+BAD_REQUEST = ValueError, TypeError, OverflowError, RecursionError  # What odd JSON can cause.
 
-_TEMPLATE_KEYS = "tools", "add_generation_prompt", "continue_final_message", "reasoning_effort"
+_TEMPLATE_KEYS = (
+    *("tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
+)
 # These would steer transformers, and are no variables of the template.
 _CONTROL_KEYS = {
     *("chat_template", "tokenize", "truncation", "max_length", "padding", "conversation"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs"),
 }
 _TOKENIZATION_KEYS = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
+# Errors that blame one of these settings have advice that only the engine's owner could follow.
+_OWNERS_SETTINGS = {
+    "skip_tokenizer_init": "This engine has no tokenizer. Send token ids as 'prompt'.",
+    "enable_prompt_embeds": "This engine takes no prompt_embeds. Send text or token ids.",
+    "enable_in_reasoning": "This engine takes no thinking_token_budget beside a constraint.",
+    "task": "This model gives no embeddings.",
+    "pooling_type": "This engine gives no embedding of a whole text.",
+}
 _NESTED = {
     "structured_outputs": StructuredOutputsParams,
     "repetition_detection": RepetitionDetectionParams,
@@ -90,3 +101,19 @@ def sampling_params(
     """Builds `SamplingParams` from options in JSON form, where nested params are dicts."""
     nested = {n: kind(**options[n]) for n, kind in _NESTED.items() if type(options.get(n)) is dict}
     return SamplingParams(**{**options, **nested}, output_kind=output_kind)
+
+
+def problem_of(error: Exception) -> str:
+    """Returns an error's message for the writer of a request in JSON, who has no Python."""
+    if isinstance(error, RecursionError):
+        return "It is nested too deeply. Flatten it."
+    message = getattr(error, "in_json", None) or getattr(error, "problem", None) or str(error)
+    index = getattr(error, "index", 0)
+    if (key := getattr(error, "parameter", None)) in _OWNERS_SETTINGS:
+        message = _OWNERS_SETTINGS[key]
+    return f"Prompt at index {index}: {message}" if index else message
+
+
+def failure_of(output: Any) -> str:
+    """Returns why a request failed while it ran, without advice for the engine's owner."""
+    return str(output.error).split(NEEDS_DTYPE)[0].strip()

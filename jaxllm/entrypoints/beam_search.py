@@ -28,6 +28,7 @@ class _Search:
     lora_request: Any
     params: BeamSearchParams
     eos: Mapping[int, int | None]  # Maps each end token to its `stop_reason`.
+    suppressed: frozenset[int]
     steps_left: int
     beams: list[BeamSearchSequence]
     ended: list[BeamSearchSequence] = dataclasses.field(default_factory=list)
@@ -49,6 +50,8 @@ class _Search:
         for beam, position in taken:
             assert not isinstance(position, str)
             for token, score in position.items():
+                if token in self.suppressed:
+                    continue
                 candidate = beam.cum_logprob + score.logprob, beam, token, position
                 (stopping if token in self.eos else going).append(candidate)
         self.beams, stopped = self._extend_best(going), self._extend_best(stopping)
@@ -66,7 +69,7 @@ class _Search:
                 [*beam.logprobs, position],
                 total,
                 finish_reason="length",
-                lora_request=self.lora_request,
+                lora_request=self.lora_request and self.lora_request.without_arrays(),
             )
             for total, beam, token, position in best
         ]
@@ -103,7 +106,7 @@ def beam_search(
     branch = BranchParams(
         temperature=params.temperature,
         max_tokens=1,
-        logprobs=2 * params.beam_width,
+        logprobs=2 * params.beam_width + len(core.generation.suppressed),
         detokenize=False,
     )
     searches: list[_Search] = []
@@ -133,6 +136,7 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
     core, raw_requests, searches = call.core, list(call.raw_requests()), []
     core.check_awake()
     eos = {} if params.ignore_eos else core.input_processor.generation.eos
+    suppressed = frozenset(core.generation.suppressed)
     for raw, result in zip(
         raw_requests, core.input_processor.request_inputs(raw_requests, None), strict=True
     ):
@@ -141,7 +145,9 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
             Prompt.parse(raw.prompt).refuse_embeds("beam_search")
         steps = min(params.max_tokens, core.config.max_model_len - len(request_input.ids))
         root = BeamSearchSequence(request_input.ids.tolist(), [])
-        searches.append(_Search(request_input, raw.lora_request, params, eos, steps, [root]))
+        searches.append(
+            _Search(request_input, raw.lora_request, params, eos, suppressed, steps, [root])
+        )
     return searches
 
 

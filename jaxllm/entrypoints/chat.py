@@ -1,21 +1,27 @@
 """Renders conversations with a chat template, and checks that nothing was lost on the way.
 
 A template may skip a role, a form of content, tool calls or tools silently. So each new shape of
-conversation is first rendered with a numbered marker in place of every text. The markers that are
-missing show what the template drops, whatever the real texts are.
+conversation is first rendered as a `Probe`, in other forms too if need be. If every form loses a
+text, the conversation is refused.
 """
 
 import functools
 import inspect
+import itertools
 import logging
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm._checks import check_switch
+from jaxllm.engine.text.prompts import Tokenization, plainly_longer, too_long
 from jaxllm.engine.text.tokenizer import template_text
-from jaxllm.entrypoints.messages import Turn, conversations_of, openai_call, tools_of, turns_of
-from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.entrypoints import chat_forms
+from jaxllm.entrypoints.chat_probe import TOOLS, Piece, Probe
+from jaxllm.entrypoints.chat_truncation import truncated
+from jaxllm.entrypoints.messages import Thought, Turn, conversations_of, tools_of, turns_of
+from jaxllm.entrypoints.replies.tools import functions_of, schemas_of
+from jaxllm.errors import VLLMValidationError, at_index, invalid, shown
 
 logger = logging.getLogger(__name__)
 
@@ -24,187 +30,200 @@ Conversation = Sequence[Mapping[str, Any]]
 # A template that never mentions one of these keys of a message gets no warning for that.
 _LABELS = frozenset({"role", "content", "tool_calls", "name", "id", "tool_call_id", "type"})
 _ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
-_MAX_CACHED_SHAPES = 1024
+_MAX_CACHED_SHAPES, _MOST_NAMED = 1024, 8
 
 
 class _Form(NamedTuple):
     """Describes one way of handing messages to a template."""
 
     in_parts: frozenset[str] = frozenset()  # The roles whose content is a list of parts.
-    developer_as_system: bool = False
-    arguments_as_text: bool = False  # DeepSeek's templates take a call's arguments only so.
-
-    def message(self, turn: Turn) -> Turn:
-        """Returns a turn as the message that the template receives in this form."""
-        texts, role = turn["content"], turn["role"]
-        parts = [{"type": "text", "text": text} for text in texts]
-        if self.arguments_as_text and "tool_calls" in turn:
-            turn = turn | {"tool_calls": list(map(openai_call, turn["tool_calls"]))}
-        return turn | {
-            "role": "system" if self.developer_as_system and role == "developer" else role,
-            "content": parts if role in self.in_parts else "\n".join(texts),
-        }
+    repairs: tuple[chat_forms.Repair, ...] = ()
+    drops_tools: bool = False
 
 
 class Renderer:
     """Turns conversations into prompts with a chat template.
 
-    A renderer warns only once of each kind of loss, so keep one for a whole call or batch file.
+    A renderer gives each warning only once, so keep one for a whole call or batch file.
     """
 
-    def __init__(self, tokenizer: Any, template: str | None, content_format: str = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, template: str | None, context: int, content_format: str = "auto"
+    ) -> None:
         if content_format not in ("auto", "string", "openai"):
             rule = "be 'auto', 'string' or 'openai'"
             raise invalid("chat_template_content_format", content_format, rule)
-        self._tokenizer, self._format = tokenizer, content_format
+        self._tokenizer, self._context, self._format = tokenizer, context, content_format
         self._template = functools.cache(lambda: template_text(tokenizer, template))
         self._forms: dict[Any, _Form] = {}
         self._warned: set[str] = set()
 
-    def render(self, messages: Any, options: Mapping[str, Any]) -> list[str | Exception]:
-        """Returns each conversation's prompt, or its error. `options` go to the template."""
+    def render(
+        self,
+        messages: Any,
+        options: Mapping[str, Any],
+        cuts: Iterator[Tokenization],
+        *,
+        needs_tools: bool,
+    ) -> list[str | Exception]:
+        """Returns each conversation's prompt, or its error. `options` go to the template.
+
+        `cuts` says how each is truncated. With `needs_tools`, a prompt must show the tools.
+        """
         for name in "add_generation_prompt", "continue_final_message":
             check_switch(name, options[name])
         if options["add_generation_prompt"] and options["continue_final_message"]:
             raise invalid("add_generation_prompt", True, "be False with continue_final_message")
         options = {"chat_template": self._template(), **options, "tokenize": False}
         options["tools"] = tools_of(options.get("tools"))
+        source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
+        if (effort := options.get("reasoning_effort")) and "enable_thinking" in source:
+            options.setdefault("enable_thinking", effort != "none")
+            if "reasoning_effort" not in source:
+                del options["reasoning_effort"]
+        prompts: list[str | Exception] = []
+        for index, conversation in enumerate(conversations_of(messages)):
+            try:
+                prompts.append(self._prompt(conversation, options, source, next(cuts), needs_tools))
+            except Exception as error:  # A template can raise anything.
+                if not isinstance(error, TypeError | VLLMValidationError):
+                    error = VLLMValidationError(f"{error!s:.1000}", parameter="messages")
+                prompts.append(at_index(error.with_traceback(None), "Conversation", index))
+        return prompts
+
+    def _prompt(
+        self,
+        conversation: Any,
+        options: Mapping[str, Any],
+        source: str,
+        cut: Tokenization,
+        needs_tools: bool,
+    ) -> str:
+        if isinstance(conversation, list) and len(conversation) > self._context and not cut.keep:
+            raise too_long(f"more than {self._context}", self._context)
+        schemas = functools.cache(lambda: schemas_of(functions_of(options["tools"])))
+        turns = [chat_forms.in_own_words(turn, source) for turn in turns_of(conversation, schemas)]
+        if keep := cut.keep:
+
+            def fits(some: list[Turn]) -> bool:
+                text = self._apply(self._form(some, options, source), some, options)
+                if plainly_longer(self._tokenizer, text, keep):
+                    return False
+                special = cut.add_special_tokens
+                ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+                return len(ids) <= keep
+
+            turns = truncated(turns, str(cut.side), fits)
+        form = self._form(turns, options, source)
+        prompt = self._apply(form, turns, options)
+        if form.drops_tools and not (schemas() and any(name in prompt for name in schemas())):
+            if needs_tools:
+                raise VLLMValidationError(
+                    f"The chat template leaves out {TOOLS}, so the model cannot know of them. "
+                    "Name them in a message, or set tool_choice to 'required' or 'none'.",
+                    parameter="tools",
+                )
+            self._warn([TOOLS])
+        return prompt
+
+    def _form(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> _Form:
         # What a template does may depend on a switch, and on the length of a list.
         given = frozenset(
             (name, len(value) if isinstance(value, list) else value is None or value is False)
             for name, value in options.items()
         )
-        prompts: list[str | Exception] = []
-        for index, conversation in enumerate(conversations_of(messages)):
-            try:
-                turns = [self._with_reasoning(turn, options) for turn in turns_of(conversation)]
-                if (shape := (given, *map(_shape, turns))) not in self._forms:
-                    if len(self._forms) >= _MAX_CACHED_SHAPES:
-                        self._forms.clear()
-                        self._warned.clear()
-                    self._forms[shape] = self._best_form(turns, options)
-                prompts.append(self._apply(self._forms[shape], turns, options))
-            except Exception as error:  # A template can raise anything.
-                message = f"Conversation at index {index}: {error}"
-                invalid_value = VLLMValidationError(message, parameter="messages")
-                prompts.append(
-                    TypeError(message) if isinstance(error, TypeError) else invalid_value
-                )
-        return prompts
-
-    def _with_reasoning(self, turn: Turn, options: Mapping[str, Any]) -> Turn:
-        """Gives an earlier reply's `reasoning` the key under which the template reads it."""
-        if "reasoning" in turn:
-            source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
-            # gpt-oss's template takes either thinking or text beside a call, and not both.
-            is_free = not (turn.get("tool_calls") and any(turn["content"]))
-            for key, sign in ("reasoning_content", "reasoning_content"), ("thinking", ".thinking"):
-                if sign in source and key not in turn and (is_free or key != "thinking"):
-                    return {key if name == "reasoning" else name: v for name, v in turn.items()}
-        return turn
+        if (form := self._forms.get(shape := hash((given, *map(_shape, turns))))) is None:
+            if len(self._forms) >= _MAX_CACHED_SHAPES:
+                self._forms.clear()
+                self._warned.clear()
+            form = self._forms[shape] = self._best_form(turns, options, source)
+            self._warn_of_unread(turns, options, source)
+        return form
 
     def _apply(self, form: _Form, turns: list[Turn], options: Mapping[str, Any]) -> str:
-        return str(self._tokenizer.apply_chat_template(list(map(form.message, turns)), **options))
+        for repair in form.repairs:
+            turns = repair(turns)
+        messages = [chat_forms.as_message(turn, form.in_parts) for turn in turns]
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **options))
+        except Exception:
+            # OpenAI's tools need no description, and gpt-oss's template needs one.
+            if (tools := [*map(_described, options["tools"] or ())]) == (options["tools"] or []):
+                raise
+            return str(self._tokenizer.apply_chat_template(messages, **{**options, "tools": tools}))
 
-    def _best_form(self, turns: list[Turn], options: Mapping[str, Any]) -> _Form:
-        """Returns the plainest form that loses the least, and warns of what that still loses."""
-        probe, roles = _Probe(turns, options), frozenset(turn["role"] for turn in turns)
+    def _best_form(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> _Form:
+        """Returns the plainest form that loses no text, and raises if the template allows none."""
+        probe, roles = Probe(turns, options), frozenset(turn["role"] for turn in turns)
+        thinkers = {t["role"] for t in turns if any(isinstance(x, Thought) for x in t["content"])}
+        usual = (
+            roles
+            if self._format == "openai"
+            else frozenset(thinkers if "'thinking'" in source else ())
+        )
+        least: list[Piece] | None = None
+        repairs = chat_forms.repairs_for(turns)
+        for some in (
+            s for n in range(len(repairs) + 1) for s in itertools.combinations(repairs, n)
+        ):
+            layouts = [usual]
+            for in_parts in layouts:
+                try:
+                    rendered = self._apply(_Form(in_parts, some), probe.turns, probe.options)
+                except Exception:  # Rendering the real texts reports it, unless another form works.
+                    suspects = roles - {"system", "developer"}
+                else:
+                    missing = probe.missing_from(rendered)
+                    # For gpt-oss, text beside a call is thinking, which earlier turns never show.
+                    lost = [
+                        piece
+                        for piece in missing
+                        if piece.description != TOOLS
+                        and not (piece.is_beside_calls and ".thinking" in source)
+                    ]
+                    if not lost:
+                        return _Form(in_parts, some, Piece("", TOOLS) in missing)
+                    least, suspects = (
+                        min(least or lost, lost, key=len),
+                        roles & {p.role for p in lost},
+                    )
+                if self._format == "auto" and in_parts is usual:
+                    others = dict.fromkeys((usual | suspects, roles | {"system"}))
+                    layouts += [other for other in others if other != usual]
+        if least is None:
+            return _Form(usual)
+        named = [*dict.fromkeys(piece.description for piece in least)][:_MOST_NAMED]
+        raise VLLMValidationError(
+            f"The chat template leaves out {' and '.join(named)}, which the model would not see. "
+            "Put it in a message that the template writes, such as a user's.",
+            parameter="messages",
+        )
 
-        @functools.cache
-        def lost(form: _Form) -> list[tuple[str, str]] | None:
-            try:
-                return probe.missing_from(self._apply(form, probe.turns, probe.options))
-            except Exception:  # Rendering the real texts reports it, unless another form works.
-                return None
-
-        forms = []
-        for renamed in (False, True) if "developer" in roles else (False,):
-            forms.append(_Form(roles if self._format == "openai" else frozenset(), renamed))
-            if self._format == "auto" and (missed := lost(forms[-1])) != []:
-                dropped = (
-                    {role for role, _ in missed} if missed else roles - {"system", "developer"}
-                )
-                some = roles & dropped
-                forms += _Form(some, renamed), _Form(roles, renamed)
-        if any("tool_calls" in turn for turn in turns) and all(lost(f) is None for f in forms):
-            forms += [form._replace(arguments_as_text=True) for form in forms]
-        working = [form for form in forms if lost(form) is not None]
-        best = min(working, key=lambda form: len(lost(form) or ()), default=forms[0])
-        self._warn([what for _, what in lost(best) or ()] + self._unread(turns, options))
-        for role in sorted(roles - _ROLES - self._warned):
+    def _warn_of_unread(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> None:
+        """Warns of odd roles, and of variables and keys that the template never mentions."""
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        keys = sorted({key for turn in turns for key in _filled_keys(turn)} - _LABELS)
+        unread = itertools.chain(
+            (f"the option {shown(n, 40)}" for n in options if n not in own and n not in source),
+            (f"messages' {shown(key, 40)}" for key in keys if key not in source),
+        )
+        self._warn([*itertools.islice(unread, _MOST_NAMED)])
+        for role in sorted({turn["role"] for turn in turns} - _ROLES - self._warned)[:_MOST_NAMED]:
             if (usual := unicodedata.normalize("NFKC", role).strip(" .\t").lower()) in _ROLES:
                 self._warned.add(role)
-                logger.warning("The role %r is passed on as it is. Models know %r.", role, usual)
-        return best
+                message = "The role %s is passed on as it is. Models know %r."
+                logger.warning(message, shown(role, 40), usual)
 
-    def _unread(self, turns: list[Turn], options: Mapping[str, Any]) -> list[str]:
-        """Lists the variables and the keys of messages that the template never mentions."""
-        source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
-        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        keys = {key for turn in turns for key in _filled_keys(turn)}
-        return [
-            *(f"the option {name!r}" for name in options if name not in own and name not in source),
-            *(f"messages' {key!r}" for key in sorted(keys - _LABELS) if key not in source),
-        ]
-
-    def _warn(self, losses: list[str]) -> None:
-        if new := [what for what in dict.fromkeys(losses) if what not in self._warned]:
+    def _warn(self, unread: list[str]) -> None:
+        if new := [what for what in unread if what not in self._warned]:
             self._warned.update(new)
-            logger.warning(
-                "The chat template leaves out %s, which the model will not see. Put it in a "
-                "message that the template writes, or pass another chat_template.",
-                " and ".join(new),
-            )
+            logger.warning("The chat template does not read %s.", " or ".join(new))
 
 
-class _Probe:
-    """Holds a copy of a conversation and its options, with a marker in place of each text."""
-
-    def __init__(self, turns: list[Turn], options: Mapping[str, Any]) -> None:
-        self._markers: dict[str, tuple[str, str]] = {}  # Each marker's role and description.
-        self.turns, self.options = list(map(self._turn, turns)), dict(options)
-        empty = {"type": "object", "properties": {}, "required": []}
-        if options["tools"]:
-            names = (self._marker("", "the tools, or some of them") for _ in options["tools"])
-            tools = ({"name": name, "description": "x", "parameters": empty} for name in names)
-            self.options["tools"] = [{"type": "function", "function": t, **t} for t in tools]
-        if documents := options.get("documents"):
-            texts = (self._marker("", "the documents, or some of them") for _ in documents)
-            self.options["documents"] = [{"title": "x", "text": text} for text in texts]
-
-    def missing_from(self, prompt: str) -> list[tuple[str, str]]:
-        """Returns the role and the description of each text that a rendered probe has lost.
-
-        A text also counts as lost where the template printed its list of parts as Python would.
-        """
-        return [
-            piece
-            for marker, piece in self._markers.items()
-            if marker not in prompt or f"'type': 'text', 'text': '{marker}" in prompt
-        ]
-
-    def _marker(self, role: str, what: str) -> str:
-        """Registers and returns a new marker.
-
-        A marker has only digits, so that no escaping and no change of case can alter it.
-        """
-        marker = f"7410{len(self._markers):06}963"
-        self._markers[marker] = role, what
-        return marker
-
-    def _turn(self, turn: Turn) -> Turn:
-        role, calls = turn["role"], turn.get("tool_calls")
-        what = f"the text of a message with the role {role!r}" + " and tool calls" * bool(calls)
-        texts = [self._marker(role, what) if text.strip() else text for text in turn["content"]]
-        calls = {"tool_calls": list(map(self._call, calls))} if calls else {}
-        return turn | {"content": texts} | calls
-
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
-        function = call.get("function", call)
-        marked = function | {"name": self._marker("", "tool calls")}
-        if function.get("arguments"):
-            marked["arguments"] = {"x": self._marker("", "the arguments of tool calls")}
-        return call | {"function": marked} if "function" in call else marked
+def _described(tool: Any) -> Any:
+    if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+        return tool
+    return tool | {"function": function | {"description": function.get("description") or ""}}
 
 
 def _filled_keys(turn: Turn) -> frozenset[str]:
@@ -215,14 +234,7 @@ def _filled_keys(turn: Turn) -> frozenset[str]:
 def _shape(turn: Turn) -> tuple[Any, ...]:
     """Returns a message's cache key, which must cover all that `_best_form` depends on."""
     calls = (call.get("function", call) for call in turn.get("tool_calls", ()))
-    texts = tuple(bool(text.strip()) for text in turn["content"])
+    texts = tuple(bool(text.strip()) + isinstance(text, Thought) for text in turn["content"])
     arguments = tuple(bool(call.get("arguments")) for call in calls)
-    return turn["role"], frozenset(turn), _filled_keys(turn), texts, arguments
-
-
-def tokenization(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Returns the `tokenization_kwargs` for rendered conversations.
-
-    By default no special tokens are added, because the template has already written them.
-    """
-    return {"add_special_tokens": False, **(options or {})}
+    labels = turn["role"], frozenset(turn), _filled_keys(turn), chat_forms.has_long_id(turn)
+    return *labels, texts, arguments

@@ -1,15 +1,27 @@
 """Converts conversations, from lists or from columns of tables, into one checked form."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxllm._columns import check_not_table, is_from_arrow, is_many, is_null, plain, rows_of, scalar
-from jaxllm.errors import unsupported
+from jaxllm.errors import VLLMValidationError, shown, unsupported
+
+logger = logging.getLogger(__name__)
 
 Turn = dict[str, Any]  # A message whose content is a list of texts, with no null among its values.
+_NOT_NULL = "string", "integer", "number", "boolean", "array", "object"
+
+
+class Thought(str):
+    """Marks a text of a message's content as thinking."""
+
+
+class _TableRow(list[Any]):
+    """Marks a conversation that came out of a table."""
 
 
 def conversations_of(messages: Any) -> list[Any]:
@@ -18,18 +30,69 @@ def conversations_of(messages: Any) -> list[Any]:
     if not is_many(scalar(messages)):
         raise TypeError("messages must be a list of messages, or a list of such lists.")
     rows = rows_of("messages", scalar(messages))
-    if is_from_arrow(messages):
-        rows = plain(rows, drop_nulls=True)
     if rows and isinstance(scalar(rows[0]), Mapping):
-        return [messages if isinstance(messages, np.ndarray) else rows]
+        return [_TableRow(rows) if _is_from_table(messages) else rows]
+    if is_from_arrow(messages):
+        return [_TableRow(row) if is_many(row) else row for row in rows]
     return rows
 
 
-def turns_of(conversation: Any) -> list[Turn]:
-    """Checks a conversation, and returns its messages as turns."""
-    if not (isinstance(messages := _unpadded(conversation), list) and messages):
+def turns_of(conversation: Any, schemas: Callable[[], Mapping[str, Any]]) -> list[Turn]:
+    """Checks a conversation, and returns its messages as turns. `schemas` gives the tools'."""
+    if not (isinstance(messages := plain(conversation), list) and messages):
         raise TypeError("A conversation is a non-empty list of messages.")
+    if _is_from_table(conversation):
+        for message in messages:
+            calls = message.get("tool_calls") if isinstance(message, dict) else None
+            for call in calls if isinstance(calls, list) else ():
+                if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+                    schema = schemas().get(function.get("name", ""))
+                    function["arguments"] = _as_meant(function.get("arguments"), schema)
+        messages = [_keeping_content(message) for message in messages]
     return list(map(_turn, messages))
+
+
+def _is_from_table(value: Any) -> bool:
+    # pandas holds each of Arrow's lists as an array.
+    return isinstance(value, np.ndarray | _TableRow) or is_from_arrow(value)
+
+
+def _keeping_content(message: Any) -> Any:
+    """Drops the nulls that Arrow pads dicts with. A null `content` has a meaning of its own."""
+    kept = plain(message, drop_nulls=True)
+    return {"content": None, **kept} if isinstance(kept, dict) and "content" in message else kept
+
+
+def _as_meant(value: Any, schema: Any, key: str = "") -> Any:
+    """Undoes what a table did to a call's arguments, as far as the tool's schema tells.
+
+    A table gives each dict the keys of all rows, and may store integers as floats.
+    """
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(value, list):
+        return [_as_meant(item, schema.get("items"), key) for item in value]
+    if isinstance(value, dict):
+        listed, found = schema.get("properties"), {}
+        for name, each in value.items():
+            own = listed.get(name) if listed is not None else None
+            if not is_null(each):
+                found[name] = _as_meant(each, own, name)
+            elif listed is None or (own is not None and own.get("type") not in _NOT_NULL):
+                raise _ambiguous(name, "null, or a gap in the table")
+        return found
+    if isinstance(value, float) and value.is_integer() and schema.get("type") != "number":
+        if schema.get("type") != "integer":
+            raise _ambiguous(key, f"{value}, or an integer that the table stores as a float")
+        return int(value)
+    return value
+
+
+def _ambiguous(key: str, readings: str) -> VLLMValidationError:
+    return VLLMValidationError(
+        f"The tool argument {shown(key)} may be {readings}. Store arguments as JSON text, or pass "
+        "tools whose schemas tell.",
+        parameter="messages",
+    )
 
 
 def tools_of(tools: Any) -> Any:
@@ -37,7 +100,7 @@ def tools_of(tools: Any) -> Any:
 
     An empty list becomes None, because some templates would announce it.
     """
-    return _unpadded(tools) or None
+    return plain(tools, drop_nulls=_is_from_table(tools)) or None
 
 
 def openai_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -46,23 +109,23 @@ def openai_call(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _unpadded(value: Any) -> Any:
-    """Copies a container as lists and dicts, without the nulls that Arrow pads dicts with."""
-    # pandas holds each of Arrow's lists as an array.
-    return plain(value, drop_nulls=isinstance(value, np.ndarray) or is_from_arrow(value))
-
-
 def _turn(message: Any) -> Turn:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise TypeError(f"A message is a dict with a 'role' and a 'content', not {message!r}.")
+        raise TypeError(f"A message is a dict with a 'role' and a 'content', not {shown(message)}.")
     turn = _without_nulls(message)
+    if isinstance(turn.get("refusal"), str) and not turn.get("content"):
+        turn["content"] = turn.pop("refusal")
     if calls := turn.pop("tool_calls", None):
         turn["tool_calls"] = list(map(_tool_call, calls))
     elif "content" not in turn and not (turn["role"] == "assistant" and "content" in message):
         # A reply's content is null if its thinking took all the tokens.
-        raise TypeError(f"The {turn['role']} message has no 'content'.")
+        raise TypeError(f"The {turn['role']:.40} message has no 'content'.")
     content = turn.get("content", "")
-    return turn | {"content": list(map(_text, content if isinstance(content, list) else [content]))}
+    texts = list(map(_text, content if isinstance(content, list) else [content]))
+    if turn["role"] == "assistant" and (thoughts := [t for t in texts if isinstance(t, Thought)]):
+        turn["reasoning"] = "\n".join(filter(None, [turn.get("reasoning"), *thoughts]))
+        texts = [text for text in texts if not isinstance(text, Thought)] or [""]
+    return turn | {"content": texts}
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,13 +134,15 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _text(part: Any) -> str:
     """Returns the text of one part of a message's content, and refuses other kinds of part."""
-    if isinstance(part, Mapping):
-        if part.get("type") != "text":
-            raise unsupported("content type", part.get("type"), "Only text is.")
-        part = part.get("text")
+    kind = part.get("type") if isinstance(part, Mapping) else "text"
+    if kind not in ("text", "refusal", "thinking"):
+        raise unsupported("content type", kind, "Only text is.")
+    part = part.get(kind) if isinstance(part, Mapping) else part
     if not isinstance(part, str):
-        raise TypeError(f"A message's content is a string or a list of text parts, not {part!r}.")
-    return part
+        raise TypeError(
+            f"A message's content is a string or a list of text parts, not {shown(part)}."
+        )
+    return Thought(part) if kind == "thinking" else part
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
@@ -86,7 +151,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     OpenAI's format holds the arguments as JSON text, but templates expect them parsed.
     """
     if not isinstance(call, Mapping) or not isinstance(call.get("function", {}), Mapping):
-        raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {call!r}.")
+        raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {shown(call)}.")
     if "function" not in (call := _without_nulls(call)):
         return call
     function = {"arguments": {}, **_without_nulls(call["function"])}
@@ -94,9 +159,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
         try:
             parsed = json.loads(text.strip() or "null")
             function["arguments"] = {} if parsed is None else parsed
-        except ValueError as error:
-            raise ValueError(
-                f"The arguments of the tool call {function.get('name')!r} are not JSON ({error}): "
-                f"{text!r:.100}. Mend them, or leave the call out."
-            ) from None
+        except (
+            ValueError
+        ):  # Refusing would end a conversation for good, for one reply that was cut.
+            message = "An earlier call of %s has arguments that are not JSON, so it shows none."
+            logger.warning(message, shown(function.get("name"), 80))
+            function["arguments"] = {}
     return call | {"function": dict.fromkeys(_without_nulls(call["function"])) | function}

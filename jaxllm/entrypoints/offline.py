@@ -86,13 +86,12 @@ class Call:
             name: iter(value) if is_many(value) else itertools.repeat(value)
             for name, value in self._columns.items()
         }
-        taken = self.core.active_ids()
         for index, prompt in enumerate(self.prompts):
             row: list[Any] = [next(column, _MISSING) for column in columns.values()]
             for name, value in zip(columns, row, strict=True):
                 if value is _MISSING:
                     raise _unequal(name, self._columns[name], f"{index} entries for more")
-            while (name := str(next(self.caller.counter))) in taken or name in self.core.requests:
+            while self.core.is_in_use(name := str(next(self.caller.counter))):
                 pass
             params, lora_request, priority = row
             prompt, priority = scalar(prompt), scalar(priority)
@@ -254,7 +253,7 @@ def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
     try:
         return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
     except KeyboardInterrupt:
-        core.output_queue.outputs[:0] = outputs
+        core.output_queue.outputs = outputs + core.output_queue.outputs
         raise
 
 

@@ -1,20 +1,27 @@
-"""Scores pairs of texts: with a cross-encoder, or by the cosine of their embeddings."""
+"""Scores pairs of texts: with a cross-encoder, or by the similarity of their embeddings."""
 
 import dataclasses
-import logging
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from jaxllm._columns import is_many
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.pooling import unit_length
 from jaxllm.engine.text.prompts import Prompt
 from jaxllm.entrypoints.offline import Call, listed
-from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
+from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid, unsupported
 from jaxllm.outputs import PoolingOutput, ScoringOutput, ScoringRequestOutput
 from jaxllm.pooling_params import PoolingParams
 
-logger = logging.getLogger(__name__)
+_SIMILARITIES: dict[str, Callable[[Any, Any], Any]] = {  # By sentence-transformers' names.
+    "cosine": lambda a, b: unit_length(a) @ unit_length(b),
+    **dict.fromkeys(("dot", "dot_product"), np.dot),
+    "euclidean": lambda a, b: -np.linalg.norm(a - b),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(),
+}
 
 
 def with_task(params: Any, task: str) -> Any:
@@ -26,6 +33,13 @@ def with_task(params: Any, task: str) -> Any:
     if params and params.task not in (None, task):
         raise invalid("task", params.task, f"be unset or {task!r} in this call")
     return dataclasses.replace(params or PoolingParams(), task=task)
+
+
+def fill_failed(rows: list[list[float]]) -> None:
+    """Fills the empty rows of failed prompts with NaN, so that all the rows make a matrix."""
+    width = max(map(len, rows), default=0)
+    for row in rows:
+        row += [] if row else [math.nan] * width
 
 
 def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[ScoringRequestOutput]:
@@ -42,22 +56,24 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
     processor = call.core.input_processor.pooling
     if processor.classifier or processor.pipeline.scores_pairs:
         return _score_by_cross_encoder(call, queries, documents, use_tqdm)
-    return _score_by_cosine(call, queries, documents, use_tqdm)
+    return _score_by_embeddings(call, queries, documents, use_tqdm)
 
 
-def _score_by_cosine(
+def _score_by_embeddings(
     call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
 ) -> list[ScoringRequestOutput]:
-    """Embeds the queries and then the documents, and returns the cosine of each pair."""
+    """Embeds the queries and then the documents, and returns the similarity of each pair."""
     pipeline = call.core.input_processor.pooling.pipeline
     similarity = pipeline.general.get("similarity_fn_name") or "cosine"
-    if similarity != "cosine" and not (similarity == "dot" and pipeline.normalises):
-        logger.warning("score() gives cosines. The model was saved with %r.", similarity)
+    if (measure := _SIMILARITIES.get(similarity)) is None:
+        raise unsupported("similarity_fn_name", similarity, "Use embed(), and compare the vectors.")
     call = dataclasses.replace(call, params=with_task(call.params, "embed"))
     bar = use_tqdm if queries[1:] else False
     embedded = _one_each(dataclasses.replace(call, prompts=queries).outputs(bar), documents)
     call = dataclasses.replace(call, prompts=documents)
-    return call.run(use_tqdm, lambda document: _cosine(embedded[document.prompt_index], document))
+    return call.run(
+        use_tqdm, lambda document: _compared(measure, embedded[document.prompt_index], document)
+    )
 
 
 def _score_by_cross_encoder(
@@ -109,16 +125,18 @@ def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
         if first.ids is not None or second.ids is not None:
             raise TypeError("A cross-encoder scores texts. Give token ids to classify().")
     except BAD_INPUT as error:
-        error.args = (f"Pair at index {index}: {error}",)
+        at_index(error, "Pair", index)
         return error
     return dataclasses.replace(first, second_text=second.text)
 
 
-def _cosine(query: Any, document: Any) -> ScoringRequestOutput:
+def _compared(
+    measure: Callable[[Any, Any], Any], query: Any, document: Any
+) -> ScoringRequestOutput:
     """Returns the score of two embedding outputs, which is NaN if either has an error."""
     error, value = query.error or document.error, math.nan
     if not error:
-        value = float(unit_length(query.outputs.data) @ unit_length(document.outputs.data))
+        value = float(measure(query.outputs.data, document.outputs.data))
     ids = query.prompt_token_ids + document.prompt_token_ids
     return ScoringRequestOutput.like(
         document, outputs=ScoringOutput(value), prompt_token_ids=ids, error=error

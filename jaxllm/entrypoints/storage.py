@@ -2,29 +2,36 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors.numpy import save_file
 
 from jaxllm._files import flush
+from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
+from jaxllm.engine.startup.model_config import SAVED_SETTINGS
+from jaxllm.engine.text.tokenizer import template_text
+from jaxllm.entrypoints.carried import Carried
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models import pooling
+from jaxllm.models.config import SETTINGS_FIELD
 from jaxllm.models.formats import Int8
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.orbax_weights import write_weights
 from jaxllm.models.loader.quantisation import saved
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import NotFetched
+from jaxllm.models.multimodal import WRAPPERS
 from jaxllm.models.registry import architecture_of
 
 logger = logging.getLogger(__name__)
@@ -39,24 +46,31 @@ def save(core: EngineCore, folder: Folder) -> None:
     """Writes the model as a snapshot, which replaces any earlier one once it is complete."""
     folder, store = Path(folder).expanduser().resolve(), core.model_runner.store
     with _naming_failures(folder), snapshots.replacing(folder) as snapshot:
-        if not (formats := store.quantised_formats()):
-            write_weights(snapshot, dict(store.tensors()))
-            _write_description(core, snapshot)
-            return
-        method = core.config._method
-        int8_tables = isinstance(store.skeleton.head.table.format, Int8)
-        names = method.names if method else [str(core.args.quantization)]
-        _write_description(core, snapshot, saved.config_of(formats, names, int8_tables=int8_tables))
-        _write_safetensors(saved.tensors_of(store.tensors(packed=True)), snapshot)
-        for path in snapshot.glob("*.safetensors"):
-            shutil.copymode(snapshot / "config.json", path)
+        carried = Carried(core)
+        if formats := store.quantised_formats():
+            method = core.config._method
+            int8_tables = isinstance(store.skeleton.head.table.format, Int8)
+            names = method.names if method else [str(core.args.quantization)]
+            layout = saved.config_of(formats, names, int8_tables=int8_tables)
+            _write_description(core, carried, snapshot, layout)
+            tensors = saved.tensors_of(store.tensors(packed=True))
+            _write_safetensors(carried.with_others(tensors), snapshot)
+            for path in snapshot.glob("*.safetensors"):
+                shutil.copymode(snapshot / "config.json", path)
+        else:
+            write_weights(snapshot, dict(carried.with_others(store.tensors())))
+            _write_description(core, carried, snapshot)
+    if Path(core.origin.model).parent == folder:
+        core.origin = dataclasses.replace(core.origin, model=str(snapshots.current(folder)))
 
 
 def export(core: EngineCore, folder: Folder) -> None:
     """Writes the model as safetensors, with its configuration and tokenizer, for transformers."""
     with _creating(folder) as draft:
-        _write_safetensors(core.model_runner.store.tensors(), draft)
-        _write_description(core, draft)
+        carried = Carried(core)
+        tensors = carried.with_others(core.model_runner.store.tensors())
+        _write_safetensors(((carried.in_transformers(n), each) for n, each in tensors), draft)
+        _write_description(core, carried, draft)
 
 
 def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> None:
@@ -71,10 +85,21 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
         task = "FEATURE_EXTRACTION" if bare else "CAUSAL_LM"
     wrapper = core.config._wrapper
     prefix = wrapper.text_prefix if wrapper else "" if bare else model.base_prefix
+    loader: dict[str, Any] = {}
+    if wrapper and task == "CAUSAL_LM":
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        # For that task, PEFT builds the whole model, only its text model, or fails.
+        if (built := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(wrapper.model_type)) is None:
+            whole = next(name for name, each in WRAPPERS.items() if each == wrapper)
+            loader["auto_mapping"] = {"base_model_class": whole, "parent_library": "transformers"}
+            loader["task_type"] = None
+        elif built.endswith("ForCausalLM"):
+            prefix = model.base_prefix
     base = core.args.model
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
     with _creating(folder) as draft:
-        origin = {"base_model_name_or_path": base, "task_type": task}
+        origin = {"base_model_name_or_path": base, "task_type": task, **loader}
         files.write(adapter, draft, (model.base_prefix, prefix), origin)
 
 
@@ -139,7 +164,9 @@ def _naming_failures(folder: Path) -> Iterator[None]:
         raise OSError(number, f"{problem}. Mend that, or choose another folder.") from None
 
 
-def _write_description(core: EngineCore, folder: Path, quantization_config: Any = None) -> None:
+def _write_description(
+    core: EngineCore, carried: Carried, folder: Path, quantization_config: Any = None
+) -> None:
     """Writes every file of the model but the weights, with the engine's overrides applied."""
     model, config = core.model_runner.store.skeleton, copy.deepcopy(core.config.hf_config)
     config.dtype = core.config.dtype
@@ -150,11 +177,23 @@ def _write_description(core: EngineCore, folder: Path, quantization_config: Any 
     config.architectures = [architecture_of(model, config.architectures)]
     if model.generates:
         config.tie_word_embeddings = model.lm_head is None
-    config.to_json_file(folder / "config.json")
+    usual, own = EngineArgs(core.args.model), {}
+    for name in SAVED_SETTINGS:
+        if (value := getattr(core.args, name)) != getattr(usual, name):
+            fields = value if isinstance(value, Mapping) else vars(value)
+            own[name] = {key: its for key, its in fields.items() if its is not None}
+    vars(config).update({SETTINGS_FIELD: own} if own else {})
+    described = carried.config(json.loads(config.to_json_string()))
+    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    carried.copy_processors(folder)
     if core.generation.fields:
         (folder / "generation_config.json").write_text(json.dumps(core.generation.fields, indent=2))
-    if core.tokenizer is not None:
-        core.tokenizer.save_pretrained(folder)
+    if (tokenizer := carried.tokenizer()) is not None:
+        tokenizer.save_pretrained(folder)
+        if core.args.chat_template:
+            text = tokenizer.get_chat_template(template_text(tokenizer, core.args.chat_template))
+            (folder / "chat_template.jinja").write_text(text, encoding="utf-8")
+            shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     try:
         pooling.copy_files(core.input_processor.source, folder)
     except NotFetched as error:  # The weights may be hours of training, so they are kept.

@@ -5,13 +5,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Prompt
-from jaxllm.entrypoints import chat
 from jaxllm.entrypoints.asks import Ask, Json, sampling_params
+from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.messages import conversations_of
-from jaxllm.entrypoints.replies.conventions import Conventions, Replies
+from jaxllm.entrypoints.replies.conventions import Replies
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams
@@ -40,8 +41,7 @@ class Translator:
         """`sampling` holds defaults that win over the model's own."""
         self._engine, self._args = engine, engine._core.args
         self._defaults = {**engine._core.generation.sampling, **sampling}
-        served = self._args.served_model_name or self._args.model
-        self.names = [served] if isinstance(served, str) else list(served)
+        self.names = served_names(self._args)
 
     def translate(
         self,
@@ -55,9 +55,14 @@ class Translator:
         params, replies = self._params(ask, seed, output_kind), None
         prompts, tokenization = ask.prompts, ask.tokenization
         if ask.messages is not None:
-            prompts, tokenization = [self._rendered(ask)], chat.tokenization(tokenization)
-            calls = ask.template.get("tools"), ask.tool_choice, ask.parallel_tool_calls
-            params = (replies := self._conventions.replies(*calls)).params(params)
+            if len(conversations_of(ask.messages)) != 1:
+                raise invalid("messages", ask.messages, "be a non-empty list of messages")
+            calls = ask.tool_choice, ask.parallel_tool_calls
+            prompts, params, tokenization, replies = self._chat.prepare(
+                [ask.messages], params, ask.template, *calls, tokenization
+            )
+            if isinstance(prompts[0], Exception):
+                raise prompts[0]
         raw_requests = [
             RawRequest(
                 f"{name}-{n}" if n else name,
@@ -74,9 +79,10 @@ class Translator:
     def _params(
         self, ask: Ask, seed: int | None, output_kind: RequestOutputKind
     ) -> SamplingParams | PoolingParams:
-        known = {"dimensions"} if ask.embeds else _OPTIONS
-        for name in sorted(ask.options.keys() - known):
-            raise unsupported(name, ask.options[name], "Remove it, or check its spelling.")
+        for name in unknown_keys(ask):
+            raise unsupported(
+                name, ask.options[name], "Check its spelling, or move it into 'metadata'."
+            )
         if ask.embeds:
             return PoolingParams(task="embed", **ask.options)
         if "generate" not in self._engine.get_supported_tasks():
@@ -86,21 +92,17 @@ class Translator:
         return sampling_params(options, output_kind)
 
     @functools.cached_property
-    def _renderer(self) -> chat.Renderer:
-        return chat.Renderer(self._engine.get_tokenizer(), self._args.chat_template)
+    def _chat(self) -> ChatProcessor:
+        return ChatProcessor(self._engine)
 
-    @functools.cached_property
-    def _conventions(self) -> Conventions:
-        return Conventions(self._engine._core, self._args.chat_template)
 
-    def _rendered(self, ask: Ask) -> str:
-        if len(conversations_of(ask.messages)) != 1:
-            raise invalid("messages", ask.messages, "be a non-empty list of messages")
-        options = {"add_generation_prompt": True, "continue_final_message": False, **ask.template}
-        [prompt] = self._renderer.render([ask.messages], options)
-        if isinstance(prompt, Exception):
-            raise prompt
-        return prompt
+def served_names(args: EngineArgs) -> list[str]:
+    served = args.served_model_name or args.model
+    return [served] if isinstance(served, str) else list(served)
+
+
+def unknown_keys(ask: Ask) -> list[str]:
+    return sorted(ask.options.keys() - ({"dimensions"} if ask.embeds else _OPTIONS))
 
 
 def _salted(prompt: Any, cache_salt: Any) -> Any:

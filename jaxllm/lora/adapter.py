@@ -2,12 +2,12 @@
 
 import dataclasses
 import hashlib
-import logging
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,8 +15,6 @@ from jaxllm._arrays import check_floats, on_host
 from jaxllm._checks import check_integer, check_number
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.names import NOT_TEXT, usual_name
-
-logger = logging.getLogger(__name__)
 
 PREFIX = "base_model.model."  # PEFT puts this before the model's own tensor names.
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
@@ -70,6 +68,7 @@ class Targets:
     max_rank: int
     holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has an equal tensor by name.
     is_needless: Callable[[str], bool]  # Whether the model computes nothing with a tensor.
+    dtype: str  # That in which adapters run.
 
     def resolve(self, name: str) -> str | None:
         """Returns the model's name for an adapter's layer or tensor, or None if it has none.
@@ -164,7 +163,7 @@ def _check_heads(heads: Mapping[str, NDArray[Any]], adapted: set[Any], targets: 
 
 
 def _check_config(config: Mapping[str, Any]) -> None:
-    """Refuses variants other than plain LoRA, and warns of unknown keys in the configuration."""
+    """Refuses variants other than plain LoRA, and unknown keys in the configuration."""
     plain = "Merge it into the model with PEFT, or train a plain LoRA."
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise unsupported("peft_type", kind, plain)
@@ -172,12 +171,9 @@ def _check_config(config: Mapping[str, Any]) -> None:
         if (value and _VARIANTS.fullmatch(name)) or (name == "bias" and value != "none"):
             on_experts = name == "target_parameters" and re.search("gate|down_proj", str(value))
             raise unsupported(name, value, _NOT_ON_EXPERTS if on_experts else plain)
-    if unknown := [name for name, value in config.items() if value and name not in _UNDERSTOOD]:
-        logger.warning(
-            "The adapter's configuration sets %s, which jaxllm does not apply. Compare a result "
-            "with PEFT's.",
-            ", ".join(f"{name}={config[name]!r:.60}" for name in unknown),
-        )
+    for name in (name for name, value in config.items() if value and name not in _UNDERSTOOD):
+        way_out = "If it changes no result, remove it from the adapter's configuration."
+        raise unsupported(name, config[name], way_out)
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         way_out = "It changes the base weights. Have PEFT convert it to a plain LoRA when saving."
         raise unsupported("init_lora_weights", start, way_out)
@@ -229,11 +225,17 @@ def _factors(
     if rank > targets.max_rank:
         raise _bad(f"{name} has rank {rank}, above max_lora_rank={targets.max_rank}. Raise that.")
     outputs, inputs = targets.linears[targets.resolve(name) or name]
-    return Factors(
+    factors = Factors(
         _shaped(f"{name}.lora_A", pair["A"], (rank, inputs)),
         _shaped(f"{name}.lora_B", pair["B"], (outputs, rank)),
         alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
     )
+    # An infinity in one slot would reach the other requests of a step, as 0 times infinity.
+    sizes = float(abs(factors.a).max()), float(abs(factors.b).max()) * abs(factors.scale)
+    if max(sizes) > float(ml_dtypes.finfo(targets.dtype).max):
+        problem = f"{name} has values up to {max(sizes):.3g} after scaling"
+        raise _bad(f"{problem}, which {targets.dtype} cannot hold. Check its lora_alpha.")
+    return factors
 
 
 def _setting(config: Mapping[str, Any], patterns: str, default: str, module: str) -> Any:

@@ -1,5 +1,6 @@
 """Reads and writes adapters in PEFT's file format."""
 
+import contextlib
 import json
 import re
 import statistics
@@ -30,6 +31,14 @@ def read(source: Source) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     # An unknown dtype raises TypeError or AttributeError.
     except (SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} cannot be read ({error}). Save it again.") from error
+
+
+def stamp(folder: str) -> object:
+    """Returns the times and sizes of an adapter's files, or None unless they are in this folder."""
+    with contextlib.suppress(OSError):
+        found = [Path(folder, name).expanduser().stat() for name in NAMES if folder]
+        return [(each.st_mtime_ns, each.st_ctime_ns, each.st_size) for each in found] or None
+    return None
 
 
 def write(

@@ -2,15 +2,28 @@
 
 import dataclasses
 import os
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora import files
 from jaxllm.lora.adapter import Adapter, Targets
+from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.loader.source import Source
+
+
+class _Origin(NamedTuple):
+    """Records where the adapter with some id came from, and what it was then."""
+
+    name: str
+    path: str
+    stamp: object
+    digest: bytes
+    request: "weakref.ref[LoRARequest]"
 
 
 class Library:
@@ -19,56 +32,81 @@ class Library:
     A request holds a reference to its own adapter, so eviction and removal cannot affect it.
     """
 
-    def __init__(self, targets: Targets, capacity: int, hub: Source) -> None:
+    def __init__(self, targets: Targets, capacity: int, hub: Source, base: BaseModel) -> None:
         """Creates an empty cache. `hub` supplies the options for downloads."""
-        self.targets, self._capacity, self._hub = targets, capacity, hub
+        self.targets, self._capacity, self._hub, self._base = targets, capacity, hub, base
         self._kept: OrderedDict[int, Adapter] = OrderedDict()
-        self._origins: dict[int, tuple[str, str]] = {}  # The name and path of each id.
-        self._read_from: weakref.WeakValueDictionary[int, LoRARequest] = (
-            weakref.WeakValueDictionary()
-        )
+        self._origins: dict[int, _Origin] = {}  # These outlive eviction, to notice a change.
         # An adapter that was evicted but is still in use need not be read again.
         self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._pinned: set[int] = set()
+        self.served: set[int] = set()  # A server's adapters are never evicted either.
+        self._lock = threading.RLock()  # Requests are prepared on several threads.
 
     def ids(self) -> set[int]:
-        return set(self._kept)
+        with self._lock:
+            return set(self._kept)
 
     def pinned(self) -> set[Adapter]:
         return {self._kept[number] for number in self._pinned}
 
+    def request_for(self, number: int) -> LoRARequest | None:
+        """Returns a request for whichever adapter now has this id, if one has."""
+        with self._lock:
+            return LoRARequest(self._origins[number].name, number) if number in self._kept else None
+
     def get(self, request: LoRARequest) -> Adapter:
         """Returns a request's adapter, and loads it if it is not cached.
 
-        Raises if another cached adapter has the same id, unless `load_inplace` is set.
+        Without `load_inplace`, it raises if another cached adapter has the same id, or if this
+        one has changed since it was first read.
         """
         if not isinstance(request, LoRARequest):
             raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
         request.check()
-        number, origin = int(request.lora_int_id), (request.lora_name, request.lora_path)
-        known = None if request.load_inplace else self._alive.get(number)
-        same_origin = known is not None and origin == self._origins[number]
-        same_arrays = request.lora_tensors is None or self._read_from.get(number) is request
-        adapter = known if known and same_origin and same_arrays else self._read(request)
-        if known and number in self._kept and not (same_origin and adapter == known):
-            rule = (
-                f"not be that of another adapter, {self._origins[number]}, unless load_inplace=True"
+        with self._lock:
+            number = int(request.lora_int_id)
+            adapter = self._read_if_need_be(number, request)
+            self._kept[number] = self._alive[number] = adapter
+            self._kept.move_to_end(number)
+            spare = [n for n in self._kept if n not in {*self._pinned, *self.served, number}]
+            for other in spare[: max(len(self._kept) - self._capacity, 0)]:
+                del self._kept[other]
+            return adapter
+
+    def _read_if_need_be(self, number: int, request: LoRARequest) -> Adapter:
+        known, then = self._alive.get(number), self._origins.get(number)
+        name, path, stamp = request.lora_name, request.lora_path, files.stamp(request.lora_path)
+        if not path and request.lora_tensors is None:
+            if not (known and then and then.name == name):
+                raise invalid("lora_path", path, "be set, unless the engine has this name and id")
+            return known
+        if request.load_inplace:
+            then = None
+        is_same_source = then is not None and (then.name, then.path) == (name, path)
+        is_same_object = then is not None and (bool(path) or then.request() is request)
+        if known and then and is_same_source and is_same_object and stamp in (None, then.stamp):
+            return known
+        adapter = self._read(request)
+        if then and is_same_source and is_same_object and adapter.digest != then.digest:
+            message = f"Adapter {name!r} has changed since it was first read."
+            raise VLLMValidationError(
+                f"{message} Pass load_inplace=True to use it as it is now, or give it a new id.",
+                parameter="lora_request",
+                in_json=f"{message} Put it back as it was.",
             )
+        if then and number in self._kept and not (is_same_source and adapter == known):
+            rule = f"not be that of another adapter, {then[:2]}, unless load_inplace=True"
             raise invalid("lora_int_id", number, rule)
-        if (earlier := self._alive.get(number)) and adapter == earlier:
-            adapter = earlier  # The host then holds only one copy.
-        self._kept[number] = self._alive[number] = adapter
-        self._origins[number], self._read_from[number] = origin, request
-        self._kept.move_to_end(number)
-        spare = [other for other in self._kept if other not in self._pinned and other != number]
-        for other in spare[: max(len(self._kept) - self._capacity, 0)]:
-            del self._kept[other]
-        return adapter
+        self._origins[number] = _Origin(name, path, stamp, adapter.digest, weakref.ref(request))
+        return known if known and adapter == known else adapter  # The host holds only one copy.
 
     def remove(self, number: int) -> bool:
-        self._pinned.discard(number)
-        self._alive.pop(number, None)
-        return self._kept.pop(number, None) is not None
+        with self._lock:
+            self._pinned.discard(number)
+            self._alive.pop(number, None)
+            self._origins.pop(number, None)
+            return self._kept.pop(number, None) is not None
 
     def pin(self, number: int) -> None:
         if number not in self._kept:
@@ -87,7 +125,14 @@ class Library:
                 config = config.to_dict() if hasattr(config, "to_dict") else config
                 if not (isinstance(config, Mapping) and isinstance(tensors, Mapping)):
                     raise ValueError("peft_config and lora_tensors must be dicts.")
-            return Adapter.build(config, tensors, self.targets)
+            adapter = Adapter.build(config, tensors, self.targets)
+            named = adapter.origin["base_model_name_or_path"]
+            if not request.base_model_name and self._base.differs_from(named, [*adapter.factors]):
+                raise ValueError(
+                    f"It was trained for {named!r}, and this is {self._base.name!r}. To use it "
+                    "all the same, give its LoRARequest or its --lora-modules a base_model_name."
+                )
+            return adapter
         except (ValueError, OSError) as error:
             parameter = getattr(error, "parameter", "lora_path")
             message = f"Adapter {request.lora_name!r}: {error}"

@@ -194,6 +194,15 @@ class Model(nnx.Module):
         """Builds the model empty, from transformers' configuration."""
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        """Returns one line. Flax's own has thousands, which `nnx.display(model)` still shows."""
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(self))
+        return (
+            f"{type(self).__name__}({len(self.layers)} layers, {size / 2**20:,.0f} MiB of weights)"
+        )
+
+    __str__ = __repr__
+
     def __call__(
         self, tokens: Any, attention_mask: Any = None, *, adapter: Any = None, remat: bool = False
     ) -> jax.Array:

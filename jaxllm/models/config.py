@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub.errors import StrictDataclassError
@@ -17,10 +18,12 @@ from jaxllm.models.registry import family_for, is_registered
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
+SETTINGS_FIELD = "jaxllm_settings"  # Where a saved config.json has the defaults of some settings.
 _EXPERT_FIELDS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.join(WRAPPERS)}."
 _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
 _OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
+_MODELOPT = "hf_quant_config.json"
 _OTHER = "Use a model without it."
 _GEMMA_4 = "gemma4_text", "gemma4_unified_text"
 # transformers reads each of these only to fill in the field beside it, if that is absent.
@@ -84,6 +87,10 @@ class Architecture(NamedTuple):
 def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     """Reads config.json, and applies `overrides` to it, or to its text model if it has one."""
     fields = source.read_json("config.json", required=True)
+    # NVIDIA's older checkpoints have a file of their own, which the Hub is rarely asked for.
+    may_have_it = Path(source.name).is_dir() or "fp8" in source.name.lower()
+    if may_have_it and not any(map(fields.get, CONFIG_FIELDS)) and source.is_at_hand(_MODELOPT):
+        fields["quantization_config"] = {"quant_method": "modelopt", **source.read_json(_MODELOPT)}
     try:
         wrapper, head = (None, "") if is_registered(fields) else wrapper_for(fields)
         if wrapper:
@@ -121,7 +128,7 @@ def _unwrapped(
 ) -> tuple[dict[str, Any], Overrides | None]:
     """Returns the fields of a multimodal checkpoint's text model, and the overrides for those."""
     text = wrapper.text_fields(_build(wrapper.model_type, fields), fields)
-    outer = {*_REFUSED, *CONFIG_FIELDS} - {*_MULTIMODAL_FIELDS}
+    outer = {*_REFUSED, *CONFIG_FIELDS, SETTINGS_FIELD} - {*_MULTIMODAL_FIELDS}
     text |= {name: fields[name] for name in outer if fields.get(name)}
     if isinstance(overrides, Mapping):
         overrides = {**overrides, **(overrides.get("text_config") or {})}

@@ -20,6 +20,7 @@ from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.gemma import GemmaInputEmbedding
 from jaxllm.models.head_norms import normalised_heads
 from jaxllm.models.layers import (
+    Constant,
     Embedding,
     GatedMLP,
     Linear,
@@ -134,7 +135,7 @@ class Gemma4Layer(TransformerLayer):
         self.experts = Gemma4Experts(config, dtype) if _has(config, "enable_moe_block") else None
         self.post_mlp_norm = _norm("post_feedforward_layernorm", config)
         self.own_input = PerLayerInput(config, dtype) if dims.per_layer_inputs else None
-        self.gain = Parameter("layer_scalar", 1)
+        self.gain = Constant("layer_scalar")  # transformers does not train it.
 
     def __call__(self, x: jax.Array, shared: Any, attend: Any) -> jax.Array:
         turns = shared[0] if self.own_input else shared
@@ -145,7 +146,7 @@ class Gemma4Layer(TransformerLayer):
             x, self.post_mlp_norm(self.experts.beside(x, update) if self.experts else update)
         )
         x = self.add(x, self.own_input(x, shared[1])) if self.own_input else x
-        return x * jax.lax.stop_gradient(self.gain())  # transformers does not train it.
+        return x * self.gain()
 
     def attention(self, x: jax.Array, turns: jax.Array, context: ForwardContext) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -177,6 +178,22 @@ class Parameter(Module):
 
     def __call__(self) -> jax.Array:
         return self.weight[...]
+
+
+class Constant(Parameter):
+    """A number that training must leave alone. In a trainer's model it is no leaf."""
+
+    _value: float | None = None
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, 1)
+
+    def __call__(self) -> jax.Array:
+        return super().__call__() if self._value is None else jnp.full(1, self._value, jnp.float32)
+
+    def fix(self) -> None:
+        self._value = float(np.asarray(self.weight.get_value())[0])
+        del self.weight
 
 
 class GatedMLP(Module):

@@ -23,6 +23,9 @@ _RENAMES = [
         (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
         (r"\.block_sparse_moe\.output_linear\.weight$", ".mlp.experts.down_proj"),
         (r"\.block_sparse_moe\.", ".mlp."),
+        (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+        (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+        (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
     )
 ]
 

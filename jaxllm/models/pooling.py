@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -22,10 +21,8 @@ from jaxllm.models.sentence_transformers import (
     GENERAL_FILE,
     TEXT_FILES,
     TextSettings,
-    warn_of_unknown_keys,
+    refuse_unknown_keys,
 )
-
-logger = logging.getLogger(__name__)
 
 Floats = NDArray[np.float32]
 
@@ -61,6 +58,7 @@ class Pipeline:
     normalises: bool = True
     general: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # From GENERAL_FILE.
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
+    pools_prompt: bool = True  # Whether the tokens of a saved prompt count in the pooling.
 
     @classmethod
     def read(cls, source: Source) -> "Pipeline":
@@ -68,14 +66,9 @@ class Pipeline:
         if not (modules := _modules(source)):
             return cls()
         general, text = source.read_json(GENERAL_FILE), TextSettings.read(source)
-        warn_of_unknown_keys("general", GENERAL_FILE, general)
+        refuse_unknown_keys("general", GENERAL_FILE, general)
         text.check()
         pipeline = cls(general=general, text=text)
-        if pipeline.default_prompt and not text.message_format:
-            message = (
-                "sentence-transformers puts %r before each text, or a pair's first. Do so too."
-            )
-            logger.warning(message, pipeline.default_prompt)
         if (kinds := [kind for kind, _ in modules]) == ["Transformer"]:
             return pipeline
         normalises = kinds[-1:] == ["Normalize"]
@@ -89,14 +82,9 @@ class Pipeline:
         flags = [k.removeprefix("pooling_mode_") for k, v in pooling.items() if _is_flag(k, v)]
         modes = pooling.get("pooling_mode") or flags
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
-        if not pooling.get("include_prompt", True) and modes != ("lasttoken",):
-            logger.warning(
-                "The model has include_prompt=false, but a prompt that you put before a text is "
-                "pooled with it. To leave it out, pool the rows of encode(pooling_task="
-                "'token_embed') that follow it."
-            )
         layers = tuple(_dense(source, folder) for _, folder in dense)
-        return dataclasses.replace(pipeline, modes=modes, dense=layers, normalises=normalises)
+        pools_prompt = bool(pooling.get("include_prompt", True))
+        return cls(modes, layers, normalises, general, text, pools_prompt)
 
     @property
     def default_prompt(self) -> str | None:
@@ -169,7 +157,7 @@ def _remove(folder: str, owner: int) -> None:
 
 def _module_config(source: Source, kind: str, folder: str) -> dict[str, Any]:
     config = source.read_json(name := _within(folder, "config.json"), required=True)
-    warn_of_unknown_keys(kind, name, config)
+    refuse_unknown_keys(kind, name, config)
     for key in "module_input_name", "module_output_name":
         if config.get(key) not in (None, "sentence_embedding", "scores"):
             raise unsupported(key, config[key], f"{kind} can change only the pooled vector.")

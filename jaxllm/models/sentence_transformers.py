@@ -1,14 +1,11 @@
 """Reads how a sentence-transformers model prepares its texts, and checks its files' keys."""
 
 import dataclasses
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxllm.errors import unsupported
 from jaxllm.models.loader.source import Source
-
-logger = logging.getLogger(__name__)
 
 GENERAL_FILE = "config_sentence_transformers.json"
 # The Transformer module's file. Its first versions named it after the family.
@@ -49,13 +46,10 @@ _IDLE_PROCESSING = (
 _OUTPUTS = "last_hidden_state", "logits"
 
 
-def warn_of_unknown_keys(kind: str, filename: str, fields: Mapping[str, Any]) -> None:
+def refuse_unknown_keys(kind: str, filename: str, fields: Mapping[str, Any]) -> None:
     known = _UNDERSTOOD[kind].split()
-    if unknown := [key for key, value in fields.items() if key not in known and value is not None]:
-        logger.warning(
-            "%s sets %s, which jaxllm does not apply. Check a result in sentence-transformers.",
-            *(filename, ", ".join(f"{key}={fields[key]!r:.60}" for key in unknown)),
-        )
+    for key in (key for key, value in fields.items() if key not in known and value):
+        raise unsupported(key, fields[key], f"If it changes no result, remove it from {filename}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +109,7 @@ class TextSettings:
     def check(self) -> None:
         """Refuses the settings that are understood and cannot be followed."""
         fields = self.fields
-        warn_of_unknown_keys("Transformer", self.filename, fields)
+        refuse_unknown_keys("Transformer", self.filename, fields)
         self._only("processing_kwargs", self._processing(), ("add_special_tokens", "max_length"))
         for name in "model_args", "model_kwargs", "config_args", "config_kwargs":
             self._only(name, fields.get(name) or {}, _IDLE_LOADING)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxllm._flax import nnx
+from jaxllm.models.layers import Constant
 
 
 def first_difference(model: nnx.Module, expected: nnx.Module) -> str | None:
@@ -23,7 +24,7 @@ def _entries(path: str, node: Any) -> Iterator[tuple[str, Any]]:
         yield path, nnx.Variable
     elif isinstance(node, nnx.Module):
         yield path, type(node)
-        for name, value in vars(node).items():
+        for name, value in () if isinstance(node, Constant) else vars(node).items():
             # A trainer's model need not have the scales of the engine's KV cache.
             is_compared = not name.startswith("_") and name != "kv_scales"
             if is_compared and value is not getattr(type(node), name, node):

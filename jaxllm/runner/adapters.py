@@ -31,7 +31,10 @@ def _modules(prefix: str, module: Any) -> Iterator[tuple[Any, dict[str, int]]]:
 
 
 def targets_of(
-    model: Model, max_rank: int, holds: Callable[[str, Any], bool] = lambda *_: False
+    model: Model,
+    max_rank: int,
+    holds: Callable[[str, Any], bool] = lambda *_: False,
+    dtype: str = "float32",
 ) -> Targets:
     """Returns the names and shapes of the modules that an adapter may change in this model.
 
@@ -53,7 +56,9 @@ def targets_of(
         for weight, parts in _modules(prefix, owner)
         for name, width in parts.items()
     }
-    return Targets(shapes, heads, last, model.base_prefix, max_rank, holds, model.is_needless)
+    return Targets(
+        shapes, heads, last, model.base_prefix, max_rank, holds, model.is_needless, dtype
+    )
 
 
 class _Target(NamedTuple):

@@ -3,6 +3,7 @@
 These are the only settings of JAX that jaxllm changes for the whole process.
 """
 
+import contextlib
 import logging
 import os
 import uuid
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _MINIMUM_TIME = "jax_persistent_cache_min_compile_time_secs"
 _JAX_DEFAULT_MINIMUM = 1.0
+_MOST_BYTES = 2**32
 
 
 class _ProgramStore(LRUCache):
@@ -63,6 +65,17 @@ def cache_folder() -> Path | None:
     return _default_folder() if "://" in chosen else Path(chosen)
 
 
+def _prune(folder: Path) -> None:
+    """Deletes the programs that were used longest ago, until the rest are within the limit."""
+    with contextlib.suppress(OSError):  # Another process may be doing the same.
+        entries = [(entry.stat(), entry) for entry in folder.glob("*-cache")]
+        excess = sum(status.st_size for status, _ in entries) - _MOST_BYTES
+        for status, entry in sorted(entries, key=lambda pair: pair[0].st_atime):
+            if excess > 0:
+                entry.unlink()
+                excess -= status.st_size
+
+
 def enable_compilation_cache() -> None:
     """Turns on JAX's persistent cache, for quick compilations too. The user's own settings win."""
     if _chosen() is None:
@@ -72,6 +85,7 @@ def enable_compilation_cache() -> None:
         except OSError as error:
             logger.warning("Compiled programs will not be kept (%s). Set XDG_CACHE_HOME.", error)
             return
+        _prune(folder)
         compilation_cache.set_cache_dir(str(folder))
         compilation_cache.reset_cache()  # JAX looks for a folder only once.
     if jax_cache.LRUCache is not _ProgramStore:  # type: ignore[attr-defined]

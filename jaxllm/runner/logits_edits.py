@@ -1,6 +1,7 @@
 """Applies masks, biases, penalties and processors to a step's logits before sampling."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,10 +15,10 @@ from jaxllm.scheduler.sequence import Ints, Sequence
 from jaxllm.structured.masks import Mask, mask_bytes
 from pallas_kernels.compiling import jit
 
+_KEPT_PROCESSORS = 256
 _DRAFT_COLUMNS = 16  # Drafts are padded to a multiple of this, so that few programs are compiled.
 
 _apply_masks = jit(edits.apply_masks, donate_argnums=0)
-_process = jit(process, donate_argnums=0)
 _penalise = jit(edits.penalise, donate_argnums=0)
 
 
@@ -59,6 +60,10 @@ class LogitsEditor:
         self, limits: SchedulerConfig, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
     ) -> None:
         rows, self._fixed_order = limits.max_seqs, fixed_order
+        # Its programs hold users' functions, so it is no global. JAX caches by the function given.
+        self._process = functools.lru_cache(_KEPT_PROCESSORS)(
+            lambda _: jit(functools.partial(process), donate_argnums=0)
+        )
         self._tallies = tables.SequenceTable((rows, vocab), tables.penalty_counts, where)
         self._tokens = tables.SequenceTable(
             (rows, limits.max_model_len), tables.tokens_plus_one, where
@@ -107,7 +112,9 @@ class LogitsEditor:
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])
             processor = edits[indices[0]].logits_options.processors[stage]
-            logits = _process(logits, processor, tokens, members, drafted)
+            logits = self._process(jax.tree.structure(processor))(
+                logits, processor, tokens, members, drafted
+            )
         return logits
 
 

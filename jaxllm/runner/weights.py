@@ -14,6 +14,7 @@ from jaxllm._flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
 from jaxllm.models.formats import Quantised, is_packed
+from jaxllm.models.layers import Constant, modules
 from jaxllm.models.loader import loading, places
 from jaxllm.models.names import usual_name
 from jaxllm.models.placement import AXIS, Placement
@@ -44,6 +45,7 @@ class WeightStore:
         self._splits, self.placement = sharded.splits, placement
         self._shared = False  # Whether a caller may hold the arrays, and so donate them.
         self._closed = False
+        self._unfinished: set[int] = set()  # The leaves that an interrupted update did not reach.
         # For each sleeping leaf, its shards' host copies and a weak reference to its old array.
         self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}
         # For each leaf whose array is gone, the new tensors that have arrived so far.
@@ -58,7 +60,7 @@ class WeightStore:
         }
         # No trainer can give these back, and they are tiny, so they stay on the device in sleep.
         scales = (layer.kv_scales for layer in self._indices.layers)
-        self._constants = set(jax.tree.leaves(list(scales)))
+        self._constants = set(jax.tree.leaves([*scales, *modules(self._indices, Constant)]))
         self._names: dict[int, list[str]] = {}
         for name, place in self._places.items():
             self._names.setdefault(place.leaf, []).append(name)
@@ -74,7 +76,10 @@ class WeightStore:
         if self.placement.is_single:
             self._widen()
             self._shared = True
-        return jax.tree.map(self._lent, self._indices)  # type: ignore[no-any-return]
+        model: Model = jax.tree.map(self._lent, self._indices)
+        for constant in list(modules(model, Constant)):
+            constant.fix()
+        return model
 
     def beside_lent(self, tree: T) -> T:
         """Puts the whole of some arrays on each device that `lend` puts the model on."""
@@ -116,6 +121,7 @@ class WeightStore:
         """Raises unless all the weights are on the device."""
         if self._closed:
             raise RuntimeError(CLOSED)
+        self._check_whole()
         if self._parked:
             raise RuntimeError("The weights are asleep on the host. Call wake_up().")
         if self._shared and (gone := [n for n, array in enumerate(self.arrays) if _gone(array)]):
@@ -130,9 +136,20 @@ class WeightStore:
                 "dropped by sleep(level=2). Pass the current weights to update_weights()."
             )
 
+    def _check_whole(self) -> None:
+        if self._unfinished:
+            raise RuntimeError(
+                f"update_weights() was cut short before {self._names[min(self._unfinished)][0]}, "
+                "so the weights are part old and part new. Call it again with the same weights."
+            )
+
     @property
     def lacks_weights(self) -> bool:
-        return any(map(_gone, self.arrays))
+        return bool(self._unfinished) or any(map(_gone, self.arrays))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
 
     def holds(self, key: str, tensor: NDArray[Any]) -> bool:
         """Returns whether loading this tensor in place of the model's own would change nothing."""
@@ -163,6 +180,7 @@ class WeightStore:
 
         With `packed`, each of `quantised_formats` is a `QuantisedMatrix` instead.
         """
+        self._check_whole()
         for leaf, names in self._names.items():
             if packed and (format := self._formats[leaf]).is_shard_independent:
                 weight = self._packed(leaf)
@@ -220,6 +238,9 @@ class WeightStore:
         if isinstance(weights, nnx.Module) and (path := first_difference(weights, self.skeleton)):
             problem = "differs from the engine's model, of which only weights can be replaced"
             raise _bad(path, f"{problem}. Build an engine with hf_overrides")
+        if isinstance(weights, nnx.Module):
+            pairs = zip(modules(self._indices, Constant), modules(weights, Constant), strict=True)
+            update |= {int(own.weight.get_value()): np.asarray(its()) for own, its in pairs}
         return update
 
     def _by_path(self, tree: Any) -> Update:
@@ -275,15 +296,18 @@ class WeightStore:
         """Replaces the weights one array at a time, so that the device never holds two models."""
         self._shared = True
         self.version += 1
+        self._unfinished |= update.keys()
         for leaf, new in update.items():
             format = self._formats[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
+                self._unfinished.discard(leaf)
                 continue
             if not (isinstance(new, jax.Array) or is_packed(new)):
                 new = np.array(on_host(new), format.dtype)  # A copy: the CPU may adopt its memory.
             self.arrays[leaf] = loading.stacked(new, format, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
+            self._unfinished.discard(leaf)
         self._widen()  # All at once, so that later updates compile nothing.
 
     def _joined(self, leaf: int, given: dict[str, Any]) -> Any:

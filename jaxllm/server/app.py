@@ -1,40 +1,24 @@
-"""Defines the server's routes, and the key that guards them."""
+"""Defines the server's routes, behind their guard."""
 
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.entrypoints.openai.bodies import INPUTS
 from jaxllm.server.errors import HttpError, json_response
-from jaxllm.server.exchange import Exchange, Service
+from jaxllm.server.exchange import Exchange
+from jaxllm.server.guards import Guard
 from jaxllm.server.metrics import exposition
+from jaxllm.server.service import Service
 
 
-class _KeyGuard:
-    """Refuses each request that has none of the keys, before its body is read."""
-
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            known = (secrets.compare_digest(given.encode("latin-1"), key) for key in self._keys)
-            if not (scheme.lower() == "bearer" and any(known)):
-                message = "The API key is missing or wrong. Send 'Authorization: Bearer KEY'."
-                app = HttpError(401, message, "invalid_api_key").response()
-        await app(scope, receive, send)
-
-
-def build_app(engine: LLMEngine, service: Service, keys: Sequence[str]) -> FastAPI:
+def build_app(
+    engine: LLMEngine, service: Service, keys: Sequence[str], hosts: Sequence[str]
+) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     names = service.translator.names
 
@@ -74,6 +58,5 @@ def build_app(engine: LLMEngine, service: Service, keys: Sequence[str]) -> FastA
         routes = f"POST {', '.join(INPUTS)}, and GET /v1/models, /health and /metrics"
         return HttpError(error.status_code, f"{error.detail}. The routes are {routes}.").response()
 
-    if keys:
-        app.add_middleware(_KeyGuard, keys=keys)
+    app.add_middleware(Guard, keys=keys, hosts=hosts)
     return app

@@ -7,8 +7,11 @@ from typing import Any
 
 from fastapi import Response
 
+from jaxllm.entrypoints.asks import BAD_REQUEST, problem_of
+
 logger = logging.getLogger(__name__)
 
+_PROMPTS = "prompt", "prompt_token_ids", "chat_template", "content type"
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -22,14 +25,17 @@ class HttpError(Exception):
         self.status, self.code, self.parameter = status, code, parameter
 
     @classmethod
-    def of(cls, error: Exception) -> "HttpError":
-        """Takes bad input as the client's fault, and anything else as the server's."""
+    def of(cls, error: Exception, prompt_key: str) -> "HttpError":
+        """Takes bad input as the client's fault, and anything else as the server's.
+
+        `prompt_key` is the key under which the route's body has its prompts.
+        """
         if isinstance(error, HttpError):
             return error
-        if isinstance(error, RecursionError):
-            return cls(400, "The body is nested too deeply. Flatten it.")
-        if isinstance(error, ValueError | TypeError | OverflowError):
-            return cls(400, str(error), None, getattr(error, "parameter", None))
+        if isinstance(error, BAD_REQUEST):
+            name = getattr(error, "parameter", None)
+            name = prompt_key if name in _PROMPTS else name and f"{name!s:.80}"
+            return cls(400, problem_of(error), getattr(error, "code", None), name)
         logger.error("A request failed.", exc_info=error)
         return cls(500, f"The server failed: {error}")
 

@@ -1,13 +1,11 @@
 """Answers one request to generate or embed, from its body to its last chunk."""
 
 import asyncio
-import contextlib
-import dataclasses
 import functools
 import json
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi import Response as HttpResponse
@@ -15,56 +13,26 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jaxllm._checks import is_integer
+from jaxllm._limits import SERVER_BYTES_A_VALUE, SERVER_PROMPT_SCORES
 from jaxllm.engine.mailbox import Mailbox
-from jaxllm.engine.pump import Pump
-from jaxllm.entrypoints.asks import Ask, Json
-from jaxllm.entrypoints.openai.bodies import CHAT, COMPLETIONS, read_body
+from jaxllm.engine.requests.base import ABORTED
+from jaxllm.engine.workers import sharing_the_interpreter
+from jaxllm.entrypoints.asks import Ask, Json, failure_of
+from jaxllm.entrypoints.openai.bodies import CHAT, COMPLETIONS, INPUTS, Form, read_body
 from jaxllm.entrypoints.openai.responses import Response
-from jaxllm.entrypoints.openai.scores import OpenAiScores
-from jaxllm.entrypoints.translator import Translation, Translator
-from jaxllm.lora.request import LoRARequest
+from jaxllm.entrypoints.translator import Translation
+from jaxllm.errors import invalid
 from jaxllm.sampling_params import RequestOutputKind
-from jaxllm.server.errors import HttpError, json_response
+from jaxllm.server.errors import HttpError
+from jaxllm.server.guards import KEY
+from jaxllm.server.service import Hold, Service
+
+T = TypeVar("T")
 
 _UPLOAD_SECONDS = 60
+_SMALL_BODY_BYTES = 2**16  # Reading one takes less time than handing it to a thread.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _PREFIXES = {CHAT: "chatcmpl", COMPLETIONS: "cmpl"}
-
-
-@dataclasses.dataclass
-class Service:
-    """Holds what all the requests to one server share."""
-
-    pump: Pump
-    translator: Translator
-    scores: OpenAiScores
-    adapters: Mapping[str, LoRARequest]
-    max_body_bytes: int
-    max_pending: int
-    pending: int = 0  # The samples of the requests that are being answered.
-
-    @contextlib.contextmanager
-    def holding(self, samples: int) -> Iterator[None]:
-        if self.pending + samples > self.max_pending:
-            message = f"The queue is at its limit of {self.max_pending} samples. Try again later."
-            raise HttpError(429, message, "queue_full")
-        self.pending += samples
-        try:
-            yield
-        finally:
-            self.pending -= samples
-
-    def model_of(self, ask: Ask) -> tuple[str, LoRARequest | None]:
-        """Returns the name of the model to answer with, and its adapter if it is one."""
-        name = ask.adapter or ask.model or self.translator.names[0]
-        if name not in [*self.translator.names, *self.adapters]:
-            raise self.no_model(name)
-        return name, self.adapters.get(name)
-
-    def no_model(self, name: Any) -> HttpError:
-        names = [*self.translator.names, *self.adapters]
-        message = f"There is no model {name!r:.200}. The models are {names}."
-        return HttpError(404, message, "model_not_found", "model")
 
 
 class Exchange(HttpResponse):
@@ -76,9 +44,9 @@ class Exchange(HttpResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._service.holding(1):
-                fields = await self._body(Request(scope, receive))
-                work = asyncio.ensure_future(self._answer(fields, scope, receive, send))
+            with self._service.holding() as hold:
+                data = await self._body(Request(scope, receive))
+                work = asyncio.ensure_future(self._answer(data, hold, scope, receive, send))
                 leaving = asyncio.ensure_future(receive())  # After the body comes only that.
                 leaving.add_done_callback(lambda _: work.cancel())
                 try:
@@ -91,12 +59,13 @@ class Exchange(HttpResponse):
         except ClientDisconnect:
             pass
         except Exception as error:
+            failure = HttpError.of(error, INPUTS[self._url])
             if self._streaming:
-                await _send_events(send, [HttpError.of(error).body()], last=True)
+                await _send(send, _events([failure.body()], last=True), last=True)
             else:
-                await HttpError.of(error).response()(scope, receive, send)
+                await failure.response()(scope, receive, send)
 
-    async def _body(self, request: Request) -> Json:
+    async def _body(self, request: Request) -> bytearray:
         most, data = self._service.max_body_bytes, bytearray()
         too_large = HttpError(413, f"The body is past --max-body-bytes={most}. Send less at once.")
         if int(request.headers.get("content-length", 0)) > most:
@@ -111,43 +80,56 @@ class Exchange(HttpResponse):
             raise HttpError(
                 408, f"The body took over {_UPLOAD_SECONDS} seconds to arrive."
             ) from None
+        return data
+
+    def _read(self, data: bytearray) -> tuple[Ask, Form]:
+        # No other thread runs while JSON is parsed, and small values take the longest.
+        most = max(self._service.max_body_bytes // SERVER_BYTES_A_VALUE, _SMALL_BODY_BYTES)
+        if sum(map(data.count, b",[{")) > most:
+            raise HttpError(
+                413, f"The body has over {most} commas and brackets. Send less at once."
+            )
         try:
             fields = json.loads(data)
         except ValueError as error:
             raise HttpError(400, f"The body is not JSON: {error}.") from None
         if not isinstance(fields, dict):
             raise HttpError(400, "The body must be a JSON object.")
-        return fields
+        return read_body(self._url, fields)
 
-    async def _answer(self, fields: Json, scope: Scope, receive: Receive, send: Send) -> None:
-        service, (ask, form) = self._service, read_body(self._url, fields)
-        model, adapter = service.model_of(ask)
+    async def _answer(
+        self, data: bytearray, hold: Hold, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        service, is_large = self._service, len(data) > _SMALL_BODY_BYTES
+        ask, form = await _on_a_thread(self._read, data) if is_large else self._read(data)
+        model, n = service.name_of(ask), ask.options.get("n", 1)
+        service.enlarge(hold, max(len(ask.prompts), 1) * (max(n, 1) if is_integer(n) else 1))
         ask.tool_choice = "auto" if ask.tool_choice is None else ask.tool_choice
-        name = f"{_PREFIXES.get(form.url, 'embd')}-{uuid.uuid4().hex}"
+        if KEY in scope:  # Otherwise the time to a first token would tell of others' prompts.
+            if not isinstance(ask.cache_salt, str | None):
+                raise invalid("cache_salt", ask.cache_salt, "be a string")
+            ask.cache_salt = f"key {scope[KEY]}: {ask.cache_salt!r}"
+        name = f"{_PREFIXES.get(form.url, 'embd')}-{form.request_id or uuid.uuid4().hex}"
         response, translated = Response(form, name, model, service.scores), list[Translation]()
         kind = RequestOutputKind.DELTA if form.stream else RequestOutputKind.FINAL_ONLY
+        own_name = uuid.uuid4().hex if form.request_id else name  # Clients may reuse their ids.
 
         def prepare() -> Any:
-            translated.append(service.translator.translate(ask, name, adapter, None, kind))
+            adapter = service.adapter_for(model)
+            translated.append(service.translator.translate(ask, own_name, adapter, None, kind))
             return translated[0][:2]
 
-        with service.holding(self._samples(ask) - 1):
-            async with service.pump.requests(prepare) as mailbox:
-                if form.stream:
-                    await self._stream(mailbox, translated[0], response, send)
-                    return
-                outputs: list[Any] = []
-                while len(outputs) < len(translated[0].raw_requests):
-                    outputs += map(_checked, await mailbox.take())
-            outputs.sort(key=lambda output: output.prompt_index)
-            await json_response(response.whole(outputs))(scope, receive, send)
-
-    def _samples(self, ask: Ask) -> int:
-        n = ask.options.get("n", 1)
-        samples = max(len(ask.prompts), 1) * (max(n, 1) if is_integer(n) else 1)
-        if samples > (most := self._service.max_pending):
-            raise HttpError(400, f"It has {samples} samples, past --max-pending={most}. Split it.")
-        return int(samples)
+        check = functools.partial(_check_scores, form.echo)
+        async with service.pump.requests(prepare, own_name, check) as hold.mailbox:
+            if form.stream:
+                await self._stream(hold.mailbox, translated[0], response, send)
+                return
+            outputs: list[Any] = []
+            while len(outputs) < len(translated[0].raw_requests):
+                outputs += map(_checked, await hold.mailbox.take())
+        outputs.sort(key=lambda output: output.prompt_index)
+        body = await _on_a_thread(lambda: _json(response.whole(outputs)).encode())
+        await HttpResponse(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(
         self, mailbox: Mailbox, translation: Translation, response: Response, send: Send
@@ -155,24 +137,63 @@ class Exchange(HttpResponse):
         params, replies = translation.raw_requests[0].params, translation.replies
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming, unfinished = True, len(translation.raw_requests)
-        while unfinished:
+
+        def written(outputs: list[Any], last: bool, dumps: Callable[[Any], str]) -> bytes:
             chunks: list[Json] = []
-            for output in map(_checked, await mailbox.take()):
+            for output in outputs:
                 reader = functools.partial(replies.reader, params, output) if replies else None
                 chunks += response.chunks(output, params.n, reader)
-                unfinished -= output.finished
-            if not unfinished:
-                await _send_events(send, chunks + response.last_chunks(), last=True)
-            elif chunks:
-                await _send_events(send, chunks, last=False)
+            return _events(chunks + (response.last_chunks() if last else []), last, dumps)
+
+        while unfinished:
+            outputs = list(map(_checked, await mailbox.take()))
+            unfinished -= sum(output.finished for output in outputs)
+            if _is_small(outputs):
+                data = written(outputs, not unfinished, json.dumps)
+            else:
+                data = await _on_a_thread(written, outputs, not unfinished, _json)
+            if data:
+                await _send(send, data, last=not unfinished)
+
+
+async def _on_a_thread(function: Callable[..., T], *args: Any) -> T:
+    return await asyncio.to_thread(sharing_the_interpreter()(function), *args)
+
+
+def _json(body: Any) -> str:
+    """Does the work of `json.dumps` in Python, which lets other threads run meanwhile."""
+    return "".join(json.JSONEncoder().iterencode(body))
+
+
+def _is_small(outputs: list[Any]) -> bool:
+    samples = [sample for output in outputs for sample in output.outputs]
+    has_scores = any(output.prompt_logprobs for output in outputs)
+    return not has_scores and sum(len(sample.token_ids) + 1 for sample in samples) <= 64
+
+
+def _check_scores(echoes: bool, requests: list[Any]) -> None:
+    """Refuses a body whose reply would repeat more scores of its prompts than memory allows."""
+    if (params := getattr(getattr(requests[0], "options", None), "params", None)) is None:
+        return
+    if (top := params.prompt_logprobs) is not None:
+        tokens = sum(len(request.input.ids) for request in requests) * (params.n if echoes else 1)
+        if (scores := tokens * (max(top, 0) + 1)) > SERVER_PROMPT_SCORES:
+            problem = f"The reply would have {scores:,} scores of its prompts"
+            advice = "Lower n or logprobs, or send fewer prompts at once."
+            message = f"{problem}, and the limit is {SERVER_PROMPT_SCORES:,}. {advice}"
+            raise HttpError(400, message, parameter="logprobs" if echoes else "prompt_logprobs")
 
 
 def _checked(output: Any) -> Any:
     if output.error:
-        raise HttpError(500, output.error)
+        raise HttpError(503 if output.error == ABORTED else 500, failure_of(output))
     return output
 
 
-async def _send_events(send: Send, events: Iterable[Json], *, last: bool) -> None:
-    text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * last
-    await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+def _events(events: Iterable[Json], last: bool, dumps: Callable[[Any], str] = json.dumps) -> bytes:
+    text = "".join(f"data: {dumps(event)}\n\n" for event in events)
+    return (text + "data: [DONE]\n\n" * last).encode()
+
+
+async def _send(send: Send, data: bytes, *, last: bool) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": not last})

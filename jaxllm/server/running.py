@@ -1,6 +1,8 @@
 """Starts and stops the server: in the background of a program, or as a command."""
 
 import dataclasses
+import functools
+import gc
 import ipaddress
 import logging
 import os
@@ -25,7 +27,8 @@ from jaxllm.errors import invalid
 from jaxllm.llm import LLM
 from jaxllm.lora.request import LoRARequest
 from jaxllm.server.app import build_app
-from jaxllm.server.exchange import Service
+from jaxllm.server.connections import Connection, Uvicorn
+from jaxllm.server.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class Settings:
     adapters: Iterable[LoRARequest]
     max_body_bytes: int
     max_pending: int
+    allowed_hosts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_integer("port", self.port, 0, 65535)
@@ -49,6 +53,8 @@ class Settings:
         self.keys = as_list("api_key", [given] if isinstance(given, str) else given)
         if given is not None and not (self.keys and all(map(_is_key, self.keys))):
             raise invalid("api_key", "…", "be text with no white space at its ends, and not empty")
+        hosts = self.allowed_hosts
+        self.allowed_hosts = as_list("allowed_hosts", [hosts] if isinstance(hosts, str) else hosts)
         self.adapters = as_list("adapters", self.adapters)
         if not all(isinstance(each, LoRARequest) for each in self.adapters):
             raise invalid("adapters", self.adapters, "be a list of LoRARequest")
@@ -83,23 +89,26 @@ def _url(listener: socket.socket) -> str:
 def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
     engine, translator = llm._engine, Translator(llm._engine, {})
     engine._core.check_open()
-    adapters = {each.name: each for each in settings.adapters}
     for what, values in (
         ("name", [*translator.names, *(each.name for each in settings.adapters)]),
         ("id", [each.adapter_id for each in settings.adapters]),
     ):
         if len(set(values)) < len(values):
             raise invalid("adapters", values, f"each have a {what} of their own")
-    for adapter in adapters.values():
-        engine.add_lora(adapter)
+    adapters = {}
+    for each in settings.adapters:
+        library = engine._core.input_processor.library()
+        library.served.add(each.adapter_id)
+        engine.add_lora(each)
+        adapters[each.name] = functools.partial(library.request_for, each.adapter_id)
     engine._core.statistics.turn_on()
     limits = settings.max_body_bytes, settings.max_pending
     service = Service(
         llm._pump, translator, OpenAiScores(engine._core.tokenizer), adapters, *limits
     )
-    app = build_app(engine, service, settings.keys)
+    app = build_app(engine, service, settings.keys, [settings.host, *settings.allowed_hosts])
     options = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-    return uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=60, **options))  # type: ignore[arg-type]
+    return Uvicorn(uvicorn.Config(app, http=Connection, timeout_keep_alive=60, **options))  # type: ignore[arg-type]
 
 
 class Server:
@@ -155,12 +164,14 @@ def serve(
     adapters: Iterable[LoRARequest] = (),
     max_body_bytes: int = SERVER_BODY_BYTES,
     max_pending: int = SERVER_PENDING,
+    allowed_hosts: Sequence[str] = (),
 ) -> Server:
     """Serves an engine that is loaded, in the background. The caller can go on using it.
 
-    Port 0 takes any that is free. A request picks one of the `adapters` by its name.
+    Port 0 takes any that is free. A request picks one of the `adapters` by its name. Without a
+    key, `allowed_hosts` are the other names that a request may have as its `Host` or `Origin`.
     """
-    settings = Settings(host, port, api_key, adapters, max_body_bytes, max_pending)
+    settings = Settings(host, port, api_key, adapters, max_body_bytes, max_pending, allowed_hosts)
     return Server(AsyncLLM(llm._engine if isinstance(llm, AsyncLLM) else llm), settings)
 
 
@@ -172,6 +183,7 @@ def run_command(args: EngineArgs, settings: Settings, *, quiet: bool) -> None:
         # uvicorn passes the signal on once it has stopped, which would give a failing status.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()
+        gc.freeze()  # A search of all that the imports made would hold up every client.
         if not quiet:
             print(f"Serving at {_url(listener)}", file=sys.stderr, flush=True)
         try:

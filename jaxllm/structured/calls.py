@@ -55,7 +55,9 @@ def reply_grammar(calls: Calls, arguments: Callable[[str], Term], answer: Term |
         lead = seq(regex.full_match(r"\s*"), triggers)
         openings = {name: seq(lead, regex.full_match(head)) for name, head in heads.items()}
         calling = (seq(lexeme(openings[name]), written[name]) for name in heads)
-        prose = terms.meet((ANYTHING,), (seq(lead, alt(*map(regex.full_match, heads.values())), ANYTHING),))
+        prose = terms.meet(
+            (ANYTHING,), (seq(lead, alt(*map(regex.full_match, heads.values())), ANYTHING),)
+        )
         whole = alt(seq(alt(*calling), _piece(format.tail), more), lexeme(prose))
     elif format.answer:
         whole = alt(at_once, lexeme(seq(header, terms.without(ANYTHING, reserved))))

@@ -47,9 +47,9 @@ class Closer:
 
     def _any_closing(self, state: Term, budget: int, earlier: Tokens | None) -> Tokens | None:
         language = self._language
-        if self._searches and earlier is not None and len(earlier) <= budget:
-            if language.ends(language.after(state, self._text(earlier))):
-                return earlier
+        may_serve = self._searches and earlier is not None and len(earlier) <= budget
+        if may_serve and language.ends(language.after(state, self._text(earlier or ()))):
+            return earlier
         if language.length(state) <= budget * self._speller.longest:
             for closings in (self._plain, self._best):
                 if (tokens := closings[state]) is not None and len(tokens) <= budget:
@@ -64,12 +64,14 @@ class Closer:
         language = self._language
         repeated = next(at for at in range(len(text)) if not keys.after(text[: at + 1]))
         for at in range(repeated, -1, -1):
-            for byte in filter(_LETTERS.__contains__, language.next_bytes(language.after(state, text[:at]))):
+            for byte in filter(
+                _LETTERS.__contains__, language.next_bytes(language.after(state, text[:at]))
+            ):
                 start = text[:at] + bytes([byte])
                 rest = language.after(state, start)
-                if language.length(rest) < math.inf:
-                    if keys.after(ending := start + language.shortest(rest, "a")):
-                        return self._speller.spell(ending)
+                is_live = language.length(rest) < math.inf
+                if is_live and keys.after(ending := start + language.shortest(rest, "a")):
+                    return self._speller.spell(ending)
         return None
 
     def lacks_only_room(self, state: Term, budget: int) -> bool:

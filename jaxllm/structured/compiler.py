@@ -177,7 +177,9 @@ class Compiler:
         name = backends.choose(key.backend, "Lark grammar", recursive=True)
         if lark.terminals_size(source := lark.with_start(key.source)) > _LEXEME_PARTS:
             raise Refusal(f"A terminal has over {_LEXEME_PARTS} parts, written out. Use rules.")
-        start = self._backend(name).compile_lark(lark.with_token_ids(source, self._vocabulary.added))
+        start = self._backend(name).compile_lark(
+            lark.with_token_ids(source, self._vocabulary.added)
+        )
         if lark.never_ends(source):
             raise Refusal(_UNSATISFIABLE)
         return start
@@ -189,7 +191,9 @@ class Compiler:
 
         @functools.cache  # Tools often share their parameters.
         def arguments(source: str) -> Term:
-            term = values.translate(json.loads(source), style, language, notations.WRITERS[format.notation])
+            term = values.translate(
+                json.loads(source), style, language, notations.WRITERS[format.notation]
+            )
             _settle(term, language)
             return term
 

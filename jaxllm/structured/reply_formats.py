@@ -34,7 +34,9 @@ THINKING_FORMATS = {
 NAME_PATTERN = r"[A-Za-z0-9_.-]+"
 GEMMA_QUOTE = '<|"|>'
 GEMMA_KEY = r'[^\s{}\[\]:,<"](?:[^\n{}\[\]:,<"]*[^\s{}\[\]:,<"])?'  # Others need quotes.
-JSON_GAP = r"( |\r?\n[ \t]{0,32})?"  # The white space that a constraint allows between JSON's parts.
+JSON_GAP = (
+    r"( |\r?\n[ \t]{0,32})?"  # The white space that a constraint allows between JSON's parts.
+)
 _CONTENT_TYPE = r"(?: ?<\|constrain\|> ?[A-Za-z_]{1,16}| [A-Za-z_]{1,16})?"
 # gpt-oss writes these between the parts of a reply, and they belong to none of them.
 HARMONY_HEADERS = (
@@ -125,7 +127,7 @@ _HARMONY_CALL = (
     r"(?:<\|start\|>assistant)?[ \n]{0,4}(?:<\|channel\|>\w+)? to=functions\.NAME"
     rf"(?:<\|channel\|>\w+)?{_CONTENT_TYPE}<\|message\|>"
 )
-_LLAMA_CALL = rf'(?:<\|python_tag\|>)?\{{{JSON_GAP}'
+_LLAMA_CALL = rf"(?:<\|python_tag\|>)?\{{{JSON_GAP}"
 
 # Where a chat template has the signs of several, the first is its format.
 CALL_FORMATS = {

@@ -48,7 +48,9 @@ class Rules:
         stops, text, grammar, may_end = self.stops, ~self._mask(self.stops), None, True
         if guide:
             try:
-                offered, may_end = guide.offer(output, left, self.avoided | banned if banned else self.avoided)
+                offered, may_end = guide.offer(
+                    output, left, self.avoided | banned if banned else self.avoided
+                )
             except (DeadEnd, RecursionError) as error:
                 raise DeadEnd(f"The constraint cannot go on: {error}") from None
             text = text & offered

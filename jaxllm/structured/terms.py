@@ -133,7 +133,9 @@ class Unordered(Wrapper):
 
     def least(self, length: Callable[[Term], float]) -> Term:
         """Returns a term that has the shortest of these strings."""
-        members = self.needed or ([] if self.begun else [min(*self.members, self.extra, key=length)])
+        members = self.needed or (
+            [] if self.begun else [min(*self.members, self.extra, key=length)]
+        )
         parts = [part for member in members for part in (self.comma, member)]
         return seq(*parts[not self.begun :])
 

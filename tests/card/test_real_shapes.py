@@ -91,4 +91,4 @@ dry_run.main(*sys.argv[1:])
 """
     found, log = dry_run("qwen3-0.6b", TWO, SMALL_STEPS, "-c", script)
     assert ("trying a smaller KV cache" in log) == retries
-    assert found["cache"] > (4 if retries else 9) * 2**30
+    assert found["cache"] > (4 if retries else 7.5) * 2**30

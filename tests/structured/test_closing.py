@@ -161,7 +161,9 @@ def test_after_the_cut_the_model_and_its_penalties_see_only_what_was_kept(llm):
     [cut] = samples(llm, constrained(30, 0, options, regex="[a-j]*[A-J][a-jA-J]{5}"))
     assert cut.force_closed and re.fullmatch("[a-j]{15,}[A-J][a-j]{5}", cut.text)
     kept = re.search("[A-J]", cut.text).end()
-    [rest] = samples(llm, constrained(9, 0, options, regex="[a-jA-J]{5}"), [0, *cut.token_ids[:kept]])
+    [rest] = samples(
+        llm, constrained(9, 0, options, regex="[a-jA-J]{5}"), [0, *cut.token_ids[:kept]]
+    )
     assert rest.text == cut.text[kept:]
 
 

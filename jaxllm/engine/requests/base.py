@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from jaxllm.engine.text.prompts import Prompt, Tokenization
+from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
@@ -13,7 +14,7 @@ from jaxllm.scheduler.interventions import PromptEmbeds
 from jaxllm.scheduler.sequence import Ints, Sequence
 
 ABORTED = "The engine went to sleep, and aborted it."
-NOT_FINITE = "The model's numbers are not finite. Try dtype='float32', or from sm_80 'bfloat16'."
+NOT_FINITE = f"The model's numbers are not finite. {NEEDS_DTYPE}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,9 +24,20 @@ class OutputQueue:
     outputs: list[Any] = dataclasses.field(default_factory=list)
     # The ids of this caller's entries in `OutputProcessor.requests`. Only that class writes it.
     unfinished: set[str] = dataclasses.field(default_factory=set)
+    # The list of outputs that `holds` last read, how many it had, and their ids.
+    _read: tuple[list[Any] | None, int, Any] = None, 0, None
+
+    def holds(self, request_id: str) -> bool:
+        """Returns whether an output has this id. It reads only those added since it last did."""
+        outputs, (read, count, ids) = self.outputs, self._read
+        count, ids = (count, ids) if read is outputs else (0, set())
+        fresh = outputs[count:]
+        ids.update(output.request_id for output in fresh)
+        self._read = outputs, count + len(fresh), ids
+        return request_id in ids
 
     def take(self) -> list[Any]:
-        outputs, self.outputs = self.outputs, []
+        outputs, self.outputs, self._read = self.outputs, [], (None, 0, None)
         return outputs
 
 
@@ -63,6 +75,7 @@ class Request:
     output_queue: OutputQueue = dataclasses.field(init=False)
     stats: RequestStateStats | None = None
     trace: Any = None
+    abort_reason: str | None = None  # It is set if the engine, and not the caller, ends it.
 
     @property
     def finished(self) -> bool:

@@ -118,11 +118,17 @@ class SamplingParamsProcessor:
     """Checks `SamplingParams` against one engine, and turns them into a `GenerationFactory`."""
 
     def __init__(
-        self, args: EngineArgs, config: ModelConfig, tokenizer: Any, eos_ids: frozenset[int]
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        tokenizer: Any,
+        eos_ids: frozenset[int],
+        suppressed: tuple[int, ...],
     ) -> None:
         self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
         self.depth: int = config.hf_config.num_hidden_layers
         self.eos: dict[int, int | None] = {token: token for token in eos_ids}
+        self.suppressed = np.array(suppressed, np.int32)
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
         self.seeds = random.Random(int(args.seed))  # This seeds the requests that have no seed.
@@ -229,6 +235,9 @@ class SamplingParamsProcessor:
         own = params.logits_processors or ()
         memo |= {id(f): self._processor(f) for f in own if id(f) not in memo}
         named = tuple(params.logprob_token_ids or ())
+        if len(self.suppressed):
+            never = self.suppressed, np.full(len(self.suppressed), -np.inf, np.float32)
+            bias = tuple(map(np.concatenate, zip(bias, never, strict=True))) if bias else never
         return LogitsOptions(
             bias,
             None if penalties == (1, 0, 0) else penalties,

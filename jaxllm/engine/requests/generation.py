@@ -130,7 +130,7 @@ class GenerationRequest(Request):
             self.input.lora_request,
             prompt_hidden_states=self.prompt_hidden_states if with_prompt else None,
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
-            error=next((str(completion.stop_reason) for completion in failed), None),
+            error=next((str(completion.stop_reason) for completion in failed), self.abort_reason),
             prompt_index=self.input.index,
         )
 

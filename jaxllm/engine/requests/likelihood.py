@@ -24,7 +24,7 @@ from jaxllm.engine.requests.base import (
 )
 from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.text.tokenizer import needs_tokenizer
-from jaxllm.errors import BAD_INPUT, VLLMValidationError, invalid
+from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid
 from jaxllm.outputs import LoglikelihoodOutput
 from jaxllm.runner.prompt_outputs import LogprobsQuery
 from jaxllm.sampling.logprobs import Report
@@ -103,7 +103,7 @@ def read_pairs(
         try:
             results.append(reader.read(pair))
         except BAD_INPUT as error:
-            error.args = (f"Pair at index {index}: {error}",)
+            at_index(error, "Pair", index)
             results.append((error, LikelihoodFactory(0)))
     return [prompt for prompt, _ in results], [params for _, params in results]
 

@@ -20,8 +20,10 @@ class Outcome(enum.Enum):
     )
     CUT = "were cut off and do not conform. Raise max_tokens or max_model_len."
     REJECTED = "suit their schema, but their class rejects them. See their parse_error."
-    CONTEXT = "were ended by the context, and not by max_tokens. Shorten the prompts, or raise max_model_len."
-    ABORTED = "were aborted, because the engine went to sleep (finish_reason 'abort')."
+    CONTEXT = "were ended by the context. Shorten the prompts, or raise max_model_len."
+    ABORTED = (
+        "were aborted, because the engine went to sleep. Use sleep(mode='wait') to let them end."
+    )
     FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
     NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
 

@@ -127,9 +127,9 @@ class PoolingFactory(RequestFactory):
             request_input.ids,
             len(request_input.ids),
         )
-        wanted_positions = {"CLS": range(1), "LAST": range(length - 1, length)}.get(
-            self.kind, range(length)
-        )
+        first = self._first(request_input)
+        spans = {"CLS": (first, first + 1), "LAST": (length - 1, length), "MEAN": (first, length)}
+        wanted_positions = range(*spans.get(self.kind, (length,)))
         request.sequences = [
             RequestSequence(
                 request=request,
@@ -145,11 +145,16 @@ class PoolingFactory(RequestFactory):
         ]
         return request
 
+    def _first(self, request_input: RequestInput) -> int:
+        """Returns the first position that counts in a whole text's pooling."""
+        return min(self.texts.unpooled(request_input.text), len(request_input.ids) - 1)
+
     def result(self, states: Floats, request_input: RequestInput) -> Floats:
         """Returns a request's pooled array from its hidden states or their sums [rows, hidden]."""
         ids = request_input.ids
         if self.kind in ("CLS", "LAST", "MEAN"):
-            states = states.sum(axis=0) / (len(ids) if self.kind == "MEAN" else 1)
+            count = len(ids) - self._first(request_input) if self.kind == "MEAN" else 1
+            states = states.sum(axis=0) / count
         elif self.params.step_tag_id is not None:
             states = states[ids == self.params.step_tag_id]
         for stage in (
@@ -258,7 +263,9 @@ class PoolingParamsProcessor:
                 rule = (
                     "be unset, unless a Matryoshka model has hf_overrides={'is_matryoshka': True}"
                 )
-                raise invalid("dimensions", count, rule)
+                error = invalid("dimensions", count, rule)
+                error.in_json = "This model's embeddings cannot be shortened. Remove 'dimensions'."
+                raise error
             if count > width or (listed and count not in listed):
                 rule = f"be one of {listed}" if listed else f"be at most {width}"
                 raise invalid("dimensions", count, rule)

@@ -17,7 +17,7 @@ _ROLES = {1: ("user",), 2: ("query", "document")}
 
 
 class PoolingTexts:
-    """Applies a pooling model's saved length limit, tokenizer options and chat template."""
+    """Applies a model's saved prompts, length limit, tokenizer options and chat template."""
 
     def __init__(
         self,
@@ -30,6 +30,9 @@ class PoolingTexts:
     ) -> None:
         self._settings = settings = pipeline.text
         self._options, self._system = settings.template_options, pipeline.default_prompt
+        saved = filter(None, (pipeline.general.get("prompts") or {}).values())
+        self._prompts = () if settings.message_format else tuple(sorted(saved, key=len)[::-1])
+        self._pools_prompt = pipeline.pools_prompt
         self._in_parts = settings.message_format == "structured"
         self._ending = functools.cache(self._find_ending)
         self._longest = None
@@ -50,9 +53,19 @@ class PoolingTexts:
         """Returns a text's token ids, or None if the engine's usual tokenising serves."""
         if self._settings.message_format:
             return self._templated(prompt, tokenization)
+        if self._system and not (prompt.text or "").startswith(self._prompts):
+            prompt.text = f"{self._system}{prompt.text}"
         if self._has_own:
             tokenise(self._tokenizer, [(prompt, tokenization)], segments=False)
         return prompt.ids  # type: ignore[no-any-return]
+
+    def unpooled(self, text: str | None) -> int:
+        """Counts the first tokens of a text that pooling leaves out, as those of a saved prompt."""
+        found = next(filter((text or "").startswith, self._prompts), None)
+        if self._pools_prompt or found is None:
+            return 0
+        ids = self._tokenizer.encode(found, add_special_tokens=self._settings.add_special_tokens)
+        return int(len(ids) - (ids[-1] in self._tokenizer.all_special_ids))
 
     def _templated(self, prompt: Prompt, tokenization: Tokenization) -> list[int]:
         """Returns the token ids of a text or a pair inside the model's chat template.

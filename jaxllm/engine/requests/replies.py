@@ -22,7 +22,9 @@ def calls_of(params: SamplingParams) -> Calls | None:
 def is_constrained(params: SamplingParams) -> bool:
     """Returns whether an answer is constrained. A reply that must call tools has no answer."""
     calls = calls_of(params)
-    return bool(params.structured_outputs or params.guided_decoding) and not (calls and calls.required)
+    return bool(params.structured_outputs or params.guided_decoding) and not (
+        calls and calls.required
+    )
 
 
 def thinking_budget(params: SamplingParams) -> int | None:

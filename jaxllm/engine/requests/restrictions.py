@@ -89,7 +89,9 @@ class RulesBuilder:
             from jaxllm.structured.compiler import Compiler  # It brings jsonschema.
 
             eos = min(self._eos)
-            self._compilers.setdefault(format, Compiler(self._tokenizer, self._vocab_size, eos, format))
+            self._compilers.setdefault(
+                format, Compiler(self._tokenizer, self._vocab_size, eos, format)
+            )
         config = self._config
         spec = spec and dataclasses.replace(  # Also checks fields that were assigned since.
             spec,

@@ -11,6 +11,7 @@ from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.text.detokenizer import Detokenizer
 from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
+from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
 from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask
 from jaxllm.runner.logits_edits import LogitsOptions
@@ -25,8 +26,8 @@ from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
 _NO_LOGIT = (
-    "No logit is finite. Check any logits_processors and steering; else the model overflowed, "
-    "so try dtype='float32', or from sm_80 'bfloat16'."
+    "No logit is finite: the model overflowed, unless logits_processors, logit_bias or steering "
+    f"did that. {NEEDS_DTYPE}"
 )
 LOOK_BACK = 16  # How many earlier tokens can affect a token's text.
 

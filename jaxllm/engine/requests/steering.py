@@ -30,7 +30,12 @@ class CheckedSteering:
             for vector, factors in _changes(each):
                 digest = hashlib.blake2b(vector.tobytes() + factors.tobytes(), digest_size=16)
                 own.append(rows.setdefault(digest.digest(), (len(rows), vector, factors))[0])
-            layer = each.layer % (depth + 1)
+            if (layer := each.layer % (depth + 1)) == depth and each.mode == "replace":
+                rule = (
+                    f"be below {depth} for mode='replace', as the last layer's states are read "
+                    "after the final norm and steered before it. Pass them to logit_lens()"
+                )
+                raise invalid("layer", each.layer, rule)
             self._placed.append((layer, counts[layer], own, each))
             counts[layer] += 1
         name = "steering_vectors"

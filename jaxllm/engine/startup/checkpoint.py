@@ -15,7 +15,7 @@ from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.kv_scales import attach_kv_scales
 from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.loader.places import places_in
-from jaxllm.models.loader.quantisation.base import PackedTensor
+from jaxllm.models.loader.quantisation.base import Method, PackedTensor
 from jaxllm.models.loader.quantisation.checkpoint import QuantisedCheckpoint
 from jaxllm.models.loader.quantisation.matching import match_formats
 from jaxllm.models.loader.quantisation.planning import plan_formats
@@ -31,7 +31,7 @@ class Opened(NamedTuple):
 
 def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Opened:
     """Downloads the weights, reads their headers, and changes the model to suit them."""
-    checkpoint, packed = _checkpoint(args, config, model), {}
+    checkpoint, packed = checkpoint_of(args, model, config._method), {}
     changed = _match_head(args, config, model, checkpoint)
     changed |= attach_kv_scales(model, checkpoint, needed=bool(config._cache_dtype))
     if isinstance(checkpoint, QuantisedCheckpoint):
@@ -41,12 +41,12 @@ def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Open
     return Opened(checkpoint, packed, changed)
 
 
-def _checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Checkpoint:
+def checkpoint_of(args: EngineArgs, model: Model, method: Method | None = None) -> Checkpoint:
     if snapshots.has_weights(Path(args.model)):
         return OrbaxCheckpoint(Path(args.model), model.base_prefix)
     files = model_source(args).weight_files()
-    if config._method:
-        return QuantisedCheckpoint(files, model.base_prefix, config._method)
+    if method:
+        return QuantisedCheckpoint(files, model.base_prefix, method)
     return Checkpoint(files, model.base_prefix)
 
 

@@ -28,12 +28,13 @@ class GenerationConfig:
     sampling: Mapping[str, Any]  # Keywords of SamplingParams, for calls that pass none.
     eos_ids: frozenset[int]  # These end a request, unless it has `ignore_eos`.
     fields: Mapping[str, Any]  # The file's fields after the overrides, for `save` and `export`.
+    suppressed: tuple[int, ...]  # These are never drawn.
 
     @classmethod
     def read(cls, args: EngineArgs, source: Source, hf_config: Any) -> "GenerationConfig":
         """Reads the file that `args.generation_config` selects, and applies the overrides.
 
-        With "vllm", the model's file supplies only the end-of-sequence tokens.
+        With "vllm", the model's file supplies only the end-of-sequence and suppressed tokens.
         """
         if args.generation_config in ("auto", "vllm"):
             fields = source.read_json("generation_config.json")
@@ -41,14 +42,23 @@ class GenerationConfig:
             elsewhere = dataclasses.replace(source, name=str(args.generation_config), revision=None)
             fields = elsewhere.read_json("generation_config.json", required=True)
         overrides = dict(args.override_generation_config or {})
-        if unknown := overrides.keys() - {*_SAMPLING_FIELDS, "eos_token_id", "do_sample"}:
-            rule = f"hold only eos_token_id, {', '.join(_SAMPLING_FIELDS)}"
+        if unknown := overrides.keys() - {
+            *_SAMPLING_FIELDS,
+            "eos_token_id",
+            "suppress_tokens",
+            "do_sample",
+        }:
+            rule = f"hold only eos_token_id, suppress_tokens, {', '.join(_SAMPLING_FIELDS)}"
             raise invalid("override_generation_config", sorted(unknown), rule)
         eos = (fields | overrides).get("eos_token_id", hf_config.eos_token_id)
         eos_ids = eos if isinstance(eos, list | tuple) else [] if eos is None else [eos]
         if not all(map(is_integer, eos_ids)):
             raise invalid("eos_token_id", eos, "be a token id or a list of them")
+        suppressed = (fields | overrides).get("suppress_tokens") or []
+        if not (isinstance(suppressed, list | tuple) and all(map(is_integer, suppressed))):
+            raise invalid("suppress_tokens", suppressed, "be a list of token ids")
         fields = overrides if args.generation_config == "vllm" else fields | overrides
+        fields = {**fields, "suppress_tokens": list(map(int, suppressed))} if suppressed else fields
         return cls(
             {
                 ours: fields[key]
@@ -57,4 +67,5 @@ class GenerationConfig:
             },
             frozenset(map(int, eos_ids)),
             {**fields, "eos_token_id": list(map(int, eos_ids))} if eos_ids else fields,
+            tuple(token for token in suppressed if 0 <= token < hf_config.vocab_size),
         )

@@ -9,7 +9,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.text.embeds import check_takes_embeds
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model
-from jaxllm.models.config import ModelConfig, context_length, read_config
+from jaxllm.models.config import SETTINGS_FIELD, ModelConfig, context_length, read_config
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.quantisation.methods import method_for
 from jaxllm.models.loader.quantisation.planning import plan_formats
@@ -18,6 +18,7 @@ from jaxllm.models.sentence_transformers import TextSettings
 from jaxllm.runner.devices import default_device
 from jaxllm.runner.hardware import Hardware
 
+SAVED_SETTINGS = "pooler_config", "default_chat_template_kwargs"
 _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -83,6 +84,17 @@ def _convert(args: EngineArgs) -> str:
         return args.convert
     by_task = {"embed": "embed", "embedding": "embed", "reward": "embed", "classify": "classify"}
     return by_task.get(args.task, "none")
+
+
+def keeps_heads(args: EngineArgs) -> bool:
+    return _convert(args) == "none"
+
+
+def with_saved_settings(args: EngineArgs, config: ModelConfig) -> EngineArgs:
+    """Fills in the settings that `save` or `export` wrote, where the user gives none."""
+    saved, usual = getattr(config.hf_config, SETTINGS_FIELD, None) or {}, EngineArgs(args.model)
+    unset = (name for name in SAVED_SETTINGS if getattr(args, name) == getattr(usual, name))
+    return dataclasses.replace(args, **{name: saved[name] for name in unset if name in saved})
 
 
 def _fit_heads(args: EngineArgs, model: Model, hf_config: Any, suffix: str) -> None:

@@ -49,6 +49,15 @@ class Prompt:
         """Returns the prompt for a string, a list of token ids or one of vLLM's prompt dicts."""
         if isinstance(prompt, Prompt):
             return prompt
+        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
+        if isinstance(first, Mapping) and "role" in first:
+            raise VLLMValidationError(
+                "This is a conversation, and not a prompt. Pass it to chat(), or render it with "
+                "llm.get_tokenizer().apply_chat_template(messages, add_generation_prompt=True, "
+                "return_dict=False).",
+                parameter="prompt",
+                in_json="This is a conversation, and not a prompt. Send it as 'messages'.",
+            )
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
         elif isinstance(prompt, list | tuple) or getattr(prompt, "ndim", 0) == 1:
@@ -127,7 +136,8 @@ class Tokenization:
         """
         keep = self.keep if keep is None else keep
         side = self.side or ("right" if pools else "left")
-        return Tokenization(self.add_special_tokens, longest if keep == -1 else keep, side, pools)
+        keep = longest if keep == -1 else keep and min(keep, _limits.PROMPT_TOKENS)
+        return Tokenization(self.add_special_tokens, keep, side, pools)
 
     def cut(self, ids: NDArray[Any]) -> NDArray[Any]:
         """Truncates an array [tokens, ...] to at most `keep` entries."""
@@ -136,18 +146,44 @@ class Tokenization:
         return ids[-self.keep :] if self.side == "left" else ids[: self.keep]
 
 
+def too_long(
+    length: int | str, context: int, spare: int = 1, max_tokens: int | None = None
+) -> VLLMValidationError:
+    """Returns the error for a prompt past the context, in the words that clients look for.
+
+    A prompt must leave `spare` tokens free. The advice leaves room for `max_tokens`.
+    """
+    problem = f"This model's maximum context length is {context} tokens. The prompt has {length}"
+    problem += " tokens, and the output needs room too." if spare > 0 else " tokens."
+    keep = max(context - (max_tokens or context // 4), context // 4, 1) if spare > 0 else -1
+    return VLLMValidationError(
+        f"{problem} Shorten it, raise max_model_len (and the cache's capacity with it), or pass "
+        f"tokenization_kwargs={{'truncate_prompt_tokens': {keep}}}.",
+        parameter="prompt",
+        value=length,
+        code="context_length_exceeded",
+        in_json=f'{problem} Shorten it, or add "truncate_prompt_tokens": {keep}.',
+    )
+
+
 def plainly_longer(tokenizer: Any, text: str, tokens: int) -> bool:
     """Returns whether the start of a very long text already has more than `tokens` tokens.
 
     This lets the engine refuse the text without tokenising all of it.
     """
+    return len(_enough_of(tokenizer, text, tokens, "right")) < len(text)
+
+
+def _enough_of(tokenizer: Any, text: str, tokens: int, side: str | None) -> str:
+    """Cuts a very long text on one side, and leaves well over `tokens` tokens."""
     size = _LONG_TEXT
     while size < len(text):
-        ids = tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
+        part = text[-size:] if side == "left" else text[:size]
+        ids = tokenizer.encode(part, add_special_tokens=False, verbose=False)
         if len(ids) > tokens + _TOKENS_AT_A_CUT:
-            return True
+            return part
         size *= 4
-    return False
+    return text
 
 
 def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segments: bool) -> None:
@@ -160,25 +196,37 @@ def tokenise(tokenizer: Any, texts: list[tuple[Prompt, Tokenization]], *, segmen
         groups.setdefault((tokenization, prompt.second_text is not None), []).append(prompt)
     for (tokenization, paired), prompts in groups.items():
         typed = segments and paired and "token_type_ids" in tokenizer.model_input_names
-        keep, usual = tokenization.spares_special and tokenization.keep, tokenizer.truncation_side
-        try:
-            tokenizer.truncation_side = tokenization.side
-            encoded = tokenizer(
-                [prompt.text for prompt in prompts],
-                [prompt.second_text for prompt in prompts] if paired else None,
-                add_special_tokens=tokenization.add_special_tokens,
-                truncation=bool(keep),
-                max_length=int(keep) if keep else None,
-                return_attention_mask=False,
-                return_token_type_ids=typed,
-                verbose=False,
-            )
-        finally:
-            tokenizer.truncation_side = usual
-        for number, prompt in enumerate(prompts):
+        rows = [[str(p.text), str(p.second_text)][: 1 + paired] for p in prompts]
+        if keep := tokenization.keep:
+            rows = [[_enough_of(tokenizer, t, keep, tokenization.side) for t in r] for r in rows]
+        encoded = tokenizer(
+            *map(list, zip(*rows, strict=True)),
+            add_special_tokens=tokenization.add_special_tokens,
+            return_attention_mask=False,
+            return_token_type_ids=typed,
+            verbose=False,
+        )
+        for number, (prompt, row) in enumerate(zip(prompts, rows, strict=True)):
             prompt.ids = encoded["input_ids"][number]
-            if typed:
-                prompt.segments = encoded["token_type_ids"][number]
+            types = encoded["token_type_ids"][number] if typed else None
+            if keep and tokenization.spares_special and len(prompt.ids) > keep:
+                prompt.ids, types = _cut_inside(tokenizer.backend_tokenizer, row, tokenization)
+            prompt.segments = types if typed else prompt.segments
+
+
+def _cut_inside(backend: Any, texts: list[str], rule: Tokenization) -> tuple[list[int], list[int]]:
+    """Truncates a text or a pair, the longer text first, and then adds the special tokens.
+
+    The tokenizer's own truncation is a setting, which would cut the texts of other threads too.
+    """
+    special = rule.add_special_tokens and backend.num_special_tokens_to_add(len(texts) > 1)
+    room = max((rule.keep or 0) - special, 0)
+    parts = backend.encode_batch(texts, add_special_tokens=False)
+    for later, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+        part.truncate(room // later, direction=rule.side)
+        room -= len(part)
+    whole = backend.post_process(*parts, add_special_tokens=rule.add_special_tokens)
+    return whole.ids, whole.type_ids
 
 
 def checked_segments(segments: Any, length: int, kinds: int) -> Ints:

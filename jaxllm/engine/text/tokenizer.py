@@ -30,6 +30,14 @@ def load_tokenizer(
     options = source.hub_options
     if own and not config._wrapper:  # transformers picks some tokenizers by the wrapper's type.
         options["config"] = config.hf_config
+    has_config = not own and source.is_at_hand("config.json")
+    kind = (
+        source.read_json("config.json").get("model_type")
+        if has_config
+        else config.hf_config.model_type
+    )
+    if str(kind).startswith(("mistral", "ministral")):
+        options["fix_mistral_regex"] = True  # transformers knows which files need it.
     if args.code_revision:
         options["code_revision"] = args.code_revision
     if settings is None:
@@ -68,7 +76,9 @@ def _fetch_first(source: Source) -> None:
     transformers would go on without a file that it could not fetch, and it misreads a tekken.json.
     """
     if source.find("tokenizer.json"):
-        source.find("tokenizer_config.json")
+        config = source.read_json("tokenizer_config.json")
+        if "chat_template" not in config:
+            source.find("chat_template.jinja")
     elif source.is_at_hand("tekken.json"):
         raise _unusable(source)
 
@@ -100,7 +110,8 @@ def _without_marks(template: Any) -> Any:
 def needs_tokenizer(what: str, name: str, way_out: str) -> VLLMValidationError:
     """Returns the error for a feature that cannot work with `skip_tokenizer_init`."""
     message = f"{what} needs a tokenizer. {way_out}, or drop skip_tokenizer_init."
-    return VLLMValidationError(message, parameter=name)
+    in_json = f"{what} needs a tokenizer, and this engine has none. Use token ids."
+    return VLLMValidationError(message, parameter=name, in_json=in_json)
 
 
 def template_text(tokenizer: Any, template: str | None) -> str | None:
@@ -112,7 +123,8 @@ def template_text(tokenizer: Any, template: str | None) -> str | None:
     if template is None:
         if not own:
             message = "The tokenizer has no chat template. Pass chat_template=, or use generate()."
-            raise VLLMValidationError(message, parameter="chat_template")
+            in_json = "This model has no chat template, so it takes a 'prompt' and no 'messages'."
+            raise VLLMValidationError(message, parameter="chat_template", in_json=in_json)
         return None
     if os.path.isfile(template):
         return Path(template).read_text(encoding="utf-8-sig")

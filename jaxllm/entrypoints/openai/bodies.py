@@ -16,7 +16,11 @@ _IDLE_KEYS = (
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
 # These keys are accepted only with the value that asks for nothing.
-_NEUTRAL: Json = {"modalities": ["text"], "verbosity": "medium", "suffix": ""}
+_NEUTRAL: Json = {
+    **{"modalities": ["text"], "verbosity": "medium", "suffix": "", "use_beam_search": False},
+    **{"length_penalty": 1, "mm_processor_kwargs": {}, "kv_transfer_params": {}, "vllm_xargs": {}},
+}
+_STREAM_SWITCHES = "include_usage", "continuous_usage_stats"
 _ONLY_FOR = {"echo": COMPLETIONS, "tool_choice": CHAT}
 
 
@@ -32,6 +36,10 @@ class Form:
     return_token_ids: bool = False
     top_logprobs: int = 0
     encoding: str = "float"
+    request_id: str = ""  # The client's own name for the response.
+    include_reasoning: bool = True
+    continuous_usage_stats: bool = False
+    return_tokens_as_token_ids: bool = False
     parses: bool = True  # Whether a chat's message has its parts, or else all the text as content.
 
 
@@ -59,20 +67,24 @@ def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
 
 def _form(url: str, body: Json) -> Form:
     """Takes the keys out of a body that concern only the response."""
-    switches = {key: body.pop(key, False) for key in ("stream", "echo", "return_token_ids")}
+    names = "stream", "echo", "return_token_ids", "return_tokens_as_token_ids"
+    switches = {key: body.pop(key, False) for key in names}
+    switches["include_reasoning"] = body.pop("include_reasoning", True)
     if not isinstance(options := body.pop("stream_options", {}), dict):
         raise invalid("stream_options", options, "be an object")
-    for key in sorted(options.keys() - {"include_usage", "include_obfuscation"}):
+    for key in sorted(options.keys() - {*_STREAM_SWITCHES, "include_obfuscation"}):
         if options[key]:
             raise unsupported(key, options[key])
-    switches["include_usage"] = options.get("include_usage") or False
+    switches |= {key: options.get(key) or False for key in _STREAM_SWITCHES}
     for key, value in switches.items():
         check_switch(key, value)
     if url == EMBEDDINGS and switches["stream"]:
         raise unsupported("stream", True, "Embeddings come whole.")
     if (encoding := body.pop("encoding_format", "float")) not in ("float", "base64"):
         raise invalid("encoding_format", encoding, "be 'float' or 'base64'")
-    return Form(url, encoding=encoding, **switches)
+    if not isinstance(name := body.pop("request_id", ""), str) or len(name) > 256:
+        raise invalid("request_id", name, "be a string of up to 256 characters")
+    return Form(url, encoding=encoding, request_id=name, **switches)
 
 
 def _translate_options(body: Json, form: Form) -> None:
@@ -105,7 +117,7 @@ def _constraint(response_format: Any) -> Json | None:
             return None
         case {"type": "json_object"}:
             return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            return {"json": schema}
-    rule = "be of type 'text', 'json_object', or 'json_schema' with a schema"
+        case {"type": "json_schema", "json_schema": dict(described)}:
+            return {"json": {} if described.get("schema") is None else described["schema"]}
+    rule = "be of type 'text', 'json_object', or 'json_schema' with a key of that name"
     raise invalid("response_format", response_format, rule)

@@ -19,7 +19,7 @@ class _Choice:
     """Holds what a stream has sent of one sample."""
 
     reader: ReplyReader | None
-    characters: int = 0
+    offset: int = 0  # Where its next token begins. The text that was sent may lag behind that.
 
 
 class Response:
@@ -60,6 +60,8 @@ class Response:
                 head = head | self._of_prompt(number, output) if self._chat else head
             choice = self._choice(index, number, output, sample, self._choices[index], first)
             is_empty = choice.get("delta") == {} and sample.logprobs is None
+            if self._form.include_usage and self._form.continuous_usage_stats:
+                head = head | {"usage": self._usage()}
             if sample.finish_reason or self._form.return_token_ids or not is_empty:
                 yield head | {"choices": [choice]}
 
@@ -100,6 +102,7 @@ class Response:
         choice: Json = {"index": index, "finish_reason": sample.finish_reason, "logprobs": None}
         if sample.finish_reason:
             choice |= {"stop_reason": sample.stop_reason, "force_closed": sample.force_closed}
+            choice |= {"parse_error": sample.parse_error} if sample.parse_error else {}
         if self._form.return_token_ids:
             choice["token_ids"] = sample.token_ids
         if self._chat:
@@ -112,8 +115,10 @@ class Response:
             if echoes:
                 ids = output.prompt_token_ids + ids
                 positions[:0] = self._prompt_scores.get(number) or [None] * self._read[number]  # type: ignore[list-item]
-            choice["logprobs"] = self._scores.text(ids, positions, state.characters)
-        state.characters += len(text)
+            as_ids = self._form.return_tokens_as_token_ids
+            choice["logprobs"], state.offset = self._scores.text(
+                ids, positions, state.offset, as_ids
+            )
         return choice | {"text": text} | (self._of_prompt(number, output) if first else {})
 
     def _message(self, sample: CompletionOutput, reader: ReplyReader | None, first: bool) -> Json:
@@ -126,7 +131,10 @@ class Response:
             reply = Reply(*parts, sample.parse_error)
         message: Json = {"role": "assistant", "content": reply.content} if first else {}
         fields: Json = {"delta" if self._form.stream else "message": message}
-        parts_given = ("reasoning", reply.reasoning), ("content", reply.content)
+        parts_given = (
+            ("reasoning", reply.reasoning * self._form.include_reasoning),
+            ("content", reply.content),
+        )
         message |= {key: text for key, text in parts_given if text}
         if reply.tool_calls:
             message["tool_calls"] = list(map(openai_call, reply.tool_calls))
@@ -137,7 +145,9 @@ class Response:
         if reply.error:
             fields["parse_error"] = reply.error
         if sample.logprobs is not None:
-            fields["logprobs"] = self._scores.chat(sample, self._form.top_logprobs)
+            fields["logprobs"] = self._scores.chat(
+                sample, self._form.top_logprobs, self._form.return_tokens_as_token_ids
+            )
         return fields
 
     def _embeddings(self, outputs: list[Any]) -> Json:

@@ -49,13 +49,14 @@ class OpenAiScores:
             t: data for t, data in pieces.items() if data.decode(errors="ignore").encode() != data
         }
 
-    def chat(self, sample: CompletionOutput, top: int) -> Json:
+    def chat(self, sample: CompletionOutput, top: int, as_ids: bool) -> Json:
         """Returns the `logprobs` of a chat completion, with `top` alternatives for each token."""
 
         def entry(token: int, score: Logprob) -> Json:
             text = score.decoded_token or ""
             data = self._partial.get(token) or text.encode()
-            return {"token": text, "logprob": finite(score.logprob), "bytes": list(data)}
+            name = f"token_id:{token}" if as_ids else text
+            return {"token": name, "logprob": finite(score.logprob), "bytes": list(data)}
 
         content = []
         for token, position in zip(sample.token_ids, sample.logprobs or (), strict=True):
@@ -71,24 +72,28 @@ class OpenAiScores:
     def _decoded(self, ids: list[int]) -> str:
         return self._tokenizer.backend_tokenizer.decode(ids, False) if self._tokenizer else ""
 
-    def text(self, ids: list[int], positions: Sequence[Position | None], offset: int) -> Json:
-        """Returns the `logprobs` of a text completion whose text starts at character `offset`."""
+    def text(
+        self, ids: list[int], positions: Sequence[Position | None], offset: int, as_ids: bool
+    ) -> tuple[Json, int]:
+        """Returns the `logprobs` of tokens from character `offset` on, and where those end."""
         tokens, offsets, logprobs, tops = [], [], list[float | None](), list[Json | None]()
         for token, position in zip(ids, positions, strict=True):
             own = position[token] if position else Logprob(0, None, self._decoded([token]) or None)
-            tokens.append(self._name(token, own))
+            tokens.append(self._name(token, own, as_ids))
             offsets.append(offset)
             offset += len(own.decoded_token or "")
             top: Json = {}
             for other, score in (position or {}).items():  # The sampled token comes first.
-                name = self._name(other, score)
+                name = self._name(other, score, as_ids)
                 top[f"token_id:{other}" if name in top else name] = finite(score.logprob)
             logprobs.append(finite(own.logprob) if position else None)
             tops.append(top or None)
         fields = {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops}
-        return fields | {"text_offset": offsets}
+        return fields | {"text_offset": offsets}, offset
 
-    def _name(self, token: int, score: Logprob) -> str:
+    def _name(self, token: int, score: Logprob, as_id: bool) -> str:
+        if as_id:
+            return f"token_id:{token}"
         if data := self._partial.get(token):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
         return f"token_id:{token}" if score.decoded_token is None else score.decoded_token

@@ -13,7 +13,14 @@ from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.structured.reasoning import Entry
-from jaxllm.structured.reply_formats import CALL_FORMATS, CALL_PARSERS, HARMONY_HEADERS, THINK, Calls, ThinkingFormat
+from jaxllm.structured.reply_formats import (
+    CALL_FORMATS,
+    CALL_PARSERS,
+    HARMONY_HEADERS,
+    THINK,
+    Calls,
+    ThinkingFormat,
+)
 from jaxllm.structured.vocabulary import special_tokens_in
 
 logger = logging.getLogger(__name__)

@@ -42,7 +42,10 @@ def allowed_calls(functions: list[Any], choice: Any, parallel: Any, format: str)
             mode, names = choice, [] if choice == "none" else list(schemas)
         case str(name) | {"type": "function", "function": {"name": str(name)}} if name in schemas:
             mode, names, parallel = "required", [name], False
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)}} if schemas_of(functions_of(some)).keys() <= schemas.keys():
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(some)},
+        } if schemas_of(functions_of(some)).keys() <= schemas.keys():
             names = list(schemas_of(functions_of(some)))
         case _:
             raise invalid("tool_choice", choice, f"be one of {_MODES}, or name one of {[*schemas]}")

@@ -76,6 +76,13 @@ class Checkpoint:
         path, _, dtype = self._entries[stored := self._stored_name(existing)]
         self._entries[name], self._offsets[name] = (path, shape, dtype), self._offsets[stored]
 
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def is_plain(self, name: str) -> bool:
+        """Returns whether a tensor is no part of a quantised matrix."""
+        return self._entries[name][2] not in ("U8", "I8", "I32") and self.dtype(name).itemsize > 1
+
     def has(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
 

@@ -82,12 +82,15 @@ def places_in(model: Model, checkpoint: Checkpoint) -> dict[str, Place]:
     """
     found = {}
     for name, place in places(model, checkpoint.__contains__).items():
-        stack = (
-            None if place.transposed or name in checkpoint else _STACK.fullmatch(usual_name(name))
-        )
+        stack = None if name in checkpoint else _STACK.fullmatch(usual_name(name))
         if not (stack and f"{stack[1]}.0.down_proj.weight" in checkpoint):
             found[name] = place
             continue
+        if place.transposed:
+            raise ValueError(
+                f"The checkpoint has tensors for each expert in place of {name}, which jaxllm does "
+                "not read for this family. Use the published checkpoint, which is already in MXFP4."
+            )
         (experts, rows, inputs), parts = place.shape, stack[2].split("_")
         own = (f"{stack[1]}.{n}.{part}_proj.weight" for n in range(experts) for part in parts)
         rows //= len(parts)

@@ -50,8 +50,10 @@ def replacing(folder: Path) -> Iterator[Path]:
             _SNAPSHOT.fullmatch(name.removesuffix(_DRAFT)) for name in names
         ):
             raise FileExistsError(f"{folder} holds other files. Save to a new or an empty folder.")
-        for abandoned in folder.glob(f"snapshot-*{_DRAFT}"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        for abandoned in folder.glob("snapshot-*"):  # A save that was killed leaves these.
+            is_own = _SNAPSHOT.fullmatch(abandoned.name.removesuffix(_DRAFT))
+            if is_own and abandoned != earlier and (earlier or abandoned.suffix == _DRAFT):
+                shutil.rmtree(abandoned, ignore_errors=True)
         snapshot = folder / f"snapshot-{uuid.uuid4().hex}"
         (draft := snapshot.with_suffix(_DRAFT)).mkdir()
         stack.callback(shutil.rmtree, draft, ignore_errors=True)

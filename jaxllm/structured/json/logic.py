@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from jaxllm.structured.json.schema import NUMBERS, TYPES, Node, identity, refusal, type_of
 from jaxllm.errors import shown
+from jaxllm.structured.json.schema import NUMBERS, TYPES, Node, identity, refusal, type_of
 from jaxllm.structured.refusal import Refusal
 
 MAX_STEPS = 100_000

@@ -82,7 +82,12 @@ class XmlWriter(Writer):
             listed = (value for case in self.logic.cases(given) for value in self._listed(case))
             words = (text(str(v)) for v in list(listed) if v is None or isinstance(v, bool))
             other = self.value([*given, Node("#", {"type": TYPES - {"string"}})])
-            options.append(seq(alt(other, lexeme(alt(*words))), lexeme(seq(terms.optional(_LINE), text(_CLOSE)))))
+            options.append(
+                seq(
+                    alt(other, lexeme(alt(*words))),
+                    lexeme(seq(terms.optional(_LINE), text(_CLOSE))),
+                )
+            )
         return seq(key, alt(*options))
 
 

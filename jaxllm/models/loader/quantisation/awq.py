@@ -27,7 +27,7 @@ class Awq(Gptq):
     It has the configuration and the tensors' names of GPTQ, and another layout.
     """
 
-    names = "awq", "awq_marlin", "auto_awq", "moe_wna16"  # type: ignore[assignment]
+    names = "awq", "awq_marlin", "auto_awq", "moe_wna16"
 
     def __init__(self, fields: Fields) -> None:
         for name in ("version", "format", "checkpoint_format"):

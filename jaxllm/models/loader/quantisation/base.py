@@ -2,10 +2,9 @@
 
 import abc
 import contextlib
-import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +16,6 @@ from jaxllm.models.formats import Quantised
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.names import usual_name
 from pallas_kernels.quantised import Code, QuantisedMatrix
-
-logger = logging.getLogger(__name__)
 
 FLOATS = "F32", "F16", "BF16"
 INTEGERS = {4: Code.UINT4, 8: Code.UINT8}
@@ -87,11 +84,11 @@ class Fields:
         return list(self._fields)
 
     def finish(self, harmless: str = "") -> None:
-        """Warns of fields that were not read, apart from the words of `harmless`."""
-        unknown = [name for name, value in self._unread.items() if value]
-        if unknown := sorted(set(unknown) - set(harmless.split())):
-            message = "%s has fields that jaxllm does not know, and loads the weights without: %s"
-            logger.warning(message, self._path, ", ".join(unknown))
+        """Refuses fields that are set and were not read, apart from the words of `harmless`."""
+        for name in sorted(self._unread.keys() - set(harmless.split())):
+            if value := self._unread[name]:
+                way_out = "If it changes no weight, remove it from config.json or in hf_overrides."
+                raise unsupported(f"{self._path}.{name}", value, way_out)
 
 
 class Scheme(NamedTuple):
@@ -139,7 +136,7 @@ class Method(abc.ABC):
     to plan memory before the weights are downloaded, since tools disagree on how those are matched.
     """
 
-    names: ClassVar[Collection[str]]  # The values of `quantization` that mean such a checkpoint.
+    names: Collection[str]  # The values of `quantization` that mean such a checkpoint.
     skipped: Collection[str] = ()  # Patterns for the modules that are not quantised.
     quantises_head = False
     has_int8_tables = False  # Whether the embedding and the head are rounded as they load.

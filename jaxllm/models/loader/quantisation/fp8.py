@@ -1,10 +1,13 @@
 """Reads FP8 checkpoints, with a scale for each tensor, row or block."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.quantisation import scale_grids
 from jaxllm.models.loader.quantisation.base import Fields, Method, PackedTensor, Request, Scheme
+from jaxllm.models.loader.quantisation.gptq import HARMLESS
 from pallas_kernels.quantised import Code, QuantisedMatrix
 
 
@@ -14,10 +17,12 @@ class Fp8(Method):
     Only GPTQModel's checkpoints are divided by it, and their configuration says so.
     """
 
-    names = ("fp8",)
+    names: Collection[str] = ("fp8",)
 
     def __init__(self, fields: Fields) -> None:
         fields.choice("fmt", "e4m3")
+        fields.choice("format", "float8_e4m3fn", "e4m3", "fp8")
+        fields.choice("weight_scale_method", "row", "tensor", "block")
         fields.choice("expert_dtype", "fp8")
         fields.choice("activation_scheme", "dynamic", "static")
         self._divides = fields.choice("weight_scale_semantics", None, "inverse") == "inverse"
@@ -25,8 +30,9 @@ class Fp8(Method):
         self._scheme = Scheme(Code.E4M3, group, rows)
         self.skipped = fields.texts("ignored_layers", "modules_to_not_convert")
         fields.finish(
-            "scale_fmt dequantize modules_to_convert activation_scale_ub kv_cache_scheme "
-            "weight_per_tensor act_per_tensor"
+            f"{HARMLESS} scale_fmt dequantize modules_to_convert activation_scale_ub "
+            "kv_cache_scheme weight_per_tensor act_per_tensor bits group_size lm_head pack_dtype "
+            "checkpoint_format"
         )
 
     def scheme(self, module: str) -> Scheme:

@@ -1,6 +1,7 @@
 """Reads GPTQ checkpoints, as AutoGPTQ and GPTQModel write them."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -30,13 +31,16 @@ HARMLESS = """
     max_input_length meta method model_file_base_name model_name_or_path model_seqlen
     module_name_preceding_first_block modules_in_block_to_quantize mse pad_token_id static_groups
     sym tokenizer true_sequential use_cuda_fp16 use_exllama disable_exllama
+    amp enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
+    gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr nsamples provider
+    quant_block_list scale_dtype seqlen to_quant_block_names train_bs use_quant_input
 """
 
 
 class Gptq(Method):
     """`qweight` [in / 8, out] and `qzeros` [groups, out / 8] hold 4-bit codes, the lowest first."""
 
-    names = "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"
+    names: Collection[str] = "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"
 
     def __init__(self, fields: Fields) -> None:
         layouts = {fields.choice(name, None, "gptq", "gptq_v2") for name in _LAYOUT_FIELDS}
@@ -52,6 +56,7 @@ class Gptq(Method):
     def _read_common(self, fields: Fields, *bits: int) -> None:
         """Reads the fields that AWQ has too. `dynamic` gives some modules settings of their own."""
         fields.choice("pack_dtype", "int32")
+        fields.choice("data_type", "int")
         fields.empty("rotation", "adapter")
         self.quantises_head = bool(fields.get("lm_head"))
         self.skipped = fields.texts("modules_to_not_convert")

@@ -1,9 +1,10 @@
 """Picks the reader that a configuration names."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jaxllm.errors import invalid
-from jaxllm.models.loader.quantisation import saved
+from jaxllm.models.loader.quantisation import relabelled, saved
 from jaxllm.models.loader.quantisation.awq import Awq
 from jaxllm.models.loader.quantisation.base import Fields, Method
 from jaxllm.models.loader.quantisation.bitsandbytes import BitsAndBytes
@@ -14,13 +15,15 @@ from jaxllm.models.loader.quantisation.mxfp4 import Mxfp4
 from jaxllm.models.loader.quantisation.planning import ON_LOADING
 
 CONFIG_FIELDS = "quantization_config", "compression_config"  # The second is an older name.
-_METHODS: dict[str, type[Method]] = {
+_METHODS: dict[str, Callable[[Fields], Method]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "mxfp4": Mxfp4,
     "bitsandbytes": BitsAndBytes,
+    "auto-round": relabelled.auto_round,
+    "modelopt": relabelled.modelopt,
     saved.METHOD: saved.Saved,
 }
 

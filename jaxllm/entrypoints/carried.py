@@ -1,0 +1,117 @@
+"""Finds what a saved model takes over from its checkpoint, since the engine's weights lack it.
+
+That is the vision and audio towers with their configuration, and Qwen's head for drafts.
+"""
+
+import dataclasses
+import logging
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxllm.engine.core import EngineCore
+from jaxllm.engine.startup.checkpoint import checkpoint_of
+from jaxllm.engine.startup.model_config import keeps_heads, model_source
+from jaxllm.engine.text.tokenizer import load_tokenizer
+from jaxllm.models.config import SETTINGS_FIELD, read_config
+from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
+from jaxllm.models.names import NOT_TEXT
+
+logger = logging.getLogger(__name__)
+
+_PROCESSOR_FILES = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_DRAFT_HEAD = "mtp.", "model.mtp."
+_OUTER_FIELDS = "dtype", "tie_word_embeddings", "quantization_config", SETTINGS_FIELD
+
+
+class Carried:
+    """Reads the checkpoint that the engine was loaded from, or was last saved over."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self._core, self._args = core, core.origin
+        self._checkpoint: Checkpoint | None = None
+        self._names: list[str] = []
+        self._has_towers = False
+        is_qwen = hasattr(core.config.hf_config, "linear_num_key_heads")  # Only they have the head.
+        if self._args.load_format == "dummy" or not (core.config._wrapper or is_qwen):
+            return
+        try:
+            self._checkpoint = checkpoint_of(self._args, core.model_runner.store.skeleton)
+        except (OSError, ValueError) as error:  # The weights may be hours of training.
+            logger.warning(
+                "The checkpoint is gone, so its towers or mtp head are left out: %s", error
+            )
+            return
+        head = [name for name in self._checkpoint.names() if name.startswith(_DRAFT_HEAD)]
+        towers = [name for name in self._checkpoint.names() if NOT_TEXT.match(name)]
+        if not (core.config._wrapper and keeps_heads(self._args)):
+            towers = []  # They belong to an architecture that the saved model no longer has.
+        for what, names in ("mtp head", head), ("towers", towers):
+            if all(map(self._checkpoint.is_plain, names)):
+                self._names += names
+                self._has_towers = bool(names) and names is towers
+            elif not (names is head and self._drafts()):
+                logger.warning("The checkpoint's quantised %s cannot be carried over.", what)
+
+    def _drafts(self) -> list[Any]:
+        """Returns the store of a head that drafts, which can decode its quantised weights."""
+        stores = (runner.store for runner in self._core.runners[1:])
+        return [store for store in stores if store.skeleton.borrows_tables]
+
+    def with_others(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Yields the engine's tensors, and then those that are carried over."""
+        yield from tensors
+        if checkpoint := self._checkpoint:
+            yield from ((name, checkpoint.read(name)) for name in self._names)
+        if not any(name.startswith(_DRAFT_HEAD) for name in self._names):
+            for store in self._drafts():
+                yield from ((n, store.tensor(n)) for n in store.names if n.startswith(_DRAFT_HEAD))
+
+    def in_transformers(self, name: str) -> str:
+        """Returns the name that a tensor has in the architecture which is written."""
+        if not (self._has_towers and (wrapper := self._core.config._wrapper)):
+            return name
+        if name in self._names or not name.startswith("model."):
+            return name
+        return wrapper.text_prefix + name.removeprefix("model.")
+
+    def config(self, text: dict[str, Any]) -> dict[str, Any]:
+        """Returns the contents of config.json, given those of the text model alone."""
+        if not self._has_towers:
+            return text
+        source = model_source(self._args)
+        fields, read = source.read_json("config.json"), read_config(source, None).hf_config
+        before, inner = read.to_dict(), fields.get("text_config") or fields
+        for each in fields, inner:
+            for name in *CONFIG_FIELDS, "torch_dtype":
+                each.pop(name, None)
+        for name, value in text.items():
+            if name == "rope_parameters" and value != before.get(name):
+                old = inner.pop("rope_scaling", None) or inner.get(name) or {}
+                inner[name] = {key: its for key, its in old.items() if "mrope" in key} | value
+            elif name != "architectures" and value != before.get(name):
+                inner[name] = value
+        for name in _OUTER_FIELDS:
+            if name in text:
+                fields[name] = text[name]
+                inner.update({name: text[name]} if name in _OUTER_FIELDS[:2] else {})
+        return fields
+
+    def copy_processors(self, folder: Path) -> None:
+        for name in _PROCESSOR_FILES if self._has_towers else ():
+            if path := model_source(self._args).find(name):
+                shutil.copyfile(path, folder / name)
+
+    def tokenizer(self) -> Any:
+        """Returns the engine's tokenizer, or the one that it skipped. None if there is neither."""
+        if self._core.tokenizer is not None:
+            return self._core.tokenizer
+        args = dataclasses.replace(self._args, skip_tokenizer_init=False, chat_template=None)
+        try:
+            return load_tokenizer(args, self._core.config)
+        except (OSError, ValueError):
+            return None

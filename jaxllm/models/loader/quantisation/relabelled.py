@@ -1,0 +1,49 @@
+"""Reads checkpoints that have another method's tensors, under a configuration of their own."""
+
+import re
+from typing import Any
+
+from jaxllm.models.loader.quantisation.awq import Awq
+from jaxllm.models.loader.quantisation.base import Fields, Method
+from jaxllm.models.loader.quantisation.fp8 import Fp8
+from jaxllm.models.loader.quantisation.gptq import HARMLESS, Gptq
+
+_PACKINGS = {"auto_round:auto_gptq": Gptq, "auto_round:auto_awq": Awq}
+
+
+def auto_round(fields: Fields) -> Method:
+    """Returns the reader for AutoRound's integers, which it packs as GPTQ or AWQ does."""
+    fields.choice("data_type", "int")
+    fields.choice("act_bits", 16)
+    older = str(fields.get("backend"))  # The packing's earlier name.
+    reader = _PACKINGS[
+        fields.choice("packing_format", *sorted(_PACKINGS, key=lambda p: p != older))
+    ]
+    layout: dict[str, Any] = {name: fields.get(name) for name in ("bits", "group_size")}
+    layout["dynamic"], modules = {}, fields.within("extra_config")
+    for module in modules.names():
+        own = modules.within(module)
+        pattern = f"(?:{module})$" if re.search(r"[*\\\[]", module) else f"{re.escape(module)}$"
+        if own.get("bits", 0) >= 16:
+            layout["dynamic"][f"-:{pattern}"] = {}
+        else:
+            own.choice("data_type", "int")
+            layout["dynamic"][pattern] = {name: own.get(name) for name in ("bits", "group_size")}
+            layout["lm_head"] = layout.get("lm_head") or module == "lm_head"
+    fields.finish(HARMLESS)
+    method = reader(Fields(layout))
+    method.names = "auto-round", "inc"
+    return method
+
+
+def modelopt(fields: Fields) -> Method:
+    """Returns the reader for ModelOpt's FP8, which has one scale for each matrix."""
+    fields.get("producer")
+    if fields.get("quantization"):  # hf_quant_config.json has its settings one level down.
+        fields = fields.within("quantization")
+    fields.choice("quant_algo", "fp8")
+    skipped = fields.texts("ignore", "exclude_modules")
+    fields.finish("config_groups kv_cache_scheme kv_cache_quant_algo group_size")
+    method = Fp8(Fields({"ignored_layers": skipped}))
+    method.names = "modelopt", "fp8"
+    return method
