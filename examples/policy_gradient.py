@@ -41,7 +41,13 @@ def improve(model: Any, moments: Any, step: int, tokens: jax.Array, advantages: 
 
 
 def main(iterations: int) -> None:
-    llm = LLM("openai-community/gpt2", dtype="float32", max_num_seqs=16, max_model_len=16)
+    llm = LLM(
+        "openai-community/gpt2",
+        dtype="float32",  # Small updates would round to nothing in 16 bits.
+        gpu_memory_utilization=0.3,  # The rest is for the gradient and Adam's moments.
+        max_num_seqs=16,
+        max_model_len=16,
+    )
     tokenizer, model, compiled = llm.get_tokenizer(), llm.model, []
     moments = jax.tree.map(jnp.zeros_like, (model, model))
     params = SamplingParams(n=SAMPLES, max_tokens=NEW_TOKENS, ignore_eos=True)

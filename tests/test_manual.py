@@ -1,5 +1,6 @@
 """The manual's examples and the notebooks run as they are written, and its links lead somewhere."""
 
+import ast
 import json
 import os
 import re
@@ -13,19 +14,17 @@ import pytest
 from tests.support import SMOL
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 # What a page's examples take for granted.
 _ENGINE = f"from jaxllm import LLM\nllm = LLM({SMOL!r}, enable_lora=True)\n"
 GIVEN = {
-    "sampling.md": _ENGINE,
-    "training.md": "def train(model): return model\n",
     "lora.md": _ENGINE
-    + "from benchmarks.lora import random_adapter\nimport numpy as np\n"
+    + "from benchmarks.lora import random_adapter\n"
     + "for n, name in (1, 'sql'), (2, 'poems'):\n"
-    + "    llm.export_lora(random_adapter(llm, n), f'adapters/{name}')\n"
-    + "a, b = np.ones((8, 576)), np.ones((576, 8))\n",
+    + "    llm.export_lora(random_adapter(llm, n), f'adapters/{name}')\n",
     "scaling.md": "import ray\n"
     + "ray.init('local', num_cpus=4, include_dashboard=False, _node_ip_address='127.0.0.1')\n",
 }
@@ -62,6 +61,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_site_lists_every_page():
+    listed = re.findall(r"(\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.M)
+    assert {ROOT / name for name in listed} == set(PAGES)
+
+
+def test_the_common_errors_quote_the_source():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("jaxllm/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    source = "\n".join(str(node.value) for node in nodes)
+    tables = (ROOT / "docs/errors.md").read_text().partition("\n## ")[2]
+    parts = "…".join(re.findall(r"^\| `(.*?)` \|", tables, re.M)).split("…")
+    assert len(parts) > 30 and not [part for part in parts if part.strip() not in source]
 
 
 def test_the_notebooks_have_one_install_cell_and_no_stored_output():
