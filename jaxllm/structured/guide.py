@@ -84,6 +84,9 @@ class Guide:
             if thinking and self._room.choices:
                 shares = Shares.of(self._room, budget - max(markers, len(thinking.end)))
                 self._answer_tokens = max(shares.tokens(self._room), len(closing))
+            if not constraint.answer:  # A call cannot be closed, so it gets room to spare.
+                needed = self._answer_tokens
+                self._answer_tokens = max(needed, min(2 * needed, budget // 2))
         self.place = self._first = Place(
             constraint.term,
             constraint.answer,

@@ -164,7 +164,7 @@ CALL_FORMATS = {
     "openai": CallFormat(
         ("<|channel|>", "<|call|>"),
         {r"(?:<\|channel\|>commentary)? to=functions\.": ""},
-        head=r"NAME(?:<\|channel\|>commentary)? ?(?:<\|constrain\|>)?json<\|message\|>",
+        head=r"NAME(?:<\|channel\|>commentary)?(?: ?<\|constrain\|>| )json<\|message\|>",
         tail="",
         answer=rf"<\|channel\|>final{_CONTENT_TYPE}<\|message\|>",
         reserved=("<|message|>",),

@@ -60,8 +60,9 @@ def _spell(letters, history, logits):
 
 
 def assert_valid(sample, schemas):
-    """Every call suits its schema, and only the limit leaves one unread."""
-    assert sample.parse_error is None or sample.finish_reason == "length", sample.text
+    """Every call suits its schema, and only the limit or the thinking leaves one unread."""
+    is_thought = "inside its reasoning" in (sample.parse_error or "")
+    assert not sample.parse_error or is_thought or sample.finish_reason == "length", sample.text
     for name, arguments in called(sample.tool_calls):
         assert is_valid(schemas[name], arguments), (sample.text, schemas[name])
 
@@ -98,7 +99,7 @@ def test_each_choice(family, name):
         assert [call[0] for call in called(sample.tool_calls)] == ["get_weather"]
     single = {"tool_choice": "required", "parallel_tool_calls": False}
     assert {len(s.tool_calls) for s in replies(llm, sampling, tools=TOOLS, **single)} == {1}
-    free = replies(llm, sampling, tools=TOOLS, tool_choice="auto")
+    free = replies(llm, sampling | {"n": 16}, tools=TOOLS, tool_choice="auto")
     for sample in free:
         assert_valid(sample, schemas)
     assert name in ONE_CALL or any(sample.tool_calls or sample.parse_error for sample in free)

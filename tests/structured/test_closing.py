@@ -139,7 +139,7 @@ def test_a_limit_of_the_models_own_length_changes_nothing(llm):
 def test_a_stream_never_shows_what_is_taken_back(babbler, llm, options, kind):
     reports = {"logprobs": 1, "hidden_states": [-1], "repetition_penalty": 1.5, "n": 2}
     reports["logit_bias"] = {}
-    params = [talkative(llm, 30, seed, output_kind=kind, **reports) for seed in range(4)]
+    params = [talkative(llm, 20, seed, output_kind=kind, **reports) for seed in range(4)]
     whole, shown = samples(llm, params), {}
     assert sum(sample.force_closed for sample in whole) > 2
     for output in babbler(**options).stream([[0]] * 4, params):

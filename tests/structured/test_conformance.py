@@ -107,7 +107,8 @@ def test_a_choice_is_met_as_soon_as_the_tokenizer_can_spell_one(either, caplog, 
     options = ["yesterday yesterday", "zqxj", " 🙂\ufffd"]
     needed = {option: fewest_tokens(either.get_tokenizer(), option) for option in options}
     assert min(needed.values()) > 1 and max(needed.values()) <= 8  # The budgets cover every case.
-    outputs = samples(either, constrained(budget, sampling={"n": 24}, choice=options))
+    evenly = {"n": 24, "temperature": 50}
+    outputs = samples(either, constrained(budget, sampling=evenly, choice=options))
     texts = {output.text for output in outputs}
     if fitting := {option for option in options if needed[option] <= budget}:
         assert texts == fitting

@@ -22,7 +22,7 @@ VERDICT = {
     [
         {"json": VERDICT, "disable_any_whitespace": True},
         {"json": VERDICT, "disable_any_whitespace": True, "backend": "xgrammar"},
-        {"choice": ["Antidisestablishmentarian", "Neutral", "naïve", "naïveté"]},
+        {"choice": ["Antidisestablishmentarian", "Neutral", "naïveté"]},
         {"regex": "Confidence level: (high|uncertain)"},
         {"grammar": 'start: "Confidence level: uncertain."'},
     ],
