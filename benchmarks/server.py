@@ -2,6 +2,7 @@
 
 python -m benchmarks.server rate   # the `batch` race, with a streaming client for each request
 python -m benchmarks.server soak   # 5,000 requests, of which some leave and some are bad
+python -m benchmarks.server pauses # how long each heavy body holds up other clients
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import Any
 
 from benchmarks import race
 from benchmarks.http_load import post, status_and_objects, streaming_rate
+from benchmarks.server_pauses import pauses
 from benchmarks.shapes import write_config
 
 _CLIENTS = 64
@@ -115,12 +117,14 @@ def soak(requests: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["rate", "soak"])
+    parser.add_argument("measure", choices=["rate", "soak", "pauses"])
     parser.add_argument("--requests", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if args.measure == "rate":
         rate(args.requests or 96, args.rounds)
+    elif args.measure == "pauses":
+        pauses(args.rounds)
     else:
         soak(args.requests or 5000)
 

@@ -1,12 +1,13 @@
 """Frees the engine's device memory, for example for a trainer, and takes it back later."""
 
+import collections
 import threading
 from collections.abc import Collection, Iterable
 
 from jaxllm._checks import as_list, check_integer
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.requests.base import ABORTED
-from jaxllm.engine.requests.outcomes import Outcome
+from jaxllm.engine.requests.outcomes import Outcome, warn_of
 from jaxllm.errors import invalid
 
 _TAGS = ("scheduling", "kv_cache", "weights")
@@ -30,11 +31,12 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
 
 def _abort_all(core: EngineCore) -> None:
     """Ends every request with an error, since its caller may not be the one who asked to sleep."""
+    unfinished = 0
     for request in core.requests.values():
         request.abort_reason = ABORTED
-        unfinished = sum(not seq.finish_reason for seq in request.sequences)
-        core.output_processor.outcomes[Outcome.ABORTED] += unfinished
+        unfinished += sum(not seq.finish_reason for seq in request.sequences)
     core.abort(list(core.requests), report=True)
+    warn_of(collections.Counter({Outcome.ABORTED: unfinished}))
 
 
 def _release(core: EngineCore, level: int) -> None:

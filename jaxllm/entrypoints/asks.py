@@ -25,7 +25,7 @@ _CONTROL_KEYS = {
 }
 _TOKENIZATION_KEYS = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
 # Errors that blame one of these settings have advice that only the engine's owner could follow.
-_OWNERS_SETTINGS = {
+OWNERS_SETTINGS = {
     "skip_tokenizer_init": "This engine has no tokenizer. Send token ids as 'prompt'.",
     "enable_prompt_embeds": "This engine takes no prompt_embeds. Send text or token ids.",
     "enable_in_reasoning": "This engine takes no thinking_token_budget beside a constraint.",
@@ -109,8 +109,8 @@ def problem_of(error: Exception) -> str:
         return "It is nested too deeply. Flatten it."
     message = getattr(error, "in_json", None) or getattr(error, "problem", None) or str(error)
     index = getattr(error, "index", 0)
-    if (key := getattr(error, "parameter", None)) in _OWNERS_SETTINGS:
-        message = _OWNERS_SETTINGS[key]
+    if (key := getattr(error, "parameter", None)) in OWNERS_SETTINGS:
+        message = OWNERS_SETTINGS[key]
     return f"Prompt at index {index}: {message}" if index else message
 
 

@@ -9,6 +9,7 @@ import functools
 import inspect
 import itertools
 import logging
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -79,7 +80,9 @@ class Renderer:
         source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
         if (effort := options.get("reasoning_effort")) and "enable_thinking" in source:
             options.setdefault("enable_thinking", effort != "none")
-            if "reasoning_effort" not in source:
+            # A template that has the switch may refuse an effort that it does not know.
+            is_unknown = effort == "none" and not chat_forms.quotes(source, "none")
+            if is_unknown or "reasoning_effort" not in source:
                 del options["reasoning_effort"]
         prompts: list[str | Exception] = []
         for index, conversation in enumerate(conversations_of(messages)):
@@ -99,11 +102,13 @@ class Renderer:
         cut: Tokenization,
         needs_tools: bool,
     ) -> str:
-        if isinstance(conversation, list) and len(conversation) > self._context and not cut.keep:
+        # A cut that leaves no room for a reply could only lead to a refusal, and at great cost.
+        keep = cut.keep if cut.keep and cut.keep < self._context else 0
+        if isinstance(conversation, list) and len(conversation) > self._context and not keep:
             raise too_long(f"more than {self._context}", self._context)
         schemas = functools.cache(lambda: schemas_of(functions_of(options["tools"])))
-        turns = [chat_forms.in_own_words(turn, source) for turn in turns_of(conversation, schemas)]
-        if keep := cut.keep:
+        turns = chat_forms.in_own_words(turns_of(conversation, schemas), source)
+        if keep:
 
             def fits(some: list[Turn]) -> bool:
                 text = self._apply(self._form(some, options, source), some, options)
@@ -115,28 +120,32 @@ class Renderer:
 
             turns = truncated(turns, str(cut.side), fits)
         form = self._form(turns, options, source)
-        prompt = self._apply(form, turns, options)
-        if form.drops_tools and not (schemas() and any(name in prompt for name in schemas())):
+        if form.drops_tools and not _names_all(turns, schemas()):
             if needs_tools:
                 raise VLLMValidationError(
                     f"The chat template leaves out {TOOLS}, so the model cannot know of them. "
-                    "Name them in a message, or set tool_choice to 'required' or 'none'.",
+                    "Describe each by its name in a system message, or set tool_choice to "
+                    "'required' or 'none'.",
                     parameter="tools",
                 )
             self._warn([TOOLS])
-        return prompt
+        return self._apply(form, turns, options)
 
     def _form(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> _Form:
-        # What a template does may depend on a switch, and on the length of a list.
+        # What a template does may depend on a setting, and on the length of a list.
         given = frozenset(
-            (name, len(value) if isinstance(value, list) else value is None or value is False)
+            (name, len(value) if isinstance(value, list | dict) else repr(value))
             for name, value in options.items()
+            if name != "chat_template"
         )
         if (form := self._forms.get(shape := hash((given, *map(_shape, turns))))) is None:
             if len(self._forms) >= _MAX_CACHED_SHAPES:
                 self._forms.clear()
                 self._warned.clear()
-            form = self._forms[shape] = self._best_form(turns, options, source)
+            if (form := self._best_form(turns, options, source)) is None:
+                # The real texts will raise the template's error. Others of this shape may not.
+                return _Form(self._usual_parts(turns, source))
+            self._forms[shape] = form
             self._warn_of_unread(turns, options, source)
         return form
 
@@ -152,15 +161,22 @@ class Renderer:
                 raise
             return str(self._tokenizer.apply_chat_template(messages, **{**options, "tools": tools}))
 
-    def _best_form(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> _Form:
-        """Returns the plainest form that loses no text, and raises if the template allows none."""
+    def _usual_parts(self, turns: list[Turn], source: str) -> frozenset[str]:
+        """Returns the roles whose content is first tried as a list of parts."""
+        if self._format != "openai":
+            some = turns if chat_forms.reads_thinking_parts(source) else ()
+            turns = [t for t in some if any(isinstance(text, Thought) for text in t["content"])]
+        return frozenset(turn["role"] for turn in turns)
+
+    def _best_form(
+        self, turns: list[Turn], options: Mapping[str, Any], source: str
+    ) -> _Form | None:
+        """Returns the plainest form that loses no text, or None if the template refuses them all.
+
+        It raises if every form that the template takes loses a text.
+        """
         probe, roles = Probe(turns, options), frozenset(turn["role"] for turn in turns)
-        thinkers = {t["role"] for t in turns if any(isinstance(x, Thought) for x in t["content"])}
-        usual = (
-            roles
-            if self._format == "openai"
-            else frozenset(thinkers if "'thinking'" in source else ())
-        )
+        usual, is_harmony = self._usual_parts(turns, source), chat_forms.HARMONY in source
         least: list[Piece] | None = None
         repairs = chat_forms.repairs_for(turns)
         for some in (
@@ -178,20 +194,17 @@ class Renderer:
                     lost = [
                         piece
                         for piece in missing
-                        if piece.description != TOOLS
-                        and not (piece.is_beside_calls and ".thinking" in source)
+                        if piece.description != TOOLS and not (piece.is_beside_calls and is_harmony)
                     ]
                     if not lost:
                         return _Form(in_parts, some, Piece("", TOOLS) in missing)
-                    least, suspects = (
-                        min(least or lost, lost, key=len),
-                        roles & {p.role for p in lost},
-                    )
+                    least = min(least or lost, lost, key=len)
+                    suspects = roles & {piece.role for piece in lost}
                 if self._format == "auto" and in_parts is usual:
                     others = dict.fromkeys((usual | suspects, roles | {"system"}))
                     layouts += [other for other in others if other != usual]
         if least is None:
-            return _Form(usual)
+            return None
         named = [*dict.fromkeys(piece.description for piece in least)][:_MOST_NAMED]
         raise VLLMValidationError(
             f"The chat template leaves out {' and '.join(named)}, which the model would not see. "
@@ -218,6 +231,13 @@ class Renderer:
         if new := [what for what in unread if what not in self._warned]:
             self._warned.update(new)
             logger.warning("The chat template does not read %s.", " or ".join(new))
+
+
+def _names_all(turns: list[Turn], tools: Mapping[str, Any]) -> bool:
+    """Returns whether the system messages name every tool, as they must if the template won't."""
+    texts = (text for t in turns if t["role"] in chat_forms.SYSTEM_ROLES for text in t["content"])
+    words = {word[0].rstrip(".") for text in texts for word in re.finditer(r"[\w.-]+", text)}
+    return bool(tools) and words.issuperset(tools)
 
 
 def _described(tool: Any) -> Any:

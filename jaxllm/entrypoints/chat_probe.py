@@ -40,8 +40,16 @@ class Probe:
         """Returns the texts that a rendered probe has lost.
 
         A text also counts as lost where the template printed its list of parts as Python would.
+        So does one beside calls that comes after their results: Gemma 4's template takes that for
+        the final answer, and ends the model's turn.
         """
-        found = {int(number) for printed, number in _MARKERS.findall(prompt) if not printed}
+        found, last_result = set(), -1
+        for match in _MARKERS.finditer(prompt):
+            if not match[1] and (number := int(match[2])) < len(self._pieces):
+                piece = self._pieces[number]
+                last_result = number if piece.role == "tool" else last_result
+                if not (piece.is_beside_calls and number < last_result):
+                    found.add(number)
         return [piece for number, piece in enumerate(self._pieces) if number not in found]
 
     def _marker(self, role: str, what: str, is_beside_calls: bool = False) -> str:

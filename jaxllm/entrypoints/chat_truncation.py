@@ -3,15 +3,14 @@
 import bisect
 from collections.abc import Callable
 
+from jaxllm.entrypoints.chat_forms import SYSTEM_ROLES
 from jaxllm.entrypoints.messages import Turn
 from jaxllm.errors import VLLMValidationError
-
-_KEPT_ROLES = "system", "developer"
 
 
 def truncated(turns: list[Turn], side: str, fits: Callable[[list[Turn]], bool]) -> list[Turn]:
     """Keeps about as many characters as fit, from the end that `side` does not name."""
-    own = (turn for turn in turns if turn["role"] not in _KEPT_ROLES)
+    own = (turn for turn in turns if turn["role"] not in SYSTEM_ROLES)
     total = sum(len(text) for turn in own for text in turn["content"])
     most = 256  # Trials grow from here, so that a huge text is never rendered whole.
     while most < total and fits(_kept(turns, most, side)):
@@ -35,7 +34,7 @@ def _kept(turns: list[Turn], characters: int, side: str) -> list[Turn]:
     """
     from_end, found, has_user = side == "left", [], False
     for turn in reversed(turns) if from_end else turns:
-        if turn["role"] not in _KEPT_ROLES:
+        if turn["role"] not in SYSTEM_ROLES:
             if not characters and (has_user or not from_end):
                 continue
             texts = []

@@ -13,6 +13,7 @@ from jaxllm.errors import VLLMValidationError, shown, unsupported
 logger = logging.getLogger(__name__)
 
 Turn = dict[str, Any]  # A message whose content is a list of texts, with no null among its values.
+_MEDIA_KEYS = "images", "audio"
 _NOT_NULL = "string", "integer", "number", "boolean", "array", "object"
 
 
@@ -49,7 +50,12 @@ def turns_of(conversation: Any, schemas: Callable[[], Mapping[str, Any]]) -> lis
                     schema = schemas().get(function.get("name", ""))
                     function["arguments"] = _as_meant(function.get("arguments"), schema)
         messages = [_keeping_content(message) for message in messages]
-    return list(map(_turn, messages))
+    cut: list[str] = []
+    turns = [_turn(message, cut) for message in messages]
+    if cut:  # Refusing would end a conversation for good, for one reply that was cut.
+        warning = "Earlier calls whose arguments are not JSON show none: %d, the first of %s."
+        logger.warning(warning, len(cut), shown(cut[0], 80))
+    return turns
 
 
 def _is_from_table(value: Any) -> bool:
@@ -75,6 +81,7 @@ def _as_meant(value: Any, schema: Any, key: str = "") -> Any:
         listed, found = schema.get("properties"), {}
         for name, each in value.items():
             own = listed.get(name) if listed is not None else None
+            own = {} if isinstance(own, bool) else own
             if not is_null(each):
                 found[name] = _as_meant(each, own, name)
             elif listed is None or (own is not None and own.get("type") not in _NOT_NULL):
@@ -109,14 +116,18 @@ def openai_call(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _turn(message: Any) -> Turn:
+def _turn(message: Any, cut: list[str]) -> Turn:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f"A message is a dict with a 'role' and a 'content', not {shown(message)}.")
     turn = _without_nulls(message)
+    for key in filter(turn.get, _MEDIA_KEYS):
+        raise unsupported("content type", key, "Only text is.")
+    if function := turn.pop("function_call", None):  # This is OpenAI's older form of a call.
+        turn["tool_calls"] = turn.get("tool_calls") or [{"type": "function", "function": function}]
     if isinstance(turn.get("refusal"), str) and not turn.get("content"):
         turn["content"] = turn.pop("refusal")
     if calls := turn.pop("tool_calls", None):
-        turn["tool_calls"] = list(map(_tool_call, calls))
+        turn["tool_calls"] = [_tool_call(call, cut) for call in calls]
     elif "content" not in turn and not (turn["role"] == "assistant" and "content" in message):
         # A reply's content is null if its thinking took all the tokens.
         raise TypeError(f"The {turn['role']:.40} message has no 'content'.")
@@ -145,24 +156,21 @@ def _text(part: Any) -> str:
     return Thought(part) if kind == "thinking" else part
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
+def _tool_call(call: Any, cut: list[str]) -> dict[str, Any]:
     """Checks a tool call, and returns it with its arguments parsed.
 
-    OpenAI's format holds the arguments as JSON text, but templates expect them parsed.
+    OpenAI's format holds the arguments as JSON text, but templates expect them parsed. If they
+    cannot be, the call has none and its name is added to `cut`.
     """
-    if not isinstance(call, Mapping) or not isinstance(call.get("function", {}), Mapping):
-        raise TypeError(f"A tool call is a dict whose 'function' is a dict, not {shown(call)}.")
-    if "function" not in (call := _without_nulls(call)):
-        return call
-    function = {"arguments": {}, **_without_nulls(call["function"])}
-    if isinstance(text := function["arguments"], str):
+    given = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(given, Mapping) and isinstance(given.get("name"), str)):
+        raise TypeError(f"A tool call is a dict whose 'function' has a 'name', not {shown(call)}.")
+    arguments = (function := _without_nulls(given)).get("arguments")
+    if isinstance(arguments, str):
         try:
-            parsed = json.loads(text.strip() or "null")
-            function["arguments"] = {} if parsed is None else parsed
-        except (
-            ValueError
-        ):  # Refusing would end a conversation for good, for one reply that was cut.
-            message = "An earlier call of %s has arguments that are not JSON, so it shows none."
-            logger.warning(message, shown(function.get("name"), 80))
-            function["arguments"] = {}
-    return call | {"function": dict.fromkeys(_without_nulls(call["function"])) | function}
+            arguments = json.loads(arguments.strip() or "null")
+        except ValueError:
+            cut.append(function["name"])
+            arguments = None
+    function["arguments"] = arguments or {}
+    return _without_nulls(call) | {"function": function} if "function" in call else function

@@ -1,7 +1,7 @@
-"""Defines the server's routes, behind their guard."""
+"""Defines the server's routes."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -11,14 +11,11 @@ from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.entrypoints.openai.bodies import INPUTS
 from jaxllm.server.errors import HttpError, json_response
 from jaxllm.server.exchange import Exchange
-from jaxllm.server.guards import Guard
 from jaxllm.server.metrics import exposition
 from jaxllm.server.service import Service
 
 
-def build_app(
-    engine: LLMEngine, service: Service, keys: Sequence[str], hosts: Sequence[str]
-) -> FastAPI:
+def build_app(engine: LLMEngine, service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     names = service.translator.names
 
@@ -58,5 +55,4 @@ def build_app(
         routes = f"POST {', '.join(INPUTS)}, and GET /v1/models, /health and /metrics"
         return HttpError(error.status_code, f"{error.detail}. The routes are {routes}.").response()
 
-    app.add_middleware(Guard, keys=keys, hosts=hosts)
     return app

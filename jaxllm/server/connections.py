@@ -1,6 +1,7 @@
 """Adapts uvicorn, so that no client can keep the server from answering others or from ending."""
 
 import asyncio
+import socket
 from types import FrameType
 from typing import Any
 
@@ -8,6 +9,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 READ_SECONDS = 60.0
+_POLL_SECONDS = 0.5
 
 
 class Connection(H11Protocol):
@@ -45,3 +47,13 @@ class Uvicorn(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit = self.force_exit or self.should_exit
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """From Python 3.12, uvicorn waits for open connections even when it is forced to end."""
+        ending = asyncio.ensure_future(super().shutdown(sockets))
+        while not ending.done():
+            await asyncio.wait([ending], timeout=_POLL_SECONDS)
+            for connection in list(self.server_state.connections) if self.force_exit else ():
+                if not ending.done() or connection.transport.get_write_buffer_size():
+                    connection.transport.abort()
+        await ending

@@ -2,12 +2,13 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Response
 
-from jaxllm.entrypoints.asks import BAD_REQUEST, problem_of
+from jaxllm.entrypoints.asks import BAD_REQUEST, OWNERS_SETTINGS, problem_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +26,21 @@ class HttpError(Exception):
         self.status, self.code, self.parameter = status, code, parameter
 
     @classmethod
-    def of(cls, error: Exception, prompt_key: str) -> "HttpError":
+    def of(cls, error: Exception, prompt_key: str, renamed: Mapping[str, str]) -> "HttpError":
         """Takes bad input as the client's fault, and anything else as the server's.
 
-        `prompt_key` is the key under which the route's body has its prompts.
+        `prompt_key` is the key under which the route's body has its prompts, and `renamed` has
+        the keys under which it gave options that have other names in the engine.
         """
         if isinstance(error, HttpError):
             return error
         if isinstance(error, BAD_REQUEST):
-            name = getattr(error, "parameter", None)
+            name, message = getattr(error, "parameter", None), problem_of(error)
+            if name and name in renamed:
+                message, name = re.sub(rf"^{name}\b", renamed[name], message), renamed[name]
             name = prompt_key if name in _PROMPTS else name and f"{name!s:.80}"
-            return cls(400, problem_of(error), getattr(error, "code", None), name)
+            name = None if name in OWNERS_SETTINGS else name
+            return cls(400, message, getattr(error, "code", None), name)
         logger.error("A request failed.", exc_info=error)
         return cls(500, f"The server failed: {error}")
 

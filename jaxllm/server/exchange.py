@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jaxllm._checks import is_integer
-from jaxllm._limits import SERVER_BYTES_A_VALUE, SERVER_PROMPT_SCORES
+from jaxllm._limits import PROMPT_TOKENS, SERVER_BYTES_A_VALUE, SERVER_PROMPT_SCORES
 from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.requests.base import ABORTED
 from jaxllm.engine.workers import sharing_the_interpreter
 from jaxllm.entrypoints.asks import Ask, Json, failure_of
-from jaxllm.entrypoints.openai.bodies import CHAT, COMPLETIONS, INPUTS, Form, read_body
+from jaxllm.entrypoints.openai.bodies import CHAT, COMPLETIONS, EMBEDDINGS, INPUTS, Form, read_body
 from jaxllm.entrypoints.openai.responses import Response
 from jaxllm.entrypoints.translator import Translation
 from jaxllm.errors import invalid
@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _UPLOAD_SECONDS = 60
 _SMALL_BODY_BYTES = 2**16  # Reading one takes less time than handing it to a thread.
+_SMALL_CHUNK_TOKENS = 64  # The same holds for writing so many, if they have no scores.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _PREFIXES = {CHAT: "chatcmpl", COMPLETIONS: "cmpl"}
 
@@ -41,6 +42,7 @@ class Exchange(HttpResponse):
     def __init__(self, service: Service, url: str) -> None:
         super().__init__()
         self._service, self._url, self._streaming = service, url, False
+        self._form = Form(url)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -59,7 +61,7 @@ class Exchange(HttpResponse):
         except ClientDisconnect:
             pass
         except Exception as error:
-            failure = HttpError.of(error, INPUTS[self._url])
+            failure = HttpError.of(error, INPUTS[self._url], self._form.renamed)
             if self._streaming:
                 await _send(send, _events([failure.body()], last=True), last=True)
             else:
@@ -102,13 +104,14 @@ class Exchange(HttpResponse):
     ) -> None:
         service, is_large = self._service, len(data) > _SMALL_BODY_BYTES
         ask, form = await _on_a_thread(self._read, data) if is_large else self._read(data)
+        self._form = form
         model, n = service.name_of(ask), ask.options.get("n", 1)
         service.enlarge(hold, max(len(ask.prompts), 1) * (max(n, 1) if is_integer(n) else 1))
         ask.tool_choice = "auto" if ask.tool_choice is None else ask.tool_choice
         if KEY in scope:  # Otherwise the time to a first token would tell of others' prompts.
             if not isinstance(ask.cache_salt, str | None):
                 raise invalid("cache_salt", ask.cache_salt, "be a string")
-            ask.cache_salt = f"key {scope[KEY]}: {ask.cache_salt!r}"
+            ask.cache_salt = f"{scope[KEY]} {ask.cache_salt!r}"
         name = f"{_PREFIXES.get(form.url, 'embd')}-{form.request_id or uuid.uuid4().hex}"
         response, translated = Response(form, name, model, service.scores), list[Translation]()
         kind = RequestOutputKind.DELTA if form.stream else RequestOutputKind.FINAL_ONLY
@@ -119,7 +122,7 @@ class Exchange(HttpResponse):
             translated.append(service.translator.translate(ask, own_name, adapter, None, kind))
             return translated[0][:2]
 
-        check = functools.partial(_check_scores, form.echo)
+        check = functools.partial(_check_size, form, service.vocab_size)
         async with service.pump.requests(prepare, own_name, check) as hold.mailbox:
             if form.stream:
                 await self._stream(hold.mailbox, translated[0], response, send)
@@ -137,6 +140,8 @@ class Exchange(HttpResponse):
         params, replies = translation.raw_requests[0].params, translation.replies
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming, unfinished = True, len(translation.raw_requests)
+        scores = params.logprobs, params.prompt_logprobs, params.logprob_token_ids
+        is_plain = scores == (None, None, None) and not self._form.echo
 
         def written(outputs: list[Any], last: bool, dumps: Callable[[Any], str]) -> bytes:
             chunks: list[Json] = []
@@ -148,7 +153,7 @@ class Exchange(HttpResponse):
         while unfinished:
             outputs = list(map(_checked, await mailbox.take()))
             unfinished -= sum(output.finished for output in outputs)
-            if _is_small(outputs):
+            if is_plain and _is_small(outputs):
                 data = written(outputs, not unfinished, json.dumps)
             else:
                 data = await _on_a_thread(written, outputs, not unfinished, _json)
@@ -166,22 +171,29 @@ def _json(body: Any) -> str:
 
 
 def _is_small(outputs: list[Any]) -> bool:
-    samples = [sample for output in outputs for sample in output.outputs]
-    has_scores = any(output.prompt_logprobs for output in outputs)
-    return not has_scores and sum(len(sample.token_ids) + 1 for sample in samples) <= 64
+    samples = (sample for output in outputs for sample in output.outputs)
+    return sum(len(sample.token_ids) + 1 for sample in samples) <= _SMALL_CHUNK_TOKENS
 
 
-def _check_scores(echoes: bool, requests: list[Any]) -> None:
-    """Refuses a body whose reply would repeat more scores of its prompts than memory allows."""
-    if (params := getattr(getattr(requests[0], "options", None), "params", None)) is None:
+def _check_size(form: Form, vocab_size: int, requests: list[Any]) -> None:
+    """Refuses a body whose reply would repeat more of its prompts than memory allows."""
+    if form.url == EMBEDDINGS:
         return
+    params = requests[0].options.params
+    copies = 1 if form.url == CHAT else params.n  # Each choice of a completion has its prompt.
+    count = copies * sum(len(request.input.ids) for request in requests)
     if (top := params.prompt_logprobs) is not None:
-        tokens = sum(len(request.input.ids) for request in requests) * (params.n if echoes else 1)
-        if (scores := tokens * (max(top, 0) + 1)) > SERVER_PROMPT_SCORES:
-            problem = f"The reply would have {scores:,} scores of its prompts"
-            advice = "Lower n or logprobs, or send fewer prompts at once."
-            message = f"{problem}, and the limit is {SERVER_PROMPT_SCORES:,}. {advice}"
-            raise HttpError(400, message, parameter="logprobs" if echoes else "prompt_logprobs")
+        count *= vocab_size if top == -1 else top + 1
+        what, most, key = "scores", SERVER_PROMPT_SCORES, "prompt_logprobs"
+    elif form.echo or form.return_token_ids:
+        what, most, key = "tokens", PROMPT_TOKENS, "echo" if form.echo else "return_token_ids"
+    else:
+        return
+    if count > most:
+        key = form.renamed.get(key, key)
+        problem = f"The reply would have {count:,} {what} of its prompts, and the limit is {most:,}"
+        advice = f"Lower n, send fewer or shorter prompts, or ask for less in {key}."
+        raise HttpError(400, f"{problem}. {advice}", parameter=key)
 
 
 def _checked(output: Any) -> Any:

@@ -28,6 +28,7 @@ from jaxllm.llm import LLM
 from jaxllm.lora.request import LoRARequest
 from jaxllm.server.app import build_app
 from jaxllm.server.connections import Connection, Uvicorn
+from jaxllm.server.guards import Guard, name_in
 from jaxllm.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Settings:
             raise invalid("api_key", "…", "be text with no white space at its ends, and not empty")
         hosts = self.allowed_hosts
         self.allowed_hosts = as_list("allowed_hosts", [hosts] if isinstance(hosts, str) else hosts)
+        if not all(isinstance(each, str) and name_in(each) for each in self.allowed_hosts):
+            raise invalid("allowed_hosts", hosts, "be names of hosts, such as 'llm.example.org'")
         self.adapters = as_list("adapters", self.adapters)
         if not all(isinstance(each, LoRARequest) for each in self.adapters):
             raise invalid("adapters", self.adapters, "be a list of LoRARequest")
@@ -102,11 +105,10 @@ def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
         engine.add_lora(each)
         adapters[each.name] = functools.partial(library.request_for, each.adapter_id)
     engine._core.statistics.turn_on()
-    limits = settings.max_body_bytes, settings.max_pending
-    service = Service(
-        llm._pump, translator, OpenAiScores(engine._core.tokenizer), adapters, *limits
-    )
-    app = build_app(engine, service, settings.keys, [settings.host, *settings.allowed_hosts])
+    limits = engine.model_config.get_vocab_size(), settings.max_body_bytes, settings.max_pending
+    scores = OpenAiScores(engine._core.tokenizer)
+    service = Service(llm._pump, translator, scores, adapters, *limits)
+    app = Guard(build_app(engine, service), settings.keys, settings.host, settings.allowed_hosts)
     options = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     return Uvicorn(uvicorn.Config(app, http=Connection, timeout_keep_alive=60, **options))  # type: ignore[arg-type]
 

@@ -34,6 +34,7 @@ class Service:
     translator: Translator
     scores: OpenAiScores
     adapters: Mapping[str, Callable[[], LoRARequest | None]]  # Each gives what its id now means.
+    vocab_size: int
     max_body_bytes: int
     max_pending: int
     _holds: set[Hold] = dataclasses.field(default_factory=set)

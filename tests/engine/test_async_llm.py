@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -120,6 +121,52 @@ def test_sleep_in_each_mode(pair, mode):
     assert sample.token_ids == wanted[: len(sample.token_ids)]
 
 
+def test_sleep_tells_another_threads_call_that_it_was_aborted(tiny, caplog, monkeypatch):
+    monkeypatch.setattr(tiny._core, "step", lambda: None)  # So the requests never end.
+    with ThreadPoolExecutor(1) as other:
+        outputs = other.submit(run, tiny, [[3], [4]], SamplingParams(n=2))
+        asyncio.run(until(lambda: tiny._core.requests))
+        tiny.sleep(0)
+        tiny.wake_up()
+    assert all("went to sleep" in output.error for output in outputs.result())
+    [warning] = caplog.messages
+    assert "4 were aborted" in warning
+
+
+def test_a_request_can_be_aborted_while_it_is_prepared_and_others_go_on(pair, monkeypatch):
+    llm, engine = pair
+    prepare, release = llm._core.input_processor.prepare, threading.Event()
+
+    def slowly(raw_requests, *args):
+        assert raw_requests[0].request_id != "slow" or release.wait(120)
+        return prepare(raw_requests, *args)
+
+    async def main():
+        slow = asyncio.ensure_future(last(engine.generate([3], greedy(250), "slow")))
+        assert (await last(engine.generate([3], greedy(3), "quick"))).finished
+        await engine._pump.call(llm.sleep, 0)
+        aborting = asyncio.ensure_future(engine.abort("slow"))
+        await asyncio.sleep(0)
+        release.set()
+        await aborting
+        await engine.wake_up()
+        return (await slow).outputs[0].finish_reason
+
+    monkeypatch.setattr(llm._core.input_processor, "prepare", slowly)
+    assert asyncio.run(main()) == "abort"
+
+
+def test_the_members_that_vllms_servers_use(llm):
+    engine = AsyncLLM(llm)
+    assert engine.tokenizer.encode("Hello") == [15496]
+    assert (engine.is_running, engine.errored, engine.is_stopped) == (True, False, False)
+    assert asyncio.run(last(engine.generate([3], greedy(1), "a", data_parallel_rank=None))).finished
+    with pytest.raises(ValueError, match="data_parallel_rank=1"):
+        engine.generate([3], greedy(1), "a", data_parallel_rank=1)
+    engine.shutdown(timeout=5)
+    assert (engine.is_running, engine.errored, engine.is_stopped) == (False, True, True)
+
+
 def test_a_straggler_can_be_aborted_while_a_pause_waits_for_it(pair, monkeypatch):
     llm, engine = pair
     monkeypatch.setattr(llm._core, "step", lambda: None)  # So the request never ends by itself.
@@ -169,7 +216,9 @@ def test_the_loop_goes_on_while_another_thread_holds_the_engine(pair):
 def test_it_loads_pools_and_shuts_down(dummy_folder, dummy):
     sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 32, "max_model_len": 256}
     options = {"dtype": "float32", "load_format": "dummy", "skip_tokenizer_init": True, **sizes}
-    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(dummy_folder, **options))
+    engine = AsyncLLM.from_engine_args(
+        AsyncEngineArgs(dummy_folder, **options), start_engine_loop=True
+    )
 
     async def main():
         pooled = await last(engine.encode([4, 5], PoolingParams(task="embed"), "e"))

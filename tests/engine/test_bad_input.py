@@ -17,7 +17,7 @@ from tests.support import greedy, run
     [
         ([], VLLMValidationError, "empty"),
         ({"prompt_token_ids": []}, VLLMValidationError, "empty"),
-        ([1] * 256, VLLMValidationError, "256 tokens, and max_model_len=256"),
+        ([1] * 256, VLLMValidationError, "length is 256 tokens. The prompt has 256 tokens"),
         ([1, 512], VLLMValidationError, "512 is outside the vocabulary"),
         ([-1], VLLMValidationError, "-1 is outside the vocabulary"),
         ([2**32 + 1], VLLMValidationError, "4294967297 is outside the vocabulary"),
@@ -29,6 +29,7 @@ from tests.support import greedy, run
         ([2, True], TypeError, "without booleans"),
         ((np.False_, 2), TypeError, "without booleans"),
         ([[1], [2, 3]], TypeError, "flat list"),
+        ([{"role": "user", "content": "a"}], VLLMValidationError, "Pass it to chat"),
         (["a"], TypeError, "list of integers"),
         (None, TypeError, "not NoneType"),
         (b"text", TypeError, "not bytes"),
@@ -53,6 +54,29 @@ def test_one_bad_prompt_fails_the_call_by_index_and_the_next_call_is_clean(
 def test_bad_text_is_named_by_index(llm, text, cause):
     with pytest.raises(VLLMValidationError, match=f"index 2: .*{cause}"):
         run(llm, ["a", [1], text], greedy(1))
+
+
+def test_a_conversation_in_place_of_a_prompt_gets_advice_that_works(smol):
+    messages = [{"role": "user", "content": "Hello"}]
+    for call in (
+        lambda: list(smol.stream(messages, greedy(1))),
+        lambda: list(smol.stream([messages], greedy(1))),
+        lambda: smol.loglikelihood([(messages, "Hi")], use_tqdm=False),
+    ):
+        with pytest.raises(VLLMValidationError, match="render it with") as caught:
+            call()
+    advice = str(caught.value).partition("render it with ")[2].rstrip(".")
+    [output] = smol.stream([eval(advice, {"llm": smol, "messages": messages})], greedy(1))
+    assert output.prompt_token_ids == smol.chat(messages, greedy(1), False)[0].prompt_token_ids
+
+
+def test_the_advice_for_a_long_prompt_leaves_room_for_max_tokens(tiny):
+    params = greedy(40, ignore_eos=True)
+    with pytest.raises(VLLMValidationError, match=r"\{'truncate_prompt_tokens': 216\}") as caught:
+        run(tiny, [1] * 300, params)
+    assert caught.value.code == "context_length_exceeded"
+    [output] = run(tiny, [1] * 300, params, tokenization_kwargs={"truncate_prompt_tokens": 216})
+    assert len(output.outputs[0].token_ids) == 40
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_a_prompt_larger_than_the_cache_fails_at_once_naming_the_capacity(dummy)
     with pytest.raises(ValueError, match="holds 64 tokens"):
         dummy(max_model_len=128, **small)
     llm = dummy(max_model_len=None, **small)
-    with pytest.raises(ValueError, match="100 tokens, and max_model_len=64"):
+    with pytest.raises(ValueError, match=r"length is 64 tokens\. The prompt has 100 tokens"):
         run(llm, list(range(100)), greedy(1))
     assert_idle(llm)
 

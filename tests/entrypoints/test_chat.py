@@ -3,6 +3,7 @@
 import pytest
 
 from jaxllm import LLM
+from tests.entrypoints.support import rendered
 from tests.support import COUNT, COUNT_TEXT, GPT2, greedy, run
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -42,11 +43,11 @@ def test_tools_keywords_parts_and_parsed_arguments_reach_the_template(llm):
         llm,
         [HELLO, {"role": "assistant", "tool_calls": [call]}],
         chat_template="{{ tools[0].name }} {{ mood }} {{ messages[0].content[0].text }} "
-        "{{ messages[1].tool_calls[0].function.arguments.x }}",
+        "{% set f = messages[1].tool_calls[0].function %}{{ f.name }} {{ f.arguments.x }}",
         chat_template_content_format="openai",
         tools=[{"name": "add"}],
         chat_template_kwargs={"mood": "calm"},
-    ) == ["add calm Hello 7"]
+    ) == ["add calm Hello add 7"]
 
 
 def test_generate_adds_bos_and_chat_leaves_that_to_the_template(dummy, tmp_path):
@@ -78,6 +79,8 @@ def test_generate_adds_bos_and_chat_leaves_that_to_the_template(dummy, tmp_path)
         ([{"role": "user", "content": [{"type": "image_url"}]}], ValueError, "image_url"),
         ([{"role": "assistant", "tool_calls": ["add"]}], TypeError, "tool call"),
         ([{"role": "assistant", "tool_calls": [{"function": None}]}], TypeError, "tool call"),
+        ([{"role": "assistant", "tool_calls": [{"custom": {"name": "a"}}]}], TypeError, "'name'"),
+        ([HELLO | {"images": ["a.png"]}], ValueError, "images.*Only text"),
     ],
 )
 def test_a_bad_conversation_is_named_by_index(llm, conversation, error, cause):
@@ -99,6 +102,22 @@ def test_a_bad_conversation_is_named_by_index(llm, conversation, error, cause):
 def test_a_bad_template_or_option_is_named(llm, options, cause):
     with pytest.raises(ValueError, match=cause):
         prompts(llm, [HELLO], **options)
+
+
+def test_the_engines_template_variables_are_defaults(dummy):
+    llm = dummy(
+        skip_tokenizer_init=False,
+        tokenizer=GPT2,
+        hf_overrides={"vocab_size": 50257},
+        chat_template=PLAIN + " {{ mood }} {{ enable_thinking }}",
+        default_chat_template_kwargs={"mood": "calm", "enable_thinking": False},
+    )
+    for variables, expected in (
+        ({}, "Hello calm False"),
+        ({"mood": "glad"}, "Hello glad False"),
+        ({"reasoning_effort": "high"}, "Hello calm True"),
+    ):
+        assert rendered(llm, [HELLO], None, **variables) == expected
 
 
 def test_a_mistyped_template_file_fails_at_start():

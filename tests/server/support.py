@@ -5,6 +5,9 @@ from urllib.parse import urlsplit
 
 import openai
 
+TEXT, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
+SHORT = {"prompt": "a", "max_tokens": 3, "ignore_eos": True}
+
 
 def client_of(server, key="none"):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
@@ -23,6 +26,11 @@ def fetch(url, path, body=None, **options):
     response = begin(url, path, body, **options).getresponse()
     is_json = response.getheader("content-type") == "application/json"
     return response.status, json.load(response) if is_json else response.read().decode()
+
+
+def events(text):
+    """Returns the objects of a stream."""
+    return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
 
 
 def until(condition):

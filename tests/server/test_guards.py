@@ -11,25 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jaxllm import cli
 from jaxllm.server import running, serve
-from tests.replies.support import USER, build
-from tests.server.support import begin, fetch, until
-from tests.support import assert_idle
+from tests.replies.support import USER
+from tests.server.support import CHAT, SHORT, TEXT, begin, fetch, until
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-SHORT = {"prompt": "a", "max_tokens": 3, "ignore_eos": True}
 LONG = SHORT | {"max_tokens": 500}
-
-
-@pytest.fixture(scope="module")
-def _llm(tmp_path_factory):
-    return build("qwen3", tmp_path_factory.mktemp("served"), served_model_name='a "model"')
-
-
-@pytest.fixture
-def llm(_llm):
-    yield _llm
-    _llm.wake_up()
-    assert_idle(_llm)
 
 
 def test_the_key_guards_every_route_but_health(llm, monkeypatch):
@@ -45,6 +30,52 @@ def test_the_key_guards_every_route_but_health(llm, monkeypatch):
     for key in "", [], " a":
         with pytest.raises(ValueError, match="api_key must"):
             serve(llm, port=0, api_key=key)
+
+
+def test_without_a_key_other_sites_are_refused(llm):
+    hosts = ["llm.example.org", "https://UI.example.org:8443"]
+    with serve(llm, port=0, allowed_hosts=hosts) as server:
+        for status, headers in [
+            (200, {"Origin": server.url, "Content-Type": "Application/JSON; charset=utf-8"}),
+            *[(200, {"Host": h}) for h in ("localhost:1", "[::1]:1", "gpu7", "LLM.example.org:1")],
+            (200, {"Origin": "https://ui.example.org:8443"}),
+            (403, {"Host": "other.example.org", "Origin": "http://other.example.org"}),
+            (403, {"Host": "localhost.example.org"}),
+            *[(403, {"Origin": o}) for o in ("https://example.org", "null", "http://127.0.0.1:1")],
+            (415, {"Content-Type": "text/plain"}),
+            (415, {"Content-Type": "application/x-www-form-urlencoded"}),
+        ]:
+            found, body = fetch(server.url, TEXT, SHORT, headers=headers)
+            assert found == status, headers
+            assert status != 403 or "--allowed-hosts" in body["error"]["message"]
+        foreign = {"Host": "other.example.org"}
+        statuses = [fetch(server.url, path, headers=foreign)[0] for path in ("/metrics", "/health")]
+        assert statuses == [403, 200]
+    with pytest.raises(ValueError, match="allowed_hosts must"):
+        serve(llm, port=0, allowed_hosts=[""])
+
+
+def test_the_command_passes_its_allowed_hosts_on(monkeypatch):
+    given = []
+    monkeypatch.setattr(running, "run_command", lambda _, settings, quiet: given.append(settings))
+    assert cli.main(["serve", "a-model", "--allowed-hosts", "a.example", "b.example"]) == 0
+    assert given[0].allowed_hosts == ["a.example", "b.example"]
+
+
+def test_keys_do_not_share_a_prefix_cache(llm):
+    def is_cached(server, key, **fields):
+        def hits():
+            return next(m.value for m in llm.get_metrics() if m.name == "vllm:prefix_cache_hits")
+
+        body, before = SHORT | {"prompt": [7] * 33} | fields, hits()
+        headers = {"Authorization": f"Bearer {key}", "Host": "any.example.org"}
+        assert fetch(server.url, TEXT, body, headers=headers)[0] == 200
+        return hits() > before
+
+    with serve(llm, port=0, api_key=["a", "b"]) as one, serve(llm, port=0, api_key="c") as other:
+        assert [is_cached(one, key) for key in "aabb"] == [False, True, False, True]
+        assert [is_cached(one, key, cache_salt="s") for key in "aab"] == [False, True, False]
+        assert not is_cached(other, "c")
 
 
 def test_an_address_beyond_loopback_warns_unless_there_is_a_key(caplog):
@@ -88,7 +119,9 @@ def test_no_bad_value_is_the_servers_fault(llm):
                 for value in values:
                     status, found = fetch(server.url, path, body | {key: value})
                     assert status in (200, 400, 404), (path, key, value, found)
-                    assert status == 200 or found["error"].keys() >= {"message", "type", "param"}
+                    if status != 200:
+                        assert found["error"].keys() >= {"message", "type", "param"}
+                        assert "tokenization_kwargs" not in found["error"]["message"]
         for data in (
             b"",
             b"{",

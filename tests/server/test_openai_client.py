@@ -1,6 +1,8 @@
 """OpenAI's own client gets from the server what the offline calls give."""
 
+import dataclasses
 import json
+import re
 
 import numpy as np
 import openai
@@ -107,7 +109,8 @@ def test_embeddings(client, smol, encoding):
         ({"model": "gpt-4o"}, openai.NotFoundError, "model"),
         ({"top_p": 2}, openai.BadRequestError, "top_p"),
         ({"top_p": 2, "stream": True}, openai.BadRequestError, "top_p"),
-        ({"messages": [{"role": "user", "content": "a " * 999}]}, openai.BadRequestError, "prompt"),
+        ({"max_completion_tokens": 0}, openai.BadRequestError, "max_completion_tokens"),
+        ({"logprobs": True, "top_logprobs": 21}, openai.BadRequestError, "top_logprobs"),
         ({"messages": []}, openai.BadRequestError, "messages"),
         ({"tool_choice": "required"}, openai.BadRequestError, "tools"),
         ({"extra_body": {"temprature": 1}}, openai.BadRequestError, "temprature"),
@@ -116,7 +119,7 @@ def test_embeddings(client, smol, encoding):
 def test_errors(client, options, error, parameter):
     with pytest.raises(error) as raised:
         client.chat.completions.create(**GREEDY | {"messages": QUESTION} | options)
-    assert raised.value.param == parameter and raised.value.body["message"]
+    assert raised.value.param == parameter and parameter in raised.value.body["message"]
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
@@ -140,25 +143,34 @@ def test_an_agents_turn_with_reasoning_and_calls(name, tmp_path):
         options["messages"] = [*families.USER, chat.create(**options).choices[0].message, result]
         extra = {"return_token_ids": True, "thinking_token_budget": 0}
         second = chat.create(**options, max_tokens=40, extra_body=extra)
-    assert "Hm, so.So.</s>mild" in llm.get_tokenizer().decode(second.prompt_token_ids)
+    prompt = llm.get_tokenizer().decode(second.prompt_token_ids)
+    assert re.search("Hm, so.So.*São Paulo 12.*</s>mild", prompt, re.DOTALL)
     assert not hasattr(second.choices[0].message, "reasoning")
 
 
-def test_adapters_are_models(dummy_folder):
+def test_adapters_are_models_which_are_all_kept_and_can_be_replaced(dummy_folder):
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 64}
-    llm = LLM(dummy_folder, enable_lora=True, served_model_name=["base", "b"], **options)
-    adapter = random_adapter(llm, 1)
-    with serve(llm, port=0, adapters=[adapter]) as server:
+    options |= {"enable_lora": True, "max_loras": 1, "max_cpu_loras": 1}
+    llm = LLM(dummy_folder, served_model_name=["base", "b"], **options)
+    first, second, trained = (random_adapter(llm, number) for number in (1, 2, 3))
+    params = SamplingParams(temperature=0, logprobs=0)
+    outputs = run(llm, [[5, 6]] * 4, params, lora_request=[None, first, second, trained])
+    wanted = [output.outputs[0].cumulative_logprob for output in outputs]
+    assert np.diff(sorted(wanted)).min() > 1e-3
+
+    def total(name):
+        found = client.completions.create(model=name, prompt=[5, 6], temperature=0, logprobs=0)
+        return sum(found.choices[0].logprobs.token_logprobs)
+
+    with serve(llm, port=0, adapters=[first, second]) as server:
         client = client_of(server)
         parents = {model.id: model.parent for model in client.models.list()}
-        assert parents == {"base": None, "b": None, adapter.name: "base"}
-        assert client.models.retrieve(adapter.name).parent == "base"
-        found = [
-            client.completions.create(model=name, prompt=[5, 6], temperature=0, logprobs=0)
-            for name in ("b", adapter.name)
-        ]
-    params = SamplingParams(temperature=0, logprobs=0)
-    wanted = run(llm, [[5, 6]] * 2, params, lora_request=[None, adapter])
-    totals = [sum(each.choices[0].logprobs.token_logprobs) for each in found]
-    assert totals == pytest.approx([o.outputs[0].cumulative_logprob for o in wanted], abs=1e-4)
-    assert totals[0] != totals[1]
+        assert parents == {"base": None, "b": None, "1": "base", "2": "base"}
+        assert client.models.retrieve("1").parent == "base"
+        llm.llm_engine.add_lora(trained)  # This would evict any adapter that is not served.
+        totals = [total(name) for name in ("b", "1", "2")]
+        llm.llm_engine.add_lora(dataclasses.replace(trained, lora_int_id=1, load_inplace=True))
+        assert [*totals, total("1")] == pytest.approx(wanted, abs=1e-4)
+        llm.llm_engine.remove_lora(2)
+        with pytest.raises(openai.NotFoundError, match="was removed"):
+            total("2")

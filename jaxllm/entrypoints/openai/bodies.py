@@ -41,6 +41,7 @@ class Form:
     continuous_usage_stats: bool = False
     return_tokens_as_token_ids: bool = False
     parses: bool = True  # Whether a chat's message has its parts, or else all the text as content.
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)  # The body's key, by option.
 
 
 def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
@@ -91,21 +92,23 @@ def _translate_options(body: Json, form: Form) -> None:
     """Gives OpenAI's options the names and meanings that `SamplingParams` has."""
     if "max_completion_tokens" in body:
         body["max_tokens"] = body.pop("max_completion_tokens")
+        form.renamed["max_tokens"] = "max_completion_tokens"
     if constraint := _constraint(body.pop("response_format", {"type": "text"})):
         if "structured_outputs" in body:
             raise ValueError("It has both 'response_format' and 'structured_outputs'. Drop one.")
         body["structured_outputs"] = constraint
+        form.renamed |= dict.fromkeys(["structured_outputs", *constraint], "response_format")
     if form.url == CHAT:
         wanted, form.top_logprobs = body.pop("logprobs", False), body.pop("top_logprobs", 0)
         if wanted:
-            body["logprobs"] = form.top_logprobs
+            body["logprobs"], form.renamed["logprobs"] = form.top_logprobs, "top_logprobs"
         elif form.top_logprobs:
             raise invalid("logprobs", wanted, "be true to use top_logprobs")
         if form.top_logprobs == -1:
             form.top_logprobs = 2**31
     if form.echo:
-        if "logprobs" in body:
-            body.setdefault("prompt_logprobs", body["logprobs"])
+        if "logprobs" in body and "prompt_logprobs" not in body:
+            body["prompt_logprobs"], form.renamed["prompt_logprobs"] = body["logprobs"], "logprobs"
         if body.get("max_tokens") == 0:
             body["max_tokens"], form.only_echo = 1, True
 
