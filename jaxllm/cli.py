@@ -27,6 +27,14 @@ _IDLE_SERVER_SWITCHES = (
     "--disable-frontend-multiprocessing",
 )
 _IDLE_SERVER_FLAGS = "--uvicorn-log-level", "--max-log-len", "--api-server-count"
+# What errors say to a Python program, and what takes its place on the command line.
+_OTHER_WORDS = {
+    ", or use generate()": "",
+    "as the lora_path of a LoRARequest": "in --lora-modules",
+    "its LoRARequest or its --lora-modules": "it, as a JSON object in --lora-modules,",
+    "begun with structured_outputs=": "begun with --schema ",
+    "begun with structured_outputs ": "begun with --schema ",
+}
 _BATCH_EXAMPLE = """\
 Each line of IN is a request, and may set any field of SamplingParams:
 
@@ -118,8 +126,9 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--allowed-hosts", nargs="+", default=[], metavar="NAME", help=meaning)
     for flag in _IDLE_SERVER_SWITCHES:
         group.add_argument(flag, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-    for flag in _IDLE_SERVER_FLAGS:
+    for flag in *_IDLE_SERVER_FLAGS, "--config":
         group.add_argument(flag, help=argparse.SUPPRESS)
+    group.add_argument("--chat-template-content-format", choices=["auto"], help=argparse.SUPPRESS)
 
 
 def _add_sampling(parser: argparse.ArgumentParser, defaults: dict[str, Any]) -> None:
@@ -211,7 +220,9 @@ def _with_flags(error: Exception) -> str:
     if getattr(error, "code", None) == "context_length_exceeded":
         return str(error).split(" Shorten it")[0] + " Shorten it, or raise --max-model-len."
     names = [field.name for field in dataclasses.fields(EngineArgs)]
-    message = str(error).replace(", or use generate()", "")
+    message = str(error)
+    for in_python, here in _OTHER_WORDS.items():
+        message = message.replace(in_python, here)
     return flags.as_flags(message, [*names, *_SAMPLING])
 
 
@@ -219,6 +230,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
     try:
         args = _parser().parse_args(flags.in_one_spelling(sys.argv[1:] if argv is None else argv))
+        if vars(args).get("config"):
+            raise ValueError("--config is not supported. Give the file's settings as flags.")
         if (args.model is None) == (args.name is None):
             raise ValueError("Give the model once, as the first argument.")
         args.model = args.name or args.model

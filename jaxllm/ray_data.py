@@ -68,7 +68,9 @@ def generate(
         ray.init()
     cards = args.tensor_parallel_size if ray.cluster_resources().get("GPU") else 0
     options: Row = {"compute": ray.data.ActorPoolStrategy(size=workers), "num_gpus": cards}
-    options |= worker_options or {}
+    # This is Ray's default. Naming it keeps Ray from numbering the rows inside the workers' tasks,
+    # where the numbers would depend on `batch_size`.
+    options |= {"max_restarts": -1, **(worker_options or {})}
     if not cards and "num_gpus" not in (worker_options or {}):
         logger.warning("Ray has no card now, so workers use CPUs. worker_options can set num_gpus.")
     return dataset.with_column(_ROW, monotonically_increasing_id()).map_batches(

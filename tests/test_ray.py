@@ -59,6 +59,25 @@ def test_a_worker_that_is_killed_halfway_loses_and_doubles_nothing(ray, checkpoi
         )
 
 
+def test_each_row_has_a_seed_that_no_worker_or_batch_changes(ray, dummy_folder):
+    from jaxllm.ray_data import generate
+
+    dataset = ray.data.from_items(
+        [{"id": n, "prompt": [1]} for n in range(24)], override_num_blocks=4
+    )
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "dtype": "float32"}
+    settings |= {"max_model_len": 32, "max_num_seqs": 8, "max_num_batched_tokens": 8, "seed": 3}
+
+    def sampled(**options):
+        params = SamplingParams(max_tokens=6, ignore_eos=True)
+        rows = generate(dataset, dummy_folder, params, **settings, **options).take_all()
+        assert set(rows[0]) == {"id", "prompt", "text", "token_ids", "finish_reason", "error"}
+        return {row["id"]: tuple(row["token_ids"]) for row in rows}
+
+    first = sampled(workers=1, batch_size=24)
+    assert len(set(first.values())) == 24 and first == sampled(workers=2, batch_size=5)
+
+
 def test_conversations_params_by_row_and_a_bad_row(ray):
     from jaxllm.ray_data import generate
 
@@ -87,7 +106,7 @@ def test_conversations_params_by_row_and_a_bad_row(ray):
     ("options", "cause"),
     [
         ({"sampling_params": SamplingParams(n=2)}, "columns"),
-        ({"seed": 0}, "seed"),
+        ({"seed": "0"}, "seed"),
         ({"dtype": "x"}, "dtype"),
     ],
 )
@@ -101,17 +120,27 @@ def test_mistakes_fail_on_the_driver(ray, options, cause):
 def test_a_rows_prompt_does_not_depend_on_the_others_and_forced_ends_are_marked():
     import pyarrow
 
-    from jaxllm.ray_data import _Worker
+    from jaxllm.ray_data import _ROW, _Worker
 
     def row(arguments):
         call = {"function": {"name": "f", "arguments": arguments}}
         return [{"role": "assistant", "tool_calls": [call]}]
 
-    template = "He said {{ messages[0].tool_calls[0].function.arguments | tojson }}"
+    template = (
+        "{% set call = messages[0].tool_calls[0].function %}"
+        "He said {{ call.name }}{{ call.arguments | tojson }}"
+    )
     settings = {"chat_template": template, "max_model_len": 64, "max_num_seqs": 2}
-    table = pyarrow.table({"messages": [row({"city": "Oslo"}), row({"n": 2})]})
+    rows = [row('{"city": "Oslo"}'), row('{"n": 2}')]
+    table = pyarrow.table({"messages": rows, _ROW: [0, 1]})
     constraint = StructuredOutputsParams(regex=r"[a-z ]{30,}!")
     worker = _Worker(GPT2, settings, greedy(20, structured_outputs=constraint), None, None)
-    outputs, _ = worker._outputs(table, "messages")
-    assert [output.prompt for output in outputs] == ['He said {"city": "Oslo"}', 'He said {"n": 2}']
+    outputs, _ = worker._outputs(table, "messages", [0, 1])
+    assert [output.prompt for output in outputs] == [
+        'He said f{"city": "Oslo"}',
+        'He said f{"n": 2}',
+    ]
     assert worker(table)["force_closed"].to_pylist() == [True, True]
+    # In a struct, the key of another row's call is a null, which may or may not be meant.
+    mixed = pyarrow.table({"messages": [row({"city": "Oslo"}), row({"n": 2})], _ROW: [0, 1]})
+    assert all("JSON text" in error for error in worker(mixed)["error"].to_pylist())

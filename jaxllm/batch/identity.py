@@ -25,6 +25,7 @@ _SMALL_FILES = (
     *("*config*.json", "*.jinja", "modules.json", "[0-9]_*/*"),
     *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
+_OTHER_TEMPLATES = "chat_template.json", "additional_chat_templates/*"
 
 
 def model_identity(args: EngineArgs) -> str:
@@ -42,20 +43,28 @@ def model_identity(args: EngineArgs) -> str:
 
 
 def files_of(args: EngineArgs) -> dict[str, str]:
-    """Identifies the tokenizer and the generation config, where they come from other places."""
-    places = {"tokenizer": args.tokenizer, "generation_config": args.generation_config}
+    """Identifies the files that shape results, and that `model_identity` does not cover."""
     found = {}
-    for name, place in places.items():
-        if place not in (None, "auto", "vllm", args.model):
-            folder = Path(str(place)).expanduser()
-            if not folder.is_dir():
-                revision = args.tokenizer_revision if name == "tokenizer" else None
-                source = Source(str(place), revision, args.download_dir, args.hf_token)
-                file = "tokenizer_config.json" if name == "tokenizer" else "generation_config.json"
-                found[name] = source.require(file).parent.name  # It is the commit.
-            else:
-                found[name] = _folder_digest(folder, _SMALL_FILES)
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision:
+        source = _source(args, args.tokenizer or args.model, args.tokenizer_revision)
+        found["tokenizer"] = _files_identity(source, "tokenizer_config.json")
+    if args.generation_config not in ("auto", "vllm", args.model):
+        source = _source(args, args.generation_config, None)
+        found["generation config"] = _files_identity(source, "generation_config.json")
+    if (folder := Path(args.tokenizer or args.model).expanduser()).is_dir():
+        found["chat template"] = _folder_digest(folder, _OTHER_TEMPLATES)
     return found
+
+
+def _source(args: EngineArgs, name: str, revision: str | None) -> Source:
+    return Source(os.path.expanduser(name), revision, args.download_dir, args.hf_token)
+
+
+def _files_identity(source: Source, filename: str) -> str:
+    """Returns the digest of a folder's small files, or the commit that has this file on the Hub."""
+    if (folder := Path(source.name)).is_dir():
+        return _folder_digest(folder, _SMALL_FILES)
+    return source.require(filename).parent.name
 
 
 def _folder_digest(folder: Path, patterns: tuple[str, ...]) -> str:

@@ -44,7 +44,8 @@ def run_batch(
     for written in target, state_of(target):
         if written.exists() and written.samefile(source):
             raise ValueError(f"{written} is the input. Name another file for the output.")
-    if target.suffix.lower() in _OTHER_KINDS and not state_of(target).exists():
+    is_new = not (target.is_file() and target.stat().st_size)
+    if is_new and target.suffix.lower() in _OTHER_KINDS:
         raise ValueError(f"Results are plain JSON lines, so {target} needs a name like out.jsonl.")
     lines = Surveyed(source, digests := survey(source))
     adapters = Adapters(lora_modules, read_lines(source))
@@ -56,7 +57,7 @@ def run_batch(
         adapters.identities(model_source(args)),
         files=identity.files_of(args),
     )
-    if not state_of(target).exists():
+    if is_new:
         check_some_can_run(read_lines(source), args, adapters.requests)
     with Results(target) as results:
         if target.stat().st_size:
@@ -74,10 +75,9 @@ def run_batch(
                 state.dtype, state.max_model_len = config.dtype, config.max_model_len
                 results.begin(state)
                 pending = (line for line in lines if line.index >= first or line.index in again)
+                run = Run(engine, sampling, adapters.requests, state.began)
                 with open_bar(use_tqdm, lines.total, "Requests", first - len(again)) as bar:
-                    for ready in Run(engine, sampling, adapters.requests, state.began).results(
-                        pending
-                    ):
+                    for ready in run.results(pending):
                         results.append(ready)
                         bar.update(len(ready))
                 outcomes = engine._core.output_processor.outcomes

@@ -152,6 +152,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
+        self.quantization = _ROUNDINGS.get(str(self.quantization), self.quantization)
         if not is_one_of(self.quantization, (None, *_QUANTIZATIONS)):
             way_out = f"It can be one of {_QUANTIZATIONS}. A quantised checkpoint needs none."
             raise unsupported("quantization", self.quantization, way_out)
@@ -165,7 +166,6 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         for name in "override_generation_config", "default_chat_template_kwargs":
             if not isinstance(getattr(self, name), Mapping | None):
                 raise invalid(name, getattr(self, name), "be a dict")
-        self.quantization = _ROUNDINGS.get(str(self.quantization), self.quantization)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         self.structured_outputs_config = read_config(

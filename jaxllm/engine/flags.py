@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import decimal
+import itertools
 import json
 import re
 import typing
@@ -99,6 +100,7 @@ _SHORT = {
     **{"enable_expert_parallel": "-ep", "quantization": "-q", "compilation_config": "-cc"},
     **{"speculative_config": "-sc", "attention_config": "-ac"},
 }
+_LONG = {short: "--" + name.replace("_", "-") for name, short in _SHORT.items()}
 # These keywords of vLLM take a list or are switches, which their fields' types do not show.
 _LISTS = (
     *("cudagraph_capture_sizes", "ignore_patterns", "allowed_media_domains", "offload_params"),
@@ -146,28 +148,49 @@ def _flags(name: str) -> list[str]:
 def in_one_spelling(arguments: Sequence[str]) -> list[str]:
     """Rewrites vLLM's other spellings of flags: with underscores, and with dots into an object."""
     found: list[str] = []
-    objects: dict[str, dict[str, Any]] = {}
+    dotted: list[tuple[str, list[str], Any]] = []
     rest = iter(arguments)
     for argument in rest:
         if argument == "--":
-            found += argument, *rest
-        elif level := re.fullmatch(r"-O=?(\d)", argument):
+            rest = itertools.chain(["--"], rest)
+            break
+        if level := re.fullmatch(r"-O=?(\d)", argument):
             found.append(f"--optimization-level={level[1]}")
         elif not (flag := re.fullmatch(r"(--?[a-z][\w-]*)((?:\.[\w-]+)*)(=.*)?", argument, re.S)):
             found.append(argument)
-        elif not flag[2]:
-            found.append(flag[1].replace("_", "-") + (flag[3] or ""))
         else:
-            place = objects.setdefault(flag[1].replace("_", "-"), {})
-            *path, key = flag[2][1:].replace("-", "_").split(".")
-            for step in path:
-                place = place.setdefault(step, {})
-            place[key] = flag[3][1:] if flag[3] else next(rest, "")
-            with contextlib.suppress(ValueError):  # Anything but JSON is a string.
-                place[key] = json.loads(
-                    {"True": "true", "False": "false"}.get(place[key], place[key])
-                )
-    return [*found[:1], *(f"{name}={json.dumps(its)}" for name, its in objects.items()), *found[1:]]
+            name = _LONG.get(flag[1], flag[1].replace("_", "-"))
+            if flag[2]:
+                value = _json_or_text(flag[3][1:] if flag[3] else next(rest, ""))
+                dotted.append((name, flag[2][1:].replace("-", "_").split("."), value))
+            else:
+                found.append(name + (flag[3] or ""))
+    objects = {name: _last_object(found, name) for name, _, _ in dotted}
+    for name, (*path, key), value in dotted:
+        place = objects[name]
+        for step in path:
+            if not isinstance(place := place.setdefault(step, {}), dict):
+                raise ValueError(f"{name} sets {step} to a value, and also sets keys inside it.")
+        place[key] = value
+    return [*found, *(f"{name}={json.dumps(its)}" for name, its in objects.items()), *rest]
+
+
+def _json_or_text(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    return text
+
+
+def _last_object(arguments: list[str], name: str) -> dict[str, Any]:
+    """Returns the object that a flag is given whole, or an empty one."""
+    found: Any = {}
+    for argument, following in itertools.pairwise([*arguments, ""]):
+        flag, equals, value = argument.partition("=")
+        if flag == name:
+            found = _json_or_text(value if equals else following)
+    if not isinstance(found, dict):
+        raise ValueError(f"{name} must be a JSON object, since other flags set keys inside it.")
+    return found
 
 
 def as_flags(message: str, names: Iterable[str]) -> str:
@@ -175,17 +198,17 @@ def as_flags(message: str, names: Iterable[str]) -> str:
 
     def flag(match: re.Match[str]) -> str:
         name, equals, switch = match.groups()
-        if name not in known or not (equals or "_" in name):
+        after = message[match.end() :]
+        # A name of one word is also plain English, unless it is the subject of a rule.
+        is_setting = equals or "_" in name or (not match.start() and after.startswith(" must "))
+        if name not in known or not is_setting:
             return match[0]
-        return _flag(f"no_{name}" if switch == "False" else name) + " " * bool(
-            equals and not switch
-        )
+        has_value = equals and not switch and after[:1] not in " ,."
+        return _flag(f"no_{name}" if switch == "False" else name) + (" " if has_value else "")
 
     # A name inside quotes or a path is the user's own text.
     known, word = set(names), r"(?<![\w'\"/.-])([a-z_]+)"
-    return re.sub(rf"{word}(?:(=)(True|False)?|(?![\w/('\"]|\.\w))", flag, message).replace(
-        " ,", ","
-    )
+    return re.sub(rf"{word}(?:(=)(True|False)?|(?![\w/('\"]|[.-]\w))", flag, message)
 
 
 def _count(text: str) -> int:
@@ -203,6 +226,8 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
         if field.name in _LISTS:
             return {"nargs": "+"}
         kind = float if field.name in ("cpu_offload_gb", "swap_space") else type(field.default)
+        if field.name in ("data_parallel_size_local", "data_parallel_rank"):
+            kind = int
         if field.name.startswith(("enable_", "disable_", "use_")) or field.name in _SWITCHES:
             kind = bool
     if kind is bool:

@@ -1,6 +1,7 @@
 """Finds what a saved model takes over from its checkpoint, since the engine's weights lack it.
 
-That is the vision and audio towers with their configuration, and Qwen's head for drafts.
+That is the vision and audio towers with their configuration, Qwen's head for drafts, and a
+tokenizer that the engine skipped.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.models.config import SETTINGS_FIELD, read_config
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
+from jaxllm.models.loader.source import NotFetched
 from jaxllm.models.names import NOT_TEXT
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 _PROCESSOR_FILES = (
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
+_TOKENIZER_FILES = "*token*", "tekken.json", "vocab.*", "merges.txt", "chat_template.*"
 _DRAFT_HEAD = "mtp.", "model.mtp."
 _OUTER_FIELDS = "dtype", "tie_word_embeddings", "quantization_config", SETTINGS_FIELD
 
@@ -106,12 +109,21 @@ class Carried:
             if path := model_source(self._args).find(name):
                 shutil.copyfile(path, folder / name)
 
-    def tokenizer(self) -> Any:
-        """Returns the engine's tokenizer, or the one that it skipped. None if there is neither."""
+    def tokenizer(self, folder: Path) -> Any:
+        """Returns the engine's tokenizer, or the one that it skipped.
+
+        If that does not load, any files of it are copied to the folder, and the result is None.
+        """
         if self._core.tokenizer is not None:
             return self._core.tokenizer
         args = dataclasses.replace(self._args, skip_tokenizer_init=False, chat_template=None)
         try:
             return load_tokenizer(args, self._core.config)
+        except NotFetched as error:
+            logger.warning("The copy has no tokenizer: %s", error)
         except (OSError, ValueError):
-            return None
+            source = Path(args.tokenizer or args.model).expanduser()
+            for path in (path for pattern in _TOKENIZER_FILES for path in source.glob(pattern)):
+                if path.is_file():
+                    shutil.copyfile(path, folder / path.name)
+        return None

@@ -188,7 +188,7 @@ def _write_description(
     carried.copy_processors(folder)
     if core.generation.fields:
         (folder / "generation_config.json").write_text(json.dumps(core.generation.fields, indent=2))
-    if (tokenizer := carried.tokenizer()) is not None:
+    if (tokenizer := carried.tokenizer(folder)) is not None:
         tokenizer.save_pretrained(folder)
         if core.args.chat_template:
             text = tokenizer.get_chat_template(template_text(tokenizer, core.args.chat_template))

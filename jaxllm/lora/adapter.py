@@ -171,9 +171,9 @@ def _check_config(config: Mapping[str, Any]) -> None:
         if (value and _VARIANTS.fullmatch(name)) or (name == "bias" and value != "none"):
             on_experts = name == "target_parameters" and re.search("gate|down_proj", str(value))
             raise unsupported(name, value, _NOT_ON_EXPERTS if on_experts else plain)
-    for name in (name for name, value in config.items() if value and name not in _UNDERSTOOD):
-        way_out = "If it changes no result, remove it from the adapter's configuration."
-        raise unsupported(name, config[name], way_out)
+        if value and name not in _UNDERSTOOD:
+            way_out = "If it changes no result, remove it from the adapter's configuration."
+            raise unsupported(name, value, way_out)
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         way_out = "It changes the base weights. Have PEFT convert it to a plain LoRA when saving."
         raise unsupported("init_lora_weights", start, way_out)

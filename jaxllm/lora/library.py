@@ -48,7 +48,8 @@ class Library:
             return set(self._kept)
 
     def pinned(self) -> set[Adapter]:
-        return {self._kept[number] for number in self._pinned}
+        with self._lock:
+            return {self._kept[number] for number in self._pinned}
 
     def request_for(self, number: int) -> LoRARequest | None:
         """Returns a request for whichever adapter now has this id, if one has."""
@@ -69,7 +70,8 @@ class Library:
             adapter = self._read_if_need_be(number, request)
             self._kept[number] = self._alive[number] = adapter
             self._kept.move_to_end(number)
-            spare = [n for n in self._kept if n not in {*self._pinned, *self.served, number}]
+            needed = {*self._pinned, *self.served, number}
+            spare = [n for n in self._kept if n not in needed]
             for other in spare[: max(len(self._kept) - self._capacity, 0)]:
                 del self._kept[other]
             return adapter
@@ -109,9 +111,10 @@ class Library:
             return self._kept.pop(number, None) is not None
 
     def pin(self, number: int) -> None:
-        if number not in self._kept:
-            raise invalid("lora_id", number, f"be one of list_loras(), {sorted(self._kept)}")
-        self._pinned.add(number)
+        with self._lock:
+            if number not in self._kept:
+                raise invalid("lora_id", number, f"be one of list_loras(), {sorted(self._kept)}")
+            self._pinned.add(number)
 
     def _read(self, request: LoRARequest) -> Adapter:
         try:

@@ -48,8 +48,10 @@ _OUTPUTS = "last_hidden_state", "logits"
 
 def refuse_unknown_keys(kind: str, filename: str, fields: Mapping[str, Any]) -> None:
     known = _UNDERSTOOD[kind].split()
-    for key in (key for key, value in fields.items() if key not in known and value):
-        raise unsupported(key, fields[key], f"If it changes no result, remove it from {filename}.")
+    for key, value in fields.items():
+        # False counts as set, since a switch such as include_prompt is on by default.
+        if key not in known and value not in (None, {}, []):
+            raise unsupported(key, value, f"If it changes no result, remove it from {filename}.")
 
 
 @dataclasses.dataclass(frozen=True)

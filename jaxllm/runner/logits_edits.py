@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -60,10 +60,8 @@ class LogitsEditor:
         self, limits: SchedulerConfig, vocab: int, where: jax.sharding.Sharding, fixed_order: bool
     ) -> None:
         rows, self._fixed_order = limits.max_seqs, fixed_order
-        # Its programs hold users' functions, so it is no global. JAX caches by the function given.
-        self._process = functools.lru_cache(_KEPT_PROCESSORS)(
-            lambda _: jit(functools.partial(process), donate_argnums=0)
-        )
+        # These programs hold users' functions, so they must go with the engine.
+        self._program = functools.lru_cache(_KEPT_PROCESSORS)(_program)
         self._tallies = tables.SequenceTable((rows, vocab), tables.penalty_counts, where)
         self._tokens = tables.SequenceTable(
             (rows, limits.max_model_len), tables.tokens_plus_one, where
@@ -112,10 +110,21 @@ class LogitsEditor:
                 seq = edits[index].seq
                 members[:, column] = np.array([index, seq.row, len(seq), len(seq.prompt)])
             processor = edits[indices[0]].logits_options.processors[stage]
-            logits = self._process(jax.tree.structure(processor))(
-                logits, processor, tokens, members, drafted
-            )
+            leaves, structure = jax.tree.flatten(processor)
+            logits = self._program(structure)(logits, leaves, tokens, members, drafted)
         return logits
+
+
+def _program(structure: Any) -> Any:
+    """Compiles the processors with this structure, which holds the user's function.
+
+    The program takes only their leaves, since JAX keeps the structures of arguments for good.
+    """
+
+    def process_leaves(logits: jax.Array, leaves: list[Any], *others: Any) -> jax.Array:
+        return process(logits, structure.unflatten(leaves), *others)
+
+    return jit(process_leaves, donate_argnums=0)
 
 
 def _drafted(edits: LogitsEdits, rows: int) -> Ints | None:

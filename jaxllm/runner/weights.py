@@ -45,7 +45,7 @@ class WeightStore:
         self._splits, self.placement = sharded.splits, placement
         self._shared = False  # Whether a caller may hold the arrays, and so donate them.
         self._closed = False
-        self._unfinished: set[int] = set()  # The leaves that an interrupted update did not reach.
+        self._unfinished: set[str] = set()  # The tensors that an interrupted update did not reach.
         # For each sleeping leaf, its shards' host copies and a weak reference to its old array.
         self._parked: dict[int, tuple[list[Any], weakref.ref[Any]]] = {}
         # For each leaf whose array is gone, the new tensors that have arrived so far.
@@ -139,7 +139,7 @@ class WeightStore:
     def _check_whole(self) -> None:
         if self._unfinished:
             raise RuntimeError(
-                f"update_weights() was cut short before {self._names[min(self._unfinished)][0]}, "
+                f"update_weights() was cut short before {min(self._unfinished)}, "
                 "so the weights are part old and part new. Call it again with the same weights."
             )
 
@@ -296,18 +296,22 @@ class WeightStore:
         """Replaces the weights one array at a time, so that the device never holds two models."""
         self._shared = True
         self.version += 1
-        self._unfinished |= update.keys()
+        given = {
+            leaf: list(new) if isinstance(new, dict) else self._names[leaf]
+            for leaf, new in update.items()
+        }
+        self._unfinished.update(*given.values())
         for leaf, new in update.items():
             format = self._formats[leaf]
             if isinstance(new, dict) and (new := self._joined(leaf, new)) is None:
-                self._unfinished.discard(leaf)
+                self._unfinished.difference_update(given[leaf])
                 continue
             if not (isinstance(new, jax.Array) or is_packed(new)):
                 new = np.array(on_host(new), format.dtype)  # A copy: the CPU may adopt its memory.
             self.arrays[leaf] = loading.stacked(new, format, self._splits[leaf], self.placement)
             self._parked.pop(leaf, None)
             self._partial.pop(leaf, None)
-            self._unfinished.discard(leaf)
+            self._unfinished.difference_update(given[leaf])
         self._widen()  # All at once, so that later updates compile nothing.
 
     def _joined(self, leaf: int, given: dict[str, Any]) -> Any:

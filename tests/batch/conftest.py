@@ -13,7 +13,8 @@ def batch(gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "close", lambda: engine.abort_request(gpt2._core.active_ids()))
 
     def lend(args):
-        monkeypatch.setattr(gpt2._core.args, "chat_template", args.chat_template)
+        for name in "chat_template", "served_model_name":
+            monkeypatch.setattr(gpt2._core.args, name, getattr(args, name))
         run.args = args
         return engine
 

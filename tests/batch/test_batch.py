@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -44,7 +45,7 @@ def test_results_come_in_order_with_their_ids_and_options(batch, capsys):
     assert "4/4" in capsys.readouterr().err
 
 
-def test_openais_lines(batch, caplog):
+def test_openais_lines(batch):
     def line(name, url, **body):
         return {
             "custom_id": name,
@@ -70,7 +71,7 @@ def test_openais_lines(batch, caplog):
         line("e", "/v1/embeddings", input="Hello"),
         line("bad", "/v1/completions", prompt=COUNT, suffix="nine"),
     ]
-    _, results = batch(requests, *TEMPLATE)
+    _, results = batch(requests, *TEMPLATE, "--served-model-name", "gpt-4o")
     assert [(r["id"], r["custom_id"]) for r in results] == [(r["custom_id"],) * 2 for r in requests]
     chat, text, shaped, vector = (result["response"]["body"] for result in results[:4])
     assert chat["choices"][0]["message"] == {"role": "assistant", "content": " four,"}
@@ -86,7 +87,6 @@ def test_openais_lines(batch, caplog):
     assert json.loads(shaped["choices"][0]["message"]["content"]) == 5
     assert len(vector["data"][0]["embedding"]) == 768
     assert results[4]["response"] is None and "suffix" in results[4]["error"]["message"]
-    assert caplog.text.count("gpt-4o") == 1
 
 
 def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, monkeypatch):
@@ -100,9 +100,6 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
         '{"id": Infinity, "prompt": "x"}': "Infinity",
         '{"prompt": "x", "max_tokens": 1.5}': "max_tokens",
         '{"messages": []}': "non-empty",
-        json.dumps(
-            {"messages": [{"role": "user", "content": "x"}], "add_generation_prompt": "no"}
-        ): "add_generation_prompt",
         '{"id": "x"}': "prompt",
         '{"metadata": 1e999, "prompt": "x"}': "1e999",
         '{"prompt_token_ids": "hello"}': "integers",
@@ -113,7 +110,7 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
         '{"prompt": "x", "top_p": 3}': "top_p",
         '{"prompt": "x", "structured_outputs": {"regex": "("}}': "(",
         '{"messages": [{"role": "user", "content": "x"}]}': "chat template",
-        json.dumps({"prompt": "x " * 2000}): "max_model_len",
+        json.dumps({"prompt": "x " * 2000}): "maximum context length is 1024 tokens",
         '{"custom_id": "y", "url": "/v1/images", "body": 4}': "url",
     }
     data = text_of(["", *bad, {"prompt": COUNT, "temperature": 0, "max_tokens": 8}]).encode(
@@ -124,6 +121,17 @@ def test_a_bad_line_gives_an_error_with_its_number_and_the_job_goes_on(batch, mo
     for number, (result, cause) in enumerate(zip(errors, bad.values(), strict=True), 2):
         assert result["error"]["line"] == number and cause in result["error"]["message"]
     assert batch(data)[1] == [*errors, last]
+    assert errors[-2]["error"]["code"] == "context_length_exceeded"
+    assert not re.search("tokenization_kwargs|generate\\(", json.dumps(errors))
+
+
+def test_odd_values_in_a_line_never_end_the_job(batch):
+    turn = [{"role": "user", "content": "x"}]
+    huge = {"url": "/v1/embeddings", "body": {"input": "Hi", "truncate_prompt_tokens": 1e30}}
+    odd = {"messages": turn, "add_generation_prompt": "no"}
+    status, (vector, chat, last) = batch([huge, odd, SAMPLED[0]], *TEMPLATE)
+    assert status == 0 and not last["error"] and "add_generation_prompt" in chat["error"]["message"]
+    assert vector["response"] or "truncate_prompt_tokens" in vector["error"]["message"]
 
 
 def test_a_table_with_gaps_reads_as_its_rows_do(batch):
@@ -214,17 +222,72 @@ def test_format_1_resumes(batch):
     assert results[0] == line and [result["id"] for result in results] == list(range(6))
 
 
-def test_a_job_may_name_the_dtype_it_began_in_and_warns_of_another(batch, caplog, capsys):
+def test_a_job_keeps_the_dtype_that_it_began_in(batch, capsys):
     _, expected = batch(SAMPLED)
     first = batch.target.read_bytes().splitlines(keepends=True)[0]
     batch.target.write_bytes(first)
     assert batch(SAMPLED, "--dtype", "float16")[0] == 1
-    assert "begun with dtype='float32'" in capsys.readouterr().err
-    assert batch(SAMPLED, "--dtype", "float32") == (0, expected) and "began" not in caplog.text
+    assert "begun with --dtype 'float32'" in capsys.readouterr().err
+    assert batch(SAMPLED, "--dtype", "float32") == (0, expected)
     state = batch.target.with_name("out.jsonl.resume")
     state.write_text(state.read_text().replace("float32", "bfloat16"))
     batch.target.write_bytes(first)
-    assert batch(SAMPLED) == (0, expected) and "--dtype bfloat16" in caplog.text
+    assert batch(SAMPLED)[0] == 0 and batch.args.dtype == "bfloat16"
+
+
+def test_a_job_resumes_in_a_shorter_context_only_if_told_to(batch, capsys):
+    _, expected = batch(SAMPLED)
+    first = batch.target.read_bytes().splitlines(keepends=True)[0]
+    batch.target.write_bytes(first)
+    small = "--num-gpu-blocks-override", "8"
+    assert batch(SAMPLED, *small)[0] == 1 and batch.target.read_bytes() == first
+    assert re.search("1024 tokens.*--accept-shorter-context", capsys.readouterr().err)
+    assert batch(SAMPLED, *small, "--accept-shorter-context") == (0, expected)
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"),
+    [
+        ("--tokenizer", "chat_template.jinja"),
+        ("--tokenizer", "tokenizer.json"),
+        ("--tokenizer", "additional_chat_templates/tool_use.jinja"),
+        ("--generation-config", "generation_config.json"),
+    ],
+)
+def test_a_job_does_not_resume_under_other_files(batch, tmp_path, capsys, flag, name):
+    (file := tmp_path / "other" / name).parent.mkdir(parents=True)
+    file.write_text("{}")
+    flags = flag, str(tmp_path / "other")
+    assert batch(SAMPLED[:1], *flags)[0] == batch(SAMPLED[:2], *flags)[0] == 0
+    file.write_text("{ }")
+    assert batch(SAMPLED, *flags)[0] == 1 and "with other files" in capsys.readouterr().err
+
+
+def test_a_line_for_another_model_does_not_run(batch, capsys):
+    def line(model):
+        return {"url": "/v1/completions", "body": {"model": model, **SAMPLED[0]}}
+
+    assert batch([line("gpt-4o")] * 2)[0] == 1 and not hasattr(batch, "args")
+    assert re.search("gpt-4o.*--served-model-name", capsys.readouterr().err)
+    _, (other, own) = batch([line("gpt-4o"), line(GPT2)])
+    assert "gpt-4o" in other["error"]["message"] and not own["error"]
+
+
+@pytest.mark.parametrize("after_a_job", [False, True])
+def test_a_tables_other_columns_are_refused_before_the_model_loads(batch, capsys, after_a_job):
+    if after_a_job:
+        batch(SAMPLED[:1])
+        batch.target.unlink()
+        del batch.args
+    assert batch([row | {"gold": "pos"} for row in SAMPLED])[0] == 1
+    assert re.search("'gold'.*'metadata'", capsys.readouterr().err) and not hasattr(batch, "args")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl.gz", "out.CSV", "out.parquet"])
+def test_an_output_is_not_written_under_the_name_of_another_kind(batch, tmp_path, capsys, name):
+    batch.source.write_text(text_of(SAMPLED))
+    assert main(["batch", GPT2, str(batch.source), str(tmp_path / name)]) == 1
+    assert "plain JSON lines" in capsys.readouterr().err and not (tmp_path / name).exists()
 
 
 def test_a_slow_request_holds_back_a_bounded_number_of_results(batch, monkeypatch):

@@ -100,7 +100,7 @@ def test_a_retry_may_only_raise_max_logprobs(batch, capsys, before, after, accep
     assert batch(BROKEN, *now)[0] == 1
     capsys.readouterr()
     assert batch(BROKEN, *now, "--retry-failed")[0] == (0 if accepted else 1)
-    assert ("was begun with max_logprobs" in capsys.readouterr().err) != accepted
+    assert ("was begun with --max-logprobs" in capsys.readouterr().err) != accepted
 
 
 def test_an_interrupted_retry_keeps_what_it_has_mended(batch, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_first_line_with_a_bracket_is_only_a_bad_line(batch):
     assert [bool(r["error"]) for r in batch(["[INFO] start", *SAMPLED[:2]])[1]] == [1, 0, 0]
 
 
-def test_a_schema_for_all_lines_and_the_mark_of_a_forced_end(batch, tmp_path, capsys):
+def test_a_schema_for_all_lines_and_the_mark_of_a_forced_end(batch, tmp_path, capsys, caplog):
     (path := tmp_path / "schema.json").write_text('{"type": "strng"}')
     assert batch(SAMPLED, "--schema", str(path))[0] == 1 and "--schema" in capsys.readouterr().err
     path.write_text('{"type": "string", "minLength": 2}', encoding="utf-8-sig")
@@ -182,9 +182,12 @@ def test_a_schema_for_all_lines_and_the_mark_of_a_forced_end(batch, tmp_path, ca
         forced["force_closed"] and forced["outputs"][0]["force_closed"] and not own["force_closed"]
     )
     assert theirs["response"]["body"]["choices"][0]["force_closed"]
+    batch(requests, "--schema", str(path), "--quiet")  # It counts the results that are there.
+    assert capsys.readouterr().err.count("2 ran out of tokens") == 2
+    assert "closed" not in caplog.text
     path.write_text('{"minLength": 2, "type": "string"}')
     assert batch(requests, "--schema", str(path))[0] == 1
-    assert batch(requests)[0] == 1 and "structured_outputs" in capsys.readouterr().err
+    assert batch(requests)[0] == 1 and "begun with --schema" in capsys.readouterr().err
 
 
 def test_an_adapter_for_each_line(checkpoint, tmp_path, capsys):
@@ -261,12 +264,23 @@ def test_tool_calls_and_reasoning_in_both_formats(tmp_path):
     lines = [held, *({"url": "/v1/chat/completions", "body": each} for each in bodies)]
     (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     flags = "--load-format=dummy --dtype=float32 --max-model-len=200 --max-num-batched-tokens=8"
-    assert cli.main(["batch", *map(str, (tmp_path, source, tmp_path / "out")), *flags.split()]) == 0
+    command = ["batch", *map(str, (tmp_path, source, tmp_path / "out")), *flags.split()]
+    assert cli.main(command) == 0
     own, theirs, unasked = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert is_valid(WEATHER, own["tool_calls"][0]["function"]["arguments"])
     assert own["content"] == "" and "<tool_call>" in own["text"]
     message = theirs["response"]["body"]["choices"][0]["message"]
     assert is_valid(WEATHER, json.loads(message["tool_calls"][0]["function"]["arguments"]))
     assert message["content"] is None
-    # A line that asks for no parsing has all its text as content.
-    assert unasked["response"]["body"]["choices"][0]["message"]["content"].startswith("<think>")
+    # A line that asks for no parsing is parsed too, as the server would.
+    message = unasked["response"]["body"]["choices"][0]["message"]
+    assert "</think>" not in message["content"]
+    # A job that was begun in format 2 keeps its form, however often it resumes.
+    state = json.loads((tmp_path / "out.resume").read_text())
+    del state["files"], state["began"]
+    (tmp_path / "out.resume").write_text(json.dumps(state | {"format": 2}))
+    assert cli.main(command) == 0
+    (tmp_path / "out").write_text(text_of([own, theirs]))
+    assert cli.main(command) == 0
+    earlier = read(tmp_path / "out")[2]["response"]["body"]["choices"][0]["message"]
+    assert earlier["content"].startswith("<think>") and "</think>" in earlier["content"]

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.shapes import write_config
 from jaxllm import LLM, SamplingParams
+from jaxllm.sampling_params import BeamSearchParams
 from tests.support import greedy, run, token_ids
 
 
@@ -74,8 +75,24 @@ def test_a_default_that_is_refused_is_traced_to_the_file(configured, name, value
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
-    [({"beams": 2}, "beams"), ({"eos_token_id": "</s>"}, "eos_token_id must")],
+    [
+        ({"beams": 2}, "beams"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must"),
+        ({"suppress_tokens": 5}, "suppress_tokens must"),
+    ],
 )
 def test_a_bad_override_is_named(configured, fields, cause):
     with pytest.raises(ValueError, match=cause):
         configured({}, override_generation_config=fields)
+
+
+def test_suppressed_tokens_are_never_drawn(tiny, configured):
+    [best] = token_ids(run(tiny, [1], greedy(3, ignore_eos=True)))
+    llm = configured({"suppress_tokens": [*best, 9999]}, generation_config="vllm")
+    [expected] = token_ids(run(tiny, [1], greedy(3, logit_bias=dict.fromkeys(best, -100))))
+    pushed = greedy(3, logit_bias=dict.fromkeys(best, 100))
+    assert token_ids(run(llm, [[1]] * 2, [greedy(3), pushed])) == [expected] * 2
+    sampled = SamplingParams(n=4, seed=0, max_tokens=3, allowed_token_ids=[best[0], 5])
+    assert {t for s in run(llm, [1], sampled)[0].outputs for t in s.token_ids} == {5}
+    [found] = llm.beam_search([{"prompt_token_ids": [1]}], BeamSearchParams(2, 3))
+    assert not {token for beam in found.sequences for token in beam.tokens[1:]} & set(best)

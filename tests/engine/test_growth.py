@@ -1,6 +1,7 @@
 """What many requests, samples or steps share is made once."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -51,3 +52,22 @@ def test_cumulative_outputs_are_beginnings_of_the_last_and_reuse_idle_samples(ti
                 assert pickle.loads(pickle.dumps(sample.logprobs))[-1] == whole.logprobs[count - 1]
             np.testing.assert_array_equal(sample.hidden_states[-1], whole.hidden_states[-1][:count])
     assert earlier[-1].outputs[0] is earlier[-2].outputs[0]
+
+
+def test_enqueue_copies_nothing_of_the_queue(tiny):
+    params = SamplingParams(max_tokens=1)
+
+    def least_peak():
+        peaks = []
+        for _ in range(5):  # A table may grow in one of the calls.
+            tracemalloc.start()
+            tiny.enqueue([[1]], params, use_tqdm=False)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+        return min(peaks)
+
+    alone = least_peak()
+    tiny.enqueue([[1]] * 3000, params, use_tqdm=False)
+    behind_others = least_peak()
+    tiny.llm_engine.abort_request(tiny._core.active_ids())
+    assert behind_others < alone + 8 * 1000

@@ -1,4 +1,4 @@
-"""Outputs show what they hold, briefly."""
+"""Outputs, engines and models show what they hold, briefly."""
 
 import numpy as np
 
@@ -25,3 +25,8 @@ def test_an_error_comes_last_and_an_array_shows_its_shape():
         "PoolingRequestOutput(request_id='0', outputs=PoolingOutput(data=<array of shape (9, 384)>)"
         ", prompt_token_ids=[], error='Why.')"
     )
+
+
+def test_an_engine_and_its_model_take_a_line_each(tiny, dummy_folder):
+    assert repr(tiny) == f"LLM({dummy_folder!r}, dtype='float32', max_model_len=256)"
+    assert repr(tiny.model).startswith("Llama(2 layers") and len(str(tiny.model)) < 100

@@ -1,6 +1,7 @@
 """`EngineArgs` and `SamplingParams`, before any model is loaded."""
 
 import argparse
+import inspect
 
 import jax.numpy as jnp
 import numpy as np
@@ -66,6 +67,27 @@ def test_a_setting_out_of_range_is_named(name, value):
 def test_an_unknown_keyword_is_a_type_error():
     with pytest.raises(TypeError, match="max_len"):
         LLM("model", max_len=5)
+    with pytest.raises(
+        TypeError, match=r"LLM\(\) .*'max_model_length'. Did you mean max_model_len"
+    ):
+        LLM("model", max_model_length=64)
+
+
+def test_the_signature_lists_the_settings_that_do_something():
+    parameters = inspect.signature(LLM).parameters
+    assert next(iter(parameters)) == "model" and "enforce_eager" not in parameters
+    defaults = {"max_model_len": None, "dtype": "auto", "disable_log_stats": True}
+    assert {name: parameters[name].default for name in defaults} == defaults
+
+
+def test_the_keywords_that_vllm_0_36_added_are_known():
+    new = """
+        all2all_timeout_seconds mm_encoder_fp8_scale_save_every_wrap enable_prefill_hold
+        prefill_hold_ttft_weight prefill_hold_max_wait release_weight_page_cache model_share_config
+    """
+    EngineArgs("model", chat_template_config=None, **dict.fromkeys(new.split(), 1))
+    with pytest.raises(ValueError, match=r"chat_template_config=.*default_chat_template_kwargs"):
+        EngineArgs("model", chat_template_config={"chat_template": "x"})
 
 
 def test_flags_become_settings():

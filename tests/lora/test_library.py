@@ -1,16 +1,20 @@
 """Which adapters an engine knows, and those that it refuses."""
 
+import copy
 import dataclasses
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.request import LoRARequest
+from jaxllm.sampling_params import BeamSearchParams
 from tests.lora.support import assert_scores, random_adapter
-from tests.support import drain, greedy, run
+from tests.support import drain, greedy, run, tiny_llm
 
 
 def test_a_request_has_vllms_order_of_fields_and_its_short_names():
@@ -184,3 +188,89 @@ def test_an_adapter_on_the_hub(adapted, tmp_path, monkeypatch):
     )
     assert_scores(model, output)
     assert asked == {"some/adapter"}
+
+
+@pytest.mark.parametrize("evicted", [False, True])
+def test_an_adapter_whose_files_have_changed_is_refused(adapted, tmp_path, evicted):
+    (llm, base), params = adapted, greedy(2, logprobs=3)
+    request = LoRARequest("a", 1, tmp_path / "a")
+
+    def use(request):
+        for number in range(2, 5) if evicted else ():
+            llm.llm_engine.add_lora(LoRARequest("b", number, tmp_path / "b"))
+        assert not evicted or 1 not in llm.llm_engine.list_loras()
+        return run(llm, [1, 2], params, lora_request=request)[0]
+
+    random_adapter(base, tmp_path / "b")
+    old = random_adapter(base, tmp_path / "a", 1)
+    llm.llm_engine.add_lora(request)
+    random_adapter(base, tmp_path / "a", 1)  # New files with the same content are no change.
+    assert_scores(old, use(request))
+    new = random_adapter(base, tmp_path / "a", 2)
+    with pytest.raises(ValueError, match=r"'a' has changed .*load_inplace"):
+        use(request)
+    assert_scores(new, use(dataclasses.replace(request, load_inplace=True)))
+    if not evicted:
+        shutil.rmtree(tmp_path / "a")
+    assert_scores(new, use(request))
+
+
+def test_an_adapter_for_another_base_is_refused(adapted, tmp_path):
+    (llm, base), request = adapted, LoRARequest("a", 1, tmp_path / "lora")
+    random_adapter(base, request.path)
+    (other := copy.deepcopy(base)).save_pretrained(tmp_path / "copy")
+    for tensor in other.parameters():
+        tensor.data *= 1.01
+    other.save_pretrained(tmp_path / "tuned")
+    config(base_model_name_or_path=str(tmp_path / "tuned"))(tmp_path / "lora")
+    with pytest.raises(ValueError, match=r"trained for .*tuned.*base_model_name"):
+        llm.llm_engine.add_lora(request)
+    assert llm.llm_engine.add_lora(dataclasses.replace(request, base_model_name="any"))
+    config(base_model_name_or_path=str(tmp_path / "copy"))(tmp_path / "lora")
+    assert llm.llm_engine.add_lora(LoRARequest("b", 2, request.path))
+
+
+@pytest.mark.parametrize(
+    ("named", "differs"),
+    [
+        ("meta-llama/Llama-3.1-8B", True),
+        ("meta-llama/Llama-3.1-70B-Instruct", True),
+        ("meta-llama/Llama-3.1-8B-Instruct", False),
+        ("unsloth/meta-llama-3.1-8b-instruct-unsloth-bnb-4bit", False),
+        ("hugging-quants/Meta-Llama-3.1-8B-Instruct-AWQ-INT4", False),
+        ("/on/another/machine", False),
+        (None, False),
+    ],
+)
+def test_names_on_the_hub_are_compared_without_their_variants(named, differs):
+    assert BaseModel("meta-llama/Llama-3.1-8B-Instruct", None).differs_from(named, []) == differs
+
+
+def in_memory(rank, alpha):
+    shapes = {"A": (rank, 96), "B": (96, rank)}
+    arrays = {
+        f"model.layers.0.self_attn.q_proj.lora_{half}.weight": np.full(shape, 0.25)
+        for half, shape in shapes.items()
+    }
+    return LoRARequest("a", 1, lora_tensors=arrays, peft_config={"r": rank, "lora_alpha": alpha})
+
+
+def test_an_adapter_that_overflows_the_dtype_is_refused(adapted):
+    strong = in_memory(2, 1e6)
+    assert adapted[0].llm_engine.add_lora(strong)
+    llm = tiny_llm(adapted[0].model_config.model, dtype="float16", enable_lora=True)
+    with pytest.raises(ValueError, match=r"q_proj .* float16 cannot hold"):
+        llm.llm_engine.add_lora(strong)
+
+
+def test_outputs_are_pickled_and_copied_without_the_adapters_arrays(adapted):
+    llm, request = adapted[0], in_memory(16, 1)
+    [generated] = run(llm, [1, 2], greedy(1), lora_request=request)
+    *_, streamed = llm.stream([1, 2], greedy(2), lora_request=request)
+    [failed] = run(llm, [[9999]], greedy(1), lora_request=request, on_error="skip")
+    [beams] = llm.beam_search([[1, 2]], BeamSearchParams(2, 1), lora_request=request)
+    for output in generated, streamed, failed, beams:
+        assert len(pickle.dumps(copy.deepcopy(output))) < 96 * 16 * 8 / 2
+    assert generated.lora_request == request
+    [again] = run(llm, [1, 2], greedy(1), lora_request=generated.lora_request)
+    assert again.outputs[0].token_ids == generated.outputs[0].token_ids

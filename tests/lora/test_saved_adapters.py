@@ -84,7 +84,7 @@ def test_an_adapter_from_arrays_is_exported_with_its_model_and_task(adapted, tmp
     np.testing.assert_allclose(outputs_of(loaded).logits, outputs_of(model).logits, atol=1e-4)
 
 
-def test_every_key_of_peft_is_known_and_a_new_one_is_named(adapted, tmp_path, caplog):
+def test_every_key_of_peft_is_known_and_a_new_one_is_refused(adapted, tmp_path):
     import peft
 
     for field in dataclasses.fields(peft.LoraConfig):
@@ -92,6 +92,7 @@ def test_every_key_of_peft_is_known_and_a_new_one_is_named(adapted, tmp_path, ca
     random_adapter(adapted[1], tmp_path)
     path = tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"next_years_scale": 2}))
-    adapted[0].llm_engine.add_lora(LoRARequest("a", 1, tmp_path))
-    [warning] = caplog.messages
-    assert "next_years_scale=2" in warning
+    with pytest.raises(ValueError, match="next_years_scale=2 is not supported"):
+        adapted[0].llm_engine.add_lora(LoRARequest("a", 1, tmp_path))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"next_years_scale": None}))
+    assert adapted[0].llm_engine.add_lora(LoRARequest("a", 1, tmp_path))

@@ -8,6 +8,8 @@ import threading
 import huggingface_hub
 import pytest
 
+from jaxllm import EngineArgs
+from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.models.loader.source import Source
 from jaxllm.models.pooling import Pipeline, copy_files
 from jaxllm.models.sentence_transformers import GENERAL_FILE
@@ -92,3 +94,13 @@ def test_a_gated_model_loads_from_the_cache_without_a_token(hub, sharded):
         source.require(name)
     files["*"] = 401
     assert [path.name for path in source.weight_files()] == weights
+
+
+@pytest.mark.parametrize("config", [b"{}", b'{"chat_template": "an older one"}'])
+def test_an_outage_is_not_taken_for_a_missing_chat_template(hub, dummy_folder, config):
+    source, files = hub
+    files |= {"tokenizer.json": b"{}", "tokenizer_config.json": config, "chat_template.jinja": 503}
+    options = {"tokenizer_revision": COMMIT, "download_dir": source.download_dir, "hf_token": False}
+    args = EngineArgs(dummy_folder, tokenizer=source.name, **options)
+    with pytest.raises(OSError, match=r"chat_template\.jinja .* could not be fetched"):
+        load_tokenizer(args, args.create_model_config())

@@ -4,7 +4,9 @@ import copy
 import json
 import shutil
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineArgs
 from jaxllm.lora.request import LoRARequest
@@ -185,3 +187,45 @@ def test_a_wrappers_classifier_loads_and_is_exported(tmp_path):
     for folder in "base", "text":
         [output] = tiny_llm(tmp_path / folder).classify([PROMPT], use_tqdm=False)
         assert output.outputs.probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3"])
+def test_pefts_class_for_the_stated_task_loads_an_exported_adapter(tmp_path, model_type):
+    import peft
+
+    base = wrapped(model_type, tmp_path / "base")
+    model = random_adapter(base, tmp_path / "adapter", target_modules=["gate_proj", "down_proj"])
+    with tiny_llm(tmp_path / "base", enable_lora=True) as llm:
+        llm.export_lora(LoRARequest("a", 1, tmp_path / "adapter"), tmp_path / "again")
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "again")
+    found, expected = (support.reference_logits(each, PROMPT) for each in (loaded, model))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [n if n in ("qwen3_5", "gemma3") else support.slow_case(n) for n in WRAPPED],
+)
+def test_saves_and_exports_keep_the_towers_and_the_head_for_drafts(tmp_path, model_type):
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    model = wrapped(model_type, tmp_path / "base")
+    (tmp_path / "base/preprocessor_config.json").write_text('{"size": 9}')
+    head = {"mtp.fc.weight": np.eye(3, dtype="f4")} if model_type.startswith("qwen3_5") else {}
+    weights = tmp_path / "base/model.safetensors"
+    save_file(load_file(weights) | head, weights, {"format": "pt"})
+    tiny_llm(tmp_path / "base").save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "base")
+    llm = tiny_llm(tmp_path / "saved")
+    (embedding := model.get_input_embeddings().weight).data *= 0.5
+    llm.update_weights({"model.embed_tokens.weight": embedding.detach().numpy()})
+    llm.save(tmp_path / "saved")  # This deletes the snapshot that the towers came from.
+    llm.export(tmp_path / "exported")
+    loaded = AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    for part in "text_config", "vision_config":
+        ours, theirs = (getattr(each.config, part) for each in (loaded, model))
+        assert getattr(ours, "rope_parameters", None) == getattr(theirs, "rope_parameters", None)
+    assert head.keys() <= load_file(tmp_path / "exported/model.safetensors").keys()
+    assert (tmp_path / "exported/preprocessor_config.json").read_text() == '{"size": 9}'

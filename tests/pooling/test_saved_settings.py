@@ -1,4 +1,4 @@
-"""What sentence-transformers saves beside the weights is applied, or named."""
+"""What sentence-transformers saves beside the weights is applied, or refused."""
 
 import json
 import shutil
@@ -109,32 +109,45 @@ def _plain(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "fields", "refused"),
+    ("mode", "include_prompt", "similarity"),
+    [("mean", True, "dot"), ("mean", False, "euclidean"), ("cls", False, "manhattan")],
+)
+def test_prompts_their_pooling_and_the_similarity(
+    _plain, tmp_path, mode, include_prompt, similarity
+):
+    from sentence_transformers import SentenceTransformer
+
+    folder = shutil.copytree(_plain, tmp_path / "copy")
+    modules = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps(modules[:2]))  # Vectors keep their length.
+    change(folder / "1_Pooling/config.json", pooling_mode=mode, include_prompt=include_prompt)
+    prompts = {"query": "search for this: ", "document": "passage: "}
+    general = {"default_prompt_name": "query", "similarity_fn_name": similarity}
+    change(folder / "config_sentence_transformers.json", prompts=prompts, **general)
+    llm, model = LLM(folder, **SIZES), SentenceTransformer(str(folder), device="cpu")
+    queries, documents = model.encode(TEXTS), model.encode(TEXTS, prompt_name="document")
+    marked = [f"passage: {text}" for text in TEXTS]  # A saved prompt replaces the default one.
+    found = [output.outputs.embedding for output in llm.embed(TEXTS + marked, **CUT)]
+    np.testing.assert_allclose(found, [*queries, *documents], atol=2e-5)
+    scores = [output.outputs.score for output in llm.score(TEXTS[0], marked, **CUT)]
+    np.testing.assert_allclose(scores, model.similarity(queries[:1], documents)[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
     [
-        ("1_Pooling/config.json", {"include_prompt": False}, False),
-        ("1_Pooling/config.json", {"next_years_key": False}, False),
-        ("config_sentence_transformers.json", {"next_years_key": 1}, False),
-        (
-            "config_sentence_transformers.json",
-            {"prompts": {"q": "prompts"}, "default_prompt_name": "q"},
-            False,
-        ),
-        ("sentence_bert_config.json", {"query_length": 4}, False),
-        ("sentence_bert_config.json", {"config_args": {"layer_norm_eps": 1}}, True),
-        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"stride": 1}}}, True),
-        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, True),
+        ("1_Pooling/config.json", {"next_years_key": False}),
+        ("config_sentence_transformers.json", {"next_years_key": 1}),
+        ("sentence_bert_config.json", {"query_length": 4}),
+        ("sentence_bert_config.json", {"config_args": {"layer_norm_eps": 1}}),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"stride": 1}}}),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}),
     ],
 )
-def test_a_setting_that_is_not_applied_is_named(_plain, tmp_path, caplog, name, fields, refused):
-
+def test_a_setting_that_is_not_applied_is_refused(_plain, tmp_path, name, fields):
     shutil.copytree(
         _plain, folder := tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors")
     )
     change(folder / name, **fields)
-    caplog.clear()
-    if refused:
-        with pytest.raises(ValueError, match=next(iter(fields))):
-            Pipeline.read(Source(str(folder)))
-    else:
+    with pytest.raises(ValueError, match=next(iter(fields))):
         Pipeline.read(Source(str(folder)))
-        assert next(iter(fields)) in caplog.text

@@ -28,8 +28,11 @@ def test_embeddings_and_their_cosines(minilm):
     np.testing.assert_allclose(embeddings(llm), expected, atol=1e-5)
     scores = [output.outputs.score for output in llm.score(TEXTS[0], TEXTS, **CUT)]
     np.testing.assert_allclose(scores, expected @ expected[0], atol=1e-5)
-    *_, failed = llm.embed(TEXTS, on_error="skip", use_tqdm=False)
-    assert "max_model_len=256" in failed.error and failed.outputs.embedding == []
+    outputs = llm.embed([None, *TEXTS], on_error="skip", use_tqdm=False)
+    assert "maximum context length is 256" in outputs[-1].error
+    gap = np.full((1, 384), np.nan)
+    rows = [output.outputs.embedding for output in outputs]
+    np.testing.assert_allclose(rows, np.concatenate([gap, expected[:-1], gap]), atol=1e-5)
 
 
 def test_a_cross_encoders_scores():

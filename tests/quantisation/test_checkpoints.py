@@ -1,6 +1,8 @@
 """Quantised checkpoints, against transformers on the same values unpacked."""
 
+import json
 import logging
+import re
 
 import numpy as np
 import pytest
@@ -138,3 +140,57 @@ def test_modules_with_settings_of_their_own(checkpoint, tmp_path):
         np.testing.assert_array_equal(tensor, plain[name])
     planned = plan_memory(EngineArgs(folder, dtype="float32", **TIGHT), None)
     assert planned.weights == llm.memory_plan.weights
+
+
+def assert_loads(folder, plain):
+    with tiny_llm(folder, attention_backend="xla") as llm:
+        store = llm._core.model_runner.store
+        for name, tensor in store.tensors():
+            np.testing.assert_allclose(tensor, plain[name], rtol=2e-7, atol=0, err_msg=name)
+        assert store.quantised_formats()
+
+
+def test_mixtral_as_llm_compressor_names_its_experts(checkpoint, tmp_path):
+    source, _ = checkpoint("mixtral")
+    tensors, plain = quantised_tensors(source, "packed")
+    names = {".w1.": ".gate_proj.", ".w2.": ".down_proj.", ".w3.": ".up_proj."}
+    renamed = {re.sub(r"\.w\d\.", lambda m: names[m[0]], k): v for k, v in tensors.items()}
+    assert "model.layers.0.block_sparse_moe.experts.0.gate_proj.weight_packed" in renamed
+    config = FORMATS["packed"][1]
+    assert_loads(write_folder(source, tmp_path, renamed, quantization_config=config), plain)
+
+
+@pytest.mark.parametrize(
+    ("format", "packing"),
+    [
+        ("gptq", {"packing_format": "auto_round:auto_gptq"}),
+        ("awq", {"packing_format": "auto_round:auto_awq", "sym": False}),
+        ("gptq", {"backend": "auto_round:gptq:exllamav2"}),
+    ],
+)
+def test_auto_round(checkpoint, tmp_path, format, packing):
+    source, _ = checkpoint("qwen2")
+    tensors, plain = quantised_tensors(source, format, r"self_attn|1\.mlp")
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("g_idx")}
+    kept = {"bits": 16, "data_type": "float"}
+    config = {
+        **{"quant_method": "auto-round", "autoround_version": "0.16.1", "data_type": "int"},
+        **{"bits": 4, "group_size": 32, "sym": True, "iters": 200, **packing},
+        "extra_config": {r".*layers\.0\.mlp.*": kept},
+    }
+    assert_loads(write_folder(source, tmp_path, tensors, quantization_config=config), plain)
+
+
+@pytest.mark.parametrize("in_config", [True, False])
+def test_modelopts_fp8(checkpoint, tmp_path, in_config):
+    source, _ = checkpoint("qwen2")
+    tensors, plain = quantised_tensors(source, "fp8-tensor")
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        tensors[name.replace("weight_scale", "input_scale")] = np.float32(0.1)
+    producer = {"producer": {"name": "modelopt", "version": "0.33.0"}}
+    fields = {"quant_algo": "FP8", "ignore": ["lm_head"], "config_groups": {"group_0": {}}}
+    config = {"quant_method": "modelopt", **fields, **producer} if in_config else None
+    folder = write_folder(source, tmp_path, tensors, quantization_config=config)
+    older = {"quant_algo": "FP8", "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(producer | {"quantization": older}))
+    assert_loads(folder, plain)

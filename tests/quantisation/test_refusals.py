@@ -25,6 +25,11 @@ def changed(format, /, **fields):
         ("quant_method", {"quant_method": "hqq"}),
         ("quant_method", {"group_size": 64, "bits": 4}),
         ("version", changed("awq", version="gemv")),
+        ("twist", changed("awq", twist=3)),
+        ("packing_format", {"quant_method": "auto-round", "packing_format": "auto_round"}),
+        ("backend", {"quant_method": "auto-round", "backend": "auto_round:exllamav2"}),
+        ("data_type", {"quant_method": "auto-round", "data_type": "mx_fp"}),
+        ("quant_algo", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
         ("bits", changed("awq", bits=8)),
         ("backend", changed("awq", backend="llm-awq")),
         ("bits", changed("gptq", bits=3)),
@@ -54,10 +59,21 @@ def test_a_variant_is_refused_by_its_field_with_no_weights_at_hand(field, config
         LLM(write_config("tiny", tmp_path, quantization_config=config), skip_tokenizer_init=True)
 
 
-def test_an_unknown_field_is_reported(tmp_path, caplog):
-    folder = write_config("tiny", tmp_path, quantization_config=changed("awq", twist=3, sym=True))
-    EngineArgs(folder).create_model_config()
-    assert re.search("does not know.*: twist$", caplog.text.strip())
+def test_an_unknown_field_that_is_not_set_is_accepted(tmp_path):
+    config = changed("awq", twist=None, turn=False, sym=True)
+    EngineArgs(write_config("tiny", tmp_path, quantization_config=config)).create_model_config()
+
+
+def test_gpt_oss_with_tensors_for_each_expert_is_refused_as_such(checkpoint, tmp_path):
+    source, _ = checkpoint("gpt_oss")
+    tensors, rng = quantised_tensors(source, "packed", "self_attn")[0], np.random.default_rng(0)
+    for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+        for n, matrix in enumerate(tensors.pop(name)):
+            own = name.replace("down_proj", f"{n}.down_proj.weight")
+            tensors |= FORMATS["packed"][0](rng, own, matrix.T.shape)[0]
+    folder = write_folder(source, tmp_path, tensors, quantization_config=FORMATS["packed"][1])
+    with pytest.raises(ValueError, match=r"tensors for each expert in place of .*down_proj"):
+        tiny_llm(folder)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def load(module):
     if module != "jaxllm.ray_data":
         return importlib.import_module(module)
     with pytest.MonkeyPatch.context() as patch:
-        for name in "ray", "ray.data":
+        for name in "ray", "ray.data", "ray.data.expressions":
             patch.setitem(sys.modules, name, mock.MagicMock())
         return types.SimpleNamespace(**runpy.run_module(module))
 

@@ -131,16 +131,20 @@ def test_its_checkpoint_gives_transformers_logits():
     np.testing.assert_allclose(logits[-1], expected["last_logits"], atol=1e-4)
 
 
-def test_its_half_finished_job_ends_as_it_would_have(tmp_path, monkeypatch, caplog):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "moved"))
+@pytest.mark.parametrize("job", [RELEASE / "job", RELEASE.with_name("job-format-2")], ids="12")
+def test_a_half_finished_job_ends_as_it_would_have(tmp_path, monkeypatch, caplog, job):
+    """The job in format 2 was begun at commit 42d6b8e, and its lines name another model."""
+    shutil.copytree(RELEASE / "checkpoint", tmp_path / "checkpoint")
+    shutil.copytree(job, tmp_path / "job")
+    monkeypatch.chdir(tmp_path)
     output = Path("job/out.jsonl")
     # A line that ran again would lose this mark.
     marked = output.read_text().replace('"error": ', '"kept": true, "error": ')
     output.write_text(marked)
     assert main(Path("job/command.txt").read_text().split()[1:]) == 0
-    assert "has 3 of 7 results already" in caplog.text
-    assert output.read_text().splitlines()[:3] == marked.splitlines()[:3]
     results, expected = read(output)[3:], read(Path("job/finished.jsonl"))[3:]
+    assert f"has 3 of {3 + len(expected)} results already" in caplog.text
+    assert output.read_text().splitlines()[:3] == marked.splitlines()[:3]
     for each in results, expected:
         del each[-1]["response"]["body"]["created"]
     assert [fields_as_in(old, new) for old, new in zip(expected, results, strict=True)] == expected

@@ -104,8 +104,9 @@ def test_new_values_compile_nothing_and_more_vectors_than_slots_take_turns(paire
 
     def sweep(seed, rows):
         at = {"positions": range(rows), "mode": ("add", "ablate", "replace")[seed % 3]}
+        layers = 2 if at["mode"] == "replace" else 3
         settings = [
-            [SteeringVector(n % 3, direction(seed + n, rows, 96), 0.1 * n, **at)]
+            [SteeringVector(n % layers, direction(seed + n, rows, 96), 0.1 * n, **at)]
             for n in range(1, 5)
         ]
         return [prompt[:rows]] * 4, settings
@@ -116,6 +117,13 @@ def test_new_values_compile_nothing_and_more_vectors_than_slots_take_turns(paire
         for seed, rows in (1, 100), (5, 3):
             assert_hooks_agree(llm, model, *sweep(seed, rows), tokens=3)
     assert not compiled
+
+
+@pytest.mark.parametrize("layer", [2, -1])
+def test_the_last_layers_states_cannot_be_put_back(paired, layer):
+    patch = SteeringVector(layer, direction(0, 96), mode="replace")
+    with pytest.raises(ValueError, match=r"below 2 for mode='replace'.*logit_lens"):
+        run(paired[0], [1, 2], greedy(1, steering_vectors=patch))
 
 
 def test_the_scheduler_admits_no_more_vectors_than_there_are_slots(dummy):

@@ -5,9 +5,12 @@ import errno
 import resource
 
 import jax
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from tests.support import greedy, run, token_ids
+from jaxllm.models.loader import loading
+from tests.support import greedy, run, tiny_llm, token_ids
 
 
 @contextlib.contextmanager
@@ -55,3 +58,39 @@ def test_an_engine_that_is_in_the_way_is_named(dummy, monkeypatch):
     ):
         dummy()
     first.close()
+
+
+def test_an_unfinished_update_stops_all_use_until_it_is_completed(
+    checkpoint, tmp_path, monkeypatch
+):
+    folder, model = checkpoint("qwen2")
+    llm, stacked, calls = tiny_llm(folder), loading.stacked, []
+    expected = token_ids(run(llm, [1], greedy(4)))
+    q, k = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qk")
+    old = {name: model.state_dict()[name].numpy() for name in ("model.norm.weight", q, k)}
+
+    def out_of_memory(*args):
+        calls.append(args)
+        if calls[1:]:
+            raise MemoryError
+        return stacked(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(loading, "stacked", out_of_memory)
+        llm.update_weights({name: -tensor for name, tensor in old.items()})
+    llm.update_weights({q: old[q]})  # K shares its array, and has yet to come.
+    for use in lambda: run(llm, [1], greedy(1)), lambda: llm.model, lambda: llm.save(tmp_path):
+        with pytest.raises(RuntimeError, match=r"cut short before .*k_proj"):
+            use()
+    llm.update_weights(old)
+    assert token_ids(run(llm, [1], greedy(4))) == expected
+
+
+def test_weight_decay_leaves_gemma_4s_layer_scalar_alone(checkpoint, tmp_path):
+    folder, model = checkpoint("gemma4-moe")
+    llm = tiny_llm(folder)
+    llm.update_weights(jax.tree.map(lambda weight: np.asarray(weight) * 0.5, llm.model))
+    llm.export(tmp_path)
+    exported = load_file(tmp_path / "model.safetensors")
+    for name, factor in ("model.layers.1.layer_scalar", 1), ("model.norm.weight", 0.5):
+        np.testing.assert_array_equal(exported[name], model.state_dict()[name].numpy() * factor)

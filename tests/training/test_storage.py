@@ -12,7 +12,7 @@ import pytest
 from jaxllm import LLM
 from jaxllm.entrypoints import storage
 from jaxllm.models.loader import orbax_weights, snapshots
-from tests.support import COUNT, COUNT_TEXT, greedy, reference_logits, run, tiny_llm
+from tests.support import COUNT, COUNT_TEXT, GPT2, greedy, reference_logits, run, tiny_llm
 
 TOKENS = np.arange(40)
 
@@ -136,6 +136,54 @@ def test_a_save_that_is_killed_or_fails_leaves_the_earlier_one_whole(dummy, tmp_
         llm.save(tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
     assert_same(tiny_llm(tmp_path), earlier)
+
+
+@pytest.mark.parametrize("pointer_moves", [False, True])
+def test_the_next_save_removes_the_snapshot_that_a_killed_one_left(
+    dummy, tmp_path, monkeypatch, pointer_moves
+):
+    def flush(*paths):
+        """Stops a save between its renames, or after both."""
+        has_moved = not list(tmp_path.glob("*/jaxllm.json"))
+        if paths == (tmp_path,) and has_moved == pointer_moves:
+            raise KeyboardInterrupt
+
+    (llm := dummy()).save(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(snapshots, "flush", flush)
+        llm.save(tmp_path)
+    assert len(list(tmp_path.glob("snapshot-*"))) == 2
+    llm.save(tmp_path)
+    assert len(list(tmp_path.glob("snapshot-*"))) == 1
+
+
+def test_saves_and_exports_keep_the_tokenizer_the_template_and_the_pooling(dummy, tmp_path):
+    from transformers import AutoTokenizer
+
+    template = "{{ messages[0].content }}{{ ending }}"
+    settings = {
+        "chat_template": template,
+        "default_chat_template_kwargs": {"ending": "!"},
+        "pooler_config": {"pooling_type": "MEAN", "use_activation": False},
+    }
+    llm = dummy(tokenizer=GPT2, skip_tokenizer_init=False, **settings)
+    [expected] = llm.embed([1, 2, 3], use_tqdm=False)
+    llm.save(tmp_path / "saved")
+    tiny_llm(tmp_path / "saved").save(tmp_path / "saved")  # This engine has no tokenizer.
+    tiny_llm(tmp_path / "saved").export(tmp_path / "exported")
+    assert AutoTokenizer.from_pretrained(tmp_path / "exported").chat_template == template
+    loaded = tiny_llm(tmp_path / "exported", skip_tokenizer_init=False)
+    [output] = loaded.chat([{"role": "user", "content": "a"}], greedy(1), use_tqdm=False)
+    assert output.prompt_token_ids == [64, 0]
+    [found] = loaded.embed([1, 2, 3], use_tqdm=False)
+    np.testing.assert_allclose(found.outputs.embedding, expected.outputs.embedding, atol=1e-5)
+
+
+def test_a_tokenizer_that_does_not_load_is_kept_as_files(dummy, tmp_path):
+    dummy().save(tmp_path)
+    (snapshots.current(tmp_path) / "tekken.json").write_text("{}")
+    tiny_llm(tmp_path).save(tmp_path)
+    assert (snapshots.current(tmp_path) / "tekken.json").read_text() == "{}"
 
 
 def test_a_folder_with_other_files_is_left_alone(dummy, tmp_path):

@@ -1,18 +1,27 @@
 """Loads a model's tokenizer and its chat template."""
 
 import importlib.util
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.loader.source import Source
 from jaxllm.models.sentence_transformers import TextSettings
+
+_TEKKEN_TOKEN = "<SPECIAL_999>"  # The last of the ids that Mistral's Tekken tokenizers reserve.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_TEKKEN_SPLIT = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def load_tokenizer(
@@ -27,17 +36,10 @@ def load_tokenizer(
     own = name == args.model
     revision = args.tokenizer_revision or (args.revision if own else None)
     source = Source(name, revision, args.download_dir, args.hf_token)
-    options = source.hub_options
+    # The fix of transformers would change any large tokenizer beside a model of Mistral's family.
+    options = source.hub_options | {"fix_mistral_regex": False}
     if own and not config._wrapper:  # transformers picks some tokenizers by the wrapper's type.
         options["config"] = config.hf_config
-    has_config = not own and source.is_at_hand("config.json")
-    kind = (
-        source.read_json("config.json").get("model_type")
-        if has_config
-        else config.hf_config.model_type
-    )
-    if str(kind).startswith(("mistral", "ministral")):
-        options["fix_mistral_regex"] = True  # transformers knows which files need it.
     if args.code_revision:
         options["code_revision"] = args.code_revision
     if settings is None:
@@ -60,6 +62,7 @@ def load_tokenizer(
         raise _unusable(source)
     if config._wrapper and not tokenizer.chat_template:  # It may belong to the image processor.
         tokenizer.chat_template = source.read_json("chat_template.json").get("chat_template")
+    _mend_mistrals_split(tokenizer)
     tokenizer.chat_template = _without_marks(tokenizer.chat_template)
     if args.chat_template:
         template_text(tokenizer, args.chat_template)  # A mistyped file fails now.
@@ -76,11 +79,19 @@ def _fetch_first(source: Source) -> None:
     transformers would go on without a file that it could not fetch, and it misreads a tekken.json.
     """
     if source.find("tokenizer.json"):
-        config = source.read_json("tokenizer_config.json")
-        if "chat_template" not in config:
-            source.find("chat_template.jinja")
+        source.find("tokenizer_config.json")
+        source.find("chat_template.jinja")
     elif source.is_at_hand("tekken.json"):
         raise _unusable(source)
+
+
+def _mend_mistrals_split(tokenizer: Any) -> None:
+    """Gives Mistral's Tekken tokenizer its own pattern, where it was converted with GPT-4's."""
+    steps = tokenizer.backend_tokenizer.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence) and _TEKKEN_TOKEN in tokenizer.get_added_vocab():
+        first: Any = next(iter(json.loads(steps.__getstate__())["pretokenizers"]), {})
+        if "'s|'t|" in first.get("pattern", {}).get("Regex", ""):
+            steps[0] = pre_tokenizers.Split(Regex(_TEKKEN_SPLIT), "isolated")
 
 
 def _unusable(source: Source, cause: str = "") -> ValueError:

@@ -50,16 +50,16 @@ def replacing(folder: Path) -> Iterator[Path]:
             _SNAPSHOT.fullmatch(name.removesuffix(_DRAFT)) for name in names
         ):
             raise FileExistsError(f"{folder} holds other files. Save to a new or an empty folder.")
-        for abandoned in folder.glob("snapshot-*"):  # A save that was killed leaves these.
-            is_own = _SNAPSHOT.fullmatch(abandoned.name.removesuffix(_DRAFT))
-            if is_own and abandoned != earlier and (earlier or abandoned.suffix == _DRAFT):
-                shutil.rmtree(abandoned, ignore_errors=True)
+        for abandoned in _abandoned(folder, earlier):
+            shutil.rmtree(abandoned, ignore_errors=True)
         snapshot = folder / f"snapshot-{uuid.uuid4().hex}"
         (draft := snapshot.with_suffix(_DRAFT)).mkdir()
         stack.callback(shutil.rmtree, draft, ignore_errors=True)
         yield draft
         version = 1 if (draft / WEIGHTS).is_dir() else FORMAT
-        (draft / _POINTER).write_text(json.dumps({"format": version, "snapshot": snapshot.name}))
+        pointer = {"format": version, "snapshot": snapshot.name}
+        pointer |= {"replaces": earlier.name} if earlier else {}
+        (draft / _POINTER).write_text(json.dumps(pointer))
         flush(draft, *draft.rglob("*"))
         draft.rename(snapshot)
         flush(folder)
@@ -67,6 +67,21 @@ def replacing(folder: Path) -> Iterator[Path]:
         flush(folder)
         if earlier:
             shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _abandoned(folder: Path, earlier: Path | None) -> list[Path]:
+    """Lists what killed saves have left, and no snapshot that a user has put in the folder.
+
+    That is drafts, snapshots that still hold their pointer, and the one that was last replaced.
+    """
+    replaced = earlier and json.loads((folder / _POINTER).read_bytes()).get("replaces")
+    return [
+        path
+        for path in folder.iterdir()
+        if _SNAPSHOT.fullmatch(path.name.removesuffix(_DRAFT))
+        and path != earlier
+        and (path.suffix == _DRAFT or path.name == replaced or (path / _POINTER).is_file())
+    ]
 
 
 def is_snapshot(folder: Path) -> bool:

@@ -15,10 +15,7 @@ def auto_round(fields: Fields) -> Method:
     """Returns the reader for AutoRound's integers, which it packs as GPTQ or AWQ does."""
     fields.choice("data_type", "int")
     fields.choice("act_bits", 16)
-    older = str(fields.get("backend"))  # The packing's earlier name.
-    reader = _PACKINGS[
-        fields.choice("packing_format", *sorted(_PACKINGS, key=lambda p: p != older))
-    ]
+    reader = _packing(fields)
     layout: dict[str, Any] = {name: fields.get(name) for name in ("bits", "group_size")}
     layout["dynamic"], modules = {}, fields.within("extra_config")
     for module in modules.names():
@@ -34,6 +31,16 @@ def auto_round(fields: Fields) -> Method:
     method = reader(Fields(layout))
     method.names = "auto-round", "inc"
     return method
+
+
+def _packing(fields: Fields) -> type[Gptq]:
+    """Returns the reader that `packing_format` names, or else `backend`, its earlier name."""
+    backend = str(fields.get("backend", "auto"))
+    if fields.get("packing_format") or backend == "auto":
+        return _PACKINGS[fields.choice("packing_format", *_PACKINGS)]
+    if not re.search("gptq|awq", backend):  # AutoRound's own packing stores other zeros.
+        raise fields.refusal("backend", "one that packs as GPTQ or AWQ does")
+    return Awq if "awq" in backend else Gptq
 
 
 def modelopt(fields: Fields) -> Method:
