@@ -44,7 +44,7 @@ class Run:
         self._translator = Translator(engine, sampling)
         self._names = self._translator.names
         parsers = self._args.tool_call_parser, self._args.structured_outputs_config.reasoning_parser
-        self._parses, self._takes_any_model = began > 2 or any(parsers), began <= 2
+        self._parses, self._is_older = began > 2 or any(parsers), began <= 2
         self._scores = OpenAiScores(engine._core.tokenizer)
         # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
@@ -84,7 +84,8 @@ class Run:
             if isinstance(fields, ValueError):
                 raise fields
             ask = form.ask(fields, self._parses)
-            if self._args.tool_call_parser and ask.tool_choice is None:
+            as_served = type(form) is not OwnFormat and not self._is_older
+            if ask.tool_choice is None and (as_served or self._args.tool_call_parser):
                 ask.tool_choice = "auto"
             adapter = self._adapter(ask, type(form) is OwnFormat)
             seed = (self._args.seed << 64) + line.index  # It is the same wherever the job resumed.
@@ -115,7 +116,7 @@ class Run:
             return self._adapters[name]
         if ask.adapter:
             raise invalid("adapter", name, "be a folder, a Hugging Face name or a declared name")
-        if is_own_format or self._adapters or not self._takes_any_model:
+        if is_own_format or self._adapters or not self._is_older:
             _check_model(ask, self._args, self._adapters)
         return None
 

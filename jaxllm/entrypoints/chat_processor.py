@@ -57,7 +57,7 @@ class ChatProcessor:
             keep = getattr(each, "truncate_prompt_tokens", None)
             check_length("truncate_prompt_tokens", keep, 1)
             cuts.append(asked.settled(keep, self._context - 1, pools=False))
-        needs_tools = self._conventions.needs_tools_shown(tool_choice)
+        needs_tools = tool_choice in (None, "auto")  # Only the prompt then tells of them.
         every = itertools.cycle(cuts or [asked])
         prompts = self._renderer.render(messages, options, every, needs_tools=needs_tools)
         distinct = {id(each): each for each in listed}

@@ -10,8 +10,8 @@ NOT_TEXT = re.compile(
 # Constants that older checkpoints store, a tied head's second copy, BERT's pretraining heads,
 # Qwen's head for predicting several tokens, and the scales of activations, which are not quantised.
 _REDUNDANT = re.compile(
-    r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.position_ids$|^cls\.|\bpooler\."
-    r"|^lm_head\.weight$|^(model\.)?mtp\."
+    r"\.(attn|attention)\.(masked_)?bias$|\.(inv_freq|(cos|sin)_cached)$|\.position_ids$"
+    r"|^cls\.|\bpooler\.|^lm_head\.weight$|^(model\.)?mtp\."
     r"|[._](input|output|activation)_(scale|scale_ub|zero_point)$|\.([qkv]|kv|prob)_(scale|zero_point)$"
 )
 _RENAMES = [

@@ -62,10 +62,17 @@ class LogitsEditor:
         rows, self._fixed_order = limits.max_seqs, fixed_order
         # These programs hold users' functions, so they must go with the engine.
         self._program = functools.lru_cache(_KEPT_PROCESSORS)(_program)
+        self._sizes, self._where = (rows, vocab, limits.max_model_len), where
+        self.release()
+
+    def release(self) -> None:
+        """Frees the histories on the device. They are uploaded again when an edit needs them."""
+        (rows, vocab, length), where = self._sizes, self._where
         self._tallies = tables.SequenceTable((rows, vocab), tables.penalty_counts, where)
-        self._tokens = tables.SequenceTable(
-            (rows, limits.max_model_len), tables.tokens_plus_one, where
-        )
+        self._tokens = tables.SequenceTable((rows, length), tables.tokens_plus_one, where)
+
+    def close(self) -> None:
+        self._program.cache_clear()
 
     def edited(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
         """Applies masks, biases, penalties and processors to logits [rows, vocabulary], in order.

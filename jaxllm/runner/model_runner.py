@@ -88,6 +88,9 @@ class ModelRunner:
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, step.Weights] | None = None  # With its store version.
+        self._editor = LogitsEditor(
+            self.limits, self._vocab, self.placement.everywhere, self._fixed_order
+        )
         self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
         chunks = blueprint.chunk_buckets
         self._reader = PromptOutputReader(self._programs, chunks, self.limits, blueprint.dimensions)
@@ -129,9 +132,7 @@ class ModelRunner:
         for array in jax.tree.leaves((state, self._slots)):
             array.delete()  # A traceback may keep them alive, and two KV caches need not fit.
         self._slots, self._arranged = self._places.adapters, None
-        self._editor = LogitsEditor(
-            self.limits, self._vocab, self.placement.everywhere, self._fixed_order
-        )
+        self._editor.release()
         sizes = len(self._structure.layers), self._hidden
         self._interventions = Interventions(self.limits, *sizes, self.placement.everywhere)
         promise(self, self.placement.devices, 0)
@@ -139,6 +140,7 @@ class ModelRunner:
     def close(self) -> None:
         self.precompiler.stop()
         self.release()
+        self._editor.close()
         self.store.close()
 
     def reset(self) -> None:

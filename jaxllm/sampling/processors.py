@@ -41,8 +41,10 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
         shapes = (2, max_model_len), (2,), (2,)
         history = History(*(jax.ShapeDtypeStruct(shape, "int32") for shape in shapes))  # type: ignore[arg-type]
         logits = jax.ShapeDtypeStruct((2, vocab), jnp.float32)
-        batched = jax.vmap(lambda f, *rest: f(*rest), in_axes=(None, 0, 0))
-        result = jax.eval_shape(batched, processor, history, logits)
+        # JAX keeps the structures of arguments for good, and this one holds the function.
+        leaves, structure = jax.tree.flatten(processor)
+        batched = jax.vmap(lambda own, *rest: structure.unflatten(own)(*rest), in_axes=(None, 0, 0))
+        result = jax.eval_shape(batched, leaves, history, logits)
         if getattr(result, "shape", None) != logits.shape:
             raise TypeError(f"For two rows, it returns {result}.")
     except Exception as error:  # The user's function may raise anything.

@@ -3,6 +3,7 @@
 import gc
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -150,3 +151,19 @@ def test_a_signal_handler_may_close_it_during_a_step(dummy, baseline, monkeypatc
     finally:
         signal.signal(signal.SIGUSR1, usual)
     assert device_bytes() == baseline
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_logits_processor_goes_with_its_engine(dummy, closes):
+    def processor(history, logits):
+        return logits.at[7].add(100)
+
+    llm, alive = dummy(), weakref.ref(processor)
+    assert token_ids(run(llm, [1], greedy(2, logits_processors=[processor]))) == [[7, 7]]
+    del processor
+    if closes:
+        llm.close()
+    else:
+        del llm
+    gc.collect()
+    assert alive() is None

@@ -78,6 +78,15 @@ def test_a_bad_tensor_is_named(folder, change, cause):
 def test_tensors_that_go_unused_are_reported(folder, caplog):
     load(folder, hf_overrides={"num_hidden_layers": 1})
     assert "model.layers.1." in caplog.text
+    merge(folder, lambda tensors: tensors | {"v_head.weight": tensors[KEYS]})
+    load(folder)
+    assert "v_head.weight" in caplog.text
+
+
+def test_a_layers_tensor_that_the_configuration_lacks_is_refused(folder):
+    merge(folder, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.bias": np.ones(80, "f4")})
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.up_proj\.bias has no place"):
+        load(folder)
 
 
 @pytest.mark.parametrize("pattern", ["config.json", INDEX, "model-00002-*"])

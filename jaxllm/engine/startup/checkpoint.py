@@ -32,6 +32,7 @@ class Opened(NamedTuple):
 def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Opened:
     """Downloads the weights, reads their headers, and changes the model to suit them."""
     checkpoint, packed = checkpoint_of(args, model, config._method), {}
+    checkpoint.is_overridden = bool(args.hf_overrides)
     changed = _match_head(args, config, model, checkpoint)
     changed |= attach_kv_scales(model, checkpoint, needed=bool(config._cache_dtype))
     if isinstance(checkpoint, QuantisedCheckpoint):

@@ -46,7 +46,6 @@ class Conventions:
         self.own_template = None if chosen else getattr(tokenizer, "response_template", None)
         self.markers_in = functools.cache(lambda text: special_tokens_in(text, tokenizer))
         self._shows_tools, self._warned = "tools" in source, False
-        self._is_named = bool(named)
 
     def replies(self, given_tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> "Replies":
         functions = tools.functions_of(given_tools)
@@ -61,10 +60,6 @@ class Conventions:
                 self._warned = True
             calls, functions = None, functions if self.own_template else []
         return Replies(self, {} if tool_choice == "none" else tools.schemas_of(functions), calls)
-
-    def needs_tools_shown(self, tool_choice: Any) -> bool:
-        """Returns whether tools would have no effect unless the prompt showed them."""
-        return tool_choice in (None, "auto") and not self._is_named
 
 
 class Replies:

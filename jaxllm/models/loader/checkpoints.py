@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -22,7 +23,10 @@ _TYPES = _FLOATS | {
     "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64,
 }  # fmt: skip
 _PACKED = ".qweight", ".weight_packed", "_blocks"
+logger = logging.getLogger(__name__)
+
 _SCALES = re.compile(r"\.(weight[._](scale|scale_inv|global_scale|absmax)|SCB)$")
+_IN_A_LAYER = re.compile(r"\b(layers?|h)\.\d+\.")
 _WRONG_CONFIG = "Check that config.json belongs to these weights"
 _HEADS = "lm_head.weight", "cls.predictions.decoder.weight", "lm_head.decoder.weight"
 
@@ -36,6 +40,8 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 class Checkpoint:
     """Reads tensors by name from some safetensors files. Only the headers are read at first."""
+
+    is_overridden = False  # The user has changed the configuration, perhaps to leave layers out.
 
     def __init__(self, files: list[Path], base_prefix: str) -> None:
         self._base_prefix = base_prefix
@@ -147,6 +153,18 @@ class Checkpoint:
             return found
 
         return checked
+
+    def check_unused(self, model: Model) -> None:
+        """Raises for a layer's tensor that was never checked. Others, such as heads, only warn."""
+        unused = self.unused(model)
+        for name in () if self.is_overridden else filter(_IN_A_LAYER.search, unused):
+            raise ValueError(
+                f"Tensor {name} has no place in the model that config.json describes. "
+                f"{_WRONG_CONFIG}, or delete the tensor if it changes no result."
+            )
+        if unused:
+            names = ", ".join(unused[:8])
+            logger.warning("The configuration has no use for these tensors: %s", names)
 
     def unused(self, model: Model) -> list[str]:
         """Lists the tensors that were never checked, except those known to be redundant.

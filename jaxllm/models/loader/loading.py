@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,8 +23,6 @@ from jaxllm.models.placement import Placement, host_copy
 from jaxllm.models.sharding import Sharded
 from jaxllm.models.splits import Split
 from pallas_kernels.compiling import jit
-
-logger = logging.getLogger(__name__)
 
 
 def stacked(
@@ -115,8 +112,7 @@ def load_weights(
     for name, place in sorted(found.items(), key=lambda item: is_small(item[1].leaf)):
         if name not in packed:
             checkpoint.check(name, place.shape)
-    if unused := checkpoint.unused(model.whole):
-        logger.warning("The configuration has no use for these tensors: %s", ", ".join(unused[:8]))
+    checkpoint.check_unused(model.whole)
     pending: collections.deque[tuple[Any, int]] = collections.deque()
     ordered = sorted(_own_params(indices, weights), key=lambda p: is_small(p.get_value()))
     arrays: Iterable[Any] = map(stored_as, ordered)
