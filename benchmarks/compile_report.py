@@ -33,14 +33,16 @@ from jaxllm.runner.backends import (
     candidates,
     cutoff_for,
     delta_net_for,
-    expert_product_for,
-    product_for,
+    grouped_matmul_for,
+    lora_product_for,
 )
+from jaxllm.runner.blueprint import split_model
 from jaxllm.runner.hardware import CARDS, Hardware
 from jaxllm.runner.interventions import ExtraInputs, SteeringInputs
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.packing import DRAW_WORDS
 from jaxllm.runner.programs import forward_function
+from jaxllm.runner.selection import Kernels
 from jaxllm.sampling import settings
 from pallas_kernels.compiling import COMPILER_OPTIONS
 
@@ -109,24 +111,19 @@ class Forward:
         sizing = Sizing(args, config, model, shards, hardware, None, draft_tokens=draft_tokens)
         footprint, plan = plan_or_refuse(sizing)
         seqs, tokens = plan.max_num_seqs, plan.max_num_batched_tokens
-        attentions = {}
+        backends: dict[Any, Any] = {}
         for kind, spec in footprint.specs.items():
             found = candidates(spec, hardware)
             attention = found.get(args.attention_backend) or next(iter(found.values()))
             forms = attention.forms(tokens)
-            attentions[kind] = forms[-1 if shares else 0]
-        product = product_for("auto", slots, hardware) if slots else None
-        net = delta_net_for(args.attention_backend, footprint)
-        structure, weights = step.split_model(
-            shard(model, shards, fixed_order=args.batch_invariant).part,
-            attentions,
-            footprint.kv_layout,
-            product,
-            placement,
-            expert_product=expert_product_for(args.attention_backend, footprint.model, hardware),
-            delta_net=net and net.forms(tokens)[: form + 1][-1],
-            extra_draws=footprint.limits.extra_draws,
-        )
+            backends[kind] = forms[-1 if shares else 0]
+        product = lora_product_for("auto", slots, hardware) if slots else None
+        if net := delta_net_for(args.attention_backend, footprint):
+            backends[net.spec] = net.forms(tokens)[: form + 1][-1]
+        matmul = grouped_matmul_for(args.attention_backend, footprint.model, hardware)
+        part = shard(model, shards, fixed_order=args.batch_invariant).part
+        kernels = Kernels(backends, (), None, product, matmul)
+        structure, weights = split_model(part, kernels, footprint, placement)
         if footprint.layout:
             weights = weights._replace(adapters=footprint.layout.types())
         arrays: list[Any] = structure.kv_cache_types(footprint.limits.total_pages)
@@ -253,7 +250,7 @@ def report_steps(
         options: dict[str, Any] = {"form": 2, "shares": shares, "quantization_config": config}
         forward = Forward.compile(target, shape, tokens, 0, settings, **options)
         build, layers = forward.build, len(forward.structure.layers)
-        attention = type(forward.structure.attentions[0]).__name__
+        attention = type(forward.structure.backends[0]).__name__
         print(f"{target}, {shape}, {tokens} tokens, {attention}: {describe(build)}")
         print(f"    {build.launches / layers:.1f} launches a layer")
         print(f"    {len(forward.large_copies())} copies of the KV cache or of a weight")

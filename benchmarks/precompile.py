@@ -65,14 +65,16 @@ def card_lowerings(target: str, args: EngineArgs) -> tuple[list[Any], int]:
     config, model = describe_model(args, hardware)
     footprint, plan = plan_or_refuse(Sizing(args, config, model, shards, hardware, None))
     name, attention = next(iter(backends.candidates(footprint.spec, hardware).items()))
-    product = backends.product_for("auto", args.max_loras, hardware) if args.enable_lora else None
+    product = (
+        backends.lora_product_for("auto", args.max_loras, hardware) if args.enable_lora else None
+    )
+    net = backends.delta_net_for("auto", footprint)
     kernels = Kernels(
-        dict.fromkeys(footprint.specs, attention),
+        {**dict.fromkeys(footprint.specs, attention), **({net.spec: net} if net else {})},
         (name,),
         backends.cutoff_for("auto", hardware),
         product,
-        backends.expert_product_for("auto", footprint.model, hardware),
-        backends.delta_net_for("auto", footprint),
+        backends.grouped_matmul_for("auto", footprint.model, hardware),
     )
     part, placement = shard(model, shards).part, Placement(cards(target, shards), shards)
     blueprint = Blueprint(part, placement, kernels, footprint)

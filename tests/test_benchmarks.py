@@ -15,12 +15,6 @@ def output_of(*command):
     return subprocess.run([sys.executable, "-m", *command], check=True, **options).stdout
 
 
-@pytest.mark.slow
-def test_the_gpu_benchmark_takes_the_names_of_its_parts():
-    text = output_of("benchmarks.gpu", "check", "decode", "--small", "--shapes", "tiny")
-    assert "kernels: status passed" in text and "roofline_ms" in text and "tiles" not in text
-
-
 def test_ratios_pair_rounds_and_invert_times():
     figures = {"jaxllm": [4.0, 9.0], "vLLM": [2.0, 3.0], "llama.cpp": [5.0, 6.0]}
     assert races.ratios("batch", figures) == {

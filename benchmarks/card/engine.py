@@ -17,6 +17,7 @@ from benchmarks.card.machine import Machine
 from benchmarks.card.report import Result
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs, LLMEngine, SamplingParams
+from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.engine.startup import build, model_config
 from jaxllm.models.loader import loading
 from jaxllm.runner.memory import bytes_of
@@ -68,7 +69,7 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
     yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
     if steps:
         yield _memory(engine)
-        with mock.patch.object(engine._core, "speculator", None):
+        with _without_drafts():
             yield from _decode_steps(engine, machine)
             yield _shared_prefix(engine, machine)
         yield from _drafts(engine, machine)
@@ -142,7 +143,7 @@ def _drafts(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
 
     for batch in (1,) if machine.small else (1, 8):
         drafted = min(seconds(batch) for _ in range(2))
-        with mock.patch.object(engine._core, "speculator", None):
+        with _without_drafts():
             plain = min(seconds(batch) for _ in range(2))
         yield {"sequences": batch, "draft_tokens": _DRAFT, "gain_if_all_accepted": plain / drafted}
 
@@ -168,3 +169,7 @@ def steady_step(
         raise RuntimeError("Some requests did not run in every timed step.")
     engine.abort_request(names)
     return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2
+
+
+def _without_drafts() -> Any:
+    return mock.patch.object(Speculator, "_could_pay", lambda *_: False)

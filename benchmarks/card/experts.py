@@ -10,8 +10,9 @@ from benchmarks.card.machine import Machine, expert_kernel
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.models.formats import Dense
-from jaxllm.models.layers import gated, rms_normalised
-from pallas_kernels.experts import ExpertProduct, Gating, Routes, route, xla
+from jaxllm.models.ops import Ops
+from jaxllm.models.products import product
+from pallas_kernels.experts import Gating, GroupedMatmul, Routes, route, xla
 
 _EPS = 1e-6
 _REPEATS = 16  # A small part runs so often in one program, or the host's time would hide its own.
@@ -46,17 +47,17 @@ def time_products(machine: Machine) -> Iterator[Result]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _score(
-    kernel: ExpertProduct | None, xs: list[jax.Array], gain: jax.Array, router: jax.Array
+    kernel: GroupedMatmul | None, xs: list[jax.Array], gain: jax.Array, router: jax.Array
 ) -> list[tuple[jax.Array, jax.Array]]:
     if kernel:
         return [kernel.score(x, gain, _EPS, router) for x in xs]
-    normed = [(rms_normalised(x, _EPS) * gain).astype(router.dtype) for x in xs]
-    return [(x, Dense(router.dtype).matmul(x, router, jnp.float32)) for x in normed]
+    normed = [Ops().rms_norm(x, gain, _EPS).astype(router.dtype) for x in xs]
+    return [(x, product(x, router, Dense(router.dtype), jnp.float32)) for x in normed]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _route(
-    kernel: ExpertProduct | None, top_k: int, scored: list[tuple[jax.Array, jax.Array]]
+    kernel: GroupedMatmul | None, top_k: int, scored: list[tuple[jax.Array, jax.Array]]
 ) -> list[tuple[jax.Array, Routes]]:
     tokens, experts = scored[0][1].shape
     send, tile = kernel.route if kernel else route, (kernel or xla).tile(tokens * top_k, experts)
@@ -65,11 +66,15 @@ def _route(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _multiply(
-    kernel: ExpertProduct | None, x: jax.Array, weights: jax.Array, routes: Routes
+    kernel: GroupedMatmul | None, x: jax.Array, weights: jax.Array, routes: Routes
 ) -> jax.Array:
     if kernel:
         return kernel.multiply_gated(x, weights, routes, x.dtype, Gating())
-    matmul = functools.partial(Dense(x.dtype).matmul, dtype=x.dtype)
-    return gated(
-        xla.multiply(matmul, x, weights, routes, weights.nbytes // routes.experts), jax.nn.silu
-    ).astype(x.dtype)
+    matmul = functools.partial(product, format=Dense(x.dtype), dtype=x.dtype)
+    return (
+        Ops()
+        .gated(
+            xla.multiply(matmul, x, weights, routes, weights.nbytes // routes.experts), jax.nn.silu
+        )
+        .astype(x.dtype)
+    )

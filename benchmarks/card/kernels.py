@@ -13,7 +13,7 @@ from benchmarks.card.machine import (
 )
 from benchmarks.card.quantised import LAYOUTS
 from benchmarks.card.report import Result
-from jaxllm.runner.backends import candidates, cutoff_for, product_for
+from jaxllm.runner.backends import candidates, cutoff_for, lora_product_for
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.attention.float8 import E4M3, E5M2
 from pallas_kernels.cutoff import reference as cutoff_reference
@@ -70,7 +70,7 @@ def _attention(machine: Machine, name: str) -> Errors:
 
 
 def _adapters(machine: Machine, name: str) -> Errors:
-    product = product_for(name, 4, machine.hardware)
+    product = lora_product_for(name, 4, machine.hardware)
     for tokens in 16, 1024:
         slots = [-1, *[0] * (tokens // 2), 3, 3, 3]
         error = lora_reference.error(product, slots, tokens, machine.dtype)

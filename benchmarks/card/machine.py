@@ -11,14 +11,14 @@ import jax
 
 from benchmarks.card.report import Result
 from benchmarks.timing import Ceilings
-from jaxllm.runner.backends import candidates, cutoff_for, product_for
+from jaxllm.runner.backends import candidates, cutoff_for, lora_product_for
 from jaxllm.runner.free_memory import free_bytes
 from jaxllm.runner.hardware import Hardware
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-from pallas_kernels.experts.mma import MmaExpertProduct
+from pallas_kernels.experts.mma import MmaGroupedMatmul
 from pallas_kernels.lora.xla import XlaProduct
 
 Measurement = Callable[..., Iterator[Result]]
@@ -64,8 +64,8 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
     return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
 
 
-def expert_kernel(hardware: Hardware, dtype: str) -> MmaExpertProduct | None:
-    product = MmaExpertProduct(hardware.capability or 0)
+def expert_kernel(hardware: Hardware, dtype: str) -> MmaGroupedMatmul | None:
+    product = MmaGroupedMatmul(hardware.capability or 0)
     return product if product.supports(dtype) else None
 
 
@@ -105,7 +105,7 @@ def _kernels(hardware: Hardware, dtype: str) -> list[str]:
     """Names each kernel that an engine here could choose."""
     backends = candidates(attention_spec("llama-3.1-8b", dtype), hardware)
     names = [*(f"attention/{name}" for name in backends), "adapters/xla"]
-    if not isinstance(product_for("auto", 1, hardware), XlaProduct):
+    if not isinstance(lora_product_for("auto", 1, hardware), XlaProduct):
         names.append("adapters/auto")
     if expert_kernel(hardware, dtype):
         names += ["experts/mosaic", "quantised/mosaic"]

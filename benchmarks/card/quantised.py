@@ -11,8 +11,10 @@ from benchmarks.card.machine import Machine, expert_kernel
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.models.formats import Dense, Quantised, WeightFormat
+from jaxllm.models.ops import Ops, Stored
 from jaxllm.runner.memory import bytes_of
-from pallas_kernels.experts import ExpertProduct
+from jaxllm.runner.ops import MosaicOps
+from pallas_kernels.experts import GroupedMatmul
 from pallas_kernels.quantised import Code
 from pallas_kernels.quantised.reference import Layout
 
@@ -53,8 +55,7 @@ def time_products(machine: Machine) -> Iterator[Result]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _multiply(
-    format: WeightFormat, kernel: ExpertProduct | None, x: jax.Array, weights: list[Any]
+    format: WeightFormat, kernel: GroupedMatmul | None, x: jax.Array, weights: list[Any]
 ) -> list[jax.Array]:
-    if kernel:
-        return [format.matmul_on_card(x, each, x.dtype, kernel) for each in weights]
-    return [format.matmul(x, each, x.dtype) for each in weights]
+    ops = MosaicOps(kernel=kernel) if kernel else Ops()
+    return [ops.matmul(x, Stored(each, format), x.dtype) for each in weights]

@@ -1,36 +1,29 @@
-"""The engine's loop: schedule a step, execute it, process its outputs, update the scheduler."""
+"""Builds an engine's parts, and guards every change to its requests and its loop."""
 
 import dataclasses
-import threading
-import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from jaxllm._notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import InputProcessor
 from jaxllm.engine.lock import EngineLock, check_not_forked
+from jaxllm.engine.loop import Loop
 from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import OutputQueue, Request
-from jaxllm.engine.requests.restrictions import logits_edits
 from jaxllm.engine.speculation.build import start_speculator
-from jaxllm.engine.speculation.speculator import Speculator
+from jaxllm.engine.speculation.loop import SpeculativeLoop
 from jaxllm.engine.startup import build, model_config
 from jaxllm.engine.startup.drafter import describe_speculation
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.devices import outside_any_mesh
-from jaxllm.runner.model_runner import ModelRunner, ModelRunnerOutput
 from jaxllm.runner.weights import CLOSED, Update
-from jaxllm.sampling import settings
-from jaxllm.scheduler.output import SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.scheduler import Scheduler
-
-_PAUSE_POLL_SECONDS = 0.01
 
 
 class EngineCore:
@@ -58,73 +51,41 @@ class EngineCore:
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         speculation = describe_speculation(args, config, model)
-        self.speculator: Speculator | None = None
+        self.output_processor = OutputProcessor(self.statistics)
         with outside_any_mesh():
             runner, config = build.start_runner(args, config, model, kernels, notices, speculation)
-            if speculation:
-                self.speculator = start_speculator(
-                    speculation, runner, self.tokenizer, kernels, notices
-                )
+            speculator = speculation and start_speculator(
+                speculation, runner, self.tokenizer, kernels, notices
+            )
         self.model_runner, runner.returns_candidates = runner, args.return_sampling_mask
-        self.runners: list[ModelRunner] = [runner]  # The second, if any, is that of a drafter.
-        if self.speculator:
-            self.runners += filter(None, [self.speculator.proposer.runner])
-            self.statistics.expect_drafts(self.speculator.config.num_speculative_tokens)
+        parts = runner, self.output_processor, self.statistics, self.args.async_scheduling
+        self.loop = SpeculativeLoop(speculator, *parts) if speculator else Loop(*parts)
+        self.runners = self.loop.runners  # The second, if any, is that of a drafter.
         self.config = config = dataclasses.replace(config, model=self.args.model)
         loaded = source, self.model_runner.store, self.tokenizer, self.generation
         self.input_processor = InputProcessor(args, config, *loaded)
-        self.scheduler: Scheduler[Any] = Scheduler(self.model_runner.limits, settings.WORDS)
-        self.output_processor = OutputProcessor(self.statistics)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
         self.lock = EngineLock(self)
         self.asleep: set[str] = set()  # The tags that `wake_up` has yet to restore.
-        self.sleeper: int | None = None  # The thread that called `sleep`. Other threads wait.
         self.closed = False
-        # The step that is on the device, and whose tokens the host has not read yet.
-        self._pending: tuple[SchedulerOutput[Any], ModelRunnerOutput] | None = None
         self._withdrawn: list[OutputQueue] = []  # Queues whose requests have yet to be aborted.
         # This frees the device even if a cycle of unfinished requests holds the model runner.
         for runner in self.runners:
             weakref.finalize(self, runner.close).atexit = False
 
     def step(self) -> None:
-        """Runs one step, and leaves each output in its request's queue."""
+        """Runs one step. The caller holds the lock."""
         self.check_awake()
-        self.lock.run(self._step, mutates=True)
+        self.lock.mutate(self.loop.step)
 
-    def _step(self) -> None:
-        speculator = self.speculator
-        if speculator and self._pending and speculator.is_worth_waiting(self.scheduler):
-            self._finish_pending()
-        if (scheduled := self.scheduler.schedule(None if self._pending else speculator)) is None:
-            self._finish_pending()
-            return
-        self.statistics.record_step(scheduled)
-        forward = self.model_runner.execute_model(scheduled)  # This does not wait for the device.
-        rejected = self._finish_pending()  # This processes the previous step while the device runs.
-        scheduled = scheduled.without_sampling(rejected)
-        output = self.model_runner.sample_tokens(forward, logits_edits(scheduled))
-        self._pending = scheduled, output
-        if speculator:
-            speculator.proposer.follow(scheduled, forward, output, self.scheduler)
-        if scheduled.drafts or not self.args.async_scheduling:
-            self._finish_pending()
+    @property
+    def scheduler(self) -> Scheduler[Any]:
+        return self.loop.scheduler
 
-    def _finish_pending(self) -> set[Any]:
-        """Processes the pending step's outputs. Returns the sequences that rejected their token."""
-        if self._pending is None:
-            return set()
-        (scheduled, output), self._pending = self._pending, None
-        updates = self.output_processor.process(scheduled, output)
-        self.scheduler.drop_drafts(scheduled.drafts)
-        self._update(updates)
-        return updates.rejected
-
-    def _update(self, updates: SequenceUpdates[Any]) -> None:
-        ended = [*updates.finished, *(seq for seq in updates.rejected if seq.must_rewind)]
-        self.scheduler.update_from_output(updates)
-        if self.speculator and ended:
-            self.speculator.finish(ended)
+    @property
+    def is_paused(self) -> bool:
+        """Whether the engine sleeps. After `sleep(level=2)` that lasts until weights are back."""
+        return not self.closed and bool(self.asleep or self.model_runner.store.lacks_weights)
 
     @property
     def requests(self) -> dict[str, Request]:
@@ -164,7 +125,7 @@ class EngineCore:
         if not report:
             waiting = self.output_queue.outputs
             self.output_queue.outputs = [o for o in waiting if o.request_id not in request_ids]
-        self._update(self.output_processor.abort(request_ids, report=report))
+        self.loop.update(self.output_processor.abort(request_ids, report=report))
 
     def withdraw(self, output_queue: OutputQueue) -> None:
         """Aborts a caller's requests. The garbage collector may call this during a step."""
@@ -176,28 +137,6 @@ class EngineCore:
         while self._withdrawn:
             self.abort(self._withdrawn[0].unfinished)
             del self._withdrawn[0]
-
-    def run_unless_paused(
-        self, function: Callable[..., object], *args: Any, waits: bool = True
-    ) -> bool:
-        """Calls `function` under the lock, unless another thread has put the engine to sleep.
-
-        In that case it sleeps briefly and returns False, or without `waits` calls it anyway. After
-        `sleep(level=2)` the pause lasts until the weights are back.
-        """
-
-        def attempt() -> bool:
-            if self.sleeper is not None and not self.closed:
-                if not (self.asleep or self.model_runner.store.lacks_weights):
-                    self.sleeper = None
-                elif waits and self.sleeper != threading.get_ident():
-                    return False
-            function(*args)
-            return True
-
-        if not (ran := self.lock.run(attempt)):
-            time.sleep(_PAUSE_POLL_SECONDS)
-        return ran
 
     def update_weights(self, weights: Any) -> None:
         """Replaces weights. Unfinished requests are computed again under the new ones."""
@@ -224,9 +163,7 @@ class EngineCore:
 
     def reset_scheduler(self) -> None:
         """Forgets every page of the KV cache. The host has all tokens, so requests recompute."""
-        self._pending, self.scheduler = None, self.scheduler.emptied()
-        if self.speculator:
-            self.speculator.reset()
+        self.loop.reset()
         for request in self.requests.values():
             for seq in request.sequences:
                 self.scheduler.add(seq)
@@ -246,11 +183,9 @@ class EngineCore:
         self.lock.run(lambda: None)  # Giving the lock back calls `free_memory`.
 
     def free_memory(self) -> None:
-        self._pending = None
+        self.loop.reset()
         self.requests.clear()
         self.output_queue.take()
-        if self.speculator:
-            self.speculator.reset()
         for runner in self.runners:
             runner.close()
 

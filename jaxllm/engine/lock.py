@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from jaxllm.runner.weights import CLOSED
 
 T = TypeVar("T")
 
+_PAUSE_POLL_SECONDS = 0.01
+
 _started_in: list[int] = []  # The id of the process that built the first engine.
 
 
@@ -20,6 +23,10 @@ class Engine(Protocol):
     """What the lock needs of the engine that it guards."""
 
     closed: bool
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the engine is asleep."""
 
     def rebuild_from_host(self) -> None:
         """Rebuilds the scheduler and the KV cache from the requests' tokens."""
@@ -40,42 +47,62 @@ class EngineLock:
         # Both are re-entrant, because a signal handler or a finaliser may come in at any point.
         self._turnstile, self._lock = threading.RLock(), threading.RLock()
         self._holder: int | None = None
+        self.sleeper: int | None = None  # The thread that put the engine to sleep.
         self._dirty = False  # A change has begun and has not ended.
 
     @property
     def is_held(self) -> bool:
         return self._holder is not None
 
-    def run(self, function: Callable[..., T], *args: Any, mutates: bool = False) -> T:
+    def run(
+        self, function: Callable[..., T], *args: Any, mutates: bool = False, waits: bool = False
+    ) -> T:
         """Calls `function` with no other thread in the engine. Calls may be nested.
 
-        Pass `mutates` if it changes requests, the scheduler or the device's state. One Ctrl-C then
-        waits until it returns, and if it raises, the next call rebuilds the KV cache.
+        With `mutates`, it goes through `mutate`. With `waits`, it first waits for the end of a
+        sleep that another thread began.
 
         This takes a function because a context manager written in Python could be interrupted
         between taking the lock and entering its block.
         """
         if self._holder == threading.get_ident():
-            return uninterrupted(self._mutate, function, *args) if mutates else function(*args)
+            return self.mutate(function, *args) if mutates else function(*args)
         check_not_forked()
-        # A thread that steps in a loop would take the lock again before a waiting one wakes.
-        with self._turnstile, self._lock:
-            pass
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                with outside_any_mesh(), unchecked_for_nans():
-                    if not self._engine.closed:
-                        if self._dirty:
-                            uninterrupted(self._mutate, lambda: None)
-                        self._engine.abort_withdrawn()
-                    return self.run(function, *args, mutates=mutates)
-            finally:
+        while True:
+            # A thread that steps in a loop would take the lock again before a waiting one wakes.
+            with self._turnstile, self._lock:
+                pass
+            with self._lock:
                 try:
-                    if self._engine.closed:
-                        uninterrupted(self._engine.free_memory)
+                    self._holder = threading.get_ident()
+                    with outside_any_mesh(), unchecked_for_nans():
+                        self._catch_up()
+                        if not waits or self.sleeper in (None, self._holder):
+                            return self.mutate(function, *args) if mutates else function(*args)
                 finally:
-                    self._holder = None
+                    try:
+                        if self._engine.closed:
+                            uninterrupted(self._engine.free_memory)
+                    finally:
+                        self._holder = None
+            time.sleep(_PAUSE_POLL_SECONDS)
+
+    def _catch_up(self) -> None:
+        """Deals with what has happened since the lock was last held."""
+        if not self._engine.closed:
+            if self._dirty:
+                self.mutate(lambda: None)
+            self._engine.abort_withdrawn()
+        if self.sleeper and not self._engine.is_paused:
+            self.sleeper = None
+
+    def mutate(self, function: Callable[..., T], *args: Any) -> T:
+        """Changes requests, the scheduler or the device's state, while the lock is held.
+
+        One Ctrl-C waits until `function` returns. If it raises, the next call rebuilds the cache.
+        """
+        result: T = uninterrupted(self._mutate, function, *args)
+        return result
 
     def _mutate(self, function: Callable[..., T], *args: Any) -> T:
         """Repairs what an earlier change left half done, then makes this one."""

@@ -88,7 +88,7 @@ class Pump:
         self._drains.add(token := object())
         try:
             await self.prepared()
-            while await self.call(lambda: self._mailboxes and not self._is_paused()):
+            while await self.call(lambda: self._mailboxes and not self._core.is_paused):
                 await asyncio.sleep(_PAUSE_POLL_SECONDS)
             yield
         finally:
@@ -118,7 +118,11 @@ class Pump:
     def _run(self) -> None:
         while True:
             with self._changed:
-                if self._mailboxes and not (self._commands or self.stopped) and self._is_paused():
+                if (
+                    self._mailboxes
+                    and not (self._commands or self.stopped)
+                    and self._core.is_paused
+                ):
                     self._changed.wait(_PAUSE_POLL_SECONDS)
                 if not (self._commands or self._mailboxes):
                     self._thread = None
@@ -132,10 +136,6 @@ class Pump:
                     except BaseException as error:  # It is the caller's to handle.
                         future.set_exception(error)
             self._advance()
-
-    def _is_paused(self) -> bool:
-        core = self._core
-        return not core.closed and bool(core.asleep or core.model_runner.store.lacks_weights)
 
     def _advance(self) -> None:
         """Runs a step and hands out its outputs. If that fails, so do all its requests."""
@@ -152,7 +152,7 @@ class Pump:
         if self._mailboxes:
             if self.stopped or self._core.closed:
                 raise RuntimeError(CLOSED)
-            if not self._is_paused():
+            if not self._core.is_paused:
                 self._core.step()
                 warn_of(self._core.output_processor.outcomes)
                 self._deliver()

@@ -41,7 +41,7 @@ def _abort_all(core: EngineCore) -> None:
 
 def _release(core: EngineCore, level: int) -> None:
     """Pauses scheduling, and from level 1 frees the KV cache and the weights on the device."""
-    core.sleeper = threading.get_ident()
+    core.lock.sleeper = threading.get_ident()
     core.asleep.update(_TAGS if level else _TAGS[:1])
     if level:
         core.reset_scheduler()

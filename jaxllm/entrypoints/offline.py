@@ -140,8 +140,7 @@ class Call:
         """
         queue = queue or OutputQueue()
         try:
-            while not self.core.run_unless_paused(self._admit_all, queue, waits=continuing):
-                pass
+            self.core.lock.run(self._admit_all, queue, waits=continuing)
             finish(self.core, queue, use_tqdm)
         finally:
             self._withdraw(queue)
@@ -163,7 +162,7 @@ class Call:
                     error = core.lock.run(self._admit, batch, queue) or error
                     more = len(batch) == room and error is None
                 if queue.unfinished:
-                    core.run_unless_paused(core.step)
+                    core.lock.run(core.step, waits=True)
                 while queue.outputs:  # Outputs not yet yielded stay queued, in case of Ctrl-C.
                     output = queue.outputs[0]
                     del queue.outputs[0]
@@ -236,7 +235,7 @@ def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
             lambda: core.model_runner.precompiler.remaining,
         )
         while queue.unfinished:
-            core.run_unless_paused(core.step)
+            core.lock.run(core.step, waits=True)
             fresh = queue.outputs[seen:]
             seen += len(fresh)
             progress.update(

@@ -19,17 +19,12 @@ from jaxllm.models.names import is_needless
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 __all__ = [
-    "Attend",
     "AttentionFn",
-    "Dimensions",
     "InputEmbedding",
-    "Layer",
     "Model",
     "ModelDims",
-    "Stem",
     "TransformerLayer",
     "tensor_parallel_splits",
-    "usual_splits",
 ]
 
 # Maps q [tokens, heads, head_dim], and k and v [tokens, kv_heads, head_dim], to the shape of q.
@@ -74,9 +69,9 @@ class InputEmbedding(Module):
         """Embeds ids [tokens]. Returns the float32 residual, and what the layers share."""
         raise NotImplementedError
 
-    def use_embeds(self, embeds: jax.Array, given: jax.Array) -> None:
-        """For one trace, takes embeds [tokens, width] for the tokens' own where given [tokens]."""
-        self.embedding.substitute = lambda rows: jnp.where(given[:, None], embeds, rows)
+    def as_rows(self, embeds: jax.Array) -> jax.Array:
+        """Returns a prompt's own embeds [tokens, width] as `embedding` would hold them."""
+        return embeds
 
     def by_length(
         self, ids: jax.Array, positions: jax.Array, long: jax.Array
@@ -105,7 +100,7 @@ class TransformerLayer(Module):
 
     def add(self, x: jax.Array, update: jax.Array) -> jax.Array:
         """Adds an update to the residual x. Both are [tokens, hidden]."""
-        return self.native.add(x, update.astype(x.dtype)) if self.native else x + update
+        return self.ops.add(x, update)
 
     def splits(self) -> Splits:
         """Says how shards divide each matrix. Tensor parallelism needs the class's own method."""
@@ -181,6 +176,9 @@ class Model(nnx.Module):
     has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
     # Whether it is a head of another model, whose hidden states and `vocab_tables` it is given.
     borrows_tables: ClassVar[bool] = False
+    # Whether row n of each array of tokens is token n's, so that kernels may skip the padding at
+    # its end. That holds for the built-in families. Others may sort tokens, and so must say.
+    keeps_token_order: ClassVar[bool] = False
 
     dimensions: ModelDims
     stem: InputEmbedding
@@ -280,11 +278,3 @@ class Model(nnx.Module):
 
     def fit_context(self, max_model_len: int) -> None:
         """Tells the model the engine's longest context, in case its arithmetic depends on that."""
-
-
-# The first release had these names, and families that use them keep working.
-Stem = InputEmbedding
-Layer = TransformerLayer
-Dimensions = ModelDims
-Attend = AttentionFn
-usual_splits = tensor_parallel_splits

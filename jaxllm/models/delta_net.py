@@ -56,7 +56,7 @@ class GatedDeltaNet(Module):
 
     def __call__(self, x: jax.Array, context: ForwardContext) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        qkv, *gates = self.cut(self.projection(x, wide=bool(self.native)))
+        qkv, *gates = self.cut(self.projection(x))
         z, b, a = (each.astype(jnp.float32) for each in gates)
         log_decay = -jnp.exp(self.log_rate()) * jax.nn.softplus(a + self.step_bias())
         taps, log_decay = self.taps().astype(jnp.float32), log_decay.astype(jnp.float32)

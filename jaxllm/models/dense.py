@@ -12,6 +12,7 @@ from jax import lax
 from jaxllm.errors import invalid
 from jaxllm.models.context import ForwardContext
 from jaxllm.models.layers import linears
+from jaxllm.models.ops import Edit, Ops
 from pallas_kernels.delta_net import DeltaNetInputs, chunked
 
 # An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's tensors, by name.
@@ -42,15 +43,13 @@ class DenseContext(ForwardContext):
     kv: Any = None  # The keys and values that the layer has made, or that it shares.
     updates: Updates = dataclasses.field(default_factory=dict)
 
-    def run_layer(self, layer: Any, x: jax.Array) -> jax.Array:
-        """Binds an adapter's updates to the linear layers of a copy of the layer, and runs that."""
-        if self.updates:
-            layer = jax.tree.map(lambda leaf: leaf, layer)
-            for linear in linears(layer):
-                parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
-                if any(pair for pair, _ in parts):
-                    linear.adapt = functools.partial(_adapted, parts)
-        return super().run_layer(layer, x)
+    def adapters(self, layer: Any) -> dict[Any, Edit]:
+        edits: dict[Any, Edit] = {}
+        for linear in linears(layer) if self.updates else ():
+            parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
+            if any(pair for pair, _ in parts):
+                edits[linear] = functools.partial(_adapted, parts)
+        return edits
 
     def shared_attention(self, q: jax.Array) -> jax.Array:
         return self.attention(q, *self.kv)
@@ -98,7 +97,7 @@ def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Arra
 
     Layers of one kind are traced only once.
     """
-    return context.run_layer(layer, x), context.kv
+    return context.run_layer(layer, x, Ops()), context.kv
 
 
 run_layer_with_remat = jax.checkpoint(run_layer)

@@ -1,6 +1,5 @@
 """A mixture of experts, which stands in a layer in place of the gated MLP."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,12 +9,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm.errors import invalid
-from jaxllm.models.layers import Matrix, Module, RMSNorm, gated, weight
+from jaxllm.models.layers import Matrix, Module, RMSNorm, weight
 from jaxllm.models.layers import activation as activation_named
+from jaxllm.models.ops import Ops
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
-from pallas_kernels.experts import ExpertProduct, Gating, GeluGating, Routes, route, xla
+from pallas_kernels.experts import Gating, GeluGating, Routes
 from pallas_kernels.experts.mma import BLOCK
-from pallas_kernels.native.calls import Rows
 
 
 class ExpertNames(NamedTuple):
@@ -83,42 +82,9 @@ class ExpertMatrix(Matrix):
         self.weight = weight(tensors, inputs, dtype=dtype, transposed=transposed)
         self.weight.set_metadata("stacked", (stacked, experts))
 
-    def __call__(
-        self,
-        x: jax.Array,
-        routes: Routes,
-        dtype: DTypeLike,
-        kernel: ExpertProduct | None,
-    ) -> jax.Array:
-        """Multiplies each row of x [rows, in] by its expert's matrix, and returns [rows, out]."""
-        x, weights = self._arranged(x, routes)
-        if self.native:
-            assert routes.ends is not None
-            groups = dataclasses.replace(self.native, padded=len(x), count=routes.ends)
-            return self.format.matmul(x, weights, jnp.float32, groups)
-        if kernel:
-            return kernel.multiply(x.astype(self.format.dtype), weights, routes, dtype)
-        matmul = functools.partial(self.format.matmul, dtype=dtype)
-        copied = self.format.expert_bytes((weights.shape[0] // routes.experts, x.shape[1]))
-        return xla.multiply(matmul, x, weights, routes, copied)
-
-    def _arranged(self, x: jax.Array, routes: Routes) -> tuple[jax.Array, Any]:
-        return self.format.arranged(x, self._operand, routes.tile_experts.repeat(routes.tile))
-
-    def gated(
-        self, x: jax.Array, routes: Routes, dtype: DTypeLike, kernel: ExpertProduct, gating: Gating
-    ) -> jax.Array:
-        """Multiplies x [rows, in], adds any bias and applies the gating: [rows, out / 2]."""
-        bias = None if self.bias is None else self.bias[...]
-        return kernel.multiply_gated(*self._arranged(x, routes), routes, dtype, gating, bias)
-
 
 class Experts(Module):
     """Sends each token through the gated MLPs of the `top_k` experts that a router picks."""
-
-    # A step sets these on a copy that lasts for one trace.
-    kernel: ExpertProduct | None = None  # A card's kernel, if one serves these weights.
-    num_tokens: jax.Array | None = None  # [1]: how many of the tokens are not padding.
 
     def __init__(
         self,
@@ -140,11 +106,9 @@ class Experts(Module):
         self.gate_up = matrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden)
         self.down = matrix({names.down: hidden}, "mlp.experts.down_proj", experts, inner)
 
-    def use_kernel(self, kernel: ExpertProduct) -> None:
-        """Switches to a card's kernels, if they serve these weights."""
-        weights = self.gate_up.weight.get_value(), self.down.weight.get_value()
-        if all(kernel.can_multiply(each, self.sizes.experts) for each in weights):
-            self.kernel = kernel
+    @property
+    def _expert_ops(self) -> Ops:
+        return self.ops.for_experts([self.gate_up.stored, self.down.stored], self.sizes.experts)
 
     @property
     def sizes(self) -> ExpertSizes:
@@ -156,21 +120,14 @@ class Experts(Module):
         """What `activate` does, apart from any bias, in the form that a kernel takes."""
         return _GATINGS.get(self.activation)
 
-    @property
-    def _dtype(self) -> Any:
-        return self.down.format.dtype_of(self.down.weight.get_value())
-
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
         return self.mix(x, self.router.matmul(x, jnp.float32))
 
     def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
         """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
-        kernel, router = self.kernel, self.router.weight.get_value()
-        is_plain = type(norm) is RMSNorm and isinstance(router, jax.Array)
-        if not (kernel and is_plain and kernel.can_score(len(x), *router.shape)):
-            return self(norm(x))
-        return self.mix(*kernel.score(x, norm.weight[...] + norm.offset, norm.eps, router))
+        fused = self._expert_ops.normed_router(x, norm.gain, norm.eps, self.router.stored)
+        return self.mix(*fused) if fused else self(norm(x))
 
     def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
         """Maps x [tokens, hidden] to float32, given its product with the router."""
@@ -178,30 +135,25 @@ class Experts(Module):
 
     def route(self, x: jax.Array, logits: jax.Array) -> tuple[jax.Array, Routes]:
         """Copies x [tokens, hidden] to rows, by the router's logits [tokens, experts]."""
-        choices = len(logits) * self.top_k, self.sizes.experts
-        if kernel := self.kernel:
-            send, tile, x = kernel.route, kernel.tile(*choices), x.astype(self._dtype)
-        else:
-            send, tile = route, 1 if self.native else xla.tile(*choices)
-        return send(
-            x, logits, self.top_k, tile, renormalise=self.renormalise, count=self.num_tokens
-        )
+        ops = self._expert_ops
+        dtype = ops.dtype_of(self.down.stored)
+        return ops.route(x, logits, self.top_k, dtype, renormalise=self.renormalise)
 
     def compute(self, rows: jax.Array, routes: Routes) -> jax.Array:
         """Maps rows [rows, hidden] to the weighted sums of their results [tokens, hidden]."""
-        kernel, dtype = self.kernel, self._dtype
-        if kernel and (gating := self.gating):
-            inner = self.gate_up.gated(rows, routes, dtype, kernel, gating)
-        else:
-            inner = self.activate(self.gate_up(rows, routes, dtype, kernel), routes)
-        y = routes.combine(self.down(inner, routes, jnp.float32, kernel))
+        ops, gate_up, inner = self._expert_ops, self.gate_up.stored, None
+        dtype = ops.dtype_of(self.down.stored)
+        if gating := self.gating:
+            bias = None if self.gate_up.bias is None else self.gate_up.bias[...]
+            inner = ops.grouped_gated_matmul(rows, gate_up, routes, gating, bias)
+        if inner is None:
+            inner = self.activate(ops.grouped_matmul(rows, gate_up, routes, dtype), routes)
+        y = routes.combine(ops.grouped_matmul(inner, self.down.stored, routes, jnp.float32))
         return self.down.total(y, dtype) if self.down.total else y
 
     def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
         """Maps the first product's result [rows, 2 * inner] to float32 [rows, inner]."""
-        ends = routes.ends
-        native = Rows(len(gate_up), ends[-1:]) if self.native and ends is not None else None
-        return gated(gate_up, self.activation, native)
+        return self.ops.gated(gate_up, self.activation, routes)
 
     def splits(self) -> list[tuple[ExpertMatrix, Split]]:
         """Gives each shard a part of every expert's MLP, so that all have the same work."""

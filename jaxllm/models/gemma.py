@@ -22,9 +22,10 @@ from jaxllm.models.rope import RotaryEmbedding
 class GemmaInputEmbedding(LocalGlobalInputEmbedding):
     """Scales the embeddings by sqrt(hidden)."""
 
-    def use_embeds(self, embeds: jax.Array, given: jax.Array) -> None:
+    def as_rows(self, embeds: jax.Array) -> jax.Array:
         """In transformers the scale is part of the embedding, so a caller's vectors have it."""
-        super().use_embeds(embeds * embeds.shape[1] ** -0.5, given)
+        rows: jax.Array = embeds * embeds.shape[1] ** -0.5
+        return rows
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)

@@ -18,7 +18,6 @@ from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
 from jaxllm.models.context import CacheSpec, ForwardContext, PerLayer
 from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.gemma import GemmaInputEmbedding
-from jaxllm.models.head_norms import normalised_heads
 from jaxllm.models.layers import (
     Constant,
     Embedding,
@@ -28,7 +27,6 @@ from jaxllm.models.layers import (
     Parameter,
     RMSNorm,
     activation,
-    rms_normalised,
 )
 from jaxllm.models.llama import windows_of
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
@@ -94,7 +92,7 @@ class Gemma4Experts(Experts):
 
     def beside(self, x: jax.Array, mlp_output: jax.Array) -> jax.Array:
         """Joins the MLP's output with the experts' for the residual x. All are [tokens, hidden]."""
-        scored = rms_normalised(x, self.input_norm.eps, self.native) * self.router_gain()
+        scored = self.ops.rms_norm(x, None, self.input_norm.eps) * self.router_gain()
         logits = self.router.matmul(scored * x.shape[1] ** -0.5, jnp.float32)
         rows, routes = self.route(self.input_norm(x), logits)
         weights = routes.weights * self.expert_gain()[routes.choices]
@@ -150,16 +148,16 @@ class Gemma4Layer(TransformerLayer):
 
     def attention(self, x: jax.Array, turns: jax.Array, context: ForwardContext) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
-        dims, native = self.dims, self.native
-        heads = self.qkv(x, wide=bool(native)).reshape(len(x), -1, dims.head_dim)
-        parts: list[tuple[slice, RMSNorm | None]] = [(slice(dims.heads), self.q_norm)]
+        dims = self.dims
+        heads = self.qkv(x).reshape(len(x), -1, dims.head_dim)
+        parts: list[tuple[slice, jax.Array | None]] = [(slice(dims.heads), self.q_norm.gain)]
         if self.kv_from is None:  # Without a projection of its own, V is K before its norm.
             keys = slice(dims.heads, dims.heads + dims.kv_heads)
-            parts += [(keys, self.k_norm), (slice(-dims.kv_heads, None), None)]
-        dtype, (q, *kv) = heads.dtype, normalised_heads(heads, parts)
-        q = apply_rotary(q, turns, native).astype(dtype)
+            parts += [(keys, self.k_norm.gain), (slice(-dims.kv_heads, None), None)]
+        dtype, (q, *kv) = heads.dtype, self.ops.head_norms(heads, parts, self.q_norm.eps)
+        q = apply_rotary(q, turns).astype(dtype)
         if kv:
-            k, v = apply_rotary(kv[0], turns, native), kv[1]
+            k, v = apply_rotary(kv[0], turns), kv[1]
             attended = context(q, k.astype(dtype), v.astype(dtype))
         else:
             attended = context.shared_attention(q)

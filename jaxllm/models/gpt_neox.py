@@ -41,7 +41,7 @@ class GPTNeoXLayer(TransformerLayer):
         # Each head's Q, K and V lie together.
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, 3 * self.dims.head_dim)
         q, k, v = jnp.split(heads, 3, axis=2)
-        q, k = (apply_rotary(part, turns, self.native) for part in (q, k))
+        q, k = (apply_rotary(part, turns) for part in (q, k))
         attended = x + self.output(attend(q, k, v).reshape(len(x), -1), wide=True)
         inner = self.up(self.mlp_norm(x if self.parallel else attended)).astype(jnp.float32)
         return attended + self.down(self.activation(inner), wide=True)

@@ -20,11 +20,10 @@ from jaxllm.models.base import (
     tensor_parallel_splits,
 )
 from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
-from jaxllm.models.head_norms import normalised_heads
-from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation, gated
+from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
-__all__ = ["Layout", "Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding", "RotaryStem"]
+__all__ = ["Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,13 +51,7 @@ class RotaryInputEmbedding(InputEmbedding):
         self.embedding, self.rope = embedding, rope
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
-        return self.embedding(ids), self._turns(self.rope, positions)
-
-    def _turns(self, rope: RotaryEmbedding, positions: jax.Array) -> jax.Array:
-        """Returns the cosines and sines. A subclass's own `turns` need not take `native`."""
-        if type(rope) is RotaryEmbedding:
-            return rope.turns(positions, self.native)
-        return rope.turns(positions)
+        return self.embedding(ids), self.rope.turns(positions)
 
 
 class LocalGlobalInputEmbedding(RotaryInputEmbedding):
@@ -72,7 +65,7 @@ class LocalGlobalInputEmbedding(RotaryInputEmbedding):
 
     def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         x, turns = super().__call__(ids, positions)
-        return x, (turns, self._turns(self.local_rope, positions))
+        return x, (turns, self.local_rope.turns(positions))
 
 
 class LlamaLayer(TransformerLayer):
@@ -119,26 +112,24 @@ class LlamaLayer(TransformerLayer):
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
-        if self.experts and type(self).mlp is LlamaLayer.mlp:
+        if self.experts:
             return self.add(x, self.experts.after(self.mlp_norm, x))
         return self.add(x, self.mlp(self.mlp_norm(x)))
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
-        # The native kernels pass float32 from one to the next in every dtype.
-        heads = self.qkv(x, wide=bool(self.native)).reshape(len(x), -1, self.dims.head_dim)
+        heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
         return self.output(attend(*self._qkv(heads, turns)).reshape(len(x), -1), wide=True)
 
     def _qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
         """Cuts heads [tokens, all, head_dim] into Q, K and V. It normalises and rotates Q and K."""
-        counts, native = (self.dims.heads, self.dims.kv_heads, self.dims.kv_heads), self.native
-        if native and not (self.q_norm and self.k_norm):
-            return native.rotate_heads(heads, turns, *counts)
-        q, k, v = self.split_heads(heads)
-        if self.q_norm and self.k_norm:
-            queries, keys = slice(counts[0]), slice(counts[0], counts[0] + counts[1])
-            q, k = normalised_heads(heads, [(queries, self.q_norm), (keys, self.k_norm)])
-        return [*(apply_rotary(part, turns, native).astype(v.dtype) for part in (q, k)), v]
+        first_k, kv_heads = self.dims.heads, self.dims.kv_heads
+        if not (self.q_norm and self.k_norm):
+            return self.ops.rotated_qkv(heads, turns, kv_heads)
+        queries, keys = slice(first_k), slice(first_k, first_k + kv_heads)
+        gains = [(queries, self.q_norm.gain), (keys, self.k_norm.gain)]
+        normed, v = self.ops.head_norms(heads, gains, self.q_norm.eps), heads[:, keys.stop :]
+        return [*(apply_rotary(part, turns).astype(v.dtype) for part in normed), v]
 
     def split_heads(self, heads: jax.Array) -> list[jax.Array]:
         """Cuts heads [tokens, all, head_dim] into Q, K and V."""
@@ -148,8 +139,7 @@ class LlamaLayer(TransformerLayer):
         """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
         if self.experts:
             return self.experts(x)
-        inner = gated(self.gate_up(x, wide=bool(self.native)), self.activation, self.native)
-        return self.down(inner, wide=True)
+        return self.down(self.ops.gated(self.gate_up(x), self.activation), wide=True)
 
     def splits(self) -> Splits:
         if self.experts:
@@ -209,8 +199,3 @@ def windows_of(config: Any) -> list[int | None]:
     if not windows.keys() >= set(kinds):
         raise unsupported("layer_types", sorted(set(kinds)), f"They can be {', '.join(windows)}.")
     return [windows[kind] for kind in kinds]
-
-
-# The first release had these names, and families that use them keep working.
-Layout = LlamaVariant
-RotaryStem = RotaryInputEmbedding

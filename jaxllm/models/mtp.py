@@ -42,7 +42,7 @@ class MultiTokenPredictor(Model):
 
     base_prefix = "model."
     layer_prefix = "mtp.layers.{}."
-    borrows_tables = True
+    borrows_tables = keeps_token_order = True
 
     def __init__(self, config: Any, dtype: DTypeLike, *, target: Qwen3_5) -> None:
         self.dimensions = dims = target.dimensions

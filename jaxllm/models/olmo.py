@@ -47,7 +47,7 @@ class OlmoLayer(LlamaLayer):
 
         def prepared(part: jax.Array, norm: RMSNorm) -> jax.Array:
             normed = norm(part.reshape(len(part), -1).astype(jnp.float32)).reshape(part.shape)
-            return apply_rotary(normed, turns, self.native).astype(v.dtype)
+            return apply_rotary(normed, turns).astype(v.dtype)
 
         return [prepared(q, self.all_q_norm), prepared(k, self.all_k_norm), v]
 

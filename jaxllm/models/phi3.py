@@ -30,7 +30,7 @@ class LongRopeInputEmbedding(RotaryInputEmbedding):
         self, ids: jax.Array, positions: jax.Array, long: jax.Array
     ) -> tuple[jax.Array, Any]:
         x, turns = self(ids, positions)
-        return x, jnp.where(long[:, None], self._turns(self.long_rope, positions), turns)
+        return x, jnp.where(long[:, None], self.long_rope.turns(positions), turns)
 
 
 class Phi3(Llama):

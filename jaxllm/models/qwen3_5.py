@@ -12,7 +12,6 @@ from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
 from jaxllm.models.context import CacheSpec, ForwardContext
 from jaxllm.models.delta_net import GatedDeltaNet, GroupedGatedDeltaNet
 from jaxllm.models.experts import QWEN_EXPERTS, Experts, ExpertSizes
-from jaxllm.models.head_norms import normalised_heads
 from jaxllm.models.layers import Embedding, GatedMLP, Linear, Module, RMSNorm, activation
 from jaxllm.models.llama import RotaryInputEmbedding
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
@@ -38,15 +37,14 @@ class GatedAttention(Module):
 
     def __call__(self, x: jax.Array, context: ForwardContext) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        heads = self.qkv(x, wide=bool(self.native)).reshape(len(x), -1, self.head_dim)
+        heads = self.qkv(x).reshape(len(x), -1, self.head_dim)
         # Each head of Q is followed by its gate.
         first_k, kv_heads, _ = (width // self.head_dim for width in self.qkv.widths)
         queries, keys = slice(0, first_k, 2), slice(first_k, first_k + kv_heads)
         gate, v = heads[:, 1:first_k:2], heads[:, keys.stop :]
-        q, k = (
-            apply_rotary(part, context.shared, self.native).astype(v.dtype)
-            for part in normalised_heads(heads, [(queries, self.q_norm), (keys, self.k_norm)])
-        )
+        gains = [(queries, self.q_norm.gain), (keys, self.k_norm.gain)]
+        normed = self.ops.head_norms(heads, gains, self.q_norm.eps)
+        q, k = (apply_rotary(part, context.shared).astype(v.dtype) for part in normed)
         attended = context(q, k, v) * jax.nn.sigmoid(gate.astype(jnp.float32))
         return self.output(attended.reshape(len(x), -1), wide=True)
 

@@ -56,6 +56,7 @@ _FAMILIES: dict[str, type[Model]] = {
     "RobertaModel": Roberta,
     "XLMRobertaModel": XLMRoberta,
 }
+_BUILT_IN = frozenset(_FAMILIES.values())
 # An architecture is its family's name, then one of these, which names the head.
 _SUFFIX = re.compile(
     r"(?:Text)?(ForCausalLM|LMHeadModel|Model|ForMaskedLM|For(?:Sequence|Token)Classification"
@@ -81,6 +82,11 @@ class ModelRegistry:
     @staticmethod
     def get_supported_archs() -> list[str]:
         return [*_FAMILIES, *WRAPPERS]
+
+
+def keeps_token_order(model: Model) -> bool:
+    """Returns `Model.keeps_token_order`, which a subclass of a built-in family does not inherit."""
+    return model.keeps_token_order or type(model) in _BUILT_IN
 
 
 def is_registered(config: Mapping[str, Any]) -> bool:

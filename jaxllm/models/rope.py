@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
-from pallas_kernels.native.calls import Rows
+from jaxllm.models.ops import current_ops
 
-__all__ = ["Rope", "RotaryEmbedding", "apply_rotary", "rotate"]
+__all__ = ["RotaryEmbedding", "apply_rotary"]
 
 Frequencies = NDArray[np.float64]
 
@@ -70,28 +70,19 @@ class RotaryEmbedding:
             raise unsupported("partial_rotary_factor", _share(settings), "It must be in (0, 1].")
         return cls.read({**settings, "partial_rotary_factor": 1}, context, width)
 
-    def turns(self, positions: jax.Array, native: Rows | None = None) -> jax.Array:
+    def turns(self, positions: jax.Array) -> jax.Array:
         """Maps positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
         angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        # On a CPU, XLA takes up to half a second to compile these for each bucket.
-        turns = native.cos_sin(angles) if native else jnp.stack([jnp.cos(angles), jnp.sin(angles)])
-        return turns * self.magnitude
+        return current_ops().cos_sin(angles) * self.magnitude
 
 
-def apply_rotary(x: jax.Array, turns: jax.Array, native: Rows | None = None) -> jax.Array:
+def apply_rotary(x: jax.Array, turns: jax.Array) -> jax.Array:
     """Rotates x [tokens, heads, head_dim] by the cosines and sines in `turns`.
 
     Each dimension in the first half of the rotated width is paired with its match in the second
     half. Dimensions that `turns` does not reach stay as they are.
     """
-    if native:
-        return native.rotate_heads(x.astype(jnp.float32), turns, x.shape[1])[0].astype(x.dtype)
-    if (width := 2 * turns.shape[-1]) < x.shape[-1]:
-        return jnp.concatenate([apply_rotary(x[..., :width], turns), x[..., width:]], axis=-1)
-    cos, sin = turns[:, :, None, None]
-    halves, sign = x.reshape(*x.shape[:2], 2, -1), np.array([[-1], [1]], np.float32)
-    turned: jax.Array = halves * cos + jnp.flip(halves, 2) * (sin * sign)
-    return turned.reshape(x.shape).astype(x.dtype)
+    return current_ops().rotate(x, turns)
 
 
 def _share(settings: Mapping[str, Any]) -> float:
@@ -135,8 +126,3 @@ def _yarn_magnitude(factor: float, settings: Mapping[str, Any]) -> float:
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         return gain(settings["mscale"]) / gain(settings["mscale_all_dim"])
     return gain(1)
-
-
-# The first release had these names, and families that use them keep working.
-Rope = RotaryEmbedding
-rotate = apply_rotary

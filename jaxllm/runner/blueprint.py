@@ -11,17 +11,58 @@ import numpy as np
 from jaxllm.models.base import Model
 from jaxllm.models.loader.places import numbered
 from jaxllm.models.placement import SAME, Placement
+from jaxllm.models.registry import keeps_token_order
 from jaxllm.runner import step
 from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.kv_cache import KVCache, block_table_types
 from jaxllm.runner.memory import MemoryFootprint
+from jaxllm.runner.ops import ops_with
 from jaxllm.runner.packing import DRAW_WORDS, Packing
 from jaxllm.runner.precompiler import Lowering
 from jaxllm.runner.programs import Programs
 from jaxllm.runner.prompt_outputs import chunk_rows
 from jaxllm.runner.selection import Kernels
+from jaxllm.runner.step import LayerKind, ModelStructure, Weights
 from jaxllm.sampling import settings
 from jaxllm.sampling.settings import Mode
+from pallas_kernels.attention import PagedAttention
+from pallas_kernels.delta_net import DeltaNet
+
+
+def split_model(
+    model: Model, kernels: Kernels, footprint: MemoryFootprint, placement: Placement
+) -> tuple[ModelStructure, Weights]:
+    """Separates one shard's model into its structure and its arrays."""
+    (stem, stem_def), (norm, norm_def), (head, head_def) = (
+        jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
+    )
+    layout, backends = footprint.kv_layout, tuple(dict.fromkeys(kernels.backends.values()))
+    kinds, layers, arrays = [], [], []
+    for layer, spec, place in zip(model.layers, layout.specs, layout.places, strict=True):
+        leaves, layer_def = jax.tree.flatten(layer)
+        backend = backends.index(kernels.backends[spec])
+        if (kind := LayerKind(layer_def, backend, place.part, place.parts)) not in kinds:
+            kinds.append(kind)
+        layers.append(kinds.index(kind))
+        arrays.append(leaves)
+    structure = ModelStructure(
+        stem=stem_def,
+        kinds=kinds,
+        layers=layers,
+        places=layout.places,
+        norm=norm_def,
+        head=head_def,
+        backends=backends,
+        kv_layout=layout,
+        array_backends=[kernels.backends[spec] for spec in layout.array_specs],
+        state_backends=[kernels.backends[spec] for spec in layout.state_specs],
+        lora_product=kernels.lora_product,
+        placement=placement,
+        ops=ops_with(kernels.grouped_matmul, footprint),
+        skips_padding=keeps_token_order(model),
+        limits=footprint.limits,
+    )
+    return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
 
 class Blueprint:
@@ -38,18 +79,9 @@ class Blueprint:
         self.fixed_order = footprint.spec.fixed_order
         self.cutoff = kernels.cutoff and placement.per_shard(kernels.cutoff, (SAME,) * 6)
         # `places` is a `Weights` tree that holds indices into `WeightStore.arrays`.
-        self.structure, self.places = step.split_model(
-            numbered(model)[1],
-            kernels.attentions,
-            footprint.kv_layout,
-            kernels.product,
-            placement,
-            native=self.hardware.native,
-            expert_product=kernels.expert_product,
-            delta_net=kernels.delta_net,
-            extra_draws=self.limits.extra_draws,
-        )
-        self.programs = Programs(self.structure, on_gpu=self.hardware.is_gpu)
+        indices = numbered(model)[1]
+        self.structure, self.places = split_model(indices, kernels, footprint, placement)
+        self.programs = Programs(self.structure, self.hardware, self.fixed_order)
         kept, draws = slice(-1 if self.fixed_order else 0, None), self.limits.max_draws
         self.row_buckets = self.hardware.buckets(draws, footprint.spec.dtype)[kept]
         self.chunk_buckets = self.hardware.buckets(chunk_rows(draws), footprint.spec.dtype)[kept]
@@ -59,16 +91,17 @@ class Blueprint:
         usual = [self.structure.packing(tokens) for tokens in self.limits.token_buckets]
         others = []
         for packing in usual:
-            tokens, net = packing.tokens, packing.delta_net
-            decoding = dataclasses.replace(packing, delta_net=net and net.forms(tokens)[-1])
-            special = tuple(each.forms(tokens)[-1] for each in packing.attentions)
-            others += [decoding, dataclasses.replace(decoding, attentions=special)]
+            forms = list(packing.backends)
+            # A step that suits attention's special form suits that of recurrent layers too.
+            for kind in DeltaNet, PagedAttention:
+                forms = [b.forms(packing.tokens)[-1] if isinstance(b, kind) else b for b in forms]
+                others.append(dataclasses.replace(packing, backends=tuple(forms)))
         return [*dict.fromkeys(usual + others)]
 
-    def weight_types(self, types: list[Any]) -> step.Weights:
+    def weight_types(self, types: list[Any]) -> Weights:
         """Arranges the types of one shard's weights as a step takes them, with any adapters."""
         stacked = functools.partial(jax.tree.map, self.placement.stacked_type)
-        weights: step.Weights = jax.tree.map(stacked(types).__getitem__, self.places)
+        weights: Weights = jax.tree.map(stacked(types).__getitem__, self.places)
         return weights._replace(adapters=stacked(self.layout.types())) if self.layout else weights
 
     def step_types(self, packing: Packing) -> list[Any]:
@@ -105,7 +138,8 @@ class Blueprint:
         for size in rows if every else rows[:1]:
             sized += [(size, each) for each in self._samplers(size, weights.head, every)]
         for packing in packings:
-            usual = packing.attentions == self.structure.attentions
+            special = set(packing.backends) - set(self.structure.backends)
+            usual = not any(isinstance(each, PagedAttention) for each in special)
             sized.append((packing.tokens if usual else np.inf, functools.partial(forward, packing)))
         return [lowering for _, lowering in sorted(sized, key=lambda pair: pair[0])]
 

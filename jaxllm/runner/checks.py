@@ -9,7 +9,7 @@ import jax
 from pallas_kernels.cutoff import reference as cutoff_reference
 from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net import reference as delta_net_reference
-from pallas_kernels.experts import ExpertProduct
+from pallas_kernels.experts import GroupedMatmul
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora import reference as lora_reference
@@ -64,7 +64,7 @@ class ProductCheck(Check):
 class ExpertCheck(Check):
     """Checks the kernels for experts: the router's, the routing, and each form of the product."""
 
-    product: ExpertProduct
+    product: GroupedMatmul
     dtype: str
 
     def run(self) -> Timings:
@@ -77,7 +77,7 @@ class ExpertCheck(Check):
 class QuantisedCheck(Check):
     """Checks the product with quantised matrices of some layouts, alone or as experts too."""
 
-    product: ExpertProduct
+    product: GroupedMatmul
     layouts: tuple[Layout, ...]
     dtype: str
     experts: bool

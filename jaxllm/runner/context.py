@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.models.context import ForwardContext, share_of
 from jaxllm.models.layers import linears
+from jaxllm.models.ops import Edit
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner.adapters import Slots
 from pallas_kernels.attention import PagedAttention, float8
@@ -38,7 +39,7 @@ class PagedContext(ForwardContext):
     kv_cache: Any = None  # For a recurrent layer, this is its `State`.
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
     lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
-    kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any. `run_layer` sets them.
+    kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any.
 
     @classmethod
     def partition_specs(cls) -> Any:
@@ -89,18 +90,14 @@ class PagedContext(ForwardContext):
             self.slot_mapping = (slots // size * parts + part) * size + slots % size
             self.block_table = self.block_table * parts + part
 
-    def run_layer(self, layer: Any, x: jax.Array) -> jax.Array:
-        """Runs a layer with each token's adapter.
-
-        Families call their linear layers with no context, so the adapters are bound to those first.
-        """
-        self.kv_scales = None if layer.kv_scales is None else layer.kv_scales()
-        if product := self.lora_product:
-            for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True):
-                linear.adapt = functools.partial(
-                    product.add, a=a, b=b, widths=linear.widths, work=self.lora_tiles
-                )
-        return super().run_layer(layer, x)
+    def adapters(self, layer: Any) -> dict[Any, Edit]:
+        if not (product := self.lora_product):
+            return {}
+        add = functools.partial(product.add, work=self.lora_tiles)
+        return {
+            linear: functools.partial(add, a=a, b=b, widths=linear.widths)
+            for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True)
+        }
 
 
 @jax.tree_util.register_dataclass

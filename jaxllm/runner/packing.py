@@ -16,6 +16,8 @@ from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.lora import GroupedProduct
 
 A = TypeVar("A", Ints, jax.Array)
+# A backend mixes a layer's tokens. Each has `work_size`, `list_work`, `forms` and `form_for`.
+Backend = PagedAttention | DeltaNet
 
 # A draw is the sampler's input for one row. Its columns are the index of the token whose logits are
 # used, the row that takes the result, the new token's position, and then the sampling settings.
@@ -32,31 +34,26 @@ class PackedStep(NamedTuple, Generic[A]):
     draws: A  # [max_draws, DRAW_WORDS + words]
     lora_tiles: A  # The adapters' work list, which is empty without adapters.
     slot_mappings: list[A]  # [tokens] for each KV cache group.
-    work_lists: list[A]  # One for each attention backend, then any for the recurrent layers.
+    work_lists: list[A]  # One for each backend.
 
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """The buffer's layout for one token bucket."""
 
-    attentions: tuple[PagedAttention, ...]
-    product: GroupedProduct | None
+    backends: tuple[Backend, ...]
+    lora_product: GroupedProduct | None
     tokens: int
     groups: int
+    max_seqs: int
     max_draws: int
-    delta_net: DeltaNet | None = None
-
-    @property
-    def _max_seqs(self) -> int:
-        return self.attentions[0].spec.max_seqs
 
     @functools.cached_property
     def _edges(self) -> list[int]:
         sizes = [self.tokens] * 3 + [1, self.max_draws * (DRAW_WORDS + settings.WORDS)]
-        sizes.append(self.product.work_size(self.tokens) if self.product else 0)
+        sizes.append(self.lora_product.work_size(self.tokens) if self.lora_product else 0)
         sizes += [self.tokens] * self.groups
-        sizes += [attention.work_size(self.tokens) for attention in self.attentions]
-        sizes += [self.delta_net.work_size(self.tokens)] if self.delta_net else []
+        sizes += [backend.work_size(self.tokens) for backend in self.backends]
         return list(itertools.accumulate(sizes, initial=0))
 
     @property
@@ -79,20 +76,24 @@ class Packing:
     def _blank(self) -> Ints:
         buffer = np.zeros(self.size, np.int32)
         fields = self.unpack(buffer)
-        fields.rows[:] = fields.draws[:, DRAW_ROW] = self._max_seqs
+        fields.rows[:] = fields.draws[:, DRAW_ROW] = self.max_seqs
         for slots in fields.slot_mappings:
             slots[:] = -1
         return buffer
 
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of the backends that suit this step."""
-        step = _queries(scheduled), self.tokens, scheduled.block_tables[0]
-        forms = tuple(each.form_for(*step) for each in self.attentions)
-        if (net := self.delta_net) and scheduled.state_segments is not None:
-            net = net.form_for(scheduled.state_segments, self.tokens)
-        if forms == self.attentions and net is self.delta_net:
-            return self
-        return dataclasses.replace(self, attentions=forms, delta_net=net)
+        forms = tuple(each.form_for(*self._view(each, scheduled)) for each in self.backends)
+        return self if forms == self.backends else dataclasses.replace(self, backends=forms)
+
+    def _view(self, backend: Backend, scheduled: SchedulerOutput[Any]) -> tuple[Any, ...]:
+        """Describes a step as a backend's `form_for` and `list_work` take it."""
+        if isinstance(backend, DeltaNet):
+            return scheduled.state_segments, self.tokens
+        starts = scheduled.run_starts
+        runs = starts, scheduled.run_lengths, scheduled.positions[starts], scheduled.run_rows
+        # Backends find shared prefixes from the first group, which keeps the most pages.
+        return Queries(*runs), self.tokens, scheduled.block_tables[0]
 
     def draws(self, scheduled: SchedulerOutput[Any], *, ahead: int) -> Ints:
         """Returns only the sampler's inputs, for tokens that lie `ahead` of the step's own."""
@@ -110,17 +111,10 @@ class Packing:
         for group, slots in enumerate(fields.slot_mappings):
             slots[:count] = scheduled.slot_mappings[group]
         _fill_draws(fields.draws, scheduled, 1)
-        # Backends find shared prefixes from the first group, which keeps the most pages.
-        queries = _queries(scheduled)
-        own_lists = fields.work_lists[: len(self.attentions)]
-        for work, attention in zip(own_lists, self.attentions, strict=True):
-            work[:] = attention.list_work(queries, self.tokens, scheduled.block_tables[0])
-        if self.delta_net and scheduled.state_segments is not None:
-            fields.work_lists[-1][:] = self.delta_net.list_work(
-                scheduled.state_segments, self.tokens
-            )
-        if self.product:
-            fields.lora_tiles[:] = self.product.list_work(scheduled.adapter_slots, self.tokens)
+        for work, backend in zip(fields.work_lists, self.backends, strict=True):
+            work[:] = backend.list_work(*self._view(backend, scheduled))
+        if self.lora_product:
+            fields.lora_tiles[:] = self.lora_product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer
 
 
@@ -130,12 +124,3 @@ def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any], ahead: int) -> Non
     draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
     draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + ahead
     draws[:, DRAW_WORDS:] = scheduled.sampling
-
-
-def _queries(scheduled: SchedulerOutput[Any]) -> Queries:
-    return Queries(
-        scheduled.run_starts,
-        scheduled.run_lengths,
-        scheduled.positions[scheduled.run_starts],
-        scheduled.run_rows,
-    )

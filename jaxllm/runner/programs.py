@@ -12,11 +12,13 @@ import numpy as np
 from jaxllm.models.placement import OWN, SAME
 from jaxllm.runner import kv_cache, step
 from jaxllm.runner.context import PagedContext
+from jaxllm.runner.hardware import Hardware
 from jaxllm.runner.interventions import ExtraInputs, steer
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.packing import Packing
 from jaxllm.runner.step import ForwardResult, ModelStructure, Weights
 from pallas_kernels import compiling
+from pallas_kernels.attention import PagedAttention
 
 
 class _Parts(NamedTuple):
@@ -31,15 +33,15 @@ class _Parts(NamedTuple):
 class Programs:
     """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
 
-    def __init__(self, structure: ModelStructure, *, on_gpu: bool) -> None:
-        self._structure = structure
+    def __init__(self, structure: ModelStructure, hardware: Hardware, fixed_order: bool) -> None:
+        self._structure, on_gpu = structure, hardware.is_gpu
         self._jit = jit = compiling.jit if on_gpu or structure.placement.is_single else _awaited_jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which compiles much sooner, and costs time only in the
         # native kernels' short steps. A fixed order always goes by layers, so that capturing
         # hidden states cannot change what is fused.
-        fixed = structure.attentions[0].spec.fixed_order
-        self._most_for_whole = 0 if fixed else math.inf if on_gpu else 64 if structure.native else 0
+        most = math.inf if on_gpu else 64 if hardware.native else 0
+        self._most_for_whole = 0 if fixed_order else most
         self._forwards: dict[Any, tuple[Any, _Parts]] = {}
         self.logits = jit(
             _program(structure, step.compute_logits, OWN, SAME, SAME), static_argnums=0
@@ -79,10 +81,8 @@ class Programs:
 
     def _forward_with(self, packing: Packing) -> tuple[Any, _Parts]:
         """Returns the pass as one program and in parts, with the packing's form of each backend."""
-        if (forms := (packing.attentions, packing.delta_net)) not in self._forwards:
-            structure = dataclasses.replace(
-                self._structure, attentions=forms[0], delta_net=forms[1]
-            )
+        if (forms := packing.backends) not in self._forwards:
+            structure = dataclasses.replace(self._structure, backends=forms)
             whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
             # Another thread may have come first, and its programs are the ones being compiled.
             self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
@@ -148,9 +148,11 @@ def _forward(
     arrays, states = list(cache.arrays), list(cache.states)
     for n, (group, array, _, _) in enumerate(structure.places):
         x = context.before_layer(n, steered(x, n))
-        kind = structure.kinds[structure.layers[n]]
-        own: list[Any] = states if kind.is_recurrent else arrays
-        layer_context = context.for_layer(n, group, kind.backend, weights.adapters[n])
+        backend = structure.kinds[structure.layers[n]].backend
+        own: list[Any] = (
+            arrays if isinstance(structure.backends[backend], PagedAttention) else states
+        )
+        layer_context = context.for_layer(n, group, backend, weights.adapters[n])
         x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
     x = steered(x, len(parts.layers))
     residuals = {**context.hidden_states, len(parts.layers): x}

@@ -9,11 +9,12 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxllm.errors import invalid
-from jaxllm.models.context import KVSpec
+from jaxllm.models.context import CacheSpec, KVSpec
 from jaxllm.runner import autotune, backends
 from jaxllm.runner.attention_check import AttentionCheck
 from jaxllm.runner.autotune import Verdict
@@ -27,21 +28,18 @@ from jaxllm.runner.checks import (
     Timings,
 )
 from jaxllm.runner.memory import MemoryFootprint
+from jaxllm.runner.packing import Backend
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.attention.phased import PhasedAttention
-from pallas_kernels.delta_net import DeltaNet
-from pallas_kernels.experts import ExpertProduct
+from pallas_kernels.experts import GroupedMatmul
 from pallas_kernels.lora import GroupedProduct
 
 logger = logging.getLogger(__name__)
 
 _UNCHECKED = "xla", "native", "interpret"  # The native kernels check themselves when they load.
 _CLEAR_WIN = 0.95  # The first candidate gives way only beyond the noise of the timing.
-# These are the names of the kernels other than attention, as a warning gives them.
-_CUTOFF, _ADAPTER, _EXPERTS = "top-k and top-p", "adapter", "experts"
-_QUANTISED, _RECURRENT = "quantised weights", "recurrent layers"
 
 _Key = tuple[str, AttentionSpec | None]  # A kernel's name, and for attention the layers it serves.
 
@@ -50,12 +48,11 @@ _Key = tuple[str, AttentionSpec | None]  # A kernel's name, and for attention th
 class Kernels:
     """The kernels that one engine runs."""
 
-    attentions: Mapping[KVSpec, PagedAttention]
-    names: tuple[str, ...]  # The names of those attention backends.
-    cutoff: Cutoff
-    product: GroupedProduct | None  # None without adapters.
-    expert_product: ExpertProduct | None = None  # None where XLA or the native kernels serve.
-    delta_net: DeltaNet | None = None  # None without recurrent layers.
+    backends: Mapping[CacheSpec, Backend]
+    names: tuple[str, ...]  # The names of the attention backends.
+    cutoff: Cutoff = None
+    lora_product: GroupedProduct | None = None  # None without adapters.
+    grouped_matmul: GroupedMatmul | None = None  # None where XLA or the native kernels serve.
 
 
 def choose_kernels(
@@ -70,7 +67,7 @@ def choose_kernels(
 
     It raises if the attention that fails was asked for by name. Verdicts are kept in `folder`.
     """
-    offered = _Offered.on(device, name, specs, footprint)
+    offered = _Offered(device, name, specs, footprint)
     checks = {} if name in _UNCHECKED else offered.checks()
     verdicts = dict(zip(checks, autotune.verdicts([*checks.values()], device, folder), strict=True))
     for key in verdicts:
@@ -119,62 +116,57 @@ def _to_blame(
     return dict.fromkeys(fewest, dataclasses.replace(whole, problem=f"in a step, {whole.problem}"))
 
 
-@dataclasses.dataclass(frozen=True)
+class _Choice(NamedTuple):
+    """A kernel for something other than attention."""
+
+    kernel: Any
+    fallback: Any  # It stands in if any check fails.
+    checks: Mapping[str, Check]  # The keys are the names that a warning gives.
+
+
+def _choices(name: str, footprint: MemoryFootprint) -> dict[str, _Choice]:
+    """Lists what a device offers beside attention, by the field of `Kernels` that it fills."""
+    hardware, model, dtype = footprint.hardware, footprint.model, footprint.spec.dtype
+    found = {}
+    if cutoff := backends.cutoff_for(name, hardware):
+        found["cutoff"] = _Choice(cutoff, None, {"top-k and top-p": CutoffCheck(cutoff)})
+    if slots := footprint.layout:
+        lora, plain = (backends.lora_product_for(n, slots.slots, hardware) for n in (name, "xla"))
+        check = ProductCheck(lora, slots.rank, slots.dtype)
+        found["lora_product"] = _Choice(lora, plain, {"adapter": check})
+    if matmul := backends.grouped_matmul_for(name, model, hardware):
+        checks: dict[str, Check] = {"experts": ExpertCheck(matmul, dtype)} if model.experts else {}
+        if layouts := tuple(backends.quantised_layouts(model)):
+            checks["quantised weights"] = QuantisedCheck(matmul, layouts, dtype, bool(checks))
+        found["grouped_matmul"] = _Choice(matmul, None, checks)
+    if net := backends.delta_net_for(name, footprint):
+        checks = {"recurrent layers": DeltaNetCheck(net, dtype)}
+        found["backends"] = _Choice(net, footprint.plain_delta_net, checks)
+    return found
+
+
 class _Offered:
     """Holds the kernels that a device offers an engine, before any is checked."""
 
-    specs: Mapping[KVSpec, AttentionSpec]
-    footprint: MemoryFootprint
-    attentions: Mapping[AttentionSpec, Mapping[str, PagedAttention]]
-    cutoff: Cutoff
-    product: GroupedProduct | None
-    experts: ExpertProduct | None
-    net: DeltaNet | None
-
-    @classmethod
-    def on(
-        cls,
+    def __init__(
+        self,
         device: jax.Device,
         name: str,
         specs: Mapping[KVSpec, AttentionSpec],
         footprint: MemoryFootprint,
-    ) -> "_Offered":
-        hardware, layout = footprint.hardware, footprint.layout
-        return cls(
-            specs,
-            footprint,
-            {spec: _offers(name, spec, footprint, device) for spec in specs.values()},
-            backends.cutoff_for(name, hardware),
-            backends.product_for(name, layout.slots, hardware) if layout else None,
-            backends.expert_product_for(name, footprint.model, hardware),
-            backends.delta_net_for(name, footprint),
-        )
-
-    @property
-    def _plain_product(self) -> GroupedProduct | None:
-        layout, hardware = self.footprint.layout, self.footprint.hardware
-        return backends.product_for("xla", layout.slots, hardware) if layout else None
+    ) -> None:
+        self.specs, self.footprint, self.choices = specs, footprint, _choices(name, footprint)
+        self.attentions = {spec: _offers(name, spec, footprint, device) for spec in specs.values()}
 
     def checks(self) -> dict[_Key, Check]:
-        footprint = self.footprint
-        layout, dtype = footprint.layout, footprint.spec.dtype
         checks: dict[_Key, Check] = {
-            (name, spec): AttentionCheck(attention, footprint.limits.token_buckets[-1])
+            (name, spec): AttentionCheck(attention, self.footprint.limits.token_buckets[-1])
             for spec, offer in self.attentions.items()
             for name, attention in offer.items()
             if name not in _UNCHECKED
         }
-        if self.cutoff:
-            checks[_CUTOFF, None] = CutoffCheck(self.cutoff)
-        if layout and self.product and self.product != self._plain_product:
-            checks[_ADAPTER, None] = ProductCheck(self.product, layout.rank, layout.dtype)
-        if experts := self.experts:
-            if has_experts := bool(footprint.model.experts):
-                checks[_EXPERTS, None] = ExpertCheck(experts, dtype)
-            if layouts := tuple(backends.quantised_layouts(footprint.model)):
-                checks[_QUANTISED, None] = QuantisedCheck(experts, layouts, dtype, has_experts)
-        if self.net and self.net != footprint.plain_delta_net:
-            checks[_RECURRENT, None] = DeltaNetCheck(self.net, dtype)
+        for kernel, fallback, own in self.choices.values():
+            checks |= {(name, None): check for name, check in own.items() if kernel != fallback}
         return checks
 
     def best(self, verdicts: Mapping[_Key, Verdict], dropped: Collection[str]) -> Kernels:
@@ -196,15 +188,14 @@ class _Offered:
             # KV cache groups share arrays, and XLA lays its pages out unlike the kernels.
             attentions = {spec: xla_attention(spec, on_gpu) for spec in self.attentions}
             names = {"xla"}
-        out = {name for name, _ in failed}
-        return Kernels(
-            {kind: attentions[spec] for kind, spec in self.specs.items()},
-            tuple(sorted(names)),
-            None if _CUTOFF in out else self.cutoff,
-            self._plain_product if _ADAPTER in out else self.product,
-            None if out & {_EXPERTS, _QUANTISED} else self.experts,
-            self.footprint.plain_delta_net if _RECURRENT in out else self.net,
-        )
+        chosen = {
+            field: fallback if any((name, None) in failed for name in checks) else kernel
+            for field, (kernel, fallback, checks) in self.choices.items()
+        }
+        by_spec: dict[CacheSpec, Backend] = {kind: attentions[s] for kind, s in self.specs.items()}
+        if net := chosen.pop("backends", None):
+            by_spec[net.spec] = net
+        return Kernels(by_spec, tuple(sorted(names)), **chosen)
 
 
 def _offers(

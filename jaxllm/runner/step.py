@@ -7,33 +7,28 @@ two. `draws` holds the sampler's input for each row, as `packing.py` lays it out
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm._flax import nnx
-from jaxllm.models.base import Model
-from jaxllm.models.context import KVSpec
-from jaxllm.models.experts import Experts
-from jaxllm.models.layers import Matrix, Module, modules
+from jaxllm.models.ops import Ops
 from jaxllm.models.placement import Placement
 from jaxllm.runner.adapters import Slots
 from jaxllm.runner.context import PagedContext, StepContext
 from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.kv_cache import KVCache
 from jaxllm.runner.kv_cache_groups import KVCacheLayout, LayerPlace
-from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Packing
+from jaxllm.runner.packing import DRAW_POSITION, DRAW_ROW, DRAW_TOKEN, DRAW_WORDS, Backend, Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
+from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.compiling import jit
-from pallas_kernels.delta_net import DeltaNet, State
-from pallas_kernels.experts import ExpertProduct
+from pallas_kernels.delta_net import State
 from pallas_kernels.lora import GroupedProduct
-from pallas_kernels.native.calls import Rows
+from pallas_kernels.native.calls import RowKernels
 
 Arrays = list[jax.Array]
 
@@ -52,13 +47,9 @@ class LayerKind(NamedTuple):
     """What layers must have in common to share a traced program."""
 
     tree: Any
-    backend: int  # An index into `attentions`, or -1, which picks the last work list.
+    backend: int  # An index into `ModelStructure.backends`.
     part: int  # These two are `LayerPlace`'s.
     parts: int
-
-    @property
-    def is_recurrent(self) -> bool:
-        return self.backend < 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,36 +62,24 @@ class ModelStructure:
     places: list[LayerPlace]  # Where each layer has its part of the KV cache.
     norm: Any
     head: Any
-    attentions: tuple[PagedAttention, ...]  # The distinct attention backends.
+    backends: tuple[Backend, ...]  # The distinct ones. Those for attention come first.
     kv_layout: KVCacheLayout
-    product: GroupedProduct | None  # The adapters' kernel.
+    array_backends: list[Any]  # The backend whose type each of `KVCache.arrays` has.
+    state_backends: list[Any]  # Likewise for `KVCache.states`.
+    lora_product: GroupedProduct | None
     placement: Placement
-    native: bool  # Whether the native CPU kernels multiply.
-    skips_padding: bool  # Whether they may leave out the last rows of an array of tokens.
-    expert_product: ExpertProduct | None  # A card's kernels for experts and quantised weights.
-    delta_net: DeltaNet | None  # The recurrent layers' backend.
-    array_backends: list[PagedAttention]  # The one whose type each array of the KV cache has.
-    extra_draws: int  # As in `SchedulerConfig`.
+    ops: Ops
+    skips_padding: bool  # Whether kernels may leave out the last rows of an array of tokens.
+    limits: SchedulerConfig
 
-    def module(self, part: Any, arrays: Arrays, rows: int, count: jax.Array) -> Any:
-        """Rebuilds a part of the model, for a batch of `rows` whose first count [1] are real."""
-        module = jax.tree.unflatten(part, arrays)
-        padded = rows if self.skips_padding else None
-        for each in modules(module, Module):
-            if self.native:
-                each.use_native(Rows(padded, count, self.attentions[0].spec.fixed_order))
-            if self.expert_product and isinstance(each, Matrix | Experts):
-                each.use_kernel(self.expert_product)
-            if isinstance(each, Experts):
-                each.num_tokens = nnx.data(count if padded else None)
-        return module
+    def ops_for(self, rows: int, count: jax.Array) -> Ops:
+        """Returns the operations for a batch of `rows`, whose first count [1] are real."""
+        padding = {"rows": rows, "num_tokens": count} if self.skips_padding else {}
+        return dataclasses.replace(self.ops, **padding)  # type: ignore[arg-type]
 
     def packing(self, tokens: int) -> Packing:
-        groups, draws = (
-            len(self.kv_layout.groups),
-            self.attentions[0].spec.max_seqs + self.extra_draws,
-        )
-        return Packing(self.attentions, self.product, tokens, groups, draws, self.delta_net)
+        sizes = len(self.kv_layout.groups), self.limits.max_seqs, self.limits.max_draws
+        return Packing(self.backends, self.lora_product, tokens, *sizes)
 
     def kv_cache_types(self, total_pages: int) -> list[jax.ShapeDtypeStruct]:
         """Returns the type of each of `KVCache.arrays`."""
@@ -108,57 +87,7 @@ class ModelStructure:
 
     def state_types(self, slots: int) -> list[State]:
         """Returns the type of each of `KVCache.states`."""
-        net = self.delta_net
-        return [net.state_type(slots) for _ in self.kv_layout.state_specs] if net else []
-
-
-def split_model(
-    model: Model,
-    attentions: Mapping[KVSpec, PagedAttention],
-    kv_layout: KVCacheLayout,
-    product: GroupedProduct | None,
-    placement: Placement,
-    *,
-    native: bool = False,
-    expert_product: ExpertProduct | None = None,
-    delta_net: DeltaNet | None = None,
-    extra_draws: int = 0,
-) -> tuple[ModelStructure, Weights]:
-    """Separates one shard's model into its structure and its arrays."""
-    (stem, stem_def), (norm, norm_def), (head, head_def) = (
-        jax.tree.flatten(part) for part in (model.stem, model.norm, model.head)
-    )
-    distinct = tuple(dict.fromkeys(attentions.values()))
-    kinds, layers, arrays = [], [], []
-    for layer, spec, place in zip(model.layers, kv_layout.specs, kv_layout.places, strict=True):
-        leaves, layer_def = jax.tree.flatten(layer)
-        backend = distinct.index(attentions[spec]) if isinstance(spec, KVSpec) else -1
-        if (kind := LayerKind(layer_def, backend, place.part, place.parts)) not in kinds:
-            kinds.append(kind)
-        layers.append(kinds.index(kind))
-        arrays.append(leaves)
-    # A registered family may sort its tokens or put heads first, so its padding is computed too.
-    parts = model.stem, model.head, *(model.layers[layers.index(kind)] for kind in set(layers))
-    classes = {type(each) for part in parts for each in modules(part, nnx.Module)}
-    structure = ModelStructure(
-        stem=stem_def,
-        kinds=kinds,
-        layers=layers,
-        places=kv_layout.places,
-        norm=norm_def,
-        head=head_def,
-        attentions=distinct,
-        kv_layout=kv_layout,
-        product=product,
-        placement=placement,
-        native=native,
-        skips_padding=all(each.__module__.startswith("jaxllm.") for each in classes),
-        expert_product=expert_product,
-        delta_net=delta_net,
-        array_backends=[attentions[spec] for spec in kv_layout.array_specs],
-        extra_draws=extra_draws,
-    )
-    return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
+        return [backend.state_type(slots) for backend in self.state_backends]
 
 
 class ForwardResult(NamedTuple):
@@ -184,21 +113,25 @@ def embed_inputs(
     Returns the residual [tokens, hidden], the layers' context, and the sampler's inputs.
     """
     step = structure.packing(tokens).unpack(buffer)
-    page_size = structure.attentions[0].spec.page_size
+    page_size = structure.limits.page_size
     block_tables = [
         table.at[step.rows, step.positions // page_size].set(slots // page_size, mode="drop")
         for table, slots in zip(block_tables, step.slot_mappings, strict=True)
     ]
-    module = structure.module(structure.stem, stem, tokens, step.num_tokens)
+    module, ops = (
+        jax.tree.unflatten(structure.stem, stem),
+        structure.ops_for(tokens, step.num_tokens),
+    )
     ids, long = step.token_ids, step.token_ids >= LONG + LAST_SAMPLED
     if module.short_context:
         ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
     if extras.embeds:
-        module.use_embeds(*extras.embeds)
-    x, shared = module.by_length(ids, step.positions, long)
+        own, given = module.as_rows(extras.embeds[0]), extras.embeds[1][:, None]
+        ops = ops.with_edits({module.embedding: lambda rows, _: jnp.where(given, own, rows)})
+    x, shared = ops.run(module.by_length, ids, step.positions, long)
     if extras.states is not None:
-        x = module.join(x, extras.states)
+        x = ops.run(module.join, x, extras.states)
     context = StepContext(
         positions=step.positions,
         shared=shared,
@@ -206,7 +139,7 @@ def embed_inputs(
         slot_mappings=step.slot_mappings,
         block_tables=block_tables,
         work_lists=step.work_lists,
-        lora_tiles=step.lora_tiles if structure.product else None,
+        lora_tiles=step.lora_tiles if structure.lora_product else None,
     )
     return x, context, step.draws
 
@@ -220,17 +153,19 @@ def run_layer(
     context: PagedContext,
 ) -> tuple[jax.Array, Any]:
     """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states."""
-    layer = structure.kinds[kind]
+    tree, backend, part, parts = structure.kinds[kind]
+    layer = jax.tree.unflatten(tree, arrays)
     context = dataclasses.replace(
         context,
         kv_cache=kv_cache,
-        backend=structure.delta_net if layer.is_recurrent else structure.attentions[layer.backend],
-        lora_product=structure.product,
+        backend=structure.backends[backend],
+        lora_product=structure.lora_product,
+        kv_scales=None if layer.kv_scales is None else layer.kv_scales(),
     )
-    if not layer.is_recurrent:
-        context.use_part(layer.part, layer.parts)
-    x = context.run_layer(structure.module(layer.tree, arrays, len(x), context.num_tokens), x)
-    return x, context.kv_cache if layer.is_recurrent else context.kv_cache.reshape(kv_cache.shape)
+    if is_paged := isinstance(context.backend, PagedAttention):
+        context.use_part(part, parts)
+    x = context.run_layer(layer, x, structure.ops_for(len(x), context.num_tokens))
+    return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache
 
 
 def sampled_hidden_states(
@@ -273,7 +208,8 @@ def compute_logits(
 
     The native kernels compute only the first count [1] of those.
     """
-    logits: jax.Array = structure.module(structure.head, head, rows, count)(hidden[:rows])
+    module = jax.tree.unflatten(structure.head, head)
+    logits: jax.Array = structure.ops_for(rows, count).run(module, hidden[:rows])
     return logits
 
 
@@ -309,7 +245,7 @@ def draw_natively(
     """Does what `draw` does, for every mode at once, with the native kernel."""
     draws = draws[: len(logits)]
     rows = draws[:, DRAW_ROW]
-    real = Rows(len(logits), (rows < len(last_sampled)).sum(keepdims=True, dtype=jnp.int32))
+    real = RowKernels(len(logits), (rows < len(last_sampled)).sum(keepdims=True, dtype=jnp.int32))
     tokens, floor = real.sample(logits, draws[:, DRAW_POSITION : DRAW_WORDS + MODE])
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 

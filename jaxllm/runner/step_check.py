@@ -50,7 +50,7 @@ class StepCheck(Check):
         layers, adapters = [weights.layers[n] for n in kept], [weights.adapters[n] for n in kept]
         stem = [*map(self._shortened, weights.stem)]
         weights = self._zeros(Weights(stem, layers, weights.norm, [], adapters))
-        programs = Programs(_with_only(whole, kept), on_gpu=True)
+        programs = Programs(_with_only(whole, kept), blueprint.hardware, blueprint.fixed_order)
         buckets = limits.token_buckets[0], limits.token_buckets[-1]
         for packing in (each for each in blueprint.packings() if each.tokens in buckets):
             cache, last_sampled, buffer, *extras = blueprint.step_types(packing)

@@ -30,7 +30,7 @@ class DraftSpan(Generic[S]):
     """
 
     seq: S
-    tokens: list[int]  # The list is cut short if a mask turns out to forbid one of them.
+    tokens: list[int]
     index: int  # Where its first draw lies in `SchedulerOutput.sampled`.
 
 

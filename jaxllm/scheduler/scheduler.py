@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from typing import Generic, Protocol
+from typing import Generic
 
 import numpy as np
 
@@ -13,22 +13,11 @@ from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput,
 from jaxllm.scheduler.queue import WaitingQueue
 
 
-class Drafter(Protocol[S]):
-    """Guesses how decoding sequences go on, so that one step can check several tokens."""
-
-    def draft_lengths(self, sequences: list[S], tokens: int, room: int) -> dict[S, int]:
-        """Shares out up to `room` draft tokens, in a step that has `tokens` without them."""
-
-    def draft(self, lengths: dict[S, int], scheduler: "Scheduler[S]") -> dict[S, list[int]]:
-        """Returns a draft of at most its length for each sequence. Their pages are allocated."""
-
-
 class Scheduler(Generic[S]):
     """Batches continuously under one token budget: decodes first, then chunks of prompts.
 
     The caller appends each step's sampled tokens to their sequences, and tells `update_from_output`
     which finished or rejected their token. It may schedule one more step before that, but not two.
-    A step with drafts overlaps with no other, and the caller passes them to `drop_drafts` first.
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
@@ -54,11 +43,13 @@ class Scheduler(Generic[S]):
         seq.row = None
         self.waiting.add(seq)
 
-    def schedule(self, drafter: Drafter[S] | None = None) -> SchedulerOutput[S] | None:
-        """Returns the next step, or None if nothing can advance.
+    def schedule(self) -> SchedulerOutput[S] | None:
+        """Returns the next step, or None if nothing can advance."""
+        self.plan()
+        return self.commit()
 
-        A drafter may be given only when the host has every token that was sampled.
-        """
+    def plan(self) -> None:
+        """Decides how many tokens each sequence runs in the next step, and finds their pages."""
         self._just_preempted.clear()
         if self.config.short_context:
             self._requeue_outgrown(self.config.short_context)
@@ -67,9 +58,38 @@ class Scheduler(Generic[S]):
         chunk_rows = self._schedule_prefills()
         if not self.config.whole_prompts:
             self._trim_to_bucket(chunk_rows)
-        if drafter:
-            self._schedule_drafts(drafter)
+
+    def commit(self) -> SchedulerOutput[S] | None:
+        """Lays out the step that was planned."""
         return self.batch.commit(self.kv_cache_manager)
+
+    # Between `plan` and `commit`, the next three add drafts, which never preempt anything. Such a
+    # step overlaps with no other, and `drop_drafts` comes before its `update_from_output`.
+
+    def room_for_drafts(self) -> tuple[list[S], int, int]:
+        """Returns the sequences that decode, the step's tokens, and how many more would fit."""
+        batch, counts = self.batch, self.batch.num_scheduled_tokens
+        rows = np.flatnonzero((counts > 0) & (batch.decoding != PREFILLING)).tolist()
+        room = min(self._budget_left(), self.config.max_draws - int(np.count_nonzero(counts)))
+        return [batch.running[row] for row in rows], int(counts.sum()), room
+
+    def reserve_drafts(self, wanted: dict[S, int]) -> dict[S, int]:
+        """Finds pages for drafts of up to these lengths, and returns the lengths that fit."""
+        lengths = {}
+        for seq, most in wanted.items():
+            assert seq.row is not None
+            most = min(most, int(self.batch.limit[seq.row]) - len(seq) - 1)
+            if count := self.kv_cache_manager.allocate_draft(seq.row, len(seq), most):
+                lengths[seq] = count
+        return lengths
+
+    def add_drafts(self, drafts: dict[S, list[int]]) -> None:
+        """Takes a draft for each reservation. It may be shorter, or empty."""
+        for seq, draft in drafts.items():
+            assert seq.row is not None
+            self.kv_cache_manager.shorten_draft(seq.row, len(seq), len(draft))
+            if draft:
+                self.batch.add_draft(seq.row, draft)
 
     def one_token_each(self, sequences: list[S], positions: list[int]) -> SchedulerOutput[S]:
         """Lays out a step for a drafter that shares these pages. It changes nothing here.
@@ -170,29 +190,6 @@ class Scheduler(Generic[S]):
         if admitting and not rows and (head := self._next_waiting()):
             self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows
-
-    def _schedule_drafts(self, drafter: Drafter[S]) -> None:
-        """Gives drafts the tokens, draws and pages that are left. They never preempt anything."""
-        batch, manager = self.batch, self.kv_cache_manager
-        counts = batch.num_scheduled_tokens
-        rows = np.flatnonzero((counts > 0) & (batch.decoding != PREFILLING)).tolist()
-        room = min(self._budget_left(), self.config.max_draws - int(np.count_nonzero(counts)))
-        lengths = {}
-        sequences = [batch.running[row] for row in rows]
-        for seq, wanted in drafter.draft_lengths(sequences, int(counts.sum()), room).items():
-            row = seq.row
-            assert row is not None
-            wanted = min(wanted, int(batch.limit[row]) - len(seq) - 1)
-            if count := manager.allocate_draft(row, len(seq), wanted):
-                lengths[seq] = count
-        drafts = drafter.draft(lengths, self) if lengths else {}
-        for seq in lengths:
-            row = seq.row
-            assert row is not None
-            draft = drafts.get(seq, [])
-            manager.shorten_draft(row, len(seq), len(draft))
-            if draft:
-                batch.add_draft(row, draft)
 
     def _budget_left(self) -> int:
         budget = self.config.token_budget(len(self.batch.capture_layers))

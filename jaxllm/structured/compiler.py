@@ -177,12 +177,7 @@ class Compiler:
         name = backends.choose(key.backend, "Lark grammar", recursive=True)
         if lark.terminals_size(source := lark.with_start(key.source)) > _LEXEME_PARTS:
             raise Refusal(f"A terminal has over {_LEXEME_PARTS} parts, written out. Use rules.")
-        start = self._backend(name).compile_lark(
-            lark.with_token_ids(source, self._vocabulary.added)
-        )
-        if lark.never_ends(source):
-            raise Refusal(_UNSATISFIABLE)
-        return start
+        return self._backend(name).compile_lark(lark.with_token_ids(source, self._vocabulary.added))
 
     def _read_reply(self, key: _Key, allowed: Calls, language: Language) -> Grammar:
         """Translates a reply that may call tools."""

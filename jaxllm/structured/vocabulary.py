@@ -86,8 +86,11 @@ def special_tokens_in(text: str, tokenizer: Any) -> dict[int, str]:
 def token_bytes(backend: Any) -> dict[int, bytes]:
     """Maps each id of a `tokenizers.Tokenizer` to its bytes, which may be part of a character."""
     names = {token: name for name, token in backend.get_vocab().items()}
-    decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
-    if '"ByteLevel"' in decoder:
+
+    def reads(name: str, text: str) -> bool:
+        return bool(backend.decoder and backend.decoder.decode(["a", name]) == "a" + text)
+
+    if reads("Ġb", " b"):
         # Such a tokenizer names a printable byte by itself, and the others by U+0100 onwards.
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         others = [byte for byte in range(256) if byte not in printable]
@@ -98,9 +101,9 @@ def token_bytes(backend: Any) -> dict[int, bytes]:
             else name.encode()
             for token, name in names.items()
         }
-    if '"▁"' not in decoder:
+    if not reads("▁b", " b"):
         raise Refusal("It needs a byte-level or a SentencePiece-style tokenizer.")
-    fallback = re.compile("<0x[0-9A-F]{2}>" if '"ByteFallback"' in decoder else "(?!)")
+    fallback = re.compile("<0x[0-9A-F]{2}>" if reads("<0x41>", "A") else "(?!)")
     return {
         token: bytes.fromhex(name[3:5])
         if fallback.fullmatch(name)

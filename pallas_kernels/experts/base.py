@@ -12,7 +12,7 @@ from pallas_kernels.quantised import QuantisedMatrix
 Weights = jax.Array | QuantisedMatrix
 
 
-class ExpertProduct(abc.ABC):
+class GroupedMatmul(abc.ABC):
     """The base class of kernels that multiply by plain or quantised matrices.
 
     A quantised matrix with no experts is the case of a single expert.

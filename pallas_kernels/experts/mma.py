@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import Target
-from pallas_kernels.experts.base import ExpertProduct, Weights
+from pallas_kernels.experts.base import GroupedMatmul, Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
@@ -25,7 +25,7 @@ _MOST_PRODUCTS, _MOST_HIDDEN = 2**24, 3072
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaExpertProduct(ExpertProduct):
+class MmaGroupedMatmul(GroupedMatmul):
     """Multiplies with the tensor cores' `mma` instruction, reading each matrix where it lies."""
 
     capability: int = 90

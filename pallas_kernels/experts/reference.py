@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.compiling import jit
-from pallas_kernels.experts.base import ExpertProduct
+from pallas_kernels.experts.base import GroupedMatmul
 from pallas_kernels.experts.gating import ClampedGating, Gating, GeluGating
 from pallas_kernels.quantised import QuantisedMatrix
 from pallas_kernels.quantised.reference import Layout, random_matrix
@@ -22,7 +22,7 @@ Floats = NDArray[np.float64]
 
 
 def error(
-    product: ExpertProduct,
+    product: GroupedMatmul,
     tokens: int,
     dtype: str,
     experts: int = 4,
@@ -83,7 +83,7 @@ def _quantised(layout: Layout, shape: tuple[int, int], dtype: str) -> tuple[Quan
 
 
 def quantised_error(
-    product: ExpertProduct, layout: Layout, tokens: int, dtype: str, inputs: int, outputs: int = 128
+    product: GroupedMatmul, layout: Layout, tokens: int, dtype: str, inputs: int, outputs: int = 128
 ) -> float:
     """Returns the worst token's relative error in a product with one quantised matrix."""
     x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
@@ -93,7 +93,7 @@ def quantised_error(
 
 
 def quantised_errors(
-    product: ExpertProduct, layout: Layout, dtype: str, *, experts: bool
+    product: GroupedMatmul, layout: Layout, dtype: str, *, experts: bool
 ) -> Iterator[tuple[str, float]]:
     """Yields what `errors` does, for one layout. Rows are long enough to use every stage twice."""
     length = math.lcm(layout.group, 64)
@@ -107,7 +107,7 @@ def quantised_errors(
 
 
 def score_error(
-    product: ExpertProduct, tokens: int, dtype: str, experts: int = 16, hidden: int = 512
+    product: GroupedMatmul, tokens: int, dtype: str, experts: int = 16, hidden: int = 512
 ) -> float:
     """Returns the worst relative error of `score`, beyond its rounding of the normalised tokens."""
     rng, eps = np.random.default_rng(0), 0.1
@@ -123,7 +123,7 @@ def score_error(
     return float(np.max(errors))
 
 
-def errors(product: ExpertProduct, dtype: str) -> Iterator[tuple[str, float]]:
+def errors(product: GroupedMatmul, dtype: str) -> Iterator[tuple[str, float]]:
     """Yields a name and an error for each of a few small cases, which take every kernel's paths."""
     silu, gelu, clamped = GATINGS
     cases = {  # Tokens, experts, outputs and gating. XLA routes where there are four experts.

@@ -27,7 +27,7 @@ _LAYOUT = plgpu.Layout.TILED(
 def score(
     x: jax.Array, gain: jax.Array, eps: float, router: jax.Array, target: Target
 ) -> tuple[jax.Array, jax.Array]:
-    """Launches the kernel, which implements `ExpertProduct.score`."""
+    """Launches the kernel, which implements `GroupedMatmul.score`."""
     tokens, experts = len(x), len(router)
     copies, strips = copies_for(target, 1, 1), router.reshape(-1, _STRIP)
     normed, logits = mosaic.kernel(interpret=target.interpret)(

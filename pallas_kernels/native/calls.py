@@ -31,7 +31,7 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RowKernels:
     """Runs the kernels that work row by row, for a batch that is padded to `padded` rows.
 
     The kernels skip the padding, whose results may hold anything. An array with another number of
@@ -39,7 +39,7 @@ class Rows:
     """
 
     padded: int | None
-    count: jax.Array  # int32 [1]: how many of the first rows are real. See also `matmul`.
+    count: Any  # int32 [1]: how many of the first rows are real. See also `matmul`.
     fixed_order: bool = False  # A row's rounding does not depend on how many there are.
 
     def _count(self, x: jax.Array) -> Any:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from jaxllm.runner.ops import MosaicOps
 from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from tests import support
@@ -23,9 +24,11 @@ def test_in_float16(family, name):
     folder, model = family(name)
     assert_generates(llm := card_llm(folder), model)
     structure = structure_of(llm)
-    assert not any(isinstance(each, XlaAttention) for each in structure.attentions)
-    assert bool(structure.expert_product) == any("experts" in n for n in model.state_dict())
-    assert isinstance(structure.delta_net, TiledDeltaNet) == name.startswith(("qwen3_5", "qwen3_n"))
+    assert not any(isinstance(each, XlaAttention) for each in structure.backends)
+    assert isinstance(structure.ops, MosaicOps) == any("experts" in n for n in model.state_dict())
+    assert isinstance(structure.backends[-1], TiledDeltaNet) == name.startswith(
+        ("qwen3_5", "qwen3_n")
+    )
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3_5", on_any_card("gpt_oss")])

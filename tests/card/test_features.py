@@ -100,7 +100,7 @@ def test_a_shared_prefix_is_read_once_in_decoding(shared, monkeypatch):
     (llm, model), forms, pack = shared, [], Packing.pack
 
     def recording(packing, scheduled):
-        forms.append(getattr(packing.attentions[0], "shares", False))
+        forms.append(getattr(packing.backends[0], "shares", False))
         return pack(packing, scheduled)
 
     monkeypatch.setattr(Packing, "pack", recording)

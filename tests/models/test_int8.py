@@ -9,7 +9,8 @@ import pytest
 
 from jaxllm.models.formats import Int8, base
 from jaxllm.models.loader import loading
-from pallas_kernels.native.calls import Rows
+from jaxllm.models.ops import Ops, Stored
+from jaxllm.runner.ops import NativeOps
 from tests.support import NATIVE, greedy, random_prompts, reference_logprobs, run, tiny_llm
 
 
@@ -89,9 +90,11 @@ def test_a_product_survives_outliers_and_copies_no_weight(tokens, backend):
     rng = np.random.default_rng(0)
     matrix, x = (rng.normal(size=(n, 1024)).astype(np.float32) for n in (2048, tokens))
     x[:, 3] *= 1000
-    int8, native = Int8(jnp.dtype("float32")), Rows(tokens, np.array([tokens], np.int32))
-    weight, native = int8.encode(matrix), native if backend == "native" else None
-    program = jax.jit(lambda w, x: int8.matmul(x, w, "float32", native)).lower(weight, x).compile()
+    int8, ops = Int8(jnp.dtype("float32")), NativeOps() if backend == "native" else Ops()
+    weight = int8.encode(matrix)
+    program = (
+        jax.jit(lambda w, x: ops.matmul(x, Stored(w, int8), "float32")).lower(weight, x).compile()
+    )
     coarse = x @ rounded(matrix).T
     assert np.linalg.norm(program(weight, x) - coarse) < np.linalg.norm(x @ matrix.T - coarse) / 10
     assert program.memory_analysis().temp_size_in_bytes < matrix.size / 4

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.attention.xla import XlaAttention
-from pallas_kernels.experts.mma import MmaExpertProduct
+from pallas_kernels.experts.mma import MmaGroupedMatmul
 from pallas_kernels.lora.xla import XlaProduct
 
 
@@ -54,11 +54,11 @@ class IdleProduct(XlaProduct):
 
 
 @dataclasses.dataclass(frozen=True)
-class FirstExpertOnly(MmaExpertProduct):
+class FirstExpertOnly(MmaGroupedMatmul):
     def multiply(self, x, weights, routes, dtype):
         return (x @ weights[: len(weights) // len(routes.ends)].T).astype(dtype)
 
 
-class WithoutZeros(MmaExpertProduct):
+class WithoutZeros(MmaGroupedMatmul):
     def multiply(self, x, weights, routes, dtype):
         return x @ dataclasses.replace(weights, zeros=None).decoded().T

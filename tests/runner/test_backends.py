@@ -177,7 +177,7 @@ def test_a_slow_device_is_not_timed_in_full(monkeypatch):
 def test_a_kernel_that_aborts_does_not_take_the_others_with_it(offer, tmp_path, caplog):
     offer(mosaic=faulty("aborts"), triton=faulty("does not compile", "none"))
     chosen = choose("auto", tmp_path)
-    assert chosen.names == ("triton",) and chosen.attentions[None] == Faulty(SPEC)
+    assert chosen.names == ("triton",) and chosen.backends[None] == Faulty(SPEC)
     [warning] = caplog.messages
     assert "mosaic" in warning and "triton" not in warning
 
@@ -206,11 +206,11 @@ def test_a_kernel_that_hangs_is_waited_for_once(offer, monkeypatch):
 )
 def test_a_wrong_product_gives_way_to_xla(offer, monkeypatch, caplog, kernel, model, name):
     offer()
-    monkeypatch.setattr(backends, "expert_product_for", lambda *_: kernel)
+    monkeypatch.setattr(backends, "grouped_matmul_for", lambda *_: kernel)
     monkeypatch.setattr(
         autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
     )
-    assert choose("auto", None, **model).expert_product is None
+    assert choose("auto", None, **model).grouped_matmul is None
     [warning] = caplog.messages
     assert f"{name}: it is off by" in warning
 
@@ -227,7 +227,7 @@ def test_a_wrong_kernel_for_recurrent_layers_gives_way_to_xla(offer, monkeypatch
     monkeypatch.setattr(
         autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
     )
-    assert choose("auto", None, delta_net=plain).delta_net == plain
+    assert choose("auto", None, delta_net=plain).backends[plain.spec] == plain
     [warning] = caplog.messages
     assert "recurrent layers: it is off by" in warning
 
@@ -238,7 +238,7 @@ def test_an_engine_decodes_recurrent_layers_with_the_mosaic_kernel(dummy):
     hybrid = {"architectures": ["Qwen3_5ForCausalLM"], "linear_num_key_heads": 1}
     hybrid |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
     llm = dummy(hf_overrides=hybrid, attention_backend="interpret", max_num_seqs=2)
-    net = llm._core.model_runner._structure.delta_net
+    net = llm._core.model_runner._structure.backends[-1]
     assert (
         type(net).__name__ == "MosaicDeltaNet" and checks.DeltaNetCheck(net, "float32").run() == []
     )
@@ -251,12 +251,12 @@ def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkey
     offer(mosaic=faulty())
     products = {"auto": IdleProduct(2), "xla": XlaProduct(2)}
     monkeypatch.setattr(backends, "cutoff_for", lambda *_: IdleCutoff())
-    monkeypatch.setattr(backends, "product_for", lambda name, *_: products[name])
+    monkeypatch.setattr(backends, "lora_product_for", lambda name, *_: products[name])
     monkeypatch.setattr(
         autotune, "_in_a_child", lambda checks, _: list(map(autotune.run_here, checks))
     )
     chosen = choose("auto", None, layout=types.SimpleNamespace(slots=2, rank=8, dtype="float32"))
-    assert (chosen.names, chosen.cutoff, chosen.product) == (("mosaic",), None, XlaProduct(2))
+    assert (chosen.names, chosen.cutoff, chosen.lora_product) == (("mosaic",), None, XlaProduct(2))
     [warning] = caplog.messages
     assert "top-k and top-p: it is off" in warning and "adapter: it is off" in warning
 
@@ -266,7 +266,7 @@ def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_p
     tried = [
         AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
         checks.CutoffCheck(backends.cutoff_for("interpret", Hardware())),
-        checks.ProductCheck(backends.product_for("interpret", 2, Hardware()), 16, "float32"),
+        checks.ProductCheck(backends.lora_product_for("interpret", 2, Hardware()), 16, "float32"),
     ]
     device = jax.devices("cpu")[0]
     found = autotune.verdicts(tried, device, tmp_path)
@@ -298,7 +298,7 @@ def test_timings_pick_for_decode_and_for_prefill(offer, monkeypatch):
     def picked(first, second, spec=SPEC):
         found = [Verdict(first), Verdict(second)]
         monkeypatch.setattr(autotune, "verdicts", lambda *_: found)
-        return choose("auto", None, spec).attentions[None]
+        return choose("auto", None, spec).backends[None]
 
     offer(mosaic=faulty("a", "b"), triton=faulty("c"))
     a, b, c = Faulty(SPEC, fault="a", others=("b",)), Faulty(SPEC, fault="b"), faulty("c")(SPEC)
@@ -352,7 +352,7 @@ def test_a_card_needs_no_triton(without_triton, capability):
     assert list(backends.candidates(SPEC, card)) == [*mosaic, "xla"]
     for name in "auto", "xla", "mosaic":
         assert backends.cutoff_for(name, card) is None
-        assert backends.product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
+        assert backends.lora_product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
     with pytest.raises(ValueError, match=f"attention_backend must.*JAX {jax.__version__}"):
         choose("interpret", None, dataclasses.replace(SPEC, dtype="float32"))
 
@@ -386,6 +386,6 @@ def test_a_real_checkpoint_gives_transformers_tokens_through_the_mosaic_kernel(w
     }  # fmt: skip
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
     llm = LLM(support.SMOL, dtype="float16", attention_backend="interpret", **limits)
-    [attention] = llm._core.model_runner._structure.attentions
+    [attention] = llm._core.model_runner._structure.backends
     assert type(attention).__name__ == "MmaAttention"
     assert token_ids(run(llm, list(expected), greedy(4))) == list(expected.values())

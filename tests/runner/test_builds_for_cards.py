@@ -21,7 +21,7 @@ from jaxllm.sampling import edits, logprobs, processors
 from jaxllm.sampling.settings import WORDS, Mode
 from pallas_kernels.compiling import COMPILER_OPTIONS
 from pallas_kernels.experts import ClampedGating, Gating, route
-from pallas_kernels.experts.mma import MmaExpertProduct
+from pallas_kernels.experts.mma import MmaGroupedMatmul
 from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
@@ -78,7 +78,7 @@ def test_a_decode_step(target, default_kernels):
 def test_a_step_gives_no_kernel_a_pointer_into_its_packed_buffer():
     forward = Forward.compile("a100", "llama-3.1-8b", 768, num_hidden_layers=1)
     # XLA takes this shortcut only for a slice whose length is a multiple of 256 bytes.
-    assert forward.structure.attentions[0].work_size(768) % 64 == 0
+    assert forward.structure.backends[0].work_size(768) % 64 == 0
     assert not forward.build.sliced_kernels
 
 
@@ -135,7 +135,7 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
 )
 def test_the_kernels_for_experts_at_their_limits(target, tokens, experts, hidden, gating):
     card = hardware_of(target)
-    kernels, dtype = MmaExpertProduct(card.capability), card.fast_dtype(None)
+    kernels, dtype = MmaGroupedMatmul(card.capability), card.fast_dtype(None)
     assert kernels.can_score(min(tokens, 16), experts, hidden)
 
     def first_half(x, gain, router, logits, weights, bias):

@@ -14,10 +14,11 @@ import pytest
 
 from benchmarks.shapes import write_config
 from jaxllm import LLM, SamplingParams
+from jaxllm.models import registry
 from jaxllm.models.llama import Llama, LlamaLayer
 from jaxllm.runner import compilation_cache, native
 from pallas_kernels.native import build
-from pallas_kernels.native.calls import Rows
+from pallas_kernels.native.calls import RowKernels
 from tests.support import compilations, greedy, needs_compiler, random_prompts, run, token_ids
 
 pytestmark = needs_compiler
@@ -90,9 +91,8 @@ def test_16_bit_weights_stay_so_until_training_needs_them(folder, tmp_path, firs
     np.testing.assert_array_equal(llm._core.model_runner.store.tensor(name), finer)
 
 
-def test_a_family_that_reads_a_weight_itself_finds_float32(folder, on_xla, monkeypatch):
+def test_a_family_may_read_a_weight_itself(folder, on_xla, monkeypatch):
     def mlp(self, x):
-        assert self.gate_up.weight[...].dtype == jnp.float32
         gate, up = jnp.split(x @ self.gate_up.weight[...].T, 2, axis=1)
         # Twice as many rows as tokens, so the step's count of real rows does not apply.
         return self.down(jnp.tile(jax.nn.silu(gate) * up, (2, 1)), wide=True)[len(x) :]
@@ -113,7 +113,8 @@ def test_a_family_may_reorder_its_tokens_or_put_another_axis_first(folder, on_xl
             x = x + self.attention(copies[-1], shared, attend)
             return x + self.mlp(self.mlp_norm(x))
 
-    monkeypatch.setattr(Llama, "layer_class", Sorting)
+    family = type("Sorted", (Llama,), {"layer_class": Sorting})
+    monkeypatch.setitem(registry._FAMILIES, "LlamaForCausalLM", family)
     assert results(engine(folder)) == on_xla
 
 
@@ -130,11 +131,11 @@ def test_a_copy_of_the_model_computes_in_the_dtype_that_it_was_cast_to(folder):
 
 
 def test_padding_does_not_trip_the_nan_check_of_jax(folder, on_xla, monkeypatch):
-    def cos_sin(self, angles, usual=Rows.cos_sin):
+    def cos_sin(self, angles, usual=RowKernels.cos_sin):
         real = jnp.arange(len(angles))[:, None] < self.count
         return jnp.where(real, usual(self, angles), jnp.nan)
 
-    monkeypatch.setattr(Rows, "cos_sin", cos_sin)
+    monkeypatch.setattr(RowKernels, "cos_sin", cos_sin)
     with jax.debug_nans(True):
         assert results(engine(folder)) == on_xla
 

@@ -68,7 +68,14 @@ class Simulation:
         if self.drafter:
             results, self._in_flight = self._in_flight, []
             self._finish(results)
-        scheduled = self.scheduler.schedule(self.drafter)
+        scheduler = self.scheduler
+        scheduler.plan()
+        if self.drafter:
+            wanted = self.drafter.draft_lengths(*scheduler.room_for_drafts())
+            lengths = scheduler.reserve_drafts(wanted)
+            drafts = self.drafter.draft(lengths, scheduler)
+            scheduler.add_drafts({seq: drafts.get(seq, []) for seq in lengths})
+        scheduled = scheduler.commit()
         self._check_pages()
         results = self._run(scheduled) if scheduled else []
         if scheduled and scheduled.drafts:

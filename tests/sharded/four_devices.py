@@ -263,10 +263,16 @@ def test_int8_and_bfloat16_stay_close_and_a_save_loses_nothing(tmp_path):
         str(tmp_path / "base"),
         random_prompts([20]),
     )
-    assert_matches(tiny_llm(folder, tensor_parallel_size=4, dtype="bfloat16"), model, atol=0.3)
-    settings = {"tensor_parallel_size": 4, "quantization": "int8"}
-    llm = tiny_llm(folder, **settings)
-    assert_matches(llm, model, atol=0.3)
+    [text] = random_prompts([120])
+    exact = reference_logprobs(model, text)[np.arange(119), text[1:]]
+
+    def error(llm):
+        [scored] = llm.loglikelihood([(text[:1], text[1:])], use_tqdm=False)
+        return np.sqrt(np.mean(np.square(scored.token_logprobs - exact)))
+
+    for rounding in {"dtype": "bfloat16"}, {"quantization": "int8"}:
+        llm = tiny_llm(folder, **(settings := {"tensor_parallel_size": 4, **rounding}))
+        assert error(llm) < 1.25 * error(tiny_llm(folder, **rounding)) < 0.1
     llm.save(tmp_path / "saved")
     first, second = (
         run(each, prompts, greedy(3, logprobs=2, skip_reading_prefix_cache=True))[0].outputs

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,17 +46,11 @@ class Oracle(Proposer):
 @contextlib.contextmanager
 def proposing(llm, proposer):
     """Gives an engine another proposer, or with None turns its speculation off."""
-    core = llm._core
-    speculator, usual = core.speculator, core.speculator.proposer
+    speculator = llm._core.loop.speculator
     llm.reset_prefix_cache()
-    if proposer is None:
-        core.speculator = None
-    else:
-        speculator.proposer = proposer
-    try:
+    off = mock.patch.object(speculator, "_could_pay", lambda *_: False)
+    with off if proposer is None else mock.patch.object(speculator, "proposer", proposer):
         yield
-    finally:
-        core.speculator, speculator.proposer = speculator, usual
 
 
 def plainly(llm, prompts, params, **options):

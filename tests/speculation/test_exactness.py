@@ -143,7 +143,7 @@ def test_right_drafts_take_fewer_steps_and_are_counted(engine):
 @pytest.mark.parametrize(
     "place",
     [
-        (Speculator, "draft"),
+        (Speculator, "guesses"),
         (ModelRunner, "sample_tokens"),
         (GenerationSequence, "append"),
         (Scheduler, "drop_drafts"),

@@ -27,7 +27,7 @@ def always_draft(monkeypatch):
 
 def with_drafter(folder, config, build=tiny_llm, **options):
     llm = build(folder, **speculating({"num_speculative_tokens": 3, **config}, **options))
-    proposer = llm._core.speculator.proposer
+    proposer = llm._core.loop.speculator.proposer
     proposer.pass_cost = proposer.token_cost = 0
     return llm
 
@@ -37,7 +37,7 @@ def assert_plain_outputs(llm, prompts=PROMPTS, params=PARAMS):
     expected, before = plainly(llm, prompts, params), counters(llm)
     assert_same(run(llm, prompts, params), expected)
     assert_idle(llm)
-    if own := getattr(llm._core.speculator.proposer, "scheduler", None):
+    if own := getattr(llm._core.loop.speculator.proposer, "scheduler", None):
         assert own.kv_cache_manager.allocator.available == own.config.total_pages
     _, tokens, accepted, *_ = counters(llm) - before
     assert tokens > 0
@@ -62,7 +62,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_it_samples(che
 
 def record_drafts(llm, prompts, params):
     """Runs requests, and lists each draft after the tokens that it follows."""
-    proposer, found = llm._core.speculator.proposer, []
+    proposer, found = llm._core.loop.speculator.proposer, []
 
     def propose(*arguments):
         drafts = type(proposer).propose(proposer, *arguments)

@@ -72,7 +72,7 @@ class Stubborn(Proposer):
 def large(llm, monkeypatch):
     """Gives the steps the costs of a model whose weights take as long to read as 8 tokens."""
     cost = types.SimpleNamespace(overhead=0.5, of=lambda tokens: 8 + tokens)
-    monkeypatch.setattr(llm._core.speculator, "_cost", cost)
+    monkeypatch.setattr(llm._core.loop.speculator, "_cost", cost)
     return llm
 
 
@@ -93,7 +93,7 @@ def test_drafts_shrink_to_nothing_while_they_are_wrong_and_return_once_they_are_
 def test_a_step_without_spare_capacity_has_no_drafts(large, monkeypatch):
     right = greedy(100, logit_bias={299: 100})
     assert drafted(large, 4, right) > 0
-    monkeypatch.setattr(large._core.speculator._cost, "of", lambda tokens: 0.1 + tokens)
+    monkeypatch.setattr(large._core.loop.speculator._cost, "of", lambda tokens: 0.1 + tokens)
     assert drafted(large, 4, right) == 0
 
 

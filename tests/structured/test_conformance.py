@@ -58,7 +58,12 @@ def check(llm, caplog, kind, sources, judge, **options):
     assert all((same.token_ids != output.token_ids) == same.force_closed for output, same in ended)
     assert sum(same.force_closed for _, same in ended) < len(ended) / 2
     caplog.clear()
-    short = again([rng.randint(1, 24) for _ in roomy])
+    short = again(budgets := [rng.randint(1, 24) for _ in roomy])
+    for budget, (source, longer, output) in zip(budgets, short, strict=True):
+        # The roomy output conforms, so failure needs a budget in which that cannot be spelled.
+        assert (
+            judge(source, output.text) or fewest_tokens(llm.get_tokenizer(), longer.text) > budget
+        )
     failed = [output for source, _, output in short if not judge(source, output.text)]
     assert len(failed) < len(short) / 3
     assert all(output.finish_reason == "length" for output in failed)
@@ -119,7 +124,7 @@ def test_a_choice_is_met_as_soon_as_the_tokenizer_can_spell_one(either, caplog, 
         assert "24 do not conform, because no conforming output fits" in caplog.text
 
 
-def test_the_model_still_chooses_values_while_it_is_steered(llm):
+def test_the_model_still_chooses_values_while_it_is_closed(llm):
     fields = {"why": {"type": "string", "pattern": "^[ab ]+$"}, "sure": {"enum": [1, 2, 3]}}
     schema = {
         "type": "object",
@@ -130,8 +135,8 @@ def test_the_model_still_chooses_values_while_it_is_steered(llm):
     rambling = {"n": 32, "logit_bias": {llm.get_tokenizer().convert_tokens_to_ids("a"): 20}}
     outputs = samples(llm, constrained(40, sampling=rambling, json=schema))
     assert all(conforms(schema, output.text) for output in outputs)
-    steered = [output for output in outputs if output.finish_reason == "length"]
-    assert {json.loads(output.text)["sure"] for output in steered} == {1, 2, 3}
+    closed = [output for output in outputs if output.finish_reason == "length"]
+    assert {json.loads(output.text)["sure"] for output in closed} == {1, 2, 3}
 
 
 def test_the_context_is_a_budget_too(llm):
@@ -152,7 +157,7 @@ def test_close_on_length_false_cuts_the_output_that_a_longer_budget_gives(llm, c
 
 def test_a_call_warns_once_with_the_count(llm, caplog):
     outputs = samples(llm, [constrained(8, seed, regex=r"[^!]*!") for seed in range(20)])
-    steered = sum(output.finish_reason == "length" for output in outputs)
+    closed = sum(output.finish_reason == "length" for output in outputs)
     [message] = caplog.messages
-    assert steered > 10
-    assert f"{steered} ran out of tokens and were closed by force" in message
+    assert closed > 10
+    assert f"{closed} ran out of tokens and were closed by force" in message

@@ -65,8 +65,6 @@ def at_a(schema):
         ({"grammar": 'root ::= ("a"'}, "unclosed bracket"),
         ({"grammar": 'root ::= "a" root'}, "unsatisfiable"),
         ({"grammar": "start: missing"}, "llguidance says"),
-        ({"grammar": 'start: "a" start'}, "unsatisfiable"),
-        ({"grammar": 'start: a [B] // c\n?a: B a+ | "/" start -> d\nB: /b/'}, "unsatisfiable"),
         ({"grammar": ""}, "llguidance says"),
         ({"grammar": 'start: "a"', "backend": "xgrammar"}, "takes no Lark grammar"),
         ({"json_object": True, "backend": "outlines"}, "nothing recursive"),

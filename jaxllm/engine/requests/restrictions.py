@@ -9,10 +9,8 @@ from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits, LogitsOptions
+from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
-from jaxllm.scheduler.output import DraftSpan, SchedulerOutput
-from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
@@ -104,18 +102,11 @@ class RulesBuilder:
         return self._compilers[format].compile(spec, backend, allowed, stops, calls)
 
 
-def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
-    """Returns the masks and options for a step's logits. All earlier tokens must have arrived."""
+def logits_edits(sampled: Iterable[GenerationSequence | None]) -> LogitsEdits:
+    """Returns the masks and options for each one's next draw. Earlier tokens must have arrived."""
     edits: LogitsEdits = {}
-    drafts, previous = {span.index: span for span in scheduled.drafts}, None
-    for index, seq in enumerate(scheduled.sampled):
-        is_first, previous = seq is not previous, seq
-        if (
-            seq is not None
-            and is_first
-            and (options := seq.options.logits_options)
-            and not seq.finish_reason
-        ):
+    for index, seq in enumerate(sampled):
+        if seq is not None and (options := seq.options.logits_options) and not seq.finish_reason:
             mask = grammar = None
             if rules := seq.options.rules:
                 try:
@@ -124,27 +115,4 @@ def logits_edits(scheduled: SchedulerOutput[GenerationSequence]) -> LogitsEdits:
                 except DeadEnd as error:
                     seq.error = str(error)
             edits[index] = LogitsEdit(seq, options, mask, grammar)
-            if index in drafts:
-                _add_draft_edits(drafts[index], options, edits)
     return edits
-
-
-def _add_draft_edits(
-    span: DraftSpan[GenerationSequence], options: LogitsOptions, edits: LogitsEdits
-) -> None:
-    """Adds the edit that applies after each draft token. The draft ends where it cannot go on."""
-    seq, rules = span.seq, span.seq.options.rules
-    guide = seq.guide and seq.guide.branch()
-    for count, token in enumerate(span.tokens):
-        drafted, mask, grammar = span.tokens[: count + 1], None, None
-        if rules:
-            before, left = edits[span.index + count].mask, seq.limit - len(seq) - count
-            allowed = not seq.error and (before is None or masks.holds(before, token))
-            try:
-                if not allowed or (guide and (not guide.take(token, left) or guide.error)):
-                    raise DeadEnd
-                mask, grammar = rules.masks(guide, seq.output + drafted, left - 1, seq.thinking)
-            except DeadEnd:
-                del span.tokens[count:]
-                return
-        edits[span.index + count + 1] = LogitsEdit(seq, options, mask, grammar, tuple(drafted))

@@ -45,7 +45,7 @@ class Acceptance:
 
 
 class Speculator:
-    """The scheduler's `Drafter`. Text that a constraint forces comes before the proposer's."""
+    """Guesses how sequences go on. Text that a constraint forces comes before the proposer's."""
 
     def __init__(
         self, config: SpeculativeConfig, proposer: Proposer, cost: StepCost, tokenizer: Any
@@ -99,6 +99,7 @@ class Speculator:
     def draft_lengths(
         self, sequences: list[GenerationSequence], tokens: int, room: int
     ) -> dict[GenerationSequence, int]:
+        """Shares out up to `room` draft tokens, in a step that has `tokens` without them."""
         if not self._could_pay(len(sequences), tokens, room):
             return {}
         self._tracks = {seq: self._tracks.get(seq) or Track() for seq in sequences}
@@ -145,20 +146,12 @@ class Speculator:
             guess = forced_guess(seq.guide, seq.output, self._tokenizer, most)
         track.guess, track.start = guess or self.proposer.guess(seq, track, most), len(seq.output)
 
-    def draft(
+    def guesses(
         self, lengths: dict[GenerationSequence, int], scheduler: Scheduler[Any]
     ) -> dict[GenerationSequence, list[int]]:
+        """Returns a guess of at most its length for each sequence, whose pages are reserved."""
         guesses = {seq: self._tracks[seq].guess for seq in lengths}
         if lacking := {seq: n for seq, n in lengths.items() if guesses[seq].tokens is None}:
             for seq, tokens in self.proposer.propose(lacking, scheduler).items():
                 guesses[seq].tokens = tokens
-        return {seq: _possible(seq, (guesses[seq].tokens or [])[:n]) for seq, n in lengths.items()}
-
-
-def _possible(seq: GenerationSequence, tokens: list[int]) -> list[int]:
-    """Cuts a draft before any token that would end its sequence, or break its constraint."""
-    guide, left = seq.guide and seq.guide.branch(), seq.limit - len(seq)
-    for count, token in enumerate(tokens):
-        if token in seq.options.stop_ids or (guide and not guide.take(token, left - count)):
-            return tokens[:count]
-    return tokens
+        return {seq: (guesses[seq].tokens or [])[:n] for seq, n in lengths.items()}

@@ -253,7 +253,7 @@ def _load_and_compile(
             precompiler.start(lowerings, bar.update)
             if opened:
                 checkpoint, packed, _ = opened
-                weights = loading.load_weights(model, checkpoint, placement, packed, native=native)
+                weights = loading.load_weights(model, checkpoint, placement, packed, narrow=native)
             else:
                 weights = loading.random_weights(model, args.seed, placement)
         except BaseException:

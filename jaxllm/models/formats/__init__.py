@@ -1,4 +1,4 @@
-"""Weight formats, each of which stores a matrix on a device and multiplies by it."""
+"""Weight formats, each of which stores a matrix on a device."""
 
 from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat, is_packed
 from jaxllm.models.formats.dense import Dense

@@ -11,8 +11,6 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.splits import Split
-from pallas_kernels.experts import ExpertProduct
-from pallas_kernels.native.calls import Rows
 
 BYTES_AHEAD = 2**28  # While loading, a device holds at most this much that is not yet encoded.
 
@@ -35,7 +33,7 @@ def is_packed(node: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class WeightFormat(abc.ABC):
-    """Stores a matrix [out, in] and computes with it. Each `nnx.Param` names its `format`."""
+    """Stores, encodes and shards a matrix [out, in]. Each `nnx.Param` names its `format`."""
 
     dtype: Any  # The NumPy dtype of the matrix that a weight stands for.
 
@@ -62,15 +60,15 @@ class WeightFormat(abc.ABC):
         """Returns the NumPy dtype that products with this weight are computed in."""
         return self.dtype
 
-    def can_keep(self, dtype: DTypeLike, *, native: bool = False) -> bool:
+    def can_keep(self, dtype: DTypeLike, *, narrow: bool = False) -> bool:
         """Returns whether an array of this type can be a weight as it is.
 
-        With `native`, only the native kernels will multiply it.
+        With `narrow`, it may have fewer bits than `dtype`, as its kernels widen what they read.
         """
         return False
 
     def widened(self, weight: Weight) -> Weight:
-        """Returns a weight that was kept for the native kernels in the form that XLA needs."""
+        """Returns a weight that was kept narrow in the form that XLA needs."""
         return weight
 
     @abc.abstractmethod
@@ -89,21 +87,6 @@ class WeightFormat(abc.ABC):
         If the weight holds several matrices, `matrices` [tokens] names the one of each token.
         """
         return x, weight
-
-    @abc.abstractmethod
-    def matmul(
-        self, x: jax.Array, weight: Weight, dtype: DTypeLike, native: Rows | None = None
-    ) -> jax.Array:
-        """Multiplies x [tokens, in], summing in float32, and returns [tokens, out] of `dtype`.
-
-        It runs on XLA unless it is given the native kernels.
-        """
-
-    def matmul_on_card(
-        self, x: jax.Array, weight: Weight, dtype: DTypeLike, kernel: ExpertProduct
-    ) -> jax.Array:
-        """Does what `matmul` does, with a card's kernel where that is better than XLA."""
-        return self.matmul(x, weight, dtype)
 
     @abc.abstractmethod
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:

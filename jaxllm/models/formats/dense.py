@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import WeightFormat, padded_on_a_card
-from pallas_kernels.native.calls import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +34,9 @@ class Dense(WeightFormat):
         """Returns the weight's own dtype, since a trainer may have cast its copy of the model."""
         return weight.dtype
 
-    def can_keep(self, dtype: DTypeLike, *, native: bool = False) -> bool:
+    def can_keep(self, dtype: DTypeLike, *, narrow: bool = False) -> bool:
         narrower = self.dtype == jnp.float32 and dtype in (jnp.bfloat16, jnp.float16)
-        return bool(dtype == self.dtype or (native and narrower))
+        return bool(dtype == self.dtype or (narrow and narrower))
 
     def widened(self, weight: jax.Array) -> jax.Array:
         return self.encode(weight)
@@ -49,18 +47,6 @@ class Dense(WeightFormat):
     def rows(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return weight.at[ids].get(mode="clip").astype(jnp.float32)
 
-    def matmul(
-        self, x: jax.Array, weight: jax.Array, dtype: DTypeLike, native: Rows | None = None
-    ) -> jax.Array:
-        if native:
-            return native.matmul(x, weight, bfloat16=self.dtype == jnp.bfloat16).astype(dtype)
-        out: jax.Array = lax.platform_dependent(
-            x.astype(weight.dtype),
-            cpu=lambda x: _product_on_cpu(x, weight).astype(dtype),
-            default=lambda x: _product(x, weight, dtype),
-        )
-        return out
-
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Returns the size of a card's padded copy, or of the CPU's float32 copy.
 
@@ -70,18 +56,3 @@ class Dense(WeightFormat):
         if on_gpu:
             return size * padded_on_a_card(shape)
         return 0 if size == 4 else 4 * math.prod(shape)
-
-
-def _product(left: jax.Array, right: jax.Array, result: DTypeLike, axis: int = 1) -> jax.Array:
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return lax.dot_general(left, right, (((1,), (axis,)), ((), ())), precision, result)
-
-
-def _product_on_cpu(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    if matrix.dtype != jnp.float32:
-        # The 16-bit kernels only give float32; asking for less widens the matrix first.
-        return _product(x, matrix, jnp.float32)
-    # The right operand is repacked at every call, which for a matrix doubles the time of a
-    # small batch. The barriers keep XLA from swapping the operands back.
-    columns = _product(matrix, lax.optimization_barrier(x.T), jnp.float32, axis=0)
-    return jnp.transpose(lax.optimization_barrier(columns))

@@ -8,16 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, WeightFormat, padded_on_a_card
-from jaxllm.models.formats.frozen import frozen_product
 from pallas_kernels.compiling import jit
-from pallas_kernels.native.calls import Rows
 
-_LARGEST = 127
-_RADIX = 2 * _LARGEST  # The second digit of an input spans half a step of the first, each way.
+LARGEST = 127
 
 
 @jax.tree_util.register_dataclass
@@ -49,39 +45,13 @@ class Int8(WeightFormat):
         return weight
 
     def dequantize(self, weight: Int8Weight) -> NDArray[Any]:
-        matrix: NDArray[Any] = np.asarray(weight.values) / np.float32(_LARGEST)
+        matrix: NDArray[Any] = np.asarray(weight.values) / np.float32(LARGEST)
         matrix *= np.asarray(weight.peaks)[:, None]
         return matrix.astype(self.dtype, copy=False)
 
     def rows(self, weight: Int8Weight, ids: jax.Array) -> jax.Array:
         values, peaks = (part.at[ids].get(mode="clip") for part in (weight.values, weight.peaks))
-        return jnp.multiply(values.astype(jnp.float32), peaks[:, None] / _LARGEST)
-
-    def matmul(
-        self, x: jax.Array, weight: Int8Weight, dtype: DTypeLike, native: Rows | None = None
-    ) -> jax.Array:
-        """Multiplies x [tokens, in] by the int8 matrix, rounding x to integers.
-
-        Widening the matrix instead would copy it. The inputs' rounding is 254 times finer than the
-        matrix's. XLA takes each input as two 8-bit digits in one product, and the native kernels
-        take it as one 16-bit number.
-        """
-        if native:
-            return native.matmul(x, weight.values, weight.peaks).astype(dtype)
-        return frozen_product(self, functools.partial(self._product, dtype=dtype), x, weight)
-
-    def _product(self, x: jax.Array, weight: Int8Weight, dtype: DTypeLike) -> jax.Array:
-        x = x.astype(jnp.float32)
-        step = jnp.abs(x).max(axis=1, keepdims=True) / _LARGEST
-        steps = x / jnp.where(step > 0, step, 1)
-        high = jnp.round(steps)
-        digits = jnp.concatenate([high, jnp.round((steps - high) * _RADIX)]).astype(jnp.int8)
-        sums = lax.dot_general(
-            digits, weight.values, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32
-        )
-        first, second = jnp.split(sums.astype(jnp.float32), 2)
-        y = jnp.multiply(first + second / _RADIX, step * (weight.peaks / _LARGEST))
-        return y.astype(dtype)
+        return jnp.multiply(values.astype(jnp.float32), peaks[:, None] / LARGEST)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         return padded_on_a_card(shape) if on_gpu else 0
@@ -94,4 +64,4 @@ def _quantise(matrix: jax.Array, dtype: Any) -> Int8Weight:
     matrix = lax.reduce_precision(matrix.astype(jnp.float32), 8, bits.nmant)
     peaks = jnp.abs(matrix).max(axis=1)
     shares = matrix / jnp.where(peaks > 0, peaks, 1)[:, None]
-    return Int8Weight(jnp.round(shares * _LARGEST).astype(jnp.int8), peaks)
+    return Int8Weight(jnp.round(shares * LARGEST).astype(jnp.int8), peaks)

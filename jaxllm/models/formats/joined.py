@@ -8,13 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat
 from jaxllm.models.splits import Split
-from pallas_kernels.experts import ExpertProduct
-from pallas_kernels.native.calls import Rows
 
 
 @jax.tree_util.register_dataclass
@@ -77,18 +74,6 @@ class Joined(WeightFormat):
         pairs = list(zip(self._runs(), weight.members, strict=True))
         found = [format.rows(own, ids - run.start) for (format, run), own in pairs]
         return jnp.select([ids[:, None] < run.stop for (_, run), _ in pairs], found)
-
-    def matmul(
-        self, x: jax.Array, weight: JoinedWeight, dtype: DTypeLike, native: Rows | None = None
-    ) -> jax.Array:
-        results = [format.matmul(x, own, dtype, native) for format, own in self._members(weight)]
-        return jnp.concatenate(results, axis=1)
-
-    def matmul_on_card(
-        self, x: jax.Array, weight: JoinedWeight, dtype: DTypeLike, kernel: ExpertProduct
-    ) -> jax.Array:
-        results = [its.matmul_on_card(x, own, dtype, kernel) for its, own in self._members(weight)]
-        return jnp.concatenate(results, axis=1)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         pairs = zip(self.formats, self.heights, strict=True)

@@ -1,7 +1,6 @@
 """The format of weights in 4 or 8 bits with a scale for each group, which stay packed."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jaxllm.models.formats import rounding
 from jaxllm.models.formats.base import PackedWeight, WeightFormat
 from jaxllm.models.formats.dense import Dense
-from jaxllm.models.formats.frozen import frozen_product
 from jaxllm.models.placement import AXIS
 from jaxllm.models.splits import INPUTS, OUTPUTS, Split
-from pallas_kernels.experts import ExpertProduct
-from pallas_kernels.native.calls import Rows
 from pallas_kernels.quantised import Code, QuantisedMatrix, xla
 from pallas_kernels.quantised.matrix import pack, padded, padded_group, unpack, unpadded
 
@@ -114,27 +109,6 @@ class Quantised(WeightFormat):
             x = lax.all_gather(x, AXIS, axis=1, tiled=True)
         x, group = weight.arranged(x, matrices), padded_group(weight.group)
         return x, dataclasses.replace(weight, order=None, group=group, inputs=x.shape[1])
-
-    def matmul(
-        self, x: jax.Array, weight: QuantisedMatrix, dtype: DTypeLike, native: Rows | None = None
-    ) -> jax.Array:
-        x, weight = self.arranged(x, weight)
-        if native:
-            y = native.quantised_matmul(x, weight, bfloat16=self.dtype == jnp.bfloat16)
-            return y.astype(dtype)
-        dense = Dense(self.dtype)
-
-        def of_block(x: jax.Array, block: jax.Array) -> jax.Array:
-            return dense.matmul(x, dense.encode(block), dtype)
-
-        return frozen_product(self, functools.partial(xla.multiply, of_block), x, weight)
-
-    def matmul_on_card(
-        self, x: jax.Array, weight: QuantisedMatrix, dtype: DTypeLike, kernel: ExpertProduct
-    ) -> jax.Array:
-        if not kernel.can_multiply(weight):
-            return self.matmul(x, weight, dtype)
-        return kernel.multiply(*self.arranged(x.astype(self.dtype), weight), None, dtype)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Counts a decoded block, with what a product or, on the CPU, the decoding copies."""

@@ -31,7 +31,7 @@ def stacked(
     split: Split | None,
     placement: Placement,
     *,
-    native: bool = False,
+    narrow: bool = False,
 ) -> Weight:
     """Puts each device's part of `whole` on that device, and returns the weight in this format.
 
@@ -51,7 +51,7 @@ def stacked(
 
     def part(shard: int, device: jax.Device) -> Weight:
         array = split.part(whole, shard, placement.shards) if split else whole[(slice(None),)]
-        if format.can_keep(array.dtype, native=native):
+        if format.can_keep(array.dtype, narrow=narrow):
             return jax.device_put(array, device)
         if array.ndim == 1:  # The device converts much sooner, but a vector is not worth a program.
             array = array.astype(format.dtype)
@@ -67,7 +67,7 @@ def expected_types(model: Model, stored: str | None = None) -> list[Any]:
     weights, indices = numbered(model)
     if stored in ("bfloat16", "float16"):
         for matrix in modules(indices, Matrix):
-            if matrix.weight.format.can_keep(jnp.dtype(stored), native=True):
+            if matrix.weight.format.can_keep(jnp.dtype(stored), narrow=True):
                 leaf = matrix.weight.get_value()
                 weights[leaf] = jax.ShapeDtypeStruct(weights[leaf].shape, stored)
     return weights
@@ -87,16 +87,16 @@ def load_weights(
     placement: Placement,
     packed: Mapping[str, PackedTensor] | None = None,
     *,
-    native: bool = False,
+    narrow: bool = False,
 ) -> list[Weight]:
     """Loads a checkpoint onto the devices, and returns the weights in the order of `numbered`.
 
     `packed` has the quantised matrices, and every other tensor is checked first. Reading then runs
-    ahead of the device by a bounded amount. With `native`, matrices may stay in a form that only
-    the native kernels read.
+    ahead of the device by a bounded amount. With `narrow`, matrices may keep the 16 bits that they
+    have in the checkpoint, for kernels that widen what they read.
     """
     weights, indices = numbered(model.whole)
-    for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if native}
+    for_kernels = {matrix.weight.get_value() for matrix in modules(indices, Matrix) if narrow}
     found, packed = places_in(model.whole, checkpoint), packed or {}
     parts = by_leaf(found)
 
@@ -125,7 +125,7 @@ def load_weights(
         while pending and size + sum(its for _, its in pending) > BYTES_AHEAD:
             jax.block_until_ready(pending.popleft())
         weights[leaf] = stacked(
-            stored, param.format, model.splits[leaf], placement, native=leaf in for_kernels
+            stored, param.format, model.splits[leaf], placement, narrow=leaf in for_kernels
         )
         pending.append((weights[leaf], size))
     return weights

@@ -19,7 +19,7 @@ from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.cutoff import reference as cutoff_reference
 from pallas_kernels.lora import reference as lora_reference
 from pallas_kernels.lora.native import NativeProduct
-from pallas_kernels.native.calls import Rows, call, floats
+from pallas_kernels.native.calls import RowKernels, call, floats
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -35,7 +35,7 @@ def normal(*shape, dtype="float32", seed=0):
 def padded(x, padding=2, **options):
     """Returns the kernels for x with rows of NaN after it, and that longer array."""
     longer = np.concatenate([x, np.full((padding, *x.shape[1:]), np.nan, x.dtype)])
-    return Rows(len(longer), np.array([len(x)], np.int32), **options), longer
+    return RowKernels(len(longer), np.array([len(x)], np.int32), **options), longer
 
 
 def assert_close(found, expected, tolerance=1e-5):
@@ -96,7 +96,7 @@ def test_each_group_of_rows_has_its_own_matrix(counts, inputs, outputs, dtype):
     x = np.concatenate([normal(ends[-1], inputs), np.full((2, inputs), np.nan, np.float32)])
     weights = rng.integers(-127, 128, (len(counts), outputs, inputs)).astype(jnp.dtype(dtype))
     peaks = rng.random((len(counts), outputs), np.float32) if dtype == "int8" else None
-    found = Rows(len(x), ends).matmul(
+    found = RowKernels(len(x), ends).matmul(
         x, weights.reshape(-1, inputs), None if peaks is None else peaks.reshape(-1)
     )
     matrices = weights.astype(float) * (1 if peaks is None else peaks[..., None] / 127)
@@ -263,7 +263,7 @@ def test_top_k_and_top_p_keep_what_a_sort_keeps(vocab):
     def kernel(logits, floor, peak, sharpness, top_k, top_p):
         values = jnp.stack([0 * top_p] * 3 + [1 / sharpness, top_p, 0 * top_p], axis=1)
         draws = jnp.concatenate([values.view(jnp.int32), top_k[:, None]], axis=1)
-        return Rows(30, np.array([30], np.int32)).sample(logits, draws)[1]
+        return RowKernels(30, np.array([30], np.int32)).sample(logits, draws)[1]
 
     assert case.error(kernel) < cutoff_reference.TOLERANCE
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels.native.calls import Rows
+from pallas_kernels.native.calls import RowKernels
 from pallas_kernels.quantised import Code
 from pallas_kernels.quantised.reference import random_matrix
 from tests.kernels.native.test_kernels import normal, padded
@@ -30,7 +30,7 @@ def test_a_product(code, counts, outputs, groups, group, scale_dtype, bfloat16):
     ends, inputs = np.cumsum(counts, dtype=np.int32), groups * group
     matrix, values = random_matrix(code, (len(counts) * outputs, inputs), group, scale_dtype)
     x = np.concatenate([normal(ends[-1], inputs), np.full((2, inputs), np.nan, np.float32)])
-    found = np.asarray(Rows(len(x), ends).quantised_matmul(x, matrix, bfloat16=bfloat16))
+    found = np.asarray(RowKernels(len(x), ends).quantised_matmul(x, matrix, bfloat16=bfloat16))
     for row, own in enumerate(np.repeat(np.arange(len(counts)), counts)):
         weights = values[own * outputs : (own + 1) * outputs]
         # A few rows are rounded to 16 bits, as are the values of NF4 for them.

@@ -1,0 +1,67 @@
+"""The engine's loop with drafts: guessed tokens that one step checks together."""
+
+from typing import Any
+
+from jaxllm.engine.loop import Loop
+from jaxllm.engine.requests.restrictions import logits_edits
+from jaxllm.engine.speculation.drafts import Draft, checked_draft
+from jaxllm.engine.speculation.speculator import Speculator
+from jaxllm.runner.logits_edits import LogitsEdits
+from jaxllm.runner.model_runner import ForwardOutput, ModelRunnerOutput
+from jaxllm.scheduler.output import SchedulerOutput, SequenceUpdates
+
+
+class SpeculativeLoop(Loop):
+    """Adds drafts to the steps in which they pay. Such a step overlaps with no other."""
+
+    def __init__(self, speculator: Speculator, *plain: Any) -> None:
+        super().__init__(*plain)
+        self.speculator = speculator
+        self.runners += filter(None, [speculator.proposer.runner])
+        self._statistics.expect_drafts(speculator.config.num_speculative_tokens)
+        self._drafts: dict[Any, Draft] = {}  # Those of the step that is being run, by sequence.
+
+    def _schedule(self) -> SchedulerOutput[Any] | None:
+        scheduler, speculator = self.scheduler, self.speculator
+        if self._pending and speculator.is_worth_waiting(scheduler):
+            self._finish_pending()
+        if self._pending:  # A draft needs every token that was sampled.
+            return scheduler.schedule()
+        scheduler.plan()
+        lengths = scheduler.reserve_drafts(speculator.draft_lengths(*scheduler.room_for_drafts()))
+        guesses = speculator.guesses(lengths, scheduler)
+        self._drafts = {seq: checked_draft(seq, tokens) for seq, tokens in guesses.items()}
+        scheduler.add_drafts({seq: draft.tokens for seq, draft in self._drafts.items()})
+        return scheduler.commit()
+
+    def _sample(self, scheduled: SchedulerOutput[Any], forward: ForwardOutput) -> None:
+        super()._sample(scheduled, forward)
+        assert self._pending
+        self.speculator.proposer.follow(scheduled, forward, self._pending[1], self.scheduler)
+        if scheduled.drafts:
+            self._finish_pending()
+
+    def _edits(self, scheduled: SchedulerOutput[Any]) -> LogitsEdits:
+        drafts, self._drafts = self._drafts, {}
+        edits = logits_edits([None if seq in drafts else seq for seq in scheduled.sampled])
+        unused = {seq: iter(draft.edits) for seq, draft in drafts.items() if draft.edits}
+        edits |= {n: next(unused[seq]) for n, seq in enumerate(scheduled.sampled) if seq in unused}
+        return dict(sorted(edits.items()))
+
+    def _process(
+        self, scheduled: SchedulerOutput[Any], output: ModelRunnerOutput
+    ) -> SequenceUpdates[Any]:
+        updates = super()._process(scheduled, output)
+        self.scheduler.drop_drafts(scheduled.drafts)
+        return updates
+
+    def update(self, updates: SequenceUpdates[Any]) -> None:
+        ended = [*updates.finished, *(seq for seq in updates.rejected if seq.must_rewind)]
+        super().update(updates)
+        if ended:
+            self.speculator.finish(ended)
+
+    def reset(self) -> None:
+        super().reset()
+        self._drafts = {}
+        self.speculator.reset()
