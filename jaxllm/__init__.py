@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from jaxllm.llm import LLM
     from jaxllm.models.registry import ModelRegistry
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "AsyncEngineArgs",

@@ -11,7 +11,7 @@ from typing import Any, Self
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine, raw_request
-from jaxllm.engine.pump import Prepare, Pump
+from jaxllm.engine.pump import Prepare
 from jaxllm.entrypoints import chat
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.messages import conversations_of
@@ -43,8 +43,7 @@ class AsyncLLM:
                 f"Expected AsyncEngineArgs, an LLM or an LLMEngine, got {type(engine)}."
             )
         self._engine = engine.llm_engine if isinstance(engine, LLM) else engine
-        self._pump = Pump(self._engine._core)
-        self._chat: ChatProcessor | None = None
+        self._pump = self._engine.new_pump()
         weakref.finalize(self, self._pump.stop)  # Python must not exit in the middle of a step.
 
     @classmethod
@@ -75,11 +74,11 @@ class AsyncLLM:
 
     @property
     def tokenizer(self) -> Any:
-        return self._engine._core.tokenizer
+        return self._engine.tokenizer
 
     @property
     def is_running(self) -> bool:
-        return not (self._pump.stopped or self._engine._core.closed)
+        return not (self._pump.stopped or self._engine.closed)
 
     @property
     def errored(self) -> bool:
@@ -155,11 +154,12 @@ class AsyncLLM:
         options = {"tools": tools, **(chat_template_kwargs or {})}
 
         def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
-            self._chat = self._chat or ChatProcessor(self._engine)
-            [prompt], own, tokenization, _ = self._chat.prepare(
+            [prompt], tokenization, reply = ChatProcessor.of(self._engine).prepare(
                 conversations, params, options, tool_choice, parallel_tool_calls
             )
-            return [RawRequest(name, prompt, own, lora_request, priority)], tokenization
+            return [
+                RawRequest(name, prompt, params, lora_request, priority, reply=reply)
+            ], tokenization
 
         async with contextlib.aclosing(self._outputs(prepare, name)) as outputs:
             return await anext(outputs)  # type: ignore[no-any-return]
@@ -178,7 +178,7 @@ class AsyncLLM:
         """Ends requests. Each gives a last output, with the `finish_reason` "abort"."""
         names = [request_id] if isinstance(request_id, str) else list(request_id)
         await self._pump.prepared(names)
-        await self._pump.call(lambda: self._engine._core.abort(names, report=True))
+        await self._pump.call(lambda: self._engine.abort_request(names, report=True))
 
     async def pause_generation(
         self,
@@ -241,4 +241,4 @@ class AsyncLLM:
 
     async def check_health(self) -> None:
         """Raises if the engine has been closed."""
-        await self._pump.call(self._engine._core.check_open)
+        await self._pump.call(self._engine.check_health)

@@ -7,11 +7,12 @@ from typing import Any, Self, TypeVar, cast
 
 from jaxllm._columns import is_many
 from jaxllm.engine.arg_utils import EngineArgs, check_keywords, signature_with_settings
+from jaxllm.engine.core import EngineCore
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.likelihood import read_pairs
 from jaxllm.entrypoints import beam_search, chat, lens, offline, scoring, storage
-from jaxllm.entrypoints.chat_processor import ChatProcessor, Prepared
+from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.offline import Call, Caller
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
@@ -78,8 +79,8 @@ class LLM:
         check_keywords(options)
         if options.get("disable_log_stats") is None:
             options["disable_log_stats"] = True
-        self.llm_engine = LLMEngine(EngineArgs(model, **options))
-        self._core = self.llm_engine._core
+        self._core = EngineCore(EngineArgs(model, **options))
+        self.llm_engine = LLMEngine(self._core)
         self._caller = Caller(self._core)
         self.request_counter = self._caller.counter
 
@@ -135,7 +136,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns the params for calls that pass none, from the model's generation_config.json."""
         try:
-            return SamplingParams(**self._core.generation.sampling)
+            return SamplingParams(**self.llm_engine.sampling_defaults)
         except VLLMValidationError as error:
             hint = "It comes from generation_config.json: pass SamplingParams of your own."
             error.args = (f"{error} {hint}",)
@@ -212,10 +213,13 @@ class LLM:
         Each reply is parsed into `reasoning`, `content` and `tool_calls`. A `tool_choice` of
         "auto", "none", "required" or a tool's name holds the calls to the tools' schemas.
         """
-        prompts, sampling_params, tokenization_kwargs, _ = self._conversations(
+        return self._chat(
             messages,
             sampling_params,
+            lora_request,
+            priority,
             tokenization_kwargs,
+            on_error,
             chat_template,
             chat_template_content_format,
             add_generation_prompt,
@@ -224,16 +228,7 @@ class LLM:
             chat_template_kwargs,
             tool_choice,
             parallel_tool_calls,
-        )
-        return self.generate(
-            prompts,
-            sampling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            priority=priority,
-            tokenization_kwargs=tokenization_kwargs,
-            on_error=on_error,
-        )
+        ).run(use_tqdm)
 
     def stream(
         self,
@@ -288,22 +283,8 @@ class LLM:
 
         `template_options` are the keywords of `chat` that concern the template and tools.
         """
-        prompts, sampling_params, tokenization, _ = self._conversations(
-            messages, sampling_params, tokenization_kwargs, **template_options
-        )
-        return self.enqueue(
-            prompts, sampling_params, lora_request, priority, use_tqdm, tokenization
-        )
-
-    def wait_for_completion(
-        self, output_type: Any = None, *, use_tqdm: BarOption = True
-    ) -> list[Any]:
-        """Runs the queued requests, and returns their final outputs, sorted by request id.
-
-        After an interruption, calling it again loses nothing. `output_type` has no effect: in vLLM
-        it only informs the type checker.
-        """
-        return offline.collect(self._core, use_tqdm)
+        options = sampling_params, lora_request, priority, tokenization_kwargs, "raise"
+        return self._chat(messages, *options, **template_options).enqueue()
 
     @_owns_partial_outputs
     def beam_search(
@@ -516,11 +497,14 @@ class LLM:
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         return params
 
-    def _conversations(
+    def _chat(
         self,
         messages: Conversations,
         params: Sampling,
+        lora_request: Adapters,
+        priority: Priorities,
         tokenization_kwargs: dict[str, Any] | None,
+        on_error: str,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -529,7 +513,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
-    ) -> Prepared:
+    ) -> Call:
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -537,6 +521,11 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         params = self._sampling(params)
-        processor = ChatProcessor(self.llm_engine, chat_template, chat_template_content_format)
-        calls = tool_choice, parallel_tool_calls
-        return processor.prepare(messages, params, options, *calls, tokenization_kwargs)
+        calls, template = (
+            (tool_choice, parallel_tool_calls),
+            (chat_template, chat_template_content_format),
+        )
+        prompts, tokenization, reply = ChatProcessor.of(self.llm_engine).prepare(
+            messages, params, options, *calls, tokenization_kwargs, *template
+        )
+        return self._call(prompts, params, lora_request, priority, tokenization, on_error, reply)

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -101,3 +102,8 @@ def test_the_notebooks_run(path):
     if path.stem == "adapters_and_training":
         first, last = re.search(r"reward went from (\S+) to (\S+)\.", printed).groups()
         assert float(last) > float(first) + 0.2
+
+
+def test_the_table_of_settings_is_that_of_the_fields():
+    page = (ROOT / "docs/api.md").read_text()
+    assert runpy.run_path(ROOT / "docs/settings.py")["with_settings"](page) == page

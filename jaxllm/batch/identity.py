@@ -13,14 +13,7 @@ from jaxllm.engine.startup.model_config import pinned
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.source import Source
 
-# Sizes and kernels are left out: a job may resume on another GPU.
-_SETTINGS = (
-    *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template", "hf_overrides"),
-    *("dtype", "quantization", "load_format", "seed", "max_model_len", "batch_invariant"),
-    *("kv_cache_dtype", "tool_call_parser", "default_chat_template_kwargs"),
-    *("generation_config", "override_generation_config", "logprobs_mode", "max_logprobs"),
-    *("structured_outputs_config", "runner", "convert", "task", "pooler_config"),
-)
+_SETTINGS = [f.name for f in dataclasses.fields(EngineArgs) if f.metadata.get("shapes_results")]
 _SMALL_FILES = (
     *("*config*.json", "*.jinja", "modules.json", "[0-9]_*/*"),
     *("tokenizer*", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),

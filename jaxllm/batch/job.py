@@ -80,7 +80,7 @@ def run_batch(
                     for ready in run.results(pending):
                         results.append(ready)
                         bar.update(len(ready))
-                outcomes = engine._core.output_processor.outcomes
+                outcomes = engine.output_processor.outcomes
                 del outcomes[Outcome.FORCE_CLOSED]  # The command's summary counts those.
                 warn_of(outcomes)
             results.sync()

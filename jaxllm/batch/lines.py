@@ -5,7 +5,6 @@ import dataclasses
 import gzip
 import hashlib
 import io
-import itertools
 import json
 import logging
 import math
@@ -20,8 +19,10 @@ from jaxllm._limits import BATCH_ARRAY_CHARACTERS, BATCH_LINE_CHARACTERS
 logger = logging.getLogger(__name__)
 
 DIGEST_BYTES = 8
+_LEADING_SPACE = 1000
+_OBJECT = re.compile(r'\{\s*["}]')
+_COLUMN = re.compile(r'"(prompt|messages|body)": ?\{"0":')  # pandas' default `to_json` writes this.
 _GZIP = b"\x1f\x8b"
-_LINES_TO_JUDGE_BY = 1000
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -74,12 +75,9 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
     try:
         with _open_text(path) as file:
-            first = next(_lines(file), None)
+            is_array = file.read(_LEADING_SPACE).lstrip().startswith("[")
             file.seek(0)
-            starts_array = first and (first.text is None or first.text.startswith("["))
-            elements = _array(path, file) if starts_array else None
-            file.seek(0)
-            yield from _lines(file) if elements is None else elements
+            yield from _array(path, file) if is_array else _lines(file)
     except UnicodeDecodeError as error:
         raise _other_kind(path, f"is not valid {error.encoding} text") from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -108,23 +106,14 @@ def _lines(file: TextIO) -> Iterator[Line]:
             index += 1
 
 
-def _array(path: Path, file: TextIO) -> Iterator[Line] | None:
-    """Reads the file as one JSON array, and returns its elements as lines.
-
-    Returns None for a file of JSON lines whose first line merely starts with a bracket.
-    """
+def _array(path: Path, file: TextIO) -> Iterator[Line]:
+    """Reads the file as one JSON array, and returns its elements as lines."""
     text = file.read(BATCH_ARRAY_CHARACTERS + 1)
-    if not text[:_LINES_TO_JUDGE_BY].lstrip().startswith("["):
-        return None
     try:
         if len(text) > BATCH_ARRAY_CHARACTERS:
             raise ValueError(f"it has over {BATCH_ARRAY_CHARACTERS:,} characters")
         elements = json.loads(text)
     except (ValueError, RecursionError) as error:
-        later = text.split("\n", _LINES_TO_JUDGE_BY)[1:_LINES_TO_JUDGE_BY]
-        objects = sum(line.startswith("{") and line.rstrip().endswith("}") for line in later)
-        if getattr(error, "msg", None) == "Extra data" or objects > 1:
-            return None
         problem = f"{path} cannot be read as a JSON array: {error}"
         raise ValueError(f"{problem}. Mend it, or save one request a line.") from None
     texts = (json.dumps(element, ensure_ascii=False) for element in elements)
@@ -141,15 +130,14 @@ def _other_kind(path: Path, problem: str) -> ValueError:
 
 def survey(path: Path) -> bytes:
     """Returns the digests of all requests, concatenated. Raises if the file is of another kind."""
-    first = [line.text or "{}" for line in itertools.islice(read_lines(path), _LINES_TO_JUDGE_BY)]
-    starts = (text for text in first if text[0] == "{" and text[1:] and "\0" not in text)
-    if first and not (first[0].startswith('{"') or any(text[-1] == "}" for text in starts)):
-        raise _other_kind(path, "holds no JSON object of a request")
-    if len(first) == 1 and re.search(r'"(prompt|messages|body)": ?\{"0":', first[0]):
-        raise _other_kind(path, "holds a table by columns")
-    digests = bytearray()
+    digests, has_object = bytearray(), False
     for line in read_lines(path):
         digests += line.digest
+        has_object = has_object or bool(_OBJECT.match(line.text or "{}"))
+        if not line.index and _COLUMN.search(line.text or ""):
+            raise _other_kind(path, "holds a table by columns")
+    if digests and not has_object:
+        raise _other_kind(path, "holds no JSON object of a request")
     return bytes(digests)
 
 

@@ -40,12 +40,12 @@ class Run:
         began: int,
     ) -> None:
         """`began` is the format of the job's first `.resume` file, whose results the rest match."""
-        self._engine, self._args, self._adapters = engine, engine._core.args, adapters
+        self._engine, self._args, self._adapters = engine, engine.engine_args, adapters
         self._translator = Translator(engine, sampling)
         self._names = self._translator.names
         parsers = self._args.tool_call_parser, self._args.structured_outputs_config.reasoning_parser
         self._parses, self._is_older = began > 2 or any(parsers), began <= 2
-        self._scores = OpenAiScores(engine._core.tokenizer)
+        self._scores = OpenAiScores(engine.tokenizer)
         # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
         self._finished: dict[int, Json] = {}
@@ -53,16 +53,14 @@ class Run:
 
     def results(self, lines: Iterator[Line]) -> Iterator[list[tuple[int, Json]]]:
         """Runs the lines, and yields lists of (line index, result) pairs in input order."""
-        core, batch = self._engine._core, self._engine.memory_plan.max_num_seqs
+        batch = self._engine.memory_plan.max_num_seqs
         while True:
             room = min(_QUEUED * batch, _AHEAD * batch - len(self._finished)) - len(self._running)
             for line in itertools.islice(lines, max(room, 0)):
                 self._submit(line)
             if not self._unwritten:
                 return
-            if core.requests:  # `LLMEngine.step` would warn at each step, and the job does so once.
-                core.step()
-            for output in core.output_queue.take():
+            for output in self._engine.step(warns=False):  # The job warns once, at its end.
                 form, number, model = self._running.pop(index := int(output.request_id))
                 self._finished[index] = (
                     form.failure(output.error, number)
@@ -90,16 +88,7 @@ class Run:
             adapter = self._adapter(ask, type(form) is OwnFormat)
             seed = (self._args.seed << 64) + line.index  # It is the same wherever the job resumed.
             [raw], tokenization, _ = self._translator.translate(ask, str(line.index), adapter, seed)
-            self._engine.add_request(
-                raw.request_id,
-                raw.prompt,
-                raw.params,
-                None,
-                adapter,
-                tokenization,
-                None,
-                raw.priority,
-            )
+            self._engine.add(raw, tokenization)
             self._running[line.index] = (
                 form,
                 line.number,

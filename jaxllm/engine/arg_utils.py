@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -62,80 +63,211 @@ _POSITIVE = (
 )
 
 
+def _setting(
+    group: str, default: Any, help: str, *, shapes_results: bool = False, repr: bool = True
+) -> Any:
+    """Declares a setting. Its flag and its row in the manual are made from `help`, in Markdown.
+
+    A batch job resumes only if the settings that shape results are the same. Sizes and kernels do
+    not count, so that it may resume on another card.
+    """
+    metadata = {"group": group, "help": help, "shapes_results": shapes_results}
+    return dataclasses.field(default=default, repr=repr, metadata=metadata)
+
+
+_model, _generation, _memory, _speed, _adapters, _pooling, _reporting = (
+    functools.partial(_setting, group)
+    for group in ("model", "generation", "memory", "speed", "adapters", "pooling", "reporting")
+)
+
+
 @dataclasses.dataclass
 class EngineArgs(VllmKeywords):  # type: ignore[misc]
-    """Holds the engine's settings, which `docs/api.md` describes. None always means the default."""
+    """Holds the engine's settings. None always means the default."""
 
-    model: str
+    model: str = dataclasses.field(
+        metadata={"group": "model", "help": "A Hugging Face name, or a folder of safetensors"}
+    )
     _: dataclasses.KW_ONLY
-    tokenizer: str | None = None
-    revision: str | None = None
-    served_model_name: Any = None
-    tokenizer_revision: str | None = None
-    tokenizer_mode: str = "auto"
-    skip_tokenizer_init: bool = False
-    trust_remote_code: bool = False
-    code_revision: str | None = None
-    download_dir: str | None = None
-    hf_token: str | bool | None = dataclasses.field(default=None, repr=False)
-    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = None
-    chat_template: str | None = None
-    default_chat_template_kwargs: Mapping[str, Any] | None = None
-    dtype: Any = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    load_format: str = "auto"
-    seed: int = 0
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
+    tokenizer: str | None = _model(
+        None,
+        "A name or a folder with a fast tokenizer, in place of the model's",
+        shapes_results=True,
+    )
+    revision: str | None = _model(None, "The branch, tag or commit on the [Hub](models.md#files)")
+    served_model_name: Any = _model(
+        None, "What [batch results](batch.md) and the server call the model"
+    )
+    tokenizer_revision: str | None = _model(
+        None, "The tokenizer's branch, tag or commit", shapes_results=True
+    )
+    tokenizer_mode: str = _model("auto", '`"hf"` is the same')
+    skip_tokenizer_init: bool = _model(
+        False, "Token ids in and out, with no text", shapes_results=True
+    )
+    trust_remote_code: bool = _model(False, "Lets a tokenizer run its own Python code")
+    code_revision: str | None = _model(None, "The branch, tag or commit of that code")
+    download_dir: str | None = _model(None, "Where downloads go, in place of Hugging Face's cache")
+    hf_token: str | bool | None = _model(
+        None, "A token for gated models, in place of the one that is logged in", repr=False
+    )
+    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _model(
+        None,
+        "A dict that replaces fields of `config.json`, or a function that edits it",
+        shapes_results=True,
+    )
+    chat_template: str | None = _model(
+        None,
+        "Jinja text, or a file of it, in place of the tokenizer's [template](chat.md)",
+        shapes_results=True,
+    )
+    default_chat_template_kwargs: Mapping[str, Any] | None = _model(
+        None, "A dict of defaults for the template's variables", shapes_results=True
+    )
+    dtype: Any = _model(
+        "auto",
+        '`"float32"`, `"bfloat16"` or `"float16"`, or that of torch, NumPy or JAX',
+        shapes_results=True,
+    )
+    quantization: str | None = _model(
+        None,
+        '`"int8"`, `"fp8"`, `"int4"` or `"bitsandbytes"` [rounds the weights](quantisation.md)',
+        shapes_results=True,
+    )
+    kv_cache_dtype: str = _model(
+        "auto", '`"fp8"` [halves the KV cache](quantisation.md#the-kv-cache)', shapes_results=True
+    )
+    load_format: str = _model(
+        "auto", '`"dummy"` gives random weights, and the others are the same', shapes_results=True
+    )
 
-    tensor_parallel_size: int = 1
-    mesh: Any = None
-    max_model_len: int | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_memory_bytes: int | None = None
-    num_gpu_blocks_override: int | None = None
-    block_size: int = 16
-    disable_hybrid_kv_cache_manager: bool = False
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    enable_prefix_caching: bool = True
-    scheduling_policy: str = "priority"
-    async_scheduling: bool = True
-    batch_invariant: bool = False
-    attention_backend: Any = "auto"
-    compilation_cache: bool = True
-    structured_outputs_config: Any = None
-    guided_decoding_backend: str = "auto"
-    reasoning_parser: str | None = None
-    tool_call_parser: str | None = None
-    max_logprobs: int = 20
-    logprobs_mode: str = "raw_logprobs"
-    logits_processors: Any = None
-    enable_prompt_embeds: bool = False
-    return_sampling_mask: bool = False
+    seed: int = _generation(
+        0,
+        "[Seeds](sampling.md#seeds) the requests that have none, and dummy weights",
+        shapes_results=True,
+    )
+    generation_config: str = _generation(
+        "auto",
+        '`"vllm"` drops the model\'s sampling defaults; a folder supplies others',
+        shapes_results=True,
+    )
+    override_generation_config: Mapping[str, Any] | None = _generation(
+        None,
+        "A dict that replaces those defaults, `eos_token_id` or `suppress_tokens`",
+        shapes_results=True,
+    )
+    structured_outputs_config: Any = _generation(
+        None,
+        "The backend and defaults of [constraints](structured-outputs.md#constraints)",
+        shapes_results=True,
+    )
+    guided_decoding_backend: str = _generation("auto", "The older name of that backend")
+    reasoning_parser: str | None = _generation(
+        None, "How the model [thinks](replies.md), if not as its tokenizer shows"
+    )
+    tool_call_parser: str | None = _generation(
+        None, "How it calls tools, if not as its template shows", shapes_results=True
+    )
+    max_logprobs: int = _generation(
+        20,
+        "The most [logprobs](sampling.md#logprobs) a position, or -1 for any number",
+        shapes_results=True,
+    )
+    logprobs_mode: str = _generation(
+        "raw_logprobs",
+        "Logprobs or logits, before or after the sampling options",
+        shapes_results=True,
+    )
+    logits_processors: Any = _generation(
+        None, "[JAX functions](sampling.md#logits-processors) for every request; only from Python"
+    )
+    enable_prompt_embeds: bool = _generation(
+        False, "Takes prompts as [embeddings](steering.md#embeddings-as-input); only from Python"
+    )
+    return_sampling_mask: bool = _generation(
+        False, "Lists the ids that each token was drawn from, in `sampling_mask.token_ids`"
+    )
 
-    speculative_config: Any = None
-    spec_method: Any = None  # These five are shorthands for its keys, and older names.
-    spec_model: Any = None
-    spec_tokens: int | None = None
-    speculative_model: Any = None
-    num_speculative_tokens: int | None = None
+    tensor_parallel_size: int = _memory(1, "[Shards the model](scaling.md) over this many devices")
+    mesh: Any = _memory(None, "The JAX mesh of those devices; only from Python")
+    max_model_len: int | None = _memory(
+        None,
+        "Prompt plus output. Unset or -1, the model's context or what the cache holds",
+        shapes_results=True,
+    )
+    gpu_memory_utilization: float | None = _memory(
+        None,
+        "The share of free memory for [the plan](memory.md#can-i-run-out-of-memory); unset, 0.95",
+    )
+    kv_cache_memory_bytes: int | None = _memory(
+        None, "The [KV cache's size](memory.md#the-size-of-the-kv-cache), in place of what is left"
+    )
+    num_gpu_blocks_override: int | None = _memory(
+        None, "The same in pages of every layer. It wins over the bytes"
+    )
+    block_size: int = _memory(16, "The tokens of a page")
+    disable_hybrid_kv_cache_manager: bool = _memory(
+        False, "Makes [sliding-window layers](memory.md#sliding-windows) keep all their pages"
+    )
 
-    enable_lora: bool = False
-    max_loras: int = 8
-    max_lora_rank: int = 16
-    max_cpu_loras: int | None = None
+    max_num_seqs: int | None = _speed(
+        None, "Sequences that run at once; unset, 256, or 512 from sm_90"
+    )
+    max_num_batched_tokens: int | None = _speed(
+        None, "Tokens of a step; unset, 384 on a CPU, 2,048 on a card, 8,192 from sm_90"
+    )
+    enable_prefix_caching: bool = _speed(True, "Reuses the full pages of an identical prefix")
+    scheduling_policy: str = _speed("priority", '`"fcfs"` ignores priorities, with a warning')
+    async_scheduling: bool = _speed(True, "Overlaps the host's work with the device's")
+    batch_invariant: bool = _speed(
+        False,
+        "Gives [the same bits](memory.md#the-same-bits-in-any-batch) in any batch, more slowly",
+        shapes_results=True,
+    )
+    attention_backend: Any = _speed(
+        "auto", "Names a [backend](architecture.md#attention) in place of the fastest that works"
+    )
+    compilation_cache: bool = _speed(
+        True, "Keeps compiled programs in JAX's cache folder, or else `~/.cache/jaxllm`"
+    )
+    speculative_config: Any = _speed(
+        None, '[Drafts](speculation.md) that change no token, such as `{"method": "ngram"}`'
+    )
+    spec_method: Any = _speed(None, "A shorthand for its method")
+    spec_model: Any = _speed(None, "A shorthand for its draft model")
+    spec_tokens: int | None = _speed(None, "A shorthand for the most tokens of its drafts")
+    speculative_model: Any = _speed(None, "The older name of `spec_model`")
+    num_speculative_tokens: int | None = _speed(None, "The older name of `spec_tokens`")
 
-    runner: str = "auto"
-    convert: str = "auto"
-    task: str = "auto"  # The older spelling of `runner` and `convert`.
-    pooler_config: Any = None
-    override_pooler_config: Any = None  # The older name of `pooler_config`.
-    disable_log_stats: bool = False  # `LLM` defaults to True.
-    otlp_traces_endpoint: str | None = None
-    use_tqdm_on_load: bool = True
-    log_level: str | None = None
+    enable_lora: bool = _adapters(False, "Makes room for [adapters](lora.md)")
+    max_loras: int = _adapters(8, "The most adapters in a step")
+    max_lora_rank: int = _adapters(16, "The highest rank of an adapter")
+    max_cpu_loras: int | None = _adapters(
+        None, "How many adapters the host keeps; unset, `max_loras`"
+    )
+
+    runner: str = _pooling(
+        "auto",
+        '`"pooling"` loads a model only to [embed, classify or score](pooling.md#options)',
+        shapes_results=True,
+    )
+    convert: str = _pooling("auto", "The head that the model gets", shapes_results=True)
+    task: str = _pooling(
+        "auto", "The older spelling of `runner` and `convert`", shapes_results=True
+    )
+    pooler_config: Any = _pooling(None, "How hidden states are pooled", shapes_results=True)
+    override_pooler_config: Any = _pooling(None, "The older name of `pooler_config`")
+
+    disable_log_stats: bool = _reporting(
+        False, "Collects no [metrics](observability.md). For `LLM`, the default is `True`"
+    )
+    otlp_traces_endpoint: str | None = _reporting(
+        None, "The OpenTelemetry collector that gets a span for each request"
+    )
+    use_tqdm_on_load: bool = _reporting(
+        True, "Prints the [start-up messages](api.md#what-it-prints)"
+    )
+    log_level: str | None = _reporting(None, '`"WARNING"` or above silences those too')
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):

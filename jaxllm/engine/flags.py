@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import decimal
+import functools
 import itertools
 import json
 import re
@@ -13,88 +14,6 @@ from typing import Any
 
 from jaxllm.engine import vllm_keywords
 
-_HELP = {
-    "model": {
-        "model": "a Hugging Face name or a folder; the jaxllm command takes it as MODEL instead",
-        "revision": "the branch, tag or commit on the Hub",
-        "download_dir": "where downloads are kept, in place of Hugging Face's cache",
-        "hf_token": "a token for gated models; otherwise the one that is logged in",
-        "hf_overrides": "changes to config.json, as a JSON object",
-        "dtype": "float32, bfloat16 or float16; auto is the fastest that suits the device",
-        "quantization": "int8, int4 or fp8 round the weights of an unquantised model as they load",
-        "kv_cache_dtype": "fp8 halves the KV cache; auto is the dtype of the model",
-        "load_format": "dummy gives random weights",
-        "served_model_name": "what results call the model",
-    },
-    "tokenizer": {
-        "tokenizer": "a name or a folder, in place of the model's",
-        "tokenizer_revision": "its branch, tag or commit",
-        "tokenizer_mode": "both mean transformers' fast tokenizer",
-        "skip_tokenizer_init": "take and give only token ids",
-        "trust_remote_code": "let a tokenizer run its own Python code",
-        "code_revision": "the branch, tag or commit of that code",
-        "chat_template": "Jinja text, or a file of it, in place of the tokenizer's",
-        "default_chat_template_kwargs": "the template's variables, as a JSON object",
-    },
-    "generation": {
-        "seed": "seeds the requests that have no seed of their own",
-        "generation_config": "the source of sampling defaults: auto (the model), vllm or a folder",
-        "override_generation_config": "changes to those defaults, as a JSON object",
-        "max_logprobs": "the most logprobs that a request may ask for; -1 for all",
-        "logprobs_mode": "logprobs or logits, before or after the sampling options",
-        "logits_processors": "functions that edit every request's logits; only from Python",
-        "enable_prompt_embeds": "take prompts as embeddings; only from Python",
-        "return_sampling_mask": "report the tokens that each was sampled from; only from Python",
-        "structured_outputs_config": "the backend and switches for constraints, as a JSON object",
-        "guided_decoding_backend": "the older name of that backend",
-        "reasoning_parser": "how the model thinks, by vLLM's name; otherwise by its tokenizer",
-        "tool_call_parser": "how it calls tools, by vLLM's name; otherwise as its template does",
-    },
-    "memory": {
-        "max_model_len": "the tokens of a prompt and its output; otherwise as many as fit",
-        "gpu_memory_utilization": "the share of the device's memory that may be used",
-        "kv_cache_memory_bytes": "the size of the KV cache, in place of what is left",
-        "num_gpu_blocks_override": "the same, in pages",
-        "block_size": "the tokens of a page",
-        "disable_hybrid_kv_cache_manager": "make sliding-window layers keep all their pages",
-        "tensor_parallel_size": "the number of devices that share the model",
-    },
-    "speed": {
-        "max_num_seqs": "the most requests in a step; otherwise chosen for the device",
-        "max_num_batched_tokens": "the most tokens in a step; otherwise chosen for the device",
-        "enable_prefix_caching": "compute a prefix that prompts share only once",
-        "scheduling_policy": "fcfs ignores priorities",
-        "async_scheduling": "schedule the next step while the device runs",
-        "batch_invariant": "give the same bits in any batch, more slowly",
-        "speculative_config": 'drafts that change no token, such as {"method": "ngram"}',
-        "spec_method": "its method",
-        "spec_model": "its draft model",
-        "spec_tokens": "the most tokens of its drafts",
-        "speculative_model": "the older name of --spec-model",
-        "num_speculative_tokens": "the older name of --spec-tokens",
-        "attention_backend": "native, xla, mosaic, wgmma, triton or interpret",
-        "compilation_cache": "keep compiled programs between runs",
-    },
-    "adapters": {
-        "enable_lora": "make room for LoRA adapters",
-        "max_loras": "the most adapters in a step",
-        "max_lora_rank": "the highest rank of an adapter",
-        "max_cpu_loras": "how many adapters the host keeps; otherwise --max-loras",
-    },
-    "pooling": {
-        "runner": "pooling loads a model only to embed, classify or score",
-        "convert": "the head that the model gets",
-        "task": "the older spelling of --runner and --convert",
-        "pooler_config": "how hidden states are pooled, as a JSON object",
-        "override_pooler_config": "the older name of --pooler-config",
-    },
-    "reporting": {
-        "use_tqdm_on_load": "say on stderr what is being loaded and compiled",
-        "log_level": "WARNING or above silences that too",
-        "disable_log_stats": "collect no metrics",
-        "otlp_traces_endpoint": "the OpenTelemetry collector that gets a span for each request",
-    },
-}
 _SHORT = {
     **{"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"},
     **{"enable_expert_parallel": "-ep", "quantization": "-q", "compilation_config": "-cc"},
@@ -123,18 +42,18 @@ def add_flags(
 
     A flag that is not given parses as None. Flags that only vLLM needs are left out of the help.
     """
-    by_name = {field.name: field for field in fields}
-    for title, entries in _HELP.items():
-        group = parser.add_argument_group(title)
-        for name, meaning in entries.items():
-            field, options = by_name.pop(name), dict[str, Any]()
-            if name in choices:
-                options["metavar"] = "{" + ",".join(choices[name]) + "}"
-            if field.default not in (None, dataclasses.MISSING):
-                meaning += f" (default: {field.default})"
-            group.add_argument(*_flags(name), help=meaning, **options, **_parsing(field))
-    for name, field in by_name.items():
-        parser.add_argument(*_flags(name), dest=name, help=argparse.SUPPRESS, **_parsing(field))
+    group = functools.cache(parser.add_argument_group)
+    for field in fields:
+        name, options = field.name, _parsing(field)
+        if not field.metadata:
+            parser.add_argument(*_flags(name), dest=name, help=argparse.SUPPRESS, **options)
+            continue
+        if name in choices:
+            options["metavar"] = "{" + ",".join(choices[name]) + "}"
+        meaning = re.sub(r"\]\([^)]*\)|[\[`]", "", field.metadata["help"])  # This drops Markdown.
+        if field.default not in (None, dataclasses.MISSING):
+            meaning += f" (default: {field.default})"
+        group(field.metadata["group"]).add_argument(*_flags(name), help=meaning, **options)
 
 
 def _flag(name: str) -> str:

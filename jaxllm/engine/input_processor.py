@@ -17,6 +17,7 @@ from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
 from jaxllm.engine.requests.factory import SamplingParamsProcessor
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.pooling import PoolingParamsProcessor
+from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.embeds import checked_embeds
 from jaxllm.engine.text.prompts import (
@@ -63,6 +64,7 @@ class RawRequest:
     prompt_text: str | None = None
     trace_headers: Any = None
     index: int | None = None  # The prompt's place within its call.
+    reply: Reply | None = None  # It is set if the prompt is a conversation's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +167,7 @@ class InputProcessor:
         params: object,
         output_kind: RequestOutputKind | None = None,
         memo: dict[int, Any] | None = None,
+        reply: Reply | None = None,
     ) -> RequestFactory:
         """Checks params of any kind, and returns the factory that makes requests from them."""
         if isinstance(params, PoolingParams):
@@ -178,7 +181,7 @@ class InputProcessor:
         self.require_head()
         if isinstance(params, LikelihoodFactory):
             return params
-        return self.generation.factory(params, output_kind, {} if memo is None else memo)
+        return self.generation.factory(params, output_kind, {} if memo is None else memo, reply)
 
     def prepare(
         self,
@@ -239,8 +242,8 @@ class InputProcessor:
         def finish(number: int, raw: RawRequest) -> None:
             prompt, factory, _ = measured[number]
             if isinstance(factory, _Generating):
-                if (key := id(raw.params)) not in memo:
-                    memo[key] = self.factory(raw.params, output_kind, memo)
+                if (key := (id(raw.params), id(raw.reply))) not in memo:
+                    memo[key] = self.factory(raw.params, output_kind, memo, raw.reply)
                 factory = memo[key]
             results[number] = factory, self._request_input(raw, prompt, factory, memo)
 

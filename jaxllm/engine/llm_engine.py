@@ -9,6 +9,7 @@ from jaxllm.engine import sleep
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.input_processor import RawRequest
+from jaxllm.engine.pump import Pump
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
@@ -41,8 +42,11 @@ def _locked(
 class LLMEngine:
     """Runs requests step by step. Add them at any time, and call `step` until all are finished."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
-        self._core = EngineCore(engine_args)
+    def __init__(self, engine_args: EngineArgs | EngineCore) -> None:
+        core = engine_args if isinstance(engine_args, EngineCore) else EngineCore(engine_args)
+        self._core, self.engine_args, self.tokenizer = core, core.args, core.tokenizer
+        self.input_processor, self.output_processor = core.input_processor, core.output_processor
+        self.sampling_defaults = core.generation.sampling  # From generation_config.json.
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
@@ -57,6 +61,22 @@ class LLMEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
+    def check_health(self) -> None:
+        """Raises if the engine is closed."""
+        self._core.check_open()
+
+    def new_pump(self) -> Pump:
+        """Returns an object that steps the engine in a thread, for coroutines."""
+        return Pump(self._core)
+
+    def enable_log_stats(self) -> None:
+        """Collects metrics from now on, whatever `disable_log_stats` said."""
+        self._core.statistics.turn_on()
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -96,7 +116,6 @@ class LLMEngine:
             raise VLLMValidationError(message, parameter="skip_tokenizer_init", value=True)
         return self._core.tokenizer
 
-    @_locked
     def add_request(
         self,
         request_id: str,
@@ -118,22 +137,31 @@ class LLMEngine:
         no effect.
         """
         options = lora_request, priority, arrival_time, prompt_text, trace_headers
-        raw = raw_request(request_id, prompt, params, *options)
-        self._core.check_unused(request_id)  # This comes first, as `prepare` uses up a seed.
-        self._core.add(
-            self._core.input_processor.prepare([raw], tokenization_kwargs), self._core.output_queue
-        )
+        self.add(raw_request(request_id, prompt, params, *options), tokenization_kwargs)
 
-    def step(self) -> list[RequestOutput | PoolingRequestOutput[Any]]:
-        """Advances the batch. Returns the outputs that are ready, which may be none."""
+    @_locked
+    def add(self, raw: RawRequest, tokenization_kwargs: Mapping[str, Any] | None) -> None:
+        """Does what `add_request` does, given its arguments as one object."""
+        self._core.check_unused(raw.request_id)  # This comes first, as `prepare` uses up a seed.
+        requests = self.input_processor.prepare([raw], tokenization_kwargs)
+        self._core.add(requests, self._core.output_queue)
+
+    def step(self, *, warns: bool = True) -> list[RequestOutput | PoolingRequestOutput[Any]]:
+        """Advances the batch. Returns the outputs that are ready, which may be none.
+
+        Without `warns`, outputs that were cut or failed are only counted, in `output_processor`.
+        """
         if self._core.requests and self._core.asleep != {"scheduling"}:
             self._core.lock.run(self._core.step)
-        warn_of(self._core.output_processor.outcomes)
+        if warns:
+            warn_of(self.output_processor.outcomes)
         return self._core.output_queue.take()
 
-    def abort_request(self, request_ids: str | Iterable[str]) -> None:
-        """Drops requests, with no further output. Unknown ids are ignored."""
-        self._core.abort([request_ids] if isinstance(request_ids, str) else request_ids)
+    def abort_request(self, request_ids: str | Iterable[str], *, report: bool = False) -> None:
+        """Drops requests, and ignores unknown ids. With `report`, each gives a last output."""
+        self._core.abort(
+            [request_ids] if isinstance(request_ids, str) else request_ids, report=report
+        )
 
     @_locked
     def has_unfinished_requests(self) -> bool:
@@ -157,30 +185,30 @@ class LLMEngine:
     @_locked
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Loads and checks an adapter now, which would otherwise happen at its first request."""
-        self._core.input_processor.library().get(lora_request)
+        self.input_processor.library().get(lora_request)
         return True
 
     @_locked
     def remove_lora(self, lora_id: int) -> bool:
         """Removes an adapter, and returns whether the engine had it. Requests that use it go on."""
-        removed = self._core.input_processor.library().remove(lora_id)
+        removed = self.input_processor.library().remove(lora_id)
         self._share_pins()
         return removed
 
     @_locked
     def pin_lora(self, lora_id: int) -> bool:
         """Keeps an adapter on the host, and makes it the last to give up its slot."""
-        self._core.input_processor.library().pin(lora_id)
+        self.input_processor.library().pin(lora_id)
         self._share_pins()
         return True
 
     @_locked
     def list_loras(self) -> set[int]:
-        return self._core.input_processor.library().ids()
+        return self.input_processor.library().ids()
 
     def _share_pins(self) -> None:
         """Tells the scheduler which adapters are pinned."""
-        self._core.scheduler.batch.adapters.pinned = self._core.input_processor.library().pinned()
+        self._core.scheduler.batch.adapters.pinned = self.input_processor.library().pinned()
 
     @_locked
     def update_weights(self, weights: Any) -> None:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from jaxllm._checks import check_switch
 from jaxllm.engine.text.prompts import Tokenization, plainly_longer, too_long
-from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.entrypoints import chat_forms
 from jaxllm.entrypoints.chat_probe import TOOLS, Piece, Probe
 from jaxllm.entrypoints.chat_truncation import truncated
@@ -43,10 +42,7 @@ class _Form(NamedTuple):
 
 
 class Renderer:
-    """Turns conversations into prompts with a chat template.
-
-    A renderer gives each warning only once, so keep one for a whole call or batch file.
-    """
+    """Turns conversations into prompts with a chat template. It gives each warning only once."""
 
     def __init__(
         self, tokenizer: Any, template: str | None, context: int, content_format: str = "auto"
@@ -55,7 +51,7 @@ class Renderer:
             rule = "be 'auto', 'string' or 'openai'"
             raise invalid("chat_template_content_format", content_format, rule)
         self._tokenizer, self._context, self._format = tokenizer, context, content_format
-        self._template = functools.cache(lambda: template_text(tokenizer, template))
+        self._template = template
         self._forms: dict[Any, _Form] = {}
         self._warned: set[str] = set()
 
@@ -75,7 +71,7 @@ class Renderer:
             check_switch(name, options[name])
         if options["add_generation_prompt"] and options["continue_final_message"]:
             raise invalid("add_generation_prompt", True, "be False with continue_final_message")
-        options = {"chat_template": self._template(), **options, "tokenize": False}
+        options = {"chat_template": self._template, **options, "tokenize": False}
         options["tools"] = tools_of(options.get("tools"))
         source = self._tokenizer.get_chat_template(options["chat_template"], options["tools"])
         if (effort := options.get("reasoning_effort")) and "enable_thinking" in source:

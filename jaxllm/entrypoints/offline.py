@@ -16,6 +16,7 @@ from jaxllm.engine.requests import failures
 from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.outcomes import warn_of
+from jaxllm.engine.requests.replies import Reply
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.outputs import Output
 from jaxllm.pooling_params import PoolingParams
@@ -66,6 +67,7 @@ class Call:
     priority: Any = None
     tokenization_kwargs: Mapping[str, Any] | None = None
     on_error: str = "raise"
+    reply: Reply | None = None  # It is set if the prompts are conversations'.
 
     def __post_init__(self) -> None:
         self.core, self._skips = self.caller.core, skips(self.on_error)
@@ -95,7 +97,9 @@ class Call:
                 pass
             params, lora_request, priority = row
             prompt, priority = scalar(prompt), scalar(priority)
-            yield RawRequest(name, prompt, params, lora_request, priority, index=index)
+            yield RawRequest(
+                name, prompt, params, lora_request, priority, index=index, reply=self.reply
+            )
 
     def enqueue(self) -> list[str]:
         """Adds the prompts to the engine without running them, and returns their request ids."""

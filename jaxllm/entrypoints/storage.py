@@ -6,7 +6,6 @@ import dataclasses
 import json
 import logging
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +20,7 @@ from jaxllm.engine.core import EngineCore
 from jaxllm.engine.startup.model_config import SAVED_SETTINGS
 from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.entrypoints.carried import Carried
+from jaxllm.errors import VLLMValidationError
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models import pooling
@@ -156,12 +156,11 @@ def _naming_failures(folder: Path) -> Iterator[None]:
     """
     try:
         yield
+    except (VLLMValidationError, NotFetched, RuntimeError):  # These are not about writing.
+        raise
     except Exception as error:
-        found = re.search(r"(?i)os.error\D{0,8}(\d+)", str(error))
-        if not (number := getattr(error, "errno", None) or (found and int(found[1]))):
-            raise
-        problem = f"Could not write {folder} ({os.strerror(number)})"
-        raise OSError(number, f"{problem}. Mend that, or choose another folder.") from None
+        problem = f"Could not write {folder} ({error!s:.500})"
+        raise OSError(f"{problem}. Mend that, or choose another folder.") from error
 
 
 def _write_description(

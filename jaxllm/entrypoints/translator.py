@@ -1,7 +1,6 @@
 """Turns a request in JSON into what one engine takes."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,8 +38,8 @@ class Translator:
 
     def __init__(self, engine: LLMEngine, sampling: Mapping[str, Any]) -> None:
         """`sampling` holds defaults that win over the model's own."""
-        self._engine, self._args = engine, engine._core.args
-        self._defaults = {**engine._core.generation.sampling, **sampling}
+        self._engine, self._args = engine, engine.engine_args
+        self._defaults = {**engine.sampling_defaults, **sampling}
         self.names = served_names(self._args)
 
     def translate(
@@ -58,7 +57,7 @@ class Translator:
             if len(conversations_of(ask.messages)) != 1:
                 raise invalid("messages", ask.messages, "be a non-empty list of messages")
             calls = ask.tool_choice, ask.parallel_tool_calls
-            prompts, params, tokenization, replies = self._chat.prepare(
+            prompts, tokenization, replies = ChatProcessor.of(self._engine).prepare(
                 [ask.messages], params, ask.template, *calls, tokenization
             )
             if isinstance(prompts[0], Exception):
@@ -71,6 +70,7 @@ class Translator:
                 adapter,
                 ask.priority,
                 index=n,
+                reply=replies,
             )
             for n, prompt in enumerate(prompts)
         ]
@@ -90,10 +90,6 @@ class Translator:
         options: Json = {"seed": seed} | ({} if ask.messages is None else {"max_tokens": None})
         options |= self._defaults | {k: v for k, v in ask.options.items() if (k, v) != ("seed", -1)}
         return sampling_params(options, output_kind)
-
-    @functools.cached_property
-    def _chat(self) -> ChatProcessor:
-        return ChatProcessor(self._engine)
 
 
 def served_names(args: EngineArgs) -> list[str]:

@@ -4,15 +4,14 @@ These are the only settings of JAX that jaxllm changes for the whole process.
 """
 
 import contextlib
+import functools
 import logging
 import os
-import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache as jax_cache  # JAX has no public way to choose the store.
-from jax._src.lru_cache import LRUCache
 from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger(__name__)
@@ -20,33 +19,6 @@ logger = logging.getLogger(__name__)
 _MINIMUM_TIME = "jax_persistent_cache_min_compile_time_secs"
 _JAX_DEFAULT_MINIMUM = 1.0
 _MOST_BYTES = 2**32
-
-
-class _ProgramStore(LRUCache):
-    """Stores compiled programs by atomic renames, and overwrites existing entries.
-
-    JAX's own store writes in place and never overwrites, so an entry that was cut short would stay.
-    JAX stores a program only after it has failed to read it, so overwriting mends such an entry.
-    """
-
-    _warned = False
-
-    def put(self, key: str, value: bytes) -> None:
-        entry = self.path / f"{key}-cache"
-        if self.eviction_enabled or "://" in str(entry):
-            entry.unlink(missing_ok=True)
-            return super().put(key, value)
-        draft = Path(f"{entry}.{uuid.uuid4().hex}.draft")
-        try:
-            draft.write_bytes(value)
-            draft.replace(entry)
-        except OSError as error:
-            if not self._warned:
-                self._warned, cause = True, error.strerror
-                logger.warning("Compiled programs cannot be kept in %s (%s).", self.path, cause)
-        finally:
-            if draft.exists():
-                draft.unlink()
 
 
 def _chosen() -> str | None:
@@ -76,6 +48,13 @@ def _prune(folder: Path) -> None:
                 excess -= status.st_size
 
 
+def _show(usual: Any, message: Warning | str, *details: Any, **more: Any) -> None:
+    """Shows a warning. JAX never replaces an entry that was cut short, so its own gets a remedy."""
+    if str(message).startswith("Error reading persistent compilation cache entry"):
+        message = f"{message}\nIf this comes back, delete the folder {_chosen()}."
+    usual(message, *details, **more)
+
+
 def enable_compilation_cache() -> None:
     """Turns on JAX's persistent cache, for quick compilations too. The user's own settings win."""
     if _chosen() is None:
@@ -88,9 +67,8 @@ def enable_compilation_cache() -> None:
         _prune(folder)
         compilation_cache.set_cache_dir(str(folder))
         compilation_cache.reset_cache()  # JAX looks for a folder only once.
-    if jax_cache.LRUCache is not _ProgramStore:  # type: ignore[attr-defined]
-        jax_cache.LRUCache = _ProgramStore  # type: ignore[attr-defined,misc]
-        compilation_cache.reset_cache()
+    if not (isinstance(shows := warnings.showwarning, functools.partial) and shows.func is _show):
+        warnings.showwarning = functools.partial(_show, shows)
     untouched = getattr(jax.config, _MINIMUM_TIME) == _JAX_DEFAULT_MINIMUM
     if untouched and _MINIMUM_TIME.upper() not in os.environ:
         jax.config.update(_MINIMUM_TIME, 0.0)

@@ -43,7 +43,9 @@ def checked(function: Any, vocab: int, max_model_len: int) -> Processor:
         logits = jax.ShapeDtypeStruct((2, vocab), jnp.float32)
         # JAX keeps the structures of arguments for good, and this one holds the function.
         leaves, structure = jax.tree.flatten(processor)
-        batched = jax.vmap(lambda own, *rest: structure.unflatten(own)(*rest), in_axes=(None, 0, 0))
+        batched = jax.vmap(
+            lambda own, *rest: jax.tree.unflatten(structure, own)(*rest), in_axes=(None, 0, 0)
+        )
         result = jax.eval_shape(batched, leaves, history, logits)
         if getattr(result, "shape", None) != logits.shape:
             raise TypeError(f"For two rows, it returns {result}.")

@@ -43,7 +43,7 @@ def build_app(engine: LLMEngine, service: Service) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=503 if engine._core.closed else 200)
+        return Response(status_code=503 if engine.closed else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -91,7 +91,7 @@ def _url(listener: socket.socket) -> str:
 
 def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
     engine, translator = llm._engine, Translator(llm._engine, {})
-    engine._core.check_open()
+    engine.check_health()
     for what, values in (
         ("name", [*translator.names, *(each.name for each in settings.adapters)]),
         ("id", [each.adapter_id for each in settings.adapters]),
@@ -100,13 +100,13 @@ def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
             raise invalid("adapters", values, f"each have a {what} of their own")
     adapters = {}
     for each in settings.adapters:
-        library = engine._core.input_processor.library()
+        library = engine.input_processor.library()
         library.served.add(each.adapter_id)
         engine.add_lora(each)
         adapters[each.name] = functools.partial(library.request_for, each.adapter_id)
-    engine._core.statistics.turn_on()
+    engine.enable_log_stats()
     limits = engine.model_config.get_vocab_size(), settings.max_body_bytes, settings.max_pending
-    scores = OpenAiScores(engine._core.tokenizer)
+    scores = OpenAiScores(engine.tokenizer)
     service = Service(llm._pump, translator, scores, adapters, *limits)
     app = Guard(build_app(engine, service), settings.keys, settings.host, settings.allowed_hosts)
     options = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}

@@ -156,6 +156,7 @@ def test_gzip_and_arrays_are_the_same_job_as_lines(batch):
         (b"\x00\x00\x00\xff\xff", "Parquet"),
         (b'{\n  "prompt": "Hi"\n}', "no JSON object"),
         (b'[\n{"prompt": "Hi"},\n', "JSON array"),
+        (b'[INFO] start\n{"prompt": "Hi"}\n', "JSON array"),
         (b'{"prompt":{"0":"a","1":"b"}}', "table by columns"),
         (gzip.compress(text_of(SAMPLED).encode())[:-9], "damaged gzip"),
     ],
@@ -164,10 +165,6 @@ def test_gzip_and_arrays_are_the_same_job_as_lines(batch):
 def test_other_kinds_of_file_are_refused_before_the_model_loads(batch, capsys, data, cause):
     assert batch(data)[0] == 1 and cause in capsys.readouterr().err
     assert not hasattr(batch, "args") and not batch.target.exists()
-
-
-def test_a_first_line_with_a_bracket_is_only_a_bad_line(batch):
-    assert [bool(r["error"]) for r in batch(["[INFO] start", *SAMPLED[:2]])[1]] == [1, 0, 0]
 
 
 def test_a_schema_for_all_lines_and_the_mark_of_a_forced_end(batch, tmp_path, capsys, caplog):

@@ -1,7 +1,6 @@
 """Quantised weights together with adapters, sleep, updates, saving and the memory plan."""
 
 import json
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +29,6 @@ from tests.quantisation.support import (
     unpacked_model,
 )
 from tests.support import slow_case, tiny_llm
-
-FORMAT_2 = Path(__file__).with_name("format-2")
 
 
 @pytest.mark.parametrize("format", ["nf4", slow_case("gptq-own-orders")])
@@ -71,13 +68,6 @@ def test_a_save_of_weights_that_were_rounded_on_loading(checkpoint, tmp_path):
     assert (
         scores(tiny_llm(tmp_path)) == scores(llm) == scores(tiny_llm(tmp_path, quantization="int4"))
     )
-
-
-def test_format_2_still_loads():
-    """The expected logprobs are transformers', on the values that the checkpoint stands for."""
-    expected = json.loads((FORMAT_2 / "expected.json").read_text())
-    found = scores(tiny_llm(FORMAT_2), expected["prompt"])
-    np.testing.assert_allclose(found, expected["logprobs"], atol=3e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,11 @@ import json
 import pytest
 
 from jaxllm import CompletionOutput, SamplingParams
+from jaxllm.engine.input_processor import RawRequest
 from jaxllm.entrypoints.replies.conventions import Conventions
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.replies.support import CALLS, FAMILIES, ONE_CALL, TOOLS, USER, called, scripted, tool
-from tests.support import run
+from tests.support import drain, run
 
 CALLERS = [name for name in FAMILIES if name != "plain"]
 ANSWER = "It is <b>mild</b>."
@@ -66,8 +67,8 @@ def read(replies, params, output, pieces):
 @pytest.mark.parametrize("choice", [None, "auto"])
 def test_every_split_of_the_text_gives_the_same_parts(family, name, choice):
     llm, words = family(name), FAMILIES[name]
-    replies = Conventions(llm._core, None).replies(TOOLS, choice, True)
-    params = replies.params(SamplingParams(max_tokens=1))
+    replies = Conventions(llm.llm_engine, None).replies(TOOLS, choice, True)
+    params = SamplingParams(max_tokens=1)
     [output] = llm.chat(USER, SamplingParams(max_tokens=1), use_tqdm=False, tools=TOOLS)
     broken = words.thought + words.calls.replace("get_weather", "other")
     cases = {
@@ -88,10 +89,11 @@ def test_every_split_of_the_text_gives_the_same_parts(family, name, choice):
 @pytest.mark.parametrize("options", [{}, {"stop": "never"}, {"skip_special_tokens": False}])
 def test_deltas_carry_the_special_tokens_that_their_text_skips(family, name, options):
     llm, words = family(name), FAMILIES[name]
-    replies = Conventions(llm._core, None).replies(TOOLS, "auto", True)
+    replies = Conventions(llm.llm_engine, None).replies(TOOLS, "auto", True)
     kind = RequestOutputKind.DELTA
-    params = replies.params(writing(llm, words.thought + words.calls, output_kind=kind, **options))
-    outputs = list(llm.stream("a</s>" + words.opening, params))
+    params = writing(llm, words.thought + words.calls, output_kind=kind, **options)
+    llm.llm_engine.add(RawRequest("0", "a</s>" + words.opening, params, reply=replies), None)
+    outputs = drain(llm.llm_engine)
     reader = replies.reader(params, outputs[0])
     found = [reader.read(output.outputs[0]) for output in outputs]
     assert "".join(each.reasoning for each in found) == "Hm, so."
@@ -238,9 +240,9 @@ def test_a_reply_is_read_as_models_write_it(family, variation, choice):
     sample = reply(llm, text, tools=MORE_TOOLS, tool_choice=choice)
     assert parts(sample)[1:] == (content, calls, None) and sample.finish_reason == "stop"
     assert sample.token_ids[:-1] == llm.get_tokenizer().encode(text, add_special_tokens=False)
-    replies = Conventions(llm._core, None).replies(MORE_TOOLS, choice, True)
+    replies = Conventions(llm.llm_engine, None).replies(MORE_TOOLS, choice, True)
     [output] = llm.chat(USER, SamplingParams(max_tokens=1), use_tqdm=False, tools=MORE_TOOLS)
-    assert read(replies, replies.params(SamplingParams()), output, [*text]) == parts(sample)
+    assert read(replies, SamplingParams(), output, [*text]) == parts(sample)
 
 
 @pytest.mark.parametrize("name", CALLERS)

@@ -137,21 +137,15 @@ def test_the_compilation_cache_can_be_declined(tmp_path):
     assert not (tmp_path / "jaxllm").exists()
 
 
-def test_a_compiled_program_that_was_cut_short_is_replaced(tmp_path):
+def test_a_compiled_program_that_was_cut_short_is_compiled_again_with_advice(tmp_path):
     code = (
-        "import jax; from jaxllm.runner.compilation_cache import enable_compilation_cache\n"
+        "import jax, pathlib\n"
+        "from jaxllm.runner.compilation_cache import enable_compilation_cache\n"
         f"jax.config.update('jax_compilation_cache_dir', {str(tmp_path)!r})\n"
-        "enable_compilation_cache(); import pathlib, warnings\n"
-        "def start():\n"
-        "    jax.clear_caches()\n"
-        "    with warnings.catch_warnings(record=True) as seen:\n"
-        "        jax.jit(lambda: 7)()\n"
-        "    return len(seen)\n"
-        f"first = start(); [entry] = pathlib.Path({str(tmp_path)!r}).iterdir()\n"
-        "entry.write_bytes(entry.read_bytes()[:99]); print(first, start(), start())"
+        "enable_compilation_cache(); enable_compilation_cache(); jax.jit(lambda: 7)()\n"
+        f"[entry] = pathlib.Path({str(tmp_path)!r}).iterdir()\n"
+        "entry.write_bytes(entry.read_bytes()[:99])\n"
+        "jax.clear_caches(); print(jax.jit(lambda: 7)())"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        "0",
-        "1",
-        "0",
-    ]
+    result = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
+    assert result.stdout == "7\n" and result.stderr.count(f"delete the folder {tmp_path}") == 1

@@ -1,7 +1,6 @@
 """Edits that cannot be applied, disks that fill up, and engines that are in the way."""
 
 import contextlib
-import errno
 import resource
 
 import jax
@@ -44,7 +43,7 @@ def test_a_full_disk_gives_one_error_that_names_the_path(dummy, tmp_path, caplog
     llm = dummy()
     with full_disk(20_000), pytest.raises(OSError, match=f"{tmp_path}.*File too large") as caught:
         getattr(llm, method)(tmp_path)
-    assert caught.value.errno == errno.EFBIG
+    assert "File too large" in str(caught.value.__cause__)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     getattr(llm, method)(tmp_path)
 

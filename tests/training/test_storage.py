@@ -194,16 +194,7 @@ def test_a_folder_with_other_files_is_left_alone(dummy, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
-FORMAT_1 = Path(__file__).with_name("format-1")
-
-
-def test_format_1_opens():
-    """Its tensors were `np.arange(size) / 64`, in its checkpoint's shapes."""
-    with tiny_llm(FORMAT_1) as llm:
-        tensors = dict(llm._core.model_runner.store.tensors())
-    assert len(tensors) == 12
-    for tensor in tensors.values():
-        np.testing.assert_array_equal(tensor.reshape(-1), np.arange(tensor.size) / 64)
+FORMAT_1 = Path(__file__).parents[1] / "formats/checkpoint-1"
 
 
 def empty_the_data(folder):

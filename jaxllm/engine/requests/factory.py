@@ -14,7 +14,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import token_lists
 from jaxllm.engine.requests.base import RequestFactory, RequestInput
 from jaxllm.engine.requests.generation import GenerationRequest
-from jaxllm.engine.requests.replies import ReplyParams
+from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.requests.restrictions import RulesBuilder
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
 from jaxllm.engine.requests.steering import CheckedSteering
@@ -80,7 +80,9 @@ class GenerationFactory(RequestFactory):
         steering = self.steering.for_prompt(len(ids), len(ids) + budget) if self.steering else None
         thinking = None
         if rules or params.stop:
-            thinking = processor.rules_builder.thinking(params, request.prompt_token_ids)
+            thinking = processor.rules_builder.thinking(
+                params, options.reply, request.prompt_token_ids
+            )
         capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
         request.sequences = [
             GenerationSequence(
@@ -138,7 +140,11 @@ class SamplingParamsProcessor:
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
 
     def factory(
-        self, given: SamplingParams, output_kind: RequestOutputKind | None, memo: dict[int, Any]
+        self,
+        given: SamplingParams,
+        output_kind: RequestOutputKind | None,
+        memo: dict[int, Any],
+        reply: Reply | None = None,
     ) -> GenerationFactory:
         """Checks and converts params. `output_kind`, if given, overrides theirs.
 
@@ -146,7 +152,10 @@ class SamplingParamsProcessor:
         """
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules, stops = self.rules_builder.rules(params, lists), lists["stop_token_ids"].converted
+        rules, stops = (
+            self.rules_builder.rules(params, reply, lists),
+            lists["stop_token_ids"].converted,
+        )
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
         if params.ignore_eos and not (rules and rules.constraint):
             stop_ids = stops.asked if stops else {}
@@ -171,7 +180,8 @@ class SamplingParamsProcessor:
             logprobs_processor=logprobs_processor,
             token_lists=lists,
             returns_masks=self._returns_masks,
-            markers=params.markers if isinstance(params, ReplyParams) else None,
+            reply=reply,
+            markers=reply.markers(params) if reply else None,
             validate=_validator(params),
         )
         vectors, hidden = params.steering_vectors, self.config.hf_config.hidden_size

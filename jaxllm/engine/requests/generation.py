@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, PromptChunks, Request
-from jaxllm.engine.requests.replies import ReplyParams
 from jaxllm.engine.requests.sequence import (
     LOOK_BACK,
     GenerationOptions,
@@ -100,8 +99,8 @@ class GenerationRequest(Request):
                 known = at < len(self._latest) and self._latest[at].index == seq.index
                 self._latest[at : at + known] = [seq.cumulative_output()]
         output = self._output(self._latest[:], finished)
-        if finished and isinstance(params := self.options.params, ReplyParams):
-            params.parse(output)
+        if finished and self.options.reply:
+            self.options.reply.parse(self.options.params, output)
         return [output]
 
     def restore(self, snapshots: Mapping[GenerationSequence, Snapshot]) -> None:

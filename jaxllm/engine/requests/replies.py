@@ -1,30 +1,29 @@
-"""Defines what the params of a conversation hold beyond `SamplingParams`."""
+"""Defines what the engine needs to know of a request that answers a conversation."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.structured.reply_formats import Calls
 
 
-class ReplyParams(SamplingParams):
-    """The params of a reply, whose tool calls may be held to their schemas, and which is parsed."""
+class Reply(Protocol):
+    """Says which tool calls a reply is held to, and parses it. `ChatProcessor` makes these."""
 
-    calls: Calls | None
-    markers: Mapping[int, str]  # The special tokens that a parser needs, and `text` may lack.
-    parse: Callable[[RequestOutput], None]  # It fills in a final output's parsed fields.
+    def calls(self, params: SamplingParams) -> Calls | None: ...
+
+    def markers(self, params: SamplingParams) -> Mapping[int, str]:
+        """Returns the special tokens that the parser needs, and that `text` may lack."""
+
+    def parse(self, params: SamplingParams, output: RequestOutput) -> None:
+        """Fills in a final output's parsed fields."""
 
 
-def calls_of(params: SamplingParams) -> Calls | None:
-    return params.calls if isinstance(params, ReplyParams) else None
-
-
-def is_constrained(params: SamplingParams) -> bool:
+def is_constrained(params: SamplingParams, calls: Calls | None) -> bool:
     """Returns whether an answer is constrained. A reply that must call tools has no answer."""
-    calls = calls_of(params)
-    return bool(params.structured_outputs or params.guided_decoding) and not (
-        calls and calls.required
-    )
+    must_call = calls and calls.required
+    return bool(params.structured_outputs or params.guided_decoding) and not must_call
 
 
 def thinking_budget(params: SamplingParams) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.engine.arg_utils import EngineArgs
-from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained, thinking_budget
+from jaxllm.engine.requests.replies import Reply, is_constrained, thinking_budget
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
@@ -38,18 +38,22 @@ class RulesBuilder:
             self._config.reasoning_parser, tokenizer, self._eos, self._config.enable_in_reasoning
         )
 
-    def thinking(self, params: SamplingParams, prompt: list[int]) -> Thinking | None:
+    def thinking(
+        self, params: SamplingParams, reply: Reply | None, prompt: list[int]
+    ) -> Thinking | None:
         """Returns the thinking that these params wait for after a prompt, if any."""
-        held = {"constrained": is_constrained(params), "calls": bool(calls_of(params))}
-        return self.reasoning.thinking(
-            prompt, thinking_budget(params), chat=isinstance(params, ReplyParams), **held
-        )
+        calls = reply.calls(params) if reply else None
+        held = {"constrained": is_constrained(params, calls), "calls": bool(calls)}
+        return self.reasoning.thinking(prompt, thinking_budget(params), chat=bool(reply), **held)
 
-    def rules(self, params: SamplingParams, lists: Mapping[str, TokenList]) -> Rules | None:
+    def rules(
+        self, params: SamplingParams, reply: Reply | None, lists: Mapping[str, TokenList]
+    ) -> Rules | None:
         """Returns the rules for these params, or None if they would restrict nothing."""
         given = params.structured_outputs or params.guided_decoding
-        spec = given if is_constrained(params) else None
-        calls, lists_tokens = calls_of(params), params.bad_words or params.allowed_token_ids
+        calls = reply.calls(params) if reply else None
+        spec = given if is_constrained(params, calls) else None
+        lists_tokens = params.bad_words or params.allowed_token_ids
         if thinking_budget(params) is not None:
             self.reasoning.check_budget(constrained=bool(spec))
         elif not (spec or calls or lists_tokens or params.min_tokens):

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, RequestSequence
 from jaxllm.engine.requests.outcomes import Outcome
+from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.text.detokenizer import Detokenizer
 from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
@@ -45,6 +46,7 @@ class GenerationOptions:
     logprobs_processor: LogprobsProcessor
     token_lists: object  # These are held only so that later requests can share them.
     returns_masks: bool = False  # The setting `return_sampling_mask`.
+    reply: Reply | None = None
     markers: Mapping[int, str] | None = None  # The skipped special tokens that a parser needs.
     validate: Callable[[str], str | None] | None = None  # It says why a class rejects an answer.
 

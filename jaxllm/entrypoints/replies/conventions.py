@@ -1,12 +1,12 @@
-"""Finds how a model writes its replies, and gives a conversation the params that follow that."""
+"""Finds how a model writes its replies, and reads them accordingly."""
 
 import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.engine.core import EngineCore
-from jaxllm.engine.requests.replies import ReplyParams, calls_of, is_constrained
+from jaxllm.engine.llm_engine import LLMEngine
+from jaxllm.engine.requests.replies import is_constrained
 from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.entrypoints.replies import templates, tools
 from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
@@ -29,20 +29,23 @@ logger = logging.getLogger(__name__)
 class Conventions:
     """Holds the formats of one model's replies: from the settings, or else from its tokenizer."""
 
-    def __init__(self, core: EngineCore, chat_template: str | None) -> None:
-        self.tokenizer = tokenizer = core.tokenizer
-        self.rules_builder = core.input_processor.generation.rules_builder
+    def __init__(self, engine: LLMEngine, chat_template: str | None) -> None:
+        self.tokenizer = tokenizer = engine.get_tokenizer()
+        self.rules_builder = engine.input_processor.generation.rules_builder
         source: Any = template_text(tokenizer, chat_template) or tokenizer.chat_template
         if isinstance(own := tokenizer.chat_template, Mapping):  # It has several, by name.
             source = " ".join(own.values()) if source is own else own.get(source, source)
-        named = CALL_PARSERS.get(core.args.tool_call_parser or "")
+        named = CALL_PARSERS.get(engine.engine_args.tool_call_parser or "")
         found = (n for n, f in CALL_FORMATS.items() if all(sign in source for sign in f.signs))
         self.calls = named or next(found)
         if named == "mistral" and "[ARGS]" in source:
             self.calls = "mistral_v11"
         self.thinking: ThinkingFormat | None = self.rules_builder.reasoning.format
         self.thinking = self.thinking or (THINK if THINK.start in source else None)
-        chosen = named or core.args.structured_outputs_config.reasoning_parser not in ("", "hf")
+        chosen = named or engine.engine_args.structured_outputs_config.reasoning_parser not in (
+            "",
+            "hf",
+        )
         self.own_template = None if chosen else getattr(tokenizer, "response_template", None)
         self.markers_in = functools.cache(lambda text: special_tokens_in(text, tokenizer))
         self._shows_tools, self._warned = "tools" in source, False
@@ -63,7 +66,7 @@ class Conventions:
 
 
 class Replies:
-    """Makes the params and the readers for conversations that share their tools."""
+    """The engine's `Reply` for conversations that share their tools. It also makes readers."""
 
     def __init__(
         self, conventions: Conventions, schemas: Mapping[str, Any], calls: Calls | None
@@ -74,27 +77,21 @@ class Replies:
         self._between = HARMONY_HEADERS if is_harmony else ""
         self._template = functools.cache(self._make_template)
 
-    def params(self, given: Any) -> Any:
-        """Returns a copy of `SamplingParams` for a reply. The engine refuses anything else."""
-        if not isinstance(given, SamplingParams):
-            return given
-        params = ReplyParams.__new__(ReplyParams)
-        vars(params).update(vars(given), calls=self._calls)
-        if is_constrained(params) and not self._schemas:
-            params.calls = None
+    def calls(self, params: SamplingParams) -> Calls | None:
+        return None if is_constrained(params, self._calls) and not self._schemas else self._calls
+
+    def markers(self, params: SamplingParams) -> Mapping[int, str]:
         template = self._own_template(params) or self._template(True, True)
         spelled = templates.spelled_in(template) if template else ""
         if self._schemas:
             spelled += self._format.spelled + repr(self._format.syntax).replace("\\", "")
-        params.markers = self._conventions.markers_in(spelled) if params.skip_special_tokens else {}
-        params.parse = functools.partial(self._parse, _as_read(params))
-        return params
+        return self._conventions.markers_in(spelled) if params.skip_special_tokens else {}
 
     def reader(self, params: SamplingParams, output: RequestOutput) -> ReplyReader:
         """Returns a reader for one sample of a request that has these params."""
         return ReplyReader(self._reading(params, output))
 
-    def _parse(self, params: SamplingParams, output: RequestOutput) -> None:
+    def parse(self, params: SamplingParams, output: RequestOutput) -> None:
         reading = self._reading(params, output)
         for sample in output.outputs if params.detokenize else ():
             reply = ReplyReader(reading).read(sample)
@@ -104,13 +101,18 @@ class Replies:
     def _own_template(self, params: SamplingParams) -> templates.Template | None:
         """Returns the checkpoint's own template, unless jaxllm writes or reads the calls itself."""
         own, is_known = self._conventions.own_template, self._conventions.calls != "plain"
-        if not own or calls_of(params) or is_constrained(params) or (self._schemas and is_known):
+        if (
+            not own
+            or self.calls(params)
+            or is_constrained(params, self._calls)
+            or (self._schemas and is_known)
+        ):
             return None
         return own if self._schemas else templates.without_calls(own)
 
     def _reading(self, params: SamplingParams, output: RequestOutput) -> Reading:
         conventions, prompt = self._conventions, output.prompt or ""
-        held, exact = calls_of(params) is not None, is_constrained(params)
+        held, exact = self.calls(params) is not None, is_constrained(params, self._calls)
         options: dict[str, Any] = {"prefix": prompt}
         format, closers = None, {}
         if template := self._own_template(params):
@@ -128,9 +130,13 @@ class Replies:
     def _entry(self, params: SamplingParams, prompt: list[int]) -> Entry | None:
         """Says how a reply comes to think. None means that it cannot."""
         builder, format = self._conventions.rules_builder, self._conventions.thinking
-        if thinking := builder.thinking(params, prompt):
+        if thinking := builder.thinking(params, self, prompt):
             return thinking.entry
-        if format is None or is_constrained(params) or (self._calls and self._calls.required):
+        if (
+            format is None
+            or is_constrained(params, self._calls)
+            or (self._calls and self._calls.required)
+        ):
             return None
         return builder.reasoning.entry(format, prompt, chat=True)
 
@@ -140,10 +146,3 @@ class Replies:
         if not (thinking or format or self._between):
             return None
         return templates.response_template(thinking, format, self._between)
-
-
-def _as_read(params: ReplyParams) -> ReplyParams:
-    """Returns a copy for `parse` to hold, so that the params are not part of a cycle."""
-    copy = ReplyParams.__new__(ReplyParams)
-    vars(copy).update(vars(params))
-    return copy
