@@ -26,23 +26,23 @@ from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import ModelDims
-from jaxllm.models.placement import Placement
-from jaxllm.models.sharding import shard
-from jaxllm.runner import step
-from jaxllm.runner.backends import (
+from jaxllm.models.loader.sharding import shard
+from jaxllm.models.parallel.placement import Placement
+from jaxllm.runner.compilation.blueprint import split_model
+from jaxllm.runner.devices.hardware import CARDS, Hardware
+from jaxllm.runner.kernels.backends import (
     candidates,
     cutoff_for,
     delta_net_for,
     grouped_matmul_for,
     lora_product_for,
 )
-from jaxllm.runner.blueprint import split_model
-from jaxllm.runner.hardware import CARDS, Hardware
-from jaxllm.runner.interventions import ExtraInputs, SteeringInputs
-from jaxllm.runner.kv_cache import KVCache, block_table_types
-from jaxllm.runner.packing import DRAW_WORDS
-from jaxllm.runner.programs import forward_function
-from jaxllm.runner.selection import Kernels
+from jaxllm.runner.kernels.selection import Kernels
+from jaxllm.runner.kv_cache.arrays import KVCache, block_table_types
+from jaxllm.runner.step import functions
+from jaxllm.runner.step.interventions import ExtraInputs, SteeringInputs
+from jaxllm.runner.step.packing import DRAW_WORDS
+from jaxllm.runner.step.programs import forward_function
 from jaxllm.sampling import settings
 from pallas_kernels.compiling import COMPILER_OPTIONS
 
@@ -71,9 +71,9 @@ class Forward:
     build: Build
     tokens: int
     dimensions: ModelDims
-    weights: step.Weights  # One shard's, as is the cache.
+    weights: functions.Weights  # One shard's, as is the cache.
     cache: KVCache
-    structure: step.ModelStructure
+    structure: functions.ModelStructure
     plan: MemoryPlan  # Of an engine whose largest bucket this is.
 
     @classmethod
@@ -194,7 +194,7 @@ class Sampler:
     def compile(cls, target: str, rows: int, vocab: int, mode: settings.Mode) -> "Sampler":
         logits = jax.ShapeDtypeStruct((rows, vocab), "float32")
         draw = functools.partial(
-            step.draw.__wrapped__, mode, cutoff=cutoff_for("auto", hardware_of(target))
+            functions.draw.__wrapped__, mode, cutoff=cutoff_for("auto", hardware_of(target))
         )
         draws = _ints(rows, DRAW_WORDS + settings.WORDS)
         return cls(compile_for(target, draw, logits, draws, _ints(rows)), logits)

@@ -134,7 +134,7 @@ def _counters(llm: Any) -> dict[str, int]:
 
 def _reading_apart() -> contextlib.AbstractContextManager[Any]:
     """Returns a context in which an engine gets attention that never reads pages together."""
-    from jaxllm.runner import backends
+    from jaxllm.runner.kernels import backends
 
     apart = functools.partial(backends.NativeAttention, apart=True)  # type: ignore[attr-defined]
     return mock.patch.object(backends, "NativeAttention", apart)

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import race
 from jaxllm import LLM, SamplingParams
 from jaxllm.lora.request import LoRARequest
-from jaxllm.runner.adapters import targets_of
+from jaxllm.runner.step.adapters import targets_of
 
 _RANK = 16
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import race
 from benchmarks.lora import compare, contender
 from jaxllm import LLM
-from jaxllm.models.layers import linears
+from jaxllm.models.layers.common import linears
 from jaxllm.runner.memory import bytes_of
 
 MODES: dict[str, dict[str, Any]] = {

@@ -35,12 +35,12 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.models.loader.loading import expected_types
-from jaxllm.models.placement import Placement
-from jaxllm.models.sharding import shard
-from jaxllm.runner import backends
-from jaxllm.runner.blueprint import Blueprint
-from jaxllm.runner.precompiler import Lowering, Precompiler
-from jaxllm.runner.selection import Kernels
+from jaxllm.models.loader.sharding import shard
+from jaxllm.models.parallel.placement import Placement
+from jaxllm.runner.compilation.blueprint import Blueprint
+from jaxllm.runner.compilation.precompiler import Lowering, Precompiler
+from jaxllm.runner.kernels import backends
+from jaxllm.runner.kernels.selection import Kernels
 from jaxllm.sampling.settings import Mode
 
 _LOADING_RATE = 1.5e9  # Bytes a second.

@@ -11,9 +11,9 @@ from benchmarks.shapes import write_config
 from benchmarks.timing import Ceilings
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
-from jaxllm.models.context import KVSpec
-from jaxllm.models.experts import Experts
-from jaxllm.models.layers import modules
+from jaxllm.models.layers.common import modules
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.models.layers.experts import Experts
 
 
 @functools.cache

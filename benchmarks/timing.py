@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.hardware import Hardware
 
 
 def seconds(function: Callable[..., Any], *args: Any, calls: int = 4, repeats: int = 5) -> float:

@@ -12,15 +12,15 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine, raw_request
 from jaxllm.engine.pump import Prepare
-from jaxllm.entrypoints import chat
+from jaxllm.entrypoints.chat import renderer
+from jaxllm.entrypoints.chat.messages import conversations_of
 from jaxllm.entrypoints.chat_processor import ChatProcessor
-from jaxllm.entrypoints.messages import conversations_of
 from jaxllm.errors import invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.llm import LLM
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import Metric
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.outputs import PoolingRequestOutput, RequestOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
@@ -134,7 +134,7 @@ class AsyncLLM:
 
     async def chat(
         self,
-        messages: chat.Conversation,
+        messages: renderer.Conversation,
         sampling_params: SamplingParams,
         *,
         tools: list[Any] | None = None,

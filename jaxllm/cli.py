@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxllm
-from jaxllm import EngineArgs, _limits
+from jaxllm import EngineArgs
+from jaxllm._utils import request_limits
 from jaxllm.engine import flags
 from jaxllm.entrypoints.asks import sampling_params
 
@@ -116,8 +117,12 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
         ("--host", "127.0.0.1", "the address to listen on"),
         ("--port", 8000, "the port; 0 takes any that is free"),
-        ("--max-body-bytes", _limits.SERVER_BODY_BYTES, "a larger request gets status 413"),
-        ("--max-pending", _limits.SERVER_PENDING, "past so many samples, requests get status 429"),
+        ("--max-body-bytes", request_limits.SERVER_BODY_BYTES, "a larger request gets status 413"),
+        (
+            "--max-pending",
+            request_limits.SERVER_PENDING,
+            "past so many samples, requests get status 429",
+        ),
     ):
         meaning += f" (default: {default})"
         group.add_argument(flag, type=type(default), default=default, help=meaning)

@@ -1,6 +1,6 @@
 """Exports the configuration classes under vLLM's import path."""
 
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import StructuredOutputsConfig
 

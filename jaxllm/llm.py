@@ -5,13 +5,14 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, cast
 
-from jaxllm._columns import is_many
+from jaxllm._utils.columns import is_many
 from jaxllm.engine.arg_utils import EngineArgs, check_keywords, signature_with_settings
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.likelihood import read_pairs
-from jaxllm.entrypoints import beam_search, chat, lens, offline, scoring, storage
+from jaxllm.entrypoints import beam_search, lens, offline, scoring, storage
+from jaxllm.entrypoints.chat import renderer
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.offline import Call, Caller
 from jaxllm.errors import VLLMValidationError, invalid
@@ -22,7 +23,7 @@ from jaxllm.lora.trainable import TrainableAdapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
 from jaxllm.models.base import Model
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.outputs import (
     BeamSearchOutput,
     ClassificationRequestOutput,
@@ -40,7 +41,7 @@ __all__ = ["LLM"]
 
 # Each of these types is one value for the whole call, or one value for each prompt.
 Prompts = PromptType | Sequence[PromptType]
-Conversations = chat.Conversation | Sequence[chat.Conversation]
+Conversations = renderer.Conversation | Sequence[renderer.Conversation]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Pooling = PoolingParams | Sequence[PoolingParams] | None
 Adapters = Sequence[LoRARequest | None] | LoRARequest | None

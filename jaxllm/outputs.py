@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm._readable import Readable
+from jaxllm._utils.readable import Readable
 from jaxllm.logprobs import Position
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxllm._checks import check_integer, check_number, check_switch, token_ids
+from jaxllm._utils.checks import check_integer, check_number, check_switch, token_ids
 from jaxllm.errors import invalid
 
 __all__ = ["PoolerConfig", "PoolingParams"]

@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer
-from jaxllm._columns import plain
+from jaxllm._utils.checks import check_integer
+from jaxllm._utils.columns import plain
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora.request import LoRARequest

@@ -8,8 +8,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from jaxllm import _limits
-from jaxllm._checks import (
+from jaxllm._utils import request_limits
+from jaxllm._utils.checks import (
     as_list,
     check_integer,
     check_length,
@@ -129,7 +129,7 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        check_integer("beam_width", self.beam_width, 1, _limits.BEAMS)
+        check_integer("beam_width", self.beam_width, 1, request_limits.BEAMS)
         check_integer("max_tokens", self.max_tokens, 1)
         check_number("temperature", self.temperature, 0)
         check_number("length_penalty", self.length_penalty, -32, 32)
@@ -227,7 +227,7 @@ class SamplingParams:
         for name in _SWITCHES:
             if type(value := getattr(self, name)) is not bool and value is not None:
                 check_switch(name, value)
-        check_integer("n", self.n, 1, _limits.SAMPLES)
+        check_integer("n", self.n, 1, request_limits.SAMPLES)
         check_number("temperature", self.temperature, 0)
         check_number("top_p", self.top_p, 0, 1, above=True)
         check_integer("top_k", self.top_k, -1)
@@ -254,7 +254,9 @@ class SamplingParams:
             for phrase in phrases or ():
                 if not (isinstance(phrase, str) and phrase):
                     raise invalid(name, phrases, "hold only non-empty strings")
-                check_size(name, len(phrase), _limits.PHRASE_CHARACTERS, "characters an entry")
+                check_size(
+                    name, len(phrase), request_limits.PHRASE_CHARACTERS, "characters an entry"
+                )
         if self.stop and not self.detokenize:
             raise invalid("detokenize", self.detokenize, "be True to match stop strings")
         for token in self.stop_token_ids or ():
@@ -313,7 +315,7 @@ def _as_bias(given: Any) -> dict[int, float]:
     """Validates and copies a `logit_bias`. Its keys may be strings, as they are in JSON."""
     if not isinstance(given, Mapping):
         raise invalid("logit_bias", given, "map token ids to numbers")
-    check_size("logit_bias", len(given), _limits.ENTRIES["logit_bias"], "entries")
+    check_size("logit_bias", len(given), request_limits.ENTRIES["logit_bias"], "entries")
     bias = {}
     for key, value in given.items():
         token = int(key) if isinstance(key, str) and key.isdecimal() else key

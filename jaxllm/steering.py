@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._arrays import finite_floats
-from jaxllm._checks import as_list, check_integer, check_number, is_one_of
+from jaxllm._utils.arrays import finite_floats
+from jaxllm._utils.checks import as_list, check_integer, check_number, is_one_of
 from jaxllm.errors import invalid
 
 __all__ = ["SteeringVector"]

@@ -27,7 +27,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from jaxllm import LLM  # noqa: E402
-from jaxllm.runner import backends  # noqa: E402
+from jaxllm.runner.kernels import backends  # noqa: E402
 from tests import quick_compilation, support  # noqa: E402
 from tests.simulator.run import CARDS  # noqa: E402
 

@@ -12,10 +12,10 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.compilation_cache import cache_folder
-from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.native import NativeKernels
-from jaxllm.runner.precompiler import THREAD_NAME
+from jaxllm.runner.compilation.compilation_cache import cache_folder
+from jaxllm.runner.compilation.precompiler import THREAD_NAME
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kernels.native import NativeKernels
 
 # `make test-xla` hides the compiler, so that every engine falls back to XLA.
 ON_XLA = not NativeKernels(cache_folder(), required=False).wait()

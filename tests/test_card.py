@@ -15,7 +15,7 @@ from benchmarks.card import kernels, measure, stages
 from benchmarks.card.machine import Machine
 from benchmarks.card.report import Report
 from benchmarks.card.supervisor import ROOT, Job, Stage, run_stages
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.hardware import Hardware
 from pallas_kernels.lora.xla import XlaProduct
 
 # It starts a process that holds its output open, reports that one's id, and never ends.

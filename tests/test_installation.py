@@ -11,7 +11,7 @@ import jax
 import pytest
 from packaging.requirements import Requirement
 
-from jaxllm import _flax
+from jaxllm._utils import flax
 from tests import support
 
 ROOT = Path(__file__).parents[1]
@@ -90,4 +90,4 @@ def test_the_remedy_installs_what_the_project_requires():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     applying = (r for r in map(Requirement, listed) if not r.marker or r.marker.evaluate())
     required = {r.name: r.specifier for r in applying}
-    assert (required["jax"], required["flax"]) == (_flax.JAX_VERSIONS, _flax.FLAX_VERSIONS)
+    assert (required["jax"], required["flax"]) == (flax.JAX_VERSIONS, flax.FLAX_VERSIONS)

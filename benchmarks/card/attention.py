@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.card.machine import HEADS, SPECIAL_LAYERS, Machine, attention_spec
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
-from jaxllm.runner.backends import candidates
+from jaxllm.runner.kernels.backends import candidates
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
 from pallas_kernels.attention.float8 import E4M3
 

@@ -10,8 +10,8 @@ from benchmarks.card.machine import Machine, expert_kernel
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.models.formats import Dense
-from jaxllm.models.ops import Ops
-from jaxllm.models.products import product
+from jaxllm.models.layers.ops import Ops
+from jaxllm.models.layers.products import product
 from pallas_kernels.experts import Gating, GroupedMatmul, Routes, route, xla
 
 _EPS = 1e-6

@@ -13,7 +13,7 @@ from benchmarks.card.machine import (
 )
 from benchmarks.card.quantised import LAYOUTS
 from benchmarks.card.report import Result
-from jaxllm.runner.backends import candidates, cutoff_for, lora_product_for
+from jaxllm.runner.kernels.backends import candidates, cutoff_for, lora_product_for
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.attention.float8 import E4M3, E5M2
 from pallas_kernels.cutoff import reference as cutoff_reference

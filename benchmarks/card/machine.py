@@ -11,9 +11,9 @@ import jax
 
 from benchmarks.card.report import Result
 from benchmarks.timing import Ceilings
-from jaxllm.runner.backends import candidates, cutoff_for, lora_product_for
-from jaxllm.runner.free_memory import free_bytes
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.free_memory import free_bytes
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kernels.backends import candidates, cutoff_for, lora_product_for
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
 from pallas_kernels.delta_net.tiled import TiledDeltaNet

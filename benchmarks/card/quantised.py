@@ -11,9 +11,9 @@ from benchmarks.card.machine import Machine, expert_kernel
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.models.formats import Dense, Quantised, WeightFormat
-from jaxllm.models.ops import Ops, Stored
+from jaxllm.models.layers.ops import Ops, Stored
+from jaxllm.runner.kernels.ops import MosaicOps
 from jaxllm.runner.memory import bytes_of
-from jaxllm.runner.ops import MosaicOps
 from pallas_kernels.experts import GroupedMatmul
 from pallas_kernels.quantised import Code
 from pallas_kernels.quantised.reference import Layout

@@ -13,7 +13,7 @@ from benchmarks.card.machine import Machine
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm import SamplingParams
-from jaxllm.runner.backends import cutoff_for
+from jaxllm.runner.kernels.backends import cutoff_for
 from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.settings import SamplingMetadata, modes_of, to_words
 

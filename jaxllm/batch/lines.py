@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jaxllm._limits import BATCH_ARRAY_CHARACTERS, BATCH_LINE_CHARACTERS
+from jaxllm._utils.request_limits import BATCH_ARRAY_CHARACTERS, BATCH_LINE_CHARACTERS
 
 logger = logging.getLogger(__name__)
 

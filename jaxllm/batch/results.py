@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from jaxllm._files import lock, replacing
+from jaxllm._utils.files import lock, replacing
 from jaxllm.batch.state import State, state_of
 
 logger = logging.getLogger(__name__)

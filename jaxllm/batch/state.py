@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from jaxllm._files import replacing
+from jaxllm._utils.files import replacing
 from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
 from jaxllm.engine.arg_utils import EngineArgs
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from jaxllm._checks import (
+from jaxllm._utils.checks import (
     as_list,
     check_integer,
     check_length,
@@ -22,10 +22,10 @@ from jaxllm.engine.vllm_keywords import DEFAULTS, REFUSED, VllmKeywords
 from jaxllm.errors import invalid, unsupported
 from jaxllm.pooling_params import PoolerConfig
 from jaxllm.structured.config import read_config
-from jaxllm.structured.reply_formats import CALL_PARSERS
+from jaxllm.structured.replies.reply_formats import CALL_PARSERS
 
 if TYPE_CHECKING:
-    from jaxllm.models.config import ModelConfig
+    from jaxllm.models.loader.config import ModelConfig
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from jaxllm._notices import Notices
+from jaxllm._utils.notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import InputProcessor
 from jaxllm.engine.lock import EngineLock, check_not_forked
@@ -21,7 +21,7 @@ from jaxllm.engine.startup.drafter import describe_speculation
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.devices import outside_any_mesh
+from jaxllm.runner.devices.choice import outside_any_mesh
 from jaxllm.runner.weights import CLOSED, Update
 from jaxllm.scheduler.scheduler import Scheduler
 

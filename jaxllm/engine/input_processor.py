@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer, check_length, check_number, is_integer
+from jaxllm._utils.checks import check_integer, check_length, check_number, is_integer
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
 from jaxllm.engine.requests.factory import SamplingParamsProcessor
@@ -34,11 +34,11 @@ from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid, uns
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.library import Library
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.pooling import lasting
 from jaxllm.models.loader.source import Source
-from jaxllm.models.pooling import lasting
 from jaxllm.pooling_params import PoolingParams
-from jaxllm.runner.adapters import targets_of
+from jaxllm.runner.step.adapters import targets_of
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxllm.scheduler.interventions import PromptEmbeds

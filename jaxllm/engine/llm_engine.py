@@ -16,7 +16,7 @@ from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.outputs import PoolingRequestOutput, RequestOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from jaxllm.runner.devices import outside_any_mesh, unchecked_for_nans
+from jaxllm.runner.devices.choice import outside_any_mesh, unchecked_for_nans
 from jaxllm.runner.weights import CLOSED
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Any
 from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.requests.restrictions import logits_edits
-from jaxllm.runner.logits_edits import LogitsEdits
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner, ModelRunnerOutput
+from jaxllm.runner.step.logits_edits import LogitsEdits
 from jaxllm.sampling import settings
 from jaxllm.scheduler.output import SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.scheduler import Scheduler

@@ -15,7 +15,7 @@ from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.sequence import GenerationSequence, Snapshot
 from jaxllm.runner.model_runner import ModelRunnerOutput
-from jaxllm.runner.prompt_outputs import PromptOutput
+from jaxllm.runner.step.prompt_outputs import PromptOutput
 from jaxllm.scheduler.output import PromptSpan, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.sequence import common_length
 

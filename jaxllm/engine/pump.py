@@ -15,7 +15,7 @@ from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.requests.base import OutputQueue
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.engine.workers import Workers
-from jaxllm.runner.devices import outside_any_mesh
+from jaxllm.runner.devices.choice import outside_any_mesh
 from jaxllm.runner.weights import CLOSED
 from jaxllm.sampling_params import RequestOutputKind
 

@@ -4,7 +4,7 @@ import collections
 import threading
 from collections.abc import Collection, Iterable
 
-from jaxllm._checks import as_list, check_integer
+from jaxllm._utils.checks import as_list, check_integer
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.requests.base import ABORTED
 from jaxllm.engine.requests.outcomes import Outcome, warn_of

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer
+from jaxllm._utils.checks import check_integer
 from jaxllm.errors import invalid
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer
+from jaxllm._utils.checks import check_integer
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import RequestInput
 from jaxllm.engine.requests.factory import BranchParams

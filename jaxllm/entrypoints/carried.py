@@ -15,8 +15,8 @@ from jaxllm.engine.core import EngineCore
 from jaxllm.engine.startup.checkpoint import checkpoint_of
 from jaxllm.engine.startup.model_config import keeps_heads, model_source
 from jaxllm.engine.text.tokenizer import load_tokenizer
-from jaxllm.models.config import SETTINGS_FIELD, read_config
 from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.config import SETTINGS_FIELD, read_config
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import NotFetched
 from jaxllm.models.names import NOT_TEXT

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllm._checks import check_length
+from jaxllm._utils.checks import check_length
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Tokenization
 from jaxllm.engine.text.tokenizer import template_text
-from jaxllm.entrypoints.chat import Renderer
+from jaxllm.entrypoints.chat.renderer import Renderer
 from jaxllm.entrypoints.replies.conventions import Conventions, Replies
 
 _PROCESSORS: "weakref.WeakKeyDictionary[LLMEngine, ChatProcessor]" = weakref.WeakKeyDictionary()

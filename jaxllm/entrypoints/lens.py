@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm._arrays import finite_floats
-from jaxllm._checks import check_integer, token_ids
+from jaxllm._utils.arrays import finite_floats
+from jaxllm._utils.checks import check_integer, token_ids
 from jaxllm.engine.core import EngineCore
 from jaxllm.errors import invalid
 

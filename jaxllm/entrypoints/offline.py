@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from jaxllm._checks import check_integer, is_integer
-from jaxllm._columns import check_not_table, is_many, rows_of, scalar
+from jaxllm._utils.checks import check_integer, is_integer
+from jaxllm._utils.columns import check_not_table, is_many, rows_of, scalar
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.progress import BarOption, Progress, open_bar

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._columns import is_many
+from jaxllm._utils.columns import is_many
 from jaxllm.engine.progress import BarOption
 from jaxllm.engine.requests.pooling import unit_length
 from jaxllm.engine.text.prompts import Prompt

@@ -14,7 +14,7 @@ from typing import Any
 
 from safetensors.numpy import save_file
 
-from jaxllm._files import flush
+from jaxllm._utils.files import flush
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.startup.model_config import SAVED_SETTINGS
@@ -23,10 +23,9 @@ from jaxllm.entrypoints.carried import Carried
 from jaxllm.errors import VLLMValidationError
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
-from jaxllm.models import pooling
-from jaxllm.models.config import SETTINGS_FIELD
 from jaxllm.models.formats import Int8
-from jaxllm.models.loader import snapshots
+from jaxllm.models.loader import pooling, snapshots
+from jaxllm.models.loader.config import SETTINGS_FIELD
 from jaxllm.models.loader.orbax_weights import write_weights
 from jaxllm.models.loader.quantisation import saved
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS

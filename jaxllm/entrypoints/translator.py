@@ -9,8 +9,8 @@ from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Prompt
 from jaxllm.entrypoints.asks import Ask, Json, sampling_params
+from jaxllm.entrypoints.chat.messages import conversations_of
 from jaxllm.entrypoints.chat_processor import ChatProcessor
-from jaxllm.entrypoints.messages import conversations_of
 from jaxllm.entrypoints.replies.conventions import Replies
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest

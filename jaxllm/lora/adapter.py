@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm._arrays import check_floats, on_host
-from jaxllm._checks import check_integer, check_number
+from jaxllm._utils.arrays import check_floats, on_host
+from jaxllm._utils.checks import check_integer, check_number
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.names import NOT_TEXT, usual_name
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import check_integer, check_switch
+from jaxllm._utils.checks import check_integer, check_switch
 from jaxllm.errors import invalid
 
 __all__ = ["LoRARequest"]

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm._checks import as_list, check_integer, check_number
+from jaxllm._utils.checks import as_list, check_integer, check_number
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.lora.request import LoRARequest

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._checks import check_number
-from jaxllm._flax import nnx
-from jaxllm.models import dense, passes
-from jaxllm.models.context import CacheSpec, KVSpec
-from jaxllm.models.experts import ExpertMatrix
+from jaxllm._utils.checks import check_number
+from jaxllm._utils.flax import nnx
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers import Embedding, Linear, Module, Parameter, linears, modules
+from jaxllm.models.layers.common import Embedding, Linear, Module, Parameter, linears, modules
+from jaxllm.models.layers.context import CacheSpec, KVSpec
+from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.names import is_needless
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
+from jaxllm.models.training import dense, passes
 
 __all__ = [
     "AttentionFn",

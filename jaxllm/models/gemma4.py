@@ -12,13 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
-from jaxllm.models.context import CacheSpec, ForwardContext, PerLayer
-from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.gemma import GemmaInputEmbedding
-from jaxllm.models.layers import (
+from jaxllm.models.layers.common import (
     Constant,
     Embedding,
     GatedMLP,
@@ -28,9 +26,11 @@ from jaxllm.models.layers import (
     RMSNorm,
     activation,
 )
+from jaxllm.models.layers.context import CacheSpec, ForwardContext, PerLayer
+from jaxllm.models.layers.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.llama import windows_of
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 _EXPERTS = ExpertNames("router.proj.weight", ("experts.gate_up_proj",), "experts.down_proj")
 _KV_TENSOR = re.compile(r"\blayers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import (
     AttentionFn,
@@ -18,7 +18,7 @@ from jaxllm.models.base import (
     tensor_parallel_splits,
 )
 from jaxllm.models.layers import Embedding, LayerNorm, Linear, activation
-from jaxllm.models.splits import Split
+from jaxllm.models.parallel.splits import Split
 
 
 class GPT2InputEmbedding(InputEmbedding):

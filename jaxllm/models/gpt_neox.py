@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.models.base import (
     AttentionFn,
     Model,
@@ -18,8 +18,8 @@ from jaxllm.models.base import (
 )
 from jaxllm.models.layers import Embedding, LayerNorm, Linear, activation
 from jaxllm.models.llama import RotaryInputEmbedding
+from jaxllm.models.parallel.splits import OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
-from jaxllm.models.splits import OUTPUTS, Split
 
 
 class GPTNeoXLayer(TransformerLayer):

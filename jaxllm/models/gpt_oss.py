@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.models.base import ModelDims, Splits
-from jaxllm.models.experts import ExpertMatrix, ExpertNames, Experts, ExpertSizes
-from jaxllm.models.layers import Parameter, weight
+from jaxllm.models.layers.common import Parameter, weight
+from jaxllm.models.layers.experts import ExpertMatrix, ExpertNames, Experts, ExpertSizes
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
-from jaxllm.models.splits import OUTPUTS, Split
+from jaxllm.models.parallel.splits import OUTPUTS, Split
 from pallas_kernels.experts import ClampedGating, Routes
 
 _NAMES = ExpertNames(

@@ -7,8 +7,8 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxllm.models.base import ModelDims
-from jaxllm.models.experts import ExpertNames
 from jaxllm.models.layers import Embedding
+from jaxllm.models.layers.experts import ExpertNames
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
 from jaxllm.models.rope import RotaryEmbedding
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import (
     AttentionFn,
@@ -19,8 +19,8 @@ from jaxllm.models.base import (
     attention_splits,
     tensor_parallel_splits,
 )
-from jaxllm.models.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation
+from jaxllm.models.layers.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
 __all__ = ["Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding"]

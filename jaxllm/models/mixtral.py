@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxllm.models.experts import ExpertNames
+from jaxllm.models.layers.experts import ExpertNames
 from jaxllm.models.mistral import Mistral
 
 _EXPERT = "block_sparse_moe.experts.{}."

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.layers import Embedding, Linear, RMSNorm

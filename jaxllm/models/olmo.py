@@ -16,8 +16,8 @@ from jaxllm.models.llama import (
     LocalGlobalInputEmbedding,
     RotaryInputEmbedding,
 )
+from jaxllm.models.parallel.splits import OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
-from jaxllm.models.splits import OUTPUTS, Split
 
 
 class OlmoLayer(LlamaLayer):

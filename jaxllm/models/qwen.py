@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jaxllm.models.experts import QWEN_EXPERTS
+from jaxllm.models.layers.experts import QWEN_EXPERTS
 from jaxllm.models.llama import Llama, LlamaVariant
 
 

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
-from jaxllm.models.context import CacheSpec, ForwardContext
-from jaxllm.models.delta_net import GatedDeltaNet, GroupedGatedDeltaNet
-from jaxllm.models.experts import QWEN_EXPERTS, Experts, ExpertSizes
 from jaxllm.models.layers import Embedding, GatedMLP, Linear, Module, RMSNorm, activation
+from jaxllm.models.layers.context import CacheSpec, ForwardContext
+from jaxllm.models.layers.delta_net import GatedDeltaNet, GroupedGatedDeltaNet
+from jaxllm.models.layers.experts import QWEN_EXPERTS, Experts, ExpertSizes
 from jaxllm.models.llama import RotaryInputEmbedding
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
 
 
 def _norm(name: str, width: int, config: Any) -> RMSNorm:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.errors import unsupported
-from jaxllm.models.ops import current_ops
+from jaxllm.models.layers.ops import current_ops
 
 __all__ = ["RotaryEmbedding", "apply_rotary"]
 

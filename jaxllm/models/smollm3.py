@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jaxllm.models.loader.places import table_leaves
-from jaxllm.runner import step
-from jaxllm.runner.interventions import ExtraInputs
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner
-from jaxllm.runner.packing import Packing
+from jaxllm.runner.step import functions
+from jaxllm.runner.step.interventions import ExtraInputs
+from jaxllm.runner.step.packing import Packing
 from jaxllm.sampling.settings import modes_of
 from jaxllm.scheduler.config import bucket_for
 from jaxllm.scheduler.output import SchedulerOutput
@@ -30,9 +30,9 @@ class HeadRunner(ModelRunner):
         return [lent[self._borrowed[n]] if n in self._borrowed else own[n] for n in range(len(own))]
 
     @property
-    def _weights(self) -> step.Weights:
+    def _weights(self) -> functions.Weights:
         """It keeps no reference to them, because the target may replace or release its own."""
-        weights: step.Weights = jax.tree.map(self.weight_arrays().__getitem__, self._places)
+        weights: functions.Weights = jax.tree.map(self.weight_arrays().__getitem__, self._places)
         return weights
 
     def follow(self, scheduled: SchedulerOutput[Any], residual: jax.Array) -> jax.Array:
@@ -54,7 +54,9 @@ class HeadRunner(ModelRunner):
         """
         bucket = bucket_for(self.limits.token_buckets, len(sources))
         size = bucket if runs else self.limits.max_draws
-        states = step.rows_at(states, np.pad(sources, (0, size - len(sources))).astype(np.int32))
+        states = functions.rows_at(
+            states, np.pad(sources, (0, size - len(sources))).astype(np.int32)
+        )
         if runs:
             states = self._run(scheduled, states, self._last_sampled).hidden
         # The head's output at a position predicts the token two positions on.
@@ -64,20 +66,20 @@ class HeadRunner(ModelRunner):
 
     def _run(
         self, scheduled: SchedulerOutput[Any], states: jax.Array, last_sampled: jax.Array
-    ) -> step.ForwardResult:
+    ) -> functions.ForwardResult:
         packing = self._packings[len(states)].for_step(scheduled)
         return self._forward_with(
             packing, last_sampled, packing.pack(scheduled), ExtraInputs(states=states)
         )
 
-    def _forward(self, packing: Packing, buffer: Ints, *unused: Any) -> step.ForwardResult:
+    def _forward(self, packing: Packing, buffer: Ints, *unused: Any) -> functions.ForwardResult:
         """Runs a step of padding, for `warmup_tasks`."""
         states = np.zeros((packing.tokens, self.store.skeleton.dimensions.hidden), np.float32)
         return self._forward_with(
             packing, self._last_sampled, buffer, ExtraInputs(states=self._upload(states))
         )
 
-    def _forward_with(self, packing: Packing, *inputs: Any) -> step.ForwardResult:
+    def _forward_with(self, packing: Packing, *inputs: Any) -> functions.ForwardResult:
         result = self._programs.forward(packing, (), self._weights, self._cache, *inputs)
         self._cache = result.kv_cache
         return result

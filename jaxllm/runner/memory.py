@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxllm import _limits
+from jaxllm._utils import request_limits
 from jaxllm.models.base import ModelDims
-from jaxllm.models.context import KVSpec
-from jaxllm.models.experts import Experts, ExpertSizes
 from jaxllm.models.formats import Dense, Joined, WeightFormat
 from jaxllm.models.formats.base import BYTES_AHEAD
-from jaxllm.models.layers import Matrix, linears, modules
-from jaxllm.models.sharding import Sharded
-from jaxllm.runner.adapters import SlotLayout
-from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.interventions import steering_bytes
-from jaxllm.runner.kv_cache_groups import KVCacheLayout
-from jaxllm.runner.prompt_outputs import chunk_rows, waiting_bytes
-from jaxllm.runner.tables import UPLOAD_BYTES
+from jaxllm.models.layers.common import Matrix, linears, modules
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.models.layers.experts import Experts, ExpertSizes
+from jaxllm.models.loader.sharding import Sharded
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kv_cache.groups import KVCacheLayout
+from jaxllm.runner.step.adapters import SlotLayout
+from jaxllm.runner.step.interventions import steering_bytes
+from jaxllm.runner.step.prompt_outputs import chunk_rows, waiting_bytes
+from jaxllm.runner.step.tables import UPLOAD_BYTES
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
 from jaxllm.scheduler.config import SchedulerConfig
@@ -167,10 +167,10 @@ class MemoryFootprint:
         if not self.model.generates:
             return 2 * each
         each += self.returns_candidates * limits.max_draws * (dims.vocab // 8 + 1)
-        named = _limits.ENTRIES["logprob_token_ids"]
+        named = request_limits.ENTRIES["logprob_token_ids"]
         # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
         each += limits.max_draws * (depth * state + dims.vocab // 8 + _WORD)
-        each += limits.max_draws * self._report_row(2 * _limits.BEAMS, named)
+        each += limits.max_draws * self._report_row(2 * request_limits.BEAMS, named)
         each += 2 * chunk * self._report_row(1, 0)
         # The logits as they came and as they are edited, and those of a prompt or the step before.
         return 2 * each + 3 * self._logits + limits.max_captured_rows * state + UPLOAD_BYTES

@@ -8,21 +8,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxllm._notices import Notices
+from jaxllm._utils.notices import Notices
 from jaxllm.lora.adapter import Adapter
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
-from jaxllm.runner import step
-from jaxllm.runner.adapters import SlotLayout, Slots
-from jaxllm.runner.blueprint import Blueprint
-from jaxllm.runner.free_memory import promise
-from jaxllm.runner.interventions import ExtraInputs, Interventions
-from jaxllm.runner.kv_cache import KVCache, allocate_kv_cache, block_table_types, share_pages
-from jaxllm.runner.logits_edits import LogitsEdit, LogitsEditor, LogitsEdits, LogitsOptions, masked
-from jaxllm.runner.packing import DRAW_TOKEN, Packing
-from jaxllm.runner.pool import is_exhausted
-from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.prompt_outputs import Floats, PromptOutput, PromptOutputReader
+from jaxllm.runner.compilation.blueprint import Blueprint
+from jaxllm.runner.compilation.precompiler import Precompiler
+from jaxllm.runner.devices.free_memory import promise
+from jaxllm.runner.devices.pool import is_exhausted
+from jaxllm.runner.kv_cache.arrays import KVCache, allocate_kv_cache, block_table_types, share_pages
+from jaxllm.runner.step import functions
+from jaxllm.runner.step.adapters import SlotLayout, Slots
+from jaxllm.runner.step.interventions import ExtraInputs, Interventions
+from jaxllm.runner.step.logits_edits import (
+    LogitsEdit,
+    LogitsEditor,
+    LogitsEdits,
+    LogitsOptions,
+    masked,
+)
+from jaxllm.runner.step.packing import DRAW_TOKEN, Packing
+from jaxllm.runner.step.prompt_outputs import Floats, PromptOutput, PromptOutputReader
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, modes_of
@@ -87,7 +93,7 @@ class ModelRunner:
         self._hidden = blueprint.dimensions.hidden
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
-        self._arranged: tuple[int, step.Weights] | None = None  # With its store version.
+        self._arranged: tuple[int, functions.Weights] | None = None  # With its store version.
         self._editor = LogitsEditor(
             self.limits, self._vocab, self.placement.everywhere, self._fixed_order
         )
@@ -97,7 +103,7 @@ class ModelRunner:
         self.reset()
 
     @property
-    def _weights(self) -> step.Weights:
+    def _weights(self) -> functions.Weights:
         if self._arranged is None or self._arranged[0] != self.store.version:
             weights = jax.tree.map(self.store.arrays.__getitem__, self._places)
             self._arranged = self.store.version, weights._replace(adapters=self._slots)
@@ -195,7 +201,7 @@ class ModelRunner:
             n for seq in scheduled.sampled if seq is not None for n in seq.hidden_state_layers
         }
         states = {
-            n: hidden if n == depth else step.rows_at(residuals[n], draws[:, DRAW_TOKEN])
+            n: hidden if n == depth else functions.rows_at(residuals[n], draws[:, DRAW_TOKEN])
             for n in layers
         }
         return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals[depth])
@@ -230,9 +236,9 @@ class ModelRunner:
         with self._compiling((len(logits), *forward.modes), "the sampler for {} rows", len(logits)):
             tokens, floor = self._draw(logits, forward)
         tokens.copy_to_host_async()
-        candidates = step.candidates(logits, floor) if self.returns_candidates else None
+        candidates = functions.candidates(logits, floor) if self.returns_candidates else None
         if reported:
-            source = step.as_sampled(logits, forward.draws, floor) if raw is None else raw
+            source = functions.as_sampled(logits, forward.draws, floor) if raw is None else raw
             report = self._report(source, tokens, reported)
         return ModelRunnerOutput(
             tokens, report, forward.hidden_states, forward.prompt_outputs, candidates
@@ -245,7 +251,7 @@ class ModelRunner:
     def _draw(self, logits: jax.Array, forward: ForwardOutput) -> tuple[jax.Array, jax.Array]:
         """Samples in the batch's most general mode, or once a mode under `batch_invariant`."""
         if self._native:
-            tokens, floor, self._last_sampled = step.draw_natively(
+            tokens, floor, self._last_sampled = functions.draw_natively(
                 logits, forward.draws, self._last_sampled
             )
             return tokens, floor
@@ -254,7 +260,7 @@ class ModelRunner:
             blank = np.zeros(len(logits), "i4"), np.zeros(len(logits), "f4")
             modes, earlier = forward.modes, self._upload(blank)
         for mode in modes:
-            tokens, floors, self._last_sampled = step.draw(
+            tokens, floors, self._last_sampled = functions.draw(
                 mode, logits, forward.draws, self._last_sampled, self._cutoff, earlier
             )
             earlier = tokens, floors
@@ -266,7 +272,7 @@ class ModelRunner:
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
         for row, edit in edits.items():
             named[row, : len(edit.logits_options.named)] = edit.logits_options.named
-        report = step.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
+        report = functions.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
         for array in report:
             array.copy_to_host_async()
         return report
@@ -322,7 +328,7 @@ class ModelRunner:
         buffer: Ints,
         capture_layers: tuple[int, ...] = (),
         extras: ExtraInputs | None = None,
-    ) -> step.ForwardResult:
+    ) -> functions.ForwardResult:
         inputs = self._cache, self._last_sampled, buffer, *([extras] if extras else [])
         result = self._programs.forward(packing, capture_layers, self._weights, *inputs)
         self._cache = result.kv_cache

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm._arrays import check_floats, on_host
-from jaxllm._flax import nnx
+from jaxllm._utils.arrays import check_floats, on_host
+from jaxllm._utils.flax import nnx
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
 from jaxllm.models.formats import Quantised, is_packed
-from jaxllm.models.layers import Constant, modules
+from jaxllm.models.layers.common import Constant, modules
 from jaxllm.models.loader import loading, places
+from jaxllm.models.loader.sharding import Sharded
 from jaxllm.models.names import usual_name
-from jaxllm.models.placement import AXIS, Placement
-from jaxllm.models.sharding import Sharded
-from jaxllm.models.structure import first_difference
+from jaxllm.models.parallel.placement import AXIS, Placement
+from jaxllm.models.training.structure import first_difference
 
 T = TypeVar("T")
 

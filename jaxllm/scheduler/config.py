@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 
-from jaxllm import _limits
+from jaxllm._utils import request_limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SchedulerConfig:
     @property
     def steering_slots(self) -> int:
         """The most distinct steering vectors that the running sequences may have together."""
-        return max(2 * self.max_seqs, _limits.STEERING_ROWS)
+        return max(2 * self.max_seqs, request_limits.STEERING_ROWS)
 
     @property
     def max_draws(self) -> int:

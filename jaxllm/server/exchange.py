@@ -12,8 +12,8 @@ from fastapi import Response as HttpResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from jaxllm._checks import is_integer
-from jaxllm._limits import PROMPT_TOKENS, SERVER_BYTES_A_VALUE, SERVER_PROMPT_SCORES
+from jaxllm._utils.checks import is_integer
+from jaxllm._utils.request_limits import PROMPT_TOKENS, SERVER_BYTES_A_VALUE, SERVER_PROMPT_SCORES
 from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.requests.base import ABORTED
 from jaxllm.engine.workers import sharing_the_interpreter

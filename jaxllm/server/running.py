@@ -16,8 +16,8 @@ from typing import Self
 
 import uvicorn
 
-from jaxllm._checks import as_list, check_integer
-from jaxllm._limits import SERVER_BODY_BYTES, SERVER_PENDING
+from jaxllm._utils.checks import as_list, check_integer
+from jaxllm._utils.request_limits import SERVER_BODY_BYTES, SERVER_PENDING
 from jaxllm.async_llm import AsyncLLM
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine

@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 
 from jaxllm.errors import VLLMValidationError
 from jaxllm.sampling_params import StructuredOutputsParams
-from jaxllm.structured import backends, calls, gbnf, lark, recursion, regex, terms
+from jaxllm.structured import backends
 from jaxllm.structured.backends.base import Backend, Start
 from jaxllm.structured.constraint import Constraint, Grammar, MaskCache
-from jaxllm.structured.json import notations, values
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar import recursion, terms
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.terms import Term
+from jaxllm.structured.readers import calls, gbnf, lark, regex
+from jaxllm.structured.readers.json import notations, values
+from jaxllm.structured.readers.tags import TagReader
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.reply_formats import CALL_FORMATS, JSON_GAP, Calls
-from jaxllm.structured.tags import TagReader
-from jaxllm.structured.terms import Term
+from jaxllm.structured.replies.reply_formats import CALL_FORMATS, JSON_GAP, Calls
 from jaxllm.structured.vocabulary import Speller, Vocabulary, special_tokens_in
 
 MAX_CHARACTERS = 2**20
@@ -250,7 +252,7 @@ def _is_model(value: Any) -> bool:
 def _schema_of(model: Any) -> str:
     if not hasattr(model, "model_json_schema"):
         raise Refusal(f"{model.__name__} is no Pydantic model. Pass one, or a schema.")
-    from jaxllm.structured.json import pydantic  # Pydantic is an optional dependency.
+    from jaxllm.structured.readers.json import pydantic  # Pydantic is an optional dependency.
 
     try:
         return json.dumps(pydantic.schema_of(model))

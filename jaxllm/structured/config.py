@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import check_switch, is_one_of
+from jaxllm._utils.checks import check_switch, is_one_of
 from jaxllm.errors import invalid, unsupported
-from jaxllm.structured.reasoning import PARSERS
+from jaxllm.structured.replies.reasoning import PARSERS
 
 _BACKENDS = ("auto", "llguidance", "guidance", "xgrammar", "outlines")
 

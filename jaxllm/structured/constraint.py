@@ -7,15 +7,16 @@ import re
 from collections.abc import Callable, Hashable, Sized
 from typing import NamedTuple
 
-from jaxllm.structured import masks, terms
+from jaxllm._utils.memo import Memo
+from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd, Start
-from jaxllm.structured.closing import Closer
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar import terms
+from jaxllm.structured.grammar.closing import Closer
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.reserve import Reserve
+from jaxllm.structured.grammar.spelling import FixedText, Spelling, Usual
+from jaxllm.structured.grammar.terms import Meet, Term
 from jaxllm.structured.masks import Mask
-from jaxllm.structured.memo import Memo
-from jaxllm.structured.reserve import Reserve
-from jaxllm.structured.spelling import FixedText, Spelling, Usual
-from jaxllm.structured.terms import Meet, Term
 from jaxllm.structured.vocabulary import Speller, Vocabulary
 
 _MASK_CACHE_BYTES = 2**26

@@ -9,11 +9,11 @@ import numpy as np
 from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd, Reader
 from jaxllm.structured.constraint import Constraint
-from jaxllm.structured.json.keys import Keys
+from jaxllm.structured.grammar.keys import Keys
+from jaxllm.structured.grammar.reserve import Room, Shares
+from jaxllm.structured.grammar.terms import NOTHING, Term
 from jaxllm.structured.masks import Mask
-from jaxllm.structured.reasoning import Entry, Thinking
-from jaxllm.structured.reserve import Room, Shares
-from jaxllm.structured.terms import NOTHING, Term
+from jaxllm.structured.replies.reasoning import Entry, Thinking
 from jaxllm.structured.vocabulary import Tokens, Transcript
 
 _VETTED_TOKENS = 2048  # The most tokens of a mask that are checked one by one.

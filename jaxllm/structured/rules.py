@@ -7,7 +7,7 @@ from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.constraint import Constraint
 from jaxllm.structured.guide import Guide
 from jaxllm.structured.masks import Mask, shared_mask_of
-from jaxllm.structured.reasoning import Thinking
+from jaxllm.structured.replies.reasoning import Thinking
 
 # Maps a length, then an output's suffix of that length, to the tokens that would end a bad word.
 Bans = Mapping[int, Mapping[tuple[int, ...], frozenset[int]]]

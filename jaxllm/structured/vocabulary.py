@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm._utils.memo import Memo
 from jaxllm.structured.masks import holds, mask_of
-from jaxllm.structured.memo import Memo
 from jaxllm.structured.refusal import Refusal
 
 Tokens = tuple[int, ...]

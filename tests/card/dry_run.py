@@ -15,8 +15,9 @@ import jax
 
 from benchmarks.shapes import write_config
 from jaxllm import LLM
-from jaxllm.runner import autotune, driver
-from jaxllm.runner.attention_check import AttentionCheck
+from jaxllm.runner.devices import driver
+from jaxllm.runner.kernels import autotune
+from jaxllm.runner.kernels.attention_check import AttentionCheck
 
 
 def passed(check):

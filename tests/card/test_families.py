@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxllm.runner.ops import MosaicOps
+from jaxllm.runner.kernels.ops import MosaicOps
 from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from tests import support

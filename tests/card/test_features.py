@@ -16,7 +16,7 @@ import pytest
 from jaxllm import SamplingParams
 from jaxllm.engine.speculation.speculator import Acceptance
 from jaxllm.lora.request import LoRARequest
-from jaxllm.runner.packing import Packing
+from jaxllm.runner.step.packing import Packing
 from jaxllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 from tests import support
 from tests.card.support import (

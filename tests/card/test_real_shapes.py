@@ -13,7 +13,7 @@ import jax
 import pytest
 
 from benchmarks.compile_report import QUANTISED
-from jaxllm.runner.hardware import CARD_RESERVE
+from jaxllm.runner.devices.hardware import CARD_RESERVE
 from tests.support import SIMULATED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SIMULATED, reason="needs the simulator")]

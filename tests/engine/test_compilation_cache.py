@@ -2,7 +2,7 @@
 
 import os
 
-from jaxllm.runner import compilation_cache
+from jaxllm.runner.compilation import compilation_cache
 
 
 def test_the_programs_that_were_used_longest_ago_are_deleted(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
-from jaxllm.runner.context import PagedContext
+from jaxllm.runner.step.context import PagedContext
 from jaxllm.sampling_params import BeamSearchParams
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention.xla import XlaAttention

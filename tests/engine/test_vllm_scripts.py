@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from jaxllm import LLM, EngineArgs, SamplingParams, _notices
+from jaxllm import LLM, EngineArgs, SamplingParams
+from jaxllm._utils import notices
 from jaxllm.cli import main
 from jaxllm.compat.helpers import FlexibleArgumentParser, print_embeddings
 from jaxllm.engine import vllm_keywords
@@ -67,7 +68,7 @@ def test_help_explains_every_flag(capsys):
 
 def test_loading_and_slow_compilations_show_unless_silenced(dummy, capsys, monkeypatch):
     forward = ModelRunner._forward
-    monkeypatch.setattr(_notices, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(notices, "SLOW_SECONDS", 0)
     monkeypatch.setattr(ModelRunner, "_forward", lambda *args: time.sleep(0.05) or forward(*args))
 
     def said(**options):
@@ -79,5 +80,5 @@ def test_loading_and_slow_compilations_show_unless_silenced(dummy, capsys, monke
     assert text.count("Compiling the step for") == 1
     assert "jaxllm" not in said(use_tqdm_on_load=False)
     monkeypatch.setattr(logging.getLogger("jaxllm"), "level", logging.WARNING)
-    _notices.Notices(True).say("hello")
+    notices.Notices(True).say("hello")
     assert not capsys.readouterr().err

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from jaxllm.engine.text import prompts
-from jaxllm.entrypoints.chat import Renderer
-from jaxllm.entrypoints.chat_probe import Probe
+from jaxllm.entrypoints.chat.probe import Probe
+from jaxllm.entrypoints.chat.renderer import Renderer
 from jaxllm.sampling_params import StructuredOutputsParams
 from tests.entrypoints.support import rendered
 from tests.support import greedy, run

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxllm.runner.backends import candidates
+from jaxllm.runner.kernels.backends import candidates
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.native import NativeAttention

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from jaxllm.models.experts import QWEN_EXPERTS, Experts, ExpertSizes
 from jaxllm.models.gemma4 import Gemma4Experts
 from jaxllm.models.gpt_oss import ClampedExperts
 from jaxllm.models.layers import RMSNorm, activation
+from jaxllm.models.layers.experts import QWEN_EXPERTS, Experts, ExpertSizes
 from pallas_kernels.experts import padded_rows, reference, route, xla
 from pallas_kernels.experts.mma import MmaGroupedMatmul
 from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, this_card

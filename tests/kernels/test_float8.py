@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxllm.runner.attention_check import AttentionCheck
-from jaxllm.runner.backends import candidates
-from jaxllm.runner.hardware import CARDS
+from jaxllm.runner.devices.hardware import CARDS
+from jaxllm.runner.kernels.attention_check import AttentionCheck
+from jaxllm.runner.kernels.backends import candidates
 from pallas_kernels.attention import AttentionSpec, float8
 from pallas_kernels.attention.float8 import E4M3, E5M2
 from pallas_kernels.attention.mma import MmaAttention

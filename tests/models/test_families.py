@@ -11,7 +11,7 @@ from jaxllm import LLM, EngineArgs, PoolingParams
 from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
-from jaxllm.runner.adapters import targets_of
+from jaxllm.runner.step.adapters import targets_of
 from tests import support
 from tests.lora.support import assert_scores, random_adapter
 from tests.quantisation.support import unpacked_model

@@ -10,9 +10,9 @@ import pytest
 
 from jaxllm import EngineArgs
 from jaxllm.engine.text.tokenizer import load_tokenizer
+from jaxllm.models.loader.pooling import Pipeline, copy_files
+from jaxllm.models.loader.sentence_transformers import GENERAL_FILE
 from jaxllm.models.loader.source import Source
-from jaxllm.models.pooling import Pipeline, copy_files
-from jaxllm.models.sentence_transformers import GENERAL_FILE
 
 COMMIT = "a" * 40
 INDEX = b'{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'

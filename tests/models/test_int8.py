@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jaxllm.models.formats import Int8, base
+from jaxllm.models.layers.ops import Ops, Stored
 from jaxllm.models.loader import loading
-from jaxllm.models.ops import Ops, Stored
-from jaxllm.runner.ops import NativeOps
+from jaxllm.runner.kernels.ops import NativeOps
 from tests.support import NATIVE, greedy, random_prompts, reference_logprobs, run, tiny_llm
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineArgs
 from jaxllm.models.loader import stored
-from jaxllm.runner import hardware
+from jaxllm.runner.devices import hardware
 from tests.support import assert_greedy, greedy, random_prompts, run, token_ids
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"

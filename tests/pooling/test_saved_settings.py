@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM
+from jaxllm.models.loader.pooling import Pipeline
 from jaxllm.models.loader.source import Source
-from jaxllm.models.pooling import Pipeline
 from tests.support import GPT2, random_checkpoint
 
 TEXTS = ["Berlin has 3.7 million people.", "Mars", "so very long, " * 40]

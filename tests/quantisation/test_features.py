@@ -16,8 +16,8 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.formats import Quantised
 from jaxllm.models.loader import places
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
-from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
+from jaxllm.runner.devices.hardware import SHARE_VARIABLE, allocator_share
 from pallas_kernels.quantised import Code
 from tests.lora.support import random_adapter
 from tests.quantisation.support import (

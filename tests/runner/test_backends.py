@@ -15,10 +15,10 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.models.formats import Quantised
-from jaxllm.runner import autotune, backends, checks, selection
-from jaxllm.runner.attention_check import AttentionCheck
-from jaxllm.runner.autotune import Verdict
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kernels import autotune, backends, checks, selection
+from jaxllm.runner.kernels.attention_check import AttentionCheck
+from jaxllm.runner.kernels.autotune import Verdict
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.phased import PhasedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
@@ -168,9 +168,9 @@ def test_a_slow_device_is_not_timed_in_full(monkeypatch):
 
     monkeypatch.setattr(XlaAttention, "list_work", listed)
     check = AttentionCheck(XlaAttention(SPEC), 4, 2**22)
-    monkeypatch.setattr("jaxllm.runner.attention_check._SLOW_SECONDS", 0)
+    monkeypatch.setattr("jaxllm.runner.kernels.attention_check._SLOW_SECONDS", 0)
     assert check.run() == [[math.inf]] and max(lengths) < 1000
-    monkeypatch.setattr("jaxllm.runner.attention_check._SLOW_SECONDS", math.inf)
+    monkeypatch.setattr("jaxllm.runner.kernels.attention_check._SLOW_SECONDS", math.inf)
     assert 0 < check.run()[0][0] < math.inf and max(lengths) == 4095
 
 

@@ -13,10 +13,10 @@ from benchmarks.precompile import card_lowerings
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
-from jaxllm.runner import step
-from jaxllm.runner.kv_cache import read_pages, write_pages
-from jaxllm.runner.packing import DRAW_WORDS
-from jaxllm.runner.programs import Programs
+from jaxllm.runner.kv_cache.arrays import read_pages, write_pages
+from jaxllm.runner.step import functions
+from jaxllm.runner.step.packing import DRAW_WORDS
+from jaxllm.runner.step.programs import Programs
 from jaxllm.sampling import edits, logprobs, processors
 from jaxllm.sampling.settings import WORDS, Mode
 from pallas_kernels.compiling import COMPILER_OPTIONS
@@ -199,7 +199,7 @@ def test_layers_that_share_a_large_kv_cache_array_copy_and_recompute_nothing(tar
 def test_the_plan_counts_the_float32_copies_that_bfloat16_needs_on_a_t4():
     settings = {"dtype": "bfloat16", "max_num_seqs": 16}
     forward = Forward.compile("t4", "qwen2.5-3b", 16, 0, settings, num_hidden_layers=1)
-    logits = functools.partial(step.compute_logits, forward.structure, 16)
+    logits = functools.partial(functions.compute_logits, forward.structure, 16)
     hidden, options = jax.ShapeDtypeStruct((16, 2048), "float32"), COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert 4 * 151936 * 2048 <= head.temporary_bytes < forward.plan.temporaries
@@ -250,7 +250,7 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
     assert not forward.large_copies()
     assert forward.build.temporary_bytes < forward.plan.temporaries
     hidden = jax.ShapeDtypeStruct((64, 4096), "float32")
-    logits = functools.partial(step.compute_logits, forward.structure, 64)
+    logits = functools.partial(functions.compute_logits, forward.structure, 64)
     options = {"compiler_options": COMPILER_OPTIONS}
     head = compile_for(target, logits, forward.weights.head, hidden, **options)
     assert head.temporary_bytes < 128256 * 4096 / 2
@@ -259,7 +259,7 @@ def test_int8_weights_are_read_as_they_are(target, tokens):
 def test_the_plan_allows_for_padding_matrices_of_odd_sizes():
     odd = {"vocab_size": 32001, "intermediate_size": 14333, "num_hidden_layers": 1}
     forward = Forward.compile("t4", "llama-3.1-8b", 3, **odd)
-    logits = functools.partial(step.compute_logits, forward.structure, 3)
+    logits = functools.partial(functions.compute_logits, forward.structure, 3)
     hidden, options = jax.ShapeDtypeStruct((3, 4096), "float32"), COMPILER_OPTIONS
     head = compile_for("t4", logits, forward.weights.head, hidden, compiler_options=options)
     assert max(head.temporary_bytes, forward.build.temporary_bytes) < forward.plan.temporaries
@@ -296,12 +296,12 @@ def test_the_plan_bounds_every_program_after_the_forward_pass(target):
     pages = of(rows, kv_cache.size // 8191, dtype=kv_cache.dtype)
     ban = jax.tree_util.Partial(lambda history, scores: scores.at[history.tokens].add(-1.0))
     programs = [
-        (bound(step.compute_logits, forward.structure, rows), weights.head, x),
-        (bound(step.final_hidden_states, forward.structure), weights.norm, x, ids),
-        (bound(step.summed_hidden_states, forward.structure), weights.norm, x, of(rows, 2)),
+        (bound(functions.compute_logits, forward.structure, rows), weights.head, x),
+        (bound(functions.final_hidden_states, forward.structure), weights.norm, x, ids),
+        (bound(functions.summed_hidden_states, forward.structure), weights.norm, x, of(rows, 2)),
         *((bound(logprobs.report, top), logits, ids, of(rows, 2048)) for top in (32, 2048, vocab)),
         (logprobs.normalisers, logits),
-        (step.as_sampled.__wrapped__, logits, draws, floors),
+        (functions.as_sampled.__wrapped__, logits, draws, floors),
         (edits.apply_masks, logits, of(rows, -(-vocab // 32), dtype="uint32")),
         (edits.penalise, logits, of(rows, vocab), ids, of(rows, 3, dtype="float32")),
         (processors.process, logits, ban, of(rows, plan.max_model_len), of(4, rows)),

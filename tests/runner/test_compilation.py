@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.runner.compilation_cache import cache_folder
+from jaxllm.runner.compilation.compilation_cache import cache_folder
 from jaxllm.sampling_params import BeamSearchParams
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, token_ids
@@ -90,7 +90,7 @@ def test_the_kv_cache_is_updated_in_place(dummy, dtype):
 _SECOND_START = """
 import json, sys, threading, jax
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.precompiler import THREAD_NAME
+from jaxllm.runner.compilation.precompiler import THREAD_NAME
 
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
@@ -140,7 +140,7 @@ def test_the_compilation_cache_can_be_declined(tmp_path):
 def test_a_compiled_program_that_was_cut_short_is_compiled_again_with_advice(tmp_path):
     code = (
         "import jax, pathlib\n"
-        "from jaxllm.runner.compilation_cache import enable_compilation_cache\n"
+        "from jaxllm.runner.compilation.compilation_cache import enable_compilation_cache\n"
         f"jax.config.update('jax_compilation_cache_dir', {str(tmp_path)!r})\n"
         "enable_compilation_cache(); enable_compilation_cache(); jax.jit(lambda: 7)()\n"
         f"[entry] = pathlib.Path({str(tmp_path)!r}).iterdir()\n"

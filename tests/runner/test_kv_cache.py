@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
-from jaxllm.models.context import KVSpec
-from jaxllm.runner.kv_cache_groups import KVCacheLayout
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.runner.kv_cache.groups import KVCacheLayout
 
 SPECS = st.builds(
     KVSpec,

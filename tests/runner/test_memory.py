@@ -20,8 +20,10 @@ from jaxllm.engine.startup import build
 from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.refusal import plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
-from jaxllm.runner import driver, free_memory, model_runner, page_counts
-from jaxllm.runner.hardware import CARDS, Hardware
+from jaxllm.runner import model_runner
+from jaxllm.runner.devices import driver, free_memory
+from jaxllm.runner.devices.hardware import CARDS, Hardware
+from jaxllm.runner.kv_cache import page_counts
 from jaxllm.sampling_params import BeamSearchParams
 from tests.support import (
     finish_precompiling,
@@ -331,7 +333,9 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
 )
 def test_the_plan_bounds_every_program_and_every_array(tmp_path, monkeypatch, shape, settings):
     # The programs that exist after the start are not measured, so none of a step's may be there.
-    monkeypatch.setattr("jaxllm.runner.blueprint.Blueprint.lowerings", lambda *_, every: [])
+    monkeypatch.setattr(
+        "jaxllm.runner.compilation.blueprint.Blueprint.lowerings", lambda *_, every: []
+    )
     gc.collect()
     client, before = jax.devices()[0].client, device_bytes()
     sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 256, "max_model_len": 300}

@@ -16,7 +16,8 @@ from benchmarks.shapes import write_config
 from jaxllm import LLM, SamplingParams
 from jaxllm.models import registry
 from jaxllm.models.llama import Llama, LlamaLayer
-from jaxllm.runner import compilation_cache, native
+from jaxllm.runner.compilation import compilation_cache
+from jaxllm.runner.kernels import native
 from pallas_kernels.native import build
 from pallas_kernels.native.calls import RowKernels
 from tests.support import compilations, greedy, needs_compiler, random_prompts, run, token_ids

@@ -9,12 +9,12 @@ import threading
 import pytest
 
 from jaxllm import LLM, SamplingParams
+from jaxllm._utils.task import Task
 from jaxllm.engine import progress
 from jaxllm.engine.startup import build
 from jaxllm.models.loader import loading
-from jaxllm.runner.blueprint import Blueprint
-from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.task import Task
+from jaxllm.runner.compilation.blueprint import Blueprint
+from jaxllm.runner.compilation.precompiler import Precompiler
 from tests import support
 from tests.support import compilations, greedy, random_prompts, run, slow_case, token_ids
 
@@ -105,7 +105,7 @@ class Program:
 
 
 def test_programs_are_lowered_during_the_native_build_and_compiled_after_it(monkeypatch):
-    monkeypatch.setattr("jaxllm.runner.precompiler._MOST_THREADS", 1)
+    monkeypatch.setattr("jaxllm.runner.compilation.precompiler._MOST_THREADS", 1)
     built, log, lowered = threading.Event(), [], threading.Event()
     lowerings = [Program("a", log).lower, Program("b", log).lower, lambda: lowered.set() or []]
     Precompiler(Task(built.wait)).start(lowerings)
@@ -130,7 +130,7 @@ def test_no_ctrl_c_leaves_a_thread_waiting_for_the_build():
 def test_a_start_that_fails_drops_its_queue(dummy, monkeypatch):
     log, release = [], threading.Event()
     lowerings = [lambda: release.wait() and [], Program("a", log).lower]
-    monkeypatch.setattr("jaxllm.runner.precompiler._MOST_THREADS", 1)
+    monkeypatch.setattr("jaxllm.runner.compilation.precompiler._MOST_THREADS", 1)
     monkeypatch.setattr(Blueprint, "lowerings", lambda *_, every: lowerings)
     monkeypatch.setattr(build.loading, "random_weights", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -142,7 +142,7 @@ def test_a_start_that_fails_drops_its_queue(dummy, monkeypatch):
 
 def test_python_exits_without_working_through_the_queue():
     program = (
-        "import time; from jaxllm.runner.precompiler import Precompiler\n"
+        "import time; from jaxllm.runner.compilation.precompiler import Precompiler\n"
         "Precompiler().start([lambda: print('.') or time.sleep(1) or []] * 100)"
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)

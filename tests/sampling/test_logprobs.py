@@ -6,7 +6,7 @@ import pytest
 from scipy.special import log_softmax
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner import step
+from jaxllm.runner.step import functions
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests import support
 from tests.support import COUNT, drain, greedy, random_prompts, reference_logprobs, run, tiny_llm
@@ -109,7 +109,7 @@ def test_deltas_join_to_the_whole_and_give_the_prompts_once(paired):
 def test_the_best_of_a_large_vocabulary_with_ties_and_masks(top):
     logits = np.random.default_rng(0).integers(900, size=(6, 5003)).astype(np.float32)
     logits[0, :5000] = -np.inf
-    report = step.report(top, logits, np.arange(6), np.zeros((6, 0), np.int32))
+    report = functions.report(top, logits, np.arange(6), np.zeros((6, 0), np.int32))
     assert (report.top_ids == np.argsort(-logits, axis=1, kind="stable")[:, :top]).all()
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from jaxllm.engine.requests.restrictions import RulesBuilder
-from jaxllm.entrypoints.chat import Renderer
+from jaxllm.entrypoints.chat.renderer import Renderer
 from jaxllm.entrypoints.openai.responses import Response
 from jaxllm.server import connections, exchange, running, serve
 from tests.replies.support import USER

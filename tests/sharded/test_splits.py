@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 
 
 def test_heads_stay_whole_and_repeat_and_the_rest_is_padded():
@@ -44,7 +44,7 @@ def test_a_card_that_jax_cannot_see_gets_a_warning(tmp_path, variables, advice):
     (tmp_path / "nvidia-smi").chmod(0o755)
     script = (
         "import jax; cpus = jax.devices('cpu'); jax.local_devices = lambda **_: cpus\n"
-        "from jaxllm.runner.devices import default_device; default_device()"
+        "from jaxllm.runner.devices.choice import default_device; default_device()"
     )
     env = {
         k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES")

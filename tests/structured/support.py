@@ -6,9 +6,9 @@ import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from jaxllm.structured import regex
-from jaxllm.structured.json import values
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.readers import regex
+from jaxllm.structured.readers.json import values
 from tests.support import run
 
 jsonschema = pytest.importorskip("jsonschema")

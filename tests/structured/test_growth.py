@@ -8,9 +8,11 @@ import re
 
 import pytest
 
-from jaxllm.structured import compiler, regex, terms
-from jaxllm.structured.json import logic
-from jaxllm.structured.language import Language
+from jaxllm.structured import compiler
+from jaxllm.structured.grammar import terms
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.readers import regex
+from jaxllm.structured.readers.json import logic
 from tests.structured.support import constrained, is_valid, samples, writable
 
 

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from jaxllm.structured import regex
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.readers import regex
 from jaxllm.structured.refusal import Refusal
 from tests.structured.support import random_anchored_regex, writable
 

@@ -49,9 +49,9 @@ def test_a_full_disk_gives_one_error_that_names_the_path(dummy, tmp_path, caplog
 
 
 def test_an_engine_that_is_in_the_way_is_named(dummy, monkeypatch):
-    monkeypatch.setattr("jaxllm.runner.free_memory.host_bytes", lambda: 2**40)
+    monkeypatch.setattr("jaxllm.runner.devices.free_memory.host_bytes", lambda: 2**40)
     first = dummy()
-    monkeypatch.setattr("jaxllm.runner.free_memory.host_bytes", lambda: 1000)
+    monkeypatch.setattr("jaxllm.runner.devices.free_memory.host_bytes", lambda: 1000)
     with pytest.raises(
         ValueError, match=r"of this process.*hold.*MiB: call llm.close\(\)|GiB: call llm.close"
     ):

@@ -9,7 +9,7 @@ from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
-from jaxllm.runner.prompt_outputs import PromptOutput
+from jaxllm.runner.step.prompt_outputs import PromptOutput
 from jaxllm.scheduler.interventions import PromptEmbeds
 from jaxllm.scheduler.sequence import Ints, Sequence
 

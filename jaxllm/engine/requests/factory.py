@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._checks import check_integer, is_one_of
+from jaxllm._utils.checks import check_integer, is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import token_lists
 from jaxllm.engine.requests.base import RequestFactory, RequestInput
@@ -23,9 +23,9 @@ from jaxllm.engine.text.detokenizer import TokenTexts
 from jaxllm.engine.text.logprobs import LogprobsProcessor
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import invalid, unsupported
-from jaxllm.models.config import ModelConfig
-from jaxllm.runner.logits_edits import LogitsOptions
-from jaxllm.runner.prompt_outputs import HiddenStatesQuery, LogprobsQuery
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.runner.step.logits_edits import LogitsOptions
+from jaxllm.runner.step.prompt_outputs import HiddenStatesQuery, LogprobsQuery
 from jaxllm.sampling import processors
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams

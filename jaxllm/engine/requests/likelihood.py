@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._columns import rows_of
+from jaxllm._utils.columns import rows_of
 from jaxllm.engine.requests import failures
 from jaxllm.engine.requests.base import (
     ABORTED,
@@ -26,7 +26,7 @@ from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid
 from jaxllm.outputs import LoglikelihoodOutput
-from jaxllm.runner.prompt_outputs import LogprobsQuery
+from jaxllm.runner.step.prompt_outputs import LogprobsQuery
 from jaxllm.sampling.logprobs import Report
 
 

@@ -23,14 +23,14 @@ from jaxllm.engine.requests.pooling_texts import PoolingTexts
 from jaxllm.engine.text.prompts import Prompt, Tokenization
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora.adapter import Adapter
-from jaxllm.models import pooling
 from jaxllm.models.base import Classifier, StageSpec
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader import pooling
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.pooling import Dense, Floats
 from jaxllm.models.loader.source import Source
-from jaxllm.models.pooling import Dense, Floats
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
 from jaxllm.pooling_params import PoolingParams
-from jaxllm.runner.prompt_outputs import HiddenStatesQuery
+from jaxllm.runner.step.prompt_outputs import HiddenStatesQuery
 from jaxllm.runner.weights import WeightStore
 
 Stage = Callable[[Floats], Floats]  # It maps [..., in] to [..., out] on the host.

@@ -10,8 +10,8 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.text.prompts import Prompt, Tokenization, tokenise
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.pooling import Pipeline
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.pooling import Pipeline
 
 _ROLES = {1: ("user",), 2: ("query", "document")}
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.structured.reply_formats import Calls
+from jaxllm.structured.replies.reply_formats import Calls
 
 
 class Reply(Protocol):

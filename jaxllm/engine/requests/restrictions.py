@@ -9,13 +9,13 @@ from jaxllm.engine.requests.replies import Reply, is_constrained, thinking_budge
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.requests.token_lists import TokenList
 from jaxllm.errors import VLLMValidationError
-from jaxllm.runner.logits_edits import LogitsEdit, LogitsEdits
+from jaxllm.runner.step.logits_edits import LogitsEdit, LogitsEdits
 from jaxllm.sampling_params import SamplingParams, StructuredOutputsParams
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.config import backend_name
 from jaxllm.structured.constraint import Constraint
-from jaxllm.structured.reasoning import Reasoning, Thinking
-from jaxllm.structured.reply_formats import Calls
+from jaxllm.structured.replies.reasoning import Reasoning, Thinking
+from jaxllm.structured.replies.reply_formats import Calls
 from jaxllm.structured.rules import Rules
 
 if TYPE_CHECKING:

@@ -15,14 +15,14 @@ from jaxllm.engine.text.stop_strings import Skipped, find_stops
 from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
 from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask
-from jaxllm.runner.logits_edits import LogitsOptions
 from jaxllm.runner.model_runner import ModelRunnerOutput
+from jaxllm.runner.step.logits_edits import LogitsOptions
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
 from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from jaxllm.structured.guide import Guide, Place
-from jaxllm.structured.reasoning import Thinking
+from jaxllm.structured.replies.reasoning import Thinking
 from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 

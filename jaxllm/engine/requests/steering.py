@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxllm import _limits
-from jaxllm._checks import check_integer, check_size
+from jaxllm._utils import request_limits
+from jaxllm._utils.checks import check_integer, check_size
 from jaxllm.errors import invalid
 from jaxllm.scheduler.interventions import Floats, Steering, SteeringTable
 from jaxllm.steering import SteeringVector
@@ -39,8 +39,10 @@ class CheckedSteering:
             self._placed.append((layer, counts[layer], own, each))
             counts[layer] += 1
         name = "steering_vectors"
-        check_size(name, len(rows), _limits.STEERING_ROWS, "distinct vectors")
-        check_size(name, max(counts.values()), _limits.STEERING_A_LAYER, "entries for one layer")
+        check_size(name, len(rows), request_limits.STEERING_ROWS, "distinct vectors")
+        check_size(
+            name, max(counts.values()), request_limits.STEERING_A_LAYER, "entries for one layer"
+        )
         _, *columns = zip(*rows.values(), strict=True)
         self._table = SteeringTable(tuple(rows), *map(np.stack, columns))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxllm._notices import Notices
+from jaxllm._utils.notices import Notices
 from jaxllm.engine.speculation.cost import StepCost
 from jaxllm.engine.speculation.draft_model import DraftModelProposer
 from jaxllm.engine.speculation.mtp import MTPProposer
@@ -13,8 +13,8 @@ from jaxllm.engine.speculative_config import warn_of_no_speculation
 from jaxllm.engine.startup import build
 from jaxllm.engine.startup.drafter import DRAFTER_ERRORS, Speculation
 from jaxllm.runner.head_runner import HeadRunner
+from jaxllm.runner.kernels.native import NativeKernels
 from jaxllm.runner.model_runner import ModelRunner
-from jaxllm.runner.native import NativeKernels
 
 
 def start_speculator(

@@ -6,8 +6,8 @@ A timing would be more exact, but it would make batches, and so their rounding, 
 import functools
 import math
 
-from jaxllm.models.experts import ExpertMatrix, Experts
-from jaxllm.models.layers import Matrix, modules
+from jaxllm.models.layers.common import Matrix, modules
+from jaxllm.models.layers.experts import ExpertMatrix, Experts
 from jaxllm.models.loader.places import numbered
 from jaxllm.runner.memory import bytes_of
 from jaxllm.runner.model_runner import ModelRunner

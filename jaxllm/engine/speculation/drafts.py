@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxllm.engine.requests.restrictions import logits_edits
 from jaxllm.engine.requests.sequence import GenerationSequence
-from jaxllm.runner.logits_edits import LogitsEdit
+from jaxllm.runner.step.logits_edits import LogitsEdit
 from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd
 

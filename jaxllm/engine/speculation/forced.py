@@ -10,8 +10,8 @@ from typing import Any
 
 from jaxllm.engine.speculation.proposer import Evidence, Guess
 from jaxllm.structured.constraint import Constraint
+from jaxllm.structured.grammar.terms import NOTHING, Term
 from jaxllm.structured.guide import Guide
-from jaxllm.structured.terms import NOTHING, Term
 
 _FORCED, _SPACED = Evidence("forced", 0.95), Evidence("forced, with whitespace", 0.85)
 _LAST = Evidence("last forced", 0.75)  # The free text after it may share its token.

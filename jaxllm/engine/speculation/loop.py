@@ -6,8 +6,8 @@ from jaxllm.engine.loop import Loop
 from jaxllm.engine.requests.restrictions import logits_edits
 from jaxllm.engine.speculation.drafts import Draft, checked_draft
 from jaxllm.engine.speculation.speculator import Speculator
-from jaxllm.runner.logits_edits import LogitsEdits
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunnerOutput
+from jaxllm.runner.step.logits_edits import LogitsEdits
 from jaxllm.scheduler.output import SchedulerOutput, SequenceUpdates
 
 

@@ -8,7 +8,7 @@ from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner, ModelRunnerOutput
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.structured.terms import Term
+from jaxllm.structured.grammar.terms import Term
 
 
 class Evidence(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxllm._checks import check_number
-from jaxllm._notices import Notices
+from jaxllm._utils.checks import check_number
+from jaxllm._utils.notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.lock import uninterrupted
 from jaxllm.engine.progress import late_bar
@@ -21,23 +21,30 @@ from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
-from jaxllm.models.config import ModelConfig
 from jaxllm.models.loader import loading
-from jaxllm.models.placement import Placement
-from jaxllm.models.sharding import Sharded, shard
-from jaxllm.runner import page_counts, pool
-from jaxllm.runner.blueprint import Blueprint
-from jaxllm.runner.compilation_cache import cache_folder, enable_compilation_cache
-from jaxllm.runner.devices import choose_placement, default_device
-from jaxllm.runner.free_memory import free_bytes
-from jaxllm.runner.hardware import CARDS, SHARE_VARIABLE, Hardware, allocator_share, idle_card_offer
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.sharding import Sharded, shard
+from jaxllm.models.parallel.placement import Placement
+from jaxllm.runner.compilation.blueprint import Blueprint
+from jaxllm.runner.compilation.compilation_cache import cache_folder, enable_compilation_cache
+from jaxllm.runner.compilation.precompiler import Precompiler
+from jaxllm.runner.compilation.step_check import StepCheck
+from jaxllm.runner.devices import pool
+from jaxllm.runner.devices.choice import choose_placement, default_device
+from jaxllm.runner.devices.free_memory import free_bytes
+from jaxllm.runner.devices.hardware import (
+    CARDS,
+    SHARE_VARIABLE,
+    Hardware,
+    allocator_share,
+    idle_card_offer,
+)
 from jaxllm.runner.head_runner import HeadRunner
+from jaxllm.runner.kernels.native import NativeKernels, has_compiler
+from jaxllm.runner.kernels.selection import Kernels, choose_kernels
+from jaxllm.runner.kv_cache import page_counts
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import CacheDoesNotFit, ModelRunner
-from jaxllm.runner.native import NativeKernels, has_compiler
-from jaxllm.runner.precompiler import Precompiler
-from jaxllm.runner.selection import Kernels, choose_kernels
-from jaxllm.runner.step_check import StepCheck
 from jaxllm.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)

@@ -4,14 +4,14 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.startup.model_config import model_source
 from jaxllm.models.base import Classifier, Model
-from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Embedding
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.kv_scales import attach_kv_scales
 from jaxllm.models.loader.orbax_weights import OrbaxCheckpoint
 from jaxllm.models.loader.places import places_in

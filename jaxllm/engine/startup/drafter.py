@@ -13,13 +13,13 @@ from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import size_text
 from jaxllm.models.base import Model
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.context import KVSpec
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.quantisation.planning import plan_formats
+from jaxllm.models.loader.sharding import check_size
 from jaxllm.models.mtp import MultiTokenPredictor
-from jaxllm.models.sharding import check_size
-from jaxllm.runner.devices import choose_placement
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.choice import choose_placement
+from jaxllm.runner.devices.hardware import Hardware
 from jaxllm.runner.memory import bytes_of
 from jaxllm.scheduler.config import SchedulerConfig
 

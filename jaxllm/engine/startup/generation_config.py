@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import is_integer
+from jaxllm._utils.checks import is_integer
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import invalid
 from jaxllm.models.loader.source import Source

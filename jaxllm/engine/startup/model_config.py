@@ -4,19 +4,19 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.text.embeds import check_takes_embeds
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model
-from jaxllm.models.config import SETTINGS_FIELD, ModelConfig, context_length, read_config
 from jaxllm.models.loader import snapshots
+from jaxllm.models.loader.config import SETTINGS_FIELD, ModelConfig, context_length, read_config
 from jaxllm.models.loader.quantisation.methods import method_for
 from jaxllm.models.loader.quantisation.planning import plan_formats
+from jaxllm.models.loader.sentence_transformers import TextSettings
 from jaxllm.models.loader.source import Source
-from jaxllm.models.sentence_transformers import TextSettings
-from jaxllm.runner.devices import default_device
-from jaxllm.runner.hardware import Hardware
+from jaxllm.runner.devices.choice import default_device
+from jaxllm.runner.devices.hardware import Hardware
 
 SAVED_SETTINGS = "pooler_config", "default_chat_template_kwargs"
 _FLOAT8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}

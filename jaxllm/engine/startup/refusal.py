@@ -9,10 +9,10 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import MemoryPlan, size_text
-from jaxllm.models.context import KVSpec
-from jaxllm.models.sharding import sizes_that_divide
-from jaxllm.runner.free_memory import live_engines
-from jaxllm.runner.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.models.loader.sharding import sizes_that_divide
+from jaxllm.runner.devices.free_memory import live_engines
+from jaxllm.runner.devices.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.scheduler.config import SchedulerConfig
 

@@ -7,14 +7,14 @@ import functools
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.models.base import Model
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.context import KVSpec
-from jaxllm.models.sharding import Sharded, shard
-from jaxllm.runner.adapters import SlotLayout
-from jaxllm.runner.hardware import Hardware
-from jaxllm.runner.kv_cache_groups import KVCacheLayout
+from jaxllm.models.layers.context import KVSpec
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.sharding import Sharded, shard
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kv_cache.groups import KVCacheLayout
+from jaxllm.runner.kv_cache.page_counts import steady_count
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
-from jaxllm.runner.page_counts import steady_count
+from jaxllm.runner.step.adapters import SlotLayout
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from pallas_kernels.attention import AttentionSpec
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm._arrays import finite_floats
+from jaxllm._utils.arrays import finite_floats
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.scheduler.interventions import PromptEmbeds

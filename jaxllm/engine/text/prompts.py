@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm import _limits
-from jaxllm._checks import as_list, check_length, check_size, is_integer
+from jaxllm._utils import request_limits
+from jaxllm._utils.checks import as_list, check_length, check_size, is_integer
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.scheduler.sequence import Ints
 
@@ -79,7 +79,7 @@ class Prompt:
         if ids is None and text:
             _check_text(text)
         if isinstance(ids, Sized) and getattr(ids, "ndim", None) != 0:
-            check_size("prompt", len(ids), _limits.PROMPT_TOKENS, "tokens")
+            check_size("prompt", len(ids), request_limits.PROMPT_TOKENS, "tokens")
         if ids is None and segments is not None:
             raise TypeError("'token_type_ids' needs 'prompt_token_ids'.")
         return cls(text, ids, salt, segments, None, embeds, is_token)
@@ -92,11 +92,11 @@ class Prompt:
 def _check_text(text: str) -> None:
     """Refuses a text that is too large, or that cannot be encoded as UTF-8."""
     try:
-        size = len(text[: _limits.PROMPT_BYTES + 1].encode())
+        size = len(text[: request_limits.PROMPT_BYTES + 1].encode())
     except UnicodeEncodeError as error:
         message = f"The prompt has a lone surrogate at character {error.start}. Remove it."
         raise VLLMValidationError(message, parameter="prompt") from None
-    check_size("prompt", size, _limits.PROMPT_BYTES, "bytes")
+    check_size("prompt", size, request_limits.PROMPT_BYTES, "bytes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Tokenization:
         """
         keep = self.keep if keep is None else keep
         side = self.side or ("right" if pools else "left")
-        keep = longest if keep == -1 else keep and min(keep, _limits.PROMPT_TOKENS)
+        keep = longest if keep == -1 else keep and min(keep, request_limits.PROMPT_TOKENS)
         return Tokenization(self.add_special_tokens, keep, side, pools)
 
     def cut(self, ids: NDArray[Any]) -> NDArray[Any]:

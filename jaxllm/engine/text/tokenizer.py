@@ -11,9 +11,9 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import VLLMValidationError, invalid
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.models.loader.sentence_transformers import TextSettings
 from jaxllm.models.loader.source import Source
-from jaxllm.models.sentence_transformers import TextSettings
 
 _TEKKEN_TOKEN = "<SPECIAL_999>"  # The last of the ids that Mistral's Tekken tokenizers reserve.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._checks import check_switch
+from jaxllm._utils.checks import check_switch
 from jaxllm.entrypoints.asks import Ask, Json, given
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 

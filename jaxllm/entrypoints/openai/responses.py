@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxllm.entrypoints.asks import Json
-from jaxllm.entrypoints.messages import openai_call
+from jaxllm.entrypoints.chat.messages import openai_call
 from jaxllm.entrypoints.openai.bodies import CHAT, EMBEDDINGS, Form
 from jaxllm.entrypoints.openai.scores import OpenAiScores, own_scores
 from jaxllm.entrypoints.replies.reader import Reply, ReplyReader

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import regex
 
 from jaxllm.errors import shown
-from jaxllm.structured.reply_formats import GEMMA_KEY, GEMMA_QUOTE, NAME_PATTERN, CallFormat
+from jaxllm.structured.replies.reply_formats import GEMMA_KEY, GEMMA_QUOTE, NAME_PATTERN, CallFormat
 
 _XML_ARGUMENT = regex.compile(
     r"\s*<parameter=([^>\n]*)>\n?(.*?)(?:\n?</parameter>|(?=\n<parameter=|\n</function>))",

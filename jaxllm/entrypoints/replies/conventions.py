@@ -8,12 +8,13 @@ from typing import Any
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.requests.replies import is_constrained
 from jaxllm.engine.text.tokenizer import template_text
-from jaxllm.entrypoints.replies import templates, tools
+from jaxllm.entrypoints.chat import tools
+from jaxllm.entrypoints.replies import templates
 from jaxllm.entrypoints.replies.reader import Reading, ReplyReader
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.structured.reasoning import Entry
-from jaxllm.structured.reply_formats import (
+from jaxllm.structured.replies.reasoning import Entry
+from jaxllm.structured.replies.reply_formats import (
     CALL_FORMATS,
     CALL_PARSERS,
     HARMONY_HEADERS,

@@ -9,7 +9,7 @@ from jaxllm.entrypoints.replies.calls import Call, Calls, read_calls
 from jaxllm.entrypoints.replies.templates import Template, without_calls
 from jaxllm.errors import shown
 from jaxllm.outputs import CompletionOutput
-from jaxllm.structured.reply_formats import CallFormat
+from jaxllm.structured.replies.reply_formats import CallFormat
 
 
 class Reply(NamedTuple):

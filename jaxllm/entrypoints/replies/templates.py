@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from jaxllm.structured.reply_formats import CallFormat, ThinkingFormat
+from jaxllm.structured.replies.reply_formats import CallFormat, ThinkingFormat
 
 Template = dict[str, Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jaxllm.models.splits import Split
+from jaxllm.models.parallel.splits import Split
 
 BYTES_AHEAD = 2**28  # While loading, a device holds at most this much that is not yet encoded.
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.models.formats.base import PackedWeight, Weight, WeightFormat
-from jaxllm.models.splits import Split
+from jaxllm.models.parallel.splits import Split
 
 
 @jax.tree_util.register_dataclass

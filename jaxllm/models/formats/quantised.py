@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from jaxllm.models.formats import rounding
 from jaxllm.models.formats.base import PackedWeight, WeightFormat
 from jaxllm.models.formats.dense import Dense
-from jaxllm.models.placement import AXIS
-from jaxllm.models.splits import INPUTS, OUTPUTS, Split
+from jaxllm.models.parallel.placement import AXIS
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.quantised import Code, QuantisedMatrix, xla
 from pallas_kernels.quantised.matrix import pack, padded, padded_group, unpack, unpadded
 

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.layers import Parameter
 from jaxllm.models.loader.checkpoints import Checkpoint

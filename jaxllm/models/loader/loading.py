@@ -14,14 +14,14 @@ from jax.typing import DTypeLike
 from jaxllm.models.base import Model
 from jaxllm.models.formats import Weight, WeightFormat, is_packed
 from jaxllm.models.formats.base import BYTES_AHEAD
-from jaxllm.models.layers import Matrix, modules
+from jaxllm.models.layers.common import Matrix, modules
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.places import by_leaf, numbered, params, places_in, table_leaves
 from jaxllm.models.loader.quantisation.base import PackedTensor
+from jaxllm.models.loader.sharding import Sharded
 from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
-from jaxllm.models.placement import Placement, host_copy
-from jaxllm.models.sharding import Sharded
-from jaxllm.models.splits import Split
+from jaxllm.models.parallel.placement import Placement, host_copy
+from jaxllm.models.parallel.splits import Split
 from pallas_kernels.compiling import jit
 
 

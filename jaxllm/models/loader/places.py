@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.models.base import Model
 from jaxllm.models.formats import WeightFormat, is_packed
 from jaxllm.models.loader.checkpoints import Checkpoint

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxllm._files import flush, lock
+from jaxllm._utils.files import flush, lock
 
 # Format 1 holds its tensors in Orbax, and format 2, for quantised matrices, in safetensors.
 FORMAT = 2

@@ -4,10 +4,10 @@ import abc
 from collections.abc import Callable
 from typing import Protocol
 
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.spelling import FixedText
+from jaxllm.structured.grammar.terms import Term
 from jaxllm.structured.masks import Mask
-from jaxllm.structured.spelling import FixedText
-from jaxllm.structured.terms import Term
 
 
 class DeadEnd(Exception):

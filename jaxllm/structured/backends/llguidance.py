@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 import numpy as np
 
-from jaxllm.structured import masks, recursion, terms
+from jaxllm.structured import masks
 from jaxllm.structured.backends import notation
 from jaxllm.structured.backends.base import Backend, DeadEnd, Matcher, Start
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar import recursion, terms
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.terms import Chars, Lexeme, Meet, Repeat, Term, Text
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.terms import Chars, Lexeme, Meet, Repeat, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
 # The `Guide` picks the spelling of fixed text, since a request may forbid the usual one.

@@ -4,10 +4,10 @@ import collections
 import math
 from collections.abc import Iterator
 
-from jaxllm.structured import terms
-from jaxllm.structured.charsets import Ranges
-from jaxllm.structured.language import Language
-from jaxllm.structured.terms import Alt, Meet, Repeat, Seq, Term
+from jaxllm.structured.grammar import terms
+from jaxllm.structured.grammar.charsets import Ranges
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.terms import Alt, Meet, Repeat, Seq, Term
 
 # xgrammar and outlines pass over the vocabulary for each count of a repeat, so they are given
 # no count above this. The `Guide` enforces larger counts.

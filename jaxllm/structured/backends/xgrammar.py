@@ -6,10 +6,10 @@ import xgrammar
 from jaxllm.structured import masks
 from jaxllm.structured.backends import notation
 from jaxllm.structured.backends.base import Backend, DeadEnd, Matcher, Start
-from jaxllm.structured.language import Language
+from jaxllm.structured.grammar.language import Language
+from jaxllm.structured.grammar.terms import Chars, Term, Text
 from jaxllm.structured.masks import Mask
 from jaxllm.structured.refusal import Refusal
-from jaxllm.structured.terms import Chars, Term, Text
 from jaxllm.structured.vocabulary import Vocabulary
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxllm.runner.compilation_cache import cache_folder
+from jaxllm.runner.compilation.compilation_cache import cache_folder
 from pallas_kernels.native import build, calls
 from tests.support import needs_compiler
 

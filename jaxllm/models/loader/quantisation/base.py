@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxllm._checks import is_one_of
+from jaxllm._utils.checks import is_one_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.models.formats import Quantised
 from jaxllm.models.loader.checkpoints import Checkpoint

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxllm._flax import nnx
+from jaxllm._utils.flax import nnx
 from jaxllm.models.base import Model
-from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Dense, Int8, Joined, WeightFormat
-from jaxllm.models.layers import Matrix
+from jaxllm.models.layers.common import Matrix
+from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.loader.places import Place, by_leaf, numbered
 from jaxllm.models.loader.quantisation.base import PackedTensor
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 
 from jaxllm.models.base import Model
-from jaxllm.models.experts import ExpertMatrix
 from jaxllm.models.formats import Dense, Int8, Joined
-from jaxllm.models.layers import Linear, Matrix, modules
+from jaxllm.models.layers.common import Linear, Matrix, modules
+from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.loader.quantisation.base import Method, Scheme
 from jaxllm.models.loader.quantisation.bitsandbytes import NF4
 from pallas_kernels.quantised import Code

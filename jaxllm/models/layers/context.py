@@ -1,0 +1,84 @@
+"""Defines the contract between a layer and whoever runs it: the engine, or a training pass."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxllm.models.layers.ops import Edit, Ops
+from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class KVSpec:
+    """Describes a layer's attention, and with it what the layer keeps in the KV cache."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    soft_cap: float | None = None  # Scores become soft_cap * tanh(score / soft_cap).
+    window: int | None = None  # A token attends to this many positions, its own included.
+    sinks: bool = False  # Each head has a learnt logit that joins the softmax's denominator.
+    kv_from: int | None = None  # The earlier layer whose keys and values it reads, having none.
+
+
+CacheSpec = KVSpec | DeltaNetSpec
+
+
+class PerLayer(NamedTuple):
+    """What an input embedding may share, so that each layer gets (common, its own entry)."""
+
+    common: Any
+    each: list[Any]
+
+
+def share_of(shared: Any, layer: int) -> Any:
+    return (shared.common, shared.each[layer]) if isinstance(shared, PerLayer) else shared
+
+
+@dataclasses.dataclass
+class ForwardContext(abc.ABC):
+    """Gives one layer everything that belongs to the batch and not to the model.
+
+    A layer receives it as `attend`, and calling it is calling `attention`. The engine's is paged,
+    and the one under `jax.grad` is dense, so a family's code serves both.
+    """
+
+    positions: jax.Array  # [tokens]
+    shared: Any  # What the input embedding made for all layers, such as rotary cosines and sines.
+
+    @abc.abstractmethod
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        """Attends q [tokens, heads, head_dim] to k and v [tokens, kv_heads, head_dim].
+
+        The result is shaped like q. Each token sees only its own sequence. A layer whose spec has
+        sinks gives them as float32 [heads].
+        """
+
+    @abc.abstractmethod
+    def shared_attention(self, q: jax.Array) -> jax.Array:
+        """Attends q to the keys and values of the layer that the spec's `kv_from` names."""
+
+    @abc.abstractmethod
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        """Runs each sequence's gated delta net. Returns float32 [tokens, value_heads, value_dim].
+
+        `taps` [channels, conv_width] are the weights of its convolution.
+        """
+
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return self.attention(q, k, v)
+
+    @abc.abstractmethod
+    def adapters(self, layer: Any) -> Mapping[Any, Edit]:
+        """Returns how adapters edit the results of the layer's linear layers."""
+
+    def run_layer(self, layer: Any, x: jax.Array, ops: Ops) -> jax.Array:
+        """Returns the residual x [tokens, hidden] after a layer."""
+        updated: jax.Array = ops.with_edits(self.adapters(layer)).run(layer, x, self.shared, self)
+        return updated

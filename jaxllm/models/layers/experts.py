@@ -1,0 +1,165 @@
+"""A mixture of experts, which stands in a layer in place of the gated MLP."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.errors import invalid
+from jaxllm.models.layers.common import Matrix, Module, RMSNorm, weight
+from jaxllm.models.layers.common import activation as activation_named
+from jaxllm.models.layers.ops import Ops
+from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
+from pallas_kernels.experts import Gating, GeluGating, Routes
+from pallas_kernels.experts.mma import BLOCK
+
+
+class ExpertNames(NamedTuple):
+    """Names a family's tensors within a layer of its published checkpoints.
+
+    A name with {} is that of each expert's own tensor. One without holds all the experts'.
+    """
+
+    router: str
+    gate_up: tuple[str, ...]
+    down: str
+    transposed: bool = False  # An expert's matrix is stored as [in, out].
+
+
+QWEN_EXPERTS = ExpertNames(
+    router="mlp.gate.weight",
+    gate_up=("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
+    down="mlp.experts.{}.down_proj.weight",
+)
+
+# A kernel applies these activations as part of its product. Any other takes a launch of its own.
+_GATINGS: Mapping[Any, Gating] = {
+    activation_named("hidden_act", "silu"): Gating(),
+    activation_named("hidden_act", "gelu_pytorch_tanh"): GeluGating(),
+}
+
+
+class ExpertSizes(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int  # The width of one expert's MLP, or of one shard's part of it.
+
+
+class Router(Matrix):
+    """Scores the experts. It is never rounded on loading, as errors would change the choice."""
+
+    def __init__(self, name: str, experts: int, hidden: int, dtype: DTypeLike) -> None:
+        self.weight = weight({name: experts}, hidden, dtype=dtype)
+
+
+class ExpertMatrix(Matrix):
+    """Holds one matrix [out, in] for each expert, end to end, as a weight [experts * out, in].
+
+    Weight formats and sharding therefore treat it like any other matrix.
+    """
+
+    total: Callable[[jax.Array, Any], jax.Array] | None = None  # As in `Linear`.
+    bias: Any = None  # [experts, out], in a family that adds one.
+
+    def __init__(
+        self,
+        parts: Mapping[str, int],
+        stacked: str,
+        experts: int,
+        inputs: int,
+        dtype: DTypeLike,
+        transposed: bool,
+    ) -> None:
+        """Takes each tensor's rows for one expert, and transformers' name for them all in one."""
+        if any("{}" in name for name in parts):
+            tensors = {name.format(n): rows for n in range(experts) for name, rows in parts.items()}
+        else:
+            tensors = {name: experts * rows for name, rows in parts.items()}
+        self.weight = weight(tensors, inputs, dtype=dtype, transposed=transposed)
+        self.weight.set_metadata("stacked", (stacked, experts))
+
+
+class Experts(Module):
+    """Sends each token through the gated MLPs of the `top_k` experts that a router picks."""
+
+    def __init__(
+        self,
+        names: ExpertNames,
+        sizes: ExpertSizes,
+        activation: Callable[[jax.Array], jax.Array],
+        dtype: DTypeLike,
+        *,
+        renormalise: bool,
+    ) -> None:
+        """Declares the weights. With `renormalise`, the chosen experts' weights add up to 1."""
+        experts, top_k, hidden, inner = sizes
+        if not 0 < top_k <= experts:
+            raise invalid("num_experts_per_tok", top_k, f"be from 1 to the {experts} experts")
+        self.top_k, self.renormalise, self.activation = top_k, renormalise, activation
+        self.router = Router(names.router, experts, hidden, dtype)
+        gate_up = dict.fromkeys(names.gate_up, 2 * inner // len(names.gate_up))
+        matrix = functools.partial(ExpertMatrix, dtype=dtype, transposed=names.transposed)
+        self.gate_up = matrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden)
+        self.down = matrix({names.down: hidden}, "mlp.experts.down_proj", experts, inner)
+
+    @property
+    def _expert_ops(self) -> Ops:
+        return self.ops.for_experts([self.gate_up.stored, self.down.stored], self.sizes.experts)
+
+    @property
+    def sizes(self) -> ExpertSizes:
+        experts, hidden = self.router.weight.get_value().shape
+        return ExpertSizes(experts, self.top_k, hidden, self.down.weight.get_value().shape[1])
+
+    @property
+    def gating(self) -> Gating | None:
+        """What `activate` does, apart from any bias, in the form that a kernel takes."""
+        return _GATINGS.get(self.activation)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps float32 x [tokens, hidden] to the same."""
+        return self.mix(x, self.router.matmul(x, jnp.float32))
+
+    def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
+        """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
+        fused = self._expert_ops.normed_router(x, norm.gain, norm.eps, self.router.stored)
+        return self.mix(*fused) if fused else self(norm(x))
+
+    def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
+        """Maps x [tokens, hidden] to float32, given its product with the router."""
+        return self.compute(*self.route(x, logits))
+
+    def route(self, x: jax.Array, logits: jax.Array) -> tuple[jax.Array, Routes]:
+        """Copies x [tokens, hidden] to rows, by the router's logits [tokens, experts]."""
+        ops = self._expert_ops
+        dtype = ops.dtype_of(self.down.stored)
+        return ops.route(x, logits, self.top_k, dtype, renormalise=self.renormalise)
+
+    def compute(self, rows: jax.Array, routes: Routes) -> jax.Array:
+        """Maps rows [rows, hidden] to the weighted sums of their results [tokens, hidden]."""
+        ops, gate_up, inner = self._expert_ops, self.gate_up.stored, None
+        dtype = ops.dtype_of(self.down.stored)
+        if gating := self.gating:
+            bias = None if self.gate_up.bias is None else self.gate_up.bias[...]
+            inner = ops.grouped_gated_matmul(rows, gate_up, routes, gating, bias)
+        if inner is None:
+            inner = self.activate(ops.grouped_matmul(rows, gate_up, routes, dtype), routes)
+        y = routes.combine(ops.grouped_matmul(inner, self.down.stored, routes, jnp.float32))
+        return self.down.total(y, dtype) if self.down.total else y
+
+    def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
+        """Maps the first product's result [rows, 2 * inner] to float32 [rows, inner]."""
+        return self.ops.gated(gate_up, self.activation, routes)
+
+    def splits(self) -> list[tuple[ExpertMatrix, Split]]:
+        """Gives each shard a part of every expert's MLP, so that all have the same work."""
+        experts, _, _, inner = self.sizes
+        multiple = 1 if inner % BLOCK else BLOCK  # A card's kernel then serves the parts too.
+        return [
+            (self.gate_up, Split(OUTPUTS, (inner,) * (2 * experts), multiple=multiple)),
+            (self.down, Split(INPUTS, (inner,), multiple=multiple)),
+        ]

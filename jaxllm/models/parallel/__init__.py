@@ -1,0 +1,1 @@
+"""Says how tensor parallelism divides a weight, and where its parts lie."""

@@ -1,0 +1,145 @@
+"""Runs layers over whole sequences, with no KV cache. Gradients go through this pass."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.errors import invalid
+from jaxllm.models.layers.common import linears
+from jaxllm.models.layers.context import ForwardContext
+from jaxllm.models.layers.ops import Edit, Ops
+from pallas_kernels.delta_net import DeltaNetInputs, chunked
+
+# An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's tensors, by name.
+Updates = dict[str, tuple[jax.Array, jax.Array]]
+
+
+def _adapted(parts: list[tuple[Any, int]], y: jax.Array, x: jax.Array) -> jax.Array:
+    """Adds to y [tokens, out] each fused part's update, if it has one, for x [tokens, in]."""
+    product = functools.partial(jnp.einsum, "ti,oi->to", precision=lax.Precision.HIGHEST)
+    updates = [
+        product(product(x.astype(jnp.float32), pair[0]), pair[1])
+        if pair
+        else jnp.zeros((len(x), n))
+        for pair, n in parts
+    ]
+    return (y + jnp.concatenate(updates, axis=1)).astype(y.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class DenseContext(ForwardContext):
+    """Attends within each row of a padded batch, whose rows are laid end to end as the tokens."""
+
+    mask: jax.Array  # [batch, length]: False for padding.
+    spec: Any = dataclasses.field(metadata={"static": True})
+    causal: bool = dataclasses.field(metadata={"static": True})
+
+    kv: Any = None  # The keys and values that the layer has made, or that it shares.
+    updates: Updates = dataclasses.field(default_factory=dict)
+
+    def adapters(self, layer: Any) -> dict[Any, Edit]:
+        edits: dict[Any, Edit] = {}
+        for linear in linears(layer) if self.updates else ():
+            parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
+            if any(pair for pair, _ in parts):
+                edits[linear] = functools.partial(_adapted, parts)
+        return edits
+
+    def shared_attention(self, q: jax.Array) -> jax.Array:
+        return self.attention(q, *self.kv)
+
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        def of_row(mask: jax.Array, row: DeltaNetInputs) -> jax.Array:
+            order = jnp.argsort(~mask, stable=True)  # Padding goes last, where nothing sees it.
+            row = jax.tree.map(lambda each: each[order], row)
+            return chunked.whole_sequence(self.spec, taps, row)[jnp.argsort(order)]
+
+        rows = jax.tree.map(lambda each: each.reshape(*self.mask.shape, -1), inputs)
+        outputs = jax.vmap(of_row)(self.mask, rows)
+        return outputs.reshape(-1, *outputs.shape[2:])
+
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        self.kv = k, v
+        spec, mask, positions = self.spec, self.mask, self.positions.reshape(self.mask.shape)
+        age = positions[:, :, None] - positions[:, None, :]
+        seen = mask[:, None, :] & (age >= 0 if self.causal else True)
+        if spec.window:
+            seen &= age < spec.window
+        precision = lax.Precision.HIGHEST if v.dtype == jnp.float32 else None
+        product = functools.partial(
+            jnp.einsum, precision=precision, preferred_element_type=jnp.float32
+        )
+        queries = q.reshape(*mask.shape, k.shape[1], -1, q.shape[2])
+        k, v = (part.reshape(*mask.shape, *part.shape[1:]) for part in (k, v))
+        scores = product("bqhgd,bkhd->bhgqk", queries, k) * spec.scale
+        if spec.soft_cap:
+            scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
+        # The masked score is finite, because a padding token may see nothing.
+        weights = jax.nn.softmax(scores := jnp.where(seen[:, None, None], scores, -1e30))
+        if sinks is not None:
+            total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+            weights *= jax.nn.sigmoid(total - sinks.reshape(*scores.shape[1:3], 1, 1))
+        attended = product("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+        return attended.reshape(q.shape).astype(q.dtype)
+
+
+@jax.jit
+def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+    """Runs a layer on x [batch * length, hidden]. Returns the residual and the context's `kv`.
+
+    Layers of one kind are traced only once.
+    """
+    return context.run_layer(layer, x, Ops()), context.kv
+
+
+run_layer_with_remat = jax.checkpoint(run_layer)
+
+
+def checked_batch(tokens: Any, mask: Any, vocab: int, longest: int) -> tuple[jax.Array, jax.Array]:
+    """Checks a caller's tokens and mask [..., length]. The mask comes back as [batch, length]."""
+    tokens = jnp.asarray(tokens)
+    if not (tokens.ndim and tokens.size and jnp.issubdtype(tokens.dtype, jnp.integer)):
+        raise invalid("tokens", jax.typeof(tokens), "be integers of shape [..., length]")
+    if tokens.shape[-1] > longest:
+        raise invalid("tokens", tokens.shape, f"be at most {longest} long")
+    mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
+    if mask.shape != tokens.shape:
+        raise invalid("attention_mask", mask.shape, f"have the tokens' shape, {tokens.shape}")
+    if not isinstance(used := jnp.where(mask, tokens, 0), jax.core.Tracer):
+        low, high = int(used.min()), int(used.max())
+        if low < 0 or high >= vocab:
+            rule = f"be from 0 to {vocab - 1}, or masked"
+            raise invalid("tokens", low if low < 0 else high, rule)
+    return tokens, mask.reshape(-1, tokens.shape[-1])
+
+
+def call_on_mesh(
+    function: Callable[..., jax.Array],
+    model: Any,
+    tokens: Any,
+    mask: Any,
+    adapter: Any,
+    **options: Any,
+) -> jax.Array:
+    """Calls `function` with these arguments.
+
+    If they lie on a mesh with explicit axes, the compiler shards the pass, and the result is
+    sharded as the tokens are.
+    """
+    function = functools.partial(function, **options)
+    arrays = (a for a in (jax.tree.leaves(model)[0], tokens) if isinstance(a, jax.Array))
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(model, tokens, mask, adapter)
+    tokens = jnp.asarray(tokens)
+    result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
+    sharded = jax.jit(jax.sharding.auto_axes(function, out_sharding=result))
+    return sharded(model, tokens, mask, adapter)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Chooses devices, and knows their defaults and their free memory."""

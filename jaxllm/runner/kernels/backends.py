@@ -1,0 +1,126 @@
+"""Lists the kernels that a device may run: attention, sampling, products and recurrence."""
+
+import functools
+import importlib
+import math
+
+from jaxllm.models.formats import Quantised
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.memory import MemoryFootprint, ModelShapes
+from jaxllm.sampling.sampler import Cutoff
+from pallas_kernels.attention import AttentionSpec, PagedAttention
+from pallas_kernels.attention.mma import MmaAttention
+from pallas_kernels.attention.native import NativeAttention
+from pallas_kernels.attention.ordered import xla_attention
+from pallas_kernels.common import Target
+from pallas_kernels.delta_net import DeltaNet
+from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
+from pallas_kernels.delta_net.tiled import TiledDeltaNet
+from pallas_kernels.delta_net.xla import XlaDeltaNet
+from pallas_kernels.experts import GroupedMatmul
+from pallas_kernels.experts.mma import GROUP_MULTIPLE, MmaGroupedMatmul
+from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.lora.native import NativeProduct
+from pallas_kernels.lora.xla import XlaProduct
+from pallas_kernels.quantised.reference import Layout
+
+
+@functools.cache
+def has_triton() -> bool:
+    """Returns whether Pallas has its Triton backend, which JAX 0.12.2 removed."""
+    try:
+        importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        return False
+    return True
+
+
+def _uses_triton(name: str, hardware: Hardware) -> bool:
+    """Returns whether Triton kernels may serve an engine with this `attention_backend`."""
+    suits = name == "interpret" or (name != "xla" and (hardware.capability or 0) >= 80)
+    return suits and has_triton()  # Pallas is slow to import, so that test comes last.
+
+
+def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttention]:
+    """Lists the backends that can serve `spec` here, by name. The first wins a tie."""
+    found: dict[str, PagedAttention] = {"native": NativeAttention(spec)} if hardware.native else {}
+    capability = hardware.capability or 0
+    if not MmaAttention.why_unsupported(spec, capability):
+        found["mosaic"] = MmaAttention(spec, capability, hardware.cores)
+    if capability == 90:
+        from pallas_kernels.attention.wgmma import WgmmaAttention
+
+        if not WgmmaAttention.why_unsupported(spec):
+            found["wgmma"] = WgmmaAttention(spec, hardware.cores)
+    if _uses_triton("auto", hardware):
+        from pallas_kernels.attention.triton import TritonAttention
+
+        found["triton"] = TritonAttention(spec, hardware.cores)
+    return found | {"xla": xla_attention(spec, hardware.is_gpu)}
+
+
+def interpreted(spec: AttentionSpec) -> PagedAttention | None:
+    """Returns a card's kernel under Pallas's interpreter: Mosaic's if it serves, else Triton's."""
+    if not MmaAttention.why_unsupported(spec):
+        return MmaAttention(spec, cores=1, interpret=True)
+    if not has_triton():
+        return None
+    from pallas_kernels.attention.triton import TritonAttention
+
+    return TritonAttention(spec, cores=1, interpret=True)
+
+
+def cutoff_for(name: str, hardware: Hardware) -> Cutoff:
+    """Returns the top-k and top-p kernel for this `attention_backend`, or None for plain XLA."""
+    if not _uses_triton(name, hardware):
+        return None
+    from pallas_kernels.cutoff.triton import TritonCutoff
+
+    return TritonCutoff(interpret=name == "interpret")
+
+
+def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
+    """Returns the adapters' kernel for this `attention_backend`."""
+    if hardware.native:
+        return NativeProduct(slots)
+    if not _uses_triton(name, hardware):
+        return XlaProduct(slots, on_gpu=hardware.is_gpu)
+    from pallas_kernels.lora.triton import TritonProduct
+
+    return TritonProduct(slots, hardware.cores, interpret=name == "interpret")
+
+
+def grouped_matmul_for(name: str, model: ModelShapes, hardware: Hardware) -> GroupedMatmul | None:
+    """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
+    is_needed = model.experts or quantised_layouts(model)
+    product = MmaGroupedMatmul(hardware.capability or 0)
+    product = MmaGroupedMatmul(interpret=True) if name == "interpret" else product
+    serves = name != "xla" and product.supports(model.head.format.dtype.name)
+    return product if is_needed and serves else None
+
+
+def quantised_layouts(model: ModelShapes) -> list[Layout]:
+    """Lists the forms that the kernel for quantised matrices takes in this model."""
+    quantised = (format for format in model.formats if isinstance(format, Quantised))
+    formats = (format for format in quantised if format.group % GROUP_MULTIPLE == 0)
+    # Long groups differ for the kernel only in how many of a block's inputs share a scale.
+    sizes = ((f, f.group if f.group <= 128 else 3 * math.gcd(f.group, 128)) for f in formats)
+    return sorted({Layout(format.code, size, format.scale_dtype) for format, size in sizes})
+
+
+def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
+    """Returns the recurrent layers' backend for this `attention_backend`, if there are any."""
+    net, capability = footprint.plain_delta_net, footprint.hardware.capability or 0
+    suits = name == "interpret" or (name != "xla" and capability >= 75)
+    # In a fixed order, every token goes through XLA's loop.
+    if (
+        suits
+        and isinstance(net, XlaDeltaNet)
+        and not net.fixed_order
+        and MosaicDeltaNet.supports(net.spec)
+    ):
+        target = Target(interpret=True) if name == "interpret" else Target(capability)
+        if target.why_no_products(footprint.spec.dtype):  # Only the kernels for prompts need them.
+            return MosaicDeltaNet(**vars(net), interpret=target.interpret)
+        return TiledDeltaNet(**vars(net), **vars(target))
+    return net

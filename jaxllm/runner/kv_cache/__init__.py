@@ -1,0 +1,1 @@
+"""Lays out and allocates the KV cache on the device."""

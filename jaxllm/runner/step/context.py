@@ -1,0 +1,135 @@
+"""Gives the layers a step's paged attention and adapters, and collects its hidden states."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxllm.models.layers.common import linears
+from jaxllm.models.layers.context import ForwardContext, share_of
+from jaxllm.models.layers.ops import Edit
+from jaxllm.models.parallel.placement import OWN, SAME
+from jaxllm.runner.step.adapters import Slots
+from pallas_kernels.attention import PagedAttention, float8
+from pallas_kernels.attention.native import NativeAttention
+from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
+from pallas_kernels.lora import GroupedProduct
+
+
+def _within(dtype: DTypeLike, scaled: jax.Array, x: jax.Array) -> jax.Array:
+    """Keeps a multiple of x within the range of `dtype`, so that it is finite wherever x is."""
+    return jnp.where(jnp.isfinite(x), float8.saturate(scaled, dtype), jnp.nan)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class PagedContext(ForwardContext):
+    """The engine's context for one layer of one step. It attends through the paged KV cache."""
+
+    num_tokens: jax.Array  # [1]: how many of the tokens are not padding.
+    slot_mapping: jax.Array  # [tokens]
+    block_table: jax.Array  # [max_seqs, pages_per_seq]
+    work: jax.Array  # The backend's work list.
+    lora_tiles: Any  # The adapters' work list, or None without adapters.
+    lora_weights: Slots
+    # `step.run_layer` fills these in. The KV cache is an argument of its own there, to be donated.
+    kv_cache: Any = None  # For a recurrent layer, this is its `State`.
+    backend: Any = dataclasses.field(default=None, metadata={"static": True})
+    lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
+    kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any.
+
+    @classmethod
+    def partition_specs(cls) -> Any:
+        """Says how the fields are sharded: only the adapters' weights are divided."""
+        given = (each.name for each in dataclasses.fields(cls) if each.default is not None)
+        specs: Any = dict.fromkeys(given, SAME) | {"lora_weights": OWN}
+        return cls(**specs)
+
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        """Writes the step's keys and values to the KV cache, and then attends to the cache."""
+        if (scales := self._scales) is not None:
+            k = _within(jnp.float32, k / scales[0], k)
+            v = _within(jnp.float32, v / scales[1], v)
+        self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
+        return self.shared_attention(q, sinks)
+
+    def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+        backend: PagedAttention = self.backend
+        grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
+        native = isinstance(backend, NativeAttention)  # That one takes float32 in every dtype.
+        if (scales := self._scales) is not None:
+            # The keys' scale goes into the queries and the values' into the result, not the kernel.
+            dtype = "float32" if native else backend.spec.dtype
+            grouped = _within(dtype, grouped * scales[0], grouped)
+        if not native:
+            grouped = grouped.astype(backend.spec.dtype)
+        sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])
+        attended = backend.attend(grouped, self.kv_cache, self.block_table, self.work, sinks)
+        return (attended if scales is None else attended * scales[1]).reshape(q.shape)
+
+    @property
+    def _scales(self) -> jax.Array | None:
+        """The numbers [2] by which the stored keys and values are divided, if they are."""
+        return self.kv_scales if self.backend.spec.cache_dtype else None
+
+    def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
+        backend: DeltaNet = self.backend
+        outputs, self.kv_cache = backend.run(self.kv_cache, taps, inputs, self.work)
+        return outputs
+
+    def use_part(self, part: int, parts: int) -> None:
+        """Views the KV cache as pages of this layer's own size, of which it has one in `parts`."""
+        size, slots = self.backend.spec.page_size, self.slot_mapping
+        self.kv_cache = self.kv_cache.reshape(-1, *self.backend.kv_cache_type(1).shape[1:])
+        if parts > 1:  # A negative slot stays negative.
+            self.slot_mapping = (slots // size * parts + part) * size + slots % size
+            self.block_table = self.block_table * parts + part
+
+    def adapters(self, layer: Any) -> dict[Any, Edit]:
+        if not (product := self.lora_product):
+            return {}
+        add = functools.partial(product.add, work=self.lora_tiles)
+        return {
+            linear: functools.partial(add, a=a, b=b, widths=linear.widths)
+            for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True)
+        }
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class StepContext:
+    """Holds what all the layers of one step read, and collects hidden states between them."""
+
+    positions: jax.Array  # [tokens]
+    shared: Any
+    num_tokens: jax.Array  # [1]
+    slot_mappings: list[jax.Array]  # One for each KV cache group.
+    block_tables: list[jax.Array]  # One for each KV cache group.
+    work_lists: list[jax.Array]  # One for each backend.
+    lora_tiles: jax.Array | None
+    # Residuals [tokens, hidden] by the number of layers run. `before_layer` fills in each key.
+    hidden_states: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def for_layer(self, layer: int, group: int, backend: int, lora_weights: Slots) -> PagedContext:
+        """Picks out a layer's share. Layers of one kind get the same shapes, and share a trace."""
+        return PagedContext(
+            self.positions,
+            share_of(self.shared, layer),
+            self.num_tokens,
+            self.slot_mappings[group],
+            self.block_tables[group],
+            self.work_lists[backend],
+            self.lora_tiles,
+            lora_weights,
+        )
+
+    def before_layer(self, index: int, x: jax.Array) -> jax.Array:
+        """Sees the residual x [tokens, hidden] between layers, and returns what the next gets."""
+        if index in self.hidden_states:
+            self.hidden_states[index] = jnp.copy(x)  # The layer's program consumes x.
+        return x

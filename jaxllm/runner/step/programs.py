@@ -1,0 +1,158 @@
+"""Jits the functions of `functions.py` for one model, and strings them into a forward pass."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxllm.models.parallel.placement import OWN, SAME
+from jaxllm.runner.devices.hardware import Hardware
+from jaxllm.runner.kv_cache.arrays import KVCache, read_pages, write_pages
+from jaxllm.runner.step import functions
+from jaxllm.runner.step.context import PagedContext
+from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
+from jaxllm.runner.step.interventions import ExtraInputs, steer
+from jaxllm.runner.step.packing import Packing
+from pallas_kernels import compiling
+from pallas_kernels.attention import PagedAttention
+
+
+class _Parts(NamedTuple):
+    """The jitted parts of a forward pass. Layers of one kind share theirs."""
+
+    embed_inputs: Any
+    layers: list[Any]
+    sampled_hidden_states: Any
+    steer: Any
+
+
+class Programs:
+    """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
+
+    def __init__(self, structure: ModelStructure, hardware: Hardware, fixed_order: bool) -> None:
+        self._structure, on_gpu = structure, hardware.is_gpu
+        self._jit = jit = compiling.jit if on_gpu or structure.placement.is_single else _awaited_jit
+        # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
+        # layer's program again and again, which compiles much sooner, and costs time only in the
+        # native kernels' short steps. A fixed order always goes by layers, so that capturing
+        # hidden states cannot change what is fused.
+        most = math.inf if on_gpu else 64 if hardware.native else 0
+        self._most_for_whole = 0 if fixed_order else most
+        self._forwards: dict[Any, tuple[Any, _Parts]] = {}
+        self.logits = jit(
+            _program(structure, functions.compute_logits, OWN, SAME, SAME), static_argnums=0
+        )
+        self.states = jit(_program(structure, functions.final_hidden_states, OWN, SAME, SAME))
+        self.sums = jit(_program(structure, functions.summed_hidden_states, OWN, SAME, SAME))
+        per_shard = structure.placement.per_shard
+        self.read_pages = compiling.jit(per_shard(read_pages, (OWN, SAME), OWN), static_argnums=0)
+        write = per_shard(write_pages, (OWN, SAME, OWN), OWN)
+        self.write_pages = compiling.jit(write, donate_argnums=0)
+
+    def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
+        """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
+        whole, parts = self._forward_with(packing)
+        if packing.tokens > self._most_for_whole:
+            return _forward(self._structure, parts, packing.tokens, *arguments)
+        result: ForwardResult = whole(packing.tokens, *arguments)
+        return result
+
+    def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
+        """Lowers what `forward` would run for arguments of these types."""
+        whole, parts = self._forward_with(packing)
+        if packing.tokens <= self._most_for_whole:
+            return [whole.lower(packing.tokens, *arguments)]
+        lowered: dict[Any, Any] = {}
+
+        def lower(part: Any, *types: Any) -> Any:
+            if part not in lowered:
+                lowered[part] = part.lower(*types)
+            return jax.tree.map(self._structure.placement.shared_type, lowered[part].out_info)
+
+        lowering = jax.tree.map(lambda part: functools.partial(lower, part), parts)
+        _forward(self._structure, lowering, packing.tokens, *arguments)
+        return list(lowered.values())
+
+    def _forward_with(self, packing: Packing) -> tuple[Any, _Parts]:
+        """Returns the pass as one program and in parts, with the packing's form of each backend."""
+        if (forms := packing.backends) not in self._forwards:
+            structure = dataclasses.replace(self._structure, backends=forms)
+            whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
+            # Another thread may have come first, and its programs are the ones being compiled.
+            self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
+        return self._forwards[forms]
+
+
+def _awaited_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Jits and waits for each call, since simulated devices deadlock on many queued all-reduces."""
+    jitted = jax.jit(function, **options)
+    return lambda *args: jax.block_until_ready(jitted(*args))
+
+
+def _program(structure: ModelStructure, function: Callable[..., Any], *takes: jax.P) -> Any:
+    return structure.placement.per_shard(functools.partial(function, structure), takes)
+
+
+def forward_function(structure: ModelStructure) -> Callable[..., ForwardResult]:
+    """Returns `_forward` over jitted parts, so that a kind of layer is traced once."""
+    return functools.partial(_forward, structure, _parts(structure, jax.jit))
+
+
+def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
+    kinds, takes = [], (OWN, SAME, OWN, PagedContext.partition_specs())
+    for kind in range(len(structure.kinds)):
+        function = functools.partial(functions.run_layer, structure, kind)
+        program = structure.placement.per_shard(function, takes, (SAME, OWN))
+        kinds.append(jit(program, donate_argnums=(1, 2)))
+    embed_inputs = _program(structure, functions.embed_inputs, OWN, SAME, SAME, SAME, SAME)
+    return _Parts(
+        jit(embed_inputs, static_argnums=0, donate_argnums=2),
+        [kinds[kind] for kind in structure.layers],
+        jit(_program(structure, functions.sampled_hidden_states, OWN, SAME, SAME)),
+        jit(structure.placement.per_shard(steer, (SAME,) * 3), donate_argnums=0),
+    )
+
+
+def _forward(
+    structure: ModelStructure,
+    parts: _Parts,
+    tokens: int,
+    capture_layers: tuple[int, ...],
+    weights: Weights,
+    cache: KVCache,
+    last_sampled: jax.Array,
+    buffer: jax.Array,
+    extras: ExtraInputs | None = None,
+) -> ForwardResult:
+    """Runs a packed step through the model. It is either traced whole, or calls each part."""
+    extras = extras or ExtraInputs()
+
+    def steered(x: jax.Array, layers: int) -> jax.Array:
+        return parts.steer(x, extras.steering, np.int32(layers)) if extras.steering else x
+
+    x, context, draws = parts.embed_inputs(
+        tokens,
+        weights.stem,
+        cache.block_tables,
+        last_sampled,
+        buffer,
+        extras._replace(steering=None),
+    )
+    context.hidden_states = dict.fromkeys(capture_layers)
+    arrays, states = list(cache.arrays), list(cache.states)
+    for n, (group, array, _, _) in enumerate(structure.places):
+        x = context.before_layer(n, steered(x, n))
+        backend = structure.kinds[structure.layers[n]].backend
+        own: list[Any] = (
+            arrays if isinstance(structure.backends[backend], PagedAttention) else states
+        )
+        layer_context = context.for_layer(n, group, backend, weights.adapters[n])
+        x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+    x = steered(x, len(parts.layers))
+    residuals = {**context.hidden_states, len(parts.layers): x}
+    hidden = parts.sampled_hidden_states(weights.norm, x, draws)
+    return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)

@@ -1,0 +1,1 @@
+"""Translates each kind of constraint that users write into a grammar."""
