@@ -13,7 +13,7 @@ if not shutil.which("nvidia-smi"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Where workers share a few cores, torch's threads spend their time waiting for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Programs are shared within a run, and kept out of the user's cache.
+# Programs stay out of the user's cache. The Makefile names a folder that outlasts the run.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
 # Importing and tracing make millions of objects, and the usual 700 has them searched too often.
@@ -53,20 +53,23 @@ LONGEST = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     _leave_most_builds_to_the_newest_jax(items)
+    for item in items:
+        if item.get_closest_marker("release"):
+            item.add_marker(pytest.mark.slow)  # So "not slow" leaves it out too.
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
 
 
 def _leave_most_builds_to_the_newest_jax(items):
-    """`make test-newest` makes all the builds for cards. The oldest JAX has one for each kernel."""
-    kept = (
-        "decode_step[",
-        "with_adapters[h100",
-        "costliest_sampler[h100",
-    )
+    """`make test-cards` makes all the builds for cards. The oldest JAX has one for each kernel."""
+    kept = "decode_step[", "with_adapters[h100", "costliest_sampler[h100"
     for item in items if jax.__version_info__ < (0, 11) else ():
-        if item.path.name == "test_builds_for_cards.py" and not any(k in item.name for k in kept):
-            item.add_marker(pytest.mark.slow)
+        is_slow = item.get_closest_marker("slow")
+        is_other = item.path.name == "test_builds_for_cards.py" and not any(
+            k in item.name for k in kept
+        )
+        if is_other or (is_slow and "builds" in item.path.name):
+            item.add_marker(pytest.mark.release)
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,7 @@ Most of those programs are tiny and run a few times, so compiling was most of th
 takes a fifth as long. XLA still simplifies, fuses and allocates, but the bits of a sum may differ,
 and long loops are slower. These get the compiler as users have it:
 
-- tests marked `optimised`, `slow` or `gpu`, and programs for cards
+- tests marked `optimised`, `release` or `gpu`, and programs for cards
 - tests that use a shared real model, whose vocabulary makes for long loops
 - every JAX but the oldest, so `make test-newest`, `test-middle` and `test-cards`
 - any run with OPTIMISED=1, such as `make test-xla`
@@ -32,6 +32,6 @@ def _quick_options(*, backend, env_options_overrides, **others):
 def choose_for(test):
     """Sets how programs are compiled from now on, those of the test's fixtures included."""
     if jax.__version_info__ < (0, 11) and not os.environ.get("OPTIMISED"):
-        marked = any(map(test.get_closest_marker, ("optimised", "slow", "gpu")))
+        marked = any(map(test.get_closest_marker, ("optimised", "release", "gpu")))
         real_model = {"gpt2", "smol"} & set(test.fixturenames)
         compiler.get_compile_options = _usual_options if marked or real_model else _quick_options

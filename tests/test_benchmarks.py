@@ -47,7 +47,7 @@ def test_a_disturbed_first_pass_is_measured_in_a_new_process(tmp_path, empty, ex
     assert rate == expected
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_races_print_rates_and_draw_their_plot(tmp_path):
     options = "--rounds", "1", "--requests", "2", "--plot", tmp_path / "races.png"
     text = output_of("benchmarks.races", "host", "start", *options)
@@ -56,13 +56,13 @@ def test_the_races_print_rates_and_draw_their_plot(tmp_path):
     assert (tmp_path / "races.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_scaling_benchmark_reports_each_size():
     lines = output_of("benchmarks.scaling", "2", "5").splitlines()
     assert [line.split()[0] for line in lines] == ["2", "5"]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
     schemas = [{"type": "string"}, {"type": "object"}, {"type": "array", "uniqueItems": True}]
     path = tmp_path / "schemas.jsonl"
@@ -73,30 +73,30 @@ def test_the_schema_benchmark_counts_refusals_and_valid_outputs(tmp_path):
     assert text.count("2 of 2 validate") == 3
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_compile_report_covers_the_cards_that_are_named():
     text = output_of("benchmarks.compile_report", "l4", "t4")
     assert text.count("launches a layer") == text.count("0 copies of the KV cache") == 4
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_benchmark_of_compiling_ahead_reports_both_caches():
     text = output_of("benchmarks.precompile", "cpu", "--rounds=1")
     assert text.count("times sooner") == 4
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_speculation_benchmark_compares_rates_and_tokens():
     text = output_of("benchmarks.speculation", "extract-1", "--rounds=1")
     assert "x plain" in text and "in 1 of 1 rounds" in text and "draft tokens accepted" in text
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_steering_benchmark_has_both_peers():
     assert output_of("benchmarks.steering", "--rounds=1").count("steered / ") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_server_benchmark_compares_rates_and_soaks():
     assert "/ offline" in output_of("benchmarks.server", "rate", "--requests=2", "--rounds=1")
     assert "0 requests and 0 pages" in output_of("benchmarks.server", "soak", "--requests=200")

@@ -1,6 +1,7 @@
 """The package as users install it: outside the checkout, and without torch."""
 
 import importlib.metadata
+import itertools
 import json
 import subprocess
 import sys
@@ -34,8 +35,10 @@ print(llm.chat(question, params)[0].outputs[0].text)
     ("python", "form"),
     [
         ("3.13", "wheel"),
-        support.slow_case("3.13", "git"),
-        *(support.slow_case(v, form) for v in ("3.11", "3.12") for form in ("wheel", "git")),
+        *(
+            pytest.param(*case, marks=pytest.mark.release)
+            for case in [("3.13", "git"), *itertools.product(("3.11", "3.12"), ("wheel", "git"))]
+        ),
     ],
 )
 def test_with_nothing_pinned_it_generates_and_chats(python, form, tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines if line.startswith("jaxllm ")]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda p: p.name
 )
@@ -87,7 +87,7 @@ def test_the_notebooks_have_one_install_cell_and_no_stored_output():
     assert not any(cell["outputs"] for its in cells for cell in its)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_notebooks_run(path):
     import nbclient

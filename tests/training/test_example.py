@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_policy_gradient_example_learns_and_stops_compiling():
     script = Path(__file__).parents[2] / "examples/policy_gradient.py"
     lines = subprocess.check_output([sys.executable, script], text=True).splitlines()
