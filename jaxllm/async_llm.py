@@ -151,12 +151,12 @@ class AsyncLLM:
         if len(conversations := conversations_of(messages)) != 1:
             raise invalid("messages", messages, "be one conversation")
         params.output_kind = RequestOutputKind.FINAL_ONLY
-        options = {"tools": tools, **(chat_template_kwargs or {})}
+        options: dict[str, Any] = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        options |= {"tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
 
         def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
-            [prompt], tokenization, reply = ChatProcessor.of(self._engine).prepare(
-                conversations, params, options, tool_choice, parallel_tool_calls
-            )
+            processor = ChatProcessor.of(self._engine)
+            [prompt], tokenization, reply = processor.prepare(conversations, params, **options)
             return [
                 RawRequest(name, prompt, params, lora_request, priority, reply=reply)
             ], tokenization

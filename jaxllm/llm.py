@@ -217,18 +217,17 @@ class LLM:
         return self._chat(
             messages,
             sampling_params,
-            lora_request,
-            priority,
             tokenization_kwargs,
+            (lora_request, priority),
             on_error,
-            chat_template,
-            chat_template_content_format,
-            add_generation_prompt,
-            continue_final_message,
-            tools,
-            chat_template_kwargs,
-            tool_choice,
-            parallel_tool_calls,
+            chat_template=chat_template,
+            chat_template_content_format=chat_template_content_format,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
         ).run(use_tqdm)
 
     def stream(
@@ -284,7 +283,7 @@ class LLM:
 
         `template_options` are the keywords of `chat` that concern the template and tools.
         """
-        options = sampling_params, lora_request, priority, tokenization_kwargs, "raise"
+        options = sampling_params, tokenization_kwargs, (lora_request, priority), "raise"
         return self._chat(messages, *options, **template_options).enqueue()
 
     @_owns_partial_outputs
@@ -499,34 +498,9 @@ class LLM:
         return params
 
     def _chat(
-        self,
-        messages: Conversations,
-        params: Sampling,
-        lora_request: Adapters,
-        priority: Priorities,
-        tokenization_kwargs: dict[str, Any] | None,
-        on_error: str,
-        chat_template: str | None = None,
-        chat_template_content_format: str = "auto",
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: list[dict[str, Any]] | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-        tool_choice: str | dict[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
+        self, messages: Any, params: Any, given: Any, columns: Any, on_error: str, **options: Any
     ) -> Call:
-        options = {
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
-        params = self._sampling(params)
-        calls, template = (
-            (tool_choice, parallel_tool_calls),
-            (chat_template, chat_template_content_format),
-        )
-        prompts, tokenization, reply = ChatProcessor.of(self.llm_engine).prepare(
-            messages, params, options, *calls, tokenization_kwargs, *template
-        )
-        return self._call(prompts, params, lora_request, priority, tokenization, on_error, reply)
+        """Returns a call for conversations. `columns` holds its adapters and its priorities."""
+        params, processor = self._sampling(params), ChatProcessor.of(self.llm_engine)
+        prompts, tokenization, reply = processor.prepare(messages, params, given, **options)
+        return self._call(prompts, params, *columns, tokenization, on_error, reply)

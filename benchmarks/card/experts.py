@@ -69,7 +69,7 @@ def _multiply(
     kernel: GroupedMatmul | None, x: jax.Array, weights: jax.Array, routes: Routes
 ) -> jax.Array:
     if kernel:
-        return kernel.multiply_gated(x, weights, routes, x.dtype, Gating())
+        return kernel.multiply(x, weights, routes, x.dtype, Gating())
     matmul = functools.partial(product, format=Dense(x.dtype), dtype=x.dtype)
     return (
         Ops()

@@ -18,7 +18,7 @@ from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.lora.xla import XlaProduct
 
 Measurement = Callable[..., Iterator[Result]]
@@ -64,8 +64,8 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
     return AttentionSpec(heads, group, dim, 16, 512, dtype, dim**-0.5)
 
 
-def expert_kernel(hardware: Hardware, dtype: str) -> MmaGroupedMatmul | None:
-    product = MmaGroupedMatmul(hardware.capability or 0)
+def expert_kernel(hardware: Hardware, dtype: str) -> GroupedMatmul | None:
+    product = GroupedMatmul(hardware.capability or 0)
     return product if product.supports(dtype) else None
 
 

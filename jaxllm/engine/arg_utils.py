@@ -50,35 +50,19 @@ _CHOICES = {
     "task": ("auto", "generate", "embed", "embedding", "classify", "score", "reward"),
     "logprobs_mode": ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
 }
-_POSITIVE = (
-    "tensor_parallel_size",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
-    "block_size",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "max_loras",
-    "max_lora_rank",
-    "max_cpu_loras",
-)
 
 
-def _setting(
-    group: str, default: Any, help: str, *, shapes_results: bool = False, repr: bool = True
-) -> Any:
+def _setting(default: Any, help: str, *, repr: bool = True, **more: Any) -> Any:
     """Declares a setting. Its flag and its row in the manual are made from `help`, in Markdown.
 
-    A batch job resumes only if the settings that shape results are the same. Sizes and kernels do
-    not count, so that it may resume on another card.
+    With a `group`, it begins a section of `--help`. With `least`, it is an integer.
     """
-    metadata = {"group": group, "help": help, "shapes_results": shapes_results}
-    return dataclasses.field(default=default, repr=repr, metadata=metadata)
+    return dataclasses.field(default=default, repr=repr, metadata={"help": help, **more})
 
 
-_model, _generation, _memory, _speed, _adapters, _pooling, _reporting = (
-    functools.partial(_setting, group)
-    for group in ("model", "generation", "memory", "speed", "adapters", "pooling", "reporting")
-)
+# A batch job resumes only if the settings that shape results are the same. Sizes and kernels do
+# not count, so that it may resume on another card.
+_shaping = functools.partial(_setting, shapes_results=True)
 
 
 @dataclasses.dataclass
@@ -89,185 +73,124 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         metadata={"group": "model", "help": "A Hugging Face name, or a folder of safetensors"}
     )
     _: dataclasses.KW_ONLY
-    tokenizer: str | None = _model(
-        None,
-        "A name or a folder with a fast tokenizer, in place of the model's",
-        shapes_results=True,
-    )
-    revision: str | None = _model(None, "The branch, tag or commit on the [Hub](models.md#files)")
-    served_model_name: Any = _model(
-        None, "What [batch results](batch.md) and the server call the model"
-    )
-    tokenizer_revision: str | None = _model(
-        None, "The tokenizer's branch, tag or commit", shapes_results=True
-    )
-    tokenizer_mode: str = _model("auto", '`"hf"` is the same')
-    skip_tokenizer_init: bool = _model(
-        False, "Token ids in and out, with no text", shapes_results=True
-    )
-    trust_remote_code: bool = _model(False, "Lets a tokenizer run its own Python code")
-    code_revision: str | None = _model(None, "The branch, tag or commit of that code")
-    download_dir: str | None = _model(None, "Where downloads go, in place of Hugging Face's cache")
-    hf_token: str | bool | None = _model(
+    tokenizer: str | None = _shaping(None, "A name or a folder, in place of the model's")
+    revision: str | None = _setting(None, "The branch, tag or commit on the [Hub](models.md#files)")
+    served_model_name: Any = _setting(None, "What batch results and the server call the model")
+    tokenizer_revision: str | None = _shaping(None, "The tokenizer's branch, tag or commit")
+    tokenizer_mode: str = _setting("auto", '`"hf"` is the same')
+    skip_tokenizer_init: bool = _shaping(False, "Token ids in and out, with no text")
+    trust_remote_code: bool = _setting(False, "Lets a tokenizer run its own Python code")
+    code_revision: str | None = _setting(None, "The branch, tag or commit of that code")
+    download_dir: str | None = _setting(None, "Where downloads go, if not to the usual cache")
+    hf_token: str | bool | None = _setting(
         None, "A token for gated models, in place of the one that is logged in", repr=False
     )
-    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _model(
-        None,
-        "A dict that replaces fields of `config.json`, or a function that edits it",
-        shapes_results=True,
+    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = _shaping(
+        None, "A dict that replaces fields of `config.json`, or a function that edits it"
     )
-    chat_template: str | None = _model(
-        None,
-        "Jinja text, or a file of it, in place of the tokenizer's [template](chat.md)",
-        shapes_results=True,
+    chat_template: str | None = _shaping(
+        None, "Jinja text, or a file of it, in place of the tokenizer's [template](chat.md)"
     )
-    default_chat_template_kwargs: Mapping[str, Any] | None = _model(
-        None, "A dict of defaults for the template's variables", shapes_results=True
+    default_chat_template_kwargs: Mapping[str, Any] | None = _shaping(
+        None, "A dict of defaults for the template's variables"
     )
-    dtype: Any = _model(
-        "auto",
-        '`"float32"`, `"bfloat16"` or `"float16"`, or that of torch, NumPy or JAX',
-        shapes_results=True,
+    dtype: Any = _shaping("auto", '`"float32"`, `"bfloat16"` or `"float16"`, or such a dtype')
+    quantization: str | None = _shaping(
+        None, '`"int8"`, `"fp8"` or `"int4"` [rounds the weights](quantisation.md) as they load'
     )
-    quantization: str | None = _model(
-        None,
-        '`"int8"`, `"fp8"`, `"int4"` or `"bitsandbytes"` [rounds the weights](quantisation.md)',
-        shapes_results=True,
-    )
-    kv_cache_dtype: str = _model(
-        "auto", '`"fp8"` [halves the KV cache](quantisation.md#the-kv-cache)', shapes_results=True
-    )
-    load_format: str = _model(
-        "auto", '`"dummy"` gives random weights, and the others are the same', shapes_results=True
-    )
+    kv_cache_dtype: str = _shaping("auto", '`"fp8"` halves the [KV cache](quantisation.md)')
+    load_format: str = _shaping("auto", '`"dummy"` gives random weights; the others are alike')
 
-    seed: int = _generation(
-        0,
-        "[Seeds](sampling.md#seeds) the requests that have none, and dummy weights",
-        shapes_results=True,
+    seed: int = _shaping(
+        0, "[Seeds](sampling.md#seeds) requests that have none", group="generation"
     )
-    generation_config: str = _generation(
-        "auto",
-        '`"vllm"` drops the model\'s sampling defaults; a folder supplies others',
-        shapes_results=True,
+    generation_config: str = _shaping("auto", '`"vllm"` or a folder replaces the sampling defaults')
+    override_generation_config: Mapping[str, Any] | None = _shaping(
+        None, "A dict that replaces those defaults, `eos_token_id` or `suppress_tokens`"
     )
-    override_generation_config: Mapping[str, Any] | None = _generation(
-        None,
-        "A dict that replaces those defaults, `eos_token_id` or `suppress_tokens`",
-        shapes_results=True,
+    structured_outputs_config: Any = _shaping(
+        None, "The backend and defaults of [constraints](structured-outputs.md#constraints)"
     )
-    structured_outputs_config: Any = _generation(
-        None,
-        "The backend and defaults of [constraints](structured-outputs.md#constraints)",
-        shapes_results=True,
+    guided_decoding_backend: str = _setting("auto", "The older name of that backend")
+    reasoning_parser: str | None = _setting(None, "How the model [thinks](replies.md), if known")
+    tool_call_parser: str | None = _shaping(None, "How it calls tools, if not as its template does")
+    max_logprobs: int = _shaping(
+        20, "The most [logprobs](sampling.md#logprobs) a position, or -1 for any number", least=-1
     )
-    guided_decoding_backend: str = _generation("auto", "The older name of that backend")
-    reasoning_parser: str | None = _generation(
-        None, "How the model [thinks](replies.md), if not as its tokenizer shows"
-    )
-    tool_call_parser: str | None = _generation(
-        None, "How it calls tools, if not as its template shows", shapes_results=True
-    )
-    max_logprobs: int = _generation(
-        20,
-        "The most [logprobs](sampling.md#logprobs) a position, or -1 for any number",
-        shapes_results=True,
-    )
-    logprobs_mode: str = _generation(
-        "raw_logprobs",
-        "Logprobs or logits, before or after the sampling options",
-        shapes_results=True,
-    )
-    logits_processors: Any = _generation(
+    logprobs_mode: str = _shaping("raw_logprobs", "Logprobs or logits, before or after edits")
+    logits_processors: Any = _setting(
         None, "[JAX functions](sampling.md#logits-processors) for every request; only from Python"
     )
-    enable_prompt_embeds: bool = _generation(
+    enable_prompt_embeds: bool = _setting(
         False, "Takes prompts as [embeddings](steering.md#embeddings-as-input); only from Python"
     )
-    return_sampling_mask: bool = _generation(
+    return_sampling_mask: bool = _setting(
         False, "Lists the ids that each token was drawn from, in `sampling_mask.token_ids`"
     )
 
-    tensor_parallel_size: int = _memory(1, "[Shards the model](scaling.md) over this many devices")
-    mesh: Any = _memory(None, "The JAX mesh of those devices; only from Python")
-    max_model_len: int | None = _memory(
-        None,
-        "Prompt plus output. Unset or -1, the model's context or what the cache holds",
-        shapes_results=True,
+    tensor_parallel_size: int = _setting(
+        1, "[Shards the model](scaling.md) over this many devices", group="memory", least=1
     )
-    gpu_memory_utilization: float | None = _memory(
-        None,
-        "The share of free memory for [the plan](memory.md#can-i-run-out-of-memory); unset, 0.95",
+    mesh: Any = _setting(None, "The JAX mesh of those devices; only from Python")
+    max_model_len: int | None = _shaping(
+        None, "Prompt plus output. Unset or -1, the model's context or what the cache holds"
     )
-    kv_cache_memory_bytes: int | None = _memory(
-        None, "The [KV cache's size](memory.md#the-size-of-the-kv-cache), in place of what is left"
+    gpu_memory_utilization: float | None = _setting(
+        None, "The share of free memory for [the plan](memory.md); unset, 0.95"
     )
-    num_gpu_blocks_override: int | None = _memory(
-        None, "The same in pages of every layer. It wins over the bytes"
+    kv_cache_memory_bytes: int | None = _setting(
+        None, "The [KV cache's size](memory.md#the-size-of-the-kv-cache)", least=1
     )
-    block_size: int = _memory(16, "The tokens of a page")
-    disable_hybrid_kv_cache_manager: bool = _memory(
+    num_gpu_blocks_override: int | None = _setting(None, "The same in pages; it wins", least=1)
+    block_size: int = _setting(16, "The tokens of a page", least=1)
+    disable_hybrid_kv_cache_manager: bool = _setting(
         False, "Makes [sliding-window layers](memory.md#sliding-windows) keep all their pages"
     )
 
-    max_num_seqs: int | None = _speed(
-        None, "Sequences that run at once; unset, 256, or 512 from sm_90"
+    max_num_seqs: int | None = _setting(
+        None, "Sequences that run at once; unset, 256, or 512 from sm_90", group="speed", least=1
     )
-    max_num_batched_tokens: int | None = _speed(
-        None, "Tokens of a step; unset, 384 on a CPU, 2,048 on a card, 8,192 from sm_90"
+    max_num_batched_tokens: int | None = _setting(
+        None, "Tokens of a step; unset, 384 on a CPU, 2,048 on a card, 8,192 from sm_90", least=1
     )
-    enable_prefix_caching: bool = _speed(True, "Reuses the full pages of an identical prefix")
-    scheduling_policy: str = _speed("priority", '`"fcfs"` ignores priorities, with a warning')
-    async_scheduling: bool = _speed(True, "Overlaps the host's work with the device's")
-    batch_invariant: bool = _speed(
-        False,
-        "Gives [the same bits](memory.md#the-same-bits-in-any-batch) in any batch, more slowly",
-        shapes_results=True,
+    enable_prefix_caching: bool = _setting(True, "Reuses the full pages of an identical prefix")
+    scheduling_policy: str = _setting("priority", '`"fcfs"` ignores priorities, with a warning')
+    async_scheduling: bool = _setting(True, "Overlaps the host's work with the device's")
+    batch_invariant: bool = _shaping(
+        False, "Gives [the same bits](memory.md#the-same-bits-in-any-batch) in any batch"
     )
-    attention_backend: Any = _speed(
+    attention_backend: Any = _setting(
         "auto", "Names a [backend](architecture.md#attention) in place of the fastest that works"
     )
-    compilation_cache: bool = _speed(
-        True, "Keeps compiled programs in JAX's cache folder, or else `~/.cache/jaxllm`"
-    )
-    speculative_config: Any = _speed(
+    compilation_cache: bool = _setting(True, "Keeps compiled programs between runs")
+    speculative_config: Any = _setting(
         None, '[Drafts](speculation.md) that change no token, such as `{"method": "ngram"}`'
     )
-    spec_method: Any = _speed(None, "A shorthand for its method")
-    spec_model: Any = _speed(None, "A shorthand for its draft model")
-    spec_tokens: int | None = _speed(None, "A shorthand for the most tokens of its drafts")
-    speculative_model: Any = _speed(None, "The older name of `spec_model`")
-    num_speculative_tokens: int | None = _speed(None, "The older name of `spec_tokens`")
+    spec_method: Any = _setting(None, "A shorthand for its method")
+    spec_model: Any = _setting(None, "A shorthand for its draft model")
+    spec_tokens: int | None = _setting(None, "A shorthand for the most tokens of its drafts")
+    speculative_model: Any = _setting(None, "The older name of `spec_model`")
+    num_speculative_tokens: int | None = _setting(None, "The older name of `spec_tokens`")
 
-    enable_lora: bool = _adapters(False, "Makes room for [adapters](lora.md)")
-    max_loras: int = _adapters(8, "The most adapters in a step")
-    max_lora_rank: int = _adapters(16, "The highest rank of an adapter")
-    max_cpu_loras: int | None = _adapters(
-        None, "How many adapters the host keeps; unset, `max_loras`"
-    )
+    enable_lora: bool = _setting(False, "Makes room for [adapters](lora.md)", group="adapters")
+    max_loras: int = _setting(8, "The most adapters in a step", least=1)
+    max_lora_rank: int = _setting(16, "The highest rank of an adapter", least=1)
+    max_cpu_loras: int | None = _setting(None, "How many adapters the host keeps", least=1)
 
-    runner: str = _pooling(
-        "auto",
-        '`"pooling"` loads a model only to [embed, classify or score](pooling.md#options)',
-        shapes_results=True,
+    runner: str = _shaping(
+        "auto", '`"pooling"` loads a model only to [pool](pooling.md#options)', group="pooling"
     )
-    convert: str = _pooling("auto", "The head that the model gets", shapes_results=True)
-    task: str = _pooling(
-        "auto", "The older spelling of `runner` and `convert`", shapes_results=True
-    )
-    pooler_config: Any = _pooling(None, "How hidden states are pooled", shapes_results=True)
-    override_pooler_config: Any = _pooling(None, "The older name of `pooler_config`")
+    convert: str = _shaping("auto", "The head that the model gets")
+    task: str = _shaping("auto", "The older spelling of `runner` and `convert`")
+    pooler_config: Any = _shaping(None, "How hidden states are pooled")
+    override_pooler_config: Any = _setting(None, "The older name of `pooler_config`")
 
-    disable_log_stats: bool = _reporting(
-        False, "Collects no [metrics](observability.md). For `LLM`, the default is `True`"
+    disable_log_stats: bool = _setting(
+        False, "No [metrics](observability.md); `True` for `LLM`", group="reporting"
     )
-    otlp_traces_endpoint: str | None = _reporting(
-        None, "The OpenTelemetry collector that gets a span for each request"
-    )
-    use_tqdm_on_load: bool = _reporting(
-        True, "Prints the [start-up messages](api.md#what-it-prints)"
-    )
-    log_level: str | None = _reporting(None, '`"WARNING"` or above silences those too')
+    otlp_traces_endpoint: str | None = _setting(None, "The OpenTelemetry collector for traces")
+    use_tqdm_on_load: bool = _setting(True, "Prints the [start-up messages](api.md#what-it-prints)")
+    log_level: str | None = _setting(None, '`"WARNING"` or above silences those too')
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -281,6 +204,8 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
                 raise unsupported(field.name, value, REFUSED[field.name][0])
             elif field.type is bool:
                 check_switch(field.name, value)
+            elif "least" in field.metadata:
+                check_integer(field.name, value, field.metadata["least"])
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise invalid(name, getattr(self, name), f"be one of {choices}")
@@ -288,9 +213,6 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         if not is_one_of(self.quantization, (None, *_QUANTIZATIONS)):
             way_out = f"It can be one of {_QUANTIZATIONS}. A quantised checkpoint needs none."
             raise unsupported("quantization", self.quantization, way_out)
-        for name in _POSITIVE:
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), 1)
         check_integer("seed", self.seed)
         check_length("max_model_len", self.max_model_len, 2)
         if not (isinstance(self.hf_overrides, Mapping | None) or callable(self.hf_overrides)):
@@ -306,7 +228,6 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         if not is_one_of(self.tool_call_parser, (None, "", "hf", *CALL_PARSERS)):
             way_out = f"It can be one of {(*CALL_PARSERS, 'hf')}, or unset to follow the template."
             raise unsupported("tool_call_parser", self.tool_call_parser, way_out)
-        check_integer("max_logprobs", self.max_logprobs, -1)
         self.logits_processors = as_list("logits_processors", self.logits_processors) or None
         self.pooler_config = _pooler_config(self.override_pooler_config or self.pooler_config)
         self.dtype = _dtype_name(self.dtype)

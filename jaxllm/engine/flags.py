@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import decimal
-import functools
 import itertools
 import json
 import re
@@ -42,7 +41,6 @@ def add_flags(
 
     A flag that is not given parses as None. Flags that only vLLM needs are left out of the help.
     """
-    group = functools.cache(parser.add_argument_group)
     for field in fields:
         name, options = field.name, _parsing(field)
         if not field.metadata:
@@ -53,7 +51,9 @@ def add_flags(
         meaning = re.sub(r"\]\([^)]*\)|[\[`]", "", field.metadata["help"])  # This drops Markdown.
         if field.default not in (None, dataclasses.MISSING):
             meaning += f" (default: {field.default})"
-        group(field.metadata["group"]).add_argument(*_flags(name), help=meaning, **options)
+        if title := field.metadata.get("group"):
+            group = parser.add_argument_group(title)
+        group.add_argument(*_flags(name), help=meaning, **options)
 
 
 def _flag(name: str) -> str:

@@ -52,16 +52,25 @@ class ChatProcessor:
         self,
         messages: Any,
         params: Any,
-        options: Mapping[str, Any],
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Any = None,
         tool_choice: Any = None,
         parallel_tool_calls: Any = True,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        template: str | None = None,
-        content_format: str = "auto",
     ) -> Prepared:
-        """Takes the template's variables as `options`, and one or a list of `params`."""
-        renderer, conventions = self._for_template(template, content_format)
-        options = {"add_generation_prompt": True, "continue_final_message": False, **options}
+        """Takes one or a list of `params`, and the keywords of `LLM.chat`."""
+        renderer, conventions = self._for_template(chat_template, chat_template_content_format)
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
         defaults = dict(self._engine.engine_args.default_chat_template_kwargs or {})
         if "reasoning_effort" in options:  # A request's effort wins over the engine's switch.
             defaults.pop("enable_thinking", None)

@@ -56,9 +56,11 @@ class Translator:
         if ask.messages is not None:
             if len(conversations_of(ask.messages)) != 1:
                 raise invalid("messages", ask.messages, "be a non-empty list of messages")
-            calls = ask.tool_choice, ask.parallel_tool_calls
+            calls: Json = {
+                name: getattr(ask, name) for name in ("tool_choice", "parallel_tool_calls")
+            }
             prompts, tokenization, replies = ChatProcessor.of(self._engine).prepare(
-                [ask.messages], params, ask.template, *calls, tokenization
+                [ask.messages], params, tokenization, chat_template_kwargs=ask.template, **calls
             )
             if isinstance(prompts[0], Exception):
                 raise prompts[0]

@@ -7,7 +7,7 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxllm.errors import unsupported
-from jaxllm.models.base import AttentionFn, ModelDims
+from jaxllm.models.base import AttentionFn
 from jaxllm.models.layers import Embedding
 from jaxllm.models.llama import (
     Llama,
@@ -37,18 +37,10 @@ class GemmaLayer(LlamaLayer):
 
     splits = LlamaLayer.splits
 
-    def __init__(
-        self,
-        config: Any,
-        dims: ModelDims,
-        layout: LlamaVariant,
-        window: int | None,
-        dtype: DTypeLike,
-    ) -> None:
-        super().__init__(config, dims, layout, window, dtype)
-        self.post_attention_norm = layout.norm("post_attention_layernorm", dims.hidden, config)
-        self.mlp_norm = layout.norm("pre_feedforward_layernorm", dims.hidden, config)
-        self.post_mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
+        self.post_attention_norm = layout.norm("post_attention_layernorm", self.dims.hidden, config)
+        self.mlp_norm = layout.norm("pre_feedforward_layernorm", self.dims.hidden, config)
+        self.post_mlp_norm = layout.norm("post_feedforward_layernorm", self.dims.hidden, config)
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         turns = shared[bool(self.window)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm._utils.flax import nnx
-from jaxllm.models.base import ModelDims, Splits
+from jaxllm.models.base import Splits
 from jaxllm.models.layers.common import Parameter, weight
 from jaxllm.models.layers.experts import ExpertMatrix, ExpertNames, Experts, ExpertSizes
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant
@@ -60,18 +60,10 @@ class GptOssLayer(LlamaLayer):
 
     has_sinks = True
 
-    def __init__(
-        self,
-        config: Any,
-        dims: ModelDims,
-        layout: LlamaVariant,
-        window: int | None,
-        dtype: DTypeLike,
-    ) -> None:
-        super().__init__(config, dims, layout, window, dtype)
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
         del self.gate_up, self.down
         self.experts = ClampedExperts(config, dtype)
-        self.sinks = Parameter("self_attn.sinks", dims.heads)
+        self.sinks = Parameter("self_attn.sinks", self.dims.heads)
 
     def __call__(self, x: jax.Array, shared: Any, attend: Any) -> jax.Array:
         with_sinks = functools.partial(attend.attention, sinks=self.sinks().astype(jnp.float32))

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jaxllm.models.base import ModelDims
 from jaxllm.models.layers import Embedding
 from jaxllm.models.layers.experts import ExpertNames
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
@@ -36,15 +35,7 @@ class GraniteLayer(LlamaLayer):
 
     splits = LlamaLayer.splits
 
-    def __init__(
-        self,
-        config: Any,
-        dims: ModelDims,
-        layout: LlamaVariant,
-        window: int | None,
-        dtype: DTypeLike,
-    ) -> None:
-        super().__init__(config, dims, layout, window, dtype)
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
         self.multiplier = config.residual_multiplier
 
     def add(self, x: jax.Array, update: jax.Array) -> jax.Array:

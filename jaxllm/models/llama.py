@@ -100,6 +100,10 @@ class LlamaLayer(TransformerLayer):
         self.down = Linear(inner, {"mlp.down_proj": hidden}, dtype, bias=layout.mlp_bias)
         field = layout.activation_field
         self.activation = activation(field, getattr(config, field))
+        self.extend(config, layout, dtype)
+
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
+        """Lets a family add modules to the layer, or replace some."""
 
     def use_experts(
         self, names: ExpertNames, config: Any, inner: int, dtype: DTypeLike, *, renormalise: bool

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm.models.base import AttentionFn, ModelDims, Splits
+from jaxllm.models.base import AttentionFn, Splits
 from jaxllm.models.layers import Embedding, RMSNorm
 from jaxllm.models.llama import (
     Llama,
@@ -23,15 +23,8 @@ from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 class OlmoLayer(LlamaLayer):
     """A post-norm Llama layer, whose norms of Q and K each span all the heads."""
 
-    def __init__(
-        self,
-        config: Any,
-        dims: ModelDims,
-        layout: LlamaVariant,
-        window: int | None,
-        dtype: DTypeLike,
-    ) -> None:
-        super().__init__(config, dims, layout, window, dtype)
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
+        dims = self.dims
         self.attention_norm = layout.norm("post_attention_layernorm", dims.hidden, config)
         self.mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
         self.all_q_norm = layout.norm("self_attn.q_norm", dims.heads * dims.head_dim, config)

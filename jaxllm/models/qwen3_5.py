@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import Model, ModelDims, Splits, TransformerLayer
-from jaxllm.models.layers import Embedding, GatedMLP, Linear, Module, RMSNorm, activation
+from jaxllm.models.layers.common import Embedding, GatedMLP, Linear, Module, RMSNorm, activation
 from jaxllm.models.layers.context import CacheSpec, ForwardContext
 from jaxllm.models.layers.delta_net import GatedDeltaNet, GroupedGatedDeltaNet
 from jaxllm.models.layers.experts import QWEN_EXPERTS, Experts, ExpertSizes

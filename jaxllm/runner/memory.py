@@ -36,7 +36,7 @@ from pallas_kernels.delta_net.native import NativeDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts import padded_rows
 from pallas_kernels.experts import xla as xla_experts
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 
 _WORD = 4
 _CARD_WORKSPACE = 2**27  # For cuBLAS, and the kernels' partial results.
@@ -243,7 +243,7 @@ class MemoryFootprint:
         on_gpu, choices = self.hardware.is_gpu, tokens * top_k
         tiles, copied = [1], 0
         if not self.hardware.native:  # Any kernel may have to give way to XLA.
-            tiles = [xla_experts.tile(choices, experts), MmaGroupedMatmul().tile(choices, experts)]
+            tiles = [xla_experts.tile(choices, experts), GroupedMatmul().tile(choices, experts)]
             count = padded_rows(choices, experts, tiles[0]) // tiles[0]
             for format, shape in zip(formats, [(2 * inner, hidden), (hidden, inner)], strict=True):
                 size = bytes_of(format.empty(shape))

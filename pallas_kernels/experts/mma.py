@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import Target
-from pallas_kernels.experts.base import GroupedMatmul, Weights
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
+
+Weights = jax.Array | QuantisedMatrix
 
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
 GROUP_MULTIPLE = 32  # One product takes 16 bytes of a row of codes, which must share a scale.
@@ -25,8 +26,11 @@ _MOST_PRODUCTS, _MOST_HIDDEN = 2**24, 3072
 
 
 @dataclasses.dataclass(frozen=True)
-class MmaGroupedMatmul(GroupedMatmul):
-    """Multiplies with the tensor cores' `mma` instruction, reading each matrix where it lies."""
+class GroupedMatmul:
+    """Multiplies with the tensor cores' `mma` instruction, reading each matrix where it lies.
+
+    A quantised matrix with no experts is the case of a single expert.
+    """
 
     capability: int = 90
     interpret: bool = False  # Runs on the CPU, looking for races.
@@ -40,6 +44,7 @@ class MmaGroupedMatmul(GroupedMatmul):
         return not self.target.why_no_products(dtype)
 
     def can_multiply(self, weights: object, experts: int = 1) -> bool:
+        """Returns whether it can multiply by these weights, whose arrays may be only shapes."""
         if isinstance(weights, QuantisedMatrix):
             rows, inputs = weights.shape[0], weights.scales.shape[1] * weights.group
             return not (weights.group % GROUP_MULTIPLE or inputs % BLOCK or rows // experts % BLOCK)
@@ -48,6 +53,7 @@ class MmaGroupedMatmul(GroupedMatmul):
         return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)
 
     def tile(self, choices: int, experts: int) -> int:
+        """Returns the rows of a tile, given how many choices a step's tokens make in all."""
         return _SHORT_TILE if choices <= _SHORT_TILE * experts else _TALL_TILE
 
     def can_score(self, tokens: int, experts: int, hidden: int) -> bool:
@@ -57,6 +63,10 @@ class MmaGroupedMatmul(GroupedMatmul):
     def score(
         self, x: jax.Array, gain: jax.Array, eps: float, router: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
+        """Applies an RMS norm to float32 x [tokens, hidden], and then the router [experts, hidden].
+
+        Returns the normalised x in the router's dtype, and float32 logits [tokens, experts].
+        """
         from pallas_kernels.experts.router_kernel import score
 
         return score(x, gain, eps, router, self.target)
@@ -83,6 +93,7 @@ class MmaGroupedMatmul(GroupedMatmul):
         renormalise: bool,
         count: jax.Array | None = None,
     ) -> tuple[jax.Array, Routes]:
+        """Does what `routing.route` does, for any tile and whatever will multiply the rows."""
         if not self.routes_in_one_launch(*logits.shape):
             return route(x, logits, top_k, tile, renormalise=renormalise, count=count)
         from pallas_kernels.experts import routing_kernel
@@ -93,30 +104,20 @@ class MmaGroupedMatmul(GroupedMatmul):
         )
 
     def multiply(
-        self, x: jax.Array, weights: Weights, routes: Routes | None, dtype: DTypeLike
-    ) -> jax.Array:
-        return self._launch(x, weights, routes, dtype, None, None)
-
-    def multiply_gated(
-        self,
-        x: jax.Array,
-        weights: Weights,
-        routes: Routes,
-        dtype: DTypeLike,
-        gating: Gating,
-        bias: jax.Array | None = None,
-    ) -> jax.Array:
-        return self._launch(x, weights, routes, dtype, gating, bias)
-
-    def _launch(
         self,
         x: jax.Array,
         weights: Weights,
         routes: Routes | None,
         dtype: DTypeLike,
-        gating: Gating | None,
-        bias: jax.Array | None,
+        gating: Gating | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
+        """Multiplies x [rows, in] by weights [experts * out, in], and returns [rows, out].
+
+        x has the 16-bit type of the product, and is arranged as a quantised matrix needs. The sums
+        are float32. Rows that no token has may hold anything, in x and in the result. A gating
+        halves the outputs, after adding any float32 bias [experts, out].
+        """
         from pallas_kernels.experts.mma_kernel import multiply
 
         rows, tile = len(x), routes.tile if routes else self.tile(len(x), 1)

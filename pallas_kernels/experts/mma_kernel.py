@@ -1,4 +1,4 @@
-"""The product kernel of `MmaGroupedMatmul`, for plain and for quantised matrices.
+"""The product kernel of `GroupedMatmul`, for plain and for quantised matrices.
 
 A program computes some columns of one tile. It copies later blocks of the tile and of its expert's
 matrix while it multiplies one. The programs of unused tiles do nothing.
@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, Target, div_rem, strip_for
-from pallas_kernels.experts.base import Weights
 from pallas_kernels.experts.gating import Gating
+from pallas_kernels.experts.mma import Weights
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.tiles import PlainTiles, QuantisedTiles
 from pallas_kernels.mosaic import plgpu
@@ -38,7 +38,7 @@ def multiply(
     block: int,
     target: Target,
 ) -> jax.Array:
-    """Launches the kernel, which implements `GroupedMatmul.multiply` and `multiply_gated`."""
+    """Launches the kernel, which implements `GroupedMatmul.multiply`."""
     experts, inputs, is_tall = routes.experts if routes else 1, x.shape[1], tile >= block
     outputs, parts = weights.shape[0] // experts, 2 if gating else 1
     # A short tile only waits for memory, so it gets more programs, and more blocks on their way.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.compiling import jit
-from pallas_kernels.experts.base import GroupedMatmul
 from pallas_kernels.experts.gating import ClampedGating, Gating, GeluGating
+from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.quantised import QuantisedMatrix
 from pallas_kernels.quantised.reference import Layout, random_matrix
 
@@ -68,7 +68,7 @@ def error(
         tile, real = product.tile(tokens * top_k, experts), jnp.array([count], jnp.int32)
         rows, routes = product.route(x, logits, top_k, tile, renormalise=renormalise, count=real)
         if gating:
-            y = product.multiply_gated(rows, weights, routes, jnp.float32, gating, bias)
+            y = product.multiply(rows, weights, routes, jnp.float32, gating, bias)
         else:
             y = product.multiply(rows, weights, routes, jnp.float32)
         return routes.combine(y)

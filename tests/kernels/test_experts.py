@@ -17,7 +17,7 @@ from jaxllm.models.gpt_oss import ClampedExperts
 from jaxllm.models.layers import RMSNorm, activation
 from jaxllm.models.layers.experts import QWEN_EXPERTS, Experts, ExpertSizes
 from pallas_kernels.experts import padded_rows, reference, route, xla
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, this_card
 
 SILU, GELU, CLAMPED = reference.GATINGS
@@ -83,7 +83,7 @@ def test_the_routing_kernel_with_ties_and_logits_that_are_not_finite(
     logits = np.random.default_rng(0).integers(-3, 2, (tokens, experts)).astype("f4")
     logits[0], logits[1, 2::3], logits[2, 1:], logits[count:] = -1, np.nan, -np.inf, np.nan
     logits[0, :6], logits[3, 5] = [-0.0, 0.0] * 3, np.inf
-    send = MmaGroupedMatmul(interpret=True).route
+    send = GroupedMatmul(interpret=True).route
     assert_routes(send, logits, top_k, tile, count, renormalise, width)
     assert races == [False]
 
@@ -94,7 +94,7 @@ def test_the_routing_kernel_with_ties_and_logits_that_are_not_finite(
     [(8, "bfloat16", 16, 512), slow_case(4, "float16", 8, 768)],
 )
 def test_the_kernel_for_the_norm_and_the_router(tokens, dtype, experts, hidden, races):
-    error = reference.score_error(MmaGroupedMatmul(interpret=True), tokens, dtype, experts, hidden)
+    error = reference.score_error(GroupedMatmul(interpret=True), tokens, dtype, experts, hidden)
     assert error < reference.TOLERANCE
     assert races == [False]
 
@@ -133,14 +133,14 @@ def test_the_xla_form_at_once_and_in_turns(monkeypatch, tokens, copied):
     ],
 )
 def test_the_mosaic_kernel_has_no_races(tokens, dtype, inputs, outputs, gating, races):
-    product = MmaGroupedMatmul(interpret=True)
+    product = GroupedMatmul(interpret=True)
     error = reference.error(product, tokens, dtype, inputs=inputs, outputs=outputs, gating=gating)
     assert error < reference.TOLERANCE
     assert races and not any(races)
 
 
 def this_cards_kernels():
-    return MmaGroupedMatmul(this_card().capability)
+    return GroupedMatmul(this_card().capability)
 
 
 @pytest.mark.gpu
@@ -195,7 +195,7 @@ def test_a_familys_experts_give_on_the_kernels_what_they_give_on_xla(family, lau
         return apply(*modules, x)
 
     arguments = jax.tree.map(filled, empty), rng.normal(size=(4, 256)).astype("f4")
-    found = np.asarray(applied(MmaGroupedMatmul(interpret=True), *arguments))
+    found = np.asarray(applied(GroupedMatmul(interpret=True), *arguments))
     expected = np.asarray(applied(None, *arguments))
     assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
     assert races == [False] * launches

@@ -10,7 +10,7 @@ from benchmarks.shapes import write_config
 from jaxllm import LLM
 from jaxllm.models.formats import Quantised
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.quantised import Code, xla
 from pallas_kernels.quantised.reference import Layout, random_matrix
 from tests.kernels.test_experts import CLAMPED, SILU, this_cards_kernels
@@ -51,7 +51,7 @@ def test_xla_decodes_one_block_at_a_time(code, monkeypatch):
     ],
 )
 def test_the_mosaic_kernel_has_no_races(code, group, tokens, inputs, dtype, races):
-    product, layout = MmaGroupedMatmul(interpret=True), Layout(code, group, "float16")
+    product, layout = GroupedMatmul(interpret=True), Layout(code, group, "float16")
     assert reference.quantised_error(product, layout, tokens, dtype, inputs, 64) < 1e-5
     assert races == [False]
 
@@ -62,7 +62,7 @@ def test_the_mosaic_kernel_has_no_races(code, group, tokens, inputs, dtype, race
     [("mxfp4", 5, CLAMPED), slow_case("awq and gptq", 40, SILU), slow_case("fp8", 20, None)],
 )
 def test_the_mosaic_kernel_for_quantised_experts(name, tokens, gating, races):
-    product, layout = MmaGroupedMatmul(interpret=True), LAYOUTS[name]
+    product, layout = GroupedMatmul(interpret=True), LAYOUTS[name]
     assert (
         reference.error(product, tokens, "bfloat16", inputs=128, gating=gating, layout=layout)
         < 1e-5

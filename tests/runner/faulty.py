@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.attention.xla import XlaAttention
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.lora.xla import XlaProduct
 
 
@@ -54,11 +54,13 @@ class IdleProduct(XlaProduct):
 
 
 @dataclasses.dataclass(frozen=True)
-class FirstExpertOnly(MmaGroupedMatmul):
-    def multiply(self, x, weights, routes, dtype):
+class FirstExpertOnly(GroupedMatmul):
+    def multiply(self, x, weights, routes, dtype, *gated):
+        if gated:
+            return super().multiply(x, weights, routes, dtype, *gated)
         return (x @ weights[: len(weights) // len(routes.ends)].T).astype(dtype)
 
 
-class WithoutZeros(MmaGroupedMatmul):
-    def multiply(self, x, weights, routes, dtype):
+class WithoutZeros(GroupedMatmul):
+    def multiply(self, x, weights, routes, dtype, *gated):
         return x @ dataclasses.replace(weights, zeros=None).decoded().T

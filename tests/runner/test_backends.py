@@ -239,9 +239,8 @@ def test_an_engine_decodes_recurrent_layers_with_the_mosaic_kernel(dummy):
     hybrid |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
     llm = dummy(hf_overrides=hybrid, attention_backend="interpret", max_num_seqs=2)
     net = llm._core.model_runner._structure.backends[-1]
-    assert (
-        type(net).__name__ == "MosaicDeltaNet" and checks.DeltaNetCheck(net, "float32").run() == []
-    )
+    assert type(net).__name__ == "MosaicDeltaNet"
+    checks.delta_net(net, "float32")
     for output in run(llm, random_prompts([3, 9], shared=17), greedy(4)):
         prompt, tokens = output.prompt_token_ids, output.outputs[0].token_ids
         assert llm.model(prompt + tokens)[len(prompt) - 1 : -1].argmax(axis=1).tolist() == tokens
@@ -265,8 +264,10 @@ def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkey
 def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_path, monkeypatch):
     tried = [
         AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
-        checks.CutoffCheck(backends.cutoff_for("interpret", Hardware())),
-        checks.ProductCheck(backends.lora_product_for("interpret", 2, Hardware()), 16, "float32"),
+        checks.Comparison(checks.cutoff, backends.cutoff_for("interpret", Hardware())),
+        checks.Comparison(
+            checks.adapters, backends.lora_product_for("interpret", 2, Hardware()), 16, "float32"
+        ),
     ]
     device = jax.devices("cpu")[0]
     found = autotune.verdicts(tried, device, tmp_path)

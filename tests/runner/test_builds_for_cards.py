@@ -21,7 +21,7 @@ from jaxllm.sampling import edits, logprobs, processors
 from jaxllm.sampling.settings import WORDS, Mode
 from pallas_kernels.compiling import COMPILER_OPTIONS
 from pallas_kernels.experts import ClampedGating, Gating, route
-from pallas_kernels.experts.mma import MmaGroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul
 from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
@@ -135,13 +135,13 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
 )
 def test_the_kernels_for_experts_at_their_limits(target, tokens, experts, hidden, gating):
     card = hardware_of(target)
-    kernels, dtype = MmaGroupedMatmul(card.capability), card.fast_dtype(None)
+    kernels, dtype = GroupedMatmul(card.capability), card.fast_dtype(None)
     assert kernels.can_score(min(tokens, 16), experts, hidden)
 
     def first_half(x, gain, router, logits, weights, bias):
         tile = kernels.tile(4 * tokens, experts)
         rows, routes = kernels.route(x.astype(dtype), logits, 4, tile, renormalise=True)
-        inner = kernels.multiply_gated(rows, weights, routes, dtype, gating, bias)
+        inner = kernels.multiply(rows, weights, routes, dtype, gating, bias)
         return inner, kernels.score(x[:16], gain, 1e-6, router)
 
     of = functools.partial(jax.ShapeDtypeStruct, dtype="float32")

@@ -155,9 +155,7 @@ def start_runner(
     chosen, sharded, blueprint = _design(args, model, footprint, placement, notices)
     for device in placement.devices if sizing.hardware.is_gpu else ():
         uninterrupted(functools.partial(pool.grow_once, device, plan.total, plan.limit or 0))
-    weights, precompiler = _load_and_compile(
-        args, config, sharded, opened, blueprint, kernels if native else None, notices
-    )
+    weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
     with notices.if_slow("Building the CPU kernels, once for this machine"):
         failed = kernels and native and not kernels.wait()
     if failed:
@@ -206,15 +204,7 @@ def start_drafter(
     model.fit_context(plan.max_model_len)
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
     _, sharded, blueprint = _design(args, model, footprint, placement, notices)
-    weights, precompiler = _load_and_compile(
-        args,
-        config,
-        sharded,
-        opened,
-        blueprint,
-        kernels if target.hardware.native else None,
-        notices,
-    )
+    weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
     store = WeightStore(sharded, weights, placement)
     make = functools.partial(HeadRunner, target) if model.borrows_tables else ModelRunner
     return make(blueprint, store, precompiler, plan, args.logprobs_mode, notices, True)
@@ -236,7 +226,7 @@ def _design(
     return chosen, sharded, Blueprint(sharded.part, placement, chosen, footprint)
 
 
-def _load_and_compile(
+def _load(
     args: EngineArgs,
     config: ModelConfig,
     model: Sharded,
@@ -249,12 +239,12 @@ def _load_and_compile(
 
     On a CPU the steps need every core, so only a few programs are compiled ahead.
     """
-    placement, native = blueprint.placement, kernels is not None
+    placement, native = blueprint.placement, blueprint.hardware.native
     # If config.json misstates the stored dtype, steps compile their programs again.
     stored = str(config.hf_config.dtype).removeprefix("torch.") if opened and native else None
     types = loading.expected_types(model.part, stored)
     lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
-    precompiler = Precompiler(kernels.build if kernels else None)
+    precompiler = Precompiler(kernels.build if kernels and native else None)
     with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
         try:
             precompiler.start(lowerings, bar.update)

@@ -4,7 +4,7 @@ import math
 
 from jaxllm._utils.flax import nnx
 from jaxllm.models.base import Model
-from jaxllm.models.layers import Parameter
+from jaxllm.models.layers.common import Parameter
 from jaxllm.models.loader.checkpoints import Checkpoint
 
 _NAMES = "self_attn.k_scale", "self_attn.v_scale"

@@ -17,8 +17,7 @@ from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-from pallas_kernels.experts import GroupedMatmul
-from pallas_kernels.experts.mma import GROUP_MULTIPLE, MmaGroupedMatmul
+from pallas_kernels.experts.mma import GROUP_MULTIPLE, GroupedMatmul
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
@@ -93,8 +92,8 @@ def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduc
 def grouped_matmul_for(name: str, model: ModelShapes, hardware: Hardware) -> GroupedMatmul | None:
     """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
     is_needed = model.experts or quantised_layouts(model)
-    product = MmaGroupedMatmul(hardware.capability or 0)
-    product = MmaGroupedMatmul(interpret=True) if name == "interpret" else product
+    product = GroupedMatmul(hardware.capability or 0)
+    product = GroupedMatmul(interpret=True) if name == "interpret" else product
     serves = name != "xla" and product.supports(model.head.format.dtype.name)
     return product if is_needed and serves else None
 

@@ -32,76 +32,51 @@ class Check(abc.ABC):
         """Runs the kernel, and returns any timings. Raises if the kernel's result is wrong."""
 
 
-@dataclasses.dataclass(frozen=True)
-class CutoffCheck(Check):
+class Comparison(Check):
+    """Checks a kernel with one of the functions below, which takes it and the other arguments."""
+
+    def __init__(self, compare: Callable[..., None], *arguments: object) -> None:
+        self.compare, self.arguments = compare, arguments
+
+    def __repr__(self) -> str:
+        return f"{self.compare.__name__}{self.arguments!r}"
+
+    def run(self) -> Timings:
+        self.compare(*self.arguments)
+        return []
+
+
+def cutoff(kernel: Callable[..., jax.Array]) -> None:
     """Checks a top-k and top-p kernel against a sort."""
-
-    cutoff: Callable[..., jax.Array]
-
-    def run(self) -> Timings:
-        error = cutoff_reference.CutoffCase.random(12, 20000).error(self.cutoff)
-        require(error, cutoff_reference.TOLERANCE)
-        return []
+    require(cutoff_reference.CutoffCase.random(12, 20000).error(kernel), cutoff_reference.TOLERANCE)
 
 
-@dataclasses.dataclass(frozen=True)
-class ProductCheck(Check):
-    """Checks a LoRA kernel on a small bucket and a large one."""
-
-    product: GroupedProduct
-    rank: int
-    dtype: str
-
-    def run(self) -> Timings:
-        for tokens in 16, 1024:  # Their tiles differ.
-            used = [-1, *[0] * (tokens // 2), *[self.product.slots - 1] * 3]
-            error = lora_reference.error(self.product, used, tokens, self.dtype, self.rank)
-            require(error, lora_reference.TOLERANCE[self.dtype])
-        return []
+def adapters(product: GroupedProduct, rank: int, dtype: str) -> None:
+    """Checks a LoRA kernel on a small bucket and a large one, whose tiles differ."""
+    for tokens in 16, 1024:
+        used = [-1, *[0] * (tokens // 2), *[product.slots - 1] * 3]
+        error = lora_reference.error(product, used, tokens, dtype, rank)
+        require(error, lora_reference.TOLERANCE[dtype])
 
 
-@dataclasses.dataclass(frozen=True)
-class ExpertCheck(Check):
+def experts(kernel: GroupedMatmul, dtype: str) -> None:
     """Checks the kernels for experts: the router's, the routing, and each form of the product."""
-
-    product: GroupedMatmul
-    dtype: str
-
-    def run(self) -> Timings:
-        for _, error in experts_reference.errors(self.product, self.dtype):
-            require(error, experts_reference.TOLERANCE)
-        return []
+    for _, error in experts_reference.errors(kernel, dtype):
+        require(error, experts_reference.TOLERANCE)
 
 
-@dataclasses.dataclass(frozen=True)
-class QuantisedCheck(Check):
+def quantised(kernel: GroupedMatmul, layouts: Sequence[Layout], dtype: str, experts: bool) -> None:
     """Checks the product with quantised matrices of some layouts, alone or as experts too."""
-
-    product: GroupedMatmul
-    layouts: tuple[Layout, ...]
-    dtype: str
-    experts: bool
-
-    def run(self) -> Timings:
-        for layout in self.layouts:
-            arguments = self.product, layout, self.dtype
-            for _, error in experts_reference.quantised_errors(*arguments, experts=self.experts):
-                require(error, experts_reference.TOLERANCE)
-        return []
+    for layout in layouts:
+        for _, error in experts_reference.quantised_errors(kernel, layout, dtype, experts=experts):
+            require(error, experts_reference.TOLERANCE)
 
 
-@dataclasses.dataclass(frozen=True)
-class DeltaNetCheck(Check):
+def delta_net(net: DeltaNet, dtype: str) -> None:
     """Checks a kernel for recurrent layers, beside prompts and in a step that only decodes."""
-
-    net: DeltaNet
-    dtype: str
-
-    def run(self) -> Timings:
-        few = dataclasses.replace(self.net, max_seqs=8)
-        error = delta_net_reference.error(few, 200, self.dtype)  # Prompts span several chunks.
-        require(error, delta_net_reference.tolerance(few, self.dtype))
-        return []
+    few = dataclasses.replace(net, max_seqs=8)
+    error = delta_net_reference.error(few, 200, dtype)  # Prompts span several chunks.
+    require(error, delta_net_reference.tolerance(few, dtype))
 
 
 def require(error: float, tolerance: float) -> None:

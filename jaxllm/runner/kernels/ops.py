@@ -134,4 +134,4 @@ class MosaicOps(Ops):
         self, x: jax.Array, matrix: Stored, routes: Routes, gating: Gating, bias: jax.Array | None
     ) -> jax.Array:
         x, weights = arranged(x, matrix, routes)
-        return self.kernel.multiply_gated(x, weights, routes, self.dtype_of(matrix), gating, bias)
+        return self.kernel.multiply(x, weights, routes, self.dtype_of(matrix), gating, bias)

@@ -16,17 +16,10 @@ import jax
 from jaxllm.errors import invalid
 from jaxllm.models.layers.context import CacheSpec, KVSpec
 from jaxllm.runner.kernels import autotune, backends
+from jaxllm.runner.kernels import checks as compare
 from jaxllm.runner.kernels.attention_check import AttentionCheck
 from jaxllm.runner.kernels.autotune import Verdict
-from jaxllm.runner.kernels.checks import (
-    Check,
-    CutoffCheck,
-    DeltaNetCheck,
-    ExpertCheck,
-    ProductCheck,
-    QuantisedCheck,
-    Timings,
-)
+from jaxllm.runner.kernels.checks import Check, Comparison, Timings
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.step.packing import Backend
 from jaxllm.sampling.sampler import Cutoff
@@ -129,18 +122,24 @@ def _choices(name: str, footprint: MemoryFootprint) -> dict[str, _Choice]:
     hardware, model, dtype = footprint.hardware, footprint.model, footprint.spec.dtype
     found = {}
     if cutoff := backends.cutoff_for(name, hardware):
-        found["cutoff"] = _Choice(cutoff, None, {"top-k and top-p": CutoffCheck(cutoff)})
+        found["cutoff"] = _Choice(
+            cutoff, None, {"top-k and top-p": Comparison(compare.cutoff, cutoff)}
+        )
     if slots := footprint.layout:
         lora, plain = (backends.lora_product_for(n, slots.slots, hardware) for n in (name, "xla"))
-        check = ProductCheck(lora, slots.rank, slots.dtype)
+        check = Comparison(compare.adapters, lora, slots.rank, slots.dtype)
         found["lora_product"] = _Choice(lora, plain, {"adapter": check})
     if matmul := backends.grouped_matmul_for(name, model, hardware):
-        checks: dict[str, Check] = {"experts": ExpertCheck(matmul, dtype)} if model.experts else {}
+        checks: dict[str, Check] = (
+            {"experts": Comparison(compare.experts, matmul, dtype)} if model.experts else {}
+        )
         if layouts := tuple(backends.quantised_layouts(model)):
-            checks["quantised weights"] = QuantisedCheck(matmul, layouts, dtype, bool(checks))
+            checks["quantised weights"] = Comparison(
+                compare.quantised, matmul, layouts, dtype, bool(checks)
+            )
         found["grouped_matmul"] = _Choice(matmul, None, checks)
     if net := backends.delta_net_for(name, footprint):
-        checks = {"recurrent layers": DeltaNetCheck(net, dtype)}
+        checks = {"recurrent layers": Comparison(compare.delta_net, net, dtype)}
         found["backends"] = _Choice(net, footprint.plain_delta_net, checks)
     return found
 
