@@ -24,7 +24,12 @@ CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_e
 	runner/test_builds_for_cards.py runner/test_fp8_builds.py runner/test_quantised_builds.py \
 	runner/test_recurrent_builds.py)
 
-.PHONY: demo test test-newest test-middle test-cards test-xla test-gpu test-simulated test-simulated-quick test-slow test-clients test-all lint
+# Compiled programs are kept from one run to the next. Tests of a first start make their own folder.
+test test-newest test-middle test-cards test-xla test-slow: \
+	export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.test-cache
+
+.PHONY: demo docs lint test test-newest test-middle test-cards test-xla test-gpu test-simulated \
+	test-simulated-quick test-slow test-clients test-all release-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -43,15 +48,14 @@ test-middle: .venv-middle/installed
 	.venv-middle/bin/pytest -m "not slow" tests/runner/test_builds_for_cards.py tests/kernels \
 		-k "(decode_step and (h100 or l4)) or (test_mma and mixed)"
 
-# All the tests of the kernels and the builds for cards, on both versions that have Mosaic GPU.
-test-cards: .venv-newest/installed .venv-middle/installed
+# All the tests of the kernels and the builds for cards on the newest JAX, and a few on the middle one.
+test-cards: .venv-newest/installed test-middle
 	.venv-newest/bin/pytest -m "not slow" -n 2 tests/kernels tests/runner
 	.venv-newest/bin/pytest -m slow -n 2 $(CARD_TESTS)
-	.venv-middle/bin/pytest -n 2 $(CARD_TESTS) -k "not (70b or real_checkpoint or every_tiling)"
 
 # With no compiler, every engine on a CPU falls back to XLA. Tests that build no engine are left out.
 test-xla: $(VENV)/installed
-	CXX=no-compiler OPTIMISED=1 $(VENV)/bin/pytest $(BY_FILE) -k "not (interpret or triton)" \
+	CXX=no-compiler OPTIMISED=1 $(VENV)/bin/pytest $(BY_FILE) -m "not slow" -k "not (interpret or triton)" \
 		$(addprefix tests/,batch engine entrypoints lora models pooling quantisation sampling sharded training) \
 		$(addprefix tests/runner/,test_compilation.py test_memory.py) tests/structured/test_engine.py
 
@@ -81,23 +85,37 @@ test-simulated-quick: .venv-simulated-$(NEWEST_JAX)/installed
 		-k "simulator or test_mosaic.py or (on_this_card and fp8) or in_flight"
 	$(call simulate,$(<D),h100) tests/card -k "few_pages and (mosaic or wgmma)"
 
-test-all: lint test test-newest test-middle test-cards test-simulated test-xla test-slow test-clients
+test-all: lint docs test test-slow test-cards test-xla test-simulated-quick
 
-# With Ray, the manual's examples and the notebooks.
 test-slow: $(VENV)/installed
-	$(VENV)/bin/$(INSTALL) -e ".[ray,notebooks]"
-	$(VENV)/bin/pytest -m slow $(if $(CUDA),,-n 2)
+	$(VENV)/bin/$(INSTALL) -e ".[ray]"
+	$(VENV)/bin/pytest -m "slow and not release" $(if $(CUDA),,-n 2)
+
+# What takes hours, or guards only against a change outside the project.
+release-check: test-all test-simulated test-clients .venv-middle/installed
+	$(VENV)/bin/$(INSTALL) -e ".[notebooks]"
+	$(VENV)/bin/pytest -m release $(if $(CUDA),,-n 2)
+	.venv-middle/bin/pytest -n 2 $(CARD_TESTS) -k "not (70b or real_checkpoint or every_tiling)"
 
 # lm-eval, Outlines, LangChain, TRL and the quantisers themselves. They bring many packages, so they are
 # kept apart.
 test-clients: .venv-clients/installed
 	.venv-clients/bin/pytest tests/clients/real.py tests/clients/quantisers.py tests/clients/grpo.py
 
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build --strict
+
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The reference is read from the source, so the package itself need not be installed.
+.venv-docs/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(INSTALL) "mkdocs>=1.6,<2" "mkdocstrings[python]>=1" ruff
+	touch $@
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
