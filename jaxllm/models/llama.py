@@ -123,9 +123,9 @@ class LlamaLayer(TransformerLayer):
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
         heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
-        return self.output(attend(*self._qkv(heads, turns)).reshape(len(x), -1), wide=True)
+        return self.output(attend(*self.prepare_qkv(heads, turns)).reshape(len(x), -1), wide=True)
 
-    def _qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
+    def prepare_qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
         """Cuts heads [tokens, all, head_dim] into Q, K and V. It normalises and rotates Q and K."""
         first_k, kv_heads = self.dims.heads, self.dims.kv_heads
         if not (self.q_norm and self.k_norm):

@@ -35,9 +35,9 @@ class Ministral3InputEmbedding(RotaryInputEmbedding):
 class Ministral3Layer(LlamaLayer):
     splits = LlamaLayer.splits
 
-    def _qkv(self, heads: jax.Array, shared: Any) -> list[jax.Array]:
+    def prepare_qkv(self, heads: jax.Array, shared: Any) -> list[jax.Array]:
         turns, factors = shared
-        q, k, v = super()._qkv(heads, turns)
+        q, k, v = super().prepare_qkv(heads, turns)
         return [(q * factors[:, None, None]).astype(q.dtype), k, v]
 
 

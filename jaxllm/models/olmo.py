@@ -35,7 +35,7 @@ class OlmoLayer(LlamaLayer):
         x = self.add(x, self.attention_norm(attended))
         return self.add(x, self.mlp_norm(self.mlp(x)))
 
-    def _qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
+    def prepare_qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
         q, k, v = self.split_heads(heads)
 
         def prepared(part: jax.Array, norm: RMSNorm) -> jax.Array:

@@ -15,8 +15,8 @@ class SmolLM3Layer(LlamaLayer):
     rotates = True
     splits = LlamaLayer.splits
 
-    def _qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
-        return super()._qkv(heads, turns) if self.rotates else self.split_heads(heads)
+    def prepare_qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
+        return super().prepare_qkv(heads, turns) if self.rotates else self.split_heads(heads)
 
 
 class SmolLM3(Llama):

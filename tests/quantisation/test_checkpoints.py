@@ -59,7 +59,7 @@ def test_logprobs_on_xla(checkpoint, format, tmp_path):
         slow_case("mixtral", "nf4", LINEAR),
         slow_case("gemma4-moe", "fp8-block", LINEAR),  # One tensor holds all the experts.
         # As published, the two small gates of a fused projection are not quantised.
-        slow_case("qwen3_5_moe", "fp8-block", r"_proj(_qkv|_z)?\.weight"),
+        slow_case("qwen3_5_moe", "fp8-block", r"_proj(prepare_qkv|_z)?\.weight"),
         slow_case("phi3", "packed-asymmetric", f"{LINEAR}|embed_tokens"),
         slow_case("opt-narrow", "gptq", r"_proj\.weight|fc\d\.weight|project_in"),
     ],

@@ -82,7 +82,9 @@ def test_an_8_bit_kv_cache_with_scales(tmp_path):
     [
         ("qwen2", "gptq-own-orders", LINEAR, "auto"),
         pytest.param("qwen3_moe", "gptq-desc-act", f"{LINEAR}|lm_head", "xla", marks=slow),
-        pytest.param("qwen3_5", "fp8-channel", r"_proj(_qkv|_z)?\.weight", "auto", marks=slow),
+        pytest.param(
+            "qwen3_5", "fp8-channel", r"_proj(prepare_qkv|_z)?\.weight", "auto", marks=slow
+        ),
     ],
 )
 def test_a_quantised_checkpoint_and_its_save(family, format, pattern, backend, tmp_path):

@@ -129,7 +129,7 @@ class SamplingParamsProcessor:
     ) -> None:
         self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
         self.depth: int = config.hf_config.num_hidden_layers
-        self.eos: dict[int, int | None] = {token: token for token in eos_ids}
+        self.eos: dict[int, int | None] = {n: n for n in eos_ids}  # Each has its `stop_reason`.
         self.suppressed = np.array(suppressed, np.int32)
         if tokenizer is not None and tokenizer.eos_token_id is not None:
             self.eos[tokenizer.eos_token_id] = None
