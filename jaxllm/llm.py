@@ -286,6 +286,16 @@ class LLM:
         options = sampling_params, tokenization_kwargs, (lora_request, priority), "raise"
         return self._chat(messages, *options, **template_options).enqueue()
 
+    def wait_for_completion(
+        self, output_type: Any = None, *, use_tqdm: BarOption = True
+    ) -> list[Any]:
+        """Runs the queued requests, and returns their final outputs, sorted by request id.
+
+        After an interruption, calling it again loses nothing. `output_type` has no effect: in vLLM
+        it only informs the type checker.
+        """
+        return offline.collect(self._core, use_tqdm)
+
     @_owns_partial_outputs
     def beam_search(
         self,

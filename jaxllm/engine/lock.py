@@ -54,47 +54,46 @@ class EngineLock:
     def is_held(self) -> bool:
         return self._holder is not None
 
-    def run(
-        self, function: Callable[..., T], *args: Any, mutates: bool = False, waits: bool = False
-    ) -> T:
-        """Calls `function` with no other thread in the engine. Calls may be nested.
+    def run(self, function: Callable[..., T], *args: Any, mutates: bool = False) -> T:
+        """Calls `function` with no other thread in the engine, and with `mutates` through `mutate`.
 
-        With `mutates`, it goes through `mutate`. With `waits`, it first waits for the end of a
-        sleep that another thread began.
-
-        This takes a function because a context manager written in Python could be interrupted
-        between taking the lock and entering its block.
+        Calls may be nested. This takes a function because a context manager written in Python could
+        be interrupted between taking the lock and entering its block.
         """
         if self._holder == threading.get_ident():
             return self.mutate(function, *args) if mutates else function(*args)
         check_not_forked()
-        while True:
-            # A thread that steps in a loop would take the lock again before a waiting one wakes.
-            with self._turnstile, self._lock:
-                pass
-            with self._lock:
+        # A thread that steps in a loop would take the lock again before a waiting one wakes.
+        with self._turnstile, self._lock:
+            pass
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                with outside_any_mesh(), unchecked_for_nans():
+                    if not self._engine.closed:
+                        if self._dirty:
+                            self.mutate(lambda: None)
+                        self._engine.abort_withdrawn()
+                    return self.mutate(function, *args) if mutates else function(*args)
+            finally:
                 try:
-                    self._holder = threading.get_ident()
-                    with outside_any_mesh(), unchecked_for_nans():
-                        self._catch_up()
-                        if not waits or self.sleeper in (None, self._holder):
-                            return self.mutate(function, *args) if mutates else function(*args)
+                    if self._engine.closed:
+                        uninterrupted(self._engine.free_memory)
                 finally:
-                    try:
-                        if self._engine.closed:
-                            uninterrupted(self._engine.free_memory)
-                    finally:
-                        self._holder = None
-            time.sleep(_PAUSE_POLL_SECONDS)
+                    self._holder = None
 
-    def _catch_up(self) -> None:
-        """Deals with what has happened since the lock was last held."""
-        if not self._engine.closed:
-            if self._dirty:
-                self.mutate(lambda: None)
-            self._engine.abort_withdrawn()
-        if self.sleeper and not self._engine.is_paused:
-            self.sleeper = None
+    def run_unless_paused(self, function: Callable[..., object], *args: Any) -> bool:
+        """Does what `run` does, or waits briefly and returns False in another thread's sleep."""
+
+        def attempt() -> bool:
+            self.sleeper = self.sleeper if self.sleeper and self._engine.is_paused else None
+            if may_run := self.sleeper in (None, self._holder):
+                function(*args)
+            return may_run
+
+        if not (ran := self.run(attempt)):
+            time.sleep(_PAUSE_POLL_SECONDS)
+        return ran
 
     def mutate(self, function: Callable[..., T], *args: Any) -> T:
         """Changes requests, the scheduler or the device's state, while the lock is held.

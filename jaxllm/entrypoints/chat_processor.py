@@ -64,13 +64,14 @@ class ChatProcessor:
         parallel_tool_calls: Any = True,
     ) -> Prepared:
         """Takes one or a list of `params`, and the keywords of `LLM.chat`."""
-        renderer, conventions = self._for_template(chat_template, chat_template_content_format)
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
+        template = options.pop("chat_template", None) or chat_template
+        renderer, conventions = self._for_template(template, chat_template_content_format)
         defaults = dict(self._engine.engine_args.default_chat_template_kwargs or {})
         if "reasoning_effort" in options:  # A request's effort wins over the engine's switch.
             defaults.pop("enable_thinking", None)

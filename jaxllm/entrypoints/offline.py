@@ -144,7 +144,10 @@ class Call:
         """
         queue = queue or OutputQueue()
         try:
-            self.core.lock.run(self._admit_all, queue, waits=continuing)
+            if not continuing:
+                self.core.lock.run(self._admit_all, queue)
+            while continuing and not self.core.lock.run_unless_paused(self._admit_all, queue):
+                pass
             finish(self.core, queue, use_tqdm)
         finally:
             self._withdraw(queue)
@@ -166,7 +169,7 @@ class Call:
                     error = core.lock.run(self._admit, batch, queue) or error
                     more = len(batch) == room and error is None
                 if queue.unfinished:
-                    core.lock.run(core.step, waits=True)
+                    core.lock.run_unless_paused(core.step)
                 while queue.outputs:  # Outputs not yet yielded stay queued, in case of Ctrl-C.
                     output = queue.outputs[0]
                     del queue.outputs[0]
@@ -239,7 +242,7 @@ def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
             lambda: core.model_runner.precompiler.remaining,
         )
         while queue.unfinished:
-            core.lock.run(core.step, waits=True)
+            core.lock.run_unless_paused(core.step)
             fresh = queue.outputs[seen:]
             seen += len(fresh)
             progress.update(

@@ -131,8 +131,13 @@ class LlamaLayer(TransformerLayer):
         if not (self.q_norm and self.k_norm):
             return self.ops.rotated_qkv(heads, turns, kv_heads)
         queries, keys = slice(first_k), slice(first_k, first_k + kv_heads)
-        gains = [(queries, self.q_norm.gain), (keys, self.k_norm.gain)]
-        normed, v = self.ops.head_norms(heads, gains, self.q_norm.eps), heads[:, keys.stop :]
+        if self.q_norm.is_plain and self.k_norm.is_plain and self.q_norm.eps == self.k_norm.eps:
+            gains = [(queries, self.q_norm.gain), (keys, self.k_norm.gain)]
+            normed = self.ops.head_norms(heads, gains, self.q_norm.eps)
+        else:
+            wide = heads.astype(jnp.float32)
+            normed = [self.q_norm(wide[:, queries]), self.k_norm(wide[:, keys])]
+        v = heads[:, keys.stop :]
         return [*(apply_rotary(part, turns).astype(v.dtype) for part in normed), v]
 
     def split_heads(self, heads: jax.Array) -> list[jax.Array]:

@@ -285,8 +285,10 @@ class Guide:
                     overdrawn = new.tokens(constraint.reserve.later(answer, self._optional)) >= left
         if closing is None and language.length(state) == math.inf:
             return None
-        if not answer or (constraint.has_prose and language.ends(state)):
-            overdrawn = False  # Calls and whole spans are never taken back.
+        # Whole calls and spans stay. Thinking is cut only if a call that must follow runs out.
+        awaits_call = constraint.goal and not constraint.answer and not language.ends(state)
+        if not (answer or awaits_call) or (constraint.has_prose and language.ends(state)):
+            overdrawn = False
         kept = place.force_closed, place.answer_start
         return Place(state, answer, closing, (), overdrawn, *kept, shares, keys, (), may_think)
 

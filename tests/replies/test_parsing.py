@@ -327,3 +327,29 @@ def test_a_template_that_marks_no_turns_and_takes_arguments_as_text(family):
     ]
     [output] = llm.chat(turns, writing(llm, "Yes"), False, chat_template=template)
     assert (output.prompt, output.outputs[0].content) == ('No <think> f{"é": 1} So:', "Yes")
+
+
+@pytest.mark.parametrize("rest", ['"args": {"city": "Ulm"}', '"city": "Ulm"'])
+def test_a_call_with_its_arguments_elsewhere_is_not_offered_without_them(family, rest):
+    text = f'<tool_call>\n{{"name": "get_weather", {rest}}}\n</tool_call>'
+    sample = reply(family("qwen3"), text, tools=TOOLS)
+    assert not sample.tool_calls and "in place of 'arguments'" in sample.parse_error
+
+
+def test_a_required_call_that_runs_out_takes_room_from_the_thinking(family):
+    llm, call = family("qwen3"), FAMILIES["qwen3"].calls.split("\n<tool_call>")[0]
+    text = f"<think>{'Z' * 90}</think>{call}"
+    for limit in 89, 100, 110:
+        sample = reply(llm, text, {"max_tokens": limit}, tools=TOOLS, tool_choice="required")
+        assert sample.force_closed and len(sample.reasoning) < limit - 40
+
+
+def test_a_template_among_the_variables_is_checked_as_any_other(family):
+    llm, messages = family("plain"), [{"role": "system", "content": "b"}, *USER]
+    whole = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    options = {"sampling_params": SamplingParams(max_tokens=1), "use_tqdm": False}
+    [output] = llm.chat(messages, chat_template_kwargs={"chat_template": whole}, **options)
+    assert output.prompt == "ba"
+    lossy = {"chat_template": "{{ messages[-1].content }}"}
+    with pytest.raises(ValueError, match="system"):
+        llm.chat(messages, chat_template_kwargs=lossy, **options)

@@ -245,3 +245,12 @@ def test_classes_and_tools_get_only_the_keys_that_they_list(llm):
     assert keys(json=Closed) == keys(structural_tag=tool(schema)) == {"a"}
     assert keys(json=Open) > {"a"}
     assert keys(structural_tag=tool(schema | {"additionalProperties": True})) > {"a"}
+
+
+def test_a_stop_string_in_the_last_token_that_fits_ends_the_output(llm):
+    def sample(limit):
+        options = {"stop": ["name"], "logits_processors": [writing(llm, "yes. name")]}
+        return samples(llm, constrained(limit, 0, options, regex=r"[a-z]+\. ([a-z]+ [a-z]+\.)?"))
+
+    [roomy] = sample(99)
+    assert roomy.stop_reason == "name" and sample(len(roomy.token_ids)) == [roomy]

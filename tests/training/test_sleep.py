@@ -1,4 +1,5 @@
 import gc
+import threading
 
 import jax
 import pytest
@@ -98,3 +99,17 @@ def test_bad_arguments(dummy):
         with pytest.raises(ValueError, match=f"{name} must"):
             call()
     assert not llm.is_sleeping()
+
+
+def test_another_threads_call_ends_when_a_sleep_aborts_it(dummy, monkeypatch):
+    llm, stepped, outputs = dummy(), threading.Event(), []
+    step, params = llm._core.loop.step, greedy(250, ignore_eos=True)
+    monkeypatch.setattr(llm._core.loop, "step", lambda: (step(), stepped.set()))
+    caller = threading.Thread(
+        target=lambda: outputs.extend(run(llm, [[0]] * 500, params)), daemon=True
+    )
+    caller.start()
+    stepped.wait()
+    llm.sleep(level=0)
+    caller.join(60)
+    assert len(outputs) == 500 and outputs[-1].error and llm.is_sleeping()

@@ -138,9 +138,19 @@ class GenerationSequence(RequestSequence):
         if self.cut is None:
             place, sampling = guide.cut_at(before, token), with_new_key(self.sampling)
             self.cut = self.snapshot()._replace(guide_place=place, sampling=sampling)
-        if self.error or (left == 1 and not (is_stop or guide.is_finished())):
+        if self.error or (left == 1 and not (is_stop or guide.is_finished() or self._stops(token))):
             guide.place, self.must_rewind = before, True
         return not self.must_rewind
+
+    def _stops(self, token: int) -> bool:
+        """Returns whether a stop string would end the output after this token."""
+        snapshot = self.snapshot()
+        try:
+            self.output.append(token)
+            self._detokenize(len(self.output))
+            return self.finish_reason == "stop"
+        finally:
+            self.restore(snapshot)
 
     def rewind(self) -> None:
         assert self.cut and self.guide

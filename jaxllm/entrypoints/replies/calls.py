@@ -63,6 +63,9 @@ def _name_and_arguments(name: str | None, body: Any) -> tuple[Any, Any]:
     """Takes both from a JSON object, unless the name stood before it."""
     if name is not None or not isinstance(body, dict):
         return name, body
+    others = body.keys() - {"name", "id", "type"}
+    if others and others.isdisjoint(("arguments", "parameters")):
+        raise ValueError(f"it has {shown(min(others))} in place of 'arguments'.")
     arguments = body.get("arguments", body.get("parameters", {}))
     return body.get("name"), _JSON.decode(arguments) if isinstance(arguments, str) else arguments
 

@@ -189,6 +189,11 @@ class RMSNorm(Module):
         self.eps, self.offset = eps, offset
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `gain` and `eps` say all that it does, so that an operation may take it in."""
+        return type(self) is RMSNorm and not self.total
+
+    @property
     def gain(self) -> jax.Array:
         return self.weight[...] + self.offset if self.offset else self.weight[...]
 

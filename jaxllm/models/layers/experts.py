@@ -126,7 +126,8 @@ class Experts(Module):
 
     def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
         """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
-        fused = self._expert_ops.normed_router(x, norm.gain, norm.eps, self.router.stored)
+        ops, router = self._expert_ops, self.router.stored
+        fused = ops.normed_router(x, norm.gain, norm.eps, router) if norm.is_plain else None
         return self.mix(*fused) if fused else self(norm(x))
 
     def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
