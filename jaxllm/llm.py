@@ -95,9 +95,8 @@ class LLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
-        return cls(
-            **{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)}
-        )
+        names = (field.name for field in dataclasses.fields(engine_args))
+        return cls(**{name: getattr(engine_args, name) for name in names})
 
     def close(self) -> None:
         """Frees the engine's device memory, as dropping the last reference to the `LLM` does."""

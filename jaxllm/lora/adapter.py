@@ -218,10 +218,8 @@ def _factors(
 ) -> Factors:
     if len(pair) < 2:
         raise _bad(f"{name} has only lora_{min(pair)}. Save it again.")
-    rank, alpha = (
-        _setting(config, "rank_pattern", "r", name),
-        _setting(config, "alpha_pattern", "lora_alpha", name),
-    )
+    rank = _setting(config, "rank_pattern", "r", name)
+    alpha = _setting(config, "alpha_pattern", "lora_alpha", name)
     if rank > targets.max_rank:
         raise _bad(f"{name} has rank {rank}, above max_lora_rank={targets.max_rank}. Raise that.")
     outputs, inputs = targets.linears[targets.resolve(name) or name]

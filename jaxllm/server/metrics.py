@@ -17,10 +17,8 @@ class _Snapshot(Collector):
         families: dict[str, Any] = {}
         for metric in self._metrics:
             labels = metric.labels | {"model_name": self._model}
-            names, values = (
-                [*labels, *["position"] * isinstance(metric, Vector)],
-                [*labels.values()],
-            )
+            names = [*labels, *["position"] * isinstance(metric, Vector)]
+            values = [*labels.values()]
             kinds = {Gauge: core.GaugeMetricFamily, Histogram: core.HistogramMetricFamily}
             kind: Any = kinds.get(type(metric), core.CounterMetricFamily)
             about = metric.name.removeprefix("vllm:").replace("_", " ")

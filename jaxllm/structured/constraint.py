@@ -45,9 +45,7 @@ class Grammar(NamedTuple):
     """Holds the terms of a constraint. A Lark or a left-recursive grammar has none."""
 
     term: Term | None  # The whole output after any thinking.
-    answer: (
-        Term | None
-    )  # The part of it that may be closed by force, which calls and prose are not.
+    answer: Term | None  # The part of it that may be closed by force, unlike calls and prose.
     goal: Term | None  # What thinking must leave room for. It is None if prose may end anywhere.
     calls: Term | None = None  # The part of it that is only tool calls.
     holds_json: bool = False

@@ -152,10 +152,8 @@ class SamplingParamsProcessor:
         """
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules, stops = (
-            self.rules_builder.rules(params, reply, lists),
-            lists["stop_token_ids"].converted,
-        )
+        rules = self.rules_builder.rules(params, reply, lists)
+        stops = lists["stop_token_ids"].converted
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
         if params.ignore_eos and not (rules and rules.constraint):
             stop_ids = stops.asked if stops else {}

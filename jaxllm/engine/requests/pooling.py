@@ -122,11 +122,9 @@ class PoolingFactory(RequestFactory):
             _check_columns(self.params, self.classifier.labels(adapter))
 
     def create_request(self, request_input: RequestInput) -> "PoolingRequest":
-        request, ids, length = (
-            PoolingRequest(input=request_input, factory=self),
-            request_input.ids,
-            len(request_input.ids),
-        )
+        request = PoolingRequest(input=request_input, factory=self)
+        ids = request_input.ids
+        length = len(request_input.ids)
         first = self._first(request_input)
         spans = {"CLS": (first, first + 1), "LAST": (length - 1, length), "MEAN": (first, length)}
         wanted_positions = range(*spans.get(self.kind, (length,)))

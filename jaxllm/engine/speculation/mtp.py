@@ -41,15 +41,11 @@ class MTPProposer(Proposer):
         output: ModelRunnerOutput,
         scheduler: Scheduler[Any],
     ) -> None:
-        following, ends = (
-            np.roll(scheduled.token_ids, -1),
-            scheduled.run_starts + scheduled.run_lengths,
-        )
+        following = np.roll(scheduled.token_ids, -1)
+        ends = scheduled.run_starts + scheduled.run_lengths
         for end in np.setdiff1d(ends - 1, scheduled.sampled_tokens).tolist():
-            seq, after = (
-                scheduler.batch.running.get(scheduled.rows[end]),
-                scheduled.positions[end] + 1,
-            )
+            seq = scheduler.batch.running.get(scheduled.rows[end])
+            after = scheduled.positions[end] + 1
             following[end] = seq.tokens(after, after + 1)[0] if seq and after < len(seq) else 0
         following[scheduled.sampled_tokens] = LAST_SAMPLED
         if scheduled.drafts:  # The host is about to wait for these tokens anyway.

@@ -2,12 +2,10 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxllm.models.layers.ops import Edit, Ops
 from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec
 
 
@@ -73,12 +71,3 @@ class ForwardContext(abc.ABC):
 
     def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return self.attention(q, k, v)
-
-    @abc.abstractmethod
-    def adapters(self, layer: Any) -> Mapping[Any, Edit]:
-        """Returns how adapters edit the results of the layer's linear layers."""
-
-    def run_layer(self, layer: Any, x: jax.Array, ops: Ops) -> jax.Array:
-        """Returns the residual x [tokens, hidden] after a layer."""
-        updated: jax.Array = ops.with_edits(self.adapters(layer)).run(layer, x, self.shared, self)
-        return updated

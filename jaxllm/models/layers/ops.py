@@ -49,9 +49,6 @@ class Ops:
         context.run(_CURRENT.set, self)
         return context.run(function, *args)
 
-    def with_edits(self, edits: Mapping[Any, Edit]) -> "Ops":
-        return dataclasses.replace(self, edits=edits)
-
     def dtype_of(self, matrix: Stored) -> Any:
         """Returns the dtype in which a product with this matrix is passed on."""
         return matrix.format.dtype_of(matrix.weight)

@@ -44,6 +44,7 @@ class DenseContext(ForwardContext):
     updates: Updates = dataclasses.field(default_factory=dict)
 
     def adapters(self, layer: Any) -> dict[Any, Edit]:
+        """Returns how the updates edit the results of the layer's linear layers."""
         edits: dict[Any, Edit] = {}
         for linear in linears(layer) if self.updates else ():
             parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
@@ -97,7 +98,7 @@ def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Arra
 
     Layers of one kind are traced only once.
     """
-    return context.run_layer(layer, x, Ops()), context.kv
+    return Ops(edits=context.adapters(layer)).run(layer, x, context.shared, context), context.kv
 
 
 run_layer_with_remat = jax.checkpoint(run_layer)

@@ -13,7 +13,7 @@ from jaxllm.runner.kernels.checks import Check, Timings
 from jaxllm.runner.kernels.selection import Kernels
 from jaxllm.runner.kv_cache.arrays import zeros_on
 from jaxllm.runner.memory import MemoryFootprint, bytes_of
-from jaxllm.runner.step.functions import ModelStructure, Weights
+from jaxllm.runner.step.functions import Weights
 from jaxllm.runner.step.programs import Programs
 
 _LONG_TABLE, _SHORT_TABLE = 2**14, 64  # Rows.
@@ -50,7 +50,9 @@ class StepCheck(Check):
         layers, adapters = [weights.layers[n] for n in kept], [weights.adapters[n] for n in kept]
         stem = [*map(self._shortened, weights.stem)]
         weights = self._zeros(Weights(stem, layers, weights.norm, [], adapters))
-        programs = Programs(_with_only(whole, kept), blueprint.hardware, blueprint.fixed_order)
+        kinds, places = [whole.layers[n] for n in kept], [whole.places[n] for n in kept]
+        structure = dataclasses.replace(whole, layers=kinds, places=places)
+        programs = Programs(structure, blueprint.hardware, blueprint.fixed_order)
         buckets = limits.token_buckets[0], limits.token_buckets[-1]
         for packing in (each for each in blueprint.packings() if each.tokens in buckets):
             cache, last_sampled, buffer, *extras = blueprint.step_types(packing)
@@ -71,9 +73,3 @@ class StepCheck(Check):
             return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
 
         return jax.tree.map(zeros, types)
-
-
-def _with_only(structure: ModelStructure, kept: list[int]) -> ModelStructure:
-    """Returns the structure of a model that has only these layers."""
-    layers, places = [structure.layers[n] for n in kept], [structure.places[n] for n in kept]
-    return dataclasses.replace(structure, layers=layers, places=places)

@@ -1,4 +1,4 @@
-"""Gives the layers a step's paged attention and adapters, and collects its hidden states."""
+"""Gives the layers a step's paged attention and adapters."""
 
 import dataclasses
 import functools
@@ -35,10 +35,9 @@ class PagedContext(ForwardContext):
     work: jax.Array  # The backend's work list.
     lora_tiles: Any  # The adapters' work list, or None without adapters.
     lora_weights: Slots
-    # `step.run_layer` fills these in. The KV cache is an argument of its own there, to be donated.
+    # `run_layer` fills these in. The KV cache is an argument of its own there, to be donated.
     kv_cache: Any = None  # For a recurrent layer, this is its `State`.
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
-    lora_product: GroupedProduct | None = dataclasses.field(default=None, metadata={"static": True})
     kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any.
 
     @classmethod
@@ -90,9 +89,8 @@ class PagedContext(ForwardContext):
             self.slot_mapping = (slots // size * parts + part) * size + slots % size
             self.block_table = self.block_table * parts + part
 
-    def adapters(self, layer: Any) -> dict[Any, Edit]:
-        if not (product := self.lora_product):
-            return {}
+    def adapters(self, layer: Any, product: GroupedProduct) -> dict[Any, Edit]:
+        """Returns how each token's adapter edits the results of the layer's linear layers."""
         add = functools.partial(product.add, work=self.lora_tiles)
         return {
             linear: functools.partial(add, a=a, b=b, widths=linear.widths)
@@ -103,7 +101,7 @@ class PagedContext(ForwardContext):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class StepContext:
-    """Holds what all the layers of one step read, and collects hidden states between them."""
+    """Holds what all the layers of one step read."""
 
     positions: jax.Array  # [tokens]
     shared: Any
@@ -112,8 +110,6 @@ class StepContext:
     block_tables: list[jax.Array]  # One for each KV cache group.
     work_lists: list[jax.Array]  # One for each backend.
     lora_tiles: jax.Array | None
-    # Residuals [tokens, hidden] by the number of layers run. `before_layer` fills in each key.
-    hidden_states: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def for_layer(self, layer: int, group: int, backend: int, lora_weights: Slots) -> PagedContext:
         """Picks out a layer's share. Layers of one kind get the same shapes, and share a trace."""
@@ -127,9 +123,3 @@ class StepContext:
             self.lora_tiles,
             lora_weights,
         )
-
-    def before_layer(self, index: int, x: jax.Array) -> jax.Array:
-        """Sees the residual x [tokens, hidden] between layers, and returns what the next gets."""
-        if index in self.hidden_states:
-            self.hidden_states[index] = jnp.copy(x)  # The layer's program consumes x.
-        return x

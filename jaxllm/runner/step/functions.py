@@ -7,12 +7,13 @@ two. `draws` holds the sampler's input for each row, as `packing.py` lays it out
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.layers.ops import Ops
+from jaxllm.models.layers.ops import Edit, Ops
 from jaxllm.models.parallel.placement import Placement
 from jaxllm.runner.kv_cache.arrays import KVCache
 from jaxllm.runner.kv_cache.groups import KVCacheLayout, LayerPlace
@@ -79,10 +80,10 @@ class ModelStructure:
     skips_padding: bool  # Whether kernels may leave out the last rows of an array of tokens.
     limits: SchedulerConfig
 
-    def ops_for(self, rows: int, count: jax.Array) -> Ops:
+    def ops_for(self, rows: int, count: jax.Array, edits: Mapping[Any, Edit]) -> Ops:
         """Returns the operations for a batch of `rows`, whose first count [1] are real."""
-        padding = {"rows": rows, "num_tokens": count} if self.skips_padding else {}
-        return dataclasses.replace(self.ops, **padding)  # type: ignore[arg-type]
+        padding: Any = {"rows": rows, "num_tokens": count} if self.skips_padding else {}
+        return dataclasses.replace(self.ops, edits=edits, **padding)
 
     def packing(self, tokens: int) -> Packing:
         sizes = len(self.kv_layout.groups), self.limits.max_seqs, self.limits.max_draws
@@ -125,17 +126,15 @@ def embed_inputs(
         table.at[step.rows, step.positions // page_size].set(slots // page_size, mode="drop")
         for table, slots in zip(block_tables, step.slot_mappings, strict=True)
     ]
-    module, ops = (
-        jax.tree.unflatten(structure.stem, stem),
-        structure.ops_for(tokens, step.num_tokens),
-    )
+    module, edits = jax.tree.unflatten(structure.stem, stem), dict[Any, Edit]()
     ids, long = step.token_ids, step.token_ids >= LONG + LAST_SAMPLED
     if module.short_context:
         ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
     if extras.embeds:
         own, given = module.as_rows(extras.embeds[0]), extras.embeds[1][:, None]
-        ops = ops.with_edits({module.embedding: lambda rows, _: jnp.where(given, own, rows)})
+        edits[module.embedding] = lambda rows, _: jnp.where(given, own, rows)
+    ops = structure.ops_for(tokens, step.num_tokens, edits)
     x, shared = ops.run(module.by_length, ids, step.positions, long)
     if extras.states is not None:
         x = ops.run(module.join, x, extras.states)
@@ -166,12 +165,12 @@ def run_layer(
         context,
         kv_cache=kv_cache,
         backend=structure.backends[backend],
-        lora_product=structure.lora_product,
         kv_scales=None if layer.kv_scales is None else layer.kv_scales(),
     )
     if is_paged := isinstance(context.backend, PagedAttention):
         context.use_part(part, parts)
-    x = context.run_layer(layer, x, structure.ops_for(len(x), context.num_tokens))
+    edits = context.adapters(layer, structure.lora_product) if structure.lora_product else {}
+    x = structure.ops_for(len(x), context.num_tokens, edits).run(layer, x, context.shared, context)
     return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache
 
 
@@ -216,7 +215,7 @@ def compute_logits(
     The native kernels compute only the first count [1] of those.
     """
     module = jax.tree.unflatten(structure.head, head)
-    logits: jax.Array = structure.ops_for(rows, count).run(module, hidden[:rows])
+    logits: jax.Array = structure.ops_for(rows, count, {}).run(module, hidden[:rows])
     return logits
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.models.parallel.placement import OWN, SAME
@@ -142,17 +143,17 @@ def _forward(
         buffer,
         extras._replace(steering=None),
     )
-    context.hidden_states = dict.fromkeys(capture_layers)
-    arrays, states = list(cache.arrays), list(cache.states)
+    arrays, states, residuals = list(cache.arrays), list(cache.states), {}
     for n, (group, array, _, _) in enumerate(structure.places):
-        x = context.before_layer(n, steered(x, n))
+        x = steered(x, n)
+        if n in capture_layers:
+            residuals[n] = jnp.copy(x)  # The layer's program consumes x.
         backend = structure.kinds[structure.layers[n]].backend
         own: list[Any] = (
             arrays if isinstance(structure.backends[backend], PagedAttention) else states
         )
         layer_context = context.for_layer(n, group, backend, weights.adapters[n])
         x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
-    x = steered(x, len(parts.layers))
-    residuals = {**context.hidden_states, len(parts.layers): x}
+    residuals[len(parts.layers)] = x = steered(x, len(parts.layers))
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
     return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)
