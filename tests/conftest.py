@@ -27,6 +27,7 @@ import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from jaxllm import LLM  # noqa: E402
+from jaxllm.entrypoints import chat_processor  # noqa: E402
 from jaxllm.runner.kernels import backends  # noqa: E402
 from tests import quick_compilation, support  # noqa: E402
 from tests.simulator.run import CARDS  # noqa: E402
@@ -93,6 +94,12 @@ def _stop_once_the_card_is_spoilt(request):
             jax.device_put(0).block_until_ready()
         except jax.errors.JaxRuntimeError:
             request.session.shouldstop = f"{request.node.name} spoilt the card"
+
+
+@pytest.fixture(autouse=True)
+def _forget_chat_warnings():
+    """An engine gives each warning about a template once, and tests share engines."""
+    chat_processor._PROCESSORS.clear()
 
 
 @pytest.fixture

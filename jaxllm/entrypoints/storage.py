@@ -155,10 +155,10 @@ def _naming_failures(folder: Path) -> Iterator[None]:
     """
     try:
         yield
-    except (VLLMValidationError, NotFetched, RuntimeError):  # These are not about writing.
+    except (VLLMValidationError, FileExistsError, NotFetched, RuntimeError):  # These say enough.
         raise
     except Exception as error:
-        problem = f"Could not write {folder} ({error!s:.500})"
+        problem = f"Could not write {folder} ({error})"
         raise OSError(f"{problem}. Mend that, or choose another folder.") from error
 
 

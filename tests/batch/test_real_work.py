@@ -145,7 +145,7 @@ def test_gzip_and_arrays_are_the_same_job_as_lines(batch):
             batch.target.unlink()
             assert batch(saved) == (0, expected)
     batch.target.unlink()
-    assert [bool(result["error"]) for result in batch(["[1]", SAMPLED[0]])[1]] == [True, False]
+    assert [bool(result["error"]) for result in batch([SAMPLED[0], "[1]"])[1]] == [False, True]
 
 
 @pytest.mark.parametrize(

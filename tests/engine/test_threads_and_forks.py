@@ -29,8 +29,8 @@ def test_a_running_call_waits_while_another_thread_has_the_engine_asleep(
     tiny, monkeypatch, call, level
 ):
     expected, model, core = CALLS[call](tiny), tiny.model, tiny._core
-    running, step = threading.Event(), core._step
-    monkeypatch.setattr(core, "_step", lambda: (running.set(), time.sleep(0.005), step()))
+    running, step = threading.Event(), core.loop.step
+    monkeypatch.setattr(core.loop, "step", lambda: (running.set(), time.sleep(0.005), step()))
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(CALLS[call], tiny)
         assert running.wait(60)

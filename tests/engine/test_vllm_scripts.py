@@ -62,7 +62,7 @@ def test_help_explains_every_flag(capsys):
     for field in dataclasses.fields(EngineArgs):
         if field.name not in (*vllm_keywords.DEFAULTS, "mesh"):
             assert f"--{field.name.replace('_', '-')}" in text
-    assert "--block-size BLOCK_SIZE the tokens of a page (default: 16)" in text
+    assert "--block-size BLOCK_SIZE The tokens of a page (default: 16)" in text
     assert "{priority,fcfs}" in text and '{"id": "a", "prompt"' in text and "memory:" in text
 
 

@@ -4,8 +4,10 @@ from tests.support import greedy
 
 def rendered(llm, messages, template, tokenization_kwargs=None, **variables):
     """Returns the prompt that `chat` would give the model, without running it."""
-    processor = ChatProcessor(llm.llm_engine, template)
-    prepared = processor.prepare(messages, greedy(1), variables, None, True, tokenization_kwargs)
+    options = {"chat_template": template, "chat_template_kwargs": variables}
+    prepared = ChatProcessor(llm.llm_engine).prepare(
+        messages, greedy(1), tokenization_kwargs, **options
+    )
     [prompt] = prepared.prompts
     if isinstance(prompt, Exception):
         raise prompt

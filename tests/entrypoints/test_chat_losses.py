@@ -117,9 +117,10 @@ def test_tools_may_be_described_in_a_system_message_instead(llm, caplog):
 
 def test_a_request_that_the_template_refuses_does_not_spare_the_next_its_check(llm):
     template = "{{ raise_exception('No.') if mood == ['bad'] }}{{ messages[-1].content }}"
-    processor = ChatProcessor(llm.llm_engine, template)
+    processor = ChatProcessor(llm.llm_engine)
     for mood, cause in ("bad", "No."), ("good", "role 'system'"):
-        [error] = processor.prepare([SYSTEM, USER], greedy(1), {"mood": [mood]}).prompts
+        options = {"chat_template": template, "chat_template_kwargs": {"mood": [mood]}}
+        [error] = processor.prepare([SYSTEM, USER], greedy(1), **options).prompts
         assert cause in str(error)
 
 

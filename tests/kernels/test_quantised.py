@@ -9,6 +9,7 @@ from benchmarks.card.quantised import LAYOUTS
 from benchmarks.shapes import write_config
 from jaxllm import LLM
 from jaxllm.models.formats import Quantised
+from jaxllm.models.layers.products import product
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.quantised import Code, xla
@@ -32,7 +33,7 @@ def test_xla_decodes_one_block_at_a_time(code, monkeypatch):
         np.eye(512, dtype="f4")[:3],
     )
     format = Quantised(jnp.dtype("float32"), code, 32, "float16")
-    program = jax.jit(format.matmul, static_argnums=2).lower(x, matrix, "float32").compile()
+    program = jax.jit(product, static_argnums=(2, 3)).lower(x, matrix, format, "float32").compile()
     np.testing.assert_allclose(program(x, matrix), values.T[:3], rtol=1e-6)
     planned = format.temporary_bytes(matrix.shape, on_gpu=False)
     assert program.memory_analysis().temp_size_in_bytes < planned < 2 * values.size

@@ -169,7 +169,7 @@ def test_tensors_that_published_checkpoints_carry_in_vain_pass_in_silence(tmp_pa
     for path in tmp_path.glob("model*"):
         path.unlink()
     spare = ["model.layers.2.self_attn.k_proj.weight", "mtp.fc.weight", "model.audio_tower.a"]
-    spare.append("model.layers.1.self_attn.v_norm.weight")
+    spare.append("v_head.weight")
     save_file(state | dict.fromkeys(spare, np.zeros(1, "f4")), tmp_path / "model.safetensors")
     tiny_llm(tmp_path)
     assert caplog.messages[-1].endswith(f"tensors: {spare[-1]}")

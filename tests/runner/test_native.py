@@ -185,7 +185,8 @@ def test_a_build_that_fails_after_the_weights_were_read_ends_on_xla(
 _INTERRUPTED = """
 import os, signal, sys, threading, time
 from jaxllm import LLM
-from jaxllm.runner import model_runner, native
+from jaxllm.runner import model_runner
+from jaxllm.runner.kernels import native
 
 def pressing(function):
     def call(*args, **options):

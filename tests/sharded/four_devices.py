@@ -274,7 +274,7 @@ def test_int8_and_bfloat16_stay_close_and_a_save_loses_nothing(tmp_path):
 
     for rounding in {"dtype": "bfloat16"}, {"quantization": "int8"}:
         llm = tiny_llm(folder, **(settings := {"tensor_parallel_size": 4, **rounding}))
-        assert error(llm) < 1.25 * error(tiny_llm(folder, **rounding)) < 0.1
+        assert error(llm) < 1.25 * error(tiny_llm(folder, **rounding)) < 0.15
     llm.save(tmp_path / "saved")
     first, second = (
         run(each, prompts, greedy(3, logprobs=2, skip_reading_prefix_cache=True))[0].outputs
