@@ -255,6 +255,9 @@ def test_no_limit_gives_a_call_that_the_model_did_not_make(family, name, choice)
     outputs = llm.chat([USER] * len(params), params, False, tools=TOOLS, tool_choice=choice)
     counts = set()
     for sample in (output.outputs[0] for output in outputs):
+        if sample.force_closed:  # It went back into its thinking, and so has left the script.
+            assert choice == "required" and words.thought
+            continue
         counts.add(count := len(sample.tool_calls))
         assert called(sample.tool_calls) == CALLS[:count], sample.text
         assert sample.parse_error or count or "São" not in sample.text
