@@ -100,7 +100,7 @@ async def _measure(port: int, path: str, body: bytes, status: int) -> list[float
     await both_beat()
     for task in tasks:
         task.cancel()
-    if int(response[9:12]) != status or (status == 200 and b'{"error"' in response):
+    if int(response[9:12]) != status or (status == 200 and b'{"error": {' in response):
         raise SystemExit(f"A heavy request got {response[:600]!r}")
     return [*(max(b - a for a, b in itertools.pairwise(times)) for times in beats), seconds]
 

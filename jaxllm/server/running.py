@@ -186,6 +186,7 @@ def run_command(args: EngineArgs, settings: Settings, *, quiet: bool) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()
         gc.freeze()  # A search of all that the imports made would hold up every client.
+        gc.set_threshold(100_000)  # So would the searches that a large body sets off by default.
         if not quiet:
             print(f"Serving at {_url(listener)}", file=sys.stderr, flush=True)
         try:
