@@ -75,7 +75,8 @@ class Spelling:
         """Returns whether the next byte belongs to a fixed text, or chooses among a few."""
         if len(following) < 2:
             return True
-        if b"\n" in following or (text and not self._vocabulary.goes_on(text, following)):
+        is_space = b"\n" in following or text.endswith(b"  ")
+        if is_space or (text and not self._vocabulary.goes_on(text, following)):
             return False  # This is optional white space, or a choice beyond the first token.
         # Bytes that lead to the same state are a class, such as the digits.
         states = set()
