@@ -85,10 +85,11 @@ test-simulated-quick: .venv-simulated-$(NEWEST_JAX)/installed
 		-k "simulator or test_mosaic.py or (on_this_card and fp8) or in_flight"
 	$(call simulate,$(<D),h100) tests/card -k "few_pages and (mosaic or wgmma)"
 
-test-all: lint docs test test-slow test-cards test-xla test-simulated-quick
+# Two parts run at a time, the longest first, so that no core waits for a part's last tests.
+test-all: $(VENV)/ray
+	$(MAKE) --jobs=2 --output-sync=target lint docs test-cards test-slow test test-xla test-simulated-quick
 
-test-slow: $(VENV)/installed
-	$(VENV)/bin/$(INSTALL) -e ".[ray]"
+test-slow: $(VENV)/ray
 	$(VENV)/bin/pytest -m "slow and not release" $(if $(CUDA),,-n 2)
 
 # What takes hours, or guards only against a change outside the project.
@@ -127,6 +128,10 @@ $(VENV)/installed: pyproject.toml
 	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	# The tests read only the published chat templates that TRL ships.
 	$(@D)/bin/$(INSTALL) --no-deps trl==1.20.0
+	touch $@
+
+$(VENV)/ray: $(VENV)/installed
+	$(VENV)/bin/$(INSTALL) -e ".[ray]"
 	touch $@
 
 .venv-newest/installed: JAX := $(NEWEST_JAX)

@@ -14,8 +14,6 @@ from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
 
-Weights = jax.Array | QuantisedMatrix
-
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
 GROUP_MULTIPLE = 32  # One product takes 16 bytes of a row of codes, which must share a scale.
 _SHORT_TILE, _TALL_TILE = 16, 64
@@ -106,7 +104,7 @@ class GroupedMatmul:
     def multiply(
         self,
         x: jax.Array,
-        weights: Weights,
+        weights: jax.Array | QuantisedMatrix,
         routes: Routes | None,
         dtype: DTypeLike,
         gating: Gating | None = None,

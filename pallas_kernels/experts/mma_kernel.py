@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, Target, div_rem, strip_for
 from pallas_kernels.experts.gating import Gating
-from pallas_kernels.experts.mma import Weights
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.tiles import PlainTiles, QuantisedTiles
 from pallas_kernels.mosaic import plgpu
@@ -29,7 +28,7 @@ from pallas_kernels.quantised import QuantisedMatrix
 
 def multiply(
     x: jax.Array,
-    weights: Weights,
+    weights: jax.Array | QuantisedMatrix,
     routes: Routes | None,
     tile: int,
     dtype: DTypeLike,
