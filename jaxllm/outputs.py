@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,30 @@ __all__ = [
 
 T = TypeVar("T")
 HiddenStates = dict[int, NDArray[np.float32]]  # [tokens, hidden] by requested layer index.
+
+
+class Unread:
+    """Stands in for an output's logprobs, whose objects are made only if someone reads them."""
+
+    def __init__(self, make: Callable[[], Sequence[Any]]) -> None:
+        self.make = make
+
+
+class _HasLogprobs:
+    """Replaces `Unread` by its value whenever the field, or all fields at once, are asked for."""
+
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("logprobs", "prompt_logprobs", "__dict__"):
+                fields = object.__getattribute__(self, "__dict__")
+                for field in "logprobs", "prompt_logprobs":
+                    if type(value := fields.get(field)) is Unread:
+                        fields[field] = value.make()
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
 
 @dataclasses.dataclass(kw_only=True, repr=False)
@@ -69,7 +93,7 @@ class SamplingMask:
 
 
 @dataclasses.dataclass(repr=False)
-class CompletionOutput(Readable):
+class CompletionOutput(Readable, _HasLogprobs):
     """Holds one of the `n` sequences that a request generated."""
 
     index: int
@@ -97,7 +121,7 @@ class CompletionOutput(Readable):
 
 
 @dataclasses.dataclass(repr=False)
-class RequestOutput(Output):
+class RequestOutput(Output, _HasLogprobs):
     """Holds a generation request's prompt and its completions."""
 
     request_id: str

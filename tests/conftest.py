@@ -126,6 +126,13 @@ def without_triton(monkeypatch):
     monkeypatch.setattr(backends, "has_triton", backends.has_triton.__wrapped__)
 
 
+@pytest.fixture
+def no_drafts(monkeypatch):
+    """Makes a shared engine take one token a step, for tests that count steps."""
+    name = "jaxllm.engine.speculation.speculator.Speculator._could_pay"
+    monkeypatch.setattr(name, lambda *_: False)
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     return LLM(support.GPT2, dtype="float32", max_num_seqs=8, max_num_batched_tokens=32)

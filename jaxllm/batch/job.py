@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxllm.batch import identity
 from jaxllm.batch.adapters import Adapters, name_in
+from jaxllm.batch.early import EarlyResults, early_of
 from jaxllm.batch.lines import Surveyed, read_lines, survey
 from jaxllm.batch.results import Results
 from jaxllm.batch.run import Run, check_some_can_run, read
@@ -41,7 +42,7 @@ def run_batch(
     `sampling` holds the default sampling options for the lines.
     """
     sampling_params(sampling)
-    for written in target, state_of(target):
+    for written in target, state_of(target), early_of(target):
         if written.exists() and written.samefile(source):
             raise ValueError(f"{written} is the input. Name another file for the output.")
     is_new = not (target.is_file() and target.stat().st_size)
@@ -77,7 +78,7 @@ def run_batch(
                 pending = (line for line in lines if line.index >= first or line.index in again)
                 run = Run(engine, sampling, adapters.requests, state.began)
                 with open_bar(use_tqdm, lines.total, "Requests", first - len(again)) as bar:
-                    for ready in run.results(pending):
+                    for ready in run.results(pending, EarlyResults(target, state)):
                         results.append(ready)
                         bar.update(len(ready))
                 outcomes = engine.output_processor.outcomes

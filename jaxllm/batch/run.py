@@ -5,19 +5,22 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxllm.batch.early import EarlyResults
 from jaxllm.batch.formats import OwnFormat, format_of
 from jaxllm.batch.lines import Line
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
+from jaxllm.engine.requests.base import Request
 from jaxllm.entrypoints.asks import BAD_REQUEST, Ask, Json, problem_of
 from jaxllm.entrypoints.openai.scores import OpenAiScores
 from jaxllm.entrypoints.translator import Translator, served_names, unknown_keys
 from jaxllm.errors import VLLMValidationError, invalid, shown
 from jaxllm.lora.request import LoRARequest
 
-# In multiples of max_num_seqs: the most requests in the engine, and the most when the finished ones
-# that wait behind a slow request are counted too.
-_QUEUED, _AHEAD = 2, 64
+# In multiples of max_num_seqs: how few requests the engine has when it gets more, the lines that it
+# then gets and orders as one job, and the most finished ones that wait behind a slow request.
+_LOW, _WINDOW, _AHEAD = 2, 8, 64
+_WINDOW_TOKENS = 2**22  # A window ends early once its prompts have this many.
 
 
 def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
@@ -49,18 +52,23 @@ class Run:
         # Maps a running line's index to its format, its number and the name of its model.
         self._running: dict[int, tuple[OwnFormat, int, str]] = {}
         self._finished: dict[int, Json] = {}
+        self._known: dict[int, Json] = {}  # From an earlier run, for lines yet to be read.
         self._unwritten: collections.deque[int] = collections.deque()
 
-    def results(self, lines: Iterator[Line]) -> Iterator[list[tuple[int, Json]]]:
+    def results(
+        self, lines: Iterator[Line], early: EarlyResults
+    ) -> Iterator[list[tuple[int, Json]]]:
         """Runs the lines, and yields lists of (line index, result) pairs in input order."""
-        batch = self._engine.memory_plan.max_num_seqs
+        batch, self._known = self._engine.memory_plan.max_num_seqs, early.read()
         while True:
-            room = min(_QUEUED * batch, _AHEAD * batch - len(self._finished)) - len(self._running)
-            for line in itertools.islice(lines, max(room, 0)):
-                self._submit(line)
+            room = _AHEAD * batch - len(self._finished) - len(self._running)
+            if len(self._running) <= _LOW * batch and room >= _WINDOW * batch:
+                self._engine.add_prepared(self._window(itertools.islice(lines, _WINDOW * batch)))
             if not self._unwritten:
+                early.remove()
                 return
-            for output in self._engine.step(warns=False):  # The job warns once, at its end.
+            outputs = self._engine.step(warns=False)  # The job warns once, at its end.
+            for output in outputs:
                 form, number, model = self._running.pop(index := int(output.request_id))
                 self._finished[index] = (
                     form.failure(output.error, number)
@@ -73,11 +81,25 @@ class Run:
                 ready.append((index, self._finished.pop(index)))
             if ready:
                 yield ready
+            if outputs:
+                early.save(self._known | self._finished)
 
-    def _submit(self, line: Line) -> None:
-        """Adds a line's request to the engine. A bad line gets an error as its result."""
+    def _window(self, lines: Iterable[Line]) -> list[Request]:
+        """Returns the requests of the lines that have no result yet."""
+        requests, tokens = [], 0
+        for line in lines:
+            self._unwritten.append(line.index)
+            if line.index in self._known:
+                self._finished[line.index] = self._known.pop(line.index)
+            elif request := self._prepare(line):
+                requests.append(request)
+                if (tokens := tokens + len(request.input.ids)) >= _WINDOW_TOKENS:
+                    break
+        return requests
+
+    def _prepare(self, line: Line) -> Request | None:
+        """Returns a line's request. A bad line gets an error as its result."""
         form, fields = read(line)
-        self._unwritten.append(line.index)
         try:
             if isinstance(fields, ValueError):
                 raise fields
@@ -88,7 +110,8 @@ class Run:
             adapter = self._adapter(ask, type(form) is OwnFormat)
             seed = (self._args.seed << 64) + line.index  # It is the same wherever the job resumed.
             [raw], tokenization, _ = self._translator.translate(ask, str(line.index), adapter, seed)
-            self._engine.add(raw, tokenization)
+            [request] = self._engine.input_processor.prepare([raw], tokenization)
+            assert isinstance(request, Request)
             self._running[line.index] = (
                 form,
                 line.number,
@@ -97,6 +120,8 @@ class Run:
         except BAD_REQUEST as error:
             code = getattr(error, "code", None)
             self._finished[line.index] = form.failure(problem_of(error), line.number, code)
+            return None
+        return request
 
     def _adapter(self, ask: Ask, is_own_format: bool) -> LoRARequest | None:
         """Returns the adapter that a line names, or None for the base model."""

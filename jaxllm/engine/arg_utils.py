@@ -164,7 +164,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     )
     compilation_cache: bool = _setting(True, "Keeps compiled programs between runs")
     speculative_config: Any = _setting(
-        None, '[Drafts](speculation.md) that change no token, such as `{"method": "ngram"}`'
+        None, '[Drafts](speculation.md), from n-grams unless set. `{"method": "none"}` has none'
     )
     spec_method: Any = _setting(None, "A shorthand for its method")
     spec_model: Any = _setting(None, "A shorthand for its draft model")

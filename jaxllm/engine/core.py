@@ -14,6 +14,7 @@ from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import OutputQueue, Request
+from jaxllm.engine.requests.duplicates import Duplicates
 from jaxllm.engine.speculation.build import start_speculator
 from jaxllm.engine.speculation.loop import SpeculativeLoop
 from jaxllm.engine.startup import build, model_config
@@ -23,6 +24,7 @@ from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.runner.devices.choice import outside_any_mesh
 from jaxllm.runner.weights import CLOSED, Update
+from jaxllm.scheduler import job_order
 from jaxllm.scheduler.scheduler import Scheduler
 
 
@@ -65,6 +67,7 @@ class EngineCore:
         loaded = source, self.model_runner.store, self.tokenizer, self.generation
         self.input_processor = InputProcessor(args, config, *loaded)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
+        self._duplicates = Duplicates() if self.args.enable_prefix_caching else None
         self.lock = EngineLock(self)
         self.asleep: set[str] = set()  # The tags that `wake_up` has yet to restore.
         self.closed = False
@@ -107,15 +110,21 @@ class EngineCore:
             raise VLLMValidationError(message, parameter="request_id", value=request_id)
 
     def add(self, results: Iterable[Request | Exception], output_queue: OutputQueue) -> None:
-        """Queues the requests among the input processor's results. Their ids must be unused."""
+        """Queues the requests among the input processor's results. Their ids must be unused.
+
+        They are one job, and run in the order that suits it.
+        """
         requests = [result for result in results if isinstance(result, Request)]
+        if requests[1:]:
+            job_order.plan((each.sequences for each in requests), self.args.block_size)
         self.lock.run(self._add, requests, output_queue, mutates=True)
 
     def _add(self, requests: list[Request], output_queue: OutputQueue) -> None:
         self.output_processor.add_requests(requests, output_queue)
         for request in requests:
-            for seq in request.sequences:
-                self.scheduler.add(seq)
+            if not (self._duplicates and self._duplicates.follows_another(request)):
+                for seq in request.sequences:
+                    self.scheduler.add(seq)
 
     def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
         """Ends requests. With `report` each gives a last output, and otherwise none remains."""
@@ -166,6 +175,7 @@ class EngineCore:
         self.loop.reset()
         for request in self.requests.values():
             for seq in request.sequences:
+                seq.twins = seq.leader = None  # An exception may have left one a token ahead.
                 self.scheduler.add(seq)
 
     def rebuild_from_host(self) -> None:

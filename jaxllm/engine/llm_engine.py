@@ -10,6 +10,7 @@ from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.pump import Pump
+from jaxllm.engine.requests.base import Request
 from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
@@ -137,13 +138,15 @@ class LLMEngine:
         no effect.
         """
         options = lora_request, priority, arrival_time, prompt_text, trace_headers
-        self.add(raw_request(request_id, prompt, params, *options), tokenization_kwargs)
+        self._add(raw_request(request_id, prompt, params, *options), tokenization_kwargs)
 
     @_locked
-    def add(self, raw: RawRequest, tokenization_kwargs: Mapping[str, Any] | None) -> None:
-        """Does what `add_request` does, given its arguments as one object."""
+    def _add(self, raw: RawRequest, tokenization_kwargs: Mapping[str, Any] | None) -> None:
         self._core.check_unused(raw.request_id)  # This comes first, as `prepare` uses up a seed.
-        requests = self.input_processor.prepare([raw], tokenization_kwargs)
+        self.add_prepared(self.input_processor.prepare([raw], tokenization_kwargs))
+
+    def add_prepared(self, requests: Iterable[Request | Exception]) -> None:
+        """Queues what `input_processor.prepare` returned, as one job, which the engine orders."""
         self._core.add(requests, self._core.output_queue)
 
     def step(self, *, warns: bool = True) -> list[RequestOutput | PoolingRequestOutput[Any]]:

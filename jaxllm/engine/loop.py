@@ -1,5 +1,6 @@
 """The engine's loop: schedule a step, execute it, process its outputs, update the scheduler."""
 
+from collections.abc import Set
 from typing import Any
 
 from jaxllm.engine.metrics.statistics import Statistics
@@ -31,8 +32,8 @@ class Loop:
             return
         self._statistics.record_step(scheduled)
         forward = self.runner.execute_model(scheduled)  # This does not wait for the device.
-        rejected = self._finish_pending()  # This processes the previous step while the device runs.
-        self._sample(scheduled.without_sampling(rejected), forward)
+        moved = self._finish_pending()  # This processes the previous step while the device runs.
+        self._sample(scheduled.without_sampling(moved), forward)
         if not self._overlaps:
             self._finish_pending()
 
@@ -45,13 +46,13 @@ class Loop:
     def _edits(self, scheduled: SchedulerOutput[Any]) -> LogitsEdits:
         return logits_edits(scheduled.sampled)
 
-    def _finish_pending(self) -> set[Any]:
-        """Processes the pending step's outputs. Returns the sequences that rejected their token."""
+    def _finish_pending(self) -> Set[Any]:
+        """Processes the pending step's outputs. Returns the sequences whose next draw is void."""
         if self._pending is None:
             return set()
         (scheduled, output), self._pending = self._pending, None
         self.update(updates := self._process(scheduled, output))
-        return updates.rejected
+        return updates.rejected | updates.advanced
 
     def _process(
         self, scheduled: SchedulerOutput[Any], output: ModelRunnerOutput

@@ -14,9 +14,11 @@ from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.sequence import GenerationSequence, Snapshot
+from jaxllm.engine.text.logprobs import StepScores
 from jaxllm.runner.model_runner import ModelRunnerOutput
-from jaxllm.runner.step.prompt_outputs import PromptOutput
+from jaxllm.runner.step.prompt_outputs import PromptOutput, joined, rows_of
 from jaxllm.scheduler.output import PromptSpan, SchedulerOutput, SequenceUpdates
+from jaxllm.scheduler.prompt_records import PromptRecord
 from jaxllm.scheduler.sequence import common_length
 
 # A sequence, its new token, and its row of the model runner's output.
@@ -43,10 +45,9 @@ class OutputProcessor:
         self, scheduled: SchedulerOutput[Any], output: ModelRunnerOutput
     ) -> SequenceUpdates[Any]:
         """Waits for a step's results and hands them out. Returns what the scheduler must learn."""
-        updates: SequenceUpdates[Any] = SequenceUpdates([], set())
+        updates: SequenceUpdates[Any] = SequenceUpdates([], set(), set())
         for span, wait in zip(scheduled.prompt_spans, output.prompt_outputs, strict=True):
-            if not span.seq.finish_reason:
-                self._process_prompt_span(span, wait(), updates)
+            self._process_prompt_span(span, wait(), updates)
         if output.tokens is not None:
             self._process_tokens(scheduled, output, updates)
         self._record_ends()
@@ -81,9 +82,17 @@ class OutputProcessor:
         self, span: PromptSpan[Any], results: list[PromptOutput], updates: SequenceUpdates[Any]
     ) -> None:
         """Gives a request outputs for its prompt. A `PromptOnlyRequest` ends on the last."""
-        request = span.seq.request
-        if (final := request.add_prompt_outputs(span.positions, results)) is None:
-            span.seq.advance_prompt_outputs(span.positions)
+        request, positions = span.seq.request, span.positions
+        if span.served:
+            positions = range(span.served[0].start, positions.stop)
+            results = list(map(joined, zip(*_recorded(*span.served), results, strict=True)))
+        if span.record:  # Others may count on it, even if this sequence has been aborted.
+            size = sum(array.nbytes for array in jax.tree.leaves(results))
+            span.record.add(positions, results, size)
+        if span.seq.finish_reason or span.seq.leader is not span.leader:
+            return
+        if (final := request.add_prompt_outputs(positions, results)) is None:
+            span.seq.advance_prompt_outputs(positions)
         else:
             self._deliver(request, [final], last=True)
             self.outcomes.update([Outcome.NOT_FINITE] if final.error else [])
@@ -95,21 +104,25 @@ class OutputProcessor:
         output: ModelRunnerOutput,
         updates: SequenceUpdates[Any],
     ) -> None:
-        appended, rest = [], []
+        appended, rest, scores = [], [], StepScores(output.logprobs)  # type: ignore[arg-type]
         tokens = np.asarray(output.tokens).tolist()
         sequences = _verified(scheduled, tokens) if scheduled.drafts else scheduled.sampled
         lengths = [len(span.seq.output) for span in scheduled.drafts]
         for row, (seq, token) in enumerate(zip(sequences, tokens, strict=False)):
             if seq is None or seq.finish_reason:  # It may have ended while its token was made.
                 continue
+            if seq.twins and not seq.error:
+                rest += [(twin, token, row) for twin in seq.twins if not twin.finish_reason]
             ordinary = token >= 0 and token not in seq.options.stop_ids
-            if ordinary and len(seq.output) < seq.fast_path_tokens:
+            if ordinary and (length := len(seq.output)) < seq.fast_path_tokens:
+                if seq.scores:
+                    seq.scores.rows[length:] = [scores[seq.scores.key][row]]
                 seq.output.append(token)  # This fast path has no text or output to roll back.
                 appended.append(seq)
             else:
                 rest.append((seq, token, row))
         if rest:
-            appended += self._append_and_deliver(rest, output, updates)
+            appended += self._append_and_deliver(rest, output, scores, updates)
         for span, length in zip(scheduled.drafts, lengths, strict=True):
             accepted = common_length(span.tokens, span.seq.output[length:])
             self._statistics.record_draft(len(span.tokens), accepted)
@@ -117,33 +130,47 @@ class OutputProcessor:
         self._statistics.record_tokens(appended)
 
     def _append_and_deliver(
-        self, sampled: list[_Sampled], output: ModelRunnerOutput, updates: SequenceUpdates[Any]
+        self,
+        sampled: list[_Sampled],
+        output: ModelRunnerOutput,
+        scores: StepScores,
+        updates: SequenceUpdates[Any],
     ) -> list[GenerationSequence]:
         """Appends tokens that may need text, logprobs or a stop, and delivers what is due.
 
-        It returns the sequence of each token that it took. An exception takes back the tokens whose
-        outputs were not delivered. Sampling is a function of the position, so they come again.
+        Tokens that a constraint leaves no choice about follow at once. It returns the sequence of
+        each token that it took. An exception takes back the tokens whose outputs were not
+        delivered. Sampling is a function of the position, so they come again.
         """
-        if output.logprobs or output.hidden_states or output.candidates is not None:
-            names = "logprobs", "hidden_states", "candidates"
+        if output.hidden_states or output.candidates is not None:
+            names = "hidden_states", "candidates"
             output = output._replace(**jax.device_get({n: getattr(output, n) for n in names}))
         undelivered: dict[GenerationRequest, dict[GenerationSequence, Snapshot]] = {}
         for seq, _, _ in sampled:
             undelivered.setdefault(seq.request, {})[seq] = seq.snapshot()
-        appended = []
+        appended: list[GenerationSequence] = []
+        changed: dict[GenerationRequest, dict[GenerationSequence, None]] = {}
+
+        def take(seq: Any, token: int, row: int) -> None:
+            if not seq.accepts(token):
+                updates.rejected.add(seq)
+                return
+            appended.append(seq)
+            if seq.append(token, output, scores, row):
+                changed.setdefault(seq.request, {})[seq] = None
+                if seq.finish_reason:
+                    updates.finished.append(seq)
+
         try:
-            changed: dict[GenerationRequest, dict[GenerationSequence, None]] = {}
             for seq, token, row in sampled:
-                if seq.finish_reason or seq in updates.rejected:  # Its draft goes no further.
-                    continue
-                if not seq.accepts(token):
-                    updates.rejected.add(seq)
-                    continue
-                appended.append(seq)
-                if seq.append(token, output, row):
-                    changed.setdefault(seq.request, {})[seq] = None
-                    if seq.finish_reason:
-                        updates.finished.append(seq)
+                if not (seq.finish_reason or seq in updates.rejected):  # Or its draft ends here.
+                    take(seq, token, row)
+            for seq in dict.fromkeys(seq for seq in appended if seq.guide):
+                while not (seq.finish_reason or seq in updates.rejected):
+                    if (decided := seq.decided_token()) is None:
+                        break
+                    updates.advanced.add(seq)  # type: ignore[attr-defined]
+                    take(seq, decided, 0)
             for request, sequences in changed.items():
                 self._deliver(request, request.outputs([*sequences]), last=request.finished)
                 del undelivered[request]
@@ -161,6 +188,18 @@ class OutputProcessor:
             del self.requests[request.input.request_id]
             self._unrecorded[request] = None
             request.output_queue.unfinished.discard(request.input.request_id)
+
+
+def _recorded(positions: range, record: PromptRecord) -> list[list[PromptOutput]]:
+    """Returns a record's outputs for these positions: for each chunk, one for each query."""
+    return [
+        [
+            rows_of(each, slice(max(positions.start - its.start, 0), positions.stop - its.start))
+            for each in results
+        ]
+        for its, results in record.chunks
+        if its.start < positions.stop and positions.start < its.stop
+    ]
 
 
 def _verified(scheduled: SchedulerOutput[Any], tokens: list[int]) -> list[Any]:

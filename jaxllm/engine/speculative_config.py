@@ -36,6 +36,7 @@ class SpeculativeConfig:
     per_batch_size: tuple[tuple[int, ...], ...]  # Each is (fewest sequences, most, longest draft).
     prompt_lookup: range  # The lengths of the n-grams that are looked up.
     model_args: Mapping[str, Any]
+    is_default: bool = False  # Nobody asked for it, so it takes no memory and gives no warning.
 
     def longest_draft(self, sequences: int) -> int:
         """Returns the limit on each draft while so many sequences decode."""
@@ -59,7 +60,9 @@ def read_speculative_config(args: Any) -> SpeculativeConfig | None:
             raise invalid("speculative_config", given, "be a dict")
         pairs = *shorthands.items(), *(given or {}).items()
         fields = {key: value for key, value in pairs if value is not None}
-        return _checked(fields) if fields else None
+        if not fields:
+            return dataclasses.replace(_checked({"method": "ngram"}), is_default=True)
+        return None if fields.get("method") == "none" else _checked(fields)
     except (TypeError, ValueError) as error:
         warn_of_no_speculation(error)
         return None
@@ -69,7 +72,7 @@ def _checked(fields: dict[str, Any]) -> SpeculativeConfig:
     model = fields.get("model")
     implied = "mtp" if model is None else _METHODS.get(str(model), "draft_model")
     if (method := _METHODS.get(str(fields.get("method", implied)))) is None:
-        raise invalid("method", fields["method"], "be 'ngram', 'draft_model' or 'mtp'")
+        raise invalid("method", fields["method"], "be 'ngram', 'draft_model', 'mtp' or 'none'")
     if method == "draft_model" and model is None:
         raise invalid("model", None, "name the draft model in speculative_config")
     tokens = fields.get("num_speculative_tokens", 15 if method == "ngram" else 4)

@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the device, and owns all the state that lives there."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ from jaxllm.runner.kv_cache.arrays import KVCache, allocate_kv_cache, block_tabl
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.adapters import SlotLayout, Slots
 from jaxllm.runner.step.interventions import ExtraInputs, Interventions
+from jaxllm.runner.step.last_layer import LastLayer, last_layer
 from jaxllm.runner.step.logits_edits import (
     LogitsEdit,
     LogitsEditor,
@@ -71,6 +73,7 @@ class ModelRunner:
     _cache: KVCache
     _layout: SlotLayout | None
     returns_candidates = False
+    returns_every_residual = False  # A head that drafts reads those of all tokens.
 
     def __init__(
         self,
@@ -191,7 +194,8 @@ class ModelRunner:
         form = packing, captured, extras and jax.tree.structure(extras)
         with self._compiling(form, "the step for {} tokens", bucket):
             buffer = packing.pack(scheduled)
-            _, residuals, hidden, draws = self._forward(packing, buffer, captured, extras)
+            last = None if extras else self._last_layer(scheduled, packing)
+            _, residuals, hidden, draws = self._forward(packing, buffer, captured, extras, last)
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
         depth = len(self._structure.layers)
         if not scheduled.sampled:
@@ -205,6 +209,13 @@ class ModelRunner:
             for n in layers
         }
         return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals[depth])
+
+    def _last_layer(self, scheduled: SchedulerOutput[Any], packing: Packing) -> LastLayer | None:
+        bucket = self._programs.last_layer_bucket(packing.tokens)
+        if bucket is None or self.returns_every_residual:
+            return None
+        smaller = dataclasses.replace(packing, tokens=bucket)
+        return last_layer(scheduled, smaller, causal=not self.limits.whole_prompts)
 
     def _prepare_device(self, scheduled: SchedulerOutput[Any]) -> None:
         """Applies the step's prefix-cache hits, and loads the adapters that it needs."""
@@ -270,7 +281,7 @@ class ModelRunner:
         top = max(edit.logits_options.top or 0 for edit in edits.values())
         count = max(len(edit.logits_options.named) for edit in edits.values())
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
-        for row, edit in edits.items():
+        for row, edit in edits.items() if count else ():
             named[row, : len(edit.logits_options.named)] = edit.logits_options.named
         report = functions.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
         for array in report:
@@ -285,6 +296,10 @@ class ModelRunner:
 
         def run(packing: Packing, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
             *_, hidden, draws = self._forward(packing, packing.blank())
+            if not rows and (bucket := self._programs.last_layer_bucket(packing.tokens)):
+                smaller = dataclasses.replace(packing, tokens=bucket)
+                last = LastLayer(smaller.blank(), np.zeros(bucket, np.int32))
+                self._forward(packing, packing.blank(), (), None, last)
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
                 (hidden, self.sample_tokens(ForwardOutput(logits, draws, [mode], [], {}), edits))
@@ -309,7 +324,7 @@ class ModelRunner:
         self._cache.block_tables[group] = share_pages(self._cache.block_tables[group], padded)
 
     def _copy_pages(self, copies: list[Any]) -> None:
-        """Copies (source, target) pairs of pages: one in each KV cache group for each new beam."""
+        """Copies (source, target) pairs of pages: one in each group for each new sequence."""
         pages, groups = self.limits.total_pages, len(self.limits.windows)
         rows = bucket_for(self.row_buckets, len(copies) // groups)
         padded = np.full((rows * groups, 2), pages, np.int32)
@@ -328,9 +343,10 @@ class ModelRunner:
         buffer: Ints,
         capture_layers: tuple[int, ...] = (),
         extras: ExtraInputs | None = None,
+        last: LastLayer | None = None,
     ) -> functions.ForwardResult:
         inputs = self._cache, self._last_sampled, buffer, *([extras] if extras else [])
-        result = self._programs.forward(packing, capture_layers, self._weights, *inputs)
+        result = self._programs.forward(packing, capture_layers, self._weights, *inputs, last=last)
         self._cache = result.kv_cache
         return result
 

@@ -16,6 +16,8 @@ class SchedulerConfig:
     token_buckets: tuple[int, ...]  # The sizes that steps are padded to. The last is the budget.
     cheap_padding: int = 0  # Padding up to this many tokens costs less than one more step.
     prefix_caching: bool = True
+    # Fewer tokens are computed again, which costs less than copying a page or waiting for a step.
+    fewest_shared: int = 4
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
     max_captured_rows: int = 2**62  # This bounds a step's padded tokens times its captured layers.

@@ -1,7 +1,7 @@
 """Keeps the running sequences as rows of a few arrays, and lays a step's tokens out from them."""
 
 from collections import Counter
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.interventions import SteeringTable
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG, DraftSpan, PromptSpan, S, SchedulerOutput
+from jaxllm.scheduler.prefix_cache import PrefixCache
+from jaxllm.scheduler.prompt_records import PromptRecord
 from jaxllm.scheduler.sequence import Ints
 
 # The values of `InputBatch.decoding`. The last two say where a decoding row's next input is.
@@ -39,6 +41,9 @@ class InputBatch(Generic[S]):
         self.limit: Ints = self._lengths[3]
         self.decoding: Ints = self._lengths[4]
         self._drafts: dict[int, list[int]] = {}  # By row, for the step being scheduled.
+        # By row: the record of its prompt outputs, and that which serves those before its start.
+        self._records: dict[int, PromptRecord] = {}
+        self._sources: dict[int, PromptRecord] = {}
         self._adapter_slot = np.zeros(config.max_seqs, np.int32)
         self._sampling = np.zeros((config.max_seqs, sampling_words), np.int32)
 
@@ -49,10 +54,14 @@ class InputBatch(Generic[S]):
         rows = sum(len(table.digests) for table in {*self._steering_tables, seq.steering.table})
         return bool(self.free_rows) and rows <= self._config.steering_slots
 
-    def admit(self, seq: S, num_computed_tokens: int, limit: int) -> None:
+    def admit(
+        self, seq: S, num_computed_tokens: int, limit: int, source: PromptRecord | None = None
+    ) -> None:
         """Gives a sequence the last of `free_rows`. There must be a slot for its adapter."""
         seq.row = row = self.free_rows.pop()
         self.running[row] = seq
+        if source and num_computed_tokens > seq.wanted_positions.start:
+            self._sources[row] = source
         self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
         if seq.capture_layers:
             self.capture_layers += Counter(seq.capture_layers)
@@ -71,34 +80,52 @@ class InputBatch(Generic[S]):
         if seq.steering:
             self._steering_tables -= Counter([seq.steering.table])
         self._intervened.discard(row)
+        self._records.pop(row, None)
+        self._sources.pop(row, None)
         self._lengths[:, row] = 0
         self.free_rows.append(row)
         seq.row = None
 
-    def step_back(self, row: int) -> None:
-        """Discards the row's sampled tokens. The host's last token runs again, for its logits."""
+    def resume(self, row: int, unchanged: int = LONG) -> None:
+        """Goes on from the host's tokens, of which so many first ones are those that the row had.
+
+        Any sampled token is discarded. The host's last token runs in any case, for its logits.
+        """
         seq = self.running[row]
-        self.num_computed_tokens[row], self.num_tokens[row] = len(seq) - 1, len(seq)
-        self.decoding[row] = PREFILLING
+        self.num_computed_tokens[row] = min(self.num_computed_tokens[row], unchanged, len(seq) - 1)
+        self.num_tokens[row], self.decoding[row] = len(seq), PREFILLING
         self._sampling[row] = seq.sampling or 0
 
     def add_draft(self, row: int, tokens: list[int]) -> None:
-        """Adds guessed tokens to the step of a decoding row, whose last token is on the host."""
+        """Adds guessed tokens to the step of a row that catches up with the host's tokens."""
         self._drafts[row], self.decoding[row] = tokens, ON_HOST
         self.num_scheduled_tokens[row] += len(tokens)
         self.num_tokens[row] += len(tokens)
 
-    def drop_draft(self, row: int) -> None:
+    def drop_draft(self, row: int, unchanged: int) -> None:
         """Forgets what a row computed beyond the tokens that its sequence has accepted."""
-        self.step_back(row)
-        self.decoding[row] = ON_HOST
+        self.resume(row, unchanged)
+        if self.num_computed_tokens[row] == self.num_tokens[row] - 1:
+            self.decoding[row] = ON_HOST
 
-    def resume(self, row: int, unchanged: int) -> None:
-        """Takes over a sequence's tokens and limit, of which only so many first tokens are old."""
-        computed = min(int(self.num_computed_tokens[row]), unchanged)
-        self.step_back(row)
-        self.num_computed_tokens[row] = min(computed, self.num_computed_tokens[row])
-        self.limit[row] = self.running[row].limit
+    def _prompt_spans(
+        self, seq: S, chunk: range, index: int, cache: PrefixCache
+    ) -> list[PromptSpan[Any]]:
+        """Returns the spans of a sequence and its twins, for a chunk that starts at `index`."""
+        assert seq.row is not None
+        wanted = seq.wanted_positions
+        if not (own := range(max(chunk.start, wanted.start), min(chunk.stop, wanted.stop))):
+            return []
+        source, record = self._sources.pop(seq.row, None), self._records.get(seq.row)
+        served = source and (range(wanted.start, own.start), source)
+        if not record and seq.query_kinds and wanted[1:] and cache.is_used_by(seq):
+            record = self._records[seq.row] = PromptRecord(cache.records, wanted)
+        if record:
+            record.positions = range(record.positions.start, own.stop)
+            cache.records.enter(record, seq.query_kinds, cache.names(seq, own.start, chunk.stop))
+        index += own.start - chunk.start
+        twins = (PromptSpan(twin, own, index, None, served, seq) for twin in seq.twins or ())
+        return [PromptSpan(seq, own, index, record, served), *twins]
 
     def commit(self, kv_cache_manager: KVCacheManager) -> SchedulerOutput[S] | None:
         """Turns `num_scheduled_tokens` into a step, and advances the rows as if it had run."""
@@ -125,10 +152,12 @@ class InputBatch(Generic[S]):
             token_ids[starts[run] : ends[run]] = [*known, *draft] if draft else known
             if seq.cached_tokens is None:
                 seq.cached_tokens = first
-                begun.append(seq)
-            low, high = max(first, seq.wanted_positions.start), first + int(lengths[run])
-            if wanted := range(low, min(high, seq.wanted_positions.stop)):
-                prompt_spans.append(PromptSpan(seq, wanted, int(starts[run]) + low - first))
+                for twin in seq.twins or ():
+                    twin.cached_tokens = len(twin.prompt)
+                begun += seq, *(seq.twins or ())  # type: ignore[arg-type]
+            if seq.wanted_positions:
+                chunk, cache = range(first, first + lengths[run]), kv_cache_manager.prefix_cache
+                prompt_spans += self._prompt_spans(seq, chunk, int(starts[run]), cache)
 
         if self._config.short_context:
             long = np.array(
@@ -149,13 +178,18 @@ class InputBatch(Generic[S]):
         self.decoding[sampled_rows] = ON_DEVICE
         sampled_tokens, spans = ends[samples] - 1, []
         if drafts:
-            # Every token of a run with a draft is sampled from.
-            draws = np.isin(rows, [*drafts])
+            # A draft's tokens are sampled from, and so is the token before them.
+            begins = np.full(len(self.limit), LONG)
+            begins[[*drafts]] = [len(self.running[row]) for row in drafts]
+            draws = positions >= begins[rows] - 1
             draws[sampled_tokens] = True
             sampled_tokens = np.flatnonzero(draws).astype(np.int32)
             sampled_rows = rows[sampled_tokens]
             first_draw = sampled_rows.tolist().index
-            spans = [DraftSpan(self.running[r], its, first_draw(r)) for r, its in drafts.items()]
+            spans = [
+                DraftSpan(self.running[row], its, len(self.running[row]), first_draw(row))
+                for row, its in drafts.items()
+            ]
         runs = enumerate(run_rows.tolist()) if self._intervened else ()
         return SchedulerOutput(
             run_rows=run_rows,

@@ -1,6 +1,6 @@
 """Defines what a sequence may feed the model beside its tokens: embeddings, and steering.
 
-Both change keys and values. So each gives a key for a range of positions, which joins the hash of
+Both change keys and values. So each gives a key for a range of positions, which joins the name of
 that page. The key is empty where it changes nothing, so the pages before it are still shared.
 """
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.pages import PageAllocator, PageKey
+from jaxllm.scheduler.prefix_cache import Hit, PrefixCache
 from jaxllm.scheduler.sequence import Ints, Sequence
 from jaxllm.scheduler.states import StateManager
 
@@ -23,6 +24,8 @@ class KVCacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config, groups = config, len(config.windows)
         self.allocator = PageAllocator(config.total_pages)
+        self.prefix_cache = PrefixCache(config, self.allocator)
+        self._caches = self.prefix_cache.is_used_by
         self.states = StateManager(config) if config.state_slots else None
         self.block_tables = np.zeros((groups, config.max_seqs, config.pages_per_seq), np.int32)
         # In each group, a row holds the pages in columns [start, end). Other entries are stale.
@@ -37,24 +40,25 @@ class KVCacheManager:
         self._sharers: set[int] = set()  # The rows that the prefix cache served.
         self._ranks: Ints | None = None  # Each row's place in that order, until a row is admitted.
 
-    def admit(self, seq: Sequence, row: int, num_running: int) -> int | None:
+    def admit(self, seq: Sequence, row: int, found: Hit, num_running: int) -> int | None:
         """Gives a sequence its first pages. Returns how many tokens are cached, or None if full.
 
         A group without a window gets the whole prompt's pages. One with a window gets enough for
         the first chunk, and `allocate` adds the rest.
         """
         config, allocator, states = self._config, self.allocator, self.states
-        reusable = seq.reusable
-        hashes, last_pages = self._find_cached_prefix(seq, reusable)
-        cached = paged = reusable if last_pages else len(hashes) * config.page_size
+        reusable, names = seq.reusable, found.names
+        groups = range(len(config.windows)) if found.last else ()
+        last_pages = [allocator.cached[group, found.last] for group in groups]
+        cached = paged = found.tokens
         if states and (cached := states.longest_hit(seq, paged)) < paged:
-            hashes, last_pages = hashes[: cached // config.page_size], []
+            names, last_pages = names[: cached // config.page_size], []
         if states and not states.has_room(seq, cached):
             return None
-        hit, length = len(hashes), config.pages_of(len(seq))
+        hit, length = len(names), config.pages_of(len(seq))
         starts = [max(hit - kept, 0) for kept in config.window_pages]
         ends = [min(n + peak, length) for n, peak in zip(starts, config.peak_pages, strict=True)]
-        shared = [[allocator.cached[g, h] for h in hashes[n:]] for g, n in enumerate(starts)]
+        shared = [[allocator.cached[g, it] for it in names[n:]] for g, n in enumerate(starts)]
         # A page is kept back for each running sequence, or the newcomer would soon be preempted.
         needed = sum(ends) + len(ends) * (num_running - hit)
         if needed > allocator.available - allocator.count_idle(itertools.chain(*shared)):
@@ -84,37 +88,9 @@ class KVCacheManager:
         if self.states and self._caches(seq) and other.reads_cache:
             size = self._config.page_size
             pages = min(len(seq), other.reusable) // size
-            pairs = zip(seq.page_hashes(pages, size), other.page_hashes(pages, size), strict=True)
+            pairs = zip(seq.page_names(pages, size), other.page_names(pages, size), strict=True)
             common = sum(own == its for own, its in pairs)
             self.states.plan_to_save(seq, row, common * size, shared=True)
-
-    def _find_cached_prefix(self, seq: Sequence, most: int) -> tuple[list[bytes], list[int]]:
-        """Finds the longest prefix of up to `most` tokens that every group can serve.
-
-        Returns the hashes of its full pages. For a beam it also returns each group's partly filled
-        last page, if those are cached too. A group with a window needs only the prefix's end.
-        """
-        if not (self._caches(seq) and seq.reads_cache):
-            return [], []
-        config, cached = self._config, self.allocator.cached
-        hashes = seq.page_hashes(most // config.page_size, config.page_size)
-        hit = len(hashes)
-        for group, window in enumerate(config.windows):
-            if window is None:
-                hit = next((n for n in range(hit) if (group, hashes[n]) not in cached), hit)
-        # Walking back from the end, a page that a window lacks cuts the hit short at that page.
-        column, reach = hit - 1, {group: config.window_pages[group] for group in self._windowed}
-        while reach and column >= max(hit - max(reach.values()), 0):
-            needing = (group for group, kept in reach.items() if column >= hit - kept)
-            if any((group, hashes[column]) not in cached for group in needing):
-                hit = column
-            column -= 1
-        if seq.is_beam and hit == len(hashes):
-            tail = seq.tail_hash(most, config.page_size)
-            keys = [(group, tail) for group in range(len(config.windows))]
-            if all(key in cached for key in keys):
-                return hashes, [cached[key] for key in keys]
-        return hashes[:hit], []
 
     def _protect_shared_prefix(self, seq: Sequence, row: int, hit: int, most: int) -> None:
         """Keeps the windows at the end of a shared prefix cached for as long as this row runs.
@@ -124,18 +100,15 @@ class KVCacheManager:
         prefix is longer than `hit` pages, and this row is about to compute those windows again.
         """
         config, cached = self._config, self.allocator.cached
-        hashes = seq.page_hashes(most, config.page_size)
-        while config.windows[0] is None and hit < most and (0, hashes[hit]) in cached:
+        names = seq.page_names(most, config.page_size)
+        while config.windows[0] is None and hit < most and (0, names[hit]) in cached:
             hit += 1
         self._protected[row] = keys = [
-            (group, digest)
+            (group, name)
             for group in self._windowed
-            for digest in hashes[max(hit - config.window_pages[group], 0) : hit]
+            for name in names[max(hit - config.window_pages[group], 0) : hit]
         ]
         self.allocator.protect(keys)
-
-    def _caches(self, seq: Sequence) -> bool:
-        return self._config.prefix_caching or seq.is_beam
 
     def is_new(self, row: int) -> bool:
         """Returns whether the step being scheduled admitted this row."""
@@ -227,32 +200,29 @@ class KVCacheManager:
                 self.allocator.release(behind.tolist())
                 self.start[group, row] = starts[row]
 
-    def publish(self, seq: Sequence, row: int, start: int, stop: int) -> None:
-        """Enters the pages that tokens [start, stop) complete in the prefix cache."""
-        size = self._config.page_size
-        if start // size < (last := stop // size) and self._caches(seq):
-            hashes = seq.page_hashes(last, size)
-            for group, held_from in enumerate(self.start[:, row].tolist()):
-                columns = slice(max(start // size, held_from), last)
-                pages = self.block_tables[group, row, columns].tolist()
-                self.allocator.publish(group, hashes[columns], pages)
+    def publish(self, seq: Sequence, row: int, start: int, stop: int) -> list[bytes]:
+        """Enters the pages of tokens [start, stop) in the prefix cache. Returns their names."""
+        if not (self._caches(seq) and (names := self.prefix_cache.names(seq, start, stop))):
+            return []
+        first = start // self._config.page_size
+        for group, held_from in enumerate(self.start[:, row].tolist()):
+            gone = max(held_from - first, 0)
+            pages = self.block_tables[group, row, first + gone : first + len(names)].tolist()
+            self.allocator.publish(group, names[gone:], pages)
+        return names
 
     def retract(self, row: int, start: int, stop: int) -> None:
         """Undoes `publish` for tokens that will not be computed after all."""
-        size = self._config.page_size
-        pages = self.block_tables[:, row, start // size : stop // size]
-        self.allocator.retract(pages.ravel().tolist())
+        config = self._config
+        pages = self.block_tables[:, row, start // config.page_size : config.pages_of(stop)]
+        self.allocator.retract(pages.ravel().tolist() if start < stop else [])
 
     def free(self, seq: Sequence, row: int, computed: int) -> None:
         """Frees a row's pages. The full ones that it generated join the prefix cache."""
-        size = self._config.page_size
-        self.publish(seq, row, len(seq.prompt), computed)
+        for name in self.publish(seq, row, len(seq.prompt), computed):
+            self.prefix_cache.has_written(name)
         if self.states:
             self.states.free(seq, row, computed)
-        if seq.is_beam and computed % size and not self.is_new(row):
-            tail = seq.tail_hash(computed, size)
-            for group, page in enumerate(self.block_tables[:, row, computed // size].tolist()):
-                self.allocator.publish(group, [tail], [page])
         # The pages go back in the order of their positions, so that all groups lose a prefix's end
         # before any loses its start.
         held: list[tuple[int, int]] = []
@@ -294,4 +264,5 @@ class KVCacheManager:
                 entries.setdefault(group, []).append(entry)
         copies = [copy for _, its_copies in self._new_rows.values() for copy in its_copies]
         self._new_rows.clear()
+        self.prefix_cache.dispatch()
         return {group: np.concatenate(parts, axis=1) for group, parts in entries.items()}, copies

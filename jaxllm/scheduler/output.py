@@ -1,8 +1,10 @@
 """Defines what the scheduler orders for one step, and what it learns back from that step."""
 
 import dataclasses
+from collections.abc import Set
 from typing import Generic, NamedTuple, TypeVar
 
+from jaxllm.scheduler.prompt_records import PromptRecord
 from jaxllm.scheduler.sequence import Adapter, Ints, Sequence
 
 S = TypeVar("S", bound=Sequence)
@@ -18,7 +20,11 @@ class PromptSpan(Generic[S]):
 
     seq: S
     positions: range
-    index: int  # Where its first token lies in the step's token arrays.
+    index: int  # Where its first token lies in the step's token arrays. Twins have the same.
+    record: PromptRecord | None = None  # It takes the results, for other sequences to share.
+    # The wanted positions before these that the prefix cache served, and who has their results.
+    served: tuple[range, PromptRecord] | None = None
+    leader: Sequence | None = None  # A twin's span counts only while it still has this leader.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,6 +37,7 @@ class DraftSpan(Generic[S]):
 
     seq: S
     tokens: list[int]
+    position: int  # That of its first token.
     index: int  # Where its first draw lies in `SchedulerOutput.sampled`.
 
 
@@ -70,8 +77,8 @@ class SchedulerOutput(Generic[S]):
     sampling: Ints  # [sampled, words]: each one's `Sequence.sampling`.
     drafts: list[DraftSpan[S]] = dataclasses.field(default_factory=list)
 
-    def without_sampling(self, sequences: set[S]) -> "SchedulerOutput[S]":
-        """Drops the tokens of sequences that have since rejected the token before."""
+    def without_sampling(self, sequences: Set[S]) -> "SchedulerOutput[S]":
+        """Drops the tokens of sequences that have since stepped back or skipped ahead."""
         if not sequences:
             return self
         sampled = [None if seq in sequences else seq for seq in self.sampled]
@@ -83,3 +90,4 @@ class SequenceUpdates(NamedTuple, Generic[S]):
 
     finished: list[S]  # Each has a `finish_reason`.
     rejected: set[S]  # Their constraints refused the sampled token, so they sample again.
+    advanced: Set[S] = frozenset()  # Their constraints added tokens after the sampled one.

@@ -1,9 +1,41 @@
-"""Allocates the KV cache's pages, which vLLM calls blocks, and finds cached ones by hash."""
+"""Allocates the KV cache's pages, which vLLM calls blocks, and finds cached ones by name."""
 
+import bisect
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-PageKey = tuple[int, bytes]  # A KV cache group, and the hash of a prefix that ends in the page.
+from jaxllm.scheduler.sequence import STEM_BYTES, common_bytes
+
+PageKey = tuple[int, bytes]  # A KV cache group, and the page's name.
+
+
+class NameIndex:
+    """Finds the page that shares the most tokens with another, among those after one prefix."""
+
+    def __init__(self) -> None:
+        self._by_stem: dict[bytes, list[bytes]] = {}  # Each list is sorted.
+
+    def add(self, name: bytes) -> None:
+        names = self._by_stem.setdefault(name[:STEM_BYTES], [])
+        at = bisect.bisect_left(names, name)
+        if names[at : at + 1] != [name]:
+            names.insert(at, name)
+
+    def discard(self, name: bytes) -> None:
+        names = self._by_stem.get(stem := name[:STEM_BYTES], [])
+        at = bisect.bisect_left(names, name)
+        if names[at : at + 1] == [name]:
+            del names[at]
+            if not names:
+                del self._by_stem[stem]
+
+    def closest(self, name: bytes) -> tuple[int, bytes]:
+        """Returns how many first tokens the closest page shares with this one, and its name."""
+        if not (names := self._by_stem.get(name[:STEM_BYTES])):
+            return 0, b""
+        at = bisect.bisect_left(names, name)
+        same, best = max((common_bytes(name, n), n) for n in names[max(at - 1, 0) : at + 1])
+        return (same - STEM_BYTES) // 4, best
 
 
 class PageAllocator:
@@ -12,6 +44,8 @@ class PageAllocator:
     def __init__(self, pages: int) -> None:
         self.users = [0] * pages
         self.cached: dict[PageKey, int] = {}  # The prefix cache.
+        # The first group's cached pages that hold their tokens once the dispatched steps have run.
+        self.written = NameIndex()
         self._key_of: dict[int, PageKey] = {}
         self._blank = list(reversed(range(pages)))
         # The cached pages that nobody uses, the least recently used first.
@@ -79,22 +113,26 @@ class PageAllocator:
         self._idle.pop(page, None)
         self._idle_protected.pop(page, None)
 
-    def publish(self, group: int, hashes: list[bytes], pages: list[int]) -> None:
+    def publish(self, group: int, names: list[bytes], pages: list[int]) -> None:
         """Enters pages in the prefix cache, unless a page with the same content is in use.
 
         An unused one gives way, since it could be evicted while this copy is still held.
         """
-        for digest, page in zip(hashes, pages, strict=True):
-            if (other := self.cached.get(key := (group, digest))) is not None:
+        for name, page in zip(names, pages, strict=True):
+            if (other := self.cached.get(key := (group, name))) is not None:
                 if self.users[other]:
                     continue
                 self._leave_idle(other)
                 self.retract([other])
                 self._blank.append(other)
+            if page in self._key_of:  # It has grown since.
+                self.retract([page])
             self.cached[key], self._key_of[page] = page, key
 
     def retract(self, pages: list[int]) -> None:
         """Removes pages from the prefix cache. They must not be among the idle ones."""
         for page in pages:
             if page in self._key_of:
-                del self.cached[self._key_of.pop(page)]
+                del self.cached[key := self._key_of.pop(page)]
+                if not key[0]:
+                    self.written.discard(key[1])

@@ -16,8 +16,8 @@ class WaitingQueue(Generic[S]):
         self._all: Heap[S] = []
         self._by_adapter: dict[Adapter | None, Heap[S]] | None = {} if by_adapter else None
 
-    def __len__(self) -> int:
-        return len({seq for _, seq in self._all if _waits(seq)})
+    def sequences(self) -> set[S]:
+        return {seq for _, seq in self._all if _waits(seq)}
 
     def add(self, seq: S) -> None:
         heapq.heappush(self._all, (seq.queue_order, seq))
@@ -36,7 +36,7 @@ class WaitingQueue(Generic[S]):
 
 
 def _waits(seq: S) -> bool:
-    return seq.status is SequenceStatus.WAITING
+    return seq.status is SequenceStatus.WAITING and not seq.is_postponed
 
 
 def _first(heap: Heap[S]) -> S | None:

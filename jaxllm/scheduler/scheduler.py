@@ -6,11 +6,15 @@ from typing import Generic
 
 import numpy as np
 
+from jaxllm.scheduler import twins
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.input_batch import PREFILLING, InputBatch
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
 from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
+from jaxllm.scheduler.sequence import common_length
+
+_MOST_POSTPONEMENTS = 3  # Prompts that each go on from the one before would otherwise run singly.
 
 
 class Scheduler(Generic[S]):
@@ -28,6 +32,7 @@ class Scheduler(Generic[S]):
         self.waiting: WaitingQueue[S] = WaitingQueue(by_adapter=config.adapter_slots > 0)
         self.preemptions = 0
         self._just_preempted: set[S] = set()
+        self._postponed: list[S] = []
         # For each adapter slot, how often its users have jumped the queue since it was loaded.
         self._overtakes = [0] * config.adapter_slots
 
@@ -40,7 +45,7 @@ class Scheduler(Generic[S]):
 
     def add(self, seq: S) -> None:
         """Queues a sequence. One that has finished is never scheduled."""
-        seq.row = None
+        seq.row, seq.is_postponed = None, False
         self.waiting.add(seq)
 
     def schedule(self) -> SchedulerOutput[S] | None:
@@ -56,6 +61,8 @@ class Scheduler(Generic[S]):
         self.kv_cache_manager.free_behind_windows(self.batch.num_computed_tokens)
         self._schedule_decodes()
         chunk_rows = self._schedule_prefills()
+        while self._postponed:
+            self.add(self._postponed.pop())
         if not self.config.whole_prompts:
             self._trim_to_bucket(chunk_rows)
 
@@ -69,9 +76,13 @@ class Scheduler(Generic[S]):
     def room_for_drafts(self) -> tuple[list[S], int, int]:
         """Returns the sequences that decode, the step's tokens, and how many more would fit."""
         batch, counts = self.batch, self.batch.num_scheduled_tokens
-        rows = np.flatnonzero((counts > 0) & (batch.decoding != PREFILLING)).tolist()
+        # Recurrent layers take a draft only after a single token.
+        ready = batch.decoding != PREFILLING
+        if not self.config.state_slots:
+            ready |= batch.num_computed_tokens + counts == batch.num_tokens
+        sequences = map(batch.running.__getitem__, np.flatnonzero(ready & (counts > 0)).tolist())
         room = min(self._budget_left(), self.config.max_draws - int(np.count_nonzero(counts)))
-        return [batch.running[row] for row in rows], int(counts.sum()), room
+        return [seq for seq in sequences if seq.output], int(counts.sum()), room
 
     def reserve_drafts(self, wanted: dict[S, int]) -> dict[S, int]:
         """Finds pages for drafts of up to these lengths, and returns the lengths that fit."""
@@ -116,16 +127,24 @@ class Scheduler(Generic[S]):
     def drop_drafts(self, drafts: list[DraftSpan[S]]) -> None:
         """Frees what a step computed for draft tokens that their sequences did not accept."""
         for span in drafts:
-            row = span.seq.row
+            seq, row = span.seq, span.seq.row
             assert row is not None
-            self.batch.drop_draft(row)
-            self.kv_cache_manager.roll_back(row, len(span.seq) - 1)
+            right = common_length(span.tokens, seq.output[span.position - len(seq.prompt) :])
+            self.batch.drop_draft(row, span.position + right)
+            self.kv_cache_manager.roll_back(row, int(self.batch.num_computed_tokens[row]))
 
     def update_from_output(self, updates: SequenceUpdates[S]) -> None:
         """Frees the finished sequences, and steps back those that rejected their token.
 
         A step in flight may still write to the freed pages, but it does so before any reuse.
         """
+        for seq in twins.parted(updates):
+            self.add(seq)
+        for seq in updates.advanced:
+            if seq.row is not None and len(seq) > self.batch.limit[seq.row]:
+                self.add(self._release(seq.row))  # It has outgrown LongRoPE's short context.
+            elif seq.row is not None:
+                self.batch.resume(seq.row)
         for seq in updates.rejected:
             if seq.must_rewind:
                 if seq.row is not None:
@@ -140,7 +159,7 @@ class Scheduler(Generic[S]):
                 seq.steps_back = True
                 self.add(self._release(seq.row))
             else:
-                self.batch.step_back(seq.row)
+                self.batch.resume(seq.row)
         for seq in updates.finished:
             if seq.row is not None:
                 self._release(seq.row)
@@ -175,6 +194,8 @@ class Scheduler(Generic[S]):
         prefilling.sort(key=lambda seq: seq.queue_order, reverse=True)
         admitting = True
         while (left := self._budget_left()) > 0:
+            if self._postponed and len(self._postponed) >= len(batch.free_rows):
+                admitting = False  # The rows that are left are kept for those.
             head = self._next_waiting() if admitting else None
             if head and self.config.whole_prompts and len(head) > left:
                 break
@@ -198,8 +219,8 @@ class Scheduler(Generic[S]):
     def _allocate_chunk(self, seq: S, row: int, most: int) -> int:
         """Finds pages for up to `most` more tokens of a prompt, and returns how many fit.
 
-        Only groups with a sliding window can fall short, since admission gave the others all their
-        pages. Then less urgent sequences are preempted until at least one token fits.
+        Pages can fall short in a group with a sliding window, and for text that a constraint added.
+        Then less urgent sequences are preempted until at least one token fits.
         """
         manager, computed = self.kv_cache_manager, int(self.batch.num_computed_tokens[row])
         count = wanted = min(most, len(seq) - computed)
@@ -220,7 +241,8 @@ class Scheduler(Generic[S]):
         if earlier := int(batch.num_scheduled_tokens[row]):
             self.kv_cache_manager.retract(row, start + count, start + earlier)
         batch.num_scheduled_tokens[row] = count
-        self.kv_cache_manager.publish(batch.running[row], row, start, start + count)
+        names = self.kv_cache_manager.publish(batch.running[row], row, start, start + count)
+        self.kv_cache_manager.prefix_cache.will_write(names)
         if states := self.kv_cache_manager.states:
             states.set_chunk(batch.running[row], row, start, start + count)
 
@@ -260,13 +282,13 @@ class Scheduler(Generic[S]):
         while not self._try_to_start(seq):
             if not self._preempt_for(seq):
                 return False
-        if seq.adapter is not None:
+        if seq.adapter is not None and seq.row is not None:
             slot = slot_of[seq.adapter]
             self._overtakes[slot] = 0 if loads else self._overtakes[slot] + overtakes
         return True
 
     def _try_to_start(self, seq: S) -> bool:
-        """Gives a sequence a row and its first pages, if both are free."""
+        """Gives a sequence a row and its first pages, or postpones it. False means no room."""
         batch, limit, short = self.batch, seq.limit, self.config.short_context
         if not batch.has_room_for(seq):
             return False
@@ -275,10 +297,15 @@ class Scheduler(Generic[S]):
                 seq.switch_to_long_rope()
             else:
                 limit = min(limit, short + 1)
-        row = batch.free_rows[-1]
-        if (cached := self.kv_cache_manager.admit(seq, row, len(batch.running))) is None:
+        row, hit = batch.free_rows[-1], self.kv_cache_manager.prefix_cache.find(seq)
+        gain = hit.tokens_later - hit.tokens
+        if gain >= self.config.fewest_shared and seq.postponements < _MOST_POSTPONEMENTS:
+            seq.is_postponed, seq.postponements = True, seq.postponements + 1
+            self._postponed.append(seq)
+            return True
+        if (cached := self.kv_cache_manager.admit(seq, row, hit, len(batch.running))) is None:
             return False
-        batch.admit(seq, cached, limit)
+        batch.admit(seq, cached, limit, hit.record)
         if self.config.state_slots and (other := self.waiting.first()):
             self.kv_cache_manager.expect(seq, row, other)
         return True

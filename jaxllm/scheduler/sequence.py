@@ -1,8 +1,9 @@
-"""Defines the sequence that the scheduler runs, and the hashes of the prefix cache."""
+"""Defines the sequence that the scheduler runs, and the names of its pages in the prefix cache."""
 
 import dataclasses
 import enum
 import hashlib
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from jaxllm.scheduler.interventions import PromptEmbeds, Steering
 
 Ints = NDArray[np.int32]
+STEM_BYTES = 16  # A page's name is a hash of this size, and then four bytes for each token.
 
 
 class Adapter(Protocol):
@@ -26,7 +28,7 @@ class SequenceStatus(enum.Enum):
     FINISHED = enum.auto()
 
 
-@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
 class Sequence:
     """One stream of tokens. They all live here on the host, so its pages can go at any time."""
 
@@ -40,9 +42,11 @@ class Sequence:
     embeds: PromptEmbeds | None = None
     steering: Steering | None = None
     reads_cache: bool = True  # Whether the prefix cache may serve it.
-    is_beam: bool = False  # Other beams go on from its end, so its last page is cached too.
+    is_beam: bool = False  # Other beams go on from its end, even without the prefix cache.
     wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
     prompt_queries: tuple[Any, ...] = ()  # What the model runner computes for those positions.
+    # Sequences with equal kinds share those outputs over a common prefix. None shares nothing.
+    query_kinds: Hashable = None
     hidden_state_layers: tuple[int, ...] = ()  # The layers to report with each sampled token.
     capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals its steps must keep.
     output: list[int] = dataclasses.field(default_factory=list)
@@ -55,7 +59,13 @@ class Sequence:
     must_rewind: bool = False  # It rejected its last token, and takes earlier ones back too.
     rewinds: int = 0
     uses_long_rope: bool = False  # It is longer than `SchedulerConfig.short_context`.
-    _hashes: list[bytes] = dataclasses.field(default_factory=list)
+    is_postponed: bool = False  # It sits out this step, which computes a prefix that it needs.
+    postponements: int = 0
+    # Twins would compute just what their leader does. They stay outside the scheduler, and get the
+    # leader's results.
+    twins: "list[Sequence] | None" = None
+    leader: "Sequence | None" = None
+    _names: list[bytes] = dataclasses.field(default_factory=list)
 
     @property
     def priority(self) -> int:
@@ -77,11 +87,11 @@ class Sequence:
 
     def forget_output(self) -> None:
         """Marks all that was derived from the output's tokens as stale."""
-        self._hashes, self.rewinds = [], self.rewinds + 1
+        self._names, self.rewinds = [], self.rewinds + 1
 
     def switch_to_long_rope(self) -> None:
-        """Switches to LongRoPE's long factors, which gives every page another hash."""
-        self.uses_long_rope, self._hashes = True, []
+        """Switches to LongRoPE's long factors, which gives every page another name."""
+        self.uses_long_rope, self._names = True, []
 
     def tokens(self, start: int, stop: int) -> Ints:
         """Returns the token ids at positions [start, stop), from the prompt and the output."""
@@ -91,39 +101,41 @@ class Sequence:
         generated = np.array(self.output[max(start - edge, 0) : stop - edge], np.int32)
         return np.concatenate([self.prompt[start:], generated])
 
-    def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
-        """Returns the hash (vLLM's block hash) of each of the first `pages` pages, all full.
+    def page_names(self, pages: int, page_size: int) -> list[bytes]:
+        """Returns the name (vLLM's block hash) of each of the first `pages` pages, all full.
 
-        A page's hash covers its tokens, any embeddings and steering, and the hash of the page
-        before, so equal hashes mean equal prefixes. The chain starts from everything else that
-        changes keys and values: see `_root`.
+        A name is a hash of everything before the page, and then the page's own tokens. So equal
+        names mean equal prefixes, and names that begin alike share a part of their page.
         """
-        hashes = self._hashes
-        if len(hashes) < pages:
-            parent = hashes[-1] if hashes else self._root()
-            data = self.tokens(len(hashes) * page_size, pages * page_size).tobytes()
+        names = self._names
+        if len(names) < pages:
+            data = self.tokens(len(names) * page_size, pages * page_size).tobytes()
             for start in range(0, len(data), 4 * page_size):
-                more = self._intervention_key(first := len(hashes) * page_size, first + page_size)
-                parent = _digest(parent + data[start : start + 4 * page_size] + more)
-                hashes.append(parent)
-        return hashes[:pages]
+                own = data[start : start + 4 * page_size]
+                names.append(self._stem(len(names), page_size) + own)
+        return names[:pages]
+
+    def last_page_name(self, length: int, page_size: int) -> bytes:
+        """Returns the name of the page, full or not, in which the first `length` tokens end."""
+        page = (length - 1) // page_size
+        if len(self._names) < page:
+            self.page_names(page, page_size)
+        return self._stem(page, page_size) + self.tokens(page * page_size, length).tobytes()
+
+    def _stem(self, page: int, page_size: int) -> bytes:
+        """Hashes the name of the page before, and this page's embeddings and steering."""
+        before = self._names[page - 1] if page else self.root()
+        return _digest(before + self._intervention_key(page * page_size, (page + 1) * page_size))
 
     @property
     def reusable(self) -> int:
         """The most tokens that the prefix cache may serve.
 
-        The last token is always computed, for its logits, and so are the wanted positions. One that
-        `steps_back` needs the state before its last token in a slot of its own.
+        The last token is always computed, for its logits, and so is the last wanted position. One
+        that `steps_back` needs the state before its last token in a slot of its own.
         """
         last = max(len(self) - 1 - self.steps_back, 0)
-        return min(self.wanted_positions.start, last) if self.wanted_positions else last
-
-    def tail_hash(self, length: int, page_size: int) -> bytes:
-        """Returns the hash of the partly filled page in which the first `length` tokens end."""
-        pages = length // page_size
-        parent = self.page_hashes(pages, page_size)[-1] if pages else self._root()
-        tail = pages * page_size, length
-        return _digest(parent + self.tokens(*tail).tobytes() + self._intervention_key(*tail))
+        return min(self.wanted_positions[-1], last) if self.wanted_positions else last
 
     def _intervention_key(self, start: int, stop: int) -> bytes:
         if not (self.embeds or self.steering):
@@ -133,7 +145,7 @@ class Sequence:
             name + _digest(key) for name, key in zip((b"e", b"s"), keys, strict=True) if key
         )
 
-    def _root(self) -> bytes:
+    def root(self) -> bytes:
         """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""
         origin = self.cache_salt, self.adapter and self.adapter.digest, self.uses_long_rope
         return _digest(ascii(origin).encode())
@@ -145,5 +157,12 @@ def common_length(one: list[int], other: list[int]) -> int:
     return next((n for n, (own, its) in pairs if own != its), min(len(one), len(other)))
 
 
+def common_bytes(one: bytes, other: bytes) -> int:
+    """Counts the first bytes that two strings share."""
+    length = min(len(one), len(other))
+    difference = int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])
+    return length - (difference.bit_length() + 7) // 8
+
+
 def _digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=16).digest()
+    return hashlib.blake2b(data, digest_size=STEM_BYTES).digest()

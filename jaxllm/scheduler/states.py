@@ -46,10 +46,8 @@ class StateManager:
         size, cached = self._config.page_size, self.allocator.cached
         if most % size and self._key(seq, most) in cached:
             return most
-        hashes = seq.page_hashes(most // size, size)
-        return next(
-            (n * size for n in range(len(hashes), 0, -1) if (0, hashes[n - 1]) in cached), 0
-        )
+        names = seq.page_names(most // size, size)
+        return next((n * size for n in range(len(names), 0, -1) if (0, names[n - 1]) in cached), 0)
 
     def has_room(self, seq: Sequence, hit: int) -> bool:
         allocator = self.allocator
@@ -111,10 +109,7 @@ class StateManager:
             self.allocator.unprotect([self._shared.popitem(last=False)[0]])
 
     def _key(self, seq: Sequence, length: int) -> PageKey:
-        size = self._config.page_size
-        if length % size:
-            return 0, seq.tail_hash(length, size)
-        return 0, seq.page_hashes(length // size, size)[-1]
+        return 0, seq.last_page_name(length, self._config.page_size)
 
     def free(self, seq: Sequence, row: int, computed: int) -> None:
         """Frees a row's slots. A beam's last state is saved, for the beams that go on from it."""

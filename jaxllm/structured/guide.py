@@ -201,6 +201,12 @@ class Guide:
         state, language = self.place.state, self.constraint.language
         return not (self.thinking or state is None or language.next_bytes(state))
 
+    def may_be_decided(self) -> bool:
+        """Returns whether fixed text or the end comes next, so that a mask may have one token."""
+        if (state := self.place.state) is None or self.thinking:
+            return False
+        return self.is_finished() or bool(self.constraint.spelling.fixed[state])
+
     def conforms(self, output: list[int]) -> bool:
         """Returns whether the output so far is a complete match of the constraint."""
         if self.thinking:

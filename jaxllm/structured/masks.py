@@ -35,5 +35,13 @@ def count(mask: Mask) -> int:
     return int(np.bitwise_count(mask).sum())
 
 
+def only_token(mask: Mask) -> int | None:
+    """Returns the token of a mask that has just one."""
+    if np.count_nonzero(mask) != 1:
+        return None
+    bits = int(mask[byte := int(mask.argmax())])
+    return None if bits & (bits - 1) else 8 * byte + bits.bit_length() - 1
+
+
 def holds(mask: Mask, token: int) -> bool:
     return bool(mask[token // 8] >> token % 8 & 1)

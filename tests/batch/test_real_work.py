@@ -23,9 +23,9 @@ TURN = [{"role": "user", "content": "three"}]
 @pytest.fixture
 def submitted(monkeypatch):
     """Lists the indices of the lines that are run."""
-    indices, submit = [], run.Run._submit
+    indices, submit = [], run.Run._prepare
     monkeypatch.setattr(
-        run.Run, "_submit", lambda self, line: indices.append(line.index) or submit(self, line)
+        run.Run, "_prepare", lambda self, line: indices.append(line.index) or submit(self, line)
     )
     return indices
 
@@ -51,10 +51,36 @@ def line(url, **body):
 def test_an_input_that_changes_during_the_run_stops_it(batch, monkeypatch, capsys, new):
     _, expected = batch(MANY)
     batch.target.unlink()
+    monkeypatch.setattr(run, "_WINDOW", 1)
     after_the_first_result(monkeypatch, lambda: batch.source.write_bytes(new))
     assert batch(MANY)[0] == 1 and "changed while the job ran" in capsys.readouterr().err
     assert read(batch.target) == expected[: len(read(batch.target))]
     assert batch(MANY) == (0, expected)
+
+
+@pytest.mark.parametrize("damage", ["none", "torn", "other seed"])
+def test_results_that_wait_for_an_earlier_line_survive_an_interrupt(
+    batch, monkeypatch, submitted, damage
+):
+    lines = [
+        {"prompt": f"Line {n}", "max_tokens": 2 if n else 40, "ignore_eos": True} for n in range(8)
+    ]
+    flags = ["--seed", "1"] * (damage == "other seed")
+    _, expected = batch(lines, *flags)
+    batch.target.unlink()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(results.Results, "append", interrupt)
+        assert batch(lines) == (130, None)
+    early = batch.target.with_name(batch.target.name + ".early")
+    if damage == "torn":
+        early.write_bytes(early.read_bytes()[:-9])
+    submitted.clear()
+    assert batch(lines, *flags) == (0, expected) and not early.exists()
+    assert len(submitted) == {"none": 1, "torn": 2, "other seed": 8}[damage]
 
 
 def test_a_deleted_output_is_restored_and_an_emptied_one_is_an_error(batch, monkeypatch, capsys):

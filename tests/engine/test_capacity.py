@@ -77,6 +77,7 @@ def test_a_prefix_is_reused_under_the_same_salt_until_the_cache_is_reset(llm):
     assert cached() == 0
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_resetting_the_cache_under_a_running_request_needs_consent_and_keeps_its_tokens(tiny):
     engine, params = tiny.llm_engine, greedy(12, ignore_eos=True)
     expected = token_ids(run(tiny, [3] * 20, params))

@@ -108,5 +108,5 @@ def test_an_id_that_only_the_model_knows_has_no_text(pieces):
 def test_the_texts_of_single_tokens_join_to_the_whole(pieces, byte_level, text):
     for tokenizer, ids in (pieces, spelled(text)), (byte_level, byte_level.encode(text)):
         texts = TokenTexts(tokenizer)
-        found = [texts.of(token, ids[:n][-16:].copy) for n, token in enumerate(ids)]
+        found = [texts.of_each([token], ids[:n][-16:].copy)[0] for n, token in enumerate(ids)]
         assert "".join(found) == text

@@ -79,12 +79,13 @@ def test_an_interrupted_generate_leaves_nothing_behind(llm, interrupt, place):
         (Detokenizer, "step", 3),
         (Detokenizer, "step", 5),  # On the last token, as are the rest.
         (GenerationSequence, "append", 5),
-        (InputBatch, "release", 2),
+        (InputBatch, "release", 1),
         (GenerationRequest, "outputs", 6),
     ],
     ids=lambda place: f"{place[1]}-{place[2]}",
 )
 @pytest.mark.parametrize("kind", [RequestOutputKind.CUMULATIVE, RequestOutputKind.DELTA])
+@pytest.mark.usefixtures("no_drafts")
 def test_stepping_on_after_an_interruption_loses_and_repeats_nothing(llm, interrupt, place, kind):
     engine, outputs = llm.llm_engine, []
     for name in "ab":
@@ -226,7 +227,7 @@ def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog)
     assert_idle(tiny)
     outputs = run(tiny, prompts, params)
     assert token_ids(outputs) == expected
-    assert outputs[0].num_cached_tokens == (32 if presses == 1 else 0)
+    assert outputs[0].num_cached_tokens == (39 if presses == 1 else 0)
 
 
 @pytest.mark.parametrize(
@@ -241,6 +242,7 @@ def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog)
 def test_other_calls_keep_outputs_of_their_own_kind(tiny, interrupt, call):
     prompts = random_prompts([15] * 12)
     kind = type(call(tiny, prompts)[0])
+    tiny.reset_prefix_cache()
     interrupt(ModelRunner, "execute_model", 5)
     with pytest.raises(KeyboardInterrupt):
         call(tiny, prompts)

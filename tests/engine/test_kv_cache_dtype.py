@@ -193,7 +193,7 @@ def test_cached_pages_copied_pages_and_sleep_change_no_bit(dummy, backend):
         return token_ids([output]), output.outputs[0].cumulative_logprob, output.num_cached_tokens
 
     *first, cached = sample(prompt, 4)
-    assert cached == 0 and sample(prompt, 4) == (*first, 32)
+    assert cached == 0 and sample(prompt, 4) == (*first, 36)
     # Beams part in the middle of a page, which is then copied.
     [beams] = llm.beam_search([prompt], BeamSearchParams(3, 4))
     llm.sleep()

@@ -80,6 +80,7 @@ def test_changing_an_output_does_not_change_the_next(tiny):
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 4])
 @pytest.mark.parametrize("ids", ["gone", ["gone", "unknown"]])
+@pytest.mark.usefixtures("no_drafts")
 def test_an_aborted_request_says_no_more_and_frees_its_id(tiny, steps, ids):
     engine, params = tiny.llm_engine, greedy(8, ignore_eos=True)
     expected = token_ids(run(tiny, [[5, 6], [7]], params))

@@ -38,8 +38,8 @@ def test_a_context_is_computed_once_and_never_projected(paired, monkeypatch):
     project = programs.logits
     monkeypatch.setattr(programs, "logits", lambda n, *rest: rows.append(n) or project(n, *rest))
     outputs = scored(llm, [(context, [token]) for token in range(4)])
-    assert [output.num_cached_tokens for output in outputs] == [0, 64, 64, 64]
-    assert 4 <= sum(rows) <= 16
+    assert [output.num_cached_tokens for output in outputs] == [0, 70, 70, 70]
+    assert len(rows) == 1 and rows[0] <= 4
 
 
 def test_texts(llm):

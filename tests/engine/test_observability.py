@@ -25,7 +25,7 @@ def test_metrics_count_what_ran(dummy):
     run(llm, [1], SamplingParams(n=2, max_tokens=3, ignore_eos=True))
     llm.embed([1, 2], use_tqdm=False)
     for number in range(10):
-        llm.llm_engine.add_request(f"r{number}", [1], greedy(9))
+        llm.llm_engine.add_request(f"r{number}", [number], greedy(9))
     llm.llm_engine.step()
     during = by_name(llm)
     running, waiting = (during[f"num_requests_{state}"].value for state in ("running", "waiting"))

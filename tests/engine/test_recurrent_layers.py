@@ -40,6 +40,7 @@ def computed(monkeypatch):
     return counts
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_prompts_and_samples_compute_what_they_share_once(hybrid, computed):
     llm, model = hybrid
     assert_greedy(model, run(llm, random_prompts([5] * 12, shared=60), greedy(3)), 3, 1e-4)

@@ -52,6 +52,7 @@ def test_every_output_kind_ends_at_the_first_stop(llm, kind, options, text, toke
         assert all(text.startswith(part.text) for part in seen)
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_text_withheld_for_a_stop_string_is_released_at_the_limit(llm):
     seen = pieces(llm, greedy(3, stop=["zzzz"], output_kind=Kind.DELTA))
     assert [part.text for part in seen] == [" f", "o", "ur, five"]
@@ -66,6 +67,7 @@ def test_text_withheld_for_a_stop_string_is_released_at_the_limit(llm):
         ({"output_kind": Kind.FINAL_ONLY}, [" four, five,"]),
     ],
 )
+@pytest.mark.usefixtures("no_drafts")
 def test_what_each_step_reports(llm, options, texts):
     assert [part.text for part in pieces(llm, greedy(4, **options))] == texts
 

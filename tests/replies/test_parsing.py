@@ -92,7 +92,8 @@ def test_deltas_carry_the_special_tokens_that_their_text_skips(family, name, opt
     replies = Conventions(llm.llm_engine, None).replies(TOOLS, "auto", True)
     kind = RequestOutputKind.DELTA
     params = writing(llm, words.thought + words.calls, output_kind=kind, **options)
-    llm.llm_engine.add(RawRequest("0", "a</s>" + words.opening, params, reply=replies), None)
+    raw = RawRequest("0", "a</s>" + words.opening, params, reply=replies)
+    llm.llm_engine.add_prepared(llm.llm_engine.input_processor.prepare([raw], None))
     outputs = drain(llm.llm_engine)
     reader = replies.reader(params, outputs[0])
     found = [reader.read(output.outputs[0]) for output in outputs]

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 import subprocess
+import time
 
 import jax
 import numpy as np
@@ -225,8 +226,9 @@ def test_the_page_count_wastes_little_and_outlasts_a_small_change(most, page, ch
 
 def test_a_restart_with_slightly_different_free_memory_compiles_nothing(dummy, monkeypatch):
     """Where memory limits the cache, and with it the context."""
-    settings = {"max_model_len": None, "hf_overrides": {"max_position_embeddings": 10**6}}
-    events = []
+    # The tests' compilation cache outlasts a run, so each run needs programs that are new to it.
+    new = {"max_position_embeddings": 10**6, "rms_norm_eps": 1e-5 * (1 + time.time() % 1000 / 1000)}
+    settings, events = {"max_model_len": None, "hf_overrides": new}, []
     jax.monitoring.register_event_listener(listen := lambda event, **_: events.append(event))
 
     def start(free):

@@ -63,13 +63,14 @@ def test_random_requests_chunked_preempted_and_cached(paired):
 
 def test_named_tokens_and_a_later_start(paired):
     (llm, model), [prompt] = paired, random_prompts([50], seed=5)
+    llm.reset_prefix_cache()
     run(llm, [prompt], greedy(1))
     named = [5, 300, 17]
     params = greedy(1, logprob_token_ids=named, prompt_logprobs=0, prompt_logprob_start=40)
     [output], expected = run(llm, [prompt], params), reference_logprobs(model, prompt)
     [sample] = output.outputs
     assert_position(sample.logprobs[0], expected[-1], sample.token_ids[0], 0, named)
-    assert output.num_cached_tokens == 32
+    assert output.num_cached_tokens == 40
     assert [position is None for position in output.prompt_logprobs] == [True] * 41 + [False] * 9
     assert_position(output.prompt_logprobs[41], expected[40], prompt[41], 0)
     assert run(llm, [[7]], greedy(1, prompt_logprobs=1))[0].prompt_logprobs == [None]
@@ -91,6 +92,7 @@ def test_modes(checkpoint, mode):
     assert_position(output.prompt_logprobs[-1], finish(raw[-1]), prompt[-1], 1)
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_deltas_join_to_the_whole_and_give_the_prompts_once(paired):
     (llm, _), [prompt] = paired, random_prompts([20], seed=8)
     options = {"n": 2, "seed": 1, "max_tokens": 5, "logprobs": 1, "prompt_logprobs": 1}
@@ -142,7 +144,10 @@ def test_raw_logprobs_reflect_a_constraint_but_not_a_bias(gpt2):
 def test_prompt_logprobs_of_a_cached_prefix(gpt2):
     first, second = (run(gpt2, list(range(33)), greedy(1, prompt_logprobs=1))[0] for _ in "12")
     assert len(first.prompt_logprobs) == 33 and first.prompt_logprobs[0] is None
-    assert first.prompt_logprobs == second.prompt_logprobs
+    assert second.num_cached_tokens == 31
+    assert first.prompt_logprobs[:32] == second.prompt_logprobs[:32]
+    last = [output.prompt_logprobs[32][32].logprob for output in (first, second)]
+    assert last[0] == pytest.approx(last[1], abs=1e-3)
 
 
 @pytest.mark.optimised

@@ -32,7 +32,7 @@ class Simulation:
         self.live, self.finished = [], []
         self.rejects = lambda: False  # Whether a constraint refuses the next token.
         self.drafter = None  # A step that has one waits for the step before.
-        self._truth, self._ends_at = {}, {}
+        self._truth, self._ends_at, self._wanted = {}, {}, {}
         self._numbers = itertools.count()
         self._in_flight = []
         # The device's state, which only steps change.
@@ -42,6 +42,8 @@ class Simulation:
         self._seen = {}  # Each sequence's tokens as the last step had them, with any draft.
         self._last_sampled = {}
         self._adapters = {-1: None}
+        self._spans = []  # Those of the step whose results have yet to be read.
+        self.prompt_outputs = collections.defaultdict(dict)  # By sequence and position.
 
     def add(self, prompt, new=1, *, priority=0, stops_after=None, **fields):
         number, limit = next(self._numbers), len(prompt) + new
@@ -54,6 +56,7 @@ class Simulation:
         )
         self._truth[seq] = continued(prompt, limit)
         self._ends_at[seq] = len(prompt) + min(new, stops_after or new)
+        self._wanted[seq] = seq.wanted_positions
         self.live.append(seq)
         self.scheduler.add(seq)
         return seq
@@ -67,6 +70,7 @@ class Simulation:
     def step(self):
         if self.drafter:
             results, self._in_flight = self._in_flight, []
+            self._read_spans()
             self._finish(results)
         scheduler = self.scheduler
         scheduler.plan()
@@ -78,6 +82,10 @@ class Simulation:
         scheduled = scheduler.commit()
         self._check_pages()
         results = self._run(scheduled) if scheduled else []
+        self._read_spans()
+        self._spans = scheduled.prompt_spans if scheduled else []
+        if not self.overlapped or (scheduled and scheduled.drafts):
+            self._read_spans()
         if scheduled and scheduled.drafts:
             self._finish_drafts(scheduled.drafts, results)
         elif self.overlapped:
@@ -86,6 +94,23 @@ class Simulation:
         else:
             self._finish(results)
         return scheduled
+
+    def _read_spans(self):
+        """A position's output is all that decides its logprob: the tokens up to its target."""
+        while self._spans:
+            span = self._spans.pop(0)
+            seq, outputs = span.seq, {}
+            if span.served:
+                recorded = {p: it for _, chunk in span.served[1].chunks for p, it in chunk.items()}
+                outputs = {p: recorded[p] for p in span.served[0]}
+            outputs |= {p: self.output_at(seq, p) for p in span.positions}
+            if span.record:
+                span.record.add(span.positions, outputs, 0)
+            self.prompt_outputs[seq] |= outputs
+            seq.wanted_positions = range(span.positions.stop, seq.wanted_positions.stop)
+
+    def output_at(self, seq, position):
+        return seq.query_kinds, seq.cache_salt, seq.adapter, *seq.prompt[: position + 2]
 
     def truth(self, seq):
         return self._truth[seq]
@@ -112,6 +137,7 @@ class Simulation:
 
     def _end(self, seq):
         assert (*seq.prompt, *seq.output) == self._truth[seq][: len(seq)]
+        assert self.prompt_outputs[seq] == {p: self.output_at(seq, p) for p in self._wanted[seq]}
         self.finished.append(seq)
         self.abort(seq)
 

@@ -136,7 +136,7 @@ def test_a_group_with_a_window_holds_only_that_and_the_next_page():
 @pytest.mark.parametrize(("lost", "cached"), [(None, 40), (0, 40), (7, 40), (8, 32), (9, 36)])
 def test_a_prefix_hit_needs_only_the_pages_inside_a_window(lost, cached):
     simulation = Simulation(limits(windows=(None, 8), token_buckets=(8,)))
-    hashes = simulation.add(TEXT[:41]).page_hashes(10, 4)
+    hashes = simulation.add(TEXT[:41]).page_names(10, 4)
     simulation.drain()
     if lost is not None:
         allocator = simulation.scheduler.kv_cache_manager.allocator

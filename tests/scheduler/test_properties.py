@@ -21,6 +21,7 @@ def tight_limits(draw):
         page_size=size,
         pages_per_group=-(-length // size) + draw(st.sampled_from([0, 1, 3, 8, 30])),
         token_buckets=tuple(sorted(draw(st.sets(st.integers(1, budget), max_size=3)) | {budget})),
+        fewest_shared=draw(st.sampled_from([1, 1, 2, 4])),
         cheap_padding=draw(st.sampled_from([0, 2])),
         prefix_caching=draw(st.sampled_from([True, True, True, False])),
     )
@@ -52,6 +53,7 @@ def arrive(simulation, rng):
     if rng.random() < 0.3:
         prompt[rng.randrange(len(prompt))] = 2
     is_beam = rng.random() < 0.15
+    first = rng.choice([0, rng.randrange(len(prompt)), len(prompt), len(prompt)])
     simulation.add(
         prompt,
         1 if is_beam else rng.randint(1, longest - len(prompt)),
@@ -59,6 +61,8 @@ def arrive(simulation, rng):
         priority=rng.choice([0, 0, 0, -1, 1, 2]),
         stops_after=rng.choice([None, None, 1, 2, 5]),
         cache_salt=rng.choice([None, None, None, "", "None", "a"]),
+        wanted_positions=range(first, rng.choice([len(prompt), max(len(prompt) - 1, first)])),
+        query_kinds=rng.choice(["a", "a", "a", "b", None]),
         reads_cache=rng.random() < 0.9,
     )
 

@@ -43,6 +43,10 @@ class _Histogram:
         return Histogram(name, labels, buckets["+Inf"], self._sum, buckets)
 
 
+def _with_twins(sequences: Iterable[Any]) -> int:
+    return sum(not each.finish_reason for seq in sequences for each in (seq, *(seq.twins or ())))
+
+
 class Statistics:
     """Collects the engine's counters and histograms, and the timings of each request.
 
@@ -147,8 +151,8 @@ class Statistics:
         labels, batch = self._labels, scheduler.batch
         free_pages = scheduler.kv_cache_manager.allocator.available
         gauges = {
-            "num_requests_running": len(batch.running),
-            "num_requests_waiting": len(scheduler.waiting),
+            "num_requests_running": _with_twins(batch.running.values()),
+            "num_requests_waiting": _with_twins(scheduler.waiting.sequences()),
             "kv_cache_usage_perc": 1 - free_pages / scheduler.config.total_pages,
         }
         counters = {name: self._counts[name] for name in _COUNTERS}

@@ -1,7 +1,7 @@
 """Defines what every kind of request has, from its checked input until its last output."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from jaxllm.engine.text.prompts import Prompt, Tokenization
@@ -92,6 +92,17 @@ class Request:
     def abort(self) -> list[Any]:
         """Returns the last outputs of a request that the engine ends early."""
         raise NotImplementedError
+
+    def twin_key(self) -> Hashable:
+        """Returns what must be equal, beside the prompt, for two requests to run as one.
+
+        None says that this one must run by itself. Otherwise it has one sequence.
+        """
+        return ()
+
+    def can_follow(self, leader: Any) -> bool:
+        """Decides whether it can take the results of a request of its class with an equal key."""
+        return True
 
     def trace_parameters(self) -> dict[str, Any]:
         """Returns the parameters to record on the request's trace span."""

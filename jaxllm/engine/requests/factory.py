@@ -109,10 +109,10 @@ class GenerationFactory(RequestFactory):
             start = min(params.prompt_logprob_start or 0, last)
             first.wanted_positions = range(start, last)
             first.prompt_queries = (LogprobsQuery(np.roll(ids, -1), self.prompt_top),)
-            request.prompt_logprobs = [None] * (start + 1)
         if self.prompt_layers:
             first.wanted_positions = range(len(ids))
             first.prompt_queries += tuple(HiddenStatesQuery(layer=n) for n in self.prompt_layers)
+        first.query_kinds = tuple(query.kind for query in first.prompt_queries) or None
         return request
 
 

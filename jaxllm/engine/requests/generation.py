@@ -4,20 +4,16 @@ import bisect
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, PromptChunks, Request
-from jaxllm.engine.requests.sequence import (
-    LOOK_BACK,
-    GenerationOptions,
-    GenerationSequence,
-    Snapshot,
-)
+from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence, Snapshot
+from jaxllm.engine.text.logprobs import table_of
 from jaxllm.logprobs import Position
-from jaxllm.outputs import CompletionOutput, HiddenStates, RequestOutput
+from jaxllm.outputs import CompletionOutput, HiddenStates, RequestOutput, Unread
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling_params import RequestOutputKind
 
@@ -30,8 +26,8 @@ class GenerationRequest(Request):
 
     options: GenerationOptions
     prompt_token_ids: list[int]
-    prompt_logprobs: list[Position | None] | None = None
     prompt_hidden_states: HiddenStates | None = None
+    _score_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
     _state_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
     _has_error: bool = False  # Whether any sequence has ended in an error.
     # Cumulative outputs repeat these: each begun sequence's latest output, and the prompt's scores.
@@ -39,31 +35,53 @@ class GenerationRequest(Request):
     _prompt_scores: Sequence[Position | None] | None = None
 
     def add_prompt_outputs(self, positions: range, results: Any) -> None:
-        if self.prompt_logprobs is not None:
-            self._prompt_scores = None
-            self._add_prompt_logprobs(positions, results.pop(0), self.prompt_logprobs)
+        if self.options.params.prompt_logprobs is not None:
+            self._add_prompt_logprobs(positions, results[0])
         if layers := self.options.params.prompt_hidden_states:
-            self._state_chunks.put(positions, results)
+            self._state_chunks.put(positions, results[-len(layers) :])
             if positions.stop == len(self.prompt_token_ids):
                 columns = map(np.concatenate, zip(*self._state_chunks.values(), strict=True))
                 self.prompt_hidden_states = dict(zip(layers, columns, strict=True))
 
-    def _add_prompt_logprobs(
-        self, positions: range, report: Report, scores: list[Position | None]
-    ) -> None:
-        """Extends `scores` from a chunk's report, in which position i scores token i + 1."""
-        top, ids = self.sequences[0].prompt_queries[0].top, self.prompt_token_ids
-        start = max(positions.start, self.options.params.prompt_logprob_start or 0)
-        if self.sequences[0].error or not np.isfinite(report.peak).all():
+    def _add_prompt_logprobs(self, positions: range, report: Report) -> None:
+        """Keeps a chunk's report, in which position i scores token i + 1."""
+        first, self._prompt_scores = self.sequences[0], None
+        if first.error or not np.isfinite(report.peak).all():
             for seq in self.sequences:
                 seq.error, seq.fast_path_tokens = NOT_FINITE, 0
             return
-        scores[start + 1 :] = [
-            self.options.logprobs_processor.position(
-                report, i - positions.start, top, 0, functools.partial(_before, ids, i + 1)
-            )
-            for i in range(start, min(positions.stop, len(ids) - 1))
-        ]
+        top, normalises = first.prompt_queries[0].top, self.options.logprobs_processor.normalises
+        scored = range(self._unscored - 1, len(first.prompt) - 1)
+        rows = slice(max(scored.start - positions.start, 0), scored.stop - positions.start)
+        self._score_chunks.put(positions, table_of(report, top, 0, normalises)[rows])
+
+    @property
+    def _unscored(self) -> int:
+        """Counts the prompt's first tokens that get no logprob."""
+        return min((self.options.params.prompt_logprob_start or 0) + 1, len(self.input.ids))
+
+    def _prompt_logprobs(self) -> Any:
+        if self._prompt_scores is None:
+            known = self.input.ids, self._unscored, [*self._score_chunks.values()]
+            make = functools.partial(self.options.logprobs_processor.of_prompt, *known)
+            if self.options.params.output_kind is RequestOutputKind.FINAL_ONLY:
+                return Unread(make)
+            self._prompt_scores = make()
+        return self._prompt_scores
+
+    def twin_key(self) -> Hashable:
+        params, [seq, *others] = self.options.params, self.sequences
+        is_random = params.temperature and params.seed is None
+        if others or is_random or seq.is_beam or seq.steering or params.logits_processors:
+            return None
+        return seq.thinking, seq.sampling if params.temperature else None
+
+    def can_follow(self, leader: Any) -> bool:
+        own, its = self.options, leader.options
+        if own is its:
+            return True
+        fields = (vars(each.params) | {"seed": None, "extra_args": None} for each in (own, its))
+        return bool(operator.eq(*fields)) and own.rules == its.rules
 
     def abort(self) -> list[Any]:
         running = [seq for seq in self.sequences if seq.finish_reason in (None, "abort")]
@@ -113,10 +131,8 @@ class GenerationRequest(Request):
         self, completions: list[CompletionOutput], finished: bool, with_prompt: bool = True
     ) -> RequestOutput:
         container, scores = self.options.logprobs_processor.container, None
-        if self.prompt_logprobs is not None:
-            if self._prompt_scores is None:
-                self._prompt_scores = container(self.prompt_logprobs)
-            scores = self._prompt_scores if with_prompt else container([])
+        if self.options.params.prompt_logprobs is not None:
+            scores = self._prompt_logprobs() if with_prompt else container([])
         failed = (c for c in completions if c.finish_reason == "error") if self._has_error else ()
         return RequestOutput(
             self.input.request_id,
@@ -132,7 +148,3 @@ class GenerationRequest(Request):
             error=next((str(completion.stop_reason) for completion in failed), self.abort_reason),
             prompt_index=self.input.index,
         )
-
-
-def _before(tokens: list[int], position: int) -> list[int]:
-    return tokens[max(position - LOOK_BACK, 0) : position]

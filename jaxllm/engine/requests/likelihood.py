@@ -4,6 +4,7 @@ No token is sampled, and logits are computed only for the positions that predict
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -26,8 +27,7 @@ from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid
 from jaxllm.outputs import LoglikelihoodOutput
-from jaxllm.runner.step.prompt_outputs import LogprobsQuery
-from jaxllm.sampling.logprobs import Report
+from jaxllm.runner.step.prompt_outputs import MOST_TARGETS, LogprobsQuery, joined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,8 @@ class LikelihoodFactory(RequestFactory):
                 prompt=ids[:-1],
                 limit=len(ids) - 1,
                 wanted_positions=range(len(ids) - 1 - self.scored, len(ids) - 1),
-                prompt_queries=(LogprobsQuery(ids[1:], 1),),
+                prompt_queries=(query := LogprobsQuery(ids[1:], 1),),
+                query_kinds=(query.kind,),
                 **request_input.sequence_fields(),
             )
         ]
@@ -66,12 +67,16 @@ class LikelihoodRequest(PromptOnlyRequest):
 
     scored: int
 
+    def can_follow(self, leader: Any) -> bool:
+        """Labels of one token differ only in their target, which one row of logits can serve."""
+        return len(leader.sequences[0].twins or ()) + 1 < MOST_TARGETS
+
     def abort(self) -> list[Any]:
         return [failures.likelihood(self.input.request_id, self.input.index, ABORTED)]
 
     def final_output(self, chunks: list[Any]) -> LoglikelihoodOutput:
         [seq], request_input = self.sequences, self.input
-        report = Report(*map(np.concatenate, zip(*chunks, strict=True)))
+        report = joined(chunks)
         if not np.isfinite(report.peak).all():
             return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
         logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()
@@ -114,6 +119,7 @@ class _PairReader:
     def __init__(self, tokenizer: Any, vocab_size: int, add_special_tokens: bool) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._lead: list[int] = []
+        self._encode = functools.cache(self._encoded)  # Contexts and labels come many times.
         self._start = None  # This token stands in for an empty context.
         if tokenizer is not None:
             bos = tokenizer.bos_token_id
@@ -130,7 +136,7 @@ class _PairReader:
         context, continuation = self._ids(before), self._ids(after)
         if continuation and before.ids is None and after.ids is None:
             # A token that spans the boundary belongs to the continuation.
-            whole = self._ids(Prompt(f"{before.text}{after.text}", None))
+            whole = self._encoded(f"{before.text}{after.text}")
             same = map(operator.eq, context, whole)
             edge = sum(itertools.takewhile(bool, same))
             context, continuation = whole[:edge], whole[edge:]
@@ -150,4 +156,7 @@ class _PairReader:
             return checked_ids(prompt.ids, self._vocab_size).tolist() if len(prompt.ids) else []
         if self._tokenizer is None:
             raise needs_tokenizer("A text prompt", "prompt", "Pass token ids")
-        return list(self._tokenizer.encode(prompt.text, add_special_tokens=False, verbose=False))
+        return self._encode(prompt.text)
+
+    def _encoded(self, text: str | None) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

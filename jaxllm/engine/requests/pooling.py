@@ -136,7 +136,8 @@ class PoolingFactory(RequestFactory):
                 else ids + self.vocab_size * request_input.segments,
                 limit=length,
                 wanted_positions=wanted_positions,
-                prompt_queries=(HiddenStatesQuery(summed=self.sums),),
+                prompt_queries=(query := HiddenStatesQuery(summed=self.sums),),
+                query_kinds=None if self.sums else (query.kind,),  # A sum cannot be cut.
                 reads_cache=not self.params.skip_reading_prefix_cache,
                 **request_input.sequence_fields(),
             )

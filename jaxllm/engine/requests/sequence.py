@@ -1,6 +1,7 @@
 """Follows one of a request's `n` samples: its tokens, its text, its logprobs and its end."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,17 +11,18 @@ from jaxllm.engine.requests.base import NOT_FINITE, RequestSequence
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.text.detokenizer import Detokenizer
-from jaxllm.engine.text.logprobs import LogprobsProcessor
+from jaxllm.engine.text.logprobs import LOOK_BACK, LogprobsProcessor, Scores, StepScores
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
 from jaxllm.errors import NEEDS_DTYPE
-from jaxllm.logprobs import FlatLogprobs, FlatPrefix, Position
-from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask
+from jaxllm.logprobs import FlatLogprobs, FlatPrefix
+from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask, Unread
 from jaxllm.runner.model_runner import ModelRunnerOutput
 from jaxllm.runner.step.logits_edits import LogitsOptions
-from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
 from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
+from jaxllm.structured import masks
+from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.guide import Guide, Place
 from jaxllm.structured.replies.reasoning import Thinking
 from jaxllm.structured.rules import Rules
@@ -30,7 +32,6 @@ _NO_LOGIT = (
     "No logit is finite: the model overflowed, unless logits_processors, logit_bias or steering "
     f"did that. {NEEDS_DTYPE}"
 )
-LOOK_BACK = 16  # How many earlier tokens can affect a token's text.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -60,7 +61,6 @@ class Snapshot(NamedTuple):
     num_sent_chars: int
     num_sent_tokens: int
     guide_place: Place | None
-    cumulative_logprob: float | None
     sampling: tuple[int, ...]
     skipped: Skipped
     markers: Skipped
@@ -81,8 +81,7 @@ class GenerationSequence(RequestSequence):
     fast_path_tokens: int = 0
     error: str | None = None  # Why no token can follow.
     text: str = ""
-    logprobs: list[Position] | None = None
-    cumulative_logprob: float | None = None
+    scores: Scores | None = None  # It is set if logprobs are wanted.
     hidden_states: list[Any] = dataclasses.field(default_factory=list)  # Each [layers, hidden].
     candidates: list[Any] = dataclasses.field(default_factory=list)  # As `SamplingMask` takes them.
     stop_reason: int | str | None = None
@@ -102,8 +101,9 @@ class GenerationSequence(RequestSequence):
     def __post_init__(self) -> None:
         logits_options, params = self.options.logits_options, self.options.params
         if logits_options and logits_options.top is not None:
-            self.logprobs, self.cumulative_logprob = [], 0.0
-        elif params.output_kind is RequestOutputKind.FINAL_ONLY and not (
+            sizes = logits_options.top, len(logits_options.named)
+            self.scores = Scores(self.options.logprobs_processor, self.prompt, *sizes)
+        if params.output_kind is RequestOutputKind.FINAL_ONLY and not (
             params.stop
             or params.bad_words
             or params.repetition_detection
@@ -142,6 +142,20 @@ class GenerationSequence(RequestSequence):
             guide.place, self.must_rewind = before, True
         return not self.must_rewind
 
+    def decided_token(self) -> int | None:
+        """Returns the next token if the constraint allows only one, and nobody reads its logits."""
+        guide, options, logits = self.guide, self.options, self.options.logits_options
+        if not (guide and options.rules and logits and guide.may_be_decided()):
+            return None
+        is_read = self.scores or self.hidden_state_layers or options.returns_masks
+        if is_read or logits.bias or logits.processors or self.error:
+            return None
+        try:
+            mask, _ = options.rules.masks(guide, self.output, self.limit - len(self), self.thinking)
+        except DeadEnd:
+            return None  # The next step reports it.
+        return None if mask is None else masks.only_token(mask)
+
     def _stops(self, token: int) -> bool:
         """Returns whether a stop string would end the output after this token."""
         snapshot = self.snapshot()
@@ -160,7 +174,7 @@ class GenerationSequence(RequestSequence):
         self.forget_output()
         self.restore(cut)
 
-    def append(self, token: int, step: ModelRunnerOutput, row: int) -> bool:
+    def append(self, token: int, step: ModelRunnerOutput, scores: StepScores, row: int) -> bool:
         """Adds an accepted token and checks every stop. Returns whether an output is now due."""
         params, output = self.options.params, self.output
         if self.error:
@@ -169,8 +183,8 @@ class GenerationSequence(RequestSequence):
             self.outcome = Outcome.NOT_FINITE if overflowed else Outcome.FAILED
             self._detokenize(len(output))
         else:
-            if step.logprobs:
-                self._add_logprobs(token, step.logprobs, row)
+            if self.scores:
+                self.scores.rows[len(output) :] = [scores[self.scores.key][row]]
             if layers := self.hidden_state_layers:
                 self.hidden_states.append(np.stack([step.hidden_states[n][row] for n in layers]))
             if self.options.returns_masks:
@@ -200,19 +214,6 @@ class GenerationSequence(RequestSequence):
     def abort(self) -> None:
         self._detokenize(len(self.output))
         self.finish_reason, self.cut = "abort", None
-
-    def _add_logprobs(self, token: int, report: Report, row: int) -> None:
-        asked, length = self.options.logits_options, len(self)
-        if asked and self.logprobs is not None:
-            position = self.options.logprobs_processor.position(
-                report,
-                row,
-                asked.top or 0,
-                len(asked.named),
-                lambda: self.tokens(max(length - LOOK_BACK, 0), length).tolist(),
-            )
-            self.logprobs.append(position)
-            self.cumulative_logprob = (self.cumulative_logprob or 0.0) + position[token].logprob
 
     def _record_constraint_outcome(self, guide: Guide) -> None:
         """Notes whether a finished output was closed by force, or does not conform."""
@@ -293,7 +294,6 @@ class GenerationSequence(RequestSequence):
             self._num_sent_chars,
             self.num_sent_tokens,
             self.guide.place if self.guide else None,
-            self.cumulative_logprob,
             self.sampling,
             self._skipped,
             self._markers,
@@ -305,14 +305,13 @@ class GenerationSequence(RequestSequence):
         """Returns to a snapshot that was taken before the sequence finished."""
         del self.output[snapshot.num_tokens :], self.hidden_states[snapshot.num_tokens :]
         del self.candidates[snapshot.num_tokens :]
-        if self.logprobs:
-            del self.logprobs[snapshot.num_tokens :]
+        if self.scores:
+            self.scores.truncate(snapshot.num_tokens)
         if self.guide and snapshot.guide_place:
             self.guide.place = snapshot.guide_place
         self.text, self._num_decoded = snapshot.text, snapshot.num_decoded
         self._num_sent_chars = snapshot.num_sent_chars
         self.num_sent_tokens = snapshot.num_sent_tokens
-        self.cumulative_logprob = snapshot.cumulative_logprob
         self.sampling, self._skipped = snapshot.sampling, snapshot.skipped
         self._markers, self._answer_offset = snapshot.markers, snapshot.answer_offset
         self.cut, self.must_rewind = snapshot.cut, False
@@ -331,11 +330,10 @@ class GenerationSequence(RequestSequence):
         latest = self._output_from(count, self._settled_text())
         shown = self._num_shown
         latest.token_ids, latest.sampling_mask = self.output[:shown], self._sampling_mask(0)
-        if self.logprobs is not None:
-            flattens = self.options.logprobs_processor.flat
-            latest.logprobs = (
-                FlatPrefix(flat, self.logprobs[count:shown]) if flattens else self.logprobs[:shown]
-            )
+        if self.scores and self.options.logprobs_processor.flat:
+            latest.logprobs = FlatPrefix(flat, self.scores.positions(count, shown))
+        elif self.scores:
+            latest.logprobs = self.scores.positions(0, shown)
         if states:
             new = latest.hidden_states or {layer: rows[:0] for layer, rows in states.items()}
             latest.hidden_states = {n: np.concatenate([states[n], new[n]]) for n in states}
@@ -370,15 +368,19 @@ class GenerationSequence(RequestSequence):
 
     def _output_from(self, start: int, text: str) -> CompletionOutput:
         """Builds an output with this text and the tokens from `start` on."""
-        scores, states, span = self.logprobs, None, slice(start, self._num_shown)
+        scores, states, span = self.scores, None, slice(start, self._num_shown)
+        logprobs: Any = scores and functools.partial(scores.container, start, span.stop)
+        if scores:  # Only a final output waits, since `restore` may change the scores of others.
+            is_final = self.options.params.output_kind is RequestOutputKind.FINAL_ONLY
+            logprobs = Unread(logprobs) if is_final else logprobs()
         if (layers := self.options.params.hidden_states) and self.hidden_states[span]:
             states = dict(zip(layers, np.stack(self.hidden_states[span], axis=1), strict=True))
         return CompletionOutput(
             self.index,
             text,
             self.output[span],
-            self.cut.cumulative_logprob if self.cut else self.cumulative_logprob,
-            None if scores is None else self.options.logprobs_processor.container(scores[span]),
+            scores.total(span.stop) if scores else None,
+            logprobs,
             self.finish_reason,
             self.stop_reason,
             self.request.input.lora_request,

@@ -93,6 +93,7 @@ class DraftModelProposer(Proposer):
         shadow.output, shadow.limit, shadow.sampling = output, len(seq) + count, seq.sampling
         assert shadow.row is not None
         self.scheduler.batch.resume(shadow.row, unchanged)
+        self.scheduler.batch.limit[shadow.row] = shadow.limit
         return shadow
 
     def _tokens(self, seq: GenerationSequence, start: int) -> Ints:

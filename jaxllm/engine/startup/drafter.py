@@ -44,7 +44,7 @@ class Speculation:
     def sizing_of_target(self, alone: Sizing) -> Sizing:
         """Adds drafts and their model to an engine's sizes. If that cannot fit, it only warns."""
         sizing = dataclasses.replace(alone, draft_tokens=self.config.num_speculative_tokens)
-        if not alone.fits(alone.footprint()):
+        if self.config.is_default or not alone.fits(alone.footprint()):
             return alone
         if self.drafter:
             # Making room only lowers the target's limits, and the drafter's needs with them.
@@ -107,7 +107,8 @@ def describe_speculation(
     args: EngineArgs, target: ModelConfig, model: Model, hardware: Hardware | None = None
 ) -> Speculation | None:
     """Returns the speculation that the settings ask for, if any. It reads no weights."""
-    if (config := read_speculative_config(args)) is None:
+    config = read_speculative_config(args)
+    if config is None or (config.is_default and not model.generates):
         return None
     try:
         if not model.generates:

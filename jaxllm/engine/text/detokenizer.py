@@ -28,10 +28,15 @@ class TokenTexts:
         self._lead_length = len(self._backend.decode(self._lead, False))
         self._known: dict[int, str] = {}
 
-    def of(self, token: int, before: Callable[[], Sequence[int]]) -> str:
-        """Returns the text that a token adds. `before` returns the tokens that precede it."""
-        if _REPLACEMENT not in (text := self._alone(token)):
-            return text
+    def of_each(self, tokens: list[int], before: Callable[[], Sequence[int]]) -> list[str]:
+        """Returns the text that each token would add to the tokens that `before` returns."""
+        texts = map(self._alone, tokens)
+        return [
+            self._ending(token, text, before) if _REPLACEMENT in text else text
+            for token, text in zip(tokens, texts, strict=True)
+        ]
+
+    def _ending(self, token: int, text: str, before: Callable[[], Sequence[int]]) -> str:
         run = [token]
         for earlier in reversed(before()):
             if _REPLACEMENT not in self._alone(earlier):

@@ -52,7 +52,7 @@ def _untouched(kv_cache: jax.ShapeDtypeStruct) -> jax.Array:
     return array
 
 
-# These two copy a beam's last page. One program that read and wrote would copy the whole cache.
+# These two copy a partly shared page. One program that did both would copy the whole cache.
 # A step's own keys and values are written by `PagedContext.attention`.
 def read_pages(pages: int, arrays: list[jax.Array], sources: jax.Array) -> list[jax.Array]:
     """Reads pages sources [n] of each array as [n, page]. Every backend stores page after page."""

@@ -174,6 +174,17 @@ def run_layer(
     return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache
 
 
+def store_layer(
+    structure: ModelStructure,
+    arrays: Arrays,
+    x: jax.Array,
+    kv_cache: jax.Array,
+    context: PagedContext,
+) -> jax.Array:
+    """Writes the last layer's keys and values. The compiler drops all its other work."""
+    return run_layer(structure, structure.layers[-1], arrays, x, kv_cache, context)[1]  # type: ignore[no-any-return]
+
+
 def sampled_hidden_states(
     structure: ModelStructure, norm: Arrays, x: jax.Array, draws: jax.Array
 ) -> jax.Array:
@@ -276,6 +287,12 @@ log_softmax = jit(jax.nn.log_softmax, donate_argnums=0)
 @jit
 def rows_at(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x[indices]
+
+
+@functools.partial(jit, donate_argnums=0)
+def with_rows(x: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    """Replaces the rows of x [tokens, hidden] at indices [n]. Those out of range are dropped."""
+    return x.at[indices].set(rows, mode="drop")
 
 
 _report, _normalisers = jit(logprobs.report, static_argnums=0), jit(logprobs.normalisers)

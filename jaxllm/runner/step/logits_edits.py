@@ -34,7 +34,7 @@ class LogitsOptions:
 
     @property
     def changes_logits(self) -> bool:
-        return any((self.bias, self.penalties, self.processors))
+        return bool(self.bias or self.penalties or self.processors)
 
 
 class LogitsEdit(NamedTuple):
@@ -68,8 +68,8 @@ class LogitsEditor:
     def release(self) -> None:
         """Frees the histories on the device. They are uploaded again when an edit needs them."""
         (rows, vocab, length), where = self._sizes, self._where
-        self._tallies = tables.SequenceTable((rows, vocab), tables.penalty_counts, where)
-        self._tokens = tables.SequenceTable((rows, length), tables.tokens_plus_one, where)
+        self._tallies = tables.SequenceTable((rows, vocab), tables.PENALTY_COUNTS, where)
+        self._tokens = tables.SequenceTable((rows, length), tables.TOKENS_PLUS_ONE, where)
 
     def close(self) -> None:
         self._program.cache_clear()

@@ -86,12 +86,19 @@ class Packing:
         forms = tuple(each.form_for(*self._view(each, scheduled)) for each in self.backends)
         return self if forms == self.backends else dataclasses.replace(self, backends=forms)
 
-    def _view(self, backend: Backend, scheduled: SchedulerOutput[Any]) -> tuple[Any, ...]:
+    def _view(
+        self, backend: Backend, scheduled: SchedulerOutput[Any], shifts: Any = 0
+    ) -> tuple[Any, ...]:
         """Describes a step as a backend's `form_for` and `list_work` take it."""
         if isinstance(backend, DeltaNet):
             return scheduled.state_segments, self.tokens
         starts = scheduled.run_starts
-        runs = starts, scheduled.run_lengths, scheduled.positions[starts], scheduled.run_rows
+        runs = (
+            starts,
+            scheduled.run_lengths,
+            scheduled.positions[starts] + shifts,
+            scheduled.run_rows,
+        )
         # Backends find shared prefixes from the first group, which keeps the most pages.
         return Queries(*runs), self.tokens, scheduled.block_tables[0]
 
@@ -101,7 +108,8 @@ class Packing:
         _fill_draws(draws, scheduled, ahead)
         return draws
 
-    def pack(self, scheduled: SchedulerOutput[Any]) -> Ints:
+    def pack(self, scheduled: SchedulerOutput[Any], shifts: Any = 0) -> Ints:
+        """Fills a buffer. Attention sees each run as if it came shifts [runs] positions later."""
         buffer = self.blank()
         fields, count = self.unpack(buffer), len(scheduled.token_ids)
         fields.num_tokens[0] = count
@@ -112,7 +120,7 @@ class Packing:
             slots[:count] = scheduled.slot_mappings[group]
         _fill_draws(fields.draws, scheduled, 1)
         for work, backend in zip(fields.work_lists, self.backends, strict=True):
-            work[:] = backend.list_work(*self._view(backend, scheduled))
+            work[:] = backend.list_work(*self._view(backend, scheduled, shifts))
         if self.lora_product:
             fields.lora_tiles[:] = self.lora_product.list_work(scheduled.adapter_slots, self.tokens)
         return buffer

@@ -17,6 +17,7 @@ from jaxllm.runner.step import functions
 from jaxllm.runner.step.context import PagedContext
 from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
 from jaxllm.runner.step.interventions import ExtraInputs, steer
+from jaxllm.runner.step.last_layer import LastLayer
 from jaxllm.runner.step.packing import Packing
 from pallas_kernels import compiling
 from pallas_kernels.attention import PagedAttention
@@ -29,6 +30,7 @@ class _Parts(NamedTuple):
     layers: list[Any]
     sampled_hidden_states: Any
     steer: Any
+    store_layer: Any
 
 
 class Programs:
@@ -54,11 +56,24 @@ class Programs:
         write = per_shard(write_pages, (OWN, SAME, OWN), OWN)
         self.write_pages = compiling.jit(write, donate_argnums=0)
 
-    def forward(self, packing: Packing, *arguments: Any) -> ForwardResult:
+    def last_layer_bucket(self, tokens: int) -> int | None:
+        """Returns the smaller bucket in which a step's last layer may run, if there is one.
+
+        It is the smallest that runs in parts, so its layer's program exists already.
+        """
+        structure = self._structure
+        backend = structure.backends[structure.kinds[structure.layers[-1]].backend]
+        in_parts = (n for n in structure.limits.token_buckets if n > max(self._most_for_whole, 64))
+        smaller = next(in_parts, tokens)
+        return smaller if 2 * smaller <= tokens and isinstance(backend, PagedAttention) else None
+
+    def forward(
+        self, packing: Packing, *arguments: Any, last: LastLayer | None = None
+    ) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
         whole, parts = self._forward_with(packing)
         if packing.tokens > self._most_for_whole:
-            return _forward(self._structure, parts, packing.tokens, *arguments)
+            return _forward(self._structure, parts, packing.tokens, *arguments, last=last)
         result: ForwardResult = whole(packing.tokens, *arguments)
         return result
 
@@ -109,12 +124,14 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         function = functools.partial(functions.run_layer, structure, kind)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
         kinds.append(jit(program, donate_argnums=(1, 2)))
+    store = functools.partial(functions.store_layer, structure)
     embed_inputs = _program(structure, functions.embed_inputs, OWN, SAME, SAME, SAME, SAME)
     return _Parts(
         jit(embed_inputs, static_argnums=0, donate_argnums=2),
         [kinds[kind] for kind in structure.layers],
         jit(_program(structure, functions.sampled_hidden_states, OWN, SAME, SAME)),
         jit(structure.placement.per_shard(steer, (SAME,) * 3), donate_argnums=0),
+        jit(structure.placement.per_shard(store, takes, OWN), donate_argnums=2),
     )
 
 
@@ -128,6 +145,8 @@ def _forward(
     last_sampled: jax.Array,
     buffer: jax.Array,
     extras: ExtraInputs | None = None,
+    *,
+    last: LastLayer | None = None,
 ) -> ForwardResult:
     """Runs a packed step through the model. It is either traced whole, or calls each part."""
     extras = extras or ExtraInputs()
@@ -153,7 +172,17 @@ def _forward(
             arrays if isinstance(structure.backends[backend], PagedAttention) else states
         )
         layer_context = context.for_layer(n, group, backend, weights.adapters[n])
-        x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+        if last is None or n < len(parts.layers) - 1:
+            x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+            continue
+        own[array] = parts.store_layer(weights.layers[n], x, own[array], layer_context)
+        if last.buffer is not None:
+            inputs = weights.stem, context.block_tables, last_sampled, last.buffer, ExtraInputs()
+            _, context, _ = parts.embed_inputs(len(last.indices), *inputs)
+            layer_context = context.for_layer(n, group, backend, weights.adapters[n])
+            rows = functions.rows_at(x, last.indices)
+            rows, own[array] = parts.layers[n](weights.layers[n], rows, own[array], layer_context)
+            x = functions.with_rows(x, last.indices, rows)
     residuals[len(parts.layers)] = x = steered(x, len(parts.layers))
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
     return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)

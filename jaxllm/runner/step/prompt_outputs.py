@@ -6,7 +6,7 @@ Rows go through the device a chunk at a time, so the logits of a whole prompt ne
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,7 @@ Floats = NDArray[np.float32]
 PromptOutput = Floats | logprobs.Report  # Hidden states [rows, hidden], or logprobs, on the host.
 
 _FEWEST_ROWS_A_CHUNK = 64
+MOST_TARGETS = 128  # Twins may ask about so many tokens at their last position.
 
 
 def chunk_rows(max_seqs: int) -> int:
@@ -48,6 +49,10 @@ class HiddenStatesQuery:
     # If set, it selects the residual after this many layers. It cannot be used with `summed`.
     layer: int | None = None
 
+    @property
+    def kind(self) -> Hashable:
+        return self
+
 
 @dataclasses.dataclass(frozen=True)
 class LogprobsQuery:
@@ -55,6 +60,10 @@ class LogprobsQuery:
 
     targets: Ints  # [positions], counted from the start of the sequence.
     top: int
+
+    @property
+    def kind(self) -> Hashable:
+        return self.top
 
 
 class PromptOutputReader:
@@ -79,7 +88,8 @@ class PromptOutputReader:
         Each function waits for the device, and returns an output for each of its sequence's
         `prompt_queries`. `residuals` maps a number of layers to the residual stream after them.
         """
-        groups: dict[Any, list[tuple[PromptSpan[Any], Any]]] = {}
+        # For each kind of query, the askers of each run of tokens. Twins ask about the same run.
+        groups: dict[Any, dict[int, list[tuple[PromptSpan[Any], Any]]]] = {}
         for span in prompt_spans:
             for query in span.seq.prompt_queries:
                 key = (
@@ -87,10 +97,10 @@ class PromptOutputReader:
                     if isinstance(query, LogprobsQuery)
                     else query
                 )
-                groups.setdefault(key, []).append((span, query))
+                groups.setdefault(key, {}).setdefault(span.index, []).append((span, query))
         results, depth, waiting = {}, max(residuals), _Waiting(self._room)
-        for key, members in groups.items():
-            group, layer = [span for span, _ in members], getattr(key, "layer", None)
+        for key, runs in groups.items():
+            group, layer = [askers[0][0] for askers in runs.values()], getattr(key, "layer", None)
             counts = [len(span.positions) for span in group]
             made: Iterable[Any]
             if key == HiddenStatesQuery(summed=True):
@@ -103,15 +113,13 @@ class PromptOutputReader:
                     functools.partial(functions.rows_at, residuals[layer]), self._indices(group)
                 )
             if isinstance(key, int):
-                targets = [
-                    query.targets[span.positions.start : span.positions.stop]
-                    for span, query in members
-                ]
-                made = self._reports(weights, made, np.concatenate(targets), key)
-            chunks = waiting.started(made)
-            joined = functools.cache(functools.partial(_joined, chunks))
-            for (span, query), stop, count in zip(members, np.cumsum(counts), counts, strict=True):
-                results[span.seq, id(query)] = joined, slice(stop - count, stop)
+                made = self._reports(weights, made, self._targets([*runs.values()]), key)
+            whole = functools.cache(functools.partial(joined, waiting.started(made)))
+            for askers, stop, count in zip(runs.values(), np.cumsum(counts), counts, strict=True):
+                for column, (span, query) in enumerate(askers):
+                    if _last_target(span, query) == _last_target(*askers[0]):
+                        column = 0
+                    results[span.seq, id(query)] = whole, slice(stop - count, stop), column
         return [
             functools.partial(
                 _rows, [results[span.seq, id(query)] for query in span.seq.prompt_queries]
@@ -137,8 +145,26 @@ class PromptOutputReader:
 
     def _chunks(self, values: NDArray[Any]) -> list[Ints]:
         """Splits values into chunks of equal size, and pads the last with zeros."""
-        size = self._buckets[-1]
-        return list(np.pad(values, (0, -len(values) % size)).astype(np.int32).reshape(-1, size))
+        size, rest = self._buckets[-1], values.shape[1:]
+        padded = np.zeros((-(-len(values) // size) * size, *rest), np.int32)
+        padded[: len(values)] = values
+        return list(padded.reshape(-1, size, *rest))
+
+    def _targets(self, runs: list[list[tuple[PromptSpan[Any], Any]]]) -> Ints:
+        """Returns the tokens to score at each of these runs' positions: [positions, columns].
+
+        Only the last target of a twin can differ from its leader's. It then gets the twin's column.
+        """
+        own = [
+            query.targets[span.positions.start : span.positions.stop] for (span, query), *_ in runs
+        ]
+        lasts = [[_last_target(*asker) for asker in askers] for askers in runs]
+        others = max((len(each) - 1 for each in lasts if len(set(each)) > 1), default=0)
+        width = 1 + (others and logprobs.size_for(others, MOST_TARGETS))
+        targets = np.concatenate(own)[:, None].repeat(width, axis=1)
+        for stop, each in zip(np.cumsum([*map(len, own)]), lasts, strict=True) if others else ():
+            targets[stop - 1, : len(each)] = each[:width]
+        return targets
 
     def _indices(self, group: list[PromptSpan[Any]]) -> list[Ints]:
         """Returns the indices of these spans' tokens within the step, in chunks."""
@@ -161,7 +187,7 @@ class PromptOutputReader:
             count = min(len(targets) - number * size, size)
             rows = bucket_for(self._buckets, count)
             logits = self._programs.logits(rows, weights.head, hidden, np.array([count], np.int32))
-            yield functions.report(top, logits, actual[:rows], np.zeros((rows, 0), np.int32))
+            yield functions.report(top, logits, actual[:rows, 0], actual[:rows, 1:])
             del logits  # This frees them before the next chunk's are computed.
 
 
@@ -194,13 +220,25 @@ class _Waiting:
         return chunks
 
 
-def _joined(chunks: list[Any]) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+def _last_target(span: PromptSpan[Any], query: Any) -> int:
+    return int(query.targets[span.positions[-1]]) if isinstance(query, LogprobsQuery) else 0
 
 
-def _rows(parts: list[tuple[Callable[[], Any], slice]]) -> list[PromptOutput]:
-    """Copies one span's rows out of the joined chunks, for each of its queries.
+def joined(chunks: Sequence[Any]) -> Any:
+    """Joins the rows of several `PromptOutput`s of one kind, on the host."""
+    if isinstance(chunks[0], logprobs.Report):
+        return logprobs.Report(*map(np.concatenate, zip(*chunks, strict=True)))
+    return np.concatenate(chunks)
 
-    A view would keep the memory of other requests' outputs alive.
-    """
-    return [jax.tree.map(lambda x, rows=rows: x[rows].copy(), joined()) for joined, rows in parts]
+
+def rows_of(output: PromptOutput, rows: slice, column: int = 0) -> PromptOutput:
+    """Copies rows, of a report with one target's column. A view would keep all others alive."""
+    if not isinstance(output, logprobs.Report):
+        return output[rows].copy()
+    own = (array[rows, column : column + 1].copy() for array in output[:3])
+    return logprobs.Report(*own, *(array[rows].copy() for array in output[3:]))
+
+
+def _rows(parts: list[tuple[Callable[[], Any], slice, int]]) -> list[PromptOutput]:
+    """Returns one span's share of the joined chunks, for each of its queries."""
+    return [rows_of(whole(), rows, column) for whole, rows, column in parts]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxllm.sampling.edits import IN_OUTPUT, IN_PROMPT
 from jaxllm.scheduler.sequence import Ints, Sequence
 from pallas_kernels.compiling import jit
 
-_ENTRIES_A_CALL, _CALLS_AHEAD = 16384, 8
+_FEW_ENTRIES, _ENTRIES_A_CALL, _CALLS_AHEAD = 512, 16384, 8
 UPLOAD_BYTES = 3 * 12 * _ENTRIES_A_CALL * _CALLS_AHEAD  # For biases and both sequence tables.
 
 Entries = tuple[NDArray[Any], NDArray[Any]]  # One row's columns [n] and addends [n].
@@ -23,15 +23,19 @@ def add_entries(matrix: jax.Array, entries: dict[int, Entries]) -> jax.Array:
     """Returns `matrix`, which is donated, plus the entries. The keys of `entries` are rows."""
     columns, values = zip(*entries.values(), strict=True)
     rows = np.repeat(list(entries), list(map(len, columns)))
-    padding = -len(rows) % _ENTRIES_A_CALL
-    places = np.array([rows, np.concatenate(columns)], np.int32)
-    places = np.pad(places, ((0, 0), (0, padding)), constant_values=len(matrix))
-    addends = np.pad(np.concatenate(values).astype(matrix.dtype), (0, padding))
-    for start in range(0, len(addends), _ENTRIES_A_CALL):
-        if start and not start % (_ENTRIES_A_CALL * _CALLS_AHEAD):
+    return _added(matrix, rows, np.concatenate(columns), np.concatenate(values))
+
+
+def _added(matrix: jax.Array, rows: Any, columns: Any, values: Any) -> jax.Array:
+    """Adds values [n] at rows [n] and columns [n], in calls of two sizes."""
+    size = _FEW_ENTRIES if len(rows) <= _FEW_ENTRIES else _ENTRIES_A_CALL
+    places = np.full((2, -(-len(rows) // size) * size), len(matrix), np.int32)
+    addends = np.zeros(places.shape[1], matrix.dtype)
+    places[0, : len(rows)], places[1, : len(rows)], addends[: len(rows)] = rows, columns, values
+    for start in range(0, len(addends), size):
+        if start and not start % (size * _CALLS_AHEAD):
             matrix.block_until_ready()
-        part = slice(start, start + _ENTRIES_A_CALL)
-        matrix = _add(matrix, places[:, part], addends[part])
+        matrix = _add(matrix, places[:, start : start + size], addends[start : start + size])
     return matrix
 
 
@@ -45,6 +49,13 @@ def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
     return matrix.at[row].set(0, mode="promise_in_bounds")
 
 
+class Layout(NamedTuple):
+    """Says what a sequence adds to its row of a table."""
+
+    of_prompt: Callable[[Sequence], Entries]
+    of_output: Callable[[Ints, Ints], Entries]  # It takes tokens [n] and their positions [n].
+
+
 class SequenceTable:
     """Keeps a row of integers on the device for each running sequence that needs one.
 
@@ -55,43 +66,51 @@ class SequenceTable:
     def __init__(
         self,
         shape: tuple[int, int],
-        entries: Callable[[Sequence, int], Entries],
+        entries: Layout,
         where: jax.sharding.Sharding,
     ) -> None:
-        """Takes `entries(seq, start)`, which returns what the tokens from `start` on add."""
+        """Takes `entries`, which says what a sequence's tokens add to its row."""
         self._shape, self._entries, self._where = shape, entries, where
         self._matrix: jax.Array | None = None
-        self._holds: dict[int, tuple[object, int]] = {}  # Each row's owner and token count.
+        # For each row: its sequence's `queue_order` and `rewinds`, and the output tokens it has.
+        self._holds: dict[Any, tuple[object, int, int]] = {}
 
     def updated(self, seqs: Iterable[Sequence]) -> jax.Array:
         """Brings these sequences' rows up to date, and returns the whole matrix."""
         matrix = self._matrix
         if matrix is None:
             matrix = jnp.zeros(self._shape, jnp.int32, device=self._where)
-        entries = {}
+        prompts, rows, tokens, positions = {}, list[Any](), list[int](), list[int]()
         for seq in dict.fromkeys(seqs):
-            assert seq.row is not None
-            owner, length = self._holds.get(seq.row, (None, 0))
-            if owner != (seq.queue_order, seq.rewinds):
-                matrix, length = _clear(matrix, np.int32(seq.row)), 0
-            entries[seq.row] = self._entries(seq, length)
-            self._holds[seq.row] = (seq.queue_order, seq.rewinds), len(seq)
-        self._matrix = add_entries(matrix, entries)
+            row, output, edge = seq.row, seq.output, len(seq.prompt)
+            assert row is not None
+            owner, rewinds, known = self._holds.get(row, (None, 0, 0))
+            if owner != seq.queue_order or rewinds != seq.rewinds:
+                matrix, known = _clear(matrix, np.int32(row)), 0
+                prompts[row] = self._entries.of_prompt(seq)
+            for index in range(known, len(output)):
+                rows.append(row)
+                tokens.append(output[index])
+                positions.append(edge + index)
+            self._holds[row] = seq.queue_order, seq.rewinds, len(output)
+        if prompts:
+            matrix = add_entries(matrix, prompts)
+        new = np.array(tokens, np.int32), np.array(positions, np.int32)
+        self._matrix = _added(matrix, rows, *self._entries.of_output(*new))
         return self._matrix
 
 
-def penalty_counts(seq: Sequence, start: int) -> Entries:
-    """Returns token ids from `start` on, and their increments to the penalty counts."""
-    tokens = seq.prompt[seq.embeds.is_token] if seq.embeds else seq.prompt
-    prompt: Ints = tokens[:0] if start else np.unique(tokens)
-    output = seq.tokens(max(start, len(seq.prompt)), len(seq))
-    weights = np.repeat([IN_PROMPT, IN_OUTPUT], [len(prompt), len(output)])
-    return np.concatenate([prompt, output]), weights
+def _prompt_counts(seq: Sequence) -> Entries:
+    tokens = np.unique(seq.prompt[seq.embeds.is_token] if seq.embeds else seq.prompt)
+    return tokens, np.full(len(tokens), IN_PROMPT)
 
 
-def tokens_plus_one(seq: Sequence, start: int) -> Entries:
-    """Returns positions from `start` on, and their token ids plus one, so that 0 means empty."""
-    tokens = seq.tokens(start, len(seq)) + 1
-    if seq.embeds and not start:
-        tokens[: len(seq.prompt)] *= seq.embeds.is_token
-    return np.arange(start, len(seq)), tokens
+def _prompt_plus_one(seq: Sequence) -> Entries:
+    tokens = seq.prompt + 1
+    return np.arange(len(tokens)), tokens * seq.embeds.is_token if seq.embeds else tokens
+
+
+# A column for each token id, with its count for the penalties.
+PENALTY_COUNTS = Layout(_prompt_counts, lambda tokens, _: (tokens, np.full_like(tokens, IN_OUTPUT)))
+# A column for each position, with its token id plus one, so that 0 means empty.
+TOKENS_PLUS_ONE = Layout(_prompt_plus_one, lambda tokens, positions: (positions, tokens + 1))

@@ -1,0 +1,1 @@
+"""Races the jobs that researchers run every day, on real text."""
