@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxllm._utils.checks import check_integer, is_integer
 from jaxllm._utils.columns import check_not_table, is_many, rows_of, scalar
+from jaxllm._utils.garbage import no_full_collections
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.progress import BarOption, Progress, open_bar
@@ -130,6 +131,7 @@ class Call:
         with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(queue)}):
             return list(map(convert, self.outputs(use_tqdm, queue)))
 
+    @no_full_collections()
     def outputs(
         self,
         use_tqdm: BarOption,

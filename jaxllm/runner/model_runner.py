@@ -27,7 +27,9 @@ from jaxllm.runner.step.logits_edits import (
     LogitsEditor,
     LogitsEdits,
     LogitsOptions,
+    edits_with,
     masked,
+    options_of,
 )
 from jaxllm.runner.step.packing import DRAW_TOKEN, Packing
 from jaxllm.runner.step.prompt_outputs import Floats, PromptOutput, PromptOutputReader
@@ -233,16 +235,17 @@ class ModelRunner:
         """Edits the logits, samples, and starts copying the tokens and logprobs to the host."""
         if (logits := forward.logits) is None:
             return ModelRunnerOutput(None, None, {}, forward.prompt_outputs)
-        reported = {i: edit for i, edit in edits.items() if edit.logits_options.top is not None}
+        kinds = options_of(edits)
+        reported = edits_with(edits, kinds, lambda each: each.top is not None)
         raw = report = None
+        changes = any(each.changes_logits for each in kinds) or any(
+            e.mask is not None for e in edits.values()
+        )
         if reported and self._reports_raw:
             grammars = {i: e.grammar for i, e in reported.items() if e.grammar is not None}
             raw = masked(logits, grammars)
-            changed = (
-                e.mask is not None or e.logits_options.changes_logits for e in edits.values()
-            )
-            logits = raw.copy() if any(changed) else raw
-        if edits:
+            logits = raw.copy() if changes else raw
+        if changes:
             logits = self._editor.edited(logits, edits)
         with self._compiling((len(logits), *forward.modes), "the sampler for {} rows", len(logits)):
             tokens, floor = self._draw(logits, forward)
@@ -278,8 +281,8 @@ class ModelRunner:
         return tokens, floors
 
     def _report(self, logits: jax.Array, tokens: jax.Array, edits: LogitsEdits) -> logprobs.Report:
-        top = max(edit.logits_options.top or 0 for edit in edits.values())
-        count = max(len(edit.logits_options.named) for edit in edits.values())
+        kinds = options_of(edits)
+        top, count = max(each.top or 0 for each in kinds), max(len(each.named) for each in kinds)
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
         for row, edit in edits.items() if count else ():
             named[row, : len(edit.logits_options.named)] = edit.logits_options.named

@@ -201,9 +201,7 @@ def test_the_last_layer_runs_only_for_tokens_that_are_read(
     checkpoint, tmp_path, monkeypatch, family
 ):
     folder, model = checkpoint(family)
-    if (
-        family == "qwen3_5"
-    ):  # As in the published ones, its last layer must be the one that attends.
+    if family == "qwen3_5":  # The published ones end in a layer that attends.
         model = copy.deepcopy(model)
         del model.model.layers[2], model.config.layer_types[2]
         model.config.num_hidden_layers = 2

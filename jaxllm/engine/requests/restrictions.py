@@ -118,5 +118,6 @@ def logits_edits(sampled: Iterable[GenerationSequence | None]) -> LogitsEdits:
                     mask, grammar = rules.masks(seq.guide, seq.output, left, seq.thinking)
                 except DeadEnd as error:
                     seq.error = str(error)
-            edits[index] = LogitsEdit(seq, options, mask, grammar)
+            # This skips the constructor of `LogitsEdit`, which would take half of the loop's time.
+            edits[index] = tuple.__new__(LogitsEdit, (seq, options, mask, grammar, ()))
     return edits

@@ -23,12 +23,18 @@ from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 
 M = TypeVar("M")
 
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """Computes the exact GELU as torch does. JAX's own form takes a CPU three times as long."""
+    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
+
+
 gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_new": gelu_tanh,
     "gelu_fast": gelu_tanh,
     "gelu_pytorch_tanh": gelu_tanh,

@@ -84,7 +84,9 @@ class Blueprint:
         self.programs = Programs(self.structure, self.hardware, self.fixed_order)
         kept, draws = slice(-1 if self.fixed_order else 0, None), self.limits.max_draws
         self.row_buckets = self.hardware.buckets(draws, footprint.spec.dtype)[kept]
-        self.chunk_buckets = self.hardware.buckets(chunk_rows(draws), footprint.spec.dtype)[kept]
+        # On a CPU, larger arrays of logits come fresh from the system, at three times the cost.
+        rows = chunk_rows(draws if self.hardware.is_gpu or self.fixed_order else 0)
+        self.chunk_buckets = self.hardware.buckets(rows, footprint.spec.dtype)[kept]
 
     def packings(self) -> list[Packing]:
         """Lists each bucket's usual forward pass, then those with other forms of the backends."""

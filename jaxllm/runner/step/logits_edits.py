@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +24,7 @@ _apply_masks = jit(edits.apply_masks, donate_argnums=0)
 _penalise = jit(edits.penalise, donate_argnums=0)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class LogitsOptions:
     """Holds a request's changes to the logits, and the logprobs that it wants reported."""
 
@@ -53,6 +55,21 @@ class LogitsEdit(NamedTuple):
 LogitsEdits = dict[int, LogitsEdit]  # Keyed by the row in a step's logits.
 
 
+def options_of(edits: LogitsEdits) -> set[LogitsOptions]:
+    """Returns the distinct options. Most steps have few, so asking those beats asking each row."""
+    return set(map(operator.attrgetter("logits_options"), edits.values()))
+
+
+def edits_with(
+    edits: LogitsEdits, kinds: set[LogitsOptions], test: Callable[[LogitsOptions], object]
+) -> LogitsEdits:
+    """Returns the edits whose options pass a test. `kinds` are all their options."""
+    passed = set(filter(test, kinds))
+    return (
+        edits if passed == kinds else {i: e for i, e in edits.items() if e.logits_options in passed}
+    )
+
+
 class LogitsEditor:
     """Edits a step's logits, and keeps the token histories that the edits need on the device."""
 
@@ -67,9 +84,9 @@ class LogitsEditor:
 
     def release(self) -> None:
         """Frees the histories on the device. They are uploaded again when an edit needs them."""
-        (rows, vocab, length), where = self._sizes, self._where
-        self._tallies = tables.SequenceTable((rows, vocab), tables.PENALTY_COUNTS, where)
-        self._tokens = tables.SequenceTable((rows, length), tables.TOKENS_PLUS_ONE, where)
+        rows, vocab, length = self._sizes
+        self._tallies = tables.SequenceTable((rows, vocab), tables.PENALTY_COUNTS, self._where)
+        self._tokens = tables.SequenceTable((rows, length), tables.TOKENS_PLUS_ONE, self._where)
 
     def close(self) -> None:
         self._program.cache_clear()
@@ -80,20 +97,24 @@ class LogitsEditor:
         The logits may be donated, so the caller must use only the result.
         """
         logits = masked(logits, {i: e.mask for i, e in edits.items() if e.mask is not None})
-        if biases := {i: e.logits_options.bias for i, e in edits.items() if e.logits_options.bias}:
+        kinds = options_of(edits)
+        if any(each.bias for each in kinds):
+            biases = {i: e.logits_options.bias for i, e in edits.items() if e.logits_options.bias}
             logits = tables.add_entries(logits, biases)
-        if penalised := {i: e for i, e in edits.items() if e.logits_options.penalties}:
-            logits = self._penalised(logits, penalised)
-        if processed := {i: e for i, e in edits.items() if e.logits_options.processors}:
-            logits = self._processed(logits, processed)
+        if any(each.penalties for each in kinds):
+            logits = self._penalised(logits, edits_with(edits, kinds, lambda each: each.penalties))
+        if any(each.processors for each in kinds):
+            logits = self._processed(logits, edits_with(edits, kinds, lambda each: each.processors))
         return logits
 
     def _penalised(self, logits: jax.Array, edits: LogitsEdits) -> jax.Array:
         rows = np.zeros(len(logits), np.int32)
         penalties = np.tile(np.array([1, 0, 0], np.float32), (len(logits), 1))
-        rows[list(edits)] = np.array([edit.seq.row for edit in edits.values()])
-        penalties[list(edits)] = [edit.logits_options.penalties for edit in edits.values()]
-        tallies = self._tallies.updated(edit.seq for edit in edits.values())
+        sequences, options, *_ = zip(*edits.values(), strict=True)
+        indices, kinds = np.fromiter(edits, np.int32), {*options}
+        rows[indices] = np.array([seq.row for seq in sequences])
+        penalties[indices] = [each.penalties for each in (options if len(kinds) > 1 else kinds)]
+        tallies = self._tallies.updated(sequences)
         result: jax.Array = _penalise(
             logits, tallies, rows, penalties, _drafted(edits, len(logits))
         )
@@ -136,7 +157,7 @@ def _program(structure: Any) -> Any:
 
 def _drafted(edits: LogitsEdits, rows: int) -> Ints | None:
     """Lays out the draft tokens before each row, if any, as [rows, width] padded with -1."""
-    if not (longest := max(len(edit.drafted) for edit in edits.values())):
+    if not (longest := max(map(len, map(operator.attrgetter("drafted"), edits.values())))):
         return None
     drafted = np.full((rows, -(-longest // _DRAFT_COLUMNS) * _DRAFT_COLUMNS), -1, np.int32)
     for row, edit in edits.items():

@@ -1,5 +1,7 @@
 """Updates device matrices sparsely, and keeps sequences' tokens and penalty counts in them."""
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -45,8 +47,11 @@ def _add(matrix: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
 
 
 @functools.partial(jit, donate_argnums=0)
-def _clear(matrix: jax.Array, row: jax.Array) -> jax.Array:
-    return matrix.at[row].set(0, mode="promise_in_bounds")
+def _clear(matrix: jax.Array, rows: jax.Array, count: jax.Array) -> jax.Array:
+    """Zeroes the rows that the first `count` of rows [n] name."""
+    return jax.lax.fori_loop(  # type: ignore[no-any-return]
+        0, count, lambda n, matrix: matrix.at[rows[n]].set(0, mode="promise_in_bounds"), matrix
+    )
 
 
 class Layout(NamedTuple):
@@ -54,6 +59,15 @@ class Layout(NamedTuple):
 
     of_prompt: Callable[[Sequence], Entries]
     of_output: Callable[[Ints, Ints], Entries]  # It takes tokens [n] and their positions [n].
+
+
+@dataclasses.dataclass(slots=True)
+class _Held:
+    """Names a row's sequence by its `queue_order` and `rewinds`, and counts its output tokens."""
+
+    owner: object = None
+    rewinds: int = 0
+    tokens: int = 0
 
 
 class SequenceTable:
@@ -72,29 +86,33 @@ class SequenceTable:
         """Takes `entries`, which says what a sequence's tokens add to its row."""
         self._shape, self._entries, self._where = shape, entries, where
         self._matrix: jax.Array | None = None
-        # For each row: its sequence's `queue_order` and `rewinds`, and the output tokens it has.
-        self._holds: dict[Any, tuple[object, int, int]] = {}
+        self._held: dict[Any, _Held] = collections.defaultdict(_Held)  # By row.
 
     def updated(self, seqs: Iterable[Sequence]) -> jax.Array:
         """Brings these sequences' rows up to date, and returns the whole matrix."""
         matrix = self._matrix
         if matrix is None:
             matrix = jnp.zeros(self._shape, jnp.int32, device=self._where)
-        prompts, rows, tokens, positions = {}, list[Any](), list[int](), list[int]()
+        prompts, rows, tokens, positions = (
+            dict[Any, Entries](),
+            list[Any](),
+            list[int](),
+            list[int](),
+        )
         for seq in dict.fromkeys(seqs):
-            row, output, edge = seq.row, seq.output, len(seq.prompt)
-            assert row is not None
-            owner, rewinds, known = self._holds.get(row, (None, 0, 0))
-            if owner != seq.queue_order or rewinds != seq.rewinds:
-                matrix, known = _clear(matrix, np.int32(row)), 0
+            held, output = self._held[row := seq.row], seq.output
+            if held.owner != seq.queue_order or held.rewinds != seq.rewinds:
+                held.owner, held.rewinds, held.tokens = seq.queue_order, seq.rewinds, 0
                 prompts[row] = self._entries.of_prompt(seq)
-            for index in range(known, len(output)):
+            while (known := held.tokens) < len(output):
                 rows.append(row)
-                tokens.append(output[index])
-                positions.append(edge + index)
-            self._holds[row] = seq.queue_order, seq.rewinds, len(output)
+                tokens.append(output[known])
+                positions.append(len(seq.prompt) + known)
+                held.tokens = known + 1
         if prompts:
-            matrix = add_entries(matrix, prompts)
+            fresh = np.zeros(len(matrix), np.int32)
+            fresh[: len(prompts)] = [*prompts]
+            matrix = add_entries(_clear(matrix, fresh, np.int32(len(prompts))), prompts)
         new = np.array(tokens, np.int32), np.array(positions, np.int32)
         self._matrix = _added(matrix, rows, *self._entries.of_output(*new))
         return self._matrix

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import heapq
 import math
+import operator
 import string
 from typing import Any, cast
 
@@ -30,6 +31,7 @@ from jaxllm.structured.grammar.terms import (
 from jaxllm.structured.refusal import Refusal
 
 _TAILS = 32
+_ALL = 1 << 256  # This bit follows those of all bytes.
 # A search spends the first number of steps on a shortest string, and then the second on any string.
 _EXACT_STEPS, _SEARCH_STEPS = 2000, 200_000
 _COMPILATION_STEPS = 1_000_000  # The limit for all searches together; each part of a meet counts.
@@ -49,7 +51,7 @@ class Language:
         self._ends: Memo[Term, bool] = Memo(self._may_end)
         self._lengths: Memo[Term, float] = Memo(self._measure)
         self._edges: Memo[Term, int] = Memo(self._find_edges)
-        self._next: Memo[Term, bytes] = Memo(self._find_next)
+        self._next: Memo[Term, int] = Memo(self._find_next)
         self._searched: Memo[Meet, bytes | None] = Memo(self._search)
         self._written: Memo[tuple[Term, str], bytes] = Memo(self._write, 2000)
         self._settled, self._steps = False, 0
@@ -94,16 +96,28 @@ class Language:
 
     def next_bytes(self, term: Term) -> bytes:
         """Returns the bytes with which the term's strings can start."""
-        return self._next[term]
+        return _as_bytes(self._next[term])
 
-    def _find_next(self, term: Term) -> bytes:
-        edges, found, goes_on = self._edges[term] | 1, [], False
-        for byte in range(256):
-            if edges >> byte & 1:
-                goes_on = self._derived[term, byte] is not NOTHING
-            if goes_on:
-                found.append(byte)
-        return bytes(found)
+    def _find_next(self, term: Term) -> int:
+        """Returns a bit for each first byte. States share their parts, so it asks those."""
+        match term:
+            case Seq():
+                found = 0
+                for link in terms.links(term):
+                    found |= self._next[link]
+                    if not self._ends[link]:
+                        break
+                return found
+            case Alt() | Repeat():
+                return functools.reduce(operator.or_, map(self._next.__getitem__, term.children), 0)
+            case Unordered():
+                return self._next[term.unfolded]
+        edges, found = self._edges[term] | 1, 0
+        while edges:  # The bytes from one edge up to the next have the same derivative.
+            low, edges = edges & -edges, edges & (edges - 1)
+            if low < _ALL and self._derived[term, low.bit_length() - 1] is not NOTHING:
+                found |= (edges & -edges or _ALL) - low
+        return found
 
     def length(self, term: Term) -> float:
         """Returns the length in bytes of the term's shortest string; infinity if it has none."""
@@ -156,6 +170,8 @@ class Language:
             case Chars():
                 return _rest_of_char(term, byte)
             case Seq():
+                if derived[term.head, byte] is NOTHING and not self._ends[term.head]:
+                    return NOTHING
                 options, rest = [], cast(Term, term)
                 while isinstance(rest, Seq):
                     options.append(terms.seq(derived[rest.head, byte], rest.tail))
@@ -323,3 +339,8 @@ def _example(ranges: charsets.Ranges, pending: int, filler: str) -> bytes:
         return bytes(0x80 | (least >> 6 * i) & 0x3F for i in reversed(range(pending)))
     readable = (point for point in filler.encode() + _READABLE if charsets.holds(ranges, point))
     return chr(next(readable, least)).encode()
+
+
+@functools.lru_cache(4096)
+def _as_bytes(bits: int) -> bytes:
+    return bytes(byte for byte in range(256) if bits >> byte & 1)
