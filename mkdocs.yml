@@ -46,6 +46,7 @@ nav:
       - docs/structured-outputs.md
       - docs/pooling.md
   - Run at scale:
+      - docs/jobs.md
       - docs/memory.md
       - docs/batch.md
       - docs/server.md

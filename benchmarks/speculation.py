@@ -18,14 +18,15 @@ from benchmarks import race
 from benchmarks.races import Racer, undisturbed
 
 _NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 15}}
+_PLAIN: dict[str, Any] = {"spec_method": "none"}
 _LARGER = {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 _DRAFTED = {"speculative_config": {"model": race.MODEL, "num_speculative_tokens": 4}}
 ENGINES: dict[str, dict[str, Any]] = {
     "ngram": _NGRAM,
-    "plain": {},
-    "reading apart": {"apart": True},
+    "plain": _PLAIN,
+    "reading apart": _PLAIN | {"apart": True},
     "360M drafted": _LARGER | _DRAFTED,
-    "360M plain": _LARGER,
+    "360M plain": _LARGER | _PLAIN,
     "vLLM ngram": _NGRAM,
     "vLLM": {},
 }

@@ -100,3 +100,9 @@ def test_the_steering_benchmark_has_both_peers():
 def test_the_server_benchmark_compares_rates_and_soaks():
     assert "/ offline" in output_of("benchmarks.server", "rate", "--requests=2", "--rounds=1")
     assert "0 requests and 0 pages" in output_of("benchmarks.server", "soak", "--requests=200")
+
+
+@pytest.mark.release
+def test_the_jobs_that_need_no_peer_print_their_ratios():
+    text = output_of("benchmarks.jobs", "likelihood", "host-logprobs", "--scale=0.05", "--rounds=1")
+    assert "x token-ids" in text and "x host" in text

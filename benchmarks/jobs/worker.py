@@ -4,6 +4,7 @@ It reads a line of JSON for each pass, [job, corpus, seed, scale], and prints a 
 """
 
 import argparse
+import functools
 import importlib
 import json
 import math
@@ -29,6 +30,10 @@ def start(api: Any, model: str, dtype: str, options: dict[str, Any], folder: str
     return api.LLM(model, dtype=dtype, **({} if pools else {"max_model_len": MAX_LEN}) | options)
 
 
+def _scaled(scale: float, count: int) -> int:
+    return math.ceil(scale * count)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in "engine", "model", "dtype", "options":
@@ -40,7 +45,7 @@ def main() -> None:
         print(json.dumps({"engine": args.engine}), flush=True)
         for line in sys.stdin:
             job, corpus, seed, scale = json.loads(line)
-            work = JOBS[job](api, llm, Texts(corpus, seed), lambda n, by=scale: math.ceil(n * by))
+            work = JOBS[job](api, llm, Texts(corpus, seed), functools.partial(_scaled, scale))
             if hasattr(llm, "reset_prefix_cache"):
                 llm.reset_prefix_cache()
             stolen, begun = stolen_seconds(), time.perf_counter()

@@ -16,7 +16,7 @@ Scale = Callable[[int], int]
 Job = Callable[[Any, Any, Texts, Scale], Work]
 
 _LABELS = "syntax", "classes and objects", "exceptions", "numbers", "modules"
-_RECORD = {
+_RECORD: dict[str, Any] = {
     "type": "object",
     "properties": {
         "first_word": {"type": "string", "maxLength": 20},
@@ -174,7 +174,7 @@ def host(
     return work
 
 
-_PENALISED = {"repetition_penalty": 1.1, "top_p": 0.9}
+_PENALISED: dict[str, Any] = {"repetition_penalty": 1.1, "top_p": 0.9}
 JOBS: dict[str, Job] = {
     **{job.__name__: job for job in (choices, documents, extract, label, perplexity)},
     **{job.__name__: job for job in (chat, rollouts, beams, prose, embed, score)},

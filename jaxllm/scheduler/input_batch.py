@@ -117,7 +117,7 @@ class InputBatch(Generic[S]):
         if not (own := range(max(chunk.start, wanted.start), min(chunk.stop, wanted.stop))):
             return []
         source, record = self._sources.pop(seq.row, None), self._records.get(seq.row)
-        served = source and (range(wanted.start, own.start), source)
+        served = (range(wanted.start, own.start), source) if source else None
         if not record and seq.query_kinds and wanted[1:] and cache.is_used_by(seq):
             record = self._records[seq.row] = PromptRecord(cache.records, wanted)
         if record:
@@ -143,7 +143,7 @@ class InputBatch(Generic[S]):
         shift = np.repeat(self.num_computed_tokens[run_rows] - starts, lengths)
         positions = np.arange(len(rows), dtype=np.int32) + shift
 
-        token_ids, begun, prompt_spans = np.full(len(rows), LAST_SAMPLED, np.int32), [], []
+        token_ids, begun, prompt_spans = np.full(len(rows), LAST_SAMPLED, np.int32), list[Any](), []
         drafts, self._drafts = self._drafts, {}
         for run in np.flatnonzero(self.decoding[run_rows] != ON_DEVICE):
             seq, first = self.running[run_rows[run]], int(positions[starts[run]])
@@ -154,7 +154,7 @@ class InputBatch(Generic[S]):
                 seq.cached_tokens = first
                 for twin in seq.twins or ():
                     twin.cached_tokens = len(twin.prompt)
-                begun += seq, *(seq.twins or ())  # type: ignore[arg-type]
+                begun += seq, *(seq.twins or ())
             if seq.wanted_positions:
                 chunk, cache = range(first, first + lengths[run]), kv_cache_manager.prefix_cache
                 prompt_spans += self._prompt_spans(seq, chunk, int(starts[run]), cache)

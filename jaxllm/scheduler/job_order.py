@@ -23,8 +23,9 @@ def plan(requests: Iterable[list[Sequence]], page_size: int) -> None:
     # Sorted prompts are the leaves of a tree of prefixes. This is the path to the latest leaf: for
     # each fork, the pages before it and its finished branches.
     path: list[tuple[int, list[_Group]]] = [(-1, [])]
-    for (name, work, sequences), following in zip(entries, [*entries[1:], (b"",)], strict=False):
-        depth = (common_bytes(name, following[0]) - STEM_BYTES) // (4 * page_size)
+    names = [name for name, _, _ in entries]
+    for (name, work, sequences), following in zip(entries, [*names[1:], b""], strict=False):
+        depth = (common_bytes(name, following) - STEM_BYTES) // (4 * page_size)
         depth, group = max(depth, -1), (work, sequences)
         while path[-1][0] > depth:
             group = _joined([*path.pop()[1], group])

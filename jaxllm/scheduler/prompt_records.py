@@ -38,7 +38,7 @@ class PromptRecords:
             self._by_name[kinds, name] = record
 
     def find(self, kinds: Hashable, name: bytes) -> PromptRecord | None:
-        if (record := self._by_name.get((kinds, name))) in self._kept:
+        if (record := self._by_name.get((kinds, name))) and record in self._kept:
             self._kept.move_to_end(record)
         return record
 

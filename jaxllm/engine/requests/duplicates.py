@@ -1,7 +1,6 @@
 """Finds requests that would compute just what another is about to, so that they run once."""
 
 import weakref
-from collections.abc import Hashable
 
 import numpy as np
 
@@ -13,7 +12,7 @@ class Duplicates:
     """Remembers sequences by their work. One that has not begun can still take a twin."""
 
     def __init__(self) -> None:
-        self._leaders: weakref.WeakValueDictionary[Hashable, RequestSequence]
+        self._leaders: weakref.WeakValueDictionary[object, RequestSequence]
         self._leaders = weakref.WeakValueDictionary()
 
     def follows_another(self, request: Request) -> bool:

@@ -18,7 +18,8 @@ from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import common_length
 
 _LEAST_GAIN = 1.03  # A smaller one is within the error of the estimates.
-_BEST_CHANCE = 0.95  # If drafts this good would not pay, nothing is looked up.
+# Guessing takes the host's time. So nothing is looked up unless drafts this good gain this much.
+_BEST_CHANCE, _LEAST_BEST_GAIN = 0.95, 1.15
 _PRIOR_WEIGHT, _MEMORY = 4, 64  # In measured tokens.
 _FADING = 0.97  # How much of a sequence's own record is left after each step.
 _FORGETTING = 1 / 512  # How far an unused model's estimates return to their prior, in each step.
@@ -85,7 +86,7 @@ class Speculator:
         if most <= 0 or not tokens:  # Requests that only score have none left after their prompts.
             return False
         counts = most, -(-most // 4)  # The second may stay within a smaller bucket.
-        return any(self._gain(tokens, n, n * _BEST_CHANCE) > _LEAST_GAIN for n in counts)
+        return any(self._gain(tokens, n, n * _BEST_CHANCE) > _LEAST_BEST_GAIN for n in counts)
 
     def _gain(self, tokens: int, drafted: int, accepted: float, drafting: float = 0.0) -> float:
         """Returns how many times faster a step of so many tokens gets with drafts."""
