@@ -153,9 +153,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     max_num_batched_tokens: int | None = _setting(
         None, "Tokens of a step; unset, 384 on a CPU, 2,048 on a card, 8,192 from sm_90", least=1
     )
-    enable_prefix_caching: bool = _setting(
-        True, "[Shares work](jobs.md) among prompts that begin alike"
-    )
+    enable_prefix_caching: bool = _setting(True, "[Shares work](jobs.md) among prompts")
     scheduling_policy: str = _setting("priority", '`"fcfs"` ignores priorities, with a warning')
     async_scheduling: bool = _setting(True, "Overlaps the host's work with the device's")
     batch_invariant: bool = _shaping(

@@ -208,13 +208,16 @@ def test_at_any_instant_stepping_loses_and_repeats_nothing(tiny, stride):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.usefixtures("no_drafts")
 def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog):
     prompts, params = random_prompts([40, 9]), [greedy(1), greedy(50)]
     expected, programs = token_ids(run(tiny, prompts, params)), tiny._core.model_runner._programs
     forward, calls, usual = programs.forward, itertools.count(), signal.getsignal(signal.SIGINT)
 
-    def pressed(*args):
-        result = forward(*args)  # The pool is consumed, and its successor not yet stored.
+    def pressed(*args, **options):
+        result = forward(
+            *args, **options
+        )  # The pool is consumed, and its successor not yet stored.
         for _ in range(presses if next(calls) == 5 else 0):
             signal.raise_signal(signal.SIGINT)
         return result

@@ -29,6 +29,7 @@ def test_an_endless_iterable_is_read_lazily_and_closing_withdraws(tiny):
     assert not tiny.llm_engine.has_unfinished_requests()
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_text_arrives_token_by_token(llm):
     deltas = llm.stream(COUNT, greedy(8, output_kind=RequestOutputKind.DELTA))
     pieces = [delta.outputs[0].text for delta in deltas]

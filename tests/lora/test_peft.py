@@ -39,7 +39,7 @@ def test_a_mixed_batch_with_more_adapters_than_slots_compiles_nothing(adapted, t
         *(random_adapter(base, tmp_path / str(n), n, **s) for n, s in enumerate(STYLES, 1)),
     ]
     requests = [None, *(LoRARequest(f"a{n}", n, tmp_path / str(n)) for n in range(1, 6))]
-    prompts, params = random_prompts(rng.integers(1, 50, 18), shared=35), greedy(25, logprobs=-1)
+    prompts, params = random_prompts(rng.integers(1, 50, 18), shared=35), greedy(42, logprobs=-1)
     run(llm, prompts, params)
     run(llm, prompts[0], params)
     before = llm._core.scheduler.preemptions
@@ -82,7 +82,7 @@ def test_the_prefix_cache_is_keyed_on_content(adapted, tmp_path):
     (llm, base), [prompt] = adapted, random_prompts([80], seed=23)
     first, second = (random_adapter(base, tmp_path / str(n), n) for n in (1, 2))
     first.save_pretrained(tmp_path / "3")
-    for model, number, cached in (base, 0, 0), (first, 1, 0), (second, 2, 0), (first, 3, 64):
+    for model, number, cached in (base, 0, 0), (first, 1, 0), (second, 2, 0), (first, 3, 79):
         request = LoRARequest("same", number, tmp_path / str(number)) if number else None
         [output] = run(llm, prompt, greedy(2, logprobs=5), lora_request=request)
         assert_scores(model, output)

@@ -87,6 +87,7 @@ def test_every_split_of_the_text_gives_the_same_parts(family, name, choice):
 
 @pytest.mark.parametrize("name", ["gemma4", "gpt-oss", "ministral3"])
 @pytest.mark.parametrize("options", [{}, {"stop": "never"}, {"skip_special_tokens": False}])
+@pytest.mark.usefixtures("no_drafts")
 def test_deltas_carry_the_special_tokens_that_their_text_skips(family, name, options):
     llm, words = family(name), FAMILIES[name]
     replies = Conventions(llm.llm_engine, None).replies(TOOLS, "auto", True)

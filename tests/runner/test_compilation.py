@@ -56,6 +56,7 @@ def test_on_a_cpu_a_middle_bucket_compiles_when_first_needed(dummy):
         assert bool(compiled) == compiles
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_warmup_leaves_running_requests_alone(dummy):
     llm, [prompt] = dummy(), random_prompts([40])
     [expected] = token_ids(run(llm, [prompt], greedy(9)))
@@ -94,7 +95,8 @@ from jaxllm.runner.compilation.precompiler import THREAD_NAME
 
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
-llm = LLM(sys.argv[1], dtype="float32", max_num_seqs=8, max_model_len=64, **json.loads(sys.argv[2]))
+options = {"spec_method": "none", "enable_prefix_caching": False, **json.loads(sys.argv[2])}
+llm = LLM(sys.argv[1], dtype="float32", max_num_seqs=8, max_model_len=64, **options)
 for thread in threading.enumerate():
     if thread.name == THREAD_NAME:
         thread.join()

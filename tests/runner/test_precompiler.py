@@ -78,6 +78,7 @@ def test_compiling_runs_beside_the_loading_and_shows_its_progress(dummy, monkeyp
 
     def slowly(*arguments):
         support.finish_precompiling()
+        time.sleep(0.5)  # With a warm cache, compiling alone may be over before the bar shows.
         return load(*arguments)
 
     monkeypatch.setattr(loading, "random_weights", slowly)

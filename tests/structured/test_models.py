@@ -62,9 +62,13 @@ def test_a_model_class_a_label_and_an_address_share_a_batch(smol, seeds):
     assert all(use[3](output.outputs[0].text) for use, output in zip(uses, outputs, strict=True))
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_streamed_pieces_hold_whole_characters(gpt2):
     params = constrained(
-        20, sampling={**GREEDY, "output_kind": RequestOutputKind.DELTA}, choice=["日本語🙂"]
+        20,
+        # With logprobs, even a token that is decided takes a step of its own.
+        sampling={**GREEDY, "output_kind": RequestOutputKind.DELTA, "logprobs": 0},
+        choice=["日本語🙂"],
     )
     gpt2.llm_engine.add_request("a", "Hello", params)
     pieces = [output.outputs[0].text for output in drain(gpt2.llm_engine)]

@@ -55,6 +55,7 @@ def test_against_transformers_when_chunked_preempted_and_cached(paired):
     assert llm._core.scheduler.preemptions > before
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_deltas_hold_what_is_new(paired):
     options = {"hidden_states": [1], "prompt_hidden_states": [1]}
     [whole] = run(paired[0], [4, 5], greedy(3, **options))

@@ -57,6 +57,7 @@ def test_arrays_that_a_trainer_holds_are_neither_freed_nor_doubled(dummy):
 
 @pytest.mark.parametrize("level", [0, 1])
 @pytest.mark.parametrize("mode", ["keep", "wait", "abort"])
+@pytest.mark.usefixtures("no_drafts")
 def test_unfinished_requests(gpt2, level, mode):
     engine = gpt2.llm_engine
     gpt2.enqueue(COUNT, greedy(8))
