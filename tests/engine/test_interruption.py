@@ -215,9 +215,8 @@ def test_a_real_ctrl_c_inside_a_donated_call(tiny, monkeypatch, presses, caplog)
     forward, calls, usual = programs.forward, itertools.count(), signal.getsignal(signal.SIGINT)
 
     def pressed(*args, **options):
-        result = forward(
-            *args, **options
-        )  # The pool is consumed, and its successor not yet stored.
+        result = forward(*args, **options)
+        # The pool is consumed, and its successor not yet stored.
         for _ in range(presses if next(calls) == 5 else 0):
             signal.raise_signal(signal.SIGINT)
         return result
