@@ -14,9 +14,11 @@ def no_full_collections() -> Iterator[None]:
     Each takes a quarter of a second once JAX and transformers are imported.
     """
     young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # An outer block, or another thread's, will restore it.
+        yield
+        return
     try:
         gc.set_threshold(young, middle, _NEVER)
         yield
     finally:
-        if old != _NEVER:  # Otherwise an outer block, or another thread's, will restore it.
-            gc.set_threshold(*gc.get_threshold()[:2], old)
+        gc.set_threshold(*gc.get_threshold()[:2], old)

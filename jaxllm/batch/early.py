@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ class EarlyResults:
     The file only saves work. Whatever in it is torn, or belongs to another job, is computed again.
     """
 
-    def __init__(self, output: Path, state: State) -> None:
-        self._path, self._digests = early_of(output), state.lines
+    def __init__(self, output: Path, state: State, is_pending: Callable[[int], bool]) -> None:
+        self._path, self._digests, self._is_pending = early_of(output), state.lines, is_pending
         job = json.dumps(vars(state) | {"lines": None, "mended": None}, sort_keys=True)
         self._head = {"format": _FORMAT, "job": hashlib.sha256(job.encode()).hexdigest()}
         self._saved: set[int] = set()  # The indices that this run has put in the file.
@@ -42,7 +42,7 @@ class EarlyResults:
         ):
             for line in file if json.loads(file.readline()) == self._head else ():
                 index, digest, result = json.loads(line)
-                if digest == self._digest(index):
+                if digest == self._digest(index) and self._is_pending(index):
                     found[index] = result
         return found
 
@@ -60,9 +60,6 @@ class EarlyResults:
                 self._saved |= new
                 with self._path.open("a") as file:
                     file.write(self._lines(results, new))
-
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
 
     def _lines(self, results: Mapping[int, Json], indices: set[int]) -> str:
         return "".join(_line([index, self._digest(index), results[index]]) for index in indices)

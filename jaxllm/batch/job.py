@@ -64,6 +64,10 @@ def run_batch(
         if target.stat().st_size:
             _resume(results, state, source, retry_failed)
         first, again = results.count, set(results.failed if retry_failed else ())
+
+        def is_pending(index: int) -> bool:
+            return index >= first or index in again
+
         if first:
             logger.warning("%s has %d of %d results already.", target, first, lines.total)
         if first == lines.total and not again:
@@ -75,10 +79,10 @@ def run_batch(
                 config = engine.model_config
                 state.dtype, state.max_model_len = config.dtype, config.max_model_len
                 results.begin(state)
-                pending = (line for line in lines if line.index >= first or line.index in again)
+                pending = (line for line in lines if is_pending(line.index))
                 run = Run(engine, sampling, adapters.requests, state.began)
                 with open_bar(use_tqdm, lines.total, "Requests", first - len(again)) as bar:
-                    for ready in run.results(pending, EarlyResults(target, state)):
+                    for ready in run.results(pending, EarlyResults(target, state, is_pending)):
                         results.append(ready)
                         bar.update(len(ready))
                 outcomes = engine.output_processor.outcomes
@@ -86,6 +90,7 @@ def run_batch(
                 warn_of(outcomes)
             results.sync()
             lines.check()
+        early_of(target).unlink(missing_ok=True)
     return results
 
 

@@ -65,7 +65,6 @@ class Run:
             if len(self._running) <= _LOW * batch and room >= _WINDOW * batch:
                 self._engine.add_prepared(self._window(itertools.islice(lines, _WINDOW * batch)))
             if not self._unwritten:
-                early.remove()
                 return
             outputs = self._engine.step(warns=False)  # The job warns once, at its end.
             for output in outputs:

@@ -219,8 +219,7 @@ class KVCacheManager:
 
     def free(self, seq: Sequence, row: int, computed: int) -> None:
         """Frees a row's pages. The full ones that it generated join the prefix cache."""
-        for name in self.publish(seq, row, len(seq.prompt), computed):
-            self.prefix_cache.has_written(name)
+        self.prefix_cache.has_written(self.publish(seq, row, len(seq.prompt), computed))
         if self.states:
             self.states.free(seq, row, computed)
         # The pages go back in the order of their positions, so that all groups lose a prefix's end

@@ -44,7 +44,7 @@ class PageAllocator:
     def __init__(self, pages: int) -> None:
         self.users = [0] * pages
         self.cached: dict[PageKey, int] = {}  # The prefix cache.
-        # The first group's cached pages that hold their tokens once the dispatched steps have run.
+        # The names whose cached pages all hold their tokens once the dispatched steps have run.
         self.written = NameIndex()
         self._key_of: dict[int, PageKey] = {}
         self._blank = list(reversed(range(pages)))
@@ -128,6 +128,7 @@ class PageAllocator:
             if page in self._key_of:  # It has grown since.
                 self.retract([page])
             self.cached[key], self._key_of[page] = page, key
+            self.written.discard(name)  # The other groups may hold older pages of this name.
 
     def retract(self, pages: list[int]) -> None:
         """Removes pages from the prefix cache. They must not be among the idle ones."""

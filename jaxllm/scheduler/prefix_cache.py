@@ -4,6 +4,7 @@ Whole pages are shared, even from the step that writes them. A page that agrees 
 tokens is copied before a step, so it must come from an earlier one. So must prompt outputs.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxllm.scheduler.config import SchedulerConfig
@@ -54,13 +55,14 @@ class PrefixCache:
     def dispatch(self) -> None:
         """Learns that the scheduled step is final, so that the next may copy its pages."""
         if self._unwritten_names:
-            for name in self._unwritten_names:
-                self.has_written(name)
+            names = self._unwritten_names
             self._unwritten, self._unwritten_names = NameIndex(), set()
+            self.has_written(names)
 
-    def has_written(self, name: bytes) -> None:
-        if (0, name) in self._allocator.cached:
-            self._allocator.written.add(name)
+    def has_written(self, names: Iterable[bytes]) -> None:
+        for name in names:
+            if (0, name) in self._allocator.cached and name not in self._unwritten_names:
+                self._allocator.written.add(name)
 
     def find(self, seq: Sequence) -> Hit:
         """Returns the longest prefix that need not be computed for a sequence."""

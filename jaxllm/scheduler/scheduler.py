@@ -14,8 +14,6 @@ from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput,
 from jaxllm.scheduler.queue import WaitingQueue
 from jaxllm.scheduler.sequence import common_length
 
-_MOST_POSTPONEMENTS = 3  # Prompts that each go on from the one before would otherwise run singly.
-
 
 class Scheduler(Generic[S]):
     """Batches continuously under one token budget: decodes first, then chunks of prompts.
@@ -140,11 +138,6 @@ class Scheduler(Generic[S]):
         """
         for seq in twins.parted(updates):
             self.add(seq)
-        for seq in updates.advanced:
-            if seq.row is not None and len(seq) > self.batch.limit[seq.row]:
-                self.add(self._release(seq.row))  # It has outgrown LongRoPE's short context.
-            elif seq.row is not None:
-                self.batch.resume(seq.row)
         for seq in updates.rejected:
             if seq.must_rewind:
                 if seq.row is not None:
@@ -159,6 +152,11 @@ class Scheduler(Generic[S]):
                 seq.steps_back = True
                 self.add(self._release(seq.row))
             else:
+                self.batch.resume(seq.row)
+        for seq in updates.advanced:  # These come second, since resuming hides `moved_on`.
+            if seq.row is not None and len(seq) > self.batch.limit[seq.row]:
+                self.add(self._release(seq.row))  # It has outgrown LongRoPE's short context.
+            elif seq.row is not None:
                 self.batch.resume(seq.row)
         for seq in updates.finished:
             if seq.row is not None:
@@ -299,8 +297,8 @@ class Scheduler(Generic[S]):
                 limit = min(limit, short + 1)
         row, hit = batch.free_rows[-1], self.kv_cache_manager.prefix_cache.find(seq)
         gain = hit.tokens_later - hit.tokens
-        if gain >= self.config.fewest_shared and seq.postponements < _MOST_POSTPONEMENTS:
-            seq.is_postponed, seq.postponements = True, seq.postponements + 1
+        if gain >= self.config.fewest_shared and seq.postponements_left:
+            seq.is_postponed, seq.postponements_left = True, seq.postponements_left - 1
             self._postponed.append(seq)
             return True
         if (cached := self.kv_cache_manager.admit(seq, row, hit, len(batch.running))) is None:

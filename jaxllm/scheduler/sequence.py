@@ -60,7 +60,8 @@ class Sequence:
     rewinds: int = 0
     uses_long_rope: bool = False  # It is longer than `SchedulerConfig.short_context`.
     is_postponed: bool = False  # It sits out this step, which computes a prefix that it needs.
-    postponements: int = 0
+    # Without a limit, prompts that each go on from the one before would run singly.
+    postponements_left: int = 3
     # Twins would compute just what their leader does. They stay outside the scheduler, and get the
     # leader's results.
     twins: "list[Sequence] | None" = None

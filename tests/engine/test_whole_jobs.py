@@ -222,3 +222,25 @@ def test_the_last_layer_runs_only_for_tokens_that_are_read(
     expected = support.reference_logprobs(model, prompts[1])[range(80, 99), prompts[1][81:]]
     found = [score.logprob for at in outputs[1].prompt_logprobs[81:] for score in at.values()]
     assert found == pytest.approx(expected, abs=3e-4)
+
+
+def test_a_window_that_is_computed_again_is_not_copied_before_it_is_written(checkpoint):
+    folder, model = checkpoint("gemma3")
+    sizes = {"max_num_batched_tokens": 128, "max_model_len": 256, "num_gpu_blocks_override": 20}
+    llm, [prompt] = support.tiny_llm(folder, spec_method="none", **sizes), random_prompts([44])
+    llm.llm_engine.add_request("holder", prompt, greedy(200, ignore_eos=True))
+    for _ in range(50):
+        llm.llm_engine.step()
+    for other in random_prompts([100] * 5, seed=5):  # These evict the pages of the holder's window.
+        run(llm, other, greedy(1))
+    [output] = run(llm, prompt, SamplingParams(n=2, seed=0, max_tokens=1, logprobs=0))
+    expected = support.reference_logprobs(model, prompt)[-1]
+    for each in output.outputs:
+        assert each.cumulative_logprob == pytest.approx(expected[each.token_ids[0]], abs=2e-4)
+
+
+def test_a_prompts_logprobs_come_before_any_samples_token(dummy):
+    engine, [lead] = dummy(max_num_batched_tokens=128).llm_engine, random_prompts([32])
+    engine.add_request("a", [*lead, 1, 2], greedy(2, prompt_logprobs=0))
+    engine.add_request("b", [*lead, 3, 4], SamplingParams(n=2, max_tokens=3, prompt_logprobs=0))
+    assert {len(output.prompt_logprobs) for output in drain(engine)} == {34}

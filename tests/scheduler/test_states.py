@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from jaxllm.scheduler.output import SequenceUpdates
 from tests.scheduler.simulation import Simulation, limits
 
 
@@ -64,3 +65,12 @@ def test_only_the_first_rejected_token_restarts_a_sequence():
     simulation.add(_text(0, 100), 20)
     # Each rejection wastes the token in flight, if any, and runs the one before again.
     assert _computed(simulation) == 2 * 100 + 19 + 19 + 19
+
+
+def test_a_refused_token_restarts_a_sequence_even_if_its_constraint_chose_it():
+    simulation = _simulation()
+    seq = simulation.add(_text(0, 10), 20)
+    for _ in range(4):
+        simulation.step()
+    simulation.scheduler.update_from_output(SequenceUpdates([], {seq}, advanced={seq}))
+    assert seq.steps_back and seq.row is None

@@ -113,6 +113,8 @@ class GenerationFactory(RequestFactory):
             first.wanted_positions = range(len(ids))
             first.prompt_queries += tuple(HiddenStatesQuery(layer=n) for n in self.prompt_layers)
         first.query_kinds = tuple(query.kind for query in first.prompt_queries) or None
+        if first.prompt_queries and params.n > 1:
+            first.postponements_left = 0  # The others would start without it.
         return request
 
 
