@@ -185,6 +185,7 @@ def test_drafts_are_on_by_default_and_one_setting_turns_them_off(dummy, computed
         lambda output: pickle.loads(pickle.dumps(output)),
     ],
 )
+@pytest.mark.usefixtures("no_drafts")
 def test_unread_logprobs_are_plain_lists_however_they_are_reached(gpt2, copied):
     params = greedy(3, logprobs=2, prompt_logprobs=1, skip_reading_prefix_cache=True)
     first, second = run(gpt2, ["One two"], params) + run(gpt2, ["One two"], params)
@@ -214,7 +215,7 @@ def test_the_last_layer_runs_only_for_tokens_that_are_read(
     monkeypatch.setattr(
         model_runner, "last_layer", lambda *a, **k: narrowed.append(pack(*a, **k)) or narrowed[-1]
     )
-    prompts = random_prompts([90, 100, 80, 70])
+    prompts = random_prompts([114, 100, 100, 70])
     params = [greedy(3), greedy(3, prompt_logprobs=0, prompt_logprob_start=80)] * 2
     outputs = run(llm, prompts, params)
     assert narrowed[0].indices[narrowed[0].indices < 384].size == 3 + 20

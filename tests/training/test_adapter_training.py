@@ -111,6 +111,7 @@ def test_a_quantised_engine_takes_its_model_back_after_sleep(dummy, quantization
         dummy().update_weights(model)
 
 
+@pytest.mark.usefixtures("no_drafts")
 def test_a_trained_adapter_generates_without_compiling_and_exports_to_peft(engine, tmp_path):
     import peft
 
