@@ -1,5 +1,6 @@
 """Reduces rows of logits to the few numbers that requests ask for."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ def report(
     """
     ids = jnp.concatenate([actual[:, None], named], axis=1)
     chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
-    ranks = lax.map(lambda x: (logits >= x[:, None]).sum(axis=1, dtype=jnp.int32), chosen.T).T
+    ranks = lax.map(lambda x: _row_sums(_at_least, logits, x), chosen.T).T
     top_logits, top_ids = _best(logits, top)
     return ids, chosen, ranks, top_ids, top_logits
 
@@ -38,7 +39,26 @@ def report(
 def normalisers(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Computes a `Report`'s `peak` and `log_total` from logits [rows, vocabulary]."""
     peak = logits.max(axis=1)
-    return peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
+    return peak, jnp.log(_row_sums(lambda row, most: jnp.exp(row - most), logits, peak))
+
+
+def _at_least(row: jax.Array, least: jax.Array) -> jax.Array:
+    return (row >= least).astype(jnp.int32)
+
+
+def _row_sums(terms: Callable[..., jax.Array], logits: jax.Array, values: jax.Array) -> jax.Array:
+    """Sums `terms` of each row of logits [rows, vocabulary] and its entry of values [rows].
+
+    On a CPU, XLA stores all the terms before it adds them. Those of a few rows stay in the cache.
+    """
+
+    def total(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return terms(*pair).sum()
+
+    sums: jax.Array = lax.platform_dependent(
+        (logits, values), cpu=lambda xs: lax.map(total, xs, batch_size=8), default=jax.vmap(total)
+    )
+    return sums
 
 
 def _best(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

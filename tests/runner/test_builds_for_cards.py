@@ -342,7 +342,8 @@ def test_sharded_adapters_int8_and_the_head_gather_only_the_logits():
     forward = Forward.compile("h100", "llama-3.1-70b", 64, 3, settings, num_hidden_layers=1)
     assert forward.build.collectives() == {"all-reduce": 3} and not forward.large_copies()
     placement, hidden = forward.structure.placement, jax.ShapeDtypeStruct((64, 8192), "float32")
-    logits = functools.partial(Programs(forward.structure, on_gpu=True).logits.__wrapped__, 64)
+    programs = Programs(forward.structure, hardware_of("h100"), fixed_order=False)
+    logits = functools.partial(programs.logits.__wrapped__, 64)
     count = jax.ShapeDtypeStruct((1,), "int32")
     head = jax.tree.map(placement.stacked_type, forward.weights.head)
     options = {"mesh": placement.mesh, "compiler_options": COMPILER_OPTIONS}
