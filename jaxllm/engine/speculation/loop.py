@@ -43,6 +43,8 @@ class SpeculativeLoop(Loop):
 
     def _edits(self, scheduled: SchedulerOutput[Any]) -> LogitsEdits:
         drafts, self._drafts = self._drafts, {}
+        if not drafts:
+            return super()._edits(scheduled)
         edits = logits_edits([None if seq in drafts else seq for seq in scheduled.sampled])
         unused = {seq: iter(draft.edits) for seq, draft in drafts.items() if draft.edits}
         edits |= {n: next(unused[seq]) for n, seq in enumerate(scheduled.sampled) if seq in unused}

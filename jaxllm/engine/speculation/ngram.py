@@ -4,8 +4,11 @@ Tokens are kept as a string with a character for each, so that Python's own sear
 """
 
 import collections
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.engine.speculation.proposer import Evidence, Guess, Proposer, Track
@@ -28,7 +31,7 @@ class NgramProposer(Proposer):
         self._kept = 0
 
     def guess(self, seq: GenerationSequence, track: Track, most: int) -> Guess:
-        key, text = track.notes or (_key(seq), _text(seq.prompt.tolist()))
+        key, text = track.notes or (_key(seq), _text(seq.prompt))
         text += _text(seq.output[len(text) - len(seq.prompt) :])
         track.notes = key, text
         length, end = self._match(text, text, len(text) - 1)
@@ -61,7 +64,7 @@ class NgramProposer(Proposer):
     def finish(self, sequences: Collection[Any]) -> None:
         for seq in sequences:
             if len(seq.output) > 1:
-                tokens = seq.tokens(max(len(seq.prompt) - _LONGEST_MATCH, 0), len(seq)).tolist()
+                tokens = seq.tokens(max(len(seq.prompt) - _LONGEST_MATCH, 0), len(seq))
                 earlier = self._samples.pop(key := _key(seq), "")
                 self._samples[key] = text = (earlier + _text(tokens) + _END)[-_KEPT_FOR_A_PROMPT:]
                 self._kept += len(text) - len(earlier)
@@ -69,8 +72,8 @@ class NgramProposer(Proposer):
             self._kept -= len(self._samples.popitem(last=False)[1])
 
 
-def _text(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
+def _text(tokens: ArrayLike) -> str:
+    return np.asarray(tokens, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 def _key(seq: GenerationSequence) -> Hashable:

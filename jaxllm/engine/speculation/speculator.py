@@ -20,6 +20,9 @@ from jaxllm.scheduler.sequence import common_length
 _LEAST_GAIN = 1.03  # A smaller one is within the error of the estimates.
 # Guessing takes the host's time. So nothing is looked up unless drafts this good gain this much.
 _BEST_CHANCE, _LEAST_BEST_GAIN = 0.95, 1.15
+# Where the host bounds a step, guessing in vain is followed by so many steps without guesses: this
+# many for each sequence, and at most this many.
+_REST_A_SEQUENCE, _LONGEST_REST = 0.25, 16
 _PRIOR_WEIGHT, _MEMORY = 4, 64  # In measured tokens.
 _FADING = 0.97  # How much of a sequence's own record is left after each step.
 _FORGETTING = 1 / 512  # How far an unused model's estimates return to their prior, in each step.
@@ -55,9 +58,10 @@ class Speculator:
         self._tokenizer = getattr(tokenizer, "backend_tokenizer", None)
         self._acceptance = Acceptance()
         self._tracks: dict[GenerationSequence, Track] = {}
+        self._rest = 0
 
     def reset(self) -> None:
-        self._tracks = {}
+        self._tracks, self._rest = {}, 0
         self.proposer.reset()
 
     def finish(self, sequences: Collection[Any]) -> None:
@@ -101,7 +105,8 @@ class Speculator:
         self, sequences: list[GenerationSequence], tokens: int, room: int
     ) -> dict[GenerationSequence, int]:
         """Shares out up to `room` draft tokens, in a step that has `tokens` without them."""
-        if not self._could_pay(len(sequences), tokens, room):
+        self._rest -= 1
+        if self._rest >= 0 or not self._could_pay(len(sequences), tokens, room):
             return {}
         self._tracks = {seq: self._tracks.get(seq) or Track() for seq in sequences}
         longest, candidates = self.config.longest_draft(len(sequences)), []
@@ -124,6 +129,9 @@ class Speculator:
             self._acceptance.forget(
                 e for each in self._tracks.values() for e in each.guess.evidence
             )
+        if not best and not any(seq.guide for seq in sequences):
+            share = min(self._cost.overhead / self._cost.of(tokens), 1)
+            self._rest = min(int(len(sequences) * share * _REST_A_SEQUENCE), _LONGEST_REST)
         return {seq: depth for _, depth, seq, _ in candidates[:best]}
 
     def _update(self, seq: GenerationSequence, track: Track, most: int) -> None:
