@@ -181,7 +181,8 @@ class MemoryFootprint:
         page = max(spec.page_bytes for spec in self.specs.values())
         copied_pages = 2 * limits.max_draws * len(limits.windows) * page
         histories = 4 * _WORD * limits.max_draws * limits.max_model_len
-        sampling = 7 * self._logits + histories + self._histograms
+        copies = 5 if self.hardware.native else 7  # The native sampler makes none of the logits.
+        sampling = copies * self._logits + histories + self._histograms
         programs = self._forward, copied_pages, sampling if self.model.generates else 0
         workspace = _CARD_WORKSPACE if self.hardware.is_gpu else _SMALL_ARRAYS
         return max(programs) + self._copied_weights + workspace
