@@ -83,6 +83,11 @@ def test_the_cache_is_bounded_by_size_and_spares_what_is_in_use(llm, monkeypatch
             params, None, {}
         ).options.rules.constraint
 
+    # Earlier tests share this engine, and may have filled its cache.
+    compiled("first")
+    kept = llm._core.input_processor.generation.rules_builder._compilers[None]._kept
+    kept.clear()
+    made.clear()
     for n in [*range(70)] * 2:
         compiled(n)
     assert len(made) == 70
@@ -90,7 +95,7 @@ def test_the_cache_is_bounded_by_size_and_spares_what_is_in_use(llm, monkeypatch
     in_use = compiled(0)
     for n in range(70, 140):
         compiled(n)
-    assert len(llm._core.input_processor.generation.rules_builder._compilers[None]._kept) <= 11
+    assert len(kept) <= 11
     assert compiled(0) is in_use
 
 
