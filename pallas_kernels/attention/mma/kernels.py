@@ -139,7 +139,7 @@ def _attend_kernel(
         empty = (
             product.full((plan.rows, plan.spec.head_dim), 0),
             product.full((plan.rows,), MASKED),
-            product.full((plan.rows, plan.tiling.block) if plan.rows < 64 else (plan.rows,), 0),
+            product.full(plan.total_shape, 0),
         )
         first = empty, context.locate(jnp.int32(copies.stages - 1))
         (acc, peak, total), _ = lax.fori_loop(0, context.blocks, step, first)
@@ -246,11 +246,7 @@ def _add_block(
     block: jax.Array,
     state: Softmax,
 ) -> Softmax:
-    """Adds a block to the running softmax of queries [rows, head_dim].
-
-    Where warps share out the columns, a sum over them takes two barriers. The total then stays
-    [rows, block] until the end.
-    """
+    """Adds a block to the running softmax of queries [rows, head_dim]."""
     plan, spec = context.plan, context.plan.spec
     (acc, peak, total), (keys, values) = state, context.wait(block)
     base = context.low + block * plan.tiling.block

@@ -65,6 +65,16 @@ class Plan:
         return fits and not self.queries_in_registers and dim % 64 == 0
 
     @property
+    def total_shape(self) -> tuple[int, ...]:
+        """Returns the shape in which the softmax's total is carried from block to block.
+
+        Where warps share out the columns, a sum over them takes two barriers, so it waits until the
+        end. A tiling with one stage has no registers to spare for that.
+        """
+        waits = self.rows < 64 and self.tiling.stages > 1
+        return (self.rows, self.tiling.block) if waits else (self.rows,)
+
+    @property
     def chunk(self) -> int:
         """Counts the positions of one copy, which never straddles two pages."""
         return math.gcd(self.spec.page_size, self.tiling.block)
