@@ -16,6 +16,8 @@ from jaxllm.models.gemma4 import Gemma4Experts
 from jaxllm.models.gpt_oss import ClampedExperts
 from jaxllm.models.layers import RMSNorm, activation
 from jaxllm.models.layers.experts import QWEN_EXPERTS, Experts, ExpertSizes
+from jaxllm.models.layers.ops import Ops
+from jaxllm.runner.kernels.ops import MosaicOps
 from pallas_kernels.experts import padded_rows, reference, route, xla
 from pallas_kernels.experts.mma import GroupedMatmul
 from tests.support import greedy, needs_mosaic, random_prompts, run, slow_case, this_card
@@ -191,8 +193,7 @@ def test_a_familys_experts_give_on_the_kernels_what_they_give_on_xla(family, lau
 
     @functools.partial(jax.jit, static_argnums=0)
     def applied(kernel, modules, x):
-        modules[0].kernel = kernel
-        return apply(*modules, x)
+        return (MosaicOps(kernel=kernel) if kernel else Ops()).run(apply, *modules, x)
 
     arguments = jax.tree.map(filled, empty), rng.normal(size=(4, 256)).astype("f4")
     found = np.asarray(applied(GroupedMatmul(interpret=True), *arguments))
@@ -209,7 +210,8 @@ def test_an_engine_on_the_mosaic_kernel_gives_what_it_gives_on_xla(dummy):
     scores = []
     for backend in "interpret", "xla":
         llm = dummy(hf_overrides=experts, attention_backend=backend, **options)
-        assert bool(llm._core.model_runner._structure.expert_product) == (backend == "interpret")
+        ops = llm._core.model_runner._structure.ops
+        assert isinstance(ops, MosaicOps) == (backend == "interpret")
         [output] = run(llm, random_prompts([12]), greedy(1, logprob_token_ids=list(range(50))))
         scores.append([output.outputs[0].logprobs[0][token].logprob for token in range(50)])
     np.testing.assert_allclose(*scores, atol=5e-3)
