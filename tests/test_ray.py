@@ -16,6 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def ray():
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray lowers its workers' priority, so they would starve beside the other tests.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - this is Ray's spelling
     import ray
 
     sizes = {"num_cpus": 4, "num_gpus": 0, "object_store_memory": 2**28}
