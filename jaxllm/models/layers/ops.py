@@ -147,7 +147,11 @@ class Ops:
         one = functools.partial(product, format=format, dtype=dtype)
         return xla.multiply(one, x, weights, routes, copied)
 
-    # The last two each fuse several operations. They return None where no kernel does that.
+    # The rest each fuse several operations. They return None where no kernel does that.
+
+    def gated_matmul(self, x: jax.Array, matrix: Stored, activate: Activation) -> jax.Array | None:
+        """Multiplies x [tokens, in] by [2 * width, in], and does `gated`: [tokens, width]."""
+        return None
 
     def normed_router(
         self, x: jax.Array, gain: jax.Array, eps: float, router: Stored
