@@ -7,6 +7,7 @@ import dataclasses
 
 import jax
 
+from pallas_kernels.common import Target
 from pallas_kernels.delta_net.base import MOSAIC_DIM, DeltaNetInputs, DeltaNetSpec, State
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 
@@ -16,6 +17,11 @@ class MosaicDeltaNet(XlaDeltaNet):
     """Updates all the singles in place, with one launch. Ordered segments stay with XLA."""
 
     interpret: bool = False  # Runs on the CPU, looking for races.
+    capability: int = 90
+
+    @property
+    def target(self) -> Target:
+        return Target(self.capability, self.interpret)
 
     @staticmethod
     def supports(spec: DeltaNetSpec) -> bool:
@@ -30,4 +36,4 @@ class MosaicDeltaNet(XlaDeltaNet):
     ) -> tuple[jax.Array, State]:
         from pallas_kernels.delta_net.mosaic_kernel import run_singles
 
-        return run_singles(self.spec, state, taps, inputs, singles, interpret=self.interpret)
+        return run_singles(self.spec, state, taps, inputs, singles, self.target)

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.common import Ref, Target, div_rem
 from pallas_kernels.delta_net.base import (
     EPSILON,
     LENGTH,
@@ -41,8 +41,7 @@ def run_singles(
     taps: jax.Array,
     inputs: DeltaNetInputs,
     singles: jax.Array,
-    *,
-    interpret: bool,
+    target: Target,
 ) -> tuple[jax.Array, State]:
     """Launches the kernel, which implements `XlaDeltaNet.run_singles`."""
     count, slots, heads = len(singles), len(state.conv), spec.channels // DIM
@@ -50,7 +49,7 @@ def run_singles(
     matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
     # As one array, the inputs cost XLA one launch. Apart, each would cost its own.
     rows = jnp.concatenate(inputs, axis=1, dtype=jnp.float32)
-    outputs: jax.Array = mosaic.kernel(interpret=interpret, reduction_bytes=4 * DIM)(
+    outputs: jax.Array = mosaic.kernel(target, reduction_bytes=4 * DIM)(
         functools.partial(_kernel, spec, conv, matrices),
         out_type=jax.ShapeDtypeStruct((count, spec.value_heads, DIM), jnp.float32),
         scratch_types=[plgpu.SMEM((2 + spec.value_heads // spec.key_heads, DIM), jnp.float32)],

@@ -59,7 +59,7 @@ def solve(
     The gates are the log decays and the betas.
     """
     padded, dtype = len(mixed), mixed.dtype
-    results = mosaic.kernel(interpret=target.interpret)(
+    results = mosaic.kernel(target)(
         functools.partial(_kernel, spec, Product(dtype, 4, target)),
         out_type=(
             jax.ShapeDtypeStruct((padded, 2 * spec.key_heads * DIM), dtype),

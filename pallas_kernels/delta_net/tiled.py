@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.attention.base import Ints
-from pallas_kernels.common import Target
 from pallas_kernels.delta_net import tiled_work
 from pallas_kernels.delta_net.base import DeltaNetInputs, State
 from pallas_kernels.delta_net.chunked import convolve
@@ -22,8 +21,6 @@ class TiledDeltaNet(MosaicDeltaNet):
     state, and another takes the states through the tiles. Their operands are rounded to the type of
     Q, K and V, which must have 16 bits. Sums and states are float32.
     """
-
-    capability: int = 90
 
     def _ordered_size(self, tokens: int) -> int:
         return tiled_work.size(tokens, self.spec.conv_width)
@@ -48,9 +45,8 @@ class TiledDeltaNet(MosaicDeltaNet):
         mixed = _convolve(state.conv, taps, inputs.qkv, work.earlier)
         gates = jnp.pad(jnp.concatenate(inputs[1:], axis=1), ((0, len(mixed) - tokens), (0, 0)))
         gates = gates.T.reshape(2, spec.value_heads, -1)
-        target = Target(self.capability, self.interpret)
-        solved = solve_kernel.solve(spec, work, mixed, gates, target)
-        outputs, state = walk_kernel.walk(spec, work, state, inputs.qkv, mixed, solved, target)
+        solved = solve_kernel.solve(spec, work, mixed, gates, self.target)
+        outputs, state = walk_kernel.walk(spec, work, state, inputs.qkv, mixed, solved, self.target)
         return outputs[:tokens], state
 
 

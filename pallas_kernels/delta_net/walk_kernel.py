@@ -46,7 +46,7 @@ def walk(
     matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
     # One stage leaves room for a second program on a core, and fits the 99 KiB of an L4.
     copies = copies_for(target, 1, 4)
-    outputs: jax.Array = mosaic.kernel(interpret=target.interpret)(
+    outputs: jax.Array = mosaic.kernel(target)(
         functools.partial(_kernel, spec, Product(dtype, 4, target), copies, conv, matrices),
         out_type=jax.ShapeDtypeStruct((padded, spec.value_heads * DIM), jnp.float32),
         scratch_types=[

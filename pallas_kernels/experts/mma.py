@@ -32,6 +32,7 @@ class GroupedMatmul:
 
     capability: int = 90
     interpret: bool = False  # Runs on the CPU, looking for races.
+    cores: int = 132  # The card's multiprocessors.
 
     @property
     def target(self) -> Target:
@@ -98,7 +99,7 @@ class GroupedMatmul:
 
         sizes = top_k, tile, self._lanes(logits.shape[1])
         return routing_kernel.route(
-            x, logits, *sizes, renormalise=renormalise, count=count, interpret=self.interpret
+            x, logits, *sizes, renormalise=renormalise, count=count, target=self.target
         )
 
     def multiply(

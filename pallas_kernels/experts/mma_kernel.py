@@ -70,7 +70,7 @@ def multiply(
         return mosaic.swizzled(whole, array.dtype, strip and 2 * strip // size)
 
     name = ("gated_" if gating else "") + ("expert_product" if routes else "quantised_product")
-    y: jax.Array = mosaic.kernel(interpret=target.interpret)(
+    y: jax.Array = mosaic.kernel(target)(
         functools.partial(_kernel, tiles, copies, experts, gating),
         out_type=jax.ShapeDtypeStruct((len(x), outputs // parts), dtype),
         scratch_types=[

@@ -30,7 +30,7 @@ def score(
     """Launches the kernel, which implements `GroupedMatmul.score`."""
     tokens, experts = len(x), len(router)
     copies, strips = copies_for(target, 1, 1), router.reshape(-1, _STRIP)
-    normed, logits = mosaic.kernel(interpret=target.interpret)(
+    normed, logits = mosaic.kernel(target)(
         functools.partial(_kernel, copies, eps),
         out_type=(
             jax.ShapeDtypeStruct(x.shape, router.dtype),

@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.common import Ref, Target, div_rem
 from pallas_kernels.experts.routing import Routes, padded_rows
 from pallas_kernels.mosaic import plgpu
 
@@ -36,7 +36,7 @@ def route(
     *,
     renormalise: bool,
     count: jax.Array | None,
-    interpret: bool,
+    target: Target,
 ) -> tuple[jax.Array, Routes]:
     """Launches the kernel, which implements `routing.route`. x may have any dtype.
 
@@ -44,7 +44,7 @@ def route(
     """
     (tokens, experts), of = logits.shape, jax.ShapeDtypeStruct
     size = padded_rows(tokens * top_k, experts, tile)
-    rows, *fields = mosaic.kernel(interpret=interpret, reduction_bytes=2048)(
+    rows, *fields = mosaic.kernel(target, reduction_bytes=2048)(
         functools.partial(_kernel, _Block.of(tokens, experts, lanes), renormalise),
         out_type=(
             of((size, x.shape[1]), x.dtype),

@@ -14,6 +14,7 @@ Mosaic's own maximum and minimum of floats are instructions that a T4 lacks. Ker
 `common.maximum`, `common.minimum` and `ordered` instead.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,28 +23,44 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu
 
-from pallas_kernels.common import Ref
+from pallas_kernels.common import Ref, Target
 
 plgpu: Any = mosaic_gpu  # Older versions of JAX lack many of the names that are used here.
 
 
-def kernel(*, interpret: bool, reduction_bytes: int = 0, **options: Any) -> Callable[..., Any]:
+def kernel(
+    target: Target | None = None, *, reduction_bytes: int = 0, **options: Any
+) -> Callable[..., Any]:
     """Returns `plgpu.kernel` with the compiler's options. The interpreter looks for races."""
+    target = target or Target(0, options.pop("interpret"))
     params = plgpu.CompilerParams(
         approx_math=True,
         reduction_scratch_bytes=reduction_bytes,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         **options,
     )
-    mode = plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+    mode = plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None
 
     def build(body: Callable[..., None], **launch: Any) -> Callable[..., Any]:
+        if target.capability >= 90 and not target.interpret:
+            body = functools.partial(_overlapping, body)
         call = plgpu.kernel(body, compiler_params=params, interpret=mode, **launch)
         # Mosaic needs each operand to start on a multiple of 256 bytes. Without the barrier, XLA
         # may pass a slice, such as a step's work list, as a pointer into the array that holds it.
         return lambda *operands: call(*jax.tree.map(lax.optimization_barrier, operands))
 
     return build
+
+
+def _overlapping(body: Callable[..., None], *refs: Ref) -> None:
+    """Lets a kernel be launched while the one before it runs, which cards allow from Hopper on.
+
+    Every program waits for that kernel to end before it touches memory. So the next one, which
+    waits in the same way, also sees all that was written earlier.
+    """
+    plgpu.griddepcontrol_wait()
+    plgpu.griddepcontrol_launch_dependents()
+    body(*refs)
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, strip: int | None) -> Any:

@@ -8,7 +8,8 @@ import pytest
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import float8
-from tests.support import needs_mosaic
+from pallas_kernels.common import Target
+from tests.support import needs_mosaic, this_card
 
 pytestmark = [pytest.mark.gpu, needs_mosaic]
 
@@ -19,7 +20,8 @@ def in_a_kernel(function, x, dtype):
     def body(source, target):
         mosaic.store(target, function(mosaic.load(source, mosaic.vector_layout(len(x)))))
 
-    return mosaic.kernel(interpret=False)(body, out_type=jax.ShapeDtypeStruct(x.shape, dtype))(x)
+    kernel = mosaic.kernel(Target(this_card().capability))
+    return kernel(body, out_type=jax.ShapeDtypeStruct(x.shape, dtype))(x)
 
 
 def test_an_operand_may_be_a_slice_at_any_offset():
