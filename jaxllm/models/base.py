@@ -248,6 +248,10 @@ class Model(nnx.Module):
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
 
+    def attends_causally(self, spec: KVSpec) -> bool:
+        """Returns whether such a layer hides from each token the later ones of its run."""
+        return self.causal
+
     @property
     def head(self) -> Head:
         table = self.stem.embedding if self.lm_head is None else self.lm_head

@@ -20,7 +20,7 @@ class HeadRunner(ModelRunner):
     """Its limits must be its target's, so that one `SchedulerOutput` serves both."""
 
     def __init__(self, target: ModelRunner, *arguments: Any) -> None:
-        self._target, target.returns_every_residual = target, True
+        self._target, target.head_layers = target, (len(target.store.skeleton.layers),)
         super().__init__(*arguments)
         leaves = (table_leaves(runner.store.skeleton) for runner in (self, target))
         self._borrowed = dict(zip(*leaves, strict=True))

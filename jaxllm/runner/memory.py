@@ -102,9 +102,10 @@ class MemoryFootprint:
     layout: SlotLayout | None
     hardware: Hardware
     max_logprobs: int
-    drafter: int = 0  # All that a draft model or a multi-token prediction head needs.
+    drafter_bytes: int = 0  # What a draft model or a head needs, beside `drafter_page`.
     takes_embeds: bool = False
     returns_candidates: bool = False
+    drafter_page: int = 0  # A head has a page of this size for each of `total_pages`.
 
     @property
     def spec(self) -> AttentionSpec:
@@ -135,6 +136,15 @@ class MemoryFootprint:
         """One of `SchedulerConfig.pages_per_group`, which is a page in every KV cache group."""
         arrays = sum(self.specs[spec].page_bytes for spec in self.kv_layout.array_specs)
         return arrays * len(self.kv_layout.groups)
+
+    @property
+    def page_with_drafter(self) -> int:
+        """What one more of `SchedulerConfig.pages_per_group` adds to `total`."""
+        return self.page + self.drafter_page * len(self.kv_layout.groups)
+
+    @property
+    def drafter(self) -> int:
+        return self.drafter_bytes + self.drafter_page * self.limits.total_pages
 
     @property
     def cache(self) -> int:

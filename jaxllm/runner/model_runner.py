@@ -55,7 +55,7 @@ class ForwardOutput(NamedTuple):
     modes: list[Mode]  # The sampler modes that the rows ask for, ascending.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
     hidden_states: dict[int, jax.Array]
-    residual: Any = None  # [tokens, hidden], after the last layer.
+    residuals: Any = None  # [tokens, hidden] for each captured layer, by its number.
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -75,7 +75,6 @@ class ModelRunner:
     _cache: KVCache
     _layout: SlotLayout | None
     returns_candidates = False
-    returns_every_residual = False  # A head that drafts reads those of all tokens.
 
     def __init__(
         self,
@@ -95,7 +94,7 @@ class ModelRunner:
         self._programs, self._cutoff = blueprint.programs, blueprint.cutoff
         self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
         self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
-        self._hidden = blueprint.dimensions.hidden
+        self._hidden, self.head_layers = blueprint.dimensions.hidden, blueprint.head_layers
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, functions.Weights] | None = None  # With its store version.
@@ -201,7 +200,7 @@ class ModelRunner:
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
         depth = len(self._structure.layers)
         if not scheduled.sampled:
-            return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals[depth])
+            return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals)
         logits, modes = self._logits(len(scheduled.sampled), hidden), modes_of(scheduled.sampling)
         layers = {
             n for seq in scheduled.sampled if seq is not None for n in seq.hidden_state_layers
@@ -210,11 +209,11 @@ class ModelRunner:
             n: hidden if n == depth else functions.rows_at(residuals[n], draws[:, DRAW_TOKEN])
             for n in layers
         }
-        return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals[depth])
+        return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals)
 
     def _last_layer(self, scheduled: SchedulerOutput[Any], packing: Packing) -> LastLayer | None:
         bucket = self._programs.last_layer_bucket(packing.tokens)
-        if bucket is None or self.returns_every_residual:
+        if bucket is None or self.head_layers:
             return None
         smaller = dataclasses.replace(packing, tokens=bucket)
         return last_layer(scheduled, smaller, causal=not self.limits.whole_prompts)
@@ -349,7 +348,8 @@ class ModelRunner:
         last: LastLayer | None = None,
     ) -> functions.ForwardResult:
         inputs = self._cache, self._last_sampled, buffer, *([extras] if extras else [])
-        result = self._programs.forward(packing, capture_layers, self._weights, *inputs, last=last)
+        captured = tuple(sorted({*capture_layers, *self.head_layers}))
+        result = self._programs.forward(packing, captured, self._weights, *inputs, last=last)
         self._cache = result.kv_cache
         return result
 

@@ -53,7 +53,7 @@ class MTPProposer(Proposer):
                 : len(scheduled.sampled)
             ]
         step = dataclasses.replace(scheduled, token_ids=following, adapter_loads={})
-        self._states = self.runner.follow(step, forward.residual)
+        self._states = self.runner.follow(step, forward.residuals[max(forward.residuals)])
         positions = scheduled.positions[scheduled.sampled_tokens].tolist()
         self._draws = {
             key: n for n, key in enumerate(zip(scheduled.sampled, positions, strict=True))

@@ -49,6 +49,7 @@ class Sizing:
     largest_piece: int | None = None  # The most of `free` in one piece, if arrays divide it.
     draft_tokens: int = 0  # The longest draft that its steps check.
     drafter_bytes: int = 0  # What it leaves for a model that drafts.
+    drafter_page: int = 0  # What it leaves for a head with each page, beside that.
     state_history: int = 0  # If set, every sequence keeps so many recurrent states.
 
     def memory_plan(self, footprint: MemoryFootprint) -> MemoryPlan:
@@ -132,7 +133,7 @@ class Sizing:
             pages = args.num_gpu_blocks_override or for_pages // full.page
         elif limit is not None:
             limit = min(limit, self._limit_in_pieces(full, limit))
-            most = (limit - full.total) // full.page
+            most = (limit - full.total) // full.page_with_drafter
             if most < least:  # A shorter context has smaller block tables too.
                 context = self._longest_that_fits(seqs, tokens, limit)
                 most, least = limits.pages_for_one(context), 0
@@ -158,7 +159,7 @@ class Sizing:
         # A length that was asked for still gets its pages, and so does a modest one.
         asked = self.args.max_model_len not in (None, -1)
         context = limits.max_model_len if asked else min(limits.max_model_len, _MODEST_CONTEXT)
-        least = full.total + limits.pages_for_one(context) * full.page
+        least = full.total + limits.pages_for_one(context) * full.page_with_drafter
         return max(int(piece * _PIECE_UTILIZATION), limit - max(array, full.temporaries), least)
 
     def _longest_that_fits(self, seqs: int, tokens: int, limit: int) -> int:
@@ -166,7 +167,8 @@ class Sizing:
 
         def total(context: int) -> int:
             footprint = self._without_cache(seqs, tokens, context)
-            return footprint.total + footprint.limits.pages_for_one(context) * footprint.page
+            pages = footprint.limits.pages_for_one(context)
+            return footprint.total + pages * footprint.page_with_drafter
 
         size = self.args.block_size
         contexts = range(size, self.config.max_model_len, size)
@@ -215,6 +217,7 @@ class Sizing:
             self.drafter_bytes,
             args.enable_prompt_embeds,
             args.return_sampling_mask,
+            self.drafter_page,
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:
@@ -230,7 +233,7 @@ class Sizing:
             window=kind.window if (kind.window or 0) < limits.max_model_len else None,
             soft_cap=kind.soft_cap,
             sinks=kind.sinks,
-            causal=self.model.causal,
+            causal=self.model.attends_causally(kind),
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),
             cache_dtype=self.config._cache_dtype,

@@ -68,6 +68,9 @@ def split_model(
 class Blueprint:
     """Holds everything about a model runner that is known before the weights are read."""
 
+    # Every step returns all its tokens' residuals after so many layers, for a head that drafts.
+    head_layers: tuple[int, ...] = ()
+
     def __init__(
         self, model: Model, placement: Placement, kernels: Kernels, footprint: MemoryFootprint
     ) -> None:
@@ -130,7 +133,8 @@ class Blueprint:
         weights, limits = self.weight_types(weight_types), self.limits
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
-            return self.programs.lower_forward(packing, (), weights, *self.step_types(packing))
+            arguments = self.head_layers, weights, *self.step_types(packing)
+            return self.programs.lower_forward(packing, *arguments)
 
         packings, buckets = self.packings(), limits.token_buckets
         rows = self.row_buckets if self._generates else ()
