@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from jaxllm.engine.requests.sequence import GenerationSequence
-from jaxllm.engine.speculation.cost import StepCost
 from jaxllm.engine.speculation.forced import forced_guess
 from jaxllm.engine.speculation.proposer import Evidence, Guess, Proposer, Track
 from jaxllm.engine.speculative_config import SpeculativeConfig
+from jaxllm.runner.cost import StepCost
 from jaxllm.scheduler.input_batch import PREFILLING
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import common_length
