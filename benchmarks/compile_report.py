@@ -203,8 +203,8 @@ class Sampler:
     def passes(self) -> int:
         """Counts the launches that read a whole array of the logits' size.
 
-        The cut-off kernel counts as four: it reads a row twice for each of two filters. The
-        gather of the one block that was drawn does not count.
+        The cut-off kernel counts as one, though it reads a row again if a filter keeps very many
+        tokens. The gather of the one block that was drawn does not count.
         """
         entry = self.build.hlo[self.build.hlo.index("\nENTRY") :]
         lines = re.findall(r"^\s*(?:ROOT )?(%\S+) = (.*?) ([\w-]+)\((%.*?)\)(.*)", entry, re.M)
@@ -214,7 +214,7 @@ class Sampler:
             if shape and math.prod(map(int, shape[1].split(","))) >= self.logits.size:
                 large.add(name)
         return sum(
-            4 if kind == "custom-call" else 1
+            1
             for _, result, kind, operands, rest in lines
             if kind in ("fusion", "custom-call") and large & set(re.findall(r"%[\w.-]+", operands))
             if not self._only_gathers(result, rest)

@@ -29,12 +29,16 @@ class Target:
         """Whether it has instructions that convert 8-bit floats."""
         return self.capability >= 89 and not self.interpret
 
-    def why_no_products(self, dtype: str) -> str | None:
-        """Returns what Mosaic lacks to multiply this type on the tensor cores, if anything."""
+    def why_no_kernels(self) -> str | None:
+        """Returns what is lacking to run any Mosaic kernel, if anything."""
         if jax.__version_info__ < (0, 11, 2):
             return f"JAX 0.11.2 or newer, not {jax.__version__}"
-        if self.capability < 75:
-            return "a card from sm_75"
+        return "a card from sm_75" if self.capability < 75 else None
+
+    def why_no_products(self, dtype: str) -> str | None:
+        """Returns what Mosaic lacks to multiply this type on the tensor cores, if anything."""
+        if lack := self.why_no_kernels():
+            return lack
         types = ("float16",) if self.is_turing else ("bfloat16", "float16")
         return None if dtype in types else f"{' or '.join(types)}, not {dtype}"
 

@@ -23,15 +23,20 @@ _FILTERS: dict[str, dict[str, Any]] = {
     "top_p": {"top_p": 0.9},
     "top_k_and_p": {"top_p": 0.9, "top_k": 50},
 }
+_SPREADS = {"peaked": 5, "flat": 1}  # The standard deviation of the logits.
 
 
 def time_modes(machine: Machine) -> Iterator[Result]:
-    """Yields the microseconds of each sampling mode, beside those of one read of the logits."""
+    """Yields the microseconds of each sampling mode, beside those of one read of the logits.
+
+    A model's logits are usually peaked. With flat ones, top-p keeps most of the vocabulary.
+    """
     vocab = 1000 if machine.small else 151936
     cutoffs = dict.fromkeys(cutoff_for(name, machine.hardware) for name in ("auto", "xla"))
-    for rows, cutoff in itertools.product((4,) if machine.small else (256, 16), cutoffs):
-        logits = 3 * normal((rows, vocab), "float32")
-        result: Result = {"rows": rows, "cutoff": "kernel" if cutoff else "xla"}
+    batches = [(4, "peaked")] if machine.small else [(256, "peaked"), (256, "flat"), (16, "peaked")]
+    for (rows, kind), cutoff in itertools.product(batches, cutoffs):
+        logits = _SPREADS[kind] * normal((rows, vocab), "float32")
+        result: Result = {"rows": rows, "logits": kind, "cutoff": "kernel" if cutoff else "xla"}
         for label, options in _FILTERS.items():
             params = SamplingParams(**{"temperature": 0.7, **options})
             words = np.array([to_words(params, 0, 0, vocab)] * rows, np.int32)
@@ -40,4 +45,14 @@ def time_modes(machine: Machine) -> Iterator[Result]:
             result[f"{label}_us"] = 1e6 * seconds(
                 draw, logits, settings, jnp.arange(rows), calls=16
             )
+        if cutoff:
+            ones = jnp.ones(rows)
+            filters = (
+                -jnp.inf * ones,
+                logits.max(axis=1),
+                ones,
+                jnp.zeros(rows, "int32"),
+                0.9 * ones,
+            )
+            result["kernel_alone_us"] = 1e6 * seconds(jax.jit(cutoff), logits, *filters, calls=16)
         yield result | {"one_read_us": 1e6 * logits.nbytes / machine.ceilings.bytes_per_s}

@@ -16,7 +16,7 @@ from jaxllm.sampling.threshold import threshold
 
 NO_TOKEN = -2  # The result for a row whose largest logit is not finite.
 
-# A kernel with the signature of `pallas_kernels.cutoff.triton.TritonCutoff`, or None for plain XLA.
+# A kernel with the signature of `pallas_kernels.cutoff.mosaic.MosaicCutoff`, or None for plain XLA.
 Cutoff = Callable[..., jax.Array] | None
 
 

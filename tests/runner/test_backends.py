@@ -24,6 +24,7 @@ from pallas_kernels.attention.phased import PhasedAttention
 from pallas_kernels.attention.reference import TOLERANCE, Case
 from pallas_kernels.attention.triton import TritonAttention
 from pallas_kernels.attention.xla import XlaAttention
+from pallas_kernels.cutoff.mosaic import MosaicCutoff
 from pallas_kernels.delta_net import DeltaNetSpec
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.lora.xla import XlaProduct
@@ -261,6 +262,7 @@ def test_the_cutoff_and_the_adapters_kernel_give_way_by_themselves(offer, monkey
 
 
 @pytest.mark.slow
+@support.needs_mosaic
 def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_path, monkeypatch):
     tried = [
         AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
@@ -352,7 +354,8 @@ def test_a_card_needs_no_triton(without_triton, capability):
     card, mosaic = Hardware(capability), ["mosaic", "wgmma"][: HAS_MOSAIC * (1 + capability // 90)]
     assert list(backends.candidates(SPEC, card)) == [*mosaic, "xla"]
     for name in "auto", "xla", "mosaic":
-        assert backends.cutoff_for(name, card) is None
+        cutoff = MosaicCutoff(capability) if HAS_MOSAIC and name != "xla" else None
+        assert backends.cutoff_for(name, card) == cutoff
         assert backends.lora_product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
     with pytest.raises(ValueError, match=f"attention_backend must.*JAX {jax.__version__}"):
         choose("interpret", None, dataclasses.replace(SPEC, dtype="float32"))

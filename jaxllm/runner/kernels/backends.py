@@ -13,6 +13,7 @@ from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.attention.ordered import xla_attention
 from pallas_kernels.common import Target
+from pallas_kernels.cutoff.mosaic import MosaicCutoff
 from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
@@ -38,6 +39,12 @@ def _uses_triton(name: str, hardware: Hardware) -> bool:
     """Returns whether Triton kernels may serve an engine with this `attention_backend`."""
     suits = name == "interpret" or (name != "xla" and (hardware.capability or 0) >= 80)
     return suits and has_triton()  # Pallas is slow to import, so that test comes last.
+
+
+def _mosaic_target(name: str, hardware: Hardware) -> Target | None:
+    """Returns what Mosaic kernels are built for with this `attention_backend`, if any may run."""
+    target = Target(interpret=True) if name == "interpret" else Target(hardware.capability or 0)
+    return None if name == "xla" or target.why_no_kernels() else target
 
 
 def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttention]:
@@ -71,11 +78,8 @@ def interpreted(spec: AttentionSpec) -> PagedAttention | None:
 
 def cutoff_for(name: str, hardware: Hardware) -> Cutoff:
     """Returns the top-k and top-p kernel for this `attention_backend`, or None for plain XLA."""
-    if not _uses_triton(name, hardware):
-        return None
-    from pallas_kernels.cutoff.triton import TritonCutoff
-
-    return TritonCutoff(interpret=name == "interpret")
+    target = _mosaic_target(name, hardware)
+    return target and MosaicCutoff(**vars(target))
 
 
 def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
@@ -92,10 +96,14 @@ def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduc
 def grouped_matmul_for(name: str, model: ModelShapes, hardware: Hardware) -> GroupedMatmul | None:
     """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
     is_needed = model.experts or quantised_layouts(model)
-    product = GroupedMatmul(hardware.capability or 0)
-    product = GroupedMatmul(interpret=True) if name == "interpret" else product
-    serves = name != "xla" and product.supports(model.head.format.dtype.name)
-    return product if is_needed and serves else None
+    return _grouped_matmul(name, model.head.format.dtype.name, hardware) if is_needed else None
+
+
+def _grouped_matmul(name: str, dtype: str, hardware: Hardware) -> GroupedMatmul | None:
+    target = _mosaic_target(name, hardware)
+    if not target or target.why_no_products(dtype):
+        return None
+    return GroupedMatmul(**vars(target), cores=1 if target.interpret else hardware.cores)
 
 
 def quantised_layouts(model: ModelShapes) -> list[Layout]:
@@ -109,17 +117,15 @@ def quantised_layouts(model: ModelShapes) -> list[Layout]:
 
 def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:
     """Returns the recurrent layers' backend for this `attention_backend`, if there are any."""
-    net, capability = footprint.plain_delta_net, footprint.hardware.capability or 0
-    suits = name == "interpret" or (name != "xla" and capability >= 75)
+    net, target = footprint.plain_delta_net, _mosaic_target(name, footprint.hardware)
     # In a fixed order, every token goes through XLA's loop.
     if (
-        suits
+        target
         and isinstance(net, XlaDeltaNet)
         and not net.fixed_order
         and MosaicDeltaNet.supports(net.spec)
     ):
-        target = Target(interpret=True) if name == "interpret" else Target(capability)
         if target.why_no_products(footprint.spec.dtype):  # Only the kernels for prompts need them.
-            return MosaicDeltaNet(**vars(net), interpret=target.interpret)
+            return MosaicDeltaNet(**vars(net), **vars(target))
         return TiledDeltaNet(**vars(net), **vars(target))
     return net
