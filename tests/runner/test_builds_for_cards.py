@@ -394,15 +394,11 @@ def test_the_costliest_sampler(target):
     sampler = Sampler.compile(target, 256, 151936, max(Mode))
     assert not sampler.build.sorts
     assert sampler.build.is_capturable
-    assert 2 < sampler.passes <= 8
-    if target != "t4":
-        assert not sampler.build.usage("cutoff").spill_bytes
-
-
-@pytest.mark.parametrize(("target", "rows", "most"), [("h100", 256, 10), slow_case("t4", 16, 8)])
-def test_the_costliest_sampler_without_triton(target, rows, most, without_triton):
-    sampler = Sampler.compile(target, rows, 128256, max(Mode))
-    assert sampler.build.is_capturable and not sampler.build.sorts and 2 < sampler.passes <= most
+    if jax.__version_info__ < (0, 11, 2):  # XLA finds the cut-off.
+        assert 2 < sampler.passes <= 10
+    else:
+        assert 2 < sampler.passes <= 4 and not sampler.build.copies_of(sampler.logits)
+        assert not sampler.build.usage("cutoff_mosaic_gpu_kernel").spill_bytes
 
 
 def test_the_report_sees_a_copy_a_sort_and_a_loop():
