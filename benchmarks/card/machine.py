@@ -65,7 +65,7 @@ def attention_spec(shape: str, dtype: str) -> AttentionSpec:
 
 
 def expert_kernel(hardware: Hardware, dtype: str) -> GroupedMatmul | None:
-    product = GroupedMatmul(hardware.capability or 0)
+    product = GroupedMatmul(hardware.capability or 0, cores=hardware.cores)
     return product if product.supports(dtype) else None
 
 

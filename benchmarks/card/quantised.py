@@ -22,6 +22,7 @@ from pallas_kernels.quantised.reference import Layout
 LAYOUTS = {
     "awq and gptq": Layout(Code.UINT4, 128, "float16"),
     "fp8": Layout(Code.E4M3, 128, "float32"),
+    "fp8 with fp8 inputs": Layout(Code.E4M3, 128, "float32", float8_inputs=True),
     "mxfp4": Layout(Code.E2M1, 32, "bfloat16"),
     "nf4": Layout(Code.NF4, 64, "float32"),
     "8-bit integers": Layout(Code.UINT8, 128, "float16"),

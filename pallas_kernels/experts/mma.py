@@ -15,8 +15,10 @@ from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
 
 BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
-GROUP_MULTIPLE = 32  # One product takes 16 bytes of a row of codes, which must share a scale.
+GROUP_MULTIPLE = 32  # Four threads decode so many of a row's codes, which must share a scale.
 _SHORT_TILE, _TALL_TILE = 16, 64
+# Each tile decodes the weights anew. From so many tokens, XLA decodes them once for cuBLAS.
+_DECODED_ONCE = 512
 # Every program of the routing kernel ranks all of a bucket's logits, so XLA takes larger buckets.
 _MOST_LOGITS, _MOST_TOKENS, _MOST_EXPERTS = 2**15, 512, 512
 # The router's kernel has no tensor cores, and keeps a whole token in the registers of one warp.
@@ -50,6 +52,27 @@ class GroupedMatmul:
         if not isinstance(weights, jax.Array | jax.ShapeDtypeStruct):
             return False
         return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)
+
+    def beats_cublas(self, tokens: int, weights: jax.Array | QuantisedMatrix) -> bool:
+        """Returns whether it should multiply by a matrix without experts, if it can.
+
+        For a plain matrix, the gain is the launch that a gating would take.
+        """
+        if not isinstance(weights, QuantisedMatrix):
+            return tokens <= _TALL_TILE
+        if self.is_for_cublas_in_float8(weights):
+            return False
+        # Hopper and the B200 reach their rate for 8-bit floats only with other instructions.
+        is_twice_as_fast = self.in_float8(weights) and self.capability not in range(90, 120)
+        return is_twice_as_fast or tokens < _DECODED_ONCE
+
+    def in_float8(self, weights: QuantisedMatrix) -> bool:
+        """Returns whether products with these weights round their inputs to 8-bit floats."""
+        return weights.float8_inputs and self.target.has_float8
+
+    def is_for_cublas_in_float8(self, weights: QuantisedMatrix) -> bool:
+        """Returns whether cuBLAS can multiply by the codes, which needs one scale for each row."""
+        return self.in_float8(weights) and weights.scales.shape[1] == 1
 
     def tile(self, choices: int, experts: int) -> int:
         """Returns the rows of a tile, given how many choices a step's tokens make in all."""
@@ -121,4 +144,4 @@ class GroupedMatmul:
 
         rows, tile = len(x), routes.tile if routes else self.tile(len(x), 1)
         x = jnp.pad(x, ((0, -rows % tile), (0, 0)))
-        return multiply(x, weights, routes, tile, dtype, gating, bias, BLOCK, self.target)[:rows]
+        return multiply(self, x, weights, routes, tile, dtype, gating, bias)[:rows]

@@ -5,9 +5,14 @@ matrix while it multiplies one. The programs of unused tiles do nothing.
 
 With a gating, half of a program's columns are gates and half are the matching up projections, so
 it can join them in its registers.
+
+Where that gives too few programs to fill the card, each takes only a share of the inputs. XLA adds
+up their results, usually within the launch that reads them.
 """
 
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +21,25 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.common import Ref, Target, div_rem, strip_for
+from pallas_kernels.attention.float8 import E4M3
+from pallas_kernels.common import Ref, div_rem
 from pallas_kernels.experts.gating import Gating
+from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
 from pallas_kernels.experts.routing import Routes
-from pallas_kernels.experts.tiles import PlainTiles, QuantisedTiles
+from pallas_kernels.experts.tiles import Factors, Float8Tiles, PlainTiles, QuantisedTiles
 from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.copies import Block, Copies, copies_for
 from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import QuantisedMatrix
 
+_WAVES = 2  # Programs for each multiprocessor, so that one computes while another waits.
+# A share has at least so many inputs for each row of the tile, or its result would be too large
+# beside its weights.
+_LEAST_SHARE = 32
+
 
 def multiply(
+    card: GroupedMatmul,
     x: jax.Array,
     weights: jax.Array | QuantisedMatrix,
     routes: Routes | None,
@@ -34,56 +47,62 @@ def multiply(
     dtype: DTypeLike,
     gating: Gating | None,
     bias: jax.Array | None,
-    block: int,
-    target: Target,
 ) -> jax.Array:
     """Launches the kernel, which implements `GroupedMatmul.multiply`."""
-    experts, inputs, is_tall = routes.experts if routes else 1, x.shape[1], tile >= block
+    experts, (rows, inputs), target = routes.experts if routes else 1, x.shape, card.target
     outputs, parts = weights.shape[0] // experts, 2 if gating else 1
-    # A short tile only waits for memory, so it gets more programs, and more blocks on their way.
-    columns, stages = (
-        2 * block if is_tall and outputs % (2 * block) == 0 else block,
-        3 + (not is_tall),
-    )
-    if not isinstance(weights, QuantisedMatrix):
-        if is_tall and target.is_turing:  # Its registers must also hold the next block.
-            block //= 2
-        tiles = PlainTiles(Product(x.dtype, tile // 16, target), block)
-    else:
-        if not is_tall:  # Codes are smaller, and a lone matrix has few programs.
-            block *= 1 if inputs % (2 * block) else 2
-            columns, stages = columns // (1 if routes else 2), 6
-        # The warps divide the columns, so that each weight is decoded only once.
-        tiles = QuantisedTiles(Product(x.dtype, 1, target), block, weights.code, weights.group)
-    stages, width = min(stages, inputs // block + 1), columns // parts
-    x, arrays = tiles.operands(x, weights)
+    tiles, stages = _tiles_for(card, x, weights, tile)
+    blocks, wanted = inputs // tiles.block, _WAVES * card.cores
+    # A short tile only waits for memory, so it gets more programs.
+    is_wide = tile >= BLOCK and not outputs % (2 * BLOCK)
+    is_wide &= bool(routes) or rows // tile * outputs // (2 * BLOCK) >= wanted
+    width = (2 * BLOCK if is_wide else BLOCK) // parts
+    programs = rows // tile * (outputs // parts // width)
+    most = 1 if routes or gating else max(inputs // (_LEAST_SHARE * tile), 1)
+    shares = min(pl.cdiv(wanted, programs), most)
+    copies = copies_for(target, min(stages, blocks // shares + 1), 1 + parts)
+    xs, arrays = tiles.operands(x, weights)
     biases = [] if bias is None else [bias.reshape(len(bias), 2, -1)]
     if gating and gating.interleaved:  # In this view, a gate's row and its partner's are one row.
         arrays = [each.reshape(len(each) // 2, -1) for each in arrays]
         biases = [each.reshape(len(each), -1, 2) for each in biases]
-    copies = copies_for(target, stages, 1 + parts)
-
-    def buffers_of(array: jax.Array, *shape: int) -> object:
-        length, size = block // tiles.per_element, array.dtype.itemsize
-        strip = strip_for(length * size // 2, shape[-1])  # It counts elements of two bytes.
-        whole = copies.buffers, *shape, length
-        return mosaic.swizzled(whole, array.dtype, strip and 2 * strip // size)
-
-    name = ("gated_" if gating else "") + ("expert_product" if routes else "quantised_product")
+    length = tiles.block // tiles.per_element
+    name = ("gated_" if gating else "") + ("expert_product" if routes else "matrix_product")
     y: jax.Array = mosaic.kernel(target)(
         functools.partial(_kernel, tiles, copies, experts, gating),
-        out_type=jax.ShapeDtypeStruct((len(x), outputs // parts), dtype),
+        out_type=jax.ShapeDtypeStruct(
+            (shares, rows, outputs // parts), dtype if shares == 1 else jnp.float32
+        ),
         scratch_types=[
-            buffers_of(x, tile),
-            buffers_of(arrays[0], parts, width),
+            tiles.x_buffers((copies.buffers, tile, tiles.block), xs[0].dtype),
+            tiles.weight_buffers((copies.buffers, parts, width, length), arrays[0].dtype),
             [plgpu.SMEM((parts, width), jnp.float32) for _ in biases],
             *copies.scratch_types(),
         ],
-        grid=(len(x) // tile * (outputs // columns),),
+        grid=(programs * shares,),
         grid_names=("program",),
         kernel_name=name,
-    )([routes.tile_experts] if routes else [], x, arrays, biases)
-    return y
+    )([routes.tile_experts] if routes else [], xs, arrays, biases)
+    return functools.reduce(jnp.add, y).astype(dtype)
+
+
+def _tiles_for(
+    card: GroupedMatmul, x: jax.Array, weights: Any, tile: int
+) -> tuple[PlainTiles, int]:
+    """Returns how a program takes its blocks, and how many are in use or on their way."""
+    is_tall, target = tile >= BLOCK, card.target
+    if not isinstance(weights, QuantisedMatrix):
+        # A T4's registers must also hold the next block.
+        block = BLOCK // 2 if is_tall and target.is_turing else BLOCK
+        return PlainTiles(Product(x.dtype, tile // 16, target), block), 3 if is_tall else 4
+    is_float8 = card.in_float8(weights)
+    # Codes are small, so a block has more of them, over which the cost of its copies is spread.
+    most = (1 + is_float8) * BLOCK if is_tall else 1024 // weights.code.bits
+    block, kind = math.gcd(x.shape[1], most), Float8Tiles if is_float8 else QuantisedTiles
+    # The warps divide the columns, so that each weight is decoded only once.
+    product = Product(jnp.dtype(E4M3) if is_float8 else x.dtype, 1, target)
+    stages = 3 if is_tall or block == most else 4 if 2 * block == most else 6
+    return kind(product, block, weights.code, weights.group), stages
 
 
 def _kernel(
@@ -92,7 +111,7 @@ def _kernel(
     experts: int,
     gating: Gating | None,
     tile_experts: list[Ref],
-    x: Ref,
+    xs: list[Ref],
     arrays: list[Ref],
     biases: list[Ref],
     y: Ref,
@@ -101,44 +120,55 @@ def _kernel(
     own_biases: list[Ref],
     *scratch: Ref,
 ) -> None:
-    """Reads x [rows, in], the weights' arrays and any bias, and writes its part of y [rows, out].
+    """Reads the arrays of x and of the weights, and writes its part of y [shares, rows, out].
 
-    The buffers are [any, tile, length] and [any, parts, width, length]. `tile_experts` and
+    The buffers are [any, tile, block] and [any, parts, width, length]. `tile_experts` and
     `biases` each hold one array or none. A bias's axes are the expert, and then the half and the
     column in the weights' order.
     """
-    product, (weights, *others) = tiles.product, arrays
-    (tile, length), width = x_buffers.shape[1:], weight_buffers.shape[2]
-    inputs, outputs, blocks = x.shape[1] * tiles.per_element, y.shape[1], x.shape[1] // length
-    index, part = div_rem(lax.axis_index("program"), outputs // width)
-    expert = tile_experts[0][index] if tile_experts else jnp.int32(0)
+    product, (shares, _, outputs), inputs = tiles.product, y.shape, xs[0].shape[1]
+    tile, (width, length) = x_buffers.shape[1], weight_buffers.shape[2:]
+    rest, share = div_rem(lax.axis_index("program"), shares)
+    index, part = div_rem(rest, outputs // width)
+    low, high = (div_rem((share + n) * (inputs // tiles.block), shares)[0] for n in range(2))
+    blocks, expert = high - low, tile_experts[0][index] if tile_experts else jnp.int32(0)
     own_rows, own_columns = pl.ds(index * tile, tile), pl.ds(part * width, width)
+    x, *of_x = (each.at[own_rows] for each in xs)
     # The program needs `width` rows of the weights from each of these rows and inputs on.
-    first = expert * (weights.shape[0] // experts) + part * width
+    first = expert * (arrays[0].shape[0] // experts) + part * width
     corners = [(first, 0)]
     if gating:
         corners.append((first, inputs) if gating.interleaved else (first + outputs, 0))
+    matrices = [([each.at[pl.ds(row, width)] for each in arrays], at) for row, at in corners]
+
+    def place_of(number: jax.Array) -> jax.Array:
+        """Returns where a block lies among all of a row's. Past the end, the last one repeats."""
+        return jnp.minimum(low + number, high - 1)
 
     def copies_of(number: jax.Array) -> tuple[jax.Array, Block]:
-        """Returns a block's buffer and its copies. Past the end, the last block repeats."""
-        buffer, start = copies.buffer_of(number), jnp.minimum(number, blocks - 1) * length
-        found = [(x.at[own_rows, pl.ds(start, length)], x_buffers.at[buffer])]
-        for n, (row, column) in enumerate(corners):
-            own = pl.ds(column // tiles.per_element + start, length)
-            found.append((weights.at[pl.ds(row, width), own], weight_buffers.at[buffer, n]))
+        """Returns a block's buffer and its copies."""
+        buffer, place = copies.buffer_of(number), place_of(number)
+        found = [(x.at[:, pl.ds(place * tiles.block, tiles.block)], x_buffers.at[buffer])]
+        for n, ((weights, *_), at) in enumerate(matrices):
+            own = pl.ds(at // tiles.per_element + place * length, length)
+            found.append((weights.at[:, own], weight_buffers.at[buffer, n]))
         return buffer, found
 
-    def add_block(number: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-        ahead = number + copies.stages - 1
-        buffer, start = copies.buffer_of(number), number * tiles.block
+    def factors_of(number: jax.Array) -> list[Factors]:
+        start = place_of(number) * tiles.block
+        return [tiles.factors(of_x, others, start, at) for (_, *others), at in matrices]
+
+    def add_block(number: jax.Array, carry: Any) -> Any:
+        """Adds one block. Its factors were read a turn early, which hides their latency."""
+        ahead, buffer = number + copies.stages - 1, copies.buffer_of(number)
         with copies.meanwhile(scratch, *copies_of(ahead), ahead < blocks):
-            factors = [tiles.factors(others, (row, at + start), width) for row, at in corners]
+            later = factors_of(number + 1)
             copies.wait(scratch, buffer, blocks - 1 - number)
             left = tiles.left(x_buffers.at[buffer])
             return [
-                tiles.add(own, left, weight_buffers.at[buffer, n], factors[n])
-                for n, own in enumerate(sums)
-            ]
+                tiles.add(sums, left, weight_buffers.at[buffer, n], factors)
+                for n, (sums, factors) in enumerate(zip(*carry, strict=True))
+            ], later
 
     @pl.when(expert < experts)
     def _() -> None:
@@ -154,6 +184,6 @@ def _kernel(
                 )
                 row = mosaic.load(own_bias.at[n], product.result.reduce(0))
                 sums[n] = mosaic.spread(row, (tile, width), 1, product.result)
-        sums = lax.fori_loop(0, blocks, add_block, sums)
+        sums, _ = lax.fori_loop(0, blocks, add_block, (sums, factors_of(jnp.int32(0))))
         result = gating(*sums) if gating else sums[0]
-        mosaic.store(y.at[own_rows, own_columns], result.astype(y.dtype))
+        mosaic.store(y.at[share, own_rows, own_columns], result.astype(y.dtype))

@@ -1,5 +1,6 @@
 """Compares the kernels for experts with plain NumPy, on random cases."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -47,6 +48,7 @@ def error(
     bias = rng.normal(size=(experts, outputs)).astype(np.float32) if has_bias else None
     logits = rng.normal(-1, 1, (tokens, experts)).round(1).astype(np.float32)
     logits[:, 1] = -100
+    x = _fit_for(layout, x)
     x[count:] = logits[count:] = weights[1] = np.nan
     operand: Any = weights.reshape(-1, inputs)
     if layout:
@@ -79,17 +81,36 @@ def error(
 def _quantised(layout: Layout, shape: tuple[int, int], dtype: str) -> tuple[QuantisedMatrix, Any]:
     """Returns a random matrix, and its values as the product must round them."""
     matrix, values = random_matrix(layout.code, shape, layout.group, layout.scale_dtype)
-    return matrix, values.astype(np.float32).astype(jnp.dtype(dtype))
+    scales = matrix.scales.astype(np.float64).repeat(layout.group, axis=1)
+    unscaled = (values / scales).astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
+    return dataclasses.replace(matrix, float8_inputs=layout.float8_inputs), unscaled * scales
+
+
+def _fit_for(layout: Layout | None, x: NDArray[Any]) -> NDArray[Any]:
+    """Returns inputs [tokens, in] near x, which no rounding that the layout asks for changes."""
+    if not (layout and layout.float8_inputs):
+        return x
+    groups = (100 * x).clip(-448, 448).astype(jnp.float8_e4m3fn).reshape(len(x), -1, layout.group)
+    groups[..., 0] = 448
+    scales = 2.0 ** np.random.default_rng(1).integers(-9, -5, (*groups.shape[:2], 1))
+    return np.asarray(groups.astype(np.float64) * scales, x.dtype).reshape(x.shape)
 
 
 def quantised_error(
-    product: GroupedMatmul, layout: Layout, tokens: int, dtype: str, inputs: int, outputs: int = 128
+    product: GroupedMatmul,
+    layout: Layout,
+    tokens: int,
+    dtype: str,
+    inputs: int,
+    outputs: int = 128,
+    gating: Gating | None = None,
 ) -> float:
     """Returns the worst token's relative error in a product with one quantised matrix."""
     x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(jnp.dtype(dtype))
-    matrix, values = _quantised(layout, (outputs, inputs), dtype)
-    found = jit(lambda x, matrix: product.multiply(x, matrix, None, jnp.float32))(x, matrix)
-    return _distance(found, x.astype(np.float64) @ values.astype(np.float64).T)
+    x, (matrix, values) = _fit_for(layout, x), _quantised(layout, (outputs, inputs), dtype)
+    found = jit(lambda x, matrix: product.multiply(x, matrix, None, "float32", gating))(x, matrix)
+    expected = x.astype(np.float64) @ values.astype(np.float64).T
+    return _distance(found, _gated(expected, gating) if gating else expected)
 
 
 def quantised_errors(
@@ -98,12 +119,29 @@ def quantised_errors(
     """Yields what `errors` does, for one layout. Rows are long enough to use every stage twice."""
     length = math.lcm(layout.group, 64)
     odd = (1024 // length | 1) * length  # 128 divides this only where it must.
-    for tokens, inputs, outputs in (16, 2 * odd, 128), (5, odd, 64), (192, odd, 256):
-        name = f"{tokens} tokens, {inputs} inputs"
-        yield name, quantised_error(product, layout, tokens, dtype, inputs, outputs)
+    silu, small = GATINGS[0], dataclasses.replace(product, cores=1)
+    cases = {  # The card, tokens, inputs, outputs and gating.
+        "divided inputs": (dataclasses.replace(product, cores=3), 16, 4 * odd, 128, None),
+        "short tiles with SiLU": (small, 5, odd, 64, silu),
+        "tall, wide tiles": (small, 192, odd, 256, None),
+        "tall, narrow tiles with SiLU": (product, 64, 2 * odd, 128, silu),
+    }
+    for name, (card, tokens, *rest) in cases.items():
+        yield name, quantised_error(card, layout, tokens, dtype, *rest)
     for tokens, gating in ((16, None), (16, GATINGS[2]), (256, GATINGS[0])) if experts else ():
         name = f"{tokens} tokens for experts, {type(gating).__name__ if gating else 'plain'}"
         yield name, error(product, tokens, dtype, 8, 2, odd, 128, gating, layout=layout)
+
+
+def gated_errors(product: GroupedMatmul, dtype: str) -> Iterator[tuple[str, float]]:
+    """Yields what `errors` does, for a gated product with one plain matrix."""
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.04, (128, 576)).astype(jnp.dtype(dtype))
+    for tokens, gating in (16, GATINGS[0]), (64, GATINGS[1]):
+        x = rng.normal(size=(tokens, 576)).astype(weights.dtype)
+        found = jit(product.multiply, static_argnums=(3, 4))(x, weights, None, "float32", gating)
+        expected = _gated(x.astype(np.float64) @ weights.astype(np.float64).T, gating)
+        yield f"{tokens} tokens", _distance(found, expected)
 
 
 def score_error(

@@ -73,6 +73,8 @@ class QuantisedMatrix:
     code: Code = dataclasses.field(metadata={"static": True})
     group: int = dataclasses.field(metadata={"static": True})
     inputs: int = dataclasses.field(metadata={"static": True})
+    # Whether a card that multiplies 8-bit floats is to round the inputs to them.
+    float8_inputs: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ class Layout(NamedTuple):
     code: Code
     group: int
     scale_dtype: str
+    float8_inputs: bool = False
 
 
 def random_matrix(

@@ -3,10 +3,13 @@
 XLA's products cannot decode, so some rows at a time are decoded to memory and then multiplied.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.quantised.matrix import QuantisedMatrix
@@ -27,11 +30,17 @@ def multiply(
     """Maps arranged x [tokens, in] to [tokens, out]. `matmul` takes x and a float32 block."""
     rows = weights.shape[0]
     size = block_rows(rows, x.shape[1])
-    if size == rows:
-        return matmul(x, weights.decoded())
 
-    def of_block(start: jax.Array) -> jax.Array:
-        return matmul(x, weights.rows(jnp.minimum(start + jnp.arange(size), rows - 1)).decoded())
+    def of_block(earlier: jax.Array, start: Any) -> tuple[jax.Array, jax.Array]:
+        # This leaves `start` as it is. But XLA cannot tell, so it decodes a block only once what
+        # came before is done. Otherwise it may decode many at once, and run out of memory.
+        start = jnp.minimum(start, start + jnp.isnan(earlier))
+        block = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, start, size), weights)
+        y = matmul(x, block.decoded())
+        return y[0, 0].astype(x.dtype), y
 
-    results: jax.Array = lax.map(of_block, jnp.arange(0, rows, size))
-    return results.swapaxes(0, 1).reshape(len(x), -1)[:, :rows]
+    starts = np.minimum(np.arange(0, rows, size, dtype=np.int32), rows - size)
+    scan = functools.partial(lax.scan, of_block, x[0, 0], starts)
+    # A loop would keep a card's step from being one CUDA graph.
+    _, results = lax.platform_dependent(cpu=scan, default=functools.partial(scan, unroll=True))
+    return jnp.concatenate([*results[:-1], results[-1, :, -rows % size :]], axis=1)

@@ -63,7 +63,9 @@ def test_steps_of_segments(spec, tokens, dtype, races):
 @needs_mosaic
 @pytest.mark.parametrize(("value_heads", "tokens"), [(16, 2), (48, 32), (32, 200)])
 def test_the_kernel_on_this_card(value_heads, tokens):
-    net = MosaicDeltaNet(spec_of(16, value_heads), 32, decode_tokens=32)
+    net = MosaicDeltaNet(
+        spec_of(16, value_heads), 32, decode_tokens=32, capability=this_card().capability
+    )
     assert reference.error(net, tokens, this_card().fast_dtype(None)) < reference.TOLERANCE
 
 
@@ -99,7 +101,7 @@ def build_in_place(target, net, tokens, dtype):
     ],
 )
 def test_a_decode_step_is_one_kernel_without_spills(target, spec, tokens, dtype):
-    net = MosaicDeltaNet(spec, 512, only_singles=True)
+    net = MosaicDeltaNet(spec, 512, only_singles=True, capability=TARGETS[target].sm)
     build = build_in_place(target, net, tokens, dtype)
     [kernel] = [name for name in build.ptx if "delta_net" in name]
     assert not build.usage(kernel).spill_bytes

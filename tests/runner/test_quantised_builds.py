@@ -8,9 +8,12 @@ from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
 
+BY_ROW = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+CONFIGS = QUANTISED | {"fp8": QUANTISED["fp8"] | BY_ROW, "fp8-by-row": BY_ROW}
+
 
 def compiled(target, shape, tokens, name, depth=2, **settings):
-    fields = {"quantization_config": QUANTISED[name], "num_hidden_layers": depth}
+    fields = {"quantization_config": CONFIGS[name], "num_hidden_layers": depth}
     forward = Forward.compile(target, shape, tokens, 0, settings, form=2, **fields)
     assert forward.build.temporary_bytes < forward.plan.temporaries and not forward.build.sorts
     return forward
@@ -23,10 +26,14 @@ def compiled(target, shape, tokens, name, depth=2, **settings):
     [
         ("t4", "qwen2.5-14b", 16, "awq", {}),
         ("t4", "qwen2.5-14b", 64, "nf4", {}),
-        ("t4", "qwen2.5-14b", 2048, "fp8", {}),
+        ("t4", "qwen2.5-14b", 384, "fp8", {}),
+        ("t4", "qwen2.5-14b", 384, "awq", {}),
+        ("t4", "gpt-oss-20b", 1024, "mxfp4", {}),
         ("t4", "gpt-oss-20b", 16, "mxfp4", {}),
         ("a100", "llama-3.1-8b", 64, "awq", {}),
-        ("a100", "llama-3.1-8b", 2048, "fp8", {}),
+        ("a100", "llama-3.1-8b", 384, "nf4", {}),
+        ("l4", "llama-3.1-8b", 2048, "fp8", {}),
+        ("h100", "llama-3.1-8b", 16, "fp8", {}),
         ("l4", "qwen2.5-14b", 16, "nf4", {"kv_cache_dtype": "fp8"}),
         ("l4", "gpt-oss-20b", 16, "mxfp4", {}),
         ("l4", "gpt-oss-20b", 16, "mxfp4", {"tensor_parallel_size": 2}),
@@ -40,6 +47,27 @@ def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, s
     assert forward.build.is_capturable
     kernels = [usage for kind, usage in forward.usage().items() if "product" in kind]
     assert kernels and not any(usage.spill_bytes for usage in kernels)
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("target", "shape", "name"),
+    [("t4", "qwen2.5-14b", "awq"), ("a100", "llama-3.1-8b", "nf4"), ("h100", "llama-3.1-8b", "fp8")],
+)
+def test_a_long_prefill_decodes_each_matrix_once_for_cublas(target, shape, name):
+    forward = compiled(target, shape, 2048, name)
+    assert forward.widened_weights() and forward.build.is_capturable
+    assert not any("product" in kind for kind in forward.usage())
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize(("target", "tokens"), [("l4", 16), ("h100", 2048)])
+def test_cublas_multiplies_8_bit_floats_with_a_scale_for_each_row(target, tokens):
+    forward = compiled(target, "llama-3.1-8b", tokens, "fp8-by-row")
+    assert forward.build.hlo.count('custom_call_target="__cublas$lt$matmul$f8"') == 2 * 4
+    assert not forward.large_copies() and not forward.widened_weights()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class Quantised(WeightFormat):
     code: Code
     group: int
     scale_dtype: str
+    float8_inputs: bool = False  # As in `QuantisedMatrix`.
     # If the columns are out of order, this is the number of matrices that the weight holds.
     orders: int = 0
     # Each shard has some of those columns, whose inputs may be with any shard.
@@ -108,7 +109,8 @@ class Quantised(WeightFormat):
         if self.gathers_inputs and weight.order is not None:
             x = lax.all_gather(x, AXIS, axis=1, tiled=True)
         x, group = weight.arranged(x, matrices), padded_group(weight.group)
-        return x, dataclasses.replace(weight, order=None, group=group, inputs=x.shape[1])
+        own: Any = {"group": group, "inputs": x.shape[1], "float8_inputs": self.float8_inputs}
+        return x, dataclasses.replace(weight, order=None, **own)
 
     def temporary_bytes(self, shape: tuple[int, ...], *, on_gpu: bool) -> int:
         """Counts a decoded block, with what a product or, on the CPU, the decoding copies."""

@@ -130,6 +130,12 @@ class Linear(Matrix):
             y = self.total(y, dtype)
         return y if self.bias is None else (y + self.bias[...]).astype(y.dtype)
 
+    def gated(self, x: jax.Array, activate: Activation) -> jax.Array:
+        """Maps [tokens, in] to [tokens, out / 2]: activate(first half) times the second half."""
+        is_plain = self.bias is None and self.total is None and self not in self.ops.edits
+        fused = self.ops.gated_matmul(x, self.stored, activate) if is_plain else None
+        return self.ops.gated(self(x), activate) if fused is None else fused
+
 
 def linears(module: nnx.Module) -> list[Linear]:
     return modules(module, Linear)
@@ -178,7 +184,7 @@ class GatedMLP(Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        return self.down(self.ops.gated(self.gate_up(x), self.activation), wide=True)
+        return self.down(self.gate_up.gated(x, self.activation), wide=True)
 
     def splits(self) -> list[tuple[Linear, Split]]:
         widths = self.gate_up.widths

@@ -36,7 +36,7 @@ QWEN_EXPERTS = ExpertNames(
 )
 
 # A kernel applies these activations as part of its product. Any other takes a launch of its own.
-_GATINGS: Mapping[Any, Gating] = {
+GATINGS: Mapping[Any, Gating] = {
     activation_named("hidden_act", "silu"): Gating(),
     activation_named("hidden_act", "gelu_pytorch_tanh"): GeluGating(),
 }
@@ -118,7 +118,7 @@ class Experts(Module):
     @property
     def gating(self) -> Gating | None:
         """What `activate` does, apart from any bias, in the form that a kernel takes."""
-        return _GATINGS.get(self.activation)
+        return GATINGS.get(self.activation)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""

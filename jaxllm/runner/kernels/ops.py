@@ -10,10 +10,12 @@ from jax.typing import DTypeLike
 
 from jaxllm.models.formats import Int8, Quantised
 from jaxllm.models.layers.common import gelu_tanh
+from jaxllm.models.layers.experts import GATINGS
 from jaxllm.models.layers.ops import Activation, Ops, Stored, arranged
 from jaxllm.runner.memory import MemoryFootprint
 from pallas_kernels.experts import Gating, GroupedMatmul, Routes
 from pallas_kernels.native.calls import RowKernels
+from pallas_kernels.quantised import float8_inputs
 
 
 def ops_with(kernel: GroupedMatmul | None, footprint: MemoryFootprint) -> Ops:
@@ -94,16 +96,26 @@ def _multiply(kernels: RowKernels, x: jax.Array, matrix: Stored) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class MosaicOps(Ops):
-    """Runs a card's kernels for experts and for quantised matrices. XLA does the rest."""
+    """Runs a card's kernels for experts, gated products and quantised matrices, beside XLA."""
 
     kernel: GroupedMatmul
 
     def _matmul(self, x: jax.Array, matrix: Stored, dtype: DTypeLike) -> jax.Array:
-        weight, format = matrix
-        if isinstance(format, Quantised) and self.kernel.can_multiply(weight):
-            x, weight = format.arranged(x.astype(format.dtype), weight)
-            return self.kernel.multiply(x, weight, None, dtype)
+        if isinstance(matrix.format, Quantised) and self.kernel.can_multiply(matrix.weight):
+            own, weight = matrix.format.arranged(x.astype(matrix.format.dtype), matrix.weight)
+            if self.kernel.beats_cublas(len(x), weight):
+                return self.kernel.multiply(own, weight, None, dtype)
+            if self.kernel.is_for_cublas_in_float8(weight):
+                return float8_inputs.multiply(own, weight).astype(dtype)
         return super()._matmul(x, matrix, dtype)
+
+    def gated_matmul(self, x: jax.Array, matrix: Stored, activate: Activation) -> jax.Array | None:
+        (weight, format), gating = matrix, GATINGS.get(activate)
+        if not (gating and self.kernel.can_multiply(weight)):
+            return None
+        x, weight = format.arranged(x.astype(format.dtype), weight)
+        serves = self.kernel.beats_cublas(len(x), weight)
+        return self.kernel.multiply(x, weight, None, format.dtype, gating) if serves else None
 
     def for_experts(self, matrices: Sequence[Stored], experts: int) -> Ops:
         serves = all(self.kernel.can_multiply(each.weight, experts) for each in matrices)

@@ -99,10 +99,12 @@ class Scheme(NamedTuple):
     block_rows: int = 1  # The rows that share one.
     scale_dtype: str = "float32"  # A guess for planning. The checkpoint's tensor decides.
     shuffled: bool = False  # Whether columns are out of order, so that a tensor must give theirs.
+    float8_inputs: bool = False  # Whether it asks for the inputs to be rounded to e4m3 too.
 
     def format(self, dtype: Any, inputs: int, scale_dtype: str | None = None) -> Quantised:
         group = min(self.group or inputs, inputs)
-        return Quantised(jnp.dtype(dtype), self.code, group, scale_dtype or self.scale_dtype)
+        scale_dtype = scale_dtype or self.scale_dtype
+        return Quantised(jnp.dtype(dtype), self.code, group, scale_dtype, self.float8_inputs)
 
 
 class Request(NamedTuple):

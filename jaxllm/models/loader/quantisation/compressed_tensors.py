@@ -42,8 +42,11 @@ class CompressedTensors(Method):
             if group.get("weights"):
                 group.choice("format", *_LAYOUTS)
                 scheme = self._read_scheme(group.within("weights"))
+                inputs = group.within("input_activations")
+                if scheme.code is Code.E4M3 and inputs.get("type") == "float":
+                    scheme = scheme._replace(float8_inputs=True)
                 self._targets += [(target, scheme) for target in _targets(group)]
-                group.finish("input_activations output_activations")
+                group.finish("output_activations")
         # A name goes before a pattern, and that before a class such as Linear. The
         # library takes patterns in the order of their text.
         self._targets.sort(key=lambda pair: (pair[0][:1].isupper(), "re:" in pair[0], pair[0]))

@@ -24,10 +24,10 @@ class Fp8(Method):
         fields.choice("format", "float8_e4m3fn", "e4m3", "fp8")
         fields.choice("weight_scale_method", "row", "tensor", "block")
         fields.choice("expert_dtype", "fp8")
-        fields.choice("activation_scheme", "dynamic", "static")
+        activations = fields.choice("activation_scheme", None, "dynamic", "static")
         self._divides = fields.choice("weight_scale_semantics", None, "inverse") == "inverse"
         rows, group = fields.block("weight_block_size") or (1, None)
-        self._scheme = Scheme(Code.E4M3, group, rows)
+        self._scheme = Scheme(Code.E4M3, group, rows, float8_inputs=bool(activations))
         self.skipped = fields.texts("ignored_layers", "modules_to_not_convert")
         fields.finish(
             f"{HARMLESS} scale_fmt dequantize modules_to_convert activation_scale_ub "

@@ -51,6 +51,6 @@ def modelopt(fields: Fields) -> Method:
     fields.choice("quant_algo", "fp8")
     skipped = fields.texts("ignore", "exclude_modules")
     fields.finish("config_groups kv_cache_scheme kv_cache_quant_algo group_size")
-    method = Fp8(Fields({"ignored_layers": skipped}))
+    method = Fp8(Fields({"ignored_layers": skipped, "activation_scheme": "static"}))
     method.names = "modelopt", "fp8"
     return method

@@ -44,10 +44,17 @@ def config_of(
     """Returns the `quantization_config` for tensors of these formats."""
     modules = {
         _key(name.removesuffix(".weight")): {"code": str(its.code), "group_size": its.group}
+        | ({"activations": "e4m3"} if its.float8_inputs else {})
         for name, its in formats.items()
     }
     own = {"quantization": list(names), "int8_tables": int8_tables, "modules": modules}
     return {"quant_method": METHOD, **own}
+
+
+def _scheme(fields: Fields) -> Scheme:
+    code = Code(fields.choice("code", *map(str, Code)))
+    activations = fields.choice("activations", None, *["e4m3"] * (code is Code.E4M3))
+    return Scheme(code, fields.size("group_size"), float8_inputs=bool(activations))
 
 
 class Saved(Method):
@@ -57,10 +64,7 @@ class Saved(Method):
         self.names = fields.texts("quantization")  # type: ignore[misc]
         self.has_int8_tables, self.quantises_head = bool(fields.get("int8_tables")), True
         modules = fields.within("modules")
-        self._schemes = {
-            name: Scheme(Code(own.choice("code", *map(str, Code))), own.size("group_size"))
-            for name, own in zip(modules.names(), map(modules.within, modules.names()), strict=True)
-        }
+        self._schemes = {name: _scheme(modules.within(name)) for name in modules.names()}
         fields.finish()
 
     def scheme(self, module: str) -> Scheme | None:
