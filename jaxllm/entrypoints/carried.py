@@ -19,6 +19,7 @@ from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.config import SETTINGS_FIELD, read_config
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import NotFetched
+from jaxllm.models.mtp import MultiTokenPredictor
 from jaxllm.models.names import NOT_TEXT
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class Carried:
     def _drafts(self) -> list[Any]:
         """Returns the store of a head that drafts, which can decode its quantised weights."""
         stores = (runner.store for runner in self._core.runners[1:])
-        return [store for store in stores if store.skeleton.borrows_tables]
+        return [store for store in stores if isinstance(store.skeleton, MultiTokenPredictor)]
 
     def with_others(self, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         """Yields the engine's tensors, and then those that are carried over."""
