@@ -1,25 +1,67 @@
 """Every weight format and the 8-bit KV cache on a card, against transformers on the same values."""
 
 import jax
+import numpy as np
 import pytest
 
-from tests.card.support import PROMPTS, assert_generates, assert_logprobs, card_llm
+from tests.card.support import BACKEND, PROMPTS, assert_generates, assert_logprobs, card_llm
 from tests.engine.test_kv_cache_dtype import TYPES, rounding
-from tests.quantisation.support import FORMATS, LINEAR, quantised_pair, unpacked_model, write_folder
-from tests.support import greedy, on_any_card, run
+from tests.quantisation.support import (
+    FORMATS,
+    LINEAR,
+    quantised_pair,
+    rounded_to_float8,
+    scores,
+    unpacked_model,
+    write_folder,
+)
+from tests.support import greedy, on_any_card, random_prompts, reference_logprobs, run, this_card
 
 pytestmark = pytest.mark.gpu
 
 # These have each code that the kernel decodes. The others are repacked into the same.
 ON_EVERY_CARD = "awq", "gptq-v2-8-bits", "fp8-channel", "nf4"
+FLOAT8_INPUTS = {"fp8-tensor": None, "fp8-dynamic": None, "fp8-block-128": 128}  # With the group.
+_OTHERS = [name for name in FORMATS if name not in ("mxfp4", *FLOAT8_INPUTS)]
 
 
-@pytest.mark.parametrize(
-    "format", [n if n in ON_EVERY_CARD else on_any_card(n) for n in FORMATS if n != "mxfp4"]
-)
+@pytest.mark.parametrize("format", [n if n in ON_EVERY_CARD else on_any_card(n) for n in _OTHERS])
 def test_quantised_checkpoints(family, format, tmp_path):
     folder, model = quantised_pair(family("llama3")[0], tmp_path, format, f"{LINEAR}|lm_head")
     assert_generates(card_llm(folder), model, 0.1)
+
+
+@pytest.mark.parametrize(("format", "group"), FLOAT8_INPUTS.items())
+def test_fp8_activations_are_rounded_from_sm_89(family, format, group, tmp_path):
+    """The first product shows it best. Later, a last bit can tip an input to the next number."""
+    folder, model = quantised_pair(family("llama3")[0], tmp_path, format, r"layers\.0.*[qkv]_proj")
+    found, unrounded = scores(card_llm(folder), PROMPTS[1]), prompt_scores(model)
+
+    def round_inputs(_, inputs):
+        x = inputs[0].half().numpy()
+        return inputs[0].new_tensor(rounded_to_float8(x, group or x.shape[-1]))
+
+    for name in "qkv":
+        getattr(model.model.layers[0].self_attn, f"{name}_proj").register_forward_pre_hook(
+            round_inputs
+        )
+    errors = [abs(found - each).mean() for each in (prompt_scores(model), unrounded)]
+    rounds = this_card().capability >= 89 and BACKEND == "mosaic"
+    right, wrong = errors if rounds else errors[::-1]
+    assert right < wrong / 4
+
+
+def prompt_scores(model):
+    prompt = PROMPTS[1]
+    return reference_logprobs(model, prompt)[np.arange(len(prompt) - 1), prompt[1:]]
+
+
+@pytest.mark.any_card
+def test_a_long_prompt_is_multiplied_by_weights_that_were_decoded_once(family, tmp_path):
+    folder, model = quantised_pair(family("llama3")[0], tmp_path, "awq")
+    llm = card_llm(folder, max_num_batched_tokens=512)
+    outputs = run(llm, random_prompts([125] * 4), greedy(1, logprobs=5))
+    assert_logprobs(model, outputs, 0.1)
 
 
 @pytest.mark.parametrize(

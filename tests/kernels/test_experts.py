@@ -142,7 +142,14 @@ def test_the_mosaic_kernel_has_no_races(tokens, dtype, inputs, outputs, gating, 
 
 
 def this_cards_kernels():
-    return GroupedMatmul(this_card().capability)
+    return GroupedMatmul(this_card().capability, cores=this_card().cores)
+
+
+@pytest.mark.gpu
+@needs_mosaic
+def test_a_plain_matrix_is_gated_on_this_card():
+    errors = reference.gated_errors(this_cards_kernels(), this_card().fast_dtype(None))
+    assert all(error < reference.TOLERANCE for _, error in errors)
 
 
 @pytest.mark.gpu

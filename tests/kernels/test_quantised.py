@@ -12,11 +12,11 @@ from jaxllm.models.formats import Quantised
 from jaxllm.models.layers.products import product
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.mma import GroupedMatmul
-from pallas_kernels.quantised import Code, xla
+from pallas_kernels.quantised import Code, float8_inputs, xla
 from pallas_kernels.quantised.reference import Layout, random_matrix
 from tests.kernels.test_experts import CLAMPED, SILU, this_cards_kernels
-from tests.quantisation.support import E2M1, FORMATS, NF4, scores
-from tests.support import TIGHT, needs_mosaic, slow_case
+from tests.quantisation.support import E2M1, FORMATS, NF4, rounded_to_float8, scores
+from tests.support import TIGHT, needs_mosaic, slow_case, this_card
 
 
 def test_the_values_of_the_codes():
@@ -37,6 +37,15 @@ def test_xla_decodes_one_block_at_a_time(code, monkeypatch):
     np.testing.assert_allclose(program(x, matrix), values.T[:3], rtol=1e-6)
     planned = format.temporary_bytes(matrix.shape, on_gpu=False)
     assert program.memory_analysis().temp_size_in_bytes < planned < 2 * values.size
+
+
+@pytest.mark.parametrize("group", [32, 256])
+def test_inputs_are_rounded_to_8_bit_floats_by_group(group):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(4, 256)) * np.array([[0], [1e-6], [1], [1e4]])).astype(np.float32)
+    units, scales = map(np.asarray, float8_inputs.rounded(x, group))
+    found = units * scales.repeat(group, axis=1)
+    np.testing.assert_allclose(found, rounded_to_float8(x, group), rtol=1e-6)
 
 
 @needs_mosaic
@@ -92,7 +101,20 @@ def test_an_engine_gives_on_the_kernel_what_it_gives_on_xla(shape, tmp_path, rac
 @needs_mosaic
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_mosaic_kernel_on_this_card(name):
-    errors = reference.quantised_errors(
-        this_cards_kernels(), LAYOUTS[name], "float16", experts=False
-    )
+    kernels, dtype = this_cards_kernels(), this_card().fast_dtype(None)
+    errors = reference.quantised_errors(kernels, LAYOUTS[name], dtype, experts=False)
     assert all(error < reference.TOLERANCE for _, error in errors)
+
+
+@pytest.mark.gpu
+@needs_mosaic
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("code", Code)
+def test_every_code_is_decoded_exactly(code, dtype):
+    """Each token picks out one column. Only the 16 numbers of NF4 are rounded."""
+    if not (kernels := this_cards_kernels()).supports(dtype):
+        pytest.skip(f"this card does not multiply {dtype}")
+    matrix, values = random_matrix(code, (128, 64), 32, "float32")
+    found = jax.jit(lambda x: kernels.multiply(x, matrix, None, "float32"))(np.eye(64, dtype=dtype))
+    rounding = float(jnp.finfo(dtype).eps) / 2 if code is Code.NF4 else 1e-7
+    np.testing.assert_allclose(found, values.T, rtol=rounding)

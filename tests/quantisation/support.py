@@ -130,8 +130,9 @@ def nf4(rng, name, shape, nested=True):
     return {name + key: its for key, its in tensors.items()}, values.reshape(shape)
 
 
-def compressed(format, **weights):
+def compressed(format, inputs=None, **weights):
     groups = {"group_0": {"targets": ["Linear", "Embedding"], "weights": weights}}
+    groups["group_0"]["input_activations"] = inputs
     fields = {"format": format, "config_groups": groups, "ignore": ["lm_head"]}
     return {"quant_method": "compressed-tensors", **fields}
 
@@ -168,6 +169,14 @@ FORMATS = {
     "fp8-block": (
         bound(fp8, block=(24, 32), suffix="_scale_inv"),
         _FP8 | {"weight_block_size": [24, 32]},
+    ),
+    "fp8-dynamic": (
+        bound(fp8, block=(1, 0)),
+        compressed("float-quantized", {"type": "float"}, type="float", strategy="channel"),
+    ),
+    "fp8-block-128": (
+        bound(fp8, block=(128, 128), suffix="_scale_inv"),
+        _FP8 | {"weight_block_size": [128, 128]},
     ),
     "fp8-exponents": (
         bound(fp8, block=(16, 16), suffix="_scale_inv", exponents=True),
@@ -210,6 +219,13 @@ def quantised_pair(source, folder, format, pattern=LINEAR):
     config = FORMATS[format][1]
     model = unpacked_model(write_folder(source, folder / "plain", plain))
     return write_folder(source, folder / "packed", packed, quantization_config=config), model
+
+
+def rounded_to_float8(x, group):
+    """Rounds x [..., in] as vLLM's dynamic FP8 does, with a scale for each group of a token."""
+    groups = np.asarray(x, np.float32).reshape(-1, group)
+    scales = np.maximum(abs(groups).max(axis=1, keepdims=True), 1e-30) / np.float32(448)
+    return ((groups / scales).astype(jnp.float8_e4m3fn) * scales).reshape(x.shape)
 
 
 def unpacked_model(folder):

@@ -63,6 +63,18 @@ def test_sleep_saving_and_export(checkpoint, family, format, tmp_path):
         np.testing.assert_allclose(exported[name], tensor, rtol=2e-7)
 
 
+@pytest.mark.parametrize(
+    ("format", "asks"),
+    [("fp8-dynamic", True), slow_case("fp8-block", True), ("fp8-channel", False)],
+)
+def test_a_request_for_fp8_activations_is_read_and_saved(checkpoint, format, asks, tmp_path):
+    llm = tiny_llm(quantised_pair(checkpoint("qwen2")[0], tmp_path, format)[0])
+    llm.save(tmp_path / "saved")
+    for each in llm, tiny_llm(tmp_path / "saved"):
+        formats = each._core.model_runner.store.quantised_formats().values()
+        assert {its.float8_inputs for its in formats} == {asks}
+
+
 def test_a_save_of_weights_that_were_rounded_on_loading(checkpoint, tmp_path):
     (llm := tiny_llm(checkpoint("qwen2")[0], quantization="int4")).save(tmp_path)
     assert (

@@ -53,7 +53,11 @@ def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, s
 @needs_mosaic
 @pytest.mark.parametrize(
     ("target", "shape", "name"),
-    [("t4", "qwen2.5-14b", "awq"), ("a100", "llama-3.1-8b", "nf4"), ("h100", "llama-3.1-8b", "fp8")],
+    [
+        ("t4", "qwen2.5-14b", "awq"),
+        ("a100", "llama-3.1-8b", "nf4"),
+        ("h100", "llama-3.1-8b", "fp8"),
+    ],
 )
 def test_a_long_prefill_decodes_each_matrix_once_for_cublas(target, shape, name):
     forward = compiled(target, shape, 2048, name)
