@@ -21,6 +21,7 @@ BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 
 CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_experts.py \
 	kernels/test_mma.py kernels/test_quantised.py kernels/test_wgmma.py runner/test_backends.py \
+	kernels/test_cutoff.py kernels/test_lora.py runner/test_blackwell_builds.py \
 	runner/test_builds_for_cards.py runner/test_fp8_builds.py runner/test_quantised_builds.py \
 	runner/test_recurrent_builds.py)
 
@@ -66,7 +67,8 @@ test-gpu: $(VENV)/installed
 # an array of over 4 GiB.
 simulate = SIMULATOR_MIB=10240 $(1)/bin/python tests/simulator/run.py $(2) $(1)/bin/python -m pytest -m gpu
 CARDS := t4 l4 a100 h100
-test-simulated: $(foreach jax,$(NEWEST_JAX) $(MIDDLE_JAX),$(CARDS:%=simulate-%-$(jax))) simulate-a100-oldest
+test-simulated: $(foreach jax,$(NEWEST_JAX) $(MIDDLE_JAX),$(CARDS:%=simulate-%-$(jax))) simulate-a100-oldest \
+	simulate-b200-$(NEWEST_JAX) simulate-rtx-pro-6000-$(NEWEST_JAX)
 
 simulate-%-$(NEWEST_JAX): .venv-simulated-$(NEWEST_JAX)/installed
 	$(call simulate,$(<D),$*) $(ARGS)
@@ -74,7 +76,7 @@ simulate-%-$(NEWEST_JAX): .venv-simulated-$(NEWEST_JAX)/installed
 simulate-%-$(MIDDLE_JAX): .venv-simulated-$(MIDDLE_JAX)/installed
 	$(call simulate,$(<D),$*) $(ARGS)
 
-# Python 3.11 has an older JAX, on which cards get Triton's kernels, and a T4 gets XLA's.
+# Python 3.11 has an older JAX, on which cards get Triton's attention, and a T4 gets XLA's.
 simulate-%-oldest: $(VENV)/installed
 	$(call simulate,$(<D),$*) $(ARGS)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.cross_compile import Build, Usage, cards, compile_for
+from benchmarks.cross_compile import BLACKWELL, Build, Usage, cards, compile_for
 from benchmarks.shapes import SHAPES, write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.model_config import describe_model
@@ -58,6 +58,10 @@ _PAGES = 8191  # A prime, so that nothing else has the size of the KV cache.
 
 def hardware_of(target: str) -> Hardware:
     return CARDS[target][0]
+
+
+def _model_for(target: str) -> str:
+    return MODELS["h100" if target in BLACKWELL else target]
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
@@ -265,24 +269,27 @@ def report_steps(
 
 def report_samplers(target: str) -> None:
     for mode in settings.Mode:
-        sampler = Sampler.compile(target, 256, SHAPES[MODELS[target]]["vocab_size"], mode)
+        sampler = Sampler.compile(target, 256, SHAPES[_model_for(target)]["vocab_size"], mode)
         print(f"{target}, sampler, {mode.name.lower()}: {describe(sampler.build)}")
         print(f"    {sampler.passes} passes over the logits", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cards", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    names = f"{', '.join(MODELS)}, or by itself {' or '.join(BLACKWELL)}"
+    parser.add_argument("cards", nargs="*", default=list(MODELS), help=names)
     parser.add_argument("--without-triton", action="store_true", help="as on JAX 0.12.2")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="report only these models")
     parser.add_argument("--quantised", choices=QUANTISED, help="the checkpoints' format")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--shared-prefixes", action="store_true", help="that form of decode steps")
     args = parser.parse_args()
+    if len(args.cards) > 1 and BLACKWELL.keys() & args.cards:
+        parser.error(f"the cards may be {names}")
     if args.without_triton:
         sys.modules["jax.experimental.pallas.triton"] = None  # type: ignore[assignment]
     for target in args.cards:
-        for shape in args.shapes or [MODELS[target]]:
+        for shape in args.shapes or [_model_for(target)]:
             report_steps(target, shape, args.quantised, args.kv_cache_dtype, args.shared_prefixes)
         if not args.shapes:
             report_samplers(target)

@@ -101,7 +101,8 @@ def _parser() -> argparse.ArgumentParser:
         # vLLM needs this beside --tool-call-parser.
         each.add_argument("--enable-auto-tool-choice", action="store_true", help=argparse.SUPPRESS)
     plan = command("plan", _plan, "print the memory plan, from the configuration alone")
-    plan.add_argument("--gpu", type=str.lower, help="t4, l4, a100, a100-80gb or h100; else here")
+    cards = "t4, l4, a100, a100-80gb, h100, b200, rtx-pro-6000 (Colab's G4) or rtx-5090"
+    plan.add_argument("--gpu", type=str.lower, help=f"{cards}; else here")
     _add_sampling(generate, {"max_tokens": 128, "temperature": 0.0})
     _add_sampling(batch, {})
     for each in generate, batch, serve, plan:

@@ -24,11 +24,12 @@ from pallas_kernels.mosaic import ordered, plgpu, unordered
 
 T = TypeVar("T")
 
-# One load reads a line, with 16 bytes for each thread. A line has two axes so that it can be
-# reduced along one at a time, since Mosaic reduces a whole warp in a way that a T4 lacks.
-_LINE = _HEIGHT, _WIDTH = 32, 16
+# One load reads a line, of which each thread gets 16 bytes along the last axis. The threads lie
+# along two axes, since Mosaic reduces over a whole warp at once in a way that a T4 lacks.
+_HEIGHT, _WIDTH = 32, 16
+_LINE = _HEIGHT, _WIDTH // 4, 4
 _LAYOUT = plgpu.Layout.TILED(
-    plgpu.Tiling((_LINE, (8, _WIDTH), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+    plgpu.Tiling((_LINE, (8, *_LINE[1:]))), warp_dims=(-6,), lane_dims=(-3, -2), vector_dim=-1
 )
 _LINES = 8  # The loads that are on their way while as many earlier lines are used.
 _BLOCK = _LINES * _HEIGHT * _WIDTH
@@ -54,7 +55,7 @@ def cutoff(
         grid=(rows,),
         grid_names=("row",),
         kernel_name="cutoff",
-    )(flat.reshape(-1, _WIDTH), *settings)
+    )(flat.reshape(-1, *_LINE[1:]), *settings)
     return raised
 
 
@@ -80,7 +81,7 @@ class _Lists(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """Reads the `vocab` logits from `start` on, of logits [any, _WIDTH]."""
+    """Reads the `vocab` logits from `start` on, of logits [any, 4, 4]."""
 
     logits: Ref
     start: jax.Array
@@ -162,7 +163,7 @@ class _Filter:
 
         below = _down_from(search.high, search.low - 1)
         empty = [[_full(below)] * self.depth] * _GROUPS
-        groups, lowest, total = self.row.fold(add, (empty, _full(_MOST), _full(0.0)))
+        groups, lowest, total = self.row.fold(add, (empty, _full(_MOST), _no_weights()))
         # A list has dropped nothing that is larger than its last key.
         edge = _largest(functools.reduce(jnp.maximum, (group[-1] for group in groups)))
         shift = search.high - _MOST
@@ -232,7 +233,7 @@ class _Filter:
             ]
             return sums, lowest, functools.reduce(jnp.maximum, keys, highest)
 
-        nothing = [_full(0.0)] * len(pivots), _full(_MOST), _full(_LEAST)
+        nothing = [_no_weights()] * len(pivots), _full(_MOST), _full(_LEAST)
         sums, lowest, highest = self.row.fold(add, nothing)
         low = _smallest(lowest) + (search.low - _LEAST)
         high, spent = _largest(highest) + (search.high - _MOST), jnp.float32(0)
@@ -246,7 +247,7 @@ class _Filter:
 
 
 def _kernel(vocab: int, depth: int, logits: Ref, *refs: Ref) -> None:
-    """Reads logits [any, _WIDTH] and the five settings [rows], and writes its row's floor."""
+    """Reads logits [any, 4, 4] and the five settings [rows], and writes its row's floor."""
     index, (*settings, out) = lax.axis_index("row"), refs
     floor, peak, sharpness, top_k, top_p = (ref[index] for ref in settings)
     row = _Row(logits, index * vocab, vocab)
@@ -295,20 +296,21 @@ def _inserted(lists: list[jax.Array], keys: jax.Array) -> list[jax.Array]:
 def _weights_from(
     least: jax.Array, keys: Sequence[jax.Array], weights: Iterable[jax.Array]
 ) -> jax.Array:
-    """Sums lines of weights into one line, leaving out those whose keys are below `least`."""
+    """Returns each thread's sum [32, 4] of the weights whose keys are at least `least`."""
     total = _full(0.0)
     for key, weight in zip(keys, weights, strict=True):
         total = jnp.where(key >= least, total + weight, total)
-    return total
+    return total.sum(axis=2)
 
 
 def _between(lines: list[jax.Array], begin: jax.Array, end: jax.Array) -> list[jax.Array]:
     """Puts minus infinity in a block's places before `begin`, and in those from `end` on."""
-    rows, columns = (plgpu.broadcasted_iota(jnp.int32, _LINE, n, layout=_LAYOUT) for n in range(2))
-    places = ((rows + n * _HEIGHT) * _WIDTH + columns for n in range(_LINES))
+    i, j, k = (plgpu.broadcasted_iota(jnp.int32, _LINE, n, layout=_LAYOUT) for n in range(3))
+    places, size = i * _WIDTH + j * _LINE[2] + k, _HEIGHT * _WIDTH
+    # The bounds move instead of the places, which would all be kept in registers.
     return [
-        jnp.where((place >= begin) & (place < end), line, -jnp.inf)
-        for place, line in zip(places, lines, strict=True)
+        jnp.where((places >= begin - n * size) & (places < end - n * size), line, -jnp.inf)
+        for n, line in enumerate(lines)
     ]
 
 
@@ -317,13 +319,17 @@ def _full(value: jax.Array | float) -> jax.Array:
     return line
 
 
-def _sum(line: jax.Array) -> jax.Array:
-    return line.sum(axis=1).sum()
+def _no_weights() -> jax.Array:
+    return _full(0.0).sum(axis=2)
+
+
+def _sum(sums: jax.Array) -> jax.Array:
+    return sums.sum(axis=1).sum()
 
 
 def _largest(line: jax.Array) -> jax.Array:
-    return line.max(axis=1).max()
+    return line.max(axis=2).max(axis=1).max()
 
 
 def _smallest(line: jax.Array) -> jax.Array:
-    return line.min(axis=1).min()
+    return line.min(axis=2).min(axis=1).min()

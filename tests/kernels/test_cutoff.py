@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -113,7 +114,8 @@ def print_reads():
     for row, top_k, top_p in (flat, 0, 1), (flat, 50, 0.9), (peaked, 0, 0.95), (flat, 0, 0.9):
         counts()
         cutoffs(kernel_for("card"), case_of([row], top_k, top_p))
-        loads = sum(n for name, n in counts().items() if ": ld.v4" in name or ".global.v4" in name)
+        wide = r"cutoff.*: ld(\.global)?\.(v4\.\w32|v2\.b64)"  # A warp's load takes 128 logits.
+        loads = sum(n for name, n in counts().items() if re.match(wide, name))
         print(loads * 128 / vocab)
 
 

@@ -81,6 +81,8 @@ def forbid_children(monkeypatch):
         (80, ["mosaic"], ["triton", "xla"]),
         (89, ["mosaic"], ["triton", "xla"]),
         (90, ["mosaic", "wgmma"], ["triton", "xla"]),
+        (100, ["mosaic"], ["xla"] if HAS_MOSAIC else ["triton", "xla"]),
+        (120, ["mosaic"], ["triton", "xla"]),
     ],
 )
 def test_the_candidates_follow_the_card(capability, mosaic, others):

@@ -62,6 +62,13 @@ def test_llama_8b_plans_onto_a_t4_in_int8(llama, capsys):
     assert 0.98 * plan.limit < plan.total <= plan.limit < 0.75 * 15 * GIB
 
 
+@pytest.mark.parametrize(("card", "size"), [("b200", 179), ("rtx-pro-6000", 95), ("rtx-5090", 32)])
+def test_llama_8b_plans_onto_blackwell_cards(llama, card, size):
+    plan = build.plan_memory(EngineArgs(llama), card)
+    assert plan.weights == pytest.approx(2 * 8.03e9, rel=0.005)
+    assert 0.65 * size * GIB < plan.total <= plan.limit < 0.75 * size * GIB
+
+
 @pytest.mark.parametrize(
     ("card", "settings", "way_out"),
     [

@@ -38,6 +38,7 @@ FLAGS = (
 )
 # These files run for every instruction or number. The others compile sooner with less optimising.
 HOT = {
+    "blackwell",
     "comparisons",
     "copies",
     "floats",

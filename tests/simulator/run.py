@@ -1,6 +1,6 @@
 """Runs a command with a simulated CUDA card, on which JAX's real CUDA plugin works.
 
-    python tests/simulator/run.py t4|l4|a100|h100 COMMAND...
+    python tests/simulator/run.py t4|l4|a100|h100|b200|rtx-pro-6000 COMMAND...
 
 The command must use the same Python environment as this script. The first run builds the
 simulator. docs/simulator.md lists its variables, and what it can and cannot show.
@@ -17,7 +17,8 @@ if __name__ == "__main__":
 
 from tests.simulator.building import LIBRARY, BuildError, build  # noqa: E402
 
-CARDS = "t4", "l4", "a100", "h100"
+CARDS = "t4", "l4", "a100", "h100"  # These share the tests that need only one card.
+BLACKWELL = "b200", "rtx-pro-6000"
 XLA_FLAGS = (
     # XLA must call the stand-in for ptxas.
     "--xla_gpu_enable_libnvptxcompiler=false",
@@ -44,9 +45,11 @@ def environment(card: str, folder: Path, given: Mapping[str, str]) -> dict[str, 
         others = (path for path in given.get(name, "").split(":") if f"{home}/" not in path)
         return ":".join(dict.fromkeys([*map(str, paths), *filter(None, others)]))
 
+    # On a B200, XLA's own products would need tensor cores that the simulator lacks.
+    own = ["--xla_gpu_enable_triton_gemm=false"] if card == "b200" else []
     # The last of two flags wins, so the caller's override these.
     theirs = (flag for flag in given.get("XLA_FLAGS", "").split() if f"{home}/" not in flag)
-    flags = f"--xla_gpu_cuda_data_dir={folder}", *XLA_FLAGS, *theirs
+    flags = f"--xla_gpu_cuda_data_dir={folder}", *XLA_FLAGS, *own, *theirs
     # A program that skipped the real ptxas must not be reused by a run that wants its verdict.
     quick = given.get("SIMULATOR_QUICK", "") not in ("", "0")
     variables = {
@@ -70,11 +73,11 @@ def environment(card: str, folder: Path, given: Mapping[str, str]) -> dict[str, 
 
 
 def main(arguments: list[str]) -> None:
-    usage = f"Usage: python tests/simulator/run.py {'|'.join(CARDS)} COMMAND..."
+    usage = f"Usage: python tests/simulator/run.py {'|'.join(CARDS + BLACKWELL)} COMMAND..."
     if not arguments or arguments[0] in ("-h", "--help"):
         sys.exit(__doc__)
     card, *command = arguments
-    if card not in CARDS:
+    if card not in CARDS + BLACKWELL:
         sys.exit(f"There is no simulated card called {card!r}.\n{usage}")
     if not command:
         sys.exit(f"Give a command to run on the card, such as `python script.py`.\n{usage}")

@@ -104,6 +104,27 @@ def test_16_bit_products_round_as_in_numpy(dtype: DTypeLike) -> None:
     assert np.array_equal(jax.jit(jnp.multiply)(a, b), a * b)
 
 
+def test_blackwells_forms_of_float_instructions() -> None:
+    x = normal(32, 8, dtype=np.float32)
+    body = """ld.global.v8.b32 {%r1, %r2, %r3, %r4, %r5, %r6, %r7, %r8}, [%mine];
+        mov.b64 %rd0, {%r1, %r2};
+        mov.b64 %rd1, {%r3, %r4};
+        mul.rn.f32x2 %rd2, %rd0, %rd1;
+        mov.b64 {%r9, %r10}, %rd2;
+        sub.f32x2 %rd2, %rd0, %rd1;
+        mov.b64 {%r11, %r12}, %rd2;
+        max.NaN.f32 %r13, %r5, %r6, %r7;
+        redux.sync.min.abs.f32 %r14, %r8, 0xffffffff;
+        cvt.rn.f16.f32 %r0, %r1;
+        add.rn.f32.f16 %r15, %r0, %r2;
+        fma.rn.f32.f16 %r0, %r0, %r0, %r2;
+        st.global.v8.b32 [%mine], {%r9, %r10, %r11, %r12, %r13, %r14, %r15, %r0};"""
+    half, least = x[:, 0].astype(np.float16).astype(np.float32), np.abs(x[:, 7]).min()
+    pairs = x[:, :2] * x[:, 2:4], x[:, :2] - x[:, 2:4]
+    singles = x[:, 4:7].max(axis=1), np.full(32, least), half + x[:, 1], half * half + x[:, 1]
+    assert np.array_equal(run_ptx(body, x), np.column_stack([*pairs, *singles]))
+
+
 def test_xlas_product_matches_the_cpu() -> None:
     assert error(jnp.dot, normal(48, 128), normal(128, 80)) < 2e-3
 
@@ -195,7 +216,7 @@ def test_mma_m16n8k8_multiplies() -> None:
     assert distance(found, a.astype(float) @ b.astype(float) + c) < 1e-6
 
 
-@pytest.mark.skipif(CARD == "t4", reason="Triton needs sm_80")
+@pytest.mark.skipif(CARD in ("t4", "b200"), reason="Triton needs sm_80, and uses tcgen05 on a B200")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int8"])
 def test_tritons_product_matches_the_cpu(dtype: str) -> None:
     triton = pytest.importorskip("jax.experimental.pallas.triton")
@@ -242,7 +263,7 @@ def test_waiting_twice_for_one_copy_is_a_deadlock() -> None:
 
 
 @needs_mosaic
-@pytest.mark.skipif(CARD == "h100", reason="TMA reads zeros outside its tensor")
+@pytest.mark.skipif(CARD not in ("t4", "l4", "a100"), reason="TMA reads zeros outside its tensor")
 def test_a_copy_from_outside_the_pool_is_a_fault() -> None:
     assert "illegal address" in output_by_hand("mosaic_copy(np.ones((64, 64), 'f2'), offset=2**25)")
 
@@ -359,7 +380,7 @@ def test_what_it_compiles_stays_out_of_the_users_caches() -> None:
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["b200", "true"], "t4|l4|a100|h100"),
+        (["v100", "true"], "t4|l4|a100|h100"),
         (["t4"], "Give a command"),
         (["t4", "no-such-program"], "Cannot run 'no-such-program'"),
     ],

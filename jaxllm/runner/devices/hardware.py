@@ -106,6 +106,9 @@ CARDS = {
     "a100": (Hardware(80, 108, "NVIDIA A100 40GB"), 39.3),
     "a100-80gb": (Hardware(80, 108, "NVIDIA A100 80GB"), 79.1),
     "h100": (Hardware(90, 132, "NVIDIA H100 80GB"), 79.1),
+    "b200": (Hardware(100, 148, "NVIDIA B200"), 178.3),
+    "rtx-pro-6000": (Hardware(120, 188, "NVIDIA RTX PRO 6000"), 94.9),
+    "rtx-5090": (Hardware(120, 170, "NVIDIA GeForce RTX 5090"), 31.3),
 }
 
 

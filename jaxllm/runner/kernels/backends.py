@@ -58,7 +58,8 @@ def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttent
 
         if not WgmmaAttention.why_unsupported(spec):
             found["wgmma"] = WgmmaAttention(spec, hardware.cores)
-    if _uses_triton("auto", hardware):
+    # For a B200, Triton emits instructions that no test here can run, so it is only a last resort.
+    if _uses_triton("auto", hardware) and not (100 <= capability < 120 and "mosaic" in found):
         from pallas_kernels.attention.triton import TritonAttention
 
         found["triton"] = TritonAttention(spec, hardware.cores)

@@ -9,6 +9,9 @@ constexpr Card kCards[] = {
     {"a100", "NVIDIA A100-SXM4-40GB", 80, 108, 2048, 163, 40, 40326, 5120, 1215},
     {"l4", "NVIDIA L4", 89, 58, 1536, 99, 48, 22563, 192, 6251},
     {"h100", "NVIDIA H100 80GB HBM3", 90, 132, 2048, 227, 50, 81079, 5120, 2619},
+    {"b200", "NVIDIA B200", 100, 148, 2048, 227, 126, 182630, 7680, 3996},
+    {"rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", 120, 188, 1536, 99, 128, 97250,
+     512, 12481},
 };
 constexpr long kUsualMemoryMib = 2048;
 

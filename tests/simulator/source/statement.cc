@@ -47,6 +47,7 @@ Operation operation_for(const Statement& s, int& members) {
     members = s.has("warp") ? s[0] : s.all_ones;
   if (s.is_any({"shfl", "vote", "elect", "redux"})) members = s.operands.back().registers[0];
 
+  if (std::optional<Operation> form = blackwell_form(s)) return *form;
   if (s.is_any({"shfl", "vote", "elect", "redux", "activemask"})) return across_lanes(s);
   if (s.is_any({"bar", "barrier"})) return block_barrier(s);
   if (s.is("mbarrier")) return memory_barrier(s);

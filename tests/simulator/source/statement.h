@@ -3,6 +3,7 @@
 // They follow NVIDIA's "Parallel Thread Execution ISA". Each returns an empty operation for an
 // instruction that it does not support.
 #pragma once
+#include <optional>
 #include <string_view>
 
 #include "numbers.h"
@@ -63,6 +64,8 @@ Operation across_lanes(const Statement& s);
 // tensor_cores.cc
 Operation mma(const Statement& s);
 Operation wgmma(const Statement& s);
+// blackwell.cc, which returns nothing for the forms that older cards have too.
+std::optional<Operation> blackwell_form(const Statement& s);
 
 // Counts the passes that shared memory's 32 banks need for an access, if a profile is wanted.
 void count_bank_passes(Warp& warp, const Operand& place, u32 lanes, u32 size);
