@@ -15,7 +15,7 @@ from benchmarks.card.supervisor import ROOT, Job, Stage
 NAMES = ("machine", "kernels", "parity", "cold", "warm", "race", "tiles", "tests")
 
 _SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-_TILE_SHARES = {"mosaic": 5, "wgmma": 2}  # The other kernels are not being tuned.
+_TILE_SHARES = {"mosaic": 5, "quantised": 4, "wgmma": 2}  # The other kernels are not being tuned.
 _TESTS = "tests/card", "tests"  # Whole engines come first, as the other stages cover the kernels.
 _FEW_TESTS = ("tests/kernels/test_mosaic.py",)
 # Before JAX 0.12.1 an engine gets 75% of a card unless told otherwise, where vLLM takes about 90%.
