@@ -182,7 +182,7 @@ class Forward:
         first = {
             re.sub(r"(_mosaic_gpu_kernel)?(_+\d+)?$", "", name): name
             for name in self.build.ptx
-            if re.search("attention|lora|expert|quantised|delta_net", name)
+            if re.search("attention|lora|expert|product|delta_net", name)
         }
         return {kind: self.build.usage(name) for kind, name in first.items()}
 

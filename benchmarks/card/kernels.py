@@ -85,6 +85,8 @@ def _experts(machine: Machine, name: str) -> Errors:
         yield f"{tokens} tokens, {outputs} outputs", error, experts_reference.TOLERANCE
     for case, error in experts_reference.errors(product, machine.dtype):
         yield case, error, experts_reference.TOLERANCE
+    for case, error in experts_reference.gated_errors(product, machine.dtype):
+        yield f"one gated matrix, {case}", error, experts_reference.TOLERANCE
 
 
 def _quantised(machine: Machine, name: str) -> Errors:

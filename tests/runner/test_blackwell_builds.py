@@ -17,7 +17,8 @@ ONE = {"num_hidden_layers": 1}
 STEPS = {
     "dense": ("llama-3.1-8b", ONE, "paged_attention"),
     "adapters": ("llama-3.1-8b", ONE | {"slots": 8, "settings": {"kv_cache_dtype": "fp8"}}, "lora"),
-    "awq": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["awq"]}, "quantised"),
+    "awq": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["awq"]}, "attention"),
+    "fp8": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["fp8"]}, "attention"),
     "experts": ("gpt-oss-20b", ONE | {"quantization_config": QUANTISED["mxfp4"]}, "expert"),
     "recurrent": ("qwen3.5-9b", {"num_hidden_layers": 4}, "delta_net"),
     "wide heads": ("gemma-4-26b-a4b", {"num_hidden_layers": 6}, "expert"),
@@ -34,6 +35,7 @@ def check_builds(target, names):
             usage, build = forward.usage(), forward.build
             print(name, tokens, usage, flush=True)
             assert any(kernel in each for each in usage)
+            assert tokens > 64 or any("product" in each for each in usage)
             assert {each.arch for each in usage.values()} == {f"sm_{hardware.capability}a"}
             assert not any(each.spill_bytes for each in usage.values())
             assert not (forward.large_copies() or build.sliced_kernels) and build.is_capturable

@@ -95,9 +95,8 @@ def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduc
 
 
 def grouped_matmul_for(name: str, model: ModelShapes, hardware: Hardware) -> GroupedMatmul | None:
-    """Returns the Mosaic kernels for the model's experts and quantised matrices, if it has any."""
-    is_needed = model.experts or quantised_layouts(model)
-    return _grouped_matmul(name, model.head.format.dtype.name, hardware) if is_needed else None
+    """Returns the Mosaic kernels for gated products, experts and quantised matrices, if any run."""
+    return _grouped_matmul(name, model.head.format.dtype.name, hardware)
 
 
 def _grouped_matmul(name: str, dtype: str, hardware: Hardware) -> GroupedMatmul | None:
@@ -112,8 +111,8 @@ def quantised_layouts(model: ModelShapes) -> list[Layout]:
     quantised = (format for format in model.formats if isinstance(format, Quantised))
     formats = (format for format in quantised if format.group % GROUP_MULTIPLE == 0)
     # Long groups differ for the kernel only in how many of a block's inputs share a scale.
-    sizes = ((f, f.group if f.group <= 128 else 3 * math.gcd(f.group, 128)) for f in formats)
-    return sorted({Layout(format.code, size, format.scale_dtype) for format, size in sizes})
+    sizes = ((f, f.group if f.group <= 256 else 3 * math.gcd(f.group, 256)) for f in formats)
+    return sorted({Layout(f.code, size, f.scale_dtype, f.float8_inputs) for f, size in sizes})
 
 
 def delta_net_for(name: str, footprint: MemoryFootprint) -> DeltaNet | None:

@@ -59,6 +59,12 @@ def adapters(product: GroupedProduct, rank: int, dtype: str) -> None:
         require(error, lora_reference.TOLERANCE[dtype])
 
 
+def gated(kernel: GroupedMatmul, dtype: str) -> None:
+    """Checks the product with one plain matrix, which ends with a gating."""
+    for _, error in experts_reference.gated_errors(kernel, dtype):
+        require(error, experts_reference.TOLERANCE)
+
+
 def experts(kernel: GroupedMatmul, dtype: str) -> None:
     """Checks the kernels for experts: the router's, the routing, and each form of the product."""
     for _, error in experts_reference.errors(kernel, dtype):

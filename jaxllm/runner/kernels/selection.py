@@ -130,12 +130,12 @@ def _choices(name: str, footprint: MemoryFootprint) -> dict[str, _Choice]:
         check = Comparison(compare.adapters, lora, slots.rank, slots.dtype)
         found["lora_product"] = _Choice(lora, plain, {"adapter": check})
     if matmul := backends.grouped_matmul_for(name, model, hardware):
-        checks: dict[str, Check] = (
-            {"experts": Comparison(compare.experts, matmul, dtype)} if model.experts else {}
-        )
+        checks: dict[str, Check] = {"gated product": Comparison(compare.gated, matmul, dtype)}
+        if model.experts:
+            checks["experts"] = Comparison(compare.experts, matmul, dtype)
         if layouts := tuple(backends.quantised_layouts(model)):
             checks["quantised weights"] = Comparison(
-                compare.quantised, matmul, layouts, dtype, bool(checks)
+                compare.quantised, matmul, layouts, dtype, bool(model.experts)
             )
         found["grouped_matmul"] = _Choice(matmul, None, checks)
     if net := backends.delta_net_for(name, footprint):
