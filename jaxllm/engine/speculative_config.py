@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _METHODS = {
     **dict.fromkeys(("ngram", "[ngram]", "ngram_gpu"), "ngram"),
     **dict.fromkeys(("mtp", "qwen3_5_mtp", "qwen3_next_mtp"), "mtp"),
-    "draft_model": "draft_model",
+    **{method: method for method in ("draft_model", "eagle3", "dflash")},
 }
 _LONGEST_DRAFT = 64
 # These keys become the draft model's `EngineArgs`, under the names beside them.
@@ -26,16 +26,22 @@ _MODEL_KEYS = {
     "draft_tensor_parallel_size": "tensor_parallel_size",
 }
 _COMMON_KEYS = "method", "num_speculative_tokens", "num_speculative_tokens_per_batch_size"
-_KEYS_OF = {"ngram": ("prompt_lookup_min", "prompt_lookup_max"), "draft_model": _MODEL_KEYS}
+_HEAD_KEYS = "model", "revision", "quantization", "kv_cache_dtype"
+_KEYS_OF = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "draft_model": _MODEL_KEYS,
+    **dict.fromkeys(("eagle3", "dflash"), _HEAD_KEYS),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class SpeculativeConfig:
-    method: str  # "ngram", "draft_model" or "mtp".
+    method: str  # One of the values of `_METHODS`.
     num_speculative_tokens: int  # The longest draft.
     per_batch_size: tuple[tuple[int, ...], ...]  # Each is (fewest sequences, most, longest draft).
     prompt_lookup: range  # The lengths of the n-grams that are looked up.
     model_args: Mapping[str, Any]
+    sets_length: bool  # Otherwise a head's checkpoint says how long its drafts are.
     is_default: bool = False  # Nobody asked for it, so it takes no memory and gives no warning.
 
     def longest_draft(self, sequences: int) -> int:
@@ -49,7 +55,10 @@ def warn_of_no_speculation(problem: object) -> None:
 
 
 def read_speculative_config(args: Any) -> SpeculativeConfig | None:
-    """Returns what an `EngineArgs` asks for, in any of vLLM's spellings, if that can be done."""
+    """Returns what an `EngineArgs` asks for, in any of vLLM's spellings, if that can be done.
+
+    The checkpoint of a "draft_model" may yet turn out to be a head.
+    """
     shorthands = {
         "method": args.spec_method,
         "model": args.spec_model or args.speculative_model,
@@ -72,9 +81,11 @@ def _checked(fields: dict[str, Any]) -> SpeculativeConfig:
     model = fields.get("model")
     implied = "mtp" if model is None else _METHODS.get(str(model), "draft_model")
     if (method := _METHODS.get(str(fields.get("method", implied)))) is None:
-        raise invalid("method", fields["method"], "be 'ngram', 'draft_model', 'mtp' or 'none'")
-    if method == "draft_model" and model is None:
-        raise invalid("model", None, "name the draft model in speculative_config")
+        raise invalid(
+            "method", fields["method"], f"be one of {[*dict.fromkeys(_METHODS.values()), 'none']}"
+        )
+    if "model" in _KEYS_OF.get(method, ()) and model is None:
+        raise invalid("model", None, "name the draft model or the head in speculative_config")
     tokens = fields.get("num_speculative_tokens", 15 if method == "ngram" else 4)
     check_integer("num_speculative_tokens", tokens, 1, _LONGEST_DRAFT)
     # As in vLLM, one of these stands for both.
@@ -96,5 +107,6 @@ def _checked(fields: dict[str, Any]) -> SpeculativeConfig:
         int(tokens),
         tuple(map(tuple, triples)),
         range(shortest, longest + 1),
-        {its: fields[key] for key, its in _MODEL_KEYS.items() if key in fields},
+        {its: fields[key] for key, its in _MODEL_KEYS.items() if key in used & fields.keys()},
+        "num_speculative_tokens" in fields,
     )

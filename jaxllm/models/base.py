@@ -174,7 +174,6 @@ class Model(nnx.Module):
     token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
     has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
-    # Whether it is a head of another model, whose hidden states and `vocab_tables` it is given.
     borrows_tables: ClassVar[bool] = False
     # Whether row n of each array of tokens is token n's, so that kernels may skip the padding at
     # its end. That holds for the built-in families. Others may sort tokens, and so must say.
@@ -260,6 +259,10 @@ class Model(nnx.Module):
     def vocab_tables(self) -> list[Embedding]:
         """Lists the weights that have a row for each token id. Shards divide those rows."""
         return [*filter(None, (self.stem.embedding, self.lm_head))]
+
+    def borrowed_tables(self) -> list[Embedding]:
+        """Lists those of `vocab_tables` that a head which drafts takes from its target."""
+        return []
 
     def is_needless(self, name: str) -> bool:
         """Returns whether a tensor that the model has no place for may be left out in silence."""

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxllm._utils.flax import nnx
 from jaxllm.errors import unsupported
 from jaxllm.models.base import Model
+from jaxllm.models.draft_head import DraftHead, HeadInput
 from jaxllm.models.layers import Embedding, Linear, RMSNorm
 from jaxllm.models.llama import RotaryInputEmbedding
 from jaxllm.models.names import usual_name
@@ -20,7 +21,7 @@ def _norm(name: str, config: Any) -> RMSNorm:
     return RMSNorm(f"mtp.{name}", config.hidden_size, config.rms_norm_eps, offset=1.0)
 
 
-class JoinedInputEmbedding(RotaryInputEmbedding):
+class JoinedInputEmbedding(HeadInput):
     """Mixes each token's embedding with the hidden state that the token was sampled from."""
 
     def __init__(
@@ -31,29 +32,32 @@ class JoinedInputEmbedding(RotaryInputEmbedding):
         self.hidden_norm = _norm("pre_fc_norm_hidden", config)
         self.fc = Linear(2 * config.hidden_size, {"mtp.fc": config.hidden_size}, dtype)
 
-    def join(self, x: jax.Array, hidden: jax.Array) -> jax.Array:
-        """Maps embeddings and hidden states, both float32 [tokens, hidden], to the residual."""
-        both = jnp.concatenate([self.embedding_norm(x), self.hidden_norm(hidden)], axis=1)
-        return self.fc(both, wide=True)
+    def read(self, states: list[jax.Array]) -> jax.Array:
+        return states[0]
+
+    def join(self, x: jax.Array, shared: Any, states: jax.Array) -> tuple[jax.Array, Any]:
+        both = jnp.concatenate([self.embedding_norm(x), self.hidden_norm(states)], axis=1)
+        return self.fc(both, wide=True), shared
 
 
-class MultiTokenPredictor(Model):
+class MultiTokenPredictor(DraftHead):
     """Predicts the token after the next. Its embedding and output projection are its target's."""
 
     base_prefix = "model."
     layer_prefix = "mtp.layers.{}."
-    borrows_tables = keeps_token_order = True
+    reads_final_states = feeds_normed = True
+    borrows = True, True
 
     def __init__(self, config: Any, dtype: DTypeLike, *, target: Qwen3_5) -> None:
         self.dimensions = dims = target.dimensions
+        self.target_layers = (len(target.layers),)
         assert isinstance(target.stem, RotaryInputEmbedding)
         embedding = Embedding("model.embed_tokens", dims.vocab, dims.hidden, dtype)
         self.stem = JoinedInputEmbedding(embedding, target.stem.rope, config, dtype)
         attention, mlp = GatedAttention(config, dims, dtype), target.build_mlp(config, 0, dtype)
         self.layers = nnx.List([HybridLayer(config, attention, mlp)])
         self.norm = _norm("norm", config)
-        tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Embedding("lm_head", dims.vocab, dims.hidden, dtype)
+        self.lm_head = Embedding("lm_head", dims.vocab, dims.hidden, dtype)
 
     @classmethod
     def of(cls, target: Model, config: Any, dtype: DTypeLike) -> "MultiTokenPredictor":

@@ -19,6 +19,7 @@ _RENAMES = [
     for pattern, replacement in (
         (r"^(language_model\.lm_head|embed_out)\.", "lm_head."),
         (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+        (r"^(model\.)?midlayer\.", "model.layers.0."),
         (r"\.block_sparse_moe\.router(\.layer)?\.", ".mlp.gate."),
         (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),
         (r"\.block_sparse_moe\.output_linear\.weight$", ".mlp.experts.down_proj"),

@@ -17,6 +17,9 @@ from tests import support
 from tests.engine.test_batch_invariance import assert_invariant
 from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
 from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
+from tests.speculation.heads import DFlash, Eagle3
+from tests.speculation.support import assert_same
+from tests.speculation.test_heads import assert_logits, engine_with, showing_logits
 from tests.speculation.test_models import (
     ReferenceHead,
     assert_plain_outputs,
@@ -364,3 +367,13 @@ def test_drafting_models(config, tmp_path, monkeypatch):
     else:
         drafts = record_drafts(llm, random_prompts([20], seed=2), greedy(8))
         assert drafts and all(draft == head.draft(its, len(draft)) for its, draft in drafts)
+
+
+@slow
+@pytest.mark.parametrize("family", [Eagle3, DFlash])
+def test_a_heads_draft_logits(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(Acceptance, "rate", lambda self, evidence: 1.0)
+    fields = {"draft_vocab_size": 121} if family is Eagle3 else {}
+    head = family(saved("qwen3", tmp_path, num_hidden_layers=7), tmp_path / "head", **fields)
+    with showing_logits():
+        assert_same(*assert_logits(engine_with(head, str(tmp_path), tensor_parallel_size=4), head))

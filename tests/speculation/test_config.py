@@ -44,7 +44,7 @@ def test_flags_limits_by_batch_size_and_one_bound_for_both():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"method": "eagle3", "model": "x"}, "eagle3"),
+        ({"method": "medusa", "model": "x"}, "medusa"),
         ("ngram", "be a dict"),
         ({"method": "draft_model"}, "name the draft model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),

@@ -28,7 +28,7 @@ def always_draft(monkeypatch):
 def with_drafter(folder, config, build=tiny_llm, **options):
     llm = build(folder, **speculating({"num_speculative_tokens": 3, **config}, **options))
     proposer = llm._core.loop.speculator.proposer
-    proposer.pass_cost = proposer.token_cost = 0
+    proposer.draft_cost = proposer.pass_cost = proposer.token_cost = 0
     return llm
 
 

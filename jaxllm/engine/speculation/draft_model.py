@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.requests.sequence import GenerationSequence
-from jaxllm.engine.speculation.cost import StepCost
 from jaxllm.engine.speculation.proposer import Guess, Proposer, Track, model_guess
+from jaxllm.runner.cost import StepCost
 from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling import settings
 from jaxllm.scheduler.output import SequenceUpdates

@@ -49,8 +49,13 @@ class Proposer:
     """The base class of the methods of `speculative_config`. A wrong draft costs only time."""
 
     runner: ModelRunner | None = None  # That of the model which drafts, if there is one.
-    # The costs of each of that model's passes and of each of its tokens, in `StepCost`'s unit.
-    pass_cost = token_cost = 0.0
+    # What that model costs, in `StepCost`'s unit: to draft at all, for each token of the longest
+    # draft, and for each token of every draft.
+    draft_cost = pass_cost = token_cost = 0.0
+
+    def cost(self, longest: int, tokens: int) -> float:
+        """Returns what it costs to propose so many tokens in all."""
+        return self.draft_cost * bool(tokens) + self.pass_cost * longest + self.token_cost * tokens
 
     def guess(self, seq: GenerationSequence, track: Track, most: int) -> Guess:
         """Says cheaply what could be drafted, in at most `most` tokens."""

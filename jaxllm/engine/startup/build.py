@@ -27,6 +27,7 @@ from jaxllm.models.loader.sharding import Sharded, shard
 from jaxllm.models.parallel.placement import Placement
 from jaxllm.runner.compilation.blueprint import Blueprint
 from jaxllm.runner.compilation.compilation_cache import cache_folder, enable_compilation_cache
+from jaxllm.runner.compilation.head_blueprint import HeadBlueprint
 from jaxllm.runner.compilation.precompiler import Precompiler
 from jaxllm.runner.compilation.step_check import StepCheck
 from jaxllm.runner.devices import pool
@@ -152,7 +153,10 @@ def start_runner(
         f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
         f"{plan.device}, with max_model_len={plan.max_model_len}"
     )
-    chosen, sharded, blueprint = _design(args, model, footprint, placement, notices)
+    chosen, sharded = _design(args, model, footprint, placement, notices)
+    blueprint = Blueprint(sharded.part, placement, chosen, footprint)
+    if speculation and speculation.head and plan.drafter:
+        blueprint.head_layers = tuple(sorted({*speculation.head.target_layers}))
     for device in placement.devices if sizing.hardware.is_gpu else ():
         uninterrupted(functools.partial(pool.grow_once, device, plan.total, plan.limit or 0))
     weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
@@ -200,13 +204,21 @@ def start_drafter(
     args, config, model = sizing.args, sizing.config, sizing.model
     notices.say(f"Loading the drafter from {args.model}")
     opened = None if args.load_format == "dummy" else open_checkpoint(args, config, model)
+    if speculation.head:  # The two checkpoints may have changed the formats that were planned.
+        speculation.head.match_tables(target.store.skeleton)
     footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     model.fit_context(plan.max_model_len)
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
-    _, sharded, blueprint = _design(args, model, footprint, placement, notices)
+    chosen, sharded = _design(args, model, footprint, placement, notices)
+    parts = sharded.part, placement, chosen, footprint
+    if speculation.head:
+        longest = speculation.config.num_speculative_tokens
+        blueprint = HeadBlueprint(target.store.skeleton, longest, *parts)
+    else:
+        blueprint = Blueprint(*parts)
     weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
     store = WeightStore(sharded, weights, placement)
-    make = functools.partial(HeadRunner, target) if model.borrows_tables else ModelRunner
+    make = functools.partial(HeadRunner, target) if speculation.head else ModelRunner
     return make(blueprint, store, precompiler, plan, args.logprobs_mode, notices, True)
 
 
@@ -216,14 +228,14 @@ def _design(
     footprint: MemoryFootprint,
     placement: Placement,
     notices: Notices,
-) -> tuple[Kernels, Sharded, Blueprint]:
-    """Chooses the kernels, divides the model among its devices, and lays out its programs."""
+) -> tuple[Kernels, Sharded]:
+    """Chooses the kernels, and divides the model among its devices."""
     sharded = shard(model, placement.shards, fixed_order=args.batch_invariant)
     step_check = functools.partial(StepCheck, sharded.part, placement, footprint)
     with notices.if_slow("Checking and timing the attention kernels, once for this card"):
         backend, device, folder = args.attention_backend, placement.devices[0], _cache_folder(args)
         chosen = choose_kernels(backend, footprint.specs, footprint, device, folder, step_check)
-    return chosen, sharded, Blueprint(sharded.part, placement, chosen, footprint)
+    return chosen, sharded
 
 
 def _load(

@@ -8,6 +8,7 @@ from jaxllm._utils.flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.startup.model_config import model_source
 from jaxllm.models.base import Classifier, Model
+from jaxllm.models.draft_head import DraftHead
 from jaxllm.models.layers import Embedding
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.checkpoints import Checkpoint
@@ -33,7 +34,7 @@ def open_checkpoint(args: EngineArgs, config: ModelConfig, model: Model) -> Open
     """Downloads the weights, reads their headers, and changes the model to suit them."""
     checkpoint, packed = checkpoint_of(args, model, config._method), {}
     checkpoint.is_overridden = bool(args.hf_overrides)
-    changed = _match_head(args, config, model, checkpoint)
+    changed = not isinstance(model, DraftHead) and _match_head(args, config, model, checkpoint)
     changed |= attach_kv_scales(model, checkpoint, needed=bool(config._cache_dtype))
     if isinstance(checkpoint, QuantisedCheckpoint):
         places = places_in(model, checkpoint)

@@ -1,6 +1,7 @@
 """Turns `EngineArgs` into a `ModelConfig`, and a model whose weights are only shapes."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxllm.errors import invalid
 from jaxllm.models.base import Model
 from jaxllm.models.loader import snapshots
 from jaxllm.models.loader.config import SETTINGS_FIELD, ModelConfig, context_length, read_config
+from jaxllm.models.loader.head_config import HEADS, target_of_head
 from jaxllm.models.loader.quantisation.methods import method_for
 from jaxllm.models.loader.quantisation.planning import plan_formats
 from jaxllm.models.loader.sentence_transformers import TextSettings
@@ -29,8 +31,28 @@ def model_source(args: EngineArgs) -> Source:
 def pinned(args: EngineArgs) -> EngineArgs:
     """Pins a saved folder to its snapshot, or a Hub model to its commit, so that its files match.
 
-    Cached files then need no request.
+    Cached files then need no request. A head that names its target gives way to that.
     """
+    args = _pinned(args)
+    if target := target_of_head(model_source(args).read_json("config.json")):
+        return _pinned(_with_head(args, target))
+    return args
+
+
+def _with_head(args: EngineArgs, target: str) -> EngineArgs:
+    """Makes `target` the model, and the present one its head, unless another drafter is named."""
+    config = args.speculative_config or {}
+    if isinstance(config, Mapping) and not (args.spec_model or args.speculative_model):
+        method = config.get("method") or args.spec_method
+        if not config.get("model") and method in (None, *HEADS):
+            config = {**config, "model": args.model, "revision": args.revision}
+    tokenizer = None if args.tokenizer == args.model else args.tokenizer
+    return dataclasses.replace(
+        args, model=target, revision=None, tokenizer=tokenizer, speculative_config=config
+    )
+
+
+def _pinned(args: EngineArgs) -> EngineArgs:
     if snapshot := snapshots.current(Path(args.model).resolve()):
         tokenizer = None if args.tokenizer == args.model else args.tokenizer
         return dataclasses.replace(args, model=str(snapshot), tokenizer=tokenizer)
@@ -64,13 +86,13 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         args.max_logprobs,
         args.logprobs_mode,
         wrapper,
-        _cache_dtype(args, dtype),
+        cache_dtype(args, dtype),
         method,
     )
     return config, model
 
 
-def _cache_dtype(args: EngineArgs, dtype: str) -> str | None:
+def cache_dtype(args: EngineArgs, dtype: str) -> str | None:
     if args.kv_cache_dtype in ("auto", dtype):
         return None
     if args.kv_cache_dtype not in _FLOAT8:

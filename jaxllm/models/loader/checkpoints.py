@@ -23,6 +23,7 @@ _TYPES = _FLOATS | {
     "I8": np.int8, "I16": np.int16, "I32": np.int32, "I64": np.int64,
 }  # fmt: skip
 _PACKED = ".qweight", ".weight_packed", "_blocks"
+_TOKEN_IDS = ".d2t"  # A head that drafts maps its vocabulary with these integers.
 logger = logging.getLogger(__name__)
 
 _SCALES = re.compile(r"\.(weight[._](scale|scale_inv|global_scale|absmax)|SCB)$")
@@ -114,7 +115,7 @@ class Checkpoint:
                 "quantization_config there or through hf_overrides. Older checkpoints keep that in "
                 "quantize_config.json or quant_config.json, without the quant_method."
             )
-        self.typed(name, [shape], _FLOATS)
+        self.typed(name, [shape], ("I64", "I32") if name.endswith(_TOKEN_IDS) else _FLOATS)
 
     def typed(
         self, name: str, shapes: Sequence[tuple[int, ...]] | None, types: Collection[str] | None

@@ -101,7 +101,7 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
         _check_fields(fields, fields.get("model_type"))
         family, suffix = family_for(fields)
         suffix = head or suffix
-        config = _build(family.model_type, fields)
+        config = build_config(family.model_type, fields)
         if type(edited) is type(config):
             # Building derives some fields anew. Only those in `derived` should keep the new value.
             stale = {"num_hidden_layers", "layer_types"} & set(changes or ()) == {
@@ -127,7 +127,7 @@ def _unwrapped(
     wrapper: Wrapper, fields: dict[str, Any], overrides: Overrides | None
 ) -> tuple[dict[str, Any], Overrides | None]:
     """Returns the fields of a multimodal checkpoint's text model, and the overrides for those."""
-    text = wrapper.text_fields(_build(wrapper.model_type, fields), fields)
+    text = wrapper.text_fields(build_config(wrapper.model_type, fields), fields)
     outer = {*_REFUSED, *CONFIG_FIELDS, SETTINGS_FIELD} - {*_MULTIMODAL_FIELDS}
     text |= {name: fields[name] for name in outer if fields.get(name)}
     if isinstance(overrides, Mapping):
@@ -136,7 +136,8 @@ def _unwrapped(
     return text, overrides
 
 
-def _build(model_type: str, fields: Mapping[str, Any]) -> Any:
+def build_config(model_type: str, fields: Mapping[str, Any]) -> Any:
+    """Returns transformers' configuration of this type, with the fields of a config.json."""
     from transformers import AutoConfig  # It imports torch where that is installed: seconds.
 
     own = {key: value for key, value in copy.deepcopy(fields).items() if key != "model_type"}
@@ -149,7 +150,7 @@ def _edit(function: Callable[[Any], Any], fields: Mapping[str, Any]) -> tuple[An
         model_type = family_for(fields)[0].model_type
     except VLLMValidationError:  # The function may be there to name a supported architecture.
         model_type = fields.get("model_type", "")
-    config = _build(model_type, fields)
+    config = build_config(model_type, fields)
     before = copy.deepcopy(vars(config))
     after = vars(config := function(config) or config)
     changed = (key for key in {*before, *after} if before.get(key) != after.get(key))

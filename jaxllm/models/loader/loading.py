@@ -16,7 +16,7 @@ from jaxllm.models.formats import Weight, WeightFormat, is_packed
 from jaxllm.models.formats.base import BYTES_AHEAD
 from jaxllm.models.layers.common import Matrix, modules
 from jaxllm.models.loader.checkpoints import Checkpoint
-from jaxllm.models.loader.places import by_leaf, numbered, params, places_in, table_leaves
+from jaxllm.models.loader.places import borrowed_leaves, by_leaf, numbered, params, places_in
 from jaxllm.models.loader.quantisation.base import PackedTensor
 from jaxllm.models.loader.sharding import Sharded
 from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
@@ -75,7 +75,7 @@ def expected_types(model: Model, stored: str | None = None) -> list[Any]:
 
 def _own_params(indices: Model, weights: list[Any]) -> list[Any]:
     """Lists the parameters to load, and puts None in place of the weights that are borrowed."""
-    borrowed = table_leaves(indices) if indices.borrows_tables else []
+    borrowed = borrowed_leaves(indices)
     for leaf in borrowed:
         weights[leaf] = None
     return [param for _, param in params(indices) if param.get_value() not in borrowed]
@@ -109,8 +109,9 @@ def load_weights(
         is_plain = packed.keys().isdisjoint(own[1])
         return Stored(*own) if is_plain else StoredPacked(*own, param.format, packed)
 
+    borrowed = borrowed_leaves(indices)
     for name, place in sorted(found.items(), key=lambda item: is_small(item[1].leaf)):
-        if name not in packed:
+        if name not in packed and place.leaf not in borrowed:
             checkpoint.check(name, place.shape)
     checkpoint.check_unused(model.whole)
     pending: collections.deque[tuple[Any, int]] = collections.deque()

@@ -22,9 +22,9 @@ def numbered(model: Model) -> tuple[list[Any], Model]:
     return weights, jax.tree.unflatten(structure, range(len(weights)))
 
 
-def table_leaves(model: Model) -> list[int]:
-    """Returns the indices of the weights that have a row for each token id."""
-    return [table.weight.get_value() for table in numbered(model)[1].vocab_tables()]
+def borrowed_leaves(indices: Model) -> list[int]:
+    """Lists the weights that a head takes from its target, given its copy from `numbered`."""
+    return [table.weight.get_value() for table in indices.borrowed_tables()]
 
 
 def params(model: Model) -> Iterator[tuple[str, Any]]:

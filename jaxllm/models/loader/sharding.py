@@ -75,8 +75,8 @@ def shard(model: Model, shards: int, *, fixed_order: bool = False) -> Sharded:
         param.set_value(param.format.empty(split.part_shape(param.get_value().shape, shards)))
 
     for table in part.vocab_tables():
-        divide(table.weight, Split(OUTPUTS, (dims.vocab,)))
-        table.all_ids = dims.vocab
+        table.all_ids = ids = table.weight.get_value().shape[0]
+        divide(table.weight, Split(OUTPUTS, (ids,)))
     for layer in part.layers:
         for module, split in layer.splits():
             divide(module.weight, split)
