@@ -39,6 +39,7 @@ _QUANTIZATIONS = (
     "auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4", "auto-round", "inc",
     "modelopt",
 )  # fmt: skip
+_MOST_SCHEDULER_STEPS = 64  # The memory plan has room for the results of two such bursts.
 _ROUNDINGS = {"int8_per_channel_weight_only": "int8"}  # vLLM's name for the same.
 _CHOICES = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
@@ -156,6 +157,9 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     enable_prefix_caching: bool = _setting(True, "[Shares work](jobs.md) among prompts")
     scheduling_policy: str = _setting("priority", '`"fcfs"` ignores priorities, with a warning')
     async_scheduling: bool = _setting(True, "Overlaps the host's work with the device's")
+    num_scheduler_steps: int = _setting(
+        8, "The most decode steps in [one dispatch](#bursts); 1 turns bursts off", least=1
+    )
     batch_invariant: bool = _shaping(
         False, "Gives [the same bits](memory.md#the-same-bits-in-any-batch) in any batch"
     )
@@ -214,6 +218,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
             way_out = f"It can be one of {_QUANTIZATIONS}. A quantised checkpoint needs none."
             raise unsupported("quantization", self.quantization, way_out)
         check_integer("seed", self.seed)
+        check_integer("num_scheduler_steps", self.num_scheduler_steps, 1, _MOST_SCHEDULER_STEPS)
         check_length("max_model_len", self.max_model_len, 2)
         if not (isinstance(self.hf_overrides, Mapping | None) or callable(self.hf_overrides)):
             raise invalid("hf_overrides", self.hf_overrides, "be a dict or a function")

@@ -161,7 +161,10 @@ class EngineCore:
 
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()
-        tasks = self.model_runner.warmup_tasks(generates="generate" in self.config.supported_tasks)
+        generates = "generate" in self.config.supported_tasks
+        tasks = self.model_runner.warmup_tasks(generates=generates)
+        if generates and len(self.runners) == 1:  # A drafter's model rules bursts out.
+            tasks += self.model_runner.burst_warmup_tasks()
         tasks += [
             task for runner in self.runners[1:] for task in runner.warmup_tasks(generates=True)
         ]

@@ -37,6 +37,9 @@ class StepCost:
             leaf, is_expert = matrix.weight.get_value(), isinstance(matrix, ExpertMatrix)
             self._reads[is_expert] += bytes_of(arrays[leaf]) * hardware.byte_cost / shards
             self.per_token += math.prod(types[leaf].shape) * self._share**is_expert / shards
+        plan = runner.memory_plan
+        # What attention costs for each position of a context. `of` leaves that out.
+        self.per_position = plan.cache / plan.cached_tokens * hardware.byte_cost
         self.of = functools.cache(self._of)
 
     @property

@@ -14,12 +14,14 @@ from jaxllm.lora.adapter import Adapter
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
 from jaxllm.runner.compilation.blueprint import Blueprint
+from jaxllm.runner.compilation.burst_compiler import BurstCompiler
 from jaxllm.runner.compilation.precompiler import Precompiler
 from jaxllm.runner.devices.free_memory import promise
 from jaxllm.runner.devices.pool import is_exhausted
 from jaxllm.runner.kv_cache.arrays import KVCache, allocate_kv_cache, block_table_types, share_pages
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.adapters import SlotLayout, Slots
+from jaxllm.runner.step.bursts import BurstShape
 from jaxllm.runner.step.interventions import ExtraInputs, Interventions
 from jaxllm.runner.step.last_layer import LastLayer, last_layer
 from jaxllm.runner.step.logits_edits import (
@@ -39,8 +41,10 @@ from jaxllm.sampling.settings import Mode, modes_of
 from jaxllm.scheduler.config import bucket_for
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
+from pallas_kernels.delta_net import DeltaNet
 
 _SHARED_PAGES_A_CALL = 4096
+_WARMED_SEQUENCES = 16
 
 
 class CacheDoesNotFit(RuntimeError):
@@ -104,6 +108,10 @@ class ModelRunner:
         self._packings = {n: self._structure.packing(n) for n in self.limits.token_buckets}
         chunks = blueprint.chunk_buckets
         self._reader = PromptOutputReader(self._programs, chunks, self.limits, blueprint.dimensions)
+        self._bursts = BurstCompiler(self._programs, precompiler, memory_plan.temporaries)
+        most = self.limits.max_burst
+        # The steps that a burst may have. On a card, each number has a program of its own.
+        self.burst_lengths = sorted({1, most} if self.hardware.is_gpu else range(1, most + 1))
         self.reset()
 
     @property
@@ -257,6 +265,52 @@ class ModelRunner:
             tokens, report, forward.hidden_states, forward.prompt_outputs, candidates
         )
 
+    def runs_bursts_of(self, sequences: int) -> bool:
+        """Says whether decode steps of so many sequences can run as a burst."""
+        whole = self._programs.runs_whole(bucket_for(self.limits.token_buckets, sequences))
+        return whole and self.limits.max_burst > 1 and not self.returns_candidates
+
+    def execute_burst(
+        self, steps: list[SchedulerOutput[Any]], edits: LogitsEdits
+    ) -> Iterator[ModelRunnerOutput] | None:
+        """Starts a burst with one dispatch, or returns None if it has no program for that yet.
+
+        `edits` are the first step's, and ask only for logprobs. Advancing the result waits.
+        """
+        first = steps[0]
+        usual = self._packings[bucket_for(self.limits.token_buckets, len(first.rows))]
+        packing = usual.for_step(first)
+        last_of_each_size = {len(each.rows): each for each in steps[1:]}
+        if any(usual.for_step(each) != packing for each in last_of_each_size.values()):
+            return None  # Single steps would change to a form of attention that rounds differently.
+        tops = [each.top for each in options_of(edits) if each.top is not None]
+        mode, top = modes_of(first.sampling)[-1], max(tops, default=None)
+        shape = self._burst_shape(packing, len(first.rows), len(steps), mode, top)
+        if shape not in self._bursts.ready:
+            self._bursts.count(shape, len(steps), lambda: self._burst_arguments(shape, []))
+            return None
+        self._prepare_device(first)
+        arguments = self._burst_arguments(shape, steps)
+        self._cache, self._last_sampled, buffers = self._programs.burst(shape, *arguments)
+        buffers.copy_to_host_async()
+        return (ModelRunnerOutput(*each, {}, []) for each in shape.results(buffers, len(steps)))
+
+    def _burst_shape(
+        self, packing: Packing, rows: int, steps: int, mode: Mode, top: int | None = None
+    ) -> BurstShape:
+        return BurstShape(
+            packing,
+            bucket_for(self.row_buckets, rows),
+            steps if self.hardware.is_gpu else self.limits.max_burst,
+            None if self._native else mode,
+            self._cutoff,
+            None if top is None else logprobs.size_for(top, self._vocab),
+            self._reports_raw,
+        )
+
+    def _burst_arguments(self, shape: BurstShape, steps: list[SchedulerOutput[Any]]) -> Any:
+        return self._weights, self._cache, self._last_sampled, shape.pack(steps)
+
     def _compiling(self, key: object, what: str, size: int) -> AbstractContextManager[None]:
         """Tells the user if a program's first call is slow, which means that it is compiling."""
         return self._notices.if_first_is_slow(key, f"Compiling {what.format(size)}")
@@ -316,6 +370,26 @@ class ModelRunner:
             *(functools.partial(run, packings[0], size, mode) for size in rows for mode in modes),
             *(functools.partial(self._copy_pages, nowhere * size) for size in rows),
         ]
+
+    def burst_warmup_tasks(self) -> list[Callable[[], object]]:
+        """Lists tasks that each compile a burst of a few sequences, where bursts save the most."""
+
+        def compile(shape: BurstShape) -> None:
+            self._bursts.compile(shape, self._burst_arguments(shape, []))
+
+        counts = range(1, min(self.limits.max_seqs, _WARMED_SEQUENCES) + 1)
+        shapes = (
+            self._burst_shape(self._decode_packing(count), count, steps, mode)
+            for count in filter(self.runs_bursts_of, counts)
+            for steps in self.burst_lengths
+            for mode in Mode
+        )
+        return [functools.partial(compile, shape) for shape in dict.fromkeys(shapes)]
+
+    def _decode_packing(self, sequences: int) -> Packing:
+        """Returns the layout of a step in which so many sequences decode, and share no prefix."""
+        packing = self._packings[bucket_for(self.limits.token_buckets, sequences)]
+        return packing.with_last_forms(DeltaNet)
 
     def _upload(self, arrays: Any) -> Any:
         return jax.device_put(arrays, self.placement.everywhere)

@@ -31,6 +31,9 @@ class SchedulerConfig:
     # sequence that steps back keeps its recurrent states at this many last positions.
     state_history: int = 3
     extra_draws: int = 0  # A step may sample this many more positions than `max_seqs`, for drafts.
+    max_burst: int = (
+        1  # The most decode steps that are scheduled at once; at most the token budget.
+    )
 
     @property
     def steering_slots(self) -> int:

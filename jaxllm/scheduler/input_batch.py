@@ -214,3 +214,44 @@ class InputBatch(Generic[S]):
             sampling=self._sampling[sampled_rows],
             drafts=spans,
         )
+
+    def commit_ahead(
+        self, first: SchedulerOutput[S], count: int, kv_cache_manager: KVCacheManager
+    ) -> list[SchedulerOutput[S]]:
+        """Lays out `count` steps after one that only decodes, and advances the rows past them.
+
+        They are what `commit` would give, at less cost. A row leaves them at its limit.
+        """
+        rows, states = first.run_rows, kv_cache_manager.states
+        left = np.minimum(self.limit[rows] - self.num_tokens[rows], count)
+        self.num_computed_tokens[rows] += left
+        self.num_tokens[rows] += left
+        positions = first.positions + np.arange(1, count + 1, dtype=np.int32)[:, None]
+        slots = kv_cache_manager.slot_mappings(rows, np.minimum(positions, first.positions + left))
+        is_long = first.token_ids >= LONG + LAST_SAMPLED
+        token_ids = np.where(is_long, LONG + LAST_SAMPLED, LAST_SAMPLED).astype(np.int32)
+        steps, ends, sampled = [], set(left.tolist()), first.sampled
+        kept: Any = slice(None)
+        for n in range(count):
+            if n in ends:
+                kept = np.flatnonzero(left > n)
+                sampled = [first.sampled[run] for run in kept.tolist()]
+            own, at = rows[kept], positions[n, kept]
+            starts, ones = first.run_starts[: len(own)], first.run_lengths[: len(own)]
+            step = SchedulerOutput(
+                run_rows=own,
+                run_starts=starts,
+                run_lengths=ones,
+                token_ids=token_ids[kept],
+                positions=at,
+                rows=own,
+                slot_mappings=slots[:, n, kept],
+                adapter_slots=first.adapter_slots[kept],
+                block_tables=first.block_tables,
+                state_segments=states.take_segments(own, starts, ones, at) if states else None,
+                sampled=sampled,
+                sampled_tokens=starts,
+                sampling=first.sampling[kept],
+            )
+            steps.append(step)
+        return steps

@@ -128,6 +128,17 @@ class KVCacheManager:
             self.end[groups, rows] += 1
         return []
 
+    def fit(self, lengths: Ints) -> bool:
+        """Says whether there are pages for all rows to reach lengths [max_seqs]."""
+        lacking = np.maximum(-(-lengths // self._config.page_size) - self.end, 0)
+        return bool(lacking.sum() <= self.allocator.available)
+
+    def allocate_all(self, lengths: Ints) -> None:
+        """Extends the pages of all rows to reach lengths [max_seqs], which must `fit`."""
+        while (lengths > self.end * self._config.page_size).any():
+            lacking = self.allocate_decodes(lengths)
+            assert not lacking
+
     def allocate(self, row: int, length: int) -> bool:
         """Extends a row's pages to reach `length` tokens. Returns False if too few are free."""
         if len(missing := self._missing(row, length)) > self._room():

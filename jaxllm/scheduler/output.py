@@ -77,6 +77,12 @@ class SchedulerOutput(Generic[S]):
     sampling: Ints  # [sampled, words]: each one's `Sequence.sampling`.
     drafts: list[DraftSpan[S]] = dataclasses.field(default_factory=list)
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each sequence runs one token and samples, with nothing else in or out."""
+        others = self.new_sequences, self.prompt_spans, self.intervened, self.capture_layers
+        return len(self.rows) == len(self.run_rows) == len(self.sampled) and not any(others)
+
     def without_sampling(self, sequences: Set[S]) -> "SchedulerOutput[S]":
         """Drops the tokens of sequences that have since stepped back or skipped ahead."""
         if not sequences:

@@ -12,14 +12,15 @@ from jaxllm.scheduler.input_batch import PREFILLING, InputBatch
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
 from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
-from jaxllm.scheduler.sequence import common_length
+from jaxllm.scheduler.sequence import Ints, common_length
 
 
 class Scheduler(Generic[S]):
     """Batches continuously under one token budget: decodes first, then chunks of prompts.
 
     The caller appends each step's sampled tokens to their sequences, and tells `update_from_output`
-    which finished or rejected their token. It may schedule one more step before that, but not two.
+    which finished or rejected their token. It may schedule one more step or burst before that, but
+    not two.
     """
 
     def __init__(self, config: SchedulerConfig, sampling_words: int = 0) -> None:
@@ -31,6 +32,7 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._just_preempted: set[S] = set()
         self._postponed: list[S] = []
+        self._ahead = 0  # The steps after the first, in the burst that was scheduled last.
         # For each adapter slot, how often its users have jumped the queue since it was loaded.
         self._overtakes = [0] * config.adapter_slots
 
@@ -56,7 +58,9 @@ class Scheduler(Generic[S]):
         self._just_preempted.clear()
         if self.config.short_context:
             self._requeue_outgrown(self.config.short_context)
-        self.kv_cache_manager.free_behind_windows(self.batch.num_computed_tokens)
+        # A sequence may have stopped early in that burst, and the prefix cache wants its window.
+        self.kv_cache_manager.free_behind_windows(self.batch.num_computed_tokens - self._ahead)
+        self._ahead = 0
         self._schedule_decodes()
         chunk_rows = self._schedule_prefills()
         while self._postponed:
@@ -67,6 +71,42 @@ class Scheduler(Generic[S]):
     def commit(self) -> SchedulerOutput[S] | None:
         """Lays out the step that was planned."""
         return self.batch.commit(self.kv_cache_manager)
+
+    # After a step that only decodes, the next two make it the first of a burst. Its later steps are
+    # those that `schedule` would give if no sequence stopped before its limit, and none came.
+
+    def room_for_steps(self, first: SchedulerOutput[S], most: int) -> int:
+        """Returns how many steps the burst may have, up to `most`.
+
+        They all have one bucket. They preempt nothing, and keep no sequence waiting for longer.
+        """
+        batch, buckets = self.batch, self.config.token_buckets
+        left = np.sort((batch.limit - batch.num_tokens)[first.run_rows])
+        others = len(batch.running) > len(left)
+        if self._just_preempted or (others and self._has_unscheduled_prompt()):
+            return 1
+        if self.waiting.first():
+            later = 0 if others else left[0]  # A sequence that ends makes room.
+        else:
+            later = left[-1 - (0, *buckets)[bisect.bisect_left(buckets, len(left))]]
+        later = min(int(later), most - 1)
+        return 1 + (later if later and self.kv_cache_manager.fit(self._lengths_after(later)) else 0)
+
+    def schedule_ahead(self, first: SchedulerOutput[S], count: int) -> list[SchedulerOutput[S]]:
+        """Returns so many more steps, for which `room_for_steps` has found room."""
+        if not count:
+            return []
+        self._ahead = count
+        self.kv_cache_manager.allocate_all(self._lengths_after(count))
+        return self.batch.commit_ahead(first, count, self.kv_cache_manager)
+
+    def _has_unscheduled_prompt(self) -> bool:
+        return bool((self.batch.decoding[[*self.batch.running]] == PREFILLING).any())
+
+    def _lengths_after(self, steps: int) -> Ints:
+        """Returns the tokens [max_seqs] that rows have computed after so many more decode steps."""
+        batch = self.batch
+        return batch.num_computed_tokens + np.minimum(batch.limit - batch.num_tokens, steps)
 
     # Between `plan` and `commit`, the next three add drafts, which never preempt anything. Such a
     # step overlaps with no other, and `drop_drafts` comes before its `update_from_output`.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.requests.sequence import GenerationSequence
 from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import BeamSearchParams
@@ -31,12 +32,8 @@ def hybrid(_hybrid):
 @pytest.fixture
 def computed(monkeypatch):
     """Collects each step's number of tokens."""
-    counts, execute = [], ModelRunner.execute_model
-    monkeypatch.setattr(
-        ModelRunner,
-        "execute_model",
-        lambda s, step: counts.append(len(step.rows)) or execute(s, step),
-    )
+    counts = []
+    monkeypatch.setattr(Statistics, "record_step", lambda _, step: counts.append(len(step.rows)))
     return counts
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from jaxllm import PoolingParams, SamplingParams, SteeringVector
+from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.lora.request import LoRARequest
 from jaxllm.runner import model_runner
-from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests import support
 from tests.lora.support import random_adapter
@@ -22,10 +22,8 @@ from tests.support import assert_idle, drain, greedy, random_prompts, run, token
 @pytest.fixture
 def computed(monkeypatch):
     """Lists the number of tokens of each step."""
-    counts, execute = [], ModelRunner.execute_model
-    monkeypatch.setattr(
-        ModelRunner, "execute_model", lambda s, it: counts.append(len(it.rows)) or execute(s, it)
-    )
+    counts = []
+    monkeypatch.setattr(Statistics, "record_step", lambda _, step: counts.append(len(step.rows)))
     return counts
 
 

@@ -29,7 +29,7 @@ class Simulation:
     def __init__(self, limits, *, overlapped=False):
         self.limits, self.overlapped = limits, overlapped
         self.scheduler = Scheduler(limits, sampling_words=1)
-        self.live, self.finished = [], []
+        self.live, self.finished, self.steps = [], [], 0
         self.rejects = lambda: False  # Whether a constraint refuses the next token.
         self.drafter = None  # A step that has one waits for the step before.
         self._truth, self._ends_at, self._wanted = {}, {}, {}
@@ -82,6 +82,13 @@ class Simulation:
         scheduled = scheduler.commit()
         self._check_pages()
         results = self._run(scheduled) if scheduled else []
+        self.steps += 1
+        if scheduled and scheduled.only_decodes:
+            count = scheduler.room_for_steps(scheduled, self.limits.max_burst)
+            for later in scheduler.schedule_ahead(scheduled, count - 1):
+                results += self._run(later)
+                self.steps += 1
+            self._check_pages()
         self._read_spans()
         self._spans = scheduled.prompt_spans if scheduled else []
         if not self.overlapped or (scheduled and scheduled.drafts):
@@ -249,7 +256,9 @@ class Simulation:
         holders, pages = collections.Counter(), self.limits.total_pages
         for row, (group, table) in itertools.product(running, enumerate(manager.block_tables)):
             held = table[row, manager.start[group, row] : manager.end[group, row]].tolist()
-            assert len(held) <= self.limits.peak_pages[group]
+            # A window may also keep what it has passed in the burst before.
+            passed = self.limits.pages_of(self.limits.max_burst - 1)
+            assert len(held) <= self.limits.peak_pages[group] + passed
             holders.update(held)
         assert manager.allocator.users == [holders[page] for page in range(pages)]
         assert manager.allocator.reclaimable == pages - len(holders)

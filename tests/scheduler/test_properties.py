@@ -91,6 +91,59 @@ def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(
     assert len(simulation.finished) == added - aborted
 
 
+def with_bursts(config, most):
+    return dataclasses.replace(config, max_burst=min(most, config.token_buckets[-1]))
+
+
+@pytest.mark.parametrize("configs", [tight_limits, windowed_limits, recurrent_limits])
+@settings(max_examples=30)
+@given(st.data(), st.integers(0, 2**32), st.sampled_from([2, 5, 8]))
+def test_bursts_change_no_token_and_leak_no_page(configs, data, seed, most):
+    limits = with_bursts(data.draw(configs()), most)
+    simulation, rng = Simulation(limits, overlapped=seed % 4 > 0), random.Random(seed)
+    left = 0
+    for action in rng.choices(["add", "step", "abort"], [3, 12, 1], k=50):
+        if action == "add":
+            arrive(simulation, rng)
+            left += 1
+        elif action == "step":
+            simulation.step()
+        elif simulation.live:
+            simulation.abort(rng.choice(simulation.live))
+            left -= 1
+    simulation.drain()
+    assert len(simulation.finished) == left
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.booleans())
+def test_bursts_admit_every_sequence_in_the_step_that_single_steps_do(lengths, overlapped):
+    def admissions(most):
+        config = limits(max_seqs=3, token_buckets=(1, 2, 64), max_burst=most)
+        simulation, found, calls = Simulation(config, overlapped=overlapped), [], 0
+        for number, length in enumerate(lengths):
+            simulation.add([3 + number], length)
+        while simulation.live:
+            step, calls = simulation.steps, calls + 1
+            if scheduled := simulation.step():
+                found += [step] * len(scheduled.new_sequences)
+        return found, calls
+
+    (single, single_calls), (burst, burst_calls) = admissions(1), admissions(8)
+    assert burst == single
+    assert burst_calls < single_calls or max(lengths) < 12
+
+
+@pytest.mark.parametrize("stops_after", range(9, 26))
+def test_a_window_stays_cached_at_the_end_of_a_sequence_that_stops_inside_a_burst(stops_after):
+    simulation = Simulation(limits(windows=(None, 5), max_burst=8), overlapped=True)
+    first = simulation.add([1, 1, 0], 60, stops_after=stops_after)
+    simulation.drain()
+    second = simulation.add([*first.prompt, *first.output, 2])
+    simulation.drain()
+    assert second.cached_tokens >= len(first) // 4 * 4
+
+
 class RandomDrafter:
     """Drafts the right token with some chance, in drafts of any length."""
 

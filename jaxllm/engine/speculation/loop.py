@@ -1,5 +1,6 @@
 """The engine's loop with drafts: guessed tokens that one step checks together."""
 
+import math
 from typing import Any
 
 from jaxllm.engine.loop import Loop
@@ -20,6 +21,7 @@ class SpeculativeLoop(Loop):
         self.runners += filter(None, [speculator.proposer.runner])
         self._statistics.expect_drafts(speculator.config.num_speculative_tokens)
         self._drafts: dict[Any, Draft] = {}  # Those of the step that is being run, by sequence.
+        self._steps_since_drafts = math.inf
 
     def _schedule(self) -> SchedulerOutput[Any] | None:
         scheduler, speculator = self.scheduler, self.speculator
@@ -34,12 +36,22 @@ class SpeculativeLoop(Loop):
         scheduler.add_drafts({seq: draft.tokens for seq, draft in self._drafts.items()})
         return scheduler.commit()
 
-    def _sample(self, scheduled: SchedulerOutput[Any], forward: ForwardOutput) -> None:
-        super()._sample(scheduled, forward)
-        assert self._pending
-        self.speculator.proposer.follow(scheduled, forward, self._pending[1], self.scheduler)
+    def _burst_from(self, scheduled: SchedulerOutput[Any]) -> list[SchedulerOutput[Any]]:
+        """No draft is tried inside a burst, so bursts are short while drafts have been recent."""
+        if self._drafts:
+            self._steps_since_drafts = 0
+        if self._drafts or self.speculator.proposer.runner:  # Its model may follow every step.
+            return []
+        steps = self._bursts.plan(self.scheduler, scheduled, self._steps_since_drafts)
+        self._steps_since_drafts += len(steps) or 1
+        return steps
+
+    def _sample(self, scheduled: SchedulerOutput[Any], forward: ForwardOutput) -> ModelRunnerOutput:
+        output = super()._sample(scheduled, forward)
+        self.speculator.proposer.follow(scheduled, forward, output, self.scheduler)
         if scheduled.drafts:
             self._finish_pending()
+        return output
 
     def _edits(self, scheduled: SchedulerOutput[Any]) -> LogitsEdits:
         drafts, self._drafts = self._drafts, {}
@@ -65,5 +77,5 @@ class SpeculativeLoop(Loop):
 
     def reset(self) -> None:
         super().reset()
-        self._drafts = {}
+        self._drafts, self._steps_since_drafts = {}, math.inf
         self.speculator.reset()

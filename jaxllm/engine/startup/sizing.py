@@ -203,6 +203,7 @@ class Sizing:
             state_slots=states if self._kv_layout.state_specs else 0,
             state_history=self.state_history or SchedulerConfig.state_history,
             extra_draws=0 if args.batch_invariant else max(draws - seqs, 0),
+            max_burst=min(args.num_scheduler_steps, tokens),
         )
         specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.kv_specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)

@@ -1,6 +1,5 @@
 """Lists an engine's programs and their argument types, so that they compile while weights load."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -96,11 +95,9 @@ class Blueprint:
         usual = [self.structure.packing(tokens) for tokens in self.limits.token_buckets]
         others = []
         for packing in usual:
-            forms = list(packing.backends)
             # A step that suits attention's special form suits that of recurrent layers too.
-            for kind in DeltaNet, PagedAttention:
-                forms = [b.forms(packing.tokens)[-1] if isinstance(b, kind) else b for b in forms]
-                others.append(dataclasses.replace(packing, backends=tuple(forms)))
+            decoding = packing.with_last_forms(DeltaNet)
+            others += decoding, decoding.with_last_forms(PagedAttention)
         return [*dict.fromkeys(usual + others)]
 
     def weight_types(self, types: list[Any]) -> Weights:

@@ -6,6 +6,7 @@ change a result.
 """
 
 import collections
+import itertools
 import logging
 import os
 import threading
@@ -32,6 +33,7 @@ class Precompiler:
     def __init__(self, build: Task | None = None) -> None:
         """Takes the native kernels' build, if any, which compiling awaits and lowering does not."""
         self._build = build
+        self._numbers = itertools.count()
         self._unfinished: set[int] = set()
         # Each program's number, its lowering, and whether it has gone back to the queue's end.
         self._queue: collections.deque[tuple[int, Lowering, bool]] = collections.deque()
@@ -40,8 +42,9 @@ class Precompiler:
         self, lowerings: Sequence[Lowering], on_done: Callable[[], object] = lambda: None
     ) -> None:
         """Queues the programs in order. A thread calls `on_done` as each compiles or fails."""
-        self._unfinished.update(range(len(lowerings)))
-        self._queue.extend((number, each, False) for number, each in enumerate(lowerings))
+        requests = [(next(self._numbers), each, False) for each in lowerings]
+        self._unfinished.update(number for number, _, _ in requests)
+        self._queue.extend(requests)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # One core is left to the loading, and then to the steps.
         for _ in range(min(max((cores or 1) - 1, 1), _MOST_THREADS, len(lowerings))):

@@ -81,6 +81,11 @@ class Packing:
             slots[:] = -1
         return buffer
 
+    def with_last_forms(self, kind: type[Backend]) -> "Packing":
+        """Returns the layout in which backends of one kind have their special form, if any."""
+        forms = (b.forms(self.tokens)[-1] if isinstance(b, kind) else b for b in self.backends)
+        return dataclasses.replace(self, backends=tuple(forms))
+
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of the backends that suit this step."""
         forms = tuple(each.form_for(*self._view(each, scheduled)) for each in self.backends)
@@ -111,7 +116,44 @@ class Packing:
     def pack(self, scheduled: SchedulerOutput[Any], shifts: Any = 0) -> Ints:
         """Fills a buffer. Attention sees each run as if it came shifts [runs] positions later."""
         buffer = self.blank()
-        fields, count = self.unpack(buffer), len(scheduled.token_ids)
+        fields = self.unpack(buffer)
+        self._fill_tokens(fields, scheduled)
+        for work, backend in zip(fields.work_lists, self.backends, strict=True):
+            work[:] = self._work_list(backend, scheduled, shifts)
+        return buffer
+
+    def pack_burst(self, steps: list[SchedulerOutput[Any]], buffers: Ints) -> None:
+        """Fills buffers [steps, size] with what `pack` gives for consecutive decode steps."""
+        buffers[:] = self._blank
+        for scheduled, buffer in zip(steps, buffers, strict=True):
+            self._fill_tokens(self.unpack(buffer), scheduled)
+        places = itertools.pairwise(self._edges[-1 - len(self.backends) :])
+        for backend, (start, stop) in zip(self.backends, places, strict=True):
+            buffers[:, start:stop] = self._work_lists(backend, steps)
+
+    def _work_list(
+        self, backend: Backend, scheduled: SchedulerOutput[Any], shifts: Any = 0
+    ) -> Ints:
+        return backend.list_work(*self._view(backend, scheduled, shifts))
+
+    def _work_lists(self, backend: Backend, steps: list[SchedulerOutput[Any]]) -> Any:
+        """Returns a backend's work lists [steps, work size] for consecutive decode steps.
+
+        Listing is the host's largest cost. From step to step, a list's positions grow by one and
+        the rest stays, until a sequence leaves or a context is divided anew. Such a change lasts,
+        so if the last list shows none, those before it follow from the first two.
+        """
+        listed = functools.cache(lambda n: self._work_list(backend, steps[n]))
+        if (last := len(steps) - 1) > 2:
+            growth = listed(1) - listed(0)
+            lists = listed(0) + np.arange(len(steps), dtype=np.int32)[:, None] * growth
+            if np.array_equal(lists[last], listed(last)):
+                return lists
+        return [*map(listed, range(len(steps)))]
+
+    def _fill_tokens(self, fields: PackedStep[Ints], scheduled: SchedulerOutput[Any]) -> None:
+        """Fills all of a buffer but the backends' work lists."""
+        count = len(scheduled.token_ids)
         fields.num_tokens[0] = count
         fields.token_ids[:count] = scheduled.token_ids
         fields.positions[:count] = scheduled.positions
@@ -119,11 +161,8 @@ class Packing:
         for group, slots in enumerate(fields.slot_mappings):
             slots[:count] = scheduled.slot_mappings[group]
         _fill_draws(fields.draws, scheduled, 1)
-        for work, backend in zip(fields.work_lists, self.backends, strict=True):
-            work[:] = backend.list_work(*self._view(backend, scheduled, shifts))
         if self.lora_product:
             fields.lora_tiles[:] = self.lora_product.list_work(scheduled.adapter_slots, self.tokens)
-        return buffer
 
 
 def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any], ahead: int) -> None:

@@ -14,6 +14,7 @@ from jaxllm.models.parallel.placement import OWN, SAME
 from jaxllm.runner.devices.hardware import Hardware
 from jaxllm.runner.kv_cache.arrays import KVCache, read_pages, write_pages
 from jaxllm.runner.step import functions
+from jaxllm.runner.step.bursts import BurstShape, BurstState, run_burst
 from jaxllm.runner.step.context import PagedContext
 from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
 from jaxllm.runner.step.interventions import ExtraInputs, steer
@@ -21,6 +22,9 @@ from jaxllm.runner.step.last_layer import LastLayer
 from jaxllm.runner.step.packing import Packing
 from pallas_kernels import compiling
 from pallas_kernels.attention import PagedAttention
+
+# Before JAX 0.11, the CPU's compiler drops a burst's barriers before it fuses operations.
+_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class _Parts(NamedTuple):
@@ -33,19 +37,28 @@ class _Parts(NamedTuple):
     store_layer: Any
 
 
+class _Forwards(NamedTuple):
+    """The programs that run the model with one form of each backend."""
+
+    whole: Any
+    parts: _Parts
+    burst: Any
+
+
 class Programs:
     """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
 
     def __init__(self, structure: ModelStructure, hardware: Hardware, fixed_order: bool) -> None:
         self._structure, on_gpu = structure, hardware.is_gpu
-        self._jit = jit = compiling.jit if on_gpu or structure.placement.is_single else _awaited_jit
+        self._on_gpu, self._awaits = on_gpu, not (on_gpu or structure.placement.is_single)
+        self._jit = jit = _awaited_jit if self._awaits else compiling.jit
         # A card gets the whole pass as one program, and so as one CUDA graph. The CPU calls one
         # layer's program again and again, which compiles much sooner, and costs time only in the
         # native kernels' short steps. A fixed order always goes by layers, so that capturing
         # hidden states cannot change what is fused.
         most = math.inf if on_gpu else 64 if hardware.native else 0
         self._most_for_whole = 0 if fixed_order else most
-        self._forwards: dict[Any, tuple[Any, _Parts]] = {}
+        self._forwards: dict[Any, _Forwards] = {}
         self.logits = jit(
             _program(structure, functions.compute_logits, OWN, SAME, SAME), static_argnums=0
         )
@@ -67,20 +80,24 @@ class Programs:
         smaller = next(in_parts, tokens)
         return smaller if 2 * smaller <= tokens and isinstance(backend, PagedAttention) else None
 
+    def runs_whole(self, tokens: int) -> bool:
+        """Says whether a bucket's forward pass is one program."""
+        return tokens <= self._most_for_whole
+
     def forward(
         self, packing: Packing, *arguments: Any, last: LastLayer | None = None
     ) -> ForwardResult:
         """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
-        whole, parts = self._forward_with(packing)
-        if packing.tokens > self._most_for_whole:
+        whole, parts, _ = self._forward_with(packing)
+        if not self.runs_whole(packing.tokens):
             return _forward(self._structure, parts, packing.tokens, *arguments, last=last)
         result: ForwardResult = whole(packing.tokens, *arguments)
         return result
 
     def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
         """Lowers what `forward` would run for arguments of these types."""
-        whole, parts = self._forward_with(packing)
-        if packing.tokens <= self._most_for_whole:
+        whole, parts, _ = self._forward_with(packing)
+        if self.runs_whole(packing.tokens):
             return [whole.lower(packing.tokens, *arguments)]
         lowered: dict[Any, Any] = {}
 
@@ -93,13 +110,30 @@ class Programs:
         _forward(self._structure, lowering, packing.tokens, *arguments)
         return list(lowered.values())
 
-    def _forward_with(self, packing: Packing) -> tuple[Any, _Parts]:
-        """Returns the pass as one program and in parts, with the packing's form of each backend."""
+    def burst(self, shape: BurstShape, *arguments: Any) -> BurstState:
+        """Runs `run_burst`. The arguments are those that follow `shape`."""
+        result = self._forward_with(shape.packing).burst(shape, *arguments)
+        return jax.block_until_ready(result) if self._awaits else result  # type: ignore[no-any-return]
+
+    def lower_burst(self, shape: BurstShape, *arguments: Any) -> jax.stages.Lowered:
+        """Lowers what `burst` would run for arguments of these types."""
+        return self._forward_with(shape.packing).burst.lower(shape, *arguments)  # type: ignore[no-any-return]
+
+    def _forward_with(self, packing: Packing) -> _Forwards:
+        """Returns the programs with the packing's form of each backend."""
         if (forms := packing.backends) not in self._forwards:
             structure = dataclasses.replace(self._structure, backends=forms)
-            whole = self._jit(forward_function(structure), static_argnums=(0, 1), donate_argnums=3)
+            forward = forward_function(structure)
+            logits = _program(structure, functions.compute_logits, OWN, SAME, SAME)
+            burst = functools.partial(run_burst, forward, logits, not self._on_gpu)
+            options = {} if self._on_gpu else {"compiler_options": _KEEP_BARRIERS}
+            made = _Forwards(
+                self._jit(forward, static_argnums=(0, 1), donate_argnums=3),
+                _parts(structure, self._jit),
+                compiling.jit(burst, static_argnums=0, donate_argnums=(2, 3, 4), **options),
+            )
             # Another thread may have come first, and its programs are the ones being compiled.
-            self._forwards.setdefault(forms, (whole, _parts(structure, self._jit)))
+            self._forwards.setdefault(forms, made)
         return self._forwards[forms]
 
 

@@ -1,0 +1,85 @@
+"""Decides how many decode steps go to the device at once, as a burst.
+
+A burst saves the host's time. But the host learns of a stop up to two bursts late, and a new
+request waits as long. So a burst has several steps only where that is expected to cost less than it
+saves. The decision rests on no timing, so a script forms the same batches in every run.
+"""
+
+import functools
+import math
+from typing import Any
+
+from jaxllm.engine.requests.sequence import GenerationSequence
+from jaxllm.runner.cost import StepCost
+from jaxllm.runner.model_runner import ModelRunner
+from jaxllm.runner.step.bursts import MOST_LOGPROBS
+from jaxllm.scheduler.output import SchedulerOutput
+from jaxllm.scheduler.scheduler import Scheduler
+
+# Where the host's time is a smaller share of a step's, a burst would only hold outputs back.
+_LEAST_SHARE = 1 / 8
+_SURPLUS = 1.5  # A stop wastes so many bursts on average: half of its own, and the next.
+_HIDDEN_GAIN = 0.02  # What a burst saves of a card's step behind which the host's work hides.
+# A card with so many multiprocessors reads its memory several times as fast as a T4 or an L4.
+_FAST_CORES, _FAST_CARD = 100, 4
+
+
+class BurstPlanner:
+    """Extends a step that only decodes into a burst, if no request needs the host meanwhile."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+
+    @functools.cached_property
+    def _cost(self) -> StepCost:
+        return StepCost(self._runner)
+
+    def plan(
+        self, scheduler: Scheduler[Any], first: SchedulerOutput[Any], undisturbed: float = math.inf
+    ) -> list[SchedulerOutput[Any]]:
+        """Returns the burst that begins with the step just scheduled, or no steps if it has none.
+
+        `undisturbed` counts the steps since the host last had a reason to come between two.
+        """
+        if not (first.only_decodes and self._runner.runs_bursts_of(len(first.rows))):
+            return []
+        sequences: list[Any] = first.sampled
+        if any(map(_needs_host, sequences)):
+            return []
+        most = scheduler.room_for_steps(first, self._runner.burst_lengths[-1])
+        if most > 1:
+            # Something that has not happened for n steps is expected once in the next n.
+            ages = (len(seq.output) for seq in sequences if _may_stop(seq))
+            most = min(most, self._steps_that_pay(first, min(undisturbed, *ages, math.inf)))
+        count = max(n for n in self._runner.burst_lengths if n <= most)
+        return [first, *scheduler.schedule_ahead(first, count - 1)]
+
+    def _steps_that_pay(self, first: SchedulerOutput[Any], steps_left: float) -> int:
+        """Returns the longest burst whose surplus the savings in `steps_left` steps outweigh."""
+        cost, hardware = self._cost, self._runner.hardware
+        host = cost.overhead * (_FAST_CARD if hardware.cores >= _FAST_CORES else 1)
+        share = host / (cost.of(len(first.rows)) + cost.per_position * int(first.positions.sum()))
+        if share < _LEAST_SHARE:
+            return 1
+        gain = min(max(share - 1, _HIDDEN_GAIN) if hardware.is_gpu else share, 1)
+        return max(int(min(steps_left * gain / _SURPLUS, self._runner.burst_lengths[-1])), 1)
+
+
+def _may_stop(seq: GenerationSequence) -> bool:
+    """Says whether a sequence may end before its limit."""
+    params = seq.options.params
+    return bool(seq.options.stop_ids or params.stop or params.repetition_detection)
+
+
+def _needs_host(seq: GenerationSequence) -> bool:
+    """Says whether a sequence's logits are edited, or it wants more than a few logprobs back."""
+    if seq.hidden_state_layers:
+        return True
+    if (logits := seq.options.logits_options) is None:
+        return False
+    if logits.changes_logits or logits.named or (logits.top or 0) > MOST_LOGPROBS:
+        return True
+    if (rules := seq.options.rules) is None:
+        return False
+    restricts = rules.constraint or rules.allowed is not None or rules.bans or seq.thinking
+    return bool(restricts or len(seq.output) < rules.min_tokens)
