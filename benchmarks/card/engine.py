@@ -20,10 +20,12 @@ from jaxllm import EngineArgs, LLMEngine, SamplingParams
 from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.engine.startup import build, model_config
 from jaxllm.models.loader import loading
+from jaxllm.runner.compilation.burst_compiler import STEPS_BEFORE_COMPILING
 from jaxllm.runner.memory import bytes_of
+from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import RequestOutputKind
 
-_TIMED_STEPS = 64
+_TIMED_STEPS, _SETTLING_STEPS = 64, 24
 _DRAFT = 7
 _PHASES = {
     "describe_s": (model_config, "describe_model"),
@@ -63,9 +65,7 @@ def start(machine: Machine, backend: str, imports_s: float, *, steps: bool) -> I
         "to_first_token_s": imports_s + time.perf_counter() - begun,
         **{name: events[name] for name in ("cache_hits", "cache_misses")},
     }
-    # Compiling in the background would disturb the timing of the steps.
-    while engine._core.model_runner.precompiler.remaining:
-        time.sleep(0.1)
+    _finish_compiling(engine)
     yield {"to_all_compiled_s": imports_s + time.perf_counter() - begun}
     if steps:
         yield _memory(engine)
@@ -102,7 +102,10 @@ def _memory(engine: LLMEngine) -> Result:
 
 
 def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
-    """Times whole steps through `LLMEngine.step`, host included, at temperature 0.6."""
+    """Times whole steps through `LLMEngine.step`, host included, at temperature 0.6.
+
+    A step is one token for each sequence, so a burst counts as several.
+    """
     model, plan = engine._core.model_runner.store.skeleton, engine.memory_plan
     dims, itemsize = model.dimensions, jnp.dtype(machine.dtype).itemsize
     # An untied embedding is looked up, not read whole.
@@ -111,6 +114,7 @@ def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
     for batch, context in [(4, 32)] if machine.small else [(1, 1024), (64, 1024), (256, 512)]:
         # The first request goes on decoding while the later prompts are prefilled.
         longest = context + 2 * (batch * context // plan.max_num_batched_tokens + _TIMED_STEPS)
+        longest += STEPS_BEFORE_COMPILING + _SETTLING_STEPS
         if batch > plan.max_num_seqs or batch * longest > plan.cached_tokens:
             yield {"sequences": batch, "context": context, "left_out": "the cache is too small"}
             continue
@@ -118,6 +122,8 @@ def _decode_steps(engine: LLMEngine, machine: Machine) -> Iterator[Result]:
         floor = machine.ceilings.floor(read, 2 * batch * read / itemsize)
         floor += batch * length * token_bytes / machine.ceilings.bytes_per_s
         times = {"step_ms": taken * 1e3, "roofline_ms": floor * 1e3, "ratio": taken / floor}
+        with single_steps():
+            times["without_bursts_ms"] = steady_step(engine, batch, context)[0] * 1e3
         yield {"sequences": batch, "context": round(length), **times}
 
 
@@ -152,6 +158,18 @@ def steady_step(
     engine: LLMEngine, batch: int, context: int, *, shared: bool = False
 ) -> tuple[float, float]:
     """Returns the seconds of a step once every request decodes, and the mean context then."""
+    with start_decoding(engine, batch, context, shared=shared) as samples:
+        compile_bursts(engine, samples)
+        begun = time.perf_counter()
+        steps = decode(engine, samples, _TIMED_STEPS)
+        return (time.perf_counter() - begun) / steps, sum(map(len, samples)) / batch - steps / 2
+
+
+@contextlib.contextmanager
+def start_decoding(
+    engine: LLMEngine, batch: int, context: int, *, shared: bool = False
+) -> Iterator[list[Any]]:
+    """Adds endless requests, and yields their sequences once all decode. Leaving aborts them."""
     rng, names = np.random.default_rng(batch), [str(i) for i in range(batch)]
     kind = RequestOutputKind.FINAL_ONLY
     params = SamplingParams(temperature=0.6, max_tokens=None, ignore_eos=True, output_kind=kind)
@@ -159,16 +177,38 @@ def steady_step(
     for name, prompt in zip(names, prompts, strict=True):
         engine.add_request(name, prompts[0] if shared else prompt, params)
     samples = [engine._core.requests[name].sequences[0] for name in names]
-    while min(len(sample.output) for sample in samples) < 8:
-        engine.step()
-    begun = time.perf_counter()
-    for _ in range(_TIMED_STEPS):
-        engine.step()
-    taken = (time.perf_counter() - begun) / _TIMED_STEPS
-    if any(sample.preemptions or sample.finish_reason for sample in samples):
-        raise RuntimeError("Some requests did not run in every timed step.")
+    decode(engine, samples, 8)
+    yield samples
     engine.abort_request(names)
-    return taken, sum(map(len, samples)) / batch - _TIMED_STEPS / 2
+
+
+def decode(engine: LLMEngine, samples: list[Any], least: int) -> int:
+    """Steps until the shortest output has grown by at least so many tokens. Returns by how many."""
+    last = min(reversed(samples), key=lambda sample: len(sample.output))
+    before = len(last.output)
+    while len(last.output) < before + least and not last.finish_reason:
+        engine.step()
+    if any(sample.preemptions or sample.finish_reason for sample in samples):
+        raise RuntimeError("Some requests did not run in every step.")
+    return len(last.output) - before
+
+
+def compile_bursts(engine: LLMEngine, samples: list[Any]) -> None:
+    """Decodes until the program of these sequences' bursts is compiled, and has run."""
+    decode(engine, samples, STEPS_BEFORE_COMPILING)
+    _finish_compiling(engine)
+    decode(engine, samples, _SETTLING_STEPS)
+
+
+def _finish_compiling(engine: LLMEngine) -> None:
+    """Waits for the background's compiling, which would disturb the timing of the steps."""
+    while engine._core.model_runner.precompiler.remaining:
+        time.sleep(0.1)
+
+
+def single_steps() -> Any:
+    """Returns a context in which engines run as they do with `num_scheduler_steps=1`."""
+    return mock.patch.object(ModelRunner, "runs_bursts_of", lambda *_: False)
 
 
 def _without_drafts() -> Any:

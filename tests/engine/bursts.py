@@ -3,14 +3,11 @@
 import contextlib
 from unittest import mock
 
+from benchmarks.card.engine import single_steps
 from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.runner.compilation.burst_compiler import BurstCompiler
 from jaxllm.runner.model_runner import ModelRunner
 from tests.support import assert_idle
-
-
-def single_steps():
-    return mock.patch.object(ModelRunner, "runs_bursts_of", lambda *_: False)
 
 
 def without_drafts():

@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 
+from benchmarks.card.engine import single_steps
 from jaxllm import SamplingParams
 from jaxllm.engine.bursts import BurstPlanner
 from jaxllm.engine.speculation.speculator import Speculator
@@ -21,7 +22,6 @@ from tests.engine.bursts import (
     assert_same_bits,
     compiled_bursts,
     samples_of,
-    single_steps,
     without_drafts,
 )
 from tests.lora.support import random_adapter
