@@ -147,7 +147,7 @@ class Forward:
                 cache._replace(arrays=stacked(arrays), states=stacked(cache.states)),
                 _ints(seqs),
                 _ints(structure.packing(tokens).size),
-                *([ExtraInputs(embeds, None, steering)] if steers else []),
+                *([ExtraInputs(embeds, steering)] if steers else []),
             ),
             donate_argnums=(1,),
             compiler_options=COMPILER_OPTIONS,

@@ -174,7 +174,6 @@ class Model(nnx.Module):
     token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
     causal: ClassVar[bool] = True  # False for an encoder.
     has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
-    borrows_tables: ClassVar[bool] = False
     # Whether row n of each array of tokens is token n's, so that kernels may skip the padding at
     # its end. That holds for the built-in families. Others may sort tokens, and so must say.
     keeps_token_order: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from jaxllm.scheduler import twins
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.input_batch import PREFILLING, InputBatch
 from jaxllm.scheduler.kv_cache_manager import KVCacheManager
-from jaxllm.scheduler.output import LAST_SAMPLED, DraftSpan, S, SchedulerOutput, SequenceUpdates
+from jaxllm.scheduler.output import DraftSpan, S, SchedulerOutput, SequenceUpdates
 from jaxllm.scheduler.queue import WaitingQueue
 from jaxllm.scheduler.sequence import Ints, common_length
 
@@ -139,28 +139,6 @@ class Scheduler(Generic[S]):
             self.kv_cache_manager.shorten_draft(seq.row, len(seq), len(draft))
             if draft:
                 self.batch.add_draft(seq.row, draft)
-
-    def one_token_each(self, sequences: list[S], positions: list[int]) -> SchedulerOutput[S]:
-        """Lays out a step for a drafter that shares these pages. It changes nothing here.
-
-        Each sequence runs its last sampled token at a position for which it has a page.
-        """
-        rows, at = np.array([[seq.row for seq in sequences], positions], np.int32)
-        each, manager = np.arange(len(rows), dtype=np.int32), self.kv_cache_manager
-        return SchedulerOutput(
-            run_rows=rows,
-            run_starts=each,
-            run_lengths=np.ones_like(rows),
-            token_ids=np.full_like(rows, LAST_SAMPLED),
-            positions=at,
-            rows=rows,
-            slot_mappings=manager.slot_mappings(rows, at),
-            adapter_slots=np.full_like(rows, -1),
-            block_tables=manager.block_tables,
-            sampled=[*sequences],
-            sampled_tokens=each,
-            sampling=np.array([seq.sampling for seq in sequences], np.int32),
-        )
 
     def drop_drafts(self, drafts: list[DraftSpan[S]]) -> None:
         """Frees what a step computed for draft tokens that their sequences did not accept."""

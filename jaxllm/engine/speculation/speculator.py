@@ -122,7 +122,7 @@ class Speculator:
             accepted += chance
             if needs_model:
                 passes, computed = max(passes, depth), computed + 1
-            drafting = passes * self.proposer.pass_cost + computed * self.proposer.token_cost
+            drafting = self.proposer.cost(passes, computed)
             if (gain := self._gain(tokens, count, accepted, drafting)) > best_gain:
                 best, best_gain = count, gain
         if computed and not best:

@@ -18,7 +18,6 @@ from jaxllm.runner.kv_cache.arrays import KVCache, block_table_types
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.functions import LayerKind, ModelStructure, Weights
-from jaxllm.runner.step.interventions import ExtraInputs
 from jaxllm.runner.step.packing import DRAW_WORDS, Packing
 from jaxllm.runner.step.programs import Programs
 from jaxllm.runner.step.prompt_outputs import chunk_rows
@@ -75,7 +74,6 @@ class Blueprint:
     ) -> None:
         """Takes one shard's model, whose weights are still only shapes."""
         self.dimensions, self._generates = model.dimensions, model.generates
-        self._takes_states = model.borrows_tables
         self.placement, self.hardware = placement, footprint.hardware
         self.limits, self.layout = footprint.limits, footprint.layout
         self.fixed_order = footprint.spec.fixed_order
@@ -114,11 +112,7 @@ class Blueprint:
             jax.tree.map(placement.shared_type, block_table_types(limits)),
             jax.tree.map(placement.stacked_type, self.structure.state_types(limits.state_slots)),
         )
-        arguments = [cache, self._type(limits.max_seqs), packing.blank()]
-        if self._takes_states:
-            states = self._type(packing.tokens, self.dimensions.hidden, dtype="float32")
-            arguments.append(ExtraInputs(states=states))
-        return arguments
+        return [cache, self._type(limits.max_seqs), packing.blank()]
 
     def lowerings(self, weight_types: list[Any], *, every: bool) -> list[Lowering]:
         """Lists programs for plain generation, smallest first, for weights of these types.

@@ -55,8 +55,8 @@ class StepCheck(Check):
         programs = Programs(structure, blueprint.hardware, blueprint.fixed_order)
         buckets = limits.token_buckets[0], limits.token_buckets[-1]
         for packing in (each for each in blueprint.packings() if each.tokens in buckets):
-            cache, last_sampled, buffer, *extras = blueprint.step_types(packing)
-            inputs = *self._zeros((cache, last_sampled)), buffer, *self._zeros(extras)
+            cache, last_sampled, buffer = blueprint.step_types(packing)
+            inputs = *self._zeros((cache, last_sampled)), buffer
             jax.block_until_ready(programs.forward(packing, (), weights, *inputs))
         return []
 

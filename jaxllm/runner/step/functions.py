@@ -136,8 +136,6 @@ def embed_inputs(
         edits[module.embedding] = lambda rows, _: jnp.where(given, own, rows)
     ops = structure.ops_for(tokens, step.num_tokens, edits)
     x, shared = ops.run(module.by_length, ids, step.positions, long)
-    if extras.states is not None:
-        x = ops.run(module.join, x, extras.states)
     context = StepContext(
         positions=step.positions,
         shared=shared,

@@ -33,7 +33,6 @@ class ExtraInputs(NamedTuple):
     """What a forward pass may take beside its packed step. Each pattern of None is a program."""
 
     embeds: tuple[jax.Array, jax.Array] | None = None  # [tokens, hidden], and where they count.
-    states: Any = None  # [tokens, hidden]: the target's, for a multi-token prediction head.
     steering: SteeringInputs | None = None
 
 
@@ -78,7 +77,7 @@ class Interventions:
         if not scheduled.intervened:
             return None
         embeds, steering = self._embeds(scheduled, tokens), self._steering(scheduled, tokens)
-        return ExtraInputs(embeds, None, steering) if embeds or steering else None
+        return ExtraInputs(embeds, steering) if embeds or steering else None
 
     def _embeds(self, scheduled: SchedulerOutput[Any], tokens: int) -> Any:
         vectors, given = None, np.zeros(tokens, bool)

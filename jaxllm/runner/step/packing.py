@@ -107,12 +107,6 @@ class Packing:
         # Backends find shared prefixes from the first group, which keeps the most pages.
         return Queries(*runs), self.tokens, scheduled.block_tables[0]
 
-    def draws(self, scheduled: SchedulerOutput[Any], *, ahead: int) -> Ints:
-        """Returns only the sampler's inputs, for tokens that lie `ahead` of the step's own."""
-        draws = self.unpack(self._blank).draws.copy()
-        _fill_draws(draws, scheduled, ahead)
-        return draws
-
     def pack(self, scheduled: SchedulerOutput[Any], shifts: Any = 0) -> Ints:
         """Fills a buffer. Attention sees each run as if it came shifts [runs] positions later."""
         buffer = self.blank()
@@ -160,14 +154,14 @@ class Packing:
         fields.rows[:count] = scheduled.rows
         for group, slots in enumerate(fields.slot_mappings):
             slots[:count] = scheduled.slot_mappings[group]
-        _fill_draws(fields.draws, scheduled, 1)
+        _fill_draws(fields.draws, scheduled)
         if self.lora_product:
             fields.lora_tiles[:] = self.lora_product.list_work(scheduled.adapter_slots, self.tokens)
 
 
-def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any], ahead: int) -> None:
+def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any]) -> None:
     draws = draws[: len(scheduled.sampled)]
     draws[:, DRAW_TOKEN] = scheduled.sampled_tokens
     draws[:, DRAW_ROW] = scheduled.rows[scheduled.sampled_tokens]
-    draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + ahead
+    draws[:, DRAW_POSITION] = scheduled.positions[scheduled.sampled_tokens] + 1
     draws[:, DRAW_WORDS:] = scheduled.sampling
