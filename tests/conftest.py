@@ -131,6 +131,7 @@ def no_drafts(monkeypatch):
     """Makes a shared engine take one token a step, for tests that count steps."""
     name = "jaxllm.engine.speculation.speculator.Speculator._could_pay"
     monkeypatch.setattr(name, lambda *_: False)
+    monkeypatch.setattr("jaxllm.runner.model_runner.ModelRunner.runs_bursts_of", lambda *_: False)
 
 
 @pytest.fixture(scope="session")
