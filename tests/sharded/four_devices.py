@@ -14,7 +14,9 @@ from jaxllm.models.llama import Llama, LlamaLayer
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 from tests import support
+from tests.engine.bursts import assert_same_bits
 from tests.engine.test_batch_invariance import assert_invariant
+from tests.engine.test_bursts import assert_transformers_agrees, mixed_params
 from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
 from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
 from tests.speculation.heads import DFlash, Eagle3
@@ -71,6 +73,15 @@ def assert_matches(llm, model, atol=2e-4, **options):
         ]
         np.testing.assert_allclose(found, expected[np.arange(5), sample.token_ids], atol=atol)
         np.testing.assert_allclose(found, expected.max(axis=1), atol=2 * atol)
+
+
+@slow
+@support.needs_compiler
+def test_bursts_give_the_bits_of_single_steps(tmp_path):
+    model = saved("qwen2", tmp_path)
+    llm = tiny_llm(tmp_path, tensor_parallel_size=4)
+    outputs = assert_same_bits(llm, random_prompts([3, 50, 9]), mixed_params())
+    assert_transformers_agrees(model, outputs)
 
 
 @slow
