@@ -43,25 +43,25 @@ def write_head_config(method: str, target: str, folder: str | Path) -> str:
     return str(folder)
 
 
-def time_drafts(machine: Machine) -> Iterator[Result]:
+def time_drafts(machine: Machine, method: str) -> Iterator[Result]:
     """Yields the time of a whole draft beside its roofline, and that of steps with and without one.
 
     Random heads are never right. So it gives the tokens that a step must gain to break even.
     """
-    for method in "eagle3", "dflash":
-        with tempfile.TemporaryDirectory() as folder:
-            head = write_head_config(method, write_config(machine.shape, folder), f"{folder}/head")
-            sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "max_model_len": 512}
-            options = {"dtype": machine.dtype, "load_format": "dummy", "spec_model": head, **sizes}
-            llm = LLM(folder, skip_tokenizer_init=True, **options)
-        with contextlib.closing(llm):
-            for batch in (1,) if machine.small else (1, 8):
-                yield {"method": method, "sequences": batch, **_steps(llm, machine, batch)}
+    with tempfile.TemporaryDirectory() as folder:
+        head = write_head_config(method, write_config(machine.shape, folder), f"{folder}/head")
+        sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "max_model_len": 512}
+        options = {"dtype": machine.dtype, "load_format": "dummy", "spec_model": head, **sizes}
+        llm = LLM(folder, skip_tokenizer_init=True, **options)
+    with contextlib.closing(llm):
+        for batch in (1,) if machine.small else (1, 8):
+            yield {"method": method, "sequences": batch, **_steps(llm, machine, batch)}
 
 
 def _steps(llm: LLM, machine: Machine, batch: int) -> Result:
     speculator = llm._core.loop.speculator  # type: ignore[attr-defined]
     proposer, longest = speculator.proposer, speculator.config.num_speculative_tokens
+    longest = min(longest, llm._core.scheduler.config.max_draws // batch - 1)
     propose, drafting, steps = proposer.propose, list[float](), 2 if machine.small else 32
 
     def timed(*arguments: Any) -> Any:
@@ -71,7 +71,7 @@ def _steps(llm: LLM, machine: Machine, batch: int) -> Result:
         return drafts
 
     def step_seconds(length: int) -> float:
-        def lengths(self: Any, sequences: Any, *sizes: int) -> Any:
+        def lengths(self: Any, sequences: Any, tokens: int, room: int) -> Any:
             self._tracks = {seq: Track(Guess([])) for seq in sequences}
             return dict.fromkeys(sequences, length) if length else {}
 

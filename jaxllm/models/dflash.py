@@ -34,6 +34,11 @@ class DFlashInput(HeadInput):
         config = own.hf_config
         self.fc = Linear(len(own.target_layers) * width, {"model.fc": config.hidden_size}, dtype)
         self.norm = RMSNorm("model.hidden_norm", config.hidden_size, config.rms_norm_eps)
+        self.scale = own.embedding_scale
+
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
+        x, turns = super().__call__(ids, positions)
+        return x * self.scale, turns
 
     def read(self, states: list[jax.Array]) -> jax.Array:
         return self.norm(self.fc(jnp.concatenate(states, axis=1), wide=True))

@@ -81,6 +81,7 @@ class HeadConfig:
     # These are DFlash's.
     mask_token_id: int | None = None
     sample_from_anchor: bool = False
+    embedding_scale: float = 1.0
     causal_layers: tuple[bool, bool] = (True, True)  # For full attention, then for windows.
 
 

@@ -50,7 +50,7 @@ class HeadRunner(ModelRunner):
 
         A head that drafts chains returns its own residual for each draw: [max_draws, hidden].
         """
-        hits = {group: its for group, its in scheduled.shared_pages.items() if not group}
+        hits = {0: scheduled.shared_pages[0]} if 0 in scheduled.shared_pages else {}
         copies = scheduled.copied_pages[:: len(scheduled.slot_mappings)]
         self._prepare_device(
             dataclasses.replace(scheduled, shared_pages=hits, copied_pages=copies, adapter_loads={})

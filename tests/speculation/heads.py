@@ -218,6 +218,14 @@ class DFlash(Head):
             "num_target_layers": self.target.config.num_hidden_layers,
         }  # fmt: skip
 
+    def _embed(self, tokens):
+        """The authors' code calls the target's own module, which for Gemma also scales."""
+        import torch
+
+        if self.speculators:
+            return super()._embed(tokens)
+        return self.target.get_input_embeddings()(torch.tensor(tokens)).detach().numpy()
+
     def speculators_fields(self):
         return {
             "block_size": 6,

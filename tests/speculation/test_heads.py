@@ -18,10 +18,13 @@ from jaxllm.engine.startup.build import plan_memory
 from jaxllm.engine.startup.drafter import describe_speculation
 from jaxllm.engine.startup.model_config import describe_model, pinned
 from jaxllm.lora.request import LoRARequest
+from jaxllm.models.formats import Int8
 from jaxllm.runner.step import heads
 from jaxllm.sampling_params import StructuredOutputsParams
 from tests import support
+from tests.card.support import card_checkpoint
 from tests.lora.support import random_adapter
+from tests.quantisation.support import quantised_pair
 from tests.speculation.heads import DFlash, Eagle3
 from tests.speculation.support import assert_same, counters, plainly, speculating
 from tests.speculation.test_models import assert_plain_outputs, record_drafts, with_drafter
@@ -169,6 +172,7 @@ def test_draft_logits_are_the_references(target, tmp_path, case):
         ),  # Its one table serves as both.
         ("qwen2-sliding", Eagle3, {}),  # It has several KV cache groups.
         ("mistral", DFlash, {}),  # Alone, it would free the pages behind its window.
+        ("gemma2", DFlash, {}),  # It scales its embeddings.
         ("qwen3_5", DFlash, {}),
     ],
 )
@@ -182,7 +186,7 @@ def test_draft_logits_with_other_targets_and_settings(tmp_path, name, family, op
         llm = engine_with(head, str(tmp_path / "target"), **options)
         assert_same(*assert_logits(llm, head, prompts, length=30))
     assert bool(llm._core.scheduler.preemptions) == ("num_gpu_blocks_override" in options)
-    assert (len(llm._core.scheduler.config.windows) > 1) == (name == "qwen2-sliding")
+    assert (len(llm._core.scheduler.config.windows) > 1) == (name in ("qwen2-sliding", "gemma2"))
 
 
 @pytest.mark.slow
@@ -248,6 +252,18 @@ def test_draft_logits_after_text_that_a_constraint_forces(tmp_path, family):
         np.testing.assert_allclose(logits, head.logits(tokens, draft), atol=5e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [Eagle3, DFlash])
+def test_a_quantised_head_of_a_quantised_checkpoint(tmp_path, family):
+    card_checkpoint("llama3", tmp_path / "source", num_hidden_layers=4)
+    folder, model = quantised_pair(str(tmp_path / "source"), tmp_path, "awq")
+    head = family(model, tmp_path / "head", **FEW_LAYERS if family is Eagle3 else {})
+    with showing_logits():
+        llm = with_drafter(folder, {"model": head.folder, "quantization": "int8"})
+        assert_logits(llm, head, tolerance=0.4)  # The logits' spread is 1.5.
+    assert isinstance(llm._core.runners[1].model.layers[0].down.format, Int8)
+
+
 def described(model, **settings):
     args = pinned(EngineArgs(model, dtype="float32", **settings))
     return args, describe_speculation(args, *describe_model(args))
@@ -308,6 +324,21 @@ def test_an_unusable_head_warns(target, tmp_path, caplog, case, changes, config,
     path.write_text(json.dumps(json.loads(path.read_text()) | (changes or {})))
     assert described(target[0], speculative_config={"model": head.folder, **config})[1] is None
     assert "without speculation" in caplog.text and cause in caplog.text
+
+
+@pytest.mark.parametrize("case", ["eagle3", "dflash-sliding", "dflash-speculators"])
+def test_no_field_of_a_heads_config_stops_the_engine(target, tmp_path, case):
+    head, path, rng = written(case, target, tmp_path), tmp_path / "config.json", random.Random(0)
+    args, text, refused = EngineArgs(target[0], spec_model=head.folder), path.read_text(), 0
+    model = describe_model(args)
+    for _ in range(25):
+        fields = part = json.loads(text)
+        while isinstance(part[name := rng.choice([*part])], dict) and rng.random() < 0.8:
+            part = part[name]
+        part[name] = rng.choice([None, 0, -1, 2.5, "x", [], [None], {"a": 1}, True])
+        path.write_text(json.dumps(fields))
+        refused += describe_speculation(args, *model) is None
+    assert refused > 5
 
 
 @pytest.mark.slow

@@ -67,17 +67,20 @@ class HeadProposer(Proposer):
         return Guess(_DEPTHS[:most])
 
     def propose(self, lengths: Lengths, scheduler: Scheduler[Any]) -> Drafts:
-        # The head can go on only where the last step sampled the last token, in the present pages.
-        is_new = scheduler.kv_cache_manager.is_new
-        ready = [
-            seq
-            for seq in lengths
-            if (seq, len(seq) - 2) in self._draws and seq.row is not None and not is_new(seq.row)
-        ]
+        ready = [seq for seq in lengths if self._has_followed(seq, scheduler)]
         ready.sort(key=lengths.__getitem__, reverse=True)
         drafts = self._drafts({seq: lengths[seq] for seq in ready}, scheduler) if ready else {}
         # The sampler gives a negative id for logits that are not finite.
         return {seq: [max(token, 0) for token in draft] for seq, draft in drafts.items()}
+
+    def _has_followed(self, seq: GenerationSequence, scheduler: Scheduler[Any]) -> bool:
+        """Says whether the last step drew a sequence's last token, in the pages that it has now."""
+        assert seq.row is not None
+        return (
+            (seq, len(seq) - 2) in self._draws
+            and scheduler.batch.num_computed_tokens[seq.row] == len(seq) - 1
+            and not scheduler.kv_cache_manager.is_new(seq.row)
+        )
 
     def _drafts(self, lengths: Lengths, scheduler: Scheduler[Any]) -> Drafts:
         """Drafts so many tokens for each sequence. The longest come first."""
@@ -133,6 +136,7 @@ class BlockProposer(HeadProposer):
 
     def _drafts(self, lengths: Lengths, scheduler: Scheduler[Any]) -> Drafts:
         model, counts = self.runner.model, np.array([*lengths.values()], np.int32)
+        assert model.mask_token is not None
         ahead = int(model.predicts_next)
         block = _pass(scheduler, [*lengths], 0, counts + 1 - ahead)
         block.token_ids[:] = model.mask_token

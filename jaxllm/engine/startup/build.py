@@ -21,6 +21,7 @@ from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
+from jaxllm.models.draft_head import DraftHead
 from jaxllm.models.loader import loading
 from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.sharding import Sharded, shard
@@ -210,12 +211,12 @@ def start_drafter(
     model.fit_context(plan.max_model_len)
     placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
     chosen, sharded = _design(args, model, footprint, placement, notices)
-    parts = sharded.part, placement, chosen, footprint
-    if speculation.head:
-        longest = speculation.config.num_speculative_tokens
-        blueprint = HeadBlueprint(target.store.skeleton, longest, *parts)
+    blueprint: Blueprint
+    if isinstance(part := sharded.part, DraftHead):
+        about = target.store.skeleton, speculation.config.num_speculative_tokens
+        blueprint = HeadBlueprint(*about, part, placement, chosen, footprint)
     else:
-        blueprint = Blueprint(*parts)
+        blueprint = Blueprint(part, placement, chosen, footprint)
     weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
     store = WeightStore(sharded, weights, placement)
     make = functools.partial(HeadRunner, target) if speculation.head else ModelRunner

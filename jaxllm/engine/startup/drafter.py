@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from typing import Any
 
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.speculative_config import (
@@ -184,18 +185,15 @@ def _separate_head(
     """Describes a head that has a checkpoint of its own."""
     family, fields = HEADS[config.method], source.read_json("config.json")
     given = {k: v for k, v in config.model_args.items() if k in ("quantization", "kv_cache_dtype")}
-    own = {"model": source.name, "revision": source.revision, "quantization": None}
+    own: dict[str, Any] = {"model": source.name, "revision": source.revision, "quantization": None}
     args = dataclasses.replace(args, hf_overrides=None, **own | given)
-    tensors = Checkpoint(source.weight_files(), family.base_prefix) if has_weights else None
-    described = head_config.read_head_config(config.method, fields, model, tensors)
+    checkpoint = Checkpoint(source.weight_files(), family.base_prefix) if has_weights else None
+    described, head = head_config.build_head(config.method, fields, model, target.dtype, checkpoint)
     if not config.sets_length:
         length = described.num_speculative_tokens
         config = dataclasses.replace(config, num_speculative_tokens=length)
-    head = family(described, target.dtype, model.dimensions)
-    check_size(
-        head,
-        choose_placement(model, 1, args.mesh).shards if args.mesh else args.tensor_parallel_size,
-    )
+    shards = choose_placement(model, 1, args.mesh).shards if args.mesh else None
+    check_size(head, shards or args.tensor_parallel_size)
     its = dataclasses.replace(
         target,
         model=source.name,

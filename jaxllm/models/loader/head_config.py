@@ -1,6 +1,6 @@
 """Reads the config.json of an EAGLE-3 or a DFlash head, in its authors' layout or speculators'."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -12,6 +12,8 @@ from jaxllm.models.base import Model
 from jaxllm.models.dflash import DFlash
 from jaxllm.models.draft_head import HeadConfig, SeparateHead
 from jaxllm.models.eagle3 import Eagle3
+from jaxllm.models.gemma import GemmaInputEmbedding
+from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.config import build_config
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 
@@ -62,47 +64,60 @@ def target_of_head(fields: Fields) -> str | None:
     return name
 
 
-def read_head_config(
-    method: str, fields: Fields, target: Model, tensors: Container[str] | None
-) -> HeadConfig:
-    """Describes a head, and raises unless it suits its target.
+def build_head(
+    method: str, fields: Fields, target: Model, dtype: str, checkpoint: Checkpoint | None
+) -> tuple[HeadConfig, SeparateHead]:
+    """Describes a head and builds it empty. It raises unless the head suits its target.
 
-    `tensors` has the names in its checkpoint. Without them, it is taken to have the usual ones.
+    Without its checkpoint, the head is taken to have the usual tensors.
     """
-    layers, is_speculators = _part(fields, _LAYERS) or fields, _KIND in fields
+    try:
+        own = _read(method, fields, target, checkpoint)
+        return own, HEADS[method](own, dtype, target.dimensions)
+    except (StrictDataclassError, ArithmeticError, LookupError, TypeError) as error:
+        problem = " ".join(str(error).split())
+        raise ValueError(f"The head's config.json is not valid: {problem}") from error
+
+
+def _read(method: str, fields: Fields, target: Model, checkpoint: Checkpoint | None) -> HeadConfig:
+    layers = _part(fields, _LAYERS) or fields
     # Each layout has some settings in an object of its own.
     flat = {**layers, **fields, **_part(fields, "eagle_config"), **_part(fields, "dflash_config")}
     flat = {name: value for name, value in flat.items() if value is not None}
     for name, required in _REQUIRED.items():
         if flat.get(name, required) != required:
             raise unsupported(name, flat[name], "Use a head without it.")
+    if method == "dflash" and (kind := layers.get("model_type", "qwen3")) not in ("qwen3", "llama"):
+        raise unsupported("model_type", kind, "Use a DFlash head that has Qwen3's layers.")
     is_qwen = method == "dflash" or layers.get("model_type") == "qwen3"
     quantised = {name: flat[name] for name in CONFIG_FIELDS if name in flat}
-    config = _layers_config("qwen3" if is_qwen else "llama", {**layers, **quantised})
+    sizes = {name: value for name, value in layers.items() if name != "layer_types"}
+    config = build_config("qwen3" if is_qwen else "llama", sizes | quantised)
     own = _dflash(flat, config, target) if method == "dflash" else _eagle3(flat, target)
     _check_target(flat, config, own["target_layers"], target)
 
     def has(name: str, usually: bool) -> bool:
-        return usually if tensors is None else name in tensors
+        return usually if checkpoint is None else name in checkpoint
 
     draft_vocab = flat.get("draft_vocab_size", config.vocab_size)
     check_integer("draft_vocab_size", draft_vocab, 1, config.vocab_size)
-    # speculators stores the target's tables again, unless it has trained them.
-    trains_embedding = not is_speculators or flat.get("embed_requires_grad")
-    own_embedding = trains_embedding and has("model.embed_tokens.weight", is_speculators)
-    own_head = (method == "eagle3" or not is_speculators) and has(
-        "lm_head.weight", method == "eagle3"
-    )
-    own_head = own_head or draft_vocab != config.vocab_size
-    fit = (
-        table.width == config.hidden_size for table in (target.stem.embedding, target.head.table)
+    # speculators may store the target's tables again. It trains only EAGLE-3's `lm_head`, and on
+    # request its embedding.
+    is_authors, is_eagle = _KIND not in fields, method == "eagle3"
+    trained = bool(flat.get("embed_requires_grad"))
+    own_embedding = (is_authors or trained) and has("model.embed_tokens.weight", trained)
+    own_head = (is_authors or is_eagle) and has("lm_head.weight", is_eagle)
+    own_head |= draft_vocab != config.vocab_size
+    borrows = (
+        not own_embedding and target.stem.embedding.width == config.hidden_size,
+        not own_head and target.head.table.width == config.hidden_size,
     )
     return HeadConfig(
         hf_config=config,
         windows=_windows(flat, config.num_hidden_layers),
         head_norms=has("model.layers.0.self_attn.q_norm.weight", is_qwen),
         draft_vocab_size=draft_vocab,
-        borrows=(next(fit) and not own_embedding, next(fit) and not own_head),
+        borrows=borrows,
         **own,
     )
 
@@ -112,14 +127,6 @@ def _part(fields: Fields, name: str) -> Fields:
     if not isinstance(part := fields.get(name) or {}, Mapping):
         raise invalid(name, part, "be an object in the head's config.json")
     return part
-
-
-def _layers_config(model_type: str, layers: Fields) -> Any:
-    try:
-        return build_config(model_type, {k: v for k, v in layers.items() if k != "layer_types"})
-    except (StrictDataclassError, KeyError, TypeError) as error:
-        problem = " ".join(str(error).split())
-        raise ValueError(f"The head's config.json is not valid: {problem}") from error
 
 
 def _layer_ids(flat: Fields, name: str) -> tuple[int, ...]:
@@ -151,6 +158,8 @@ def _dflash(flat: Fields, config: Any, target: Model) -> dict[str, Any]:
     from_anchor = bool(flat.get("sample_from_anchor"))
     slides = "sliding_attention" in flat.get("layer_types", ())
     usual = False, slides and not flat.get("sliding_window_non_causal")
+    # The authors' code calls the target's embedding, and in transformers Gemma's includes a scale.
+    scales = isinstance(target.stem, GemmaInputEmbedding) and _KIND not in flat
     causal = flat.get("is_causal", flat.get("causal"))
     return {
         "target_layers": _layer_ids(flat, "aux_hidden_state_layer_ids")
@@ -158,6 +167,7 @@ def _dflash(flat: Fields, config: Any, target: Model) -> dict[str, Any]:
         "num_speculative_tokens": _advised_length(flat) or block - 1 + from_anchor,  # type: ignore[operator]
         "mask_token_id": flat["mask_token_id"],
         "sample_from_anchor": from_anchor,
+        "embedding_scale": config.hidden_size**0.5 if scales else 1.0,
         "causal_layers": usual if causal is None else (bool(causal),) * 2,
     }
 
