@@ -144,3 +144,12 @@ def test_every_stage_runs_on_a_cpu_without_the_optional_packages_or_the_network(
     ):
         assert column in summary
     assert {path.name for path in out.iterdir()} == {"log.txt", "results.jsonl", "summary.md"}
+
+
+@pytest.mark.slow
+def test_the_draft_heads_are_timed(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.card", "--small", "--only", "heads"]
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([*command, "--out", tmp_path], cwd=ROOT, env=variables, check=True)
+    timed = [each for each in results_in(tmp_path) if each.get("draft_ms", 0) > 0]
+    assert [each["method"] for each in timed] == ["eagle3", "dflash"]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.card.report import Report
-from benchmarks.card.stages import NAMES, Settings, stages
+from benchmarks.card.stages import NAMES, USUAL, Settings, stages
 from benchmarks.card.supervisor import run_stages
 from benchmarks.shapes import SHAPES
 
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--seconds", type=float, default=540, help="for the whole run")
     parser.add_argument(
-        "--only", nargs="+", choices=NAMES, default=NAMES, help="these, and what they need"
+        "--only", nargs="+", choices=NAMES, default=USUAL, help="these, and what they need"
     )
     parser.add_argument(
         "--small", action="store_true", help="tiny sizes, which a CPU or a simulated card can run"

@@ -29,6 +29,7 @@ def main() -> None:
         delta_net,
         engine,
         experts,
+        heads,
         kernels,
         machine,
         parity,
@@ -52,6 +53,7 @@ def main() -> None:
             "tiles": attention.time_tilings,
             "sampler": sampler.time_modes,
             "experts": experts.time_products,
+            "heads": heads.time_drafts,
             "quantised": quantised.time_products,
             "delta_net": delta_net.time_steps,
         }

@@ -12,7 +12,8 @@ from pathlib import Path
 from benchmarks.card.report import PASSED, Report, Result
 from benchmarks.card.supervisor import ROOT, Job, Stage
 
-NAMES = ("machine", "kernels", "parity", "cold", "warm", "race", "tiles", "tests")
+USUAL = ("machine", "kernels", "parity", "cold", "warm", "race", "tiles", "tests")
+NAMES = (*USUAL, "heads")  # That one starts two more engines, which a usual run has no time for.
 
 _SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _TILE_SHARES = {"mosaic": 5, "quantised": 4, "wgmma": 2}  # The other kernels are not being tuned.
@@ -77,6 +78,10 @@ class Settings:
                 jobs.append(self._job(report, name, name))
         return [dataclasses.replace(job, share=_TILE_SHARES.get(job.name, 1)) for job in jobs]
 
+    def heads(self, report: Report) -> list[Job]:
+        jobs = (self._job(report, name, "heads", name) for name in ("eagle3", "dflash"))
+        return [dataclasses.replace(job, variables=self._for_engines(report)) for job in jobs]
+
     def tests(self, report: Report) -> list[Job]:
         command = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "-p", "no:cacheprovider"]
         command += ["-p", "benchmarks.card.deadline", *(_FEW_TESTS if self.small else _TESTS)]
@@ -126,6 +131,7 @@ def stages(settings: Settings, only: Collection[str]) -> list[Stage]:
         Stage("warm", 30, settings.start, "cold"),
         Stage("race", 100, settings.race, "machine"),
         Stage("tiles", 100, settings.tiles, "machine"),
+        Stage("heads", 200, settings.heads, "machine"),
         Stage("tests", 45, settings.tests, "machine"),
     ]
     wanted = {"machine", *only, *(stage.needs for stage in every if stage.name in only)}
