@@ -121,7 +121,7 @@ class Forward:
             attention = found.get(args.attention_backend) or next(iter(found.values()))
             forms = attention.forms(tokens)
             backends[kind] = forms[-1 if shares else 0]
-        product = lora_product_for("auto", slots, hardware) if slots else None
+        product = lora_product_for("auto", slots, hardware, config.dtype) if slots else None
         if net := delta_net_for(args.attention_backend, footprint):
             backends[net.spec] = net.forms(tokens)[: form + 1][-1]
         matmul = grouped_matmul_for(args.attention_backend, footprint.model, hardware)

@@ -70,10 +70,12 @@ def _attention(machine: Machine, name: str) -> Errors:
 
 
 def _adapters(machine: Machine, name: str) -> Errors:
-    product = lora_product_for(name, 4, machine.hardware)
+    product = lora_product_for(name, 4, machine.hardware, machine.dtype)
     for tokens in 16, 1024:
         slots = [-1, *[0] * (tokens // 2), 3, 3, 3]
-        error = lora_reference.error(product, slots, tokens, machine.dtype)
+        error = lora_reference.error(
+            product, slots, tokens, machine.dtype, 16, *lora_reference.EVEN_SIZES
+        )
         yield f"{tokens} tokens", error, lora_reference.TOLERANCE[machine.dtype]
 
 

@@ -10,6 +10,7 @@ Where that gives too few programs to fill the card, each takes only a share of t
 up their results, usually within the launch that reads them.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -32,10 +33,31 @@ from pallas_kernels.mosaic.copies import Block, Copies, copies_for
 from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import QuantisedMatrix
 
-_WAVES = 2  # Programs for each multiprocessor, so that one computes while another waits.
+WAVES = 2  # Programs for each multiprocessor, so that one computes while another waits.
 # A share has at least so many inputs for each row of the tile, or its result would be too large
 # beside its weights.
 _LEAST_SHARE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Says how a product is divided among programs."""
+
+    tiles: PlainTiles
+    stages: int  # The most blocks that are in use or on their way at once.
+    tile: int  # A program's rows.
+    width: int  # Its columns, or with a gating those of each half.
+    shares: int  # So many programs divide the inputs.
+
+    @property
+    def padded_width(self) -> int:
+        """A program's columns in the result. The warps need equal parts, so some may be spare."""
+        return self.width + -self.width % (32 // self.tiles.product.row_warps)
+
+    def column_of(self, output: jax.Array) -> jax.Array:
+        """Returns where an output lies among the result's columns."""
+        program, offset = div_rem(output, self.width)
+        return program * self.padded_width + offset
 
 
 def multiply(
@@ -49,10 +71,10 @@ def multiply(
     bias: jax.Array | None,
 ) -> jax.Array:
     """Launches the kernel, which implements `GroupedMatmul.multiply`."""
-    experts, (rows, inputs), target = routes.experts if routes else 1, x.shape, card.target
+    experts, (rows, inputs) = routes.experts if routes else 1, x.shape
     outputs, parts = weights.shape[0] // experts, 2 if gating else 1
     tiles, stages = _tiles_for(card, x, weights, tile)
-    blocks, wanted = inputs // tiles.block, _WAVES * card.cores
+    wanted = WAVES * card.cores
     # A short tile only waits for memory, so it gets more programs.
     is_wide = tile >= BLOCK and not outputs % (2 * BLOCK)
     is_wide &= bool(routes) or rows // tile * outputs // (2 * BLOCK) >= wanted
@@ -60,30 +82,54 @@ def multiply(
     programs = rows // tile * (outputs // parts // width)
     most = 1 if routes or gating else max(inputs // (_LEAST_SHARE * tile), 1)
     shares = min(pl.cdiv(wanted, programs), most)
-    copies = copies_for(target, min(stages, blocks // shares + 1), 1 + parts)
+    name = ("gated_" if gating else "") + ("expert_product" if routes else "matrix_product")
+    tiling = Tiling(tiles, stages, tile, width, shares)
+    lists, each = [routes.tile_experts] if routes else [], dtype if shares == 1 else jnp.float32
+    y = launch(name, tiling, x, weights, experts, lists, each, gating, bias)
+    return functools.reduce(jnp.add, y).astype(dtype)
+
+
+def launch(
+    name: str,
+    tiling: Tiling,
+    x: jax.Array,
+    weights: jax.Array | QuantisedMatrix,
+    experts: int,
+    tile_lists: list[jax.Array],
+    dtype: DTypeLike = jnp.float32,
+    gating: Gating | None = None,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """Returns each share's result [shares, tiles * tile, columns].
+
+    `tile_lists` may hold each tile's expert [tiles], and after that which tile of x it reads
+    [tiles]. Without them, there is one expert, and the tiles are those of x.
+    """
+    tiles, tile, width, shares = tiling.tiles, tiling.tile, tiling.width, tiling.shares
+    count, parts = len(tile_lists[0]) if tile_lists else len(x) // tile, 2 if gating else 1
+    pieces, target = weights.shape[0] // (experts * parts * width), tiles.product.target
+    stages = min(tiling.stages, x.shape[1] // tiles.block // shares + 1)
+    copies = copies_for(target, stages, 1 + parts)
     xs, arrays = tiles.operands(x, weights)
     biases = [] if bias is None else [bias.reshape(len(bias), 2, -1)]
     if gating and gating.interleaved:  # In this view, a gate's row and its partner's are one row.
         arrays = [each.reshape(len(each) // 2, -1) for each in arrays]
         biases = [each.reshape(len(each), -1, 2) for each in biases]
-    length = tiles.block // tiles.per_element
-    name = ("gated_" if gating else "") + ("expert_product" if routes else "matrix_product")
+    of_weights = copies.buffers, parts, tiling.padded_width, tiles.block // tiles.per_element
     y: jax.Array = mosaic.kernel(target)(
-        functools.partial(_kernel, tiles, copies, experts, gating),
-        out_type=jax.ShapeDtypeStruct(
-            (shares, rows, outputs // parts), dtype if shares == 1 else jnp.float32
-        ),
+        functools.partial(_kernel, tiling, copies, experts, gating),
+        out_type=jax.ShapeDtypeStruct((shares, count * tile, pieces * tiling.padded_width), dtype),
         scratch_types=[
             tiles.x_buffers((copies.buffers, tile, tiles.block), xs[0].dtype),
-            tiles.weight_buffers((copies.buffers, parts, width, length), arrays[0].dtype),
+            tiles.weight_buffers(of_weights, arrays[0].dtype, width),
             [plgpu.SMEM((parts, width), jnp.float32) for _ in biases],
             *copies.scratch_types(),
         ],
-        grid=(programs * shares,),
+        grid=(count * pieces * shares,),
         grid_names=("program",),
         kernel_name=name,
-    )([routes.tile_experts] if routes else [], xs, arrays, biases)
-    return functools.reduce(jnp.add, y).astype(dtype)
+    )(tile_lists, xs, arrays, biases)
+    return y
 
 
 def _tiles_for(
@@ -106,11 +152,11 @@ def _tiles_for(
 
 
 def _kernel(
-    tiles: PlainTiles,
+    tiling: Tiling,
     copies: Copies,
     experts: int,
     gating: Gating | None,
-    tile_experts: list[Ref],
+    tile_lists: list[Ref],
     xs: list[Ref],
     arrays: list[Ref],
     biases: list[Ref],
@@ -122,18 +168,19 @@ def _kernel(
 ) -> None:
     """Reads the arrays of x and of the weights, and writes its part of y [shares, rows, out].
 
-    The buffers are [any, tile, block] and [any, parts, width, length]. `tile_experts` and
-    `biases` each hold one array or none. A bias's axes are the expert, and then the half and the
-    column in the weights' order.
+    The buffers are [any, tile, block] and [any, parts, padded width, length]. `biases` holds one
+    array or none. Its axes are the expert, and then the half and the column in the weights' order.
     """
+    tiles, tile, width = tiling.tiles, tiling.tile, tiling.width
+    padded, length = weight_buffers.shape[2:]
     product, (shares, _, outputs), inputs = tiles.product, y.shape, xs[0].shape[1]
-    tile, (width, length) = x_buffers.shape[1], weight_buffers.shape[2:]
     rest, share = div_rem(lax.axis_index("program"), shares)
-    index, part = div_rem(rest, outputs // width)
+    index, part = div_rem(rest, outputs // padded)
     low, high = (div_rem((share + n) * (inputs // tiles.block), shares)[0] for n in range(2))
-    blocks, expert = high - low, tile_experts[0][index] if tile_experts else jnp.int32(0)
-    own_rows, own_columns = pl.ds(index * tile, tile), pl.ds(part * width, width)
-    x, *of_x = (each.at[own_rows] for each in xs)
+    blocks, expert = high - low, tile_lists[0][index] if tile_lists else jnp.int32(0)
+    own_rows, own_columns = pl.ds(index * tile, tile), pl.ds(part * padded, padded)
+    rows_of_x = pl.ds(tile_lists[1][index] * tile, tile) if tile_lists[1:] else own_rows
+    x, *of_x = (each.at[rows_of_x] for each in xs)
     # The program needs `width` rows of the weights from each of these rows and inputs on.
     first = expert * (arrays[0].shape[0] // experts) + part * width
     corners = [(first, 0)]
@@ -151,7 +198,7 @@ def _kernel(
         found = [(x.at[:, pl.ds(place * tiles.block, tiles.block)], x_buffers.at[buffer])]
         for n, ((weights, *_), at) in enumerate(matrices):
             own = pl.ds(at // tiles.per_element + place * length, length)
-            found.append((weights.at[:, own], weight_buffers.at[buffer, n]))
+            found.append((weights.at[:, own], weight_buffers.at[buffer, n, :width]))
         return buffer, found
 
     def factors_of(number: jax.Array) -> list[Factors]:
@@ -174,7 +221,7 @@ def _kernel(
     def _() -> None:
         for number in range(copies.stages - 1):
             copies.start(scratch, *copies_of(jnp.int32(number)))
-        sums = [product.full((tile, width), 0) for _ in corners]
+        sums = [product.full((tile, padded), 0) for _ in corners]
         # A result's layout cannot read every other number, so biases go through shared memory.
         for bias, own_bias in zip(biases, own_biases, strict=True):
             for n in range(2):

@@ -37,14 +37,14 @@ class PlainTiles:
         """Returns the arrays [rows, any] of x and of the weights. The first of each is copied."""
         return [x], [weights]
 
-    def weight_buffers(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """Returns the type of the shared memory for blocks of the weights [..., rows, length]."""
+    def weight_buffers(self, shape: tuple[int, ...], dtype: Any, rows: int) -> Any:
+        """Returns the type of shared memory [..., length] into which so many rows are copied."""
         size = jnp.dtype(dtype).itemsize
-        strip = strip_for(shape[-1] * size // 2, shape[-2])  # It counts elements of two bytes.
+        strip = strip_for(shape[-1] * size // 2, rows)  # It counts elements of two bytes.
         return mosaic.swizzled(shape, dtype, strip and 2 * strip // size)
 
     def x_buffers(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self.weight_buffers(shape, dtype)
+        return self.weight_buffers(shape, dtype, shape[-2])
 
     def factors(self, of_x: list[Ref], of_weights: list[Ref], start: jax.Array, at: int) -> Factors:
         """Reads what the other arrays [a program's rows, any] hold for the block from `start`.
@@ -123,7 +123,7 @@ class Float8Tiles(QuantisedTiles):
         return [rounded.view(jnp.uint8), scales], [weights.codes, weights.scales]
 
     def x_buffers(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self.weight_buffers(shape, dtype)
+        return self.weight_buffers(shape, dtype, shape[-2])
 
     def left(self, x: Ref) -> jax.Array:
         return lax.bitcast_convert_type(mosaic.load(x, self.product.left), self.product.dtype)

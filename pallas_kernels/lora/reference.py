@@ -9,6 +9,7 @@ from pallas_kernels.compiling import jit
 from pallas_kernels.lora.base import GroupedProduct
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+EVEN_SIZES = 640, (128, 64, 64)  # Inputs and widths that a card's kernels take.
 
 
 def error(

@@ -60,11 +60,8 @@ def test_a_mixed_batch_with_more_adapters_than_slots_compiles_nothing(adapted, t
             for name in ("llama-linear-biased", "qwen3", "mistral", "gemma3", "phi3", "gpt2")
         ],
         pytest.param("gemma2", {}, marks=pytest.mark.slow),
-        ("qwen2", {"attention_backend": "interpret"}),
         ("qwen2", {"dtype": "bfloat16"}),
-        pytest.param(
-            "qwen2", {"attention_backend": "triton"}, marks=[pytest.mark.gpu, pytest.mark.triton]
-        ),
+        pytest.param("qwen2", {"attention_backend": "xla"}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )

@@ -27,6 +27,7 @@ from pallas_kernels.attention.xla import XlaAttention
 from pallas_kernels.cutoff.mosaic import MosaicCutoff
 from pallas_kernels.delta_net import DeltaNetSpec
 from pallas_kernels.delta_net.xla import XlaDeltaNet
+from pallas_kernels.lora.mosaic import MosaicProduct
 from pallas_kernels.lora.xla import XlaProduct
 from pallas_kernels.quantised import Code
 from tests import support
@@ -270,7 +271,10 @@ def test_the_real_kernels_pass_in_a_child_and_a_spoilt_verdict_is_replaced(tmp_p
         AttentionCheck(TritonAttention(SPEC, cores=1, interpret=True), 16, 2**16),
         checks.Comparison(checks.cutoff, backends.cutoff_for("interpret", Hardware())),
         checks.Comparison(
-            checks.adapters, backends.lora_product_for("interpret", 2, Hardware()), 16, "float32"
+            checks.adapters,
+            backends.lora_product_for("interpret", 2, Hardware(), "float16"),
+            16,
+            "float16",
         ),
     ]
     device = jax.devices("cpu")[0]
@@ -358,7 +362,9 @@ def test_a_card_needs_no_triton(without_triton, capability):
     for name in "auto", "xla", "mosaic":
         cutoff = MosaicCutoff(capability) if HAS_MOSAIC and name != "xla" else None
         assert backends.cutoff_for(name, card) == cutoff
-        assert backends.lora_product_for(name, 2, card) == XlaProduct(2, on_gpu=True)
+        assert backends.lora_product_for(name, 2, card, "float32") == XlaProduct(2, on_gpu=True)
+        product = backends.lora_product_for(name, 2, card, "bfloat16")
+        assert isinstance(product, MosaicProduct) == bool(cutoff)
     with pytest.raises(ValueError, match=f"attention_backend must.*JAX {jax.__version__}"):
         choose("interpret", None, dataclasses.replace(SPEC, dtype="float32"))
 

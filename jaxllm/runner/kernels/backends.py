@@ -20,6 +20,7 @@ from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts.mma import GROUP_MULTIPLE, GroupedMatmul
 from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.lora.mosaic import MosaicProduct
 from pallas_kernels.lora.native import NativeProduct
 from pallas_kernels.lora.xla import XlaProduct
 from pallas_kernels.quantised.reference import Layout
@@ -33,12 +34,6 @@ def has_triton() -> bool:
     except ImportError:
         return False
     return True
-
-
-def _uses_triton(name: str, hardware: Hardware) -> bool:
-    """Returns whether Triton kernels may serve an engine with this `attention_backend`."""
-    suits = name == "interpret" or (name != "xla" and (hardware.capability or 0) >= 80)
-    return suits and has_triton()  # Pallas is slow to import, so that test comes last.
 
 
 def _mosaic_target(name: str, hardware: Hardware) -> Target | None:
@@ -59,7 +54,8 @@ def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttent
         if not WgmmaAttention.why_unsupported(spec):
             found["wgmma"] = WgmmaAttention(spec, hardware.cores)
     # For a B200, Triton emits instructions that no test here can run, so it is only a last resort.
-    if _uses_triton("auto", hardware) and not (100 <= capability < 120 and "mosaic" in found):
+    is_spared = 100 <= capability < 120 and "mosaic" in found
+    if capability >= 80 and not is_spared and has_triton():  # Pallas is slow to import.
         from pallas_kernels.attention.triton import TritonAttention
 
         found["triton"] = TritonAttention(spec, hardware.cores)
@@ -83,15 +79,15 @@ def cutoff_for(name: str, hardware: Hardware) -> Cutoff:
     return target and MosaicCutoff(**vars(target))
 
 
-def lora_product_for(name: str, slots: int, hardware: Hardware) -> GroupedProduct:
-    """Returns the adapters' kernel for this `attention_backend`."""
+def lora_product_for(
+    name: str, slots: int, hardware: Hardware, dtype: str | None = None
+) -> GroupedProduct:
+    """Returns the adapters' kernel for this `attention_backend`. The usual dtype is the default."""
     if hardware.native:
         return NativeProduct(slots)
-    if not _uses_triton(name, hardware):
-        return XlaProduct(slots, on_gpu=hardware.is_gpu)
-    from pallas_kernels.lora.triton import TritonProduct
-
-    return TritonProduct(slots, hardware.cores, interpret=name == "interpret")
+    if card := _grouped_matmul(name, dtype or hardware.fast_dtype(None), hardware):
+        return MosaicProduct(slots, card=card)
+    return XlaProduct(slots, on_gpu=hardware.is_gpu)
 
 
 def grouped_matmul_for(name: str, model: ModelShapes, hardware: Hardware) -> GroupedMatmul | None:

@@ -55,7 +55,7 @@ def adapters(product: GroupedProduct, rank: int, dtype: str) -> None:
     """Checks a LoRA kernel on a small bucket and a large one, whose tiles differ."""
     for tokens in 16, 1024:
         used = [-1, *[0] * (tokens // 2), *[product.slots - 1] * 3]
-        error = lora_reference.error(product, used, tokens, dtype, rank)
+        error = lora_reference.error(product, used, tokens, dtype, rank, *lora_reference.EVEN_SIZES)
         require(error, lora_reference.TOLERANCE[dtype])
 
 

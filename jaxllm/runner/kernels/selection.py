@@ -126,7 +126,10 @@ def _choices(name: str, footprint: MemoryFootprint) -> dict[str, _Choice]:
             cutoff, None, {"top-k and top-p": Comparison(compare.cutoff, cutoff)}
         )
     if slots := footprint.layout:
-        lora, plain = (backends.lora_product_for(n, slots.slots, hardware) for n in (name, "xla"))
+        lora, plain = (
+            backends.lora_product_for(each, slots.slots, hardware, slots.dtype)
+            for each in (name, "xla")
+        )
         check = Comparison(compare.adapters, lora, slots.rank, slots.dtype)
         found["lora_product"] = _Choice(lora, plain, {"adapter": check})
     if matmul := backends.grouped_matmul_for(name, model, hardware):

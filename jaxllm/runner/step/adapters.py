@@ -18,6 +18,7 @@ from jaxllm.models.parallel.placement import OWN, SAME, Placement
 from jaxllm.models.parallel.splits import INPUTS, Split
 from jaxllm.runner.kv_cache.arrays import zeros_on
 from pallas_kernels.compiling import jit
+from pallas_kernels.lora.mosaic import RANK_MULTIPLE
 
 # One transformer layer's slots: `GroupedProduct`'s a and b for each of its linear layers.
 Slots = list[tuple[Any, Any]]
@@ -80,7 +81,11 @@ class SlotLayout:
     dtype: str
 
     @classmethod
-    def of(cls, model: Sharded, slots: int, rank: int, dtype: str) -> "SlotLayout":
+    def of(
+        cls, model: Sharded, slots: int, rank: int, dtype: str, *, on_gpu: bool = False
+    ) -> "SlotLayout":
+        if on_gpu and dtype != "float32":  # The kernels would otherwise pad the slots in each step.
+            rank += -rank % RANK_MULTIPLE
         (whole, indices), (own, _) = numbered(model.whole), numbered(model.part)
         layers = [
             [
