@@ -76,8 +76,8 @@ def _leave_most_builds_to_the_newest_jax(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")
-    if item.get_closest_marker("triton") and support.this_card().capability < 80:
-        pytest.skip("needs sm_80")
+    if item.get_closest_marker("triton") and support.this_card().capability in (75, 100, 103):
+        pytest.skip("Triton does not serve this card")
     if item.get_closest_marker("any_card") and support.SIMULATED:
         card = CARDS[zlib.crc32(item.nodeid.encode()) % len(CARDS)]
         if card != os.environ["SIMULATOR_CARD"]:
@@ -121,8 +121,7 @@ def races(monkeypatch):
 def without_triton(monkeypatch):
     """Pallas as JAX 0.12.2 has it."""
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    for kernel in "attention", "cutoff", "lora":
-        monkeypatch.setitem(sys.modules, f"pallas_kernels.{kernel}.triton", None)
+    monkeypatch.setitem(sys.modules, "pallas_kernels.attention.triton", None)
     monkeypatch.setattr(backends, "has_triton", backends.has_triton.__wrapped__)
 
 

@@ -89,7 +89,7 @@ def test_a_backend_that_failed_its_check_is_left_out_of_later_stages(tmp_path):
     report.add("machine", None, found | {"jax": "0.11.2", "dtype": "bfloat16", "status": "passed"})
     report.add("kernels", "attention/triton", {"status": "timed out"})
     assert [job.name for job in settings.parity(report)] == ["xla"]
-    timed = ["xla", "cudnn", "sampler", "experts", "quantised", "delta_net"]
+    timed = ["xla", "cudnn", "sampler", "experts", "quantised", "adapters", "delta_net"]
     assert [job.name for job in settings.tiles(report)] == timed
     report.add("kernels", "experts/mosaic", {"status": "failed"})
     assert "experts" not in [job.name for job in settings.tiles(report)]
@@ -130,7 +130,7 @@ def test_every_stage_runs_on_a_cpu_without_the_optional_packages_or_the_network(
         [*command, "--out", out := tmp_path / "out"], cwd=ROOT, env=os.environ | variables
     )
     found, log = statuses(out), (out / "log.txt").read_text()
-    assert {found[name, None] for name in stages.NAMES} == {"passed"}, log[-8000:]
+    assert {found[name, None] for name in stages.USUAL} == {"passed"}, log[-8000:]
     starts = {r["stage"]: r["cache_misses"] for r in results_in(out) if "cache_misses" in r}
     assert starts["cold"] > 0 and starts["warm"] == 0
     summary = (out / "summary.md").read_text()

@@ -13,13 +13,12 @@ from benchmarks.card.report import Result
 from benchmarks.timing import Ceilings
 from jaxllm.runner.devices.free_memory import free_bytes
 from jaxllm.runner.devices.hardware import Hardware
-from jaxllm.runner.kernels.backends import candidates, cutoff_for, lora_product_for
+from jaxllm.runner.kernels.backends import candidates, cutoff_for
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.delta_net import DeltaNet, DeltaNetSpec
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
 from pallas_kernels.experts.mma import GroupedMatmul
-from pallas_kernels.lora.xla import XlaProduct
 
 Measurement = Callable[..., Iterator[Result]]
 
@@ -105,12 +104,10 @@ def _kernels(hardware: Hardware, dtype: str) -> list[str]:
     """Names each kernel that an engine here could choose."""
     backends = candidates(attention_spec("llama-3.1-8b", dtype), hardware)
     names = [*(f"attention/{name}" for name in backends), "adapters/xla"]
-    if not isinstance(lora_product_for("auto", 1, hardware), XlaProduct):
-        names.append("adapters/auto")
     if expert_kernel(hardware, dtype):
-        names += ["experts/mosaic", "quantised/mosaic"]
+        names += ["adapters/mosaic", "experts/mosaic", "quantised/mosaic"]
     names += [f"delta_net/{name}" for name in delta_nets(hardware)]
-    return [*names, "cutoff/auto"] if cutoff_for("auto", hardware) else names
+    return [*names, "cutoff/mosaic"] if cutoff_for("auto", hardware) else names
 
 
 def _ask_driver(field: str) -> str | None:

@@ -25,6 +25,7 @@ def while_there_is_time(results: Iterator[Result], due: float) -> Iterator[Resul
 def main() -> None:
     begun = time.perf_counter()
     from benchmarks.card import (
+        adapters,
         attention,
         delta_net,
         engine,
@@ -55,10 +56,11 @@ def main() -> None:
             "experts": experts.time_products,
             "heads": heads.time_drafts,
             "quantised": quantised.time_products,
+            "adapters": adapters.time_layer,
             "delta_net": delta_net.time_steps,
         }
         results = measurements[name](machine.Machine.of(known), *arguments)
-    if name in ("tiles", "sampler", "experts", "quantised", "delta_net"):
+    if name in ("tiles", "sampler", "experts", "quantised", "adapters", "delta_net"):
         results = while_there_is_time(results, float(os.environ.get(DUE_VARIABLE, "inf")))
     for result in results:
         print(json.dumps(result), flush=True)

@@ -73,7 +73,7 @@ class Settings:
         if "cudnn" in names and "SIMULATOR_CARD" in os.environ:
             jobs[-1] = dataclasses.replace(jobs[-1], why_skipped="a simulated card has no cuDNN")
         jobs.append(self._job(report, "sampler", "sampler"))
-        for name in "experts", "quantised", "delta_net":
+        for name in "experts", "quantised", "adapters", "delta_net":
             if report.status("kernels", f"{name}/mosaic") in (PASSED, None):
                 jobs.append(self._job(report, name, name))
         return [dataclasses.replace(job, share=_TILE_SHARES.get(job.name, 1)) for job in jobs]
