@@ -4,6 +4,7 @@ These run on a simulated card with SIMULATOR_DRY=1. It skips kernels, so all the
 """
 
 import contextlib
+import os
 import statistics
 import tempfile
 import time
@@ -63,7 +64,7 @@ def dispatches(engine: LLMEngine) -> Dispatches:
     options.python_tracer_level = 0
     with start_decoding(engine, 1, _CONTEXT) as [sample], tempfile.TemporaryDirectory() as folder:
         before = len(sample.output)
-        with jax.profiler.trace(folder, profiler_options=options):
+        with _without_stderr(), jax.profiler.trace(folder, profiler_options=options):
             for _ in range(steps):
                 engine.step()
         [trace] = Path(folder).rglob("*.xplane.pb")
@@ -73,6 +74,17 @@ def dispatches(engine: LLMEngine) -> Dispatches:
         if not (calls := names.count("ParseArguments")):
             raise RuntimeError(f"The profiler of JAX {jax.__version__} has renamed its events.")
         return Dispatches(calls / steps, (len(sample.output) - before) / steps)
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Hides the profiler's complaints that it cannot trace a simulated card's kernels."""
+    with open(os.dup(2), "w") as usual, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(usual.fileno(), 2)
 
 
 def host_time_ratio(engine: LLMEngine) -> float:

@@ -7,6 +7,7 @@ saves. The decision rests on no timing, so a script forms the same batches in ev
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jaxllm.engine.requests.sequence import GenerationSequence
@@ -44,25 +45,36 @@ class BurstPlanner:
         if not (first.only_decodes and self._runner.runs_bursts_of(len(first.rows))):
             return []
         sequences: list[Any] = first.sampled
-        if any(map(_needs_host, sequences)):
+        share = self._host_share(len(sequences), int(first.positions.sum()))
+        if not (lengths := self._lengths(share)) or any(map(_needs_host, sequences)):
             return []
-        most = scheduler.room_for_steps(first, self._runner.burst_lengths[-1])
-        if most > 1:
+        if (most := scheduler.room_for_steps(first, lengths[-1])) > 1:
             # Something that has not happened for n steps is expected once in the next n.
-            ages = (len(seq.output) for seq in sequences if _may_stop(seq))
-            most = min(most, self._steps_that_pay(first, min(undisturbed, *ages, math.inf)))
-        count = max(n for n in self._runner.burst_lengths if n <= most)
+            calm = min([undisturbed, *(len(seq.output) for seq in sequences if _may_stop(seq))])
+            most = int(min(most, max(calm * self._gain(share) / _SURPLUS, 1)))
+        count = max(n for n in lengths if n <= most)
         return [first, *scheduler.schedule_ahead(first, count - 1)]
 
-    def _steps_that_pay(self, first: SchedulerOutput[Any], steps_left: float) -> int:
-        """Returns the longest burst whose surplus the savings in `steps_left` steps outweigh."""
-        cost, hardware = self._cost, self._runner.hardware
-        host = cost.overhead * (_FAST_CARD if hardware.cores >= _FAST_CORES else 1)
-        share = host / (cost.of(len(first.rows)) + cost.per_position * int(first.positions.sum()))
-        if share < _LEAST_SHARE:
-            return 1
-        gain = min(max(share - 1, _HIDDEN_GAIN) if hardware.is_gpu else share, 1)
-        return max(int(min(steps_left * gain / _SURPLUS, self._runner.burst_lengths[-1])), 1)
+    def warmup_tasks(self) -> list[Callable[[], object]]:
+        """Lists tasks that compile the bursts which a few sequences may get."""
+        return self._runner.burst_warmup_tasks(self._lengths(self._host_share(1, 0)))
+
+    def _host_share(self, sequences: int, positions: int) -> float:
+        """Divides the host's time for a single step by the device's, given all their contexts."""
+        cost, is_fast = self._cost, self._runner.hardware.cores >= _FAST_CORES
+        host = cost.overhead * (_FAST_CARD if is_fast else 1)
+        return host / (cost.of(sequences) + cost.per_position * positions)
+
+    def _lengths(self, share: float) -> list[int]:
+        """Lists the numbers of steps that a burst may have, in ascending order."""
+        most, on_gpu = self._runner.limits.max_burst, self._runner.hardware.is_gpu
+        if share < _LEAST_SHARE:  # On a CPU, compiling the program would cost more than it saves.
+            return [1] if on_gpu else []
+        return [1, most] if on_gpu else [*range(1, most + 1)]  # A card has a program for each.
+
+    def _gain(self, share: float) -> float:
+        """Returns how much of a step's time a burst saves. A CPU works for the host too."""
+        return min(max(share - 1, _HIDDEN_GAIN) if self._runner.hardware.is_gpu else share, 1)
 
 
 def _may_stop(seq: GenerationSequence) -> bool:

@@ -164,7 +164,7 @@ class EngineCore:
         generates = "generate" in self.config.supported_tasks
         tasks = self.model_runner.warmup_tasks(generates=generates)
         if generates and len(self.runners) == 1:  # A drafter's model rules bursts out.
-            tasks += self.model_runner.burst_warmup_tasks()
+            tasks += self.loop.bursts.warmup_tasks()
         tasks += [
             task for runner in self.runners[1:] for task in runner.warmup_tasks(generates=True)
         ]

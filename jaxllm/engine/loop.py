@@ -25,7 +25,7 @@ class Loop:
         self.runner, self.runners = runner, [runner]
         self._outputs, self._statistics, self._overlaps = outputs, statistics, overlaps
         self.scheduler: Scheduler[Any] = Scheduler(runner.limits, settings.WORDS)
-        self._bursts = BurstPlanner(runner)
+        self.bursts = BurstPlanner(runner)
         # The steps that are on the device, and whose tokens the host has not read yet.
         self._pending: _Dispatched | None = None
 
@@ -59,7 +59,7 @@ class Loop:
         return logits_edits(scheduled.sampled)
 
     def _burst_from(self, scheduled: SchedulerOutput[Any]) -> list[SchedulerOutput[Any]]:
-        return self._bursts.plan(self.scheduler, scheduled)
+        return self.bursts.plan(self.scheduler, scheduled)
 
     def _run_burst(self, steps: list[SchedulerOutput[Any]]) -> None:
         """Starts steps whose sampling needs none of the tokens that the host has yet to read."""

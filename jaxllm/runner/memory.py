@@ -179,6 +179,7 @@ class MemoryFootprint:
         each += self.returns_candidates * limits.max_draws * (dims.vocab // 8 + 1)
         named = request_limits.ENTRIES["logprob_token_ids"]
         # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
+        # A burst has none of those, and its buffers take less.
         each += limits.max_draws * (depth * state + dims.vocab // 8 + _WORD)
         each += limits.max_draws * self._report_row(2 * request_limits.BEAMS, named)
         each += 2 * chunk * self._report_row(1, 0)

@@ -109,9 +109,6 @@ class ModelRunner:
         chunks = blueprint.chunk_buckets
         self._reader = PromptOutputReader(self._programs, chunks, self.limits, blueprint.dimensions)
         self._bursts = BurstCompiler(self._programs, precompiler, memory_plan.temporaries)
-        most = self.limits.max_burst
-        # The steps that a burst may have. On a card, each number has a program of its own.
-        self.burst_lengths = sorted({1, most} if self.hardware.is_gpu else range(1, most + 1))
         self.reset()
 
     @property
@@ -290,10 +287,14 @@ class ModelRunner:
             self._bursts.count(shape, len(steps), lambda: self._burst_arguments(shape, []))
             return None
         self._prepare_device(first)
-        arguments = self._burst_arguments(shape, steps)
-        self._cache, self._last_sampled, buffers = self._programs.burst(shape, *arguments)
+        buffers = self._burst(shape, steps)
         buffers.copy_to_host_async()
         return (ModelRunnerOutput(*each, {}, []) for each in shape.results(buffers, len(steps)))
+
+    def _burst(self, shape: BurstShape, steps: list[SchedulerOutput[Any]]) -> jax.Array:
+        arguments = self._burst_arguments(shape, steps)
+        self._cache, self._last_sampled, buffers = self._programs.burst(shape, *arguments)
+        return buffers
 
     def _burst_shape(
         self, packing: Packing, rows: int, steps: int, mode: Mode, top: int | None = None
@@ -371,20 +372,25 @@ class ModelRunner:
             *(functools.partial(self._copy_pages, nowhere * size) for size in rows),
         ]
 
-    def burst_warmup_tasks(self) -> list[Callable[[], object]]:
-        """Lists tasks that each compile a burst of a few sequences, where bursts save the most."""
+    def burst_warmup_tasks(self, lengths: list[int]) -> list[Callable[[], object]]:
+        """Lists tasks that each run padding through a burst of one of these lengths.
 
-        def compile(shape: BurstShape) -> None:
+        They cover a few sequences, where bursts save the most, and no logprobs.
+        """
+
+        def run(shape: BurstShape) -> None:
             self._bursts.compile(shape, self._burst_arguments(shape, []))
+            if shape in self._bursts.ready:
+                self._burst(shape, []).block_until_ready()
 
         counts = range(1, min(self.limits.max_seqs, _WARMED_SEQUENCES) + 1)
         shapes = (
             self._burst_shape(self._decode_packing(count), count, steps, mode)
             for count in filter(self.runs_bursts_of, counts)
-            for steps in self.burst_lengths
+            for steps in lengths
             for mode in Mode
         )
-        return [functools.partial(compile, shape) for shape in dict.fromkeys(shapes)]
+        return [functools.partial(run, shape) for shape in dict.fromkeys(shapes)]
 
     def _decode_packing(self, sequences: int) -> Packing:
         """Returns the layout of a step in which so many sequences decode, and share no prefix."""

@@ -13,12 +13,7 @@ from tests.lora.support import random_adapter
 from tests.simulator.counters import counts
 from tests.support import random_prompts
 
-pytestmark = [pytest.mark.gpu, support.needs_mosaic]
-
-
-@pytest.fixture(autouse=True)
-def _always_pays(monkeypatch):
-    monkeypatch.setattr(BurstPlanner, "_steps_that_pay", lambda *_: 8)
+pytestmark = pytest.mark.gpu
 
 
 def ending_apart(**options):
@@ -54,10 +49,12 @@ def test_with_an_adapter_and_a_prefix_that_is_read_together(family, tmp_path):
     assert_logprobs(adapted, outputs)
 
 
+@support.needs_mosaic
 @pytest.mark.skipif(not support.SIMULATED, reason="needs the simulator's counts")
 @pytest.mark.parametrize("steps", [8, 1])
 def test_each_step_is_one_graph_and_the_host_never_waits_inside(family, steps, monkeypatch):
-    monkeypatch.setattr(BurstPlanner, "_steps_that_pay", lambda *_: steps)
+    if steps == 1:  # That is what a large model gets.
+        monkeypatch.setattr(BurstPlanner, "_host_share", lambda *_: 0.01)
     llm = card_llm(family("qwen3")[0])
     engine, runner = llm.llm_engine, llm._core.model_runner
     support.finish_precompiling()

@@ -15,6 +15,7 @@ from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.lora.request import LoRARequest
 from jaxllm.runner.compilation.burst_compiler import STEPS_BEFORE_COMPILING
 from jaxllm.runner.model_runner import ModelRunner
+from jaxllm.sampling.settings import Mode
 from jaxllm.sampling_params import RequestOutputKind
 from jaxllm.scheduler.scheduler import Scheduler
 from tests import support
@@ -35,7 +36,8 @@ ENDLESS = {"ignore_eos": True}
 @pytest.fixture
 def always_pays(monkeypatch):
     """Lets even a large model, or a sequence that may soon stop, have long bursts."""
-    monkeypatch.setattr(BurstPlanner, "_steps_that_pay", lambda *_: 8)
+    monkeypatch.setattr(BurstPlanner, "_host_share", lambda *_: 1)
+    monkeypatch.setattr(BurstPlanner, "_gain", lambda *_: 99)
 
 
 @pytest.fixture
@@ -264,9 +266,9 @@ def test_a_sequence_that_may_stop_gets_longer_bursts_as_it_goes_on(paired, plann
     assert planned[:3] == [1, 1, 1] and 8 in planned
 
 
-def test_a_model_whose_steps_dwarf_the_hosts_work_gets_one_token_a_dispatch(llm, planned):
+def test_a_model_whose_steps_dwarf_the_hosts_work_gets_no_bursts_on_a_cpu(llm, planned):
     run(llm, support.COUNT, greedy(10, **ENDLESS))
-    assert planned == [1] * 9
+    assert not planned
 
 
 def test_a_program_is_compiled_in_the_background_after_a_while_and_changes_nothing(dummy):
@@ -282,14 +284,27 @@ def test_a_program_is_compiled_in_the_background_after_a_while_and_changes_nothi
     assert len(compiler.ready) == 1 and not compiled
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    "options", [{}, slow_case({"quantization": "int8"}), slow_case({"quantization": "int4"})]
+)
+def test_a_burst_copies_neither_the_kv_cache_nor_a_table_of_weights(dummy, options):
+    vocab = {"hf_overrides": {"vocab_size": 8192}}
+    llm = dummy(dtype="bfloat16", num_gpu_blocks_override=999, **vocab | options)
+    runner = llm._core.model_runner
+    shape = runner._burst_shape(runner._decode_packing(1), 1, 8, Mode.GREEDY)
+    program = runner._programs.lower_burst(shape, *runner._burst_arguments(shape, [])).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 8192 * 64 < runner._cache.arrays[0].nbytes
+
+
 def test_a_program_that_outgrows_the_memory_plan_is_not_used(paired, monkeypatch):
     runner = paired[0]._core.model_runner
     monkeypatch.setattr(runner._bursts, "ready", set())
     monkeypatch.setattr(runner._bursts, "_temporaries", 0)
-    runner.burst_warmup_tasks()[0]()
+    runner.burst_warmup_tasks([8])[0]()
     assert not runner._bursts.ready
     monkeypatch.setattr(runner._bursts, "_temporaries", math.inf)
-    runner.burst_warmup_tasks()[0]()
+    runner.burst_warmup_tasks([8])[0]()
     assert runner._bursts.ready
 
 

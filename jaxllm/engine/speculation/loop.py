@@ -42,7 +42,7 @@ class SpeculativeLoop(Loop):
             self._steps_since_drafts = 0
         if self._drafts or self.speculator.proposer.runner:  # Its model may follow every step.
             return []
-        steps = self._bursts.plan(self.scheduler, scheduled, self._steps_since_drafts)
+        steps = self.bursts.plan(self.scheduler, scheduled, self._steps_since_drafts)
         self._steps_since_drafts += len(steps) or 1
         return steps
 

@@ -38,10 +38,7 @@ class BurstCompiler:
             self._precompiler.start([lambda: self.compile(shape, types) or []])
 
     def compile(self, shape: BurstShape, arguments: Any) -> None:
-        """Compiles a program, which is then ready unless it would outgrow the memory plan.
-
-        That can happen if the compiler moves a copy of each layer's weights out of the loop.
-        """
+        """Compiles a program, which is then ready unless it would outgrow the memory plan."""
         memory = self._programs.lower_burst(shape, *arguments).compile().memory_analysis()
         if memory and memory.temp_size_in_bytes > self._temporaries:
             logger.debug(

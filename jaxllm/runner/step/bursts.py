@@ -24,6 +24,7 @@ from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.settings import Mode
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
+from pallas_kernels.compiling import COMPILER_OPTIONS
 
 MOST_LOGPROBS = 32  # A burst keeps every step's report, so it takes no wider ones.
 
@@ -47,11 +48,10 @@ class BurstShape(NamedTuple):
         return 1 if self.top is None else 6 + 2 * self.top
 
     def pack(self, steps: list[SchedulerOutput[Any]]) -> Ints:
-        """Returns the program's buffers [self.steps, words]. Any after the last step are zeros."""
+        """Returns the program's buffers [self.steps, words]. Any after the last step are blank."""
         size = self.packing.size
         buffers = np.zeros((self.steps, max(size, self.rows * self.columns)), np.int32)
-        if steps:
-            self.packing.pack_burst(steps, buffers[: len(steps), :size])
+        self.packing.pack_burst(steps, buffers[:, :size])
         return buffers
 
     def results(self, buffers: jax.Array, count: int) -> Iterator[tuple[Ints, Report | None]]:
@@ -66,6 +66,15 @@ def _report_in(words: Ints, top: int) -> Report:
     floats, best = words.view(np.float32), slice(3, 3 + top)
     own = words[:, :1], floats[:, 1:2], words[:, 2:3]
     return Report(*own, words[:, best], floats[:, best.stop : -2], floats[:, -2], floats[:, -1])
+
+
+def compiler_options(*, on_gpu: bool) -> dict[str, Any]:
+    """Returns the options under which a step compiles in a loop as it does alone."""
+    # This pass would convert a whole table of embeddings before the loop, to look up a few rows.
+    passes = [COMPILER_OPTIONS["xla_disable_hlo_passes"], "while-loop-invariant-code-motion"]
+    if not on_gpu:  # Before JAX 0.11, this one drops barriers before operations are fused.
+        passes.append("cse_barrier_expander")
+    return COMPILER_OPTIONS | {"xla_disable_hlo_passes": ",".join(passes)}
 
 
 def run_burst(

@@ -117,13 +117,13 @@ class Packing:
         return buffer
 
     def pack_burst(self, steps: list[SchedulerOutput[Any]], buffers: Ints) -> None:
-        """Fills buffers [steps, size] with what `pack` gives for consecutive decode steps."""
+        """Fills buffers [any, size] as `pack` would for consecutive decode steps, then blanks."""
         buffers[:] = self._blank
-        for scheduled, buffer in zip(steps, buffers, strict=True):
+        for scheduled, buffer in zip(steps, buffers, strict=False):
             self._fill_tokens(self.unpack(buffer), scheduled)
         places = itertools.pairwise(self._edges[-1 - len(self.backends) :])
-        for backend, (start, stop) in zip(self.backends, places, strict=True):
-            buffers[:, start:stop] = self._work_lists(backend, steps)
+        for backend, (start, stop) in zip(self.backends, places, strict=True) if steps else ():
+            buffers[: len(steps), start:stop] = self._work_lists(backend, steps)
 
     def _work_list(
         self, backend: Backend, scheduled: SchedulerOutput[Any], shifts: Any = 0

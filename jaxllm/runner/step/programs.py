@@ -14,7 +14,7 @@ from jaxllm.models.parallel.placement import OWN, SAME
 from jaxllm.runner.devices.hardware import Hardware
 from jaxllm.runner.kv_cache.arrays import KVCache, read_pages, write_pages
 from jaxllm.runner.step import functions
-from jaxllm.runner.step.bursts import BurstShape, BurstState, run_burst
+from jaxllm.runner.step.bursts import BurstShape, BurstState, compiler_options, run_burst
 from jaxllm.runner.step.context import PagedContext
 from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
 from jaxllm.runner.step.interventions import ExtraInputs, steer
@@ -22,9 +22,6 @@ from jaxllm.runner.step.last_layer import LastLayer
 from jaxllm.runner.step.packing import Packing
 from pallas_kernels import compiling
 from pallas_kernels.attention import PagedAttention
-
-# Before JAX 0.11, the CPU's compiler drops a burst's barriers before it fuses operations.
-_KEEP_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
 class _Parts(NamedTuple):
@@ -126,11 +123,13 @@ class Programs:
             forward = forward_function(structure)
             logits = _program(structure, functions.compute_logits, OWN, SAME, SAME)
             burst = functools.partial(run_burst, forward, logits, not self._on_gpu)
-            options = {} if self._on_gpu else {"compiler_options": _KEEP_BARRIERS}
+            options = compiler_options(on_gpu=self._on_gpu)
             made = _Forwards(
                 self._jit(forward, static_argnums=(0, 1), donate_argnums=3),
                 _parts(structure, self._jit),
-                compiling.jit(burst, static_argnums=0, donate_argnums=(2, 3, 4), **options),
+                jax.jit(
+                    burst, static_argnums=0, donate_argnums=(2, 3, 4), compiler_options=options
+                ),
             )
             # Another thread may have come first, and its programs are the ones being compiled.
             self._forwards.setdefault(forms, made)
