@@ -27,7 +27,7 @@ _CONTEXT, _TOKENS, _ROUNDS = 512, 128, 7
 class Dispatches(NamedTuple):
     """Describes one call of `LLMEngine.step` while a sequence decodes."""
 
-    count: float
+    calls: float
     tokens: float
 
 

@@ -106,7 +106,8 @@ class Scheduler(Generic[S]):
     def _lengths_after(self, steps: int) -> Ints:
         """Returns the tokens [max_seqs] that rows have computed after so many more decode steps."""
         batch = self.batch
-        return batch.num_computed_tokens + np.minimum(batch.limit - batch.num_tokens, steps)
+        later: Ints = np.minimum(batch.limit - batch.num_tokens, steps)
+        return batch.num_computed_tokens + later
 
     # Between `plan` and `commit`, the next three add drafts, which never preempt anything. Such a
     # step overlaps with no other, and `drop_drafts` comes before its `update_from_output`.

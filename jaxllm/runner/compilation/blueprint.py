@@ -91,7 +91,7 @@ class Blueprint:
     def packings(self) -> list[Packing]:
         """Lists each bucket's usual forward pass, then those with other forms of the backends."""
         usual = [self.structure.packing(tokens) for tokens in self.limits.token_buckets]
-        others = []
+        others: list[Packing] = []
         for packing in usual:
             # A step that suits attention's special form suits that of recurrent layers too.
             decoding = packing.with_last_forms(DeltaNet)

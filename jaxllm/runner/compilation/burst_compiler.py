@@ -35,7 +35,12 @@ class BurstCompiler:
         self._steps[shape] += steps
         if before < STEPS_BEFORE_COMPILING <= before + steps:
             types = jax.tree.map(_type_of, arguments())  # The thread must keep no array alive.
-            self._precompiler.start([lambda: self.compile(shape, types) or []])
+
+            def compile_here() -> list[jax.stages.Lowered]:
+                self.compile(shape, types)
+                return []  # That leaves the precompiler nothing to compile itself.
+
+            self._precompiler.start([compile_here])
 
     def compile(self, shape: BurstShape, arguments: Any) -> None:
         """Compiles a program, which is then ready unless it would outgrow the memory plan."""
