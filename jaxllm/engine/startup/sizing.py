@@ -260,7 +260,8 @@ class Sizing:
         args = self.args
         if not args.enable_lora:
             return None
-        return SlotLayout.of(self._sharded, 1, args.max_lora_rank, self.config.dtype)
+        rank, dtype = args.max_lora_rank, self.config.dtype
+        return SlotLayout.of(self._sharded, 1, rank, dtype, on_gpu=self.hardware.is_gpu)
 
     def fits(self, footprint: MemoryFootprint) -> bool:
         limits, limit = footprint.limits, self.limit
