@@ -59,15 +59,12 @@ class GptOssLayer(LlamaLayer):
     """A Llama layer with experts, in which each head has a sink."""
 
     has_sinks = True
+    sinks: Parameter
 
     def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
         del self.gate_up, self.down
         self.experts = ClampedExperts(config, dtype)
         self.sinks = Parameter("self_attn.sinks", self.dims.heads)
-
-    def __call__(self, x: jax.Array, shared: Any, attend: Any) -> jax.Array:
-        with_sinks = functools.partial(attend.attention, sinks=self.sinks().astype(jnp.float32))
-        return super().__call__(x, shared, with_sinks)
 
     def splits(self) -> Splits:
         return [*super().splits(), (self.sinks, Split(OUTPUTS, (self.dims.heads,)))]

@@ -20,8 +20,11 @@ from jaxllm.models.base import (
     tensor_parallel_splits,
 )
 from jaxllm.models.layers import Embedding, Linear, RMSNorm, activation
+from jaxllm.models.layers.common import Parameter
+from jaxllm.models.layers.context import ForwardContext
 from jaxllm.models.layers.experts import ExpertNames, Experts, ExpertSizes
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
+from pallas_kernels.attention import HeadNorms, Projection
 
 __all__ = ["Llama", "LlamaLayer", "LlamaVariant", "RotaryInputEmbedding"]
 
@@ -72,6 +75,7 @@ class LlamaLayer(TransformerLayer):
     """A pre-norm decoder layer, with rotary grouped-query attention and a gated MLP."""
 
     experts: Experts | None = None  # These take the MLP's place.
+    sinks: Parameter | None = None  # Each head's logit, in a layer that `has_sinks`.
 
     def __init__(
         self,
@@ -123,7 +127,23 @@ class LlamaLayer(TransformerLayer):
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""
         heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
-        return self.output(attend(*self.prepare_qkv(heads, turns)).reshape(len(x), -1), wide=True)
+        sinks, attended = [self.sinks().astype(jnp.float32)] if self.sinks else [], None
+        if isinstance(attend, ForwardContext) and (projection := self._projection(heads, turns)):
+            attended = attend.fused_attention(projection, *sinks)
+        if attended is None:
+            attended = attend(*self.prepare_qkv(heads, turns), *sinks)
+        return self.output(attended.reshape(len(x), -1), wide=True)
+
+    def _projection(self, heads: jax.Array, turns: jax.Array) -> Projection | None:
+        """Describes what `prepare_qkv` would do, unless a family has changed that."""
+        q, k = self.q_norm, self.k_norm
+        if type(self).prepare_qkv is not LlamaLayer.prepare_qkv:
+            return None
+        if not (q and k):
+            return Projection(heads, turns)
+        if not (q.is_plain and k.is_plain and (q.eps, q.offset) == (k.eps, k.offset)):
+            return None
+        return Projection(heads, turns, HeadNorms(q.weight[...], k.weight[...], q.eps, q.offset))
 
     def prepare_qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
         """Cuts heads [tokens, all, head_dim] into Q, K and V. It normalises and rotates Q and K."""
@@ -148,7 +168,7 @@ class LlamaLayer(TransformerLayer):
         """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
         if self.experts:
             return self.experts(x)
-        return self.down(self.ops.gated(self.gate_up(x), self.activation), wide=True)
+        return self.down(self.gate_up.gated(x, self.activation), wide=True)
 
     def splits(self) -> Splits:
         if self.experts:

@@ -1,5 +1,11 @@
 """Causal attention of a ragged batch over a paged KV cache."""
 
-from pallas_kernels.attention.base import AttentionSpec, PagedAttention, Queries
+from pallas_kernels.attention.base import (
+    AttentionSpec,
+    HeadNorms,
+    PagedAttention,
+    Projection,
+    Queries,
+)
 
-__all__ = ["AttentionSpec", "PagedAttention", "Queries"]
+__all__ = ["AttentionSpec", "HeadNorms", "PagedAttention", "Projection", "Queries"]

@@ -2,7 +2,8 @@
 
 A step's queries are one flat vector of tokens, sequence after sequence. The host first describes
 the step in a work list (`list_work`). Each layer then writes its keys and values to the KV cache
-(`write_kv_cache`) before it attends (`attend`), so a query reads the KV cache alone.
+(`write_kv_cache`) before it attends (`attend`), so a query reads the KV cache alone. A backend may
+also offer `write_projection` and `attend_written`, which take in the head norms and the rotation.
 
 A page is what vLLM calls a block. In the default layout, position `p` of the sequence in row `r` of
 the block tables lives at `kv_cache[tables[r, p // page_size], :, :, p % page_size]`.
@@ -50,6 +51,10 @@ class AttentionSpec:
     cache_dtype: str | None = None  # The 8-bit type of the KV cache. With None, it has `dtype`.
 
     @property
+    def heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
     def precision(self) -> lax.Precision | None:
         """Returns the matmul precision. A card rounds float32 to TF32 unless asked not to."""
         return lax.Precision.HIGHEST if self.dtype == "float32" else None
@@ -76,6 +81,35 @@ class AttentionSpec:
     def stored(self, x: jax.Array) -> jax.Array:
         """Rounds keys or values for the KV cache. Those of 8 bits come back as uint8."""
         return float8.narrow(x, self.cache_dtype) if self.cache_dtype else x.astype(self.dtype)
+
+
+class HeadNorms(NamedTuple):
+    """Describes the RMS norms of each head of Q and of K."""
+
+    q_weight: jax.Array  # float32 [head_dim]
+    k_weight: jax.Array
+    eps: float
+    offset: float = 0.0  # A gain is the weight plus this.
+
+
+class Projection(NamedTuple):
+    """Holds a layer's Q, K and V as their product leaves them, and what is still to be done."""
+
+    heads: jax.Array  # [tokens, heads + 2 * kv_heads, head_dim]
+    # The float32 cosines and sines [2, tokens, pairs] rotate the first 2 * pairs dimensions of Q
+    # and K, after any norms. Each dimension is paired with the one that is `pairs` away.
+    turns: jax.Array
+    norms: HeadNorms | None = None
+    # An 8-bit KV cache holds K and V divided by these [2]. Q is multiplied by the first.
+    scales: jax.Array | None = None
+
+
+class Written(NamedTuple):
+    """Holds what `write_projection` leaves for `attend_written`."""
+
+    q: jax.Array  # [tokens, kv_heads, group, head_dim]
+    kv_cache: jax.Array
+    zeros: jax.Array  # int32 [tokens * heads], in which a kernel may count. They save it a launch.
 
 
 class Queries(NamedTuple):
@@ -120,6 +154,12 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
     owner = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     first = np.cumsum(counts, dtype=np.int32) - counts
     return owner, np.arange(len(owner), dtype=np.int32) - first[owner]
+
+
+def marked(k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    """Makes an element NaN in the key and zero in the value, unless it is finite in both."""
+    sound = float8.is_finite(k) & float8.is_finite(v)
+    return [jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)]
 
 
 def sink_weight(sink: jax.Array, peak: jax.Array) -> jax.Array:
@@ -178,9 +218,22 @@ class PagedAttention(abc.ABC):
         reaches exactly the tokens that attend to it. A finite element that is too large for an
         8-bit cache is stored as the largest number of its sign.
         """
-        sound = jnp.isfinite(k) & jnp.isfinite(v)
-        kv = jnp.stack([jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)], axis=1)
-        return self.scatter(kv_cache, kv, slots)
+        return self.scatter(kv_cache, jnp.stack(marked(k, v), axis=1), slots)
+
+    def write_projection(
+        self, kv_cache: jax.Array, projection: Projection, slots: jax.Array
+    ) -> Written | None:
+        """Normalises and rotates Q and K, and does `write_kv_cache`, all in one launch.
+
+        It returns None if the backend has no kernel for this projection.
+        """
+        return None
+
+    def attend_written(
+        self, written: Written, tables: jax.Array, work: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        """Does `attend` with the result of `write_projection`."""
+        return self.attend(written.q, written.kv_cache, tables, work, sinks)
 
     def variants(self) -> list["PagedAttention"]:
         """Lists this backend, then copies with other tilings that are worth timing on a card."""

@@ -1,7 +1,8 @@
 """Converts keys and values to and from the bytes of an 8-bit KV cache.
 
 The cache holds uint8, because XLA would widen an array of 8-bit floats around a scatter on a
-processor that lacks the type, and so copy the whole cache.
+processor that lacks the type, and so copy the whole cache. All of this also runs inside Mosaic
+kernels, on every card.
 """
 
 import jax
@@ -9,21 +10,44 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.common import maximum, minimum
+
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+
+def is_finite(x: jax.Array) -> jax.Array:
+    """Does what `jnp.isfinite` does, which Mosaic lacks."""
+    return jnp.abs(x) < jnp.inf
 
 
 def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Clips x to the finite range of `dtype`, and returns it as float32. NaN stays NaN."""
     largest = float(jnp.finfo(dtype).max)
-    return jnp.clip(x.astype(jnp.float32), -largest, largest)
+    return minimum(maximum(x.astype(jnp.float32), -largest), largest)
+
+
+def within(dtype: DTypeLike, scaled: jax.Array, x: jax.Array) -> jax.Array:
+    """Keeps a multiple of x within the range of `dtype`, so that it is finite wherever x is."""
+    return jnp.where(is_finite(x), saturate(scaled, dtype), jnp.nan)
 
 
 def narrow(x: jax.Array, cache_dtype: str) -> jax.Array:
-    """Returns the bytes of the 8-bit floats that are nearest to x.
+    """Returns the bytes of the 8-bit floats that are nearest to x, or the even one of two.
 
-    A plain conversion would turn a number that is too large into NaN or infinity.
+    A plain conversion would turn a number that is too large into NaN or infinity, and cards before
+    sm_89 have none.
     """
-    return lax.bitcast_convert_type(saturate(x, cache_dtype).astype(cache_dtype), jnp.uint8)
+    info, x = jnp.finfo(cache_dtype), saturate(x, cache_dtype)
+    dropped, size = 23 - info.nmant, jnp.abs(x)
+    bits = lax.bitcast_convert_type(size, jnp.int32)
+    rounded = (bits + (bits >> dropped & 1) + (1 << dropped - 1) - 1) >> dropped
+    normal = rounded - (126 + info.minexp << info.nmant)
+    # The last bit of this float32 is worth the smallest 8-bit float, so adding to it rounds.
+    anchor = 2.0 ** (info.minexp + dropped)
+    tiny = lax.bitcast_convert_type(size + anchor, jnp.int32) & 0xFF
+    code = jnp.where(size < 2.0**info.minexp, tiny, normal)
+    sign = lax.bitcast_convert_type(x, jnp.int32) >> 24 & 0x80
+    return jnp.where(is_finite(x), code | sign, 0x7F).astype(jnp.uint8)
 
 
 def widen(

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from pallas_kernels.attention.base import Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import Ints, PagedAttention, Projection, Queries, Written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,16 @@ class PhasedAttention(PagedAttention):
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
         return self._for(tokens).list_work(queries, tokens, tables)
+
+    def write_projection(
+        self, kv_cache: jax.Array, projection: Projection, slots: jax.Array
+    ) -> Written | None:
+        return self._for(len(slots)).write_projection(kv_cache, projection, slots)
+
+    def attend_written(
+        self, written: Written, tables: jax.Array, work: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        return self._for(len(written.q)).attend_written(written, tables, work, sinks)
 
     def attend(
         self,

@@ -57,10 +57,10 @@ class WorkList:
     @property
     def _max_tiles(self) -> int:
         seqs = min(self.tokens, self.spec.max_seqs)
-        return seqs + (self.tokens - seqs) // self.tile + self._max_shared_tiles
+        return seqs + (self.tokens - seqs) // self.tile + self.max_shared_tiles
 
     @property
-    def _max_shared_tiles(self) -> int:
+    def max_shared_tiles(self) -> int:
         return min(self.tokens, self.spec.max_seqs) // 2 + 2 if self.shares else 0
 
     def shared_prefixes(self, queries: Queries, tables: Ints | None) -> SharedPrefixes | None:
@@ -69,7 +69,7 @@ class WorkList:
         if not found:
             return None
         tiles = np.cumsum(-(-found.groups.length // self.tile))
-        return found.only(tiles <= self._max_shared_tiles, queries)
+        return found.only(tiles <= self.max_shared_tiles, queries)
 
     @property
     def max_items(self) -> int:

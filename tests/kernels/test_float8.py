@@ -125,7 +125,7 @@ def test_mosaic_widens_without_races(spec, choice, seqs, races):
     backend = MmaAttention(spec, cores=1, choice=choice, interpret=True)
     case = Case.random(spec, seqs, sum(count for count, _ in seqs))
     assert case.error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 @needs_mosaic

@@ -12,7 +12,9 @@ from benchmarks.cross_compile import TARGETS, compile_for
 from pallas_kernels.attention import AttentionSpec, Queries
 from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.mma import MmaAttention, Tiling, kernels
-from pallas_kernels.attention.reference import TOLERANCE, Case
+from pallas_kernels.attention.mma.plan import SLOTS, TALLEST
+from pallas_kernels.attention.reference import TOLERANCE, Case, dense_attention
+from pallas_kernels.compiling import jit
 from pallas_kernels.mosaic.copies import Copies
 from tests.support import SIMULATED, needs_cuda_plugin, needs_mosaic, slow_case, this_card
 
@@ -28,7 +30,7 @@ def spec_of(kv_heads=1, group=4, head_dim=64, page_size=16, dtype="float16", **o
 def part_counts(backend, case):
     plan = backend.plan(tokens := len(case.q))
     work = backend.list_work(case.queries, tokens, case.tables)
-    return work[plan.token_list + tokens : plan.part_list].tolist()
+    return work[plan.count_list : plan.slot_list].clip(min=1).tolist()
 
 
 def case_of(spec, seqs):
@@ -63,7 +65,7 @@ def case_of(spec, seqs):
 def test_matches_the_reference_without_races(spec, choice, seqs, races):
     backend = MmaAttention(spec, cores=3, choice=choice, interpret=True)
     assert case_of(spec, seqs).error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_a_head_of_512_matches_the_reference_without_races(
     spec = dataclasses.replace(spec_of(kv_heads, group, 512, dtype="bfloat16"), scale=1.0)
     backend = MmaAttention(spec, capability, cores=3, interpret=True)
     assert case_of(spec, seqs).error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(races):
@@ -91,7 +93,7 @@ def test_a_long_context_is_split_into_more_parts_than_the_merge_takes_at_once(ra
     case = Case.random(spec, [(1, 350)], tokens=1)
     assert part_counts(backend, case) == [11]
     assert case.error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 @pytest.mark.parametrize(("kv_heads", "group", "head_dim"), [(2, 3, 64), slow_case(1, 66, 16)])
@@ -102,7 +104,7 @@ def test_sinks_count_once_whether_or_not_a_context_is_split(kv_heads, group, hea
     case = Case.random(spec, [(1, 90), (1, 9)], 2, sinks=sinks)
     assert part_counts(backend, case) == [3, 1]
     assert case.error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 @pytest.mark.parametrize(("tokens", "changes"), [(4, {"sinks": True}), slow_case(16, {"group": 7})])
@@ -115,7 +117,7 @@ def test_sequences_read_a_shared_prefix_together(tokens, changes, races):
     assert form in backend.forms(tokens) and form.shares == (tokens == 4)
     assert min(part_counts(form, case)[:3]) == 2
     assert case.error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 def test_nan_in_one_sequence_spares_its_neighbour_in_the_same_rows():
@@ -161,11 +163,87 @@ def test_one_copy_too_many_in_flight_is_noticed(monkeypatch):
     assert np.isnan(error_on_this_card(5))
 
 
+def tallest_case(spec):
+    """A long tile and a lone token are each split. Late keys score far above the early ones."""
+    case = Case.random(spec, [(33, 270), (1, 200), (9, 9)], 44)
+    kv_cache, table = case.kv_cache.copy(), case.tables[case.queries.row[0]]
+    kv_cache[table[[3, 7, 15]], 0] *= 6
+    kv = kv_cache[table[np.arange(270) // 16], :, :, np.arange(270) % 16]
+    expected = [dense_attention(spec, case.q[:33], kv, case.sinks), case.expected[33:]]
+    return dataclasses.replace(case, kv_cache=kv_cache, expected=np.concatenate(expected))
+
+
+TALLEST_TILING = Tiling(TALLEST, 32, 3, min_span=96)
+
+
+@pytest.mark.slow
+def test_the_tallest_tiles_match_the_reference_without_races(races):
+    spec = spec_of(head_dim=128, sinks=True)
+    backend = MmaAttention(spec, 80, cores=2, tiling=TALLEST_TILING, interpret=True)
+    assert set(part_counts(backend, case := tallest_case(spec))[:34]) == {2, 3}
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+    assert races == [False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": 128, "sinks": True},
+        {"head_dim": 128, "group": 7, "window": 150, "soft_cap": 30.0, "dtype": "bfloat16"},
+        {"group": 48},
+        {"head_dim": 112, "group": 1},
+    ],
+)
+def test_the_tallest_tiles_on_a_card(changes):
+    if (capability := this_card().capability) < 80:
+        pytest.skip("a T4's registers have no room for them")
+    spec = spec_of(**changes)
+    backend = MmaAttention(spec, capability, tiling=TALLEST_TILING)
+    assert tallest_case(spec).error(backend) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "changes", "rows"),
+    [
+        (32, 8192, {}, 128),
+        (32, 256, {}, 64),  # There would be fewer programs than multiprocessors.
+        (4, 8192, {}, 64),  # The check on first use would not have seen taller ones.
+        (32, 8192, {"fixed_order": True}, 64),
+    ],
+)
+def test_only_steps_that_fill_the_card_with_them_get_the_tallest_tiles(
+    heads, tokens, changes, rows
+):
+    assert MmaAttention(spec_of(heads // 4, **changes)).plan(tokens).rows == rows
+
+
+@pytest.mark.parametrize("on_card", [slow_case(False), pytest.param(True, marks=pytest.mark.gpu)])
+def test_no_bit_depends_on_which_program_merges(on_card):
+    spec, where = spec_of(2), {"capability": this_card().capability} if on_card else {}
+    tiling = Tiling(32, 32, 2, min_span=32)
+    backend = MmaAttention(spec, cores=6, tiling=tiling, interpret=not on_card, **where)
+    case = Case.random(spec, [(2, 200), (1, 193), (3, 290)], 6, [0, 8, 8])
+    work = backend.list_work(case.queries, 6, case.tables)
+    assert min(part_counts(backend, case)) > 2
+
+    @jit
+    def attend(*works):  # Calls in one program must not share their counters.
+        return [backend.attend(case.q, case.kv_cache, case.tables, each) for each in works]
+
+    shuffled = work.copy()
+    items = shuffled[: backend.plan(6).first_list].reshape(-1, wl.ITEM_FIELDS)
+    np.random.default_rng(0).shuffle(items)
+    first, second = attend(work, shuffled)
+    assert case.error_of(first) < TOLERANCE[spec.dtype]
+    np.testing.assert_array_equal(first, second)
+
+
 def test_a_t4s_copies_and_maxima_under_the_interpreter(races):
     spec = spec_of(group=7, sinks=True)
     backend = MmaAttention(spec, 75, cores=3, interpret=True)
     assert case_of(spec, MIXED).error(backend) < TOLERANCE[spec.dtype]
-    assert races == [False, False]
+    assert races == [False]
 
 
 sequences = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9000)), min_size=1, max_size=4)
@@ -179,7 +257,9 @@ sequences = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 9000)), min_si
     st.integers(1, 132),
     st.lists(st.integers(0, 600), min_size=4, max_size=4),
 )
-def test_each_token_finds_the_rows_that_hold_its_whole_context(seqs, group, window, cores, shared):
+def test_each_token_has_a_slot_for_each_part_of_its_whole_context(
+    seqs, group, window, cores, shared
+):
     counts, before = np.array(seqs, np.int32).T
     starts, tokens = np.cumsum(counts, dtype=np.int32) - counts, int(counts.sum()) + 1
     backend = MmaAttention(spec_of(group=group, window=window), cores=cores)
@@ -189,14 +269,18 @@ def test_each_token_finds_the_rows_that_hold_its_whole_context(seqs, group, wind
     work = backend.list_work(Queries(starts, counts, before, np.arange(len(seqs))), tokens, tables)
     plan = backend.plan(tokens)
     assert work.shape == (backend.work_size(tokens),) and work.dtype == np.int32
-    items = work[: plan.token_list].reshape(-1, wl.ITEM_FIELDS)
-    firsts, parts = work[plan.token_list : plan.part_list].reshape(2, -1)
+    items = work[: plan.first_list].reshape(-1, wl.ITEM_FIELDS)
+    firsts, parts = work[plan.first_list : plan.slot_list].reshape(2, -1)
     positions = np.concatenate([b + np.arange(n) for n, b in seqs])
+    assert parts.sum() <= plan.slots and (firsts == np.cumsum(parts) - parts).all()
+    assert items[:, wl.LENGTH].max() <= plan.tile
     for token, position in enumerate(positions):
-        listed = work[plan.part_list + firsts[token] :][: parts[token]]
-        item, row = divmod(listed if parts[token] > 1 else firsts[token : token + 1], plan.rows)
-        assert len(item) == parts[token] > 0 and row.max() + plan.members <= plan.rows
-        assert (items[item, wl.START] + row // plan.members == token).all()
+        index = token - items[:, wl.START]
+        [item] = np.nonzero((index >= 0) & (index < items[:, wl.LENGTH]))
+        assert (items[item, wl.IS_PART] == (len(item) > 1)).all()
+        if len(item) > 1:
+            slots = work[plan.slot_list + items[item, SLOTS] + index[item]]
+            assert sorted(slots - firsts[token]) == [*range(parts[token])]
         mine, own = (
             items[item[np.argsort(items[item, wl.LOW])]],
             np.searchsorted(starts, token, "right") - 1,
@@ -233,12 +317,12 @@ def test_every_tiling_compiles_without_spills(target, shape):
     for backend in MmaAttention(spec, TARGETS[target].sm, TARGETS[target].cores).variants():
         kv_cache = backend.kv_cache_type(2**32 // spec.page_bytes + 1)
         assert kv_cache.size > 2**31
-        for tokens in 64, 2048:
+        for tokens in 64, *([] if backend.choice else [257]), 2048:
             q = of((tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of((256, 512), "int32"), of((backend.work_size(tokens),), "int32")
             sinks = of(q.shape[1:3], "float32") if spec.sinks else None
             build = compile_for(target, backend.attend, q, kv_cache, *ints, sinks)
-            assert build.launches <= 3  # One of them lays out the queries.
+            assert build.launches == 2  # The other makes the zeros.
             assert not build.copies_of(kv_cache)
             assert not any(build.usage(name).spill_bytes for name in build.ptx)
             [ptx] = [text for name, text in build.ptx.items() if "paged_attention" in name]

@@ -1,12 +1,11 @@
 """The real step, compiled for each card on a machine that needs none."""
 
 import functools
-import itertools
-import re
 
 import jax
 import pytest
 
+from benchmarks.card_costs.launches import launches_a_layer, launches_between_layers
 from benchmarks.compile_report import MODELS, Forward, Sampler, hardware_of
 from benchmarks.cross_compile import compile_for
 from benchmarks.precompile import card_lowerings
@@ -26,13 +25,19 @@ from tests.support import needs_cuda_plugin, needs_mosaic, slow_case
 
 pytestmark = needs_cuda_plugin
 
+ATTENTION_KERNELS = {
+    "mosaic": {"write_for_attention", "paged_attention"},
+    "wgmma": {"write_for_attention", "paged_attention", "merge_attention"},
+    "triton": {"paged_attention", "merge_attention"},
+}
+
 
 def has_kernels(target):
     """Before Mosaic's, only Triton's exist, and a T4 cannot run those."""
     return target != "t4" or jax.__version_info__ >= (0, 11, 2)
 
 
-def assert_lean(target, forward):
+def assert_lean(target, forward, backend=None):
     build, kv_caches = forward.build, forward.cache.arrays
     assert not forward.large_copies()
     assert not (build.sorts or build.sliced_kernels)
@@ -41,22 +46,10 @@ def assert_lean(target, forward):
     assert build.temporary_bytes < forward.plan.temporaries
     if has_kernels(target):
         usage = forward.usage()
-        assert usage.keys() == {"paged_attention", "merge_attention"}
+        backend = backend or ("triton" if jax.__version_info__ < (0, 11, 2) else "mosaic")
+        assert {name for name in usage if "attention" in name} == ATTENTION_KERNELS[backend]
         assert not any(kernel.spill_bytes for kernel in usage.values())
         assert build.is_capturable
-
-
-def launches_a_layer(build):
-    """Counts the launches from one layer's attention to the next's, where they are fewest.
-
-    Work that a step does only once lies in whichever layer first needs it, and is left out.
-    """
-    entry = build.hlo[build.hlo.index("\nENTRY") :]
-    launches = re.findall(r" (?:fusion|custom-call|copy)\(.*", entry)
-    assert len(launches) == build.launches
-    launches = [each for each in launches if "jit(embed_inputs)" not in each]
-    ends = [n for n, each in enumerate(launches) if re.search('op_name="[^"]*merge_att', each)]
-    return min(later - end for end, later in itertools.pairwise(ends))
 
 
 @pytest.fixture
@@ -72,6 +65,14 @@ def test_a_decode_step(target, default_kernels):
     assert_lean(target, three)
     if has_kernels(target):
         assert 4 < three.build.launches - two.build.launches <= 13
+
+
+@pytest.mark.slow
+@needs_mosaic
+@pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.1-8b"])
+@pytest.mark.parametrize("target", ["h100", "l4"])
+def test_a_dense_layer_decodes_in_eight_launches(target, shape):
+    assert launches_a_layer(shape, target) == 8
 
 
 @needs_mosaic
@@ -92,7 +93,7 @@ def test_a_step_with_drafts_or_shared_prefixes(target, shares, default_kernels):
     )
     assert forward.structure.packing(64).max_draws == 64
     assert_lean(target, forward)
-    assert not has_kernels(target) or launches_a_layer(forward.build) <= 13
+    assert not has_kernels(target) or launches_between_layers(forward.build) <= 13
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_step_with_experts(target, shape, tokens, default_kernels):
         usage = forward.usage()
         assert "gated_expert_product" in usage
         assert not any(kernel.spill_bytes for kernel in usage.values())
-        assert tokens > 64 or launches_a_layer(build) <= 13
+        assert tokens > 64 or launches_between_layers(build) <= 13
 
 
 @pytest.mark.slow
@@ -182,7 +183,7 @@ def test_a_step_with_int8_experts(target, tokens):
 def test_a_step_with_another_candidate(target, name, tokens):
     settings = {"attention_backend": name}
     forward = Forward.compile(target, MODELS[target], tokens, 0, settings, num_hidden_layers=2)
-    assert_lean(target, forward)
+    assert_lean(target, forward, name)
 
 
 @pytest.mark.slow
@@ -237,8 +238,8 @@ def test_a_step_with_adapters(target, tokens):
     assert not forward.large_copies()
     assert forward.build.temporary_bytes < forward.plan.temporaries
     assert not any(map(forward.build.copies_of, jax.tree.leaves(forward.weights.adapters)))
-    if target != "t4":
-        assert forward.build.is_capturable
+    assert forward.build.is_capturable == has_kernels(target)
+    if jax.__version_info__ >= (0, 11, 2):
         kernels = [forward.build.usage(name) for name in forward.build.ptx if "lora" in name]
         assert len(kernels) >= 2 and not any(kernel.spill_bytes for kernel in kernels)
 
@@ -445,7 +446,7 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
     assert not any(usage.spill_bytes for usage in forward.usage().values())
     assert ("delta_net" in forward.usage()) == ("qwen" in shape)
     if shape in _LAUNCHES:
-        assert launches_a_layer(forward.build) <= _LAUNCHES[shape]
+        assert launches_between_layers(forward.build) <= _LAUNCHES[shape]
     if shape == "gpt-oss-20b":  # XLA's own kernels must not spill either.
         assert not any(forward.build.usage(name).spill_bytes for name in forward.build.ptx)
 
@@ -455,4 +456,4 @@ def test_decoding_with_states_shared_pages_or_sinks(target, shape):
 def test_a_steered_step_with_embeddings_stays_lean(target, default_kernels):
     forward = Forward.compile(target, MODELS[target], 64, form=2, steers=True, num_hidden_layers=3)
     assert_lean(target, forward)
-    assert not has_kernels(target) or launches_a_layer(forward.build) <= 15
+    assert not has_kernels(target) or launches_between_layers(forward.build) <= 15

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pallas_kernels.attention import Projection
 from pallas_kernels.delta_net import DeltaNetInputs, DeltaNetSpec
 
 
@@ -58,6 +59,12 @@ class ForwardContext(abc.ABC):
         sinks gives them as float32 [heads].
         """
 
+    def fused_attention(
+        self, projection: Projection, sinks: jax.Array | None = None
+    ) -> jax.Array | None:
+        """Normalises and rotates Q and K, and does `attention`, if a kernel fuses those."""
+        return None
+
     @abc.abstractmethod
     def shared_attention(self, q: jax.Array) -> jax.Array:
         """Attends q to the keys and values of the layer that the spec's `kv_from` names."""
@@ -69,5 +76,7 @@ class ForwardContext(abc.ABC):
         `taps` [channels, conv_width] are the weights of its convolution.
         """
 
-    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return self.attention(q, k, v)
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
+        return self.attention(q, k, v, sinks)

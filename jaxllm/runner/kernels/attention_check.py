@@ -14,11 +14,13 @@ import numpy as np
 from jaxllm.runner.kernels.checks import Check, Timings, require
 from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
 from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.attention.write_reference import WriteCase
 from pallas_kernels.compiling import jit
 
 # The checked step has a sequence for each (query tokens, context length including them).
-_CHECKED = (1, 700), (2, 530), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17)
+_CHECKED = (1, 700), (2, 530), (1, 1), (11, 300), (3, 3), (70, 200), (1, 17), (17, 1540)
 _SHARED_POSITIONS = 512  # The second starts with so many of the first's.
+_WRITTEN_TOKENS = 37  # They fill several programs, and the last only in part.
 _TIMED_PROMPT = 512
 # The timed step grows through these fractions of its size, for as long as the device keeps up. A T4
 # should need a few milliseconds for the whole, and a simulated card would need minutes.
@@ -30,7 +32,8 @@ _SLOW_SECONDS = 0.02
 class AttentionCheck(Check):
     """Checks and times each variant of an attention backend, on a decode and a prefill bucket.
 
-    In each bucket, one compiled program serves both the check and the timing.
+    In each bucket, one compiled program serves both the check and the timing. A backend's
+    `write_projection` is checked too.
     """
 
     attention: PagedAttention
@@ -52,6 +55,10 @@ class AttentionCheck(Check):
         return [functools.partial(s.program, each) for s in self._steps for each in variants]
 
     def run(self) -> Timings:
+        spec = self.attention.spec
+        case = WriteCase.random(spec, _WRITTEN_TOKENS)
+        if written := case.run(self.attention):
+            require(case.error_of(written), attention_reference.TOLERANCE[spec.dtype])
         return [step.seconds(self.attention.variants()) for step in self._steps]
 
 

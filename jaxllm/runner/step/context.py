@@ -2,26 +2,21 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import ForwardContext, share_of
 from jaxllm.models.layers.ops import Edit
 from jaxllm.models.parallel.placement import OWN, SAME
 from jaxllm.runner.step.adapters import Slots
-from pallas_kernels.attention import PagedAttention, float8
+from pallas_kernels.attention import PagedAttention, Projection, float8
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
-
-
-def _within(dtype: DTypeLike, scaled: jax.Array, x: jax.Array) -> jax.Array:
-    """Keeps a multiple of x within the range of `dtype`, so that it is finite wherever x is."""
-    return jnp.where(jnp.isfinite(x), float8.saturate(scaled, dtype), jnp.nan)
 
 
 @jax.tree_util.register_dataclass
@@ -52,10 +47,20 @@ class PagedContext(ForwardContext):
     ) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
         if (scales := self._scales) is not None:
-            k = _within(jnp.float32, k / scales[0], k)
-            v = _within(jnp.float32, v / scales[1], v)
+            k = float8.within(jnp.float32, k / scales[0], k)
+            v = float8.within(jnp.float32, v / scales[1], v)
         self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
         return self.shared_attention(q, sinks)
+
+    def fused_attention(
+        self, projection: Projection, sinks: jax.Array | None = None
+    ) -> jax.Array | None:
+        backend: PagedAttention = self.backend
+        projection = projection._replace(scales=self._scales)
+        if not (written := backend.write_projection(self.kv_cache, projection, self.slot_mapping)):
+            return None
+        self.kv_cache = written.kv_cache
+        return self._attend(backend.attend_written, [written], sinks)
 
     def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
         backend: PagedAttention = self.backend
@@ -64,12 +69,20 @@ class PagedContext(ForwardContext):
         if (scales := self._scales) is not None:
             # The keys' scale goes into the queries and the values' into the result, not the kernel.
             dtype = "float32" if native else backend.spec.dtype
-            grouped = _within(dtype, grouped * scales[0], grouped)
+            grouped = float8.within(dtype, grouped * scales[0], grouped)
         if not native:
             grouped = grouped.astype(backend.spec.dtype)
-        sinks = None if sinks is None else sinks.reshape(grouped.shape[1:3])
-        attended = backend.attend(grouped, self.kv_cache, self.block_table, self.work, sinks)
-        return (attended if scales is None else attended * scales[1]).reshape(q.shape)
+        return self._attend(backend.attend, [grouped, self.kv_cache], sinks)
+
+    def _attend(
+        self, attend: Callable[..., jax.Array], arrays: list[Any], sinks: jax.Array | None
+    ) -> jax.Array:
+        """Calls a backend's `attend` or `attend_written`. Returns [tokens, heads, head_dim]."""
+        spec, scales = self.backend.spec, self._scales
+        sinks = None if sinks is None else sinks.reshape(spec.kv_heads, spec.group)
+        attended = attend(*arrays, self.block_table, self.work, sinks)
+        attended = attended if scales is None else attended * scales[1]
+        return attended.reshape(len(attended), spec.heads, spec.head_dim)
 
     @property
     def _scales(self) -> jax.Array | None:

@@ -8,11 +8,20 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries, expand
-from pallas_kernels.attention.mma.plan import Plan, Tiling
+from pallas_kernels.attention.base import (
+    AttentionSpec,
+    Ints,
+    PagedAttention,
+    Projection,
+    Queries,
+    Written,
+    expand,
+)
+from pallas_kernels.attention.mma.plan import SLOTS, TALLEST, Plan, Tiling
 from pallas_kernels.attention.prefixes import can_share
 from pallas_kernels.common import Target
 
@@ -20,6 +29,9 @@ __all__ = ["MmaAttention", "Tiling"]
 
 _MIN_SHARED_SPAN = 256
 _TALL = {"waves": 2, "min_span": 1024}  # Tall tiles are slow to merge, so they are split less.
+_CHECKED_TOKENS = (
+    2048  # Larger buckets keep the tilings of this one, which is checked on first use.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +79,21 @@ class MmaAttention(PagedAttention):
         block = 64 if narrow else 32
         if not self.spec.may_be_decode(tokens):
             tall = Tiling(64 if narrow else 32, block, 2, **_TALL)
+            if self._fills_tallest_tiles(_CHECKED_TOKENS):
+                fills = self._fills_tallest_tiles(min(tokens, _CHECKED_TOKENS))
+                return [Tiling(TALLEST, 32, 3, **_TALL) if fills else tall, tall]
             short_blocks = dataclasses.replace(tall, block=block // 2, stages=3)
             if not narrow and self.capability < 89:  # There, whole blocks would spill registers.
                 return [short_blocks, dataclasses.replace(short_blocks, stages=4)]
             return [tall, short_blocks]
         # Short tiles only wait for memory, so they vary in how many bytes are on their way.
         return [Tiling(16, block, 2), Tiling(16, 32, 4 if narrow else 3)]
+
+    def _fills_tallest_tiles(self, tokens: int) -> bool:
+        """Twice the rows halve the reads of shared memory, but also the number of programs."""
+        spec = self.spec
+        suits = spec.head_dim <= 128 and not (spec.cache_dtype or spec.fixed_order or self.shares)
+        return suits and tokens * spec.heads >= TALLEST * self.cores
 
     def _turing_tilings(self, tokens: int) -> list[Tiling]:
         """Lists the tilings for a T4, whose registers hold the next block if they have room."""
@@ -139,20 +160,38 @@ class MmaAttention(PagedAttention):
         return self.plan(tokens).work_size
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Lists the work items, each token's first partial result and their count, then their rows.
+        """Lists the work items, and then where the parts of each token that has several go.
 
-        For a token with one result, the first is its row. Otherwise it is a place in the last list.
+        A token's parts have neighbouring slots. `Plan` says where each of the lists starts.
         """
         plan = self.plan(tokens)
-        items, _ = plan.work_list.split(plan.work_list.fill(queries, tables))
-        item, index = expand(items[:, wl.LENGTH])
-        owners = items[item, wl.START] + index
-        rows = (item * plan.rows + index * plan.members)[np.argsort(owners, kind="stable")]
+        work, listed = np.zeros(plan.work_size, np.int32), plan.work_list.fill(queries, tables)
+        work[: plan.first_list] = listed[: plan.first_list]
+        items = work[: plan.first_list].reshape(-1, wl.ITEM_FIELDS)
+        starts, lengths = items[:, wl.START], items[:, wl.LENGTH]
+        if lengths.sum() == queries.length.sum():  # Every token has one part.
+            items[:, wl.IS_PART] = 0
+            return work
+        item, index = expand(lengths)
+        owners = starts[item] + index
         parts = np.bincount(owners, minlength=tokens)
-        first = np.cumsum(parts) - parts
-        first[parts == 1] = rows[first[parts == 1]]
-        work = np.concatenate([items.reshape(-1), first, parts, rows], dtype=np.int32)
-        return np.pad(work, (0, plan.work_size - len(work)))
+        parts[parts == 1] = 0
+        # Either all of an item's tokens have several parts, or none has.
+        lengths = lengths * (parts[starts] > 0)
+        items[:, wl.IS_PART] = lengths > 0
+        items[:, SLOTS] = np.cumsum(lengths) - lengths
+        work[plan.first_list : plan.count_list] = np.cumsum(parts) - parts
+        work[plan.count_list : plan.slot_list] = parts
+        order = np.argsort(owners[parts[owners] > 0], kind="stable")
+        work[plan.slot_list + order] = np.arange(len(order))
+        return work
+
+    def write_projection(
+        self, kv_cache: jax.Array, projection: Projection, slots: jax.Array
+    ) -> Written | None:
+        from pallas_kernels.attention.write_kernel import write_projection
+
+        return write_projection(self.spec, self.target, kv_cache, projection, slots)
 
     def attend(
         self,
@@ -162,6 +201,12 @@ class MmaAttention(PagedAttention):
         work: jax.Array,
         sinks: jax.Array | None = None,
     ) -> jax.Array:
+        zeros = jnp.zeros(len(q) * self.spec.heads, jnp.int32)
+        return self.attend_written(Written(q, kv_cache, zeros), tables, work, sinks)
+
+    def attend_written(
+        self, written: Written, tables: jax.Array, work: jax.Array, sinks: jax.Array | None = None
+    ) -> jax.Array:
         from pallas_kernels.attention.mma.kernels import attend
 
-        return attend(self.plan(len(q)), q, kv_cache, tables, work, sinks)
+        return attend(self.plan(len(written.q)), written, tables, work, sinks)

@@ -9,9 +9,18 @@ import numpy as np
 
 from pallas_kernels import mosaic
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import AttentionSpec, Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import (
+    AttentionSpec,
+    Ints,
+    PagedAttention,
+    Projection,
+    Queries,
+    Written,
+)
 from pallas_kernels.attention.wgmma.kernels import attend_kernel, merge_kernel
 from pallas_kernels.attention.wgmma.plan import ROWS, SHARED_BYTES, Plan, Tiling
+from pallas_kernels.attention.write_kernel import write_projection
+from pallas_kernels.common import Target
 
 __all__ = ["SHARED_BYTES", "Tiling", "WgmmaAttention"]
 
@@ -74,6 +83,12 @@ class WgmmaAttention(PagedAttention):
         work = layout.fill(queries)
         return np.append(work, np.int32(np.count_nonzero(layout.split(work)[0][:, wl.LENGTH])))
 
+    def write_projection(
+        self, kv_cache: jax.Array, projection: Projection, slots: jax.Array
+    ) -> Written | None:
+        target = Target(interpret=self.interpret)
+        return write_projection(self.spec, target, kv_cache, projection, slots)
+
     def attend(
         self,
         q: jax.Array,
@@ -84,7 +99,7 @@ class WgmmaAttention(PagedAttention):
     ) -> jax.Array:
         spec, plan = self.spec, self._plan(len(q))
         layout, consumers = plan.work_list, plan.tiling.consumers
-        kernel = mosaic.kernel(interpret=self.interpret)
+        kernel = mosaic.kernel(Target(interpret=self.interpret))
         out, partial, log_total = kernel(
             functools.partial(attend_kernel, plan),
             out_type=(
