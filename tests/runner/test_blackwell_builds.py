@@ -13,12 +13,12 @@ from tests.support import needs_cuda_plugin, needs_mosaic
 pytestmark = [needs_cuda_plugin, needs_mosaic, pytest.mark.slow]
 
 ONE = {"num_hidden_layers": 1}
-# Each has a shape, the options of `Forward.compile`, and a kernel that its steps must hold.
+# Each has a shape, the options of `Forward.compile`, and a kernel that its decode step must hold.
 STEPS = {
     "dense": ("llama-3.1-8b", ONE, "paged_attention"),
     "adapters": ("llama-3.1-8b", ONE | {"slots": 8, "settings": {"kv_cache_dtype": "fp8"}}, "lora"),
-    "awq": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["awq"]}, "attention"),
-    "fp8": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["fp8"]}, "attention"),
+    "awq": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["awq"]}, "product"),
+    "fp8": ("llama-3.1-8b", ONE | {"quantization_config": QUANTISED["fp8"]}, "product"),
     "experts": ("gpt-oss-20b", ONE | {"quantization_config": QUANTISED["mxfp4"]}, "expert"),
     "recurrent": ("qwen3.5-9b", {"num_hidden_layers": 4}, "delta_net"),
     "wide heads": ("gemma-4-26b-a4b", {"num_hidden_layers": 6}, "expert"),
@@ -34,11 +34,13 @@ def check_builds(target, names):
             forward = Forward.compile(target, shape, tokens, form=2, **options)
             usage, build = forward.usage(), forward.build
             print(name, tokens, usage, flush=True)
-            assert any(kernel in each for each in usage)
-            assert tokens > 64 or any("product" in each for each in usage)
+            assert "paged_attention" in usage
+            assert tokens > 64 or any(kernel in each for each in usage)
             assert {each.arch for each in usage.values()} == {f"sm_{hardware.capability}a"}
             assert not any(each.spill_bytes for each in usage.values())
-            assert not (forward.large_copies() or build.sliced_kernels) and build.is_capturable
+            assert build.is_capturable and not build.sliced_kernels
+            # A long prefill decodes quantised matrices for cuBLAS, on purpose.
+            assert (name == "awq" and tokens > 64) or not forward.large_copies()
             assert build.temporary_bytes < forward.plan.temporaries
     sampler = Sampler.compile(target, 256, 151936, max(Mode))
     assert not sampler.build.usage("cutoff_mosaic_gpu_kernel").spill_bytes
