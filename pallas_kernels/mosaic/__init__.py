@@ -28,11 +28,8 @@ from pallas_kernels.common import Ref, Target
 plgpu: Any = mosaic_gpu  # Older versions of JAX lack many of the names that are used here.
 
 
-def kernel(
-    target: Target | None = None, *, reduction_bytes: int = 0, **options: Any
-) -> Callable[..., Any]:
+def kernel(target: Target, *, reduction_bytes: int = 0, **options: Any) -> Callable[..., Any]:
     """Returns `plgpu.kernel` with the compiler's options. The interpreter looks for races."""
-    target = target or Target(0, options.pop("interpret"))
     params = plgpu.CompilerParams(
         approx_math=True,
         reduction_scratch_bytes=reduction_bytes,

@@ -25,7 +25,7 @@ def test_in_float16(family, name):
     assert_generates(llm := card_llm(folder), model)
     structure = structure_of(llm)
     assert not any(isinstance(each, XlaAttention) for each in structure.backends)
-    assert isinstance(structure.ops, MosaicOps) == any("experts" in n for n in model.state_dict())
+    assert isinstance(structure.ops, MosaicOps)
     assert isinstance(structure.backends[-1], TiledDeltaNet) == name.startswith(
         ("qwen3_5", "qwen3_n")
     )

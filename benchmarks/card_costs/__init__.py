@@ -1,0 +1,1 @@
+"""Counts what bounds a step on a card, on the simulated one."""
