@@ -86,7 +86,8 @@ def multiply(
     tiling = Tiling(tiles, stages, tile, width, shares)
     lists, each = [routes.tile_experts] if routes else [], dtype if shares == 1 else jnp.float32
     y = launch(name, tiling, x, weights, experts, lists, each, gating, bias)
-    return functools.reduce(jnp.add, y).astype(dtype)
+    total: jax.Array = functools.reduce(jnp.add, y)
+    return total.astype(dtype)
 
 
 def launch(
@@ -173,7 +174,7 @@ def _kernel(
     """
     tiles, tile, width = tiling.tiles, tiling.tile, tiling.width
     padded, length = weight_buffers.shape[2:]
-    product, (shares, _, outputs), inputs = tiles.product, y.shape, xs[0].shape[1]
+    product, shares, inputs, outputs = tiles.product, tiling.shares, xs[0].shape[1], y.shape[2]
     rest, share = div_rem(lax.axis_index("program"), shares)
     index, part = div_rem(rest, outputs // padded)
     low, high = (div_rem((share + n) * (inputs // tiles.block), shares)[0] for n in range(2))

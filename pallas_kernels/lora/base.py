@@ -13,6 +13,7 @@ import numpy as np
 from pallas_kernels.attention.base import Ints, expand
 
 LENGTH = 1  # A tile is (start, length, slot). Padding tiles come last, with no length.
+RANK_MULTIPLE = 16  # A card's kernels take so many ranks at a time. Others cost a padded copy.
 
 
 @dataclasses.dataclass(frozen=True)

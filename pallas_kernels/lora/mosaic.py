@@ -16,9 +16,9 @@ import numpy as np
 
 from pallas_kernels.attention.base import Ints
 from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
+from pallas_kernels.lora.base import RANK_MULTIPLE
 from pallas_kernels.lora.xla import XlaProduct
 
-RANK_MULTIPLE = 16  # The tensor cores take so many ranks at a time. Other ranks cost a padded copy.
 _FIELDS = 5  # Each tile's start, length and slot, then each block's first tile and its count.
 
 

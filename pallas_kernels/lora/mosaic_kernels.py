@@ -19,7 +19,7 @@ from pallas_kernels.common import Ref, div_rem
 from pallas_kernels.experts import mma_kernel
 from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
 from pallas_kernels.experts.tiles import PlainTiles
-from pallas_kernels.lora.mosaic import RANK_MULTIPLE
+from pallas_kernels.lora.base import RANK_MULTIPLE
 from pallas_kernels.mosaic.product import Product
 
 

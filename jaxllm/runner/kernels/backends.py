@@ -76,7 +76,7 @@ def interpreted(spec: AttentionSpec) -> PagedAttention | None:
 def cutoff_for(name: str, hardware: Hardware) -> Cutoff:
     """Returns the top-k and top-p kernel for this `attention_backend`, or None for plain XLA."""
     target = _mosaic_target(name, hardware)
-    return target and MosaicCutoff(**vars(target))
+    return MosaicCutoff(**vars(target)) if target else None
 
 
 def lora_product_for(

@@ -18,7 +18,7 @@ from jaxllm.models.parallel.placement import OWN, SAME, Placement
 from jaxllm.models.parallel.splits import INPUTS, Split
 from jaxllm.runner.kv_cache.arrays import zeros_on
 from pallas_kernels.compiling import jit
-from pallas_kernels.lora.mosaic import RANK_MULTIPLE
+from pallas_kernels.lora.base import RANK_MULTIPLE
 
 # One transformer layer's slots: `GroupedProduct`'s a and b for each of its linear layers.
 Slots = list[tuple[Any, Any]]
