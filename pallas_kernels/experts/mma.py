@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common import Target
+from pallas_kernels.experts.card import BLOCK
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
 
-BLOCK = 64  # A program takes so many inputs at a time, and has so many outputs, or twice that.
 GROUP_MULTIPLE = 32  # Four threads decode so many of a row's codes, which must share a scale.
 _SHORT_TILE, _TALL_TILE = 16, 64
 # Each tile decodes the weights anew. From so many tokens, XLA decodes them once for cuBLAS.

@@ -24,8 +24,8 @@ from jax.typing import DTypeLike
 from pallas_kernels import mosaic
 from pallas_kernels.attention.float8 import E4M3
 from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.experts.card import BLOCK, Card
 from pallas_kernels.experts.gating import Gating
-from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.tiles import Factors, Float8Tiles, PlainTiles, QuantisedTiles
 from pallas_kernels.mosaic import plgpu
@@ -61,7 +61,7 @@ class Tiling:
 
 
 def multiply(
-    card: GroupedMatmul,
+    card: Card,
     x: jax.Array,
     weights: jax.Array | QuantisedMatrix,
     routes: Routes | None,
@@ -133,9 +133,7 @@ def launch(
     return y
 
 
-def _tiles_for(
-    card: GroupedMatmul, x: jax.Array, weights: Any, tile: int
-) -> tuple[PlainTiles, int]:
+def _tiles_for(card: Card, x: jax.Array, weights: Any, tile: int) -> tuple[PlainTiles, int]:
     """Returns how a program takes its blocks, and how many are in use or on their way."""
     is_tall, target = tile >= BLOCK, card.target
     if not isinstance(weights, QuantisedMatrix):

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention.base import Ints
-from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
+from pallas_kernels.experts.card import BLOCK
+from pallas_kernels.experts.mma import GroupedMatmul
 from pallas_kernels.lora.base import RANK_MULTIPLE
 from pallas_kernels.lora.xla import XlaProduct
 

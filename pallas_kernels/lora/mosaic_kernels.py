@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, div_rem
 from pallas_kernels.experts import mma_kernel
-from pallas_kernels.experts.mma import BLOCK, GroupedMatmul
+from pallas_kernels.experts.card import BLOCK, Card
 from pallas_kernels.experts.tiles import PlainTiles
 from pallas_kernels.lora.base import RANK_MULTIPLE
 from pallas_kernels.mosaic.product import Product
@@ -32,7 +32,7 @@ class Shrunk:
     tiling: mma_kernel.Tiling = dataclasses.field(metadata={"static": True})
 
 
-def shrink(card: GroupedMatmul, x: jax.Array, a: jax.Array, work: jax.Array, size: int) -> Shrunk:
+def shrink(card: Card, x: jax.Array, a: jax.Array, work: jax.Array, size: int) -> Shrunk:
     """Multiplies x [tokens, in] by a [slots, parts, rank, in], for tiles of `size` tokens."""
     (slots, parts, rank, inputs), is_tall = a.shape, size >= BLOCK
     width = parts * rank if parts * rank <= BLOCK else math.gcd(parts * rank, BLOCK)
@@ -48,7 +48,7 @@ def shrink(card: GroupedMatmul, x: jax.Array, a: jax.Array, work: jax.Array, siz
 
 
 def expand(
-    card: GroupedMatmul,
+    card: Card,
     y: jax.Array,
     shrunk: Shrunk,
     b: jax.Array,
