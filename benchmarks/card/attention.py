@@ -1,17 +1,19 @@
-"""Times an attention backend's tilings, or cuDNN, against the roofline."""
+"""Times an attention backend's tilings and its write, or cuDNN, against the roofline."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.card.machine import HEADS, SPECIAL_LAYERS, Machine, attention_spec
 from benchmarks.card.report import Result
 from benchmarks.timing import normal, seconds
 from jaxllm.runner.kernels.backends import candidates
-from pallas_kernels.attention import AttentionSpec, PagedAttention, Queries
+from pallas_kernels.attention import AttentionSpec, HeadNorms, PagedAttention, Projection, Queries
 from pallas_kernels.attention.float8 import E4M3
 
 Seqs = Sequence[tuple[int, int]]  # Each sequence's queries, and its context including them.
@@ -32,6 +34,7 @@ STEPS: Mapping[str, Seqs] = {
 SMALL_STEPS: Mapping[str, Seqs] = {"decode": [(1, 64)] * 4, "prefill": [(32, 32)]}
 _SHARED_POSITIONS = {"decode 64 x 4k, shared": 4000}  # All of such a step's sequences have these.
 SPECIAL_STEPS = "decode 256 x 1k", "prefill 16 x 512"  # For special layers and 8-bit caches.
+_WRITTEN_TOKENS = 1, 256, 8192
 _MOST_LAYERS = 8
 
 
@@ -121,6 +124,49 @@ class Problem:
         )
 
 
+def _time_writes(machine: Machine, shape: str, backend: PagedAttention) -> Iterator[Result]:
+    """Yields the times of the kernel for head norms, rotation and the write, if there is one."""
+    for tokens in _WRITTEN_TOKENS[: 1 if machine.small else None]:
+        spec = backend.spec
+        heads = normal((tokens, spec.heads + 2 * spec.kv_heads, spec.head_dim), spec.dtype)
+        turns = normal((2, tokens, spec.head_dim // 2), "float32")
+        if not (write := _writes(backend, heads, turns)):
+            return
+        taken = seconds(write, repeats=3) / _MOST_LAYERS
+        floor = machine.ceilings.floor(2 * heads.nbytes + turns.nbytes, 0)
+        case = {"heads": shape, "cache": spec.dtype, "step": f"write {tokens}", "tiling": 0}
+        yield case | {"us": taken * 1e6, "share_of_roofline": floor / taken}
+
+
+def _writes(
+    backend: PagedAttention, heads: jax.Array, turns: jax.Array
+) -> Callable[[], object] | None:
+    """Returns a function that writes a projection for each layer, in place, to shuffled pages."""
+    size, weight = backend.spec.page_size, normal(heads.shape[2:], "float32")
+    pages = np.random.default_rng(0).permutation(-(-len(heads) // size)).astype(np.int32)
+    slots = (pages[:, None] * size + np.arange(size, dtype=np.int32)).reshape(-1)[: len(heads)]
+    empty = backend.kv_cache_type(len(pages))
+    kv_caches = [jnp.zeros(empty.shape, empty.dtype) for _ in range(_MOST_LAYERS)]
+    # Each layer has heads of its own, so that the card's L2 cache cannot serve them all.
+    inputs = [heads + n for n in range(_MOST_LAYERS)], turns, weight, jax.device_put(slots)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def layers(kv_caches: list[jax.Array], *inputs: Any) -> list[Any]:
+        all_heads, turns, weight, slots = inputs
+        norms = HeadNorms(weight, weight, 1e-6)
+        return [
+            backend.write_projection(kv_cache, Projection(heads, turns, norms), slots)
+            for kv_cache, heads in zip(kv_caches, all_heads, strict=True)
+        ]
+
+    def call() -> jax.Array:
+        written = layers(kv_caches, *inputs)
+        kv_caches[:] = (each.kv_cache for each in written)
+        return written[-1].q  # type: ignore[no-any-return]
+
+    return call if jax.eval_shape(layers, kv_caches, *inputs)[0] else None
+
+
 def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     """Yields one layer's time for each step and tiling. Tiling 0 is the backend's default.
 
@@ -132,6 +178,8 @@ def time_tilings(machine: Machine, name: str) -> Iterator[Result]:
     cases += [(usual, label, E4M3) for label in (["decode"] if machine.small else SPECIAL_STEPS)]
     if not machine.small:
         cases += [(shape, label, None) for shape in SPECIAL_LAYERS for label in SPECIAL_STEPS]
+    if backend := candidates(attention_spec(usual, machine.dtype), machine.hardware).get(name):
+        yield from _time_writes(machine, usual, backend)
     for shape, label, cache_dtype in cases:
         spec = dataclasses.replace(attention_spec(shape, machine.dtype), cache_dtype=cache_dtype)
         seqs = steps[label]

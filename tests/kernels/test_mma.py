@@ -295,6 +295,8 @@ def test_each_token_has_a_slot_for_each_part_of_its_whole_context(
 
 SHAPES = {
     "llama": {"head_dim": 128, "dtype": "bfloat16"},
+    "qwen3": {"head_dim": 128, "group": 2, "dtype": "bfloat16"},
+    "mistral": {"head_dim": 128, "window": 4096},
     "qwen-0.5b": {"group": 7},
     "gemma": {"head_dim": 256, "group": 2, "window": 4096, "soft_cap": 50.0},
     "encoder": {"head_dim": 32, "group": 1, "causal": False},
