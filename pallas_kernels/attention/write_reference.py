@@ -84,7 +84,7 @@ class WriteCase:
         errors = [
             _error(np.asarray(written.q), rotated(q, self.turns, q_gain) * k_scale),
             _error(np.asarray(written.kv_cache).view(self.kv_cache.dtype), kv_cache),
-            np.count_nonzero(written.zeros),
+            float(np.count_nonzero(written.zeros)),
         ]
         return float(np.max(errors))
 

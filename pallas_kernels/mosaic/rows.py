@@ -165,7 +165,7 @@ def _thread_start(layout: Any, shape: tuple[int, ...]) -> list[Any]:
     it only once, and keep that in registers through the loops in between, which have none to spare.
     """
     int32 = ir.IntegerType.get_signless(32)
-    thread = llvm.inline_asm(int32, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True)
+    thread: Any = llvm.inline_asm(int32, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True)
     tiled, start = layout.tiled_tiling_shape, [mgpu.c(0, int32) for _ in shape]
     for dim in reversed((*layout.warp_dims, *layout.lane_dims)):
         size = mgpu.c(tiled[dim] if isinstance(dim, int) else dim.times, int32)
@@ -241,7 +241,7 @@ def _scatter(_: object, target: Any, index: Any, value: Any) -> None:
 
 def _any_in_warp(_: object, flags: Any) -> Any:
     own = functools.reduce(arith.ori, (vector.extract(f, [], [0]) for f in flags.registers.flat))
-    vote = llvm.inline_asm(
+    vote: Any = llvm.inline_asm(
         own.type, [own], "vote.sync.any.pred $0, $1, -1;", "=b,b", has_side_effects=True
     )
     return mgpu.FragmentedArray.splat(vote, (), is_signed=False)
@@ -254,7 +254,7 @@ def _arrive(_: object, counters: Any, index: Any) -> Any:
     """
     [(row, [(place, pointer)])] = _pieces(counters, index, index.layout, index.shape)
     mgpu.warpgroup_barrier()
-    earlier = llvm.inline_asm(
+    earlier: Any = llvm.inline_asm(
         row.type,
         [pointer, _is_wanted(row)],
         f"mov.s32 $0, -1; @$2 {_COUNT}",

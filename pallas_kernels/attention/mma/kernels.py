@@ -67,7 +67,6 @@ def attend(
         mosaic.swizzled((plan.rows, spare), q.dtype, math.gcd(spare, 32)) if spare else None,
         copies.scratch_types(),
     )
-    out: jax.Array
     out, _, _ = kernel(
         plan.target,
         functools.partial(_attend_kernel, plan, copies, jax.new_ref(zeros)),
@@ -89,7 +88,7 @@ def attend(
         kv_cache.reshape(-1, dim),
         None if sinks is None else sinks.reshape(heads),
     )
-    return out.reshape(q.shape)
+    return jnp.reshape(out, q.shape)
 
 
 def _attend_kernel(
@@ -156,12 +155,12 @@ def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref) -> Softm
     return acc, peak, total.sum(axis=1) if total.ndim == 2 else total
 
 
-def _queries(tile: Tile, product: Product, q: Ref, shared: Ref | None) -> _Queries:
+def _queries(tile: Tile, product: Product, q: Ref, shared: Ref) -> _Queries:
     """Reads a tile's queries into registers, or into `shared`, if they fit either."""
     plan, rows = tile.plan, Rows(tile.plan.rows, product.left, tile.plan.target)
     own = tile.row_of(*tile.places(rows)[:2])
     edge = plan.held_columns
-    held = rows.gather(q.at[:, :edge], own) if edge else None
+    held: Any = rows.gather(q.at[:, :edge], own) if edge else None
     if plan.shared_columns:
         for strip in _strips(plan.shared_columns):
             mosaic.store(shared.at[:, strip], rows.gather(q.at[:, edge:].at[:, strip], own))
