@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.models.base import AttentionFn, ModelDims, Splits
@@ -54,7 +55,8 @@ class DFlashLayer(LlamaLayer):
         if not isinstance(shared, _Context):
             return super().__call__(x, shared, attend)
         self.attention(x, shared.turns, attend)  # The compiler drops all that follows the write.
-        return x
+        # XLA would merge the layers' products of one input, by copying their matrices together.
+        return lax.optimization_barrier(x)  # type: ignore[no-any-return]
 
     def splits(self) -> Splits:
         return super().splits()

@@ -67,7 +67,8 @@ def test_all_programs_compile_ahead_and_outputs_are_the_targets(family, tmp_path
 def test_a_head_of_a_real_size_runs_within_the_memory_plan(tmp_path, method):
     shape, changes = "qwen3-0.6b", {"num_hidden_layers": 2}
     head = write_head_config(method, write_config(shape, tmp_path, **changes), tmp_path / "head")
-    found, log = dry_run(shape, changes, {"spec_model": head})
+    options = {"spec_model": head, "max_num_batched_tokens": 128, "max_num_seqs": 16}
+    found, log = dry_run(shape, changes, options)
     assert "Loading the drafter" in log
     assert not re.search("their check|in a step|ran out of memory|without speculation", log), log
     assert found["peak"] <= found["planned"] <= found["limit"]
