@@ -219,8 +219,10 @@ def start_drafter(
         blueprint = Blueprint(part, placement, chosen, footprint)
     weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
     store = WeightStore(sharded, weights, placement)
-    make = functools.partial(HeadRunner, target) if speculation.head else ModelRunner
-    return make(blueprint, store, precompiler, plan, args.logprobs_mode, notices, True)
+    parts = store, precompiler, plan, args.logprobs_mode, notices, True
+    if isinstance(blueprint, HeadBlueprint):
+        return HeadRunner(target, blueprint, *parts)
+    return ModelRunner(blueprint, *parts)
 
 
 def _design(
