@@ -30,7 +30,7 @@ from pallas_kernels.common import Ref, Softmax, div_rem
 from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.copies import Block, Copies, copies_for
 from pallas_kernels.mosaic.product import Product
-from pallas_kernels.mosaic.rows import THREADS, Rows, iota, kernel
+from pallas_kernels.mosaic.rows import Rows, iota, kernel
 
 # The page of each chunk of a block, and the offset within it, unless chunks are whole pages.
 _Sources = list[tuple[jax.Array, jax.Array | None]]
@@ -45,7 +45,6 @@ class _Buffers(NamedTuple):
 
     kv: Ref  # [2 * buffers, block, head_dim]: for each buffer, its keys and then its values.
     widened: Ref | None  # [2, block, head_dim]: the current block of an 8-bit KV cache.
-    weights: Ref | None  # [rows, block], for tiles whose warps share out the columns.
     q: Ref | None  # [rows, shared_columns]
     copying: Sequence[Ref]  # What `Copies` needs.
 
@@ -55,15 +54,12 @@ def attend(
 ) -> jax.Array:
     """Launches the kernel that implements `PagedAttention.attend_written`."""
     (q, kv_cache, zeros), heads = written, plan.spec.heads
-    dim, block, short = plan.spec.head_dim, plan.tiling.block, plan.heights[0]
+    dim, block = plan.spec.head_dim, plan.tiling.block
     spare = plan.shared_columns
     copies = copies_for(plan.target, plan.tiling.stages, 2 * block // plan.chunk)
     buffers = _Buffers(
         mosaic.swizzled((2 * copies.buffers, block, dim), kv_cache.dtype, plan.copied_strip),
         plan.spec.cache_dtype and mosaic.swizzled((2, block, dim), q.dtype, plan.strip),
-        mosaic.swizzled((short.rows, block), q.dtype, min(block, 64))
-        if short.row_warps < 4
-        else None,
         mosaic.swizzled((plan.rows, spare), q.dtype, math.gcd(spare, 32)) if spare else None,
         copies.scratch_types(),
     )
@@ -76,7 +72,7 @@ def attend(
             jax.ShapeDtypeStruct((plan.slots * heads, dim), q.dtype),
             jax.ShapeDtypeStruct((plan.slots * heads,), jnp.float32),
         ),
-        scratch_types=[plgpu.SMEM((THREADS,), jnp.int32), buffers],
+        scratch_types=[buffers],
         # With the queries in it, 99 KiB of shared memory would otherwise have no room for barriers.
         reduction_bytes=1024 if spare else 2048,
         kernel_name="paged_attention",
@@ -104,7 +100,6 @@ def _attend_kernel(
     out: Ref,
     partial: Ref,
     log_total: Ref,
-    due: Ref,
     buffers: _Buffers,
 ) -> None:
     """Attends one work item for one lane, which is `plan.members` query heads.
@@ -112,14 +107,20 @@ def _attend_kernel(
     It reads q [tokens * heads, head_dim] and kv_cache [any, head_dim].
     """
     tile = Tile(plan, work, *div_rem(program, plan.lanes))
-    results = Results(sinks, out, partial, log_total, arrivals, due)
+    results = Results(sinks, out, partial, log_total, arrivals)
     length, row, low, high = map(tile.field, (wl.LENGTH, wl.ROW, wl.LOW, wl.HIGH))
     head = div_rem(tile.lane, plan.lanes // plan.spec.kv_heads)[0]
 
     def attend_tile(tile: Tile) -> None:
         product = Product(q.dtype, tile.plan.row_warps, plan.target)
         context = _Context(tile.plan, copies, buffers, tables, kv_cache, head, row, low, high)
-        store(tile, product, results, _softmax(tile, product, context, q))
+        softmax = functools.partial(_softmax, tile, product, context, q)
+        if product.row_warps == 4:
+            return store(tile, product, results, softmax(None))
+        # Its scope lets `store` use the same memory, of which the widest heads leave none.
+        shape = tile.plan.rows, plan.tiling.block
+        weights = mosaic.swizzled(shape, q.dtype, min(plan.tiling.block, 64))
+        store(tile, product, results, pl.run_scoped(softmax, weights))
 
     short, *tall = (
         functools.partial(attend_tile, dataclasses.replace(tile, plan=each))
@@ -129,13 +130,17 @@ def _attend_kernel(
     pl.when(length > 0)(lambda: lax.cond(is_short, short, *tall) if tall else short())
 
 
-def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref) -> Softmax:
-    """Attends a tile's queries to a context, block by block."""
+def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref, weights: Ref) -> Softmax:
+    """Attends a tile's queries to a context, block by block.
+
+    If the warps share out the columns, they exchange them through `weights` [rows, block].
+    """
     plan, stages = tile.plan, context.copies.stages
     for block in range(stages - 1):
         context.fetch(jnp.int32(block))
     queries = _queries(tile, product, q, context.buffers.q)
-    add_block = functools.partial(_add_block, product, context, queries, tile.field(wl.POSITION))
+    position = tile.field(wl.POSITION)
+    add_block = functools.partial(_add_block, product, context, queries, weights, position)
 
     def step(block: jax.Array, carry: Any) -> Any:
         """Adds one block. Pages are looked up a turn early, which hides the table's latency."""
@@ -167,7 +172,7 @@ def _queries(tile: Tile, product: Product, q: Ref, shared: Ref) -> _Queries:
 
     def read(strip: slice) -> jax.Array:
         if strip.stop <= edge:
-            return held[:, strip]
+            return held[:, strip]  # type: ignore[no-any-return]
         if not plan.shared_columns:
             return rows.gather(q.at[:, strip], own)
         rest = shared.at[:, max(strip.start - edge, 0) : strip.stop - edge]
@@ -264,6 +269,7 @@ def _add_block(
     product: Product,
     context: _Context,
     queries: _Queries,
+    weights_ref: Ref,
     position: jax.Array,
     block: jax.Array,
     state: Softmax,
@@ -291,7 +297,7 @@ def _add_block(
         total = total * product.spread(decay, total) + weights
     else:
         total = total * decay + weights.sum(axis=1)
-    left = _as_left(product, weights.astype(values.dtype), context.buffers.weights)
+    left = _as_left(product, weights.astype(values.dtype), weights_ref)
 
     def decayed(acc: jax.Array) -> jax.Array:
         return acc * product.spread(decay, acc)

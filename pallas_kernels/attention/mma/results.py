@@ -21,8 +21,9 @@ from pallas_kernels.attention import worklist as wl
 from pallas_kernels.attention.base import MASKED, sink_weight
 from pallas_kernels.attention.mma.plan import SLOTS, Plan
 from pallas_kernels.common import Ref, Softmax, div_rem, maximum
+from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.product import Product
-from pallas_kernels.mosaic.rows import Rows, arrive, by_thread, synchronise
+from pallas_kernels.mosaic.rows import THREADS, Rows, arrive, by_thread, synchronise
 
 
 class Results(NamedTuple):
@@ -33,7 +34,6 @@ class Results(NamedTuple):
     partial: Ref  # [slots * heads, head_dim]: each part's average of the values.
     log_total: Ref  # [slots * heads]: the logarithm of each part's total weight, to base 2.
     arrivals: Ref  # [tokens * heads]: a lane counts a token's stored parts at its first head.
-    due: Ref  # [THREADS], in shared memory: the parts to merge for each of the tile's tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +89,8 @@ def store(tile: Tile, product: Product, results: Results, state: Softmax) -> Non
         own = jnp.where(in_use, slot * plan.spec.heads + head, -1)
         store_rows(results.partial, own, acc, total)
         rows.scatter(results.log_total, own, peak + jnp.log(total) * (1 / math.log(2)))
-        _count_parts(tile, results)
-        parts = rows.gather(results.due, token)
+        count = functools.partial(_count_parts, tile, results.arrivals, rows, token)
+        parts = pl.run_scoped(count, plgpu.SMEM((THREADS,), jnp.int32))
 
         @pl.when(rows.any_in_warp(parts > 0))
         def _() -> None:
@@ -99,15 +99,20 @@ def store(tile: Tile, product: Product, results: Results, state: Softmax) -> Non
     lax.cond(tile.field(wl.IS_PART) != 0, store_part, lambda: store_whole(state, in_use))
 
 
-def _count_parts(tile: Tile, results: Results) -> None:
-    """Counts the program's part of each token, and notes in `due` the tokens that are complete."""
+def _count_parts(tile: Tile, arrivals: Ref, rows: Rows, owners: jax.Array, due: Ref) -> jax.Array:
+    """Counts the program's part of each token, with a thread for each.
+
+    Returns the parts to merge for the tokens owners [rows], which are none unless this was the
+    last. The threads exchange those numbers through due [THREADS].
+    """
     plan, threads = tile.plan, by_thread(tile.plan.target)
     token, length = threads.iota(), tile.field(wl.LENGTH)
     parts = tile.listed(threads, plan.count_list, jnp.minimum(token, length - 1))
     counter = jnp.where(token < length, tile.row_of(token, tile.lane * plan.members), -1)
-    earlier = arrive(results.arrivals, counter, plan.target)
-    threads.scatter(results.due, token, jnp.where(earlier == parts - 1, parts, 0))
+    earlier = arrive(arrivals, counter, plan.target)
+    threads.scatter(due, token, jnp.where(earlier == parts - 1, parts, 0))
     synchronise(plan.target)
+    return rows.gather(due, owners)
 
 
 def _merged(
