@@ -22,7 +22,6 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
-from pallas_kernels.attention.float8 import E4M3
 from pallas_kernels.common import Ref, div_rem
 from pallas_kernels.experts.card import BLOCK, Card
 from pallas_kernels.experts.gating import Gating
@@ -32,6 +31,7 @@ from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.copies import Block, Copies, copies_for
 from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import QuantisedMatrix
+from pallas_kernels.quantised.float8_inputs import E4M3
 
 WAVES = 2  # Programs for each multiprocessor, so that one computes while another waits.
 # A share has at least so many inputs for each row of the tile, or its result would be too large
@@ -145,7 +145,7 @@ def _tiles_for(card: Card, x: jax.Array, weights: Any, tile: int) -> tuple[Plain
     most = (1 + is_float8) * BLOCK if is_tall else 1024 // weights.code.bits
     block, kind = math.gcd(x.shape[1], most), Float8Tiles if is_float8 else QuantisedTiles
     # The warps divide the columns, so that each weight is decoded only once.
-    product = Product(jnp.dtype(E4M3) if is_float8 else x.dtype, 1, target)
+    product = Product(E4M3 if is_float8 else x.dtype, 1, target)
     stages = 3 if is_tall or block == most else 4 if 2 * block == most else 6
     return kind(product, block, weights.code, weights.group), stages
 

@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.float8 import E4M3, saturate
 from pallas_kernels.quantised.matrix import QuantisedMatrix
+
+E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+_LARGEST = 448.0
 
 
 def rounded(x: jax.Array, group: int) -> tuple[jax.Array, jax.Array]:
     """Maps x [tokens, in] to e4m3 of that shape, and a float32 scale for each group of a token."""
     groups = x.astype(jnp.float32).reshape(len(x), -1, group)
-    scales = jnp.abs(groups).max(axis=2) / float(jnp.finfo(E4M3).max)
+    scales = jnp.abs(groups).max(axis=2) / _LARGEST
     units = groups / jnp.where(scales > 0, scales, 1)[..., None]
-    return saturate(units, E4M3).astype(E4M3).reshape(x.shape), scales
+    return units.clip(-_LARGEST, _LARGEST).astype(E4M3).reshape(x.shape), scales
 
 
 def multiply(x: jax.Array, weights: QuantisedMatrix) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxllm.models.layers.common import activation as activation_named
 from jaxllm.models.layers.ops import Ops
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.experts import Gating, GeluGating, Routes
-from pallas_kernels.experts.mma import BLOCK
+from pallas_kernels.experts.card import BLOCK
 
 
 class ExpertNames(NamedTuple):
