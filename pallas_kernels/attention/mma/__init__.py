@@ -93,8 +93,8 @@ class MmaAttention(PagedAttention):
         """Twice the rows halve the reads of shared memory, but also the number of programs."""
         spec = self.spec
         is_plain = not (spec.window or spec.soft_cap or 32 % spec.page_size)
-        # Wide heads leave hardly a register free, and a B200's assembler needs more.
-        if spec.cache_dtype or spec.head_dim > (128 if is_plain and self.capability != 100 else 64):
+        # Wide heads leave hardly a register free, and Blackwell's assembler needs more.
+        if spec.cache_dtype or spec.head_dim > (128 if is_plain and self.capability < 100 else 64):
             return False
         # In a fixed order, a token must not be summed in another way when its tile is short.
         return not (spec.fixed_order or self.shares) and tokens * spec.heads >= TALLEST * self.cores
