@@ -21,7 +21,8 @@ BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 
 CARD_TESTS := $(addprefix tests/,kernels/test_delta_net_mosaic.py kernels/test_experts.py \
 	kernels/test_mma.py kernels/test_quantised.py kernels/test_wgmma.py runner/test_backends.py \
-	kernels/test_cutoff.py kernels/test_lora.py runner/test_blackwell_builds.py \
+	kernels/test_cutoff.py kernels/test_lora.py kernels/test_write_kernel.py test_card_costs.py \
+	runner/test_blackwell_builds.py \
 	runner/test_builds_for_cards.py runner/test_fp8_builds.py runner/test_quantised_builds.py \
 	runner/test_recurrent_builds.py)
 

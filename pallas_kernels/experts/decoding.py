@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref
@@ -125,7 +125,7 @@ def _uint8(dtype: Any, word: Word, zero: Word) -> list[Word]:
     bias, places = int(np.float32(2**23).view(np.uint32)), range(0x7650, 0x7654)
     zero = _ptx("or.b32", zero, bias)
     singles = [_ptx("sub.f32", _permute(word, bias, each), zero) for each in places]
-    return [_permute(*singles[n : n + 2], 0x7632) for n in (0, 2)]
+    return [_permute(singles[n], singles[n + 1], 0x7632) for n in (0, 2)]
 
 
 def _e4m3(dtype: Any, word: Word, _: Word) -> list[Word]:
@@ -147,8 +147,7 @@ def _looked_up(table: Any, _: Any, word: Word, __: Word) -> list[Word]:
     pairs = []
     for byte, half in (within, between), [_ptx("shr.u32", each, 16) for each in (within, between)]:
         lower, upper = (
-            _permute(_permute(*plane[:2], byte), _permute(*plane[2:], byte), half)
-            for plane in planes
+            _permute(_permute(a, b, byte), _permute(c, d, byte), half) for a, b, c, d in planes
         )
         pairs += [_permute(lower, upper, places) for places in (0x5140, 0x7362)]
     return pairs
@@ -187,7 +186,7 @@ def _and_or(word: Word, kept: int, added: int) -> Word:
 
 def _ptx(instruction: str, *sources: Word, last: str = "") -> Word:
     word = ir.IntegerType.get_signless(32)
-    registers = [arith.constant(word, each) if isinstance(each, int) else each for each in sources]
+    registers = [mgpu.c(each, word) if isinstance(each, int) else each for each in sources]
     operands = ", ".join(f"${n}" for n in range(1 + len(sources)))
     text = f"{instruction} {operands}{last};"
     return llvm.inline_asm(word, registers, text, "=r" + ",r" * len(sources))

@@ -126,8 +126,8 @@ def quantised_errors(
         "tall, wide tiles": (small, 192, odd, 256, None),
         "tall, narrow tiles with SiLU": (product, 64, 2 * odd, 128, silu),
     }
-    for name, (card, tokens, *rest) in cases.items():
-        yield name, quantised_error(card, layout, tokens, dtype, *rest)
+    for name, (card, tokens, inputs, outputs, gating) in cases.items():
+        yield name, quantised_error(card, layout, tokens, dtype, inputs, outputs, gating)
     for tokens, gating in ((16, None), (16, GATINGS[2]), (256, GATINGS[0])) if experts else ():
         name = f"{tokens} tokens for experts, {type(gating).__name__ if gating else 'plain'}"
         yield name, error(product, tokens, dtype, 8, 2, odd, 128, gating, layout=layout)
