@@ -42,7 +42,7 @@ class EngineCore:
         notices = Notices(self.args.use_tqdm_on_load, self.args.log_level)
         self.statistics = Statistics(self.args)
         kernels = build.prepare_kernels(self.args)
-        args = model_config.pinned(self.args)
+        args, name = model_config.pinned_with_name(self.args)
         source = model_config.model_source(args)
         source.require("config.json")  # A mistyped name gets its error and nothing else.
         notices.say(f"Loading {self.args.model}")
@@ -63,7 +63,7 @@ class EngineCore:
         parts = runner, self.output_processor, self.statistics, self.args.async_scheduling
         self.loop = SpeculativeLoop(speculator, *parts) if speculator else Loop(*parts)
         self.runners = self.loop.runners  # The second, if any, is that of a drafter.
-        self.config = config = dataclasses.replace(config, model=self.args.model)
+        self.config = config = dataclasses.replace(config, model=name)
         loaded = source, self.model_runner.store, self.tokenizer, self.generation
         self.input_processor = InputProcessor(args, config, *loaded)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.

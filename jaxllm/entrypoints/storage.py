@@ -95,7 +95,7 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
             loader["task_type"] = None
         elif built.endswith("ForCausalLM"):
             prefix = model.base_prefix
-    base = core.args.model
+    base = core.config.model
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
     with _creating(folder) as draft:
         origin = {"base_model_name_or_path": base, "task_type": task, **loader}

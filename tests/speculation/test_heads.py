@@ -364,3 +364,16 @@ def test_a_cards_plan_has_a_page_of_the_heads_for_each_of_the_targets(tmp_path, 
     weights, layers = (0.8e9, 1) if method == "eagle3" else (2.1e9, 5)
     assert weights < both.drafter - both.cache * layers / 32 < weights + 3e9
     assert both.cached_tokens > 0.75 * alone.cached_tokens
+
+
+@pytest.mark.slow
+def test_a_head_as_the_only_model_is_planned_and_its_target_is_the_adapters_base(target, tmp_path):
+    head = written("eagle3-speculators", target, tmp_path)
+    named = EngineArgs(target[0], speculative_config={"model": str(head.folder)})
+    plans = [plan_memory(args, "l4") for args in (EngineArgs(str(head.folder)), named)]
+    assert plans[0].drafter == plans[1].drafter > 0
+    llm = engine_with(head, target[0], enable_lora=True)
+    llm.export_lora(llm.create_adapter(rank=2).request(), tmp_path / "adapter")
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert Path(config["base_model_name_or_path"]).samefile(target[0])
+    assert Path(llm.model_config.model).samefile(target[0])

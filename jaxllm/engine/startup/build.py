@@ -55,15 +55,15 @@ logger = logging.getLogger(__name__)
 def plan_memory(args: EngineArgs, card: str | None) -> MemoryPlan:
     """Plans for an idle card of this name, or else for this machine. It reads no weights."""
     if card is None:
-        native = _wants_native(args) and has_compiler()
-        return _plan(_sizing_here(args, *describe_model(pinned(args)), native=native)[0])
+        args, native = pinned(args), _wants_native(args) and has_compiler()
+        return _plan(_sizing_here(args, *describe_model(args), native=native)[0])
     if card not in CARDS:
         raise invalid("gpu", card, f"be one of {', '.join(CARDS)}")
     hardware, gibibytes = CARDS[card]
     check_number(SHARE_VARIABLE, allocator_share(), 0, 1, above=True)
     free = idle_card_offer(int(gibibytes * 2**30), allocator_share())
-    shards = args.tensor_parallel_size
-    return _plan(Sizing(args, *describe_model(pinned(args), hardware), shards, hardware, free))
+    args, shards = pinned(args), args.tensor_parallel_size
+    return _plan(Sizing(args, *describe_model(args, hardware), shards, hardware, free))
 
 
 def _plan(sizing: Sizing) -> MemoryPlan:

@@ -33,10 +33,15 @@ def pinned(args: EngineArgs) -> EngineArgs:
 
     Cached files then need no request. A head that names its target gives way to that.
     """
-    args = _pinned(args)
-    if target := target_of_head(model_source(args).read_json("config.json")):
-        return _pinned(_with_head(args, target))
-    return args
+    return pinned_with_name(args)[0]
+
+
+def pinned_with_name(args: EngineArgs) -> tuple[EngineArgs, str]:
+    """Does `pinned`, and also returns the name that the user or the head has for the model."""
+    own = _pinned(args)
+    if target := target_of_head(model_source(own).read_json("config.json")):
+        return _pinned(_with_head(own, target)), target
+    return own, args.model
 
 
 def _with_head(args: EngineArgs, target: str) -> EngineArgs:
