@@ -115,7 +115,7 @@ def test_an_update_rounds_only_the_tensors_that_it_gives(checkpoint, format, tmp
 )
 def test_shards_hold_the_same_values_as_the_whole(code, inputs, group, shards, axis, ordered):
     rng, group = np.random.default_rng(0), min(group, inputs)
-    format = Quantised(jnp.dtype("float32"), code, group, "float16", int(ordered))
+    format = Quantised(jnp.dtype("float32"), code, group, "float16", orders=int(ordered))
     empty = format.empty((10, inputs))
     zeros = rng.integers(16, size=empty.scales.shape, dtype=np.uint8) if code.is_integer else None
     weight = format.from_bytes(

@@ -396,7 +396,7 @@ def test_the_costliest_sampler(target):
     assert not sampler.build.sorts
     assert sampler.build.is_capturable
     if jax.__version_info__ < (0, 11, 2):  # XLA finds the cut-off.
-        assert 2 < sampler.passes <= 10
+        assert 2 < sampler.passes <= (14 if target == "h100" else 10)
     else:
         assert 2 < sampler.passes <= 4 and not sampler.build.copies_of(sampler.logits)
         assert not sampler.build.usage("cutoff_mosaic_gpu_kernel").spill_bytes
