@@ -78,6 +78,8 @@ def multiply(
     # A short tile only waits for memory, so it gets more programs.
     is_wide = tile >= BLOCK and not outputs % (2 * BLOCK)
     is_wide &= bool(routes) or rows // tile * outputs // (2 * BLOCK) >= wanted
+    if card.target.is_turing and isinstance(weights, QuantisedMatrix):
+        is_wide &= weights.group % BLOCK == 0  # Its registers have no room for twice the scales.
     width = (2 * BLOCK if is_wide else BLOCK) // parts
     programs = rows // tile * (outputs // parts // width)
     most = 1 if routes or gating else max(inputs // (_LEAST_SHARE * tile), 1)

@@ -34,7 +34,7 @@ def step_for(target, tokens, setting, depth=1, **settings):
 )
 def test_a_step_makes_no_widened_copy_of_the_cache(target, tokens, setting, backend):
     forward = step_for(target, tokens, setting, attention_backend=backend)
-    assert_lean(target, forward)
+    assert_lean(target, forward, None if backend == "auto" else backend)
     [cache] = forward.cache.arrays
     assert cache.dtype.itemsize == 1
 

@@ -37,7 +37,7 @@ def compiled(target, shape, tokens, name, depth=2, **settings):
         ("l4", "qwen2.5-14b", 16, "nf4", {"kv_cache_dtype": "fp8"}),
         ("l4", "gpt-oss-20b", 16, "mxfp4", {}),
         ("l4", "gpt-oss-20b", 16, "mxfp4", {"tensor_parallel_size": 2}),
-        ("h100", "qwen3-30b-a3b", 512, "awq", {}),
+        ("h100", "qwen3-30b-a3b", 384, "awq", {}),
         ("h100", "llama-3.1-70b", 64, "awq", {"tensor_parallel_size": 2}),
     ],
 )
