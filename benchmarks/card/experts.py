@@ -35,6 +35,8 @@ def time_products(machine: Machine) -> Iterator[Result]:
             if not kernel or kernel.can_score(tokens, experts, inputs):
                 taken = seconds(_score, kernel, xs, gain, router)
                 result[f"{name}_router_us"] = 1e6 * taken / _REPEATS
+            if kernel and kernel.can_normalise(inputs):
+                result["mosaic_norm_us"] = 1e6 * seconds(_normalise, kernel, xs, gain) / _REPEATS
             scored = _score(None, xs, gain, router)
             result[f"{name}_routing_us"] = 1e6 * seconds(_route, kernel, top_k, scored) / _REPEATS
             rows, routes = _route(kernel, top_k, scored)[0]
@@ -43,6 +45,11 @@ def time_products(machine: Machine) -> Iterator[Result]:
         reading = used / experts * weights.nbytes / ceilings.bytes_per_s
         multiplying = 2 * tokens * top_k * outputs * inputs / ceilings.flops
         yield result | {"roofline_us": 1e6 * max(reading, multiplying)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _normalise(kernel: GroupedMatmul, xs: list[jax.Array], gain: jax.Array) -> list[jax.Array]:
+    return [kernel.normalise(x, gain, _EPS) for x in xs]
 
 
 @functools.partial(jax.jit, static_argnums=0)

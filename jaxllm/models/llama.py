@@ -119,10 +119,16 @@ class LlamaLayer(TransformerLayer):
         self.experts = Experts(names, sizes, self.activation, dtype, renormalise=renormalise)
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
-        x = self.add(x, self.attention(self.attention_norm(x), shared, attend))
+        x = self.add(x, self.attention(self._normed(self.attention_norm, x), shared, attend))
         if self.experts:
             return self.add(x, self.experts.after(self.mlp_norm, x))
-        return self.add(x, self.mlp(self.mlp_norm(x)))
+        return self.add(x, self.mlp(self._normed(self.mlp_norm, x)))
+
+    def _normed(self, norm: Any, x: jax.Array) -> jax.Array:
+        """Applies one of the layer's norms to x [tokens, hidden], for a product to read."""
+        if isinstance(norm, RMSNorm) and norm.is_plain:
+            return self.ops.rms_norm_for_product(x, norm.gain, norm.eps)
+        return norm(x)  # type: ignore[no-any-return]
 
     def attention(self, x: jax.Array, turns: jax.Array, attend: AttentionFn) -> jax.Array:
         """Applies self-attention to float32 x [tokens, hidden], keeping its shape and dtype."""

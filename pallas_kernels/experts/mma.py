@@ -23,6 +23,7 @@ _DECODED_ONCE = 512
 _MOST_LOGITS, _MOST_TOKENS, _MOST_EXPERTS = 2**15, 512, 512
 # The router's kernel has no tensor cores, and keeps a whole token in the registers of one warp.
 _MOST_PRODUCTS, _MOST_HIDDEN = 2**24, 3072
+_WIDEST_NORM = 8192  # A program keeps a whole token and the gain in its registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,16 @@ class GroupedMatmul:
     def tile(self, choices: int, experts: int) -> int:
         """Returns the rows of a tile, given how many choices a step's tokens make in all."""
         return _SHORT_TILE if choices <= _SHORT_TILE * experts else _TALL_TILE
+
+    def can_normalise(self, hidden: int) -> bool:
+        """Only a T4 needs the kernel, since XLA takes two launches there."""
+        return self.target.is_turing and not hidden % 128 and hidden <= _WIDEST_NORM
+
+    def normalise(self, x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
+        """Applies an RMS norm to float32 x [tokens, hidden], and returns float16."""
+        from pallas_kernels.experts.norm_kernel import normalise
+
+        return normalise(x, gain, eps, self.target)
 
     def can_score(self, tokens: int, experts: int, hidden: int) -> bool:
         divides = not (tokens % 4 or experts % 8 or hidden % 256)

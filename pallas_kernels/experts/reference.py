@@ -19,6 +19,8 @@ from pallas_kernels.quantised.reference import Layout, random_matrix
 TOLERANCE = 1e-4  # The inputs are exact, and the sums are float32.
 GATINGS = Gating(), GeluGating(), ClampedGating(alpha=1.702, limit=1.5)
 
+_EPS = 0.1  # It is large enough to show in a norm.
+
 Floats = NDArray[np.float64]
 
 
@@ -134,7 +136,7 @@ def quantised_errors(
 
 
 def gated_errors(product: GroupedMatmul, dtype: str) -> Iterator[tuple[str, float]]:
-    """Yields what `errors` does, for a gated product with one plain matrix."""
+    """Yields what `errors` does, for a gated product with one plain matrix, and any norm."""
     rng = np.random.default_rng(0)
     weights = rng.normal(0, 0.04, (128, 576)).astype(jnp.dtype(dtype))
     for tokens, gating in (16, GATINGS[0]), (64, GATINGS[1]):
@@ -142,19 +144,29 @@ def gated_errors(product: GroupedMatmul, dtype: str) -> Iterator[tuple[str, floa
         found = jit(product.multiply, static_argnums=(3, 4))(x, weights, None, "float32", gating)
         expected = _gated(x.astype(np.float64) @ weights.astype(np.float64).T, gating)
         yield f"{tokens} tokens", _distance(found, expected)
+    for hidden in filter(product.can_normalise, (384, 1024)):
+        x, gain, expected = _norm_case(3, hidden)
+        found = jit(product.normalise, static_argnums=2)(x, gain, _EPS)
+        yield f"a norm of {hidden}", _distance(found, expected) - float(jnp.finfo(dtype).eps) / 2
+
+
+def _norm_case(tokens: int, hidden: int) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+    """Returns float32 tokens and a gain, and their RMS norm."""
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(tokens, hidden)) * rng.uniform(0.1, 3, (tokens, 1))).astype(np.float32)
+    gain = rng.normal(size=hidden).astype(np.float32)
+    squares = np.square(x, dtype=np.float64).mean(axis=1, keepdims=True)
+    return x, gain, x / np.sqrt(squares + _EPS) * gain
 
 
 def score_error(
     product: GroupedMatmul, tokens: int, dtype: str, experts: int = 16, hidden: int = 512
 ) -> float:
     """Returns the worst relative error of `score`, beyond its rounding of the normalised tokens."""
-    rng, eps = np.random.default_rng(0), 0.1
-    x = (rng.normal(size=(tokens, hidden)) * rng.uniform(0.1, 3, (tokens, 1))).astype(np.float32)
-    gain = rng.normal(size=hidden).astype(np.float32)
-    router = rng.normal(size=(experts, hidden)).astype(jnp.dtype(dtype))
-    found = jit(product.score, static_argnums=2)(x, gain, eps, router)
+    x, gain, expected = _norm_case(tokens, hidden)
+    router = np.random.default_rng(1).normal(size=(experts, hidden)).astype(jnp.dtype(dtype))
+    found = jit(product.score, static_argnums=2)(x, gain, _EPS, router)
     normed, logits = (np.asarray(each, np.float64) for each in found)
-    expected = x / np.sqrt(np.square(x, dtype=np.float64).mean(axis=1, keepdims=True) + eps) * gain
     beyond_rounding = _distance(normed, expected) - float(jnp.finfo(dtype).eps) / 2
     # The logits must be those of the rounded tokens, as they are when XLA multiplies.
     errors = beyond_rounding, _distance(logits, normed @ router.astype(np.float64).T)

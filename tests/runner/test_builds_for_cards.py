@@ -76,7 +76,7 @@ def test_a_decode_step(target, default_kernels):
 @pytest.mark.slow
 @needs_mosaic
 @pytest.mark.parametrize("shape", ["qwen3-0.6b", "llama-3.1-8b"])
-@pytest.mark.parametrize("target", ["h100", "l4"])
+@pytest.mark.parametrize("target", ["h100", "l4", "t4"])
 def test_a_dense_layer_decodes_in_eight_launches(target, shape):
     assert launches_a_layer(shape, target) == 8
 

@@ -72,6 +72,10 @@ class Ops:
         unit = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
         return unit if gain is None else unit * gain
 
+    def rms_norm_for_product(self, x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
+        """Does `rms_norm` of x [tokens, hidden], and may round that as a product would."""
+        return self.rms_norm(x, gain, eps)
+
     def head_norms(
         self, heads: jax.Array, parts: Sequence[tuple[slice, jax.Array | None]], eps: float
     ) -> list[jax.Array]:

@@ -109,6 +109,12 @@ class MosaicOps(Ops):
                 return float8_inputs.multiply(own, weight).astype(dtype)
         return super()._matmul(x, matrix, dtype)
 
+    def rms_norm_for_product(self, x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
+        if not self.kernel.can_normalise(x.shape[1]):
+            return self.rms_norm(x, gain, eps)
+        # XLA drops this conversion together with the product's, which undoes it.
+        return self.kernel.normalise(x, gain, eps).astype(x.dtype)
+
     def gated_matmul(self, x: jax.Array, matrix: Stored, activate: Activation) -> jax.Array | None:
         (weight, format), gating = matrix, GATINGS.get(activate)
         if not (gating and self.kernel.can_multiply(weight)):
