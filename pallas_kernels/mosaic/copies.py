@@ -125,19 +125,20 @@ class RegisterCopies(Copies):
 
     @contextlib.contextmanager
     def _in_registers(self, block: Block) -> Iterator[None]:
-        values = [mosaic.load(source, _layout_for(source)) for source, _ in block]
+        values = [mosaic.load(source, _layout_for(source, target)) for source, target in block]
         yield
         for (_, target), value in zip(block, values, strict=True):
             mosaic.store(target, value)
 
 
-def _layout_for(source: Ref) -> Any:
+def _layout_for(source: Ref, target: Ref) -> Any:
     """Returns the layout with the longest runs of bytes that gives each warp a tile of 8 rows.
 
-    A run has at most 64 columns, as a buffer's swizzle does, or its store would conflict in banks.
+    A run is no longer than the buffer's swizzle pattern, or its store would conflict in banks.
     """
     size = source.dtype.itemsize
     rows, row_bytes = source.shape[0], source.shape[1] * size
-    runs = (n for n in (128, 64, 32, 16) if row_bytes % n == 0 and n <= 64 * size)
+    most = next((each.swizzle for each in target.transforms if hasattr(each, "swizzle")), 64 * size)
+    runs = (n for n in (128, 64, 32, 16) if row_bytes % n == 0 and n <= most)
     run = next(n for n in runs if rows // 8 * (row_bytes // n) % 4 == 0)
     return plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=run)
