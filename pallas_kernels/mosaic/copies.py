@@ -138,7 +138,8 @@ def _layout_for(source: Ref, target: Ref) -> Any:
     """
     size = source.dtype.itemsize
     rows, row_bytes = source.shape[0], source.shape[1] * size
-    most = next((each.swizzle for each in target.transforms if hasattr(each, "swizzle")), 64 * size)
+    transforms = getattr(target, "transforms", ())  # A whole buffer without a swizzle has none.
+    most = next((each.swizzle for each in transforms if hasattr(each, "swizzle")), 64 * size)
     runs = (n for n in (128, 64, 32, 16) if row_bytes % n == 0 and n <= most)
     run = next(n for n in runs if rows // 8 * (row_bytes // n) % 4 == 0)
     return plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=run)
