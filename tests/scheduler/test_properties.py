@@ -77,8 +77,13 @@ def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(
     limits = data.draw(configs())
     simulation, rng = Simulation(limits, overlapped=overlapped), random.Random(seed)
     simulation.rejects = lambda: seed % 2 and rng.random() < 0.2
+    assert_traffic_finishes(simulation, rng, [4, 8, 1], 60)
+
+
+def assert_traffic_finishes(simulation, rng, weights, actions):
+    """Adds, steps and aborts at random by these weights. All that were not aborted must finish."""
     added = aborted = 0
-    for action in rng.choices(["add", "step", "abort"], [4, 8, 1], k=60):
+    for action in rng.choices(["add", "step", "abort"], weights, k=actions):
         if action == "add":
             arrive(simulation, rng)
             added += 1
@@ -101,18 +106,7 @@ def with_bursts(config, most):
 def test_bursts_change_no_token_and_leak_no_page(configs, data, seed, most):
     limits = with_bursts(data.draw(configs()), most)
     simulation, rng = Simulation(limits, overlapped=seed % 4 > 0), random.Random(seed)
-    left = 0
-    for action in rng.choices(["add", "step", "abort"], [3, 12, 1], k=50):
-        if action == "add":
-            arrive(simulation, rng)
-            left += 1
-        elif action == "step":
-            simulation.step()
-        elif simulation.live:
-            simulation.abort(rng.choice(simulation.live))
-            left -= 1
-    simulation.drain()
-    assert len(simulation.finished) == left
+    assert_traffic_finishes(simulation, rng, [3, 12, 1], 50)
 
 
 @settings(max_examples=20)

@@ -121,11 +121,7 @@ def _sample(
 
     Returns the new last_sampled, and a list of the tokens [rows] and the fields of any report.
     """
-    # A program cannot call one that has compiler options, so these are the functions inside.
-    if shape.mode is None:
-        result = functions.draw_natively.__wrapped__(logits, draws, last_sampled)
-    else:
-        result = functions.draw.__wrapped__(shape.mode, logits, draws, last_sampled, shape.cutoff)
+    result = functions.draw_within(shape.mode, logits, draws, last_sampled, shape.cutoff)
     tokens, floor, last_sampled = result
     if shape.top is None:
         return last_sampled, [tokens]

@@ -265,6 +265,20 @@ def draw_natively(
     return tokens, floor, last_sampled.at[rows].set(tokens, mode="drop")
 
 
+def draw_within(
+    mode: Mode | None,
+    logits: jax.Array,
+    draws: jax.Array,
+    last_sampled: jax.Array,
+    cutoff: sampler.Cutoff,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Does `draw` inside another program, or without a mode `draw_natively`."""
+    # A program cannot call one that has compiler options, so these are the functions inside.
+    if mode is None:
+        return draw_natively.__wrapped__(logits, draws, last_sampled)  # type: ignore[no-any-return]
+    return draw.__wrapped__(mode, logits, draws, last_sampled, cutoff)  # type: ignore[no-any-return]
+
+
 @functools.partial(jit, donate_argnums=0)
 def as_sampled(logits: jax.Array, draws: jax.Array, floor: jax.Array) -> jax.Array:
     """Returns the logits as the sampler saw them, for the processed modes of `logprobs_mode`."""

@@ -81,12 +81,8 @@ def _draw(
     head: HeadStructure, mode: Mode, logits: jax.Array, draws: jax.Array, last_sampled: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Samples as the target does, and so with its noise. Returns the tokens and `last_sampled`."""
-    if head.native:
-        tokens, _, last_sampled = functions.draw_natively.__wrapped__(logits, draws, last_sampled)
-    else:
-        tokens, _, last_sampled = functions.draw.__wrapped__(
-            mode, logits, draws, last_sampled, head.cutoff
-        )
+    own = None if head.native else mode
+    tokens, _, last_sampled = functions.draw_within(own, logits, draws, last_sampled, head.cutoff)
     return tokens, last_sampled
 
 
