@@ -143,6 +143,7 @@ class AsyncLLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> RequestOutput:
         """Returns the finished and parsed reply to one conversation, as `LLM.chat` would."""
         name, params = f"chat-{uuid.uuid4().hex}", copy.copy(sampling_params)
@@ -157,9 +158,8 @@ class AsyncLLM:
         def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
             processor = ChatProcessor.of(self._engine)
             [prompt], tokenization, reply = processor.prepare(conversations, params, **options)
-            return [
-                RawRequest(name, prompt, params, lora_request, priority, reply=reply)
-            ], tokenization
+            own: Any = {"reply": reply, "mm_processor_kwargs": mm_processor_kwargs}
+            return [RawRequest(name, prompt, params, lora_request, priority, **own)], tokenization
 
         async with contextlib.aclosing(self._outputs(prepare, name)) as outputs:
             return await anext(outputs)  # type: ignore[no-any-return]

@@ -14,6 +14,8 @@ class TextPrompt(TypedDict):
     """Holds a prompt as text."""
 
     prompt: str
+    multi_modal_data: NotRequired[dict[str, Any]]  # {"image": a picture, or a list of them}
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
     cache_salt: NotRequired[str]  # Prompts share cached prefixes only under the same salt.
 
 
@@ -23,6 +25,8 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # Text that is only echoed in the output.
     token_type_ids: NotRequired[list[int]]  # BERT's segment ids.
+    multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
     cache_salt: NotRequired[str]
 
 

@@ -178,14 +178,14 @@ class LLM:
 
         One bad prompt fails the call before anything runs. With `on_error="skip"` its output has
         an `error`, and the others run. `prompt_token_ids` is an older spelling of `prompts`.
-        No prompt may hold an image, so `mm_processor_kwargs` has no effect in any method.
+        `mm_processor_kwargs` sizes the prompts' pictures.
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("generate() takes either prompts or prompt_token_ids.")
         listed = offline.listed(prompt_token_ids if prompts is None else prompts)
         params = self._sampling(sampling_params)
-        call = self._call(listed, params, lora_request, priority, tokenization_kwargs, on_error)
-        return call.run(use_tqdm)
+        options = lora_request, priority, tokenization_kwargs, on_error
+        return self._call(listed, params, *options, None, mm_processor_kwargs).run(use_tqdm)
 
     @_owns_partial_outputs
     def chat(
@@ -219,6 +219,7 @@ class LLM:
             tokenization_kwargs,
             (lora_request, priority),
             on_error,
+            mm_processor_kwargs,
             chat_template=chat_template,
             chat_template_content_format=chat_template_content_format,
             chat_template_kwargs=chat_template_kwargs,
@@ -264,7 +265,8 @@ class LLM:
     ) -> list[str]:
         """Queues prompts for `wait_for_completion`, and returns their request ids."""
         listed, params = offline.listed(prompts), self._sampling(sampling_params)
-        return self._call(listed, params, lora_request, priority, tokenization_kwargs).enqueue()
+        options = lora_request, priority, tokenization_kwargs, "raise"
+        return self._call(listed, params, *options, None, mm_processor_kwargs).enqueue()
 
     def enqueue_chat(
         self,
@@ -283,7 +285,7 @@ class LLM:
         `template_options` are the keywords of `chat` that concern the template and tools.
         """
         options = sampling_params, tokenization_kwargs, (lora_request, priority), "raise"
-        return self._chat(messages, *options, **template_options).enqueue()
+        return self._chat(messages, *options, mm_processor_kwargs, **template_options).enqueue()
 
     def wait_for_completion(
         self, output_type: Any = None, *, use_tqdm: BarOption = True
@@ -321,8 +323,9 @@ class LLM:
         """Scores the continuation of each (context, continuation) pair, texts or token ids."""
         self._core.input_processor.require_head()
         vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
+        pictures = self._core.input_processor.pictures
         prompts, params = self._core.lock.run(
-            read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs
+            read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs, pictures
         )
         call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
@@ -507,9 +510,18 @@ class LLM:
         return params
 
     def _chat(
-        self, messages: Any, params: Any, given: Any, columns: Any, on_error: str, **options: Any
+        self,
+        messages: Any,
+        params: Any,
+        given: Any,
+        columns: Any,
+        on_error: str,
+        mm_processor_kwargs: Any,
+        **options: Any,
     ) -> Call:
         """Returns a call for conversations. `columns` holds its adapters and its priorities."""
         params, processor = self._sampling(params), ChatProcessor.of(self.llm_engine)
         prompts, tokenization, reply = processor.prepare(messages, params, given, **options)
-        return self._call(prompts, params, *columns, tokenization, on_error, reply)
+        return self._call(
+            prompts, params, *columns, tokenization, on_error, reply, mm_processor_kwargs
+        )

@@ -8,6 +8,7 @@ _PARTS = {
     "weights": "Weights",
     "adapters": "Adapter slots",
     "drafter": "Drafter",
+    "vision": "Vision tower",
     "cache": "Cache",
     "sampler": "Sampler state",
     "steps": "Steps in flight",
@@ -36,14 +37,17 @@ class MemoryPlan:
     max_num_batched_tokens: int
     max_concurrency: float = 0.0  # How many requests of `max_model_len` the KV cache holds.
     drafter: int = 0  # All that a model which drafts for speculation needs.
+    vision: int = 0  # All that pictures need: the tower's weights, its work and its results.
 
     @property
     def total(self) -> int:
         working = self.sampler + self.steps + self.temporaries
-        return self.weights + self.adapters + self.drafter + self.cache + working
+        return self.weights + self.adapters + self.drafter + self.vision + self.cache + working
 
     def __repr__(self) -> str:
-        shown = (name for name in _PARTS if name != "drafter" or self.drafter)
+        shown = (
+            name for name in _PARTS if name not in ("drafter", "vision") or getattr(self, name)
+        )
         sizes = ((_PARTS[name], getattr(self, name)) for name in shown)
         return "\n".join(
             [

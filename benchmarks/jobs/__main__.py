@@ -2,7 +2,7 @@
 
     python -m benchmarks.jobs --peers peer-env/bin/python
 
-That environment has vLLM and sentence-transformers. Without it, only the races of jaxllm against
+That environment has vLLM, torchvision and sentence-transformers. Without it, only the races of jaxllm against
 itself run. Engines take turns, and each round has other texts.
 """
 
@@ -16,6 +16,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from benchmarks import race
+from benchmarks.jobs import pictures
 from benchmarks.jobs.texts import CORPORA
 from benchmarks.races import Racer
 
@@ -38,12 +39,18 @@ RACES = {
     **{f"drafts-{job}": Race(job, _PLAIN) for job in ("prose", "chat", "rollouts", "extract")},
     "documents": Race("documents", "vllm", "small cache"),
     **{job: Race(job, "sentence_transformers", job) for job in ("embed", "score")},
+    **{
+        f"{job}-{peer}": Race(job, peer, "pictures")
+        for job in pictures.JOBS
+        for peer in ("vllm", "transformers")
+    },
     **{job: Race(job, "jaxllm", "tiny", "host") for job in _HOST},
     "drafts-host": Race("host", _PLAIN, "tiny"),
 }
 _MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "score": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "pictures": pictures.MODEL,
     "tiny": "tiny",
 }
 

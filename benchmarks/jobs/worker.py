@@ -13,6 +13,7 @@ import tempfile
 import time
 from typing import Any
 
+from benchmarks.jobs import pictures
 from benchmarks.jobs.texts import Texts
 from benchmarks.jobs.workloads import JOBS
 from benchmarks.race import MAX_LEN, stolen_seconds
@@ -23,6 +24,8 @@ def start(api: Any, model: str, dtype: str, options: dict[str, Any], folder: str
     if api.__name__ == "sentence_transformers":
         kind = api.CrossEncoder if "cross-encoder" in model else api.SentenceTransformer
         return kind(model, device="cpu", model_kwargs={"dtype": dtype})
+    if api.__name__ == "transformers":
+        return pictures.Transformers(model, dtype)
     if model in SHAPES:
         options |= {"load_format": "dummy", "skip_tokenizer_init": True}
         write_config(model, model := folder)
@@ -45,7 +48,8 @@ def main() -> None:
         print(json.dumps({"engine": args.engine}), flush=True)
         for line in sys.stdin:
             job, corpus, seed, scale = json.loads(line)
-            work = JOBS[job](api, llm, Texts(corpus, seed), functools.partial(_scaled, scale))
+            its = (JOBS | pictures.JOBS)[job]
+            work = its(api, llm, Texts(corpus, seed), functools.partial(_scaled, scale))
             if hasattr(llm, "reset_prefix_cache"):
                 llm.reset_prefix_cache()
             stolen, begun = stolen_seconds(), time.perf_counter()

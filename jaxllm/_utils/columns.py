@@ -46,7 +46,8 @@ def plain(value: Any, *, drop_nulls: bool = False) -> Any:
     if isinstance(value := scalar(value), Mapping):
         entries = ((key, plain(each, drop_nulls=drop_nulls)) for key, each in value.items())
         return {key: each for key, each in entries if not (drop_nulls and is_null(each))}
-    if is_many(value):
+    is_tensor = getattr(value, "ndim", 0) > 1 and getattr(value, "dtype", object) != object  # noqa: E721
+    if is_many(value) and not is_tensor:  # A tensor may be a picture.
         return [plain(each, drop_nulls=drop_nulls) for each in rows_of("It", value)]
     return value
 

@@ -2,6 +2,10 @@
 
 PROMPT_BYTES = 2**24
 PROMPT_TOKENS = 2**24  # Counted before any truncation.
+PICTURES = 999  # Of one prompt, unless `limit_mm_per_prompt` says otherwise.
+PICTURE_BYTES = 2**28
+PICTURE_PIXELS = 89_478_485  # Beyond this, Pillow suspects a decompression bomb.
+PICTURE_RATIO = 200  # Of the longer side to the shorter.
 SAMPLES = 16384
 BEAMS = 1024
 PHRASE_CHARACTERS = 4096  # The length of one stop string or bad word.

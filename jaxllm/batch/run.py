@@ -1,14 +1,16 @@
 """Runs lines through an engine, and gives their results in order."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.batch.early import EarlyResults
 from jaxllm.batch.formats import OwnFormat, format_of
 from jaxllm.batch.lines import Line
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.requests.base import Request
 from jaxllm.entrypoints.asks import BAD_REQUEST, Ask, Json, problem_of
@@ -21,6 +23,14 @@ from jaxllm.lora.request import LoRARequest
 # then gets and orders as one job, and the most finished ones that wait behind a slow request.
 _LOW, _WINDOW, _AHEAD = 2, 8, 64
 _WINDOW_TOKENS = 2**22  # A window ends early once its prompts have this many.
+_CHECKED_AT_ONCE = 16  # Threads check the pictures of so many lines together.
+
+
+class _Translated(NamedTuple):
+    line: Line
+    form: OwnFormat
+    raw: RawRequest
+    tokenization: Json
 
 
 def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
@@ -44,8 +54,8 @@ class Run:
     ) -> None:
         """`began` is the format of the job's first `.resume` file, whose results the rest match."""
         self._engine, self._args, self._adapters = engine, engine.engine_args, adapters
-        self._translator = Translator(engine, sampling)
-        self._names = self._translator.names
+        self._translator = Translator(engine, sampling, is_remote=False)
+        self._names, self._processor = self._translator.names, engine.input_processor
         parsers = self._args.tool_call_parser, self._args.structured_outputs_config.reasoning_parser
         self._parses, self._is_older = began > 2 or any(parsers), began <= 2
         self._scores = OpenAiScores(engine.tokenizer)
@@ -62,7 +72,8 @@ class Run:
         batch, self._known = self._engine.memory_plan.max_num_seqs, early.read()
         while True:
             room = _AHEAD * batch - len(self._finished) - len(self._running)
-            if len(self._running) <= _LOW * batch and room >= _WINDOW * batch:
+            is_low = len(self._running) <= _LOW * batch and room >= _WINDOW * batch
+            if is_low and not (self._running and self._processor.pictures.is_full):
                 self._engine.add_prepared(self._window(itertools.islice(lines, _WINDOW * batch)))
             if not self._unwritten:
                 return
@@ -86,20 +97,25 @@ class Run:
     def _window(self, lines: Iterable[Line]) -> list[Request]:
         """Returns the requests of the lines that have no result yet."""
         requests, tokens = [], 0
+        begun: collections.deque[_Translated] = collections.deque()
         for line in lines:
             self._unwritten.append(line.index)
             if line.index in self._known:
                 self._finished[line.index] = self._known.pop(line.index)
-            elif request := self._prepare(line):
-                requests.append(request)
-                if (tokens := tokens + len(request.input.ids)) >= _WINDOW_TOKENS:
-                    break
-        return requests
+                continue
+            begun.extend(filter(None, [self._translate(line)]))
+            while begun and (len(begun) > _CHECKED_AT_ONCE or not begun[0].raw.started):
+                if request := self._prepare(begun.popleft()):
+                    requests.append(request)
+                    tokens += len(request.input.ids)
+            if tokens >= _WINDOW_TOKENS or (begun and self._processor.pictures.is_full):
+                break
+        return [*requests, *filter(None, map(self._prepare, begun))]
 
-    def _prepare(self, line: Line) -> Request | None:
-        """Returns a line's request. A bad line gets an error as its result."""
+    def _translate(self, line: Line) -> _Translated | None:
+        """Reads a line's request, and begins to check its pictures."""
         form, fields = read(line)
-        try:
+        with self._failing(line, form):
             if isinstance(fields, ValueError):
                 raise fields
             ask = form.ask(fields, self._parses)
@@ -109,18 +125,28 @@ class Run:
             adapter = self._adapter(ask, type(form) is OwnFormat)
             seed = (self._args.seed << 64) + line.index  # It is the same wherever the job resumed.
             [raw], tokenization, _ = self._translator.translate(ask, str(line.index), adapter, seed)
-            [request] = self._engine.input_processor.prepare([raw], tokenization)
+            self._processor.look_ahead(raw)
+            return _Translated(line, form, raw, tokenization)
+        return None
+
+    def _prepare(self, translated: _Translated) -> Request | None:
+        line, form, raw, tokenization = translated
+        with self._failing(line, form):
+            [request] = self._processor.prepare([raw], tokenization)
             assert isinstance(request, Request)
-            self._running[line.index] = (
-                form,
-                line.number,
-                adapter.name if adapter else self._names[0],
-            )
+            model = raw.lora_request.name if raw.lora_request else self._names[0]
+            self._running[line.index] = form, line.number, model
+            return request
+        return None
+
+    @contextlib.contextmanager
+    def _failing(self, line: Line, form: OwnFormat) -> Iterator[None]:
+        """Returns a context in which a bad line gets an error as its result."""
+        try:
+            yield
         except BAD_REQUEST as error:
             code = getattr(error, "code", None)
             self._finished[line.index] = form.failure(problem_of(error), line.number, code)
-            return None
-        return request
 
     def _adapter(self, ask: Ask, is_own_format: bool) -> LoRARequest | None:
         """Returns the adapter that a line names, or None for the base model."""

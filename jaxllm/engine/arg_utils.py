@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from jaxllm._utils import request_limits
 from jaxllm._utils.checks import (
     as_list,
     check_integer,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]
 
+_BACKGROUND = "rgba_background_color"
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float32", "bfloat16", "float16")
 }
@@ -40,6 +42,10 @@ _QUANTIZATIONS = (
     "modelopt",
 )  # fmt: skip
 _MOST_SCHEDULER_STEPS = 64  # The memory plan has room for the results of two such bursts.
+_DICTS = (
+    *("override_generation_config", "default_chat_template_kwargs"),
+    *("limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"),
+)
 _ROUNDINGS = {"int8_per_channel_weight_only": "int8"}  # vLLM's name for the same.
 _CHOICES = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"),
@@ -181,6 +187,25 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     max_lora_rank: int = _setting(16, "The highest rank of an adapter", least=1)
     max_cpu_loras: int | None = _setting(None, "How many adapters the host keeps", least=1)
 
+    language_model_only: bool = _setting(
+        False,
+        "Takes no [pictures](images.md), and gives their memory to the cache",
+        group="pictures",
+    )
+    limit_mm_per_prompt: Any = _setting(
+        None, 'The most of one prompt, as `{"image": 2}`; unset, 999'
+    )
+    mm_processor_kwargs: Any = _shaping(None, "A dict that [sizes them](images.md#size-and-cost)")
+    media_io_kwargs: Any = _shaping(None, "Sets the colour behind [transparency](images.md#files)")
+    interleave_mm_strings: bool = _shaping(
+        False, "Keeps them in place among the texts, for a template that takes no parts"
+    )
+    enable_mm_embeds: bool = _setting(False, "Takes them as [embeddings](images.md#embeddings)")
+    allowed_local_media_path: str | None = _setting(
+        None, "The one folder whose [files](images.md#files-and-hosts) a prompt may name"
+    )
+    allowed_media_domains: list[str] | None = _setting(None, "The only hosts that it may name")
+
     runner: str = _shaping(
         "auto", '`"pooling"` loads a model only to [pool](pooling.md#options)', group="pooling"
     )
@@ -222,7 +247,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         check_length("max_model_len", self.max_model_len, 2)
         if not (isinstance(self.hf_overrides, Mapping | None) or callable(self.hf_overrides)):
             raise invalid("hf_overrides", self.hf_overrides, "be a dict or a function")
-        for name in "override_generation_config", "default_chat_template_kwargs":
+        for name in _DICTS:
             if not isinstance(getattr(self, name), Mapping | None):
                 raise invalid(name, getattr(self, name), "be a dict")
         if self.gpu_memory_utilization is not None:
@@ -237,6 +262,35 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         self.pooler_config = _pooler_config(self.override_pooler_config or self.pooler_config)
         self.dtype = _dtype_name(self.dtype)
         self.attention_backend = _backend_name(self.attention_backend)
+        self._check_picture_settings()
+
+    @property
+    def picture_limit(self) -> int:
+        """The most pictures of one prompt. vLLM's `width` and `height` only guide its profiling."""
+        limit = (self.limit_mm_per_prompt or {}).get("image", {})
+        return limit.get("count", request_limits.PICTURES) if isinstance(limit, Mapping) else limit  # type: ignore[no-any-return]
+
+    @property
+    def picture_background(self) -> Any:
+        options = (self.media_io_kwargs or {}).get("image") or {}
+        return tuple(as_list("rgba_background_color", options.get(_BACKGROUND, (255,) * 3)))
+
+    def _check_picture_settings(self) -> None:
+        check_integer("limit_mm_per_prompt", self.picture_limit, 0)
+        options = (self.media_io_kwargs or {}).get("image") or {}
+        if not isinstance(options, Mapping) or options.keys() - {_BACKGROUND}:
+            raise invalid("media_io_kwargs", options, f"have only {_BACKGROUND} under 'image'")
+        if len(colour := self.picture_background) != 3:
+            raise invalid(_BACKGROUND, colour, "be three integers")
+        for value in colour:
+            check_integer(_BACKGROUND, value, 0, 255)
+        if folder := self.allowed_local_media_path:
+            self.allowed_local_media_path = os.path.abspath(os.path.expanduser(folder))
+        hosts = self.allowed_media_domains
+        hosts = [hosts] if isinstance(hosts, str) else as_list("allowed_media_domains", hosts)
+        if not all(isinstance(host, str) and host and "/" not in host for host in hosts):
+            raise invalid("allowed_media_domains", hosts, "list names such as 'example.org'")
+        self.allowed_media_domains = hosts or None
 
     def create_model_config(self) -> "ModelConfig":
         """Reads the model's configuration, and no weights."""

@@ -2,11 +2,12 @@
 
 import dataclasses
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxllm._utils.notices import Notices
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.images.intake import PictureIntake
 from jaxllm.engine.input_processor import InputProcessor
 from jaxllm.engine.lock import EngineLock, check_not_forked
 from jaxllm.engine.loop import Loop
@@ -15,15 +16,19 @@ from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
 from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.duplicates import Duplicates
+from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.speculation.build import start_speculator
 from jaxllm.engine.speculation.loop import SpeculativeLoop
 from jaxllm.engine.startup import build, model_config
 from jaxllm.engine.startup.drafter import describe_speculation
 from jaxllm.engine.startup.generation_config import GenerationConfig
+from jaxllm.engine.startup.tower import TowerSource
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
+from jaxllm.models.names import VISION
+from jaxllm.multimodal.inputs import UnreadablePicture
 from jaxllm.runner.devices.choice import outside_any_mesh
-from jaxllm.runner.weights import CLOSED, Update
+from jaxllm.runner.weights import CLOSED, Update, as_tensors_or_tree
 from jaxllm.scheduler import job_order
 from jaxllm.scheduler.scheduler import Scheduler
 
@@ -54,8 +59,10 @@ class EngineCore:
         self.tokenizer = load_tokenizer(args, config)
         speculation = describe_speculation(args, config, model)
         self.output_processor = OutputProcessor(self.statistics)
+        self.tower = tower = TowerSource(args, config)
         with outside_any_mesh():
-            runner, config = build.start_runner(args, config, model, kernels, notices, speculation)
+            described = args, config, model, kernels, notices, tower, speculation
+            runner, config = build.start_runner(*described)
             speculator = speculation and start_speculator(
                 speculation, runner, self.tokenizer, kernels, notices
             )
@@ -65,7 +72,9 @@ class EngineCore:
         self.runners = self.loop.runners  # The second, if any, is that of a drafter.
         self.config = config = dataclasses.replace(config, model=name)
         loaded = source, self.model_runner.store, self.tokenizer, self.generation
-        self.input_processor = InputProcessor(args, config, *loaded)
+        sizes = self.model_runner.images and self.model_runner.images.sizes
+        pictures = PictureIntake(args, config, self.tokenizer, sizes, tower.check)
+        self.input_processor = InputProcessor(args, config, *loaded, pictures)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.
         self._duplicates = Duplicates() if self.args.enable_prefix_caching else None
         self.lock = EngineLock(self)
@@ -79,7 +88,25 @@ class EngineCore:
     def step(self) -> None:
         """Runs one step. The caller holds the lock."""
         self.check_awake()
-        self.lock.mutate(self.loop.step)
+        try:
+            self.lock.mutate(self.loop.step)
+        except UnreadablePicture as error:
+            self._fail_unreadable(error)
+
+    def _fail_unreadable(self, error: UnreadablePicture) -> None:
+        """Ends the requests whose pictures are gone. The others go on, as after any failed step."""
+        failed = []
+        for name, request in self.requests.items():
+            pictures = request.input.images.pictures if request.input.images else []
+            for number, picture in enumerate(pictures):
+                if problem := str(error) if picture is error.picture else picture.problem():
+                    request.abort_reason = f"Picture at index {number}: {problem}"
+                    failed.append(name)
+                    break
+        if self.model_runner.images:  # Another file may have the same content.
+            self.model_runner.images.look_ahead.drop(error.picture.digest)
+        self.abort(failed, report=True)
+        self.output_processor.outcomes[Outcome.UNREADABLE] += len(failed)
 
     @property
     def scheduler(self) -> Scheduler[Any]:
@@ -125,6 +152,8 @@ class EngineCore:
             if not (self._duplicates and self._duplicates.follows_another(request)):
                 for seq in request.sequences:
                     self.scheduler.add(seq)
+        if images := self.model_runner.images:
+            images.look_ahead.expect(each.sequences[0] for each in requests)
 
     def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
         """Ends requests. With `report` each gives a last output, and otherwise none remains."""
@@ -135,6 +164,8 @@ class EngineCore:
             waiting = self.output_queue.outputs
             self.output_queue.outputs = [o for o in waiting if o.request_id not in request_ids]
         self.loop.update(self.output_processor.abort(request_ids, report=report))
+        if images := self.model_runner.images:
+            images.look_ahead.advance()
 
     def withdraw(self, output_queue: OutputQueue) -> None:
         """Aborts a caller's requests. The garbage collector may call this during a step."""
@@ -149,15 +180,23 @@ class EngineCore:
 
     def update_weights(self, weights: Any) -> None:
         """Replaces weights. Unfinished requests are computed again under the new ones."""
-        self.lock.run(self._update_weights, self.model_runner.store.checked(weights), mutates=True)
+        runner, tower = self.model_runner, None
+        weights = as_tensors_or_tree(weights)
+        if runner.images and isinstance(weights, Mapping):
+            own = {name: each for name, each in weights.items() if VISION.match(str(name))}
+            tower = self.lock.run(runner.images.weights).checked(own) if own else None
+        self.lock.run(self._update_weights, runner.store.checked(weights), tower, mutates=True)
 
-    def _update_weights(self, update: Update) -> None:
+    def _update_weights(self, update: Update, tower: Update | None) -> None:
         self.reset_scheduler()
         for request in self.requests.values():
             for seq in request.sequences:
                 seq.restart_prompt_outputs()
         self.model_runner.forget_weights()
         self.model_runner.store.apply(update)
+        if tower and (images := self.model_runner.images):
+            images.release()
+            images.weights().apply(tower)
 
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()

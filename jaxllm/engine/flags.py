@@ -21,11 +21,11 @@ _SHORT = {
 _LONG = {short: "--" + name.replace("_", "-") for name, short in _SHORT.items()}
 # These keywords of vLLM take a list or are switches, which their fields' types do not show.
 _LISTS = (
-    *("cudagraph_capture_sizes", "ignore_patterns", "allowed_media_domains", "offload_params"),
+    *("cudagraph_capture_sizes", "ignore_patterns", "offload_params"),
     *("cpu_offload_params", "collect_detailed_traces", "kv_cache_dtype_skip_layers"),
 )
 _SWITCHES = (
-    *("numa_bind", "monokernel", "skip_mm_profiling", "interleave_mm_strings", "cudagraph_metrics"),
+    *("numa_bind", "monokernel", "skip_mm_profiling", "cudagraph_metrics"),
     *("kv_cache_metrics", "aggregate_engine_logging", "kv_sharing_fast_prefill"),
     *("specialize_active_lora", "scheduler_reserve_full_isl", "ray_workers_use_nsight"),
     *("release_weight_page_cache", "mm_encoder_fp8_scale_save_every_wrap"),
@@ -141,9 +141,9 @@ def _count(text: str) -> int:
 def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     """Returns the keywords of `add_argument` that parse this field's values."""
     kind = (typing.get_args(field.type) or (field.type,))[0]
+    if field.name in _LISTS or kind == list[str]:
+        return {"nargs": "+"}
     if field.name in vllm_keywords.DEFAULTS:
-        if field.name in _LISTS:
-            return {"nargs": "+"}
         kind = float if field.name in ("cpu_offload_gb", "swap_space") else type(field.default)
         if field.name in ("data_parallel_size_local", "data_parallel_rank"):
             kind = int

@@ -3,6 +3,7 @@
 Unless bad prompts are skipped, no request of a call reaches the scheduler until all are valid.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,6 +14,7 @@ from typing import Any
 
 from jaxllm._utils.checks import check_integer, check_length, check_number, is_integer
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.images.intake import PictureIntake, Reading
 from jaxllm.engine.requests.base import Request, RequestFactory, RequestInput
 from jaxllm.engine.requests.factory import SamplingParamsProcessor
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
@@ -21,6 +23,7 @@ from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.text.embeds import checked_embeds
 from jaxllm.engine.text.prompts import (
+    Media,
     Prompt,
     Tokenization,
     checked_ids,
@@ -65,6 +68,9 @@ class RawRequest:
     trace_headers: Any = None
     index: int | None = None  # The prompt's place within its call.
     reply: Reply | None = None  # It is set if the prompt is a conversation's.
+    mm_processor_kwargs: Any = None  # The call's. The prompt's own come on top.
+    is_remote: bool = False  # It is from a server's client, who may not name just any file or host.
+    started: Prompt | None = None  # The parsed prompt, if `look_ahead` has begun on its pictures.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +105,9 @@ class InputProcessor:
         store: WeightStore,
         tokenizer: Any,
         generation: GenerationConfig,
+        pictures: PictureIntake,
     ) -> None:
+        self.pictures = pictures
         self._args, self._config, self._tokenizer = args, config, tokenizer
         self.source, self._store, self._model = lasting(source), store, store.skeleton
         self._library = None
@@ -190,13 +198,16 @@ class InputProcessor:
         output_kind: RequestOutputKind | None = None,
         *,
         skip: bool = False,
+        blocks: bool = False,
     ) -> list[Request | Exception]:
         """Returns a request for each raw request, ready to be added to the engine.
 
         `output_kind` overrides that of the params. Errors name the index of their prompt. With
-        `skip`, an error takes its request's place in the result, and is not raised.
+        `skip`, an error takes its request's place in the result, and is not raised. `blocks` says
+        that the caller waits for the outputs, and so cannot change a picture meanwhile.
         """
-        results = self.request_inputs(raw_requests, tokenization_kwargs, output_kind, skip=skip)
+        arguments = raw_requests, tokenization_kwargs, output_kind
+        results = self.request_inputs(*arguments, skip=skip, blocks=blocks)
         # Seeds are assigned only now, so that a failed call does not change later results.
         return [r if isinstance(r, Exception) else r[0].create_request(r[1]) for r in results]
 
@@ -207,6 +218,7 @@ class InputProcessor:
         output_kind: RequestOutputKind | None = None,
         *,
         skip: bool = False,
+        blocks: bool = False,
     ) -> list[tuple[RequestFactory, RequestInput] | Exception]:
         """Checks and tokenises raw requests, and returns the factory and the input of each.
 
@@ -237,7 +249,7 @@ class InputProcessor:
                 longest = self._config.max_model_len - sizes.spare
                 memo[key] = sizes, sizes.tokenization(tokenization, longest)
             sizes, rule = memo[key]
-            measured[number] = self._parsed(raw.prompt, sizes, rule), sizes, rule
+            measured[number] = self._parsed(raw, reading), sizes, rule
 
         def finish(number: int, raw: RawRequest) -> None:
             prompt, factory, _ = measured[number]
@@ -248,12 +260,14 @@ class InputProcessor:
             results[number] = factory, self._request_input(raw, prompt, factory, memo)
 
         # A prompt that is too long is refused before later ones are read, or any grammar compiled.
-        for some in _in_batches(raw_requests):
-            each(some, parse)
-            parsed = (measured[number] for number in some if number in measured)
-            texts = [(prompt, rule) for prompt, _, rule in parsed if prompt.ids is None]
-            tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
-            each(some, lambda number, _: self._fit(*measured[number]))
+        with Reading(copies=not blocks) as reading:
+            for some in _in_batches(raw_requests):
+                each(some, parse)
+                each(some, lambda number, _: self._read(*measured[number]))
+                parsed = (measured[number] for number in some if number not in results)
+                texts = [(prompt, rule) for prompt, _, rule in parsed if prompt.ids is None]
+                tokenise(self._tokenizer, texts, segments=self._model.dimensions.segments > 1)
+                each(some, lambda number, _: self._fit(*measured[number]))
         each(range(len(raw_requests)), finish)
         return [results[number] for number in range(len(raw_requests))]
 
@@ -266,15 +280,28 @@ class InputProcessor:
         most = params.max_tokens if is_integer(params.max_tokens) else None
         return _Generating(params.truncate_prompt_tokens, most)
 
-    def _parsed(self, given: Any, factory: RequestFactory, tokenization: Tokenization) -> Prompt:
+    def look_ahead(self, raw: RawRequest) -> None:
+        """Begins to check a request's pictures, for a job that reads its prompts one by one."""
+        if isinstance(raw.prompt, Mapping) and "multi_modal_data" in raw.prompt:
+            with contextlib.suppress(*BAD_INPUT):  # `prepare` will report it in its turn.
+                raw.started = self._parsed(raw, Reading())
+                raw.prompt = {"prompt": raw.started.text}  # The caller's pictures may be freed.
+
+    def _parsed(self, raw: RawRequest, reading: Reading) -> Prompt:
+        given = raw.started or raw.prompt
         prompt = dataclasses.replace(given) if isinstance(given, Prompt) else Prompt.parse(given)
-        if prompt.embeds is not None:
-            prompt = self._with_checked_embeds(prompt)
+        if prompt.media:
+            self.pictures.start(prompt, reading, raw.mm_processor_kwargs, is_remote=raw.is_remote)
+        return prompt if prompt.embeds is None else self._with_checked_embeds(prompt)
+
+    def _read(self, prompt: Prompt, factory: RequestFactory, tokenization: Tokenization) -> None:
+        """Makes room for a prompt's pictures, and checks its text, in place."""
+        if prompt.media:
+            self.pictures.expand(prompt)
         if prompt.ids is None:
             for text in prompt.text, prompt.second_text:
                 self._check_text(text or "", factory, tokenization)
             prompt.ids = factory.own_ids(prompt, tokenization)
-        return prompt
 
     def _with_checked_embeds(self, prompt: Prompt) -> Prompt:
         if not self._args.enable_prompt_embeds:
@@ -298,7 +325,9 @@ class InputProcessor:
     def _fit(self, prompt: Prompt, factory: RequestFactory, tokenization: Tokenization) -> None:
         """Checks a tokenised prompt's ids, truncates it in place, and raises if it is too long."""
         dims, cut = self._model.dimensions, tokenization.cut
-        ids = checked_ids(prompt.ids, dims.vocab)
+        prompt.ids = ids = checked_ids(prompt.ids, dims.vocab)
+        if prompt.media:
+            return self._fit_pictures(prompt, prompt.media, factory, tokenization)
         if prompt.segments is not None:
             prompt.segments = cut(checked_segments(prompt.segments, len(ids), dims.segments))
         prompt.ids = ids = cut(ids)
@@ -306,6 +335,16 @@ class InputProcessor:
             raise self._too_long(len(ids), factory)
         if prompt.embeds is not None:
             prompt.embeds, prompt.is_token = cut(prompt.embeds), cut(prompt.is_token)
+
+    def _fit_pictures(
+        self, prompt: Prompt, media: Media, factory: RequestFactory, tokenization: Tokenization
+    ) -> None:
+        self.pictures.place(prompt)
+        if len(prompt.ids) > self._config.max_model_len - factory.spare:
+            raise self.pictures.too_long(len(prompt.ids), media)
+        if len(tokenization.cut(prompt.ids)) < len(prompt.ids):
+            way_out = f"It cannot shorten a prompt with pictures, here of {len(prompt.ids)} tokens."
+            raise unsupported("truncate_prompt_tokens", tokenization.keep, way_out)
 
     def _request_input(
         self, raw: RawRequest, prompt: Prompt, factory: RequestFactory, memo: dict[Any, Any]
@@ -317,6 +356,9 @@ class InputProcessor:
             factory.check_embeds()
             embeds = PromptEmbeds(prompt.embeds, prompt.is_token)
         factory.check_adapter(adapter := self._adapter(raw.lora_request, memo))
+        if adapter and adapter.changes_tower and prompt.images:
+            way_out = "It changes the vision tower, and so takes no pictures. Merge it with PEFT."
+            raise unsupported("lora_request", raw.lora_request.lora_name, way_out)
         arrival, headers = raw.arrival_time, raw.trace_headers
         if arrival is not None:
             check_number("arrival_time", arrival, 0)
@@ -336,6 +378,7 @@ class InputProcessor:
             headers,
             self._numbers,
             embeds,
+            prompt.images,
         )
 
     def _priority(self, priority: Any) -> int:

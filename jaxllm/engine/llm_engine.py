@@ -249,7 +249,9 @@ def _unwrap(request: EngineCoreRequest, raw: RawRequest) -> None:
         rule = f"equal the EngineCoreRequest's, {request.request_id!r}"
         raise invalid("request_id", raw.request_id, rule)
     if request.mm_features:
-        raise unsupported("mm_features", request.mm_features)
+        raise unsupported(
+            "mm_features", request.mm_features, "Pass a prompt with multi_modal_data."
+        )
     ids, salt = request.prompt_token_ids, request.cache_salt
     raw.prompt = {"prompt_token_ids": ids, "cache_salt": salt}
     raw.params = request.pooling_params or request.sampling_params or raw.params

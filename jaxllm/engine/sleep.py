@@ -49,6 +49,8 @@ def _release(core: EngineCore, level: int) -> None:
             runner.release()
             # No trainer gives a drafter's weights back, so the host always keeps those.
             runner.store.release(keep=level == 1 or runner is not core.model_runner)
+            if runner.images and runner.images.store:  # Likewise. The next picture restores them.
+                runner.images.store.release(keep=True)
 
 
 def wake_up(core: EngineCore, tags: Iterable[str] | None) -> None:

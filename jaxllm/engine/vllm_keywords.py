@@ -34,7 +34,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "model_class_overrides": ("Use ModelRegistry.register_model.", None, {}),
     "chat_template_config": ("Pass chat_template and default_chat_template_kwargs.", None, {}),
     "tokens_only": ("Pass skip_tokenizer_init=True.", False),
-    "mm_encoder_only": ("Only text models run.", False),
+    "mm_encoder_only": ("The text model always runs.", False),
     "io_processor_plugin": ("vLLM's plugins do not run here.", None),
     "reasoning_parser_plugin": ("vLLM's plugins do not run here.", None, ""),
     "reasoning_config": ("Pass reasoning_parser.", None),
@@ -53,7 +53,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 _SHOWN_DEFAULTS = {
     **dict.fromkeys(("enable_sleep_mode", "enforce_eager", "disable_custom_all_reduce"), False),
     **dict.fromkeys(("enable_extensible_kv_cache", "fully_sharded_loras"), False),
-    **dict.fromkeys(("language_model_only", "disable_async_output_proc"), False),
+    "disable_async_output_proc": False,
     **{"enable_chunked_prefill": True, "model_impl": "auto", "cpu_offload_gb": 0, "swap_space": 0},
 }
 # These keywords change no result here, so any value is accepted. They are grouped by subject.
@@ -112,9 +112,7 @@ _IGNORED = {
         enable_mamba_shared_prefix_checkpoint enable_mamba_cache_stochastic_rounding
         replayssm_buffer_len gdn_prefill_backend kda_prefill_backend kda_decode_backend
     """,
-    "images, audio and video, which prompts may not hold": """
-        language_model_only limit_mm_per_prompt allowed_local_media_path allowed_media_domains
-        enable_mm_embeds interleave_mm_strings media_io_kwargs mm_processor_kwargs
+    "how pictures are cached and encoded, and audio and video": """
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_hasher_algorithm
         mm_shm_cache_max_object_size_mb mm_shm_cache_buffer_name mm_encoder_tp_mode
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path

@@ -28,6 +28,7 @@ _TOKENIZATION_KEYS = "truncate_prompt_tokens", "truncation_side", "add_special_t
 OWNERS_SETTINGS = {
     "skip_tokenizer_init": "This engine has no tokenizer. Send token ids as 'prompt'.",
     "enable_prompt_embeds": "This engine takes no prompt_embeds. Send text or token ids.",
+    "enable_mm_embeds": "This engine takes no image_embeds. Send the picture.",
     "enable_in_reasoning": "This engine takes no thinking_token_budget beside a constraint.",
     "task": "This model gives no embeddings.",
     "pooling_type": "This engine gives no embedding of a whole text.",
@@ -54,12 +55,14 @@ class Ask:
     model: Any = dataclasses.field(init=False)
     priority: Any = dataclasses.field(init=False)
     cache_salt: Any = dataclasses.field(init=False)
+    mm_processor_kwargs: Any = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         options = self.options
         self.tokenization = {key: options.pop(key) for key in _TOKENIZATION_KEYS if key in options}
         self.adapter, self.model = options.pop("adapter", None), options.pop("model", None)
         self.priority, self.cache_salt = options.pop("priority", 0), options.pop("cache_salt", None)
+        self.mm_processor_kwargs = options.pop("mm_processor_kwargs", None)
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Ask":

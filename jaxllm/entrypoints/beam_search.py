@@ -138,7 +138,9 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
     eos = {} if params.ignore_eos else core.input_processor.generation.eos
     suppressed = frozenset(core.generation.suppressed)
     for raw, result in zip(
-        raw_requests, core.input_processor.request_inputs(raw_requests, None), strict=True
+        raw_requests,
+        core.input_processor.request_inputs(raw_requests, None, blocks=True),
+        strict=True,
     ):
         assert not isinstance(result, Exception)
         if (request_input := result[1]).embeds:
@@ -154,9 +156,8 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
 def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
     """Advances all of these searches by one token, in one batch of requests."""
     beams = [(search, beam) for search in searches for beam in search.beams]
-    prompts = [
-        {"prompt_token_ids": b.tokens, "cache_salt": s.request_input.cache_salt} for s, b in beams
-    ]
+    inputs = ((search.request_input, beam.tokens) for search, beam in beams)
+    prompts = [Prompt(None, ids, its.cache_salt, images=its.images) for its, ids in inputs]
     adapters = [search.lora_request for search, _ in beams]
     outputs = Call(call.caller, prompts, branch, adapters).outputs(False, continuing=True)
     proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)

@@ -1,7 +1,7 @@
 """Finds what a saved model takes over from its checkpoint, since the engine's weights lack it.
 
 That is the vision and audio towers with their configuration, Qwen's head for drafts, and a
-tokenizer that the engine skipped.
+tokenizer that the engine skipped. A vision tower that has been loaded comes from the engine.
 """
 
 import dataclasses
@@ -10,6 +10,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.startup.checkpoint import checkpoint_of
@@ -20,7 +22,7 @@ from jaxllm.models.loader.config import SETTINGS_FIELD, read_config
 from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import NotFetched
 from jaxllm.models.mtp import MultiTokenPredictor
-from jaxllm.models.names import NOT_TEXT
+from jaxllm.models.names import NOT_TEXT, VISION, usual_name
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ class Carried:
         self._checkpoint: Checkpoint | None = None
         self._names: list[str] = []
         self._has_towers = False
+        self._loaded: dict[
+            str, str
+        ] = {}  # The loaded tower's name for a tensor, by the stored one.
         is_qwen = hasattr(core.config.hf_config, "linear_num_key_heads")  # Only they have the head.
         if self._args.load_format == "dummy" or not (core.config._wrapper or is_qwen):
             return
@@ -54,12 +59,27 @@ class Carried:
         towers = [name for name in self._checkpoint.names() if NOT_TEXT.match(name)]
         if not (core.config._wrapper and keeps_heads(self._args)):
             towers = []  # They belong to an architecture that the saved model no longer has.
+        towers = self._beside_the_loaded(self._checkpoint, towers)
         for what, names in ("mtp head", head), ("towers", towers):
             if all(map(self._checkpoint.is_plain, names)):
                 self._names += names
-                self._has_towers = bool(names) and names is towers
+                self._has_towers = bool(names or self._loaded) and names is towers
             elif not (names is head and self._drafts()):
                 logger.warning("The checkpoint's quantised %s cannot be carried over.", what)
+
+    def _beside_the_loaded(self, checkpoint: Checkpoint, towers: list[str]) -> list[str]:
+        """Takes a tower that may have changed, or is quantised, from the engine. Lists the rest."""
+        images, own = self._core.model_runner.images, [*filter(VISION.match, towers)]
+        if not (images and own) or (not images.store and all(map(checkpoint.is_plain, own))):
+            return towers
+        self._tower = images.weights()
+        spellings = {usual_name(name).rpartition(".")[0]: name.rpartition(".")[0] for name in own}
+        for name in self._tower.names:
+            module, _, last = name.rpartition(".")
+            self._loaded[f"{spellings[module]}.{last}"] = name
+        # A quantised matrix has several tensors, under the name of its module.
+        matrices = tuple(n.removesuffix("weight") for n in self._loaded if n.endswith(".weight"))
+        return [name for name in towers if not (name in self._loaded or name.startswith(matrices))]
 
     def _drafts(self) -> list[Any]:
         """Returns the store of a head that drafts, which can decode its quantised weights."""
@@ -71,6 +91,8 @@ class Carried:
         yield from tensors
         if checkpoint := self._checkpoint:
             yield from ((name, checkpoint.read(name)) for name in self._names)
+        for stored, name in self._loaded.items() if self._has_towers else ():
+            yield stored, np.array(self._tower.tensor(name), order="C")
         if not any(name.startswith(_DRAFT_HEAD) for name in self._names):
             for store in self._drafts():
                 yield from ((n, store.tensor(n)) for n in store.names if n.startswith(_DRAFT_HEAD))
@@ -79,7 +101,7 @@ class Carried:
         """Returns the name that a tensor has in the architecture which is written."""
         if not (self._has_towers and (wrapper := self._core.config._wrapper)):
             return name
-        if name in self._names or not name.startswith("model."):
+        if name in self._names or name in self._loaded or not name.startswith("model."):
             return name
         return wrapper.text_prefix + name.removeprefix("model.")
 

@@ -9,6 +9,7 @@ from jaxllm._utils.checks import check_length
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Tokenization
 from jaxllm.engine.text.tokenizer import template_text
+from jaxllm.entrypoints.chat.forms import PictureMarks
 from jaxllm.entrypoints.chat.renderer import Renderer
 from jaxllm.entrypoints.replies.conventions import Conventions, Replies
 
@@ -18,7 +19,7 @@ _PROCESSORS: "weakref.WeakKeyDictionary[LLMEngine, ChatProcessor]" = weakref.Wea
 class Prepared(NamedTuple):
     """Holds what the engine takes for some conversations."""
 
-    prompts: list[Any]  # Each a text, or the error of a conversation that cannot be rendered.
+    prompts: list[Any]  # Each a prompt, or the error of a conversation that cannot be rendered.
     tokenization_kwargs: dict[str, Any]
     replies: Replies
 
@@ -44,9 +45,18 @@ class ChatProcessor:
         own = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
         key, last = (template, content_format, repr(own)), self._last
         if not last or last[0] != key:
-            renderer = Renderer(tokenizer, template, self._context, content_format)
+            renderer = Renderer(
+                tokenizer, template, self._context, content_format, self._picture_marks
+            )
             self._last = last = key, renderer, Conventions(self._engine, template)
         return last[1:]
+
+    def _picture_marks(self) -> PictureMarks:
+        """Raises unless the engine takes pictures."""
+        pictures, args = self._engine.input_processor.pictures, self._engine.engine_args
+        processor = pictures.vision.processor
+        texts = processor.placeholder(pictures.spell), processor.in_a_message(pictures.spell)
+        return PictureMarks(*texts, args.interleave_mm_strings)
 
     def prepare(
         self,

@@ -69,6 +69,7 @@ class Call:
     tokenization_kwargs: Mapping[str, Any] | None = None
     on_error: str = "raise"
     reply: Reply | None = None  # It is set if the prompts are conversations'.
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.core, self._skips = self.caller.core, skips(self.on_error)
@@ -98,9 +99,8 @@ class Call:
                 pass
             params, lora_request, priority = row
             prompt, priority = scalar(prompt), scalar(priority)
-            yield RawRequest(
-                name, prompt, params, lora_request, priority, index=index, reply=self.reply
-            )
+            own: Any = {"reply": self.reply, "mm_processor_kwargs": self.mm_processor_kwargs}
+            yield RawRequest(name, prompt, params, lora_request, priority, index=index, **own)
 
     def enqueue(self) -> list[str]:
         """Adds the prompts to the engine without running them, and returns their request ids."""
@@ -166,10 +166,12 @@ class Call:
         try:
             core.lock.run(core.check_awake)
             while more or queue.unfinished or queue.outputs:
-                if more and (room := window - len(queue.unfinished)) >= window // 4 and room > 0:
-                    batch, error = _take(raw_requests, room)
+                room = window - len(queue.unfinished)
+                has_room = more and room >= window // 4 and room > 0
+                if has_room and not (queue.unfinished and core.input_processor.pictures.is_full):
+                    batch, error, more = self._take(raw_requests, room)
                     error = core.lock.run(self._admit, batch, queue) or error
-                    more = len(batch) == room and error is None
+                    batch, more = [], more and error is None
                 if queue.unfinished:
                     core.lock.run_unless_paused(core.step)
                 while queue.outputs:  # Outputs not yet yielded stay queued, in case of Ctrl-C.
@@ -183,6 +185,21 @@ class Call:
             self._withdraw(queue)
         if error:
             raise error
+
+    def _take(
+        self, items: Iterator[RawRequest], count: int
+    ) -> tuple[list[RawRequest], Exception | None, bool]:
+        """Returns up to `count` items, any error that ended them, and whether more may come."""
+        taken, processor = [], self.core.input_processor
+        try:
+            for item in itertools.islice(items, count):
+                processor.look_ahead(item)
+                taken.append(item)
+                if item.started and processor.pictures.is_full:
+                    return taken, None, True
+        except Exception as error:  # The caller's iterable can raise anything.
+            return taken, error, False
+        return taken, None, len(taken) == count
 
     def check_shared(self) -> None:
         """Checks the params, priority and adapter that all prompts share.
@@ -203,7 +220,7 @@ class Call:
         if self._skips:
             self.check_shared()
         results = core.input_processor.prepare(
-            raw_requests, self.tokenization_kwargs, _FINAL, skip=self._skips
+            raw_requests, self.tokenization_kwargs, _FINAL, skip=self._skips, blocks=True
         )
         self._add(raw_requests, results, queue)
 
@@ -294,17 +311,6 @@ def lazily(prompts: Any) -> Iterable[Any]:
     check_not_table("prompts", prompts)
     whole = isinstance(prompts, list | tuple) or getattr(prompts, "ndim", 0) == 1
     return listed(prompts) if whole or not is_many(prompts) else prompts  # type: ignore[no-any-return]
-
-
-def _take(items: Iterator[RawRequest], count: int) -> tuple[list[RawRequest], Exception | None]:
-    """Returns up to `count` items, and the error that cut the iteration short, if any."""
-    taken = []
-    try:
-        for item in itertools.islice(items, count):
-            taken.append(item)
-    except Exception as error:  # The caller's iterable can raise anything.
-        return taken, error
-    return taken, None
 
 
 def _unequal(name: str, value: Any, counts: str) -> VLLMValidationError:

@@ -122,6 +122,7 @@ def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
         first, second = Prompt.parse(query), Prompt.parse(document)
         for side in first, second:
             side.refuse_embeds("A cross-encoder's score")
+            side.refuse_pictures("A cross-encoder's score()")
         if first.ids is not None or second.ids is not None:
             raise TypeError("A cross-encoder scores texts. Give token ids to classify().")
     except BAD_INPUT as error:

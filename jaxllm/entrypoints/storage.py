@@ -61,6 +61,7 @@ def save(core: EngineCore, folder: Folder) -> None:
             _write_description(core, carried, snapshot)
     if Path(core.origin.model).parent == folder:
         core.origin = dataclasses.replace(core.origin, model=str(snapshots.current(folder)))
+        core.tower.follow(core.origin)
 
 
 def export(core: EngineCore, folder: Folder) -> None:

@@ -36,9 +36,11 @@ class Translation(NamedTuple):
 class Translator:
     """Knows an engine's names, sampling defaults and chat template."""
 
-    def __init__(self, engine: LLMEngine, sampling: Mapping[str, Any]) -> None:
-        """`sampling` holds defaults that win over the model's own."""
-        self._engine, self._args = engine, engine.engine_args
+    def __init__(
+        self, engine: LLMEngine, sampling: Mapping[str, Any], *, is_remote: bool = True
+    ) -> None:
+        """`sampling` holds defaults that win over the model's own. `RawRequest` has `is_remote`."""
+        self._engine, self._args, self._is_remote = engine, engine.engine_args, is_remote
         self._defaults = {**engine.sampling_defaults, **sampling}
         self.names = served_names(self._args)
 
@@ -73,6 +75,8 @@ class Translator:
                 ask.priority,
                 index=n,
                 reply=replies,
+                mm_processor_kwargs=ask.mm_processor_kwargs,
+                is_remote=self._is_remote,
             )
             for n, prompt in enumerate(prompts)
         ]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jaxllm._utils.arrays import check_floats, on_host
 from jaxllm._utils.checks import check_integer, check_number
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
-from jaxllm.models.names import NOT_TEXT, usual_name
+from jaxllm.models.names import NOT_TEXT, VISION, usual_name
 
 PREFIX = "base_model.model."  # PEFT puts this before the model's own tensor names.
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
@@ -89,6 +89,7 @@ class Adapter:
     heads: Mapping[str, NDArray[Any]] = dataclasses.field(compare=False, repr=False)
     # The base model and the task type that the adapter's configuration names.
     origin: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
+    changes_tower: bool = False  # It came with tensors for the vision tower, which it has left out.
 
     @classmethod
     def build(
@@ -123,11 +124,20 @@ class Adapter:
             for name, pair in halves.items()
         }
         origin = {name: config.get(name) for name in ("base_model_name_or_path", "task_type")}
-        return cls(_digest(factors, heads), factors, heads, origin)
+        changes_tower = any(_changes_tower(str(key), tensor) for key, tensor in given.items())
+        return cls(_digest(factors, heads), factors, heads, origin, changes_tower)
 
 
 def _bad(message: str) -> VLLMValidationError:
     return VLLMValidationError(message, parameter="lora_request")
+
+
+def _changes_tower(key: str, tensor: Any) -> bool:
+    """Training on text alone leaves each B factor of the tower at zero, which changes nothing."""
+    if not VISION.match(name := key.removeprefix(PREFIX)):
+        return False
+    factor = _FACTOR.fullmatch(name)
+    return not factor or (factor[2] == "B" and bool(on_host(tensor).any()))
 
 
 def _changes_nothing(name: str, tensor: Any, targets: Targets) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the text model inside a multimodal checkpoint, which then loads in its place."""
+"""Finds the text model inside a multimodal checkpoint. `vision/` has the towers."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -38,7 +38,9 @@ class Wrapper:
             text["dtype"] = str(config.dtype).removeprefix("torch.")
         if "tie_word_embeddings" in fields or "tie_word_embeddings" not in text:
             text["tie_word_embeddings"] = config.tie_word_embeddings
-        # Qwen's rotary embedding has three axes. In text they are equal, which is the usual one.
+        if self.model_type == "qwen3_vl_moe":
+            text["norm_topk_prob"] = True  # Its router always renormalises, and has no such field.
+        # Qwen's rotary embedding has three axes, which are equal in text. Its tower knows of them.
         rope = text["rope_parameters"].items()
         text["rope_parameters"] = {k: v for k, v in rope if "mrope" not in k and v != "mrope"}
         return text
@@ -49,10 +51,12 @@ WRAPPERS = {
     "Gemma4ForConditionalGeneration": Wrapper("gemma4"),
     "Gemma4UnifiedForConditionalGeneration": Wrapper("gemma4_unified"),
     "Idefics3ForConditionalGeneration": Wrapper("idefics3", text_prefix="model.text_model."),
+    "LlavaForConditionalGeneration": Wrapper("llava"),
     "Mistral3ForConditionalGeneration": Wrapper("mistral3"),
     "Qwen2VLForConditionalGeneration": Wrapper("qwen2_vl", "qwen2"),
     "Qwen2_5_VLForConditionalGeneration": Wrapper("qwen2_5_vl", "qwen2"),
     "Qwen3VLForConditionalGeneration": Wrapper("qwen3_vl", "qwen3"),
+    "Qwen3VLMoeForConditionalGeneration": Wrapper("qwen3_vl_moe", "qwen3_moe"),
     "Qwen3_5ForConditionalGeneration": Wrapper("qwen3_5"),
     "Qwen3_5MoeForConditionalGeneration": Wrapper("qwen3_5_moe"),
     "SmolVLMForConditionalGeneration": Wrapper("smolvlm", text_prefix="model.text_model."),

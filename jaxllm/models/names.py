@@ -2,11 +2,12 @@
 
 import re
 
-# The vision and audio towers of a multimodal checkpoint, which a text prompt never reaches.
-NOT_TEXT = re.compile(
-    r"^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector"
-    r"|audio_tower|embed_audio|embed_vision|vision_embedder)\."
+_VISION = (
+    "vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|vision_embedder"
 )
+VISION = re.compile(rf"^(model\.)?({_VISION})\.")
+# The vision and audio towers of a multimodal checkpoint, which a text prompt never reaches.
+NOT_TEXT = re.compile(rf"^(model\.)?({_VISION}|audio_tower|embed_audio)\.")
 # Constants that older checkpoints store, a tied head's second copy, BERT's pretraining heads,
 # Qwen's head for predicting several tokens, and the scales of activations, which are not quantised.
 _REDUNDANT = re.compile(
@@ -19,6 +20,9 @@ _RENAMES = [
     for pattern, replacement in (
         (r"^(language_model\.lm_head|embed_out)\.", "lm_head."),
         (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+        (rf"^model\.({_VISION})\.", r"\1."),
+        (r"^vision_tower\.vision_model\.", "vision_tower."),
+        (r"^(vision_embedder|embed_vision\.multimodal_embedder)\.", "embed_vision."),
         (r"^(model\.)?midlayer\.", "model.layers.0."),
         (r"\.block_sparse_moe\.router(\.layer)?\.", ".mlp.gate."),
         (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),

@@ -71,8 +71,12 @@ class RotaryEmbedding:
         return cls.read({**settings, "partial_rotary_factor": 1}, context, width)
 
     def turns(self, positions: jax.Array) -> jax.Array:
-        """Maps positions [tokens] to their cosines and sines [2, tokens, head_dim / 2]."""
-        angles = positions[:, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        """Maps positions [tokens] to their cosines and sines [2, tokens, head_dim / 2].
+
+        With M-RoPE, each frequency has a position of its own: [tokens, head_dim / 2].
+        """
+        columns = positions.reshape(len(positions), -1).astype(jnp.float32)
+        angles = columns * np.array(self.frequencies, np.float32)
         return current_ops().cos_sin(angles) * self.magnitude
 
 

@@ -25,6 +25,7 @@ from jaxllm.runner.step.adapters import SlotLayout
 from jaxllm.runner.step.interventions import steering_bytes
 from jaxllm.runner.step.prompt_outputs import chunk_rows, waiting_bytes
 from jaxllm.runner.step.tables import UPLOAD_BYTES
+from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
 from jaxllm.scheduler.config import SchedulerConfig
@@ -106,6 +107,7 @@ class MemoryFootprint:
     takes_embeds: bool = False
     returns_candidates: bool = False
     drafter_page: int = 0  # A head has a page of this size for each of `total_pages`.
+    encoder: EncoderSizes | None = None  # None unless the engine takes pictures.
 
     @property
     def spec(self) -> AttentionSpec:
@@ -143,6 +145,10 @@ class MemoryFootprint:
         return self.page + self.drafter_page * len(self.kv_layout.groups)
 
     @property
+    def vision(self) -> int:
+        return self.encoder.bytes if self.encoder else 0
+
+    @property
     def drafter(self) -> int:
         return self.drafter_bytes + self.drafter_page * self.limits.total_pages
 
@@ -170,7 +176,7 @@ class MemoryFootprint:
         state, chunk = _WORD * dims.hidden, chunk_rows(limits.max_draws)
         # The residual, what layers share, the packed step, and prompt outputs bound for the host.
         shared = 4 * max(spec.head_dim for spec in self.specs) + dims.per_layer_inputs
-        packed = 31 + len(limits.windows) + 12 * bool(limits.state_slots)
+        packed = 31 + 3 * limits.mrope + len(limits.windows) + 12 * bool(limits.state_slots)
         each = tokens * (state + _WORD * (shared + packed)) + 2 * chunk * state
         each += waiting_bytes(tokens, dims.hidden) + _SMALL_ARRAYS
         each += self.takes_embeds * tokens * (state + 1)
@@ -205,7 +211,7 @@ class MemoryFootprint:
 
     @property
     def total(self) -> int:
-        return self.weights + self.adapters + self.drafter + self.cache + self.working
+        return self.weights + self.adapters + self.drafter + self.vision + self.cache + self.working
 
     @property
     def loading(self) -> int:

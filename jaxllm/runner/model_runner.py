@@ -35,6 +35,7 @@ from jaxllm.runner.step.logits_edits import (
 )
 from jaxllm.runner.step.packing import DRAW_TOKEN, Packing
 from jaxllm.runner.step.prompt_outputs import Floats, PromptOutput, PromptOutputReader
+from jaxllm.runner.vision.encoder import ImageEncoder
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling import logprobs
 from jaxllm.sampling.settings import Mode, modes_of
@@ -89,7 +90,9 @@ class ModelRunner:
         logprobs_mode: str,
         notices: Notices,
         is_drafter: bool = False,
+        images: ImageEncoder | None = None,
     ) -> None:
+        self.images = images
         self._notices, self._is_drafter, self.hardware = notices, is_drafter, blueprint.hardware
         self.store, self.precompiler, self.memory_plan = store, precompiler, memory_plan
         self.limits, self.placement = blueprint.limits, blueprint.placement
@@ -148,6 +151,8 @@ class ModelRunner:
             array.delete()  # A traceback may keep them alive, and two KV caches need not fit.
         self._slots, self._arranged = self._places.adapters, None
         self._editor.release()
+        if self.images:
+            self.images.release()
         sizes = len(self._structure.layers), self._hidden
         self._interventions = Interventions(self.limits, *sizes, self.placement.everywhere)
         promise(self, self.placement.devices, 0)
@@ -157,6 +162,8 @@ class ModelRunner:
         self.release()
         self._editor.close()
         self.store.close()
+        if self.images:
+            self.images.close()
 
     def reset(self) -> None:
         """Allocates an empty KV cache. An interrupted step may have consumed the old one."""
@@ -186,7 +193,7 @@ class ModelRunner:
         held = sum(array.nbytes for array in jax.tree.leaves(self.store.arrays))
         growth = max(plan.weights - held // self.placement.shards, 0)
         untouched = plan.cache + growth if self._native else 0
-        passing = plan.sampler + plan.steps + plan.temporaries
+        passing = plan.sampler + plan.steps + plan.temporaries + plan.vision
         total = 0 if self._is_drafter else plan.total  # The target's plan includes its drafter.
         promise(self, self.placement.devices, untouched + passing, total)
 
@@ -196,7 +203,8 @@ class ModelRunner:
         bucket = bucket_for(self.limits.token_buckets, len(scheduled.rows))
         captured = scheduled.capture_layers
         packing = self._packings[bucket].for_step(scheduled)
-        extras = self._interventions.for_step(scheduled, bucket)
+        images = self.images.for_step(scheduled, bucket) if self.images else None
+        extras = self._interventions.for_step(scheduled, bucket, images)
         form = packing, captured, extras and jax.tree.structure(extras)
         with self._compiling(form, "the step for {} tokens", bucket):
             buffer = packing.pack(scheduled)

@@ -221,15 +221,10 @@ class WeightStore:
         return self.placement.host_parts(self.arrays[leaf])
 
     def checked(self, weights: Any) -> Update:
-        """Validates the argument of `LLM.update_weights`, and returns an update for `apply`.
+        """Validates what `as_tensors_or_tree` gave, and returns an update for `apply`.
 
         It changes nothing.
         """
-        if not isinstance(weights, Mapping | nnx.Module):
-            try:
-                weights = dict(weights)
-            except (TypeError, ValueError):
-                raise TypeError("update_weights() takes a model, or tensors by name.") from None
         if isinstance(weights, Mapping) and not any(
             isinstance(v, Mapping) for v in weights.values()
         ):
@@ -370,6 +365,14 @@ class WeightStore:
                 array = self.placement.stacked(lambda n, to, own=parts: jax.device_put(own[n], to))  # type: ignore[misc]
             self.arrays[leaf] = array
             del self._parked[leaf]
+
+
+def as_tensors_or_tree(weights: Any) -> Mapping[Any, Any] | nnx.Module:
+    """Returns the argument of `LLM.update_weights`, with any pairs gathered in a dict."""
+    try:
+        return weights if isinstance(weights, Mapping | nnx.Module) else dict(weights)
+    except (TypeError, ValueError):
+        raise TypeError("update_weights() takes a model, or tensors by name.") from None
 
 
 def _gone(array: Any) -> bool:

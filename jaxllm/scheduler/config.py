@@ -30,6 +30,7 @@ class SchedulerConfig:
     # A rejected token may already have been computed, and the one before it must run again. So a
     # sequence that steps back keeps its recurrent states at this many last positions.
     state_history: int = 3
+    mrope: bool = False  # Pictures move the rotary positions, as `PromptImages.rope_shifts` says.
     extra_draws: int = 0  # A step may sample this many more positions than `max_seqs`, for drafts.
     max_burst: int = (
         1  # The most decode steps that are scheduled at once; at most the token budget.

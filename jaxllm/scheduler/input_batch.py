@@ -32,6 +32,9 @@ class InputBatch(Generic[S]):
         self.capture_layers: Counter[int] = Counter()  # How many rows need each inner layer.
         self._steering_tables: Counter[SteeringTable] = Counter()  # How many rows have each.
         self._intervened: set[int] = set()  # The rows that have embeddings or steering.
+        self._pictured = False  # Whether any sequence has had pictures.
+        # By row: where its last picture ends, and M-RoPE's shift from there on.
+        self._pictures_end, self._rope_shift = np.zeros((2, config.max_seqs), np.int32)
         self._lengths = np.zeros((5, config.max_seqs), np.int32)
         # The tokens that are in the KV cache once the steps scheduled earlier have run.
         self.num_computed_tokens: Ints = self._lengths[0]
@@ -69,6 +72,9 @@ class InputBatch(Generic[S]):
             self._steering_tables[seq.steering.table] += 1
         if seq.steering or seq.embeds:
             self._intervened.add(row)
+        if images := seq.images:
+            self._pictured, self._pictures_end[row] = True, images.stop
+            self._rope_shift[row] = images.last_rope_shift
         self._lengths[:, row] = num_computed_tokens, 0, len(seq), limit, PREFILLING
         self._sampling[row] = seq.sampling or 0
 
@@ -82,7 +88,7 @@ class InputBatch(Generic[S]):
         self._intervened.discard(row)
         self._records.pop(row, None)
         self._sources.pop(row, None)
-        self._lengths[:, row] = 0
+        self._lengths[:, row] = self._pictures_end[row] = self._rope_shift[row] = 0
         self.free_rows.append(row)
         seq.row = None
 
@@ -127,6 +133,20 @@ class InputBatch(Generic[S]):
         twins = (PromptSpan(twin, own, index, None, served, seq) for twin in seq.twins or ())
         return [PromptSpan(seq, own, index, record, served), *twins]
 
+    def _pictures(self, run_rows: Ints, starts: Ints, lengths: Ints) -> dict[str, Any]:
+        """Returns the fields of `SchedulerOutput` that concern pictures, for these runs [runs]."""
+        firsts = self.num_computed_tokens[run_rows]
+        runs = np.flatnonzero(firsts < self._pictures_end[run_rows]).tolist()
+        pictured = {run: self.running[run_rows[run]] for run in runs}
+        if not self._config.mrope:
+            return {"pictured": pictured}
+        shifts = np.tile(np.repeat(self._rope_shift[run_rows], lengths), (3, 1))
+        for run, seq in pictured.items():
+            assert seq.images
+            own = seq.images.rope_shifts(firsts[run], firsts[run] + lengths[run])
+            shifts[:, starts[run] : starts[run] + lengths[run]] = own
+        return {"pictured": pictured, "rope_shifts": shifts}
+
     def commit(self, kv_cache_manager: KVCacheManager) -> SchedulerOutput[S] | None:
         """Turns `num_scheduled_tokens` into a step, and advances the rows as if it had run."""
         run_rows = np.flatnonzero(self.num_scheduled_tokens).astype(np.int32)
@@ -166,6 +186,7 @@ class InputBatch(Generic[S]):
             token_ids += LONG * np.repeat(long, lengths)
 
         shared_pages, copied_pages = kv_cache_manager.take_prefix_hits()
+        pictures = self._pictures(run_rows, starts, lengths) if self._pictured else {}
         segments = None
         if states := kv_cache_manager.states:
             segments = states.take_segments(run_rows, starts, lengths, positions[starts])
@@ -213,6 +234,7 @@ class InputBatch(Generic[S]):
             sampled_tokens=sampled_tokens,
             sampling=self._sampling[sampled_rows],
             drafts=spans,
+            **pictures,
         )
 
     def commit_ahead(
@@ -249,6 +271,7 @@ class InputBatch(Generic[S]):
                 adapter_slots=first.adapter_slots[kept],
                 block_tables=first.block_tables,
                 state_segments=states.take_segments(own, starts, ones, at) if states else None,
+                rope_shifts=None if first.rope_shifts is None else first.rope_shifts[:, kept],
                 sampled=sampled,
                 sampled_tokens=starts,
                 sampling=first.sampling[kept],

@@ -12,10 +12,11 @@ def plan(requests: Iterable[list[Sequence]], page_size: int) -> None:
     """Deals out the sequences' places in the queue anew. Each keeps its priority.
 
     The argument holds each prompt's sequences. Prompts with the same first pages become neighbours,
-    while those pages are still cached. Within that, the longest work starts first.
+    while those pages are still cached. A picture costs more than any page, and so counts as one
+    that comes before all others. Within that, the longest work starts first.
     """
     entries = [
-        (seq.root() + seq.prompt.tobytes(), (len(seq) - seq.limit, -len(seq), number), sequences)
+        (_name(seq, page_size), (len(seq) - seq.limit, -len(seq), number), sequences)
         for number, sequences in enumerate(requests)
         for seq in sequences[:1]
     ]
@@ -35,6 +36,11 @@ def plan(requests: Iterable[list[Sequence]], page_size: int) -> None:
     ordered = _joined(path[0][1])[1] if entries else []
     for seq, place in zip(ordered, sorted(seq.queue_order[1:] for seq in ordered), strict=True):
         seq.queue_order = seq.priority, *place
+
+
+def _name(seq: Sequence, page_size: int) -> bytes:
+    pictures = (digest.ljust(4 * page_size) for digest in seq.picture_digests)
+    return b"".join([seq.root(), *pictures, seq.prompt.tobytes()])
 
 
 def _joined(groups: list[_Group]) -> _Group:

@@ -69,6 +69,9 @@ class SchedulerOutput(Generic[S]):
     prompt_spans: list[PromptSpan[S]] = dataclasses.field(default_factory=list)
     # The sequences that have embeddings or steering, by the index of their run, ascending.
     intervened: dict[int, S] = dataclasses.field(default_factory=dict)
+    # Likewise, those that have yet to get past their last picture.
+    pictured: dict[int, S] = dataclasses.field(default_factory=dict)
+    rope_shifts: Ints | None = None  # [3, tokens], for M-RoPE. None stands for zeros.
     capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals are needed, ascending.
 
     # The sequence of each draw. One with a draft has several in a row. None marks one to discard.
@@ -81,7 +84,13 @@ class SchedulerOutput(Generic[S]):
     def only_decodes(self) -> bool:
         """Whether each sequence runs one token and samples, with nothing else in or out."""
         others = self.new_sequences, self.prompt_spans, self.intervened, self.capture_layers
-        return len(self.rows) == len(self.run_rows) == len(self.sampled) and not any(others)
+        is_plain = not (any(others) or self.pictured)
+        return len(self.rows) == len(self.run_rows) == len(self.sampled) and is_plain
+
+    def span_of(self, run: int) -> tuple[int, int, int]:
+        """Returns a run's positions [start, stop), and what to add to each for its index."""
+        first = int(self.positions[index := int(self.run_starts[run])])
+        return first, first + int(self.run_lengths[run]), index - first
 
     def without_sampling(self, sequences: Set[S]) -> "SchedulerOutput[S]":
         """Drops the tokens of sequences that have since stepped back or skipped ahead."""

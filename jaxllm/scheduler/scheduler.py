@@ -225,6 +225,10 @@ class Scheduler(Generic[S]):
             if seq.row is not None and (count := self._allocate_chunk(seq, seq.row, left)):
                 self._set_chunk(seq.row, count)
                 rows.append(seq.row)
+            elif seq.images and seq.row is not None and self.kv_cache_manager.is_new(seq.row):
+                # Its picture needs more room, and it may share pages that a chunk will give up.
+                self.add(self._release(seq.row))
+                admitting = False
         if admitting and not rows and (head := self._next_waiting()):
             self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows
@@ -240,13 +244,18 @@ class Scheduler(Generic[S]):
         Then less urgent sequences are preempted until at least one token fits.
         """
         manager, computed = self.kv_cache_manager, int(self.batch.num_computed_tokens[row])
-        count = wanted = min(most, len(seq) - computed)
+        count = wanted = self._chunk(row, min(most, len(seq) - computed))
         while not manager.allocate(row, computed + count):
-            while not (count := manager.tokens_that_fit(row, computed, wanted)):
+            while not (count := self._chunk(row, manager.tokens_that_fit(row, computed, wanted))):
                 if (victim := self._least_urgent()) is seq:
                     return 0
                 self._preempt(victim)
         return count
+
+    def _chunk(self, row: int, count: int) -> int:
+        """Shortens a row's chunk, if it would end inside a picture whose tokens see each other."""
+        images, start = self.batch.running[row].images, int(self.batch.num_computed_tokens[row])
+        return images.chunk(start, count) if images else count
 
     def _set_chunk(self, row: int, count: int) -> None:
         """Schedules `count` of a row's prompt tokens, in place of any larger count.
@@ -366,6 +375,8 @@ class Scheduler(Generic[S]):
         above = bisect.bisect_left(buckets, total)
         if not above or buckets[above] - total <= self.config.cheap_padding:
             return
+        if any((images := batch.running[row].images) and images.two_way for row in chunk_rows):
+            return  # Nothing might be left of the step.
         if (excess := total - buckets[above - 1]) < batch.num_scheduled_tokens[chunk_rows].sum():
             self._shorten_chunks(chunk_rows, excess)
 
@@ -374,7 +385,7 @@ class Scheduler(Generic[S]):
         counts = self.batch.num_scheduled_tokens
         while excess > 0:
             row = chunk_rows.pop()
-            cut = min(excess, int(counts[row]))
+            cut = int(counts[row]) - self._chunk(row, max(int(counts[row]) - excess, 0))
             self._set_chunk(row, int(counts[row]) - cut)
             excess -= cut
             if counts[row]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxllm.scheduler.images import PromptImages
 from jaxllm.scheduler.interventions import PromptEmbeds, Steering
 
 Ints = NDArray[np.int32]
@@ -41,6 +42,7 @@ class Sequence:
     adapter: Adapter | None = None
     embeds: PromptEmbeds | None = None
     steering: Steering | None = None
+    images: PromptImages | None = None
     reads_cache: bool = True  # Whether the prefix cache may serve it.
     is_beam: bool = False  # Other beams go on from its end, even without the prefix cache.
     wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
@@ -124,7 +126,7 @@ class Sequence:
         return self._stem(page, page_size) + self.tokens(page * page_size, length).tobytes()
 
     def _stem(self, page: int, page_size: int) -> bytes:
-        """Hashes the name of the page before, and this page's embeddings and steering."""
+        """Hashes the name of the page before, and this page's embeddings, steering and pictures."""
         before = self._names[page - 1] if page else self.root()
         return _digest(before + self._intervention_key(page * page_size, (page + 1) * page_size))
 
@@ -139,12 +141,15 @@ class Sequence:
         return min(self.wanted_positions[-1], last) if self.wanted_positions else last
 
     def _intervention_key(self, start: int, stop: int) -> bytes:
-        if not (self.embeds or self.steering):
+        if not (self.embeds or self.steering or self.images):
             return b""
-        keys = (each.key(start, stop) if each else b"" for each in (self.embeds, self.steering))
-        return b"".join(
-            name + _digest(key) for name, key in zip((b"e", b"s"), keys, strict=True) if key
-        )
+        parts = {b"e": self.embeds, b"s": self.steering, b"i": self.images}
+        keys = {name: each.key(start, stop) for name, each in parts.items() if each}
+        return b"".join(name + _digest(key) for name, key in keys.items() if key)
+
+    @property
+    def picture_digests(self) -> tuple[bytes, ...]:
+        return tuple(each.digest for each in self.images.pictures) if self.images else ()
 
     def root(self) -> bytes:
         """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""

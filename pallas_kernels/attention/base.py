@@ -29,6 +29,9 @@ Ints = NDArray[np.int32]
 
 # Stands for minus infinity in a running maximum, where a real one would give inf - inf.
 MASKED = -1e30
+# A run whose tokens all see each other, as a picture's may, has this added to its position. No key
+# then lies ahead of it. A kernel adds the same to its window, which so begins where it would have.
+TWO_WAY = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +52,8 @@ class AttentionSpec:
     decode_bucket: int = 0  # The bucket of a decode step of `max_seqs` tokens, if that is larger.
     sinks: bool = False  # Each query head has a learnt logit in its softmax's denominator.
     cache_dtype: str | None = None  # The 8-bit type of the KV cache. With None, it has `dtype`.
+    two_way: bool = False  # The tokens of a picture see each other in this layer.
+    extra_runs: int = 0  # A step with such pictures is cut into so many more runs at most.
 
     @property
     def heads(self) -> int:
@@ -73,6 +78,14 @@ class AttentionSpec:
     def decode_tokens(self) -> int:
         """Returns the largest bucket that a decode step, with one token a sequence, can have."""
         return max(self.max_seqs, self.decode_bucket)
+
+    def most_runs(self, tokens: int) -> int:
+        return min(tokens, self.max_seqs + self.extra_runs)
+
+    def window_at(self, position: Any) -> Any:
+        """Returns how far back the window reaches from a tile's position, which may be marked."""
+        is_marked = self.window and self.extra_runs
+        return self.window + (position & TWO_WAY) if is_marked else self.window
 
     def may_be_decode(self, tokens: int) -> bool:
         """Returns whether a bucket serves decode steps. Such buckets get short query tiles."""
@@ -133,16 +146,27 @@ class Queries(NamedTuple):
         length = np.minimum(self.length[run] - offset, size)
         return Queries(self.start[run] + offset, length, self.position[run] + offset, self.row[run])
 
+    def with_two_way(self, blocks: Ints) -> "Queries":
+        """Makes runs of their own from blocks [n, 2] of the step's tokens, each [start, stop)."""
+        end = self.start[-1] + self.length[-1]
+        start = np.setdiff1d(np.union1d(self.start, blocks), end)
+        run = np.searchsorted(self.start, start, side="right") - 1
+        position = self.position[run] + start - self.start[run]
+        position[np.isin(start, blocks[:, 0])] += TWO_WAY
+        return Queries(start, np.diff(start, append=end), position, self.row[run])
+
     def with_context(self, size: int, spec: AttentionSpec) -> tuple["Queries", Ints, Ints]:
         """Returns the tiles, and the positions [low, high) that any token of each can see."""
         tiles = self.tiled(size)
-        high = tiles.position + tiles.length
-        if not spec.causal:
-            # Placed past the end of its sequence, a tile has nothing ahead of it to mask.
-            high = np.repeat(self.position + self.length, -(-self.length // size))
-            tiles = tiles._replace(position=high)
+        first, high = tiles.position, tiles.position + tiles.length
+        if spec.extra_runs or not spec.causal:
+            ends = np.repeat(self.position + self.length, -(-self.length // size))
+            if spec.causal:
+                first, high = first % TWO_WAY, np.where(first < TWO_WAY, high, ends - TWO_WAY)
+            else:  # Placed past the end of its sequence, a tile has nothing ahead of it to mask.
+                first, high, tiles = ends, ends, tiles._replace(position=ends)
         if spec.window:
-            return tiles, np.maximum(tiles.position + 1 - spec.window, 0), high
+            return tiles, np.maximum(first + 1 - spec.window, 0), high
         return tiles, np.zeros_like(high), high
 
 
@@ -234,6 +258,10 @@ class PagedAttention(abc.ABC):
     ) -> jax.Array:
         """Does `attend` with the result of `write_projection`."""
         return self.attend(written.q, written.kv_cache, tables, work, sinks)
+
+    def with_extra_runs(self, count: int) -> "PagedAttention":
+        """Returns the form for steps that `Queries.with_two_way` has cut into so many more runs."""
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, extra_runs=count))
 
     def variants(self) -> list["PagedAttention"]:
         """Lists this backend, then copies with other tilings that are worth timing on a card."""

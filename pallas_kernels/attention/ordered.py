@@ -22,7 +22,7 @@ class OrderedAttention(XlaAttention):
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
         tile, span, lanes = (4, 256, 32) if self.on_gpu else (4, 64, 4)
-        seqs = min(tokens, self.spec.max_seqs)
+        seqs = self.spec.most_runs(tokens)
         tiles = seqs + (tokens - seqs) // tile
         return [Sweep(tiles + -tiles % lanes, tile, span + -span % self.spec.page_size, lanes)]
 

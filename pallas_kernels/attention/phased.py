@@ -29,6 +29,10 @@ class PhasedAttention(PagedAttention):
         usual = self.sharing or self._for(tokens)
         return self if (form := usual.form_for(queries, tokens, tables)) is usual else form
 
+    def with_extra_runs(self, count: int) -> PagedAttention:
+        decode, prefill = (each.with_extra_runs(count) for each in (self.decode, self.prefill))
+        return PhasedAttention(decode.spec, decode, prefill)
+
     def temporary_bytes(self, tokens: int) -> int:
         return self._for(tokens).temporary_bytes(tokens)
 

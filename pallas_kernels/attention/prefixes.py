@@ -39,8 +39,8 @@ class SharedPrefixes(NamedTuple):
 
 
 def can_share(spec: AttentionSpec) -> bool:
-    """A window has left a prefix behind, and in a fixed order no context may be split."""
-    return spec.causal and not (spec.window or spec.fixed_order)
+    """Sharing needs whole prefixes, contexts that may be split, and one run for each sequence."""
+    return spec.causal and not (spec.window or spec.fixed_order or spec.extra_runs)
 
 
 def shared_prefixes(

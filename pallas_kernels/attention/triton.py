@@ -170,7 +170,7 @@ def _attend_kernel(
             scores = _base_two(spec, dot(q, k, (((1,), (1,)), ((), ()))))
             seen = wanted[None, :] <= last_seen
             if spec.window:
-                seen &= wanted[None, :] > (position + token - spec.window)[:, None]
+                seen &= wanted[None, :] > (position + token - spec.window_at(position))[:, None]
             scores = jnp.where(seen, scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)

@@ -56,7 +56,7 @@ class WorkList:
 
     @property
     def _max_tiles(self) -> int:
-        seqs = min(self.tokens, self.spec.max_seqs)
+        seqs = self.spec.most_runs(self.tokens)
         return seqs + (self.tokens - seqs) // self.tile + self.max_shared_tiles
 
     @property

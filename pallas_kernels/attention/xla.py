@@ -95,7 +95,7 @@ class XlaAttention(PagedAttention):
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
         """Returns the loop for single tokens, then, if `tokens` exceeds 1, the loop for runs."""
-        seqs, page_size = min(tokens, self.spec.max_seqs), self.spec.page_size
+        seqs, page_size = self.spec.most_runs(tokens), self.spec.page_size
         if self.on_gpu:
             singles, runs = (128, min(256, 4 * seqs)), (128, max(4, min(32, tokens // 32)))
         else:
@@ -240,7 +240,7 @@ class XlaAttention(PagedAttention):
         age = (position[:, None] + jnp.repeat(offsets, spec.group))[:, :, None] - wanted[:, None]
         seen = (age >= 0) & written[:, None]
         if spec.window:
-            seen &= age < spec.window
+            seen &= age < spec.window_at(position[:, None, None])
         return jnp.where(seen[:, None], scores, -jnp.inf), jnp.where(
             written[:, None, :, None], v, 0
         )

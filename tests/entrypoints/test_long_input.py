@@ -114,7 +114,7 @@ def test_the_work_grows_in_proportion_to_the_turns(llm):
     options = {"add_generation_prompt": True, "continue_final_message": False, "tools": None}
 
     def calls(turns):
-        renderer, events = Renderer(llm.get_tokenizer(), PLAIN, 10**6), []
+        renderer, events = Renderer(llm.get_tokenizer(), PLAIN, 10**6, "auto", None), []
         cuts = iter([prompts.Tokenization()])
         sys.setprofile(lambda *_: events.append(None))
         try:

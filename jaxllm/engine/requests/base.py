@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jaxllm.engine.text.prompts import Prompt, Tokenization
 from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.lora.adapter import Adapter
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
 from jaxllm.runner.step.prompt_outputs import PromptOutput
+from jaxllm.scheduler.images import PromptImages
 from jaxllm.scheduler.interventions import PromptEmbeds
 from jaxllm.scheduler.sequence import Ints, Sequence
 
@@ -58,12 +61,20 @@ class RequestInput:
     trace_headers: Mapping[str, str] | None
     numbers: Iterator[int]  # The engine's counter, which breaks ties between sequences.
     embeds: PromptEmbeds | None = None
+    images: PromptImages | None = None
+
+    def listed_ids(self) -> list[int]:
+        """Returns the ids as a list. A picture's thousands of equal ones share one integer."""
+        if not self.images:
+            return self.ids.tolist()
+        values, places = np.unique_inverse(self.ids)
+        return values.astype(object)[places].tolist()  # type: ignore[no-any-return]
 
     def sequence_fields(self) -> dict[str, Any]:
         """Returns the keywords of `Sequence` that every kind of request fills in alike."""
         queue_order = self.priority, self.arrival_time, next(self.numbers)
         origin = {"cache_salt": self.cache_salt, "adapter": self.adapter, "embeds": self.embeds}
-        return {"queue_order": queue_order, **origin}
+        return {"queue_order": queue_order, "images": self.images, **origin}
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)

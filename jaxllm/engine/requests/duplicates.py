@@ -20,7 +20,12 @@ class Duplicates:
         seq = request.sequences[0]
         if (own := request.twin_key()) is None or seq.embeds or not seq.reads_cache:
             return False
-        origin = seq.cache_salt, seq.adapter and seq.adapter.digest, seq.priority
+        origin = (
+            seq.cache_salt,
+            seq.adapter and seq.adapter.digest,
+            seq.priority,
+            seq.picture_digests,
+        )
         outputs = seq.limit, seq.wanted_positions, seq.query_kinds
         key = type(request), hash(seq.prompt.tobytes()), origin, outputs, own
         leader = self._leaders.get(key)

@@ -73,7 +73,7 @@ class GenerationFactory(RequestFactory):
         processor, options, ids = self.processor, self.options, request_input.ids
         params, rules = options.params, options.rules
         request = GenerationRequest(
-            input=request_input, options=options, prompt_token_ids=ids.tolist()
+            input=request_input, options=options, prompt_token_ids=request_input.listed_ids()
         )
         seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
         budget = self._budget(len(ids))

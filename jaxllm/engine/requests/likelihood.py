@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm._utils.columns import rows_of
+from jaxllm.engine.images.intake import PictureIntake, Reading
 from jaxllm.engine.requests import failures
 from jaxllm.engine.requests.base import (
     ABORTED,
@@ -72,7 +73,11 @@ class LikelihoodRequest(PromptOnlyRequest):
         return len(leader.sequences[0].twins or ()) + 1 < MOST_TARGETS
 
     def abort(self) -> list[Any]:
-        return [failures.likelihood(self.input.request_id, self.input.index, ABORTED)]
+        return [
+            failures.likelihood(
+                self.input.request_id, self.input.index, self.abort_reason or ABORTED
+            )
+        ]
 
     def final_output(self, chunks: list[Any]) -> LoglikelihoodOutput:
         [seq], request_input = self.sequences, self.input
@@ -93,7 +98,11 @@ class LikelihoodRequest(PromptOnlyRequest):
 
 
 def read_pairs(
-    pairs: Iterable[Any], tokenizer: Any, vocab_size: int, options: Mapping[str, Any] | None
+    pairs: Iterable[Any],
+    tokenizer: Any,
+    vocab_size: int,
+    options: Mapping[str, Any] | None,
+    pictures: PictureIntake,
 ) -> tuple[list[Any], list[LikelihoodFactory]]:
     """Returns the prompts and the params of (context, continuation) pairs, as two lists.
 
@@ -103,14 +112,36 @@ def read_pairs(
     if tokenization.side == "right":
         raise invalid("truncation_side", "right", "be 'left', which keeps the continuation")
     reader = _PairReader(tokenizer, vocab_size, tokenization.add_special_tokens)
-    results: list[tuple[Any, LikelihoodFactory]] = []
-    for index, pair in enumerate(rows_of("pairs", pairs)):
-        try:
-            results.append(reader.read(pair))
-        except BAD_INPUT as error:
-            at_index(error, "Pair", index)
-            results.append((error, LikelihoodFactory(0)))
+
+    def parsed(pair: Any) -> tuple[Prompt, Prompt]:
+        before, after = _sides(pair)
+        pictures.start(before, reading)
+        return before, after
+
+    def read(sides: tuple[Prompt, Prompt]) -> tuple[Prompt, LikelihoodFactory]:
+        pictures.expand(sides[0])
+        return reader.read(*sides)
+
+    results, failed = list(rows_of("pairs", pairs)), set[int]()
+    with Reading(copies=False) as reading:
+        for stage, index in itertools.product((parsed, read), range(len(results))):
+            try:
+                results[index] = results[index] if index in failed else stage(results[index])
+            except BAD_INPUT as error:
+                results[index] = at_index(error, "Pair", index), LikelihoodFactory(0)
+                failed.add(index)
     return [prompt for prompt, _ in results], [params for _, params in results]
+
+
+def _sides(pair: Any) -> tuple[Prompt, Prompt]:
+    pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
+    if not (isinstance(pair, tuple | list) and len(pair) == 2):
+        raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
+    before, after = map(Prompt.parse, pair)
+    for side in before, after:
+        side.refuse_embeds("loglikelihood")
+    after.refuse_pictures("A continuation")
+    return before, after
 
 
 class _PairReader:
@@ -126,13 +157,7 @@ class _PairReader:
             self._lead = [bos] if add_special_tokens and tokenizer.encode("a")[0] == bos else []
             self._start = tokenizer.eos_token_id if bos is None else bos
 
-    def read(self, pair: Any) -> tuple[Prompt, LikelihoodFactory]:
-        pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
-        if not (isinstance(pair, tuple | list) and len(pair) == 2):
-            raise TypeError("loglikelihood() takes a list of (context, continuation) pairs.")
-        before, after = map(Prompt.parse, pair)
-        for side in before, after:
-            side.refuse_embeds("loglikelihood")
+    def read(self, before: Prompt, after: Prompt) -> tuple[Prompt, LikelihoodFactory]:
         context, continuation = self._ids(before), self._ids(after)
         if continuation and before.ids is None and after.ids is None:
             # A token that spans the boundary belongs to the continuation.
@@ -147,9 +172,8 @@ class _PairReader:
         for name, ids in ("context", context), ("continuation", continuation):
             if not ids:
                 raise VLLMValidationError(f"The {name} needs at least one token.", parameter=name)
-        return Prompt(None, context + continuation, before.cache_salt), LikelihoodFactory(
-            len(continuation)
-        )
+        prompt = Prompt(None, context + continuation, before.cache_salt, media=before.media)
+        return prompt, LikelihoodFactory(len(continuation))
 
     def _ids(self, prompt: Prompt) -> list[int]:
         if prompt.ids is not None:

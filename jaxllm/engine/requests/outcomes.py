@@ -25,10 +25,13 @@ class Outcome(enum.Enum):
         "were aborted, because the engine went to sleep. Use sleep(mode='wait') to let them end."
     )
     FAILED = "reached a dead end (finish_reason 'error'). See their stop_reason."
+    UNREADABLE = "were aborted, because a picture could no longer be read. See their error."
     NOT_FINITE = "ended in an error, as their numbers were not finite. Try another dtype."
 
 
-_OF_ANY_OUTPUT = {Outcome.CONTEXT, Outcome.ABORTED, Outcome.FAILED, Outcome.NOT_FINITE}
+_OF_ANY_OUTPUT = {
+    *(Outcome.CONTEXT, Outcome.ABORTED, Outcome.FAILED, Outcome.UNREADABLE, Outcome.NOT_FINITE),
+}
 
 
 def warn_of(outcomes: collections.Counter[Outcome]) -> None:

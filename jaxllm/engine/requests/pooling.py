@@ -174,7 +174,9 @@ class PoolingRequest(PromptOnlyRequest):
     factory: PoolingFactory
 
     def abort(self) -> list[Any]:
-        return [failures.pooling(self.input.request_id, self.input.index, ABORTED)]
+        return [
+            failures.pooling(self.input.request_id, self.input.index, self.abort_reason or ABORTED)
+        ]
 
     def final_output(self, chunks: list[Any]) -> PoolingRequestOutput[PoolingOutput]:
         [seq], request_input = self.sequences, self.input

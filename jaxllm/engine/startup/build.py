@@ -18,6 +18,8 @@ from jaxllm.engine.startup.drafter import Speculation, describe_speculation
 from jaxllm.engine.startup.model_config import describe_model, pinned, tasks_of
 from jaxllm.engine.startup.refusal import other_engines, plan_or_refuse
 from jaxllm.engine.startup.sizing import Sizing
+from jaxllm.engine.startup.tower import TowerSource
+from jaxllm.engine.startup.vision import NO_ROOM
 from jaxllm.errors import invalid
 from jaxllm.memory_plan import MemoryPlan, size_text
 from jaxllm.models.base import Model
@@ -26,6 +28,7 @@ from jaxllm.models.loader import loading
 from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.sharding import Sharded, shard
 from jaxllm.models.parallel.placement import Placement
+from jaxllm.models.vision import Vision
 from jaxllm.runner.compilation.blueprint import Blueprint
 from jaxllm.runner.compilation.compilation_cache import cache_folder, enable_compilation_cache
 from jaxllm.runner.compilation.head_blueprint import HeadBlueprint
@@ -43,11 +46,13 @@ from jaxllm.runner.devices.hardware import (
 )
 from jaxllm.runner.head_runner import HeadRunner
 from jaxllm.runner.kernels.native import NativeKernels, has_compiler
-from jaxllm.runner.kernels.selection import Kernels, choose_kernels
+from jaxllm.runner.kernels.selection import Kernels, choose_kernels, choose_tower_attention
 from jaxllm.runner.kv_cache import page_counts
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import CacheDoesNotFit, ModelRunner
+from jaxllm.runner.vision.encoder import ImageEncoder
 from jaxllm.runner.weights import WeightStore
+from pallas_kernels.attention import PagedAttention
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +124,7 @@ def start_runner(
     model: Model,
     kernels: NativeKernels | None,
     notices: Notices,
+    tower: TowerSource,
     speculation: Speculation | None = None,
     lost: int = 0,
 ) -> tuple[ModelRunner, ModelConfig]:
@@ -149,6 +155,9 @@ def start_runner(
         lengths = plan.max_model_len, config.max_model_len
         message = f"max_model_len is %d, not %d: the cache holds no more. {other_engines()}"
         logger.warning(message.strip(), *lengths)
+    if isinstance(config._vision, Vision) and not footprint.encoder:
+        logger.warning("%s language_model_only=True silences this.", NO_ROOM)
+        config = dataclasses.replace(config, _vision=NO_ROOM)
     model.fit_context(plan.max_model_len)
     notices.say(
         f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
@@ -167,10 +176,11 @@ def start_runner(
         precompiler.stop()
         del weights  # The native build failed, so plan and load again for XLA.
         config = dataclasses.replace(config, max_model_len=plan.max_model_len)
-        return start_runner(args, config, model, None, notices, speculation)
+        return start_runner(args, config, model, None, notices, tower, speculation)
     store = WeightStore(sharded, weights, placement)
+    parts = blueprint, store, precompiler, plan, args.logprobs_mode, notices
     try:
-        runner = ModelRunner(blueprint, store, precompiler, plan, args.logprobs_mode, notices)
+        runner = ModelRunner(*parts, images=_encoder(args, tower, footprint, placement, notices))
     except CacheDoesNotFit:
         precompiler.stop()
         store.close()
@@ -181,7 +191,7 @@ def start_runner(
         del weights
         notices.say("The card's free memory is in small pieces, so trying a smaller KV cache")
         lost = lost + (sizing.limit or 0) - plan.total + plan.cache // 4
-        return start_runner(args, config, model, kernels, notices, speculation, lost)
+        return start_runner(args, config, model, kernels, notices, tower, speculation, lost)
     names = " and ".join(chosen.names)
     notices.say(
         f"{args.model} in {config.dtype} on {plan.device}, with {names} "
@@ -194,6 +204,29 @@ def start_runner(
         supported_tasks=tasks_of(model),
     )
     return runner, config
+
+
+def _encoder(
+    args: EngineArgs,
+    tower: TowerSource,
+    footprint: MemoryFootprint,
+    placement: Placement,
+    notices: Notices,
+) -> ImageEncoder | None:
+    """Returns what encodes pictures. It loads the tower and checks its kernel on first use."""
+    if not (sizes := footprint.encoder):
+        return None
+
+    def load() -> WeightStore:
+        notices.say("Loading the vision tower")
+        return tower.load(placement, narrow=sizes.hardware.native)
+
+    def attention() -> PagedAttention:
+        with notices.if_slow("Checking the vision tower's attention kernel, once for this card"):
+            where = placement.devices[0], _cache_folder(args)
+            return choose_tower_attention(args.attention_backend, sizes, *where)
+
+    return ImageEncoder(sizes, placement, load, attention)
 
 
 def start_drafter(

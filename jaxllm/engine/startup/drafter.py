@@ -216,7 +216,7 @@ def _with_head(
         kv_cache_memory_bytes=None,
         disable_hybrid_kv_cache_manager=True,
     )
-    return Speculation(config, (args, its, head))
+    return Speculation(config, (args, dataclasses.replace(its, _vision=""), head))
 
 
 def _draft_model(
@@ -227,7 +227,7 @@ def _draft_model(
     hardware: Hardware | None,
 ) -> tuple[EngineArgs, ModelConfig, Model]:
     settings = {name: getattr(args, name) for name in _INHERITED}
-    settings["dtype"] = target.dtype
+    settings |= {"dtype": target.dtype, "language_model_only": True}
     if "tensor_parallel_size" in config.model_args:
         settings["mesh"] = None
     elif args.mesh is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxllm._utils.flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
+from jaxllm.engine.startup.vision import describe_vision
 from jaxllm.engine.text.embeds import check_takes_embeds
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model
@@ -94,6 +95,9 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         cache_dtype(args, dtype),
         method,
     )
+    if wrapper:
+        vision = describe_vision(args, model_source(args), config, model)
+        config = dataclasses.replace(config, _vision=vision)
     return config, model
 
 

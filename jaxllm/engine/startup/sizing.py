@@ -10,11 +10,13 @@ from jaxllm.models.base import Model
 from jaxllm.models.layers.context import KVSpec
 from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.sharding import Sharded, shard
+from jaxllm.models.vision import Vision
 from jaxllm.runner.devices.hardware import Hardware
 from jaxllm.runner.kv_cache.groups import KVCacheLayout
 from jaxllm.runner.kv_cache.page_counts import steady_count
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.step.adapters import SlotLayout
+from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from pallas_kernels.attention import AttentionSpec
 
@@ -27,7 +29,7 @@ _FEWEST_SEQS, _FEWEST_TOKENS = 16, 128  # Unset limits shrink no further.
 # before the window. Their pages must stay the sequence's own.
 _INVARIANT_BLOCK = 256
 _MOST_DRAWS = {False: 64, True: 256}  # Drafts do not pay in larger steps, on a CPU and on a card.
-_PARTS = "weights", "adapters", "drafter", "cache", "sampler", "steps", "temporaries"
+_PARTS = "weights", "adapters", "drafter", "vision", "cache", "sampler", "steps", "temporaries"
 
 
 def _state_slots(seqs: int) -> int:
@@ -94,7 +96,18 @@ class Sizing:
             limits = footprint.limits
             return self.fits(footprint), limits.max_model_len, limits.token_buckets[-1]
 
-        return max(footprints, key=merit)
+        best = max(footprints, key=merit)
+        modest = min(self.config.max_model_len, _MODEST_CONTEXT)
+        if not self._vision or (self.fits(best) and best.limits.max_model_len >= modest):
+            return best
+        # Text needs no tower, so the tower gives way before the engine or its context does.
+        config = dataclasses.replace(self.config, _vision="")
+        plain = dataclasses.replace(self, config=config).footprint()
+        return plain if not self.fits(best) or merit(plain)[:2] > merit(best)[:2] else best
+
+    @property
+    def _vision(self) -> Vision | None:
+        return self.config._vision if isinstance(self.config._vision, Vision) else None
 
     def _with_batch_limits(self) -> MemoryFootprint:
         """Halves unset batch limits while steps and states would get more memory than pages."""
@@ -178,7 +191,12 @@ class Sizing:
         """Returns the footprint with these limits and no pages."""
         args, model, dtype = self.args, self.model, self.config.dtype
         seqs = args.max_num_seqs or seqs
-        tokens = args.max_num_batched_tokens or max(tokens, seqs)
+        vision = self._vision
+        # One step must hold a whole view, if its tokens see each other.
+        view = vision.processor.largest_view if vision and vision.tower.two_way else 0
+        tokens = args.max_num_batched_tokens or max(
+            tokens, seqs, 0 if args.batch_invariant else view
+        )
         tokens = tokens if model.causal else max(tokens, context)
         seqs = min(seqs, tokens)
         tokens = min(tokens, seqs * context)
@@ -187,6 +205,7 @@ class Sizing:
         margin = _INVARIANT_BLOCK + args.block_size if args.batch_invariant else 0
         draws = min(seqs * (self.draft_tokens + 1), _MOST_DRAWS[self.hardware.is_gpu], tokens)
         states = _state_slots(seqs) + self.draft_tokens + seqs * max(self.state_history - 1, 0)
+        whole = bucket_for(buckets, max(seqs, min(view, tokens)))
         limits = SchedulerConfig(
             max_seqs=seqs,
             max_model_len=context,
@@ -197,16 +216,18 @@ class Sizing:
             prefix_caching=args.enable_prefix_caching and model.causal,
             whole_prompts=not model.causal,
             adapter_slots=slots,
-            max_captured_rows=max(2 * tokens, len(model.layers) * bucket_for(buckets, seqs)),
+            max_captured_rows=max(2 * tokens, len(model.layers) * whole),
             short_context=model.stem.short_context,
             windows=tuple(g.window and g.window + margin for g in self._kv_layout.groups),
             state_slots=states if self._kv_layout.state_specs else 0,
             state_history=self.state_history or SchedulerConfig.state_history,
+            mrope=bool(vision and vision.rope_axes),
             extra_draws=0 if args.batch_invariant else max(draws - seqs, 0),
             max_burst=min(args.num_scheduler_steps, tokens),
         )
         specs = {kind: self._attention_spec(kind, limits) for kind in self._kv_layout.kv_specs}
         layout = self._layout and dataclasses.replace(self._layout, slots=slots)
+        tower_needs = dtype, args.batch_invariant, len(model.layers)
         return MemoryFootprint(
             self._shapes,
             self._kv_layout,
@@ -219,6 +240,7 @@ class Sizing:
             args.enable_prompt_embeds,
             args.return_sampling_mask,
             self.drafter_page,
+            vision and EncoderSizes(vision, limits, self.hardware, *tower_needs),
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:
@@ -238,6 +260,7 @@ class Sizing:
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),
             cache_dtype=self.config._cache_dtype,
+            two_way=bool(self._vision and self._vision.is_two_way(kind)),
         )
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from jaxllm._utils import request_limits
 from jaxllm._utils.checks import as_list, check_length, check_size, is_integer
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.scheduler.images import PromptImages
 from jaxllm.scheduler.sequence import Ints
 
 _KEYS = (
@@ -19,8 +20,10 @@ _KEYS = (
     "token_type_ids",
     "prompt_embeds",
     "prompt_is_token_ids",
-    "type",
+    "multi_modal_data",
+    "mm_processor_kwargs",
 )
+_IDLE_KEYS = "type", "multi_modal_uuids"  # A picture is always known by its content.
 _OPTIONS = (
     "add_special_tokens",
     "truncate_prompt_tokens",
@@ -30,6 +33,19 @@ _OPTIONS = (
 )
 _LONG_TEXT = 2**18  # In characters. A tokenizer takes about 250 bytes of memory for each.
 _TOKENS_AT_A_CUT = 1024  # Cutting a text short adds fewer tokens than this.
+
+
+@dataclasses.dataclass(frozen=True)
+class Media:
+    """Holds a prompt's pictures on their way through `PictureIntake`."""
+
+    data: Any  # The unchecked `multi_modal_data`,
+    options: Any = None  # and the unchecked `mm_processor_kwargs`.
+    # Once their checks have begun: each one's future and name, the given text, and the processor.
+    checks: list[tuple[Any, str]] | None = None
+    text: str | None = None
+    processor: Any = None
+    planned: list[Any] | None = None  # Once the prompt has room for them: each with its layout.
 
 
 @dataclasses.dataclass(slots=True)
@@ -43,6 +59,8 @@ class Prompt:
     second_text: str | None = None  # The second text of a pair, for a cross-encoder.
     embeds: Any = None  # The unchecked embeddings,
     is_token: Any = None  # and the unchecked mask of where the ids count in their place.
+    media: Media | None = None
+    images: PromptImages | None = None  # Where its pictures lie, once the ids are final.
 
     @classmethod
     def parse(cls, prompt: Any) -> "Prompt":
@@ -66,10 +84,9 @@ class Prompt:
             kind = type(prompt).__name__
             raise TypeError(f"A prompt is a string, a list of token ids or a dict, not {kind}.")
         for key, value in prompt.items():
-            if key not in _KEYS and value is not None:
-                way_out = f"Only text is. A prompt's keys are {', '.join(_KEYS[:-1])}."
-                raise unsupported(key, value, way_out)
-        text, ids, salt, segments, embeds, is_token = (prompt.get(key) for key in _KEYS[:-1])
+            if key not in _KEYS and key not in _IDLE_KEYS and value is not None:
+                raise unsupported(key, value, f"A prompt's keys are {', '.join(_KEYS)}.")
+        text, ids, salt, segments, embeds, is_token, data, options = map(prompt.get, _KEYS)
         if text is None and ids is None and embeds is None:
             raise TypeError("A prompt dict needs 'prompt', 'prompt_token_ids' or 'prompt_embeds'.")
         if embeds is None and is_token is not None:
@@ -82,11 +99,16 @@ class Prompt:
             check_size("prompt", len(ids), request_limits.PROMPT_TOKENS, "tokens")
         if ids is None and segments is not None:
             raise TypeError("'token_type_ids' needs 'prompt_token_ids'.")
-        return cls(text, ids, salt, segments, None, embeds, is_token)
+        media = None if data is None else Media(data, options)
+        return cls(text, ids, salt, segments, None, embeds, is_token, media)
 
     def refuse_embeds(self, method: str) -> None:
         if self.embeds is not None:
             raise unsupported("prompt_embeds", "…", f"{method}() takes text or token ids.")
+
+    def refuse_pictures(self, what: str) -> None:
+        if self.media:
+            raise unsupported("multi_modal_data", "…", f"{what} takes text or token ids.")
 
 
 def _check_text(text: str) -> None:

@@ -5,9 +5,9 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxllm.entrypoints.chat.messages import Thought, Turn, openai_call
+from jaxllm.entrypoints.chat.messages import PicturePart, Thought, Turn, openai_call
 
 Repair = Callable[[list[Turn]], list[Turn]]
 
@@ -17,14 +17,33 @@ _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 _ID_LENGTH = 9  # Mistral's templates refuse any other.
 
 
-def as_message(turn: Turn, in_parts: frozenset[str]) -> Turn:
+class PictureMarks(NamedTuple):
+    """Says how a model's prompts show where a picture goes."""
+
+    placeholder: str
+    in_a_text: str  # It holds the placeholder, and is for a template that takes no parts.
+    keep_their_place: bool  # Otherwise such a template gets the pictures before the texts.
+
+
+def as_message(turn: Turn, in_parts: frozenset[str], marks: Callable[[], PictureMarks]) -> Turn:
     """Returns a turn as a template takes it. The roles `in_parts` have a list as their content."""
     texts = turn["content"]
-    if turn["role"] not in in_parts:
-        return turn | {"content": "\n".join(texts)}
-    kinds = ("thinking" if isinstance(text, Thought) else "text" for text in texts)
-    parts = [{"type": kind, kind: str(text)} for kind, text in zip(kinds, texts, strict=True)]
-    return turn | {"content": parts}
+    if turn["role"] in in_parts:
+        return turn | {"content": list(map(_as_part, texts))}
+    if any(map(_is_picture, texts)):
+        own = marks()
+        texts = texts if own.keep_their_place else sorted(texts, key=_is_picture, reverse=True)
+        texts = [own.in_a_text if _is_picture(text) else text for text in texts]
+    return turn | {"content": "\n".join(texts)}
+
+
+def _is_picture(text: str) -> bool:
+    return isinstance(text, PicturePart)
+
+
+def _as_part(text: str) -> dict[str, str]:
+    kind = "thinking" if isinstance(text, Thought) else "text"
+    return {"type": "image"} if _is_picture(text) else {"type": kind, kind: str(text)}
 
 
 def quotes(source: str, word: str) -> bool:
@@ -104,7 +123,8 @@ def has_long_id(turn: Turn) -> bool:
 
 def _one_system_message(turns: list[Turn]) -> list[Turn]:
     texts = [text for turn in turns if turn["role"] in SYSTEM_ROLES for text in turn["content"]]
-    whole = texts if any(isinstance(text, Thought) for text in texts) else ["\n\n".join(texts)]
+    is_plain = not any(isinstance(text, Thought | PicturePart) for text in texts)
+    whole = ["\n\n".join(texts)] if is_plain else texts
     return [
         {"role": "system", "content": whole},
         *(t for t in turns if t["role"] not in SYSTEM_ROLES),

@@ -22,11 +22,32 @@ logger = logging.getLogger(__name__)
 
 Turn = dict[str, Any]  # A message whose content is a list of texts, with no null among its values.
 _MEDIA_KEYS = "images", "audio"
+# The keys that may hold the picture, by a part's type: vLLM's, OpenAI's and transformers'.
+_PICTURE_KEYS = {
+    **{name: (name,) for name in ("image_url", "image_pil", "image_embeds")},
+    **{"input_image": ("image_url",), "image": ("image", "url", "path")},
+}
 _NOT_NULL = "string", "integer", "number", "boolean", "array", "object"
 
 
 class Thought(str):
     """Marks a text of a message's content as thinking."""
+
+
+class PicturePart(str):
+    """Stands among the texts of a message's content for a picture, which is its `source`."""
+
+    source: Any
+
+    @classmethod
+    def of(cls, source: Any) -> "PicturePart":
+        part = cls("\N{OBJECT REPLACEMENT CHARACTER}")
+        part.source = source
+        return part
+
+
+def pictures_of(turns: list[Turn]) -> list[Any]:
+    return [part.source for t in turns for part in t["content"] if isinstance(part, PicturePart)]
 
 
 class _TableRow(list[Any]):
@@ -129,7 +150,7 @@ def _turn(message: Any, cut: list[str]) -> Turn:
         raise TypeError(f"A message is a dict with a 'role' and a 'content', not {shown(message)}.")
     turn = _without_nulls(message)
     for key in filter(turn.get, _MEDIA_KEYS):
-        raise unsupported("content type", key, "Only text is.")
+        raise unsupported("content type", key, "Give texts and pictures as parts of 'content'.")
     if function := turn.pop("function_call", None):  # This is OpenAI's older form of a call.
         turn["tool_calls"] = turn.get("tool_calls") or [{"type": "function", "function": function}]
     if isinstance(turn.get("refusal"), str) and not turn.get("content"):
@@ -152,16 +173,27 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text(part: Any) -> str:
-    """Returns the text of one part of a message's content, and refuses other kinds of part."""
+    """Returns the text or the picture of one part of a message's content."""
     kind = part.get("type") if isinstance(part, Mapping) else "text"
+    kind = kind or next((name for name in _PICTURE_KEYS if name in part), None)
+    if isinstance(kind, str) and kind in _PICTURE_KEYS:
+        return PicturePart.of(_picture(kind, part))
     if kind not in ("text", "refusal", "thinking"):
-        raise unsupported("content type", kind, "Only text is.")
+        raise unsupported("content type", kind, "Only text and pictures are.")
     part = part.get(kind) if isinstance(part, Mapping) else part
     if not isinstance(part, str):
-        raise TypeError(
-            f"A message's content is a string or a list of text parts, not {shown(part)}."
-        )
+        raise TypeError(f"A message's content is a string or a list of parts, not {shown(part)}.")
     return Thought(part) if kind == "thinking" else part
+
+
+def _picture(kind: str, part: Mapping[str, Any]) -> Any:
+    """Returns what a part has for its picture, in a form that `multi_modal_data` takes."""
+    given = next((part[key] for key in _PICTURE_KEYS[kind] if not is_null(part.get(key))), None)
+    if isinstance(given, Mapping) and kind != "image_embeds":
+        given = given.get("url", given)
+    if given is None:
+        raise TypeError(f"A part of the type {kind!r} needs its {_PICTURE_KEYS[kind][0]!r}.")
+    return {kind: given} if kind == "image_embeds" and not isinstance(given, Mapping) else given
 
 
 def _tool_call(call: Any, cut: list[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxllm.entrypoints.chat.messages import Turn
+from jaxllm.entrypoints.chat.messages import PicturePart, Turn
 from jaxllm.errors import shown
 
 TOOLS = "the tools, or some of them"
@@ -60,7 +60,12 @@ class Probe:
         role, calls = turn["role"], turn.get("tool_calls")
         what = f"the text of a message with the role {shown(role, 40)}"
         piece = role, what + " and tool calls" * bool(calls), bool(calls)
-        texts = [type(t)(self._marker(*piece)) if t.strip() else t for t in turn["content"]]
+        texts = [
+            type(text)(self._marker(*piece))
+            if text.strip() and type(text) is not PicturePart
+            else text
+            for text in turn["content"]
+        ]
         calls = {"tool_calls": list(map(self._call, calls))} if calls else {}
         return turn | {"content": texts} | calls
 

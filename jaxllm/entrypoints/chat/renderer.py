@@ -11,13 +11,20 @@ import itertools
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm._utils.checks import check_switch
 from jaxllm.engine.text.prompts import Tokenization, plainly_longer, too_long
 from jaxllm.entrypoints.chat import forms
-from jaxllm.entrypoints.chat.messages import Thought, Turn, conversations_of, tools_of, turns_of
+from jaxllm.entrypoints.chat.messages import (
+    Thought,
+    Turn,
+    conversations_of,
+    pictures_of,
+    tools_of,
+    turns_of,
+)
 from jaxllm.entrypoints.chat.probe import TOOLS, Piece, Probe
 from jaxllm.entrypoints.chat.tools import functions_of, schemas_of
 from jaxllm.entrypoints.chat.truncation import truncated
@@ -40,18 +47,28 @@ class _Form(NamedTuple):
     repairs: tuple[forms.Repair, ...] = ()
     drops_tools: bool = False
 
+    def repaired(self, turns: list[Turn]) -> list[Turn]:
+        for repair in self.repairs:
+            turns = repair(turns)
+        return turns
+
 
 class Renderer:
     """Turns conversations into prompts with a chat template. It gives each warning only once."""
 
     def __init__(
-        self, tokenizer: Any, template: str | None, context: int, content_format: str = "auto"
+        self,
+        tokenizer: Any,
+        template: str | None,
+        context: int,
+        content_format: str,
+        marks: Callable[[], forms.PictureMarks],
     ) -> None:
         if content_format not in ("auto", "string", "openai"):
             rule = "be 'auto', 'string' or 'openai'"
             raise invalid("chat_template_content_format", content_format, rule)
         self._tokenizer, self._context, self._format = tokenizer, context, content_format
-        self._template = template
+        self._template, self._marks = template, marks
         self._forms: dict[Any, _Form] = {}
         self._warned: set[str] = set()
 
@@ -62,7 +79,7 @@ class Renderer:
         cuts: Iterator[Tokenization],
         *,
         needs_tools: bool,
-    ) -> list[str | Exception]:
+    ) -> list[Any]:
         """Returns each conversation's prompt, or its error. `options` go to the template.
 
         `cuts` says how each is truncated. With `needs_tools`, a prompt must show the tools.
@@ -80,7 +97,7 @@ class Renderer:
             is_unknown = effort == "none" and not forms.quotes(source, "none")
             if is_unknown or "reasoning_effort" not in source:
                 del options["reasoning_effort"]
-        prompts: list[str | Exception] = []
+        prompts: list[Any] = []
         for index, conversation in enumerate(conversations_of(messages)):
             try:
                 prompts.append(self._prompt(conversation, options, source, next(cuts), needs_tools))
@@ -97,14 +114,16 @@ class Renderer:
         source: str,
         cut: Tokenization,
         needs_tools: bool,
-    ) -> str:
+    ) -> str | dict[str, Any]:
         # A cut that leaves no room for a reply could only lead to a refusal, and at great cost.
         keep = cut.keep if cut.keep and cut.keep < self._context else 0
         if isinstance(conversation, list) and len(conversation) > self._context and not keep:
             raise too_long(f"more than {self._context}", self._context)
         schemas = functools.cache(lambda: schemas_of(functions_of(options["tools"])))
         turns = forms.in_own_words(turns_of(conversation, schemas), source)
-        if keep:
+        if has_pictures := bool(pictures_of(turns)):
+            self._marks()  # This raises if the model takes none.
+        elif keep:
 
             def fits(some: list[Turn]) -> bool:
                 text = self._apply(self._form(some, options, source), some, options)
@@ -125,7 +144,10 @@ class Renderer:
                     parameter="tools",
                 )
             self._warn([TOOLS])
-        return self._apply(form, turns, options)
+        text = self._apply(form, turns, options)
+        if not has_pictures:
+            return text
+        return {"prompt": text, "multi_modal_data": {"image": pictures_of(form.repaired(turns))}}
 
     def _form(self, turns: list[Turn], options: Mapping[str, Any], source: str) -> _Form:
         # What a template does may depend on a setting, and on the length of a list.
@@ -146,9 +168,7 @@ class Renderer:
         return form
 
     def _apply(self, form: _Form, turns: list[Turn], options: Mapping[str, Any]) -> str:
-        for repair in form.repairs:
-            turns = repair(turns)
-        messages = [forms.as_message(turn, form.in_parts) for turn in turns]
+        messages = [forms.as_message(t, form.in_parts, self._marks) for t in form.repaired(turns)]
         try:
             return str(self._tokenizer.apply_chat_template(messages, **options))
         except Exception:
@@ -159,7 +179,7 @@ class Renderer:
 
     def _usual_parts(self, turns: list[Turn], source: str) -> frozenset[str]:
         """Returns the roles whose content is first tried as a list of parts."""
-        if self._format != "openai":
+        if self._format == "string" or (self._format == "auto" and not pictures_of(turns)):
             some = turns if forms.reads_thinking_parts(source) else ()
             turns = [t for t in some if any(isinstance(text, Thought) for text in t["content"])]
         return frozenset(turn["role"] for turn in turns)
@@ -174,6 +194,7 @@ class Renderer:
         probe, roles = Probe(turns, options), frozenset(turn["role"] for turn in turns)
         usual, is_harmony = self._usual_parts(turns, source), forms.HARMONY in source
         least: list[Piece] | None = None
+        pictures = len(pictures_of(turns))
         repairs = forms.repairs_for(turns)
         for some in (
             s for n in range(len(repairs) + 1) for s in itertools.combinations(repairs, n)
@@ -186,6 +207,8 @@ class Renderer:
                     suspects = roles - {"system", "developer"}
                 else:
                     missing = probe.missing_from(rendered)
+                    if pictures and rendered.count(self._marks().placeholder) != pictures:
+                        missing.append(Piece("", "pictures, or some of them"))
                     # For gpt-oss, text beside a call is thinking, which earlier turns never show.
                     lost = [
                         piece
@@ -198,6 +221,11 @@ class Renderer:
                     suspects = roles & {piece.role for piece in lost}
                 if self._format == "auto" and in_parts is usual:
                     others = dict.fromkeys((usual | suspects, roles | {"system"}))
+                    if (
+                        pictures
+                    ):  # These began as parts, which the template may take in fewer roles.
+                        shown_in = frozenset(t["role"] for t in turns if pictures_of([t]))
+                        others |= dict.fromkeys((shown_in, frozenset[str]()))
                     layouts += [other for other in others if other != usual]
         if least is None:
             return None
@@ -250,7 +278,7 @@ def _filled_keys(turn: Turn) -> frozenset[str]:
 def _shape(turn: Turn) -> tuple[Any, ...]:
     """Returns a message's cache key, which must cover all that `_best_form` depends on."""
     calls = (call.get("function", call) for call in turn.get("tool_calls", ()))
-    texts = tuple(bool(text.strip()) + isinstance(text, Thought) for text in turn["content"])
+    texts = tuple((bool(text.strip()), type(text)) for text in turn["content"])
     arguments = tuple(bool(call.get("arguments")) for call in calls)
     labels = turn["role"], frozenset(turn), _filled_keys(turn), forms.has_long_id(turn)
     return *labels, texts, arguments

@@ -18,7 +18,7 @@ _IDLE_KEYS = (
 # These keys are accepted only with the value that asks for nothing.
 _NEUTRAL: Json = {
     **{"modalities": ["text"], "verbosity": "medium", "suffix": "", "use_beam_search": False},
-    **{"length_penalty": 1, "mm_processor_kwargs": {}, "kv_transfer_params": {}, "vllm_xargs": {}},
+    **{"length_penalty": 1, "kv_transfer_params": {}, "vllm_xargs": {}},
 }
 _STREAM_SWITCHES = "include_usage", "continuous_usage_stats"
 _ONLY_FOR = {"echo": COMPLETIONS, "tool_choice": CHAT}

@@ -35,6 +35,7 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": _gelu,
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "gelu_new": gelu_tanh,
     "gelu_fast": gelu_tanh,
     "gelu_pytorch_tanh": gelu_tanh,

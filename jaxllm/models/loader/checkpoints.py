@@ -36,7 +36,7 @@ Reader = Callable[[tuple[slice, ...]], NDArray[Any]]
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape or (1,)
 
 
 class Checkpoint:
@@ -102,6 +102,10 @@ class Checkpoint:
         if dtype not in _TYPES:
             raise self.mismatch(name, f"is of type {dtype}")
         return np.dtype(_TYPES[dtype])
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns a tensor's shape, or None if it is not there."""
+        return self._entries[self._stored_name(name)][1] if self.has(name) else None
 
     def mismatch(self, name: str, problem: str) -> ValueError:
         return ValueError(f"Tensor {self._stored_name(name)} {problem}. {_WRONG_CONFIG}.")

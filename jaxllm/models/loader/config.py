@@ -15,12 +15,13 @@ from jaxllm.models.loader.quantisation.methods import CONFIG_FIELDS
 from jaxllm.models.loader.source import Source
 from jaxllm.models.multimodal import WRAPPERS, Wrapper, wrapper_for
 from jaxllm.models.registry import family_for, is_registered
+from jaxllm.models.vision import Vision
 
 Overrides = Mapping[str, Any] | Callable[[Any], Any]
 
 SETTINGS_FIELD = "jaxllm_settings"  # Where a saved config.json has the defaults of some settings.
 _EXPERT_FIELDS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
-_MULTIMODAL = f"Multimodal models load, as text models, only if they are {', '.join(WRAPPERS)}."
+_MULTIMODAL = f"Multimodal models load only if they are {', '.join(WRAPPERS)}."
 _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_vision_tower"
 _OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
 _MODELOPT = "hf_quant_config.json"
@@ -66,6 +67,10 @@ class ModelConfig:
     _cache_dtype: str | None = dataclasses.field(default=None, repr=False)
     # The reader of the checkpoint's matrices, if they are quantised.
     _method: Method | None = dataclasses.field(default=None, repr=False, compare=False)
+    # The model's `Vision`, or else the sentence that says why it takes no pictures.
+    _vision: Vision | str = dataclasses.field(
+        default="This model has no vision tower.", repr=False, compare=False
+    )
 
     def get_vocab_size(self) -> int:
         return int(self.hf_config.vocab_size)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxllm.models.formats import Weight, WeightFormat, is_packed
 from jaxllm.models.formats.base import BYTES_AHEAD
 from jaxllm.models.layers.common import Matrix, modules
 from jaxllm.models.loader.checkpoints import Checkpoint
-from jaxllm.models.loader.places import borrowed_leaves, by_leaf, numbered, params, places_in
+from jaxllm.models.loader.places import Place, borrowed_leaves, by_leaf, numbered, params, places_in
 from jaxllm.models.loader.quantisation.base import PackedTensor
 from jaxllm.models.loader.sharding import Sharded
 from jaxllm.models.loader.stored import Stored, StoredPacked, read_ahead
@@ -81,6 +81,16 @@ def _own_params(indices: Model, weights: list[Any]) -> list[Any]:
     return [param for _, param in params(indices) if param.get_value() not in borrowed]
 
 
+def check_tensors(
+    model: Model, checkpoint: Checkpoint, found: Mapping[str, Place], packed: Container[str]
+) -> None:
+    """Raises unless the checkpoint has these tensors, and none that the model would overlook."""
+    for name, place in found.items():
+        if name not in packed:
+            checkpoint.check(name, place.shape)
+    checkpoint.check_unused(model)
+
+
 def load_weights(
     model: Sharded,
     checkpoint: Checkpoint,
@@ -110,10 +120,9 @@ def load_weights(
         return Stored(*own) if is_plain else StoredPacked(*own, param.format, packed)
 
     borrowed = borrowed_leaves(indices)
-    for name, place in sorted(found.items(), key=lambda item: is_small(item[1].leaf)):
-        if name not in packed and place.leaf not in borrowed:
-            checkpoint.check(name, place.shape)
-    checkpoint.check_unused(model.whole)
+    in_order = sorted(found.items(), key=lambda item: is_small(item[1].leaf))
+    own = {name: place for name, place in in_order if place.leaf not in borrowed}
+    check_tensors(model.whole, checkpoint, own, packed)
     pending: collections.deque[tuple[Any, int]] = collections.deque()
     ordered = sorted(_own_params(indices, weights), key=lambda p: is_small(p.get_value()))
     arrays: Iterable[Any] = map(stored_as, ordered)

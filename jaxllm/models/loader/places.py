@@ -70,6 +70,7 @@ def places(model: Model, is_stacked: Callable[[str], bool] = lambda _: False) ->
             lead = (experts, rows // experts) if experts and not parts[1:] else (rows,)
             shape = (*lead, *weights[leaf].shape[1:])
             shape = (*shape[:-2], shape[-1], shape[-2]) if param.transposed else shape
+            shape = getattr(param, "stored_shape", shape)
             found[prefix + name] = Place(leaf, slice(start, start + rows), shape, param.transposed)
             start += rows
     return found
@@ -82,6 +83,10 @@ def places_in(model: Model, checkpoint: Checkpoint) -> dict[str, Place]:
     """
     found = {}
     for name, place in places(model, checkpoint.__contains__).items():
+        if _STACK.fullmatch(usual_name(name)) and checkpoint.shape(name) != place.shape:
+            turned = place._replace(transposed=not place.transposed)  # As Qwen3-VL's may be.
+            turned = turned._replace(shape=(*place.shape[:-2], *place.shape[:-3:-1]))
+            place = turned if checkpoint.shape(name) == turned.shape else place
         stack = None if name in checkpoint else _STACK.fullmatch(usual_name(name))
         if not (stack and f"{stack[1]}.0.down_proj.weight" in checkpoint):
             found[name] = place

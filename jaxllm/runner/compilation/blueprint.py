@@ -43,6 +43,7 @@ def split_model(
             kinds.append(kind)
         layers.append(kinds.index(kind))
         arrays.append(leaves)
+    vision = footprint.encoder and footprint.encoder.vision
     structure = ModelStructure(
         stem=stem_def,
         kinds=kinds,
@@ -59,6 +60,8 @@ def split_model(
         ops=ops_with(kernels.grouped_matmul, footprint),
         skips_padding=keeps_token_order(model),
         limits=footprint.limits,
+        rope_axes=vision.rope_axes if vision else (),
+        blank_id=vision.blank_id if vision else 0,
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 

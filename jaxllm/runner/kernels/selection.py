@@ -22,6 +22,7 @@ from jaxllm.runner.kernels.autotune import Verdict
 from jaxllm.runner.kernels.checks import Check, Comparison, Timings
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.step.packing import Backend
+from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.sampling.sampler import Cutoff
 from pallas_kernels.attention import AttentionSpec, PagedAttention
 from pallas_kernels.attention.ordered import xla_attention
@@ -89,6 +90,27 @@ def choose_kernels(
         slower = "Using the slower XLA path" if "xla" in kernels.names else "Going on without them"
         logger.warning("%s %s.", _describe(failed, device), slower)
     return kernels
+
+
+def choose_tower_attention(
+    name: str, sizes: EncoderSizes, device: jax.Device, folder: Path | None
+) -> PagedAttention:
+    """Returns a vision tower's attention: the first kernel that serves it and passes, or XLA's."""
+    offer, plain = backends.candidates(sizes.spec, sizes.hardware), "xla"
+    if name == "interpret":
+        return backends.interpreted(sizes.spec) or offer[plain]
+    # The text model's backend may not serve the tower, whose attention is not causal.
+    name = name if name in offer else next(iter(offer))
+    if name in _UNCHECKED or not sizes.vision.tower.layers:
+        return offer[name]
+    check = AttentionCheck(offer[name], sizes.buckets[-1], kv_cache_bytes=2**24)
+    [verdict] = autotune.verdicts([check], device, folder)
+    if not verdict.lasting:  # The engine has left a child too little memory.
+        verdict = autotune.verdict_here(check, device, folder)
+    if verdict.problem:
+        logger.warning("%s The vision tower uses XLA.", _describe({name: verdict}, device))
+        return offer[plain]
+    return _fastest(offer, {name: verdict.timings})[-1][1]
 
 
 def _to_blame(

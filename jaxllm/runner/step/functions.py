@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxllm.models.layers.ops import Edit, Ops
 from jaxllm.models.parallel.placement import Placement
@@ -79,6 +80,8 @@ class ModelStructure:
     ops: Ops
     skips_padding: bool  # Whether kernels may leave out the last rows of an array of tokens.
     limits: SchedulerConfig
+    rope_axes: tuple[int, ...] = ()  # For M-RoPE, the axis of each rotary frequency.
+    blank_id: int = 0  # A picture's tokens have this id wherever a layer looks them up.
 
     def ops_for(self, rows: int, count: jax.Array, edits: Mapping[Any, Edit]) -> Ops:
         """Returns the operations for a batch of `rows`, whose first count [1] are real."""
@@ -87,7 +90,7 @@ class ModelStructure:
 
     def packing(self, tokens: int) -> Packing:
         sizes = len(self.kv_layout.groups), self.limits.max_seqs, self.limits.max_draws
-        return Packing(self.backends, self.lora_product, tokens, *sizes)
+        return Packing(self.backends, self.lora_product, tokens, *sizes, bool(self.rope_axes))
 
     def kv_cache_types(self, total_pages: int) -> list[jax.ShapeDtypeStruct]:
         """Returns the type of each of `KVCache.arrays`."""
@@ -126,16 +129,26 @@ def embed_inputs(
         table.at[step.rows, step.positions // page_size].set(slots // page_size, mode="drop")
         for table, slots in zip(block_tables, step.slot_mappings, strict=True)
     ]
-    module, edits = jax.tree.unflatten(structure.stem, stem), dict[Any, Edit]()
+    module = jax.tree.unflatten(structure.stem, stem)
     ids, long = step.token_ids, step.token_ids >= LONG + LAST_SAMPLED
     if module.short_context:
         ids = ids - LONG * long
     ids = jnp.where(ids == LAST_SAMPLED, last_sampled.at[step.rows].get(mode="clip"), ids)
-    if extras.embeds:
-        own, given = module.as_rows(extras.embeds[0]), extras.embeds[1][:, None]
-        edits[module.embedding] = lambda rows, _: jnp.where(given, own, rows)
-    ops = structure.ops_for(tokens, step.num_tokens, edits)
-    x, shared = ops.run(module.by_length, ids, step.positions, long)
+    replaced, positions = [extras.embeds] if extras.embeds else [], step.positions
+    if extras.images:
+        ids = jnp.where(extras.images.given, structure.blank_id, ids)
+        replaced.append((extras.images.rows[0].astype(jnp.float32), extras.images.given))
+
+    def replace(rows: jax.Array, _: jax.Array) -> jax.Array:
+        for own, given in replaced:
+            rows = jnp.where(given[:, None], module.as_rows(own), rows)
+        return rows
+
+    if structure.rope_axes:
+        axes, (time, row, column) = np.array(structure.rope_axes), step.rope_shifts[:, :, None]
+        positions = positions[:, None] + jnp.where(axes, jnp.where(axes == 1, row, column), time)
+    ops = structure.ops_for(tokens, step.num_tokens, {module.embedding: replace})
+    x, shared = ops.run(module.by_length, ids, positions, long)
     context = StepContext(
         positions=step.positions,
         shared=shared,

@@ -29,11 +29,26 @@ class SteeringInputs(NamedTuple):
     slots: jax.Array  # int16 [layers + 1, rounds, tokens]; -1 for none.
 
 
+class ImageInputs(NamedTuple):
+    """The tower's results for a step's tokens."""
+
+    # Each is [tokens, hidden]. The first replaces the embeddings, and the nth after it is added to
+    # the residual after n layers, as Qwen3-VL's "deepstack" has it.
+    rows: list[jax.Array]
+    given: jax.Array  # [tokens]: which tokens stand for a part of a picture.
+
+
 class ExtraInputs(NamedTuple):
     """What a forward pass may take beside its packed step. Each pattern of None is a program."""
 
     embeds: tuple[jax.Array, jax.Array] | None = None  # [tokens, hidden], and where they count.
     steering: SteeringInputs | None = None
+    images: ImageInputs | None = None
+
+
+def add_rows(x: jax.Array, rows: jax.Array, given: jax.Array) -> jax.Array:
+    """Adds rows [tokens, hidden] to the residual x, for the tokens that given [tokens] marks."""
+    return jnp.where(given[:, None], x + rows, x)
 
 
 def steer(x: jax.Array, steering: SteeringInputs, layer: jax.Array) -> jax.Array:
@@ -72,12 +87,14 @@ class Interventions:
         self._slots: dict[SteeringTable, Ints] = {}
         self.tables: tuple[jax.Array, jax.Array] | None = None
 
-    def for_step(self, scheduled: SchedulerOutput[Any], tokens: int) -> ExtraInputs | None:
+    def for_step(
+        self, scheduled: SchedulerOutput[Any], tokens: int, images: ImageInputs | None = None
+    ) -> ExtraInputs | None:
         """Returns what a step needs that is padded to so many tokens, if anything."""
-        if not scheduled.intervened:
+        if not (scheduled.intervened or images):
             return None
         embeds, steering = self._embeds(scheduled, tokens), self._steering(scheduled, tokens)
-        return ExtraInputs(embeds, steering) if embeds or steering else None
+        return ExtraInputs(embeds, steering, images) if embeds or steering or images else None
 
     def _embeds(self, scheduled: SchedulerOutput[Any], tokens: int) -> Any:
         vectors, given = None, np.zeros(tokens, bool)

@@ -33,6 +33,7 @@ class PackedStep(NamedTuple, Generic[A]):
     num_tokens: A  # [1]: how many tokens are real.
     draws: A  # [max_draws, DRAW_WORDS + words]
     lora_tiles: A  # The adapters' work list, which is empty without adapters.
+    rope_shifts: A  # [3, tokens] for M-RoPE, and otherwise [0, tokens].
     slot_mappings: list[A]  # [tokens] for each KV cache group.
     work_lists: list[A]  # One for each backend.
 
@@ -47,12 +48,13 @@ class Packing:
     groups: int
     max_seqs: int
     max_draws: int
+    mrope: bool = False
 
     @functools.cached_property
     def _edges(self) -> list[int]:
         sizes = [self.tokens] * 3 + [1, self.max_draws * (DRAW_WORDS + settings.WORDS)]
         sizes.append(self.lora_product.work_size(self.tokens) if self.lora_product else 0)
-        sizes += [self.tokens] * self.groups
+        sizes += [3 * self.tokens * self.mrope, *[self.tokens] * self.groups]
         sizes += [backend.work_size(self.tokens) for backend in self.backends]
         return list(itertools.accumulate(sizes, initial=0))
 
@@ -63,10 +65,10 @@ class Packing:
     def unpack(self, buffer: A) -> PackedStep[A]:
         """Views buffer [size], on the host or on the device."""
         parts: Any = (buffer[start:stop] for start, stop in itertools.pairwise(self._edges))
-        ids, positions, rows, count, draws, tiles, *lists = parts
-        draws = draws.reshape(self.max_draws, -1)
+        ids, positions, rows, count, draws, tiles, shifts, *lists = parts
+        draws, shifts = draws.reshape(self.max_draws, -1), shifts.reshape(-1, self.tokens)
         slots, work = lists[: self.groups], lists[self.groups :]
-        return PackedStep(ids, positions, rows, count, draws, tiles, slots, work)
+        return PackedStep(ids, positions, rows, count, draws, tiles, shifts, slots, work)
 
     def blank(self) -> Ints:
         """Returns a step of padding alone, in a new array: the last may still be in transfer."""
@@ -88,8 +90,16 @@ class Packing:
 
     def for_step(self, scheduled: SchedulerOutput[Any]) -> "Packing":
         """Returns the layout with the forms of the backends that suit this step."""
-        forms = tuple(each.form_for(*self._view(each, scheduled)) for each in self.backends)
+        forms = tuple(self._form(each, scheduled) for each in self.backends)
         return self if forms == self.backends else dataclasses.replace(self, backends=forms)
+
+    def _form(self, backend: Backend, scheduled: SchedulerOutput[Any]) -> Backend:
+        view = self._view(backend, scheduled)
+        if scheduled.pictured and isinstance(backend, PagedAttention) and backend.spec.two_way:
+            # Published models need only the first of these two forms.
+            usual, extra = self.tokens // 16, len(view[0].start) - len(scheduled.run_starts)
+            return backend.with_extra_runs(usual if max(extra, 1) <= usual else self.tokens)
+        return backend.form_for(*view)
 
     def _view(
         self, backend: Backend, scheduled: SchedulerOutput[Any], shifts: Any = 0
@@ -98,14 +108,12 @@ class Packing:
         if isinstance(backend, DeltaNet):
             return scheduled.state_segments, self.tokens
         starts = scheduled.run_starts
-        runs = (
-            starts,
-            scheduled.run_lengths,
-            scheduled.positions[starts] + shifts,
-            scheduled.run_rows,
-        )
+        positions = scheduled.positions[starts] + shifts
+        queries = Queries(starts, scheduled.run_lengths, positions, scheduled.run_rows)
+        if scheduled.pictured and backend.spec.two_way:
+            queries = queries.with_two_way(_view_tokens(scheduled))
         # Backends find shared prefixes from the first group, which keeps the most pages.
-        return Queries(*runs), self.tokens, scheduled.block_tables[0]
+        return queries, self.tokens, scheduled.block_tables[0]
 
     def pack(self, scheduled: SchedulerOutput[Any], shifts: Any = 0) -> Ints:
         """Fills a buffer. Attention sees each run as if it came shifts [runs] positions later."""
@@ -152,11 +160,23 @@ class Packing:
         fields.token_ids[:count] = scheduled.token_ids
         fields.positions[:count] = scheduled.positions
         fields.rows[:count] = scheduled.rows
+        if self.mrope and scheduled.rope_shifts is not None:
+            fields.rope_shifts[:, :count] = scheduled.rope_shifts
         for group, slots in enumerate(fields.slot_mappings):
             slots[:count] = scheduled.slot_mappings[group]
         _fill_draws(fields.draws, scheduled)
         if self.lora_product:
             fields.lora_tiles[:] = self.lora_product.list_work(scheduled.adapter_slots, self.tokens)
+
+
+def _view_tokens(scheduled: SchedulerOutput[Any]) -> Ints:
+    """Returns the range [start, stop) of the step's tokens that each view has: [views, 2]."""
+    found = []
+    for run, seq in scheduled.pictured.items():
+        start, stop, shift = scheduled.span_of(run)
+        views = seq.images.within(start, stop)
+        found += [(max(each.start, start) + shift, each.stop + shift) for each in views]
+    return np.array(found, np.int32).reshape(-1, 2)
 
 
 def _fill_draws(draws: Ints, scheduled: SchedulerOutput[Any]) -> None:

@@ -17,7 +17,7 @@ from jaxllm.runner.step import functions
 from jaxllm.runner.step.bursts import BurstShape, BurstState, compiler_options, run_burst
 from jaxllm.runner.step.context import PagedContext
 from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
-from jaxllm.runner.step.interventions import ExtraInputs, steer
+from jaxllm.runner.step.interventions import ExtraInputs, add_rows, steer
 from jaxllm.runner.step.last_layer import LastLayer
 from jaxllm.runner.step.packing import Packing
 from pallas_kernels import compiling
@@ -31,6 +31,7 @@ class _Parts(NamedTuple):
     layers: list[Any]
     sampled_hidden_states: Any
     steer: Any
+    add_rows: Any
     store_layer: Any
 
 
@@ -164,6 +165,7 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         [kinds[kind] for kind in structure.layers],
         jit(_program(structure, functions.sampled_hidden_states, OWN, SAME, SAME)),
         jit(structure.placement.per_shard(steer, (SAME,) * 3), donate_argnums=0),
+        jit(structure.placement.per_shard(add_rows, (SAME,) * 3), donate_argnums=0),
         jit(structure.placement.per_shard(store, takes, OWN), donate_argnums=2),
     )
 
@@ -187,6 +189,11 @@ def _forward(
     def steered(x: jax.Array, layers: int) -> jax.Array:
         return parts.steer(x, extras.steering, np.int32(layers)) if extras.steering else x
 
+    def with_pictures(x: jax.Array, layers: int) -> jax.Array:
+        if extras.images and 0 < layers < len(extras.images.rows):
+            x = parts.add_rows(x, extras.images.rows[layers], extras.images.given)
+        return x
+
     x, context, draws = parts.embed_inputs(
         tokens,
         weights.stem,
@@ -200,7 +207,7 @@ def _forward(
         x = steered(x, n)
         if n in capture_layers:
             residuals[n] = jnp.copy(x)  # The layer's program consumes x.
-        backend = structure.kinds[structure.layers[n]].backend
+        x, backend = with_pictures(x, n), structure.kinds[structure.layers[n]].backend
         own: list[Any] = (
             arrays if isinstance(structure.backends[backend], PagedAttention) else states
         )

@@ -289,7 +289,7 @@ def _add_block(
     if spec.soft_cap:
         scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
     scores *= (spec.soft_cap or spec.scale) / math.log(2)
-    scores = _mask(plan, product, scores, position - base, end)
+    scores = _mask(plan, product, scores, position - base, end, spec.window_at(position))
     highest, slack = product.row_maxima(scores), _SLACK * (plan.rows == TALLEST)
     new_peak = jnp.where(highest > peak + slack, highest, peak)
     weights, decay = jnp.exp2(scores - product.spread(new_peak, scores)), jnp.exp2(peak - new_peak)
@@ -330,10 +330,10 @@ def _as_left(product: Product, result: jax.Array, shared: Ref | None) -> jax.Arr
 
 
 def _mask(
-    plan: Plan, product: Product, scores: jax.Array, first: jax.Array, end: jax.Array
+    plan: Plan, product: Product, scores: jax.Array, first: jax.Array, end: jax.Array, window: Any
 ) -> jax.Array:
     """Masks scores [rows, block], given the columns of the first token and the context's end."""
-    window, shape = plan.spec.window, (plan.rows, plan.tiling.block)
+    shape = plan.rows, plan.tiling.block
     rows = Rows(plan.rows, product.result, plan.target)
 
     def masked() -> jax.Array:
@@ -341,12 +341,12 @@ def _mask(
         column = iota(shape[1], product.result.reduce(0), plan.target)
         column = mosaic.spread(column, shape, 1, product.result)
         seen = column <= product.spread(jnp.minimum(own, end - 1), scores)
-        if window:
+        if window is not None:
             seen &= column > product.spread(own - window, scores)
         return jnp.where(seen, scores, -jnp.inf)
 
     on_edge = jnp.minimum(first + 1, end) < plan.tiling.block
-    if window:
+    if window is not None:
         on_edge |= first + plan.tile > window
     result: jax.Array = lax.cond(on_edge, masked, lambda: scores)
     return result

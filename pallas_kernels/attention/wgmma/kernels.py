@@ -234,7 +234,8 @@ def _accumulate(
 
     if spec.soft_cap:
         scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
-    scores = _mask(plan, scores, job.position + me * plan.share - base, job.high - base)
+    first, window = job.position + me * plan.share - base, spec.window_at(job.position)
+    scores = _mask(plan, scores, first, job.high - base, window)
     # Scaling late, and into the units of exp2, leaves one multiply-add for each score.
     unit = (spec.soft_cap or spec.scale) / math.log(2)
     new_peak = jnp.maximum(peak, scores.max(axis=1) * unit)
@@ -258,9 +259,10 @@ def _accumulate(
     return acc, new_peak, total
 
 
-def _mask(plan: Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> jax.Array:
+def _mask(
+    plan: Plan, scores: jax.Array, first: jax.Array, end: jax.Array, window: Any
+) -> jax.Array:
     """Masks scores [ROWS, block], given the columns of the first token and the context's end."""
-    window = plan.spec.window
 
     def masked() -> jax.Array:
         own = first + div_rem(_iota(scores.shape, 0), plan.members)[0]
@@ -269,12 +271,12 @@ def _mask(plan: Plan, scores: jax.Array, first: jax.Array, end: jax.Array) -> ja
         column = _iota(scores.shape, 1)
         fixed, varying = column & ~7, column & 7
         seen = fixed <= jnp.minimum(own, end - 1) - varying
-        if window:
+        if window is not None:
             seen &= fixed > own - window - varying
         return jnp.where(seen, scores, -jnp.inf)
 
     on_edge = jnp.minimum(first + 1, end) < plan.tiling.block
-    if window:
+    if window is not None:
         on_edge |= first + plan.share > window
     result: jax.Array = lax.cond(on_edge, masked, lambda: scores)
     return result

@@ -1,0 +1,1 @@
+"""Checks the pictures of prompts, and makes room for them among the tokens."""

@@ -1,0 +1,1 @@
+"""Turns pictures into the rows that a step takes in place of their tokens."""
