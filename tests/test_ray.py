@@ -8,6 +8,8 @@ import pytest
 
 from jaxllm import SamplingParams
 from jaxllm.sampling_params import StructuredOutputsParams
+from tests.images.support import Family, picture, scoring, with_pictures
+from tests.images.test_interfaces import asking, at, best
 from tests.support import COUNT, COUNT_TEXT, GPT2, assert_greedy, greedy, random_prompts
 
 pytestmark = pytest.mark.slow
@@ -146,3 +148,19 @@ def test_a_rows_prompt_does_not_depend_on_the_others_and_forced_ends_are_marked(
     # In a struct, the key of another row's call is a null, which may or may not be meant.
     mixed = pyarrow.table({"messages": [row({"city": "Oslo"}), row({"n": 2})], _ROW: [0, 1]})
     assert all("JSON text" in error for error in worker(mixed)["error"].to_pylist())
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_rows_with_pictures(ray, tmp_path, column):
+    from jaxllm.ray_data import generate
+
+    own, pictures, rows = Family.save("qwen3_vl", tmp_path), [picture(30, 41), picture(50, 9)], []
+    for n, each in enumerate(pictures):
+        each.save(path := tmp_path / f"{n}.png")
+        prompt = with_pictures(f"user: a{own.mark}assistant:", path.read_bytes())
+        rows.append({"id": n, column: prompt if column == "prompt" else asking(at(path))})
+    results = generate(
+        ray.data.from_items(rows), str(tmp_path), scoring(3, logprobs=None), dtype="float32"
+    )
+    found = {row["id"]: list(row["token_ids"]) for row in results.take_all()}
+    assert found == {n: best(own, each) for n, each in enumerate(pictures)}

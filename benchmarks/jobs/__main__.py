@@ -2,8 +2,8 @@
 
     python -m benchmarks.jobs --peers peer-env/bin/python
 
-That environment has vLLM, torchvision and sentence-transformers. Without it, only the races of jaxllm against
-itself run. Engines take turns, and each round has other texts.
+That environment has vLLM, torchvision and sentence-transformers. Without it, only the races of
+jaxllm against itself run. Engines take turns, and each round has other inputs.
 """
 
 import argparse

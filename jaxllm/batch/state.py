@@ -13,6 +13,7 @@ from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
 from jaxllm.engine.arg_utils import EngineArgs
 
 FORMAT = 3
+_FOR_PICTURES = "mm_processor_kwargs", "media_io_kwargs", "interleave_mm_strings"
 
 
 def state_of(output: Path) -> Path:
@@ -87,6 +88,8 @@ class State:
         then = dict(self.settings)
         if self.dtype and "dtype" in now.settings:  # A later run may name what "auto" meant.
             then["dtype"] = self.dtype
+        if self.began <= 2:  # Such a job took no pictures, and recorded no setting for them.
+            then = {n: now.settings[n] for n in _FOR_PICTURES if n in now.settings} | then
         for name in sorted({*then, *now.settings}):
             if then.get(name) != now.settings.get(name) and not (retry and self._raised(name, now)):
                 was = f"{name}={then[name]!r:.200}" if name in then else f"{name} unset"

@@ -72,7 +72,7 @@ class EngineCore:
         self.runners = self.loop.runners  # The second, if any, is that of a drafter.
         self.config = config = dataclasses.replace(config, model=name)
         loaded = source, self.model_runner.store, self.tokenizer, self.generation
-        sizes = self.model_runner.images and self.model_runner.images.sizes
+        sizes = images.sizes if (images := self.model_runner.images) else None
         pictures = PictureIntake(args, config, self.tokenizer, sizes, tower.check)
         self.input_processor = InputProcessor(args, config, *loaded, pictures)
         self.output_queue = OutputQueue()  # `LLMEngine` reads this. Each call of `LLM` has its own.

@@ -97,6 +97,12 @@ class Carried:
             for store in self._drafts():
                 yield from ((n, store.tensor(n)) for n in store.names if n.startswith(_DRAFT_HEAD))
 
+    @property
+    def stacks(self) -> bool:
+        """Whether transformers reads the experts of the written architecture only as stacks."""
+        wrapper = self._core.config._wrapper
+        return bool(self._has_towers and wrapper and wrapper.model_type == "qwen3_vl_moe")
+
     def in_transformers(self, name: str) -> str:
         """Returns the name that a tensor has in the architecture which is written."""
         if not (self._has_towers and (wrapper := self._core.config._wrapper)):

@@ -68,7 +68,7 @@ def export(core: EngineCore, folder: Folder) -> None:
     """Writes the model as safetensors, with its configuration and tokenizer, for transformers."""
     with _creating(folder) as draft:
         carried = Carried(core)
-        tensors = carried.with_others(core.model_runner.store.tensors())
+        tensors = carried.with_others(core.model_runner.store.tensors(stacked=carried.stacks))
         _write_safetensors(((carried.in_transformers(n), each) for n, each in tensors), draft)
         _write_description(core, carried, draft)
 

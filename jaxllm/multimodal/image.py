@@ -1,11 +1,12 @@
 """Opens pictures with Pillow, and turns them into what a viewer shows."""
 
+import contextlib
 import io
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jaxllm._utils import request_limits
 
@@ -24,7 +25,7 @@ def open_image(data: bytes) -> Image.Image:
     known = [name for name in FORMATS if name in Image.OPEN]
     try:
         return Image.open(io.BytesIO(data), formats=known)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"It is damaged, or in none of the formats {', '.join(known)}.") from None
 
 
@@ -74,7 +75,8 @@ def convert_image_mode(
         from PIL import ImageCms  # Inks look as their profile says, which is far from a formula.
 
         profiles = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
+        with contextlib.suppress(ImageCms.PyCMSError):  # A viewer ignores a bad profile too.
+            image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
     if to_mode == "RGB" and image.has_transparency_data:
         ground = Image.new("RGBA", image.size, tuple(background_color))
         image = Image.alpha_composite(ground, image.convert("RGBA"))

@@ -175,18 +175,23 @@ class WeightStore:
         """Returns one tensor on the host, laid out as in a checkpoint."""
         return self._part(name, self._on_host(self._places[name].leaf))
 
-    def tensors(self, *, packed: bool = False) -> Iterator[tuple[str, Any]]:
+    def tensors(self, *, packed: bool = False, stacked: bool = False) -> Iterator[tuple[str, Any]]:
         """Yields the name and a host copy of every tensor, laid out as in a checkpoint.
 
-        With `packed`, each of `quantised_formats` is a `QuantisedMatrix` instead.
+        With `packed`, each of `quantised_formats` is a `QuantisedMatrix` instead. With `stacked`,
+        one tensor holds a matrix of all a layer's experts.
         """
         self._check_whole()
+        stacks = {place.leaf: (name, place) for name, place in self._stacks.items() if stacked}
         for leaf, names in self._names.items():
             if packed and (format := self._formats[leaf]).is_shard_independent:
                 weight = self._packed(leaf)
                 yield from ((name, format.piece(weight, self._places[name].rows)) for name in names)
                 continue
             whole = self._on_host(leaf)
+            if leaf in stacks:
+                yield stacks[leaf][0], whole.reshape(stacks[leaf][1].shape)
+                continue
             yield from ((name, np.ascontiguousarray(self._part(name, whole))) for name in names)
 
     def quantised_formats(self) -> dict[str, Quantised]:

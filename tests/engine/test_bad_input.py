@@ -23,7 +23,7 @@ from tests.support import greedy, run
         ([2**32 + 1], VLLMValidationError, "4294967297 is outside the vocabulary"),
         ([10**30], VLLMValidationError, "outside the vocabulary"),
         ("text", VLLMValidationError, "needs a tokenizer"),
-        ({"prompt_token_ids": [1], "multi_modal_data": {"image": 0}}, ValueError, "multi_modal"),
+        ({"prompt_token_ids": [1], "multi_modal_data": {"image": 0}}, ValueError, "no vision"),
         ({"prompt_embeds": np.zeros((2, 64))}, VLLMValidationError, "prompt_embeds"),
         ([1.0], TypeError, "list of integers"),
         ([2, True], TypeError, "without booleans"),

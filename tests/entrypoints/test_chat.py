@@ -76,11 +76,11 @@ def test_generate_adds_bos_and_chat_leaves_that_to_the_template(dummy, tmp_path)
         (["Hello"], TypeError, "'role'"),
         ([{"role": "user"}], TypeError, "no 'content'"),
         ([{"role": "user", "content": 0}], TypeError, "string or a list of text parts"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], ValueError, "image_url"),
+        ([{"role": "user", "content": [{"image_url": "a"}]}], ValueError, "no vision tower"),
         ([{"role": "assistant", "tool_calls": ["add"]}], TypeError, "tool call"),
         ([{"role": "assistant", "tool_calls": [{"function": None}]}], TypeError, "tool call"),
         ([{"role": "assistant", "tool_calls": [{"custom": {"name": "a"}}]}], TypeError, "'name'"),
-        ([HELLO | {"images": ["a.png"]}], ValueError, "images.*Only text"),
+        ([HELLO | {"images": ["a.png"]}], ValueError, "images.*as parts"),
     ],
 )
 def test_a_bad_conversation_is_named_by_index(llm, conversation, error, cause):

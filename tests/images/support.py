@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import importlib
-import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,13 +12,11 @@ import numpy as np
 from PIL import Image
 from scipy.special import log_softmax
 
-from jaxllm import LLM
+from jaxllm import LLM, EngineArgs, SamplingParams
 from tests.support import TIGHT, TINY, perturb
 
-_SPECIAL = (
-    "<pad> <image> <fake_token_around_image> <global-img> <begin> <end> [IMG_BREAK] [IMG_END] "
-    "<end_of_utterance>"
-).split()
+_SPECIAL = ["<pad>", "<image>", "<fake_token_around_image>", "<global-img>", "<begin>", "<end>"]
+_SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<end_of_utterance>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 # A byte is a token, and two newlines merge into one, as in the real tokenizers.
 _ID = {token: 257 + n for n, token in enumerate(_SPECIAL)}
@@ -199,11 +196,11 @@ class Family:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt), {}
         pictures, kind = prompt["multi_modal_data"]["image"], _kind(self.name)
-        options |= {
-            **dict.fromkeys(("idefics3", "smolvlm"), {"return_row_col_info": True}),
+        options = {
+            **{name: {"return_row_col_info": True} for name in ("idefics3", "smolvlm")},
             "mistral3": {"patch_size": 8},
-            "gemma3": _CROPPING,
-        }.get(kind, {})
+            "gemma3": CROPPING,
+        }.get(kind, {}) | options
         found = self.images(pictures, **options)
         first, *parts = prompt["prompt"].split("<begin>" if kind == "gemma3" else "<image>")
         replace = functools.partial(self._expander.replace_image_token, self._settings, found)
@@ -235,11 +232,10 @@ class Family:
         )  # fmt: skip
 
     def forward(self, prompt, tokens=(), model=None, options=(), **keywords):
-        """Runs transformers' model on a prompt and some more tokens. Returns the prompt's ids too."""
+        """Runs transformers' model on a prompt and some more tokens. Returns the ids too."""
         import torch
 
         ids, inputs = self.inputs(prompt, **dict(options))
-        # A random model may itself write the picture token, which is then ordinary text.
         whole = torch.tensor([[*ids, *tokens]])
         assert IMAGE not in tokens or not inputs
         if inputs and _kind(self.name) in ("qwen", "gemma3", "gemma4"):
@@ -260,12 +256,12 @@ class Family:
                     found = [each.logprob for each in step.values()]
                     np.testing.assert_allclose(found, its[[*step]], atol=tolerance)
 
-    def edit(self, filename, **changes):
-        path = self.folder / filename
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    @functools.cached_property
+    def vision(self):
+        return EngineArgs(self.folder).create_model_config()._vision
 
 
-_CROPPING = {
+CROPPING = {
     "pan_and_scan_min_crop_size": 16,
     "pan_and_scan_max_num_crops": 4,
     "pan_and_scan_min_ratio_to_activate": 1.2,
@@ -293,7 +289,5 @@ def _unified(inputs):
 
 def scoring(count=4, **options):
     """Greedy params with logprobs, that never write the picture token."""
-    from jaxllm import SamplingParams
-
     usual = {"temperature": 0, "logprobs": 8, "logit_bias": {IMAGE: -100}}
     return SamplingParams(max_tokens=count, **usual | options)

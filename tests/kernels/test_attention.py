@@ -62,6 +62,38 @@ def on_card(name, spec):
     return found[name]
 
 
+def assert_pictures_see_themselves(make, spec):
+    """Two prompts with three pictures, of which one began in the prefix cache, beside a decode."""
+    seqs, blocks = [(1, 90), (83, 200), (40, 40)], np.array([[1, 9], [12, 82], [89, 124]], np.int32)
+    case, spec = Case.random(spec, seqs, 128), dataclasses.replace(spec, two_way=True)
+    queries, expected = case.queries, case.expected.copy()
+    for start, stop in blocks:
+        run = np.searchsorted(queries.start, start, side="right") - 1
+        shift = queries.position[run] - queries.start[run]
+        for token in range(start, stop):
+            seen = np.arange(max(token + shift + 1 - (spec.window or 999), 0), stop + shift)
+            kv = case.kv_cache[case.tables[queries.row[run], seen // 16], :, :, seen % 16]
+            whole = dataclasses.replace(spec, causal=False)
+            expected[token] = dense_attention(whole, case.q[token : token + 1], kv)[0]
+    case = dataclasses.replace(case, queries=queries.with_two_way(blocks), expected=expected)
+    backend = make(spec).with_extra_runs(8)
+    assert case.error(backend) < TOLERANCE[spec.dtype]
+
+
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize("name", [slow_case(name) for name in BACKENDS])
+def test_the_tokens_of_a_picture_see_each_other(name, window):
+    assert_pictures_see_themselves(BACKENDS[name], spec_of(window=window))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize("name", ["mosaic", "wgmma", "triton"])
+def test_the_tokens_of_a_picture_see_each_other_on_this_card(name, window):
+    spec = spec_of(dtype="float16", window=window)
+    assert_pictures_see_themselves(lambda spec: on_card(name, spec), spec)
+
+
 def test_the_reference_agrees_with_jax_dense_attention():
     rng, spec = np.random.default_rng(0), spec_of(window=5)
     q, kv = rng.normal(size=(12, 2, 2, 64)), rng.normal(size=(12, 2, 2, 64))

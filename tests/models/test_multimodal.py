@@ -1,4 +1,4 @@
-"""Multimodal checkpoints load as their text model, against transformers on text alone."""
+"""Multimodal checkpoints against transformers on text alone. `tests/images` has the pictures."""
 
 import copy
 import json
@@ -157,7 +157,7 @@ def test_the_tokenizer_is_the_wrappers_also_in_an_export(tmp_path):
         assert each.get_tokenizer().encode(text) == expected
 
 
-def test_the_processors_template_serves_and_an_image_is_refused(tmp_path):
+def test_the_processors_template_serves_and_a_picture_needs_its_other_file(tmp_path):
     from transformers import AutoTokenizer
 
     wrapped("idefics3", tmp_path)
@@ -167,9 +167,9 @@ def test_the_processors_template_serves_and_an_image_is_refused(tmp_path):
     llm = LLM(tmp_path, dtype="float32", **support.TIGHT)
     [output] = llm.chat([{"role": "user", "content": "a"}], greedy(1), use_tqdm=False)
     assert output.prompt == "a!"
-    with pytest.raises(ValueError, match=r"image_url.*Only text"):
+    with pytest.raises(ValueError, match=r"no pictures.*preprocessor_config"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}])
-    with pytest.raises(ValueError, match=r"multi_modal_data.*Only text"):
+    with pytest.raises(ValueError, match=r"no pictures.*preprocessor_config"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": object()}})
 
 

@@ -95,7 +95,7 @@ def test_a_request_names_no_file_url_or_template(llm, tmp_path):
             (404, {"adapter": str(tmp_path)}, "no model"),
             (400, {"chat_template": str(template)}, "chat_template"),
             (400, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
-            (400, {"messages": [{"role": "user", "content": image}]}, "image_url"),
+            (400, {"messages": [{"role": "user", "content": image}]}, "no pictures"),
             (400, {"response_format": schema}, "Nothing is fetched"),
         ]:
             found, body = fetch(server.url, CHAT, {"messages": USER, "max_tokens": 1} | fields)

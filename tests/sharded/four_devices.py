@@ -18,6 +18,8 @@ from tests.engine.bursts import assert_same_bits
 from tests.engine.test_batch_invariance import assert_invariant
 from tests.engine.test_bursts import assert_transformers_agrees, mixed_params
 from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
+from tests.images.support import Family
+from tests.images.test_families import check_chunked_cached_and_preempted
 from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
 from tests.speculation.heads import DFlash, Eagle3
 from tests.speculation.support import assert_same
@@ -388,3 +390,10 @@ def test_a_heads_draft_logits(family, tmp_path, monkeypatch):
     head = family(saved("qwen3", tmp_path, num_hidden_layers=7), tmp_path / "head", **fields)
     with showing_logits():
         assert_same(*assert_logits(engine_with(head, str(tmp_path), tensor_parallel_size=4), head))
+
+
+@slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_pictures(name, tmp_path):
+    own = Family.save(name, tmp_path)
+    check_chunked_cached_and_preempted(own, tensor_parallel_size=2)

@@ -27,9 +27,7 @@ class Embeds(NamedTuple):
 def embeds_in(given: Any, vision: Vision) -> list[Embeds] | None:
     """Returns the pictures that a dict or an array has results for, or None if it holds pixels."""
     if not (isinstance(given, Mapping) and _KEYS[0] in given):
-        is_wide = len(shape := getattr(given, "shape", ())) in (2, 3) and shape[-1] == _width(
-            vision
-        )
+        is_wide = getattr(given, "ndim", 0) in (2, 3) and given.shape[-1] == _width(vision)
         if not (is_wide and "float" in str(given.dtype)):
             return None
         given = {_KEYS[0]: given}

@@ -161,10 +161,11 @@ class PictureIntake:
         """Returns the unchecked pictures of a `multi_modal_data`, some perhaps as `Embeds`."""
         if not isinstance(data, Mapping):
             raise invalid("multi_modal_data", type(data), "be a dict like {'image': picture}")
-        for kind, given in data.items():
-            if kind != "image" and not is_null(given) and not (type(given) is list and not given):
+        for kind, its in data.items():
+            if kind != "image" and not is_null(its) and not (type(its) is list and not its):
                 raise unsupported("multi_modal_data", str(kind), "Its only key is 'image'.")
-        if is_null(given := data.get("image")):
+        given: Any = data.get("image")
+        if is_null(given):
             return []
         is_many = getattr(given, "ndim", 0) in (1, 4) or isinstance(given, list | tuple)
         found: list[Any] = []

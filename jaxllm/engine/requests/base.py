@@ -66,7 +66,7 @@ class RequestInput:
     def listed_ids(self) -> list[int]:
         """Returns the ids as a list. A picture's thousands of equal ones share one integer."""
         if not self.images:
-            return self.ids.tolist()
+            return self.ids.tolist()  # type: ignore[no-any-return]
         values, places = np.unique_inverse(self.ids)
         return values.astype(object)[places].tolist()  # type: ignore[no-any-return]
 

@@ -46,13 +46,14 @@ from jaxllm.runner.devices.hardware import (
 )
 from jaxllm.runner.head_runner import HeadRunner
 from jaxllm.runner.kernels.native import NativeKernels, has_compiler
+from jaxllm.runner.kernels.ops import ops_with
 from jaxllm.runner.kernels.selection import Kernels, choose_kernels, choose_tower_attention
 from jaxllm.runner.kv_cache import page_counts
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import CacheDoesNotFit, ModelRunner
 from jaxllm.runner.vision.encoder import ImageEncoder
+from jaxllm.runner.vision.tower import TowerRunner
 from jaxllm.runner.weights import WeightStore
-from pallas_kernels.attention import PagedAttention
 
 logger = logging.getLogger(__name__)
 
@@ -221,12 +222,14 @@ def _encoder(
         notices.say("Loading the vision tower")
         return tower.load(placement, narrow=sizes.hardware.native)
 
-    def attention() -> PagedAttention:
+    def build_runner() -> TowerRunner:
         with notices.if_slow("Checking the vision tower's attention kernel, once for this card"):
             where = placement.devices[0], _cache_folder(args)
-            return choose_tower_attention(args.attention_backend, sizes, *where)
+            attention = choose_tower_attention(args.attention_backend, sizes, *where)
+        # A tower's products are large and unquantised, so on a card they all go to cuBLAS.
+        return TowerRunner(sizes, attention, ops_with(None, footprint), placement)
 
-    return ImageEncoder(sizes, placement, load, attention)
+    return ImageEncoder(sizes, placement, load, build_runner)
 
 
 def start_drafter(

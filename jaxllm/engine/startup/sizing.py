@@ -240,7 +240,7 @@ class Sizing:
             args.enable_prompt_embeds,
             args.return_sampling_mask,
             self.drafter_page,
-            vision and EncoderSizes(vision, limits, self.hardware, *tower_needs),
+            EncoderSizes(vision, limits, self.hardware, *tower_needs) if vision else None,
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxllm._utils.checks import check_integer
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.base import Model
@@ -27,17 +28,17 @@ def describe_vision(
         return "Drop language_model_only, and leave limit_mm_per_prompt above 0."
     if args.skip_tokenizer_init:
         return "Their placeholders need a tokenizer. Drop skip_tokenizer_init."
-    if not (fields := _processor_fields(source)):
-        return f"{args.model!r} has no preprocessor_config.json at hand, to say how to resize them."
-    whole = build_config(config._wrapper.model_type, source.read_json("config.json"))
-    if whole.vision_config is None:
-        return "Its config.json has no vision_config."
     text, options = (model, config.hf_config), args.mm_processor_kwargs or {}
     try:
+        if not (fields := _processor_fields(source)):
+            return "The model has no preprocessor_config.json at hand, to say how to resize them."
+        whole = build_config(config._wrapper.model_type, source.read_json("config.json"))
         vision = Vision.build(whole, text, config.dtype, fields, options)
-        vision.processor.largest_view  # noqa: B018 - this checks the sizes in the processor's file
+        check_integer("A picture's tokens", vision.processor.largest_view, 1)
     except VLLMValidationError as error:
         return str(error)
+    except Exception as error:  # The files may hold anything.
+        return f"Its vision_config or its preprocessor_config.json is not valid: {error!r}."
     return vision
 
 

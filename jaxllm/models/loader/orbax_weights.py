@@ -71,7 +71,7 @@ class OrbaxCheckpoint(Checkpoint):
     def read(self, name: str) -> NDArray[Any]:
         import orbax.checkpoint as ocp
 
-        if name not in self._ahead:
+        if (name := self._stored_name(name)) not in self._ahead:
             later = self._checked[self._checked.index(name) :] if name in self._checked else [name]
             sizes = np.cumsum([4 * np.prod(self._entries[each][1]) for each in later])
             names = later[: max(int(np.searchsorted(sizes, _BYTES_A_READ)), 1)]

@@ -47,15 +47,11 @@ class Gemma4VisionLayer(TransformerLayer):
     def __init__(self, vision: Any, dims: ModelDims, dtype: DTypeLike) -> None:
         self.dims, hidden, inner, eps = dims, dims.hidden, dims.mlp_width, vision.rms_norm_eps
         q, kv = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
-        self.q, self.k, self.v, self.output = (
-            ClippedLinear(f"self_attn.{name}_proj", *sizes, vision, dtype)
-            for name, *sizes in (
-                ("q", hidden, q),
-                ("k", hidden, kv),
-                ("v", hidden, kv),
-                ("o", q, hidden),
-            )
+        self.q, self.k, self.v = (
+            ClippedLinear(f"self_attn.{name}_proj", hidden, width, vision, dtype)
+            for name, width in zip("qkv", (q, kv, kv), strict=True)
         )
+        self.output = ClippedLinear("self_attn.o_proj", q, hidden, vision, dtype)
         self.gate, self.up = (
             ClippedLinear(f"mlp.{n}_proj", hidden, inner, vision, dtype) for n in ("gate", "up")
         )

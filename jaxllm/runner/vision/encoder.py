@@ -21,7 +21,6 @@ from jaxllm.runner.weights import WeightStore
 from jaxllm.scheduler.images import Placeholder
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
-from pallas_kernels.attention import PagedAttention
 from pallas_kernels.compiling import jit
 
 _Key = tuple[bytes, int]  # A picture's digest, and the number of one of its views.
@@ -52,10 +51,10 @@ class ImageEncoder:
         sizes: EncoderSizes,
         placement: Placement,
         load: Callable[[], WeightStore],
-        choose_attention: Callable[[], PagedAttention],
+        build_runner: Callable[[], TowerRunner],
     ) -> None:
         self.sizes, self._placement = sizes, placement
-        self._load, self._choose_attention = load, choose_attention
+        self._load, self._build_runner = load, build_runner
         self.store: WeightStore | None = None
         self._runner: TowerRunner | None = None
         self._kept: collections.OrderedDict[_Key, Ints] = collections.OrderedDict()
@@ -154,8 +153,7 @@ class ImageEncoder:
     def _encode(self, batch: dict[_Key, Patches]) -> list[_Key]:
         (store := self.weights()).restore()  # They stay on the host from a sleep until now.
         store.check()
-        if not self._runner:
-            self._runner = TowerRunner(self.sizes, self._choose_attention(), self._placement)
+        self._runner = self._runner or self._build_runner()
         self._results = self._results or self._zeros(self.sizes.kept_tokens)
         rows = [self._allocate(int(view.cells.max()) + 1) for view in batch.values()]
         self._runner.encode(store.arrays, [*batch.values()], rows, self._results)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,7 @@ class Patches(NamedTuple):
     @classmethod
     def of(cls, view: Pixels, grid: Grid, geometry: Geometry) -> "Patches":
         patch, merge, unit = geometry.patch, geometry.merge, geometry.unit
-        if (view.shape[0] // unit, view.shape[1] // unit) != grid:
+        if Grid(len(view) // unit, view.shape[1] // unit) != grid:
             raise ValueError(f"The processor made a view of {view.shape}, for a grid of {grid}.")
         rows, columns = np.divmod(np.arange(grid.size), grid.columns)
         side = geometry.window or max(grid)
@@ -58,13 +58,13 @@ class Segments(NamedTuple):
 
     slots: Ints  # [bucket]: where each patch's key and value go, or -1 for padding.
     first_pages: Ints  # [max_seqs]: the pages of each segment lie in a row.
-    work: Ints  # The backend's work list.
+    work: Any  # The backend's work list.
 
 
 class Chunk(NamedTuple):
     """Some consecutive patches of a batch, padded to a bucket."""
 
-    count: Ints  # [1]: how many are real.
+    real: Ints  # [1]: how many are not padding.
     pixels: NDArray[np.uint8]  # [bucket, side, side, 3]
     coordinates: Ints  # [bucket, 4]
     targets: Ints  # [its tokens]: the row that each one's result goes to, or -1 for none.
@@ -87,7 +87,7 @@ def chunks_of(
     ends, edges, per_token = np.cumsum(windows), [0], len(pixels) // len(targets)
     while edges[-1] < len(pixels):
         last = np.searchsorted(ends, edges[-1], side="right") + attention.spec.max_seqs - 1
-        edges.append(min(edges[-1] + buckets[-1], int(ends[min(last, len(ends) - 1)])))
+        edges.append(min(edges[-1] + buckets[-1], int(ends[min(int(last), len(ends) - 1)])))
     for start, stop in itertools.pairwise(edges):
         bucket = bucket_for(buckets, stop - start)
         yield Chunk(
@@ -118,7 +118,7 @@ def _segments(
     )
 
 
-def _padded(array: NDArray, length: int, value: int) -> NDArray:  # type: ignore[type-arg]
+def _padded(array: NDArray[Any], length: int, value: int) -> NDArray[Any]:
     if len(array) == length:
         return array
     padding = np.full((length - len(array), *array.shape[1:]), value, array.dtype)

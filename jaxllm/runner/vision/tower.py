@@ -7,7 +7,7 @@ the programs' shapes and their temporaries do not depend on the size of any pict
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from jaxllm.models.layers.ops import Ops
 from jaxllm.models.loader.places import numbered
 from jaxllm.models.parallel.placement import OWN, SAME, Placement
-from jaxllm.models.vision.base import Coordinates
-from jaxllm.runner.kernels.ops import NativeOps
+from jaxllm.models.vision.base import Coordinates, Tower
 from jaxllm.runner.kv_cache.arrays import allocate_kv_cache
 from jaxllm.runner.vision.patches import Patches, Segments, chunks_of
 from jaxllm.runner.vision.sizes import EncoderSizes
@@ -33,11 +32,10 @@ class _Functions:
 
     sizes: EncoderSizes
     attention: PagedAttention
+    ops: Ops
 
     def _ops(self, rows: int, count: jax.Array) -> Ops:
-        if self.sizes.hardware.native:
-            return NativeOps(rows=rows, num_tokens=count, fixed_order=self.sizes.fixed_order)
-        return Ops()
+        return dataclasses.replace(self.ops, rows=rows, num_tokens=count)
 
     def embed(
         self, tree: Any, arrays: Arrays, pixels: jax.Array, at: jax.Array, count: jax.Array
@@ -102,10 +100,12 @@ class _Functions:
 class TowerRunner:
     """Encodes batches of views. With tensor parallelism, each device does all of that work."""
 
-    def __init__(self, sizes: EncoderSizes, attention: PagedAttention, where: Placement) -> None:
+    def __init__(
+        self, sizes: EncoderSizes, attention: PagedAttention, ops: Ops, where: Placement
+    ) -> None:
         self._sizes, self._attention, self._placement = sizes, attention, where
-        self._tower = tower = numbered(sizes.vision.tower)[1]
-        functions = _Functions(sizes, attention)
+        self._tower = tower = cast(Tower, numbered(sizes.vision.tower)[1])
+        functions = _Functions(sizes, attention, ops)
 
         def program(
             function: Callable[..., Any], module: Any, arguments: int, donated: Any = ()
@@ -138,12 +138,12 @@ class TowerRunner:
             views, rows, sizes.buckets, self._attention, windowed=bool(tower.windowed)
         )
         uploaded = [jax.device_put(chunk, self._placement.everywhere) for chunk in chunks]
-        embedded = (self.embed(stem, c.pixels, c.coordinates, c.count) for c in uploaded)
+        embedded = (self.embed(stem, c.pixels, c.coordinates, c.real) for c in uploaded)
         residuals, turns = map(list, zip(*embedded, strict=True))
 
         def merge(number: int) -> None:
             for x, chunk in zip(residuals, uploaded, strict=True):
-                arguments = results[number], x, chunk.targets, chunk.count
+                arguments = results[number], x, chunk.targets, chunk.real
                 results[number] = self.merges[number](mergers[number], *arguments)
 
         kv_cache, self._kv_cache = self._kv_cache, None  # An interruption may consume it.
@@ -152,11 +152,11 @@ class TowerRunner:
         for depth, layer in enumerate(layers):
             queries, own = [], [chunk.segments[depth in tower.windowed] for chunk in uploaded]
             for n, chunk in enumerate(uploaded):
-                arguments = residuals[n], turns[n], own[n].slots, chunk.count
+                arguments = residuals[n], turns[n], own[n].slots, chunk.real
                 q, kv_cache = self.project(layer, kv_cache, *arguments)
                 queries.append(q)
             for n, chunk in enumerate(uploaded):
-                arguments = residuals[n], queries.pop(0), own[n], chunk.count
+                arguments = residuals[n], queries.pop(0), own[n], chunk.real
                 residuals[n] = self.finish(layer, kv_cache, *arguments)
             if depth + 1 in tower.taps:
                 merge(tower.taps.index(depth + 1) + 1)

@@ -1,0 +1,1 @@
+"""Provides the sample inputs that vLLM's examples import."""
