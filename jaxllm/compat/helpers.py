@@ -12,8 +12,10 @@ from jaxllm.errors import invalid
 __all__ = [
     "FlexibleArgumentParser",
     "cleanup_dist_env_and_memory",
+    "current_platform",
     "destroy_distributed_environment",
     "destroy_model_parallel",
+    "get_chat_template_fallback_path",
     "get_tokenizer",
     "print_embeddings",
     "resolve_chat_template",
@@ -41,6 +43,28 @@ def cleanup_dist_env_and_memory(shutdown_ray: bool = False) -> None:
 
 
 destroy_model_parallel = destroy_distributed_environment = cleanup_dist_env_and_memory
+
+
+class _Platform:
+    """Answers a script that asks what it runs on."""
+
+    def is_cuda(self) -> bool:
+        import jax
+
+        return jax.default_backend() == "gpu"
+
+    def is_cpu(self) -> bool:
+        return not self.is_cuda()
+
+    def is_rocm(self) -> bool:
+        return False
+
+
+current_platform = _Platform()
+
+
+def get_chat_template_fallback_path(model_type: str, tokenizer_name_or_path: str) -> None:
+    """Returns None, as vLLM does for a model that it ships no template for. jaxllm ships none."""
 
 
 def print_embeddings(embeds: Sequence[float], prefix: str = "Embeddings") -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxllm._utils.notices import Notices
@@ -54,12 +55,14 @@ class EngineCore:
         config, model = model_config.describe_model(args)
         # `origin` names the checkpoint's own files, and follows them if a save replaces them.
         self.origin = args = model_config.with_saved_settings(args, config)
+        if Path(args.model).is_dir():  # The working directory may change before it is read again.
+            self.origin = dataclasses.replace(args, model=str(Path(args.model).absolute()))
         self.args = model_config.with_saved_settings(self.args, config)
         self.generation = GenerationConfig.read(args, source, config.hf_config)
         self.tokenizer = load_tokenizer(args, config)
         speculation = describe_speculation(args, config, model)
         self.output_processor = OutputProcessor(self.statistics)
-        self.tower = tower = TowerSource(args, config)
+        self.tower = tower = TowerSource(self.origin, config)
         with outside_any_mesh():
             described = args, config, model, kernels, notices, tower, speculation
             runner, config = build.start_runner(*described)
@@ -184,7 +187,8 @@ class EngineCore:
         weights = as_tensors_or_tree(weights)
         if runner.images and isinstance(weights, Mapping):
             own = {name: each for name, each in weights.items() if VISION.match(str(name))}
-            tower = self.lock.run(runner.images.weights).checked(own) if own else None
+            if own and self.tower.is_usable():  # Text goes on without it.
+                tower = self.lock.run(runner.images.weights).checked(own)
         self.lock.run(self._update_weights, runner.store.checked(weights), tower, mutates=True)
 
     def _update_weights(self, update: Update, tower: Update | None) -> None:

@@ -42,9 +42,7 @@ class Carried:
         self._checkpoint: Checkpoint | None = None
         self._names: list[str] = []
         self._has_towers = False
-        self._loaded: dict[
-            str, str
-        ] = {}  # The loaded tower's name for a tensor, by the stored one.
+        self._loaded: dict[str, str] = {}  # The loaded tower's names, by the stored ones.
         is_qwen = hasattr(core.config.hf_config, "linear_num_key_heads")  # Only they have the head.
         if self._args.load_format == "dummy" or not (core.config._wrapper or is_qwen):
             return
@@ -71,6 +69,8 @@ class Carried:
         """Takes a tower that may have changed, or is quantised, from the engine. Lists the rest."""
         images, own = self._core.model_runner.images, [*filter(VISION.match, towers)]
         if not (images and own) or (not images.store and all(map(checkpoint.is_plain, own))):
+            return towers
+        if not self._core.tower.is_usable():
             return towers
         self._tower = images.weights()
         spellings = {usual_name(name).rpartition(".")[0]: name.rpartition(".")[0] for name in own}

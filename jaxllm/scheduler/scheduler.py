@@ -225,10 +225,10 @@ class Scheduler(Generic[S]):
             if seq.row is not None and (count := self._allocate_chunk(seq, seq.row, left)):
                 self._set_chunk(seq.row, count)
                 rows.append(seq.row)
-            elif seq.images and seq.row is not None and self.kv_cache_manager.is_new(seq.row):
-                # Its picture needs more room, and it may share pages that a chunk will give up.
-                self.add(self._release(seq.row))
-                admitting = False
+            elif seq.images and seq.row is not None:
+                admitting = False  # Its picture needs more room, which later ones would take.
+                if self.kv_cache_manager.is_new(seq.row):
+                    self.add(self._release(seq.row))  # It may share pages that a chunk gives up.
         if admitting and not rows and (head := self._next_waiting()):
             self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxllm import LLM
 from tests import support
 from tests.images.support import FAMILIES, picture, scoring, with_pictures
 from tests.support import run
@@ -45,3 +46,13 @@ def check_chunked_cached_and_preempted(own, tolerance=2e-4, **options):
 )
 def test_logprobs_match_when_chunked_cached_and_preempted(family, name):
     check_chunked_cached_and_preempted(family(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-moe", "qwen3_vl"])
+def test_default_steps_that_end_before_a_picture(family, name):
+    own, longer = family(name), {"max_position_embeddings": 1024}
+    llm = LLM(own.folder, dtype="float32", max_model_len=1024, hf_overrides=longer)
+    long = [with_pictures(f"{letter * 900}{own.mark}?", picture(40, 30)) for letter in "xy"]
+    prompts = ["A question", *long]
+    own.check(prompts, run(llm, prompts, scoring()), tolerance=1e-3)

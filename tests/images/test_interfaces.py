@@ -201,7 +201,11 @@ from vllm.assets.image import ImageAsset
 from vllm.assets.video import VideoAsset
 from vllm.multimodal.image import convert_image_mode
 from vllm.multimodal.utils import fetch_image
+from vllm.platforms import current_platform
+from vllm.transformers_utils.chat_templates import get_chat_template_fallback_path
 
+assert current_platform.is_cpu() and not current_platform.is_rocm()
+assert get_chat_template_fallback_path("qwen3_vl", sys.argv[1]) is None
 image = convert_image_mode(ImageAsset("stop_sign").pil_image, "RGB")
 args = EngineArgs(model=sys.argv[1], max_num_seqs=2, dtype="float32")
 args.limit_mm_per_prompt = {"image": 1, "video": 0, "audio": 0, "vision_chunk": 0}

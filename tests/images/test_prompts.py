@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import shutil
 import threading
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 from jaxllm import LLM
 from jaxllm.engine.images import intake
+from jaxllm.engine.images.embeds import embeds_in
 from jaxllm.runner.vision import look_ahead
 from jaxllm.runner.vision.tower import TowerRunner
 from tests import support
@@ -83,7 +85,7 @@ def test_the_engines_limits(family):
         ),
         ({"max_num_batched_tokens": 15}, one, "max_num_batched_tokens=16 or more"),
         ({"mm_processor_kwargs": {"max_pixels": 5}}, one, "max_pixels=5 is not supported"),
-        ({}, with_pictures(own.mark, np.zeros((16, 96), "f4")), "enable_mm_embeds must be True"),
+        ({}, with_pictures(own.mark, -np.ones((16, 96))), "enable_mm_embeds must be True"),
     ]:
         with own.llm(**settings) as llm:
             with pytest.raises(ValueError, match=cause):
@@ -269,9 +271,58 @@ def test_a_tower_that_is_missing_or_has_changed_stops_only_pictures(family, tmp_
     save_file({k: v for k, v in load_file(file).items() if "connector" not in k}, file)
     after = LLM(tmp_path, dtype="float32", **support.TIGHT)
     for llm, cause in (before, "folder has changed"), (after, "no tensor connector"):
+        llm.update_weights(own.model.named_parameters())
         with pytest.raises(ValueError, match=cause):
             run(llm, with_pictures(own.mark, WIDE), scoring())
         own.check(["Text runs."], run(llm, "Text runs.", scoring()))
+
+
+@pytest.mark.slow
+def test_the_tower_is_found_from_another_working_directory(family, tmp_path, monkeypatch):
+    own = family("idefics3")
+    monkeypatch.chdir(own.folder.parent)
+    llm, prompt = (
+        LLM(own.folder.name, dtype="float32", **support.TIGHT),
+        with_pictures(own.mark, WIDE),
+    )
+    monkeypatch.chdir(tmp_path)
+    own.check([prompt], run(llm, prompt, scoring()))
+
+
+@pytest.mark.slow
+def test_a_template_without_pictures_gives_way_to_the_processors(family, tmp_path):
+    own, folder = family("qwen2_5_vl"), tmp_path / "base"
+    shutil.copytree(own.folder, folder)
+    processors = own.tokenizer.chat_template
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": processors}))
+    (folder / "chat_template.jinja").write_text("{{ tools }}{{ messages[0].content + '!' }}")
+    LLM(folder, dtype="float32", **support.TIGHT).export(tmp_path / "copy")
+    parts = ["A:", {"image_pil": WIDE}, "B:", {"image_pil": WIDE}]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for each in folder, tmp_path / "copy":
+        llm = LLM(each, dtype="float32", **support.TIGHT | {"max_model_len": 256})
+        [output] = llm.chat([{"role": "user", "content": parts}], scoring(1))
+        assert output.prompt == f"user: A:{own.mark}B:{own.mark}assistant:"
+        [output] = llm.chat([{"role": "user", "content": "a"}], scoring(1), tools=tools)
+        assert output.prompt.endswith("a!")
+
+
+def test_pixels_as_wide_as_the_model_are_no_embeddings(qwen):
+    own, llm = qwen
+    image = picture(96, 20)
+    floats = np.asarray(image).transpose(2, 0, 1) / 255
+    outputs = run(llm, with_pictures(own.mark, floats), scoring())
+    own.check([with_pictures(own.mark, image)], outputs)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((10**9, 0, 96), "f4"), ((10**9, 1, 96), "V0")])
+def test_a_few_bytes_are_not_many_embeddings(family, shape, dtype):
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    given = {"image_embeds": base64.b64encode(file.getvalue()).decode()}
+    for enabled, cause in (False, "enable_mm_embeds"), (True, "image_embeds must"):
+        with pytest.raises(ValueError, match=cause):
+            embeds_in(given, family("qwen3_vl").vision, enabled=enabled)
 
 
 @pytest.mark.slow

@@ -40,6 +40,19 @@ def test_a_step_ends_only_between_pictures(prompts, windows, pages, overlapped):
     job.drain()
 
 
+def test_later_requests_do_not_keep_a_picture_waiting():
+    job = Simulation(limits(token_buckets=(4, 8), pages_per_group=30))
+    job.add([1, 1], 6)
+    job.step()
+    images = PromptImages((Placeholder(_PICTURES[1], 0, 2, 8),), two_way=True)
+    seq = job.add([0, 0, *[3] * 8, 1], 1, images=images)
+    for n in range(20):
+        if not n % 3:
+            job.add([1, n], 6)
+        job.step()
+    assert seq.finish_reason
+
+
 def test_rotary_positions_follow_a_pictures_rows_and_columns():
     images = PromptImages((Placeholder(Picture(b"", (Grid(2, 3),)), 0, 2, 3),))
     expected = [

@@ -24,16 +24,20 @@ class Embeds(NamedTuple):
     grid: Any  # Its frames, rows and columns, in patches. It may be None.
 
 
-def embeds_in(given: Any, vision: Vision) -> list[Embeds] | None:
+def embeds_in(given: Any, vision: Vision, *, enabled: bool) -> list[Embeds] | None:
     """Returns the pictures that a dict or an array has results for, or None if it holds pixels."""
+    width = _width(vision)
     if not (isinstance(given, Mapping) and _KEYS[0] in given):
-        is_wide = getattr(given, "ndim", 0) in (2, 3) and given.shape[-1] == _width(vision)
-        if not (is_wide and "float" in str(given.dtype)):
+        is_wide = getattr(given, "ndim", 0) in (2, 3) and given.shape[-1] == width
+        # Pixels may have that width too, but none is negative.
+        if not (is_wide and "float" in str(given.dtype) and (enabled or (given < 0).any())):
             return None
         given = {_KEYS[0]: given}
+    if not enabled:
+        raise invalid("enable_mm_embeds", False, "be True to pass image_embeds")
     rows, grids = (_array(key, given.get(key)) for key in _KEYS)
-    if rows is None or rows.ndim not in (2, 3):
-        raise invalid(_KEYS[0], list(np.shape(rows)), "have the shape [tokens, width]")
+    if rows is None or rows.ndim not in (2, 3) or not rows.nbytes or rows.shape[-1] != width:
+        raise invalid(_KEYS[0], list(np.shape(rows)), f"have the shape [tokens, {width}]")
     if grids is None:
         return [Embeds(each, None) for each in (rows if rows.ndim == 3 else [rows])]
     if grids.dtype.kind not in "iu" or grids.shape[-1:] != (3,) or (grids < 1).any():
@@ -45,8 +49,6 @@ def embeds_in(given: Any, vision: Vision) -> list[Embeds] | None:
 
 def checked_embeds(embeds: Embeds, vision: Vision, spell: Spell) -> tuple[Picture, Layout]:
     rows, processor = finite_floats(_KEYS[0], embeds.rows), vision.processor
-    if rows.shape[1] != _width(vision) or not len(rows):
-        raise invalid(_KEYS[0], list(rows.shape), f"have the shape [tokens, {_width(vision)}]")
     grid, merge = processor.grid_of_embeds(len(rows)), vision.tower.geometry.merge
     if embeds.grid is not None:
         grid = Grid(*(side // merge for side in embeds.grid[1:]))

@@ -170,7 +170,7 @@ class PictureIntake:
         is_many = getattr(given, "ndim", 0) in (1, 4) or isinstance(given, list | tuple)
         found: list[Any] = []
         for each in given if is_many else [given]:
-            found += embeds_in(each, self.vision) or [each]
+            found += embeds_in(each, self.vision, enabled=self._args.enable_mm_embeds) or [each]
         return found
 
     def _processor(self, *options: Any) -> tuple[str, Processor]:
@@ -193,8 +193,6 @@ class PictureIntake:
         self, given: Any, key: str, processor: Processor, access: Access, reading: Reading
     ) -> Future[tuple[Picture, Layout]]:
         if isinstance(given, Embeds):
-            if not self._args.enable_mm_embeds:
-                raise invalid("enable_mm_embeds", False, "be True to pass image_embeds")
             checked: Future[tuple[Picture, Layout]] = Future()
             checked.set_result(self._fitting(*checked_embeds(given, self.vision, self.spell)))
             return checked

@@ -192,11 +192,10 @@ class Sizing:
         args, model, dtype = self.args, self.model, self.config.dtype
         seqs = args.max_num_seqs or seqs
         vision = self._vision
-        # One step must hold a whole view, if its tokens see each other.
+        # A view whose tokens see each other runs in one step, beside the decodes.
         view = vision.processor.largest_view if vision and vision.tower.two_way else 0
-        tokens = args.max_num_batched_tokens or max(
-            tokens, seqs, 0 if args.batch_invariant else view
-        )
+        room = 0 if args.batch_invariant or not view else -(-(view + seqs) // 64) * 64
+        tokens = args.max_num_batched_tokens or max(tokens, seqs, room)
         tokens = tokens if model.causal else max(tokens, context)
         seqs = min(seqs, tokens)
         tokens = min(tokens, seqs * context)

@@ -23,6 +23,7 @@ class TowerSource:
 
     def __init__(self, args: EngineArgs, config: ModelConfig) -> None:
         self._config, self._is_loaded = config, False
+        self._lasting_problem: str | None = None
         self.follow(args, config._method)
 
     def follow(self, args: EngineArgs, method: Any = None) -> None:
@@ -35,6 +36,14 @@ class TowerSource:
         if not (self._is_loaded or self._args.load_format == "dummy"):
             self._check_unchanged()
             self._is_checked = self._is_checked or bool(self._open())
+
+    def is_usable(self) -> bool:
+        """Returns whether the tower can be loaded. A no is final: the caller leaves it out."""
+        try:
+            self.check()
+        except VLLMValidationError as error:
+            self._lasting_problem = str(error)
+        return not self._lasting_problem
 
     def load(self, placement: Placement, *, narrow: bool) -> WeightStore:
         """Puts the whole tower on each device."""
@@ -67,6 +76,8 @@ class TowerSource:
         return checkpoint, packed
 
     def _check_unchanged(self) -> None:
+        if self._lasting_problem:
+            raise VLLMValidationError(self._lasting_problem, parameter="model")
         if self._files() != self._stamps:
             raise VLLMValidationError(
                 "The model's folder has changed since the engine started, so its vision tower may "

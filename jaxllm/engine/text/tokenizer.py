@@ -60,8 +60,8 @@ def load_tokenizer(
     fast = getattr(tokenizer, "is_fast", False)
     if not fast or tokenizer.vocab_size <= len(tokenizer.all_special_ids):
         raise _unusable(source)
-    if config._wrapper and not tokenizer.chat_template:  # It may belong to the image processor.
-        tokenizer.chat_template = source.read_json("chat_template.json").get("chat_template")
+    if config._wrapper:
+        _prefer_the_processors_template(tokenizer, source)
     _mend_mistrals_split(tokenizer)
     tokenizer.chat_template = _without_marks(tokenizer.chat_template)
     if args.chat_template:
@@ -71,6 +71,15 @@ def load_tokenizer(
         steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
         backend.normalizer = normalizers.Sequence(steps)
     return tokenizer
+
+
+def _prefer_the_processors_template(tokenizer: Any, source: Source) -> None:
+    """Qwen2.5-VL's tokenizer has a template without pictures. As in vLLM, it serves only tools."""
+    own = tokenizer.chat_template
+    if isinstance(own, dict) or "image" in (own or ""):
+        return
+    if (found := source.read_json("chat_template.json").get("chat_template")) and found != own:
+        tokenizer.chat_template = {"default": found, "tool_use": own} if own else found
 
 
 def _fetch_first(source: Source) -> None:

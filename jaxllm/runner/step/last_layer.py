@@ -52,6 +52,7 @@ def last_layer(
         slot_mappings=scheduled.slot_mappings[:, kept],
         adapter_slots=scheduled.adapter_slots[kept],
         rope_shifts=None if scheduled.rope_shifts is None else scheduled.rope_shifts[:, kept],
+        pictured={},  # A step with any token of a picture is never cut down.
         state_segments=None if segments is None else segments[:0],
         sampled=[],
         sampled_tokens=scheduled.sampled_tokens[:0],
