@@ -42,6 +42,7 @@ nav:
   - Generate:
       - docs/sampling.md
       - docs/chat.md
+      - docs/images.md
       - docs/replies.md
       - docs/structured-outputs.md
       - docs/pooling.md

@@ -31,6 +31,7 @@ Params = SamplingParams | Callable[[Row], SamplingParams] | None
 Columns = Callable[[RequestOutput], Row]
 
 _PROMPT_COLUMNS = "prompt", "messages"
+_PICTURE_COLUMNS = "multi_modal_data", "mm_processor_kwargs"
 _ROW = "__jaxllm_row"  # A column that numbers the rows, for their seeds.
 _TEXT = pyarrow.string()
 _USUAL = pyarrow.schema(
@@ -130,10 +131,7 @@ class _Worker:
 
         A row whose params are invalid gets the error's message in place of an output.
         """
-        # `chat` must see that conversations come from a table, whose nulls may be padding.
-        prompts = (
-            list(table[column]) if column == "messages" else plain(table[column], drop_nulls=True)
-        )
+        prompts = _prompts(table, column)
         run: Any = self._llm.generate if column == "prompt" else self._llm.chat
         run = functools.partial(
             run, use_tqdm=False, lora_request=self._lora_request, on_error="skip"
@@ -150,6 +148,22 @@ class _Worker:
         shown = [_check_shown(each, self._columns) for each in params.values()]
         results.update(zip(params, run([prompts[n] for n in params], shown), strict=True))
         return [results[number] for number in range(len(prompts))], shown
+
+
+def _prompts(table: pyarrow.Table, column: str) -> list[Any]:
+    """Returns each row's conversation, or its prompt with the pictures of the columns beside it."""
+    beside = [name for name in _PICTURE_COLUMNS if name in table.column_names]
+    if column == "messages":
+        if beside:
+            raise invalid("columns", beside, "be beside 'prompt'. A message has pictures as parts")
+        return list(table[column])  # `chat` must see a table's rows, whose nulls may be padding.
+    prompts = plain(table[column], drop_nulls=True)
+    rows = plain(table.select(beside).to_pylist(), drop_nulls=True) if beside else ()
+    for number, row in enumerate(rows):
+        own = prompts[number]
+        key = "prompt_token_ids" if isinstance(own, list) else "prompt"
+        prompts[number] = row | (own if isinstance(own, dict) else {key: own})
+    return list(prompts)
 
 
 def _check_unused(table: pyarrow.Table, names: Iterable[str]) -> None:

@@ -83,7 +83,7 @@ def test_the_notebooks_have_one_install_cell_and_no_stored_output():
         [c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
         for path in NOTEBOOKS
     ]
-    assert len(cells) == 5 and len({"".join(its[0]["source"]) for its in cells}) == 1
+    assert len(cells) == 6 and len({"".join(its[0]["source"]) for its in cells}) == 1
     assert not any(cell["outputs"] for its in cells for cell in its)
 
 

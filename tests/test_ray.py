@@ -150,7 +150,7 @@ def test_a_rows_prompt_does_not_depend_on_the_others_and_forced_ends_are_marked(
     assert all("JSON text" in error for error in worker(mixed)["error"].to_pylist())
 
 
-@pytest.mark.parametrize("column", ["prompt", "messages"])
+@pytest.mark.parametrize("column", ["prompt", "messages", "beside"])
 def test_rows_with_pictures(ray, tmp_path, column):
     from jaxllm.ray_data import generate
 
@@ -158,7 +158,8 @@ def test_rows_with_pictures(ray, tmp_path, column):
     for n, each in enumerate(pictures):
         each.save(path := tmp_path / f"{n}.png")
         prompt = with_pictures(f"user: a{own.mark}assistant:", path.read_bytes())
-        rows.append({"id": n, column: prompt if column == "prompt" else asking(at(path))})
+        forms = {"prompt": {"prompt": prompt}, "messages": {"messages": asking(at(path))}}
+        rows.append({"id": n, **forms.get(column, prompt)})
     results = generate(
         ray.data.from_items(rows), str(tmp_path), scoring(3, logprobs=None), dtype="float32"
     )

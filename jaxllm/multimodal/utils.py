@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 
 from PIL import Image
 
@@ -12,7 +13,7 @@ from jaxllm.multimodal.urls import Access
 __all__ = ["encode_image_base64", "encode_image_url", "fetch_image"]
 
 
-def fetch_image(image_url: str) -> Image.Image:
+def fetch_image(image_url: str | os.PathLike[str]) -> Image.Image:
     """Returns the picture at a URL or a path, upright and in RGB."""
     source = Source(image_url, copies=False)
     source.inspect(Access(), WHITE)
