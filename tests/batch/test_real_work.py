@@ -23,9 +23,9 @@ TURN = [{"role": "user", "content": "three"}]
 @pytest.fixture
 def submitted(monkeypatch):
     """Lists the indices of the lines that are run."""
-    indices, submit = [], run.Run._prepare
+    indices, submit = [], run.Run._translate
     monkeypatch.setattr(
-        run.Run, "_prepare", lambda self, line: indices.append(line.index) or submit(self, line)
+        run.Run, "_translate", lambda self, line: indices.append(line.index) or submit(self, line)
     )
     return indices
 

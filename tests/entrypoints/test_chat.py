@@ -75,7 +75,7 @@ def test_generate_adds_bos_and_chat_leaves_that_to_the_template(dummy, tmp_path)
         ([], TypeError, "non-empty list"),
         (["Hello"], TypeError, "'role'"),
         ([{"role": "user"}], TypeError, "no 'content'"),
-        ([{"role": "user", "content": 0}], TypeError, "string or a list of text parts"),
+        ([{"role": "user", "content": 0}], TypeError, "string or a list of parts"),
         ([{"role": "user", "content": [{"image_url": "a"}]}], ValueError, "no vision tower"),
         ([{"role": "assistant", "tool_calls": ["add"]}], TypeError, "tool call"),
         ([{"role": "assistant", "tool_calls": [{"function": None}]}], TypeError, "tool call"),
