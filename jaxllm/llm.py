@@ -156,6 +156,10 @@ class LLM:
         """
         return self.llm_engine.reset_prefix_cache(reset_running_requests)
 
+    def reset_mm_cache(self) -> None:
+        """Forgets the vision tower's results, as `reset_prefix_cache` does too."""
+        self.llm_engine.reset_mm_cache()
+
     def warmup(self, use_tqdm: BarOption = True) -> None:
         """Compiles the usual programs now. Otherwise each is compiled when it is first needed."""
         self._core.lock.run(self._core.warmup, use_tqdm)

@@ -52,6 +52,7 @@ def main() -> None:
             work = its(api, llm, Texts(corpus, seed), functools.partial(_scaled, scale))
             if hasattr(llm, "reset_prefix_cache"):
                 llm.reset_prefix_cache()
+                llm.reset_mm_cache()
             stolen, begun = stolen_seconds(), time.perf_counter()
             count = work()
             seconds = time.perf_counter() - begun

@@ -183,7 +183,14 @@ class LLMEngine:
         if self._core.scheduler.batch.running and not reset_running_requests:
             return False
         self._core.lock.run(self._core.reset_scheduler, mutates=True)
+        self.reset_mm_cache()
         return True
+
+    @_locked
+    def reset_mm_cache(self) -> None:
+        """Forgets the vision tower's results, as `reset_prefix_cache` does too."""
+        if images := self._core.model_runner.images:
+            images.release()
 
     @_locked
     def add_lora(self, lora_request: LoRARequest) -> bool:

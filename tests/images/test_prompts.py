@@ -46,6 +46,19 @@ def test_token_ids_may_have_placeholders_or_all_the_tokens(qwen):
     assert outputs[3].prompt == prompt["prompt"]
 
 
+def test_a_salt_and_a_reset_have_a_picture_encoded_again(qwen, encoded):
+    own, llm = qwen
+    prompt, counts = with_pictures(own.mark, picture(30, 31, seed=7)), []
+    for n, salt in enumerate([None, "a", "b", "a", None]):
+        run(llm, prompt | {"prompt": f"{n}{own.mark}", "cache_salt": salt}, scoring(1))
+        counts.append(sum(encoded))
+    llm.reset_prefix_cache()
+    own.check([prompt], run(llm, prompt, scoring(1)))
+    llm.reset_mm_cache()
+    run(llm, prompt | {"prompt": f"Again {own.mark}"}, scoring(1))
+    assert [*counts, sum(encoded)] == [1, 2, 3, 3, 3, 5]
+
+
 def test_what_cannot_run_is_named(qwen):
     own, llm = qwen
     one = with_pictures(own.mark, WIDE)

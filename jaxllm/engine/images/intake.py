@@ -120,8 +120,9 @@ class PictureIntake:
         planned, tokens = [], 0
         for number, (check, name) in enumerate(media.checks or ()):
             with _naming(number, name):
-                planned.append(check.result())
-            if (tokens := tokens + planned[-1][0].tokens) > self._config.max_model_len:
+                picture, layout = check.result()
+            planned.append((_salted(picture, prompt.cache_salt), layout))
+            if (tokens := tokens + picture.tokens) > self._config.max_model_len:
                 raise self.too_long(f"more than {tokens}", media)
         placeholder, token = media.processor.placeholder(self.spell), self._token
         if prompt.ids is None:
@@ -226,6 +227,14 @@ class PictureIntake:
                     f"engine with max_num_batched_tokens={size} or more."
                 )
         return picture, layout
+
+
+def _salted(picture: Picture, cache_salt: str | None) -> Picture:
+    """Keeps the tower's results apart for each salt, since timing would show who had a picture."""
+    if cache_salt is None:
+        return picture
+    digest = hashlib.sha256(picture.digest + ascii(cache_salt).encode()).digest()
+    return dataclasses.replace(picture, digest=digest)
 
 
 def _views(source: Source, background: Any, processor: Processor) -> list[Any]:
