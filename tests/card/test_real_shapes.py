@@ -72,6 +72,13 @@ def test_every_bucket_runs_within_the_memory_plan(name):
     assert found["left_to_cuda"] >= CARD_RESERVE
 
 
+@pytest.mark.parametrize(("name", "tokens"), [("qwen2_5_vl", 16000), ("gemma3", 256)])
+def test_the_largest_picture_runs_within_the_memory_plan(name, tokens):
+    found, log = dry_run(name, {}, {}, "-m", "tests.card.dry_pictures")
+    assert not re.search("their check|in a step|ran out of memory", log), log
+    assert found["tokens"] > tokens and found["peak"] <= found["planned"] <= found["limit"]
+
+
 @pytest.mark.skipif(CARD != "h100", reason="one card is enough")
 def test_a_lower_utilization_leaves_the_rest_of_the_card_to_others():
     found, _ = dry_run("qwen3-0.6b", TWO, SMALL_STEPS | {"gpu_memory_utilization": 0.8})
