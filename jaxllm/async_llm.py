@@ -158,8 +158,16 @@ class AsyncLLM:
         def prepare() -> tuple[list[RawRequest], dict[str, Any]]:
             processor = ChatProcessor.of(self._engine)
             [prompt], tokenization, reply = processor.prepare(conversations, params, **options)
-            own: Any = {"reply": reply, "mm_processor_kwargs": mm_processor_kwargs}
-            return [RawRequest(name, prompt, params, lora_request, priority, **own)], tokenization
+            raw = RawRequest(
+                name,
+                prompt,
+                params,
+                lora_request,
+                priority,
+                reply=reply,
+                mm_processor_kwargs=mm_processor_kwargs,
+            )
+            return [raw], tokenization
 
         async with contextlib.aclosing(self._outputs(prepare, name)) as outputs:
             return await anext(outputs)  # type: ignore[no-any-return]

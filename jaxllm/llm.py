@@ -189,7 +189,8 @@ class LLM:
         listed = offline.listed(prompt_token_ids if prompts is None else prompts)
         params = self._sampling(sampling_params)
         options = lora_request, priority, tokenization_kwargs, on_error
-        return self._call(listed, params, *options, None, mm_processor_kwargs).run(use_tqdm)
+        call = self._call(listed, params, *options, mm_processor_kwargs=mm_processor_kwargs)
+        return call.run(use_tqdm)
 
     @_owns_partial_outputs
     def chat(
@@ -269,8 +270,9 @@ class LLM:
     ) -> list[str]:
         """Queues prompts for `wait_for_completion`, and returns their request ids."""
         listed, params = offline.listed(prompts), self._sampling(sampling_params)
-        options = lora_request, priority, tokenization_kwargs, "raise"
-        return self._call(listed, params, *options, None, mm_processor_kwargs).enqueue()
+        options = lora_request, priority, tokenization_kwargs
+        call = self._call(listed, params, *options, mm_processor_kwargs=mm_processor_kwargs)
+        return call.enqueue()
 
     def enqueue_chat(
         self,
@@ -485,8 +487,8 @@ class LLM:
         """Writes a LoRA adapter in PEFT's format."""
         self._core.lock.run(storage.export_lora, self._core, lora_request, folder)
 
-    def _call(self, *arguments: Any) -> Call:
-        return Call(self._caller, *arguments)
+    def _call(self, *arguments: Any, **keywords: Any) -> Call:
+        return Call(self._caller, *arguments, **keywords)
 
     def _pooling(
         self,

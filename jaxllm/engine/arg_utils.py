@@ -273,7 +273,7 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     @property
     def picture_background(self) -> Any:
         options = (self.media_io_kwargs or {}).get("image") or {}
-        return tuple(as_list("rgba_background_color", options.get(_BACKGROUND, (255,) * 3)))
+        return tuple(as_list(_BACKGROUND, options.get(_BACKGROUND, (255,) * 3)))
 
     def _check_picture_settings(self) -> None:
         check_integer("limit_mm_per_prompt", self.picture_limit, 0)

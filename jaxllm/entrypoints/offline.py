@@ -99,8 +99,16 @@ class Call:
                 pass
             params, lora_request, priority = row
             prompt, priority = scalar(prompt), scalar(priority)
-            own: Any = {"reply": self.reply, "mm_processor_kwargs": self.mm_processor_kwargs}
-            yield RawRequest(name, prompt, params, lora_request, priority, index=index, **own)
+            yield RawRequest(
+                name,
+                prompt,
+                params,
+                lora_request,
+                priority,
+                index=index,
+                reply=self.reply,
+                mm_processor_kwargs=self.mm_processor_kwargs,
+            )
 
     def enqueue(self) -> list[str]:
         """Adds the prompts to the engine without running them, and returns their request ids."""

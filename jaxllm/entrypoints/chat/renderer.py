@@ -221,9 +221,7 @@ class Renderer:
                     suspects = roles & {piece.role for piece in lost}
                 if self._format == "auto" and in_parts is usual:
                     others = dict.fromkeys((usual | suspects, roles | {"system"}))
-                    if (
-                        pictures
-                    ):  # These began as parts, which the template may take in fewer roles.
+                    if pictures:  # These began as parts, which it may take in fewer roles.
                         shown_in = frozenset(t["role"] for t in turns if pictures_of([t]))
                         others |= dict.fromkeys((shown_in, frozenset[str]()))
                     layouts += [other for other in others if other != usual]

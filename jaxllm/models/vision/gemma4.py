@@ -24,7 +24,6 @@ from jaxllm.models.vision.processor import Layout, Processor, Spell
 from jaxllm.multimodal.inputs import Grid
 
 _SOFT_TOKENS = 70, 140, 280, 560, 1120
-_PROJECTION = "embed_vision.embedding_projection"
 
 
 class ClippedLinear(Module):
@@ -98,21 +97,33 @@ class PatchEmbedding(Module):
         return x, axial_turns(at.column, at.row, self.frequencies)
 
 
+class Projector(Module):
+    """Normalises tokens [tokens, inputs], and projects them to the text model's width."""
+
+    def __init__(self, config: Any, inputs: int, dtype: DTypeLike) -> None:
+        name, outputs = "embed_vision.embedding_projection", config.text_config.hidden_size
+        self.projection = Linear(inputs, {name: outputs}, dtype)
+        self.eps = config.vision_config.rms_norm_eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.projection(self.ops.rms_norm(x, None, self.eps), wide=True)
+
+
 class Pooler(Module):
     """Averages each token's patches. It stays in float32, since its results outgrow float16."""
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         vision = config.vision_config
         hidden, names = vision.hidden_size, ("std_bias", "std_scale") * vision.standardize
-        self.patches, self.eps = vision.pooling_kernel_size**2, vision.rms_norm_eps
+        self.patches = vision.pooling_kernel_size**2
         self.standard = nnx.List([Tensor(f"vision_tower.{name}", hidden) for name in names])
-        self.projection = Linear(hidden, {_PROJECTION: config.text_config.hidden_size}, dtype)
+        self.projector = Projector(config, hidden, dtype)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x.reshape(-1, self.patches, x.shape[1]).mean(axis=1) * x.shape[1] ** 0.5
         if self.standard:
             x = (x - self.standard[0]()) * self.standard[1]()
-        return self.projection(self.ops.rms_norm(x, None, self.eps), wide=True)
+        return self.projector(x)
 
 
 def _has_two_way(config: Any) -> bool:
@@ -155,16 +166,6 @@ class UnifiedEmbedding(Module):
         return self.norm(x), None
 
 
-class UnifiedProjector(Module):
-    def __init__(self, config: Any, dtype: DTypeLike) -> None:
-        vision, outputs = config.vision_config, config.text_config.hidden_size
-        self.projection = Linear(vision.output_proj_dims, {_PROJECTION: outputs}, dtype)
-        self.eps = vision.rms_norm_eps
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.projection(self.ops.rms_norm(x, None, self.eps), wide=True)
-
-
 class Gemma4UnifiedTower(Tower):
     """Gemma 4 12B has no layers for pictures. Its text model does all their work."""
 
@@ -174,7 +175,7 @@ class Gemma4UnifiedTower(Tower):
         self.two_way = "all" if _has_two_way(config) else None
         self.dimensions = tower_dims(vision.mm_embed_dim, 1, 0)
         self.stem, self.layers = UnifiedEmbedding(vision, dtype), nnx.List()
-        self.mergers = nnx.List([UnifiedProjector(config, dtype)])
+        self.mergers = nnx.List([Projector(config, vision.output_proj_dims, dtype)])
 
 
 def _check_soft_tokens(name: str, value: Any) -> None:

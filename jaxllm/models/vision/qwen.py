@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm._utils.flax import nnx
+from jaxllm._utils.request_limits import PICTURE_RATIO
 from jaxllm.errors import invalid
 from jaxllm.models.layers.common import Embedding, LayerNorm, Module, RMSNorm, activation
 from jaxllm.models.vision.base import (
@@ -171,7 +172,8 @@ class QwenProcessor(Processor):
     def largest_view(self) -> int:
         # Enlarging a picture rounds both its sides up, and shrinking leaves each at least a token.
         least, most = (area // self.geometry.unit**2 for area in self._areas)
-        return max(most, least + 16 * math.isqrt(least + 1) + 16, math.isqrt(200 * (most + 1)))
+        narrowest = math.isqrt(PICTURE_RATIO * (most + 1))
+        return max(most, least + 16 * math.isqrt(least + 1) + 16, narrowest)
 
     def in_a_message(self, spell: Spell) -> str:
         ends = self.config.vision_start_token_id, self.config.vision_end_token_id

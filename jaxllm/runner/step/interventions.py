@@ -99,9 +99,9 @@ class Interventions:
     def _embeds(self, scheduled: SchedulerOutput[Any], tokens: int) -> Any:
         vectors, given = None, np.zeros(tokens, bool)
         for run, seq in scheduled.intervened.items():
-            first = scheduled.positions[start := scheduled.run_starts[run]]
+            first, stop, shift = scheduled.span_of(run)
             if seq.embeds and first < len(seq.prompt):
-                own = slice(first, first + scheduled.run_lengths[run])
+                own, start = slice(first, stop), first + shift
                 rows = seq.embeds.vectors[own]
                 vectors = np.zeros((tokens, rows.shape[1]), "f4") if vectors is None else vectors
                 vectors[start : start + len(rows)] = rows

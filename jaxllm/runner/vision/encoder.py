@@ -84,6 +84,8 @@ class ImageEncoder:
     def for_step(self, scheduled: SchedulerOutput[Any], tokens: int) -> ImageInputs | None:
         """Returns the pictures' rows for a step that is padded to so many tokens, if it has any."""
         self.look_ahead.advance()
+        if not scheduled.pictured:
+            return None
         wanted, given, ended = dict[_Key, _Wanted](), np.zeros(tokens, bool), set[bytes]()
         for run, seq in scheduled.pictured.items():
             start, stop, shift = scheduled.span_of(run)
