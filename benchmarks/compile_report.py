@@ -40,10 +40,12 @@ from jaxllm.runner.kernels.backends import (
 from jaxllm.runner.kernels.selection import Kernels
 from jaxllm.runner.kv_cache.arrays import KVCache, block_table_types
 from jaxllm.runner.step import functions
-from jaxllm.runner.step.interventions import ExtraInputs, SteeringInputs
+from jaxllm.runner.step.interventions import ExtraInputs, Route, SteeringInputs
 from jaxllm.runner.step.packing import DRAW_WORDS
 from jaxllm.runner.step.programs import forward_function
 from jaxllm.sampling import settings
+from jaxllm.scheduler.interventions import FACTORS
+from jaxllm.sites import Site
 from pallas_kernels.compiling import COMPILER_OPTIONS
 
 MODELS = {"h100": "llama-3.1-8b", "a100": "llama-3.1-8b", "l4": "qwen2.5-3b", "t4": "qwen2.5-3b"}
@@ -137,11 +139,13 @@ class Forward:
         of: Any = jax.ShapeDtypeStruct
         hidden, rows = model.dimensions.hidden, footprint.limits.steering_slots
         uses = of((len(model.layers) + 1, 1, tokens), "int16")
-        steering = SteeringInputs(of((rows, hidden), "float32"), of((rows, 3), "float32"), uses)
+        vectors = of((rows, footprint.model.sites.widest), "float32")
+        steering = SteeringInputs(vectors, of((rows, FACTORS), "float32"), uses)
+        route = Route(tuple(map(Site, capture_layers)))
         embeds = of((tokens, hidden), "float32"), of((tokens,), "bool")
         build = compile_for(
             target,
-            functools.partial(forward_function(structure), tokens, capture_layers),
+            functools.partial(forward_function(structure), tokens, route),
             *(
                 stacked(weights),
                 cache._replace(arrays=stacked(arrays), states=stacked(cache.states)),

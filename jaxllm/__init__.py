@@ -19,7 +19,9 @@ from jaxllm.outputs import (
 )
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.selection_params import SelectionParams
 from jaxllm.steering import SteeringVector
+from jaxllm.tables import Outputs
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
@@ -43,6 +45,7 @@ __all__ = [
     "EngineArgs",
     "LLMEngine",
     "ModelRegistry",
+    "Outputs",
     "PoolingOutput",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -51,6 +54,7 @@ __all__ = [
     "SamplingParams",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "SelectionParams",
     "SteeringVector",
     "TextPrompt",
     "TokensPrompt",

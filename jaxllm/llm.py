@@ -10,14 +10,13 @@ from jaxllm.engine.arg_utils import EngineArgs, check_keywords, signature_with_s
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
-from jaxllm.engine.requests.likelihood import read_pairs
-from jaxllm.entrypoints import beam_search, lens, offline, scoring, storage
+from jaxllm.entrypoints import beam_search, evaluation, lens, offline, patching, scoring, storage
 from jaxllm.entrypoints.chat import renderer
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.offline import Call, Caller
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.inputs import PromptType
-from jaxllm.lora import trainable
+from jaxllm.lora import merge, trainable
 from jaxllm.lora.request import LoRARequest
 from jaxllm.lora.trainable import TrainableAdapter
 from jaxllm.memory_plan import MemoryPlan
@@ -29,13 +28,19 @@ from jaxllm.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
     LoglikelihoodOutput,
+    PatchingOutput,
     PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
+    SelectionOutput,
 )
 from jaxllm.pooling_params import TASKS, PoolingParams
 from jaxllm.sampling_params import BeamSearchParams, SamplingParams
+from jaxllm.sites import SiteName
+from jaxllm.steering import SteeringVector
+from jaxllm.tables import Outputs
+from jaxllm.training_batch import TrainingBatch, training_batch
 
 __all__ = ["LLM"]
 
@@ -44,7 +49,9 @@ Prompts = PromptType | Sequence[PromptType]
 Conversations = renderer.Conversation | Sequence[renderer.Conversation]
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 Pooling = PoolingParams | Sequence[PoolingParams] | None
-Adapters = Sequence[LoRARequest | None] | LoRARequest | None
+Adapter = LoRARequest | TrainableAdapter
+Adapters = Sequence[Adapter | None] | Adapter | None
+Steering = Sequence[SteeringVector] | Sequence[Sequence[SteeringVector] | None] | None
 Priorities = Sequence[int] | int | None
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -177,7 +184,7 @@ class LLM:
         mm_processor_kwargs: dict[str, Any] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         on_error: str = "raise",
-    ) -> list[RequestOutput]:
+    ) -> Outputs[RequestOutput]:
         """Returns an output for each prompt, in order.
 
         One bad prompt fails the call before anything runs. With `on_error="skip"` its output has
@@ -204,7 +211,7 @@ class LLM:
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        tools: list[dict[str, Any]] | None = None,
+        tools: Sequence[Any] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
@@ -212,11 +219,12 @@ class LLM:
         tool_choice: str | dict[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         on_error: str = "raise",
-    ) -> list[RequestOutput]:
+    ) -> Outputs[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the chat template.
 
         Each reply is parsed into `reasoning`, `content` and `tool_calls`. A `tool_choice` of
         "auto", "none", "required" or a tool's name holds the calls to the tools' schemas.
+        `tools` is one list, or one for each conversation.
         """
         return self._chat(
             messages,
@@ -240,16 +248,16 @@ class LLM:
         prompts: PromptType | Iterable[PromptType],
         sampling_params: Any = None,
         *,
-        lora_request: Iterable[LoRARequest | None] | LoRARequest | None = None,
+        lora_request: Iterable[Adapter | None] | Adapter | None = None,
         priority: Iterable[int] | int | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
     ) -> Iterator[Any]:
         """Reads prompts as the engine has room, and yields outputs as they are made.
 
-        The params are `SamplingParams` or `PoolingParams`: one, or an iterable. Their `output_kind`
-        says how often a request reports. An output's `prompt_index` says which prompt it answers.
-        Closing the iterator aborts its requests.
+        The params are `SamplingParams`, `PoolingParams` or `SelectionParams`: one, or an iterable.
+        Their `output_kind` says how often a request reports. An output's `prompt_index` says which
+        prompt it answers. Closing the iterator aborts its requests.
         """
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         call = self._call(
@@ -295,7 +303,7 @@ class LLM:
 
     def wait_for_completion(
         self, output_type: Any = None, *, use_tqdm: BarOption = True
-    ) -> list[Any]:
+    ) -> Outputs[Any]:
         """Runs the queued requests, and returns their final outputs, sorted by request id.
 
         After an interruption, calling it again loses nothing. `output_type` has no effect: in vLLM
@@ -311,7 +319,7 @@ class LLM:
         lora_request: Adapters = None,
         use_tqdm: BarOption = False,
         concurrency_limit: int | None = None,
-    ) -> list[BeamSearchOutput]:
+    ) -> Outputs[BeamSearchOutput]:
         """Returns the best `beam_width` continuations of each prompt."""
         call = self._call(offline.listed(prompts), params, lora_request)
         return beam_search.beam_search(call, use_tqdm, concurrency_limit)
@@ -325,16 +333,82 @@ class LLM:
         lora_request: Adapters = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
-    ) -> list[LoglikelihoodOutput]:
+        steering_vectors: Steering = None,
+    ) -> Outputs[LoglikelihoodOutput]:
         """Scores the continuation of each (context, continuation) pair, texts or token ids."""
-        self._core.input_processor.require_head()
-        vocab_size, tokenizer = self.model_config.get_vocab_size(), self._core.tokenizer
-        pictures = self._core.input_processor.pictures
         prompts, params = self._core.lock.run(
-            read_pairs, pairs, tokenizer, vocab_size, tokenization_kwargs, pictures
+            evaluation.likelihoods, self._core, pairs, tokenization_kwargs, steering_vectors
         )
         call = self._call(prompts, params, lora_request, None, tokenization_kwargs, on_error)
         return call.run(use_tqdm)
+
+    @_owns_partial_outputs
+    def perplexity(
+        self,
+        texts: Prompts,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        use_tqdm: BarOption = True,
+        lora_request: Adapters = None,
+        on_error: str = "raise",
+        steering_vectors: Steering = None,
+    ) -> Outputs[LoglikelihoodOutput]:
+        """Scores every token of each text, however long. Each output has a `perplexity`.
+
+        A text beyond `window` tokens, by default the context, runs in windows that move on by
+        `stride`, by default half of one.
+        """
+        prompts, params = self._core.lock.run(
+            evaluation.perplexities, self._core, texts, window, stride, steering_vectors
+        )
+        return self._call(prompts, params, lora_request, None, None, on_error).run(use_tqdm)
+
+    @_owns_partial_outputs
+    def select(
+        self,
+        prompts: Prompts | Conversations,
+        labels: Sequence[str] | Sequence[Sequence[str]],
+        *,
+        use_tqdm: BarOption = True,
+        lora_request: Adapters = None,
+        tokenization_kwargs: dict[str, Any] | None = None,
+        on_error: str = "raise",
+        steering_vectors: Steering = None,
+        **template_options: Any,
+    ) -> Outputs[SelectionOutput]:
+        """Gives the probability with which each label continues each text or conversation.
+
+        `labels` is one list, or one for each prompt. The result has `probs` [prompts, labels],
+        `logprobs` and `best`. `template_options` are the keywords of `chat` for the template.
+        """
+        options = steering_vectors, tokenization_kwargs, template_options
+        prompts, params, tokenization = evaluation.selections(
+            self.llm_engine, prompts, labels, *options
+        )
+        return self._call(prompts, params, lora_request, None, tokenization, on_error).run(use_tqdm)
+
+    def patch(
+        self,
+        source: PromptType | renderer.Conversation,
+        target: PromptType | renderer.Conversation,
+        labels: Sequence[str],
+        *,
+        part: str = "residual",
+        use_tqdm: BarOption = True,
+        lora_request: Adapter | None = None,
+        **template_options: Any,
+    ) -> PatchingOutput:
+        """Puts the source's activations into the target, one layer and position at a time.
+
+        The result has the labels' `logprobs` [layers, positions, labels]. With `part="heads"`,
+        a cell is one head at all positions.
+        """
+        prompts, params, tokenization = evaluation.selections(
+            self.llm_engine, [source, target], labels, None, None, template_options
+        )
+        call = self._call(prompts, params, lora_request, None, tokenization)
+        return patching.patch(call, part, use_tqdm)
 
     @_owns_partial_outputs
     def encode(
@@ -347,7 +421,7 @@ class LLM:
         pooling_task: str | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
-    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+    ) -> Outputs[PoolingRequestOutput[PoolingOutput]]:
         """Returns an array for each prompt, pooled from its hidden states for `pooling_task`."""
         call = self._pooling(
             prompts, pooling_params, pooling_task, lora_request, tokenization_kwargs, on_error
@@ -362,7 +436,7 @@ class LLM:
         *,
         use_tqdm: BarOption = True,
         **options: Any,
-    ) -> list[EmbeddingRequestOutput]:
+    ) -> Outputs[EmbeddingRequestOutput]:
         """Returns a vector for each prompt. The keywords are those of `encode`."""
         call = self._pooling(prompts, pooling_params, "embed", **options)
         outputs = call.run(use_tqdm, EmbeddingRequestOutput.from_base)
@@ -377,7 +451,7 @@ class LLM:
         *,
         use_tqdm: BarOption = True,
         **options: Any,
-    ) -> list[ClassificationRequestOutput]:
+    ) -> Outputs[ClassificationRequestOutput]:
         """Returns each prompt's class probabilities. The keywords are those of `encode`."""
         call = self._pooling(prompts, pooling_params, "classify", **options)
         outputs = call.run(use_tqdm, ClassificationRequestOutput.from_base)
@@ -393,10 +467,10 @@ class LLM:
         *,
         use_tqdm: BarOption = True,
         pooling_params: PoolingParams | None = None,
-        lora_request: LoRARequest | None = None,
+        lora_request: Adapter | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
         on_error: str = "raise",
-    ) -> list[ScoringRequestOutput]:
+    ) -> Outputs[ScoringRequestOutput]:
         """Scores each document of `data_2` against one query, or against one query each."""
         call = self._call(
             iter(()), pooling_params, lora_request, None, tokenization_kwargs, on_error
@@ -422,7 +496,7 @@ class LLM:
     ) -> TrainableAdapter:
         """Returns a new LoRA adapter as a pytree, to pass to `model` and to train.
 
-        The keywords are PEFT's, and `alpha` defaults to the rank. Its `request()` generates.
+        The keywords are PEFT's, and `alpha` defaults to the rank. It serves as a `lora_request`.
         """
         targets = self._core.input_processor.library().targets
         return self._placed(trainable.create_adapter(targets, rank, alpha, target_modules, seed))
@@ -433,12 +507,32 @@ class LLM:
         adapter = self._core.lock.run(library.get, lora_request)
         return self._placed(trainable.as_trainable(adapter, library.targets.heads))
 
+    def merge_adapter(self, adapter: Adapter) -> None:
+        """Adds an adapter to the engine's weights, as `update_weights` would. Nothing undoes it."""
+        store, library = self._core.model_runner.store, self._core.input_processor.library()
+        self.update_weights(
+            self._core.lock.run(
+                lambda: merge.merged(library.get(adapter), store.skeleton, store.tensor)
+            )
+        )
+
+    def training_batch(
+        self, outputs: Iterable[RequestOutput], length: int | None = None
+    ) -> TrainingBatch:
+        """Pads rollouts for `model.token_logprobs`, with a row for each sample.
+
+        They need `logprobs=0` or more. The length is a power of two, unless it is given.
+        """
+        config = self.model_config
+        sizes = {"vocab": config.get_vocab_size(), "longest": config.max_model_len}
+        return training_batch(outputs, length, mode=config.logprobs_mode, **sizes)
+
     def _placed(self, adapter: TrainableAdapter) -> TrainableAdapter:
         return self._core.model_runner.store.beside_lent(adapter)
 
     def logit_lens(
-        self, hidden_states: Mapping[int, Any], token_ids: Sequence[int] | None = None
-    ) -> dict[int, Any]:
+        self, hidden_states: Mapping[SiteName, Any], token_ids: Sequence[int] | None = None
+    ) -> dict[SiteName, Any]:
         """Reads an output's hidden states through the final norm and head.
 
         For each layer's [..., hidden] it returns logprobs [..., vocabulary], or only `token_ids`.
@@ -483,8 +577,8 @@ class LLM:
         """Writes safetensors, with the configuration and the tokenizer, for transformers."""
         self._core.lock.run(storage.export, self._core, folder)
 
-    def export_lora(self, lora_request: LoRARequest, folder: storage.Folder) -> None:
-        """Writes a LoRA adapter in PEFT's format."""
+    def export_lora(self, lora_request: Adapter, folder: storage.Folder) -> None:
+        """Writes a LoRA adapter in PEFT's format. It replaces an earlier export there."""
         self._core.lock.run(storage.export_lora, self._core, lora_request, folder)
 
     def _call(self, *arguments: Any, **keywords: Any) -> Call:
@@ -527,7 +621,7 @@ class LLM:
     ) -> Call:
         """Returns a call for conversations. `columns` holds its adapters and its priorities."""
         params, processor = self._sampling(params), ChatProcessor.of(self.llm_engine)
-        prompts, tokenization, reply = processor.prepare(messages, params, given, **options)
+        prompts, tokenization, reply = processor.prepare_many(messages, params, given, **options)
         return self._call(
             prompts, params, *columns, tokenization, on_error, reply, mm_processor_kwargs
         )

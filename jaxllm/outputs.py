@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -13,6 +14,7 @@ from jaxllm._utils.readable import Readable
 from jaxllm.logprobs import Position
 from jaxllm.lora.request import LoRARequest
 from jaxllm.metrics import RequestStateStats
+from jaxllm.sites import SiteName
 
 __all__ = [
     "BeamSearchOutput",
@@ -23,16 +25,18 @@ __all__ = [
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "LoglikelihoodOutput",
+    "PatchingOutput",
     "PoolingOutput",
     "PoolingRequestOutput",
     "RequestOutput",
     "SamplingMask",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "SelectionOutput",
 ]
 
 T = TypeVar("T")
-HiddenStates = dict[int, NDArray[np.float32]]  # [tokens, hidden] by requested layer index.
+HiddenStates = dict[SiteName, NDArray[np.float32]]  # [tokens, width] by requested site.
 
 
 class Unread:
@@ -56,7 +60,8 @@ class _HasLogprobs:
             return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        """A pickle holds no class of the user's, which its reader might be unable to import."""
+        return {name: value for name, value in vars(self).items() if name != "_class"}
 
 
 @dataclasses.dataclass(kw_only=True, repr=False)
@@ -113,8 +118,25 @@ class CompletionOutput(Readable, _HasLogprobs):
     tool_calls: list[dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
     # Why the output does not suit its constraint or its class, or why a tool call is only text.
     parse_error: str | None = None
+    # In nats, that of the distribution whose logprobs are reported for each token.
+    entropy: list[float] | None = dataclasses.field(default=None, repr=False)
     # The special tokens that a parser needs, with their offsets in the whole text.
     _markers: tuple[tuple[int, str], ...] = dataclasses.field(default=(), repr=False, compare=False)
+    _answer: str | None = dataclasses.field(default=None, repr=False, compare=False)  # As JSON.
+
+    # These two are no fields, because `dataclasses.asdict` must give what JSON can hold.
+    _class = None  # type: Any
+    _masks = None  # type: list[bytes | None] | None
+
+    @property
+    def parsed(self) -> Any:
+        """What a constraint held: an instance of its Pydantic class, a JSON value, or else text.
+
+        It is None unless the output has finished and conforms.
+        """
+        if self._answer is None:
+            return None
+        return (self._class.model_validate_json if self._class else json.loads)(self._answer)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -138,6 +160,14 @@ class RequestOutput(Output, _HasLogprobs):
     prompt_hidden_states: HiddenStates | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
+    # [heads, queries, keys] by requested index.
+    prompt_attentions: dict[int, NDArray[np.float32]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    # It lines up with `prompt_logprobs`, and is NaN where those are None.
+    prompt_entropy: list[float] | None = dataclasses.field(default=None, repr=False, compare=False)
+    # Whether the prompt is only its tokens, without pictures or embeddings.
+    _is_text: bool = dataclasses.field(default=True, repr=False, compare=False)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -235,6 +265,36 @@ class LoglikelihoodOutput(Output):
     logprob: float  # The sum of `token_logprobs`.
     is_greedy: bool  # Whether greedy decoding would give the continuation.
     num_cached_tokens: int = 0
+
+    @property
+    def perplexity(self) -> float:
+        """That of the continuation's tokens. It is NaN for a failed request."""
+        return float(np.exp(-self.logprob / max(len(self.token_ids), 1)))
+
+
+@dataclasses.dataclass(repr=False)
+class SelectionOutput(Output):
+    """Holds the probability of each of one prompt's labels."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    labels: list[str]
+    label: str | None  # The most probable. It is None for a failed request.
+    probs: list[float]  # They add up to 1.
+    logprobs: list[float]  # That of each label's tokens, before they are normalised.
+    num_cached_tokens: int = 0
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PatchingOutput(Readable):
+    """Holds the logprobs of some labels after each patch of a grid, and without any."""
+
+    labels: list[str]
+    token_ids: list[int]  # The target's, one for each position of the grid.
+    logprobs: NDArray[np.float64]  # [layers, positions or heads, labels]
+    source_logprobs: NDArray[np.float64]  # [labels]
+    target_logprobs: NDArray[np.float64]  # [labels]
 
 
 @dataclasses.dataclass(repr=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxllm._utils.checks import check_integer, check_number, check_switch, token_ids
 from jaxllm.errors import invalid
+from jaxllm.steering import SteeringVector, as_steering_vectors
 
 __all__ = ["PoolerConfig", "PoolingParams"]
 
@@ -44,6 +45,12 @@ class PoolingParams(_Options):
     """
 
     skip_reading_prefix_cache: bool | None = None
+    steering_vectors: list[SteeringVector] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steering_vectors is not None:
+            self.steering_vectors = as_steering_vectors(self.steering_vectors)
 
     def clone(self) -> "PoolingParams":
         return copy.deepcopy(self)

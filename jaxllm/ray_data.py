@@ -183,7 +183,9 @@ def _check_shown(params: SamplingParams, columns: Columns | None) -> SamplingPar
         "logprob_token_ids",
         "hidden_states",
         "prompt_hidden_states",
+        "prompt_attentions",
     )
-    if not columns and (params.n > 1 or any(getattr(params, n) is not None for n in reports)):
+    reads = params.entropy or any(getattr(params, name) is not None for name in reports)
+    if not columns and (params.n > 1 or reads):
         raise invalid("columns", None, "say what to keep of several samples, logprobs or states")
     return params

@@ -16,10 +16,12 @@ from jaxllm._utils.checks import (
     check_number,
     check_size,
     check_switch,
+    indices,
     is_one_of,
     token_ids,
 )
 from jaxllm.errors import invalid, unsupported
+from jaxllm.sites import SiteName, site_names
 from jaxllm.steering import SteeringVector, as_steering_vectors
 
 __all__ = [
@@ -34,7 +36,7 @@ __all__ = [
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _SWITCHES = (
     *("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens"),
-    *("spaces_between_special_tokens", "skip_reading_prefix_cache", "flat_logprobs"),
+    *("spaces_between_special_tokens", "skip_reading_prefix_cache", "flat_logprobs", "entropy"),
 )
 _MIN_TEMPERATURE = 0.01
 
@@ -127,8 +129,11 @@ class BeamSearchParams:
     include_stop_str_in_output: bool = False  # Beam search has no stop strings.
     structured_outputs: StructuredOutputsParams | None = None
     skip_special_tokens: bool = True
+    steering_vectors: list[SteeringVector] | None = None
 
     def __post_init__(self) -> None:
+        if self.steering_vectors is not None:
+            self.steering_vectors = as_steering_vectors(self.steering_vectors)
         check_integer("beam_width", self.beam_width, 1, request_limits.BEAMS)
         check_integer("max_tokens", self.max_tokens, 1)
         check_number("temperature", self.temperature, 0)
@@ -182,8 +187,11 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
     prompt_logprob_start: int | None = None
-    hidden_states: list[int] | None = None
-    prompt_hidden_states: list[int] | None = None
+    entropy: bool = False
+    hidden_states: list[SiteName] | None = None
+    prompt_hidden_states: list[SiteName] | None = None
+    prompt_attentions: list[int] | None = None
+    prompt_positions: Any = "all"  # Or "mean", or a list of indices.
     bad_words: list[str] | None = None
     repetition_detection: RepetitionDetectionParams | None = None
     logits_processors: list[Any] | None = None
@@ -208,11 +216,7 @@ class SamplingParams:
             self.allowed_token_ids = token_ids("allowed_token_ids", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _as_bias(self.logit_bias)
-        for name in ("hidden_states", "prompt_hidden_states"):
-            if getattr(self, name) is not None:
-                setattr(self, name, as_list(name, getattr(self, name)))
-                for layer in getattr(self, name):
-                    check_integer(name, layer)
+        self._check_readings()
         self._check_ranges()
         self._check_logprobs()
         self._check_constraint()
@@ -222,6 +226,22 @@ class SamplingParams:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
         else:
             self.temperature = max(self.temperature, _MIN_TEMPERATURE)
+
+    def _check_readings(self) -> None:
+        for name in ("hidden_states", "prompt_hidden_states"):
+            if (given := getattr(self, name)) is not None:
+                setattr(self, name, site_names(name, given))
+        if self.prompt_attentions is not None:
+            self.prompt_attentions = as_list("prompt_attentions", self.prompt_attentions)
+            for index in self.prompt_attentions:
+                check_integer("prompt_attentions", index)
+        if is_one_of(positions := self.prompt_positions, ("all",)):
+            return
+        if not is_one_of(positions, ("mean",)):
+            self.prompt_positions = indices("prompt_positions", positions, "'all', 'mean'")
+        if not (self.prompt_hidden_states or self.prompt_attentions):
+            rule = "be unset without prompt_hidden_states or prompt_attentions"
+            raise invalid("prompt_positions", positions, rule)
 
     def _check_ranges(self) -> None:
         for name in _SWITCHES:
@@ -239,7 +259,9 @@ class SamplingParams:
         if self.seed is not None:
             check_integer("seed", self.seed)
         if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, 1)
+            reads = self.prompt_hidden_states or self.prompt_attentions
+            only_reads = (reads or self.prompt_logprobs is not None) and self.n == 1
+            check_integer("max_tokens", self.max_tokens, 0 if only_reads else 1)
             if self.min_tokens > self.max_tokens:
                 raise invalid(
                     "min_tokens", self.min_tokens, f"be at most max_tokens={self.max_tokens}"

@@ -1,5 +1,6 @@
 """Reads the arrays that users pass, whichever library made them."""
 
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -21,6 +22,12 @@ def check_floats(name: str, tensor: Any) -> None:
         problem = "was deleted or donated. Give the array that replaced it"
     if problem:
         raise VLLMValidationError(f"Tensor {name} {problem}.", parameter=name)
+
+
+def is_traced(value: Any) -> bool:
+    """Returns whether a value stands for an array inside `jax.grad` or `jax.jit`."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.core.Tracer)
 
 
 def on_host(tensor: Any) -> NDArray[Any]:

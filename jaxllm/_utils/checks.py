@@ -77,6 +77,17 @@ def as_list(name: str, items: Any) -> list[Any]:
     return listed
 
 
+def indices(name: str, items: Any, rule: str) -> tuple[int, ...]:
+    """Returns one or more integers as a tuple. `rule` says what else the option may be."""
+    is_text = isinstance(items, str)
+    listed = [] if is_text else as_list(name, items.tolist() if hasattr(items, "tolist") else items)
+    if not listed:
+        raise invalid(name, items, f"be {rule}, or a list of indices")
+    for index in listed:
+        check_integer(name, index)
+    return tuple(map(int, listed))
+
+
 def token_ids(name: str, items: Any) -> list[int]:
     """Returns the items as Python integers. Raises if there are none, or one is not a token id."""
     if not (tokens := as_list(name, items)):

@@ -29,7 +29,7 @@ class Readable:
 def _short(name: str, value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"<array of shape {value.shape}>"
-    if name in ("logprobs", "prompt_logprobs"):
+    if name in ("logprobs", "prompt_logprobs") and not (value and isinstance(value[0], float)):
         return f"<{len(value)} positions>"
     if name == "prompt" and len(value) > 2 * _CHARACTERS:
         return repr(f"{value[:_CHARACTERS]} ... {value[-_CHARACTERS:]}")

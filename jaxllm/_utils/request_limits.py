@@ -11,6 +11,7 @@ BEAMS = 1024
 PHRASE_CHARACTERS = 4096  # The length of one stop string or bad word.
 STEERING_ROWS = 256  # The distinct vectors of one request, with their scales and modes.
 STEERING_A_LAYER = 16
+ATTENTION_WEIGHTS = 2**30  # In the patterns of one prompt.
 SERVER_BODY_BYTES = 2**24  # This and the next are defaults.
 SERVER_PENDING = 4096
 SERVER_BYTES_A_VALUE = 32  # A body may have one JSON value for so many bytes of its limit.
@@ -31,4 +32,7 @@ ENTRIES = {
     "positions": 4096,
     "hidden_states": 1024,
     "prompt_hidden_states": 1024,
+    "prompt_attentions": 1024,
+    "prompt_positions": 4096,
+    "labels": 4096,
 }

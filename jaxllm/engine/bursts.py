@@ -85,7 +85,7 @@ def _may_stop(seq: GenerationSequence) -> bool:
 
 def _needs_host(seq: GenerationSequence) -> bool:
     """Says whether a sequence's logits are edited, or it wants more than a few logprobs back."""
-    if seq.hidden_state_layers:
+    if seq.sampled_sites or seq.options.params.entropy:
         return True
     if (logits := seq.options.logits_options) is None:
         return False

@@ -74,7 +74,7 @@ class EngineCore:
         self.loop = SpeculativeLoop(speculator, *parts) if speculator else Loop(*parts)
         self.runners = self.loop.runners  # The second, if any, is that of a drafter.
         self.config = config = dataclasses.replace(config, model=name)
-        loaded = source, self.model_runner.store, self.tokenizer, self.generation
+        loaded = source, runner.store, runner.limits, self.tokenizer, self.generation
         sizes = images.sizes if (images := self.model_runner.images) else None
         pictures = PictureIntake(args, config, self.tokenizer, sizes, tower.check)
         self.input_processor = InputProcessor(args, config, *loaded, pictures)
@@ -192,10 +192,9 @@ class EngineCore:
         self.lock.run(self._update_weights, runner.store.checked(weights), tower, mutates=True)
 
     def _update_weights(self, update: Update, tower: Update | None) -> None:
-        self.reset_scheduler()
         for request in self.requests.values():
-            for seq in request.sequences:
-                seq.restart_prompt_outputs()
+            request.restart_prompt_outputs()
+        self.reset_scheduler()
         self.model_runner.forget_weights()
         self.model_runner.store.apply(update)
         if tower and (images := self.model_runner.images):

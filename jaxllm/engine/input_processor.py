@@ -20,7 +20,10 @@ from jaxllm.engine.requests.factory import SamplingParamsProcessor
 from jaxllm.engine.requests.likelihood import LikelihoodFactory
 from jaxllm.engine.requests.pooling import PoolingParamsProcessor
 from jaxllm.engine.requests.replies import Reply
+from jaxllm.engine.requests.selection import SelectionFactory
+from jaxllm.engine.requests.sites import SiteChecker
 from jaxllm.engine.startup.generation_config import GenerationConfig
+from jaxllm.engine.text.continuations import Continuations
 from jaxllm.engine.text.embeds import checked_embeds
 from jaxllm.engine.text.prompts import (
     Media,
@@ -44,7 +47,9 @@ from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.step.adapters import targets_of
 from jaxllm.runner.weights import WeightStore
 from jaxllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.interventions import PromptEmbeds
+from jaxllm.selection_params import SelectionParams
 
 logger = logging.getLogger(__name__)
 
@@ -77,10 +82,12 @@ class RawRequest:
 class _Generating(RequestFactory):
     """Stands in for the factory of `SamplingParams` until the prompts are known to fit."""
 
-    spare = 1
-
     keep: int | None = None
     max_tokens: int | None = None
+
+    @property
+    def spare(self) -> int:
+        return int(self.max_tokens != 0)
 
 
 def _in_batches(raw_requests: list[RawRequest]) -> Iterator[range]:
@@ -103,6 +110,7 @@ class InputProcessor:
         config: ModelConfig,
         source: Source,
         store: WeightStore,
+        limits: SchedulerConfig,
         tokenizer: Any,
         generation: GenerationConfig,
         pictures: PictureIntake,
@@ -115,8 +123,13 @@ class InputProcessor:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
             targets = targets_of(self._model, args.max_lora_rank, store.holds, config.dtype)
             self._library = Library(targets, capacity, source, BaseModel(config.model, store))
+        vision = None if isinstance(config._vision, str) else config._vision
+        self.sites = SiteChecker(
+            self._model, limits, vision.is_two_way if vision else lambda _: False
+        )
+        self._continuations = Continuations(tokenizer)
         self.generation = SamplingParamsProcessor(
-            args, config, tokenizer, generation.eos_ids, generation.suppressed
+            args, config, tokenizer, generation.eos_ids, generation.suppressed, self.sites
         )
         self._warned_of_priority = False
         self._numbers = itertools.count()
@@ -130,7 +143,7 @@ class InputProcessor:
         It is made on first use, because it looks for files that few generating models have.
         """
         return PoolingParamsProcessor(
-            self._args, self._config, self._store, self.source, self._tokenizer
+            self._args, self._config, self._store, self.source, self._tokenizer, self.sites
         )
 
     def library(self) -> Library:
@@ -150,7 +163,10 @@ class InputProcessor:
         key = (
             "adapter",
             repr(request),
-            *(id(getattr(request, name, None)) for name in ("lora_tensors", "peft_config")),
+            *(
+                id(getattr(request, name, None))
+                for name in ("lora_tensors", "peft_config", "factors")
+            ),
         )
         if key not in memo:
             try:
@@ -182,13 +198,18 @@ class InputProcessor:
             return self.pooling.factory(params)
         if isinstance(params, BeamSearchParams):
             raise unsupported("params", params, "Pass them to beam_search().")
-        if not isinstance(params, SamplingParams | LikelihoodFactory):
+        if not isinstance(params, SamplingParams | SelectionParams | LikelihoodFactory):
             raise TypeError(
                 f"Expected jaxllm's SamplingParams or PoolingParams, got {type(params)}."
             )
         self.require_head()
         if isinstance(params, LikelihoodFactory):
             return params
+        if isinstance(params, SelectionParams):
+            params = dataclasses.replace(params)  # This checks fields that were assigned since.
+            steering = self.sites.steering(params.steering_vectors)
+            sizes = self._config.max_model_len, self.sites.sites.depth
+            return SelectionFactory(params, steering, self._continuations, *sizes)
         return self.generation.factory(params, output_kind, {} if memo is None else memo, reply)
 
     def prepare(
@@ -350,11 +371,8 @@ class InputProcessor:
         self, raw: RawRequest, prompt: Prompt, factory: RequestFactory, memo: dict[Any, Any]
     ) -> RequestInput:
         """Checks a prompt that fits against its options, and returns the result."""
-        factory.check(len(prompt.ids))
-        embeds = None
-        if prompt.embeds is not None:
-            factory.check_embeds()
-            embeds = PromptEmbeds(prompt.embeds, prompt.is_token)
+        factory.check(prompt)
+        embeds = None if prompt.embeds is None else PromptEmbeds(prompt.embeds, prompt.is_token)
         factory.check_adapter(adapter := self._adapter(raw.lora_request, memo))
         if adapter and adapter.changes_tower and prompt.images:
             way_out = "It changes the vision tower, and so takes no pictures. Merge it with PEFT."

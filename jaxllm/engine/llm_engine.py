@@ -15,6 +15,7 @@ from jaxllm.engine.requests.outcomes import warn_of
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 from jaxllm.inputs import EngineCoreRequest, PromptType
 from jaxllm.lora.request import LoRARequest
+from jaxllm.lora.trainable import TrainableAdapter
 from jaxllm.memory_plan import MemoryPlan
 from jaxllm.metrics import Metric
 from jaxllm.models.loader.config import ModelConfig
@@ -195,6 +196,8 @@ class LLMEngine:
     @_locked
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Loads and checks an adapter now, which would otherwise happen at its first request."""
+        if isinstance(lora_request, TrainableAdapter):
+            raise TypeError("An adapter needs an id here. Pass adapter.request(lora_int_id).")
         self.input_processor.library().get(lora_request)
         return True
 

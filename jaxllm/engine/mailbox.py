@@ -52,6 +52,8 @@ def _add_delta(unread: RequestOutput, delta: RequestOutput) -> None:
     unread.finished, unread.error = delta.finished, unread.error or delta.error
     unread.prompt_logprobs = unread.prompt_logprobs or delta.prompt_logprobs
     unread.prompt_hidden_states = unread.prompt_hidden_states or delta.prompt_hidden_states
+    unread.prompt_attentions = unread.prompt_attentions or delta.prompt_attentions
+    unread.prompt_entropy = unread.prompt_entropy or delta.prompt_entropy
     for new in delta.outputs:
         at = next((n for n, old in enumerate(unread.outputs) if old.index == new.index), None)
         if at is None:
@@ -70,6 +72,10 @@ def _prepend(old: CompletionOutput, new: CompletionOutput) -> None:
     elif isinstance(old.logprobs, list):
         old.logprobs += new.logprobs or ()
     new.logprobs = old.logprobs
+    if old.entropy and new.entropy is not None:
+        new.entropy[:0] = old.entropy
+    if old._masks:
+        new._masks = old._masks + (new._masks or [])
     if old.sampling_mask and new.sampling_mask:
         new.sampling_mask._candidates[:0] = old.sampling_mask._candidates
     if states := old.hidden_states:

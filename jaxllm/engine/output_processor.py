@@ -81,22 +81,25 @@ class OutputProcessor:
     def _process_prompt_span(
         self, span: PromptSpan[Any], results: list[PromptOutput], updates: SequenceUpdates[Any]
     ) -> None:
-        """Gives a request outputs for its prompt. A `PromptOnlyRequest` ends on the last."""
-        request, positions = span.seq.request, span.positions
+        """Gives a request outputs for its prompt. A sequence that samples none ends on the last."""
+        seq, request, positions = span.seq, span.seq.request, span.positions
         if span.served:
             positions = range(span.served[0].start, positions.stop)
             results = list(map(joined, zip(*_recorded(*span.served), results, strict=True)))
         if span.record:  # Others may count on it, even if this sequence has been aborted.
             size = sum(array.nbytes for array in jax.tree.leaves(results))
             span.record.add(positions, results, size)
-        if span.seq.finish_reason or span.seq.leader is not span.leader:
+        if seq.finish_reason or seq.leader is not span.leader:
             return
-        if (final := request.add_prompt_outputs(positions, results)) is None:
-            span.seq.advance_prompt_outputs(positions)
-        else:
+        if (final := request.add_prompt_outputs(seq, positions, results)) is not None:
             self._deliver(request, [final], last=True)
             self.outcomes.update([Outcome.NOT_FINITE] if final.error else [])
-            updates.finished.append(span.seq)
+            updates.finished.append(seq)
+        elif seq.limit == len(seq.prompt) and positions.stop == seq.wanted_positions.stop:
+            seq.finish_reason = "stop"
+            updates.finished.append(seq)
+        else:
+            seq.advance_prompt_outputs(positions)
 
     def _process_tokens(
         self,

@@ -18,6 +18,7 @@ from jaxllm.errors import unsupported
 from jaxllm.logprobs import Position
 from jaxllm.outputs import BeamSearchOutput, BeamSearchSequence
 from jaxllm.sampling_params import BeamSearchParams
+from jaxllm.tables import Outputs
 
 
 @dataclasses.dataclass
@@ -31,6 +32,7 @@ class _Search:
     suppressed: frozenset[int]
     steps_left: int
     beams: list[BeamSearchSequence]
+    branch: BranchParams
     ended: list[BeamSearchSequence] = dataclasses.field(default_factory=list)
 
     def advance(self, proposals: Iterator[Position | str]) -> None:
@@ -93,7 +95,7 @@ class _Search:
 
 def beam_search(
     call: Call, use_tqdm: BarOption, concurrency_limit: int | None
-) -> list[BeamSearchOutput]:
+) -> Outputs[BeamSearchOutput]:
     """Returns the best beams for each prompt of a call whose params are `BeamSearchParams`."""
     core, params = call.core, call.params
     if not isinstance(params, BeamSearchParams):
@@ -126,9 +128,9 @@ def beam_search(
             for start in range(0, len(searches), size):
                 group = searches[start : start + size]
                 while going := [search for search in group if search.steps_left]:
-                    _step(call, branch, going)
+                    _step(call, going)
                 bar.update(len(group))
-        return list(finished().values())
+        return Outputs(finished().values())
 
 
 def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
@@ -137,6 +139,7 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
     core.check_awake()
     eos = {} if params.ignore_eos else core.input_processor.generation.eos
     suppressed = frozenset(core.generation.suppressed)
+    steering = core.input_processor.sites.steering(params.steering_vectors)
     for raw, result in zip(
         raw_requests,
         core.input_processor.request_inputs(raw_requests, None, blocks=True),
@@ -147,19 +150,25 @@ def _searches(call: Call, params: BeamSearchParams) -> list[_Search]:
             Prompt.parse(raw.prompt).refuse_embeds("beam_search")
         steps = min(params.max_tokens, core.config.max_model_len - len(request_input.ids))
         root = BeamSearchSequence(request_input.ids.tolist(), [])
+        branch = call.params
+        if params.steering_vectors:
+            branch = dataclasses.replace(branch, steering_vectors=params.steering_vectors)
+            branch.lengths = len(root.tokens), len(root.tokens) + steps - 1
+            steering.for_prompt(*branch.lengths)
         searches.append(
-            _Search(request_input, raw.lora_request, params, eos, suppressed, steps, [root])
+            _Search(request_input, raw.lora_request, params, eos, suppressed, steps, [root], branch)
         )
     return searches
 
 
-def _step(call: Call, branch: BranchParams, searches: list[_Search]) -> None:
+def _step(call: Call, searches: list[_Search]) -> None:
     """Advances all of these searches by one token, in one batch of requests."""
     beams = [(search, beam) for search in searches for beam in search.beams]
     inputs = ((search.request_input, beam.tokens) for search, beam in beams)
     prompts = [Prompt(None, ids, its.cache_salt, images=its.images) for its, ids in inputs]
     adapters = [search.lora_request for search, _ in beams]
-    outputs = Call(call.caller, prompts, branch, adapters).outputs(False, continuing=True)
+    branches = [search.branch for search, _ in beams]
+    outputs = Call(call.caller, prompts, branches, adapters).outputs(False, continuing=True)
     proposals = (output.error or output.outputs[0].logprobs[0] for output in outputs)
     for search in searches:
         search.advance(proposals)

@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxllm._utils.checks import check_length
+from jaxllm._utils.columns import is_null
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Tokenization
 from jaxllm.engine.text.tokenizer import template_text
 from jaxllm.entrypoints.chat.forms import PictureMarks
+from jaxllm.entrypoints.chat.messages import conversations_of, tools_of
 from jaxllm.entrypoints.chat.renderer import Renderer
 from jaxllm.entrypoints.replies.conventions import Conventions, Replies
+from jaxllm.errors import BAD_INPUT, at_index, invalid
+from jaxllm.selection_params import SelectionParams
 
 _PROCESSORS: "weakref.WeakKeyDictionary[LLMEngine, ChatProcessor]" = weakref.WeakKeyDictionary()
 
@@ -72,6 +76,7 @@ class ChatProcessor:
         tools: Any = None,
         tool_choice: Any = None,
         parallel_tool_calls: Any = True,
+        first_index: int = 0,
     ) -> Prepared:
         """Takes one or a list of `params`, and the keywords of `LLM.chat`."""
         options = {
@@ -83,6 +88,9 @@ class ChatProcessor:
         template = options.pop("chat_template", None) or chat_template
         renderer, conventions = self._for_template(template, chat_template_content_format)
         defaults = dict(self._engine.engine_args.default_chat_template_kwargs or {})
+        first = params[0] if isinstance(params, list) and params else params
+        if isinstance(first, SelectionParams) and conventions.switches_thinking:
+            defaults.setdefault("enable_thinking", False)  # A label must follow at once.
         if "reasoning_effort" in options:  # A request's effort wins over the engine's switch.
             defaults.pop("enable_thinking", None)
         options = defaults | options
@@ -96,5 +104,36 @@ class ChatProcessor:
             cuts.append(asked.settled(keep, self._context - 1, pools=False))
         needs_tools = tool_choice in (None, "auto")  # Only the prompt then tells of them.
         every = itertools.cycle(cuts or [asked])
-        prompts = renderer.render(messages, options, every, needs_tools=needs_tools)
+        prompts = renderer.render(
+            messages, options, every, needs_tools=needs_tools, first_index=first_index
+        )
         return Prepared(prompts, tokenization_kwargs, replies)
+
+    def prepare_many(
+        self, messages: Any, params: Any, given: Any, *, tools: Any = None, **options: Any
+    ) -> tuple[list[Any], dict[str, Any], Any]:
+        """Does `prepare`, where `tools` may also hold a list, or None, for each conversation."""
+        each = tools_of(tools)
+        if not (isinstance(each, list) and all(isinstance(t, list) or is_null(t) for t in each)):
+            return self.prepare(messages, params, given, tools=tools, **options)
+        if len(each) != len(conversations := conversations_of(messages)):
+            rule = f"be one list, or a list for each of the {len(conversations)} conversations"
+            raise invalid("tools", len(each), rule)
+        # This raises for what is wrong with all of them.
+        shared: dict[str, Any] = options | {"tool_choice": None}
+        _, tokenization, _ = self.prepare([], params, given, **shared)
+        prompts: list[Any] = []
+        replies: list[Replies | None] = []
+        for index, (conversation, own) in enumerate(zip(conversations, each, strict=True)):
+            its = params[index : index + 1] if isinstance(params, list) else params
+            own = None if is_null(own) else own
+            try:
+                [prompt], _, reply = self.prepare(
+                    [conversation], its, given, tools=own, first_index=index, **options
+                )
+                prompts.append(prompt)
+                replies.append(reply)
+            except BAD_INPUT as error:
+                prompts.append(at_index(error, "Conversation", index))
+                replies.append(None)
+        return prompts, tokenization, replies

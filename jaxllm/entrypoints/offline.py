@@ -22,6 +22,8 @@ from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.outputs import Output
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import RequestOutputKind
+from jaxllm.selection_params import SelectionParams
+from jaxllm.tables import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +70,7 @@ class Call:
     priority: Any = None
     tokenization_kwargs: Mapping[str, Any] | None = None
     on_error: str = "raise"
-    reply: Reply | None = None  # It is set if the prompts are conversations'.
+    reply: Reply | list[Reply | None] | None = None  # It is set for conversations.
     mm_processor_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -77,6 +79,7 @@ class Call:
             "params": self.params,
             "lora_request": self.lora_request,
             "priority": 0 if self.priority is None else self.priority,
+            "tools": self.reply,
         }
         for name, value in self._columns.items():
             check_not_table(name, value)
@@ -97,7 +100,7 @@ class Call:
                     raise _unequal(name, self._columns[name], f"{index} entries for more")
             while self.core.is_in_use(name := str(next(self.caller.counter))):
                 pass
-            params, lora_request, priority = row
+            params, lora_request, priority, reply = row
             prompt, priority = scalar(prompt), scalar(priority)
             yield RawRequest(
                 name,
@@ -106,7 +109,7 @@ class Call:
                 lora_request,
                 priority,
                 index=index,
-                reply=self.reply,
+                reply=reply,
                 mm_processor_kwargs=self.mm_processor_kwargs,
             )
 
@@ -130,14 +133,14 @@ class Call:
             raise
         return names
 
-    def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> list[Any]:
+    def run(self, use_tqdm: BarOption, convert: Callable[[Any], Any] = lambda x: x) -> Outputs[Any]:
         """Returns the final output of each prompt, in order, after passing it to `convert`.
 
         If the call is cut short, the finished outputs are kept in `partial_outputs`.
         """
         queue = OutputQueue()
         with self.caller.keeping(lambda: {o.prompt_index: convert(o) for o in _ordered(queue)}):
-            return list(map(convert, self.outputs(use_tqdm, queue)))
+            return Outputs(map(convert, self.outputs(use_tqdm, queue)))
 
     @no_full_collections()
     def outputs(
@@ -277,14 +280,14 @@ def finish(core: EngineCore, queue: OutputQueue, use_tqdm: BarOption) -> None:
             )
 
 
-def collect(core: EngineCore, use_tqdm: BarOption) -> list[Any]:
+def collect(core: EngineCore, use_tqdm: BarOption) -> Outputs[Any]:
     """Runs the enqueued requests, and returns their final outputs, sorted by request id."""
     core.check_open()
     finish(core, core.output_queue, use_tqdm)
     warn_of(core.output_processor.outcomes)
     outputs = core.output_queue.take()
     try:
-        return sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id))
+        return Outputs(sorted(_final(outputs), key=lambda o: (len(o.request_id), o.request_id)))
     except KeyboardInterrupt:
         core.output_queue.outputs = outputs + core.output_queue.outputs
         raise
@@ -336,6 +339,8 @@ def _failure(raw: RawRequest, error: object) -> Output:
     facts = raw.request_id, raw.index, str(error)
     if isinstance(raw.params, PoolingParams):
         return failures.pooling(*facts)
+    if isinstance(raw.params, SelectionParams):
+        return failures.selection(*facts, raw.prompt, raw.params.labels)
     if isinstance(raw.params, LikelihoodFactory):
         return failures.likelihood(*facts)
     return failures.generation(*facts, raw.prompt)

@@ -15,6 +15,7 @@ from jaxllm.entrypoints.offline import Call, listed
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid, unsupported
 from jaxllm.outputs import PoolingOutput, ScoringOutput, ScoringRequestOutput
 from jaxllm.pooling_params import PoolingParams
+from jaxllm.tables import Outputs
 
 _SIMILARITIES: dict[str, Callable[[Any, Any], Any]] = {  # By sentence-transformers' names.
     "cosine": lambda a, b: unit_length(a) @ unit_length(b),
@@ -42,7 +43,9 @@ def fill_failed(rows: list[list[float]]) -> None:
         row += [] if row else [math.nan] * width
 
 
-def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[ScoringRequestOutput]:
+def score(
+    call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption
+) -> Outputs[ScoringRequestOutput]:
     """Scores each document against its query. `call` holds everything but the prompts."""
     queries, documents = listed(data_1), listed(data_2)
     if len(queries) not in (1, len(documents)):
@@ -61,7 +64,7 @@ def score(call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption) -> list[Sco
 
 def _score_by_embeddings(
     call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
-) -> list[ScoringRequestOutput]:
+) -> Outputs[ScoringRequestOutput]:
     """Embeds the queries and then the documents, and returns the similarity of each pair."""
     pipeline = call.core.input_processor.pooling.pipeline
     similarity = pipeline.general.get("similarity_fn_name") or "cosine"
@@ -78,7 +81,7 @@ def _score_by_embeddings(
 
 def _score_by_cross_encoder(
     call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
-) -> list[ScoringRequestOutput]:
+) -> Outputs[ScoringRequestOutput]:
     """Runs each query and its document through the model as one prompt, and returns the scores."""
     processor = call.core.input_processor.pooling
     if (labels := _num_labels(call)) != 1:

@@ -98,7 +98,7 @@ def export_lora(core: EngineCore, lora_request: LoRARequest, folder: Folder) -> 
             prefix = model.base_prefix
     base = core.config.model
     base = str(Path(base).resolve()) if Path(base).is_dir() else base
-    with _creating(folder) as draft:
+    with _creating(folder, replaces=files.NAMES) as draft:
         origin = {"base_model_name_or_path": base, "task_type": task, **loader}
         files.write(adapter, draft, (model.base_prefix, prefix), origin)
 
@@ -129,13 +129,14 @@ def _shards(tensors: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def _creating(given: Folder) -> Iterator[Path]:
+def _creating(given: Folder, replaces: Iterable[str] = ()) -> Iterator[Path]:
     """Yields a draft folder, whose files move into the given folder once all are written.
 
-    The given folder must be new or empty. The configuration moves last.
+    The given folder must be new, or hold no files but those that `replaces` names. The
+    configuration moves last.
     """
     folder = Path(given).expanduser()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if folder.exists() and (folder.is_file() or {p.name for p in folder.iterdir()} - {*replaces}):
         raise FileExistsError(f"{folder} is not empty. Export to a new or an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with _naming_failures(folder), tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:

@@ -13,6 +13,7 @@ from jaxllm.lora import files
 from jaxllm.lora.adapter import Adapter, Targets
 from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.request import LoRARequest
+from jaxllm.lora.trainable import TrainableAdapter
 from jaxllm.models.loader.source import Source
 
 
@@ -56,12 +57,15 @@ class Library:
         with self._lock:
             return LoRARequest(self._origins[number].name, number) if number in self._kept else None
 
-    def get(self, request: LoRARequest) -> Adapter:
+    def get(self, request: LoRARequest | TrainableAdapter) -> Adapter:
         """Returns a request's adapter, and loads it if it is not cached.
 
         Without `load_inplace`, it raises if another cached adapter has the same id, or if this
-        one has changed since it was first read.
+        one has changed since it was first read. A `TrainableAdapter` takes no id, and so
+        replaces none.
         """
+        if isinstance(request, TrainableAdapter):
+            return self._read(request.request())
         if not isinstance(request, LoRARequest):
             raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
         request.check()

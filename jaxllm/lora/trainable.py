@@ -48,6 +48,10 @@ class TrainableAdapter:
             lora_name, lora_int_id, load_inplace=True, lora_tensors=tensors, peft_config=config
         )
 
+    def without_arrays(self) -> LoRARequest:
+        """Returns what outputs hold of an adapter that was passed as it is, and so has no id."""
+        return LoRARequest("trained", 0)
+
     def updates(self) -> dict[str, tuple[jax.Array, jax.Array]]:
         """Returns each module's factors a and b, with the scale in b."""
         pairs = ((name, self.factors[name], alpha) for name, alpha in self.alphas)

@@ -1,6 +1,8 @@
 """Defines the base classes that every model family fills in."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxllm._utils.checks import check_number
 from jaxllm._utils.flax import nnx
+from jaxllm.errors import invalid
 from jaxllm.models.formats import Int8
 from jaxllm.models.layers.common import Embedding, Linear, Module, Parameter, linears, modules
 from jaxllm.models.layers.context import CacheSpec, KVSpec
@@ -17,6 +20,7 @@ from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.names import is_needless
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from jaxllm.models.training import dense, passes
+from jaxllm.sites import Sites
 
 __all__ = [
     "AttentionFn",
@@ -199,49 +203,60 @@ class Model(nnx.Module):
 
     __str__ = __repr__
 
-    def __call__(
-        self, tokens: Any, attention_mask: Any = None, *, adapter: Any = None, remat: bool = False
-    ) -> jax.Array:
-        """Maps tokens [..., length] to float32 logits [..., length, vocabulary]."""
+    def __call__(self, tokens: Any = None, attention_mask: Any = None, **options: Any) -> Any:
+        """Maps tokens [..., length] to float32 logits [..., length, vocabulary].
+
+        It takes the keywords of `hidden_states`.
+        """
         self._require_head()
-        return dense.call_on_mesh(passes.logits, self, tokens, attention_mask, adapter, remat=remat)
+        return passes.run(passes.logits, self, tokens, attention_mask, **options)
 
     def token_logprobs(
-        self,
-        tokens: Any,
-        attention_mask: Any = None,
-        *,
-        adapter: Any = None,
-        temperature: float = 1.0,
-        remat: bool = False,
-    ) -> jax.Array:
+        self, tokens: Any, attention_mask: Any = None, *, temperature: float = 1.0, **options: Any
+    ) -> Any:
         """Maps tokens [..., length] to the logprob of each but the first: [..., length - 1].
 
         It is 0 where a token or the one before it is masked. Neither pass holds all the logits.
+        Those of a `TrainingBatch` are normalised over the tokens that its constraints allowed.
+        It takes the keywords of `hidden_states`.
         """
         self._require_head()
         check_number("temperature", temperature, 0, above=True)
-        options = {"temperature": temperature, "remat": remat}
-        return dense.call_on_mesh(
-            passes.token_logprobs, self, tokens, attention_mask, adapter, **options
-        )
+        if tokens is None:
+            raise invalid("tokens", None, "be given beside inputs_embeds, as the targets")
+        head = functools.partial(passes.token_logprobs, temperature=temperature)
+        return passes.run(head, self, tokens, attention_mask, **options)
 
     def _require_head(self) -> None:
         if not self.generates:
             raise RuntimeError("This model has no language head. Use its hidden_states().")
 
-    def hidden_states(
-        self, tokens: Any, attention_mask: Any = None, *, adapter: Any = None, remat: bool = False
-    ) -> jax.Array:
+    def hidden_states(self, tokens: Any = None, attention_mask: Any = None, **options: Any) -> Any:
         """Maps tokens [..., length] to the final float32 states [..., length, hidden].
 
-        The mask, shaped like the tokens, is 0 for padding on either side. With `remat`, the
-        backward pass computes each layer again, in place of keeping its activations. `adapter` is
-        a `TrainableAdapter`.
+        The mask, shaped like the tokens, is 0 for padding on either side. A `TrainingBatch` may
+        stand for both. `docs/training.md` describes the keywords: `adapter`, `remat`,
+        `inputs_embeds`, `steering_vectors`, `prompt_lengths`, `output_hidden_states` and
+        `output_attentions`. Each of the last two adds a dict to the result, which is then a tuple.
         """
-        return dense.call_on_mesh(
-            passes.hidden_states, self, tokens, attention_mask, adapter, remat=remat
+        return passes.run(passes.hidden_states, self, tokens, attention_mask, **options)
+
+    def embeddings(self, tokens: Any) -> jax.Array:
+        """Maps tokens [..., length] to the `inputs_embeds` [..., length, width] that equal them."""
+        tokens, _ = dense.checked_batch(tokens, None, self.dimensions.vocab, math.inf)
+        rows = self.stem.embedding(tokens.reshape(-1))
+        return (rows / self.stem.as_rows(jnp.ones_like(rows))).reshape(*tokens.shape, -1)
+
+    def sites(self) -> Sites:
+        """Returns the sizes of the places that can be read and steered."""
+        specs, dims = self.cache_specs(), self.dimensions
+        heads = (
+            (s.heads, s.head_dim) if isinstance(s, KVSpec) else (s.value_heads, s.value_dim)
+            for s in specs
         )
+        attending = (n for n, spec in enumerate(specs) if isinstance(spec, KVSpec))
+        sinks = any(layer.has_sinks for layer in self.layers)
+        return Sites(dims.hidden, dims.final_width, tuple(heads), tuple(attending), sinks)
 
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)

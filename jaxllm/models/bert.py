@@ -63,10 +63,10 @@ class BertLayer(TransformerLayer):
 
     def __call__(self, x: jax.Array, shared: None, attend: AttentionFn) -> jax.Array:
         heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
-        attended = attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1)
-        x = self.attention_norm(x + self.output(attended, wide=True))
+        attended = attend(*jnp.split(heads, 3, axis=1))
+        x = self.attention_norm(x + self.merge_heads(attended, self.output))
         inner = self.activation(self.up(x).astype(jnp.float32))
-        return self.mlp_norm(x + self.down(inner, wide=True))
+        return self.mlp_norm(x + self.site("mlp", self.down(inner, wide=True)))
 
     def splits(self) -> list[tuple[Linear, Split]]:
         return tensor_parallel_splits(self.dims, self.qkv, self.output, self.up, self.down)

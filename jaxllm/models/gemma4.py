@@ -140,9 +140,8 @@ class Gemma4Layer(TransformerLayer):
         attended = self.attention(self.attention_norm(x), turns[bool(self.window)], attend)
         x = self.add(x, self.post_attention_norm(attended))
         update = self.mlp(self.mlp_norm(x))
-        x = self.add(
-            x, self.post_mlp_norm(self.experts.beside(x, update) if self.experts else update)
-        )
+        update = self.experts.beside(x, update) if self.experts else update
+        x = self.add(x, self.post_mlp_norm(self.site("mlp", update)))
         x = self.add(x, self.own_input(x, shared[1])) if self.own_input else x
         return x * self.gain()
 
@@ -161,7 +160,7 @@ class Gemma4Layer(TransformerLayer):
             attended = context(q, k.astype(dtype), v.astype(dtype))
         else:
             attended = context.shared_attention(q)
-        return self.output(attended.reshape(len(x), -1), wide=True)
+        return self.merge_heads(attended, self.output)
 
     def cache_spec(self, dims: ModelDims) -> CacheSpec:
         return super().cache_spec(self.dims)

@@ -49,9 +49,9 @@ class GPT2Layer(TransformerLayer):
 
     def __call__(self, x: jax.Array, shared: None, attend: AttentionFn) -> jax.Array:
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, self.dims.head_dim)
-        x += self.output(attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1), wide=True)
+        x += self.merge_heads(attend(*jnp.split(heads, 3, axis=1)), self.output)
         inner = self.up(self.mlp_norm(x)).astype(jnp.float32)
-        return x + self.down(self.activation(inner), wide=True)
+        return x + self.site("mlp", self.down(self.activation(inner), wide=True))
 
     def splits(self) -> list[tuple[Linear, Split]]:
         return tensor_parallel_splits(self.dims, self.qkv, self.output, self.up, self.down)

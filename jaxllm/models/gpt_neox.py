@@ -42,9 +42,9 @@ class GPTNeoXLayer(TransformerLayer):
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, 3 * self.dims.head_dim)
         q, k, v = jnp.split(heads, 3, axis=2)
         q, k = (apply_rotary(part, turns) for part in (q, k))
-        attended = x + self.output(attend(q, k, v).reshape(len(x), -1), wide=True)
+        attended = x + self.merge_heads(attend(q, k, v), self.output)
         inner = self.up(self.mlp_norm(x if self.parallel else attended)).astype(jnp.float32)
-        return attended + self.down(self.activation(inner), wide=True)
+        return attended + self.site("mlp", self.down(self.activation(inner), wide=True))
 
     def splits(self) -> Splits:
         _, *others = tensor_parallel_splits(self.dims, self.qkv, self.output, self.up, self.down)

@@ -121,7 +121,7 @@ class LlamaLayer(TransformerLayer):
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
         x = self.add(x, self.attention(self._normed(self.attention_norm, x), shared, attend))
         if self.experts:
-            return self.add(x, self.experts.after(self.mlp_norm, x))
+            return self.add(x, self.site("mlp", self.experts.after(self.mlp_norm, x)))
         return self.add(x, self.mlp(self._normed(self.mlp_norm, x)))
 
     def _normed(self, norm: Any, x: jax.Array) -> jax.Array:
@@ -136,9 +136,11 @@ class LlamaLayer(TransformerLayer):
         sinks, attended = [self.sinks().astype(jnp.float32)] if self.sinks else [], None
         if isinstance(attend, ForwardContext) and (projection := self._projection(heads, turns)):
             attended = attend.fused_attention(projection, *sinks)
+            if attended is not None:
+                attend.show(lambda: self.prepare_qkv(heads, turns), *sinks)
         if attended is None:
             attended = attend(*self.prepare_qkv(heads, turns), *sinks)
-        return self.output(attended.reshape(len(x), -1), wide=True)
+        return self.merge_heads(attended, self.output)
 
     def _projection(self, heads: jax.Array, turns: jax.Array) -> Projection | None:
         """Describes what `prepare_qkv` would do, unless a family has changed that."""
@@ -173,8 +175,8 @@ class LlamaLayer(TransformerLayer):
     def mlp(self, x: jax.Array) -> jax.Array:
         """Applies the gated MLP to float32 x [tokens, hidden], keeping its shape and dtype."""
         if self.experts:
-            return self.experts(x)
-        return self.down(self.gate_up.gated(x, self.activation), wide=True)
+            return self.site("mlp", self.experts(x))
+        return self.site("mlp", self.down(self.gate_up.gated(x, self.activation), wide=True))
 
     def splits(self) -> Splits:
         if self.experts:

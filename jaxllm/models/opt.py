@@ -69,10 +69,11 @@ class OPTLayer(TransformerLayer):
     def __call__(self, x: jax.Array, shared: None, attend: AttentionFn) -> jax.Array:
         def attention(x: jax.Array) -> jax.Array:
             heads = self.qkv(x).reshape(len(x), -1, self.dims.head_dim)
-            return self.output(attend(*jnp.split(heads, 3, axis=1)).reshape(len(x), -1), wide=True)
+            return self.merge_heads(attend(*jnp.split(heads, 3, axis=1)), self.output)
 
         def mlp(x: jax.Array) -> jax.Array:
-            return self.down(self.activation(self.up(x).astype(jnp.float32)), wide=True)
+            inner = self.activation(self.up(x).astype(jnp.float32))
+            return self.site("mlp", self.down(inner, wide=True))
 
         for half, norm in (attention, self.attention_norm), (mlp, self.mlp_norm):
             x = x + half(norm(x)) if self.norms_first else norm(x + half(x))

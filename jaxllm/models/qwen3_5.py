@@ -46,7 +46,7 @@ class GatedAttention(Module):
         normed = self.ops.head_norms(heads, gains, self.q_norm.eps)
         q, k = (apply_rotary(part, context.shared).astype(v.dtype) for part in normed)
         attended = context(q, k, v) * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return self.output(attended.reshape(len(x), -1), wide=True)
+        return self.merge_heads(attended, self.output)
 
     def splits(self) -> list[tuple[Module, Split]]:
         return [
@@ -83,7 +83,7 @@ class HybridLayer(TransformerLayer):
 
     def __call__(self, x: jax.Array, shared: Any, attend: Any) -> jax.Array:
         x = self.add(x, self.mixer(self.mixer_norm(x), attend))
-        return self.add(x, self.mlp(self.mlp_norm(x)))
+        return self.add(x, self.site("mlp", self.mlp(self.mlp_norm(x))))
 
     def cache_spec(self, dims: ModelDims) -> CacheSpec:
         return (

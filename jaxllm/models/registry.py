@@ -86,7 +86,11 @@ class ModelRegistry:
 
 def keeps_token_order(model: Model) -> bool:
     """Returns `Model.keeps_token_order`, which a subclass of a built-in family does not inherit."""
-    return model.keeps_token_order or type(model) in _BUILT_IN
+    return model.keeps_token_order or is_built_in(model)
+
+
+def is_built_in(model: Model) -> bool:
+    return type(model) in _BUILT_IN
 
 
 def is_registered(config: Mapping[str, Any]) -> bool:

@@ -18,6 +18,7 @@ from jaxllm.sampling.settings import Mode, modes_of
 from jaxllm.scheduler.config import bucket_for
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.sites import Site
 
 
 class HeadRunner(ModelRunner):
@@ -44,7 +45,7 @@ class HeadRunner(ModelRunner):
         return weights
 
     def follow(
-        self, scheduled: SchedulerOutput[Any], residuals: Mapping[int, jax.Array]
+        self, scheduled: SchedulerOutput[Any], residuals: Mapping[Site, jax.Array]
     ) -> jax.Array | None:
         """Runs a step of the target's, given that one's residuals [tokens, its hidden] by layer.
 
@@ -55,7 +56,7 @@ class HeadRunner(ModelRunner):
         self._prepare_device(
             dataclasses.replace(scheduled, shared_pages=hits, copied_pages=copies, adapter_loads={})
         )
-        states = [residuals[n] for n in self.model.target_layers]
+        states = [residuals[Site(n)] for n in self.model.target_layers]
         return self._follow(self._packings[len(states[0])].pack(scheduled), states)
 
     def _follow(self, buffer: Ints, states: list[jax.Array]) -> jax.Array | None:

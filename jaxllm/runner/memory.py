@@ -29,6 +29,7 @@ from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.sampling.logprobs import size_for
 from jaxllm.sampling.threshold import BINS
 from jaxllm.scheduler.config import SchedulerConfig
+from jaxllm.sites import Sites
 from pallas_kernels.attention import AttentionSpec
 from pallas_kernels.attention.mma import MmaAttention
 from pallas_kernels.attention.ordered import xla_attention
@@ -64,6 +65,7 @@ class ModelShapes:
     dimensions: ModelDims
     shards: int
     depth: int
+    sites: Sites  # Those of the whole model.
     generates: bool
     weight_bytes: int
     head: MatrixShape
@@ -77,6 +79,7 @@ class ModelShapes:
             model.dimensions,
             sharded.shards,
             len(model.layers),
+            sharded.whole.sites(),
             model.generates,
             bytes_of(model),
             MatrixShape.of(model.head.table),
@@ -166,8 +169,8 @@ class MemoryFootprint:
     @property
     def sampler(self) -> int:
         limits, columns = self.limits, self.model.dimensions.vocab + self.limits.max_model_len
-        steering = steering_bytes(limits, self.model.depth, self.model.dimensions.hidden)
-        return _WORD * limits.max_seqs * columns + steering if self.model.generates else 0
+        tables = _WORD * limits.max_seqs * columns if self.model.generates else 0
+        return tables + steering_bytes(limits, self.model.sites)
 
     @property
     def steps(self) -> int:

@@ -22,7 +22,7 @@ from jaxllm.runner.kv_cache.arrays import KVCache, allocate_kv_cache, block_tabl
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.adapters import SlotLayout, Slots
 from jaxllm.runner.step.bursts import BurstShape
-from jaxllm.runner.step.interventions import ExtraInputs, Interventions
+from jaxllm.runner.step.interventions import ExtraInputs, Interventions, Route
 from jaxllm.runner.step.last_layer import LastLayer, last_layer
 from jaxllm.runner.step.logits_edits import (
     LogitsEdit,
@@ -42,10 +42,12 @@ from jaxllm.sampling.settings import Mode, modes_of
 from jaxllm.scheduler.config import bucket_for
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints, Sequence
+from jaxllm.sites import Site
 from pallas_kernels.delta_net import DeltaNet
 
 _SHARED_PAGES_A_CALL = 4096
 _WARMED_SEQUENCES = 16
+_PLAIN = Route()
 
 
 class CacheDoesNotFit(RuntimeError):
@@ -59,8 +61,8 @@ class ForwardOutput(NamedTuple):
     draws: jax.Array  # The sampler's inputs, as `packing` lays them out.
     modes: list[Mode]  # The sampler modes that the rows ask for, ascending.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
-    hidden_states: dict[int, jax.Array]
-    residuals: Any = None  # [tokens, hidden] for each captured layer, by its number.
+    hidden_states: dict[Site, Any]
+    residuals: Any = None  # [tokens, width] for each captured site.
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -68,10 +70,11 @@ class ModelRunnerOutput(NamedTuple):
 
     tokens: Any  # [rows]; None if no sequence samples.
     logprobs: logprobs.Report | None
-    hidden_states: dict[int, Any]  # [max_draws, hidden] for each layer that a row asked for.
+    hidden_states: dict[Site, Any]  # [max_draws, width] for each site that a row asked for.
     # A function for each of the step's prompt spans, which waits for that span's outputs.
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
     candidates: Any = None  # With `returns_candidates`, the bits of `step.candidates`.
+    edits: LogitsEdits | None = None  # Those of the rows that `logprobs` is for.
 
 
 class ModelRunner:
@@ -101,7 +104,7 @@ class ModelRunner:
         self._programs, self._cutoff = blueprint.programs, blueprint.cutoff
         self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
         self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
-        self._hidden, self.head_layers = blueprint.dimensions.hidden, blueprint.head_layers
+        self._sites, self.head_layers = blueprint.sites, blueprint.head_layers
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, functions.Weights] | None = None  # With its store version.
@@ -153,8 +156,7 @@ class ModelRunner:
         self._editor.release()
         if self.images:
             self.images.release()
-        sizes = len(self._structure.layers), self._hidden
-        self._interventions = Interventions(self.limits, *sizes, self.placement.everywhere)
+        self._interventions = Interventions(self.limits, self._sites, self.placement.everywhere)
         promise(self, self.placement.devices, 0)
 
     def close(self) -> None:
@@ -201,27 +203,29 @@ class ModelRunner:
         """Starts a step's forward pass and logits. `sample_tokens` must follow before the next."""
         self._prepare_device(scheduled)
         bucket = bucket_for(self.limits.token_buckets, len(scheduled.rows))
-        captured = scheduled.capture_layers
         packing = self._packings[bucket].for_step(scheduled)
         images = self.images.for_step(scheduled, bucket) if self.images else None
-        extras = self._interventions.for_step(scheduled, bucket, images)
-        form = packing, captured, extras and jax.tree.structure(extras)
+        route, extras = self._interventions.for_step(scheduled, bucket, images)
+        form = packing, route.captures, route.is_usual, extras and jax.tree.structure(extras)
         with self._compiling(form, "the step for {} tokens", bucket):
             buffer = packing.pack(scheduled)
-            last = None if extras else self._last_layer(scheduled, packing)
-            _, residuals, hidden, draws = self._forward(packing, buffer, captured, extras, last)
+            last = None if images else self._last_layer(scheduled, packing)
+            _, residuals, hidden, draws = self._forward(packing, buffer, route, extras, last)
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
-        depth = len(self._structure.layers)
         if not scheduled.sampled:
             return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals)
         logits, modes = self._logits(len(scheduled.sampled), hidden), modes_of(scheduled.sampling)
-        layers = {
-            n for seq in scheduled.sampled if seq is not None for n in seq.hidden_state_layers
-        }
-        states = {
-            n: hidden if n == depth else functions.rows_at(residuals[n], draws[:, DRAW_TOKEN])
-            for n in layers
-        }
+        sites = {site for seq in scheduled.sampled if seq is not None for site in seq.sampled_sites}
+        states, final = {}, Site(self._sites.depth)
+        # The memory plan has room for a residual of each layer. More than that goes to the host.
+        waits = sum(map(self._sites.cost, sites - {final})) > self._sites.depth
+        for site in sites:
+            rows = (
+                functions.rows_at(residuals[site], draws[:, DRAW_TOKEN])
+                if site != final
+                else hidden
+            )
+            states[site] = np.array(rows) if waits else rows
         return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals)
 
     def _last_layer(self, scheduled: SchedulerOutput[Any], packing: Packing) -> LastLayer | None:
@@ -267,7 +271,7 @@ class ModelRunner:
             source = functions.as_sampled(logits, forward.draws, floor) if raw is None else raw
             report = self._report(source, tokens, reported)
         return ModelRunnerOutput(
-            tokens, report, forward.hidden_states, forward.prompt_outputs, candidates
+            tokens, report, forward.hidden_states, forward.prompt_outputs, candidates, reported
         )
 
     def runs_bursts_of(self, sequences: int) -> bool:
@@ -348,8 +352,9 @@ class ModelRunner:
         named = np.zeros((len(logits), count and logprobs.size_for(count, self._vocab)), np.int32)
         for row, edit in edits.items() if count else ():
             named[row, : len(edit.logits_options.named)] = edit.logits_options.named
-        report = functions.report(logprobs.size_for(top, self._vocab), logits, tokens, named)
-        for array in report:
+        top, entropy = logprobs.size_for(top, self._vocab), any(each.entropy for each in kinds)
+        report = functions.report(top, logits, tokens, named, entropy=entropy)
+        for array in jax.tree.leaves(report):
             array.copy_to_host_async()
         return report
 
@@ -364,7 +369,7 @@ class ModelRunner:
             if not rows and (bucket := self._programs.last_layer_bucket(packing.tokens)):
                 smaller = dataclasses.replace(packing, tokens=bucket)
                 last = LastLayer(smaller.blank(), np.zeros(bucket, np.int32))
-                self._forward(packing, packing.blank(), (), None, last)
+                self._forward(packing, packing.blank(), last=last)
             logits = self._logits(rows, hidden) if rows else None
             jax.block_until_ready(
                 (hidden, self.sample_tokens(ForwardOutput(logits, draws, [mode], [], {}), edits))
@@ -431,13 +436,15 @@ class ModelRunner:
         self,
         packing: Packing,
         buffer: Ints,
-        capture_layers: tuple[int, ...] = (),
+        route: Route = _PLAIN,
         extras: ExtraInputs | None = None,
         last: LastLayer | None = None,
     ) -> functions.ForwardResult:
         inputs = self._cache, self._last_sampled, buffer, *([extras] if extras else [])
-        captured = tuple(sorted({*capture_layers, *self.head_layers}))
-        result = self._programs.forward(packing, captured, self._weights, *inputs, last=last)
+        if self.head_layers:  # A head that drafts reads every token's residuals.
+            captures = tuple(sorted({*route.captures, *map(Site, self.head_layers)}))
+            route = route._replace(captures=captures, first=0, depth=None)
+        result = self._programs.forward(packing, route, self._weights, *inputs, last=last)
         self._cache = result.kv_cache
         return result
 

@@ -20,6 +20,7 @@ class Report(NamedTuple):
     top_logits: Any  # [rows, top]
     peak: Any  # [rows]: the largest logit.
     log_total: Any  # [rows]: logprob = logit - peak - log_total.
+    entropy: Any = None  # [rows], in nats, if any row asked for it.
 
 
 def report(
@@ -40,6 +41,15 @@ def normalisers(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Computes a `Report`'s `peak` and `log_total` from logits [rows, vocabulary]."""
     peak = logits.max(axis=1)
     return peak, jnp.log(_row_sums(lambda row, most: jnp.exp(row - most), logits, peak))
+
+
+def entropies(logits: jax.Array, peak: jax.Array, log_total: jax.Array) -> jax.Array:
+    """Computes a `Report`'s `entropy` from logits [rows, vocabulary] and their normalisers."""
+
+    def terms(row: jax.Array, most: jax.Array) -> jax.Array:
+        return jnp.where(row == -jnp.inf, 0, jnp.exp(row - most) * (most - row))
+
+    return log_total + _row_sums(terms, logits, peak) * jnp.exp(-log_total)
 
 
 def _at_least(row: jax.Array, least: jax.Array) -> jax.Array:

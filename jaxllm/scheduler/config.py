@@ -20,7 +20,7 @@ class SchedulerConfig:
     fewest_shared: int = 4
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
     adapter_slots: int = 0
-    max_captured_rows: int = 2**62  # This bounds a step's padded tokens times its captured layers.
+    max_captured_rows: int = 2**62  # This bounds a step's padded tokens times its captured size.
     # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this
     # length is computed again.
     short_context: int | None = None
@@ -46,9 +46,13 @@ class SchedulerConfig:
         """The most positions that a step samples: one for each sequence and each draft token."""
         return self.max_seqs + self.extra_draws
 
-    def token_budget(self, captured_layers: int) -> int:
-        """Returns the most tokens of a step. That is never below `max_seqs`."""
-        most = self.max_captured_rows // max(captured_layers, 1)
+    def most_captured(self, tokens: int) -> int:
+        """Returns the size, in residuals, of the sites that a step of so many tokens may keep."""
+        return self.max_captured_rows // bucket_for(self.token_buckets, tokens)
+
+    def token_budget(self, captured: int) -> int:
+        """Returns the most tokens of a step that keeps sites of this size."""
+        most = self.max_captured_rows // max(captured, 1)
         return self.token_buckets[bisect.bisect_right(self.token_buckets, most) - 1]
 
     def pages_of(self, tokens: int) -> int:

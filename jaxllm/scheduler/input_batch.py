@@ -13,6 +13,7 @@ from jaxllm.scheduler.output import LAST_SAMPLED, LONG, DraftSpan, PromptSpan, S
 from jaxllm.scheduler.prefix_cache import PrefixCache
 from jaxllm.scheduler.prompt_records import PromptRecord
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.sites import Site
 
 # The values of `InputBatch.decoding`. The last two say where a decoding row's next input is.
 PREFILLING, ON_DEVICE, ON_HOST = range(3)
@@ -29,9 +30,10 @@ class InputBatch(Generic[S]):
         self.running: dict[int, S] = {}  # By row.
         self.free_rows = list(reversed(range(config.max_seqs)))
         self.adapters = AdapterSlots(config.adapter_slots)
-        self.capture_layers: Counter[int] = Counter()  # How many rows need each inner layer.
+        self._captures: Counter[tuple[Site, int]] = Counter()  # How many rows need each.
+        self.captured_size = 0  # That of all those sites, in residuals.
         self._steering_tables: Counter[SteeringTable] = Counter()  # How many rows have each.
-        self._intervened: set[int] = set()  # The rows that have embeddings or steering.
+        self._intervened: set[int] = set()  # The rows that `SchedulerOutput.intervened` lists.
         self._pictured = False  # Whether any sequence has had pictures.
         # By row: where its last picture ends, and M-RoPE's shift from there on.
         self._pictures_end, self._rope_shift = np.zeros((2, config.max_seqs), np.int32)
@@ -51,11 +53,17 @@ class InputBatch(Generic[S]):
         self._sampling = np.zeros((config.max_seqs, sampling_words), np.int32)
 
     def has_room_for(self, seq: S) -> bool:
-        """Says whether there is a row for a sequence, and slots for its steering vectors."""
+        """Says whether there is a row for a sequence, and room for its steering and its sites."""
+        if not self.free_rows:
+            return False
+        if self._captures or seq.captures:  # Each running sequence needs a token in every step.
+            size = sum(size for _, size in {*self._captures, *seq.captures})
+            if size > self._config.most_captured(len(self.running) + 1):
+                return False
         if seq.steering is None:
-            return bool(self.free_rows)
+            return True
         rows = sum(len(table.digests) for table in {*self._steering_tables, seq.steering.table})
-        return bool(self.free_rows) and rows <= self._config.steering_slots
+        return rows <= self._config.steering_slots
 
     def admit(
         self, seq: S, num_computed_tokens: int, limit: int, source: PromptRecord | None = None
@@ -66,11 +74,11 @@ class InputBatch(Generic[S]):
         if source and num_computed_tokens > seq.wanted_positions.start:
             self._sources[row] = source
         self._adapter_slot[row] = self.adapters.acquire(seq.adapter)
-        if seq.capture_layers:
-            self.capture_layers += Counter(seq.capture_layers)
+        if seq.captures:
+            self._set_captures(self._captures + Counter(seq.captures))
         if seq.steering:
             self._steering_tables[seq.steering.table] += 1
-        if seq.steering or seq.embeds:
+        if seq.steering or seq.embeds or seq.known:
             self._intervened.add(row)
         if images := seq.images:
             self._pictured, self._pictures_end[row] = True, images.stop
@@ -78,11 +86,19 @@ class InputBatch(Generic[S]):
         self._lengths[:, row] = num_computed_tokens, 0, len(seq), limit, PREFILLING
         self._sampling[row] = seq.sampling or 0
 
+    def _set_captures(self, captures: Counter[tuple[Site, int]]) -> None:
+        self._captures, self.captured_size = captures, sum(size for _, size in captures)
+
+    def _depth(self, run_rows: Ints) -> int | None:
+        """Returns the most layers that these rows need, or None if any needs them all."""
+        depths: list[Any] = [self.running[row].depth for row in run_rows.tolist()]
+        return None if None in depths else max(depths)
+
     def release(self, row: int) -> None:
         seq = self.running.pop(row)
         self.adapters.release(seq.adapter)
-        if seq.capture_layers:
-            self.capture_layers -= Counter(seq.capture_layers)
+        if seq.captures:
+            self._set_captures(self._captures - Counter(seq.captures))
         if seq.steering:
             self._steering_tables -= Counter([seq.steering.table])
         self._intervened.discard(row)
@@ -229,7 +245,8 @@ class InputBatch(Generic[S]):
             new_sequences=begun,
             prompt_spans=prompt_spans,
             intervened={run: self.running[row] for run, row in runs if row in self._intervened},
-            capture_layers=tuple(sorted(self.capture_layers)),
+            captures=tuple(sorted({site for site, _ in self._captures})),
+            depth=self._depth(run_rows) if self._captures else None,
             sampled=list(map(self.running.__getitem__, sampled_rows.tolist())),
             sampled_tokens=sampled_tokens,
             sampling=self._sampling[sampled_rows],

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-# An edit's fields. A token's edits of one layer happen in the order of their rounds.
+# An edit's fields. A token's edits of one site happen in the order of their rounds.
 LAYER, ROUND, ROW, START, STOP = range(5)
+FACTORS, PART = 6, 3  # The length of a row of `SteeringTable.factors`, and where its part is.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,13 +29,25 @@ class PromptEmbeds:
         return is_token.tobytes() + self.vectors[start:stop][~is_token].tobytes()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class KnownResidual:
+    """Holds a prompt's residual at a layer before any steering, so that it may skip to that layer.
+
+    Its pages may then lack the earlier layers. So it reads the prefix cache, and adds nothing.
+    """
+
+    layer: int
+    states: Floats  # [prompt length, hidden]
+
+
 @dataclasses.dataclass(frozen=True)
 class SteeringTable:
-    """Holds distinct changes of a residual x: each makes it a * x + (b - c * (x @ v)) * v."""
+    """Holds distinct changes of activations x: each makes them a * x + (b - c * (x @ v)) * v."""
 
     digests: tuple[bytes, ...]  # One for each row. Equal tables share their place on the device.
-    vectors: Floats = dataclasses.field(compare=False)  # [rows, hidden]: v.
-    factors: Floats = dataclasses.field(compare=False)  # [rows, 3]: a, b and c.
+    vectors: Floats = dataclasses.field(compare=False)  # [rows, widest site]: v.
+    # [rows, FACTORS]: a, b and c, the index in `sites.PARTS`, and the columns [start, stop) of x.
+    factors: Floats = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,8 +57,20 @@ class Steering:
     table: SteeringTable
     edits: NDArray[np.int32]  # [edits, 5]
 
+    def _within(self, start: int, stop: int) -> NDArray[np.int32]:
+        inside = np.maximum(self.edits[:, START], start) < np.minimum(self.edits[:, STOP], stop)
+        return self.edits[inside]  # type: ignore[no-any-return]
+
+    def first_position(self, start: int, stop: int) -> int:
+        """Returns the first position in [start, stop) that is steered, or `stop`."""
+        return max(int(self._within(start, stop)[:, START].min(initial=stop)), start)
+
+    def shifted(self, by: int) -> "Steering":
+        """Returns the same edits for a sequence that lacks so many first tokens."""
+        return Steering(self.table, self.edits - np.array([0, 0, 0, by, by], np.int32))
+
     def key(self, start: int, stop: int) -> bytes:
-        edits = self.edits[(self.edits[:, START] < stop) & (self.edits[:, STOP] > start)]
+        edits = self._within(start, stop)
         return b"".join(
             b"%d %d %d " % (layer, max(low, start), min(high, stop)) + self.table.digests[row]
             for layer, _, row, low, high in edits.tolist()

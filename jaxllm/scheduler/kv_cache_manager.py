@@ -25,7 +25,7 @@ class KVCacheManager:
         self._config, groups = config, len(config.windows)
         self.allocator = PageAllocator(config.total_pages)
         self.prefix_cache = PrefixCache(config, self.allocator)
-        self._caches = self.prefix_cache.is_used_by
+        self._caches = self.prefix_cache.is_written_by
         self.states = StateManager(config) if config.state_slots else None
         self.block_tables = np.zeros((groups, config.max_seqs, config.pages_per_seq), np.int32)
         # In each group, a row holds the pages in columns [start, end). Other entries are stale.

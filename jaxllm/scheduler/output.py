@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from jaxllm.scheduler.prompt_records import PromptRecord
 from jaxllm.scheduler.sequence import Adapter, Ints, Sequence
+from jaxllm.sites import Site
 
 S = TypeVar("S", bound=Sequence)
 
@@ -67,12 +68,13 @@ class SchedulerOutput(Generic[S]):
     state_segments: Ints | None = None
     new_sequences: list[S] = dataclasses.field(default_factory=list)  # They run for the first time.
     prompt_spans: list[PromptSpan[S]] = dataclasses.field(default_factory=list)
-    # The sequences that have embeddings or steering, by the index of their run, ascending.
+    # The sequences with embeddings, steering or a known residual, by their run's index, ascending.
     intervened: dict[int, S] = dataclasses.field(default_factory=dict)
     # Likewise, those that have yet to get past their last picture.
     pictured: dict[int, S] = dataclasses.field(default_factory=dict)
     rope_shifts: Ints | None = None  # [3, tokens], for M-RoPE. None stands for zeros.
-    capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals are needed, ascending.
+    captures: tuple[Site, ...] = ()  # The sites to keep beside the last residual, ascending.
+    depth: int | None = None  # If set, no sequence needs more layers than so many.
 
     # The sequence of each draw. One with a draft has several in a row. None marks one to discard.
     sampled: list[S | None]
@@ -83,7 +85,7 @@ class SchedulerOutput(Generic[S]):
     @property
     def only_decodes(self) -> bool:
         """Whether each sequence runs one token and samples, with nothing else in or out."""
-        others = self.new_sequences, self.prompt_spans, self.intervened, self.capture_layers
+        others = self.new_sequences, self.prompt_spans, self.intervened, self.captures
         is_plain = not (any(others) or self.pictured)
         return len(self.rows) == len(self.run_rows) == len(self.sampled) and is_plain
 

@@ -36,6 +36,9 @@ class PrefixCache:
     def is_used_by(self, seq: Sequence) -> bool:
         return self._config.prefix_caching or seq.is_beam
 
+    def is_written_by(self, seq: Sequence) -> bool:
+        return self.is_used_by(seq) and not seq.known
+
     def _fewest(self, seq: Sequence) -> int:
         return 1 if seq.is_beam else self._config.fewest_shared
 
@@ -104,9 +107,13 @@ class PrefixCache:
         # Recurrent states are saved only at the ends of pages and of beams.
         if paged == most or config.page_size == 1 or (config.state_slots and not seq.is_beam):
             return Hit(paged, names)
-        wanted = seq.last_page_name(min(most, paged + config.page_size - 1), config.page_size)
+        stop = min(most, paged + config.page_size - 1)
+        wanted = [seq.last_page_name(stop, config.page_size)]
+        # Up to its first steered token, a page is also like those in which nothing is steered.
+        if seq.steering and (plain := seq.steering.first_position(paged, stop)) > paged:
+            wanted.append(seq.last_page_name(plain, config.page_size, steered=False))
         (now, last), (later, _) = (
-            index.closest(wanted) for index in (self._allocator.written, self._unwritten)
+            max(map(index.closest, wanted)) for index in (self._allocator.written, self._unwritten)
         )
         if not (now and all((group, last) in cached for group in range(len(config.windows)))):
             now, last = 0, b""

@@ -234,7 +234,7 @@ class Scheduler(Generic[S]):
         return rows
 
     def _budget_left(self) -> int:
-        budget = self.config.token_budget(len(self.batch.capture_layers))
+        budget = self.config.token_budget(self.batch.captured_size)
         return budget - int(self.batch.num_scheduled_tokens.sum())
 
     def _allocate_chunk(self, seq: S, row: int, most: int) -> int:

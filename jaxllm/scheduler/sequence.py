@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm.scheduler.images import PromptImages
-from jaxllm.scheduler.interventions import PromptEmbeds, Steering
+from jaxllm.scheduler.interventions import KnownResidual, PromptEmbeds, Steering
+from jaxllm.sites import Site
 
 Ints = NDArray[np.int32]
 STEM_BYTES = 16  # A page's name is a hash of this size, and then four bytes for each token.
@@ -43,14 +44,17 @@ class Sequence:
     embeds: PromptEmbeds | None = None
     steering: Steering | None = None
     images: PromptImages | None = None
+    known: KnownResidual | None = None
+    depth: int | None = None  # If set, nothing after so many layers is read, so they need not run.
     reads_cache: bool = True  # Whether the prefix cache may serve it.
     is_beam: bool = False  # Other beams go on from its end, even without the prefix cache.
     wanted_positions: range = range(0)  # The prompt positions whose outputs have yet to arrive.
     prompt_queries: tuple[Any, ...] = ()  # What the model runner computes for those positions.
     # Sequences with equal kinds share those outputs over a common prefix. None shares nothing.
     query_kinds: Hashable = None
-    hidden_state_layers: tuple[int, ...] = ()  # The layers to report with each sampled token.
-    capture_layers: tuple[int, ...] = ()  # The inner layers whose residuals its steps must keep.
+    sampled_sites: tuple[Site, ...] = ()  # The sites to report with each sampled token.
+    # The sites that its steps must keep, each with its size in residuals.
+    captures: tuple[tuple[Site, int], ...] = ()
     output: list[int] = dataclasses.field(default_factory=list)
 
     finish_reason: str | None = None  # It is set while a step's outputs are processed.
@@ -118,17 +122,22 @@ class Sequence:
                 names.append(self._stem(len(names), page_size) + own)
         return names[:pages]
 
-    def last_page_name(self, length: int, page_size: int) -> bytes:
-        """Returns the name of the page, full or not, in which the first `length` tokens end."""
+    def last_page_name(self, length: int, page_size: int, *, steered: bool = True) -> bytes:
+        """Returns the name of the page, full or not, in which the first `length` tokens end.
+
+        Without `steered`, it is the name that the page would have if nothing in it were steered.
+        """
         page = (length - 1) // page_size
         if len(self._names) < page:
             self.page_names(page, page_size)
-        return self._stem(page, page_size) + self.tokens(page * page_size, length).tobytes()
+        stem = self._stem(page, page_size, steered)
+        return stem + self.tokens(page * page_size, length).tobytes()
 
-    def _stem(self, page: int, page_size: int) -> bytes:
+    def _stem(self, page: int, page_size: int, steered: bool = True) -> bytes:
         """Hashes the name of the page before, and this page's embeddings, steering and pictures."""
         before = self._names[page - 1] if page else self.root()
-        return _digest(before + self._intervention_key(page * page_size, (page + 1) * page_size))
+        start = page * page_size
+        return _digest(before + self._intervention_key(start, start + page_size, steered))
 
     @property
     def reusable(self) -> int:
@@ -140,10 +149,10 @@ class Sequence:
         last = max(len(self) - 1 - self.steps_back, 0)
         return min(self.wanted_positions[-1], last) if self.wanted_positions else last
 
-    def _intervention_key(self, start: int, stop: int) -> bytes:
+    def _intervention_key(self, start: int, stop: int, steered: bool) -> bytes:
         if not (self.embeds or self.steering or self.images):
             return b""
-        parts = {b"e": self.embeds, b"s": self.steering, b"i": self.images}
+        parts = {b"e": self.embeds, b"s": self.steering if steered else None, b"i": self.images}
         keys = {name: each.key(start, stop) for name, each in parts.items() if each}
         return b"".join(name + _digest(key) for name, key in keys.items() if key)
 
@@ -152,9 +161,9 @@ class Sequence:
         return tuple(each.digest for each in self.images.pictures) if self.images else ()
 
     def root(self) -> bytes:
-        """Hashes what keeps equal tokens apart: the salt, the adapter and LongRoPE's factors."""
+        """Hashes what keeps equal tokens apart: salt, adapter, LongRoPE's factors and depth."""
         origin = self.cache_salt, self.adapter and self.adapter.digest, self.uses_long_rope
-        return _digest(ascii(origin).encode())
+        return _digest(ascii((origin, self.depth)).encode())
 
 
 def common_length(one: list[int], other: list[int]) -> int:

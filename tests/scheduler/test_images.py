@@ -28,7 +28,7 @@ def test_a_step_ends_only_between_pictures(prompts, windows, pages, overlapped):
             views.append(Placeholder(picture, 0, len(ids) + lead, picture.tokens))
             ids += [0] * lead + [2 + picture.digest[0]] * picture.tokens
         images = PromptImages(tuple(views), two_way=True) if views else None
-        job.add(ids, 4, priority=priority, images=images, capture_layers=(0, 1) * captures)
+        job.add(ids, 4, priority=priority, images=images, captures=((0, 1), (1, 1)) * captures)
     for _ in range(400):
         step = job.step()
         for run, seq in step.pictured.items() if step else ():

@@ -69,7 +69,7 @@ def test_the_prefix_cache_serves_only_pages_that_were_steered_alike(paired):
         return output.num_cached_tokens
 
     llm.reset_prefix_cache()
-    assert [cached(), cached(positions="generated"), cached(positions=[20])] == [0, 48, 16]
+    assert [cached(), cached(positions="generated"), cached(positions=[20])] == [0, 48, 20]
     assert [cached(scale=2), cached(scale=2.0), cached(scale=2, positions="prompt")] == [0, 48, 48]
     assert [cached(scale=2.001), cached(scale=2, layer=0), cached(scale=2, mode="replace")] == [
         0

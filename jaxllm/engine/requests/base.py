@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -93,12 +93,17 @@ class Request:
         # Later sequences mostly end later, so a large `n` is rarely walked far.
         return all(seq.finish_reason for seq in reversed(self.sequences))
 
-    def add_prompt_outputs(self, positions: range, results: list[PromptOutput]) -> Any:
+    def add_prompt_outputs(self, seq: Any, positions: range, results: list[PromptOutput]) -> Any:
         """Takes the answers to a sequence's `prompt_queries` for these positions.
 
         They replace any from there on. Returns the final output if that completes the request.
         """
         raise NotImplementedError
+
+    def restart_prompt_outputs(self) -> None:
+        """Asks again for all of a prompt that is half read, so that one model scores all of it."""
+        for seq in self.sequences:
+            seq.restart_prompt_outputs()
 
     def abort(self) -> list[Any]:
         """Returns the last outputs of a request that the engine ends early."""
@@ -134,7 +139,6 @@ class RequestSequence(Sequence):
         self.wanted_positions = range(received.stop, self.wanted_positions.stop)
 
     def restart_prompt_outputs(self) -> None:
-        """Asks again for all of a prompt that is half read, so that one model scores all of it."""
         if self.wanted_positions and self._first_wanted is not None:
             self.wanted_positions = range(self._first_wanted, self.wanted_positions.stop)
 
@@ -151,26 +155,37 @@ class PromptChunks(dict[int, Any]):
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
 class PromptOnlyRequest(Request):
-    """A request that samples nothing. It has one sequence, with one query for its prompt."""
+    """A request that samples nothing, and ends once its sequences' queries have their answers."""
 
-    _chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
+    _chunks: dict[int, PromptChunks] = dataclasses.field(default_factory=dict)  # By sequence's id.
 
-    def add_prompt_outputs(self, positions: range, results: list[PromptOutput]) -> Any:
-        self._chunks.put(positions, results[0])
-        if positions.stop < self.sequences[0].wanted_positions.stop:
+    def add_prompt_outputs(self, seq: Any, positions: range, results: list[PromptOutput]) -> Any:
+        self._chunks.setdefault(id(seq), PromptChunks()).put(positions, results)
+        others = (each.finish_reason for each in reversed(self.sequences) if each is not seq)
+        if positions.stop < seq.wanted_positions.stop or not all(others):
             return None
-        return self.final_output(list(self._chunks.values()))
+        chunks = (self._chunks[id(each)].values() for each in self.sequences)
+        return self.final_output([[*its] for each in chunks for its in zip(*each, strict=True)])
 
-    def final_output(self, chunks: list[Any]) -> Any:
-        """Builds the request's output from the results for all of the prompt's chunks."""
+    def restart_prompt_outputs(self) -> None:
+        for seq in self.sequences:
+            seq.finish_reason = None
+            seq.restart_prompt_outputs()
+
+    def final_output(self, answers: list[list[Any]]) -> Any:
+        """Builds the request's output from the chunks of each query of each sequence."""
         raise NotImplementedError
 
 
 class RequestFactory:
     """Holds checked params, and makes a request from them for any number of prompts."""
 
-    spare: ClassVar[int] = 0  # The tokens of the context that a prompt must leave free.
     keep: int | None = None  # If set, it overrides `truncate_prompt_tokens`.
+
+    @property
+    def spare(self) -> int:
+        """The tokens of the context that a prompt must leave free."""
+        return 0
 
     def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
         """Returns how texts are tokenised. `longest` is the most tokens that a prompt may have."""
@@ -183,11 +198,8 @@ class RequestFactory:
     def check_adapter(self, adapter: Adapter | None) -> None:
         """Raises if the params cannot serve with this adapter, or without one."""
 
-    def check(self, length: int) -> None:
-        """Raises if the params cannot serve a prompt of this many tokens, although they fit."""
-
-    def check_embeds(self) -> None:
-        """Raises if the params cannot serve a prompt that is given as embeddings."""
+    def check(self, prompt: Prompt) -> None:
+        """Raises if the params cannot serve a tokenised prompt, although it fits."""
 
     def create_request(self, request_input: RequestInput) -> Request:
         raise NotImplementedError

@@ -25,6 +25,7 @@ class Duplicates:
             seq.adapter and seq.adapter.digest,
             seq.priority,
             seq.picture_digests,
+            seq.steering and (seq.steering.table, seq.steering.edits.tobytes()),
         )
         outputs = seq.limit, seq.wanted_positions, seq.query_kinds
         key = type(request), hash(seq.prompt.tobytes()), origin, outputs, own

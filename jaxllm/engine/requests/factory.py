@@ -4,23 +4,26 @@ import copy
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxllm._utils.checks import check_integer, is_one_of
+from jaxllm._utils.checks import is_one_of
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.requests import token_lists
 from jaxllm.engine.requests.base import RequestFactory, RequestInput
 from jaxllm.engine.requests.generation import GenerationRequest
+from jaxllm.engine.requests.readings import PromptReadings
 from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.requests.restrictions import RulesBuilder
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
+from jaxllm.engine.requests.sites import Captures, SiteChecker
 from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.engine.requests.token_lists import TokenList, TokenLists
 from jaxllm.engine.text.detokenizer import TokenTexts
 from jaxllm.engine.text.logprobs import LogprobsProcessor
+from jaxllm.engine.text.prompts import Prompt
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.loader.config import ModelConfig
@@ -29,6 +32,7 @@ from jaxllm.runner.step.prompt_outputs import HiddenStatesQuery, LogprobsQuery
 from jaxllm.sampling import processors
 from jaxllm.sampling.settings import to_words
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.scheduler.interventions import Steering
 
 # Options that would change a result and are not implemented, with the values that ask for nothing.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
@@ -44,46 +48,55 @@ _REPETITION_PENALTIES = 1e-12, 1e12
 class BranchParams(SamplingParams):
     """The params of one step of a beam, which may ask for any logprobs and caches its last page."""
 
+    # For steering, the length of the search's own prompt and the most tokens that it will run.
+    lengths: tuple[int, int] | None = None
+
 
 @dataclasses.dataclass(frozen=True)
 class GenerationFactory(RequestFactory):
-    spare = 1
-
     processor: "SamplingParamsProcessor"
     options: GenerationOptions
     prompt_top: int | None  # The number of `prompt_logprobs`.
-    layers: tuple[int, ...]  # `hidden_states`, counted from the first layer.
-    prompt_layers: tuple[int, ...]  # `prompt_hidden_states`, counted the same way.
+    readings: PromptReadings | None
+    captures: Captures
+    steering: CheckedSteering
     keep: int | None = None
-    steering: CheckedSteering | None = None
 
     def _budget(self, length: int) -> int:
         room = self.processor.config.max_model_len - length
-        return int(min(self.options.params.max_tokens or room, room))
+        return room if (most := self.options.params.max_tokens) is None else int(min(most, room))
 
-    def check(self, length: int) -> None:
-        if self.steering:
-            self.steering.for_prompt(length, length + self._budget(length))
+    def _steering(self, length: int) -> Steering | None:
+        """The last token that is generated is never an input, so nothing can steer it."""
+        own = length, length + max(self._budget(length) - 1, 0)
+        return self.steering.for_prompt(*getattr(self.options.params, "lengths", None) or own)
 
-    def check_embeds(self) -> None:
-        if self.prompt_top is not None:
+    def check(self, prompt: Prompt) -> None:
+        self._steering(len(prompt.ids))
+        if self.readings:
+            self.readings.check(len(prompt.ids))
+        if self.captures:
+            self.processor.sites.check_fits(self.captures, prompt.images)
+        if prompt.embeds is not None and self.prompt_top is not None:
             raise invalid("prompt_logprobs", self.prompt_top, "be unset for prompt_embeds")
 
     def create_request(self, request_input: RequestInput) -> GenerationRequest:
         processor, options, ids = self.processor, self.options, request_input.ids
         params, rules = options.params, options.rules
         request = GenerationRequest(
-            input=request_input, options=options, prompt_token_ids=request_input.listed_ids()
+            input=request_input,
+            options=options,
+            prompt_token_ids=request_input.listed_ids(),
+            readings=self.readings,
         )
         seed = processor.seeds.getrandbits(96) if params.seed is None else int(params.seed)
-        budget = self._budget(len(ids))
-        steering = self.steering.for_prompt(len(ids), len(ids) + budget) if self.steering else None
+        budget, steering = self._budget(len(ids)), self._steering(len(ids))
         thinking = None
         if rules or params.stop:
             thinking = processor.rules_builder.thinking(
                 params, options.reply, request.prompt_token_ids
             )
-        capture_layers = tuple({*self.layers, *self.prompt_layers} - {processor.depth})
+        sampled_sites = tuple({each.site for each in options.sampled_sites.values()})
         request.sequences = [
             GenerationSequence(
                 request=request,
@@ -95,8 +108,8 @@ class GenerationFactory(RequestFactory):
                 thinking=thinking,
                 sampling=to_words(params, seed, index, processor.vocab_size),
                 reads_cache=not params.skip_reading_prefix_cache,
-                hidden_state_layers=self.layers,
-                capture_layers=capture_layers,
+                sampled_sites=sampled_sites,
+                captures=self.captures,
                 steering=steering,
                 is_beam=isinstance(params, BranchParams),
                 **request_input.sequence_fields(),
@@ -104,18 +117,27 @@ class GenerationFactory(RequestFactory):
             for index in range(params.n)
         ]
         # The first sequence is the most urgent, so the prompt's outputs come before any token.
-        first, last = request.sequences[0], len(ids) - 1
-        if self.prompt_top is not None:
-            start = min(params.prompt_logprob_start or 0, last)
-            first.wanted_positions = range(start, last)
-            first.prompt_queries = (LogprobsQuery(np.roll(ids, -1), self.prompt_top),)
-        if self.prompt_layers:
-            first.wanted_positions = range(len(ids))
-            first.prompt_queries += tuple(HiddenStatesQuery(layer=n) for n in self.prompt_layers)
-        first.query_kinds = tuple(query.kind for query in first.prompt_queries) or None
-        if first.prompt_queries and params.n > 1:
-            first.postponements_left = 0  # The others would start without it.
+        if self.readings or self.prompt_top is not None:
+            self._ask_about_prompt(request.sequences[0])
         return request
+
+    def _ask_about_prompt(self, seq: GenerationSequence) -> None:
+        params, length, readings = self.options.params, len(seq.prompt), self.readings
+        wanted = [readings.wanted(length)] if readings else []
+        if self.prompt_top is not None:
+            start = min(params.prompt_logprob_start or 0, length - 1)
+            # A request that samples nothing ends with its last position, so it needs one.
+            wanted.append(range(start, length - (seq.limit > length)))
+            targets = np.roll(seq.prompt, -1)
+            seq.prompt_queries = (LogprobsQuery(targets, self.prompt_top, params.entropy),)
+        elif readings and seq.limit == length:
+            seq.depth = self.processor.sites.depth_for(readings.sites)
+        seq.wanted_positions = range(min(r.start for r in wanted), max(r.stop for r in wanted))
+        if readings:
+            seq.prompt_queries += tuple(HiddenStatesQuery(site=site) for site in readings.sites)
+        seq.query_kinds = tuple(query.kind for query in seq.prompt_queries)
+        if params.n > 1:
+            seq.postponements_left = 0  # The others would start without it.
 
 
 class SamplingParamsProcessor:
@@ -128,9 +150,10 @@ class SamplingParamsProcessor:
         tokenizer: Any,
         eos_ids: frozenset[int],
         suppressed: tuple[int, ...],
+        sites: SiteChecker,
     ) -> None:
         self.config, self.tokenizer, self.vocab_size = config, tokenizer, config.get_vocab_size()
-        self.depth: int = config.hf_config.num_hidden_layers
+        self.sites = sites
         self.eos: dict[int, int | None] = {n: n for n in eos_ids}  # Each has its `stop_reason`.
         self.suppressed = np.array(suppressed, np.int32)
         if tokenizer is not None and tokenizer.eos_token_id is not None:
@@ -154,7 +177,7 @@ class SamplingParamsProcessor:
         """
         params, lists = self._checked(given)
         params.output_kind = output_kind or params.output_kind
-        rules = self.rules_builder.rules(params, reply, lists)
+        rules = None if params.max_tokens == 0 else self.rules_builder.rules(params, reply, lists)
         stops = lists["stop_token_ids"].converted
         # A constraint that has run out ends the output, whatever `ignore_eos` says.
         if params.ignore_eos and not (rules and rules.constraint):
@@ -170,6 +193,7 @@ class SamplingParamsProcessor:
             bool(params.flat_logprobs),
         )
         needed = rules or logits_options.top is not None or logits_options.changes_logits
+        sampled_sites = self.sites.to_read("hidden_states", params.hidden_states)
         options = GenerationOptions(
             params=params,
             stop_ids=stop_ids,
@@ -182,17 +206,22 @@ class SamplingParamsProcessor:
             returns_masks=self._returns_masks,
             reply=reply,
             markers=reply.markers(params) if reply else None,
-            validate=_validator(params),
+            sampled_sites=sampled_sites,
+            reports_raw=self.config.logprobs_mode.startswith("raw"),
         )
-        vectors, hidden = params.steering_vectors, self.config.hf_config.hidden_size
+        readings = PromptReadings(
+            self.sites.to_read("prompt_hidden_states", params.prompt_hidden_states),
+            self.sites.patterns(params.prompt_attentions),
+            params.prompt_positions,
+        )
         return GenerationFactory(
             self,
             options,
             prompt_top,
-            self._layer_indices("hidden_states", params.hidden_states),
-            self._layer_indices("prompt_hidden_states", params.prompt_hidden_states),
+            readings if readings.sites else None,
+            self.sites.captures([*readings.sites, *(each.site for each in sampled_sites.values())]),
+            self.sites.steering(params.steering_vectors),
             params.truncate_prompt_tokens,
-            CheckedSteering(vectors, self.depth, hidden) if vectors else None,
         )
 
     def _stop_specials(self, params: SamplingParams) -> dict[int, str]:
@@ -245,6 +274,7 @@ class SamplingParamsProcessor:
         own = params.logits_processors or ()
         memo |= {id(f): self._processor(f) for f in own if id(f) not in memo}
         named = tuple(params.logprob_token_ids or ())
+        top = None if named else self._top(params, "logprobs")
         if len(self.suppressed):
             never = self.suppressed, np.full(len(self.suppressed), -np.inf, np.float32)
             bias = tuple(map(np.concatenate, zip(bias, never, strict=True))) if bias else never
@@ -252,27 +282,13 @@ class SamplingParamsProcessor:
             bias,
             None if penalties == (1, 0, 0) else penalties,
             (*self._processors, *(memo[id(f)] for f in own)),
-            0 if named else self._top(params, "logprobs"),
+            0 if named or (params.entropy and top is None) else top,
             named,
+            bool(params.entropy),
         )
 
     def _processor(self, function: Any) -> processors.Processor:
         return processors.checked(function, self.vocab_size, self.config.max_model_len)
-
-    def _layer_indices(self, name: str, layers: list[int] | None) -> tuple[int, ...]:
-        if not layers:
-            return ()
-        depth = self.depth
-        for layer in layers:
-            check_integer(name, layer, -depth - 1, depth)
-        indices = tuple(int(layer) % (depth + 1) for layer in layers)
-        projects = self.config.get_hidden_size() != self.config.hf_config.hidden_size
-        if projects and min(indices) < max(indices) == depth:
-            rule = (
-                "name the last layer alone or not at all, as this model makes its states narrower"
-            )
-            raise invalid(name, layers, rule)
-        return indices
 
     def _top(self, params: SamplingParams, name: str) -> int | None:
         if (count := getattr(params, name)) is None:
@@ -281,19 +297,3 @@ class SamplingParamsProcessor:
         if 0 <= most < top and not isinstance(params, BranchParams):
             raise invalid(name, count, f"be at most the engine's max_logprobs={most}")
         return min(top, self.vocab_size)
-
-
-def _validator(params: SamplingParams) -> Callable[[str], str | None] | None:
-    """Returns a function that says why the constraint's Pydantic class, if any, rejects a text."""
-    spec = params.structured_outputs or params.guided_decoding
-    if not hasattr(model := spec and spec.json, "model_validate_json"):
-        return None
-
-    def validate(text: str) -> str | None:
-        try:
-            model.model_validate_json(text)  # type: ignore[union-attr]
-        except Exception as error:  # A user's validator may raise anything.
-            return f"Its class rejects it: {error!s:.1000}"
-        return None
-
-    return validate

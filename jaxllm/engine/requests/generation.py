@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.engine.requests.base import NOT_FINITE, PromptChunks, Request
+from jaxllm.engine.requests.readings import PromptReadings
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence, Snapshot
 from jaxllm.engine.text.logprobs import table_of
 from jaxllm.logprobs import Position
@@ -26,7 +28,10 @@ class GenerationRequest(Request):
 
     options: GenerationOptions
     prompt_token_ids: list[int]
+    readings: PromptReadings | None = None
     prompt_hidden_states: HiddenStates | None = None
+    prompt_attentions: dict[int, Any] | None = None
+    _entropy_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
     _score_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
     _state_chunks: PromptChunks = dataclasses.field(default_factory=PromptChunks)
     _has_error: bool = False  # Whether any sequence has ended in an error.
@@ -34,14 +39,21 @@ class GenerationRequest(Request):
     _latest: list[CompletionOutput] | None = None
     _prompt_scores: Sequence[Position | None] | None = None
 
-    def add_prompt_outputs(self, positions: range, results: Any) -> None:
+    def add_prompt_outputs(self, seq: Any, positions: range, results: Any) -> RequestOutput | None:
+        length, is_last = len(seq.prompt), positions.stop == seq.wanted_positions.stop
         if self.options.params.prompt_logprobs is not None:
             self._add_prompt_logprobs(positions, results[0])
-        if layers := self.options.params.prompt_hidden_states:
-            self._state_chunks.put(positions, results[-len(layers) :])
-            if positions.stop == len(self.prompt_token_ids):
-                columns = map(np.concatenate, zip(*self._state_chunks.values(), strict=True))
-                self.prompt_hidden_states = dict(zip(layers, columns, strict=True))
+        if readings := self.readings:
+            own = results[-len(readings.sites) :]
+            self._state_chunks.put(positions, readings.kept(positions, length, own))
+            if is_last:
+                found = readings.joined([*self._state_chunks.values()], length, self.input.images)
+                self.prompt_hidden_states, self.prompt_attentions = found
+        if not (is_last and seq.limit == length):
+            return None
+        self._has_error, reason = bool(seq.error), "error" if seq.error else "length"
+        empty = CompletionOutput(0, "", [], None, None, reason, seq.error, self.input.lora_request)
+        return self._output([empty], True)
 
     def _add_prompt_logprobs(self, positions: range, report: Report) -> None:
         """Keeps a chunk's report, in which position i scores token i + 1."""
@@ -54,6 +66,8 @@ class GenerationRequest(Request):
         scored = range(self._unscored - 1, len(first.prompt) - 1)
         rows = slice(max(scored.start - positions.start, 0), scored.stop - positions.start)
         self._score_chunks.put(positions, table_of(report, top, 0, normalises)[rows])
+        if report.entropy is not None:
+            self._entropy_chunks.put(positions, report.entropy[rows].tolist())
 
     @property
     def _unscored(self) -> int:
@@ -69,12 +83,18 @@ class GenerationRequest(Request):
             self._prompt_scores = make()
         return self._prompt_scores
 
+    def _prompt_entropy(self) -> list[float] | None:
+        params = self.options.params
+        if not params.entropy or params.prompt_logprobs is None:
+            return None
+        return sum(self._entropy_chunks.values(), [math.nan] * self._unscored)
+
     def twin_key(self) -> Hashable:
         params, [seq, *others] = self.options.params, self.sequences
-        is_random = params.temperature and params.seed is None
-        if others or is_random or seq.is_beam or seq.steering or params.logits_processors:
+        is_random = params.temperature and params.seed is None and params.max_tokens != 0
+        if others or is_random or seq.is_beam or params.logits_processors:
             return None
-        return seq.thinking, seq.sampling if params.temperature else None
+        return seq.thinking, seq.sampling if params.temperature and params.max_tokens != 0 else None
 
     def can_follow(self, leader: Any) -> bool:
         own, its = self.options, leader.options
@@ -144,6 +164,9 @@ class GenerationRequest(Request):
             self.stats,
             self.input.lora_request,
             prompt_hidden_states=self.prompt_hidden_states if with_prompt else None,
+            prompt_attentions=self.prompt_attentions if with_prompt else None,
+            prompt_entropy=self._prompt_entropy() if with_prompt else None,
+            _is_text=not (self.input.embeds or self.input.images),
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
             error=next((str(completion.stop_reason) for completion in failed), self.abort_reason),
             prompt_index=self.input.index,

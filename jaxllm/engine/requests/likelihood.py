@@ -1,4 +1,4 @@
-"""Computes the log-likelihood of continuations, for `LLM.loglikelihood`.
+"""Computes the log-likelihood of continuations, for `LLM.loglikelihood` and `LLM.perplexity`.
 
 No token is sampled, and logits are computed only for the positions that predict the continuation.
 """
@@ -8,11 +8,12 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxllm._utils import request_limits
 from jaxllm._utils.columns import rows_of
 from jaxllm.engine.images.intake import PictureIntake, Reading
 from jaxllm.engine.requests import failures
@@ -24,53 +25,105 @@ from jaxllm.engine.requests.base import (
     RequestInput,
     RequestSequence,
 )
+from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid
 from jaxllm.outputs import LoglikelihoodOutput
 from jaxllm.runner.step.prompt_outputs import MOST_TARGETS, LogprobsQuery, joined
+from jaxllm.sampling.logprobs import Report
+from jaxllm.scheduler.interventions import Steering
+from jaxllm.scheduler.sequence import Ints
+
+
+class Windows(NamedTuple):
+    """Says how a text that is longer than the context is scored."""
+
+    size: int  # The most tokens that run together.
+    stride: int  # Each window after the first scores so many new tokens.
+    lead: list[int]  # Any BOS token, with which every window begins.
 
 
 @dataclasses.dataclass(frozen=True)
 class LikelihoodFactory(RequestFactory):
     """Creates requests whose prompt is a context followed by `scored` tokens of continuation."""
 
-    spare = -1  # The last token is only a target, so it takes no room in the context.
-
     scored: int
+    steering: CheckedSteering | None = None
+    windows: Windows | None = None  # With these, the context is one token.
 
-    def check(self, length: int) -> None:
-        if length <= self.scored:
+    @property
+    def spare(self) -> int:
+        """The last token is only a target, so it takes no room in the context."""
+        return -request_limits.PROMPT_TOKENS if self.windows else -1
+
+    def _steering(self, length: int) -> Steering | None:
+        return self.steering.for_prompt(length - self.scored, length - 1) if self.steering else None
+
+    def check(self, prompt: Prompt) -> None:
+        if len(prompt.ids) <= self.scored:
             raise VLLMValidationError(
-                f"The continuation's {self.scored} tokens leave no room for a context. Split it.",
+                f"The continuation's {self.scored} tokens leave no room for a context. Split it, "
+                "or use perplexity().",
                 parameter="prompt",
             )
+        self._steering(len(prompt.ids))
 
     def create_request(self, request_input: RequestInput) -> "LikelihoodRequest":
         request, ids = LikelihoodRequest(input=request_input, scored=self.scored), request_input.ids
-        request.sequences = [
-            RequestSequence(
-                request=request,
-                prompt=ids[:-1],
-                limit=len(ids) - 1,
-                wanted_positions=range(len(ids) - 1 - self.scored, len(ids) - 1),
-                prompt_queries=(query := LogprobsQuery(ids[1:], 1),),
-                query_kinds=(query.kind,),
-                **request_input.sequence_fields(),
-            )
-        ]
+        steering, end = self._steering(len(ids)), len(ids) - 1
+        size, stride, lead = self.windows or Windows(end, end, [])
+        done = min(size, end)
+        request.add_sequence(ids[:done], [ids[done]], self.scored - end + done, steering)
+        while done < end:
+            stop = min(done + stride, end)
+            inputs = np.concatenate([np.array(lead, np.int32), ids[stop - size + len(lead) : stop]])
+            own = steering.shifted(stop - size) if steering else None
+            request.add_sequence(inputs, [ids[stop]], stop - done, own)
+            done = stop
         return request
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
-class LikelihoodRequest(PromptOnlyRequest):
+class ScoringRequest(PromptOnlyRequest):
+    """A request for the logprobs of given tokens."""
+
+    def add_sequence(
+        self, inputs: Ints, lasts: list[Any], scored: int, steering: Steering | None
+    ) -> RequestSequence:
+        """Adds a sequence that scores its last positions, once with each of `lasts` at its end."""
+        queries = tuple(LogprobsQuery(np.append(inputs[1:], np.int32(each)), 1) for each in lasts)
+        seq = RequestSequence(
+            request=self,
+            prompt=inputs,
+            limit=len(inputs),
+            wanted_positions=range(len(inputs) - scored, len(inputs)),
+            prompt_queries=queries,
+            query_kinds=tuple(query.kind for query in queries),
+            steering=steering,
+            **self.input.sequence_fields(),
+        )
+        self.sequences.append(seq)
+        return seq
+
+    def twin_key(self) -> Hashable:
+        return None if self.sequences[1:] else ()
+
+    def can_follow(self, leader: Any) -> bool:
+        """Twins differ only in their last targets, which one row of logits can serve."""
+        [seq] = leader.sequences
+        return (len(seq.twins or ()) + 2) * len(seq.prompt_queries) <= MOST_TARGETS
+
+
+def token_logprobs(report: Report) -> list[float]:
+    return (report.logits[:, 0] - report.peak - report.log_total).tolist()  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(eq=False, slots=True, kw_only=True)
+class LikelihoodRequest(ScoringRequest):
     """Collects the logprobs of a prompt's last `scored` tokens, and adds them up."""
 
     scored: int
-
-    def can_follow(self, leader: Any) -> bool:
-        """Labels of one token differ only in their target, which one row of logits can serve."""
-        return len(leader.sequences[0].twins or ()) + 1 < MOST_TARGETS
 
     def abort(self) -> list[Any]:
         return [
@@ -79,12 +132,11 @@ class LikelihoodRequest(PromptOnlyRequest):
             )
         ]
 
-    def final_output(self, chunks: list[Any]) -> LoglikelihoodOutput:
-        [seq], request_input = self.sequences, self.input
-        report = joined(chunks)
+    def final_output(self, answers: list[list[Any]]) -> LoglikelihoodOutput:
+        report, request_input = joined([*itertools.chain(*answers)]), self.input
         if not np.isfinite(report.peak).all():
             return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
-        logprobs = (report.logits[:, 0] - report.peak - report.log_total).tolist()
+        logprobs = token_logprobs(report)
         return LoglikelihoodOutput(
             request_input.request_id,
             request_input.ids[: -self.scored].tolist(),
@@ -92,9 +144,15 @@ class LikelihoodRequest(PromptOnlyRequest):
             logprobs,
             math.fsum(logprobs),
             bool((report.top_ids[:, 0] == report.ids[:, 0]).all()),
-            seq.cached_tokens,
+            self.sequences[0].cached_tokens,
             prompt_index=request_input.index,
         )
+
+
+def lead_of(tokenizer: Any) -> list[int]:
+    """Returns the BOS token, if the tokenizer begins each text with it."""
+    bos = None if tokenizer is None else tokenizer.bos_token_id
+    return [bos] if bos is not None and tokenizer.encode("a")[0] == bos else []
 
 
 def read_pairs(
@@ -149,12 +207,11 @@ class _PairReader:
 
     def __init__(self, tokenizer: Any, vocab_size: int, add_special_tokens: bool) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._lead: list[int] = []
+        self._lead = lead_of(tokenizer) if add_special_tokens else []
         self._encode = functools.cache(self._encoded)  # Contexts and labels come many times.
         self._start = None  # This token stands in for an empty context.
         if tokenizer is not None:
             bos = tokenizer.bos_token_id
-            self._lead = [bos] if add_special_tokens and tokenizer.encode("a")[0] == bos else []
             self._start = tokenizer.eos_token_id if bos is None else bos
 
     def read(self, before: Prompt, after: Prompt) -> tuple[Prompt, LikelihoodFactory]:

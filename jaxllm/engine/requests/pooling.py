@@ -20,6 +20,8 @@ from jaxllm.engine.requests.base import (
     RequestSequence,
 )
 from jaxllm.engine.requests.pooling_texts import PoolingTexts
+from jaxllm.engine.requests.sites import SiteChecker
+from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.engine.text.prompts import Prompt, Tokenization
 from jaxllm.errors import VLLMValidationError, invalid
 from jaxllm.lora.adapter import Adapter
@@ -110,6 +112,7 @@ class PoolingFactory(RequestFactory):
     classifier: HostClassifier | None  # Its layers run before the stages.
     sums: bool  # If true, the device sums each chunk, so the rounding depends on the chunking.
     texts: PoolingTexts
+    steering: CheckedSteering
 
     def tokenization(self, asked: Tokenization, longest: int) -> Tokenization:
         return self.texts.settled(asked, longest)
@@ -120,6 +123,9 @@ class PoolingFactory(RequestFactory):
     def check_adapter(self, adapter: Adapter | None) -> None:
         if self.classifier:
             _check_columns(self.params, self.classifier.labels(adapter))
+
+    def check(self, prompt: Prompt) -> None:
+        self.steering.for_prompt(len(prompt.ids), len(prompt.ids))
 
     def create_request(self, request_input: RequestInput) -> "PoolingRequest":
         request = PoolingRequest(input=request_input, factory=self)
@@ -138,6 +144,7 @@ class PoolingFactory(RequestFactory):
                 wanted_positions=wanted_positions,
                 prompt_queries=(query := HiddenStatesQuery(summed=self.sums),),
                 query_kinds=None if self.sums else (query.kind,),  # A sum cannot be cut.
+                steering=self.steering.for_prompt(length, length),
                 reads_cache=not self.params.skip_reading_prefix_cache,
                 **request_input.sequence_fields(),
             )
@@ -178,8 +185,8 @@ class PoolingRequest(PromptOnlyRequest):
             failures.pooling(self.input.request_id, self.input.index, self.abort_reason or ABORTED)
         ]
 
-    def final_output(self, chunks: list[Any]) -> PoolingRequestOutput[PoolingOutput]:
-        [seq], request_input = self.sequences, self.input
+    def final_output(self, answers: list[list[Any]]) -> PoolingRequestOutput[PoolingOutput]:
+        [seq], [chunks], request_input = self.sequences, answers, self.input
         if not np.isfinite(states := np.concatenate(chunks)).all():
             return failures.pooling(request_input.request_id, request_input.index, NOT_FINITE)
         data = self.factory.result(states, request_input)
@@ -203,7 +210,9 @@ class PoolingParamsProcessor:
         store: WeightStore,
         source: Source,
         tokenizer: Any,
+        sites: SiteChecker,
     ) -> None:
+        self._sites = sites
         settings, model = args.pooler_config, store.skeleton
         self._settings, self._config, self._invariant = settings, config, args.batch_invariant
         self.pipeline = pipeline = pooling.Pipeline.read(source)
@@ -250,8 +259,9 @@ class PoolingParamsProcessor:
         params.use_activation = next(choice for choice in choices if choice is not None)
         stages = self._embedding_stages(params) if embeds else self._class_stages(params)
         vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
+        steering = self._sites.steering(params.steering_vectors)
         return PoolingFactory(
-            params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts
+            params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts, steering
         )
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,16 @@ from jaxllm.errors import NEEDS_DTYPE
 from jaxllm.logprobs import FlatLogprobs, FlatPrefix
 from jaxllm.outputs import CompletionOutput, HiddenStates, SamplingMask, Unread
 from jaxllm.runner.model_runner import ModelRunnerOutput
-from jaxllm.runner.step.logits_edits import LogitsOptions
+from jaxllm.runner.step.logits_edits import LogitsEdit, LogitsOptions
 from jaxllm.sampling.sampler import NO_TOKEN
 from jaxllm.sampling.settings import with_new_key
-from jaxllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
+from jaxllm.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from jaxllm.sites import Located, SiteName
 from jaxllm.structured import masks
 from jaxllm.structured.backends.base import DeadEnd
 from jaxllm.structured.guide import Guide, Place
@@ -28,6 +35,7 @@ from jaxllm.structured.replies.reasoning import Thinking
 from jaxllm.structured.rules import Rules
 from jaxllm.structured.vocabulary import Transcript
 
+_DELTA = RequestOutputKind.DELTA
 _NO_LOGIT = (
     "No logit is finite: the model overflowed, unless logits_processors, logit_bias or steering "
     f"did that. {NEEDS_DTYPE}"
@@ -49,7 +57,10 @@ class GenerationOptions:
     returns_masks: bool = False  # The setting `return_sampling_mask`.
     reply: Reply | None = None
     markers: Mapping[int, str] | None = None  # The skipped special tokens that a parser needs.
-    validate: Callable[[str], str | None] | None = None  # It says why a class rejects an answer.
+    sampled_sites: Mapping[SiteName, Located] = dataclasses.field(default_factory=dict)
+    reports_raw: bool = True  # Whether logprobs are of the logits before any edit.
+    # The constraint's distinct masks. Outputs with logprobs keep them, and so share these objects.
+    known_masks: dict[bytes, bytes] = dataclasses.field(default_factory=dict)
 
 
 class Snapshot(NamedTuple):
@@ -82,7 +93,11 @@ class GenerationSequence(RequestSequence):
     error: str | None = None  # Why no token can follow.
     text: str = ""
     scores: Scores | None = None  # It is set if logprobs are wanted.
-    hidden_states: list[Any] = dataclasses.field(default_factory=list)  # Each [layers, hidden].
+    hidden_states: list[Any] = dataclasses.field(default_factory=list)  # Each is a row by site.
+    entropies: list[float] = dataclasses.field(default_factory=list)
+    # Under a constraint, the tokens over which each position's logprobs are normalised.
+    masks: list[bytes | None] = dataclasses.field(default_factory=list)
+    answer: str | None = None  # What the constraint held, as JSON, once the output conforms.
     candidates: list[Any] = dataclasses.field(default_factory=list)  # As `SamplingMask` takes them.
     stop_reason: int | str | None = None
     num_sent_tokens: int = 0  # The tokens that delta outputs have carried.
@@ -108,7 +123,8 @@ class GenerationSequence(RequestSequence):
             or params.bad_words
             or params.repetition_detection
             or self.guide
-            or self.hidden_state_layers
+            or self.sampled_sites
+            or params.entropy
             or self.options.returns_masks
         ):
             self.fast_path_tokens = self.limit - len(self.prompt) - 1
@@ -147,7 +163,7 @@ class GenerationSequence(RequestSequence):
         guide, options, logits = self.guide, self.options, self.options.logits_options
         if not (guide and options.rules and logits and guide.may_be_decided()):
             return None
-        is_read = self.scores or self.hidden_state_layers or options.returns_masks
+        is_read = self.scores or self.sampled_sites or options.returns_masks
         if is_read or logits.bias or logits.processors or self.error:
             return None
         try:
@@ -185,8 +201,14 @@ class GenerationSequence(RequestSequence):
         else:
             if self.scores:
                 self.scores.rows[len(output) :] = [scores[self.scores.key][row]]
-            if layers := self.hidden_state_layers:
-                self.hidden_states.append(np.stack([step.hidden_states[n][row] for n in layers]))
+            if params.entropy:
+                self.entropies.append(scores.entropies[row])
+            if self.scores and self.guide and step.edits:
+                self._keep_mask(step.edits[row])
+            if sites := self.options.sampled_sites.values():
+                self.hidden_states.append(
+                    [s.of(step.hidden_states[s.site][row]).copy() for s in sites]
+                )
             if self.options.returns_masks:
                 ids = np.flatnonzero(np.unpackbits(bits := step.candidates[row])).astype(np.int32)
                 self.candidates.append(ids if ids.nbytes < bits.nbytes else bits.copy())
@@ -211,6 +233,11 @@ class GenerationSequence(RequestSequence):
             return False
         return (len(output) - 1) % (params.stream_interval or 1) == 0
 
+    def _keep_mask(self, edit: LogitsEdit) -> None:
+        mask = edit.grammar if self.options.reports_raw else edit.mask
+        bits = None if mask is None else mask.tobytes()
+        self.masks.append(bits and self.options.known_masks.setdefault(bits, bits))
+
     def abort(self) -> None:
         self._detokenize(len(self.output))
         self.finish_reason, self.cut = "abort", None
@@ -226,11 +253,30 @@ class GenerationSequence(RequestSequence):
             none_fits = guide.closes and guide.place.answer and self.finish_reason == "length"
             self.outcome = Outcome.NONE_FITS if none_fits else Outcome.CUT
             self.parse_error = "The output was cut off, and does not conform. Raise max_tokens."
-        elif (validate := self.options.validate) and guide.place.answer and not guide.thinking:
+        elif (spec := self._spec) and guide.place.answer and not guide.thinking:
             has_stop = self.output[-1] in self.options.stop_ids
             answer = guide.answer_text(self.output[: len(self.output) - has_stop])
-            if problem := validate(guide.constraint.without_header(answer)):
-                self.parse_error, self.outcome = problem, self.outcome or Outcome.REJECTED
+            if isinstance(stop := self.stop_reason, str) and not self.text.endswith(stop):
+                answer = answer.rpartition(stop)[0] or answer
+            answer = guide.constraint.without_header(answer)
+            try:
+                if self._class:
+                    self._class.model_validate_json(answer)
+            except Exception as error:  # A user's validator may raise anything.
+                self.parse_error = f"Its class rejects it: {error!s:.1000}"
+                self.outcome = self.outcome or Outcome.REJECTED
+            else:
+                self.answer = answer if spec.kind().startswith("json") else json.dumps(answer)
+
+    @property
+    def _spec(self) -> StructuredOutputsParams | None:
+        return self.options.params.structured_outputs or self.options.params.guided_decoding
+
+    @property
+    def _class(self) -> Any:
+        """The constraint's Pydantic class, if it is one."""
+        given = self._spec and self._spec.json
+        return given if hasattr(given, "model_validate_json") else None
 
     def _detokenize(self, num_tokens: int) -> None:
         """Extends `text` to cover so many tokens of the output, and looks for stop strings."""
@@ -303,8 +349,8 @@ class GenerationSequence(RequestSequence):
 
     def restore(self, snapshot: Snapshot) -> None:
         """Returns to a snapshot that was taken before the sequence finished."""
-        del self.output[snapshot.num_tokens :], self.hidden_states[snapshot.num_tokens :]
-        del self.candidates[snapshot.num_tokens :]
+        for each in self.output, self.hidden_states, self.candidates, self.entropies, self.masks:
+            del each[snapshot.num_tokens :]
         if self.scores:
             self.scores.truncate(snapshot.num_tokens)
         if self.guide and snapshot.guide_place:
@@ -316,7 +362,7 @@ class GenerationSequence(RequestSequence):
         self._markers, self._answer_offset = snapshot.markers, snapshot.answer_offset
         self.cut, self.must_rewind = snapshot.cut, False
         self.finish_reason = self.stop_reason = self.outcome = self.parse_error = None
-        self._detokenizer = self._sent = None
+        self._detokenizer = self._sent = self.answer = None
 
     def cumulative_output(self) -> CompletionOutput:
         """Returns everything so far. It flattens and stacks only what is new since the last call.
@@ -330,6 +376,7 @@ class GenerationSequence(RequestSequence):
         latest = self._output_from(count, self._settled_text())
         shown = self._num_shown
         latest.token_ids, latest.sampling_mask = self.output[:shown], self._sampling_mask(0)
+        latest.entropy = self.entropies[:shown] if self.options.params.entropy else None
         if self.scores and self.options.logprobs_processor.flat:
             latest.logprobs = FlatPrefix(flat, self.scores.positions(count, shown))
         elif self.scores:
@@ -373,9 +420,10 @@ class GenerationSequence(RequestSequence):
         if scores:  # Only a final output waits, since `restore` may change the scores of others.
             is_final = self.options.params.output_kind is RequestOutputKind.FINAL_ONLY
             logprobs = Unread(logprobs) if is_final else logprobs()
-        if (layers := self.options.params.hidden_states) and self.hidden_states[span]:
-            states = dict(zip(layers, np.stack(self.hidden_states[span], axis=1), strict=True))
-        return CompletionOutput(
+        if rows := self.hidden_states[span]:
+            stacks = map(np.stack, zip(*rows, strict=True))
+            states = dict(zip(self.options.sampled_sites, stacks, strict=True))
+        output = CompletionOutput(
             self.index,
             text,
             self.output[span],
@@ -388,8 +436,15 @@ class GenerationSequence(RequestSequence):
             hidden_states=states,
             force_closed=bool(self.guide and self.guide.place.force_closed),
             parse_error=self.parse_error,
+            entropy=self.entropies[span] if self.options.params.entropy else None,
             _markers=self.cut.markers if self.cut else self._markers,
+            _answer=self.answer,
         )
+        if self.answer and self._class:
+            output._class = self._class
+        if self.masks and (self.finish_reason or self.options.params.output_kind is _DELTA):
+            output._masks = self.masks[span]
+        return output
 
 
 def _repeats(output: list[int], detection: RepetitionDetectionParams | None) -> bool:

@@ -43,8 +43,12 @@ class StepScores(dict[tuple[int, int, bool], list[bytes]]):
     def __init__(self, report: Report) -> None:
         self._report = report
 
+    @functools.cached_property
+    def entropies(self) -> list[float]:
+        return np.asarray(self._report.entropy).tolist()  # type: ignore[no-any-return]
+
     def __missing__(self, key: tuple[int, int, bool]) -> list[bytes]:
-        table = table_of(Report(*map(np.asarray, self._report)), *key)
+        table = table_of(Report(*map(np.asarray, self._report[:-1])), *key)
         self[key] = table.reshape(len(table), -1).view(f"V{table[0].nbytes}").ravel().tolist()
         return self[key]
 

@@ -79,10 +79,12 @@ class Renderer:
         cuts: Iterator[Tokenization],
         *,
         needs_tools: bool,
+        first_index: int = 0,
     ) -> list[Any]:
         """Returns each conversation's prompt, or its error. `options` go to the template.
 
         `cuts` says how each is truncated. With `needs_tools`, a prompt must show the tools.
+        Errors count the conversations from `first_index`.
         """
         for name in "add_generation_prompt", "continue_final_message":
             check_switch(name, options[name])
@@ -98,7 +100,7 @@ class Renderer:
             if is_unknown or "reasoning_effort" not in source:
                 del options["reasoning_effort"]
         prompts: list[Any] = []
-        for index, conversation in enumerate(conversations_of(messages)):
+        for index, conversation in enumerate(conversations_of(messages), first_index):
             try:
                 prompts.append(self._prompt(conversation, options, source, next(cuts), needs_tools))
             except Exception as error:  # A template can raise anything.

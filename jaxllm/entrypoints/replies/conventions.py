@@ -49,6 +49,7 @@ class Conventions:
         )
         self.own_template = None if chosen else getattr(tokenizer, "response_template", None)
         self.markers_in = functools.cache(lambda text: special_tokens_in(text, tokenizer))
+        self.switches_thinking = "enable_thinking" in source
         self._shows_tools, self._warned = "tools" in source, False
 
     def replies(self, given_tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> "Replies":

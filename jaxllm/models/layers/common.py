@@ -20,6 +20,7 @@ from jaxllm.models.formats import Dense, WeightFormat
 from jaxllm.models.layers.ops import Activation, Ops, Stored, current_ops
 from jaxllm.models.parallel.placement import AXIS
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
+from jaxllm.sites import ATTENTION, HEADS
 
 M = TypeVar("M")
 
@@ -64,6 +65,15 @@ class Module(nnx.Module):
     def ops(self) -> Ops:
         """The operations of whoever is running the module. Outside a step, they are XLA's."""
         return current_ops()
+
+    def site(self, part: str, x: jax.Array) -> jax.Array:
+        """Offers activations [tokens, ...] for reading and steering. `sites.py` lists the parts."""
+        return x if (probe := self.ops.probe) is None else probe(part, x)
+
+    def merge_heads(self, heads: jax.Array, output: "Linear") -> jax.Array:
+        """Projects heads [tokens, heads, head_dim] to float32 [tokens, hidden], past both sites."""
+        joined = self.site(HEADS, heads.reshape(len(heads), -1))
+        return self.site(ATTENTION, output(joined, wide=True))
 
 
 def modules(root: nnx.Module | None, kind: type[M]) -> list[M]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +65,11 @@ class ForwardContext(abc.ABC):
     ) -> jax.Array | None:
         """Normalises and rotates Q and K, and does `attention`, if a kernel fuses those."""
         return None
+
+    def show(  # noqa: B027
+        self, prepare: Callable[[], list[jax.Array]], sinks: jax.Array | None = None
+    ) -> None:
+        """Follows `fused_attention`. It calls for Q, K and V if someone reads the pattern."""
 
     @abc.abstractmethod
     def shared_attention(self, q: jax.Array) -> jax.Array:

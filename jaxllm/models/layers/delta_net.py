@@ -61,7 +61,7 @@ class GatedDeltaNet(Module):
         log_decay = -jnp.exp(self.log_rate()) * jax.nn.softplus(a + self.step_bias())
         taps, log_decay = self.taps().astype(jnp.float32), log_decay.astype(jnp.float32)
         read = context.delta_net(taps, DeltaNetInputs(qkv, log_decay, jax.nn.sigmoid(b)))
-        return self.output(self.norm(read).reshape(z.shape) * jax.nn.silu(z), wide=True)
+        return self.merge_heads(self.norm(read).reshape(z.shape) * jax.nn.silu(z), self.output)
 
     def cut(self, projected: jax.Array) -> list[jax.Array]:
         """Cuts the projection [tokens, all] into Q, K and V together, z, b and a."""

@@ -24,6 +24,8 @@ T = TypeVar("T")
 Activation = Callable[[jax.Array], jax.Array]
 # Maps a matrix's result [tokens, out] and its input to the result that the layer goes on with.
 Edit = Callable[[jax.Array, jax.Array], jax.Array]
+# Maps the name of a layer's part and its activations [tokens, ...] to those that it goes on with.
+Probe = Callable[[str, jax.Array], jax.Array]
 
 
 class Stored(NamedTuple):
@@ -42,6 +44,7 @@ class Ops:
     num_tokens: jax.Array | None = None
     # Adapters edit the results of linear layers, and a prompt's own embeddings those of its table.
     edits: Mapping[Any, Edit] = dataclasses.field(default_factory=dict)
+    probe: Probe | None = None  # It reads and steers the sites inside a layer.
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Calls `function`, within which every layer computes with these operations."""

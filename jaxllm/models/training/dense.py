@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,10 +12,12 @@ from jaxllm.errors import invalid
 from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import ForwardContext
 from jaxllm.models.layers.ops import Edit, Ops
+from jaxllm.models.training.steering import Change, steered
 from pallas_kernels.delta_net import DeltaNetInputs, chunked
 
 # An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's tensors, by name.
 Updates = dict[str, tuple[jax.Array, jax.Array]]
+PATTERN = "pattern"
 
 
 def _adapted(parts: list[tuple[Any, int]], y: jax.Array, x: jax.Array) -> jax.Array:
@@ -42,6 +43,20 @@ class DenseContext(ForwardContext):
 
     kv: Any = None  # The keys and values that the layer has made, or that it shares.
     updates: Updates = dataclasses.field(default_factory=dict)
+    changes: tuple[Change, ...] = ()  # Those of the sites inside the layer.
+    # The parts that are read. `PATTERN` among them asks for the attention weights.
+    reads: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    found: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # What they hold.
+
+    def probe(self, part: str, x: jax.Array) -> jax.Array:
+        """Steers and keeps the activations x [tokens, width] of one part."""
+        if any(change.part == part for change in self.changes):
+            x = self.found[part] = steered(x.astype(jnp.float32), self.changes, part).astype(
+                x.dtype
+            )
+        if part in self.reads:
+            self.found[part] = x.astype(jnp.float32)
+        return x
 
     def adapters(self, layer: Any) -> dict[Any, Edit]:
         """Returns how the updates edit the results of the layer's linear layers."""
@@ -88,23 +103,28 @@ class DenseContext(ForwardContext):
         if sinks is not None:
             total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
             weights *= jax.nn.sigmoid(total - sinks.reshape(*scores.shape[1:3], 1, 1))
+        if PATTERN in self.reads:
+            self.found[PATTERN] = weights.reshape(len(mask), -1, *weights.shape[3:])
         attended = product("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
         return attended.reshape(q.shape).astype(q.dtype)
 
 
 @jax.jit
-def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Array, Any]:
-    """Runs a layer on x [batch * length, hidden]. Returns the residual and the context's `kv`.
+def run_layer(context: DenseContext, layer: Any, x: jax.Array) -> tuple[jax.Array, Any, Any]:
+    """Runs a layer on x [batch * length, hidden]. Returns it, and the context's `kv` and `found`.
 
     Layers of one kind are traced only once.
     """
-    return Ops(edits=context.adapters(layer)).run(layer, x, context.shared, context), context.kv
+    ops = Ops(edits=context.adapters(layer), probe=context.probe)
+    return ops.run(layer, x, context.shared, context), context.kv, context.found
 
 
 run_layer_with_remat = jax.checkpoint(run_layer)
 
 
-def checked_batch(tokens: Any, mask: Any, vocab: int, longest: int) -> tuple[jax.Array, jax.Array]:
+def checked_batch(
+    tokens: Any, mask: Any, vocab: int, longest: float
+) -> tuple[jax.Array, jax.Array]:
     """Checks a caller's tokens and mask [..., length]. The mask comes back as [batch, length]."""
     tokens = jnp.asarray(tokens)
     if not (tokens.ndim and tokens.size and jnp.issubdtype(tokens.dtype, jnp.integer)):
@@ -120,27 +140,3 @@ def checked_batch(tokens: Any, mask: Any, vocab: int, longest: int) -> tuple[jax
             rule = f"be from 0 to {vocab - 1}, or masked"
             raise invalid("tokens", low if low < 0 else high, rule)
     return tokens, mask.reshape(-1, tokens.shape[-1])
-
-
-def call_on_mesh(
-    function: Callable[..., jax.Array],
-    model: Any,
-    tokens: Any,
-    mask: Any,
-    adapter: Any,
-    **options: Any,
-) -> jax.Array:
-    """Calls `function` with these arguments.
-
-    If they lie on a mesh with explicit axes, the compiler shards the pass, and the result is
-    sharded as the tokens are.
-    """
-    function = functools.partial(function, **options)
-    arrays = (a for a in (jax.tree.leaves(model)[0], tokens) if isinstance(a, jax.Array))
-    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
-    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
-        return function(model, tokens, mask, adapter)
-    tokens = jnp.asarray(tokens)
-    result = jax.NamedSharding(mesh, jax.typeof(tokens).sharding.spec)
-    sharded = jax.jit(jax.sharding.auto_axes(function, out_sharding=result))
-    return sharded(model, tokens, mask, adapter)  # type: ignore[no-any-return]

@@ -18,11 +18,13 @@ from jaxllm.runner.kv_cache.arrays import KVCache, block_table_types
 from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.functions import LayerKind, ModelStructure, Weights
+from jaxllm.runner.step.interventions import Route
 from jaxllm.runner.step.packing import DRAW_WORDS, Packing
 from jaxllm.runner.step.programs import Programs
 from jaxllm.runner.step.prompt_outputs import chunk_rows
 from jaxllm.sampling import settings
 from jaxllm.sampling.settings import Mode
+from jaxllm.sites import Site
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.delta_net import DeltaNet
 
@@ -62,6 +64,7 @@ def split_model(
         limits=footprint.limits,
         rope_axes=vision.rope_axes if vision else (),
         blank_id=vision.blank_id if vision else 0,
+        fixed_order=footprint.spec.fixed_order,
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
@@ -79,7 +82,7 @@ class Blueprint:
         self.dimensions, self._generates = model.dimensions, model.generates
         self.placement, self.hardware = placement, footprint.hardware
         self.limits, self.layout = footprint.limits, footprint.layout
-        self.fixed_order = footprint.spec.fixed_order
+        self.fixed_order, self.sites = footprint.spec.fixed_order, footprint.model.sites
         self.cutoff = kernels.cutoff and placement.per_shard(kernels.cutoff, (SAME,) * 6)
         # `places` is a `Weights` tree that holds indices into `WeightStore.arrays`.
         indices = numbered(model)[1]
@@ -127,7 +130,11 @@ class Blueprint:
         weights, limits = self.weight_types(weight_types), self.limits
 
         def forward(packing: Packing) -> list[jax.stages.Lowered]:
-            arguments = self.head_layers, weights, *self.step_types(packing)
+            arguments = (
+                Route(tuple(map(Site, self.head_layers))),
+                weights,
+                *self.step_types(packing),
+            )
             return self.programs.lower_forward(packing, *arguments)
 
         packings, buckets = self.packings(), limits.token_buckets

@@ -14,6 +14,7 @@ from jaxllm.runner.kernels.selection import Kernels
 from jaxllm.runner.kv_cache.arrays import zeros_on
 from jaxllm.runner.memory import MemoryFootprint, bytes_of
 from jaxllm.runner.step.functions import Weights
+from jaxllm.runner.step.interventions import Route
 from jaxllm.runner.step.programs import Programs
 
 _LONG_TABLE, _SHORT_TABLE = 2**14, 64  # Rows.
@@ -57,7 +58,7 @@ class StepCheck(Check):
         for packing in (each for each in blueprint.packings() if each.tokens in buckets):
             cache, last_sampled, buffer = blueprint.step_types(packing)
             inputs = *self._zeros((cache, last_sampled)), buffer
-            jax.block_until_ready(programs.forward(packing, (), weights, *inputs))
+            jax.block_until_ready(programs.forward(packing, Route(), weights, *inputs))
         return []
 
     def _shortened(self, like: Any) -> Any:

@@ -18,6 +18,7 @@ from jax import lax
 from jaxllm.runner.kv_cache.arrays import KVCache
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.functions import ForwardResult, Weights
+from jaxllm.runner.step.interventions import Route
 from jaxllm.runner.step.packing import Packing
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.logprobs import Report
@@ -99,7 +100,9 @@ def run_burst(
     def step(n: jax.Array, state: BurstState) -> BurstState:
         cache, last_sampled, buffers = state
         buffer = apart(buffers[n, : packing.size])
-        cache, _, hidden, draws = forward(packing.tokens, (), weights, cache, last_sampled, buffer)
+        cache, _, hidden, draws = forward(
+            packing.tokens, Route(), weights, cache, last_sampled, buffer
+        )
         hidden, draws, count = apart((hidden, draws, packing.unpack(buffer).num_tokens))
         logits = apart(compute_logits(shape.rows, weights.head, hidden, count))
         last_sampled, results = _sample(shape, logits, draws, last_sampled)

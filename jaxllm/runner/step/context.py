@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import ForwardContext, share_of
-from jaxllm.models.layers.ops import Edit
+from jaxllm.models.layers.ops import Edit, current_ops
 from jaxllm.models.parallel.placement import OWN, SAME
 from jaxllm.runner.step.adapters import Slots
+from jaxllm.sites import KEYS, QUERIES
 from pallas_kernels.attention import PagedAttention, Projection, float8
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
@@ -34,6 +35,8 @@ class PagedContext(ForwardContext):
     kv_cache: Any = None  # For a recurrent layer, this is its `State`.
     backend: Any = dataclasses.field(default=None, metadata={"static": True})
     kv_scales: jax.Array | None = None  # [2]: the layer's, if it has any.
+    # The sites among `QUERIES` and `KEYS` that are read.
+    shows: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def partition_specs(cls) -> Any:
@@ -46,6 +49,7 @@ class PagedContext(ForwardContext):
         self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
     ) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
+        self._show(KEYS, k)
         if (scales := self._scales) is not None:
             k = float8.within(jnp.float32, k / scales[0], k)
             v = float8.within(jnp.float32, v / scales[1], v)
@@ -63,6 +67,7 @@ class PagedContext(ForwardContext):
         return self._attend(backend.attend_written, [written], sinks)
 
     def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+        self._show(QUERIES, q, sinks)
         backend: PagedAttention = self.backend
         grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
         native = isinstance(backend, NativeAttention)  # That one takes float32 in every dtype.
@@ -73,6 +78,20 @@ class PagedContext(ForwardContext):
         if not native:
             grouped = grouped.astype(backend.spec.dtype)
         return self._attend(backend.attend, [grouped, self.kv_cache], sinks)
+
+    def show(self, prepare: Callable[[], list[jax.Array]], sinks: jax.Array | None = None) -> None:
+        if self.shows:
+            q, k, _ = prepare()
+            self._show(QUERIES, q, sinks)
+            self._show(KEYS, k)
+
+    def _show(self, part: str, heads: jax.Array, sinks: jax.Array | None = None) -> None:
+        """Gives the probe heads [tokens, heads, head_dim]. Each ends in its sink, if it has one."""
+        if part in (self.shows or ()) and (probe := current_ops().probe):
+            if sinks is not None:
+                column = jnp.broadcast_to(sinks[:, None], (*heads.shape[:2], 1))
+                heads = jnp.concatenate([heads, column], axis=2)
+            probe(part, heads.reshape(len(heads), -1))
 
     def _attend(
         self, attend: Callable[..., jax.Array], arrays: list[Any], sinks: jax.Array | None

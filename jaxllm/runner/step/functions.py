@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.models.layers.ops import Edit, Ops
+from jaxllm.models.layers.ops import Edit, Ops, Probe
 from jaxllm.models.parallel.placement import Placement
 from jaxllm.runner.kv_cache.arrays import KVCache
 from jaxllm.runner.kv_cache.groups import KVCacheLayout, LayerPlace
@@ -33,6 +33,7 @@ from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.config import SchedulerConfig
 from jaxllm.scheduler.output import LAST_SAMPLED, LONG
+from jaxllm.sites import Site
 from pallas_kernels.attention import PagedAttention
 from pallas_kernels.compiling import jit
 from pallas_kernels.delta_net import State
@@ -82,11 +83,14 @@ class ModelStructure:
     limits: SchedulerConfig
     rope_axes: tuple[int, ...] = ()  # For M-RoPE, the axis of each rotary frequency.
     blank_id: int = 0  # A picture's tokens have this id wherever a layer looks them up.
+    fixed_order: bool = False  # The setting `batch_invariant`.
 
-    def ops_for(self, rows: int, count: jax.Array, edits: Mapping[Any, Edit]) -> Ops:
+    def ops_for(
+        self, rows: int, count: jax.Array, edits: Mapping[Any, Edit], probe: Probe | None = None
+    ) -> Ops:
         """Returns the operations for a batch of `rows`, whose first count [1] are real."""
         padding: Any = {"rows": rows, "num_tokens": count} if self.skips_padding else {}
-        return dataclasses.replace(self.ops, edits=edits, **padding)
+        return dataclasses.replace(self.ops, edits=edits, probe=probe, **padding)
 
     def packing(self, tokens: int) -> Packing:
         sizes = len(self.kv_layout.groups), self.limits.max_seqs, self.limits.max_draws
@@ -105,7 +109,7 @@ class ForwardResult(NamedTuple):
     """What a forward pass returns."""
 
     kv_cache: KVCache
-    residuals: dict[int, jax.Array]  # [tokens, hidden] after each captured layer, and the last.
+    residuals: dict[Site, jax.Array]  # [tokens, width] at each captured site, and the last.
     hidden: jax.Array  # [max_draws, hidden]: the final hidden states of the rows that sample.
     draws: jax.Array
 
@@ -168,6 +172,7 @@ def run_layer(
     x: jax.Array,
     kv_cache: Any,
     context: PagedContext,
+    probe: Probe | None = None,
 ) -> tuple[jax.Array, Any]:
     """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states."""
     tree, backend, part, parts = structure.kinds[kind]
@@ -181,8 +186,17 @@ def run_layer(
     if is_paged := isinstance(context.backend, PagedAttention):
         context.use_part(part, parts)
     edits = context.adapters(layer, structure.lora_product) if structure.lora_product else {}
-    x = structure.ops_for(len(x), context.num_tokens, edits).run(layer, x, context.shared, context)
+    if structure.fixed_order:
+        probe = functools.partial(_apart, probe)
+    ops = structure.ops_for(len(x), context.num_tokens, edits, probe)
+    x = ops.run(layer, x, context.shared, context)
     return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache
+
+
+def _apart(probe: Probe | None, part: str, x: jax.Array) -> jax.Array:
+    """Keeps the compiler from fusing across a site, so that a probe changes no other's rounding."""
+    x = jax.lax.optimization_barrier(x)
+    return jax.lax.optimization_barrier(probe(part, x)) if probe else x  # type: ignore[no-any-return]
 
 
 def store_layer(
@@ -321,8 +335,13 @@ def with_rows(x: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 _report, _normalisers = jit(logprobs.report, static_argnums=0), jit(logprobs.normalisers)
+_entropies = jit(logprobs.entropies)
 
 
-def report(top: int, logits: jax.Array, actual: Any, named: Any) -> logprobs.Report:
-    """Gathers logprobs in two programs, so that no row's sum depends on what others ask for."""
-    return logprobs.Report(*_report(top, logits, actual, named), *_normalisers(logits))
+def report(
+    top: int, logits: jax.Array, actual: Any, named: Any, *, entropy: bool = False
+) -> logprobs.Report:
+    """Gathers logprobs in separate programs, so that no sum depends on what others ask for."""
+    normalisers = _normalisers(logits)
+    entropies = [_entropies(logits, *normalisers)] if entropy else []
+    return logprobs.Report(*_report(top, logits, actual, named), *normalisers, *entropies)

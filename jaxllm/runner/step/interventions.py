@@ -1,6 +1,6 @@
-"""Brings a step's prompt embeddings and steering vectors to the device, and applies the latter.
+"""Brings a step's embeddings, known residuals and steering to the device, and applies them.
 
-A step that has neither passes nothing, and runs the same program as in an engine that never has.
+A step without them passes nothing, and runs the same program as in an engine that never has any.
 """
 
 import functools
@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxllm._utils import request_limits
 from jaxllm.scheduler.config import SchedulerConfig
-from jaxllm.scheduler.interventions import SteeringTable
+from jaxllm.scheduler.interventions import FACTORS, PART, SteeringTable
 from jaxllm.scheduler.output import SchedulerOutput
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.sites import HEADS, PARTS, RESIDUAL, Site, Sites
 from pallas_kernels.attention.base import expand
 from pallas_kernels.compiling import jit
 
@@ -24,8 +25,8 @@ _ROWS_A_CALL = 32
 class SteeringInputs(NamedTuple):
     """The rows of the running sequences' `SteeringTable`s, and which of them each token takes."""
 
-    vectors: jax.Array  # [slots, hidden]
-    factors: jax.Array  # [slots, 3]
+    vectors: jax.Array  # [slots, widest site]
+    factors: jax.Array  # [slots, FACTORS]
     slots: jax.Array  # int16 [layers + 1, rounds, tokens]; -1 for none.
 
 
@@ -44,6 +45,37 @@ class ExtraInputs(NamedTuple):
     embeds: tuple[jax.Array, jax.Array] | None = None  # [tokens, hidden], and where they count.
     steering: SteeringInputs | None = None
     images: ImageInputs | None = None
+    # Residuals [tokens, hidden], and the layer [tokens] at which each token takes its own, or -1.
+    known: tuple[jax.Array, jax.Array] | None = None
+
+
+class Route(NamedTuple):
+    """Says which layers a forward pass runs, and at which sites it has more to do."""
+
+    captures: tuple[Site, ...] = ()
+    steered: frozenset[Site] = frozenset()
+    entries: frozenset[int] = frozenset()  # The layers at which tokens take a known residual.
+    first: int = 0  # No token needs the layers before this one,
+    depth: int | None = None  # nor any after so many.
+
+    def parts_of(self, layer: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Returns the parts inside a layer that are read, and those that are steered."""
+        read, steered = (
+            tuple(sorted(part for n, part in sites if n == layer and part != RESIDUAL))
+            for sites in (self.captures, self.steered)
+        )
+        return read, steered
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it runs every layer as it is, which one program of the whole pass can do."""
+        inside = any(site.part != RESIDUAL for site in (*self.captures, *self.steered))
+        return not (inside or self.entries) and self.depth is None
+
+
+def take_known(x: jax.Array, known: tuple[jax.Array, jax.Array], layer: jax.Array) -> jax.Array:
+    """Replaces the residual x [tokens, hidden] of the tokens whose own is known at layer []."""
+    return jnp.where(known[1][:, None] == layer, known[0], x)
 
 
 def add_rows(x: jax.Array, rows: jax.Array, given: jax.Array) -> jax.Array:
@@ -51,23 +83,28 @@ def add_rows(x: jax.Array, rows: jax.Array, given: jax.Array) -> jax.Array:
     return jnp.where(given[:, None], x + rows, x)
 
 
-def steer(x: jax.Array, steering: SteeringInputs, layer: jax.Array) -> jax.Array:
-    """Changes the residual x [tokens, hidden] that follows so many layers []."""
+def steer(
+    x: jax.Array, steering: SteeringInputs, layer: jax.Array, part: str = RESIDUAL
+) -> jax.Array:
+    """Changes the float32 activations x [tokens, width] of one part of a layer []."""
+    columns = jnp.arange(x.shape[1])
     for slots in steering.slots[layer]:
         vectors, factors = (table.at[slots].get(mode="clip") for table in steering[:2])
-        kept, added, removed = factors.T[:, :, None]
+        vectors = vectors[:, : x.shape[1]]
+        kept, added, removed, its_part, start, stop = factors.T[:, :, None]
+        changed = (slots[:, None] >= 0) & (its_part == PARTS.index(part))
+        if part == HEADS:
+            changed &= (columns >= start) & (columns < stop)
         amount = added - jnp.where(removed != 0, removed * (x * vectors).sum(1, keepdims=True), 0)
-        x = jnp.where(slots[:, None] >= 0, jnp.where(kept != 0, x, 0) + amount * vectors, x)
+        x = jnp.where(changed, jnp.where(kept != 0, x, 0) + amount * vectors, x)
     return x
 
 
-def steering_bytes(limits: SchedulerConfig, depth: int, hidden: int) -> int:
+def steering_bytes(limits: SchedulerConfig, sites: Sites) -> int:
     """Bounds the steering vectors on the device, and what two steps say of their use."""
     rows = limits.steering_slots + 2 * _ROWS_A_CALL
-    return (
-        4 * rows * (hidden + 3)
-        + 4 * (depth + 1) * request_limits.STEERING_A_LAYER * limits.token_buckets[-1]
-    )
+    uses = (sites.depth + 1) * request_limits.STEERING_A_LAYER * limits.token_buckets[-1]
+    return 4 * rows * (sites.widest + FACTORS) + 4 * uses
 
 
 @functools.partial(jit, donate_argnums=0)
@@ -78,23 +115,39 @@ def _write(tables: Any, slots: jax.Array, rows: Any) -> Any:
 class Interventions:
     """Makes each step's `ExtraInputs`. Steering vectors stay on the device from their first use."""
 
-    def __init__(
-        self, limits: SchedulerConfig, depth: int, hidden: int, where: jax.sharding.Sharding
-    ) -> None:
-        self._depth, self._hidden, self._where = depth, hidden, where
+    def __init__(self, limits: SchedulerConfig, sites: Sites, where: jax.sharding.Sharding) -> None:
+        self._sites, self._where = sites, where
         self._capacity = limits.steering_slots
         self._free = list(range(self._capacity))
         self._slots: dict[SteeringTable, Ints] = {}
+        self._parts = np.zeros(self._capacity, np.int8)  # Each slot's index in `PARTS`.
         self.tables: tuple[jax.Array, jax.Array] | None = None
 
     def for_step(
         self, scheduled: SchedulerOutput[Any], tokens: int, images: ImageInputs | None = None
-    ) -> ExtraInputs | None:
-        """Returns what a step needs that is padded to so many tokens, if anything."""
+    ) -> tuple[Route, ExtraInputs | None]:
+        """Returns the route of a step that is padded to so many tokens, and any extra inputs."""
+        route = Route(scheduled.captures, depth=scheduled.depth)
         if not (scheduled.intervened or images):
-            return None
-        embeds, steering = self._embeds(scheduled, tokens), self._steering(scheduled, tokens)
-        return ExtraInputs(embeds, steering, images) if embeds or steering or images else None
+            return route, None
+        steering, steered = self._steering(scheduled, tokens)
+        known, entries = self._known(scheduled, tokens)
+        first = min(entries) if len(entries) == len(scheduled.run_rows) else 0
+        route = route._replace(steered=steered, entries=frozenset(entries), first=first)
+        extras = ExtraInputs(self._embeds(scheduled, tokens), steering, images, known)
+        return route, extras if any(extras) else None
+
+    def _known(self, scheduled: SchedulerOutput[Any], tokens: int) -> tuple[Any, list[int]]:
+        """Returns `ExtraInputs.known`, and the layer of each run that has a known residual."""
+        runs = {run: seq.known for run, seq in scheduled.intervened.items() if seq.known}
+        if not runs:
+            return None, []
+        rows, layers = np.zeros((tokens, self._sites.hidden), "f4"), np.full(tokens, -1, np.int32)
+        for run, known in runs.items():
+            first, stop, shift = scheduled.span_of(run)
+            own = slice(first + shift, stop + shift)
+            rows[own], layers[own] = known.states[first:stop], known.layer
+        return jax.device_put((rows, layers), self._where), [each.layer for each in runs.values()]
 
     def _embeds(self, scheduled: SchedulerOutput[Any], tokens: int) -> Any:
         vectors, given = None, np.zeros(tokens, bool)
@@ -108,10 +161,13 @@ class Interventions:
                 given[start : start + len(rows)] = ~seq.embeds.is_token[own]
         return jax.device_put((vectors, given), self._where) if given.any() else None
 
-    def _steering(self, scheduled: SchedulerOutput[Any], tokens: int) -> SteeringInputs | None:
+    def _steering(
+        self, scheduled: SchedulerOutput[Any], tokens: int
+    ) -> tuple[SteeringInputs | None, frozenset[Site]]:
+        """Returns `ExtraInputs.steering`, and the sites at which it changes any token."""
         steered = {run: seq.steering for run, seq in scheduled.intervened.items() if seq.steering}
         if not steered:
-            return None
+            return None, frozenset()
         run = np.repeat([*steered], [len(each.edits) for each in steered.values()])
         layer, round, row, low, high = np.concatenate([each.edits for each in steered.values()]).T
         start = scheduled.run_starts[run]
@@ -119,16 +175,19 @@ class Interventions:
         low = np.maximum(low, first)
         counts = np.maximum(np.minimum(high, first + scheduled.run_lengths[run]) - low, 0)
         if not counts.any():
-            return None
+            return None, frozenset()
         self._load({each.table for each in steered.values()})
         assert self.tables
         own = [self._slots[each.table] for each in steered.values()]
         offsets = np.cumsum([0, *map(len, own)])[np.searchsorted([*steered], run)]
         edit, index = expand(counts)
-        slots = np.full((self._depth + 1, 1 << int(round.max()).bit_length(), tokens), -1, np.int16)
+        shape = self._sites.depth + 1, 1 << int(round.max()).bit_length(), tokens
+        slots, used = np.full(shape, -1, np.int16), np.concatenate(own)[offsets + row]
         token = (start + low - first)[edit] + index
-        slots[layer[edit], round[edit], token] = np.concatenate(own)[offsets + row][edit]
-        return SteeringInputs(*self.tables, jax.device_put(slots, self._where))
+        slots[layer[edit], round[edit], token] = used[edit]
+        pairs = {*zip(layer[counts > 0].tolist(), self._parts[used[counts > 0]], strict=True)}
+        sites = frozenset(Site(n, PARTS[part]) for n, part in pairs)
+        return SteeringInputs(*self.tables, jax.device_put(slots, self._where)), sites
 
     def _load(self, needed: set[SteeringTable]) -> None:
         """Gives slots to the tables that have none. The scheduler sees to it that all fit."""
@@ -140,7 +199,8 @@ class Interventions:
                 self._free += self._slots.pop(idle).tolist()
         for table in new:
             self._slots[table] = np.array([self._free.pop() for _ in table.digests], np.int32)
-        shapes = (self._capacity, self._hidden), (self._capacity, 3)
+            self._parts[self._slots[table]] = table.factors[:, PART]
+        shapes = (self._capacity, self._sites.widest), (self._capacity, FACTORS)
         tables = self.tables or jax.device_put(
             tuple(np.zeros(s, "f4") for s in shapes), self._where
         )

@@ -33,6 +33,7 @@ class LogitsOptions:
     processors: tuple[Processor, ...] = ()
     top: int | None = None  # How many of the best tokens are reported; None for no report.
     named: tuple[int, ...] = ()  # Tokens that are reported too.
+    entropy: bool = False  # Whether the report has that.
 
     @property
     def changes_logits(self) -> bool:

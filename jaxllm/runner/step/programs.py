@@ -17,9 +17,11 @@ from jaxllm.runner.step import functions
 from jaxllm.runner.step.bursts import BurstShape, BurstState, compiler_options, run_burst
 from jaxllm.runner.step.context import PagedContext
 from jaxllm.runner.step.functions import ForwardResult, ModelStructure, Weights
-from jaxllm.runner.step.interventions import ExtraInputs, add_rows, steer
+from jaxllm.runner.step.interventions import ExtraInputs, Route, add_rows, steer, take_known
 from jaxllm.runner.step.last_layer import LastLayer
 from jaxllm.runner.step.packing import Packing
+from jaxllm.runner.step.probes import run_probed_layer
+from jaxllm.sites import Site
 from pallas_kernels import compiling
 from pallas_kernels.attention import PagedAttention
 
@@ -33,6 +35,8 @@ class _Parts(NamedTuple):
     steer: Any
     add_rows: Any
     store_layer: Any
+    probed_layers: list[Any]
+    take_known: Any
 
 
 class _Forwards(NamedTuple):
@@ -44,7 +48,7 @@ class _Forwards(NamedTuple):
 
 
 class Programs:
-    """Holds the jitted programs, which compile for each bucket and each set of captured layers."""
+    """Holds the jitted programs, which compile for each bucket and each set of captured sites."""
 
     def __init__(self, structure: ModelStructure, hardware: Hardware, fixed_order: bool) -> None:
         self._structure, on_gpu = structure, hardware.is_gpu
@@ -83,13 +87,16 @@ class Programs:
         return tokens <= self._most_for_whole
 
     def forward(
-        self, packing: Packing, *arguments: Any, last: LastLayer | None = None
+        self, packing: Packing, route: Route, *arguments: Any, last: LastLayer | None = None
     ) -> ForwardResult:
-        """Runs `_forward` for a bucket. The arguments are those that follow `tokens`."""
+        """Runs `_forward` for a bucket. The arguments are those that follow `route`.
+
+        An unusual route goes by layers on a card too, since each would be another whole program.
+        """
         whole, parts, _ = self._forward_with(packing)
-        if not self.runs_whole(packing.tokens):
-            return _forward(self._structure, parts, packing.tokens, *arguments, last=last)
-        result: ForwardResult = whole(packing.tokens, *arguments)
+        if not (self.runs_whole(packing.tokens) and route.is_usual):
+            return _forward(self._structure, parts, packing.tokens, route, *arguments, last=last)
+        result: ForwardResult = whole(packing.tokens, Route(route.captures), *arguments)
         return result
 
     def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
@@ -153,11 +160,14 @@ def forward_function(structure: ModelStructure) -> Callable[..., ForwardResult]:
 
 
 def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
-    kinds, takes = [], (OWN, SAME, OWN, PagedContext.partition_specs())
+    kinds, probed, takes = [], [], (OWN, SAME, OWN, PagedContext.partition_specs())
     for kind in range(len(structure.kinds)):
         function = functools.partial(functions.run_layer, structure, kind)
         program = structure.placement.per_shard(function, takes, (SAME, OWN))
         kinds.append(jit(program, donate_argnums=(1, 2)))
+        probing = functools.partial(run_probed_layer, structure, kind)
+        program = structure.placement.per_shard(probing, (*takes, SAME, SAME), (SAME, OWN, SAME))
+        probed.append(jit(program, static_argnums=0, donate_argnums=(2, 3)))
     store = functools.partial(functions.store_layer, structure)
     embed_inputs = _program(structure, functions.embed_inputs, OWN, SAME, SAME, SAME, SAME)
     return _Parts(
@@ -167,6 +177,8 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         jit(structure.placement.per_shard(steer, (SAME,) * 3), donate_argnums=0),
         jit(structure.placement.per_shard(add_rows, (SAME,) * 3), donate_argnums=0),
         jit(structure.placement.per_shard(store, takes, OWN), donate_argnums=2),
+        [probed[kind] for kind in structure.layers],
+        jit(structure.placement.per_shard(take_known, (SAME,) * 3), donate_argnums=0),
     )
 
 
@@ -174,7 +186,7 @@ def _forward(
     structure: ModelStructure,
     parts: _Parts,
     tokens: int,
-    capture_layers: tuple[int, ...],
+    route: Route,
     weights: Weights,
     cache: KVCache,
     last_sampled: jax.Array,
@@ -183,11 +195,19 @@ def _forward(
     *,
     last: LastLayer | None = None,
 ) -> ForwardResult:
-    """Runs a packed step through the model. It is either traced whole, or calls each part."""
+    """Runs a packed step through the model. It is either traced whole, or calls each part.
+
+    A whole program's route names no steered site. It steers every residual, and so serves them all.
+    """
     extras = extras or ExtraInputs()
+    depth = len(parts.layers) if route.depth is None else route.depth
 
     def steered(x: jax.Array, layers: int) -> jax.Array:
-        return parts.steer(x, extras.steering, np.int32(layers)) if extras.steering else x
+        if layers in route.entries:
+            x = parts.take_known(x, extras.known, np.int32(layers))
+        if extras.steering and (Site(layers) in route.steered or not route.steered):
+            x = parts.steer(x, extras.steering, np.int32(layers))
+        return x
 
     def with_pictures(x: jax.Array, layers: int) -> jax.Array:
         if extras.images and 0 < layers < len(extras.images.rows):
@@ -200,29 +220,35 @@ def _forward(
         cache.block_tables,
         last_sampled,
         buffer,
-        extras._replace(steering=None),
+        extras._replace(steering=None, known=None),
     )
     arrays, states, residuals = list(cache.arrays), list(cache.states), {}
-    for n, (group, array, _, _) in enumerate(structure.places):
-        x = steered(x, n)
-        if n in capture_layers:
-            residuals[n] = jnp.copy(x)  # The layer's program consumes x.
+    for n in range(route.first, depth):
+        (group, array, _, _), x = structure.places[n], steered(x, n)
+        if Site(n) in route.captures:
+            residuals[Site(n)] = jnp.copy(x)  # The layer's program consumes x.
         x, backend = with_pictures(x, n), structure.kinds[structure.layers[n]].backend
         own: list[Any] = (
             arrays if isinstance(structure.backends[backend], PagedAttention) else states
         )
         layer_context = context.for_layer(n, group, backend, weights.adapters[n])
-        if last is None or n < len(parts.layers) - 1:
+        if any(inside := route.parts_of(n)):
+            inputs = weights.layers[n], x, own[array], layer_context
+            steering = extras.steering if inside[1] else None
+            x, own[array], found = parts.probed_layers[n](inside, *inputs, steering, np.int32(n))
+            residuals |= {Site(n, part): each for part, each in found.items()}
+            continue
+        if last is None or n < depth - 1 or structure.layers[n] != structure.layers[-1]:
             x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
             continue
         own[array] = parts.store_layer(weights.layers[n], x, own[array], layer_context)
         if last.buffer is not None:
-            inputs = weights.stem, context.block_tables, last_sampled, last.buffer, ExtraInputs()
-            _, context, _ = parts.embed_inputs(len(last.indices), *inputs)
+            smaller = weights.stem, context.block_tables, last_sampled, last.buffer, ExtraInputs()
+            _, context, _ = parts.embed_inputs(len(last.indices), *smaller)
             layer_context = context.for_layer(n, group, backend, weights.adapters[n])
             rows = functions.rows_at(x, last.indices)
             rows, own[array] = parts.layers[n](weights.layers[n], rows, own[array], layer_context)
             x = functions.with_rows(x, last.indices, rows)
-    residuals[len(parts.layers)] = x = steered(x, len(parts.layers))
+    residuals[Site(depth)] = x = steered(x, depth)
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
     return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)

@@ -20,12 +20,13 @@ from jaxllm.sampling import logprobs
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from jaxllm.scheduler.output import PromptSpan
 from jaxllm.scheduler.sequence import Ints
+from jaxllm.sites import Site
 
 Floats = NDArray[np.float32]
 PromptOutput = Floats | logprobs.Report  # Hidden states [rows, hidden], or logprobs, on the host.
 
 _FEWEST_ROWS_A_CHUNK = 64
-MOST_TARGETS = 128  # Twins may ask about so many tokens at their last position.
+MOST_TARGETS = 128  # A sequence and its twins may ask about so many last tokens.
 
 
 def chunk_rows(max_seqs: int) -> int:
@@ -46,8 +47,7 @@ class HiddenStatesQuery:
     """Requests the final hidden state of each position, or their sum."""
 
     summed: bool = False
-    # If set, it selects the residual after this many layers. It cannot be used with `summed`.
-    layer: int | None = None
+    site: Site | None = None  # If set, it selects those activations. They cannot be `summed`.
 
     @property
     def kind(self) -> Hashable:
@@ -60,10 +60,11 @@ class LogprobsQuery:
 
     targets: Ints  # [positions], counted from the start of the sequence.
     top: int
+    entropy: bool = False
 
     @property
     def kind(self) -> Hashable:
-        return self.top
+        return self.top, self.entropy
 
 
 class PromptOutputReader:
@@ -80,40 +81,40 @@ class PromptOutputReader:
     def read(
         self,
         weights: functions.Weights,
-        residuals: dict[int, jax.Array],
+        residuals: dict[Site, jax.Array],
         prompt_spans: Sequence[PromptSpan[Any]],
     ) -> list[Callable[[], list[PromptOutput]]]:
         """Starts computing a step's prompt outputs, and returns a function for each prompt span.
 
         Each function waits for the device, and returns an output for each of its sequence's
-        `prompt_queries`. `residuals` maps a number of layers to the residual stream after them.
+        `prompt_queries`. `residuals` holds the activations [tokens, width] at each captured site.
         """
         # For each kind of query, the askers of each run of tokens. Twins ask about the same run.
         groups: dict[Any, dict[int, list[tuple[PromptSpan[Any], Any]]]] = {}
         for span in prompt_spans:
             for query in span.seq.prompt_queries:
                 key = (
-                    logprobs.size_for(query.top, self._vocab)
+                    (logprobs.size_for(query.top, self._vocab), query.entropy)
                     if isinstance(query, LogprobsQuery)
                     else query
                 )
                 groups.setdefault(key, {}).setdefault(span.index, []).append((span, query))
-        results, depth, waiting = {}, max(residuals), _Waiting(self._room)
+        results, final, waiting = {}, Site(len(weights.layers)), _Waiting(self._room)
         for key, runs in groups.items():
-            group, layer = [askers[0][0] for askers in runs.values()], getattr(key, "layer", None)
+            group, site = [askers[0][0] for askers in runs.values()], getattr(key, "site", None)
             counts = [len(span.positions) for span in group]
             made: Iterable[Any]
             if key == HiddenStatesQuery(summed=True):
-                made, counts = [self._sums(weights, residuals[depth], group)], [1] * len(group)
-            elif layer in (None, depth):
-                take = functools.partial(self._programs.states, weights.norm, residuals[depth])
+                made, counts = [self._sums(weights, residuals[final], group)], [1] * len(group)
+            elif site is None or site == final:
+                take = functools.partial(self._programs.states, weights.norm, residuals[final])
                 made = map(take, self._indices(group))
             else:
                 made = map(
-                    functools.partial(functions.rows_at, residuals[layer]), self._indices(group)
+                    functools.partial(functions.rows_at, residuals[site]), self._indices(group)
                 )
-            if isinstance(key, int):
-                made = self._reports(weights, made, self._targets([*runs.values()]), key)
+            if isinstance(key, tuple):
+                made = self._reports(weights, made, self._targets([*runs.values()]), *key)
             whole = functools.cache(functools.partial(joined, waiting.started(made)))
             for askers, stop, count in zip(runs.values(), np.cumsum(counts), counts, strict=True):
                 for column, (span, query) in enumerate(askers):
@@ -179,7 +180,12 @@ class PromptOutputReader:
         return self._programs.sums(weights.norm, x, ranges)
 
     def _reports(
-        self, weights: functions.Weights, states: Iterable[Any], targets: Ints, top: int
+        self,
+        weights: functions.Weights,
+        states: Iterable[Any],
+        targets: Ints,
+        top: int,
+        entropy: bool,
     ) -> Iterator[logprobs.Report]:
         """Yields a logprob report for each chunk of hidden states, one chunk at a time."""
         size = self._buckets[-1]
@@ -187,7 +193,9 @@ class PromptOutputReader:
             count = min(len(targets) - number * size, size)
             rows = bucket_for(self._buckets, count)
             logits = self._programs.logits(rows, weights.head, hidden, np.array([count], np.int32))
-            yield functions.report(top, logits, actual[:rows, 0], actual[:rows, 1:])
+            yield functions.report(
+                top, logits, actual[:rows, 0], actual[:rows, 1:], entropy=entropy
+            )
             del logits  # This frees them before the next chunk's are computed.
 
 
@@ -226,9 +234,7 @@ def _last_target(span: PromptSpan[Any], query: Any) -> int:
 
 def joined(chunks: Sequence[Any]) -> Any:
     """Joins the rows of several `PromptOutput`s of one kind, on the host."""
-    if isinstance(chunks[0], logprobs.Report):
-        return logprobs.Report(*map(np.concatenate, zip(*chunks, strict=True)))
-    return np.concatenate(chunks)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
 
 
 def rows_of(output: PromptOutput, rows: slice, column: int = 0) -> PromptOutput:
@@ -236,7 +242,7 @@ def rows_of(output: PromptOutput, rows: slice, column: int = 0) -> PromptOutput:
     if not isinstance(output, logprobs.Report):
         return output[rows].copy()
     own = (array[rows, column : column + 1].copy() for array in output[:3])
-    return logprobs.Report(*own, *(array[rows].copy() for array in output[3:]))
+    return logprobs.Report(*own, *(array[rows].copy() for array in output[3:] if array is not None))
 
 
 def _rows(parts: list[tuple[Callable[[], Any], slice, int]]) -> list[PromptOutput]:
