@@ -29,7 +29,9 @@ class EarlyResults:
 
     def __init__(self, output: Path, state: State, is_pending: Callable[[int], bool]) -> None:
         self._path, self._digests, self._is_pending = early_of(output), state.lines, is_pending
-        job = json.dumps(vars(state) | {"lines": None, "mended": None}, sort_keys=True)
+        fields = vars(state) | {"lines": None, "mended": None}
+        del fields["tables"]  # They have no bearing on a result.
+        job = json.dumps(fields, sort_keys=True)
         self._head = {"format": _FORMAT, "job": hashlib.sha256(job.encode()).hexdigest()}
         self._saved: set[int] = set()  # The indices that this run has put in the file.
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm.batch.cells import as_json
 from jaxllm.entrypoints.asks import Ask, Json, given
 from jaxllm.entrypoints.openai.bodies import INPUTS, read_body
 from jaxllm.entrypoints.openai.responses import Response
 from jaxllm.entrypoints.openai.scores import OpenAiScores, finite, own_scores
 from jaxllm.errors import invalid, unsupported
-from jaxllm.outputs import CompletionOutput
+from jaxllm.outputs import CompletionOutput, SelectionOutput
 
 _PARTS = "reasoning", "content", "tool_calls", "parse_error"
 
@@ -26,13 +27,20 @@ class OwnFormat:
 
     def ask(self, fields: Mapping[str, Any], parses: bool) -> Ask:
         """Reads the request. Without `parses`, an OpenAI line must ask for its reply's parts."""
-        return Ask.of({k: v for k, v in given(fields).items() if k not in self.head})
+        own = {key: value for key, value in given(fields).items() if key not in self.head}
+        labels, ask = own.pop("labels", None), Ask.of(own)
+        ask.labels = labels
+        return ask
 
     def failure(self, message: str, line: int, code: str | None = None) -> Json:
         error = {"line": line, "message": message} | ({"code": code} if code else {})
         return self.head | {"text": None, "finish_reason": "error", "outputs": [], "error": error}
 
     def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
+        if isinstance(output, SelectionOutput):
+            result = self.head | {n: getattr(output, n) for n in ("label", "labels", "probs")}
+            result["logprobs"] = list(map(finite, output.logprobs))
+            return result | {"prompt_tokens": len(output.prompt_token_ids), "error": None}
         first = output.outputs[0]
         result = self.head | {"text": first.text, "finish_reason": first.finish_reason}
         result |= {"force_closed": first.force_closed, **_parts(first)}
@@ -86,7 +94,8 @@ def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
 
 def _parts(sample: CompletionOutput) -> Json:
     names = _PARTS if sample.content is not None else _PARTS[-1:] if sample.parse_error else ()
-    return {name: getattr(sample, name) for name in names}
+    parts = {name: getattr(sample, name) for name in names}
+    return parts if (parsed := sample.parsed) is None else parts | {"parsed": as_json(parsed)}
 
 
 def _own_sample(sample: CompletionOutput) -> Json:

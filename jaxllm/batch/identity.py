@@ -63,7 +63,9 @@ def _files_identity(source: Source, filename: str) -> str:
 def _folder_digest(folder: Path, patterns: tuple[str, ...]) -> str:
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
     digests = [
-        f"{path.relative_to(folder).as_posix()} {_digest(path)}" for path in paths if path.is_file()
+        f"{path.relative_to(folder).as_posix()} {file_digest(path)}"
+        for path in paths
+        if path.is_file()
     ]
     return hashlib.sha256("\n".join(digests).encode()).hexdigest()
 
@@ -76,7 +78,7 @@ def settings_of(args: EngineArgs, sampling: Mapping[str, Any]) -> dict[str, Any]
     usual = EngineArgs(args.model)
     changed = {n: getattr(args, n) for n in _SETTINGS if getattr(args, n) != getattr(usual, n)}
     if os.path.isfile(args.chat_template or ""):
-        changed["chat_template"] = _digest(Path(str(args.chat_template)))
+        changed["chat_template"] = file_digest(Path(str(args.chat_template)))
     # A schema is compared as text, because the order of its keys shapes the results.
     if constraint := sampling.get("structured_outputs"):
         sampling = {**sampling, "structured_outputs": json.dumps(constraint)}
@@ -88,6 +90,6 @@ def _changed_fields(config: Any) -> dict[str, Any]:
     return {f.name: getattr(config, f.name) for f in fields if getattr(config, f.name) != f.default}
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

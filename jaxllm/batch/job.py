@@ -4,15 +4,17 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxllm.batch import identity
 from jaxllm.batch.adapters import Adapters, name_in
 from jaxllm.batch.early import EarlyResults, early_of
-from jaxllm.batch.lines import Surveyed, read_lines, survey
+from jaxllm.batch.inputs import Input, Source
+from jaxllm.batch.kinds import output_kind
+from jaxllm.batch.lines import Surveyed, survey
 from jaxllm.batch.results import Results
 from jaxllm.batch.run import Run, check_some_can_run, read
-from jaxllm.batch.state import State, refusal, state_of
+from jaxllm.batch.state import State, refusal, state_of, tables_written
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import open_bar
@@ -21,15 +23,16 @@ from jaxllm.engine.startup.build import plan_memory
 from jaxllm.engine.startup.model_config import model_source
 from jaxllm.entrypoints.asks import sampling_params
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from jaxllm.batch.export import Export
 
-_OTHER_KINDS = ".gz", ".bz2", ".xz", ".zst", ".zip", ".csv", ".tsv", ".parquet", ".xlsx", ".arrow"
+logger = logging.getLogger(__name__)
 
 
 def run_batch(
     args: EngineArgs,
-    source: Path,
-    target: Path,
+    source: Source,
+    output: Path,
     sampling: Mapping[str, Any],
     use_tqdm: bool,
     *,
@@ -37,32 +40,35 @@ def run_batch(
     lora_modules: Iterable[str] = (),
     accept_shorter_context: bool = False,
 ) -> Results:
-    """Runs the requests of `source` that have no result in `target` yet, and writes those.
+    """Runs the requests of `source` that have no result in `output` yet, and writes those.
 
     `sampling` holds the default sampling options for the lines.
     """
     sampling_params(sampling)
-    for written in target, state_of(target), early_of(target):
-        if written.exists() and written.samefile(source):
+    export = _export_to(output)
+    target = export.journal if export else output
+    for written in output, target, state_of(target), early_of(target):
+        if written.exists() and written.samefile(source.path):
             raise ValueError(f"{written} is the input. Name another file for the output.")
-    is_new = not (target.is_file() and target.stat().st_size)
-    if is_new and target.suffix.lower() in _OTHER_KINDS:
-        raise ValueError(f"Results are plain JSON lines, so {target} needs a name like out.jsonl.")
-    lines = Surveyed(source, digests := survey(source))
-    adapters = Adapters(lora_modules, read_lines(source))
+    tables = export.check_replaceable() if export else tables_written(target)
+    requests = Input(source, repeats_rows=not export)
+    requests.warn()
+    lines = Surveyed(source.path, requests, digests := survey(requests))
+    adapters = Adapters(lora_modules, requests)
     args = dataclasses.replace(args, enable_lora=args.enable_lora or bool(adapters.requests))
     state = State(
         identity.model_identity(args),
-        identity.settings_of(args, sampling),
+        identity.settings_of(args, sampling) | source.prompting.settings,
         digests,
         adapters.identities(model_source(args)),
         files=identity.files_of(args),
+        tables=tables,
     )
-    if is_new:
-        check_some_can_run(read_lines(source), args, adapters.requests)
+    if not _has_results(target):
+        check_some_can_run(requests, args, adapters.requests)
     with Results(target) as results:
         if target.stat().st_size:
-            _resume(results, state, source, retry_failed)
+            _resume(results, state, source.path, requests, retry_failed)
         first, again = results.count, set(results.failed if retry_failed else ())
 
         def is_pending(index: int) -> bool:
@@ -91,10 +97,26 @@ def run_batch(
             results.sync()
             lines.check()
         early_of(target).unlink(missing_ok=True)
+        if export:
+            export.write(source, state, sampling)
     return results
 
 
-def _resume(results: Results, state: State, source: Path, retry: bool) -> None:
+def _has_results(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _export_to(output: Path) -> "Export | None":
+    """Returns what writes the output as a table, or None if the output holds JSON lines."""
+    # Earlier releases wrote JSON lines under any name, and such a job goes on as it began.
+    if (_has_results(output) and state_of(output).exists()) or output_kind(output) == "json":
+        return None
+    from jaxllm.batch.export import Export  # Late, as it needs the extra.
+
+    return Export(output)
+
+
+def _resume(results: Results, state: State, source: Path, requests: Input, retry: bool) -> None:
     """Counts the results that are there, and refuses them unless they are this job's."""
     output = results.path
     then = State.read(output, source, state.lines)
@@ -102,7 +124,7 @@ def _resume(results: Results, state: State, source: Path, retry: bool) -> None:
     changed, users = then.changed_lines(state, output), dict[str, list[int]]()
 
     def ids() -> Iterator[Any]:
-        for line in read_lines(source):
+        for line in requests:
             form, fields = read(line)
             name = None if isinstance(fields, ValueError) else name_in(fields)
             if isinstance(name, str) and (name in then.adapters or name in state.adapters):

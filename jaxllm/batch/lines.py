@@ -10,7 +10,7 @@ import logging
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -30,8 +30,9 @@ class Line:
     """Holds the text of one request, and its place in the input file."""
 
     index: int  # The index among the lines that are not blank, from 0.
-    number: int  # The line number in the file, or the position in a JSON array, from 1.
+    number: int  # The line number in the file, or the position in an array or a table, from 1.
     text: str | None  # None if the line is too long.
+    problem: str | None = None  # Why a table's row makes no request.
 
     @property
     def data(self) -> bytes:
@@ -71,8 +72,6 @@ def _finite(text: str) -> float | None:
 
 def read_lines(path: Path) -> Iterator[Line]:
     """Yields the requests of a file of JSON lines or a JSON array, plain or in gzip."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
     try:
         with _open_text(path) as file:
             is_array = file.read(_LEADING_SPACE).lstrip().startswith("[")
@@ -122,35 +121,47 @@ def _array(path: Path, file: TextIO) -> Iterator[Line]:
 
 def _other_kind(path: Path, problem: str) -> ValueError:
     return ValueError(
-        f"{path} {problem}. A job reads JSON lines or a JSON array, plain or in gzip. For CSV, "
-        "Excel, Parquet or plain text, make a table with a 'prompt' column, and save it with "
-        "pandas' to_json(path, orient='records', lines=True)."
+        f"{path} {problem}. A file of this name is read as JSON lines or a JSON array, plain or in "
+        "gzip. The name of a table must end in .csv, .tsv or .parquet. Save a workbook or plain "
+        "text as CSV, with a header. From pandas, use to_parquet(path)."
     )
 
 
-def survey(path: Path) -> bytes:
-    """Returns the digests of all requests, concatenated. Raises if the file is of another kind."""
-    digests, has_object = bytearray(), False
+def check_is_regular(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
+
+
+def check_is_json(path: Path) -> None:
+    """Raises if a file is not empty, and yet no line of it begins as a JSON object does."""
+    line = None
     for line in read_lines(path):
-        digests += line.digest
-        has_object = has_object or bool(_OBJECT.match(line.text or "{}"))
         if not line.index and _COLUMN.search(line.text or ""):
             raise _other_kind(path, "holds a table by columns")
-    if digests and not has_object:
+        if _OBJECT.match(line.text or "{}"):
+            return
+    if line:
         raise _other_kind(path, "holds no JSON object of a request")
+
+
+def survey(lines: Iterable[Line]) -> bytes:
+    """Returns the digests of all requests, concatenated."""
+    digests = bytearray()
+    for line in lines:
+        digests += line.digest
     return bytes(digests)
 
 
 class Surveyed:
     """Reads the input again, and stops at the first line that differs from what `survey` found."""
 
-    def __init__(self, path: Path, digests: bytes) -> None:
-        self._path, self._digests = path, digests
+    def __init__(self, path: Path, lines: Iterable[Line], digests: bytes) -> None:
+        self._path, self._lines, self._digests = path, lines, digests
         self.total, self._unchanged, self._grown = len(digests) // DIGEST_BYTES, 0, False
 
     def __iter__(self) -> Iterator[Line]:
         with contextlib.suppress(ValueError, FileNotFoundError):  # `check` reports the change.
-            for line in read_lines(self._path):
+            for line in self._lines:
                 self._grown = line.index == self.total
                 if not self._digests.startswith(line.digest, line.index * DIGEST_BYTES):
                     return
@@ -159,14 +170,23 @@ class Surveyed:
 
     def check(self) -> None:
         """Raises if the input changed, and warns if it grew. Call it after the last line."""
+        self._check_unchanged()
+        if self._grown:
+            logger.warning("%s has grown. The same command runs the new lines.", self._path)
+
+    def check_all(self) -> None:
+        """Reads the whole input, and raises if it changed."""
+        for _ in self:
+            pass
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
         if self._unchanged < self.total:
             raise ValueError(
                 f"{self._path} changed while the job ran, at request {self._unchanged + 1}. The "
                 "results before that are sound. Restore the input and run the same command, or "
                 "choose another output."
             )
-        if self._grown:
-            logger.warning("%s has grown. The same command runs the new lines.", self._path)
 
 
 def prefix_with_digest(path: Path, digest: str | None) -> int | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from jaxllm._utils.files import lock, replacing
+from jaxllm.batch.lines import check_is_regular
 from jaxllm.batch.state import State, state_of
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,7 @@ class Results:
     """
 
     def __init__(self, path: Path) -> None:
-        if path.exists() and not path.is_file():
-            raise ValueError(f"{path} is not a regular file. A job must be able to read it again.")
+        check_is_regular(path)
         self.path = path
         self._state: State | None = None
         self.count = self._size = 0

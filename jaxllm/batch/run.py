@@ -39,7 +39,7 @@ def read(line: Line) -> tuple[OwnFormat, Json | ValueError]:
         fields = line.fields()
     except ValueError as error:
         return OwnFormat({}, line.index), error
-    return format_of(fields, line.index), fields
+    return format_of(fields, line.index), ValueError(line.problem) if line.problem else fields
 
 
 class Run:

@@ -1,6 +1,7 @@
 """Reads and writes the `.resume` file, which identifies the job that an output belongs to."""
 
 import base64
+import contextlib
 import dataclasses
 import json
 import math
@@ -12,7 +13,7 @@ from jaxllm._utils.files import replacing
 from jaxllm.batch.lines import DIGEST_BYTES, prefix_with_digest
 from jaxllm.engine.arg_utils import EngineArgs
 
-FORMAT = 3
+FORMAT = 4
 _FOR_PICTURES = "mm_processor_kwargs", "media_io_kwargs", "interleave_mm_strings"
 
 
@@ -28,6 +29,13 @@ def refusal(output: Path, problem: str) -> ValueError:
     )
 
 
+def tables_written(journal: Path) -> list[str]:
+    """Returns the digests of the tables that were last made from a journal, by whichever job."""
+    with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        return list(json.loads(state_of(journal).read_bytes())["tables"])
+    return []
+
+
 @dataclasses.dataclass
 class State:
     """Holds the contents of a `.resume` file. `docs/batch.md` describes each field."""
@@ -41,6 +49,7 @@ class State:
     mended: list[int] = dataclasses.field(default_factory=list)
     files: dict[str, str] = dataclasses.field(default_factory=dict)
     began: int = FORMAT
+    tables: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, output: Path, source: Path, digests: bytes) -> "State":
@@ -54,7 +63,7 @@ class State:
             fields = dict(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError, TypeError):
             raise damaged from None
-        if (version := fields.pop("format", None)) not in (1, 2, FORMAT):
+        if (version := fields.pop("format", None)) not in range(1, FORMAT + 1):
             raise ValueError(
                 f"{path} has format {version}, and this jaxllm reads {FORMAT}. Upgrade."
             )

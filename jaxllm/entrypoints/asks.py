@@ -50,6 +50,7 @@ class Ask:
     embeds: bool = False
     tool_choice: Any = None
     parallel_tool_calls: Any = True
+    labels: Any = None  # If set, these texts are scored, and nothing is sampled.
     tokenization: Json = dataclasses.field(init=False)
     adapter: Any = dataclasses.field(init=False)
     model: Any = dataclasses.field(init=False)
@@ -84,6 +85,12 @@ class Ask:
             )
         calls = options.pop("tool_choice", None), options.pop("parallel_tool_calls", True)
         return cls([], messages, template | keywords, options, False, *calls)
+
+
+def conversation(prompt: str | None, system_prompt: str | None) -> list[Json]:
+    """Returns the messages that begin a conversation, leaving out whichever is None."""
+    turns = {"system": system_prompt, "user": prompt}
+    return [{"role": role, "content": text} for role, text in turns.items() if text is not None]
 
 
 def given(fields: Mapping[str, Any]) -> Json:

@@ -16,6 +16,7 @@ from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.sampling_params import RequestOutputKind, SamplingParams
+from jaxllm.selection_params import SelectionParams
 
 # JSON cannot express these options, or cannot hold their results.
 _PYTHON_ONLY = {
@@ -84,7 +85,7 @@ class Translator:
 
     def _params(
         self, ask: Ask, seed: int | None, output_kind: RequestOutputKind
-    ) -> SamplingParams | PoolingParams:
+    ) -> SamplingParams | PoolingParams | SelectionParams:
         for name in unknown_keys(ask):
             raise unsupported(
                 name, ask.options[name], "Check its spelling, or move it into 'metadata'."
@@ -93,6 +94,10 @@ class Translator:
             return PoolingParams(task="embed", **ask.options)
         if "generate" not in self._engine.get_supported_tasks():
             raise ValueError("This model only pools. Use OpenAI's requests for /v1/embeddings.")
+        if ask.labels is not None:
+            for name in ask.options.keys() & {"structured_outputs", "steering_vectors"}:
+                raise unsupported(name, ask.options[name], "A request with labels cannot have it.")
+            return SelectionParams(labels=ask.labels)
         options: Json = {"seed": seed} | ({} if ask.messages is None else {"max_tokens": None})
         options |= self._defaults | {k: v for k, v in ask.options.items() if (k, v) != ("seed", -1)}
         return sampling_params(options, output_kind)

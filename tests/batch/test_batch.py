@@ -283,7 +283,7 @@ def test_a_tables_other_columns_are_refused_before_the_model_loads(batch, capsys
     assert re.search("'gold'.*'metadata'", capsys.readouterr().err) and not hasattr(batch, "args")
 
 
-@pytest.mark.parametrize("name", ["out.jsonl.gz", "out.CSV", "out.parquet"])
+@pytest.mark.parametrize("name", ["out.jsonl.gz", "out.csv.gz", "out.XLSX"])
 def test_an_output_is_not_written_under_the_name_of_another_kind(batch, tmp_path, capsys, name):
     batch.source.write_text(text_of(SAMPLED))
     assert main(["batch", GPT2, str(batch.source), str(tmp_path / name)]) == 1

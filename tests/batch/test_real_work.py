@@ -178,8 +178,8 @@ def test_gzip_and_arrays_are_the_same_job_as_lines(batch):
     ("data", "cause"),
     [
         (b'id,prompt\n1,"Hi {you}"\n', "CSV"),
-        (b"PAR1\x15\x00\n{\x00}\n", "Parquet"),
-        (b"\x00\x00\x00\xff\xff", "Parquet"),
+        (b"PAR1\x15\x00\n{\x00}\n", ".parquet"),
+        (b"\x00\x00\x00\xff\xff", ".parquet"),
         (b'{\n  "prompt": "Hi"\n}', "no JSON object"),
         (b'[\n{"prompt": "Hi"},\n', "JSON array"),
         (b'[INFO] start\n{"prompt": "Hi"}\n', "JSON array"),

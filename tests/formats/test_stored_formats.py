@@ -1,7 +1,8 @@
 """What users stored with any release still opens. There is one fixture for each older format.
 
-Commit b6627ec wrote those in format 1, and commit 42d6b8e reads and writes those in format 2. The
-files stand for what users already have, so never edit them to make a test pass.
+Commit b6627ec wrote those in format 1, commit 42d6b8e reads and writes those in format 2, and
+commit fac132d wrote the job in format 3. The files stand for what users already have, so never
+edit them to make a test pass.
 """
 
 import json
@@ -33,7 +34,7 @@ def test_a_checkpoint_in_format_2_gives_transformers_logprobs():
     np.testing.assert_allclose(found, expected["logprobs"], atol=3e-4)
 
 
-@pytest.mark.parametrize("job", ["job-1", "job-2"])
+@pytest.mark.parametrize("job", ["job-1", "job-2", "job-3"])
 def test_a_half_finished_job_ends_as_it_would_have(tmp_path, monkeypatch, caplog, job):
     """Each was cut within its fourth line, as by a kill. Format 2's lines name another model."""
     shutil.copytree(HERE / "checkpoint-1", tmp_path / "checkpoint")
