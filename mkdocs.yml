@@ -36,6 +36,7 @@ nav:
   - Home: README.md
   - Start:
       - docs/api.md
+      - docs/command-line.md
       - docs/coming-from-vllm.md
       - docs/models.md
       - docs/errors.md
@@ -45,6 +46,7 @@ nav:
       - docs/images.md
       - docs/replies.md
       - docs/structured-outputs.md
+      - docs/evaluation.md
       - docs/pooling.md
   - Run at scale:
       - docs/jobs.md

@@ -10,7 +10,16 @@ from jaxllm.engine.arg_utils import EngineArgs, check_keywords, signature_with_s
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.progress import BarOption
-from jaxllm.entrypoints import beam_search, evaluation, lens, offline, patching, scoring, storage
+from jaxllm.entrypoints import (
+    beam_search,
+    evaluation,
+    lens,
+    offline,
+    patching,
+    rollouts,
+    scoring,
+    storage,
+)
 from jaxllm.entrypoints.chat import renderer
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.offline import Call, Caller
@@ -40,7 +49,7 @@ from jaxllm.sampling_params import BeamSearchParams, SamplingParams
 from jaxllm.sites import SiteName
 from jaxllm.steering import SteeringVector
 from jaxllm.tables import Outputs
-from jaxllm.training_batch import TrainingBatch, training_batch
+from jaxllm.training_batch import TrainingBatch
 
 __all__ = ["LLM"]
 
@@ -525,7 +534,7 @@ class LLM:
         """
         config = self.model_config
         sizes = {"vocab": config.get_vocab_size(), "longest": config.max_model_len}
-        return training_batch(outputs, length, mode=config.logprobs_mode, **sizes)
+        return rollouts.training_batch(outputs, length, mode=config.logprobs_mode, **sizes)
 
     def _placed(self, adapter: TrainableAdapter) -> TrainableAdapter:
         return self._core.model_runner.store.beside_lent(adapter)

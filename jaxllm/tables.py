@@ -62,7 +62,7 @@ class Outputs(list[T]):
         return self._column("label", "select()")
 
     def to_pandas(self) -> Any:
-        """Returns a `pandas.DataFrame`, with a row for each sample. `docs/tables.md` has more."""
+        """Returns a `pandas.DataFrame`, with a row for each sample."""
         return _library("pandas").DataFrame(self._columns())
 
     def to_arrow(self) -> Any:

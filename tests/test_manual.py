@@ -50,6 +50,7 @@ def test_the_examples_run(page, tmp_path):
     env |= {"JAX_NUM_CPU_DEVICES": "3"} if page.name == "scaling.md" else {}
     script = "\n".join([GIVEN.get(page.name, ""), *blocks(page, "python")])
     (tmp_path / "in.jsonl").write_text("".join(blocks(page, "jsonl")))
+    (tmp_path / "reviews.csv").write_text("".join(blocks(page, "csv")))
     for command in ["-c", script], *(["-m", *words] for words in commands(page)):
         subprocess.run([sys.executable, *command], cwd=tmp_path, env=env, check=True)
 
@@ -83,7 +84,7 @@ def test_the_notebooks_have_one_install_cell_and_no_stored_output():
         [c for c in json.loads(path.read_text())["cells"] if c["cell_type"] == "code"]
         for path in NOTEBOOKS
     ]
-    assert len(cells) == 6 and len({"".join(its[0]["source"]) for its in cells}) == 1
+    assert len(cells) == 7 and len({"".join(its[0]["source"]) for its in cells}) == 1
     assert not any(cell["outputs"] for its in cells for cell in its)
 
 

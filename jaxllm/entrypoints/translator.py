@@ -21,7 +21,7 @@ from jaxllm.selection_params import SelectionParams
 # JSON cannot express these options, or cannot hold their results.
 _PYTHON_ONLY = {
     *("output_kind", "logits_processors", "guided_decoding", "flat_logprobs"),
-    *("hidden_states", "prompt_hidden_states"),
+    *("hidden_states", "prompt_hidden_states", "prompt_attentions", "prompt_positions", "entropy"),
 }
 _OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} - _PYTHON_ONLY
 
