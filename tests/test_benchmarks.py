@@ -1,6 +1,7 @@
 """The benchmarks at their smallest, so that they keep running. No time is asserted."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,13 @@ def test_the_speculation_benchmark_compares_rates_and_tokens():
 @pytest.mark.release
 def test_the_steering_benchmark_has_both_peers():
     assert output_of("benchmarks.steering", "--rounds=1").count("steered / ") == 2
+
+
+@pytest.mark.release
+def test_the_interpretability_benchmark_agrees_with_its_peers():
+    text = output_of("benchmarks.interpretability", "--tokens=4", "--texts=3", "--rounds=1")
+    errors = [float(each) for each in re.findall(r"differ by (\S+)", text)]
+    assert text.count(" / hooks") == len(errors) == 3 and max(errors) < 0.05
 
 
 @pytest.mark.release

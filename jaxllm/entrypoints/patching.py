@@ -118,7 +118,9 @@ class _Grid:
     def score(self, layer: int, patches: list[SteeringVector]) -> list[list[float]]:
         """Returns the labels' logprobs under each patch of one layer."""
         # A layer that reads an earlier one's keys and values needs that one to run too.
-        entry = min(layer, *(layer if n is None else n for n in self._sources[layer:]))
+        entry = layer
+        while earlier := [n for n in self._sources[entry:] if n is not None and n < entry]:
+            entry = min(earlier)
         residuals = {key: each[entry, RESIDUAL] for key, each in self._residuals.items()}
         shared = PatchParams(self._call.params.labels, None, entry, residuals)
         params = [dataclasses.replace(shared, steering_vectors=[each]) for each in patches]

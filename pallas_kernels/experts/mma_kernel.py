@@ -77,7 +77,10 @@ def multiply(
     wanted = WAVES * card.cores
     # A short tile only waits for memory, so it gets more programs.
     is_wide = tile >= BLOCK and not outputs % (2 * BLOCK)
-    is_wide &= bool(routes) or rows // tile * outputs // (2 * BLOCK) >= wanted
+    # On a T4, ptxas spills the narrow form of a plain gated tile, and not the wide one.
+    is_plain_on_turing = card.target.is_turing and not isinstance(weights, QuantisedMatrix)
+    if not (routes or (gating and is_plain_on_turing)):
+        is_wide &= rows // tile * outputs // (2 * BLOCK) >= wanted
     if card.target.is_turing and isinstance(weights, QuantisedMatrix):
         is_wide &= weights.group % BLOCK == 0  # Its registers have no room for twice the scales.
     width = (2 * BLOCK if is_wide else BLOCK) // parts

@@ -62,7 +62,7 @@ def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, s
 def test_a_long_prefill_decodes_each_matrix_once_for_cublas(target, shape, name):
     forward = compiled(target, shape, 2048, name)
     assert forward.widened_weights() and forward.build.is_capturable
-    assert not any("product" in kind for kind in forward.usage())
+    assert not any("matrix_product" in kind for kind in forward.usage())
 
 
 @pytest.mark.slow

@@ -30,10 +30,12 @@ from tests.speculation.test_models import (
     record_drafts,
     with_drafter,
 )
-from tests.steering.support import assert_hooks_agree, mixed_batch
+from tests.steering.support import assert_hooks_agree, assert_readings_agree, mixed_batch
 from tests.steering.test_embeds_and_lens import assert_embeds_agree, assert_lens_agrees
+from tests.steering.test_everywhere import assert_grid_agrees, with_words
 from tests.support import greedy, random_prompts, reference_logprobs, run, tiny_llm, token_ids
 from tests.training.test_adapter_training import assert_gradients_are_pefts
+from tests.training.test_interventions import assert_gradients_agree
 
 # Fewer key-value heads than devices; neither the MLP nor the vocabulary of 301 divides.
 ROTARY = {"num_attention_heads": 8, "hidden_size": 128, "intermediate_size": 82}
@@ -356,6 +358,17 @@ def test_steering_embeddings_and_the_lens(tmp_path):
     assert_hooks_agree(llm, model, prompts[:6], settings[:6], tokens=3)
     assert_embeds_agree(llm, model)
     assert_lens_agrees(llm, model)
+
+
+@slow
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_5_moe", "gpt_oss"])
+def test_sites_inside_layers(tmp_path, name):
+    model = saved(name, tmp_path)
+    llm = with_words(str(tmp_path), tensor_parallel_size=4, max_num_batched_tokens=32)
+    assert_readings_agree(llm, model, tokens=3)
+    if name == "qwen2":
+        assert_grid_agrees(llm, model, "heads", length=7)
+        assert_gradients_agree(llm, model)
 
 
 @slow

@@ -29,7 +29,7 @@ def with_words(folder, **options):
     words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(301)}, "t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(f"{folder}-words")
-    return LLM(folder, tokenizer=f"{folder}-words", dtype="float32", **TIGHT | options)
+    return LLM(folder, tokenizer=f"{folder}-words", **{"dtype": "float32"} | TIGHT | options)
 
 
 def label_logprob(model, prompt, label, vectors=None):
@@ -107,11 +107,8 @@ def assert_grid_agrees(llm, model, part, length=21, atol=1e-3):
     for prompt, found in (source, grid.source_logprobs), (target, grid.target_logprobs):
         expected = [label_logprob(model, prompt, label) for label in labels]
         np.testing.assert_allclose(found, expected, atol=atol)
-    assert grid.logprobs.shape == (
-        model.config.num_hidden_layers,
-        6 if part == "heads" else length,
-        3,
-    )
+    layers, heads = model.config.num_hidden_layers, model.config.num_attention_heads
+    assert grid.logprobs.shape == (layers, heads if part == "heads" else length, 3)
     cells = [*np.ndindex(grid.logprobs.shape[:2])]
     for layer, column in cells if len(cells) < 30 else cells[1::2]:
         name = (layer, part, column) if part == "heads" else (layer, part)

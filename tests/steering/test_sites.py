@@ -41,7 +41,7 @@ def test_every_family(checkpoint, name):
     folder, model = checkpoint(name)
     is_tight = name in QUICK
     pages = {"num_gpu_blocks_override": 9} if is_tight else {}
-    llm = tiny_llm(folder, max_num_batched_tokens=32, **pages)
+    llm = tiny_llm(folder, max_num_batched_tokens=32 if is_tight else 64, **pages)
     assert_readings_agree(llm, model, tokens=50 if is_tight else 12)
     assert llm._core.scheduler.preemptions or not is_tight
     assert_idle(llm)
