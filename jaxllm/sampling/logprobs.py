@@ -24,15 +24,18 @@ class Report(NamedTuple):
 
 
 def report(
-    top: int, logits: jax.Array, actual: jax.Array, named: jax.Array
+    top: int, logits: jax.Array, actual: jax.Array, named: jax.Array, ranked: bool = True
 ) -> tuple[jax.Array, ...]:
     """Computes the first five fields of a `Report` from logits [rows, vocabulary].
 
     actual [rows] holds the sampled or prompt tokens, and named [rows, n] the requested token ids.
+    Without `ranked`, those get a rank of 0, which saves a pass over the logits for each.
     """
     ids = jnp.concatenate([actual[:, None], named], axis=1)
     chosen = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
-    ranks = lax.map(lambda x: _row_sums(_at_least, logits, x), chosen.T).T
+    counted = chosen if ranked else chosen[:, :1]
+    ranks = lax.map(lambda x: _row_sums(_at_least, logits, x), counted.T).T
+    ranks = jnp.pad(ranks, ((0, 0), (0, ids.shape[1] - ranks.shape[1])))
     top_logits, top_ids = _best(logits, top)
     return ids, chosen, ranks, top_ids, top_logits
 

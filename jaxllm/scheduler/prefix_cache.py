@@ -40,7 +40,7 @@ class PrefixCache:
         return self.is_used_by(seq) and not seq.known
 
     def _fewest(self, seq: Sequence) -> int:
-        return 1 if seq.is_beam else self._config.fewest_shared
+        return 1 if seq.is_beam or seq.known else self._config.fewest_shared
 
     def names(self, seq: Sequence, start: int, stop: int) -> list[bytes]:
         """Names the pages that tokens [start, stop) complete, and the prompt's last if it ends."""

@@ -1,17 +1,20 @@
 """Labels, perplexity and tables, against transformers."""
 
+import functools
 import json
 import logging
 import math
 import pickle
+import random
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from jaxllm import Outputs, SamplingParams, SelectionParams
+from jaxllm.engine.text.continuations import Continuations
 from jaxllm.sampling_params import BeamSearchParams, StructuredOutputsParams
-from tests.support import SMOL, assert_idle, random_prompts, reference_logprobs, run
+from tests.support import GPT2, SMOL, assert_idle, random_prompts, reference_logprobs, run
 
 REVIEWS = ["I loved every minute of it.", "Dull, long and badly acted."]
 LABELS = ["positive", "negative", "neither good nor bad"]
@@ -211,3 +214,21 @@ def test_tools_for_each_conversation(smol):
     assert names == ["start", "stop"] and "Conversation at index 2" in failed.error
     with pytest.raises(ValueError, match="each of the 3 conversations"):
         smol.chat(chats, params, tools=tools[:2])
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2, "sentence-transformers/all-MiniLM-L6-v2"])
+def test_a_label_gets_the_tokens_of_the_whole_text(name):
+    from transformers import AutoTokenizer
+
+    tokenizer, rng = AutoTokenizer.from_pretrained(name), random.Random(0)
+    pieces = [" ", "  ", "\n", ":", "'", ".", "12", "345", "un", "believ", " able", "é", "猫", "A"]
+    pieces = pieces if "Mini" not in name else [" un", " able", ":", " 12", " ."]
+    spell, continuations = (
+        functools.partial(tokenizer.encode, add_special_tokens=False),
+        Continuations(tokenizer),
+    )
+    for _ in range(500):
+        text, *labels = ("".join(rng.choices(pieces, k=k)) for k in (12, 1, 2))
+        ids = spell("So" + text)
+        kept, spellings = continuations.spelled(np.array(ids), tuple(labels))
+        assert [ids[:kept] + each for each in spellings] == [spell("So" + text + s) for s in labels]

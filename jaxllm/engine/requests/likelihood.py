@@ -92,14 +92,14 @@ class ScoringRequest(PromptOnlyRequest):
         self, inputs: Ints, lasts: list[Any], scored: int, steering: Steering | None
     ) -> RequestSequence:
         """Adds a sequence that scores its last positions, once with each of `lasts` at its end."""
-        queries = tuple(LogprobsQuery(np.append(inputs[1:], np.int32(each)), 1) for each in lasts)
+        query = LogprobsQuery(np.append(inputs[1:], np.int32(lasts[0])), 1, others=(*lasts[1:],))
         seq = RequestSequence(
             request=self,
             prompt=inputs,
             limit=len(inputs),
             wanted_positions=range(len(inputs) - scored, len(inputs)),
-            prompt_queries=queries,
-            query_kinds=tuple(query.kind for query in queries),
+            prompt_queries=(query,),
+            query_kinds=(query.kind,),
             steering=steering,
             **self.input.sequence_fields(),
         )
@@ -112,11 +112,12 @@ class ScoringRequest(PromptOnlyRequest):
     def can_follow(self, leader: Any) -> bool:
         """Twins differ only in their last targets, which one row of logits can serve."""
         [seq] = leader.sequences
-        return (len(seq.twins or ()) + 2) * len(seq.prompt_queries) <= MOST_TARGETS
+        return (len(seq.twins or ()) + 2) * (len(seq.prompt_queries[0].others) + 1) <= MOST_TARGETS
 
 
-def token_logprobs(report: Report) -> list[float]:
-    return (report.logits[:, 0] - report.peak - report.log_total).tolist()  # type: ignore[no-any-return]
+def token_logprobs(report: Report) -> Any:
+    """Returns the logprobs [positions, last targets] of a sequence's report."""
+    return report.logits - report.peak[:, None] - report.log_total[:, None]
 
 
 @dataclasses.dataclass(eq=False, slots=True, kw_only=True)
@@ -136,7 +137,7 @@ class LikelihoodRequest(ScoringRequest):
         report, request_input = joined([*itertools.chain(*answers)]), self.input
         if not np.isfinite(report.peak).all():
             return failures.likelihood(request_input.request_id, request_input.index, NOT_FINITE)
-        logprobs = token_logprobs(report)
+        logprobs = token_logprobs(report)[:, 0].tolist()
         return LoglikelihoodOutput(
             request_input.request_id,
             request_input.ids[: -self.scored].tolist(),

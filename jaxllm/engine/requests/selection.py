@@ -5,7 +5,6 @@ sequences get the context from the prefix cache.
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -101,7 +100,7 @@ class SelectionRequest(ScoringRequest):
 
     labels: list[str]
     spellings: list[list[int]]
-    scored_labels: list[int] = dataclasses.field(default_factory=list)  # By sequence and query.
+    scored_labels: list[int] = dataclasses.field(default_factory=list)  # By sequence and column.
 
     def _failure(self, error: str) -> SelectionOutput:
         own = self.input
@@ -111,12 +110,12 @@ class SelectionRequest(ScoringRequest):
         return [self._failure(self.abort_reason or ABORTED)]
 
     def final_output(self, answers: list[list[Any]]) -> SelectionOutput:
-        logprobs = [math.nan] * len(self.labels)
-        for number, chunks in zip(self.scored_labels, answers, strict=True):
-            if not np.isfinite((report := joined(chunks)).peak).all():
-                return self._failure(NOT_FINITE)
-            logprobs[number] = math.fsum(token_logprobs(report))
-        probs = _shares(np.array(logprobs), self.spellings)
+        reports, logprobs = [*map(joined, answers)], np.empty(len(self.labels))
+        if not all(np.isfinite(report.peak).all() for report in reports):
+            return self._failure(NOT_FINITE)
+        sums = [token_logprobs(report).sum(axis=0, dtype=np.float64) for report in reports]
+        logprobs[self.scored_labels] = np.concatenate(sums)
+        probs = _shares(logprobs, self.spellings)
         return SelectionOutput(
             self.input.request_id,
             self.input.text,
@@ -124,7 +123,7 @@ class SelectionRequest(ScoringRequest):
             [*self.labels],
             self.labels[int(probs.argmax())],
             probs.tolist(),
-            logprobs,
+            logprobs.tolist(),
             self.sequences[0].cached_tokens,
             prompt_index=self.input.index,
         )

@@ -6,7 +6,9 @@ from typing import Any
 from jaxllm.engine.text.tokenizer import needs_tokenizer
 from jaxllm.scheduler.sequence import Ints, common_length
 
-_TAIL = 16  # A continuation is tokenised after so many of the context's last tokens.
+# A continuation is tokenised after so many of the context's last tokens. The longer tail serves
+# where it changes the shorter one's, or the tokenizer spells that otherwise by itself.
+_SHORT_TAIL, _LONG_TAIL = 3, 32
 _REMEMBERED = 2**14
 
 
@@ -26,22 +28,27 @@ class Continuations:
         """
         if self._tokenizer is None:
             raise needs_tokenizer("A label", "labels", "Pass token ids to loglikelihood()")
-        tail = tuple(context[-_TAIL:].tolist())
-        dropped, spellings = self._after(tail, labels)
-        return len(context) - dropped, spellings
+        tail = tuple(context[-_LONG_TAIL:].tolist())
+        found = self._after(tail[-_SHORT_TAIL:], labels, 1) or self._after(tail, labels, 0)
+        if found is None:  # The context has ids that the tokenizer would not choose, and they stay.
+            found = self._after((), labels, 0)
+        assert found
+        return len(context) - found[0], found[1]
 
 
 def _after(
-    tokenizer: Any, tail: tuple[int, ...], labels: tuple[str, ...]
-) -> tuple[int, list[list[int]]]:
-    """Returns how many of the tail's last tokens the labels replace, and with what."""
+    tokenizer: Any, tail: tuple[int, ...], labels: tuple[str, ...], margin: int
+) -> tuple[int, list[list[int]]] | None:
+    """Returns how many of the tail's last tokens the labels replace, and with what.
+
+    It returns None unless the tail's text gives those tokens again, and `margin` more before them.
+    """
     text = tokenizer.decode(tail, clean_up_tokenization_spaces=False)
     texts = [text, *(text + label for label in labels)]
     own, *joined = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     # Each label keeps a token of its own, even if the context's last takes all of it in.
     edge = min(min(common_length(own, each), len(each) - 1) for each in joined)
-    dropped = min(len(own) - edge, len(tail))
-    if tuple(own[edge:]) == tail[len(tail) - dropped :]:
-        return dropped, [each[edge:] for each in joined]
-    # The context came as ids that the tokenizer would not have chosen, and those stay.
-    return 0, tokenizer([*labels], add_special_tokens=False, verbose=False)["input_ids"]
+    edge = max(edge, 0)
+    if edge < margin or common_length(own[::-1], [*tail[::-1]]) < len(own) - edge + margin:
+        return None
+    return len(own) - edge, [each[edge:] for each in joined]

@@ -334,14 +334,20 @@ def with_rows(x: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
     return x.at[indices].set(rows, mode="drop")
 
 
-_report, _normalisers = jit(logprobs.report, static_argnums=0), jit(logprobs.normalisers)
+_report, _normalisers = jit(logprobs.report, static_argnums=(0, 4)), jit(logprobs.normalisers)
 _entropies = jit(logprobs.entropies)
 
 
 def report(
-    top: int, logits: jax.Array, actual: Any, named: Any, *, entropy: bool = False
+    top: int,
+    logits: jax.Array,
+    actual: Any,
+    named: Any,
+    *,
+    entropy: bool = False,
+    ranked: bool = True,
 ) -> logprobs.Report:
     """Gathers logprobs in separate programs, so that no sum depends on what others ask for."""
     normalisers = _normalisers(logits)
     entropies = [_entropies(logits, *normalisers)] if entropy else []
-    return logprobs.Report(*_report(top, logits, actual, named), *normalisers, *entropies)
+    return logprobs.Report(*_report(top, logits, actual, named, ranked), *normalisers, *entropies)

@@ -61,10 +61,11 @@ class LogprobsQuery:
     targets: Ints  # [positions], counted from the start of the sequence.
     top: int
     entropy: bool = False
+    others: tuple[int, ...] = ()  # More targets for the last position, each with its own column.
 
     @property
     def kind(self) -> Hashable:
-        return self.top, self.entropy
+        return self.top, self.entropy, len(self.others)
 
 
 class PromptOutputReader:
@@ -117,10 +118,8 @@ class PromptOutputReader:
                 made = self._reports(weights, made, self._targets([*runs.values()]), *key)
             whole = functools.cache(functools.partial(joined, waiting.started(made)))
             for askers, stop, count in zip(runs.values(), np.cumsum(counts), counts, strict=True):
-                for column, (span, query) in enumerate(askers):
-                    if _last_target(span, query) == _last_target(*askers[0]):
-                        column = 0
-                    results[span.seq, id(query)] = whole, slice(stop - count, stop), column
+                for (span, query), columns in zip(askers, _columns(askers)[1], strict=True):
+                    results[span.seq, id(query)] = whole, slice(stop - count, stop), columns
         return [
             functools.partial(
                 _rows, [results[span.seq, id(query)] for query in span.seq.prompt_queries]
@@ -154,17 +153,17 @@ class PromptOutputReader:
     def _targets(self, runs: list[list[tuple[PromptSpan[Any], Any]]]) -> Ints:
         """Returns the tokens to score at each of these runs' positions: [positions, columns].
 
-        Only the last target of a twin can differ from its leader's. It then gets the twin's column.
+        The columns differ only at a run's last position, where twins and `others` have their own.
         """
         own = [
             query.targets[span.positions.start : span.positions.stop] for (span, query), *_ in runs
         ]
-        lasts = [[_last_target(*asker) for asker in askers] for askers in runs]
-        others = max((len(each) - 1 for each in lasts if len(set(each)) > 1), default=0)
+        lasts = [_columns(askers)[0] for askers in runs]
+        others = max(map(len, lasts)) - 1
         width = 1 + (others and logprobs.size_for(others, MOST_TARGETS))
         targets = np.concatenate(own)[:, None].repeat(width, axis=1)
         for stop, each in zip(np.cumsum([*map(len, own)]), lasts, strict=True) if others else ():
-            targets[stop - 1, : len(each)] = each[:width]
+            targets[stop - 1, : len(each)] = each
         return targets
 
     def _indices(self, group: list[PromptSpan[Any]]) -> list[Ints]:
@@ -194,7 +193,7 @@ class PromptOutputReader:
             rows = bucket_for(self._buckets, count)
             logits = self._programs.logits(rows, weights.head, hidden, np.array([count], np.int32))
             yield functions.report(
-                top, logits, actual[:rows, 0], actual[:rows, 1:], entropy=entropy
+                top, logits, actual[:rows, 0], actual[:rows, 1:], entropy=entropy, ranked=False
             )
             del logits  # This frees them before the next chunk's are computed.
 
@@ -228,23 +227,41 @@ class _Waiting:
         return chunks
 
 
-def _last_target(span: PromptSpan[Any], query: Any) -> int:
-    return int(query.targets[span.positions[-1]]) if isinstance(query, LogprobsQuery) else 0
+def _columns(askers: list[tuple[PromptSpan[Any], Any]]) -> tuple[list[int], list[slice]]:
+    """Lists the targets at the last position of a run, and which of them each asker has."""
+    starts: dict[tuple[int, ...], int] = {}
+    targets: list[int] = []
+    columns = []
+    for span, query in askers:
+        own: tuple[int, ...] = ()
+        if isinstance(query, LogprobsQuery):
+            target, is_end = (
+                int(query.targets[span.positions[-1]]),
+                span.positions.stop == len(query.targets),
+            )
+            own = target, *(query.others if is_end else [target] * len(query.others))
+        if own not in starts:
+            starts[own] = len(targets)
+            targets += own
+        columns.append(slice(starts[own], starts[own] + len(own)))
+    return targets, columns
 
 
 def joined(chunks: Sequence[Any]) -> Any:
     """Joins the rows of several `PromptOutput`s of one kind, on the host."""
+    if len(chunks) == 1 and isinstance(getattr(chunks[0], "peak", None), np.ndarray):
+        return chunks[0]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *chunks)
 
 
-def rows_of(output: PromptOutput, rows: slice, column: int = 0) -> PromptOutput:
-    """Copies rows, of a report with one target's column. A view would keep all others alive."""
+def rows_of(output: PromptOutput, rows: slice, columns: slice = slice(None)) -> PromptOutput:
+    """Copies rows, of a report with some of its columns. A view would keep all others alive."""
     if not isinstance(output, logprobs.Report):
         return output[rows].copy()
-    own = (array[rows, column : column + 1].copy() for array in output[:3])
+    own = (array[rows, columns].copy() for array in output[:3])
     return logprobs.Report(*own, *(array[rows].copy() for array in output[3:] if array is not None))
 
 
-def _rows(parts: list[tuple[Callable[[], Any], slice, int]]) -> list[PromptOutput]:
+def _rows(parts: list[tuple[Callable[[], Any], slice, slice]]) -> list[PromptOutput]:
     """Returns one span's share of the joined chunks, for each of its queries."""
-    return [rows_of(whole(), rows, column) for whole, rows, column in parts]
+    return [rows_of(whole(), rows, columns) for whole, rows, columns in parts]
