@@ -60,7 +60,7 @@ class _HasLogprobs:
             return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no class of the user's, which its reader might be unable to import."""
+        """A pickle or a copy holds no class of the user's, which its reader might lack."""
         return {name: value for name, value in vars(self).items() if name != "_class"}
 
 
@@ -168,6 +168,7 @@ class RequestOutput(Output, _HasLogprobs):
     prompt_entropy: list[float] | None = dataclasses.field(default=None, repr=False, compare=False)
     # Whether the prompt is only its tokens, without pictures or embeddings.
     _is_text: bool = dataclasses.field(default=True, repr=False, compare=False)
+    _is_delta: bool = dataclasses.field(default=False, repr=False, compare=False)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -284,6 +285,7 @@ class SelectionOutput(Output):
     probs: list[float]  # They add up to 1.
     logprobs: list[float]  # That of each label's tokens, before they are normalised.
     num_cached_tokens: int = 0
+    finished: bool = True
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -2,13 +2,18 @@
 
 import collections
 import dataclasses
+import logging
+import re
 from typing import Any
 
 from jaxllm._utils.checks import as_list
-from jaxllm.errors import invalid
+from jaxllm._utils.columns import is_many
+from jaxllm.errors import invalid, shown
 from jaxllm.steering import SteeringVector, as_steering_vectors
 
 __all__ = ["SelectionParams"]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -27,3 +32,16 @@ class SelectionParams:
             raise invalid("labels", repeated[0], "name each label once")
         if self.steering_vectors is not None:
             self.steering_vectors = as_steering_vectors(self.steering_vectors)
+
+
+def warn_if_glued(prompt: Any, labels: Any) -> None:
+    """Warns if a label follows the last word or colon of a text without a space."""
+    if not (isinstance(prompt, str) and re.fullmatch("[A-Za-z0-9:?.,}]", prompt[-1:])):
+        return
+    texts = (each for each in (labels if is_many(labels) else ()) if isinstance(each, str))
+    if label := next((text for text in texts if re.match("[A-Za-z0-9]", text)), None):
+        logger.warning(
+            "A label continues the prompt exactly, as in %s. If a space belongs between them, end "
+            "the prompt with one.",
+            shown(prompt[-20:] + label),
+        )

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxllm._utils.columns import encodable
 from jaxllm.outputs import (
     BeamSearchOutput,
     ClassificationOutput,
@@ -85,6 +86,8 @@ class Outputs(list[T]):
         ]
         names = sorted(dict.fromkeys(name for row in rows for name in row), key="error".__eq__)
         columns = {name: [row.get(name) for row in rows] for name in names}
+        for name in columns.keys() & {"prompt", "error"}:  # A prompt may have failed for this.
+            columns[name] = encodable(columns[name])
         return {
             name: values
             for name, values in columns.items()
@@ -166,7 +169,9 @@ def _scored(output: LoglikelihoodOutput) -> Iterator[Row]:
 @_rows.register
 def _pooled(output: PoolingRequestOutput) -> Iterator[Row]:  # type: ignore[type-arg]
     row: Row = {"prompt_tokens": len(output.prompt_token_ids)}
-    if isinstance(own := output.outputs, EmbeddingOutput):
+    if output.error:
+        yield row
+    elif isinstance(own := output.outputs, EmbeddingOutput):
         yield row | {"embedding": np.array(own.embedding, np.float32)}
     elif isinstance(own, ClassificationOutput):
         yield row | {f"prob_{n}": prob for n, prob in enumerate(own.probs)}

@@ -70,3 +70,10 @@ def is_from_arrow(value: Any) -> bool:
 
 def _is_arrow_scalar(value: Any) -> bool:
     return hasattr(value, "as_py")
+
+
+def encodable(value: Any) -> Any:
+    """Escapes any half of a surrogate pair, which JSON can hold and UTF-8 cannot."""
+    if isinstance(value, list):
+        return list(map(encodable, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -91,7 +91,8 @@ class RowReader:
             if self._prompting.labels:
                 return {}
             raise ValueError(f"The row has no labels in {column!r}.")
-        labels = _list_in(row, column) if text.lstrip().startswith("[") else text.split("|")
+        is_list = text.lstrip().startswith("[")
+        labels = _list_in(row, column) if is_list else [*map(str.strip, text.split("|"))]
         if len(labels) < 2:
             raise ValueError(
                 f'{column!r} must hold two labels or more, as in yes|no or ["yes", "no"], got '

@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from jaxllm.errors import shown
 
 _TOKEN = re.compile(r"\{\{|\{([^{}\n]+)\}|[{}]")
-# Words in braces are taken for a column's name, even with a format such as `{price:.2f}`.
-_NAME = re.compile(r"\s*[^\W\d][\w .-]*([:!][^\s\"']+)?")
+# Text in braces is taken for a column's name if it has a letter, even with a format such as
+# `{price:.2f}`. An object's is not: that begins with a quote, or has a colon and a space.
+_NAME = re.compile(r"(?!\s*['\"]|.*: ).*[^\W\d].*")
 
 
 def plain(name: str) -> str:

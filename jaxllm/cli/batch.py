@@ -1,7 +1,6 @@
 """Implements the flags and the summary of `jaxllm batch`."""
 
 import argparse
-import logging
 import re
 import sys
 from pathlib import Path
@@ -9,8 +8,8 @@ from pathlib import Path
 from jaxllm import EngineArgs
 from jaxllm.batch.prompting import Prompting
 from jaxllm.cli import options
+from jaxllm.selection_params import warn_if_glued
 
-logger = logging.getLogger(__name__)
 
 SUMMARY = "run a file of requests or a table; run it again to resume"
 OPERANDS = "MODEL IN OUT"
@@ -82,12 +81,8 @@ def _prompting(args: argparse.Namespace) -> Prompting:
         raise ValueError("Labels are scored and not sampled, so leave out --schema and --n.")
     if labels and not (len(set(labels)) == len(labels) > 1 and all(labels)):
         raise ValueError(f"--labels takes two or more different texts, as in yes no, got {labels}.")
-    if labels and template and not (chat or template[-1].isspace() or labels[0][0].isspace()):
-        logger.warning(
-            "A label continues the prompt exactly, as in %r. If a space belongs between them, end "
-            "the template with one.",
-            template[-12:] + labels[0],
-        )
+    if not chat:
+        warn_if_glued(template, labels)
     return Prompting(template, chat, args.system_prompt, labels, args.labels_column)
 
 

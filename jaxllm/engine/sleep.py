@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from jaxllm._utils.checks import as_list, check_integer
 from jaxllm.engine.core import EngineCore
-from jaxllm.engine.requests.base import ABORTED
+from jaxllm.engine.requests.base import ABORTED, PromptOnlyRequest
 from jaxllm.engine.requests.outcomes import Outcome, warn_of
 from jaxllm.errors import invalid
 
@@ -34,7 +34,8 @@ def _abort_all(core: EngineCore) -> None:
     unfinished = 0
     for request in core.requests.values():
         request.abort_reason = ABORTED
-        unfinished += sum(not seq.finish_reason for seq in request.sequences)
+        running = sum(not seq.finish_reason for seq in request.sequences)
+        unfinished += 1 if isinstance(request, PromptOnlyRequest) else running
     core.abort(list(core.requests), report=True)
     warn_of(collections.Counter({Outcome.ABORTED: unfinished}))
 

@@ -1,7 +1,6 @@
 """Prepares the calls that score given text: `loglikelihood`, `perplexity` and `select`."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
@@ -11,14 +10,13 @@ from jaxllm._utils.columns import check_not_table, is_many, rows_of, scalar
 from jaxllm.engine.core import EngineCore
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.requests.likelihood import LikelihoodFactory, Windows, lead_of, read_pairs
+from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.entrypoints.chat.messages import conversations_of
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.offline import listed
-from jaxllm.errors import BAD_INPUT, at_index, invalid, shown
-from jaxllm.selection_params import SelectionParams
+from jaxllm.errors import BAD_INPUT, at_index, invalid
+from jaxllm.selection_params import SelectionParams, warn_if_glued
 from jaxllm.steering import SteeringVector, as_steering_vectors
-
-logger = logging.getLogger(__name__)
 
 
 def steering_of_each(given: Any, count: int) -> list[list[SteeringVector]]:
@@ -42,12 +40,17 @@ def likelihoods(
     if steering_vectors is None and not more:
         return prompts, params
     vectors = steering_of_each(steering_vectors, len(prompts))
-    checked = {id(each): each for each in vectors}
-    steering = {key: processor.sites.steering(each) for key, each in checked.items()}
-    return prompts, [
-        dataclasses.replace(its, steering=steering[id(each)], **more)
-        for its, each in zip(params, vectors, strict=True)
-    ]
+    checked: dict[int, CheckedSteering] = {}
+    for index, each in enumerate(vectors):
+        try:
+            if id(each) not in checked:
+                checked[id(each)] = processor.sites.steering(each)
+            params[index] = dataclasses.replace(params[index], steering=checked[id(each)], **more)
+        except BAD_INPUT as error:
+            if each is vectors[index - 1]:  # All the pairs have these.
+                raise
+            prompts[index] = at_index(error, "Pair", index)
+    return prompts, params
 
 
 def perplexities(
@@ -58,14 +61,29 @@ def perplexities(
     check_integer("window", window := longest if window is None else window, 2, longest)
     stride = window // 2 if stride is None else stride
     check_integer("stride", stride, 1, window - len(lead))
-    # A text follows the token that stands for an empty context. Of ids, the first is the context.
-    pairs = [
-        (text[:1], text[1:])
-        if isinstance(text, list | tuple) or hasattr(text, "ndim")
-        else ("", text)
-        for text in listed(texts)
-    ]
-    return likelihoods(core, pairs, None, steering_vectors, windows=Windows(window, stride, lead))
+    pairs = [_as_pair(text, core.tokenizer) for text in listed(texts)]
+    windows = Windows(window, stride, lead)
+    prompts, params = likelihoods(core, pairs, None, steering_vectors, windows=windows)
+    for error in (each for each in prompts if isinstance(each, Exception)):
+        problem = vars(error)["problem"]
+        error.args = (
+            re.sub("The (continuation|context) needs .*", "It has nothing to score.", problem),
+        )
+        at_index(error, "Text", vars(error)["index"])
+    return prompts, params
+
+
+def _as_pair(text: Any, tokenizer: Any) -> tuple[Any, Any]:
+    """A text follows the token that stands for an empty context. Ids follow their first."""
+    if isinstance(text, Mapping) and text.keys() == {"prompt_token_ids"}:
+        text = text["prompt_token_ids"]
+    if (
+        isinstance(text, str)
+        and tokenizer
+        and tokenizer.bos_token_id is tokenizer.eos_token_id is None
+    ):
+        text = tokenizer.encode(text, verbose=False)
+    return (ids[:1], ids[1:]) if is_many(text) and (ids := rows_of("texts", text)) else ("", text)
 
 
 def selections(
@@ -85,31 +103,14 @@ def selections(
     is_chat = _are_conversations(given)
     prompts = conversations_of(given) if is_chat else listed(given)
     params = _params(labels, steering_vectors, len(prompts))
-    errors = {n: p for n, p in enumerate(listed(params)) if isinstance(p, Exception)}
-    for index in errors:  # The error takes the prompt's place, and its output has no labels.
-        params[index] = SelectionParams(["…"])
-        params[index].labels = []
     if is_chat:
         processor = ChatProcessor.of(engine)
         prompts, tokenization, _ = processor.prepare_many(prompts, params, tokenization, **options)
     elif options:
         raise TypeError(f"{next(iter(options))!r} is no option for texts. Pass conversations.")
-    elif prompts and 0 not in errors:
-        _warn_if_glued(prompts[0], listed(params)[0].labels)
-    prompts = [errors.get(n, prompt) for n, prompt in enumerate(prompts)]
+    elif prompts:
+        warn_if_glued(prompts[0], listed(params)[0].labels)
     return prompts, params, tokenization
-
-
-def _warn_if_glued(prompt: Any, labels: list[str]) -> None:
-    """Warns if a label follows the prompt's last word or colon without a space."""
-    glued = (label for label in labels if re.match(r"[A-Za-z0-9]", label))
-    is_open = isinstance(prompt, str) and re.fullmatch(r"[A-Za-z0-9:?.,]", prompt[-1:])
-    if is_open and (label := next(glued, None)):
-        logger.warning(
-            "Labels continue the prompt exactly, as in %s. If a space belongs between them, end "
-            "the prompt with it.",
-            shown(prompt[-20:] + label),
-        )
 
 
 def _are_conversations(prompts: Any) -> bool:
@@ -123,7 +124,7 @@ def _are_conversations(prompts: Any) -> bool:
 
 
 def _params(labels: Any, steering_vectors: Any, count: int) -> Any:
-    """Returns one params for all of so many prompts, or a list, with errors for bad labels."""
+    """Returns one params for all of so many prompts, or a list with one for each."""
     check_not_table("labels", labels)
     rows = rows_of("labels", labels) if is_many(labels) else labels
     vectors = steering_of_each(steering_vectors, count)
@@ -135,10 +136,7 @@ def _params(labels: Any, steering_vectors: Any, count: int) -> Any:
         raise invalid(
             "labels", len(rows), f"be one list, or a list for each of the {count} prompts"
         )
-    found: list[Any] = []
-    for index, (own, each) in enumerate(zip(rows, vectors, strict=True)):
-        try:
-            found.append(SelectionParams(own, each))
-        except BAD_INPUT as error:
-            found.append(at_index(error, "Prompt", index))
+    found = [SelectionParams(["…"], each) for each in vectors]
+    for params, own in zip(found, rows, strict=True):
+        params.labels = own  # The engine checks assigned fields, and names or skips their prompt.
     return found

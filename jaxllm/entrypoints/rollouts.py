@@ -58,6 +58,8 @@ def _rows(outputs: Iterable[Any]) -> Iterator[tuple[list[int], CompletionOutput]
         problem = None
         if not isinstance(output, RequestOutput):
             problem = f"is a {type(output).__name__}. Pass the outputs of generate() or chat()"
+        elif output._is_delta:
+            problem = "holds only a part of its sample. Use output_kind=FINAL_ONLY"
         elif not output.finished:
             problem = "has not finished. Pass only final outputs"
         elif not output._is_text:

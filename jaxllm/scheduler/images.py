@@ -64,10 +64,14 @@ class PromptImages:
             for each in self.within(start, stop)
         )
 
+    def uncut(self, position: int) -> range:
+        """Returns the view whose tokens see each other across a position, or an empty range."""
+        cut = self.within(position, position) if self.two_way else ()
+        return range(cut[0].start, cut[0].stop) if cut else range(position, position)
+
     def chunk(self, start: int, count: int) -> int:
         """Returns how many of `count` tokens from `start` on may run without the rest."""
-        cut = self.within(start + count, start + count) if self.two_way else ()
-        return max(cut[0].start - start, 0) if cut else count
+        return max(self.uncut(start + count).start - start, 0)
 
     @property
     def last_rope_shift(self) -> int:

@@ -110,7 +110,7 @@ class PrefixCache:
         stop = min(most, paged + config.page_size - 1)
         wanted = [seq.last_page_name(stop, config.page_size)]
         # Up to its first steered token, a page is also like those in which nothing is steered.
-        if seq.steering and (plain := seq.steering.first_position(paged, stop)) > paged:
+        if seq.steering and (plain := seq.unsteered_until(paged, stop)) > paged:
             wanted.append(seq.last_page_name(plain, config.page_size, steered=False))
         (now, last), (later, _) = (
             max(map(index.closest, wanted)) for index in (self._allocator.written, self._unwritten)

@@ -149,11 +149,24 @@ class Sequence:
         last = max(len(self) - 1 - self.steps_back, 0)
         return min(self.wanted_positions[-1], last) if self.wanted_positions else last
 
+    def _seen_until(self, stop: int) -> int:
+        """Returns where the tokens end that those before `stop` see. A picture's may see ahead."""
+        return self.images.uncut(stop).stop if self.images else stop
+
+    def unsteered_until(self, start: int, stop: int) -> int:
+        """Returns the first position up to `stop` that any steering from `start` on can change."""
+        first = (
+            self.steering.first_position(start, self._seen_until(stop)) if self.steering else stop
+        )
+        return min(self.images.uncut(first).start if self.images else first, stop)
+
     def _intervention_key(self, start: int, stop: int, steered: bool) -> bytes:
         if not (self.embeds or self.steering or self.images):
             return b""
-        parts = {b"e": self.embeds, b"s": self.steering if steered else None, b"i": self.images}
+        parts = {b"e": self.embeds, b"i": self.images}
         keys = {name: each.key(start, stop) for name, each in parts.items() if each}
+        if self.steering and steered:
+            keys[b"s"] = self.steering.key(start, self._seen_until(stop))
         return b"".join(name + _digest(key) for name, key in keys.items() if key)
 
     @property

@@ -201,6 +201,7 @@ def test_braces_in_a_template(template, filled):
     ("template", "cause"),
     [
         ("{text} {txet}", "no column 'txet'"),
+        ("{text} {2nd size (mm)?}", "no column '2nd size"),
         ("{text:.2f}", "no column 'text:.2f'"),
         ("{{ text }}", "single braces"),
         ("prompt.txt", "--template-file"),
@@ -374,9 +375,9 @@ def test_labels_for_all_rows_and_for_each(job, label_probs):
     for row in found:
         expected = label_probs(f"One, two, {row['text']},", NEXT)
         assert [row[f"prob_{label}"] for label in NEXT] == expected
-    rows = [["text", "own"], *(["three", own] for own in (" 4| ten", "[' 4', ' two']", "", "a"))]
+    rows = [["text", "own"], *(["three", own] for own in ("4 | ten", "[' 4', ' two']", "", "a"))]
     first, second, usual, bad = records(job(rows, *flags, "--labels-column", "own"))
-    for row, labels in (first, [" 4", " ten"]), (second, [" 4", " two"]), (usual, NEXT):
+    for row, labels in (first, ["4", "ten"]), (second, [" 4", " two"]), (usual, NEXT):
         found = [float(row[f"prob_{label}"]) for label in labels]
         assert found == label_probs("One, two, three,", labels)
     assert first["prob_ two"] == "" and "two labels or more" in bad["error"]

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, needs_mosaic]
 )
 def test_readings_and_steering_in_a_mixed_batch(family, name):
     folder, model = family(name)
-    llm = card_llm(folder, max_model_len=96)
+    llm = card_llm(folder, max_model_len=96, max_num_batched_tokens=128)
     # A recurrent layer normalises outputs that may be near zero, so it has outliers.
     assert_readings_agree(llm, model, tokens=3, atol=0.25 if name == "qwen3_5" else 0.05)
     assert_idle(llm)

@@ -143,6 +143,13 @@ def test_every_token_of_a_text_counts_in_its_perplexity(smol, reference):
     assert output.token_ids == tokenizer.encode(REVIEWS[0])
     expected = logprob_after(reference, tokenizer, bos, bos + REVIEWS[0])
     assert output.logprob == pytest.approx(expected, abs=2e-3)
+    ids = [tokenizer.bos_token_id, *output.token_ids]
+    forms = [np.str_(REVIEWS[0]), np.array(ids), {"prompt_token_ids": ids}, "", ids[:1]]
+    *same, empty, short = smol.perplexity(forms, on_error="skip", use_tqdm=False)
+    assert [each.token_ids for each in same] == [output.token_ids] * 3
+    assert (empty.error, short.error) == tuple(
+        f"Text at index {n}: It has nothing to score." for n in (3, 4)
+    )
 
 
 def test_a_constrained_output_offers_its_object_and_its_columns(smol):
@@ -178,13 +185,15 @@ def test_a_constrained_output_offers_its_object_and_its_columns(smol):
 
 def test_tables_and_matrices_of_other_outputs(smol):
     prompts = [f"{text} " for text in REVIEWS]
-    selected = smol.select([*prompts, None], LABELS, on_error="skip", use_tqdm=False)
+    selected = smol.select([*prompts, "half \ud83d"], LABELS, on_error="skip", use_tqdm=False)
     frame = selected.to_pandas()
     np.testing.assert_array_equal(frame[[f"prob_{label}" for label in LABELS]], selected.probs)
     assert frame["error"].notna().tolist() == [False, False, True]
     embedded = smol.embed([*REVIEWS, None], on_error="skip", use_tqdm=False)
     assert embedded.embeddings.shape == (3, 576) and np.isnan(embedded.embeddings[2]).all()
     assert embedded.to_arrow()["embedding"][1].as_py() == embedded[1].outputs.embedding
+    assert embedded.to_arrow()["embedding"][2].as_py() is None
+    assert selected.to_arrow()["prompt"][2].as_py() == "half \\ud83d"
     reading = SamplingParams(max_tokens=0, prompt_hidden_states=[(1, "mlp")])
     states = run(smol, REVIEWS, reading)
     column = Outputs(states[1:]).to_arrow()["state_1_mlp"].to_pylist()

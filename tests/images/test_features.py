@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from jaxllm import PoolingParams, SteeringVector
+from jaxllm import PoolingParams, SamplingParams, SteeringVector
 from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.engine.startup import build
 from jaxllm.lora.request import LoRARequest
@@ -267,3 +267,38 @@ def test_the_tower_gives_way_where_only_text_fits(family, monkeypatch, caplog):
     assert "no room for the vision tower" in caplog.text
     with pytest.raises(ValueError, match="no room for the vision tower"):
         run(llm, one(own), scoring())
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_patterns_and_patches_inside_a_picture(family, name):
+    """Gemma's picture tokens see each other, so a patch also changes those before it."""
+    import torch
+
+    own = family(name)
+    llm, labels = own.llm(max_num_batched_tokens=256), ["a", "b"]
+    source, target = (with_pictures(f"ab{own.mark}cd ", picture(32, 32, n)) for n in (0, 1))
+    ids, layer = (
+        [own.tokenizer.encode(x)[0] for x in labels],
+        own.model.model.language_model.layers[0],
+    )
+    reading = SamplingParams(max_tokens=0, prompt_hidden_states=[0], prompt_attentions=[0, 1])
+    [read], plain = run(llm, [source], reading), own.forward(source, output_attentions=True)[1]
+    for n, weights in read.prompt_attentions.items():
+        np.testing.assert_allclose(weights, plain.attentions[n][0], atol=2e-4)
+
+    def expected(at):
+        def patch(_, args):
+            args[0][0, at] = torch.tensor(read.prompt_hidden_states[0][at])
+
+        with layer.register_forward_pre_hook(patch):
+            return own.forward(target)[1].logits[0, -1].log_softmax(-1)[ids].numpy()
+
+    grid = llm.patch(source, target, labels, use_tqdm=False)
+    np.testing.assert_allclose(
+        grid.logprobs[0], [*map(expected, range(len(grid.token_ids)))], atol=1e-3
+    )
+    llm.reset_prefix_cache()  # Steering the picture's end must leave no page for a plain request.
+    late = SteeringVector(0, read.prompt_hidden_states[0][-5], positions=[-5], mode="replace")
+    llm.select([target], labels, steering_vectors=late, use_tqdm=False)
+    found = llm.select([target], labels, use_tqdm=False).logprobs[0]
+    np.testing.assert_allclose(found, expected([]), atol=1e-3)

@@ -60,6 +60,9 @@ def test_loglikelihood_and_select(worded):
     np.testing.assert_allclose([s.logprob for s in scores], np.array(expected)[:, 2], atol=1e-3)
     [shared] = llm.loglikelihood(pairs[2:3], steering_vectors=settings[2], use_tqdm=False)
     assert shared.logprob == pytest.approx(expected[2][2], abs=1e-3)
+    options = {"steering_vectors": [None, [SteeringVector(9, direction(0))]], "on_error": "skip"}
+    good, bad = llm.loglikelihood(pairs[:2], use_tqdm=False, **options)
+    assert not good.error and bad.error.startswith("Pair at index 1: layer must")
     assert_idle(llm)
 
 

@@ -21,7 +21,7 @@ from tests.support import (
     tiny_llm,
 )
 
-QUICK = "qwen3_moe", "qwen3_5"
+TIGHTLY = "qwen3_moe", "qwen3_5"  # These have too few pages, and so are preempted.
 
 
 def test_a_mixed_batch_with_chunks_preemption_and_a_shared_prefix(paired):
@@ -35,11 +35,11 @@ def test_a_mixed_batch_with_chunks_preemption_and_a_shared_prefix(paired):
 @pytest.mark.parametrize(
     "name",
     # Gemma 4's experts work beside its MLP, and transformers has no module for the two together.
-    [*QUICK, *(slow_case(name) for name in TINY if name not in (*QUICK, "qwen2", "gemma4-moe"))],
+    ["qwen3_5", *(slow_case(n) for n in TINY if n not in ("qwen3_5", "qwen2", "gemma4-moe"))],
 )
 def test_every_family(checkpoint, name):
     folder, model = checkpoint(name)
-    is_tight = name in QUICK
+    is_tight = name in TIGHTLY
     pages = {"num_gpu_blocks_override": 9} if is_tight else {}
     llm = tiny_llm(folder, max_num_batched_tokens=32 if is_tight else 64, **pages)
     assert_readings_agree(llm, model, tokens=50 if is_tight else 12)
@@ -153,6 +153,12 @@ def test_other_layers_heads_and_values_compile_nothing(paired):
     with compilations() as compiled:
         ablate(1, 4)
     assert not compiled
+
+
+def test_states_that_overflow_are_an_error(paired):
+    huge = [SteeringVector(0, np.full(96, 1e38), 1e38)]
+    params = SamplingParams(max_tokens=0, prompt_hidden_states=[1], steering_vectors=huge)
+    assert "not finite" in run(paired[0], [[1, 2]], params)[0].error
 
 
 def test_each_tokens_entropy(paired):

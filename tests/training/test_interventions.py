@@ -22,7 +22,7 @@ def assert_gradients_agree(llm, reference, remat=False, atol=2e-3):
     rows, prompt_lengths = random_prompts([11, 7]), np.array([6, 5])
     tokens, mask = np.array([rows[0], [0] * 4 + rows[1]]), np.array([[1] * 11, [0] * 4 + [1] * 7])
 
-    def loss(vectors, embeds, model):
+    def loss(vectors, embeds, model, mask):
         logprobs, states, patterns = model.token_logprobs(
             tokens,
             mask,
@@ -38,7 +38,7 @@ def assert_gradients_agree(llm, reference, remat=False, atol=2e-3):
     model = llm.model
     gradient = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))
     (total, (states, patterns)), (found, of_embeds) = gradient(
-        vectors, model.embeddings(tokens), model
+        vectors, model.embeddings(tokens), model, mask
     )
     twins = [types.SimpleNamespace(**vars(each)) for each in vectors]
     for twin in twins:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams, SteeringVector
-from jaxllm.sampling_params import StructuredOutputsParams
+from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests.steering.support import direction
 from tests.support import (
     compilations,
@@ -43,6 +43,9 @@ def test_a_batch_lines_up_with_the_models_logprobs_and_compiles_once(paired):
     assert llm.training_batch(outputs, 40).logprobs.shape == (5, 39)
     with pytest.raises(ValueError, match="length must be an integer of at least 31"):
         llm.training_batch(outputs, 30)
+    pieces = llm.stream(prompts[:1], greedy(4, logprobs=0, output_kind=RequestOutputKind.DELTA))
+    with pytest.raises(ValueError, match="only a part of its sample"):
+        llm.training_batch([*pieces][-1:])
     with pytest.raises(ValueError, match=r"index 0 has no logprobs.*logprobs=0"):
         llm.training_batch(run(llm, prompts[:1], greedy(1)))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jaxllm._utils.columns import encodable
 from jaxllm.batch.cells import as_text
 
 _EXACT_IN_FLOAT = 2**53
@@ -55,14 +56,7 @@ def array_of(values: Iterable[Any], arrow: Any) -> Any:
     """Returns JSON values as a column of the type that `ColumnType` found for them."""
     if arrow == pa.string():
         values = (None if value is None else as_text(value) for value in values)
-    return pa.array(list(map(_encodable, values)), arrow)
-
-
-def _encodable(value: Any) -> Any:
-    """Escapes any half of a surrogate pair, which JSON can hold and UTF-8 cannot."""
-    if isinstance(value, list):
-        return list(map(_encodable, value))
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+    return pa.array(list(map(encodable, values)), arrow)
 
 
 def values_of(column: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm._utils.columns import is_many
 from jaxllm.outputs import (
     CompletionOutput,
     LoglikelihoodOutput,
@@ -29,7 +30,7 @@ def pooling(name: str, index: int | None, error: str) -> PoolingRequestOutput[Po
 def selection(
     name: str, index: int | None, error: str, prompt: Any, labels: Any
 ) -> SelectionOutput:
-    labels = [*labels] if isinstance(labels, list) else []
+    labels = [each for each in labels if isinstance(each, str)] if is_many(labels) else []
     probs, logprobs = ([math.nan] * len(labels) for _ in range(2))
     fields: Any = name, _text(prompt), [], labels, None, probs, logprobs
     return SelectionOutput(*fields, error=error, prompt_index=index)

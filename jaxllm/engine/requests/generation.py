@@ -51,6 +51,9 @@ class GenerationRequest(Request):
                 self.prompt_hidden_states, self.prompt_attentions = found
         if not (is_last and seq.limit == length):
             return None
+        read = *(self.prompt_hidden_states or {}).values(), *(self.prompt_attentions or {}).values()
+        if not all(np.isfinite(each).all() for each in read):
+            seq.error = NOT_FINITE
         self._has_error, reason = bool(seq.error), "error" if seq.error else "length"
         empty = CompletionOutput(0, "", [], None, None, reason, seq.error, self.input.lora_request)
         return self._output([empty], True)
@@ -167,6 +170,7 @@ class GenerationRequest(Request):
             prompt_attentions=self.prompt_attentions if with_prompt else None,
             prompt_entropy=self._prompt_entropy() if with_prompt else None,
             _is_text=not (self.input.embeds or self.input.images),
+            _is_delta=self.options.params.output_kind is RequestOutputKind.DELTA,
             num_cached_tokens=self.sequences[0].cached_tokens or 0,
             error=next((str(completion.stop_reason) for completion in failed), self.abort_reason),
             prompt_index=self.input.index,
