@@ -10,7 +10,6 @@ from jaxllm.batch.prompting import Prompting
 from jaxllm.cli import options
 from jaxllm.selection_params import warn_if_glued
 
-
 SUMMARY = "run a file of requests or a table; run it again to resume"
 OPERANDS = "MODEL IN OUT"
 DETAILS = r"""Each line of IN is a request, and may set any field of SamplingParams:

@@ -69,8 +69,10 @@ def run(
         raise invalid("tokens", None, "be given, unless inputs_embeds is")
     steering = as_steering_vectors(steering_vectors)
     inputs = Inputs(tokens, mask, inputs_embeds, adapter, steering, prompt_lengths, allowed)
-    wanted = (None if each is False else each for each in (output_hidden_states, output_attentions))
-    function = functools.partial(_pass, head, remat, *wanted)
+    states, patterns = (
+        None if w is False else w for w in (output_hidden_states, output_attentions)
+    )
+    function = functools.partial(_pass, head, remat, states, patterns)
     arrays = (a for a in (jax.tree.leaves(model)[0], tokens) if isinstance(a, jax.Array))
     meshes = (jax.typeof(array).sharding.mesh for array in arrays)
     if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
