@@ -20,29 +20,27 @@ from jaxllm.models.parallel.splits import OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
 
-class OlmoLayer(LlamaLayer):
-    """A post-norm Llama layer, whose norms of Q and K each span all the heads."""
+class WideNormsLayer(LlamaLayer):
+    """A Llama layer whose norms of Q and K each span all the heads."""
+
+    clip: float | None = None  # The largest size of a number in Q, K or V, before rotation.
 
     def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
         dims = self.dims
-        self.attention_norm = layout.norm("post_attention_layernorm", dims.hidden, config)
-        self.mlp_norm = layout.norm("post_feedforward_layernorm", dims.hidden, config)
         self.all_q_norm = layout.norm("self_attn.q_norm", dims.heads * dims.head_dim, config)
         self.all_k_norm = layout.norm("self_attn.k_norm", dims.kv_heads * dims.head_dim, config)
-
-    def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
-        attended = self.attention(x, shared[bool(self.window)], attend)
-        x = self.add(x, self.attention_norm(attended))
-        return self.add(x, self.mlp_norm(self.mlp(x)))
 
     def prepare_qkv(self, heads: jax.Array, turns: jax.Array) -> list[jax.Array]:
         q, k, v = self.split_heads(heads)
 
+        def clipped(part: jax.Array) -> jax.Array:
+            return part if self.clip is None else part.clip(-self.clip, self.clip)
+
         def prepared(part: jax.Array, norm: RMSNorm) -> jax.Array:
             normed = norm(part.reshape(len(part), -1).astype(jnp.float32)).reshape(part.shape)
-            return apply_rotary(normed, turns).astype(v.dtype)
+            return apply_rotary(clipped(normed), turns).astype(v.dtype)
 
-        return [prepared(q, self.all_q_norm), prepared(k, self.all_k_norm), v]
+        return [prepared(q, self.all_q_norm), prepared(k, self.all_k_norm), clipped(v)]
 
     def splits(self) -> Splits:
         size = self.dims.head_dim
@@ -51,6 +49,23 @@ class OlmoLayer(LlamaLayer):
             (self.all_q_norm, Split(OUTPUTS, (self.dims.heads * size,), size)),
             (self.all_k_norm, Split(OUTPUTS, (self.dims.kv_heads * size,), size)),
         ]
+
+
+class OlmoLayer(WideNormsLayer):
+    """A layer that normalises the results of its attention and its MLP, and not their inputs."""
+
+    def extend(self, config: Any, layout: LlamaVariant, dtype: DTypeLike) -> None:
+        super().extend(config, layout, dtype)
+        self.attention_norm = layout.norm("post_attention_layernorm", self.dims.hidden, config)
+        self.mlp_norm = layout.norm("post_feedforward_layernorm", self.dims.hidden, config)
+
+    def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
+        attended = self.attention(x, shared[bool(self.window)], attend)
+        x = self.add(x, self.attention_norm(attended))
+        return self.add(x, self.mlp_norm(self.mlp(x)))
+
+    def splits(self) -> Splits:
+        return super().splits()
 
 
 class Olmo2(Llama):

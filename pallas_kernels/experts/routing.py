@@ -41,6 +41,14 @@ def padded_rows(choices: int, experts: int, tile: int) -> int:
     return tile * (groups + (choices - groups) // tile)
 
 
+def ranked(values: jax.Array) -> jax.Array:
+    """Ranks values [..., n] along their last axis, from 0 for the highest. The first wins a tie."""
+    # Comparing all pairs takes one pass, where a sort would take several.
+    keys, index = jnp.where(jnp.isnan(values), jnp.inf, values), jnp.arange(values.shape[-1])
+    own, other = keys[..., None], keys[..., None, :]
+    return jnp.where(index < index[:, None], other >= own, other > own).sum(axis=-1)
+
+
 def route(
     x: jax.Array,
     logits: jax.Array,
@@ -57,10 +65,7 @@ def route(
     chosen ones. If count [1] is given, only so many tokens are real, and the others get no rows.
     """
     tokens, experts = logits.shape
-    # Comparing all pairs ranks the experts in one pass, where a sort would take several.
-    keys, index = jnp.where(jnp.isnan(logits), jnp.inf, logits), jnp.arange(experts)
-    own, other = keys[:, :, None], keys[:, None, :]
-    ranks = jnp.where(index < index[:, None], other >= own, other > own).sum(axis=2)
+    ranks, index = ranked(logits), jnp.arange(experts)
     shares = jax.nn.softmax(jnp.where(ranks < top_k, logits, -jnp.inf) if renormalise else logits)
     real = jnp.arange(tokens)[:, None] < (tokens if count is None else count)
     seen = ((ranks < top_k) & real).cumsum(axis=0, dtype=jnp.int32)

@@ -27,6 +27,8 @@ class ExpertNames(NamedTuple):
     gate_up: tuple[str, ...]
     down: str
     transposed: bool = False  # An expert's matrix is stored as [in, out].
+    module: str = "mlp.experts"  # The module in which transformers holds them all.
+    gated: bool = True  # Otherwise `gate_up` is only an up projection, whose result is activated.
 
 
 QWEN_EXPERTS = ExpertNames(
@@ -45,7 +47,7 @@ GATINGS: Mapping[Any, Gating] = {
 class ExpertSizes(NamedTuple):
     experts: int
     top_k: int
-    hidden: int
+    hidden: int  # The width of an expert's input and of its output.
     inner: int  # The width of one expert's MLP, or of one shard's part of it.
 
 
@@ -84,7 +86,7 @@ class ExpertMatrix(Matrix):
 
 
 class Experts(Module):
-    """Sends each token through the gated MLPs of the `top_k` experts that a router picks."""
+    """Sends each token through the MLPs of the `top_k` experts that a router picks."""
 
     def __init__(
         self,
@@ -101,10 +103,12 @@ class Experts(Module):
             raise invalid("num_experts_per_tok", top_k, f"be from 1 to the {experts} experts")
         self.top_k, self.renormalise, self.activation = top_k, renormalise, activation
         self.router = Router(names.router, experts, hidden, dtype)
-        gate_up = dict.fromkeys(names.gate_up, 2 * inner // len(names.gate_up))
+        self.gated = names.gated
+        first, width = ("gate_up_proj", 2 * inner) if names.gated else ("up_proj", inner)
+        gate_up = dict.fromkeys(names.gate_up, width // len(names.gate_up))
         matrix = functools.partial(ExpertMatrix, dtype=dtype, transposed=names.transposed)
-        self.gate_up = matrix(gate_up, "mlp.experts.gate_up_proj", experts, hidden)
-        self.down = matrix({names.down: hidden}, "mlp.experts.down_proj", experts, inner)
+        self.gate_up = matrix(gate_up, f"{names.module}.{first}", experts, hidden)
+        self.down = matrix({names.down: hidden}, f"{names.module}.down_proj", experts, inner)
 
     @property
     def _expert_ops(self) -> Ops:
@@ -112,13 +116,13 @@ class Experts(Module):
 
     @property
     def sizes(self) -> ExpertSizes:
-        experts, hidden = self.router.weight.get_value().shape
-        return ExpertSizes(experts, self.top_k, hidden, self.down.weight.get_value().shape[1])
+        hidden, inner = (each.weight.get_value().shape[1] for each in (self.gate_up, self.down))
+        return ExpertSizes(self.router.weight.get_value().shape[0], self.top_k, hidden, inner)
 
     @property
     def gating(self) -> Gating | None:
         """What `activate` does, apart from any bias, in the form that a kernel takes."""
-        return GATINGS.get(self.activation)
+        return GATINGS.get(self.activation) if self.gated else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
@@ -153,14 +157,17 @@ class Experts(Module):
         return self.down.total(y, dtype) if self.down.total else y
 
     def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
-        """Maps the first product's result [rows, 2 * inner] to float32 [rows, inner]."""
+        """Maps the first product's result [rows, 2 * inner or inner] to float32 [rows, inner]."""
+        if not self.gated:
+            return self.activation(gate_up.astype(jnp.float32))
         return self.ops.gated(gate_up, self.activation, routes)
 
-    def splits(self) -> list[tuple[ExpertMatrix, Split]]:
+    def splits(self) -> list[tuple[Any, Split]]:
         """Gives each shard a part of every expert's MLP, so that all have the same work."""
         experts, _, _, inner = self.sizes
         multiple = 1 if inner % BLOCK else BLOCK  # A card's kernel then serves the parts too.
+        sections = (inner,) * (2 * experts if self.gated else experts)
         return [
-            (self.gate_up, Split(OUTPUTS, (inner,) * (2 * experts), multiple=multiple)),
+            (self.gate_up, Split(OUTPUTS, sections, multiple=multiple)),
             (self.down, Split(INPUTS, (inner,), multiple=multiple)),
         ]
