@@ -1,6 +1,7 @@
 """Rotary position embeddings, with Llama 3, linear, proportional, YaRN and LongRoPE scaling."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -89,6 +90,13 @@ def apply_rotary(x: jax.Array, turns: jax.Array) -> jax.Array:
     return current_ops().rotate(x, turns)
 
 
+def softmax_gain(settings: Mapping[str, Any]) -> float:
+    """Returns what DeepSeek's `mscale_all_dim` multiplies the scores of attention by."""
+    if settings.get("rope_type", "default") == "default" or not settings.get("mscale_all_dim"):
+        return 1.0
+    return _yarn_gain(settings["factor"], settings["mscale_all_dim"]) ** 2
+
+
 def _share(settings: Mapping[str, Any]) -> float:
     return 1 if (share := settings.get("partial_rotary_factor")) is None else float(share)
 
@@ -121,10 +129,12 @@ def _yarn_kept(head_dim: int, trained: int, settings: Mapping[str, Any]) -> Freq
     return 1 - (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
 
 
-def _yarn_magnitude(factor: float, settings: Mapping[str, Any]) -> float:
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
+
+def _yarn_magnitude(factor: float, settings: Mapping[str, Any]) -> float:
+    gain = functools.partial(_yarn_gain, factor)
     if settings.get("attention_factor") is not None:
         return float(settings["attention_factor"])
     if settings.get("mscale") and settings.get("mscale_all_dim"):

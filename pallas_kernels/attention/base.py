@@ -8,6 +8,9 @@ also offer `write_projection` and `attend_written`, which take in the head norms
 A page is what vLLM calls a block. In the default layout, position `p` of the sequence in row `r` of
 the block tables lives at `kv_cache[tables[r, p // page_size], :, :, p % page_size]`.
 
+With latent attention, a value is the first `latent_dim` numbers of its key. So a page holds only
+keys, which `write_latents` stores.
+
 A bucket is a token count that steps are padded to, so that they share a compiled program. An
 argument named `tokens` is the bucket.
 """
@@ -54,10 +57,21 @@ class AttentionSpec:
     cache_dtype: str | None = None  # The 8-bit type of the KV cache. With None, it has `dtype`.
     two_way: bool = False  # The tokens of a picture see each other in this layer.
     extra_runs: int = 0  # A step with such pictures is cut into so many more runs at most.
+    latent_dim: int | None = None  # A value is so many of its key's first numbers, but not all.
 
     @property
     def heads(self) -> int:
         return self.kv_heads * self.group
+
+    @property
+    def value_dim(self) -> int:
+        """Returns the size of a value, and so of each head's result."""
+        return self.latent_dim or self.head_dim
+
+    @property
+    def planes(self) -> int:
+        """Counts what a page holds for each head and position: a key, and any value of its own."""
+        return 1 if self.latent_dim else 2
 
     @property
     def precision(self) -> lax.Precision | None:
@@ -72,7 +86,7 @@ class AttentionSpec:
     @property
     def page_bytes(self) -> int:
         """Returns the size of one page's keys and values in one layer."""
-        return 2 * self.kv_heads * self.page_size * self.head_dim * self.value_bytes
+        return self.planes * self.kv_heads * self.page_size * self.head_dim * self.value_bytes
 
     @property
     def decode_tokens(self) -> int:
@@ -206,11 +220,11 @@ class PagedAttention(abc.ABC):
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
         """Returns the shape and dtype of one layer's KV cache.
 
-        The default layout is [pages, 2, kv_heads, page_size, head_dim], keys before values. An
+        The default layout is [pages, planes, kv_heads, page_size, head_dim], keys before values. An
         8-bit cache holds its floats' bits as uint8.
         """
         spec = self.spec
-        shape = (pages, 2, spec.kv_heads, spec.page_size, spec.head_dim)
+        shape = (pages, spec.planes, spec.kv_heads, spec.page_size, spec.head_dim)
         return jax.ShapeDtypeStruct(shape, "uint8" if spec.cache_dtype else spec.dtype)
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
@@ -218,14 +232,14 @@ class PagedAttention(abc.ABC):
         return pages.view(np.uint8) if self.spec.cache_dtype else pages
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        """Returns the KV cache with kv [tokens, 2, kv_heads, head_dim] stored at slots [tokens].
+        """Returns the KV cache with kv [tokens, planes, kv_heads, head_dim] at slots [tokens].
 
         A slot is page * page_size + offset. Tokens with a negative slot are dropped.
         """
-        _, _, heads, page_size, dim = kv_cache.shape
+        _, planes, heads, page_size, dim = kv_cache.shape
         # Scattering whole rows of a 2-D view keeps XLA from transposing the KV cache.
         flat = kv_cache.reshape(-1, dim)
-        plane = (slots // page_size)[:, None] * 2 * heads + jnp.arange(2 * heads)
+        plane = (slots // page_size)[:, None] * planes * heads + jnp.arange(planes * heads)
         rows = plane * page_size + (slots % page_size)[:, None]
         rows = jnp.where(slots[:, None] < 0, len(flat), rows).reshape(-1)
         new = self.spec.stored(kv)
@@ -243,6 +257,17 @@ class PagedAttention(abc.ABC):
         8-bit cache is stored as the largest number of its sign.
         """
         return self.scatter(kv_cache, jnp.stack(marked(k, v), axis=1), slots)
+
+    def write_latents(self, kv_cache: jax.Array, k: jax.Array, slots: jax.Array) -> jax.Array:
+        """Does `write_kv_cache` for keys [tokens, kv_heads, head_dim] that begin with their values.
+
+        A key that is not finite is stored with a value of zeros, and NaN in the rest.
+        """
+        spec = self.spec
+        k = k if spec.cache_dtype else k.astype(spec.dtype)
+        mark = np.where(np.arange(spec.head_dim) < spec.value_dim, 0, np.nan).astype(k.dtype)
+        sound = float8.is_finite(k).all(axis=2, keepdims=True)
+        return self.scatter(kv_cache, jnp.where(sound, k, mark)[:, None], slots)
 
     def write_projection(
         self, kv_cache: jax.Array, projection: Projection, slots: jax.Array
@@ -308,8 +333,8 @@ class PagedAttention(abc.ABC):
         """Computes the attention of q [tokens, kv_heads, group, head_dim] over the KV cache.
 
         `tables` holds the block tables [rows, pages per row], and `work` comes from `list_work`.
-        The result is shaped like q. Its rows for padding tokens are undefined. Slots outside the
-        listed contexts may hold anything, NaN included.
+        The result is [tokens, kv_heads, group, value_dim]. Its rows for padding tokens are
+        undefined. Slots outside the listed contexts may hold anything, NaN included.
 
         `sinks` is float32 [kv_heads, group], and is given exactly when `spec.sinks` is set. The
         weight of a score s is then exp(s) / (sum(exp(s)) + exp(sink)). A sink has no value, and is

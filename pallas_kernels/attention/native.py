@@ -36,8 +36,8 @@ class NativeAttention(PagedAttention):
         return np.reshape(pages.view(self.kv_cache_type(0).dtype), (len(pages), -1))
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        """Stores kv [tokens, 2, kv_heads, head_dim] with the kernel, which is all that it has."""
-        return self._write(kv_cache, kv[:, 0], kv[:, 1], slots)
+        """Stores kv [tokens, planes, kv_heads, head_dim] with the kernel, its only way."""
+        return self._write(kv_cache, kv[:, 0], kv[:, -1], slots)
 
     def write_kv_cache(
         self, kv_cache: jax.Array, k: jax.Array, v: jax.Array, slots: jax.Array
@@ -58,8 +58,15 @@ class NativeAttention(PagedAttention):
         if not ((spec.cache_dtype or spec.dtype) == "bfloat16" and k.dtype == v.dtype == "float32"):
             k, v = spec.stored(k), spec.stored(v)
         result = jax.ShapeDtypeStruct(kv_cache.shape, kv_cache.dtype)
-        updated: jax.Array = call("write_cache", result, kv_cache, k, v, slots, updates=True)
+        updated: jax.Array = call(
+            "write_cache", result, kv_cache, k, v, slots, updates=True, **self._layout
+        )
         return updated
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        """The attributes that tell a kernel what a page holds."""
+        return {"latent_dim": self.spec.latent_dim} if self.spec.latent_dim else {}
 
     def work_size(self, tokens: int) -> int:
         return 3 * tokens
@@ -82,7 +89,7 @@ class NativeAttention(PagedAttention):
         spec = self.spec
         out: jax.Array = call(
             "attend",
-            floats(*q.shape),
+            floats(*q.shape[:3], spec.value_dim),
             q.astype(jnp.float32),
             kv_cache,
             tables,
@@ -92,6 +99,7 @@ class NativeAttention(PagedAttention):
             soft_cap=spec.soft_cap or 0,
             float16=spec.dtype == "float16",
             fixed_order=spec.fixed_order,
+            **self._layout,
             **({"e5m2": True} if spec.cache_dtype == float8.E5M2 else {}),
             **({"apart": True} if self.apart else {}),
         )

@@ -59,17 +59,18 @@ class OrderedAttention(XlaAttention):
                 return acc, new_peak, total * decay + weights.sum(axis=-1)
 
             rows = sweep.lanes, spec.kv_heads, sweep.tile * spec.group
-            acc = jnp.zeros((*rows, spec.head_dim), jnp.float32)
+            acc = jnp.zeros((*rows, spec.value_dim), jnp.float32)
             empty = acc, acc[..., 0] + MASKED, acc[..., 0]
             acc, peak, total = lax.fori_loop(0, (end_item - first_item)[0], add_span, empty)
             if sinks is not None:
                 total += jnp.exp(jnp.tile(sinks, (1, sweep.tile)) - peak)
-            by_token = (acc / total[..., None]).reshape(*rows[:2], sweep.tile, *q.shape[2:])
+            by_token = (acc / total[..., None]).reshape(*rows[:2], sweep.tile, *out.shape[2:])
             places = jnp.where(offsets < length[:, None], start[:, None] + offsets, len(q))
             return out.at[places].set(by_token.swapaxes(1, 2), mode="drop")
 
         used = (groups[1, :, 0] > 0).sum()
-        out: jax.Array = lax.fori_loop(0, used, attend_group, jnp.zeros(q.shape, jnp.float32))
+        zeros = jnp.zeros((*q.shape[:3], spec.value_dim), jnp.float32)
+        out: jax.Array = lax.fori_loop(0, used, attend_group, zeros)
         return out.astype(q.dtype)
 
 

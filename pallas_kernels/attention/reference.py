@@ -21,8 +21,9 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 def dense_attention(
     spec: AttentionSpec, q: Floats, kv: Floats, sinks: Floats | None = None
 ) -> Floats:
-    """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, 2, kv_heads, d].
+    """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, any, kv_heads, d].
 
+    That holds the keys, and then the values, unless each key begins with its value.
     Each of the sinks [kv_heads, group] is one more score of its head, which has no value.
     """
     q, kv = q.astype(np.float64), kv.astype(np.float64)
@@ -37,7 +38,8 @@ def dense_attention(
         scores = np.concatenate([scores, column], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
-    out: Floats = np.einsum("hgnl,lhd->nhgd", weights[..., : len(kv)], kv[:, 1], optimize=True)
+    values = kv[:, -1, :, : spec.value_dim]
+    out: Floats = np.einsum("hgnl,lhd->nhgd", weights[..., : len(kv)], values, optimize=True)
     return out
 
 
@@ -49,7 +51,7 @@ class Case:
     q: Floats  # [tokens, kv_heads, group, head_dim]
     kv_cache: Floats
     tables: Ints
-    expected: Floats  # [real tokens, kv_heads, group, head_dim]
+    expected: Floats  # [real tokens, kv_heads, group, value_dim]
     sinks: Floats | None = None  # [kv_heads, group]
 
     @classmethod
@@ -71,7 +73,7 @@ class Case:
         needed = -(-lengths // size)
         # Page 0 stays NaN, and unused table entries point to it.
         pages = iter(rng.permutation(needed.sum()) + 1)
-        shape = needed.sum() + 1, 2, spec.kv_heads, size, spec.head_dim
+        shape = needed.sum() + 1, spec.planes, spec.kv_heads, size, spec.head_dim
         kv_cache = np.full(shape, np.nan, jnp.dtype(spec.cache_dtype or dtype))
         tables = np.zeros((spec.max_seqs, needed.max()), np.int32)
         rows = rng.permutation(spec.max_seqs)[: len(seqs)].astype(np.int32)
@@ -86,7 +88,7 @@ class Case:
         ):
             tables[row, : needed[i]] = [next(pages) for _ in range(needed[i])]
             positions = np.arange(length)
-            kv = rng.normal(size=(length, 2, spec.kv_heads, spec.head_dim))
+            kv = rng.normal(size=(length, spec.planes, spec.kv_heads, spec.head_dim))
             kv_cache[tables[row, positions // size], :, :, positions % size] = kv
             if shared:
                 tables[row, : shared[i]] = tables[rows[i - 1], : shared[i]]
@@ -104,7 +106,7 @@ class Case:
         return self.error_of(out)
 
     def error_of(self, out: jax.Array) -> float:
-        """Returns the worst token's relative error in a result that is shaped like q."""
+        """Returns the worst token's relative error in a result of `attend`."""
         expected = self.expected.reshape(len(self.expected), -1)
         found = np.asarray(out)[: len(expected)].astype(np.float64).reshape(expected.shape)
         return float(

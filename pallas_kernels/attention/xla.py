@@ -8,7 +8,7 @@ Neighbouring sequences that share their first pages attend to those together, as
 and each token's two results are merged at the end.
 
 A page holds its keys transposed, [head_dim, page_size]. The CPU's products read them twice as
-fast that way.
+fast that way. Latents are values too, and are held as those are.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class _State(NamedTuple):
     """Holds what the loop carries from one iteration to the next."""
 
     # Each token's result over its own context, then each token's result over a shared prefix.
-    out: jax.Array  # [2 * tokens, kv_heads, group, head_dim]
+    out: jax.Array  # [2 * tokens, kv_heads, group, value_dim]
     log_total: jax.Array  # [2 * tokens, kv_heads, group]
     # The running softmax of the last lane, whose tile may go on: [kv_heads, rows, ...].
     acc: jax.Array
@@ -61,7 +61,7 @@ class XlaAttention(PagedAttention):
     on_gpu: bool = False  # A card waits for the host at each iteration, so it takes large ones.
 
     def kv_cache_type(self, pages: int) -> jax.ShapeDtypeStruct:
-        """Returns the type of one layer's KV cache: [pages * 2 * kv_heads, page_size * head_dim].
+        """Returns a layer's KV cache's type: [pages * planes * kv_heads, page_size * head_dim].
 
         The axes are merged, because XLA would copy a KV cache that has an axis of length 1.
         """
@@ -70,27 +70,32 @@ class XlaAttention(PagedAttention):
         # which would copy the KV cache. It leaves integers alone.
         bits = f"uint{8 * spec.value_bytes}"
         return jax.ShapeDtypeStruct(
-            (pages * 2 * spec.kv_heads, spec.page_size * spec.head_dim), bits
+            (pages * spec.planes * spec.kv_heads, spec.page_size * spec.head_dim), bits
         )
 
     def as_kv_cache(self, pages: NDArray[Any]) -> NDArray[Any]:
-        keys, values, kv_cache = pages[:, 0], pages[:, 1], self.kv_cache_type(len(pages))
-        planes = np.stack([keys.swapaxes(-1, -2).reshape(values.shape), values], axis=1)
+        planes, kv_cache = pages.copy(), self.kv_cache_type(len(pages))
+        if not self.spec.latent_dim:
+            planes[:, 0] = pages[:, 0].swapaxes(-1, -2).reshape(pages[:, 0].shape)
         return np.reshape(planes.view(kv_cache.dtype), kv_cache.shape)
 
     def scatter(self, kv_cache: jax.Array, kv: jax.Array, slots: jax.Array) -> jax.Array:
-        """Stores kv [tokens, 2, kv_heads, head_dim] at slots [tokens], transposing the keys."""
+        """Stores kv [tokens, planes, kv_heads, head_dim] at slots [tokens], in that layout."""
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
         page, offset = (part[:, None] for part in divmod(slots, page_size))
-        plane = jnp.where(page < 0, len(kv_cache), page * 2 * heads) + jnp.arange(heads)
+        first = page * self.spec.planes * heads
+        plane = jnp.where(page < 0, len(kv_cache), first) + jnp.arange(heads)
         k, v = (
-            lax.bitcast_convert_type(self.spec.stored(kv[:, i]), kv_cache.dtype) for i in (0, 1)
+            lax.bitcast_convert_type(self.spec.stored(kv[:, i]), kv_cache.dtype) for i in (0, -1)
         )
         # Indexing only leading axes keeps XLA from transposing the KV cache.
-        keys = kv_cache.reshape(-1, dim, page_size).at[
-            plane[..., None], jnp.arange(dim), offset[..., None]
-        ]
-        values = keys.set(k, mode="drop").reshape(-1, page_size, dim).at[plane + heads, offset]
+        written = kv_cache
+        if not self.spec.latent_dim:
+            keys = kv_cache.reshape(-1, dim, page_size).at[
+                plane[..., None], jnp.arange(dim), offset[..., None]
+            ]
+            written, plane = keys.set(k, mode="drop"), plane + heads
+        values = written.reshape(-1, page_size, dim).at[plane, offset]
         return values.set(v, mode="drop").reshape(kv_cache.shape)
 
     def _sweeps(self, tokens: int) -> list[Sweep]:
@@ -153,11 +158,11 @@ class XlaAttention(PagedAttention):
     ) -> jax.Array:
         sweeps = self._sweeps(len(q))
         lists = jnp.split(work.reshape(FIELDS, -1), [sweeps[0].max_tiles], axis=1)
-        out = jnp.zeros((2 * len(q), *q.shape[1:]), jnp.float32)
+        out = jnp.zeros((2 * len(q), *q.shape[1:3], self.spec.value_dim), jnp.float32)
         log_total = jnp.full(out.shape[:-1], MASKED, jnp.float32)
         for sweep, tiles in zip(sweeps, lists, strict=False):
             rows = (self.spec.kv_heads, sweep.tile * self.spec.group)
-            acc = jnp.zeros((*rows, self.spec.head_dim), jnp.float32)
+            acc = jnp.zeros((*rows, self.spec.value_dim), jnp.float32)
             empty = _State(out, log_total, acc, acc[..., 0] + MASKED, acc[..., 0])
             body = functools.partial(self._iterate, sweep, tiles, q, kv_cache, tables)
             out, log_total, *_ = lax.fori_loop(0, -(-tiles[-1, -1] // sweep.lanes), body, empty)
@@ -271,7 +276,8 @@ class XlaAttention(PagedAttention):
         heads, page_size, dim = self.spec.kv_heads, self.spec.page_size, self.spec.head_dim
 
         def read(which: int) -> jax.Array:
-            planes = (pages[:, None, :] * 2 + which) * heads + jnp.arange(heads)[:, None]
+            planes = pages[:, None, :] * self.spec.planes + which
+            planes = planes * heads + jnp.arange(heads)[:, None]
             bits = kv_cache.at[planes].get(mode="promise_in_bounds")
             if self.spec.cache_dtype:
                 wide = self.spec.dtype if self.on_gpu else "float32"
@@ -282,6 +288,9 @@ class XlaAttention(PagedAttention):
             values = lax.bitcast_convert_type(bits, self.spec.dtype)
             return values if self.on_gpu else values.astype(jnp.float32)
 
+        if self.spec.latent_dim:
+            latents = read(0).reshape(len(pages), heads, -1, dim)
+            return latents.swapaxes(2, 3), latents[..., : self.spec.latent_dim]
         keys = read(0).reshape(len(pages), heads, -1, dim, page_size).swapaxes(2, 3)
         return keys.reshape(len(pages), heads, dim, -1), read(1).reshape(len(pages), heads, -1, dim)
 

@@ -36,6 +36,10 @@ def has_triton() -> bool:
     return True
 
 
+def _triton_serves(spec: AttentionSpec) -> bool:
+    return not spec.latent_dim and has_triton()  # Pallas is slow to import, so that comes last.
+
+
 def _mosaic_target(name: str, hardware: Hardware) -> Target | None:
     """Returns what Mosaic kernels are built for with this `attention_backend`, if any may run."""
     target = Target(interpret=True) if name == "interpret" else Target(hardware.capability or 0)
@@ -55,7 +59,7 @@ def candidates(spec: AttentionSpec, hardware: Hardware) -> dict[str, PagedAttent
             found["wgmma"] = WgmmaAttention(spec, hardware.cores)
     # For a B200, Triton emits instructions that no test here can run, so it is only a last resort.
     is_spared = 100 <= capability < 120 and "mosaic" in found
-    if capability >= 80 and not is_spared and has_triton():  # Pallas is slow to import.
+    if capability >= 80 and not is_spared and _triton_serves(spec):
         from pallas_kernels.attention.triton import TritonAttention
 
         found["triton"] = TritonAttention(spec, hardware.cores)
@@ -66,7 +70,7 @@ def interpreted(spec: AttentionSpec) -> PagedAttention | None:
     """Returns a card's kernel under Pallas's interpreter: Mosaic's if it serves, else Triton's."""
     if not MmaAttention.why_unsupported(spec):
         return MmaAttention(spec, cores=1, interpret=True)
-    if not has_triton():
+    if not _triton_serves(spec):
         return None
     from pallas_kernels.attention.triton import TritonAttention
 

@@ -29,6 +29,7 @@ __all__ = ["MmaAttention", "Tiling"]
 
 _MIN_SHARED_SPAN = 256
 _TALL = {"waves": 2, "min_span": 1024}  # Tall tiles are slow to merge, so they are split less.
+_LATENT = 576, 512  # The sizes of a key and of its value in every published latent attention.
 _CHECKED_TOKENS = (
     2048  # Larger buckets keep the tilings of this one, which is checked on first use.
 )
@@ -56,7 +57,11 @@ class MmaAttention(PagedAttention):
         """Returns why this backend cannot serve `spec` on such a card, or None if it can."""
         if lack := Target(capability).why_no_products(spec.dtype):
             return f"Mosaic attention needs {lack}"
-        if (dim := spec.head_dim) not in (*range(16, 257, 16), 512):
+        dim = spec.head_dim
+        if spec.latent_dim and (dim, spec.latent_dim) != _LATENT:
+            sizes = f"{spec.latent_dim} + {dim - spec.latent_dim}"
+            return f"Mosaic attention needs latents of 512 + 64, not {sizes}"
+        if not spec.latent_dim and dim not in (*range(16, 257, 16), 512):
             return f"Mosaic attention needs a head size of 16, 32, ... 256, or 512, not {dim}"
         if spec.page_size % (16 if spec.head_dim % 32 else 8):
             return f"Mosaic attention needs a page size that 16 divides, not {spec.page_size}"
@@ -73,6 +78,8 @@ class MmaAttention(PagedAttention):
         """Lists a bucket's default tiling, then the others that are worth timing."""
         if self.target.is_turing:
             return self._turing_tilings(tokens)
+        if self.spec.latent_dim:
+            return self._latent_tilings(tokens)
         if self.spec.head_dim == 512:
             return self._widest_tilings(tokens)
         narrow = self.spec.head_dim <= 128
@@ -124,6 +131,14 @@ class MmaAttention(PagedAttention):
             return [Tiling(16, 32, 2), least]
         return [least, dataclasses.replace(least, stages=3)]
 
+    def _latent_tilings(self, tokens: int) -> list[Tiling]:
+        """Lists the tilings for latents, whose results fill the registers with 32 rows."""
+        decodes = self.spec.may_be_decode(tokens)
+        shapes = [(32, 16, 2), (32, 16, 3)]
+        if decodes and self.spec.group <= 16:
+            shapes = [(16, 32, 2), (32, 16, 3)]
+        return [Tiling(*each, **({} if decodes else _TALL)) for each in shapes]
+
     def variants(self) -> list[PagedAttention]:
         if self.tiling or self.choice or self.spec.fixed_order or len(self.tilings(1)) == 1:
             return [self]
@@ -153,6 +168,8 @@ class MmaAttention(PagedAttention):
         if self.shares or not (
             can_share(spec) and spec.may_be_decode(tokens) and spec.max_seqs > 1
         ):
+            return None
+        if spec.latent_dim and spec.group > 16:  # One token's heads already fill a tile.
             return None
         return dataclasses.replace(self, shares=True, choice=0)
 

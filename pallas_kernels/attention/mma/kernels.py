@@ -3,8 +3,8 @@
 A program takes one work item for one key-value head. The rows of its products are the tile's
 tokens times the heads of the group, so keys and values are read once for all of them. It copies
 later blocks of the context while it computes one. The blocks of an 8-bit KV cache arrive in shared
-memory as bytes, and each is widened there just before it is multiplied. `results.py` has the end
-of a program's work.
+memory as bytes, and each is widened there just before it is multiplied. A block of latents is
+copied once, and serves as both keys and values. `results.py` has the end of a program's work.
 """
 
 import dataclasses
@@ -35,7 +35,6 @@ from pallas_kernels.mosaic.rows import Rows, iota, kernel
 # The page of each chunk of a block, and the offset within it, unless chunks are whole pages.
 _Sources = list[tuple[jax.Array, jax.Array | None]]
 _Queries = Callable[[slice], jax.Array]  # Returns a strip of the columns of [rows, head_dim].
-_KEYS, _VALUES = 0, 1
 _SLACK = 8  # In the tallest tiles, a peak follows a score only once that is this far above it.
 _STRIP = 64  # A strip of the keys' columns must hold whole swizzle patterns.
 
@@ -43,8 +42,8 @@ _STRIP = 64  # A strip of the keys' columns must hold whole swizzle patterns.
 class _Buffers(NamedTuple):
     """Holds what a program keeps in shared memory while it reads its context."""
 
-    kv: Ref  # [2 * buffers, block, head_dim]: for each buffer, its keys and then its values.
-    widened: Ref | None  # [2, block, head_dim]: the current block of an 8-bit KV cache.
+    kv: Ref  # [planes * buffers, block, head_dim]: for each buffer, its keys and then any values.
+    widened: Ref | None  # [planes, block, head_dim]: the current block of an 8-bit KV cache.
     q: Ref | None  # [rows, shared_columns]
     copying: Sequence[Ref]  # What `Copies` needs.
 
@@ -55,11 +54,11 @@ def attend(
     """Launches the kernel that implements `PagedAttention.attend_written`."""
     (q, kv_cache, zeros), heads = written, plan.spec.heads
     dim, block = plan.spec.head_dim, plan.tiling.block
-    spare = plan.shared_columns
-    copies = copies_for(plan.target, plan.tiling.stages, 2 * block // plan.chunk)
+    spare, planes, value_dim = plan.shared_columns, plan.spec.planes, plan.spec.value_dim
+    copies = copies_for(plan.target, plan.tiling.stages, planes * block // plan.chunk)
     buffers = _Buffers(
-        mosaic.swizzled((2 * copies.buffers, block, dim), kv_cache.dtype, plan.copied_strip),
-        plan.spec.cache_dtype and mosaic.swizzled((2, block, dim), q.dtype, plan.strip),
+        mosaic.swizzled((planes * copies.buffers, block, dim), kv_cache.dtype, plan.copied_strip),
+        plan.spec.cache_dtype and mosaic.swizzled((planes, block, dim), q.dtype, plan.strip),
         mosaic.swizzled((plan.rows, spare), q.dtype, math.gcd(spare, 32)) if spare else None,
         copies.scratch_types(),
     )
@@ -68,8 +67,8 @@ def attend(
         functools.partial(_attend_kernel, plan, copies, jax.new_ref(zeros)),
         programs=plan.work_list.max_items * plan.lanes,
         out_type=(
-            jax.ShapeDtypeStruct((len(q) * heads, dim), q.dtype),
-            jax.ShapeDtypeStruct((plan.slots * heads, dim), q.dtype),
+            jax.ShapeDtypeStruct((len(q) * heads, value_dim), q.dtype),
+            jax.ShapeDtypeStruct((plan.slots * heads, value_dim), q.dtype),
             jax.ShapeDtypeStruct((plan.slots * heads,), jnp.float32),
         ),
         scratch_types=[buffers],
@@ -84,7 +83,7 @@ def attend(
         kv_cache.reshape(-1, dim),
         None if sinks is None else sinks.reshape(heads),
     )
-    return jnp.reshape(out, q.shape)
+    return jnp.reshape(out, (*q.shape[:3], value_dim))
 
 
 def _attend_kernel(
@@ -151,7 +150,7 @@ def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref, weights:
             return add_block(block, state), sources
 
     empty = (
-        product.full((plan.rows, plan.spec.head_dim), 0),
+        product.full((plan.rows, plan.spec.value_dim), 0),
         product.full((plan.rows,), MASKED),
         product.full(plan.total_shape, 0),
     )
@@ -192,7 +191,7 @@ class _Context:
     copies: Copies
     buffers: _Buffers
     tables: Ref  # [rows, pages per row]
-    kv_cache: Ref  # [pages * 2 * kv_heads * page_size, head_dim]
+    kv_cache: Ref  # [pages * planes * kv_heads * page_size, head_dim]
     head: jax.Array
     row: jax.Array
     low: jax.Array
@@ -227,24 +226,24 @@ class _Context:
         return self.copies.meanwhile(self.buffers.copying, buffer, its_copies, block < self.blocks)
 
     def wait(self, block: jax.Array) -> tuple[Ref, Ref]:
-        """Waits for a block, and returns its keys and values, each [block, head_dim]."""
+        """Waits for a block, and returns its keys [block, head_dim] and values [block, any]."""
         buffer = self.copies.buffer_of(block)
         self.copies.wait(self.buffers.copying, buffer, self.blocks - 1 - block)
-        kv, widened = self.buffers.kv, self.buffers.widened
-        keys, values = kv.at[2 * buffer + _KEYS], kv.at[2 * buffer + _VALUES]
-        if widened is None:
-            return keys, values
-        for which, source in (_KEYS, keys), (_VALUES, values):
-            _widen(self.plan, source, widened.at[which])
-        return widened.at[_KEYS], widened.at[_VALUES]
+        spec, kv, widened = self.plan.spec, self.buffers.kv, self.buffers.widened
+        planes = [kv.at[spec.planes * buffer + which] for which in range(spec.planes)]
+        if widened is not None:
+            for which, source in enumerate(planes):
+                _widen(self.plan, source, widened.at[which])
+            planes = [widened.at[which] for which in range(spec.planes)]
+        return planes[0], planes[0].at[:, : spec.latent_dim] if spec.latent_dim else planes[1]
 
     def _copies(self, buffer: jax.Array, sources: _Sources) -> Block:
         spec, chunk, found = self.plan.spec, self.plan.chunk, []
         for n, (page, offset) in enumerate(sources):
-            for which in _KEYS, _VALUES:
-                first = ((page * 2 + which) * spec.kv_heads + self.head) * spec.page_size
+            for which in range(spec.planes):
+                first = ((page * spec.planes + which) * spec.kv_heads + self.head) * spec.page_size
                 source = self.kv_cache.at[pl.ds(first if offset is None else first + offset, chunk)]
-                target = self.buffers.kv.at[2 * buffer + which, pl.ds(n * chunk, chunk)]
+                target = self.buffers.kv.at[spec.planes * buffer + which, pl.ds(n * chunk, chunk)]
                 found.append((source, target))
         return found
 
@@ -353,8 +352,8 @@ def _mask(
 
 
 def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
-    """Zeroes values [block, head_dim] past the context's end, since 0 * NaN is NaN."""
-    strips = _strips(plan.spec.head_dim)
+    """Zeroes values [block, value_dim] past the context's end, since 0 * NaN is NaN."""
+    strips = _strips(plan.spec.value_dim)
     width = strips[0].stop
     # A copy's layout has the longest runs, and so the fewest addresses to keep in registers.
     heights = [n for n in (8, 16) if plan.strip and n // 8 * (width // plan.strip) % 4 == 0]
@@ -375,5 +374,5 @@ def _clean(plan: Plan, values: Ref, end: jax.Array) -> None:
 
 def _strips(head_dim: int) -> list[slice]:
     """Cuts a head into strips of columns, of which the registers can hold one at a time."""
-    width = head_dim if head_dim <= 256 else 128
+    width = head_dim if head_dim <= 256 else math.gcd(head_dim, 128)
     return [slice(start, start + width) for start in range(0, head_dim, width)]

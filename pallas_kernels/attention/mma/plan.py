@@ -41,8 +41,15 @@ class Plan:
 
     @functools.cached_property
     def members(self) -> int:
-        """Counts a program's query heads: the whole group, or as large a divisor as fits."""
-        return _largest_divisor(self.spec.group, 64 if self.spec.head_dim <= 128 else 32)
+        """Counts a program's query heads: the whole group, or as large a divisor as fits.
+
+        Latents allow only 32 rows, of which 20 heads would leave many idle. So a prompt takes a
+        divisor that nearly fills them, such as 10 heads of 3 tokens.
+        """
+        group = self.spec.group
+        if self.spec.latent_dim and not self.spec.may_be_decode(self.tokens):
+            return max(n for n in range(1, 33) if group % n == 0 and 32 % n <= 2)
+        return _largest_divisor(group, 64 if self.spec.head_dim <= 128 else 32)
 
     @property
     def lanes(self) -> int:
@@ -90,9 +97,11 @@ class Plan:
         """Counts the rest of the queries' columns, if shared memory holds them.
 
         Queries that fit neither, as the widest do not on a T4, are read again for each block.
+        Latents leave them room even there, unless a block must also be widened.
         """
         dim = self.spec.head_dim
-        fits = dim % 64 == 0 and (dim <= 256 or not self.target.is_turing)
+        has_room = not self.target.is_turing or (self.spec.latent_dim and not self.spec.cache_dtype)
+        fits = dim % 64 == 0 and (dim <= 256 or has_room)
         return dim - self.held_columns if fits or self.held_columns else 0
 
     @property
@@ -126,7 +135,7 @@ class Plan:
     @property
     def parts_at_once(self) -> int:
         """Counts the parts whose loads a merge has in flight together, in about 32 registers."""
-        return min(max(8192 // (self.rows * self.spec.head_dim), 1), 4)
+        return min(max(8192 // (self.rows * self.spec.value_dim), 1), 4)
 
     @functools.cached_property
     def work_list(self) -> wl.WorkList:
@@ -165,4 +174,4 @@ class Plan:
     @property
     def partial_bytes(self) -> int:
         """Returns the size of the slots."""
-        return self.slots * self.spec.heads * (2 * self.spec.head_dim + 4)
+        return self.slots * self.spec.heads * (2 * self.spec.value_dim + 4)

@@ -30,8 +30,8 @@ class Results(NamedTuple):
     """Holds the arrays that a program needs once it has read its context."""
 
     sinks: Ref | None  # [heads]
-    out: Ref  # [tokens * heads, head_dim]
-    partial: Ref  # [slots * heads, head_dim]: each part's average of the values.
+    out: Ref  # [tokens * heads, value_dim]
+    partial: Ref  # [slots * heads, value_dim]: each part's average of the values.
     log_total: Ref  # [slots * heads]: the logarithm of each part's total weight, to base 2.
     arrivals: Ref  # [tokens * heads]: a lane counts a token's stored parts at its first head.
 
@@ -68,7 +68,7 @@ class Tile:
 
 
 def store(tile: Tile, product: Product, results: Results, state: Softmax) -> None:
-    """Stores a tile's softmax, whose parts are [rows, head_dim], [rows] and [rows]."""
+    """Stores a tile's softmax, whose parts are [rows, value_dim], [rows] and [rows]."""
     plan, rows = tile.plan, Rows(tile.plan.rows, product.result, tile.plan.target)
     token, head, in_use = tile.places(rows)
 
@@ -140,7 +140,7 @@ def _merged(
         return done + at_once, (acc, new_peak, total)
 
     empty = (
-        product.full((plan.rows, plan.spec.head_dim), 0),
+        product.full((plan.rows, plan.spec.value_dim), 0),
         product.full((plan.rows,), MASKED),
         product.full((plan.rows,), 0),
     )

@@ -46,6 +46,8 @@ class WgmmaAttention(PagedAttention):
             return f"wgmma attention needs JAX 0.11.2 or newer, not {jax.__version__}"
         if spec.dtype not in ("bfloat16", "float16"):
             return f"wgmma attention needs bfloat16 or float16, not {spec.dtype}"
+        if spec.latent_dim:
+            return "wgmma attention needs keys and values of their own, not latents"
         if spec.cache_dtype:
             return f"wgmma attention needs a 16-bit KV cache, not {spec.cache_dtype}"
         if spec.head_dim % 16 or not 64 <= spec.head_dim <= 256:

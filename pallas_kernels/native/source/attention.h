@@ -19,8 +19,8 @@ constexpr float kMasked = -1e30f;      // A running maximum starts here: -inf wo
 
 struct Attention {
   Cache cache;
-  const float* q;  // [tokens, kv_heads, group, head_dim], as is the result.
-  float* out;
+  const float* q;  // [tokens, kv_heads, group, head_dim]
+  float* out;      // [tokens, kv_heads, group, value_dim]
   const int32_t *tables, *row, *low, *high;  // A token sees the positions [low, high) of its row.
   int64_t columns, group;
   float scale, soft_cap;
@@ -33,8 +33,8 @@ struct Attention {
   int64_t state_size() const { return width() + kLanes; }
   enum { kPeak, kTotal };
 
-  int64_t offset(int64_t token, int64_t head) const {
-    return (token * cache.heads + head) * group * cache.dim;
+  int64_t first_query(int64_t token, int64_t head) const {
+    return (token * cache.heads + head) * group;
   }
 
   const int32_t* table(int64_t token) const { return tables + row[token] * columns; }
@@ -143,7 +143,7 @@ static void gather(const Attention& a, const T* const* keys, const T* const* nex
         touch(keys[at] + i), touch(keys[at] + to_value + i);
   for (int64_t at = 0; at < high; at += kPanel)
     pack_panel<Math>(keys + at, 0, dim, w.keys + at / kLanes * a.width());
-  for (int64_t i = 0; i < dim; i += kPanel) {
+  for (int64_t i = 0; i < a.cache.value_dim; i += kPanel) {
     Floats* panel = w.values + 2 * i / kPanel * kBlock;
     const auto copy = [=](int64_t count) __attribute__((always_inline)) {
       for (int64_t word = words.first; word < words.last; ++word) {
@@ -163,7 +163,7 @@ static void gather(const Attention& a, const T* const* keys, const T* const* nex
         }
       }
     };
-    dim - i >= kPanel ? copy(kPanel) : copy(dim - i);
+    a.cache.value_dim - i >= kPanel ? copy(kPanel) : copy(a.cache.value_dim - i);
   }
 }
 
@@ -196,7 +196,7 @@ static void attend_segment(const Attention& a, const Segment& s, const char* con
     for (int64_t member = 0; member < a.group; ++member, ++query)
       softmax<Math>(a, w.scores + query * kBlock, a.low[token] - block, a.high[token] - block,
                     states + query * a.state_size());
-  for (int64_t i = 0; i < dim; i += kPanel) {
+  for (int64_t i = 0; i < a.cache.value_dim; i += kPanel) {
     const Floats* values = w.values + 2 * (i / kPanel * kBlock + words.first);
     multiply({w.scores + words.first, kBlock, values, words.last - words.first, states + i,
               a.state_size(), true});
@@ -221,7 +221,7 @@ static Error attend_tile(const Attention& a, AttendSegment add_segment, int64_t 
   int64_t begin = INT64_MAX, end = 0;
   float* query = w.queries;
   for (int64_t token = first; token < last; ++token) {
-    const float* q = a.q + a.offset(token, head);
+    const float* q = a.q + a.first_query(token, head) * dim;
     for (int64_t member = 0; member < a.group; ++member, q += dim, query += a.width()) {
       for (int64_t i = 0; i < dim; i += kLanes) store(query + i, widen(q + i, dim - i) * a.scale);
       if (a.in_pairs) to_bfloat16(query, dim, query);
@@ -253,9 +253,9 @@ static Error attend_tile(const Attention& a, AttendSegment add_segment, int64_t 
 // Writes the results of tokens [first, last) from their `parts` sets of states, `stride` apart.
 static void finish(const Attention& a, int64_t first, int64_t last, int64_t head,
                    const float* states, int64_t parts, int64_t stride) {
-  const int64_t dim = a.cache.dim;
+  const int64_t dim = a.cache.value_dim;
   for (int64_t query = 0; query < (last - first) * a.group; ++query, states += a.state_size()) {
-    float* out = a.out + a.offset(first + query / a.group, head) + query % a.group * dim;
+    float* out = a.out + (a.first_query(first + query / a.group, head) + query % a.group) * dim;
     float peak = kMasked;
     for (int64_t part = 0; part < parts; ++part)
       peak = max(peak, states[part * stride + a.width() + a.kPeak]);
@@ -284,8 +284,7 @@ static Error attend(const Call& call) {
   REQUIRE(has_sinks || call.has(4, 1));
   const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3),
               &out = call.output(0);
-  REQUIRE(q.is(F32, kAny, kAny, kAny, kAny) &&
-          out.is(F32, q.dims[0], q.dims[1], q.dims[2], q.dims[3]));
+  REQUIRE(q.is(F32, kAny, kAny, kAny, kAny));
   REQUIRE(tables.is(S32, kAny, kAny) && work.is(S32, 3 * q.dims[0]) && q.dims[2] > 0);
   const int32_t* lists = work.as<int32_t>();
   Attention a{{},
@@ -299,7 +298,8 @@ static Error attend(const Call& call) {
               q.dims[2],
               float(call.attribute("scale")),
               float(call.attribute("soft_cap"))};
-  REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3]));
+  REQUIRE(a.cache.read(call.input(1), q.dims[1], q.dims[3], call.attribute("latent_dim")));
+  REQUIRE(out.is(F32, q.dims[0], q.dims[1], q.dims[2], a.cache.value_dim));
   REQUIRE(!has_sinks || call.input(4).is(F32, q.dims[1], q.dims[2]));
   a.sinks = has_sinks ? call.input(4).as<float>() : nullptr;
   a.apart = call.attribute("apart");

@@ -1,7 +1,8 @@
 // The paged KV cache, and the write into it.
 //
 // It is [pages, 2, kv_heads, page_size, head_dim], flat after its first axis, with keys before
-// values. The array holds the floats' bits as integers.
+// values. The array holds the floats' bits as integers. With latent attention, a value is the start
+// of its key, so the second axis has only the keys.
 #pragma once
 
 #include "threads.h"
@@ -16,20 +17,24 @@ static int64_t unsigned_bytes(const Array& array) {
 struct Cache {
   char* data;
   int64_t pages, heads, page_size, dim, value_bytes;
+  int64_t planes, value_dim;  // A page holds keys and values, or only keys. The size of a value.
 
-  // Returns whether the array can be a cache of such heads.
-  bool read(const Array& array, int64_t kv_heads, int64_t head_dim) {
-    if (!unsigned_bytes(array) || !kv_heads || !head_dim) return false;
-    const int64_t slots = array.dims[1] / (2 * kv_heads * head_dim);
-    *this = {array.as<char>(), array.dims[0], kv_heads, slots, head_dim, unsigned_bytes(array)};
-    return slots && array.dims[1] == 2 * kv_heads * slots * head_dim;
+  // Returns whether the array can be a cache of such heads. Without latents, `latent_dim` is zero.
+  bool read(const Array& array, int64_t kv_heads, int64_t head_dim, int64_t latent_dim) {
+    if (!kv_heads || latent_dim < 0 || latent_dim >= head_dim) return false;
+    if (!(value_bytes = unsigned_bytes(array))) return false;
+    data = array.as<char>(), pages = array.dims[0], heads = kv_heads, dim = head_dim;
+    planes = latent_dim ? 1 : 2, value_dim = latent_dim ? latent_dim : dim;
+    page_size = array.dims[1] / (planes * heads * dim);
+    return page_size && array.dims[1] == planes * heads * page_size * dim;
   }
 
   char* key(int64_t page, int64_t head, int64_t offset) const {
-    return data + ((2 * page * heads + head) * page_size + offset) * dim * value_bytes;
+    return data + ((planes * page * heads + head) * page_size + offset) * dim * value_bytes;
   }
 
-  int64_t key_to_value() const { return heads * page_size * dim; }  // In values, not bytes.
+  // This is in numbers, not bytes.
+  int64_t key_to_value() const { return (planes - 1) * heads * page_size * dim; }
 };
 
 // Zero times a value that is not finite would reach the tokens before it, whose pages other
@@ -51,7 +56,7 @@ static void write_head(const Cache& cache, const Word* k, const Word* v, char* t
 
 // Takes the cache, k and v [tokens, kv_heads, head_dim] and slots [tokens], and updates the cache
 // in place. Tokens with a negative slot are dropped. A 16-bit cache takes float32 as bfloat16.
-// An 8-bit cache takes bytes that are ready to be stored.
+// An 8-bit cache takes bytes that are ready to be stored, and a cache of latents takes such keys.
 static Error write_cache(const Call& call) {
   REQUIRE(call.has(4, 1));
   const Array &k = call.input(1), &v = call.input(2), &slots = call.input(3);
@@ -60,9 +65,10 @@ static Error write_cache(const Call& call) {
   REQUIRE(v.is(k.dtype, k.dims[0], k.dims[1], k.dims[2]) && slots.is(S32, k.dims[0]));
   Cache cache;
   REQUIRE(call.output(0).data == call.input(0).data &&
-          cache.read(call.output(0), k.dims[1], k.dims[2]));
+          cache.read(call.output(0), k.dims[1], k.dims[2], call.attribute("latent_dim")));
   REQUIRE(k.dtype == F32 ? cache.value_bytes > 1 : cache.value_bytes == (k.dtype == U8 ? 1 : 2));
   const bool rounds = k.dtype == F32 && cache.value_bytes == 2;
+  REQUIRE(!rounds || cache.planes == 2);
   int64_t tokens = k.dims[0];
   while (tokens && slots.as<int32_t>()[tokens - 1] < 0) --tokens;
   const int64_t work = 16 * tokens * cache.heads * cache.dim;
@@ -76,7 +82,9 @@ static Error write_cache(const Call& call) {
       for (int64_t head = 0; slot >= 0 && head < cache.heads; ++head) {
         const int64_t at = (token * cache.heads + head) * cache.dim;
         char* key = cache.key(slot / cache.page_size, head, slot % cache.page_size);
-        if (rounds) {
+        if (cache.planes == 1) {
+          memcpy(key, k.as<char>() + at * cache.value_bytes, cache.dim * cache.value_bytes);
+        } else if (rounds) {
           to_bfloat16(k.as<float>() + at, cache.dim, rounded);
           to_bfloat16(v.as<float>() + at, cache.dim, rounded + padded);
           write_head<uint16_t>(cache, rounded, rounded + padded, key, 0x7f80);
