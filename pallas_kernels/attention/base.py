@@ -48,15 +48,18 @@ class AttentionSpec:
     max_seqs: int
     dtype: str
     scale: float
-    window: int | None = None  # A query sees this many positions, its own included.
+    # A query sees this many positions, its own included. Unless `causal`, it sees as far ahead.
+    window: int | None = None
     soft_cap: float | None = None
-    causal: bool = True  # Otherwise a run is a whole sequence, and each token sees all of it.
+    causal: bool = True  # Otherwise a run ends its sequence, and a token also sees later ones.
     fixed_order: bool = False  # A token's rounding does not depend on the rest of its step.
     decode_bucket: int = 0  # The bucket of a decode step of `max_seqs` tokens, if that is larger.
     sinks: bool = False  # Each query head has a learnt logit in its softmax's denominator.
     cache_dtype: str | None = None  # The 8-bit type of the KV cache. With None, it has `dtype`.
     two_way: bool = False  # The tokens of a picture see each other in this layer.
     extra_runs: int = 0  # A step with such pictures is cut into so many more runs at most.
+    # Each head adds a learnt bias to a score, by the key's distance from the query up to this one.
+    bias_reach: int = 0
     latent_dim: int | None = None  # A value is so many of its key's first numbers, but not all.
 
     @property
@@ -96,8 +99,15 @@ class AttentionSpec:
     def most_runs(self, tokens: int) -> int:
         return min(tokens, self.max_seqs + self.extra_runs)
 
+    @property
+    def lead(self) -> int:
+        """Returns how far ahead a token sees. A tile's position has this added to it."""
+        return 0 if self.causal else self.window - 1 if self.window else TWO_WAY
+
     def window_at(self, position: Any) -> Any:
         """Returns how far back the window reaches from a tile's position, which may be marked."""
+        if self.window and not self.causal:
+            return self.window + self.lead
         is_marked = self.window and self.extra_runs
         return self.window + (position & TWO_WAY) if is_marked else self.window
 
@@ -177,8 +187,9 @@ class Queries(NamedTuple):
             ends = np.repeat(self.position + self.length, -(-self.length // size))
             if spec.causal:
                 first, high = first % TWO_WAY, np.where(first < TWO_WAY, high, ends - TWO_WAY)
-            else:  # Placed past the end of its sequence, a tile has nothing ahead of it to mask.
-                first, high, tiles = ends, ends, tiles._replace(position=ends)
+            else:  # A kernel masks what lies ahead of a position, so the tile is moved forward.
+                high = np.minimum(high + spec.lead, ends)
+                tiles = tiles._replace(position=first + spec.lead)
         if spec.window:
             return tiles, np.maximum(first + 1 - spec.window, 0), high
         return tiles, np.zeros_like(high), high
@@ -198,6 +209,22 @@ def marked(k: jax.Array, v: jax.Array) -> list[jax.Array]:
     """Makes an element NaN in the key and zero in the value, unless it is finite in both."""
     sound = float8.is_finite(k) & float8.is_finite(v)
     return [jnp.where(sound, k, jnp.nan), jnp.where(sound, v, 0)]
+
+
+def bias_rows(bias: jax.Array, width: int) -> jax.Array:
+    """Lists each head's biases for `width` neighbouring keys, at every distance that can differ.
+
+    It maps bias [..., 2 * reach + 1] to [..., 2 * reach + width + 1, width]. `bias_row` picks one.
+    """
+    count = bias.shape[-1]
+    columns = jnp.arange(-width, count)[:, None] + jnp.arange(width)
+    return bias.at[..., columns.clip(0, count - 1)].get(mode="promise_in_bounds")
+
+
+def bias_row(spec: AttentionSpec, distance: jax.Array, width: int) -> jax.Array:
+    """Returns the row of `bias_rows`, given the first key's position less a tile's token's."""
+    row = distance + (spec.lead + spec.bias_reach + width)
+    return jnp.minimum(jnp.maximum(row, 0), 2 * spec.bias_reach + width)
 
 
 def sink_weight(sink: jax.Array, peak: jax.Array) -> jax.Array:
@@ -329,6 +356,7 @@ class PagedAttention(abc.ABC):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         """Computes the attention of q [tokens, kv_heads, group, head_dim] over the KV cache.
 
@@ -339,4 +367,8 @@ class PagedAttention(abc.ABC):
         `sinks` is float32 [kv_heads, group], and is given exactly when `spec.sinks` is set. The
         weight of a score s is then exp(s) / (sum(exp(s)) + exp(sink)). A sink has no value, and is
         neither scaled nor capped.
+
+        `bias` is float32 [kv_heads, group, 2 * reach + 1], and is given exactly when
+        `spec.bias_reach` is set. A score gains the entry for the key's position less the query's,
+        which is limited to the reach on either side.
         """

@@ -16,6 +16,8 @@ from pallas_kernels.attention import float8
 from pallas_kernels.attention.base import Ints, PagedAttention, Queries
 from pallas_kernels.native.calls import call, floats
 
+_BLOCK = 64  # The kernel reads so many positions at a time.
+
 
 @dataclasses.dataclass(frozen=True)
 class NativeAttention(PagedAttention):
@@ -69,14 +71,17 @@ class NativeAttention(PagedAttention):
         return {"latent_dim": self.spec.latent_dim} if self.spec.latent_dim else {}
 
     def work_size(self, tokens: int) -> int:
-        return 3 * tokens
+        return (4 if self.spec.bias_reach else 3) * tokens
 
     def list_work(self, queries: Queries, tokens: int, tables: Ints | None = None) -> Ints:
-        """Lists each token's row of the block tables, and the positions [low, high) it sees."""
+        """Lists each token's row of the block tables, and the positions [low, high) it sees.
+
+        For a bias, each token's own position follows.
+        """
         each, low, high = queries.with_context(1, self.spec)
-        work = np.zeros((3, tokens), np.int32)
-        work[:, : len(low)] = each.row, low, high
-        return work.reshape(-1)
+        work = np.zeros((4, tokens), np.int32)
+        work[:, : len(low)] = each.row, low, high, each.position - self.spec.lead
+        return work.reshape(-1)[: self.work_size(tokens)]
 
     def attend(
         self,
@@ -85,6 +90,7 @@ class NativeAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         spec = self.spec
         out: jax.Array = call(
@@ -95,12 +101,14 @@ class NativeAttention(PagedAttention):
             tables,
             work,
             *([] if sinks is None else [sinks]),
+            *([] if bias is None else [jnp.pad(bias, ((0, 0), (0, 0), (_BLOCK, _BLOCK)), "edge")]),
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0,
             float16=spec.dtype == "float16",
             fixed_order=spec.fixed_order,
             **self._layout,
             **({"e5m2": True} if spec.cache_dtype == float8.E5M2 else {}),
+            **({"bias_reach": spec.bias_reach} if spec.bias_reach else {}),
             **({"apart": True} if self.apart else {}),
         )
         return out.astype(q.dtype)

@@ -40,6 +40,7 @@ class OrderedAttention(XlaAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         [sweep], spec = self._sweeps(len(q)), self.spec
         groups, offsets = work.reshape(FIELDS, -1, sweep.lanes), jnp.arange(sweep.tile)
@@ -51,7 +52,7 @@ class OrderedAttention(XlaAttention):
                 acc, peak, total = state
                 wanted = (low + span * sweep.span)[:, None] + jnp.arange(sweep.span)
                 scores, v = self._scores(
-                    sweep.tile, q, kv_cache, tables, start, position, row, wanted, high
+                    sweep.tile, q, kv_cache, tables, bias, start, position, row, wanted, high
                 )
                 new_peak = jnp.maximum(peak, scores.max(axis=-1))
                 weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)

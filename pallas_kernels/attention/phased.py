@@ -59,5 +59,6 @@ class PhasedAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
-        return self._for(len(q)).attend(q, kv_cache, tables, work, sinks)
+        return self._for(len(q)).attend(q, kv_cache, tables, work, sinks, bias)

@@ -19,7 +19,11 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 
 def dense_attention(
-    spec: AttentionSpec, q: Floats, kv: Floats, sinks: Floats | None = None
+    spec: AttentionSpec,
+    q: Floats,
+    kv: Floats,
+    sinks: Floats | None = None,
+    bias: Floats | None = None,
 ) -> Floats:
     """Attends a sequence's last queries [n, kv_heads, group, d] to kv [length, any, kv_heads, d].
 
@@ -31,8 +35,10 @@ def dense_attention(
     if spec.soft_cap:
         scores = np.tanh(scores / spec.soft_cap) * spec.soft_cap
     age = np.arange(len(kv) - len(q), len(kv))[:, None] - np.arange(len(kv))
-    if spec.causal:
-        scores = np.where((age >= 0) & (age < (spec.window or len(kv))), scores, -np.inf)
+    if bias is not None:
+        scores += bias[:, :, spec.bias_reach - age.clip(-spec.bias_reach, spec.bias_reach)]
+    seen = ((age >= 0) | (not spec.causal)) & (abs(age) < (spec.window or len(kv)))
+    scores = np.where(seen, scores, -np.inf)
     if sinks is not None:
         column = np.broadcast_to(sinks[:, :, None, None], (*scores.shape[:-1], 1))
         scores = np.concatenate([scores, column], axis=-1)
@@ -53,6 +59,7 @@ class Case:
     tables: Ints
     expected: Floats  # [real tokens, kv_heads, group, value_dim]
     sinks: Floats | None = None  # [kv_heads, group]
+    bias: Floats | None = None  # [kv_heads, group, 2 * reach + 1]
 
     @classmethod
     def random(
@@ -82,6 +89,8 @@ class Case:
         if spec.sinks and sinks is None:
             # These weigh as much as contexts of one to several hundred positions.
             sinks = rng.uniform(0, 7, (spec.kv_heads, spec.group)).astype(np.float32)
+        distances = spec.kv_heads, spec.group, 2 * spec.bias_reach + 1
+        bias = rng.normal(size=distances).astype(np.float32) if spec.bias_reach else None
         expected = []
         for i, (row, start, count, length) in enumerate(
             zip(rows, starts, counts, lengths, strict=True)
@@ -93,16 +102,16 @@ class Case:
             if shared:
                 tables[row, : shared[i]] = tables[rows[i - 1], : shared[i]]
             kv = kv_cache[tables[row, positions // size], :, :, positions % size]
-            expected.append(dense_attention(spec, q[start : start + count], kv, sinks))
+            expected.append(dense_attention(spec, q[start : start + count], kv, sinks, bias))
         queries = Queries(starts, counts, lengths - counts, rows)
-        return cls(queries, q, kv_cache, tables, np.concatenate(expected), sinks)
+        return cls(queries, q, kv_cache, tables, np.concatenate(expected), sinks, bias)
 
     def error(self, backend: PagedAttention) -> float:
         """Runs a backend, and returns its worst token's relative error, or NaN if it is broken."""
         backend = backend.form_for(self.queries, len(self.q), self.tables)
         work = backend.list_work(self.queries, len(self.q), self.tables)
         kv_cache = backend.as_kv_cache(self.kv_cache)
-        out = jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks)
+        out = jit(backend.attend)(self.q, kv_cache, self.tables, work, self.sinks, self.bias)
         return self.error_of(out)
 
     def error_of(self, out: jax.Array) -> float:

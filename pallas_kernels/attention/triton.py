@@ -90,6 +90,7 @@ class TritonAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         spec, tiling, layout = self.spec, self.tiling_for(len(q)), self._work_list(len(q))
         items, merges = layout.split(work)

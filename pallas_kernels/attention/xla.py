@@ -22,7 +22,7 @@ from jax import lax
 from numpy.typing import NDArray
 
 from pallas_kernels.attention import float8
-from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries
+from pallas_kernels.attention.base import MASKED, Ints, PagedAttention, Queries, bias_row, bias_rows
 from pallas_kernels.attention.prefixes import shared_prefixes
 
 # A tile's fields: those of `Queries`, the positions [low, high) to read, where its results go
@@ -155,6 +155,7 @@ class XlaAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         sweeps = self._sweeps(len(q))
         lists = jnp.split(work.reshape(FIELDS, -1), [sweeps[0].max_tiles], axis=1)
@@ -164,7 +165,7 @@ class XlaAttention(PagedAttention):
             rows = (self.spec.kv_heads, sweep.tile * self.spec.group)
             acc = jnp.zeros((*rows, self.spec.value_dim), jnp.float32)
             empty = _State(out, log_total, acc, acc[..., 0] + MASKED, acc[..., 0])
-            body = functools.partial(self._iterate, sweep, tiles, q, kv_cache, tables)
+            body = functools.partial(self._iterate, sweep, tiles, q, kv_cache, tables, bias)
             out, log_total, *_ = lax.fori_loop(0, -(-tiles[-1, -1] // sweep.lanes), body, empty)
         own, common = jnp.split(out, 2)
         share = jax.nn.sigmoid(log_total[len(q) :] - log_total[: len(q)])[..., None]
@@ -180,6 +181,7 @@ class XlaAttention(PagedAttention):
         q: jax.Array,
         kv_cache: jax.Array,
         tables: jax.Array,
+        bias: jax.Array | None,
         iteration: jax.Array,
         last: _State,
     ) -> _State:
@@ -192,7 +194,7 @@ class XlaAttention(PagedAttention):
 
         wanted = (low + (item - first_item) * sweep.span)[:, None] + jnp.arange(sweep.span)
         scores, v = self._scores(
-            sweep.tile, q, kv_cache, tables, start, position, row, wanted, high * real
+            sweep.tile, q, kv_cache, tables, bias, start, position, row, wanted, high * real
         )
 
         # A tile's lanes gather in the first of them, which also takes over the last iteration's.
@@ -223,6 +225,7 @@ class XlaAttention(PagedAttention):
         q: jax.Array,
         kv_cache: jax.Array,
         tables: jax.Array,
+        bias: jax.Array | None,
         start: jax.Array,
         position: jax.Array,
         row: jax.Array,
@@ -242,6 +245,11 @@ class XlaAttention(PagedAttention):
         scores = self._product("lhrd,lhds->lhrs", queries, k) * spec.scale
         if spec.soft_cap:
             scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
+        if bias is not None:
+            span = wanted.shape[1]
+            rows = bias_row(spec, wanted[:, :1] - position[:, None] - offsets, span)
+            added = bias_rows(bias, span).at[:, :, rows].get(mode="promise_in_bounds")
+            scores += added.transpose(2, 0, 3, 1, 4).reshape(scores.shape)
         age = (position[:, None] + jnp.repeat(offsets, spec.group))[:, :, None] - wanted[:, None]
         seen = (age >= 0) & written[:, None]
         if spec.window:

@@ -73,7 +73,7 @@ def assert_pictures_see_themselves(make, spec):
         for token in range(start, stop):
             seen = np.arange(max(token + shift + 1 - (spec.window or 999), 0), stop + shift)
             kv = case.kv_cache[case.tables[queries.row[run], seen // 16], :, :, seen % 16]
-            whole = dataclasses.replace(spec, causal=False)
+            whole = dataclasses.replace(spec, causal=False, window=None)
             expected[token] = dense_attention(whole, case.q[token : token + 1], kv)[0]
     case = dataclasses.replace(case, queries=queries.with_two_way(blocks), expected=expected)
     backend = make(spec).with_extra_runs(8)

@@ -94,9 +94,11 @@ class _Step:
             q = of((self._tokens, spec.kv_heads, spec.group, spec.head_dim), spec.dtype)
             ints = of(self._table_shape, "int32"), of((variant.work_size(self._tokens),), "int32")
             sinks = of((spec.kv_heads, spec.group), "float32") if spec.sinks else None
+            distances = spec.kv_heads, spec.group, 2 * spec.bias_reach + 1
+            bias = of(distances, "float32") if spec.bias_reach else None
             try:
                 lowered = jit(variant.attend).lower(
-                    q, variant.kv_cache_type(self._pages), *ints, sinks
+                    q, variant.kv_cache_type(self._pages), *ints, sinks, bias
                 )
                 self._programs[variant] = lowered.compile()
             except Exception as error:  # Whatever a compiler raises.
@@ -127,9 +129,9 @@ class _Step:
     ) -> float:
         attend, q = self.program(variant), jnp.asarray(case.q)
         tables = _padded(case.tables, self._table_shape)
-        sinks = jax.device_put(case.sinks)
+        learnt = jax.device_put((case.sinks, case.bias))
         listed = variant.list_work(case.queries, self._tokens, case.tables)
-        out = attend(q, kv_cache, tables, listed, sinks)
+        out = attend(q, kv_cache, tables, listed, *learnt)
         require(case.error_of(out), attention_reference.TOLERANCE[self._spec.dtype])
 
         pages = np.random.default_rng(0).permutation(self._pages).astype(np.int32)
@@ -141,7 +143,7 @@ class _Step:
             work, best = jnp.asarray(variant.list_work(part, self._tokens)), math.inf
             for _ in range(rounds):
                 begun = time.perf_counter()
-                results = [attend(q, kv_cache, tables, work, sinks) for _ in range(calls)]
+                results = [attend(q, kv_cache, tables, work, *learnt) for _ in range(calls)]
                 jax.block_until_ready(results)
                 best = min(best, time.perf_counter() - begun)
             return best / calls

@@ -37,7 +37,8 @@ def has_triton() -> bool:
 
 
 def _triton_serves(spec: AttentionSpec) -> bool:
-    return not spec.latent_dim and has_triton()  # Pallas is slow to import, so that comes last.
+    # Pallas is slow to import, so that check comes last.
+    return not (spec.latent_dim or spec.bias_reach) and has_triton()
 
 
 def _mosaic_target(name: str, hardware: Hardware) -> Target | None:

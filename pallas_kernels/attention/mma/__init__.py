@@ -100,6 +100,8 @@ class MmaAttention(PagedAttention):
         """Twice the rows halve the reads of shared memory, but also the number of programs."""
         spec = self.spec
         is_plain = not (spec.window or spec.soft_cap or 32 % spec.page_size)
+        if spec.bias_reach:
+            return False
         # Wide heads leave hardly a register free, and Blackwell's assembler needs more.
         if spec.cache_dtype or spec.head_dim > (128 if is_plain and self.capability < 100 else 64):
             return False
@@ -221,9 +223,12 @@ class MmaAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
+        from pallas_kernels.attention.mma.kernels import attend
+
         zeros = jnp.zeros(len(q) * self.spec.heads, jnp.int32)
-        return self.attend_written(Written(q, kv_cache, zeros), tables, work, sinks)
+        return attend(self.plan(len(q)), Written(q, kv_cache, zeros), tables, work, sinks, bias)
 
     def attend_written(
         self, written: Written, tables: jax.Array, work: jax.Array, sinks: jax.Array | None = None

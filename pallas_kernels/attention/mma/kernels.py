@@ -23,7 +23,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from pallas_kernels import mosaic
 from pallas_kernels.attention import float8
 from pallas_kernels.attention import worklist as wl
-from pallas_kernels.attention.base import MASKED, Written
+from pallas_kernels.attention.base import MASKED, Written, bias_row, bias_rows
 from pallas_kernels.attention.mma.plan import TALLEST, Plan
 from pallas_kernels.attention.mma.results import Results, Tile, store
 from pallas_kernels.common import Ref, Softmax, div_rem
@@ -49,7 +49,12 @@ class _Buffers(NamedTuple):
 
 
 def attend(
-    plan: Plan, written: Written, tables: jax.Array, work: jax.Array, sinks: jax.Array | None
+    plan: Plan,
+    written: Written,
+    tables: jax.Array,
+    work: jax.Array,
+    sinks: jax.Array | None,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     """Launches the kernel that implements `PagedAttention.attend_written`."""
     (q, kv_cache, zeros), heads = written, plan.spec.heads
@@ -82,6 +87,7 @@ def attend(
         q.reshape(-1, dim),
         kv_cache.reshape(-1, dim),
         None if sinks is None else sinks.reshape(heads),
+        None if bias is None else bias_rows(bias / math.log(2), block).reshape(-1, block),
     )
     return jnp.reshape(out, (*q.shape[:3], value_dim))
 
@@ -96,6 +102,7 @@ def _attend_kernel(
     q: Ref,
     kv_cache: Ref,
     sinks: Ref | None,
+    bias: Ref | None,
     out: Ref,
     partial: Ref,
     log_total: Ref,
@@ -113,7 +120,7 @@ def _attend_kernel(
     def attend_tile(tile: Tile) -> None:
         product = Product(q.dtype, tile.plan.row_warps, plan.target)
         context = _Context(tile.plan, copies, buffers, tables, kv_cache, head, row, low, high)
-        softmax = functools.partial(_softmax, tile, product, context, q)
+        softmax = functools.partial(_softmax, tile, product, context, q, bias)
         if product.row_warps == 4:
             return store(tile, product, results, softmax(None))
         # Its scope lets `store` use the same memory, of which the widest heads leave none.
@@ -129,7 +136,9 @@ def _attend_kernel(
     pl.when(length > 0)(lambda: lax.cond(is_short, short, *tall) if tall else short())
 
 
-def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref, weights: Ref) -> Softmax:
+def _softmax(
+    tile: Tile, product: Product, context: "_Context", q: Ref, bias: Ref | None, weights: Ref
+) -> Softmax:
     """Attends a tile's queries to a context, block by block.
 
     If the warps share out the columns, they exchange them through `weights` [rows, block].
@@ -139,7 +148,8 @@ def _softmax(tile: Tile, product: Product, context: "_Context", q: Ref, weights:
         context.fetch(jnp.int32(block))
     queries = _queries(tile, product, q, context.buffers.q)
     position = tile.field(wl.POSITION)
-    add_block = functools.partial(_add_block, product, context, queries, weights, position)
+    biases = None if bias is None else functools.partial(_biases, tile, product, bias)
+    add_block = functools.partial(_add_block, product, context, queries, biases, weights, position)
 
     def step(block: jax.Array, carry: Any) -> Any:
         """Adds one block. Pages are looked up a turn early, which hides the table's latency."""
@@ -181,6 +191,14 @@ def _queries(tile: Tile, product: Product, q: Ref, shared: Ref) -> _Queries:
         )
 
     return read
+
+
+def _biases(tile: Tile, product: Product, bias: Ref, distance: jax.Array) -> jax.Array:
+    """Reads the biases [rows, block] of a block that starts so far past the tile's position."""
+    plan, rows = tile.plan, Rows(tile.plan.rows, product.result, tile.plan.target)
+    token, head, _ = tile.places(rows)
+    row = bias_row(plan.spec, distance - token, plan.tiling.block)
+    return rows.gather(bias, head * (bias.shape[0] // plan.spec.heads) + row)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -268,6 +286,7 @@ def _add_block(
     product: Product,
     context: _Context,
     queries: _Queries,
+    biases: Callable[[jax.Array], jax.Array] | None,
     weights_ref: Ref,
     position: jax.Array,
     block: jax.Array,
@@ -288,6 +307,8 @@ def _add_block(
     if spec.soft_cap:
         scores = jnp.tanh(scores * (spec.scale / spec.soft_cap))
     scores *= (spec.soft_cap or spec.scale) / math.log(2)
+    if biases:
+        scores += biases(base - position)
     scores = _mask(plan, product, scores, position - base, end, spec.window_at(position))
     highest, slack = product.row_maxima(scores), _SLACK * (plan.rows == TALLEST)
     new_peak = jnp.where(highest > peak + slack, highest, peak)

@@ -98,6 +98,7 @@ class WgmmaAttention(PagedAttention):
         tables: jax.Array,
         work: jax.Array,
         sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         spec, plan = self.spec, self._plan(len(q))
         layout, consumers = plan.work_list, plan.tiling.consumers

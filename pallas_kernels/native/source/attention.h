@@ -27,6 +27,10 @@ struct Attention {
   bool in_pairs;       // Of bfloat16 values.
   const float* sinks;  // [kv_heads, group], or null.
   bool apart;          // Sequences never read pages together.
+  // [kv_heads, group, 2 * (reach + kBlock) + 1], by a key's position less the query's, or null.
+  const float* bias;
+  const int32_t* position;
+  int64_t reach;
 
   // A query's state is its weighted sum of values, padded to whole panels, then these two.
   int64_t width() const { return round_up(cache.dim, kPanel); }
@@ -44,6 +48,7 @@ struct Attention {
 struct Segment {
   int64_t first, last, low, high;
   const int32_t* table;
+  int64_t head;
 
   int64_t block() const { return low / kBlock * kBlock; }
 };
@@ -123,6 +128,19 @@ INLINE void softmax(const Attention& a, float* scores, int low, int high, float*
   state[a.width() + a.kTotal] += sum_lanes(totals);
 }
 
+// Adds to the scores of a segment's queries their heads' biases for its block.
+static void add_bias(const Attention& a, const Segment& s, float* scores) {
+  const int64_t middle = a.reach + kBlock, size = 2 * middle + 1;
+  for (int64_t token = s.first; token < s.last; ++token) {
+    const int64_t distance = min(max(s.block() - a.position[token], -middle), a.reach);
+    for (int64_t member = 0; member < a.group; ++member) {
+      const float* bias = a.bias + (s.head * a.group + member) * size + middle + distance;
+      for (int i = 0; i < kBlock; i += kLanes, scores += kLanes)
+        store(scores, load<Floats>(scores) + load<Floats>(bias + i));
+    }
+  }
+}
+
 // The words [first, last) of a query's weights for a block, which hold all that may not be zero.
 struct Words {
   int64_t first, last;
@@ -192,6 +210,7 @@ static void attend_segment(const Attention& a, const Segment& s, const char* con
     multiply({w.queries + skipped * a.width(), a.width(), keys, ceil_div(dim, Math::kPerWord),
               w.scores + at, kBlock, false});
   }
+  if (a.bias) add_bias(a, s, w.scores);
   for (int64_t token = s.first, query = 0; token < s.last; ++token)
     for (int64_t member = 0; member < a.group; ++member, ++query)
       softmax<Math>(a, w.scores + query * kBlock, a.low[token] - block, a.high[token] - block,
@@ -241,6 +260,7 @@ static Error attend_tile(const Attention& a, AttendSegment add_segment, int64_t 
   for (int64_t block = begin * kBlock; block < end * kBlock; block += kBlock) {
     for (Segment s = find_segment(a, block, first, last); s.first < last;
          s = find_segment(a, block, s.last, last)) {
+      s.head = head;
       if (Error error = locate(a, s, head, keys[turn])) return error;
       if (waiting.table) add_segment(a, waiting, keys[!turn], keys[turn], first, w);
       waiting = s, turn = !turn;
@@ -277,15 +297,18 @@ static void finish(const Attention& a, int64_t first, int64_t last, int64_t head
 }
 
 // Takes q, the cache, the block tables, the row, low and high of each token [3, tokens], and
-// optionally the sinks [kv_heads, group].
+// optionally the sinks [kv_heads, group]. With `bias_reach`, the tokens' positions are a fourth
+// list, and the bias is the last input.
 // Padding tokens come last, and have a high of zero. Their results are left as they were found.
 static Error attend(const Call& call) {
-  const bool has_sinks = call.has(5, 1);
-  REQUIRE(has_sinks || call.has(4, 1));
+  const int64_t reach = call.attribute("bias_reach"), has_bias = reach > 0;
+  const bool has_sinks = call.has(5 + has_bias, 1);
+  REQUIRE(has_sinks || call.has(4 + has_bias, 1));
   const Array &q = call.input(0), &tables = call.input(2), &work = call.input(3),
               &out = call.output(0);
   REQUIRE(q.is(F32, kAny, kAny, kAny, kAny));
-  REQUIRE(tables.is(S32, kAny, kAny) && work.is(S32, 3 * q.dims[0]) && q.dims[2] > 0);
+  REQUIRE(tables.is(S32, kAny, kAny) && q.dims[2] > 0);
+  REQUIRE(work.is(S32, (3 + has_bias) * q.dims[0]));
   const int32_t* lists = work.as<int32_t>();
   Attention a{{},
               q.as<float>(),
@@ -302,6 +325,11 @@ static Error attend(const Call& call) {
   REQUIRE(out.is(F32, q.dims[0], q.dims[1], q.dims[2], a.cache.value_dim));
   REQUIRE(!has_sinks || call.input(4).is(F32, q.dims[1], q.dims[2]));
   a.sinks = has_sinks ? call.input(4).as<float>() : nullptr;
+  if (has_bias) {
+    const Array& bias = call.input(4 + has_sinks);
+    REQUIRE(bias.is(F32, q.dims[1], q.dims[2], 2 * (reach + kBlock) + 1) && !a.soft_cap);
+    a.bias = bias.as<float>(), a.position = lists + 3 * q.dims[0], a.reach = reach;
+  }
   a.apart = call.attribute("apart");
   const bool float16 = call.attribute("float16");
   a.in_pairs = kHasBfloatPairs && a.cache.value_bytes == 2 && !float16;
