@@ -1,4 +1,4 @@
-"""The gated delta net, which Qwen3.5's recurrent layers compute in place of attention."""
+"""The gated delta net and Mamba-2, which recurrent layers compute in place of attention."""
 
 from pallas_kernels.delta_net.base import DeltaNet, DeltaNetInputs, DeltaNetSpec, State
 

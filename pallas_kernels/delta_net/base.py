@@ -7,6 +7,14 @@ unit length. Each value head has a matrix S [key_dim, value_dim], and each token
     S += outer(k, beta * (v - k @ S))
     output = q @ S / sqrt(key_dim)
 
+Mamba-2 is this without the correction, `k @ S`. Its C, B and x are Q, K and V, and its time step is
+beta. It scales neither Q, K nor the output. Its convolution has a bias, and each head passes a
+multiple of V straight on:
+
+    S *= exp(log_decay)
+    S += outer(k, beta * v)
+    output = q @ S + skip * v
+
 A state is those matrices and the convolution's last inputs. States live in numbered slots.
 
 The host describes a step as segments [n, 4] of (start, length, source, target). A segment takes the
@@ -27,7 +35,8 @@ from pallas_kernels.attention.base import Ints, expand
 
 START, LENGTH, SOURCE, TARGET = range(4)
 EPSILON = 1e-6  # This is added to the squared lengths of Q and K.
-MOSAIC_DIM = 128  # The Mosaic kernels need heads this wide: one has a thread for each channel.
+MOSAIC_DIM = 128  # The Mosaic kernels need keys this wide: one has a thread for each channel.
+BIAS, SKIP = -2, -1  # In Mamba-2, these columns follow the convolution's taps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +48,21 @@ class DeltaNetSpec:
     key_dim: int
     value_dim: int
     conv_width: int
+    corrects: bool = True  # False for Mamba-2.
+
+    @property
+    def first_value(self) -> int:
+        """The first channel of V."""
+        return 2 * self.key_heads * self.key_dim
 
     @property
     def channels(self) -> int:
         """The width of a token's Q, K and V, end to end."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        return self.first_value + self.value_heads * self.value_dim
+
+    @property
+    def taps_shape(self) -> tuple[int, int]:
+        return self.channels, self.conv_width + (0 if self.corrects else 2)
 
     @property
     def state_bytes(self) -> int:
@@ -138,8 +157,9 @@ class DeltaNet(abc.ABC):
     ) -> tuple[jax.Array, State]:
         """Returns float32 outputs [tokens, value_heads, value_dim], and the updated states.
 
-        `taps` [channels, conv_width] are the convolution's weights, the oldest input's first. The
-        outputs for padding are undefined, and slots that no segment reads may hold anything.
+        `taps` [channels, conv_width] are the convolution's weights, the oldest input's first.
+        Mamba-2 has two more columns: each channel's bias, and for V's channels their head's skip.
+        The outputs for padding are undefined, and slots that no segment reads may hold anything.
         """
 
 

@@ -1,7 +1,8 @@
 """Takes one sequence's state through a chunk of tokens at once, with matrix products.
 
 Each token writes outer(k, u) to the state, and its u depends linearly on those of the earlier
-tokens. So one triangular system gives all of a chunk's. Gradients go through this form.
+tokens. So one triangular system gives all of a chunk's. Without the correction, u is just beta * v.
+Gradients go through this form.
 """
 
 import functools
@@ -11,17 +12,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.delta_net.base import EPSILON, DeltaNetInputs, DeltaNetSpec
+from pallas_kernels.delta_net.base import BIAS, EPSILON, SKIP, DeltaNetInputs, DeltaNetSpec
 
 CHUNK = 64
 
 _product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-def convolve(taps: jax.Array, inputs: Sequence[jax.Array]) -> jax.Array:
+def convolve(spec: DeltaNetSpec, taps: jax.Array, inputs: Sequence[jax.Array]) -> jax.Array:
     """Convolves each tap's inputs [tokens, channels] into float32 activations of that shape."""
     terms = (each * taps[:, n] for n, each in enumerate(inputs))
-    return jax.nn.silu(functools.reduce(jnp.add, terms))
+    total = functools.reduce(jnp.add, terms)
+    return jax.nn.silu(total if spec.corrects else total + taps[:, BIAS])
+
+
+def with_skip(spec: DeltaNetSpec, taps: jax.Array, v: jax.Array, outputs: jax.Array) -> jax.Array:
+    """Adds Mamba-2's share of v [tokens, ...] to outputs [tokens, value_heads, value_dim]."""
+    if spec.corrects:
+        return outputs
+    return outputs + v.reshape(outputs.shape) * taps[spec.first_value :: spec.value_dim, SKIP:]
 
 
 def heads(
@@ -29,14 +38,19 @@ def heads(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Convolves each tap's inputs [tokens, channels] into Q, K and V [tokens, value_heads, dim].
 
-    Q includes the scale of the output.
+    Q includes any scale of the output.
     """
-    mixed = convolve(taps, inputs)
-    qk, v = jnp.split(mixed, [2 * spec.key_heads * spec.key_dim], axis=1)
+    mixed = convolve(spec, taps, inputs)
+    qk, v = jnp.split(mixed, [spec.first_value], axis=1)
     qk = qk.reshape(len(mixed), -1, spec.key_dim)
-    qk *= lax.rsqrt((qk * qk).sum(axis=2, keepdims=True) + EPSILON)
+    if spec.corrects:
+        qk *= lax.rsqrt((qk * qk).sum(axis=2, keepdims=True) + EPSILON)
     q, k = jnp.split(jnp.repeat(qk, spec.value_heads // spec.key_heads, axis=1), 2, axis=1)
-    return q * spec.key_dim**-0.5, k, v.reshape(len(mixed), -1, spec.value_dim)
+    return (
+        q * spec.key_dim**-0.5 if spec.corrects else q,
+        k,
+        v.reshape(len(mixed), -1, spec.value_dim),
+    )
 
 
 def advance(
@@ -61,13 +75,15 @@ def advance(
 
     window = jnp.concatenate([history, qkv])
     q, k, v = heads(spec, taps, [window[n : n + size] for n in range(spec.conv_width)])
-    matrices, outputs = _delta_rule(matrices, q, k, v, log_decay, beta)
+    matrices, outputs = _delta_rule(spec, matrices, q, k, v, log_decay, beta)
+    outputs = with_skip(spec, taps, v, outputs)
     history = lax.dynamic_slice_in_dim(window, length, len(history))
     matrices = jnp.where(spoiled[-1], jnp.nan, matrices)
     return (history, matrices), jnp.where(spoiled[:, None, None], jnp.nan, outputs)
 
 
 def _delta_rule(
+    spec: DeltaNetSpec,
     matrices: jax.Array,
     q: jax.Array,
     k: jax.Array,
@@ -81,11 +97,14 @@ def _delta_rule(
     causal = jnp.tri(total.shape[1], dtype=bool)
     kept = jnp.exp(jnp.where(causal, total[:, :, None] - total[:, None], -jnp.inf))
     first_kept = jnp.exp(total)[..., None]
-    overlaps = beta * kept * _product("hik,hjk->hij", k, k)
-    wanted = beta * (v - first_kept * _product("hik,hkv->hiv", k, matrices))
-    u = lax.linalg.triangular_solve(
-        overlaps, wanted, left_side=True, lower=True, unit_diagonal=True
-    )
+    if spec.corrects:
+        overlaps = beta * kept * _product("hik,hjk->hij", k, k)
+        wanted = beta * (v - first_kept * _product("hik,hkv->hiv", k, matrices))
+        u = lax.linalg.triangular_solve(
+            overlaps, wanted, left_side=True, lower=True, unit_diagonal=True
+        )
+    else:
+        u = beta * v
     outputs = first_kept * _product("hik,hkv->hiv", q, matrices)
     outputs += _product("hij,hjv->hiv", kept * _product("hik,hjk->hij", q, k), u)
     written = _product("hik,hiv->hkv", k * kept[:, -1, :, None], u)

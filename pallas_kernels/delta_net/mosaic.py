@@ -26,10 +26,16 @@ class MosaicDeltaNet(XlaDeltaNet):
     @staticmethod
     def supports(spec: DeltaNetSpec) -> bool:
         """Returns whether the kernel can run a layer of these sizes."""
-        return spec.key_dim == spec.value_dim == MOSAIC_DIM and jax.__version_info__ >= (0, 11, 2)
+        if spec.corrects:
+            has_values = spec.value_dim == MOSAIC_DIM
+        else:
+            has_values = spec.value_dim in range(16, 129, 16) and not spec.channels % MOSAIC_DIM
+        return spec.key_dim == MOSAIC_DIM and has_values and jax.__version_info__ >= (0, 11, 2)
 
     def temporary_bytes(self, tokens: int) -> int:
-        return self._ordered_bytes(tokens)
+        spec = self.spec
+        convolved = 0 if spec.corrects else 2 * 4 * spec.conv_width * spec.channels
+        return self._ordered_bytes(tokens) + convolved * min(tokens, self.max_seqs)
 
     def run_singles(
         self, state: State, taps: jax.Array, inputs: DeltaNetInputs, singles: jax.Array

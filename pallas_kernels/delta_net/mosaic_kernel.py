@@ -3,6 +3,10 @@
 A program takes one key head of one single, with all the value heads that share it. So no other
 program touches its part of the target, and that may be the source too. It first convolves its
 heads' channels into shared memory. Then each matrix in turn passes through its registers.
+
+Mamba-2 may have one key head for all its value heads, which would leave most of a card idle. So
+there a program takes one value head. XLA convolves beforehand, in the launch that joins the inputs,
+because several programs need the same earlier inputs of Q and K, and one overwrites those.
 """
 
 import functools
@@ -15,6 +19,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, Target, div_rem
+from pallas_kernels.delta_net import chunked
 from pallas_kernels.delta_net.base import (
     EPSILON,
     LENGTH,
@@ -32,6 +37,10 @@ from pallas_kernels.mosaic import plgpu
 _MATRIX = plgpu.Layout.TILED(
     plgpu.Tiling(((4, DIM), (4, 32), (4,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
 )
+# This one suits any multiple of 16 columns. The warps divide the rows, so a sum needs them all.
+_NARROW_MATRIX = plgpu.Layout.TILED(
+    plgpu.Tiling(((32, 16), (8, 16), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 _CHANNELS = mosaic.vector_layout(DIM)
 
 
@@ -46,21 +55,52 @@ def run_singles(
     """Launches the kernel, which implements `XlaDeltaNet.run_singles`."""
     count, slots, heads = len(singles), len(state.conv), spec.channels // DIM
     conv = jax.new_ref(state.conv.reshape(slots, spec.conv_width - 1, heads, DIM))
-    matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, DIM))
+    matrices = jax.new_ref(state.matrices.reshape(slots, spec.value_heads, DIM, spec.value_dim))
+
+    def launch(body: Any, programs: int, sums: int, scratch: list[Any], *given: Any) -> jax.Array:
+        outputs: jax.Array = mosaic.kernel(target, reduction_bytes=4 * sums)(
+            functools.partial(body, spec, conv, matrices),
+            out_type=jax.ShapeDtypeStruct((count, spec.value_heads, spec.value_dim), jnp.float32),
+            scratch_types=scratch,
+            grid=(count * programs,),
+            grid_names=("program",),
+            kernel_name="delta_net",
+        )(singles, *given)
+        return outputs
+
     # As one array, the inputs cost XLA one launch. Apart, each would cost its own.
-    rows = jnp.concatenate(inputs, axis=1, dtype=jnp.float32)
-    outputs: jax.Array = mosaic.kernel(target, reduction_bytes=4 * DIM)(
-        functools.partial(_kernel, spec, conv, matrices),
-        out_type=jax.ShapeDtypeStruct((count, spec.value_heads, DIM), jnp.float32),
-        scratch_types=[plgpu.SMEM((2 + spec.value_heads // spec.key_heads, DIM), jnp.float32)],
-        grid=(count * spec.key_heads,),
-        grid_names=("program",),
-        kernel_name="delta_net",
-    )(singles, taps.reshape(heads, DIM, spec.conv_width), rows)
+    if spec.corrects:
+        rows = jnp.concatenate(inputs, axis=1, dtype=jnp.float32)
+        mixed = plgpu.SMEM((2 + spec.value_heads // spec.key_heads, DIM), jnp.float32)
+        outputs = launch(
+            _key_head, spec.key_heads, DIM, [mixed], taps.reshape(heads, DIM, -1), rows
+        )
+    else:
+        rows = _convolved(spec, state.conv, taps, inputs, singles[:, SOURCE])
+        outputs = launch(_value_head, spec.value_heads, 16 * DIM, [], rows)
+        outputs = chunked.with_skip(spec, taps, rows[:, spec.first_value : spec.channels], outputs)
     return outputs, State(*(jax.freeze(each).reshape(slots, -1) for each in (conv, matrices)))
 
 
-def _kernel(
+def _convolved(
+    spec: DeltaNetSpec, conv: jax.Array, taps: jax.Array, inputs: DeltaNetInputs, sources: jax.Array
+) -> jax.Array:
+    """Returns for each single its activations, its next `State.conv`, its log decays and betas."""
+    kept, slots = spec.conv_width - 1, sources[:, None]
+    earlier = conv.reshape(-1, spec.channels)
+    window = [
+        jnp.where(slots < 0, 0, jnp.take(earlier, sources * kept + n, axis=0, mode="clip"))
+        for n in range(kept)
+    ]
+    window.append(inputs.qkv)
+    padding = jnp.zeros((len(sources), -2 * spec.value_heads % 4))  # Rows start on 16 bytes.
+    parts = chunked.convolve(spec, taps, window), *window[1:], *inputs[1:], padding
+    # Without the barrier, XLA might convolve again after the kernel, and copy all the slots for it.
+    rows: jax.Array = lax.optimization_barrier(jnp.concatenate(parts, axis=1, dtype=jnp.float32))
+    return rows
+
+
+def _key_head(
     spec: DeltaNetSpec,
     conv: Ref,
     matrices: Ref,
@@ -98,12 +138,9 @@ def _kernel(
         head = key_head * group + member
         log_decay, beta = (rows[single, spec.channels + at + head] for at in (0, spec.value_heads))
         matrix = read(matrices.at[slot, head], _MATRIX) * jnp.exp(log_decay)
-        k = _spread(mosaic.load(mixed.at[1], _MATRIX.reduce(1)), 0)
-        v = mosaic.load(mixed.at[2 + member], _MATRIX.reduce(0))
-        matrix += k * _spread(beta * (v - (k * matrix).sum(axis=0)), 1)
-        mosaic.store(matrices.at[target, head], matrix)
-        q = _spread(mosaic.load(mixed.at[0], _MATRIX.reduce(1)), 0)
-        mosaic.store(outputs.at[single, head], (q * matrix).sum(axis=0))
+        qkv = mixed.at[0], mixed.at[1], mixed.at[2 + member]
+        results = matrices.at[target, head], outputs.at[single, head]
+        _write_token(spec, _MATRIX, matrix, beta, *qkv, *results)
 
     @pl.when(length > 0)
     def _() -> None:
@@ -119,11 +156,54 @@ def _kernel(
         pl.loop(0, group)(update)
 
 
+def _value_head(
+    spec: DeltaNetSpec, conv: Ref, matrices: Ref, singles: Ref, rows: Ref, outputs: Ref
+) -> None:
+    """Does what `_key_head` does for one value head, given the rows of `_convolved`."""
+    single, head = div_rem(lax.axis_index("program"), spec.value_heads)
+    length, source, target = (singles[single, field] for field in (LENGTH, SOURCE, TARGET))
+    key_head, pieces = div_rem(head, spec.value_heads // spec.key_heads)[0], spec.channels // DIM
+
+    def channels(first: jax.Array, count: int = DIM) -> Ref:
+        return rows.at[single, pl.ds(first, count)]
+
+    @pl.when(length > 0)
+    def _() -> None:
+        gates = spec.conv_width * spec.channels + head
+        log_decay, beta = rows[single, gates], rows[single, gates + spec.value_heads]
+        found = matrices.at[jnp.where(source < 0, target, source), head]
+        matrix = jnp.where(source < 0, 0, mosaic.load(found, _NARROW_MATRIX)) * jnp.exp(log_decay)
+        q, k = (channels((n + key_head) * DIM) for n in (0, spec.key_heads))
+        v = channels(spec.first_value + head * spec.value_dim, spec.value_dim)
+        results = matrices.at[target, head], outputs.at[single, head]
+        _write_token(spec, _NARROW_MATRIX, matrix, beta, q, k, v, *results)
+
+        @pl.loop(head, pieces, step=spec.value_heads)
+        def _(piece: jax.Array) -> None:
+            for n in range(spec.conv_width - 1):
+                x = mosaic.load(channels(((1 + n) * pieces + piece) * DIM), _CHANNELS)
+                mosaic.store(conv.at[target, n, piece], x)
+
+
+def _write_token(
+    spec: DeltaNetSpec, layout: Any, matrix: jax.Array, beta: jax.Array, *refs: Ref
+) -> None:
+    """Takes a decayed matrix [DIM, value_dim] through one token.
+
+    The refs are the token's Q, K and V, and then the places for the matrix and for the output.
+    """
+    q, k, v, target, output = refs
+
+    def by_row(vector: Ref) -> jax.Array:
+        return mosaic.spread(mosaic.load(vector, layout.reduce(1)), matrix.shape, 0, layout)
+
+    keys, wanted = by_row(k), mosaic.load(v, layout.reduce(0))
+    if spec.corrects:
+        wanted -= (keys * matrix).sum(axis=0)
+    matrix += keys * mosaic.spread(beta * wanted, matrix.shape, 1, layout)
+    mosaic.store(target, matrix)
+    mosaic.store(output, (by_row(q) * matrix).sum(axis=0))
+
+
 def _unit(x: jax.Array) -> jax.Array:
     return x * lax.rsqrt((x * x).sum() + EPSILON)
-
-
-def _spread(vector: jax.Array, axis: int) -> jax.Array:
-    """Broadcasts a vector [DIM] to a matrix [DIM, DIM], in which it lies along `axis`."""
-    matrix: jax.Array = plgpu.layout_cast(lax.broadcast_in_dim(vector, (DIM, DIM), [axis]), _MATRIX)
-    return matrix

@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pallas_kernels.compiling import jit
-from pallas_kernels.delta_net.base import EPSILON, DeltaNet, DeltaNetInputs, DeltaNetSpec
+from pallas_kernels.delta_net.base import (
+    BIAS,
+    EPSILON,
+    SKIP,
+    DeltaNet,
+    DeltaNetInputs,
+    DeltaNetSpec,
+)
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 
 TOLERANCE = 1e-4
@@ -27,16 +34,30 @@ def whole_sequence(spec: DeltaNetSpec, taps: NDArray[Any], inputs: Any) -> NDArr
     padded = np.pad(qkv, ((spec.conv_width - 1, 0), (0, 0)))
     matrices, outputs = np.zeros((spec.value_heads, spec.key_dim, spec.value_dim)), []
     for token in range(len(qkv)):
-        mixed = (padded[token : token + spec.conv_width] * taps.T).sum(axis=0)
+        mixed = (padded[token : token + spec.conv_width] * taps.T[: spec.conv_width]).sum(axis=0)
+        mixed += 0 if spec.corrects else taps[:, BIAS]
         qk, v = np.split(mixed / (1 + np.exp(-mixed)), [2 * spec.key_heads * spec.key_dim])
-        qk = qk.reshape(2, spec.key_heads, spec.key_dim)
-        qk = qk / np.sqrt((qk**2).sum(axis=2, keepdims=True) + EPSILON)
+        qk, v = qk.reshape(2, spec.key_heads, spec.key_dim), v.reshape(spec.value_heads, -1)
+        if spec.corrects:
+            qk = qk / np.sqrt((qk**2).sum(axis=2, keepdims=True) + EPSILON)
         q, k = qk.repeat(spec.value_heads // spec.key_heads, axis=1)
         matrices *= np.exp(log_decay[token])[:, None, None]
-        missing = v.reshape(spec.value_heads, -1) - np.einsum("hk,hkv->hv", k, matrices)
+        missing = v - np.einsum("hk,hkv->hv", k, matrices) if spec.corrects else v
         matrices += np.einsum("hk,hv->hkv", k, beta[token][:, None] * missing)
-        outputs.append(np.einsum("hk,hkv->hv", q, matrices) / np.sqrt(spec.key_dim))
+        seen = np.einsum("hk,hkv->hv", q, matrices)
+        if spec.corrects:
+            outputs.append(seen / np.sqrt(spec.key_dim))
+        else:
+            outputs.append(seen + taps[spec.first_value :, SKIP].reshape(v.shape) * v)
     return np.array(outputs)
+
+
+def random_taps(rng: np.random.Generator, spec: DeltaNetSpec) -> Any:
+    taps = rng.standard_normal(spec.taps_shape, np.float32) / 2
+    if not spec.corrects:  # The skips are so large that they show beside a state's share.
+        skips = rng.uniform(0.1, 0.4, spec.value_heads) * spec.key_dim
+        taps[spec.first_value :, SKIP] = skips.repeat(spec.value_dim)
+    return taps
 
 
 def random_inputs(rng: np.random.Generator, spec: DeltaNetSpec, tokens: int, dtype: str) -> Any:
@@ -53,7 +74,7 @@ def error(net: DeltaNet, tokens: int, dtype: str, seed: int = 0) -> float:
     """
     rng, spec = np.random.default_rng(seed), net.spec
     seqs = max(min(net.max_seqs, tokens) - 1, 1)
-    taps = rng.standard_normal((spec.channels, spec.conv_width), np.float32) / 2
+    taps = random_taps(rng, spec)
     state = jax.tree.map(lambda t: jnp.full(t.shape, jnp.nan, t.dtype), net.state_type(2 * seqs))
     run = jit(lambda form, *rest: form.run(*rest), static_argnums=0, donate_argnums=1)
     slots, given, found = [-1] * seqs, [[] for _ in range(seqs)], [[] for _ in range(seqs)]  # type: ignore[var-annotated]

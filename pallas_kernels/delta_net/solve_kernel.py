@@ -8,13 +8,14 @@ then write outer(k, u) to the state, where
     outputs = exp(total) * (q @ S) + scores @ u
 
 `mixing` and `scores` are [TILE, TILE], with a lower triangle for each segment and zeros elsewhere.
+Without the correction there is no `mixing`, since u is beta * v.
 
 A product with zero does not stop a NaN. So a token that is not finite, and each later one of its
 segment, gets zeros in both matrices and NaN as its total.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +30,19 @@ from pallas_kernels.delta_net.tiled_work import TILE, TiledWork
 from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.product import Product
 
-# Four threads share a row, and each reads 16 bytes of it at a time.
-_ROWS = plgpu.Layout.TILED(
-    plgpu.Tiling(((32, 32), (8, 32), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-)
 _SQUARE = TILE, TILE
+
+
+def _rows(width: int) -> Any:
+    """Returns a layout in which four threads share a row, and each reads 16 or 8 bytes at once."""
+    strip = 16 if width % 32 else 32
+    tiling = plgpu.Tiling(((32, strip), (8, strip), (strip // 4,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def count_squares(spec: DeltaNetSpec) -> int:
+    """Returns how many of `Solved.squares` each tile of each value head has."""
+    return 3 if spec.corrects else 1
 
 
 class Solved(NamedTuple):
@@ -42,7 +51,7 @@ class Solved(NamedTuple):
     unit: jax.Array  # [padded, 2 * key_heads * DIM]: Q with the scale of the output, and K.
     # [tiles * value_heads * 3 * TILE, TILE]: `mixing`, what rounding took from it, and `scores`.
     # Where keys repeat, the terms of a row of `mixing` nearly cancel, and bfloat16 alone would
-    # leave errors of a fifth of the output.
+    # leave errors of a fifth of the output. Without the correction, it holds only `scores`.
     squares: jax.Array
     totals: jax.Array  # [value_heads, padded]
 
@@ -63,12 +72,12 @@ def solve(
         functools.partial(_kernel, spec, Product(dtype, 4, target)),
         out_type=(
             jax.ShapeDtypeStruct((padded, 2 * spec.key_heads * DIM), dtype),
-            jax.ShapeDtypeStruct((padded * spec.value_heads * 3, TILE), dtype),
+            jax.ShapeDtypeStruct((padded * spec.value_heads * count_squares(spec), TILE), dtype),
             jax.ShapeDtypeStruct((spec.value_heads, padded), jnp.float32),
         ),
         scratch_types=[
             mosaic.swizzled((2, TILE, DIM), dtype, 64),
-            mosaic.swizzled((3, *_SQUARE), jnp.float16, 64),
+            mosaic.swizzled((3, *_SQUARE), jnp.float16, 64) if spec.corrects else None,
             plgpu.SMEM((TILE,), jnp.float32),
         ],
         grid=(padded // TILE * spec.value_heads,),
@@ -99,17 +108,18 @@ def _kernel(
     tokens = pl.ds(tile * TILE, TILE)
     by_row, by_column = product.result.reduce(1), product.result.reduce(0)
 
-    def read(channel_head: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns a head's activations [TILE, DIM], and their squared lengths [TILE]."""
-        x = mosaic.load(mixed.at[tokens, pl.ds(channel_head * DIM, DIM)], _ROWS).astype(jnp.float32)
+    def read(first: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+        """Returns a head's activations [TILE, width], and their squared lengths [TILE]."""
+        x = mosaic.load(mixed.at[tokens, pl.ds(first, width)], _rows(width)).astype(jnp.float32)
         return x, (x * x).sum(axis=1)
 
     def normalise(which: int, scale: float) -> jax.Array:
         """Writes Q or K, with zeros for a token that is not finite. Returns the squared lengths."""
         channel_head = which * spec.key_heads + key_head
-        x, squared = read(channel_head)
-        lengths = plgpu.layout_cast(lax.broadcast_in_dim(squared, x.shape, [0]), _ROWS)
-        x = jnp.where(lengths < jnp.inf, x * (scale * lax.rsqrt(lengths + EPSILON)), 0)
+        x, squared = read(channel_head * DIM, DIM)
+        lengths = plgpu.layout_cast(lax.broadcast_in_dim(squared, x.shape, [0]), _rows(DIM))
+        x = x * (scale * lax.rsqrt(lengths + EPSILON)) if spec.corrects else x
+        x = jnp.where(lengths < jnp.inf, x, 0)
         rounded, target = x.astype(unit.dtype), unit.at[tokens, pl.ds(channel_head * DIM, DIM)]
         mosaic.store(qk.at[which], rounded)
         pl.when(member == 0)(lambda: mosaic.store(target, rounded))
@@ -125,13 +135,13 @@ def _kernel(
         return product.add(product.full(_SQUARE, 0), qk.at[which], qk.at[1], transposed=True)
 
     def write(which: int, square: jax.Array) -> None:
-        target = squares.at[pl.ds((3 * program + which) * TILE, TILE)]
+        target = squares.at[pl.ds((count_squares(spec) * program + which) * TILE, TILE)]
         mosaic.store(target, square.astype(squares.dtype))
 
     @pl.when(used[tile] > 0)
     def _() -> None:
-        squared = read(2 * spec.key_heads + head)[1] + normalise(0, DIM**-0.5) + normalise(1, 1.0)
-        mosaic.store(vector, squared)
+        squared = read(spec.first_value + head * spec.value_dim, spec.value_dim)[1]
+        mosaic.store(vector, squared + normalise(0, DIM**-0.5) + normalise(1, 1.0))
         log_decay, beta = (mosaic.load(gates.at[n, head, tokens], by_column) for n in (0, 1))
         finite = mosaic.load(vector, by_column) + log_decay * log_decay + beta * beta < jnp.inf
         row, column = product.iota(_SQUARE, 0), product.iota(_SQUARE, 1)
@@ -144,7 +154,9 @@ def _kernel(
         # What is left of token j's write at token i. A NaN fails the comparison.
         decayed = product.spread(total, row) - across(mosaic.load(vector, by_column))
         kept = jnp.where(seen & (decayed < jnp.inf), jnp.exp(decayed), 0)
-        write(2, kept * with_keys(0))
+        write(count_squares(spec) - 1, kept * with_keys(0))
+        if not spec.corrects:
+            return
         # Beta scales the columns. So `mixing` is beta times the inverse, with its rows scaled.
         betas = across(jnp.where(finite, beta, 0))
         inverse = _invert(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.attention.base import Ints
 from pallas_kernels.delta_net import tiled_work
-from pallas_kernels.delta_net.base import DeltaNetInputs, State
+from pallas_kernels.delta_net.base import DeltaNetInputs, DeltaNetSpec, State
 from pallas_kernels.delta_net.chunked import convolve
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled_work import TILE, ZEROS
@@ -31,7 +31,7 @@ class TiledDeltaNet(MosaicDeltaNet):
     def _ordered_bytes(self, tokens: int) -> int:
         spec, padded = self.spec, tokens + -tokens % TILE
         activations = 2 * spec.channels + 2 * 2 * spec.key_heads * spec.key_dim
-        solved = spec.value_heads * (3 * 2 * TILE + 3 * 4)
+        solved = spec.value_heads * ((3 if spec.corrects else 1) * 2 * TILE + 3 * 4)
         outputs = 4 * spec.value_heads * spec.value_dim
         return padded * (activations + solved + outputs)
 
@@ -42,15 +42,18 @@ class TiledDeltaNet(MosaicDeltaNet):
 
         spec, tokens = self.spec, len(inputs.qkv)
         work = tiled_work.unpack(listed, tokens, spec.conv_width)
-        mixed = _convolve(state.conv, taps, inputs.qkv, work.earlier)
+        mixed = _convolve(spec, state.conv, taps, inputs.qkv, work.earlier)
         gates = jnp.pad(jnp.concatenate(inputs[1:], axis=1), ((0, len(mixed) - tokens), (0, 0)))
         gates = gates.T.reshape(2, spec.value_heads, -1)
         solved = solve_kernel.solve(spec, work, mixed, gates, self.target)
-        outputs, state = walk_kernel.walk(spec, work, state, inputs.qkv, mixed, solved, self.target)
+        given = inputs.qkv, mixed, solved, gates, taps
+        outputs, state = walk_kernel.walk(spec, work, state, *given, self.target)
         return outputs[:tokens], state
 
 
-def _convolve(conv: jax.Array, taps: jax.Array, qkv: jax.Array, earlier: jax.Array) -> jax.Array:
+def _convolve(
+    spec: DeltaNetSpec, conv: jax.Array, taps: jax.Array, qkv: jax.Array, earlier: jax.Array
+) -> jax.Array:
     """Returns the activations [padded, channels], given `State.conv` and `TiledWork.earlier`."""
     tokens, channels = qkv.shape
 
@@ -63,4 +66,4 @@ def _convolve(conv: jax.Array, taps: jax.Array, qkv: jax.Array, earlier: jax.Arr
         return jnp.where(origins > ZEROS, own, jnp.where(origins < ZEROS, saved, 0))
 
     window = [*map(inputs_from, earlier), jnp.pad(qkv, ((0, -tokens % TILE), (0, 0)))]
-    return convolve(taps, window).astype(qkv.dtype)
+    return convolve(spec, taps, window).astype(qkv.dtype)

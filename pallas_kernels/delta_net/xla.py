@@ -98,9 +98,10 @@ class XlaDeltaNet(DeltaNet):
         q, k, v = chunked.heads(self.spec, taps, jnp.unstack(window, axis=1))
         decay, beta = jnp.exp(inputs.log_decay)[..., None], inputs.beta[..., None]
         recalled, seen = (decay * (matrices * each[..., None]).sum(axis=2) for each in (k, q))
-        u = beta * (v - recalled)
+        u = beta * (v - recalled if self.spec.corrects else v)
         after = window[:, 1:], decay[..., None] * matrices + k[..., None] * u[:, :, None]
         outputs = seen + (q * k).sum(axis=2, keepdims=True) * u
+        outputs = chunked.with_skip(self.spec, taps, v, outputs)
         after, outputs = lax.optimization_barrier((after, outputs))
         targets = jnp.where(singles[:, LENGTH] > 0, singles[:, TARGET], len(state.conv))
         return outputs, _write(state, targets, after)

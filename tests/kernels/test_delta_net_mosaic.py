@@ -19,11 +19,16 @@ def spec_of(key_heads, value_heads, conv_width=4):
     return DeltaNetSpec(key_heads, value_heads, 128, 128, conv_width)
 
 
+def mamba(groups, heads, head_dim, conv_width=4):
+    return DeltaNetSpec(groups, heads, 128, head_dim, conv_width, corrects=False)
+
+
 @needs_mosaic
-def test_singles_write_their_targets_and_no_other_slot(races):
-    rng, spec = np.random.default_rng(0), spec_of(2, 4)
+@pytest.mark.parametrize("spec", [spec_of(2, 4), slow_case(mamba(1, 2, 64))])
+def test_singles_write_their_targets_and_no_other_slot(spec, races):
+    rng = np.random.default_rng(0)
     net = MosaicDeltaNet(spec, 3, only_singles=True, interpret=True)
-    taps = rng.standard_normal((spec.channels, spec.conv_width), np.float32) / 2
+    taps = reference.random_taps(rng, spec)
     state = jax.tree.map(lambda t: np.full(t.shape, np.nan, t.dtype), net.state_type(5))
     run, tokens_in = jax.jit(net.run), {-1: []}
     # Each pair is a source and a target. The unused entries of a step name slot 0 as both.
@@ -34,7 +39,9 @@ def test_singles_write_their_targets_and_no_other_slot(races):
         for n, (source, target) in enumerate(step):
             tokens_in[target] = [*tokens_in[source], [each[n] for each in inputs]]
             expected = reference.whole_sequence(spec, taps, zip(*tokens_in[target], strict=True))
-            np.testing.assert_allclose(outputs[n], expected[-1], atol=1e-6)
+            np.testing.assert_allclose(
+                outputs[n], expected[-1], atol=1e-6 if spec.corrects else 1e-4
+            )
         others = np.setdiff1d(range(5), segments[:, -1])
         for old, new in zip(state, after, strict=True):
             np.testing.assert_array_equal(new[others], old[others])
@@ -51,6 +58,7 @@ def test_singles_write_their_targets_and_no_other_slot(races):
         (spec_of(2, 6), 8, "bfloat16"),
         (spec_of(2, 8), 70, "float16"),
         (spec_of(1, 2, conv_width=2), 8, "bfloat16"),
+        (mamba(2, 8, 16, conv_width=3), 4, "float32"),
     ],
 )
 def test_steps_of_segments(spec, tokens, dtype, races):
@@ -76,10 +84,22 @@ def test_it_supports_heads_of_128_where_jax_is_new_enough():
         assert not MosaicDeltaNet.supports(dataclasses.replace(spec, **{side: 64}))
 
 
+@needs_mosaic
+def test_it_supports_the_published_shapes_of_mamba():
+    for sizes in (8, 64, 64), (8, 96, 80), (8, 128, 80), (1, 48, 32), (1, 128, 64):
+        assert MosaicDeltaNet.supports(mamba(*sizes))
+    for spec in (
+        mamba(1, 12, 80),
+        mamba(1, 16, 24),
+        dataclasses.replace(mamba(8, 64, 64), key_dim=256),
+    ):
+        assert not MosaicDeltaNet.supports(spec)
+
+
 def build_in_place(target, net, tokens, dtype):
     """Compiles a step, and checks that it updates the states where they lie."""
     spec, state, of = net.spec, net.state_type(640), jax.ShapeDtypeStruct
-    gate, taps = of((tokens, spec.value_heads), "f4"), of((spec.channels, spec.conv_width), "f4")
+    gate, taps = of((tokens, spec.value_heads), "f4"), of(spec.taps_shape, "f4")
     inputs = DeltaNetInputs(of((tokens, spec.channels), jnp.dtype(dtype)), gate, gate)
     work = of((net.work_size(tokens),), "int32")
     build = compile_for(target, net.run, state, taps, inputs, work, donate_argnums=[0])
@@ -112,6 +132,18 @@ def test_a_decode_step_is_one_kernel_without_spills(target, spec, tokens, dtype)
 @pytest.mark.slow
 @needs_mosaic
 @needs_cuda_plugin
+@pytest.mark.parametrize(("target", "spec"), [("h100", mamba(8, 96, 80)), ("t4", mamba(1, 64, 64))])
+def test_a_decode_step_of_mamba_is_one_kernel_without_spills(target, spec):
+    net = MosaicDeltaNet(spec, 64, only_singles=True, capability=TARGETS[target].sm)
+    build = build_in_place(target, net, 64, "float16")
+    [kernel] = [name for name in build.ptx if "delta_net" in name]
+    assert not build.usage(kernel).spill_bytes
+    assert build.launches <= 3  # XLA convolves before it, and adds the skip after it.
+
+
+@pytest.mark.slow
+@needs_mosaic
+@needs_cuda_plugin
 def test_a_mixed_step_hands_the_states_from_xla_to_the_kernel():
     build_in_place("h100", MosaicDeltaNet(spec_of(16, 32), 512), 2048, "float32")
 
@@ -121,7 +153,12 @@ def test_a_mixed_step_hands_the_states_from_xla_to_the_kernel():
 @needs_cuda_plugin
 @pytest.mark.parametrize(
     ("target", "spec", "tokens", "dtype"),
-    [("h100", spec_of(16, 48), 2048, "bfloat16"), ("l4", spec_of(16, 16), 16, "float16")],
+    [
+        ("h100", spec_of(16, 48), 2048, "bfloat16"),
+        ("l4", spec_of(16, 16), 16, "float16"),
+        ("a100", mamba(8, 96, 80), 2048, "bfloat16"),
+        ("t4", mamba(8, 64, 64), 512, "float16"),
+    ],
 )
 def test_the_kernels_for_prompts_do_not_spill(target, spec, tokens, dtype):
     net = TiledDeltaNet(spec, 64, capability=TARGETS[target].sm)

@@ -12,42 +12,46 @@ from tests.support import needs_mosaic, slow_case, this_card
 
 SPEC, TOKENS, SLOTS = DeltaNetSpec(1, 1, 128, 128, 4), 100, 7
 NET = TiledDeltaNet(SPEC, 1, interpret=True)
-TAPS = np.random.default_rng(0).standard_normal((SPEC.channels, 4), np.float32) / 2
-_run = jax.jit(NET.run)
+MAMBA = TiledDeltaNet(DeltaNetSpec(1, 1, 128, 128, 4, corrects=False), 1, interpret=True)
+TAPS = {net: reference.random_taps(np.random.default_rng(0), net.spec) for net in (NET, MAMBA)}
+_run = jax.jit(TiledDeltaNet.run, static_argnums=0)
 
 
-def one_step(inputs, segments):
-    state = jax.tree.map(lambda t: np.full(t.shape, np.nan, t.dtype), NET.state_type(SLOTS))
-    work = NET.list_work(np.array(segments, np.int32), TOKENS)
-    return jax.device_get(_run(state, TAPS, inputs, work))
+def one_step(inputs, segments, net=NET):
+    state = jax.tree.map(lambda t: np.full(t.shape, np.nan, t.dtype), net.state_type(SLOTS))
+    work = net.list_work(np.array(segments, np.int32), TOKENS)
+    return jax.device_get(_run(net, state, TAPS[net], inputs, work))
 
 
-def assert_close(outputs, inputs, tokens):
+def assert_close(outputs, inputs, tokens, net=NET):
     """Compares the outputs of some tokens, which make up a sequence, with the reference."""
-    expected = reference.whole_sequence(SPEC, TAPS, [each[tokens] for each in inputs])
+    expected = reference.whole_sequence(net.spec, TAPS[net], [each[tokens] for each in inputs])
     allowed = reference.tolerance(NET, "bfloat16") * np.abs(expected).max()
     np.testing.assert_allclose(outputs[tokens], expected, atol=allowed, rtol=0)
 
 
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("field", "place", "value"),
+    ("net", "field", "place", "value"),
     [
-        (0, (50, slice(None)), np.nan),
-        slow_case(0, (50, 130), np.inf),  # One channel of K.
-        slow_case(0, (50, 300), np.nan),  # One channel of V.
-        slow_case(2, 50, np.nan),
+        (NET, 0, (50, slice(None)), np.nan),
+        slow_case(NET, 0, (50, 130), np.inf),  # One channel of K.
+        slow_case(NET, 0, (50, 300), np.nan),  # One channel of V.
+        slow_case(NET, 2, 50, np.nan),
+        slow_case(MAMBA, 0, (50, 130), np.inf),
+        slow_case(MAMBA, 0, (50, 300), np.nan),
+        slow_case(MAMBA, 2, 50, np.nan),
     ],
 )
-def test_a_saved_state_serves_its_own_step_and_a_nan_only_later_tokens(field, place, value):
+def test_a_saved_state_serves_its_own_step_and_a_nan_only_later_tokens(net, field, place, value):
     inputs = reference.random_inputs(np.random.default_rng(1), SPEC, TOKENS, "bfloat16")
     inputs[field][place] = value
     inputs.qkv[90:] = np.nan
     # Tokens 56 to 73 are continued by 74 and 75. Those are continued twice: from 76 and from 40.
     segments = [(56, 18, -1, 0), (74, 2, 0, 1), (76, 14, 1, 2), (40, 16, 1, 3), (0, 40, -1, 4)]
-    outputs, state = one_step(inputs, segments)
+    outputs, state = one_step(inputs, segments, net)
     for tokens in np.r_[56:90], np.r_[56:76, 40:50], np.r_[:40]:
-        assert_close(outputs, inputs, tokens)
+        assert_close(outputs, inputs, tokens, net)
     assert np.isnan(outputs[50:56]).all()
     assert np.isfinite(state.matrices).all(axis=1).tolist() == [1, 1, 1, 0, 1, 0, 0]
     np.testing.assert_array_equal(state.conv[1], inputs.qkv[73:76].astype("f4").reshape(-1))
@@ -70,6 +74,7 @@ def test_a_token_that_repeats(beta, log_decay):
     [
         (DeltaNetSpec(2, 4, 128, 128, 4), 80, "float16"),
         (DeltaNetSpec(1, 1, 128, 128, 2), 9, "bfloat16"),
+        (DeltaNetSpec(2, 2, 128, 64, 4, corrects=False), 80, "float16"),
     ],
 )
 def test_steps_of_segments(spec, tokens, dtype, races):
@@ -84,6 +89,18 @@ def test_steps_of_segments(spec, tokens, dtype, races):
 def test_the_kernels_on_this_card(value_heads, tokens):
     capability, dtype = this_card().capability, this_card().fast_dtype(None)
     net = TiledDeltaNet(DeltaNetSpec(16, value_heads, 128, 128, 4), 32, capability=capability)
+    assert reference.error(net, tokens, dtype) < reference.tolerance(net, dtype)
+
+
+@pytest.mark.gpu
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("groups", "heads", "head_dim", "tokens"), [(2, 16, 64, 200), (2, 24, 80, 300), (1, 12, 32, 16)]
+)
+def test_mamba_on_this_card(groups, heads, head_dim, tokens):
+    capability, dtype = this_card().capability, this_card().fast_dtype(None)
+    spec = DeltaNetSpec(groups, heads, 128, head_dim, 4, corrects=False)
+    net = TiledDeltaNet(spec, 8, decode_tokens=16, capability=capability)
     assert reference.error(net, tokens, dtype) < reference.tolerance(net, dtype)
 
 

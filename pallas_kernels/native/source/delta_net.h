@@ -41,17 +41,20 @@ static Error for_each_segment(const Call& call, int64_t heads, int64_t work, con
 }
 
 // Convolves x [tokens, channels] with taps [width, channels], applies SiLU, and gives each head of
-// Q and K the length 1. The state is [slots, (width - 1) * channels].
+// Q and K the length 1. The state is [slots, (width - 1) * channels]. Without `corrects`, the
+// lengths stay, and the taps have two more rows, of which the first is a bias.
 static Error convolve(const Call& call) {
   REQUIRE(call.has(4, 2));
   const Array &state = call.input(0), &x = call.input(2), &taps = call.input(3),
               &y = call.output(1);
   REQUIRE(x.is(F32, kAny, kAny) && y.is(F32, x.dims[0], x.dims[1]) &&
           taps.is(F32, kAny, x.dims[1]));
-  const int64_t channels = x.dims[1], kept = taps.dims[0] - 1, key_dim = call.attribute("key_dim");
-  const int64_t normalised = 2 * int64_t(call.attribute("key_heads"));
+  const bool corrects = call.attribute("corrects");
+  const int64_t channels = x.dims[1], kept = taps.dims[0] - (corrects ? 1 : 3);
+  const int64_t key_dim = call.attribute("key_dim");
+  const int64_t normalised = corrects ? 2 * int64_t(call.attribute("key_heads")) : 0;
   const float eps = call.attribute("eps");
-  REQUIRE(state.is(F32, kAny, kept * channels) && key_dim > 0);
+  REQUIRE(state.is(F32, kAny, kept * channels) && kept >= 0 && key_dim > 0);
   // V is cut into pieces as wide as a key head, too.
   const int64_t pieces = ceil_div(channels, key_dim);
   return for_each_segment(
@@ -73,6 +76,7 @@ static Error convolve(const Call& call) {
             for (int64_t tap = 0; tap <= kept; ++tap)
               sum += input(token - kept + tap, i) *
                      widen(taps.as<float>() + tap * channels + i, end - i);
+            if (!corrects) sum += widen(taps.as<float>() + (kept + 1) * channels + i, end - i);
             sum = times_sigmoid(sum, sum);
             squares += sum * sum;
             store_part(to + i, 4 * (end - i), sum);
@@ -125,9 +129,30 @@ INLINE void update_strip(const float* from, float* to, int64_t key_dim, int64_t 
   }
 }
 
+// Does the same without the correction, and so passes over the strip only once.
+template <int Vectors>
+INLINE void add_to_strip(const float* from, float* to, int64_t key_dim, int64_t columns,
+                         const DeltaToken& token) {
+  Floats seen[Vectors] = {}, u[Vectors];
+  UNROLL for (int i = 0; i < Vectors; ++i)
+    u[i] = token.beta * widen(token.v + i * kLanes, columns - i * kLanes);
+  const float decay = token.decay;
+  for (int64_t row = 0; row < key_dim; ++row) {
+    const float k = token.k[row], q = token.q[row];
+    UNROLL for (int i = 0; i < Vectors; ++i) {
+      const int64_t at = row * columns + i * kLanes, left = columns - i * kLanes;
+      const Floats s = decay * widen(from + at, left) + k * u[i];
+      store_part(to + at, 4 * left, s);
+      seen[i] += s * q;
+    }
+  }
+  UNROLL for (int i = 0; i < Vectors; ++i)
+    store_part(token.out + i * kLanes, 4 * (columns - i * kLanes), seen[i]);
+}
+
 // Takes what `convolve` gave, and log_decay and beta [tokens, heads], to [tokens, heads,
 // value_dim]. A head's matrix is stored as strips of columns, one after another, each of which fits
-// the cache.
+// the cache. The caller adds Mamba-2's skip.
 static Error delta_rule(const Call& call) {
   REQUIRE(call.has(5, 2));
   const Array &state = call.input(0), &x = call.input(2), &y = call.output(1);
@@ -137,6 +162,7 @@ static Error delta_rule(const Call& call) {
   const int64_t key_heads = call.attribute("key_heads"), key_dim = call.attribute("key_dim");
   const int64_t keys = key_heads * key_dim, channels = 2 * keys + heads * value_dim;
   const int64_t size = key_dim * value_dim;
+  const bool corrects = call.attribute("corrects");
   REQUIRE(key_heads > 0 && heads % key_heads == 0 && state.is(F32, kAny, heads * size));
   REQUIRE(x.is(F32, tokens, channels) && log_decay.is(F32, tokens, heads) &&
           beta.is(F32, tokens, heads));
@@ -160,8 +186,11 @@ static Error delta_rule(const Call& call) {
                                __builtin_expf(log_decay.as<float>()[own]),
                                beta.as<float>()[own],
                                y.as<float>() + own * value_dim + column};
-        if (columns == kWide) update_strip<4>(from, to, key_dim, kWide, token);
-        else update_strip<1>(from, to, key_dim, columns, token);
+        if (corrects && columns == kWide) update_strip<4>(from, to, key_dim, kWide, token);
+        else if (corrects) update_strip<1>(from, to, key_dim, columns, token);
+        else if (columns == kWide) add_to_strip<4>(from, to, key_dim, kWide, token);
+        else if (columns == kLanes) add_to_strip<1>(from, to, key_dim, kLanes, token);
+        else add_to_strip<1>(from, to, key_dim, columns, token);
       }
     }
   });
