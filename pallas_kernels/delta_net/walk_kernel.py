@@ -110,7 +110,8 @@ def _kernel(
     conv is [slots, conv_width - 1, channels], and matrices are [slots, value_heads, DIM,
     value_dim]. The rest are Mamba-2's gates and taps, then the outputs, and then shared memory.
     """
-    gates, taps, outputs, *buffers = (None, None, *rest) if spec.corrects else rest
+    given: Any = (None, None, *rest) if spec.corrects else rest
+    gates, taps, outputs, *buffers = given
     width, count = _columns(spec), count_squares(spec)
     strips = spec.value_heads * spec.value_dim // width
     shared, scratch, stage = _Shared(*buffers[:6]), list(buffers[6:]), jnp.int32(0)
