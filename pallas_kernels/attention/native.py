@@ -108,7 +108,7 @@ class NativeAttention(PagedAttention):
             fixed_order=spec.fixed_order,
             **self._layout,
             **({"e5m2": True} if spec.cache_dtype == float8.E5M2 else {}),
-            **({"bias_reach": spec.bias_reach} if spec.bias_reach else {}),
+            **({"bias_reach": spec.bias_reach} if spec.bias_reach else {}),  # type: ignore[arg-type]
             **({"apart": True} if self.apart else {}),
         )
         return out.astype(q.dtype)
