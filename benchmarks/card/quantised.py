@@ -19,6 +19,7 @@ from jaxllm.runner.memory import bytes_of
 from pallas_kernels.compiling import jit
 from pallas_kernels.experts import GroupedMatmul
 from pallas_kernels.quantised import Code
+from pallas_kernels.quantised.matrix import BYTE_SCALES, NVFP4_GROUP
 from pallas_kernels.quantised.reference import Layout
 
 # What the checkpoints of each kind become.
@@ -27,6 +28,7 @@ LAYOUTS = {
     "fp8": Layout(Code.E4M3, 128, "float32"),
     "fp8 with fp8 inputs": Layout(Code.E4M3, 128, "float32", float8_inputs=True),
     "mxfp4": Layout(Code.E2M1, 32, "bfloat16"),
+    "nvfp4": Layout(Code.E2M1, NVFP4_GROUP, BYTE_SCALES),
     "nf4": Layout(Code.NF4, 64, "float32"),
     "8-bit integers": Layout(Code.UINT8, 128, "float16"),
 }

@@ -23,6 +23,7 @@ from pallas_kernels.common import Ref
 from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import Code
+from pallas_kernels.quantised.matrix import NVFP4_GROUP
 
 UNIT = 32  # The inputs of a row that four neighbouring threads hold between them.
 # A thread holds the same rows' scales as it has columns of a result, but each in a vector of its
@@ -58,10 +59,19 @@ def codes_layout(code: Code) -> Any:
     return plgpu.Layout.TILED(tiling, (-5,), (-3, -2), -1)
 
 
-def weights(product: Product, code: Code, codes: jax.Array, zeros: Any = None) -> jax.Array:
-    """Maps codes [rows, bytes] to the right operand [inputs, rows], without their scales.
+def byte_scales_layout(groups: int) -> Any:
+    """Returns the layout of NVFP4's scales [rows, groups]. A row's four threads all hold them."""
+    tiling = plgpu.Tiling(((32, groups), (8, groups)))
+    return plgpu.Layout.TILED(tiling, (-4,), (-2, plgpu.Replicated(4)), -1)
 
-    Integers have their zeros [rows] taken off. Only the values of NF4 are rounded.
+
+def weights(
+    product: Product, code: Code, codes: jax.Array, zeros: Any = None, byte_scales: Any = None
+) -> jax.Array:
+    """Maps codes [rows, bytes] to the right operand [inputs, rows].
+
+    Integers have their zeros [rows] taken off, and NVFP4 is multiplied by its `byte_scales`
+    [rows, groups]. Other scales are left out, so only the values of NF4 are rounded.
     """
     rows, length = codes.shape
     shape = length * 8 // code.bits, rows
@@ -71,23 +81,29 @@ def weights(product: Product, code: Code, codes: jax.Array, zeros: Any = None) -
         else:  # A kernel may hold no table as an array.
             each = jnp.stack([codes & 15, codes >> 4], axis=2).reshape(rows, -1)
             values = jnp.select([each == n for n in range(16)], list(code.values))
+        if byte_scales is not None:
+            values *= jnp.repeat(Code.E4M3.decode(byte_scales), NVFP4_GROUP, axis=1)
         return jnp.asarray(values - (0 if zeros is None else zeros[:, None]), product.dtype).T
     dtype = jnp.dtype(product.dtype)
     decode = _DECODERS.get(code) or functools.partial(_looked_up, code.values.astype(dtype))
 
-    def decoded(_: object, codes: Any, *zeros: Any) -> Any:
-        by_row = codes.registers.reshape(rows // 32, -1)
-        own_zeros = [_words(each)[0] for each in zeros[0].registers.flat] if zeros else [0] * rows
-        pairs = [
-            [pair for each in row for word in _words(each) for pair in decode(dtype, word, zero)]
-            for row, zero in zip(by_row, own_zeros, strict=False)
-        ]
+    def decoded(_: object, codes: Any, other: Any = None) -> Any:
+        pairs = []
+        for n, row in enumerate(codes.registers.reshape(rows // 32, -1)):
+            others = [] if other is None else _words(other.registers.flat[n])
+            zero = 0 if zeros is None else others[0]
+            own = [decode(dtype, word, zero) for each in row for word in _words(each)]
+            pairs.append(own if byte_scales is None else _times_scales(dtype, own, others))
         words = np.array(pairs, object).reshape(rows // 32, -1, 2).swapaxes(0, 1)
         half = ir.F16Type.get() if dtype == jnp.float16 else ir.BF16Type.get()
         return _operand(words, shape, product.right, half)
 
-    arguments = [codes] if zeros is None else [codes, zeros.astype(jnp.int32)]
-    layouts = (codes_layout(code), product.right.reduce(0))[: len(arguments)]
+    given = [(codes, codes_layout(code))]
+    if zeros is not None:
+        given.append((zeros.astype(jnp.int32), product.right.reduce(0)))
+    elif byte_scales is not None:
+        given.append((byte_scales, byte_scales_layout(byte_scales.shape[1])))
+    arguments, layouts = zip(*given, strict=True)
     result = plgpu.ShapeDtypeStruct(shape, dtype, layout=product.right)
     return plgpu.inline_mgpu(arg_types=layouts, return_type=result)(decoded)(*arguments)  # type: ignore[no-any-return]
 
@@ -154,6 +170,19 @@ def _looked_up(table: Any, _: Any, word: Word, __: Word) -> list[Word]:
 
 
 _DECODERS: dict[Code, Any] = {Code.UINT4: _uint4, Code.UINT8: _uint8, Code.E4M3: _e4m3}
+
+
+def _times_scales(dtype: Any, units: list[list[Word]], scales: list[Word]) -> list[list[Word]]:
+    """Multiplies a thread's pairs in each unit of a row by their scale, given words of e4m3.
+
+    A unit has two groups, and each lies with two of the four threads. The products are exact, since
+    they have at most six significant bits, and lie from 2^-10 to 2,688.
+    """
+    second = _ptx("and.b32", _ptx("shr.u32", _ptx("mov.u32", last=", %laneid"), 1), 1)
+    own_twice = _ptx("mad.lo.u32", second, 0x1111, 0x2200)
+    factors = [pair for word in scales for pair in _e4m3(dtype, _permute(word, 0, own_twice), 0)]
+    each = zip(units, factors, strict=True)
+    return [[_fma(dtype, pair, factor, 0) for pair in unit] for unit, factor in each]
 
 
 def _bias(dtype: Any) -> float:

@@ -14,6 +14,7 @@ from pallas_kernels.experts.card import BLOCK
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes, route
 from pallas_kernels.quantised import QuantisedMatrix
+from pallas_kernels.quantised.matrix import BYTE_SCALES, NVFP4_GROUP
 
 GROUP_MULTIPLE = 32  # Four threads decode so many of a row's codes, which must share a scale.
 _SHORT_TILE, _TALL_TILE = 16, 64
@@ -24,6 +25,11 @@ _MOST_LOGITS, _MOST_TOKENS, _MOST_EXPERTS = 2**15, 512, 512
 # The router's kernel has no tensor cores, and keeps a whole token in the registers of one warp.
 _MOST_PRODUCTS, _MOST_HIDDEN = 2**24, 3072
 _WIDEST_NORM = 8192  # A program keeps a whole token and the gain in its registers.
+
+
+def takes_groups(group: int, scale_dtype: str) -> bool:
+    """Returns whether the product kernel takes groups of this size, with scales of this type."""
+    return group == NVFP4_GROUP if scale_dtype == BYTE_SCALES else not group % GROUP_MULTIPLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +55,8 @@ class GroupedMatmul:
         """Returns whether it can multiply by these weights, whose arrays may be only shapes."""
         if isinstance(weights, QuantisedMatrix):
             rows, inputs = weights.shape[0], weights.scales.shape[1] * weights.group
-            return not (weights.group % GROUP_MULTIPLE or inputs % BLOCK or rows // experts % BLOCK)
+            divides = not (inputs % BLOCK or rows // experts % BLOCK)
+            return divides and takes_groups(weights.group, weights.scales.dtype.name)
         if not isinstance(weights, jax.Array | jax.ShapeDtypeStruct):
             return False
         return not (weights.shape[1] % BLOCK or weights.shape[0] // experts % BLOCK)

@@ -23,10 +23,17 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, div_rem
+from pallas_kernels.experts import decoding
 from pallas_kernels.experts.card import BLOCK, Card
 from pallas_kernels.experts.gating import Gating
 from pallas_kernels.experts.routing import Routes
-from pallas_kernels.experts.tiles import Factors, Float8Tiles, PlainTiles, QuantisedTiles
+from pallas_kernels.experts.tiles import (
+    Factors,
+    Float8Tiles,
+    Nvfp4Tiles,
+    PlainTiles,
+    QuantisedTiles,
+)
 from pallas_kernels.mosaic import plgpu
 from pallas_kernels.mosaic.copies import Block, Copies, copies_for
 from pallas_kernels.mosaic.product import Product
@@ -149,6 +156,7 @@ def _tiles_for(card: Card, x: jax.Array, weights: Any, tile: int) -> tuple[Plain
     # Codes are small, so a block has more of them, over which the cost of its copies is spread.
     most = (1 + is_float8) * BLOCK if is_tall else 1024 // weights.code.bits
     block, kind = math.gcd(x.shape[1], most), Float8Tiles if is_float8 else QuantisedTiles
+    kind = kind if weights.global_scales is None else Nvfp4Tiles
     # The warps divide the columns, so that each weight is decoded only once.
     product = Product(E4M3 if is_float8 else x.dtype, 1, target)
     stages = 3 if is_tall or block == most else 4 if 2 * block == most else 6
@@ -225,7 +233,8 @@ def _kernel(
     def _() -> None:
         for number in range(copies.stages - 1):
             copies.start(scratch, *copies_of(jnp.int32(number)))
-        sums = [product.full((tile, padded), 0) for _ in corners]
+        zeros = [product.full((tile, padded), 0) for _ in corners]
+        starts = list(zeros)
         # A result's layout cannot read every other number, so biases go through shared memory.
         for bias, own_bias in zip(biases, own_biases, strict=True):
             for n in range(2):
@@ -234,7 +243,13 @@ def _kernel(
                     own_bias.at[n], mosaic.load(bias.at[expert, *at], product.result.reduce(1))
                 )
                 row = mosaic.load(own_bias.at[n], product.result.reduce(0))
-                sums[n] = mosaic.spread(row, (tile, width), 1, product.result)
-        sums, _ = lax.fori_loop(0, blocks, add_block, (sums, factors_of(jnp.int32(0))))
+                starts[n] = mosaic.spread(row, (tile, width), 1, product.result)
+        scales = [tiles.global_scales(others, at) for (_, *others), at in matrices]
+        # A global scale must not multiply a bias, which is then added last.
+        carry = starts if scales[0] is None else zeros, factors_of(jnp.int32(0))
+        sums, _ = lax.fori_loop(0, blocks, add_block, carry)
+        for n, own in enumerate(scales):
+            if own is not None:
+                sums[n] = decoding.scaled(product, sums[n], own) + starts[n]
         result = gating(*sums) if gating else sums[0]
         mosaic.store(y.at[share, own_rows, own_columns], result.astype(y.dtype))

@@ -55,7 +55,8 @@ def error(
     operand: Any = weights.reshape(-1, inputs)
     if layout:
         operand, values = _quantised(layout, operand.shape, dtype)
-        operand.scales[outputs : 2 * outputs], weights = np.nan, values.reshape(weights.shape)
+        floats = operand.scales if operand.global_scales is None else operand.global_scales
+        floats[outputs : 2 * outputs], weights = np.nan, values.reshape(weights.shape)
 
     shares = np.exp(logits[:count].astype(np.float64))
     chosen = np.argsort(-shares, axis=1, kind="stable").argsort(axis=1) < top_k
@@ -83,6 +84,8 @@ def error(
 def _quantised(layout: Layout, shape: tuple[int, int], dtype: str) -> tuple[QuantisedMatrix, Any]:
     """Returns a random matrix, and its values as the product must round them."""
     matrix, values = random_matrix(layout.code, shape, layout.group, layout.scale_dtype)
+    if matrix.global_scales is not None:  # No value of NVFP4 is rounded.
+        return matrix, values
     scales = matrix.scales.astype(np.float64).repeat(layout.group, axis=1)
     unscaled = (values / scales).astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
     return dataclasses.replace(matrix, float8_inputs=layout.float8_inputs), unscaled * scales

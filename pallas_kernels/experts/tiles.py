@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels import mosaic
 from pallas_kernels.common import Ref, div_rem, strip_for
@@ -18,6 +19,7 @@ from pallas_kernels.mosaic.product import Product
 from pallas_kernels.quantised import Code, QuantisedMatrix, float8_inputs
 
 # For each run of inputs: the weights' scales [rows], then any zeros [rows] or x's scales [tile].
+# NVFP4 has a single run, whose scales are [rows, groups].
 Factors = list[list[jax.Array]]
 
 
@@ -52,6 +54,10 @@ class PlainTiles:
         The matrix's inputs begin at `at` in the weights' rows.
         """
         return []
+
+    def global_scales(self, of_weights: list[Ref], at: int) -> jax.Array | None:
+        """Reads any factors [a program's rows] that multiply the finished sums."""
+        return None
 
     def left(self, x: Ref) -> Any:
         """Reads a block of x [tile, block] into registers."""
@@ -112,6 +118,32 @@ class QuantisedTiles(PlainTiles):
             own = product.add_values(product.full(sums.shape, 0), left[:, run], right)
             sums += decoding.scaled(product, own, scales)
         return sums
+
+
+@dataclasses.dataclass(frozen=True)
+class Nvfp4Tiles(QuantisedTiles):
+    """Multiplies each weight by its e4m3 scale as it is decoded, which is exact in 16 bits.
+
+    The tensor cores mix two such groups in each sum, so the sums could not be scaled instead.
+    """
+
+    def operands(self, x: jax.Array, weights: QuantisedMatrix) -> Any:
+        return [x], [weights.codes, weights.scales, weights.global_scales]
+
+    def factors(self, of_x: list[Ref], of_weights: list[Ref], start: jax.Array, at: int) -> Factors:
+        count = self.block // self.group
+        # As a multiple of their count, the place of the scales allows one load for them all.
+        first = (div_rem(start, self.block)[0] + at // self.block) * count
+        own = of_weights[0].at[:, pl.ds(first, count)]
+        return [[mosaic.load(own, decoding.byte_scales_layout(count))]]
+
+    def global_scales(self, of_weights: list[Ref], at: int) -> jax.Array:
+        return mosaic.load(of_weights[1].at[:, int(at > 0)], decoding.SCALES)
+
+    def add(self, sums: jax.Array, left: Any, weights: Ref, factors: Factors) -> jax.Array:
+        codes, [[scales]] = mosaic.load(weights, decoding.codes_layout(self.code)), factors
+        right = decoding.weights(self.product, self.code, codes, byte_scales=scales)
+        return self.product.add_values(sums, left, right)
 
 
 @dataclasses.dataclass(frozen=True)

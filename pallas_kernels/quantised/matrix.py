@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 Array = Any  # NumPy's or JAX's.
 
+# NVFP4 has scales of this type, which hold the bits of e4m3 floats, for groups of so many weights.
+BYTE_SCALES, NVFP4_GROUP = "uint8", 16
+
 _E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 # The quantiles of a normal distribution that Dettmers et al. (2023) chose for QLoRA.
 _NF4 = (
@@ -26,7 +29,7 @@ class Code(enum.StrEnum):
 
     UINT4 = "uint4"
     UINT8 = "uint8"
-    E2M1 = "e2m1"  # The 4-bit float of MXFP4.
+    E2M1 = "e2m1"  # The 4-bit float of MXFP4 and NVFP4.
     E4M3 = "e4m3"  # The usual 8-bit float. Its NaN is not allowed.
     NF4 = "nf4"
 
@@ -63,10 +66,13 @@ class QuantisedMatrix:
     A row is cut into groups of `group` weights, which share a scale and a zero. Each group is
     padded to a multiple of 8, and the last one to the size of the others. A byte holds one code, or
     two with the first in its lower half. Several matrices of one shape may lie end to end.
+
+    Scales of a single byte span too small a range, so they come with a global scale that multiplies
+    them. Each row has its own copy of that, since the rows may come from several tensors.
     """
 
     codes: Array  # uint8 [rows, groups * padded group * bits / 8]
-    scales: Array  # float32, float16 or bfloat16 [rows, groups]
+    scales: Array  # float32, float16, bfloat16 or `BYTE_SCALES` [rows, groups]
     zeros: Array | None  # uint8 [rows, groups], which only integer codes have.
     # int32 [matrices, inputs]: the input that each column multiplies, if they are out of order.
     order: Array | None
@@ -75,6 +81,7 @@ class QuantisedMatrix:
     inputs: int = dataclasses.field(metadata={"static": True})
     # Whether a card that multiplies 8-bit floats is to round the inputs to them.
     float8_inputs: bool = dataclasses.field(default=False, metadata={"static": True})
+    global_scales: Array | None = None  # float32 [rows, 1], which only `BYTE_SCALES` have.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,7 +108,11 @@ class QuantisedMatrix:
         values = values.reshape(*self.scales.shape, -1)
         if self.zeros is not None:
             values = values - self.zeros.astype(np.float32)[..., None]
-        return (values * self.scales.astype(np.float32)[..., None]).reshape(len(values), -1)
+        if self.global_scales is None:
+            scales = self.scales.astype(np.float32)
+        else:
+            scales = Code.E4M3.decode(self.scales) * self.global_scales
+        return (values * scales[..., None]).reshape(len(values), -1)
 
 
 def padded_group(group: int) -> int:

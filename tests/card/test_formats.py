@@ -20,7 +20,7 @@ from tests.support import greedy, on_any_card, random_prompts, reference_logprob
 pytestmark = pytest.mark.gpu
 
 # These have each code that the kernel decodes. The others are repacked into the same.
-ON_EVERY_CARD = "awq", "gptq-v2-8-bits", "fp8-channel", "nf4"
+ON_EVERY_CARD = "awq", "gptq-v2-8-bits", "fp8-channel", "nf4", "nvfp4"
 FLOAT8_INPUTS = {"fp8-tensor": None, "fp8-dynamic": None, "fp8-block-128": 128}  # With the group.
 _OTHERS = [name for name in FORMATS if name not in ("mxfp4", *FLOAT8_INPUTS)]
 
@@ -69,6 +69,7 @@ def test_a_long_prompt_is_multiplied_by_weights_that_were_decoded_once(family, t
     [
         ("gpt_oss", "mxfp4", r"experts\.\w+_proj$"),
         on_any_card("qwen3_moe", "gptq-desc-act", LINEAR),
+        on_any_card("qwen3_moe", "nvfp4", LINEAR),
         on_any_card("mixtral", "nf4", LINEAR),
         on_any_card("gemma4-moe", "fp8-channel", LINEAR),
     ],

@@ -69,7 +69,12 @@ def test_the_mosaic_kernel_has_no_races(code, group, tokens, inputs, dtype, race
 @needs_mosaic
 @pytest.mark.parametrize(
     ("name", "tokens", "gating"),
-    [("mxfp4", 5, CLAMPED), slow_case("awq and gptq", 40, SILU), slow_case("fp8", 20, None)],
+    [
+        ("mxfp4", 5, CLAMPED),
+        slow_case("awq and gptq", 40, SILU),
+        slow_case("fp8", 20, None),
+        slow_case("nvfp4", 5, CLAMPED),
+    ],
 )
 def test_the_mosaic_kernel_for_quantised_experts(name, tokens, gating, races):
     product, layout = GroupedMatmul(interpret=True), LAYOUTS[name]
@@ -102,19 +107,21 @@ def test_an_engine_gives_on_the_kernel_what_it_gives_on_xla(shape, tmp_path, rac
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_mosaic_kernel_on_this_card(name):
     kernels, dtype = this_cards_kernels(), this_card().fast_dtype(None)
-    errors = reference.quantised_errors(kernels, LAYOUTS[name], dtype, experts=False)
+    errors = reference.quantised_errors(kernels, LAYOUTS[name], dtype, experts=name == "nvfp4")
     assert all(error < reference.TOLERANCE for _, error in errors)
 
 
 @pytest.mark.gpu
 @needs_mosaic
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("code", Code)
-def test_every_code_is_decoded_exactly(code, dtype):
+@pytest.mark.parametrize(
+    ("code", "scales"), [*((code, (32, "float32")) for code in Code), (Code.E2M1, (16, "uint8"))]
+)
+def test_every_code_is_decoded_exactly(code, scales, dtype):
     """Each token picks out one column. Only the 16 numbers of NF4 are rounded."""
     if not (kernels := this_cards_kernels()).supports(dtype):
         pytest.skip(f"this card does not multiply {dtype}")
-    matrix, values = random_matrix(code, (128, 64), 32, "float32")
+    matrix, values = random_matrix(code, (128, 64), *scales)
     found = jax.jit(lambda x: kernels.multiply(x, matrix, None, "float32"))(np.eye(64, dtype=dtype))
     rounding = float(jnp.finfo(dtype).eps) / 2 if code is Code.NF4 else 1e-7
     np.testing.assert_allclose(found, values.T, rtol=rounding)

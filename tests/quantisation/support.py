@@ -112,6 +112,24 @@ def mxfp4(rng, name, shape):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values.swapaxes(1, 2)
 
 
+def nvfp4(rng, name, shape, packed=False):
+    """Writes as ModelOpt does, or with `packed` as compressed-tensors. Some scales are tiny."""
+    codes = rng.integers(16, size=shape, dtype=np.uint8)
+    grid = shape[0], -(-shape[1] // 16)
+    scales = rng.uniform(0, 448, grid) * rng.choice([1e-5, 1, 1, 1], grid)
+    scales, outer = scales.astype(jnp.float8_e4m3fn), np.float32(rng.uniform(1, 3) / 12000)
+    pairs, inner = words(codes, 4).view(np.uint8)[:, : -(-shape[1] // 2)], scales.astype(np.float32)
+    if packed:
+        outer = np.float32([1 / outer])
+        tensors = {"weight_packed": pairs, "weight_global_scale": outer}
+        tensors["input_global_scale"], factors = np.float32([30]), inner / outer
+    else:
+        tensors = {"weight": pairs, "weight_scale_2": outer, "input_scale": np.float32(0.1)}
+        factors = inner * outer
+    values = E2M1[codes] * factors.repeat(16, axis=1)[:, : shape[1]]
+    return _of_module(name, tensors | {"weight_scale": scales}), values
+
+
 def nf4(rng, name, shape, nested=True):
     codes = rng.integers(16, size=np.prod(shape), dtype=np.uint8)
     blocks, state = -(-codes.size // 64), {"quant_type": "nf4", "blocksize": 64, "shape": shape}
@@ -141,6 +159,7 @@ bound = functools.partial
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 _BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 _PACKED = bound(compressed, "pack-quantized", num_bits=4, strategy="group", group_size=32)
+_FP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 # Each has its writer, and its quantization_config.
 FORMATS = {
@@ -183,6 +202,11 @@ FORMATS = {
         _FP8 | {"weight_block_size": [16, 16], "scale_fmt": "ue8m0"},
     ),
     "mxfp4": (mxfp4, {"quant_method": "mxfp4"}),
+    "nvfp4": (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}),
+    "nvfp4-packed": (
+        bound(nvfp4, packed=True),
+        compressed("nvfp4-pack-quantized", _FP4 | {"dynamic": "local"}, **_FP4),
+    ),
     "nf4": (nf4, _BNB),
     "nf4-single": (bound(nf4, nested=False), _BNB),
 }

@@ -31,7 +31,7 @@ from tests.quantisation.support import (
 from tests.support import slow_case, tiny_llm
 
 
-@pytest.mark.parametrize("format", ["nf4", slow_case("gptq-own-orders")])
+@pytest.mark.parametrize("format", ["nf4", slow_case("gptq-own-orders"), slow_case("nvfp4")])
 def test_an_adapter_on_a_quantised_base_matches_peft(checkpoint, format, tmp_path):
     folder, model = quantised_pair(checkpoint("qwen2")[0], tmp_path, format)
     tuned, llm = random_adapter(model, tmp_path / "adapter"), tiny_llm(folder, enable_lora=True)
@@ -45,6 +45,7 @@ def test_an_adapter_on_a_quantised_base_matches_peft(checkpoint, format, tmp_pat
         ("qwen2", "gptq-own-orders"),
         slow_case("qwen3_moe", "gptq-desc-act"),
         slow_case("qwen2", "nf4"),
+        slow_case("qwen3_moe", "nvfp4"),
     ],
 )
 def test_sleep_saving_and_export(checkpoint, family, format, tmp_path):
@@ -83,7 +84,7 @@ def test_a_save_of_weights_that_were_rounded_on_loading(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "format", ["gptq-desc-act", slow_case("gptq-own-orders"), slow_case("awq")]
+    "format", ["gptq-desc-act", *map(slow_case, ("gptq-own-orders", "awq", "nvfp4"))]
 )
 def test_an_update_rounds_only_the_tensors_that_it_gives(checkpoint, format, tmp_path):
     source, original = checkpoint("qwen2")
@@ -106,22 +107,25 @@ def test_an_update_rounds_only_the_tensors_that_it_gives(checkpoint, format, tmp
 
 @settings(max_examples=40)
 @given(
-    code=st.sampled_from([Code.UINT4, Code.UINT8, Code.NF4]),
+    code=st.sampled_from([Code.UINT4, Code.UINT8, Code.NF4, Code.E2M1]),
     inputs=st.integers(1, 100) | st.sampled_from([64, 96, 256]),
-    group=st.sampled_from([5, 8, 32, 1000]),
+    group=st.sampled_from([5, 8, 16, 32, 1000]),
     shards=st.sampled_from([2, 3, 8]),
     axis=st.sampled_from([OUTPUTS, INPUTS]),
     ordered=st.booleans(),
 )
 def test_shards_hold_the_same_values_as_the_whole(code, inputs, group, shards, axis, ordered):
     rng, group = np.random.default_rng(0), min(group, inputs)
-    format = Quantised(jnp.dtype("float32"), code, group, "float16", orders=int(ordered))
+    is_nvfp4 = code is Code.E2M1
+    scale_dtype = "uint8" if is_nvfp4 else "float16"
+    format = Quantised(jnp.dtype("float32"), code, group, scale_dtype, orders=int(ordered))
     empty = format.empty((10, inputs))
     zeros = rng.integers(16, size=empty.scales.shape, dtype=np.uint8) if code.is_integer else None
     weight = format.from_bytes(
         rng.integers(256, size=(10, -(-inputs * code.bits // 8)), dtype=np.uint8),
-        *(rng.normal(size=empty.scales.shape), zeros, inputs),
+        *(rng.uniform(0, 126, empty.scales.shape), zeros, inputs),
         rng.permutation(inputs)[None].astype(np.int32) if ordered else None,
+        rng.random((10, 1), np.float32) if is_nvfp4 else None,
     )
     split, matrix = Split(axis, (inputs,) if axis == INPUTS else (3, 7)), format.dequantize(weight)
     parts = [format.part(weight, split, shard, shards) for shard in range(shards)]

@@ -19,6 +19,14 @@ def changed(format, /, **fields):
     return FORMATS[format][1] | fields
 
 
+def mixed(**head):
+    return changed("nvfp4", quant_algo="MIXED_PRECISION", quantized_layers={"lm_head": head})
+
+
+def fp4(**weights):
+    return compressed("nvfp4-pack-quantized", type="float", num_bits=4, **weights)
+
+
 @pytest.mark.parametrize(
     ("field", "config"),
     [
@@ -29,7 +37,14 @@ def changed(format, /, **fields):
         ("packing_format", {"quant_method": "auto-round", "packing_format": "auto_round"}),
         ("backend", {"quant_method": "auto-round", "backend": "auto_round:exllamav2"}),
         ("data_type", {"quant_method": "auto-round", "data_type": "mx_fp"}),
-        ("quant_algo", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+        ("quant_algo", changed("nvfp4", quant_algo="NVFP4_AWQ")),
+        ("group_size", changed("nvfp4", group_size=32)),
+        ("pre_quant_scale", changed("nvfp4", pre_quant_scale=True)),
+        ("quantized_layers", changed("nvfp4", quant_algo="MIXED_PRECISION")),
+        ("quantized_layers.lm_head.quant_algo", mixed(quant_algo="MXFP8")),
+        ("quantized_layers.lm_head.twist", mixed(quant_algo="NVFP4", twist=3)),
+        ("config_groups.group_0.weights.strategy", fp4(strategy="group", group_size=32)),
+        ("config_groups.group_0.weights.group_size", fp4(strategy="tensor_group", group_size=32)),
         ("bits", changed("awq", bits=8)),
         ("backend", changed("awq", backend="llm-awq")),
         ("bits", changed("gptq", bits=3)),
@@ -41,7 +56,7 @@ def changed(format, /, **fields):
         ("pack_dtype", changed("gptq", pack_dtype="int16")),
         ("dynamic.+:.*mlp.*.bits", changed("gptq", dynamic={"+:.*mlp.*": {"bits": 2}})),
         ("dynamic.(", changed("gptq", dynamic={"(": {}})),
-        ("format", changed("packed", format="nvfp4-pack-quantized")),
+        ("format", changed("packed", format="mxfp4-pack-quantized")),
         ("format", changed("packed", format="dense")),
         ("transform_config", changed("packed", transform_config={"config_groups": {"u": {}}})),
         ("sparsity_config.format", changed("packed", sparsity_config={"format": "sparse-bitmask"})),
@@ -119,6 +134,12 @@ def test_each_tensor_is_named_if_it_is_cut_short(checkpoint, format, tmp_path):
         ("fp8-tensor", "weight_scale", None),
         ("fp8-tensor", "weight", lambda old: np.full_like(old, np.nan)),
         ("fp8-tensor", "weight", lambda old: old.astype(jnp.float8_e5m2)),
+        ("nvfp4", "weight", lambda old: old[:, 1:]),
+        ("nvfp4", "weight_scale", lambda old: np.full_like(old, np.nan)),
+        ("nvfp4", "weight_scale_2", None),
+        ("nvfp4", "weight_scale_2", lambda _: np.float32(np.inf)),
+        ("nvfp4", "pre_quant_scale", lambda _: np.full(80, 2, np.float32)),
+        ("nvfp4-packed", "weight_global_scale", np.zeros_like),
         ("nf4", "weight.quant_map", lambda old: old[::-1]),
     ],
 )

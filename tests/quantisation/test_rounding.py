@@ -39,6 +39,16 @@ def test_fp8_rounds_as_ml_dtypes_does():
     np.testing.assert_allclose(rounded(Code.E4M3, 150), expected, rtol=1e-6)
 
 
+def test_nvfp4_has_an_e4m3_scale_for_each_group_and_a_global_one_for_each_row():
+    groups = MATRIX[:, :144].reshape(40, 9, 16) * np.logspace(-5, 0, 9, dtype="f4")[:, None]
+    outer = np.maximum(np.abs(groups).max(axis=(1, 2), keepdims=True), 1e-30) / (6 * 448)
+    inner = np.abs(groups).max(axis=2, keepdims=True) / 6 / outer
+    options = (inner.astype(ml_dtypes.float8_e4m3fn) * outer)[..., None] * E2M1
+    found = rounded(Code.E2M1, 16, "uint8", groups.reshape(40, -1)).reshape(groups.shape)
+    least = np.abs(options - groups[..., None]).min(axis=3)
+    assert (abs(abs(found - groups) - least) <= 1e-6 * options.max(axis=3)).all()
+
+
 def test_int4_is_closer_than_rounding_over_the_whole_range():
     groups = MATRIX.reshape(40, 3, 50).astype(np.float64)
     low, high = groups.min(2, keepdims=True).clip(max=0), groups.max(2, keepdims=True).clip(min=0)
@@ -52,12 +62,13 @@ def test_int4_is_closer_than_rounding_over_the_whole_range():
     assert all(len(set(group)) <= 16 for group in found.reshape(-1, 50))
 
 
-@pytest.mark.parametrize("code", [Code.UINT4, Code.E4M3, Code.NF4])
+@pytest.mark.parametrize("code", [Code.UINT4, Code.E4M3, Code.NF4, Code.E2M1])
 def test_a_weight_that_is_not_finite_is_not_hidden(code):
     matrix = MATRIX.copy()
     matrix[0, 3], matrix[1, 3] = np.nan, np.inf
     with np.errstate(invalid="ignore"):
-        finite = np.isfinite(rounded(code, 60, matrix=matrix)).all(axis=1)
+        scale_dtype = "uint8" if code is Code.E2M1 else "float32"
+        finite = np.isfinite(rounded(code, 60, scale_dtype, matrix)).all(axis=1)
     assert finite.tolist() == [False] * 2 + [True] * 38
 
 

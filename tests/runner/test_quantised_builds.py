@@ -30,6 +30,9 @@ def compiled(target, shape, tokens, name, depth=2, **settings):
         ("t4", "qwen2.5-14b", 384, "awq", {}),
         ("t4", "gpt-oss-20b", 1024, "mxfp4", {}),
         ("t4", "gpt-oss-20b", 16, "mxfp4", {}),
+        ("t4", "qwen2.5-14b", 16, "nvfp4", {}),
+        ("t4", "qwen3-30b-a3b", 384, "nvfp4", {}),
+        ("a100", "llama-3.1-8b", 384, "nvfp4", {}),
         ("a100", "llama-3.1-8b", 64, "awq", {}),
         ("a100", "llama-3.1-8b", 384, "nf4", {}),
         ("l4", "llama-3.1-8b", 2048, "fp8", {}),
@@ -38,6 +41,7 @@ def compiled(target, shape, tokens, name, depth=2, **settings):
         ("l4", "gpt-oss-20b", 16, "mxfp4", {}),
         ("l4", "gpt-oss-20b", 16, "mxfp4", {"tensor_parallel_size": 2}),
         ("h100", "qwen3-30b-a3b", 384, "awq", {}),
+        ("h100", "qwen3-30b-a3b", 16, "nvfp4", {"tensor_parallel_size": 2}),
         ("h100", "llama-3.1-70b", 64, "awq", {"tensor_parallel_size": 2}),
     ],
 )
@@ -57,6 +61,7 @@ def test_the_kernel_reads_the_weights_as_they_are(target, shape, tokens, name, s
         ("t4", "qwen2.5-14b", "awq"),
         ("a100", "llama-3.1-8b", "nf4"),
         ("h100", "llama-3.1-8b", "fp8"),
+        ("h100", "llama-3.1-8b", "nvfp4"),
     ],
 )
 def test_a_long_prefill_decodes_each_matrix_once_for_cublas(target, shape, name):

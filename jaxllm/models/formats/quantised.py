@@ -17,7 +17,14 @@ from jaxllm.models.formats.dense import Dense
 from jaxllm.models.parallel.placement import AXIS
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from pallas_kernels.quantised import Code, QuantisedMatrix, xla
-from pallas_kernels.quantised.matrix import pack, padded, padded_group, unpack, unpadded
+from pallas_kernels.quantised.matrix import (
+    BYTE_SCALES,
+    pack,
+    padded,
+    padded_group,
+    unpack,
+    unpadded,
+)
 
 PackedWeight.register(QuantisedMatrix)
 
@@ -48,14 +55,17 @@ class Quantised(WeightFormat):
             of((rows, groups * padded_group(self.group) * self.code.bits // 8), jnp.uint8),
             of((rows, groups), jnp.dtype(self.scale_dtype)),
             of((rows, groups), jnp.uint8) if self.code.is_integer else None,
+            of((rows, 1), jnp.float32) if self.scale_dtype == BYTE_SCALES else None,
             of((self.orders, inputs), jnp.int32) if self.orders else None,
             inputs,
         )
 
     def _matrix(
-        self, codes: Any, scales: Any, zeros: Any, order: Any, inputs: int
+        self, codes: Any, scales: Any, zeros: Any, global_scales: Any, order: Any, inputs: int
     ) -> QuantisedMatrix:
-        return QuantisedMatrix(codes, scales, zeros, order, self.code, self.group, inputs)
+        return QuantisedMatrix(
+            codes, scales, zeros, order, self.code, self.group, inputs, global_scales=global_scales
+        )
 
     def from_bytes(
         self,
@@ -64,22 +74,24 @@ class Quantised(WeightFormat):
         zeros: NDArray[np.uint8] | None,
         inputs: int,
         order: NDArray[np.int32] | None = None,
+        global_scales: NDArray[np.float32] | None = None,
     ) -> QuantisedMatrix:
         """Makes a host weight from codes that `pack` joined, which are not yet ordered or padded.
 
-        The scales and zeros are [rows, groups], and the order is [1, inputs].
+        The scales and zeros are [rows, groups], the order [1, inputs], and global scales [rows, 1].
         """
         if order is not None or inputs % self.group or self.group % 8:
             codes = unpack(packed, self.code.bits)[:, :inputs]
             codes = codes if order is None else codes.take(order[0], axis=1)
             packed = pack(padded(codes, self.group), self.code.bits)
-        matrix = self._matrix(packed, scales.astype(self.scale_dtype), zeros, order, inputs)
+        scales = scales.astype(self.scale_dtype)
+        matrix = self._matrix(packed, scales, zeros, global_scales, order, inputs)
         return jax.tree.map(np.ascontiguousarray, matrix)  # type: ignore[no-any-return]
 
     def encode(self, matrix: jax.Array) -> QuantisedMatrix:
-        codes, scales, zeros = rounding.rounded(matrix, self.code, self.group, self.scale_dtype)
+        arrays: rounding.Rounded = rounding.rounded(matrix, self.code, self.group, self.scale_dtype)
         order = jax.device_put(self._usual_order(matrix.shape[1]), matrix.sharding)
-        return self._matrix(codes, scales, zeros, order, matrix.shape[1])
+        return self._matrix(*arrays, order, matrix.shape[1])
 
     def _usual_order(self, inputs: int) -> NDArray[np.int32] | None:
         return np.tile(np.arange(inputs, dtype=np.int32), (self.orders, 1)) if self.orders else None
@@ -161,8 +173,8 @@ class Quantised(WeightFormat):
         [length], own = split.lengths(shards), self.for_shard(split, shards)
         starts = np.arange(shard * length, (shard + 1) * length, own.group)
         scales, zeros = _of_groups(weight, starts // self.group)
-        codes = _codes(weight, starts[0], length)
-        part = own.from_bytes(codes, scales * (starts < weight.inputs), zeros, length)
+        codes, scales = _codes(weight, starts[0], length), scales * (starts < weight.inputs)
+        part = own.from_bytes(codes, scales, zeros, length, global_scales=weight.global_scales)
         if weight.order is None:
             return part
         # The inputs are gathered with any padding after them, so their numbers stay as they are.
@@ -178,7 +190,8 @@ class Quantised(WeightFormat):
         scales, zeros = _of_groups(wide, np.arange(0, inputs, self.group) // wide.group)
         codes = _codes(dataclasses.replace(wide, inputs=inputs), 0, inputs)
         order = None if wide.order is None else wide.order[:, :inputs]
-        return dataclasses.replace(self.from_bytes(codes, scales, zeros, inputs), order=order)
+        whole = self.from_bytes(codes, scales, zeros, inputs, global_scales=parts[0].global_scales)
+        return dataclasses.replace(whole, order=order)
 
 
 def _of_groups(weight: QuantisedMatrix, groups: NDArray[Any]) -> Any:

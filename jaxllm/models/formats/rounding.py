@@ -1,7 +1,7 @@
 """Rounds a matrix to codes and scales, with no calibration data."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,20 @@ from jax import lax
 
 from pallas_kernels.compiling import jit
 from pallas_kernels.quantised import Code
-from pallas_kernels.quantised.matrix import in_groups, pack, padded
+from pallas_kernels.quantised.matrix import BYTE_SCALES, in_groups, pack, padded
 
 _VALUES_AT_ONCE = 2**22  # This bounds the float32 temporaries.
 # A group of integers takes the share of its range that gives the least squared error.
 _SHARES = 1.0, 0.95, 0.9, 0.85
 
-Rounded = tuple[jax.Array, jax.Array, jax.Array | None]  # Codes, scales and zeros.
+
+class Rounded(NamedTuple):
+    """Holds the arrays of a `QuantisedMatrix`, or of some of its groups."""
+
+    codes: jax.Array
+    scales: jax.Array
+    zeros: jax.Array | None = None
+    global_scales: jax.Array | None = None
 
 
 @functools.partial(jit, static_argnums=(1, 2, 3))
@@ -25,11 +32,14 @@ def rounded(matrix: jax.Array, code: Code, group: int, scale_dtype: Any) -> Roun
 
     def of_row(row: jax.Array) -> Rounded:
         groups = in_groups(row[None].astype(jnp.float32), group)[0]
-        nearest = _integers if code.is_integer else _floats
-        codes, scales, zeros = nearest(groups, code, scale_dtype)
-        # On the CPU, a maximum may overlook NaN, which must live on in the scale.
-        scales = jnp.where(jnp.isnan(groups).any(axis=1), jnp.nan, scales)
-        return pack(padded(codes.reshape(1, -1), group), code.bits)[0], scales, zeros
+        # On the CPU, a maximum may overlook NaN, which must live on in a scale.
+        has_nan = jnp.isnan(groups).any(axis=1)
+        if scale_dtype == BYTE_SCALES:
+            own = _with_a_global_scale(groups, code, has_nan.any())
+        else:
+            own = (_integers if code.is_integer else _floats)(groups, code, scale_dtype)
+            own = own._replace(scales=jnp.where(has_nan, jnp.nan, own.scales))
+        return own._replace(codes=pack(padded(own.codes.reshape(1, -1), group), code.bits)[0])
 
     rows = -(-_VALUES_AT_ONCE // matrix.shape[1])
     return lax.map(of_row, matrix, batch_size=rows)  # type: ignore[no-any-return]
@@ -63,18 +73,31 @@ def _integers(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:
 
     best = jnp.argmin(jnp.stack([error(share) for share in _SHARES]), axis=0)
     codes, scales, zeros = within(jnp.array(_SHARES)[best])
-    return codes.astype(jnp.uint8), scales.astype(scale_dtype), zeros.astype(jnp.uint8)
+    return Rounded(codes.astype(jnp.uint8), scales.astype(scale_dtype), zeros.astype(jnp.uint8))
 
 
 def _floats(groups: jax.Array, code: Code, scale_dtype: Any) -> Rounded:
     """Rounds groups [n, group] so that each one's largest weight gets the largest code."""
+    scales = _stored(jnp.abs(groups).max(axis=1) / np.nanmax(code.values), scale_dtype)
+    return Rounded(_nearest(groups, scales, code), scales.astype(scale_dtype))
+
+
+def _with_a_global_scale(groups: jax.Array, code: Code, has_nan: jax.Array) -> Rounded:
+    """Rounds a row's groups [n, group] as `_floats` does, and then their scales to e4m3 too."""
+    wanted = jnp.abs(groups).max(axis=1) / np.nanmax(code.values)
+    outer = jnp.where(has_nan, jnp.nan, wanted.max(keepdims=True) / np.nanmax(Code.E4M3.values))
+    scales = _nearest(wanted[None], outer, Code.E4M3)[0]
+    # A table gives their values, since a compiler may drop a pair of conversions.
+    codes = _nearest(groups, jnp.asarray(Code.E4M3.values)[scales] * outer, code)
+    return Rounded(codes, scales, global_scales=outer)
+
+
+def _nearest(groups: jax.Array, scales: jax.Array, code: Code) -> jax.Array:
+    """Returns the uint8 codes of the floats that are nearest to groups [n, group] / scales [n]."""
     largest = np.nanmax(code.values)
-    scales = _stored(jnp.abs(groups).max(axis=1) / largest, scale_dtype)
     shares = jnp.clip(groups / jnp.where(scales > 0, scales, 1)[:, None], -largest, largest)
     if code is Code.E4M3:
-        codes = jnp.nan_to_num(shares).astype(jnp.float8_e4m3fn).view(jnp.uint8)
-    else:
-        ranked = np.argsort(code.values).astype(np.uint8)
-        edges = (code.values[ranked[1:]] + code.values[ranked[:-1]]) / 2
-        codes = jnp.asarray(ranked)[sum(shares > edge for edge in edges)]
-    return codes, scales.astype(scale_dtype), None
+        return jnp.nan_to_num(shares).astype(jnp.float8_e4m3fn).view(jnp.uint8)
+    ranked = np.argsort(code.values).astype(np.uint8)
+    edges = (code.values[ranked[1:]] + code.values[ranked[:-1]]) / 2
+    return jnp.asarray(ranked)[sum(shares > edge for edge in edges)]

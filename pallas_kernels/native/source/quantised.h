@@ -110,6 +110,8 @@ struct Decoder {
   static Decoder of(const QuantisedMatrix& matrix, bool nibbles) {
     if (matrix.zeros && nibbles) return of<IntegerCode<4>, IntegerDot<4>>(IntegerDot<4>::input, 1);
     if (matrix.zeros) return of<IntegerCode<8>, IntegerDot<8>>(IntegerDot<8>::input, 1);
+    if (matrix.scales.dtype == U8)
+      return of<TableCode, E2M1Dot>(IntegerDot<4>::input, E2M1Dot::kUnit);
     if (nibbles) return of<TableCode, TableDot>(TableDot::input, TableDot::unit(matrix.table));
     return of<E4M3Code, E4M3Dot>(nullptr, 256);
   }
@@ -132,17 +134,23 @@ static void multiply_decoded(const Product<uint32_t>& p, const QuantisedMatrix& 
   multiply_by_panels<Math>(p, begin, end, pack);
 }
 
-// Takes x, the codes, the row at which each group of x ends, and the scales. The last array holds
-// an integer code's zeros, or else the value of each code.
+// Takes x, the codes, the row at which each group of x ends, and the scales. The next array holds
+// an integer code's zeros, or else the value of each code. NVFP4, whose scales are the bytes of
+// e4m3 floats, adds each row's global scale.
 static Error quantised_matmul(const Call& call) {
-  REQUIRE(call.has(5, 1));
+  const bool is_nvfp4 = call.has(6, 1);
+  REQUIRE(is_nvfp4 || call.has(5, 1));
   if (Error error = check_product(call)) return error;
   const Array &x = call.input(0), &codes = call.input(1), &ends = call.input(2),
               &scales = call.input(3), &last = call.input(4), &y = call.output(0);
   const int64_t inputs = x.dims[1], outputs = y.dims[1], words = codes.dims[1] / 4;
   const bool nibbles = inputs == 2 * codes.dims[1];
   REQUIRE(codes.dtype == U8 && (nibbles || inputs == codes.dims[1]));
-  REQUIRE(scales.dtype == F32 || scales.dtype == F16 || scales.dtype == BF16);
+  if (is_nvfp4) {
+    REQUIRE(scales.dtype == U8 && last.is(F32, 16) && call.input(5).is(F32, codes.dims[0], 1));
+  } else {
+    REQUIRE(scales.dtype == F32 || scales.dtype == F16 || scales.dtype == BF16);
+  }
   REQUIRE(scales.is(scales.dtype, codes.dims[0], kAny) && scales.dims[1] > 0);
   REQUIRE(inputs % (8 * scales.dims[1]) == 0);
   REQUIRE(last.is(U8, scales.dims[0], scales.dims[1]) || last.is(F32, nibbles ? 16 : 256));
@@ -151,11 +159,12 @@ static Error quantised_matmul(const Call& call) {
   const Decoder decoder = Decoder::of(matrix, nibbles);
   const bool pairs = kHasBfloatPairs && call.attribute("bfloat16_inputs");
 
-  // A dot product's lane mixes codes from a run of 16 bytes, or for floats from the whole vector.
+  // A dot product's lane mixes codes from a run of so many words, which must share a scale.
+  const int64_t run = is_nvfp4 ? 1 : decoder.input ? 4 : kLanes;
   const int64_t vectors = ceil_div(words, kLanes), group_words = words / scales.dims[1];
   const bool has_dots = !call.attribute("fixed_order") &&
                         scales.dims[1] <= DotProduct::kMostGroups &&
-                        (group_words % (decoder.input ? 4 : kLanes) == 0 || group_words == words);
+                        (group_words % run == 0 || group_words == words);
   const int32_t* group_ends = ends.as<int32_t>();
   const auto takes_dots = [&](int64_t group) {
     return has_dots && group_ends[group] - (group ? group_ends[group - 1] : 0) <= kFewRows;
@@ -194,7 +203,7 @@ static Error quantised_matmul(const Call& call) {
   const DotProduct dots{matrix, lanes, vectors, tail_row, tail};
   const bool is_uniform = group_words % kLanes == 0 || group_words == words;
 
-  const auto body = [&](int64_t group, int64_t first, int64_t last, int64_t begin, int64_t end) {
+  const auto sums = [&](int64_t group, int64_t first, int64_t last, int64_t begin, int64_t end) {
     const int64_t offset = group * outputs;
     for (int64_t row = first; takes_dots(group) && row < last; row += 3) {
       const DotInputs* own[3];
@@ -215,6 +224,15 @@ static Error quantised_matmul(const Call& call) {
     if constexpr (kHasBfloatPairs)
       if (pairs) multiply = multiply_decoded<BfloatMath>, p.x = prepared, p.x_stride = stride;
     multiply(p.of_group(group).of_rows(first, last), matrix, decoder, offset, begin, end);
+  };
+  // Without its global scale, a weight of NVFP4 is exact even in bfloat16.
+  const auto body = [&](int64_t group, int64_t first, int64_t last, int64_t begin, int64_t end) {
+    sums(group, first, last, begin, end);
+    for (int64_t row = first; is_nvfp4 && row < last; ++row) {
+      const float* global_scales = call.input(5).as<float>() + group * outputs;
+      float* results = y.as<float>() + row * outputs;
+      for (int64_t at = begin; at < end; ++at) results[at] *= global_scales[at];
+    }
   };
   return share_product(call, ends, inputs, outputs, body);
 }

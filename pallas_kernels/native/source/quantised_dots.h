@@ -16,6 +16,7 @@ struct QuantisedMatrix {
   template <class Use> void with_scales(const Use& use) const {
     if (scales.dtype == F32) use(scales.as<float>());
     else if (scales.dtype == F16) use(scales.as<Float16>());
+    else if (scales.dtype == U8) use(scales.as<Float8E4M3>());
     else use(scales.as<Bfloat16>());
   }
 };
@@ -27,6 +28,8 @@ struct DotInputs {
   Floats totals;    // The sum of each lane's inputs, which a zero multiplies.
 };
 
+typedef uint16_t Fields __attribute__((vector_size(4 * kLanes)));
+
 // Each kind of code cuts a vector into parts. input(part, i) is the column of a part's ith value.
 template <int Width> struct IntegerDot {
   static constexpr int kParts = 16 / Width;
@@ -35,7 +38,6 @@ template <int Width> struct IntegerDot {
 
   explicit IntegerDot(const float*) {}
   __attribute__((always_inline)) void cut(const uint8_t* codes, Floats* parts) const {
-    typedef uint16_t Fields __attribute__((vector_size(4 * kLanes)));
     UNROLL for (int part = 0; part < kParts; ++part)
       parts[part] = (Floats)(load<Fields>(codes) >> Width * part & uint16_t((1 << Width) - 1));
   }
@@ -74,6 +76,28 @@ struct TableDot {
   }
 
   Octets low, high;
+};
+
+// NVFP4's values fit the upper byte of 16 bits. So each lane keeps the codes of its own word, as
+// groups of two words need.
+struct E2M1Dot {
+  static constexpr int kParts = 4;
+  static constexpr bool kHasZeros = false, kIsFloat = false;
+  static constexpr float kUnit = 1.f / 512;
+
+  explicit E2M1Dot(const float* table) {
+    for (int i = 0; i < 4 * kLanes; ++i) doubled[i] = int(2 * table[i % 16]);
+  }
+
+  __attribute__((always_inline)) void cut(const uint8_t* codes, Floats* parts) const {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Octets index = (Octets)(load<Bits>(codes) >> 4 * half & 0x0f0f0f0f);
+      const Fields values = (Fields)look_up_bytes(doubled, index);
+      parts[half] = (Floats)(values << 8), parts[2 + half] = (Floats)(values & 0xff00);
+    }
+  }
+
+  Octets doubled;
 };
 
 // These codes span too many powers of two for integers. They come out 256 times too small.
@@ -126,7 +150,8 @@ struct LaneGroups {
 };
 
 struct DotProduct {
-  static constexpr int64_t kMostGroups = 1024;
+  // A row has at most so many groups. Rows with few are widened together, up to the second number.
+  static constexpr int64_t kMostGroups = 2048, kGroupsAtOnce = 1024;
   const QuantisedMatrix& matrix;
   const LaneGroups* groups;
   int64_t vectors;  // In a row. The last may run on into the next row, where the inputs are zero.
@@ -177,7 +202,8 @@ NOINLINE void multiply_codes(const DotProduct& p, const DotInputs* const* x, flo
                            int64_t begin, int64_t end) {
   const Dot dot(p.matrix.table);
   const int64_t half = ceil_div(end - begin, 2), groups = p.matrix.scales.dims[1];
-  const int64_t at_once = DotProduct::kMostGroups / groups, starts[2] = {begin, end - half};
+  const int64_t at_once = max<int64_t>(DotProduct::kGroupsAtOnce / groups, 1);
+  const int64_t starts[2] = {begin, end - half};
   float scales[2][DotProduct::kMostGroups + kLanes], zeros[2][DotProduct::kMostGroups + kLanes];
   for (int64_t row = 0, own = at_once; row < half; ++row, ++own) {
     for (int j = 0; own == at_once && j < 2; ++j)

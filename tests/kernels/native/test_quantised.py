@@ -52,6 +52,23 @@ def test_every_code_in_every_place(code, rows):
     np.testing.assert_allclose(np.concatenate(found), expected, 0 if exact else 3e-7, slack)
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
+@pytest.mark.parametrize(
+    ("counts", "outputs", "groups", "group"),
+    [([1, 9, 0, 5], 37, 5, 16), ([2, 200], 70, 1100, 16), ([3], 3, 2100, 16), ([1, 8], 9, 11, 8)],
+)
+def test_nvfp4_is_exact_even_beside_bfloat16_inputs(counts, outputs, groups, group, bfloat16):
+    """Inputs of 1, 0 and -1 are not rounded. A shard's edge may cut the groups of 16 in two."""
+    ends, inputs = np.cumsum(counts, dtype=np.int32), groups * group
+    matrix, values = random_matrix(Code.E2M1, (len(counts) * outputs, inputs), group, "uint8")
+    x = np.random.default_rng(0).integers(-1, 2, (ends[-1] + 2, inputs)).astype(np.float32)
+    found = np.asarray(RowKernels(len(x), ends).quantised_matmul(x, matrix, bfloat16=bfloat16))
+    for row, own in enumerate(np.repeat(np.arange(len(counts)), counts)):
+        weights = values[own * outputs : (own + 1) * outputs]
+        error = np.abs(found[row] - weights @ x[row])
+        assert (error <= 3e-5 * np.linalg.norm(weights, axis=1)).all()
+
+
 @pytest.mark.parametrize("code", Code)
 def test_an_outlier_or_a_nan_spares_the_other_inputs_and_rows(code):
     (matrix, values), x = random_matrix(code, (9, 256), 128, "float32"), normal(3, 256)

@@ -1,4 +1,4 @@
-"""Reads the checkpoints of llm-compressor: packed integers, int8 and FP8."""
+"""Reads the checkpoints of llm-compressor: packed integers, int8, FP8 and NVFP4."""
 
 import math
 import re
@@ -21,10 +21,14 @@ from jaxllm.models.loader.quantisation.base import (
     column_order,
     spellings,
 )
+from jaxllm.models.loader.quantisation.nvfp4 import NVFP4, open_nvfp4
 from pallas_kernels.quantised import Code, QuantisedMatrix
 from pallas_kernels.quantised.matrix import pack, unpack
 
-_LAYOUTS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
+_LAYOUTS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    "nvfp4-pack-quantized",
+)
 
 
 class CompressedTensors(Method):
@@ -56,8 +60,12 @@ class CompressedTensors(Method):
 
     def _read_scheme(self, fields: Fields) -> Scheme:
         is_float = fields.choice("type", "int", "float") == "float"
-        bits = fields.choice("num_bits", *((8,) if is_float else (8, 4)))
-        strategy = fields.choice("strategy", None, "tensor", "channel", "group", "block")
+        bits = fields.choice("num_bits", 8, 4)
+        is_nvfp4 = is_float and bits == 4
+        strategies = (
+            ("tensor_group",) if is_nvfp4 else (None, "tensor", "channel", "group", "block")
+        )
+        strategy = fields.choice("strategy", *strategies)
         fields.empty("dynamic", "sub_block_structure")
         rows, group = 1, fields.size("group_size")
         if (block := fields.block("block_structure")) and strategy in (None, "block"):
@@ -66,6 +74,9 @@ class CompressedTensors(Method):
         scheme = Scheme(
             Code.E4M3 if is_float else INTEGERS[bits], group, rows, "bfloat16", shuffled
         )
+        if is_nvfp4:
+            fields.choice("group_size", NVFP4.group)
+            scheme = NVFP4._replace(shuffled=shuffled)
         if not fields.choice("symmetric", *((True,) if is_float else (True, False))):
             self._asymmetric.add(scheme)
         fields.finish("observer observer_kwargs scale_dtype zp_dtype")
@@ -86,6 +97,9 @@ class CompressedTensors(Method):
 
     def open(self, checkpoint: Checkpoint, request: Request, scheme: Scheme) -> PackedTensor:
         name, inputs = request.name, request.inputs
+        if scheme.code is NVFP4.code:
+            names = f"{name}_packed", f"{name}_global_scale"
+            return open_nvfp4(checkpoint, request, scheme, *names, divides=True)
         codes = _open_codes(checkpoint, request, scheme.code)
         scales, scale_dtype = scale_grids.open_scales(checkpoint, f"{name}_scale", request, scheme)
         format = scheme.format(request.dtype, inputs, scale_dtype)
@@ -132,7 +146,7 @@ def _open_codes(checkpoint: Checkpoint, request: Request, code: Code) -> Callabl
     """Checks the matrix's own tensor, and returns a function that reads its packed codes."""
     name, (*lead, inputs) = request.name, request.shape
     if code is Code.E4M3:
-        return scale_grids.open_float8(checkpoint, request)
+        return scale_grids.open_float8(checkpoint, name, request.shape)
     if not checkpoint.has(f"{name}_packed"):
         plain = checkpoint.typed(name, [request.shape], ("I8",))
         return lambda: pack(_unsigned(plain().reshape(-1, inputs), code.bits), code.bits)

@@ -35,7 +35,7 @@ class Fp8(Method):
             "checkpoint_format"
         )
 
-    def scheme(self, module: str) -> Scheme:
+    def scheme(self, module: str) -> Scheme | None:
         return self._scheme
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
@@ -45,7 +45,7 @@ class Fp8(Method):
         usual, other = f"{request.name}_scale", f"{request.name}_scale_inv"
         usual, other = (other, usual) if scheme.group else (usual, other)
         name = other if checkpoint.has(other) and not checkpoint.has(usual) else usual
-        codes = scale_grids.open_float8(checkpoint, request)
+        codes = scale_grids.open_float8(checkpoint, request.name, request.shape)
         scales, scale_dtype = scale_grids.open_scales(checkpoint, name, request, scheme)
         format = scheme.format(
             request.dtype, request.inputs, "float32" if self._divides else scale_dtype

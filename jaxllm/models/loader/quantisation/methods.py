@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxllm.errors import invalid
-from jaxllm.models.loader.quantisation import relabelled, saved
+from jaxllm.models.loader.quantisation import modelopt, relabelled, saved
 from jaxllm.models.loader.quantisation.awq import Awq
 from jaxllm.models.loader.quantisation.base import Fields, Method
 from jaxllm.models.loader.quantisation.bitsandbytes import BitsAndBytes
@@ -23,7 +23,7 @@ _METHODS: dict[str, Callable[[Fields], Method]] = {
     "mxfp4": Mxfp4,
     "bitsandbytes": BitsAndBytes,
     "auto-round": relabelled.auto_round,
-    "modelopt": relabelled.modelopt,
+    **dict.fromkeys(modelopt.NAMES, modelopt.ModelOpt),
     saved.METHOD: saved.Saved,
 }
 
@@ -37,7 +37,8 @@ def method_for(hf_config: Any, quantization: str | None) -> Method | None:
             raise invalid("quantization", quantization, rule)
         return None
     fields = Fields(getattr(hf_config, field), field)
-    if (name := str(fields.get("quant_method")).lower()) not in _METHODS:
+    implied = "modelopt" if "quant_algo" in fields.names() else None  # It may leave its name out.
+    if (name := str(fields.get("quant_method", implied)).lower()) not in _METHODS:
         raise fields.refusal("quant_method", ", ".join(list(_METHODS)[:-1]))
     method = _METHODS[name](fields)
     if quantization not in (None, *method.names):

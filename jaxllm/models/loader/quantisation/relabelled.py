@@ -5,7 +5,6 @@ from typing import Any
 
 from jaxllm.models.loader.quantisation.awq import Awq
 from jaxllm.models.loader.quantisation.base import Fields, Method
-from jaxllm.models.loader.quantisation.fp8 import Fp8
 from jaxllm.models.loader.quantisation.gptq import HARMLESS, Gptq
 
 _PACKINGS = {"auto_round:auto_gptq": Gptq, "auto_round:auto_awq": Awq}
@@ -41,16 +40,3 @@ def _packing(fields: Fields) -> type[Gptq]:
     if not re.search("gptq|awq", backend):  # AutoRound's own packing stores other zeros.
         raise fields.refusal("backend", "one that packs as GPTQ or AWQ does")
     return Awq if "awq" in backend else Gptq
-
-
-def modelopt(fields: Fields) -> Method:
-    """Returns the reader for ModelOpt's FP8, which has one scale for each matrix."""
-    fields.get("producer")
-    if fields.get("quantization"):  # hf_quant_config.json has its settings one level down.
-        fields = fields.within("quantization")
-    fields.choice("quant_algo", "fp8")
-    skipped = fields.texts("ignore", "exclude_modules")
-    fields.finish("config_groups kv_cache_scheme kv_cache_quant_algo group_size")
-    method = Fp8(Fields({"ignored_layers": skipped, "activation_scheme": "static"}))
-    method.names = "modelopt", "fp8"
-    return method

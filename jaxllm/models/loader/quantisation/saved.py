@@ -19,9 +19,10 @@ from jaxllm.models.loader.quantisation.base import (
     Scheme,
 )
 from pallas_kernels.quantised import Code, QuantisedMatrix
+from pallas_kernels.quantised.matrix import BYTE_SCALES
 
 METHOD = "jaxllm"
-_ARRAYS = "codes", "scales", "zeros", "order"
+_ARRAYS = "codes", "scales", "zeros", "global_scales", "order"
 
 
 def _key(module: str) -> str:
@@ -45,6 +46,7 @@ def config_of(
     modules = {
         _key(name.removesuffix(".weight")): {"code": str(its.code), "group_size": its.group}
         | ({"activations": "e4m3"} if its.float8_inputs else {})
+        | ({"scales": "e4m3"} if its.scale_dtype == BYTE_SCALES else {})
         for name, its in formats.items()
     }
     own = {"quantization": list(names), "int8_tables": int8_tables, "modules": modules}
@@ -54,7 +56,9 @@ def config_of(
 def _scheme(fields: Fields) -> Scheme:
     code = Code(fields.choice("code", *map(str, Code)))
     activations = fields.choice("activations", None, *["e4m3"] * (code is Code.E4M3))
-    return Scheme(code, fields.size("group_size"), float8_inputs=bool(activations))
+    in_bytes = fields.choice("scales", None, *["e4m3"] * (code is Code.E2M1))
+    scheme = Scheme(code, fields.size("group_size"), float8_inputs=bool(activations))
+    return scheme._replace(scale_dtype=BYTE_SCALES if in_bytes else "bfloat16")
 
 
 class Saved(Method):
@@ -68,8 +72,7 @@ class Saved(Method):
         fields.finish()
 
     def scheme(self, module: str) -> Scheme | None:
-        scheme = self._schemes.get(_key(module))
-        return scheme and scheme._replace(scale_dtype="bfloat16")
+        return self._schemes.get(_key(module))
 
     def holds(self, checkpoint: Checkpoint, name: str) -> bool:
         return checkpoint.has(f"{name}.codes")
@@ -77,9 +80,11 @@ class Saved(Method):
     def open(self, checkpoint: Checkpoint, request: Request, scheme: Scheme) -> PackedTensor:
         name, inputs, rows = request.name, request.inputs, int(np.prod(request.shape[:-1]))
         empty = scheme.format(request.dtype, inputs).empty((rows, inputs))
+        of_scales = ("U8",) if scheme.scale_dtype == BYTE_SCALES else FLOATS
+        kinds = {"codes": ("U8",), "scales": of_scales, "zeros": ("U8",), "global_scales": ("F32",)}
         readers = {
             field: checkpoint.typed(f"{name}.{field}", [array.shape], types)
-            for field, types in (("codes", ("U8",)), ("scales", FLOATS), ("zeros", ("U8",)))
+            for field, types in kinds.items()
             if (array := getattr(empty, field)) is not None
         }
         order = None

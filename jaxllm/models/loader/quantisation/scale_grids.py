@@ -42,14 +42,16 @@ def open_scales(
     return lambda: by_row(read(), request, scheme), checkpoint.dtype(name).name
 
 
-def open_float8(checkpoint: Checkpoint, request: Request) -> Callable[[], NDArray[np.uint8]]:
+def open_float8(
+    checkpoint: Checkpoint, name: str, shape: tuple[int, ...]
+) -> Callable[[], NDArray[np.uint8]]:
     """Checks a tensor of 8-bit floats, and returns a function that reads its codes."""
-    read = checkpoint.typed(request.name, [request.shape], ("F8_E4M3",))
+    read = checkpoint.typed(name, [shape], ("F8_E4M3",))
 
     def codes() -> NDArray[np.uint8]:
         found = as_bytes(read())
         if found.max() == 0xFF or found.view(np.int8).max() == 0x7F:
-            raise checkpoint.mismatch(request.name, "holds NaN")
+            raise checkpoint.mismatch(name, "holds NaN")
         return found
 
     return codes
