@@ -478,13 +478,17 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         lora_request: Adapter | None = None,
         tokenization_kwargs: dict[str, Any] | None = None,
+        chat_template: str | None = None,
         on_error: str = "raise",
     ) -> Outputs[ScoringRequestOutput]:
-        """Scores each document of `data_2` against one query, or against one query each."""
+        """Scores each document of `data_2` against one query, or against one query each.
+
+        For a cross-encoder, `chat_template` joins the messages with the roles query and document.
+        """
         call = self._call(
             iter(()), pooling_params, lora_request, None, tokenization_kwargs, on_error
         )
-        return scoring.score(call, data_1, data_2, use_tqdm)
+        return scoring.score(call, data_1, data_2, use_tqdm, chat_template)
 
     @property
     def model(self) -> Model:

@@ -155,10 +155,33 @@ TINY = {
 }  # fmt: skip
 
 
-ENCODERS = "bert", "roberta", "xlm-roberta"
 _ENCODER = {
     "vocab_size": 301, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2,
     "num_attention_heads": 2, "max_position_embeddings": 128,
+}  # fmt: skip
+_LONGER = {**_ENCODER, "hidden_size": 128, "num_attention_heads": 4, "max_position_embeddings": 200}
+ENCODERS = {
+    **{name: (name, _ENCODER) for name in ("bert", "roberta", "xlm-roberta")},
+    "mpnet": ("mpnet", _LONGER),
+    "electra": ("electra", {**_LONGER, "embedding_size": 37}),
+    "distilbert": ("distilbert", {
+        "vocab_size": 301, "dim": 128, "hidden_dim": 81, "n_layers": 2, "n_heads": 4,
+        "max_position_embeddings": 200,
+    }),
+    "modernbert": ("modernbert", {
+        **_LONGER, "num_hidden_layers": 3, "local_attention": 22, "pad_token_id": 0,
+        "cls_token_id": None, "sep_token_id": None, "local_rope_theta": 50.0,
+    }),
+    "modernbert-biased": ("modernbert", {
+        **_LONGER, "num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 70,
+        "pad_token_id": 0, "cls_token_id": None, "sep_token_id": None, "norm_bias": True,
+        "attention_bias": True, "mlp_bias": True, "classifier_bias": True,
+        "classifier_pooling": "mean", "classifier_activation": "silu", "hidden_activation": "silu",
+    }),
+    "embeddinggemma": ("gemma3_text", {
+        **TINY["gemma3"][1], "use_bidirectional_attention": True, "sliding_window": 26,
+        "num_attention_heads": 4, "num_key_value_heads": 1,
+    }),
 }  # fmt: skip
 
 
@@ -168,7 +191,7 @@ def random_checkpoint(name, folder, head="ForCausalLM", **changes):
     import transformers
 
     torch.manual_seed(0)
-    model_type, fields = (name, _ENCODER) if name in ENCODERS else TINY[name]
+    model_type, fields = (ENCODERS | TINY)[name]
     fields = copy.deepcopy(fields) | {"bos_token_id": None, "eos_token_id": None} | changes
     config = transformers.AutoConfig.for_model(model_type, **fields)
     auto = getattr(transformers, f"AutoModel{head}")

@@ -44,7 +44,7 @@ def fill_failed(rows: list[list[float]]) -> None:
 
 
 def score(
-    call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption
+    call: Call, data_1: Any, data_2: Any, use_tqdm: BarOption, chat_template: str | None
 ) -> Outputs[ScoringRequestOutput]:
     """Scores each document against its query. `call` holds everything but the prompts."""
     queries, documents = listed(data_1), listed(data_2)
@@ -58,7 +58,14 @@ def score(
         raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
     processor = call.core.input_processor.pooling
     if processor.classifier or processor.pipeline.scores_pairs:
-        return _score_by_cross_encoder(call, queries, documents, use_tqdm)
+        template = None if chat_template is None else processor.texts.pair_template(chat_template)
+        return _score_by_cross_encoder(call, queries, documents, use_tqdm, template)
+    if chat_template is not None:
+        way_out = (
+            "This model embeds each text alone. A reranker that is a decoder needs "
+            "classifier_from_token: see docs/pooling.md."
+        )
+        raise unsupported("chat_template", "…", way_out)
     return _score_by_embeddings(call, queries, documents, use_tqdm)
 
 
@@ -80,13 +87,14 @@ def _score_by_embeddings(
 
 
 def _score_by_cross_encoder(
-    call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
+    call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption, template: str | None
 ) -> Outputs[ScoringRequestOutput]:
     """Runs each query and its document through the model as one prompt, and returns the scores."""
     processor = call.core.input_processor.pooling
     if (labels := _num_labels(call)) != 1:
         raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
-    prompts = list(map(_pair, _one_each(queries, documents), documents, range(len(documents))))
+    pairs = enumerate(zip(_one_each(queries, documents), documents, strict=True))
+    prompts = [_pair(*texts, index, template) for index, texts in pairs]
     params = with_task(call.params, "classify" if processor.classifier else "embed")
     activates = not processor.classifier and params.use_activation is not False
     if not processor.classifier:
@@ -119,7 +127,7 @@ def _one_each(queries: list[Any], documents: list[Any]) -> list[Any]:
     return queries * len(documents) if len(queries) == 1 else queries
 
 
-def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
+def _pair(query: Any, document: Any, index: int, template: str | None) -> Prompt | Exception:
     """Returns the prompt that joins two texts for a cross-encoder, or the error in them."""
     try:
         first, second = Prompt.parse(query), Prompt.parse(document)
@@ -131,7 +139,7 @@ def _pair(query: Any, document: Any, index: int) -> Prompt | Exception:
     except BAD_INPUT as error:
         at_index(error, "Pair", index)
         return error
-    return dataclasses.replace(first, second_text=second.text)
+    return dataclasses.replace(first, second_text=second.text, pair_template=template)
 
 
 def _compared(

@@ -24,7 +24,7 @@ from jaxllm.errors import VLLMValidationError
 from jaxllm.lora import files
 from jaxllm.lora.request import LoRARequest
 from jaxllm.models.formats import Int8
-from jaxllm.models.loader import pooling, snapshots
+from jaxllm.models.loader import label_tokens, pooling, snapshots
 from jaxllm.models.loader.config import SETTINGS_FIELD
 from jaxllm.models.loader.orbax_weights import write_weights
 from jaxllm.models.loader.quantisation import saved
@@ -172,6 +172,7 @@ def _write_description(
     config.dtype = core.config.dtype
     for field in CONFIG_FIELDS:  # The tensors are no longer in the checkpoint's own layout.
         vars(config).pop(field, None)
+    label_tokens.forget(config)
     if quantization_config:
         config.quantization_config = quantization_config
     config.architectures = [architecture_of(model, config.architectures)]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,15 @@ from jaxllm._utils.checks import check_number
 from jaxllm._utils.flax import nnx
 from jaxllm.errors import invalid
 from jaxllm.models.formats import Int8
-from jaxllm.models.layers.common import Embedding, Linear, Module, Parameter, linears, modules
+from jaxllm.models.layers.common import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    Module,
+    Parameter,
+    linears,
+    modules,
+)
 from jaxllm.models.layers.context import CacheSpec, KVSpec
 from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.names import is_needless
@@ -151,11 +160,26 @@ class StageSpec(NamedTuple):
 
 
 class Classifier(nnx.Module):
-    """Linear layers with tanh between them. They are small, and the host applies them."""
+    """One linear layer, or two with an activation between them. The host applies them."""
 
-    def __init__(self, *stages: Linear, per_token: bool, borrowed: StageSpec | None = None) -> None:
-        """Takes the layers. `borrowed` is a last one that each adapter must bring instead."""
-        self.stages, self.per_token, self.borrowed = nnx.List(stages), per_token, borrowed
+    borrowed: StageSpec | None = None  # A last layer that each adapter must bring.
+
+    def __init__(
+        self,
+        *stages: Linear,
+        per_token: bool,
+        activation: str = "tanh",
+        norm: LayerNorm | None = None,
+        pooling: str | None = None,
+    ) -> None:
+        """Takes the layers. `norm` follows the activation, and `pooling` is a default such as MEAN."""
+        self.stages, self.per_token = nnx.List(stages), per_token
+        self.activation, self.norm, self.pooling = activation, norm, pooling
+
+    def borrow_last(self) -> None:
+        """Leaves the last layer of an empty classifier for each adapter to bring."""
+        self.borrowed = self.specs()[-1]
+        self.stages = nnx.List(list(self.stages)[:-1])
 
     def specs(self) -> list[StageSpec]:
         own = []
@@ -176,7 +200,8 @@ class Model(nnx.Module):
     base_prefix: ClassVar[str]  # The prefix of tensor names that a bare model's checkpoint lacks.
     layer_prefix: ClassVar[str]  # The prefix of a layer's tensor names, with {} for its index.
     token_classifier: ClassVar[str] = "score"  # That head's name in a checkpoint.
-    causal: ClassVar[bool] = True  # False for an encoder.
+    # Matches the tensors of heads for pretraining, which are left out in silence.
+    pretraining_heads: ClassVar[str | None] = None
     has_experts: ClassVar[bool] = False  # Whether it reads the fields of config.json for those.
     # Whether row n of each array of tokens is token n's, so that kernels may skip the padding at
     # its end. That holds for the built-in families. Others may sort tokens, and so must say.
@@ -187,6 +212,7 @@ class Model(nnx.Module):
     layers: nnx.List[TransformerLayer]
     norm: Callable[[jax.Array], jax.Array] | None  # A module that makes the final hidden states.
     lm_head: Embedding | None  # None where it is tied to the embedding, or absent.
+    causal: bool = True  # False for an encoder.
     generates: bool = True
     classifier: Classifier | None = None
 
@@ -280,7 +306,8 @@ class Model(nnx.Module):
 
     def is_needless(self, name: str) -> bool:
         """Returns whether a tensor that the model has no place for may be left out in silence."""
-        return is_needless(name, causal=self.causal)
+        is_head = self.pretraining_heads and re.match(self.pretraining_heads, name)
+        return bool(is_head) or is_needless(name, causal=self.causal)
 
     def drop_head(self) -> None:
         self.lm_head, self.generates = nnx.data(None), False

@@ -1,4 +1,4 @@
-"""Gemma 2, and Gemma 3's text models."""
+"""Gemma 2, Gemma 3's text models, and EmbeddingGemma."""
 
 import dataclasses
 from typing import Any
@@ -82,6 +82,15 @@ class Gemma3(Gemma2):
     """The Gemma 3 text family, which normalises Q and K, and has RoPE settings by layer type."""
 
     model_type = "gemma3_text"
+
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        if config.use_bidirectional_attention:  # This is EmbeddingGemma.
+            self.causal = False
+            self.drop_head()
+            for layer in self.layers:
+                # transformers has halved the window, and leaves a token's own position out of it.
+                layer.window = layer.window and layer.window + 1
 
     def layout(self, config: Any) -> LlamaVariant:
         if cap := config.attn_logit_softcapping:  # vLLM applies it, and transformers does not.

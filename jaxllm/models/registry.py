@@ -1,5 +1,7 @@
 """Maps a checkpoint's architecture to the model family that serves it."""
 
+import difflib
+import heapq
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.bert import Bert
+from jaxllm.models.distilbert import DistilBert
+from jaxllm.models.electra import Electra
 from jaxllm.models.gemma import Gemma2, Gemma3
 from jaxllm.models.gemma4 import Gemma4, Gemma4Unified
 from jaxllm.models.gpt2 import GPT2
@@ -16,6 +20,8 @@ from jaxllm.models.granite import Granite, GraniteMoe
 from jaxllm.models.llama import Llama
 from jaxllm.models.mistral import Ministral3, Mistral
 from jaxllm.models.mixtral import Mixtral
+from jaxllm.models.modernbert import ModernBert
+from jaxllm.models.mpnet import MPNet
 from jaxllm.models.multimodal import WRAPPERS
 from jaxllm.models.olmo import Olmo2, Olmo3
 from jaxllm.models.opt import OPT
@@ -55,6 +61,10 @@ _FAMILIES: dict[str, type[Model]] = {
     "BertModel": Bert,
     "RobertaModel": Roberta,
     "XLMRobertaModel": XLMRoberta,
+    "MPNetModel": MPNet,
+    "DistilBertModel": DistilBert,
+    "ElectraModel": Electra,
+    "ModernBertModel": ModernBert,
 }
 _BUILT_IN = frozenset(_FAMILIES.values())
 # An architecture is its family's name, then one of these, which names the head.
@@ -115,11 +125,25 @@ def family_for(config: Mapping[str, Any]) -> tuple[type[Model], str]:
         if not names and family.model_type == config.get("model_type"):
             return family, ""
     field = "architectures" if names else "model_type"
+    nearest = _nearest(str(names[0] if names else config.get("model_type")))
     way_out = (
-        f"The supported ones are {', '.join(ModelRegistry.get_supported_archs())}. ModelRegistry "
-        'can add others: see "Adding a family" in docs/models.md.'
+        f"The nearest supported ones are {', '.join(nearest)}. docs/models.md lists them all, and "
+        'its "Adding a family" shows how to register another.'
     )
     raise unsupported(field, config.get(field), way_out)
+
+
+def _nearest(name: str) -> list[str]:
+    """Returns the three supported architectures whose families are named most like this one's."""
+
+    def family(architecture: str) -> str:
+        return _SUFFIX.sub("", architecture).removesuffix("ForConditionalGeneration").lower()
+
+    def likeness(other: str) -> tuple[float, ...]:
+        pairs = (family(name), family(other)), (name, other)
+        return tuple(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return heapq.nlargest(3, ModelRegistry.get_supported_archs(), key=likeness)
 
 
 def architecture_of(model: Model, names: list[str] | None) -> str:

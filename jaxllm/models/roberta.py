@@ -20,7 +20,7 @@ class RobertaInputEmbedding(BertInputEmbedding):
         super().__init__(prefix, config, dims, dtype)
         self.pad = config.pad_token_id
 
-    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, None]:
+    def __call__(self, ids: jax.Array, positions: jax.Array) -> tuple[jax.Array, Any]:
         """Embeds ids [tokens], in which each sequence lies whole, as an encoder's always does."""
         is_pad, starts = ids % self.vocab == self.pad, positions == 0
         # A masked token repeats the position before it, and so is left out already.

@@ -4,7 +4,7 @@ The device selects or sums the hidden states. The host applies the heads and the
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,23 +19,21 @@ from jaxllm.engine.requests.base import (
     RequestInput,
     RequestSequence,
 )
+from jaxllm.engine.requests.classifier import HostClassifier, Stage
 from jaxllm.engine.requests.pooling_texts import PoolingTexts
 from jaxllm.engine.requests.sites import SiteChecker
 from jaxllm.engine.requests.steering import CheckedSteering
 from jaxllm.engine.text.prompts import Prompt, Tokenization
-from jaxllm.errors import VLLMValidationError, invalid
+from jaxllm.errors import invalid
 from jaxllm.lora.adapter import Adapter
-from jaxllm.models.base import Classifier, StageSpec
 from jaxllm.models.loader import pooling
 from jaxllm.models.loader.config import ModelConfig
-from jaxllm.models.loader.pooling import Dense, Floats
+from jaxllm.models.loader.pooling import Floats
 from jaxllm.models.loader.source import Source
 from jaxllm.outputs import PoolingOutput, PoolingRequestOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.runner.step.prompt_outputs import HiddenStatesQuery
 from jaxllm.runner.weights import WeightStore
-
-Stage = Callable[[Floats], Floats]  # It maps [..., in] to [..., out] on the host.
 
 
 def unit_length(x: Floats) -> Floats:
@@ -59,46 +57,6 @@ _ACTIVATIONS: Mapping[str, Stage] = {
 def _activate(name: str | None, labels: int) -> Stage:
     """Returns the named activation. The default is a sigmoid for one label, or else a softmax."""
     return _ACTIVATIONS[name or ("Sigmoid" if labels == 1 else "Softmax")]
-
-
-class HostClassifier:
-    """Provides the model's classifier on the host, with current weights and a request's adapter."""
-
-    def __init__(self, classifier: Classifier, store: WeightStore, activation: str | None) -> None:
-        self._specs, self._borrows = classifier.specs(), classifier.borrowed is not None
-        self._store, self.activation = store, activation
-        self._last: tuple[Any, list[Dense]] = None, []
-
-    def labels(self, adapter: Adapter | None) -> int:
-        """Returns the number of labels, which an adapter with its own head may change."""
-        last = self._specs[-1]
-        if adapter and (weight := adapter.heads.get(f"{last.name}.weight")) is not None:
-            return len(weight)
-        if self._borrows:
-            raise VLLMValidationError(
-                f"The checkpoint has no tensor {last.name}.weight. Pass a lora_request whose "
-                "adapter holds that head.",
-                parameter="lora_request",
-            )
-        return last.outputs
-
-    def layers(self, adapter: Adapter | None) -> list[Dense]:
-        """Returns the layers with the adapter merged in. The latest result is cached."""
-        if self._last[0] != (key := (self._store.version, adapter)):
-            self._last = key, [self._layer(spec, adapter) for spec in self._specs]
-        return self._last[1]
-
-    def _layer(self, spec: StageSpec, adapter: Adapter | None) -> Dense:
-        def tensor(name: str) -> Floats:
-            own = adapter.heads.get(name) if adapter else None
-            return (self._store.tensor(name) if own is None else own).astype(np.float32)
-
-        weight = tensor(f"{spec.name}.weight")
-        if adapter and spec.name in adapter.factors:
-            a, b, scale = adapter.factors[spec.name]
-            weight += scale * b.astype(np.float32) @ a.astype(np.float32)
-        bias = tensor(f"{spec.name}.bias") if spec.bias else None
-        return Dense(weight, bias, tanh=spec is not self._specs[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,12 +174,15 @@ class PoolingParamsProcessor:
         settings, model = args.pooler_config, store.skeleton
         self._settings, self._config, self._invariant = settings, config, args.batch_invariant
         self.pipeline = pipeline = pooling.Pipeline.read(source)
-        self._texts = PoolingTexts(args, config, pipeline, tokenizer, causal=model.causal)
+        self.texts = PoolingTexts(args, config, pipeline, tokenizer, causal=model.causal)
         self._sequence_type = (
             settings.seq_pooling_type
             or self.pipeline.pooling_type()
+            or (model.classifier and model.classifier.pooling)
             or ("LAST" if model.causal else "CLS")
         )
+        if pipeline.label_ids and not model.classifier:
+            raise invalid("runner", args.runner, "be 'pooling' for this reranker to score")
         activation = None
         if model.classifier or pipeline.scores_pairs:
             activation = pooling.class_activation(source, config.hf_config)
@@ -261,7 +222,7 @@ class PoolingParamsProcessor:
         vocab_size, sums = self._config.get_vocab_size(), kind == "MEAN" and not self._invariant
         steering = self._sites.steering(params.steering_vectors)
         return PoolingFactory(
-            params, kind, tuple(stages), vocab_size, self.classifier, sums, self._texts, steering
+            params, kind, tuple(stages), vocab_size, self.classifier, sums, self.texts, steering
         )
 
     def _embedding_stages(self, params: PoolingParams) -> list[Stage]:

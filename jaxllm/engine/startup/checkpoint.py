@@ -1,5 +1,7 @@
 """Opens a model's checkpoint, and fits the empty model to the tensors that it turns out to have."""
 
+import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import NamedTuple
@@ -7,10 +9,11 @@ from typing import NamedTuple
 from jaxllm._utils.flax import nnx
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.startup.model_config import model_source
-from jaxllm.models.base import Classifier, Model
+from jaxllm.engine.text.tokenizer import load_tokenizer
+from jaxllm.models.base import Model
 from jaxllm.models.draft_head import DraftHead
 from jaxllm.models.layers import Embedding
-from jaxllm.models.loader import snapshots
+from jaxllm.models.loader import label_tokens, snapshots
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.config import ModelConfig
 from jaxllm.models.loader.kv_scales import attach_kv_scales
@@ -56,14 +59,18 @@ def _match_head(
     args: EngineArgs, config: ModelConfig, model: Model, checkpoint: Checkpoint
 ) -> bool:
     """Gives the model the heads that the checkpoint has. Returns whether that changed any."""
-    before = model.lm_head, model.classifier
+    before, borrows = model.lm_head, False
     if getattr(config.hf_config, "tie_word_embeddings", False):
         checkpoint.tie(model.stem.embedding.weight.parts[0][0])
+    if label_tokens.are_named(config.hf_config):
+        tokenizer = functools.partial(
+            load_tokenizer, dataclasses.replace(args, skip_tokenizer_init=False), config
+        )
+        label_tokens.make_classifier(config.hf_config, model, checkpoint, tokenizer)
     if model.classifier and args.enable_lora:
-        *stages, last = model.classifier.stages
-        if last.weight.parts[0][0] not in checkpoint:  # PEFT keeps a new head in the adapter.
-            per_token, spec = model.classifier.per_token, model.classifier.specs()[-1]
-            model.classifier = nnx.data(Classifier(*stages, per_token=per_token, borrowed=spec))
+        borrows = f"{model.classifier.specs()[-1].name}.weight" not in checkpoint
+        if borrows:  # PEFT keeps a new head in the adapter.
+            model.classifier.borrow_last()
     if model.lm_head is not None and "lm_head.weight" not in checkpoint:
         if config.runner_type == "pooling" or model_source(args).find("modules.json"):
             model.drop_head()  # Embedding models are often published without it.
@@ -72,4 +79,4 @@ def _match_head(
         dims = model.dimensions
         model.lm_head = nnx.data(Embedding("lm_head", dims.vocab, dims.final_width, config.dtype))
         plan_formats(model, config._method, args.quantization)
-    return model.lm_head is not before[0] or model.classifier is not before[1]
+    return borrows or model.lm_head is not before

@@ -11,9 +11,10 @@ from jaxllm.engine.startup.vision import describe_vision
 from jaxllm.engine.text.embeds import check_takes_embeds
 from jaxllm.errors import invalid
 from jaxllm.models.base import Model
-from jaxllm.models.loader import snapshots
+from jaxllm.models.loader import label_tokens, snapshots
 from jaxllm.models.loader.config import SETTINGS_FIELD, ModelConfig, context_length, read_config
 from jaxllm.models.loader.head_config import HEADS, target_of_head
+from jaxllm.models.loader.pooling import read_label_ids
 from jaxllm.models.loader.quantisation.methods import method_for
 from jaxllm.models.loader.quantisation.planning import plan_formats
 from jaxllm.models.loader.sentence_transformers import TextSettings
@@ -74,6 +75,11 @@ def describe_model(args: EngineArgs, hardware: Hardware | None = None) -> tuple[
         saved = snapshots.is_snapshot(Path(args.model))  # Training must resume unrounded.
         dtype = stored if saved else (hardware or Hardware.of(default_device())).fast_dtype(stored)
     model = family(hf_config, dtype)
+    if args.runner == "pooling" or _convert(args) == "classify":
+        label_tokens.name_by_default(hf_config, read_label_ids(model_source(args)))
+    if label_tokens.are_named(hf_config):
+        label_tokens.check(hf_config, model, suffix, _convert(args))
+        suffix = "ForSequenceClassification"
     _fit_heads(args, model, hf_config, suffix)
     if args.enable_prompt_embeds:
         check_takes_embeds(model)

@@ -255,6 +255,7 @@ class Sizing:
             window=kind.window if (kind.window or 0) < limits.max_model_len else None,
             soft_cap=kind.soft_cap,
             sinks=kind.sinks,
+            bias_reach=kind.bias_reach,
             causal=self.model.attends_causally(kind),
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),

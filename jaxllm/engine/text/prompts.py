@@ -61,6 +61,7 @@ class Prompt:
     is_token: Any = None  # and the unchecked mask of where the ids count in their place.
     media: Media | None = None
     images: PromptImages | None = None  # Where its pictures lie, once the ids are final.
+    pair_template: str | None = None  # The chat template that joins the two texts, if one is given.
 
     @classmethod
     def parse(cls, prompt: Any) -> "Prompt":

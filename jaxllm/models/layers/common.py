@@ -229,12 +229,13 @@ class RMSNorm(Module):
 
 
 class LayerNorm(RMSNorm):
-    def __init__(self, name: str, width: int, eps: float) -> None:
+    def __init__(self, name: str, width: int, eps: float, *, bias: bool = True) -> None:
         super().__init__(name, width, eps)
-        self.bias = weight({f"{name}.bias": width}, dtype=jnp.float32)
+        self.bias = weight({f"{name}.bias": width}, dtype=jnp.float32) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return super().__call__(x - jnp.mean(x, axis=-1, keepdims=True)) + self.bias[...]
+        y = super().__call__(x - jnp.mean(x, axis=-1, keepdims=True))
+        return y if self.bias is None else y + self.bias[...]
 
 
 class Embedding(Matrix):

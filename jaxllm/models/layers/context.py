@@ -20,9 +20,11 @@ class KVSpec:
     head_dim: int
     scale: float
     soft_cap: float | None = None  # Scores become soft_cap * tanh(score / soft_cap).
-    window: int | None = None  # A token attends to this many positions, its own included.
+    # A token attends to this many positions, its own included. An encoder's sees as far ahead.
+    window: int | None = None
     sinks: bool = False  # Each head has a learnt logit that joins the softmax's denominator.
     kv_from: int | None = None  # The earlier layer whose keys and values it reads, having none.
+    bias_reach: int = 0  # Scores have a learnt bias by distance, which is the same beyond this.
 
 
 CacheSpec = KVSpec | DeltaNetSpec
@@ -52,12 +54,18 @@ class ForwardContext(abc.ABC):
 
     @abc.abstractmethod
     def attention(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         """Attends q [tokens, heads, head_dim] to k and v [tokens, kv_heads, head_dim].
 
         The result is shaped like q. Each token sees only its own sequence. A layer whose spec has
-        sinks gives them as float32 [heads].
+        sinks gives them as float32 [heads]. One with a `bias_reach` gives its bias as float32
+        [heads, 2 * reach + 1], by the key's position less the query's.
         """
 
     def fused_attention(

@@ -60,6 +60,7 @@ class Checkpoint:
                 raise ValueError(f"{path} is damaged ({error}). Download it again.") from error
         self._unused = set(self._entries)
         self._checked: list[str] = []
+        self._offered: dict[str, NDArray[Any]] = {}
 
     @functools.cached_property
     def _by_usual_name(self) -> dict[str, str]:
@@ -82,6 +83,10 @@ class Checkpoint:
         """Offers a tensor under another name too, in a shape of the same size."""
         path, _, dtype = self._entries[stored := self._stored_name(existing)]
         self._entries[name], self._offsets[name] = (path, shape, dtype), self._offsets[stored]
+
+    def offer(self, name: str, tensor: NDArray[np.float32]) -> None:
+        """Holds a small tensor that no file has, as if one had it."""
+        self._entries[name], self._offered[name] = (Path(), tensor.shape, "F32"), tensor
 
     def names(self) -> list[str]:
         return list(self._entries)
@@ -138,7 +143,7 @@ class Checkpoint:
         if types and dtype not in types:
             raise self.mismatch(name, f"is of type {dtype}, and not {' or '.join(types)}")
         self._unused.discard(stored)
-        self._checked.append(stored)
+        self._checked += [] if stored in self._offered else [stored]
         return functools.partial(self.read, name)
 
     def scales(
@@ -195,6 +200,9 @@ class Checkpoint:
 
     def reader(self, name: str) -> Reader:
         """Returns a function that reads a slice of the tensor, without reading the rest."""
+        return self._offered[name].__getitem__ if name in self._offered else self._file_reader(name)
+
+    def _file_reader(self, name: str) -> Reader:
         stored = self._stored_name(name)
         path, shape = self._entries[stored][0], as_matrix(self._entries[stored][1])
 

@@ -26,6 +26,7 @@ _MULTIMODAL_FIELDS = "vision_config", "audio_config", "img_processor", "mm_visio
 _OWN_EXPERTS = "A registered family that computes its own must set has_experts = True."
 _MODELOPT = "hf_quant_config.json"
 _OTHER = "Use a model without it."
+_TWO_WAY = "use_bidirectional_attention"
 _GEMMA_4 = "gemma4_text", "gemma4_unified_text"
 # transformers reads each of these only to fill in the field beside it, if that is absent.
 _SUPERSEDED = {
@@ -33,6 +34,9 @@ _SUPERSEDED = {
     "global_head_dim": "per_layer_config",
     "num_global_key_value_heads": "per_layer_config",
     "experts_per_token": "num_experts_per_tok",
+    "global_attn_every_n_layers": "layer_types",
+    "global_rope_theta": "rope_parameters",
+    "local_rope_theta": "rope_parameters",
 }
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
@@ -40,9 +44,8 @@ _REFUSED = {
     "quantization": "That is MLX's format. Use a checkpoint that was made for transformers.",
     **dict.fromkeys(
         (
-            *("add_cross_attention", "use_bidirectional_attention", "attention_chunk_size"),
+            *("add_cross_attention", _TWO_WAY, "attention_chunk_size"),
             *("dual_chunk_attention_config", "per_layer_config", "rope_interleaved"),
-            "classifier_from_token",
         ),
         _OTHER,
     ),
@@ -125,6 +128,8 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
             )
     if family.causal and getattr(config, "is_causal", True) is False:
         raise unsupported("is_causal", False, _OTHER)
+    if wrapper and getattr(config, _TWO_WAY, None) is True:
+        raise unsupported(_TWO_WAY, True, "Only a model without a vision tower can be an encoder.")
     return Architecture(config, family, suffix, wrapper)
 
 
@@ -173,7 +178,7 @@ def _check_fields(fields: Mapping[str, Any], model_type: Any) -> None:
         # Gemma 4 checks its layers' settings itself, and "vision" concerns only images.
         if model_type in _GEMMA_4 and (name == "per_layer_config" or fields.get(name) == "vision"):
             continue
-        if fields.get(name):
+        if fields.get(name) and (model_type, name) != ("gemma3_text", _TWO_WAY):
             raise unsupported(name, fields[name], way_out)
 
 
@@ -198,7 +203,7 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
         merged.pop("layer_types", None)  # It has the old depth. transformers derives it again.
     if {"rope_scaling", "rope_parameters", "rope_theta"}.isdisjoint(overrides):
         return merged
-    if fields.get("model_type") in ("gemma3_text", "olmo3", *_GEMMA_4):
+    if fields.get("model_type") in ("gemma3_text", "modernbert", "olmo3", *_GEMMA_4):
         kinds = {"full_attention", "sliding_attention"}
         nested = set(overrides.get("rope_parameters") or ()) == kinds
         if not (nested and {"rope_scaling", "rope_theta"}.isdisjoint(overrides)):

@@ -84,7 +84,7 @@ class OrbaxCheckpoint(Checkpoint):
     def alias(self, name: str, existing: str, shape: tuple[int, ...]) -> None:
         """Does nothing, since a snapshot has each of its model's tensors under the usual name."""
 
-    def reader(self, name: str) -> Reader:
+    def _file_reader(self, name: str) -> Reader:
         tensor = self.read(name)
         return tensor.reshape(as_matrix(tensor.shape)).__getitem__
 

@@ -59,6 +59,7 @@ class Pipeline:
     general: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # From GENERAL_FILE.
     text: TextSettings = dataclasses.field(default_factory=TextSettings)
     pools_prompt: bool = True  # Whether the tokens of a saved prompt count in the pooling.
+    label_ids: tuple[int, ...] = ()  # As `read_label_ids` gives them.
 
     @classmethod
     def read(cls, source: Source) -> "Pipeline":
@@ -71,6 +72,10 @@ class Pipeline:
         pipeline = cls(general=general, text=text)
         if (kinds := [kind for kind, _ in modules]) == ["Transformer"]:
             return pipeline
+        if label_ids := read_label_ids(source):
+            return dataclasses.replace(pipeline, label_ids=label_ids)
+        if text.fields.get("transformer_task") == "text-generation":
+            raise unsupported("modules.json", kinds, "A LogitScore must follow a language model.")
         normalises = kinds[-1:] == ["Normalize"]
         dense = modules[2 : len(modules) - normalises]
         if kinds[:2] != ["Transformer", "Pooling"] or any(kind != "Dense" for kind, _ in dense):
@@ -101,6 +106,17 @@ class Pipeline:
             way_out = "It can be one of cls, mean and lasttoken. pooler_config overrides it."
             raise unsupported("pooling_mode", list(self.modes), way_out)
         return _MODES[self.modes[0]] if self.modes else None
+
+
+def read_label_ids(source: Source) -> tuple[int, ...]:
+    """Returns the tokens of a reranker's LogitScore module: any for "no", then that for "yes"."""
+    modules = _modules(source)
+    if [kind for kind, _ in modules] != ["Transformer", "LogitScore"]:
+        return ()
+    config = source.read_json(name := _within(modules[1][1], "config.json"), required=True)
+    refuse_unknown_keys("LogitScore", name, config)
+    no, yes = config.get("false_token_id"), config.get("true_token_id")
+    return (yes,) if no is None else (no, yes)
 
 
 def _modules(source: Source) -> list[tuple[str, str]]:

@@ -34,6 +34,7 @@ _UNDERSTOOD = {
         module_output_name
     """,
     "Normalize": "module_input_name module_output_name",
+    "LogitScore": "true_token_id false_token_id module_input_name",
 }
 _IDLE_LOADING = (
     *("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "device_map"),
@@ -116,7 +117,7 @@ class TextSettings:
         for name in "model_args", "model_kwargs", "config_args", "config_kwargs":
             self._only(name, fields.get(name) or {}, _IDLE_LOADING)
         task = fields.get("transformer_task", "feature-extraction")
-        if task not in ("feature-extraction", "sequence-classification"):
+        if task not in ("feature-extraction", "sequence-classification", "text-generation"):
             raise unsupported("transformer_task", task, "Use an embedding model or a classifier.")
         for modality in "text", "message":
             call = (fields.get("modality_config") or {}).get(modality) or {}

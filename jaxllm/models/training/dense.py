@@ -81,14 +81,19 @@ class DenseContext(ForwardContext):
         return outputs.reshape(-1, *outputs.shape[2:])
 
     def attention(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         self.kv = k, v
         spec, mask, positions = self.spec, self.mask, self.positions.reshape(self.mask.shape)
         age = positions[:, :, None] - positions[:, None, :]
         seen = mask[:, None, :] & (age >= 0 if self.causal else True)
         if spec.window:
-            seen &= age < spec.window
+            seen &= abs(age) < spec.window
         precision = lax.Precision.HIGHEST if v.dtype == jnp.float32 else None
         product = functools.partial(
             jnp.einsum, precision=precision, preferred_element_type=jnp.float32
@@ -98,6 +103,9 @@ class DenseContext(ForwardContext):
         scores = product("bqhgd,bkhd->bhgqk", queries, k) * spec.scale
         if spec.soft_cap:
             scores = jnp.tanh(scores / spec.soft_cap) * spec.soft_cap
+        if bias is not None:
+            reach = spec.bias_reach
+            scores += bias[:, reach - age.clip(-reach, reach)].swapaxes(0, 1).reshape(scores.shape)
         # The masked score is finite, because a padding token may see nothing.
         weights = jax.nn.softmax(scores := jnp.where(seen[:, None, None], scores, -1e30))
         if sinks is not None:

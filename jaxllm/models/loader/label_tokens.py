@@ -1,0 +1,81 @@
+"""Turns a language model that answers with a token, such as "yes" or "no", into a classifier.
+
+The classifier's weights are those tokens' rows of the language head. The fields of the
+configuration that ask for this are vLLM's.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllm._utils.checks import is_integer
+from jaxllm.errors import invalid, unsupported
+from jaxllm.models.base import Model
+from jaxllm.models.loader.checkpoints import Checkpoint
+
+_TOKENS, _QWEN = "classifier_from_token", "is_original_qwen3_reranker"
+_DIFFERENCE, _EACH = "from_2_way_softmax", "no_post_processing"
+
+
+def are_named(config: Any) -> bool:
+    return getattr(config, _TOKENS, None) is not None or bool(getattr(config, _QWEN, False))
+
+
+def name_by_default(config: Any, ids: Sequence[int]) -> None:
+    """Takes the tokens that sentence-transformers saved, unless the configuration has its own."""
+    if ids and not are_named(config):
+        vars(config).update({_TOKENS: list(ids), "method": _DIFFERENCE if ids[1:] else _EACH})
+
+
+def check(config: Any, model: Model, suffix: str, convert: str) -> None:
+    """Refuses fields that make no classifier, and sets `method` and `num_labels`."""
+    tokens = getattr(config, _TOKENS, None)
+    is_list = isinstance(tokens, list | tuple)
+    if not (is_list and tokens and all(isinstance(t, str) or is_integer(t) for t in tokens)):
+        raise invalid(_TOKENS, tokens, "be a list of tokens, such as ['no', 'yes']")
+    if not model.generates or "Token" in suffix or convert == "embed":
+        raise unsupported(_TOKENS, tokens, "It makes a decoder classify whole sequences.")
+    usual = _DIFFERENCE if getattr(config, _QWEN, False) else None
+    config.method = method = getattr(config, "method", None) or usual
+    if method not in (_DIFFERENCE, _EACH):
+        rule = f"be {_DIFFERENCE!r} for the odds of two tokens, or {_EACH!r} for each one's logit"
+        raise invalid("method", method, f"{rule}. Set it in hf_overrides")
+    if method == _DIFFERENCE and len(tokens) != 2:
+        raise invalid(_TOKENS, tokens, f"be the tokens for no and yes, with {_DIFFERENCE!r}")
+    config.num_labels = 1 if method == _DIFFERENCE else len(tokens)
+    if model.dimensions.logit_cap:
+        raise unsupported(_TOKENS, tokens, "This model caps its logits. Use llm.select() instead.")
+
+
+def make_classifier(
+    config: Any, model: Model, checkpoint: Checkpoint, tokenizer: Callable[[], Any]
+) -> None:
+    """Has the checkpoint offer the classifier's weights. The tokenizer is loaded only if needed."""
+    tokens, dims = getattr(config, _TOKENS), model.dimensions
+    vocabulary = tokenizer().get_vocab() if any(isinstance(t, str) for t in tokens) else {}
+    ids = [vocabulary.get(token, -1) if isinstance(token, str) else token for token in tokens]
+    for token, found in zip(tokens, ids, strict=True):
+        if not 0 <= found < dims.vocab:
+            raise invalid(_TOKENS, token, "hold single tokens, spelled as in the vocabulary")
+    is_tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
+    head = model.stem.embedding.weight.parts[0][0] if is_tied else "lm_head.weight"
+    checkpoint.check(head, (dims.vocab, dims.final_width))
+    read, columns = checkpoint.reader(head), slice(0, dims.final_width)
+    rows = np.concatenate([read((slice(n, n + 1), columns)) for n in ids]).astype(np.float32)
+    rows = rows[1:] - rows[:1] if config.method == _DIFFERENCE else rows
+    checkpoint.offer("score.weight", rows * np.float32(dims.logit_scale))
+
+
+def separates_pairs(config: Any) -> bool:
+    """Returns whether a pair without a template is tokenised as two texts, and not joined first."""
+    older = getattr(config, "use_pad_token", not are_named(config))
+    return bool(getattr(config, "use_sep_token", older))
+
+
+def forget(config: Any) -> None:
+    """Makes a configuration that of a plain classifier, to be saved beside its weights."""
+    if are_named(config):
+        config.use_sep_token = separates_pairs(config)
+        for name in _TOKENS, _QWEN, "method":
+            vars(config).pop(name, None)
