@@ -121,6 +121,15 @@ TINY = {
     "granitemoe": ("granitemoe", {**_EXPERTS, **_GRANITE}),
     "mixtral": ("mixtral", {**_EXPERTS, "sliding_window": 40}),
     "qwen3_moe": ("qwen3_moe", {**_EXPERTS, "moe_intermediate_size": 23, "mlp_only_layers": [0]}),
+    "olmoe": ("olmoe", {
+        **_ROTARY, "intermediate_size": 27, "num_experts": 7, "num_experts_per_tok": 3,
+        "clip_qkv": 1.5, "attention_bias": True,
+    }),
+    "glm4_moe": ("glm4_moe", {
+        **_ROTARY, "num_hidden_layers": 3, "head_dim": 32, "attention_bias": True,
+        "use_qk_norm": True, "moe_intermediate_size": 23, "n_routed_experts": 12, "n_group": 4,
+        "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 1.7,
+    }),
     "qwen3_5": ("qwen3_5_text", {**_HYBRID, "attention_bias": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**_HYBRID, **_SHARED_EXPERT}),
     "qwen3_next": ("qwen3_next", {
@@ -212,6 +221,8 @@ def perturb(model):
     for key, tensor in model.named_buffers():
         if key.endswith("layer_scalar"):
             tensor.normal_(1, 0.2)
+        if key.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.2)
     return model
 
 

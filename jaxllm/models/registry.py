@@ -13,6 +13,7 @@ from jaxllm.models.distilbert import DistilBert
 from jaxllm.models.electra import Electra
 from jaxllm.models.gemma import Gemma2, Gemma3
 from jaxllm.models.gemma4 import Gemma4, Gemma4Unified
+from jaxllm.models.glm4_moe import Glm4Moe
 from jaxllm.models.gpt2 import GPT2
 from jaxllm.models.gpt_neox import GPTNeoX
 from jaxllm.models.gpt_oss import GptOss
@@ -24,6 +25,7 @@ from jaxllm.models.modernbert import ModernBert
 from jaxllm.models.mpnet import MPNet
 from jaxllm.models.multimodal import WRAPPERS
 from jaxllm.models.olmo import Olmo2, Olmo3
+from jaxllm.models.olmoe import Olmoe
 from jaxllm.models.opt import OPT
 from jaxllm.models.phi3 import Phi3
 from jaxllm.models.qwen import Qwen2, Qwen3, Qwen3Moe
@@ -52,6 +54,8 @@ _FAMILIES: dict[str, type[Model]] = {
     "Phi3ForCausalLM": Phi3,
     "Olmo2ForCausalLM": Olmo2,
     "Olmo3ForCausalLM": Olmo3,
+    "OlmoeForCausalLM": Olmoe,
+    "Glm4MoeForCausalLM": Glm4Moe,
     "SmolLM3ForCausalLM": SmolLM3,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,

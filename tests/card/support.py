@@ -16,6 +16,7 @@ _SIZES = {
     "linear_value_head_dim": 128,
     # Every token takes every expert, so that rounding cannot change which it chooses.
     "num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 8, "top_k_experts": 8,
+    "n_routed_experts": 8, "topk_group": 4,
 }  # fmt: skip
 LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 192}
 # About how far rounding takes a logprob from float32's. A fault shifts some by tenths or more.

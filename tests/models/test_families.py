@@ -26,6 +26,7 @@ FAMILIES = [
     *map(support.slow_case, ("qwen3_5_moe", "qwen3_next", "gemma4-moe", "gemma4_unified")),
     *map(support.slow_case, ("qwen3_moe", "mixtral", "granite", "olmo2", "olmo3", "smollm3")),
     *map(support.slow_case, ("ministral3", "gpt_neox", "opt")),
+    *map(support.slow_case, ("glm4_moe", "olmoe")),
 ]
 PROMPTS = random_prompts([1, 30, 7, 45, 12], shared=35)
 

@@ -144,7 +144,7 @@ def test_int4_has_the_same_values_on_any_number_of_devices(tmp_path):
                 "phi3",
                 *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),
                 *("granitemoe", "mixtral", "gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
-                *("gemma4", "gemma4-moe", "gemma4_unified"),
+                *("gemma4", "gemma4-moe", "gemma4_unified", "glm4_moe", "olmoe"),
             )
         ),
     ],

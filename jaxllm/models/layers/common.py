@@ -35,6 +35,7 @@ _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": _gelu,
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
     "gelu_new": gelu_tanh,
@@ -163,18 +164,18 @@ class Parameter(Module):
 
 
 class Constant(Parameter):
-    """A number that training must leave alone. In a trainer's model it is no leaf."""
+    """Numbers [rows] that training must leave alone. In a trainer's model they are no leaf."""
 
-    _value: float | None = None
+    _values: tuple[float, ...] | None = None
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, 1)
+    def __init__(self, name: str, rows: int = 1) -> None:
+        super().__init__(name, rows)
 
     def __call__(self) -> jax.Array:
-        return super().__call__() if self._value is None else jnp.full(1, self._value, jnp.float32)
+        return super().__call__() if self._values is None else jnp.array(self._values, jnp.float32)
 
     def fix(self) -> None:
-        self._value = float(np.asarray(self.weight.get_value())[0])
+        self._values = tuple(np.asarray(self.weight.get_value()).tolist())
         del self.weight
 
 
