@@ -95,7 +95,7 @@ def _quantised(machine: Machine, name: str) -> Errors:
     product = expert_kernel(machine.hardware, machine.dtype)
     assert product
     for kind, layout in LAYOUTS.items():
-        experts = kind in ("awq and gptq", "mxfp4")
+        experts = kind in ("awq and gptq", "mxfp4", "nvfp4")
         errors = experts_reference.quantised_errors(product, layout, machine.dtype, experts=experts)
         yield from ((f"{kind}, {case}", e, experts_reference.TOLERANCE) for case, e in errors)
 

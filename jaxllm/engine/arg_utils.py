@@ -39,7 +39,7 @@ _ATTENTION_BACKENDS = ("auto", "native", "xla", "mosaic", "wgmma", "triton", "in
 _QUANTIZATIONS = (
     "int8", "int4", "fp8", "bitsandbytes", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin",
     "auto_gptq", "moe_wna16", "compressed-tensors", "mxfp4", "gpt_oss_mxfp4", "auto-round", "inc",
-    "modelopt",
+    "modelopt", "modelopt_fp4", "modelopt_mixed",
 )  # fmt: skip
 _MOST_SCHEDULER_STEPS = 64  # The memory plan has room for the results of two such bursts.
 _DICTS = (

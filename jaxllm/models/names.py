@@ -13,7 +13,8 @@ NOT_TEXT = re.compile(rf"^(model\.)?({_VISION}|audio_tower|embed_audio)\.")
 _REDUNDANT = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.(inv_freq|(cos|sin)_cached)$|\.position_ids$"
     r"|^cls\.|\bpooler\.|^lm_head\.weight$|^(model\.)?mtp\."
-    r"|[._](input|output|activation)_(scale|scale_ub|zero_point)$|\.([qkv]|kv|prob)_(scale|zero_point)$"
+    r"|[._](input|output|activation)_(scale|scale_ub|global_scale|zero_point)$"
+    r"|\.([qkv]|kv|prob)_(scale|zero_point)$"
 )
 _RENAMES = [
     (re.compile(pattern), replacement)

@@ -82,10 +82,11 @@ class RowKernels:
         ends, code = self._count(x), weights.code
         # The kernel takes an integer code's zeros, or else the value of each code.
         last = weights.zeros if code.is_integer else code.values
+        more = [] if weights.global_scales is None else [weights.global_scales]
         y: jax.Array = call(
             "quantised_matmul",
             floats(len(x), len(weights.codes) // len(ends)),
-            *(x.astype(jnp.float32), weights.codes, ends, weights.scales, last),
+            *(x.astype(jnp.float32), weights.codes, ends, weights.scales, last, *more),
             bfloat16_inputs=bfloat16,
             fixed_order=self.fixed_order,
         )

@@ -96,7 +96,9 @@ def read_config(source: Source, overrides: Overrides | None) -> Architecture:
     """Reads config.json, and applies `overrides` to it, or to its text model if it has one."""
     fields = source.read_json("config.json", required=True)
     # NVIDIA's older checkpoints have a file of their own, which the Hub is rarely asked for.
-    may_have_it = Path(source.name).is_dir() or "fp8" in source.name.lower()
+    may_have_it = Path(source.name).is_dir() or any(
+        n in source.name.lower() for n in ("fp4", "fp8")
+    )
     if may_have_it and not any(map(fields.get, CONFIG_FIELDS)) and source.is_at_hand(_MODELOPT):
         fields["quantization_config"] = {"quant_method": "modelopt", **source.read_json(_MODELOPT)}
     try:
