@@ -172,7 +172,7 @@ class Classifier(nnx.Module):
         norm: LayerNorm | None = None,
         pooling: str | None = None,
     ) -> None:
-        """Takes the layers. `norm` follows the activation, and `pooling` is a default such as MEAN."""
+        """Takes the layers. `norm` follows the activation, and `pooling` is a default type."""
         self.stages, self.per_token = nnx.List(stages), per_token
         self.activation, self.norm, self.pooling = activation, norm, pooling
 

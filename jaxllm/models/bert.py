@@ -26,7 +26,7 @@ from jaxllm.models.parallel.splits import Split
 class BertNames(NamedTuple):
     """Names a family's modules within a layer."""
 
-    qkv: tuple[str, ...] = tuple(f"attention.self.{n}" for n in ("query", "key", "value"))
+    qkv: tuple[str, ...] = "attention.self.query", "attention.self.key", "attention.self.value"
     output: str = "attention.output.dense"
     attention_norm: str = "attention.output.LayerNorm"
     up: str = "intermediate.dense"

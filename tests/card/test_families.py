@@ -52,7 +52,7 @@ def test_each_attention_backend_with_windows_and_few_pages(family, backend):
     assert_generates(llm, model)
 
 
-@pytest.mark.parametrize("name", ["bert", *map(on_any_card, support.ENCODERS[1:])])
+@pytest.mark.parametrize("name", ["bert", *map(on_any_card, [*support.ENCODERS][1:])])
 def test_encoders(tmp_path, name):
     model, prompts = card_checkpoint(name, tmp_path, ""), random_prompts([1, 100, 17, 50])
     prompts = [[max(token, 2) for token in prompt] for prompt in prompts]  # 1 is RoBERTa's padding.

@@ -65,7 +65,7 @@ class PoolingTexts:
         return prompt.ids  # type: ignore[no-any-return]
 
     def pair_template(self, given: Any) -> str:
-        """Checks the `chat_template` of `score`, which is Jinja or a file of it. Returns the Jinja."""
+        """Checks the `chat_template` of `score`, which may name a file. Returns its Jinja."""
         if not isinstance(given, str | os.PathLike):
             raise invalid("chat_template", given, "be a Jinja template or a file of one")
         if self._tokenizer is None:

@@ -115,7 +115,8 @@ def read_label_ids(source: Source) -> tuple[int, ...]:
         return ()
     config = source.read_json(name := _within(modules[1][1], "config.json"), required=True)
     refuse_unknown_keys("LogitScore", name, config)
-    no, yes = config.get("false_token_id"), config.get("true_token_id")
+    no = config.get("false_token_id")
+    yes: Any = config.get("true_token_id")
     return (yes,) if no is None else (no, yes)
 
 
