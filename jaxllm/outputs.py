@@ -120,6 +120,8 @@ class CompletionOutput(Readable, _HasLogprobs):
     parse_error: str | None = None
     # In nats, that of the distribution whose logprobs are reported for each token.
     entropy: list[float] | None = dataclasses.field(default=None, repr=False)
+    # Once it has finished, the experts [tokens - 1, layers, top_k] of its prompt and its output.
+    routed_experts: NDArray[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
     # The special tokens that a parser needs, with their offsets in the whole text.
     _markers: tuple[tuple[int, str], ...] = dataclasses.field(default=(), repr=False, compare=False)
     _answer: str | None = dataclasses.field(default=None, repr=False, compare=False)  # As JSON.

@@ -256,6 +256,8 @@ class SamplingParams:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
         check_integer("min_tokens", self.min_tokens, 0)
+        if self.routed_experts_prompt_start is not None:
+            check_integer("routed_experts_prompt_start", self.routed_experts_prompt_start, 0)
         if self.seed is not None:
             check_integer("seed", self.seed)
         if self.max_tokens is not None:

@@ -63,6 +63,7 @@ class ForwardOutput(NamedTuple):
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
     hidden_states: dict[Site, Any]
     residuals: Any = None  # [tokens, width] for each captured site.
+    routed_experts: Any = None  # As in `ForwardResult`.
 
 
 class ModelRunnerOutput(NamedTuple):
@@ -75,6 +76,7 @@ class ModelRunnerOutput(NamedTuple):
     prompt_outputs: list[Callable[[], list[PromptOutput]]]
     candidates: Any = None  # With `returns_candidates`, the bits of `step.candidates`.
     edits: LogitsEdits | None = None  # Those of the rows that `logprobs` is for.
+    routed_experts: Any = None  # As in `ForwardResult`. Its rows are the step's tokens.
 
 
 class ModelRunner:
@@ -105,6 +107,7 @@ class ModelRunner:
         self._native, self._fixed_order = blueprint.hardware.native, blueprint.fixed_order
         self._vocab, self._all_packings = blueprint.dimensions.vocab, blueprint.packings()
         self._sites, self.head_layers = blueprint.sites, blueprint.head_layers
+        self.routed_shape = blueprint.structure.routed
         self._reports_raw = logprobs_mode.startswith("raw")
         self._slots: list[Slots] = self._places.adapters
         self._arranged: tuple[int, functions.Weights] | None = None  # With its store version.
@@ -210,10 +213,13 @@ class ModelRunner:
         with self._compiling(form, "the step for {} tokens", bucket):
             buffer = packing.pack(scheduled)
             last = None if images else self._last_layer(scheduled, packing)
-            _, residuals, hidden, draws = self._forward(packing, buffer, route, extras, last)
+            result = self._forward(packing, buffer, route, extras, last)
+        _, residuals, hidden, draws, routed = result
+        if routed is not None:
+            routed.copy_to_host_async()
         prompt_outputs = self._reader.read(self._weights, residuals, scheduled.prompt_spans)
         if not scheduled.sampled:
-            return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals)
+            return ForwardOutput(None, draws, [], prompt_outputs, {}, residuals, routed)
         logits, modes = self._logits(len(scheduled.sampled), hidden), modes_of(scheduled.sampling)
         sites = {site for seq in scheduled.sampled if seq is not None for site in seq.sampled_sites}
         states, final = {}, Site(self._sites.depth)
@@ -226,7 +232,7 @@ class ModelRunner:
                 else hidden
             )
             states[site] = np.array(rows) if waits else rows
-        return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals)
+        return ForwardOutput(logits, draws, modes, prompt_outputs, states, residuals, routed)
 
     def _last_layer(self, scheduled: SchedulerOutput[Any], packing: Packing) -> LastLayer | None:
         bucket = self._programs.last_layer_bucket(packing.tokens)
@@ -249,8 +255,9 @@ class ModelRunner:
 
     def sample_tokens(self, forward: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput:
         """Edits the logits, samples, and starts copying the tokens and logprobs to the host."""
+        routed = forward.routed_experts
         if (logits := forward.logits) is None:
-            return ModelRunnerOutput(None, None, {}, forward.prompt_outputs)
+            return ModelRunnerOutput(None, None, {}, forward.prompt_outputs, routed_experts=routed)
         kinds = options_of(edits)
         reported = edits_with(edits, kinds, lambda each: each.top is not None)
         raw = report = None
@@ -270,9 +277,8 @@ class ModelRunner:
         if reported:
             source = functions.as_sampled(logits, forward.draws, floor) if raw is None else raw
             report = self._report(source, tokens, reported)
-        return ModelRunnerOutput(
-            tokens, report, forward.hidden_states, forward.prompt_outputs, candidates, reported
-        )
+        read = forward.hidden_states, forward.prompt_outputs
+        return ModelRunnerOutput(tokens, report, *read, candidates, reported, routed)
 
     def runs_bursts_of(self, sequences: int) -> bool:
         """Says whether decode steps of so many sequences can run as a burst."""
@@ -301,7 +307,10 @@ class ModelRunner:
         self._prepare_device(first)
         buffers = self._burst(shape, steps)
         buffers.copy_to_host_async()
-        return (ModelRunnerOutput(*each, {}, []) for each in shape.results(buffers, len(steps)))
+        return (
+            ModelRunnerOutput(tokens, report, {}, [], routed_experts=routed)
+            for tokens, report, routed in shape.results(buffers, len(steps))
+        )
 
     def _burst(self, shape: BurstShape, steps: list[SchedulerOutput[Any]]) -> jax.Array:
         arguments = self._burst_arguments(shape, steps)
@@ -319,6 +328,7 @@ class ModelRunner:
             self._cutoff,
             None if top is None else logprobs.size_for(top, self._vocab),
             self._reports_raw,
+            self.routed_shape,
         )
 
     def _burst_arguments(self, shape: BurstShape, steps: list[SchedulerOutput[Any]]) -> Any:
@@ -365,7 +375,7 @@ class ModelRunner:
         edits = {0: LogitsEdit(nobody, LogitsOptions(bias), np.array([255], np.uint8))}
 
         def run(packing: Packing, rows: int | None = None, mode: Mode = Mode.GREEDY) -> None:
-            *_, hidden, draws = self._forward(packing, packing.blank())
+            _, _, hidden, draws, _ = self._forward(packing, packing.blank())
             if not rows and (bucket := self._programs.last_layer_bucket(packing.tokens)):
                 smaller = dataclasses.replace(packing, tokens=bucket)
                 last = LastLayer(smaller.blank(), np.zeros(bucket, np.int32))

@@ -56,6 +56,7 @@ class GenerationRequest(Request):
             seq.error = NOT_FINITE
         self._has_error, reason = bool(seq.error), "error" if seq.error else "length"
         empty = CompletionOutput(0, "", [], None, None, reason, seq.error, self.input.lora_request)
+        empty.routed_experts = seq.chosen_experts()
         return self._output([empty], True)
 
     def _add_prompt_logprobs(self, positions: range, report: Report) -> None:

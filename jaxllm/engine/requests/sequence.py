@@ -11,6 +11,7 @@ import numpy as np
 from jaxllm.engine.requests.base import NOT_FINITE, RequestSequence
 from jaxllm.engine.requests.outcomes import Outcome
 from jaxllm.engine.requests.replies import Reply
+from jaxllm.engine.requests.routed_experts import RoutedExperts
 from jaxllm.engine.text.detokenizer import Detokenizer
 from jaxllm.engine.text.logprobs import LOOK_BACK, LogprobsProcessor, Scores, StepScores
 from jaxllm.engine.text.stop_strings import Skipped, find_stops
@@ -99,6 +100,7 @@ class GenerationSequence(RequestSequence):
     masks: list[bytes | None] = dataclasses.field(default_factory=list)
     answer: str | None = None  # What the constraint held, as JSON, once the output conforms.
     candidates: list[Any] = dataclasses.field(default_factory=list)  # As `SamplingMask` takes them.
+    routed_experts: RoutedExperts | None = None  # It is set if the engine returns them.
     stop_reason: int | str | None = None
     num_sent_tokens: int = 0  # The tokens that delta outputs have carried.
     parse_error: str | None = None  # Why the finished output does not suit its constraint.
@@ -163,7 +165,7 @@ class GenerationSequence(RequestSequence):
         guide, options, logits = self.guide, self.options, self.options.logits_options
         if not (guide and options.rules and logits and guide.may_be_decided()):
             return None
-        is_read = self.scores or self.sampled_sites or options.returns_masks
+        is_read = self.scores or self.sampled_sites or options.returns_masks or self.routed_experts
         if is_read or logits.bias or logits.processors or self.error:
             return None
         try:
@@ -413,6 +415,14 @@ class GenerationSequence(RequestSequence):
         candidates = self.candidates[start : self._num_shown]
         return SamplingMask(candidates) if self.options.returns_masks else None
 
+    def chosen_experts(self) -> Any:
+        """Returns `CompletionOutput.routed_experts`. The last token is no input, so it has none."""
+        runner: Any = self.leader or self
+        if runner.routed_experts is None:
+            return None
+        start = self.options.params.routed_experts_prompt_start or 0
+        return runner.routed_experts.between(start, len(self) - 1)
+
     def _output_from(self, start: int, text: str) -> CompletionOutput:
         """Builds an output with this text and the tokens from `start` on."""
         scores, states, span = self.scores, None, slice(start, self._num_shown)
@@ -437,6 +447,7 @@ class GenerationSequence(RequestSequence):
             force_closed=bool(self.guide and self.guide.place.force_closed),
             parse_error=self.parse_error,
             entropy=self.entropies[span] if self.options.params.entropy else None,
+            routed_experts=self.chosen_experts() if self.finish_reason else None,
             _markers=self.cut.markers if self.cut else self._markers,
             _answer=self.answer,
         )

@@ -142,7 +142,10 @@ class Experts(Module):
         """Copies x [tokens, hidden] to rows, by the router's logits [tokens, experts]."""
         ops = self._expert_ops
         dtype = ops.dtype_of(self.down.stored)
-        return ops.route(x, logits, self.top_k, dtype, renormalise=self.renormalise)
+        rows, routes = ops.route(x, logits, self.top_k, dtype, renormalise=self.renormalise)
+        if (choices := self.ops.choices) is not None:
+            choices.append(routes.choices)
+        return rows, routes
 
     def compute(self, rows: jax.Array, routes: Routes) -> jax.Array:
         """Maps rows [rows, hidden] to the weighted sums of their results [tokens, hidden]."""

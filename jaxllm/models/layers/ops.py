@@ -45,6 +45,7 @@ class Ops:
     # Adapters edit the results of linear layers, and a prompt's own embeddings those of its table.
     edits: Mapping[Any, Edit] = dataclasses.field(default_factory=dict)
     probe: Probe | None = None  # It reads and steers the sites inside a layer.
+    choices: list[jax.Array] | None = None  # If given, experts append their ids [tokens, top_k].
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         """Calls `function`, within which every layer computes with these operations."""

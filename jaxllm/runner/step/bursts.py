@@ -19,7 +19,8 @@ from jaxllm.runner.kv_cache.arrays import KVCache
 from jaxllm.runner.step import functions
 from jaxllm.runner.step.functions import ForwardResult, Weights
 from jaxllm.runner.step.interventions import Route
-from jaxllm.runner.step.packing import Packing
+from jaxllm.runner.step.packing import DRAW_TOKEN, Packing
+from jaxllm.runner.step.routed_experts import RoutedShape
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.logprobs import Report
 from jaxllm.sampling.settings import Mode
@@ -42,11 +43,16 @@ class BurstShape(NamedTuple):
     cutoff: sampler.Cutoff
     top: int | None  # How many of the best tokens are reported; None for no report.
     reports_raw: bool  # Whether that is of the logits as they came, or as they were sampled.
+    routed: RoutedShape | None = None
+
+    @property
+    def _sampler_columns(self) -> int:
+        return 1 if self.top is None else 6 + 2 * self.top
 
     @property
     def columns(self) -> int:
-        """Counts the words of a row's results: its token, and then the fields of any `Report`."""
-        return 1 if self.top is None else 6 + 2 * self.top
+        """Counts the words of a row's results: its token, any `Report`, and any experts' ids."""
+        return self._sampler_columns + (self.routed.words if self.routed else 0)
 
     def pack(self, steps: list[SchedulerOutput[Any]]) -> Ints:
         """Returns the program's buffers [self.steps, words]. Any after the last step are blank."""
@@ -55,11 +61,12 @@ class BurstShape(NamedTuple):
         self.packing.pack_burst(steps, buffers[:, :size])
         return buffers
 
-    def results(self, buffers: jax.Array, count: int) -> Iterator[tuple[Ints, Report | None]]:
-        """Waits for the buffers, and yields the first steps' tokens [rows] and logprobs."""
-        words = np.asarray(buffers)[:count, : self.rows * self.columns]
+    def results(self, buffers: jax.Array, count: int) -> Iterator[tuple[Ints, Report | None, Any]]:
+        """Waits for the buffers. Yields the first steps' tokens [rows], logprobs and experts."""
+        words, edge = np.asarray(buffers)[:count, : self.rows * self.columns], self._sampler_columns
         for step in words.reshape(count, self.rows, self.columns):
-            yield step[:, 0], None if self.top is None else _report_in(step[:, 1:], self.top)
+            report = None if self.top is None else _report_in(step[:, 1:edge], self.top)
+            yield step[:, 0], report, self.routed and self.routed.from_words(step[:, edge:])
 
 
 def _report_in(words: Ints, top: int) -> Report:
@@ -100,12 +107,14 @@ def run_burst(
     def step(n: jax.Array, state: BurstState) -> BurstState:
         cache, last_sampled, buffers = state
         buffer = apart(buffers[n, : packing.size])
-        cache, _, hidden, draws = forward(
+        cache, _, hidden, draws, routed = forward(
             packing.tokens, Route(), weights, cache, last_sampled, buffer
         )
         hidden, draws, count = apart((hidden, draws, packing.unpack(buffer).num_tokens))
         logits = apart(compute_logits(shape.rows, weights.head, hidden, count))
         last_sampled, results = _sample(shape, logits, draws, last_sampled)
+        if shape.routed and routed is not None:
+            results.append(shape.routed.to_words(routed[draws[: shape.rows, DRAW_TOKEN]]))
         columns = (lax.bitcast_convert_type(x, jnp.int32).reshape(shape.rows, -1) for x in results)
         words = jnp.concatenate([*columns], axis=1).reshape(-1)
         return cache, last_sampled, lax.dynamic_update_slice(buffers, words[None], (n, 0))

@@ -29,6 +29,7 @@ from jaxllm.runner.step.packing import (
     Backend,
     Packing,
 )
+from jaxllm.runner.step.routed_experts import RoutedShape
 from jaxllm.sampling import logprobs, sampler
 from jaxllm.sampling.settings import MODE, Mode, SamplingMetadata
 from jaxllm.scheduler.config import SchedulerConfig
@@ -84,6 +85,7 @@ class ModelStructure:
     rope_axes: tuple[int, ...] = ()  # For M-RoPE, the axis of each rotary frequency.
     blank_id: int = 0  # A picture's tokens have this id wherever a layer looks them up.
     fixed_order: bool = False  # The setting `batch_invariant`.
+    routed: RoutedShape | None = None  # It is set if steps return the experts that tokens chose.
 
     def ops_for(
         self, rows: int, count: jax.Array, edits: Mapping[Any, Edit], probe: Probe | None = None
@@ -112,6 +114,7 @@ class ForwardResult(NamedTuple):
     residuals: dict[Site, jax.Array]  # [tokens, width] at each captured site, and the last.
     hidden: jax.Array  # [max_draws, hidden]: the final hidden states of the rows that sample.
     draws: jax.Array
+    routed_experts: jax.Array | None  # [tokens, layers, top_k], if asked for and every layer ran.
 
 
 def embed_inputs(
@@ -173,8 +176,11 @@ def run_layer(
     kv_cache: Any,
     context: PagedContext,
     probe: Probe | None = None,
-) -> tuple[jax.Array, Any]:
-    """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states."""
+) -> tuple[jax.Array, Any, Arrays]:
+    """Runs one layer. Returns the residual x [tokens, hidden], and its KV cache or states.
+
+    The last result lists its experts' ids [tokens, top_k], if it has any and the step returns them.
+    """
     tree, backend, part, parts = structure.kinds[kind]
     layer = jax.tree.unflatten(tree, arrays)
     context = dataclasses.replace(
@@ -189,8 +195,11 @@ def run_layer(
     if structure.fixed_order:
         probe = functools.partial(_apart, probe)
     ops = structure.ops_for(len(x), context.num_tokens, edits, probe)
+    choices: Arrays = []
+    ops = dataclasses.replace(ops, choices=choices) if structure.routed else ops
     x = ops.run(layer, x, context.shared, context)
-    return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache
+    routed = [each.astype(structure.routed.dtype) for each in choices] if structure.routed else []
+    return x, context.kv_cache.reshape(kv_cache.shape) if is_paged else context.kv_cache, routed
 
 
 def _apart(probe: Probe | None, part: str, x: jax.Array) -> jax.Array:

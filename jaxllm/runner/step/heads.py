@@ -108,7 +108,7 @@ def _run(
     arrays = list(cache.arrays)
     for n, (kind, place) in enumerate(zip(model.layers, model.places, strict=True)):
         own = context.for_layer(n, place.group, model.kinds[kind].backend, [])
-        x, arrays[place.array] = functions.run_layer(
+        x, arrays[place.array], _ = functions.run_layer(
             model, kind, weights.layers[n], x, arrays[place.array], own
         )
     return KVCache(arrays, context.block_tables, []), x

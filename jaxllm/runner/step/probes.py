@@ -27,7 +27,7 @@ def run_probed_layer(
     context: PagedContext,
     steering: SteeringInputs | None,
     layer: jax.Array,
-) -> tuple[jax.Array, Any, dict[str, jax.Array]]:
+) -> tuple[jax.Array, Any, Arrays, dict[str, jax.Array]]:
     """Does `run_layer`, and also returns float32 [tokens, width] for each part that is read.
 
     `parts` holds those that are read, and those that are steered. layer [] is the layer's number.

@@ -37,6 +37,7 @@ class _Parts(NamedTuple):
     store_layer: Any
     probed_layers: list[Any]
     take_known: Any
+    stack_choices: Any
 
 
 class _Forwards(NamedTuple):
@@ -76,7 +77,8 @@ class Programs:
 
         It is the smallest that runs in parts, so its layer's program exists already.
         """
-        structure = self._structure
+        if (structure := self._structure).routed:
+            return None  # Every token's choice of experts is read.
         backend = structure.backends[structure.kinds[structure.layers[-1]].backend]
         in_parts = (n for n in structure.limits.token_buckets if n > max(self._most_for_whole, 64))
         smaller = next(in_parts, tokens)
@@ -163,10 +165,11 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
     kinds, probed, takes = [], [], (OWN, SAME, OWN, PagedContext.partition_specs())
     for kind in range(len(structure.kinds)):
         function = functools.partial(functions.run_layer, structure, kind)
-        program = structure.placement.per_shard(function, takes, (SAME, OWN))
+        program = structure.placement.per_shard(function, takes, (SAME, OWN, SAME))
         kinds.append(jit(program, donate_argnums=(1, 2)))
         probing = functools.partial(run_probed_layer, structure, kind)
-        program = structure.placement.per_shard(probing, (*takes, SAME, SAME), (SAME, OWN, SAME))
+        gives = SAME, OWN, SAME, SAME
+        program = structure.placement.per_shard(probing, (*takes, SAME, SAME), gives)
         probed.append(jit(program, static_argnums=0, donate_argnums=(2, 3)))
     store = functools.partial(functions.store_layer, structure)
     embed_inputs = _program(structure, functions.embed_inputs, OWN, SAME, SAME, SAME, SAME)
@@ -179,6 +182,7 @@ def _parts(structure: ModelStructure, jit: Callable[..., Any]) -> _Parts:
         jit(structure.placement.per_shard(store, takes, OWN), donate_argnums=2),
         [probed[kind] for kind in structure.layers],
         jit(structure.placement.per_shard(take_known, (SAME,) * 3), donate_argnums=0),
+        jit(structure.placement.per_shard(functools.partial(jnp.stack, axis=1), (SAME,))),
     )
 
 
@@ -223,6 +227,7 @@ def _forward(
         extras._replace(steering=None, known=None),
     )
     arrays, states, residuals = list(cache.arrays), list(cache.states), {}
+    choices: list[jax.Array] = []
     for n in range(route.first, depth):
         (group, array, _, _), x = structure.places[n], steered(x, n)
         if Site(n) in route.captures:
@@ -235,11 +240,14 @@ def _forward(
         if any(inside := route.parts_of(n)):
             inputs = weights.layers[n], x, own[array], layer_context
             steering = extras.steering if inside[1] else None
-            x, own[array], found = parts.probed_layers[n](inside, *inputs, steering, np.int32(n))
+            results = parts.probed_layers[n](inside, *inputs, steering, np.int32(n))
+            x, own[array], chosen, found = results
+            choices += chosen
             residuals |= {Site(n, part): each for part, each in found.items()}
             continue
         if last is None or n < depth - 1 or structure.layers[n] != structure.layers[-1]:
-            x, own[array] = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+            x, own[array], chosen = parts.layers[n](weights.layers[n], x, own[array], layer_context)
+            choices += chosen
             continue
         own[array] = parts.store_layer(weights.layers[n], x, own[array], layer_context)
         if last.buffer is not None:
@@ -247,8 +255,12 @@ def _forward(
             _, context, _ = parts.embed_inputs(len(last.indices), *smaller)
             layer_context = context.for_layer(n, group, backend, weights.adapters[n])
             rows = functions.rows_at(x, last.indices)
-            rows, own[array] = parts.layers[n](weights.layers[n], rows, own[array], layer_context)
+            inputs = weights.layers[n], rows, own[array], layer_context
+            rows, own[array], _ = parts.layers[n](*inputs)
             x = functions.with_rows(x, last.indices, rows)
     residuals[Site(depth)] = x = steered(x, depth)
     hidden = parts.sampled_hidden_states(weights.norm, x, draws)
-    return ForwardResult(KVCache(arrays, context.block_tables, states), residuals, hidden, draws)
+    is_whole = structure.routed and len(choices) == structure.routed.layers
+    cache = KVCache(arrays, context.block_tables, states)
+    routed = parts.stack_choices(choices) if is_whole else None
+    return ForwardResult(cache, residuals, hidden, draws, routed)
