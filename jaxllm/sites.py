@@ -70,6 +70,7 @@ class Sites:
     heads: tuple[tuple[int, int], ...]  # Each layer's number of heads, and their size.
     attending: tuple[int, ...]  # The layers that are not recurrent.
     has_sinks: bool  # Each head of the queries then has one more number.
+    latent_size: int = 0  # With latent attention, each head of the queries and keys has this size.
 
     @property
     def depth(self) -> int:
@@ -106,4 +107,5 @@ class Sites:
         if site.part in (RESIDUAL, ATTENTION, MLP):
             return 1
         heads, size = self.heads[site.layer]
+        size = size if site.part == HEADS else self.latent_size or size
         return -(-heads * (size + (site.part == QUERIES and self.has_sinks)) // self.hidden)

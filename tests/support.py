@@ -73,6 +73,13 @@ _GEMMA_4 = {
     **_ROTARY, "head_dim": 32, "global_head_dim": 64, "sliding_window": 17, "pad_token_id": None,
     "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 5.0,
 }  # fmt: skip
+_LATENT = {
+    **_ROTARY, "kv_lora_rank": 29, "q_lora_rank": 21, "v_head_dim": 13,
+    "qk_nope_head_dim": 11, "qk_rope_head_dim": 8, "moe_intermediate_size": 23,
+    "n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2,
+    "routed_scaling_factor": 1.5, "rms_norm_eps": 0.01,
+}  # fmt: skip
+_DEEPSEEK_YARN = {**_SCALED, "rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.3}
 TINY = {
     "llama3": ("llama", {**_ROTARY, "head_dim": 64, "rope_parameters": _LLAMA3}),
     "llama-linear-biased": ("llama", {
@@ -155,6 +162,15 @@ TINY = {
         **_EXPERTS, "head_dim": 32, "sliding_window": 13, "swiglu_limit": 2.0,
         "rope_parameters": {**_SCALED, "rope_type": "yarn", "truncate": False},
     }),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT),
+    "deepseek_v2": ("deepseek_v2", {
+        **_LATENT, "q_lora_rank": None, "first_k_dense_replace": 1,
+        "topk_method": "group_limited_greedy", "rope_parameters": _DEEPSEEK_YARN,
+    }),
+    "deepseek_v3": ("deepseek_v3", {
+        **_LATENT, "first_k_dense_replace": 1, "attention_bias": True,
+        "rope_parameters": _DEEPSEEK_YARN,
+    }),
     "gpt_neox": ("gpt_neox", _NEOX),
     "gpt_neox-sequential": ("gpt_neox", {
         **_NEOX, "use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5,
@@ -202,6 +218,8 @@ def random_checkpoint(name, folder, head="ForCausalLM", **changes):
     torch.manual_seed(0)
     model_type, fields = (ENCODERS | TINY)[name]
     fields = copy.deepcopy(fields) | {"bos_token_id": None, "eos_token_id": None} | changes
+    if "kv_lora_rank" in fields:  # transformers expands a key and a value for every head.
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
     config = transformers.AutoConfig.for_model(model_type, **fields)
     auto = getattr(transformers, f"AutoModel{head}")
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}

@@ -277,12 +277,17 @@ class Model(nnx.Module):
         """Returns the sizes of the places that can be read and steered."""
         specs, dims = self.cache_specs(), self.dimensions
         heads = (
-            (s.heads, s.head_dim) if isinstance(s, KVSpec) else (s.value_heads, s.value_dim)
+            (s.heads, s.result_dim or s.head_dim)
+            if isinstance(s, KVSpec)
+            else (s.value_heads, s.value_dim)
             for s in specs
         )
         attending = (n for n, spec in enumerate(specs) if isinstance(spec, KVSpec))
         sinks = any(layer.has_sinks for layer in self.layers)
-        return Sites(dims.hidden, dims.final_width, tuple(heads), tuple(attending), sinks)
+        latent = max(
+            (s.head_dim for s in specs if isinstance(s, KVSpec) and s.latent_dim), default=0
+        )
+        return Sites(dims.hidden, dims.final_width, tuple(heads), tuple(attending), sinks, latent)
 
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
@@ -316,7 +321,8 @@ class Model(nnx.Module):
         """Makes the large matrices of an empty model load as int8."""
         tables = self.vocab_tables()
         for matrix in (*tables, *linears(self.layers), *modules(self.layers, ExpertMatrix)):
-            matrix.set_format(Int8(matrix.format.dtype))
+            if matrix.is_quantisable:
+                matrix.set_format(Int8(matrix.format.dtype))
 
     def build_classifier(self, config: Any, *, per_token: bool) -> Classifier:
         """Builds the head of a ForSequenceClassification or ForTokenClassification checkpoint."""

@@ -9,6 +9,7 @@ from typing import Any
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.bert import Bert
+from jaxllm.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
 from jaxllm.models.distilbert import DistilBert
 from jaxllm.models.electra import Electra
 from jaxllm.models.gemma import Gemma2, Gemma3
@@ -59,6 +60,9 @@ _FAMILIES: dict[str, type[Model]] = {
     "SmolLM3ForCausalLM": SmolLM3,
     "GraniteForCausalLM": Granite,
     "GraniteMoeForCausalLM": GraniteMoe,
+    "DeepseekV2ForCausalLM": DeepseekV2,
+    "DeepseekV3ForCausalLM": DeepseekV3,
+    "Glm4MoeLiteForCausalLM": Glm4MoeLite,
     "GPT2LMHeadModel": GPT2,
     "GPTNeoXForCausalLM": GPTNeoX,
     "OPTForCausalLM": OPT,

@@ -256,7 +256,18 @@ class MemoryFootprint:
                 rows + 3 * columns for layer in self.model.layers for _, (rows, columns) in layer
             )
             needed += _WORD * sides * (slots + 16) * rank + _WORD * sides * slots * 16
+        needed += max(self._latent_products(spec, tokens) for spec in self.specs)
         return needed + _WORD * tokens * width
+
+    def _latent_products(self, spec: KVSpec, tokens: int) -> int:
+        """Counts the copies of `kv_b_proj`, and those of its adapters for each tile of tokens."""
+        if not spec.latent_dim:
+            return 0
+        rows, copies = 2 * spec.heads * spec.head_dim, spec.latent_dim
+        if self.layout:  # Each slot may end in a tile of up to 128 tokens that is mostly padding.
+            tiles = self.layout.slots + 32 + tokens // (64 if self.hardware.is_gpu else 16)
+            copies += tiles * self.layout.rank + self.layout.slots * min(tokens, 128)
+        return _WORD * rows * copies
 
     def _experts(self, tokens: int, sizes: ExpertSizes, *formats: WeightFormat) -> int:
         """Counts the routing, the rows that are sorted by expert, and XLA's copies of matrices."""

@@ -12,6 +12,8 @@ _SIZES = {
     "ffn_dim": 128, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
     "num_attention_heads": 4, "n_head": 4, "head_dim": 64, "global_head_dim": 128,
     "vocab_size": 320, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16,
+    "kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 64, "qk_nope_head_dim": 48,
+    "v_head_dim": 32,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     # Every token takes every expert, so that rounding cannot change which it chooses.

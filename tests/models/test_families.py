@@ -25,6 +25,7 @@ FAMILIES = [
     "opt-narrow",
     *map(support.slow_case, ("qwen3_5_moe", "qwen3_next", "gemma4-moe", "gemma4_unified")),
     *map(support.slow_case, ("qwen3_moe", "mixtral", "granite", "olmo2", "olmo3", "smollm3")),
+    *map(support.slow_case, ("glm4_moe_lite", "deepseek_v2", "deepseek_v3")),
     *map(support.slow_case, ("ministral3", "gpt_neox", "opt")),
     *map(support.slow_case, ("glm4_moe", "olmoe")),
 ]

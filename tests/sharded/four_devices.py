@@ -140,6 +140,7 @@ def test_int4_has_the_same_values_on_any_number_of_devices(tmp_path):
                 "qwen3",
                 "mistral",
                 "gemma2",
+                *("glm4_moe_lite", "deepseek_v2", "deepseek_v3"),
                 "gemma3",
                 "phi3",
                 *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),

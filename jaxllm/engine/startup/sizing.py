@@ -256,6 +256,7 @@ class Sizing:
             soft_cap=kind.soft_cap,
             sinks=kind.sinks,
             bias_reach=kind.bias_reach,
+            latent_dim=kind.latent_dim,
             causal=self.model.attends_causally(kind),
             fixed_order=self.args.batch_invariant,
             decode_bucket=bucket_for(limits.token_buckets, limits.max_seqs),

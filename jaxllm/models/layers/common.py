@@ -86,6 +86,7 @@ class Matrix(Module):
     """A layer whose `weight` is multiplied or looked up through its `WeightFormat`."""
 
     weight: nnx.Param[Any]
+    is_quantisable = True  # Otherwise it is held in the model's dtype, whatever a checkpoint has.
 
     @property
     def format(self) -> WeightFormat:

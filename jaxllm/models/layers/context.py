@@ -25,6 +25,10 @@ class KVSpec:
     sinks: bool = False  # Each head has a learnt logit that joins the softmax's denominator.
     kv_from: int | None = None  # The earlier layer whose keys and values it reads, having none.
     bias_reach: int = 0  # Scores have a learnt bias by distance, which is the same beyond this.
+    # With latent attention, the one key begins with its value, of this size. Each head's sum of
+    # those then becomes a result of `result_dim`.
+    latent_dim: int | None = None
+    result_dim: int | None = None
 
 
 CacheSpec = KVSpec | DeltaNetSpec
@@ -78,6 +82,13 @@ class ForwardContext(abc.ABC):
         self, prepare: Callable[[], list[jax.Array]], sinks: jax.Array | None = None
     ) -> None:
         """Follows `fused_attention`. It calls for Q, K and V if someone reads the pattern."""
+
+    def latent_attention(self, q: jax.Array, latents: jax.Array, expansion: Any) -> jax.Array:
+        """Attends q to the keys and values that a `LatentExpansion` makes of latents [tokens, any].
+
+        The result is [tokens, heads, result_dim].
+        """
+        return self.attention(q, *expansion.keys_and_values(latents))
 
     @abc.abstractmethod
     def shared_attention(self, q: jax.Array) -> jax.Array:

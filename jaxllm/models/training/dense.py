@@ -114,7 +114,7 @@ class DenseContext(ForwardContext):
         if PATTERN in self.reads:
             self.found[PATTERN] = weights.reshape(len(mask), -1, *weights.shape[3:])
         attended = product("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
-        return attended.reshape(q.shape).astype(q.dtype)
+        return attended.reshape(*q.shape[:2], -1).astype(q.dtype)
 
 
 @jax.jit
