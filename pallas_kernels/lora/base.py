@@ -43,6 +43,10 @@ class GroupedProduct(abc.ABC):
         work[:, : len(slot)] = starts, np.minimum(edges[slot + 1] - starts, size), slot
         return work.reshape(-1)
 
+    def tiles(self, work: jax.Array) -> jax.Array:
+        """Returns each tile's start, length and slot [3, tiles] from a work list."""
+        return work.reshape(3, -1)
+
     @abc.abstractmethod
     def add(
         self,

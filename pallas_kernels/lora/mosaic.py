@@ -47,6 +47,9 @@ class MosaicProduct(XlaProduct):
         work[3] = work[4].cumsum() - work[4]
         return work.reshape(-1)
 
+    def tiles(self, work: jax.Array) -> jax.Array:
+        return work.reshape(_FIELDS, -1)[:3]
+
     def add(
         self,
         y: jax.Array,

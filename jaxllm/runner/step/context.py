@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import ForwardContext, share_of
+from jaxllm.models.layers.latent import LatentExpansion
 from jaxllm.models.layers.ops import Edit, current_ops
 from jaxllm.models.parallel.placement import OWN, SAME
 from jaxllm.runner.step.adapters import Slots
@@ -18,6 +19,7 @@ from pallas_kernels.attention import PagedAttention, Projection, float8
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.lora.headwise import HeadwiseUpdate
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +57,14 @@ class PagedContext(ForwardContext):
             v = float8.within(jnp.float32, v / scales[1], v)
         self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
         return self.shared_attention(q, sinks)
+
+    def latent_attention(self, q: jax.Array, latents: jax.Array, expansion: Any) -> jax.Array:
+        """Writes only the latents, and attends to those as one head's keys and values."""
+        self._show(KEYS, k := latents[:, None])
+        if (scales := self._scales) is not None:
+            k = float8.within(jnp.float32, k / scales[0], k)
+        self.kv_cache = self.backend.write_latents(self.kv_cache, k, self.slot_mapping)
+        return expansion.values_of(self.shared_attention(expansion.fold_queries(q)))  # type: ignore[no-any-return]
 
     def fused_attention(
         self, projection: Projection, sinks: jax.Array | None = None
@@ -100,8 +110,8 @@ class PagedContext(ForwardContext):
         spec, scales = self.backend.spec, self._scales
         sinks = None if sinks is None else sinks.reshape(spec.kv_heads, spec.group)
         attended = attend(*arrays, self.block_table, self.work, sinks)
-        attended = attended if scales is None else attended * scales[1]
-        return attended.reshape(len(attended), spec.heads, spec.head_dim)
+        attended = attended if scales is None else attended * scales[spec.planes - 1]
+        return attended.reshape(len(attended), spec.heads, spec.value_dim)
 
     @property
     def _scales(self) -> jax.Array | None:
@@ -125,7 +135,9 @@ class PagedContext(ForwardContext):
         """Returns how each token's adapter edits the results of the layer's linear layers."""
         add = functools.partial(product.add, work=self.lora_tiles)
         return {
-            linear: functools.partial(add, a=a, b=b, widths=linear.widths)
+            linear: HeadwiseUpdate(product, self.lora_tiles, a, b)
+            if isinstance(linear, LatentExpansion)
+            else functools.partial(add, a=a, b=b, widths=linear.widths)
             for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True)
         }
 
