@@ -48,7 +48,12 @@ class PagedContext(ForwardContext):
         return cls(**specs)
 
     def attention(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        sinks: jax.Array | None = None,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         """Writes the step's keys and values to the KV cache, and then attends to the cache."""
         self._show(KEYS, k)
@@ -56,7 +61,7 @@ class PagedContext(ForwardContext):
             k = float8.within(jnp.float32, k / scales[0], k)
             v = float8.within(jnp.float32, v / scales[1], v)
         self.kv_cache = self.backend.write_kv_cache(self.kv_cache, k, v, self.slot_mapping)
-        return self.shared_attention(q, sinks)
+        return self.shared_attention(q, sinks, bias)
 
     def latent_attention(self, q: jax.Array, latents: jax.Array, expansion: Any) -> jax.Array:
         """Writes only the latents, and attends to those as one head's keys and values."""
@@ -76,7 +81,9 @@ class PagedContext(ForwardContext):
         self.kv_cache = written.kv_cache
         return self._attend(backend.attend_written, [written], sinks)
 
-    def shared_attention(self, q: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+    def shared_attention(
+        self, q: jax.Array, sinks: jax.Array | None = None, bias: jax.Array | None = None
+    ) -> jax.Array:
         self._show(QUERIES, q, sinks)
         backend: PagedAttention = self.backend
         grouped = q.reshape(len(q), backend.spec.kv_heads, -1, q.shape[2])
@@ -87,7 +94,9 @@ class PagedContext(ForwardContext):
             grouped = float8.within(dtype, grouped * scales[0], grouped)
         if not native:
             grouped = grouped.astype(backend.spec.dtype)
-        return self._attend(backend.attend, [grouped, self.kv_cache], sinks)
+        bias = None if bias is None else bias.reshape(*grouped.shape[1:3], -1)
+        attend = functools.partial(backend.attend, bias=bias)
+        return self._attend(attend, [grouped, self.kv_cache], sinks)
 
     def show(self, prepare: Callable[[], list[jax.Array]], sinks: jax.Array | None = None) -> None:
         if self.shows:

@@ -82,7 +82,12 @@ class Programs:
         backend = structure.backends[structure.kinds[structure.layers[-1]].backend]
         in_parts = (n for n in structure.limits.token_buckets if n > max(self._most_for_whole, 64))
         smaller = next(in_parts, tokens)
-        return smaller if 2 * smaller <= tokens and isinstance(backend, PagedAttention) else None
+        if not isinstance(backend, PagedAttention):
+            return None
+        # `last_layer` moves an encoder's runs, which would change their distances to the keys.
+        spec = backend.spec
+        may_move = spec.causal or not (spec.window or spec.bias_reach)
+        return smaller if 2 * smaller <= tokens and may_move else None
 
     def runs_whole(self, tokens: int) -> bool:
         """Says whether a bucket's forward pass is one program."""
