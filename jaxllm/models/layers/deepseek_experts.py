@@ -9,12 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxllm.errors import invalid, unsupported
-from jaxllm.models.layers.common import Constant, GatedMLP, Linear, Module, Parameter, activation
+from jaxllm.models.layers.common import Constant, GatedMLP, Linear, Module, activation
 from jaxllm.models.layers.experts import QWEN_EXPERTS, ExpertNames, Experts, ExpertSizes, Router
 from jaxllm.models.layers.ops import Activation
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
@@ -28,20 +27,6 @@ _NEMOTRON_EXPERTS = ExpertNames(
     module="mixer.experts",
     gated=False,
 )
-
-
-class _Constants(Constant):
-    _values: tuple[float, ...] | None = None
-
-    def __init__(self, name: str, rows: int) -> None:
-        Parameter.__init__(self, name, rows)
-
-    def __call__(self) -> jax.Array:
-        return self.weight[...] if self._values is None else jnp.array(self._values, jnp.float32)
-
-    def fix(self) -> None:
-        self._values = tuple(np.asarray(self.weight.get_value()).tolist())
-        del self.weight
 
 
 class _GroupedExperts(Experts):
@@ -70,7 +55,7 @@ class _GroupedExperts(Experts):
         self.groups, self.kept_groups = _groups(config, softmax=softmax)
         self.scale = float(config.routed_scaling_factor)
         bias = names.router.removesuffix("weight") + "e_score_correction_bias"
-        self.correction = None if softmax else _Constants(bias, count)
+        self.correction = None if softmax else Constant(bias, count)
 
     def route(self, x: jax.Array, logits: jax.Array) -> tuple[jax.Array, Routes]:
         if not self.correction and (self.groups, self.scale) == (1, 1):
