@@ -54,6 +54,7 @@ QUANTISED = {  # The `quantization_config` of each kind of checkpoint.
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "nf4": {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"},
     "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 _PAGES = 8191  # A prime, so that nothing else has the size of the KV cache.
 

@@ -18,7 +18,7 @@ from pallas_kernels.delta_net import DeltaNet
 from pallas_kernels.delta_net.mosaic import MosaicDeltaNet
 from pallas_kernels.delta_net.tiled import TiledDeltaNet
 from pallas_kernels.delta_net.xla import XlaDeltaNet
-from pallas_kernels.experts.mma import GROUP_MULTIPLE, GroupedMatmul
+from pallas_kernels.experts.mma import GroupedMatmul, takes_groups
 from pallas_kernels.lora import GroupedProduct
 from pallas_kernels.lora.mosaic import MosaicProduct
 from pallas_kernels.lora.native import NativeProduct
@@ -110,7 +110,7 @@ def _grouped_matmul(name: str, dtype: str, hardware: Hardware) -> GroupedMatmul 
 def quantised_layouts(model: ModelShapes) -> list[Layout]:
     """Lists the forms that the kernel for quantised matrices takes in this model."""
     quantised = (format for format in model.formats if isinstance(format, Quantised))
-    formats = (format for format in quantised if format.group % GROUP_MULTIPLE == 0)
+    formats = (format for format in quantised if takes_groups(format.group, format.scale_dtype))
     # Long groups differ for the kernel only in how many of a block's inputs share a scale.
     sizes = ((f, f.group if f.group <= 256 else 3 * math.gcd(f.group, 256)) for f in formats)
     return sorted({Layout(f.code, size, f.scale_dtype, f.float8_inputs) for f, size in sizes})
