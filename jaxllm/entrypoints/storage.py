@@ -197,5 +197,7 @@ def _write_description(
             shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     try:
         pooling.copy_files(core.input_processor.source, folder)
+        if model.classifier:
+            pooling.drop_logit_score(folder)
     except NotFetched as error:  # The weights may be hours of training, so they are kept.
         logger.warning("Any files of sentence-transformers are missing from the copy: %s", error)

@@ -30,7 +30,7 @@ PROMPTS = random_prompts([1, 90, 17], shared=40)  # They are chunked, and share 
 
 def card_checkpoint(name, folder, head="ForCausalLM", **changes):
     """Saves a family of `support.TINY` with sizes that every kernel takes. Returns the model."""
-    own = support.TINY[name][1] if name in support.TINY else {"hidden_size": 1}
+    own = support.TINY[name][1] if name in support.TINY else {"hidden_size": name != "distilbert"}
     sizes = {key: value for key, value in _SIZES.items() if own.get(key)}
     if name == "phi3-longrope":  # It has a factor for each pair of its rotated dimensions.
         sizes["hidden_size"] = 64

@@ -69,11 +69,8 @@ def test_hidden_states_and_embeddings(family):
     (llm, model), prompt = family, PROMPTS[1]
     with torch.no_grad():
         expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
-    if expected[1].shape != expected[2].shape:
-        with pytest.raises(ValueError, match="hidden_states must name the last layer alone"):
-            run(llm, prompt, greedy(1, hidden_states=[1, -1]))
+    [output] = run(llm, prompt, greedy(1, hidden_states=[1, 2], prompt_hidden_states=[1, 2]))
     for layer in 1, 2:
-        [output] = run(llm, prompt, greedy(1, hidden_states=[layer], prompt_hidden_states=[layer]))
         np.testing.assert_allclose(
             output.prompt_hidden_states[layer], expected[layer][0], atol=3e-4
         )

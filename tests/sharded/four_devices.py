@@ -162,13 +162,13 @@ def test_each_family_matches_and_each_device_holds_its_share(tmp_path, name):
 
 
 @slow
-def test_an_encoder_with_a_classifier(tmp_path):
+@pytest.mark.parametrize("name", ["bert", "mpnet", "distilbert", "electra", "modernbert-biased"])
+def test_an_encoder_with_a_classifier(tmp_path, name):
     import torch
 
-    model, prompts = (
-        saved("bert", tmp_path, head="ForSequenceClassification"),
-        random_prompts([5, 30]),
-    )
+    changes = CHANGES.get(name, {})
+    model = support.random_checkpoint(name, tmp_path, "ForSequenceClassification", **changes)
+    prompts = random_prompts([5, 90])
     outputs = tiny_llm(str(tmp_path), tensor_parallel_size=4).classify(prompts, use_tqdm=False)
     for prompt, output in zip(prompts, outputs, strict=True):
         expected = model(torch.tensor([prompt])).logits[0].softmax(0).detach()

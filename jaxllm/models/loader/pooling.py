@@ -145,6 +145,16 @@ def copy_files(source: Source, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
 
 
+def drop_logit_score(folder: Path) -> None:
+    """Rewrites the copied files of a reranker that has become a classifier, if it was one."""
+    if not read_label_ids(source := Source(str(folder))):
+        return
+    text, path = TextSettings.read(source), folder / "modules.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes())[:1], indent=2))
+    task = {"transformer_task": "sequence-classification", "module_output_name": "scores"}
+    (folder / (text.filename or TEXT_FILES[0])).write_text(json.dumps({**text.fields, **task}))
+
+
 def lasting(source: Source) -> Source:
     """Returns a source of the pooling files that stays valid if a later save prunes the folder.
 
