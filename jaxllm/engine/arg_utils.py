@@ -134,6 +134,9 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     return_sampling_mask: bool = _setting(
         False, "Lists the ids that each token was drawn from, in `sampling_mask.token_ids`"
     )
+    enable_return_routed_experts: bool = _setting(
+        False, "Gives the [experts that each token chose](training.md#routed-experts)"
+    )
 
     tensor_parallel_size: int = _setting(
         1, "[Shards the model](scaling.md) over this many devices", group="memory", least=1
@@ -185,6 +188,9 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
     enable_lora: bool = _setting(False, "Makes room for [adapters](lora.md)", group="adapters")
     max_loras: int = _setting(8, "The most adapters in a step", least=1)
     max_lora_rank: int = _setting(16, "The highest rank of an adapter", least=1)
+    max_expert_lora_rank: int | None = _setting(
+        None, "The highest rank [on experts](lora.md#experts); unset, they take no adapter", least=1
+    )
     max_cpu_loras: int | None = _setting(None, "How many adapters the host keeps", least=1)
 
     language_model_only: bool = _setting(

@@ -7,6 +7,7 @@ from jaxllm.engine.bursts import BurstPlanner
 from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.requests.restrictions import logits_edits
+from jaxllm.engine.requests.routed_experts import RoutingLog
 from jaxllm.runner.model_runner import ForwardOutput, ModelRunner, ModelRunnerOutput
 from jaxllm.runner.step.logits_edits import LogitsEdits
 from jaxllm.sampling import settings
@@ -26,6 +27,7 @@ class Loop:
         self._outputs, self._statistics, self._overlaps = outputs, statistics, overlaps
         self.scheduler: Scheduler[Any] = Scheduler(runner.limits, settings.WORDS)
         self.bursts = BurstPlanner(runner)
+        self._routing = runner.routed_shape and RoutingLog(runner.routed_shape, runner.limits)
         # The steps that are on the device, and whose tokens the host has not read yet.
         self._pending: _Dispatched | None = None
 
@@ -34,7 +36,11 @@ class Loop:
         if (scheduled := self._schedule()) is None:
             self._finish_pending()
             return
-        if steps := self._burst_from(scheduled):
+        steps = self._burst_from(scheduled)
+        if self._routing:
+            for each in steps or [scheduled]:
+                self._routing.expect(each, self.scheduler.batch.running)
+        if steps:
             self._run_burst(steps)
         else:
             self._run(scheduled)
@@ -78,6 +84,8 @@ class Loop:
         pending, self._pending = self._pending, None
         moved: set[Any] = set()
         for scheduled, output in pending or ():
+            if self._routing:
+                self._routing.record(output.routed_experts)
             self.update(updates := self._process(scheduled, output))
             moved |= updates.rejected | updates.advanced
         return moved
@@ -94,3 +102,5 @@ class Loop:
     def reset(self) -> None:
         """Forgets every sequence, and every page of the KV cache."""
         self._pending, self.scheduler = None, self.scheduler.emptied()
+        if self._routing:
+            self._routing.reset()

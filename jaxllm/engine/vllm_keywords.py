@@ -26,8 +26,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "node_rank": (_ONE_PROCESS, 0),
     "device_ids": ("Set CUDA_VISIBLE_DEVICES, or pass a mesh.", None),
     "masked_token_ids": ("Use logit_bias.", None, []),
-    "enable_return_routed_experts": ("Outputs do not say which experts were chosen.", False),
-    "aux_output_config": ("Use the hidden_states of SamplingParams.", None, {}),
+    "aux_output_config": ("Use enable_return_routed_experts, or hidden_states.", None, {}),
     "model_weights": ("Put the weights in the model's folder.", ""),
     "hf_config_path": ("Pass the changes as hf_overrides.", None),
     "config_format": ("The model needs a config.json.", "auto", "hf"),
@@ -106,7 +105,7 @@ _IGNORED = {
     "experts and recurrent layers": """
         enable_expert_parallel enable_ep_weight_filter moe_backend all2all_backend enable_eplb
         eplb_config enable_elastic_ep elastic_ep_max_dp_size expert_placement_strategy
-        max_expert_lora_rank enable_mixed_moe_lora_format enable_moe_shared_loras engram_config
+        enable_mixed_moe_lora_format enable_moe_shared_loras engram_config
         mamba_config mamba_cache_dtype mamba_ssm_cache_dtype mamba_block_size mamba_backend
         mamba_ssu_algorithm mamba_prefill_backend mamba_cache_philox_rounds use_replayssm
         enable_mamba_shared_prefix_checkpoint enable_mamba_cache_stochastic_rounding

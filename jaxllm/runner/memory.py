@@ -24,6 +24,7 @@ from jaxllm.runner.kv_cache.groups import KVCacheLayout
 from jaxllm.runner.step.adapters import SlotLayout
 from jaxllm.runner.step.interventions import steering_bytes
 from jaxllm.runner.step.prompt_outputs import chunk_rows, waiting_bytes
+from jaxllm.runner.step.routed_experts import RoutedShape
 from jaxllm.runner.step.tables import UPLOAD_BYTES
 from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.sampling.logprobs import size_for
@@ -111,6 +112,7 @@ class MemoryFootprint:
     returns_candidates: bool = False
     drafter_page: int = 0  # A head has a page of this size for each of `total_pages`.
     encoder: EncoderSizes | None = None  # None unless the engine takes pictures.
+    routed: RoutedShape | None = None  # None unless steps return the experts that tokens chose.
 
     @property
     def spec(self) -> AttentionSpec:
@@ -186,6 +188,9 @@ class MemoryFootprint:
         if not self.model.generates:
             return 2 * each
         each += self.returns_candidates * limits.max_draws * (dims.vocab // 8 + 1)
+        if self.routed:  # Each layer's ids, their stack, and those of a burst's steps.
+            decodes = max(self.spec.decode_bucket, limits.max_draws)
+            each += _WORD * self.routed.words * (2 * tokens + limits.max_burst * decodes)
         named = request_limits.ENTRIES["logprob_token_ids"]
         # Each draw's hidden states, a mask, and the reports of the draws and of a prompt.
         # A burst has none of those, and its buffers take less.

@@ -212,6 +212,7 @@ def _with_head(
     args = dataclasses.replace(
         args,
         enable_lora=False,
+        enable_return_routed_experts=False,
         enable_prompt_embeds=False,
         kv_cache_memory_bytes=None,
         disable_hybrid_kv_cache_manager=True,

@@ -16,6 +16,7 @@ from jaxllm.runner.kv_cache.groups import KVCacheLayout
 from jaxllm.runner.kv_cache.page_counts import steady_count
 from jaxllm.runner.memory import MemoryFootprint, ModelShapes
 from jaxllm.runner.step.adapters import SlotLayout
+from jaxllm.runner.step.routed_experts import RoutedShape
 from jaxllm.runner.vision.sizes import EncoderSizes
 from jaxllm.scheduler.config import SchedulerConfig, bucket_for
 from pallas_kernels.attention import AttentionSpec
@@ -240,6 +241,7 @@ class Sizing:
             args.return_sampling_mask,
             self.drafter_page,
             EncoderSizes(vision, limits, self.hardware, *tower_needs) if vision else None,
+            self._routed,
         )
 
     def _attention_spec(self, kind: KVSpec, limits: SchedulerConfig) -> AttentionSpec:
@@ -269,7 +271,14 @@ class Sizing:
         specs = self._sharded.part.cache_specs()
         if self.args.disable_hybrid_kv_cache_manager or not self.model.causal:
             return KVCacheLayout.single_group(specs)
-        return KVCacheLayout.choose(specs, self.config.max_model_len)
+        layout = KVCacheLayout.choose(specs, self.config.max_model_len)
+        # The experts of a cached prefix are found through a group that keeps every page.
+        lacks_pages = self._routed and layout.groups[0].window
+        return KVCacheLayout.single_group(specs) if lacks_pages else layout
+
+    @functools.cached_property
+    def _routed(self) -> RoutedShape | None:
+        return RoutedShape.of(self.model) if self.args.enable_return_routed_experts else None
 
     @functools.cached_property
     def _sharded(self) -> Sharded:

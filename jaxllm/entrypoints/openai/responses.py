@@ -2,9 +2,12 @@
 
 import base64
 import dataclasses
+import io
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from jaxllm.entrypoints.asks import Json
 from jaxllm.entrypoints.chat.messages import openai_call
@@ -103,6 +106,9 @@ class Response:
         if sample.finish_reason:
             choice |= {"stop_reason": sample.stop_reason, "force_closed": sample.force_closed}
             choice |= {"parse_error": sample.parse_error} if sample.parse_error else {}
+        if sample.routed_experts is not None:  # As in vLLM, this is a .npy file in base64.
+            np.save(file := io.BytesIO(), sample.routed_experts)
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         if self._form.return_token_ids:
             choice["token_ids"] = sample.token_ids
         if self._chat:

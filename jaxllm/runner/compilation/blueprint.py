@@ -65,6 +65,7 @@ def split_model(
         rope_axes=vision.rope_axes if vision else (),
         blank_id=vision.blank_id if vision else 0,
         fixed_order=footprint.spec.fixed_order,
+        routed=footprint.routed,
     )
     return structure, Weights(stem, arrays, norm, head, [[] for _ in layers])
 
