@@ -11,7 +11,7 @@ from jaxllm.models.layers.experts import ExpertNames
 from jaxllm.models.llama import Llama, LlamaLayer, LlamaVariant, RotaryInputEmbedding
 from jaxllm.models.rope import RotaryEmbedding
 
-_EXPERTS = ExpertNames(
+EXPERTS = ExpertNames(
     router="block_sparse_moe.router.layer.weight",
     gate_up=("block_sparse_moe.input_linear.weight",),
     down="block_sparse_moe.output_linear.weight",
@@ -70,7 +70,7 @@ class GraniteMoe(Granite):
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         super().__init__(config, dtype)
         for layer in self.layers:
-            layer.use_experts(_EXPERTS, config, config.intermediate_size, dtype, renormalise=True)
+            layer.use_experts(EXPERTS, config, config.intermediate_size, dtype, renormalise=True)
 
     def layout(self, config: Any) -> LlamaVariant:
         return LlamaVariant(qkv_bias=config.attention_bias, output_bias=config.attention_bias)
