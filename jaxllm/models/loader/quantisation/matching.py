@@ -42,10 +42,10 @@ def match_formats(
 
 
 def _matrices(model: Model) -> Iterator[tuple[Matrix, int]]:
-    """Yields each matrix with the index of its weight."""
+    """Yields each matrix that may be quantised, with the index of its weight."""
     leaves = dict(nnx.iter_graph(numbered(model)[1]))
     for path, node in list(nnx.iter_graph(model)):
-        if isinstance(node, Matrix):
+        if isinstance(node, Matrix) and node.is_quantisable:
             yield node, leaves[path].weight.get_value()
 
 

@@ -51,7 +51,7 @@ def _set_by_module(model: Model, scheme_of: Callable[[str], Scheme | None]) -> N
                 first = parts[0][0]
                 apart = re.sub(r"experts\.(gate|down)\w+$", r"experts.0.\1_proj", first)
                 schemes = [(scheme_of(first) or scheme_of(apart), height)]
-            elif isinstance(matrix, Linear):
+            elif isinstance(matrix, Linear) and matrix.is_quantisable:
                 schemes = [(scheme_of(module), rows) for module, rows in parts]
             else:
                 continue
