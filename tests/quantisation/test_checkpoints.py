@@ -58,6 +58,7 @@ def test_logprobs_on_xla(checkpoint, format, tmp_path):
         slow_case("mixtral", "awq", LINEAR),
         slow_case("mixtral", "nf4", LINEAR),
         slow_case("mixtral", "nvfp4", LINEAR),
+        slow_case("glm4_moe_lite", "nvfp4", LINEAR),
         slow_case("qwen3_moe", "nvfp4-packed", f"{LINEAR}|embed_tokens"),
         slow_case("gemma4-moe", "fp8-block", LINEAR),  # One tensor holds all the experts.
         # As published, the two small gates of a fused projection are not quantised.
