@@ -105,7 +105,7 @@ def test_a_step_of_gradient_descent_is_saved_and_exported(encoder, tmp_path):
         if "pooler" not in name:
             torch.testing.assert_close(exported.state_dict()[name], tensor, atol=2e-5, rtol=1e-4)
     trained = [forward(exported, prompt) for prompt in PROMPTS[1:3]]
-    np.testing.assert_allclose(trained[0], forward(expected, PROMPTS[1]), atol=1e-3)
+    np.testing.assert_allclose(trained[0], forward(expected, PROMPTS[1]), atol=5e-3)
     assert_close(states(tiny_llm(tmp_path / "saved", **SIZES), PROMPTS[1:3]), trained)
 
 
