@@ -68,9 +68,10 @@ class Sites:
     hidden: int
     final_width: int  # That of the states after the final norm.
     heads: tuple[tuple[int, int], ...]  # Each layer's number of heads, and their size.
-    attending: tuple[int, ...]  # The layers that are not recurrent.
+    attending: tuple[int, ...]  # The layers that have attention.
     has_sinks: bool  # Each head of the queries then has one more number.
     latent_size: int = 0  # With latent attention, each head of the queries and keys has this size.
+    absent: frozenset[Site] = frozenset()  # Some families' layers have only attention or an MLP.
 
     @property
     def depth(self) -> int:
@@ -87,6 +88,9 @@ class Sites:
         count = self.depth + (part == RESIDUAL)
         check_integer(name, layer, -count, count - 1)
         site = Site(layer % count, part)
+        if site in self.absent:
+            layers = [n for n in range(self.depth) if Site(n, part) not in self.absent]
+            raise invalid(name, given, f"name a layer that has {part!r}, which are {layers}")
         if part != HEADS:
             is_final = read and site == Site(self.depth)
             return Located(site, 0, self.final_width if is_final else self.hidden)
@@ -98,7 +102,7 @@ class Sites:
         return Located(site, start := head[0] % heads * size, start + size)
 
     def attention_layer(self, name: str, index: Any) -> int:
-        """Returns the layer of an index in transformers' `attentions`. It skips recurrent ones."""
+        """Returns the layer of an index in transformers' `attentions`. It skips the others."""
         check_integer(name, index, -len(self.attending), len(self.attending) - 1)
         return self.attending[int(index)]
 

@@ -69,6 +69,15 @@ _SHARED_EXPERT = {
     "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 23,
     "shared_expert_intermediate_size": 19,
 }  # fmt: skip
+_NEMOTRON = {
+    **{key: value for key, value in _ROTARY.items() if key != "num_hidden_layers"}, "head_dim": 32,
+    "mamba_num_heads": 6, "mamba_head_dim": 37, "n_groups": 2, "ssm_state_size": 11,
+    "chunk_size": 16,
+}  # fmt: skip
+_GRANITE_4 = {
+    **_GRANITE, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 19,
+    "mamba_n_heads": 8, "mamba_d_state": 11, "mamba_chunk_size": 16,
+}  # fmt: skip
 _GEMMA_4 = {
     **_ROTARY, "head_dim": 32, "global_head_dim": 64, "sliding_window": 17, "pad_token_id": None,
     "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 5.0,
@@ -142,6 +151,24 @@ TINY = {
     "qwen3_next": ("qwen3_next", {
         **_HYBRID, **_SHARED_EXPERT, "norm_topk_prob": False, "mlp_only_layers": [2],
         "linear_conv_kernel_dim": 3,
+    }),
+    # The last layer has no cache, and the one before it is recurrent.
+    "nemotron_h": ("nemotron_h", {
+        **_NEMOTRON, "hybrid_override_pattern": "M-*M-", "use_bias": True, "mlp_bias": True,
+    }),
+    "nemotron_h-moe": ("nemotron_h", {
+        **_NEMOTRON, "hybrid_override_pattern": "ME*E", "n_routed_experts": 8, "n_group": 4,
+        "num_experts_per_tok": 2, "moe_intermediate_size": 23, "routed_scaling_factor": 2.5,
+        "moe_shared_expert_intermediate_size": 19, "moe_latent_size": 40, "conv_kernel": 3,
+        "use_conv_bias": False, "topk_group": 2,
+    }),
+    "granitemoehybrid": ("granitemoehybrid", {
+        **_EXPERTS, **_GRANITE_4, "mamba_n_groups": 2, "mamba_proj_bias": True,
+        "position_embedding_type": "nope",
+    }),
+    "granitemoehybrid-dense": ("granitemoehybrid", {
+        **_ROTARY, **_GRANITE_4, "num_local_experts": 0, "num_experts_per_tok": 0,
+        "position_embedding_type": "rope", "tie_word_embeddings": True,
     }),
     "gemma4": ("gemma4_text", {
         **_GEMMA_4, "num_hidden_layers": 4, "layer_types": 2 * _GEMMA_4["layer_types"],

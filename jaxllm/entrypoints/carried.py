@@ -1,6 +1,6 @@
 """Finds what a saved model takes over from its checkpoint, since the engine's weights lack it.
 
-That is the vision and audio towers with their configuration, Qwen's head for drafts, and a
+That is the vision and audio towers with their configuration, an `mtp` head for drafts, and a
 tokenizer that the engine skipped. A vision tower that has been loaded comes from the engine.
 """
 
@@ -43,8 +43,11 @@ class Carried:
         self._names: list[str] = []
         self._has_towers = False
         self._loaded: dict[str, str] = {}  # The loaded tower's names, by the stored ones.
-        is_qwen = hasattr(core.config.hf_config, "linear_num_key_heads")  # Only they have the head.
-        if self._args.load_format == "dummy" or not (core.config._wrapper or is_qwen):
+        fields = vars(core.config.hf_config)  # Only Qwen and Nemotron may have the head.
+        has_head = "linear_num_key_heads" in fields or (
+            "mamba_num_heads" in fields and fields.get("num_nextn_predict_layers")
+        )
+        if self._args.load_format == "dummy" or not (core.config._wrapper or has_head):
             return
         try:
             self._checkpoint = checkpoint_of(self._args, core.model_runner.store.skeleton)

@@ -57,7 +57,10 @@ def patch(call: Call, part: str, use_tqdm: BarOption) -> PatchingOutput:
     first = 0 if source.images or target.images else int(differs.argmax())
     with open_bar(use_tqdm, sites.depth, "Patched layers") as bar:
         for layer in range(sites.depth):
-            cells = dict(_cells(sites, Site(layer, part), patches[layer, part][:length], first))
+            if (site := Site(layer, part)) in sites.absent:
+                cells, logprobs[layer] = {}, np.nan
+            else:
+                cells = dict(_cells(sites, site, patches[layer, part][:length], first))
             if part == HEADS:
                 logprobs[layer, sites.heads[layer][0] :] = np.nan
             if cells:
@@ -104,10 +107,11 @@ class _Grid:
         return outputs
 
     def read(self, origin: RequestInput, ids: Ints, part: str) -> HiddenStates:
-        """Returns one part's activations in every layer, from as few requests as fit a step."""
-        names = [Site(layer, part) for layer in range(self._sites.depth)]
+        """Returns one part's activations wherever it exists, in as few requests as fit a step."""
+        every = (Site(layer, part) for layer in range(self._sites.depth))
+        names = [site for site in every if site not in self._sites.absent]
         room = self._call.core.input_processor.sites.most_captured(origin.images)
-        size = max(room // max(map(self._sites.cost, names)), 1)
+        size = max(room // max(map(self._sites.cost, names), default=1), 1)
         params = [
             SamplingParams(max_tokens=0, prompt_hidden_states=names[start : start + size])  # type: ignore[arg-type]
             for start in range(0, len(names), size)

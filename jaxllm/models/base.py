@@ -29,7 +29,7 @@ from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.names import is_needless
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from jaxllm.models.training import dense, passes
-from jaxllm.sites import Sites
+from jaxllm.sites import Site, Sites
 
 __all__ = [
     "AttentionFn",
@@ -101,9 +101,11 @@ class TransformerLayer(Module):
     kv_from: int | None = None
     # A checkpoint's float32 [2]. An 8-bit KV cache holds K divided by one, and V by the other.
     kv_scales: Parameter | None = None
+    attention_name: ClassVar[str] = "self_attn"  # The module under which a checkpoint has those.
+    lacks: tuple[str, ...] = ()  # The sites of the half that it does not have, if it has only one.
 
     def __call__(self, x: jax.Array, shared: Any, attend: AttentionFn) -> jax.Array:
-        """Updates the float32 residual x [tokens, hidden]. It calls `attend` once."""
+        """Updates the float32 residual x [tokens, hidden]. It calls `attend` at most once."""
         raise NotImplementedError
 
     def cache_spec(self, dims: ModelDims) -> CacheSpec:
@@ -136,6 +138,13 @@ def tensor_parallel_splits(
         (up, Split(OUTPUTS, (inner,) * (sum(up.widths) // inner))),  # It may hold the gate too.
         (down, Split(INPUTS, (inner,))),
     ]
+
+
+def _heads(spec: CacheSpec) -> tuple[int, int]:
+    """Returns the number of a layer's heads, and the size of their results."""
+    if isinstance(spec, KVSpec):
+        return spec.heads, spec.result_dim or spec.head_dim
+    return (spec.value_heads, spec.value_dim) if spec else (0, 0)
 
 
 class Head(nnx.Module):
@@ -276,21 +285,22 @@ class Model(nnx.Module):
     def sites(self) -> Sites:
         """Returns the sizes of the places that can be read and steered."""
         specs, dims = self.cache_specs(), self.dimensions
-        heads = (
-            (s.heads, s.result_dim or s.head_dim)
-            if isinstance(s, KVSpec)
-            else (s.value_heads, s.value_dim)
-            for s in specs
-        )
         attending = (n for n, spec in enumerate(specs) if isinstance(spec, KVSpec))
         sinks = any(layer.has_sinks for layer in self.layers)
         latent = max(
             (s.head_dim for s in specs if isinstance(s, KVSpec) and s.latent_dim), default=0
         )
-        return Sites(dims.hidden, dims.final_width, tuple(heads), tuple(attending), sinks, latent)
+        absent = frozenset(Site(n, part) for n, its in enumerate(self.layers) for part in its.lacks)
+        heads = tuple(map(_heads, specs))
+        return Sites(dims.hidden, dims.final_width, heads, tuple(attending), sinks, latent, absent)
 
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec(self.dimensions) for layer in self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a state in place of keys and values."""
+        return any(spec and not isinstance(spec, KVSpec) for spec in self.cache_specs())
 
     def attends_causally(self, spec: KVSpec) -> bool:
         """Returns whether such a layer hides from each token the later ones of its run."""

@@ -24,6 +24,7 @@ _RENAMES = [
         (rf"^model\.({_VISION})\.", r"\1."),
         (r"^vision_tower\.vision_model\.", "vision_tower."),
         (r"^(vision_embedder|embed_vision\.multimodal_embedder)\.", "embed_vision."),
+        (r"^backbone\.", "model."),
         (r"^(model\.)?midlayer\.", "model.layers.0."),
         (r"\.block_sparse_moe\.router(\.layer)?\.", ".mlp.gate."),
         (r"\.block_sparse_moe\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),

@@ -19,12 +19,14 @@ from jaxllm.models.gpt2 import GPT2
 from jaxllm.models.gpt_neox import GPTNeoX
 from jaxllm.models.gpt_oss import GptOss
 from jaxllm.models.granite import Granite, GraniteMoe
+from jaxllm.models.granite_hybrid import GraniteMoeHybrid
 from jaxllm.models.llama import Llama
 from jaxllm.models.mistral import Ministral3, Mistral
 from jaxllm.models.mixtral import Mixtral
 from jaxllm.models.modernbert import ModernBert
 from jaxllm.models.mpnet import MPNet
 from jaxllm.models.multimodal import WRAPPERS
+from jaxllm.models.nemotron_h import NemotronH
 from jaxllm.models.olmo import Olmo2, Olmo3
 from jaxllm.models.olmoe import Olmoe
 from jaxllm.models.opt import OPT
@@ -63,6 +65,8 @@ _FAMILIES: dict[str, type[Model]] = {
     "DeepseekV2ForCausalLM": DeepseekV2,
     "DeepseekV3ForCausalLM": DeepseekV3,
     "Glm4MoeLiteForCausalLM": Glm4MoeLite,
+    "GraniteMoeHybridForCausalLM": GraniteMoeHybrid,
+    "NemotronHForCausalLM": NemotronH,
     "GPT2LMHeadModel": GPT2,
     "GPTNeoXForCausalLM": GPTNeoX,
     "OPTForCausalLM": OPT,

@@ -16,6 +16,9 @@ _SIZES = {
     "v_head_dim": 32,
     "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
+    "ssm_state_size": 128, "mamba_num_heads": 8, "mamba_head_dim": 80, "mamba_d_state": 128,
+    "shared_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64,
+    "moe_latent_size": 128,
     # Every token takes every expert, so that rounding cannot change which it chooses.
     "num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 8, "top_k_experts": 8,
     "n_routed_experts": 8, "topk_group": 4,

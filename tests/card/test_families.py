@@ -14,7 +14,7 @@ from tests.support import needs_mosaic, on_any_card, random_prompts, this_card
 pytestmark = [pytest.mark.gpu, needs_mosaic]
 
 # Between them, these take every kernel. The other families differ from them only in XLA's part.
-ON_EVERY_CARD = "llama3", "gemma2", "gemma4-moe", "gpt_oss", "qwen3_5_moe"
+ON_EVERY_CARD = "llama3", "gemma2", "gemma4-moe", "gpt_oss", "qwen3_5_moe", "nemotron_h"
 
 
 @pytest.mark.parametrize(
@@ -26,9 +26,8 @@ def test_in_float16(family, name):
     structure = structure_of(llm)
     assert not any(isinstance(each, XlaAttention) for each in structure.backends)
     assert isinstance(structure.ops, MosaicOps)
-    assert isinstance(structure.backends[-1], TiledDeltaNet) == name.startswith(
-        ("qwen3_5", "qwen3_n")
-    )
+    is_recurrent = name.startswith(("qwen3_5", "qwen3_n", "nemotron_h", "granitemoehybrid"))
+    assert isinstance(structure.backends[-1], TiledDeltaNet) == is_recurrent
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3_5", on_any_card("gpt_oss")])

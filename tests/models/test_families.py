@@ -26,6 +26,8 @@ FAMILIES = [
     *map(support.slow_case, ("qwen3_5_moe", "qwen3_next", "gemma4-moe", "gemma4_unified")),
     *map(support.slow_case, ("qwen3_moe", "mixtral", "granite", "olmo2", "olmo3", "smollm3")),
     *map(support.slow_case, ("glm4_moe_lite", "deepseek_v2", "deepseek_v3")),
+    *map(support.slow_case, ("nemotron_h", "nemotron_h-moe")),
+    *map(support.slow_case, ("granitemoehybrid", "granitemoehybrid-dense")),
     *map(support.slow_case, ("ministral3", "gpt_neox", "opt")),
     *map(support.slow_case, ("glm4_moe", "olmoe")),
 ]
@@ -53,7 +55,9 @@ def test_an_adapter_on_every_linear_layer(family, tmp_path):
 
     llm, base = family
     linear = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
-    if any(".experts" in name for name, _ in base.named_modules()):
+    if base.config.model_type == "nemotron_h":  # PEFT refuses this layer in this family.
+        linear = [name for name in linear if "out_proj" not in name]
+    elif any(".experts" in name for name, _ in base.named_modules()):
         linear = [name for name in linear if "_attn" in name]  # PEFT takes an MLP for experts.
     model = random_adapter(base, tmp_path, target_modules=[n for n in linear if ".layers." in n])
     request = LoRARequest("a", 1, tmp_path)

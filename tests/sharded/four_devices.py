@@ -46,6 +46,9 @@ CHANGES["gpt_neox"] = {"num_attention_heads": 4, "intermediate_size": 82}
 CHANGES["opt"] = {"num_attention_heads": 4, "ffn_dim": 82, "max_position_embeddings": 128}
 _RECURRENT = ROTARY | {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
 CHANGES |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), _RECURRENT)
+# Mamba's groups are more than the devices, and as many. Granite's are two, and one.
+CHANGES["nemotron_h"] = ROTARY | {"mamba_num_heads": 16, "n_groups": 8}
+CHANGES["nemotron_h-moe"] = ROTARY | {"mamba_num_heads": 8, "n_groups": 4}
 slow = pytest.mark.slow
 
 
@@ -99,6 +102,7 @@ def test_an_8_bit_kv_cache_with_scales(tmp_path):
     ("family", "format", "pattern", "backend"),
     [
         ("qwen2", "gptq-own-orders", LINEAR, "auto"),
+        pytest.param("granitemoehybrid-dense", "fp8-channel", r"_proj\.weight", "auto", marks=slow),
         pytest.param("qwen3_moe", "gptq-desc-act", f"{LINEAR}|lm_head", "xla", marks=slow),
         pytest.param(
             "qwen3_5", "fp8-channel", r"_proj(prepare_qkv|_z)?\.weight", "auto", marks=slow
@@ -144,6 +148,7 @@ def test_int4_has_the_same_values_on_any_number_of_devices(tmp_path):
                 "gemma3",
                 "phi3",
                 *("olmo3", "smollm3", "granite", "ministral3", "gpt_neox", "opt"),
+                *("nemotron_h", "nemotron_h-moe", "granitemoehybrid", "granitemoehybrid-dense"),
                 *("granitemoe", "mixtral", "gpt_oss", "qwen3_5", "qwen3_5_moe", "qwen3_next"),
                 *("gemma4", "gemma4-moe", "gemma4_unified", "glm4_moe", "olmoe"),
             )
@@ -180,6 +185,7 @@ def test_an_encoder_with_a_classifier(tmp_path, name):
     [
         ("qwen2", "auto"),
         pytest.param("phi3", "auto", marks=slow),
+        pytest.param("granitemoehybrid-dense", "auto", marks=slow),
         pytest.param("qwen3", "interpret", marks=slow),
     ],
 )

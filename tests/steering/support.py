@@ -9,6 +9,8 @@ import numpy as np
 from jaxllm import SamplingParams, SteeringVector
 from tests.support import random_prompts, reference_logprobs, run
 
+_MLPS = "mlp", "block_sparse_moe", "shared_mlp", "mixer", "fc2", "output.dense"
+
 
 def direction(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape or 96).astype(np.float32)
@@ -36,11 +38,11 @@ def _tap(model, name, change):
         )
 
     if part == "residual":  # Each of these reads the residual of its index.
-        norm = _first(base, "norm", "ln_f", "final_layer_norm", "pooler")
+        norm = _first(base, "norm", "norm_f", "ln_f", "final_layer_norm", "pooler")
         return before([*layers, norm][layer])
     if part == "mlp":
-        return after(_first(layers[layer], "mlp", "block_sparse_moe", "fc2", "output.dense"))
-    mixer = _first(layers[layer], "self_attn", "linear_attn", "attn", "attention")
+        return after(_first(layers[layer], *_MLPS))
+    mixer = _first(layers[layer], "self_attn", "linear_attn", "mamba", "mixer", "attn", "attention")
     output = _first(mixer, "o_proj", "out_proj", "c_proj", "dense", "output.dense")
     return before(output) if part == "heads" else after(output)
 
@@ -48,7 +50,8 @@ def _tap(model, name, change):
 def _first(module, *paths):
     for path in paths:
         with contextlib.suppress(AttributeError):
-            return operator.attrgetter(path)(module)
+            if (found := operator.attrgetter(path)(module)) is not None:
+                return found
 
 
 @contextlib.contextmanager

@@ -22,6 +22,9 @@ from tests.support import (
 )
 
 TIGHTLY = "qwen3_moe", "qwen3_5"  # These have too few pages, and so are preempted.
+# In the first two, experts work beside an MLP, and transformers has no module for the two together.
+# Nemotron's layers each lack some sites, so it has a test of its own.
+WITHOUT_HOOKS = "gemma4-moe", "granitemoehybrid", "nemotron_h", "nemotron_h-moe"
 
 
 def test_a_mixed_batch_with_chunks_preemption_and_a_shared_prefix(paired):
@@ -34,8 +37,7 @@ def test_a_mixed_batch_with_chunks_preemption_and_a_shared_prefix(paired):
 
 @pytest.mark.parametrize(
     "name",
-    # Gemma 4's experts work beside its MLP, and transformers has no module for the two together.
-    ["qwen3_5", *(slow_case(n) for n in TINY if n not in ("qwen3_5", "qwen2", "gemma4-moe"))],
+    ["qwen3_5", *(slow_case(n) for n in TINY if n not in ("qwen3_5", "qwen2", *WITHOUT_HOOKS))],
 )
 def test_every_family(checkpoint, name):
     folder, model = checkpoint(name)

@@ -16,7 +16,6 @@ from jaxllm.errors import invalid, unsupported
 from jaxllm.memory_plan import size_text
 from jaxllm.models.base import Model
 from jaxllm.models.draft_head import DraftHead
-from jaxllm.models.layers.context import KVSpec
 from jaxllm.models.loader import head_config
 from jaxllm.models.loader.checkpoints import Checkpoint
 from jaxllm.models.loader.config import ModelConfig
@@ -117,7 +116,7 @@ class Speculation:
 
         if self.head:  # It follows the target's steps, in pages of the same numbers.
             return sized(limits.max_seqs, limits.total_pages, draft_tokens=tokens)
-        is_plain = all(isinstance(spec, KVSpec) for spec in model.cache_specs())
+        is_plain = not model.is_recurrent
         # In larger batches drafts do not pay, and recurrent states are large.
         seqs = min(limits.max_seqs, 64 if hardware.is_gpu and is_plain else 8)
         one = sized(seqs, 1).footprint()

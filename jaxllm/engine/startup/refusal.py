@@ -9,7 +9,6 @@ from jaxllm.engine.startup.model_config import describe_model
 from jaxllm.engine.startup.sizing import Sizing
 from jaxllm.errors import VLLMValidationError
 from jaxllm.memory_plan import MemoryPlan, size_text
-from jaxllm.models.layers.context import KVSpec
 from jaxllm.models.loader.sharding import sizes_that_divide
 from jaxllm.runner.devices.free_memory import live_engines
 from jaxllm.runner.devices.hardware import SHARE_VARIABLE, allocator_share, idle_card_offer
@@ -113,7 +112,7 @@ def _changes(sizing: Sizing, capacity: int) -> Iterator[tuple[str, Any]]:
     for name in (*unset, "kv_cache_memory_bytes", "num_gpu_blocks_override"):
         if getattr(args, name) is not None:
             yield name, None
-    if not all(isinstance(spec, KVSpec) for spec in sizing.model.cache_specs()):
+    if sizing.model.is_recurrent:
         yield (
             "max_num_seqs",
             None if args.max_num_seqs and not args.batch_invariant else _FEW_STATES,

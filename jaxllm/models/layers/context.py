@@ -31,7 +31,7 @@ class KVSpec:
     result_dim: int | None = None
 
 
-CacheSpec = KVSpec | DeltaNetSpec
+CacheSpec = KVSpec | DeltaNetSpec | None  # A layer that does not mix tokens keeps nothing.
 
 
 class PerLayer(NamedTuple):
@@ -98,7 +98,7 @@ class ForwardContext(abc.ABC):
     def delta_net(self, taps: jax.Array, inputs: DeltaNetInputs) -> jax.Array:
         """Runs each sequence's gated delta net. Returns float32 [tokens, value_heads, value_dim].
 
-        `taps` [channels, conv_width] are the weights of its convolution.
+        `taps` are the weights of its convolution, as `DeltaNet.run` takes them.
         """
 
     def __call__(

@@ -37,6 +37,7 @@ _SUPERSEDED = {
     "global_attn_every_n_layers": "layer_types",
     "global_rope_theta": "rope_parameters",
     "local_rope_theta": "rope_parameters",
+    "hybrid_override_pattern": "layers_block_type",
 }
 # Fields that would change the result of any family, unless they are empty, false or absent.
 _REFUSED = {
@@ -190,6 +191,9 @@ def _overridden(fields: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     Some settings have an old and a new spelling, and an override in either must win.
     """
     overrides = dict(overrides)
+    listed = {"hybrid_override_pattern", "layers_block_type"} & overrides.keys()
+    if fields.get("model_type") == "nemotron_h" and "num_hidden_layers" in overrides and not listed:
+        raise invalid("hf_overrides", overrides, "set layers_block_type, which gives the depth")
     if fields.get("model_type") == "gpt_neox":
         if "rotary_emb_base" in overrides:
             overrides["rope_theta"] = overrides["rotary_emb_base"]

@@ -7,8 +7,7 @@ from jaxllm.models.base import Model
 from jaxllm.models.layers.common import Parameter
 from jaxllm.models.loader.checkpoints import Checkpoint
 
-_NAMES = "self_attn.k_scale", "self_attn.v_scale"
-# The ways in which tools name them within `self_attn`, with {} for k or v.
+# The ways in which tools name them within the attention's module, with {} for k or v.
 _SPELLINGS = "{}_scale", "{0}_proj.{0}_scale", "attn.{}_scale", "{}_proj.output_scale", "kv_scale"
 
 
@@ -20,7 +19,7 @@ def attach_kv_scales(model: Model, checkpoint: Checkpoint, *, needed: bool) -> b
     for n, layer in enumerate(model.layers):
         # A layer that reads another's keys and values needs that one's scales.
         source = model.layer_prefix.format(n if layer.kv_from is None else layer.kv_from)
-        found = [_find(checkpoint, f"{source}self_attn.", part) for part in "kv"]
+        found = [_find(checkpoint, f"{source}{layer.attention_name}.", part) for part in "kv"]
         stored = [name for name in found if name]
         bad = [name for name in stored if len(stored) < 2 or not _is_scale(checkpoint, name)]
         if bad and needed:
@@ -29,10 +28,11 @@ def attach_kv_scales(model: Model, checkpoint: Checkpoint, *, needed: bool) -> b
                 "8-bit KV cache needs. Leave kv_cache_dtype unset."
             )
         if stored and not bad:
-            for name, its in zip(_NAMES, stored, strict=True):
+            names = [f"{layer.attention_name}.{part}_scale" for part in "kv"]
+            for name, its in zip(names, stored, strict=True):
                 checkpoint.alias(model.layer_prefix.format(n) + name, its, (1,))
-            layer.kv_scales = nnx.data(scales := Parameter(_NAMES[0], 2))
-            scales.weight.set_metadata("parts", tuple((name, 1) for name in _NAMES))
+            layer.kv_scales = nnx.data(scales := Parameter(names[0], 2))
+            scales.weight.set_metadata("parts", tuple((name, 1) for name in names))
     return any(layer.kv_scales for layer in model.layers)
 
 

@@ -17,6 +17,7 @@ from jaxllm.models.layers.context import KVSpec
 from jaxllm.models.layers.experts import ExpertMatrix
 from jaxllm.models.parallel.placement import AXIS
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
+from pallas_kernels.delta_net import DeltaNetSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +35,7 @@ def sizes_that_divide(model: Model) -> list[int]:
     # A subclass may mix heads in ways that its parent's splits would silently break.
     if not all("splits" in vars(type(layer)) for layer in model.layers):
         return [1]
-    counts = {
-        (spec.heads, spec.kv_heads) if isinstance(spec, KVSpec) else (spec.key_heads,) * 2
-        for spec in model.cache_specs()
-    }
+    counts = {_head_counts(spec) for spec in model.cache_specs() if spec}
     return [
         n
         for n in range(1, model.dimensions.heads + 1)
@@ -45,13 +43,22 @@ def sizes_that_divide(model: Model) -> list[int]:
     ]
 
 
+def _head_counts(spec: KVSpec | DeltaNetSpec) -> tuple[int, int]:
+    """Returns a layer's heads that shards must divide, and those that they may repeat."""
+    if isinstance(spec, KVSpec):
+        return spec.heads, spec.kv_heads
+    return spec.key_heads if spec.corrects else spec.value_heads, spec.key_heads
+
+
 def check_size(model: Model, shards: int, devices: int | None = None) -> None:
     sizes, dims = sizes_that_divide(model), model.dimensions
     if shards in sizes and shards <= (devices or shards):
         return
     reason = f"the model has {dims.heads} heads and {dims.kv_heads} key-value heads"
-    if recurrent := [spec for spec in model.cache_specs() if not isinstance(spec, KVSpec)]:
-        reason += f", and its recurrent layers {recurrent[0].key_heads} key heads"
+    if recurrent := [spec for spec in model.cache_specs() if isinstance(spec, DeltaNetSpec)]:
+        heads, keys = _head_counts(recurrent[0])
+        own = f"{keys} key heads" if recurrent[0].corrects else f"{heads} heads in {keys} groups"
+        reason += f", and its recurrent layers {own}"
     elif len(sizes) == 1 and dims.heads > 1:
         reason = f"{type(model.layers[0]).__name__} defines no splits() of its own"
     if devices:

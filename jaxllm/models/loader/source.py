@@ -137,7 +137,7 @@ class Source:
         """Returns the object in a JSON file. An optional file that is absent reads as empty."""
         path = self.require(filename) if required else self.find(filename)
         try:
-            fields = json.loads(path.read_bytes()) if path else {}
+            fields = json.loads(path.read_bytes(), object_hook=_special_float) if path else {}
         except ValueError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(fields, dict):
@@ -185,3 +185,9 @@ class Source:
                 "again."
             )
         return sorted(set(files.values()))
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes it as {"__float__": "Infinity"}."""
+    is_special = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_special else fields

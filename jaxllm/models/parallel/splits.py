@@ -20,13 +20,14 @@ class Split:
 
     axis: int
     sections: tuple[int, ...]  # The lengths of the axis's sections, such as Q, K and V.
-    head_dim: int | None = None
+    head_dim: int | tuple[int, ...] | None = None  # One for all sections, or one for each.
     multiple: int = 1  # A share's length is a multiple of this.
 
     def lengths(self, shards: int) -> list[int]:
         """Returns the length of one shard's share of each section."""
         units = (-(-section // (shards * self.multiple)) for section in self.sections)
-        return [max(count * self.multiple, self.head_dim or 1) for count in units]
+        least = np.broadcast_to(self.head_dim or 1, len(self.sections)).tolist()
+        return [max(count * self.multiple, head) for count, head in zip(units, least, strict=True)]
 
     def _shares(self, shard: int, shards: int) -> Iterator[tuple[slice, slice]]:
         """Yields where each of a shard's shares lies in the whole weight, and in its own part."""

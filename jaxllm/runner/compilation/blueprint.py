@@ -40,7 +40,7 @@ def split_model(
     kinds, layers, arrays = [], [], []
     for layer, spec, place in zip(model.layers, layout.specs, layout.places, strict=True):
         leaves, layer_def = jax.tree.flatten(layer)
-        backend = backends.index(kernels.backends[spec])
+        backend = backends.index(kernels.backends[spec]) if spec else 0
         if (kind := LayerKind(layer_def, backend, place.part, place.parts)) not in kinds:
             kinds.append(kind)
         layers.append(kinds.index(kind))
