@@ -148,6 +148,33 @@ def test_compressed_tensors(format, weights, tmp_path, caplog):
     assert "does not know" not in caplog.text
 
 
+def test_compressed_tensors_nvfp4(tmp_path, caplog):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    format, scheme = "nvfp4-pack-quantized", preset_name_to_scheme("NVFP4", ["Linear"])
+
+    def quantise(module):
+        weight, args = module.weight.data, scheme.weights
+        outer = generate_gparam(*weight.aminmax())
+        scale, _ = calculate_qparams(*weight.unflatten(1, (-1, 16)).aminmax(dim=2), args, outer)
+        given = {"weight": weight, "weight_scale": scale, "weight_global_scale": outer}
+        tensors = BaseCompressor.get_value_from_registry(format).compress(given, scheme)
+        # The compressor's own decoding would round to bfloat16.
+        codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32)
+        decoded = dequantize(codes, tensors["weight_scale"].float(), args=args, global_scale=outer)
+        return tensors | {"input_global_scale": torch.ones(1)}, decoded
+
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme}, format=format, ignore=["lm_head"]
+    )
+    assert_read_alike(tmp_path, config.model_dump(mode="json"), quantise)
+    assert "no use for" not in caplog.text
+
+
 @pytest.mark.parametrize(("nested", "storage"), [(True, "uint8"), (False, "bfloat16")])
 def test_bitsandbytes(nested, storage, tmp_path, caplog):
     from bitsandbytes import functional

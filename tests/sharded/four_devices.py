@@ -104,6 +104,7 @@ def test_an_8_bit_kv_cache_with_scales(tmp_path):
         ("qwen2", "gptq-own-orders", LINEAR, "auto"),
         pytest.param("granitemoehybrid-dense", "fp8-channel", r"_proj\.weight", "auto", marks=slow),
         pytest.param("qwen3_moe", "gptq-desc-act", f"{LINEAR}|lm_head", "xla", marks=slow),
+        pytest.param("qwen3_moe", "nvfp4", f"{LINEAR}|lm_head", "auto", marks=slow),
         pytest.param(
             "qwen3_5", "fp8-channel", r"_proj(prepare_qkv|_z)?\.weight", "auto", marks=slow
         ),
