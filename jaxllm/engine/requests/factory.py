@@ -17,6 +17,7 @@ from jaxllm.engine.requests.generation import GenerationRequest
 from jaxllm.engine.requests.readings import PromptReadings
 from jaxllm.engine.requests.replies import Reply
 from jaxllm.engine.requests.restrictions import RulesBuilder
+from jaxllm.engine.requests.routed_experts import RoutedExperts
 from jaxllm.engine.requests.sequence import GenerationOptions, GenerationSequence
 from jaxllm.engine.requests.sites import Captures, SiteChecker
 from jaxllm.engine.requests.steering import CheckedSteering
@@ -36,7 +37,6 @@ from jaxllm.scheduler.interventions import Steering
 
 # Options that would change a result and are not implemented, with the values that ask for nothing.
 _REFUSED: Mapping[str, tuple[Any, ...]] = {
-    "routed_experts_prompt_start": (0, None),
     "prompt_logprob_token_ids": (None,),
     "trace_decode_token_ids": (None,),
     "watermarking": (None, False),
@@ -79,6 +79,9 @@ class GenerationFactory(RequestFactory):
             self.processor.sites.check_fits(self.captures, prompt.images)
         if prompt.embeds is not None and self.prompt_top is not None:
             raise invalid("prompt_logprobs", self.prompt_top, "be unset for prompt_embeds")
+        if (start := self.options.params.routed_experts_prompt_start or 0) > len(prompt.ids):
+            rule = f"be at most the prompt's length, {len(prompt.ids)}"
+            raise invalid("routed_experts_prompt_start", start, rule)
 
     def create_request(self, request_input: RequestInput) -> GenerationRequest:
         processor, options, ids = self.processor, self.options, request_input.ids
@@ -119,6 +122,9 @@ class GenerationFactory(RequestFactory):
         # The first sequence is the most urgent, so the prompt's outputs come before any token.
         if self.readings or self.prompt_top is not None:
             self._ask_about_prompt(request.sequences[0])
+        for seq in request.sequences if processor.returns_experts else ():
+            if not seq.is_beam and seq.depth is None:
+                seq.routed_experts = RoutedExperts(seq.limit)
         return request
 
     def _ask_about_prompt(self, seq: GenerationSequence) -> None:
@@ -162,6 +168,7 @@ class SamplingParamsProcessor:
         self.rules_builder = RulesBuilder(args, tokenizer, self.vocab_size, self.eos)
         self._lists = TokenLists(tokenizer, self.vocab_size, self.eos)
         self._returns_masks = args.return_sampling_mask
+        self.returns_experts = args.enable_return_routed_experts
         self._processors = [self._processor(f) for f in args.logits_processors or ()]
 
     def factory(
@@ -259,6 +266,9 @@ class SamplingParamsProcessor:
             raise unsupported("best_of", params.best_of, "Use n.")
         if params.prompt_logprob_start and params.prompt_logprobs is None:
             raise invalid("prompt_logprobs", None, "be set to use prompt_logprob_start")
+        if (start := params.routed_experts_prompt_start) and not self.returns_experts:
+            way_out = "Start the engine with enable_return_routed_experts=True."
+            raise unsupported("routed_experts_prompt_start", start, way_out)
         if params.stop and self.tokenizer is None:
             raise needs_tokenizer("A text stop", "stop", "Pass stop_token_ids")
         if (token := max(params.logprob_token_ids or (0,))) >= self.vocab_size:
