@@ -58,7 +58,7 @@ class LayerKind(NamedTuple):
     """What layers must have in common to share a traced program."""
 
     tree: Any
-    backend: int  # An index into `ModelStructure.backends`.
+    backend: int  # An index into `ModelStructure.backends`. A layer without a cache has 0.
     part: int  # These two are `LayerPlace`'s.
     parts: int
 
@@ -189,7 +189,7 @@ def run_layer(
         backend=structure.backends[backend],
         kv_scales=None if layer.kv_scales is None else layer.kv_scales(),
     )
-    if is_paged := isinstance(context.backend, PagedAttention):
+    if is_paged := parts and isinstance(context.backend, PagedAttention):
         context.use_part(part, parts)
     edits = context.adapters(layer, structure.lora_product) if structure.lora_product else {}
     if structure.fixed_order:

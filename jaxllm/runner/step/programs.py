@@ -234,13 +234,12 @@ def _forward(
     arrays, states, residuals = list(cache.arrays), list(cache.states), {}
     choices: list[jax.Array] = []
     for n in range(route.first, depth):
-        (group, array, _, _), x = structure.places[n], steered(x, n)
+        (group, array, _, has_cache), x = structure.places[n], steered(x, n)
         if Site(n) in route.captures:
             residuals[Site(n)] = jnp.copy(x)  # The layer's program consumes x.
         x, backend = with_pictures(x, n), structure.kinds[structure.layers[n]].backend
-        own: list[Any] = (
-            arrays if isinstance(structure.backends[backend], PagedAttention) else states
-        )
+        is_paged = isinstance(structure.backends[backend], PagedAttention)
+        own: list[Any] = (arrays if is_paged else states) if has_cache else [None]
         layer_context = context.for_layer(n, group, backend, weights.adapters[n])
         if any(inside := route.parts_of(n)):
             inputs = weights.layers[n], x, own[array], layer_context
