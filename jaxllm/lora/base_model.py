@@ -11,7 +11,7 @@ from jaxllm.models.loader.source import Source
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 # What publishers add to a model's name for a copy or a quantised form of it.
 _VARIANT = re.compile(
-    r"^meta-|[-_.](awq|gptq|fp8|bnb|unsloth|quantized|int[48]|[48]bit|w\da\d+|mxfp4|bf16|hf)\b.*"
+    r"^meta-|[-_.](awq|gptq|fp8|bnb|unsloth|quantized|int[48]|[48]bit|w\da\d+|(mx|nv)?fp4|bf16|hf)\b.*"
 )
 
 
