@@ -31,7 +31,7 @@ class LayerPlace(NamedTuple):
     array: int  # For a recurrent layer, this is an index into `KVCache.states`.
     # The layer has this one of so many equal parts of each of the array's pages.
     part: int = 0
-    parts: int = 1
+    parts: int = 1  # It is 0 for a layer that keeps nothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +83,8 @@ class KVCacheLayout:
             if isinstance(spec, DeltaNetSpec):
                 places.append(LayerPlace(0, states))
                 states += 1
+            elif spec is None:
+                places.append(LayerPlace(0, 0, parts=0))
             else:
                 places.append(self._arrays[0][layer if spec.kv_from is None else spec.kv_from])
         return places
