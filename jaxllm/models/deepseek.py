@@ -1,6 +1,7 @@
 """DeepSeek-V2 and V3, and GLM-4.7-Flash, whose KV cache holds one short latent for each token."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -49,17 +50,11 @@ class LatentLayer(LlamaLayer):
         q_latent, latent, k_end = jnp.split(both, [q_rank, q_rank + expansion.rank], axis=1)
         q = self.queries(self.q_a_norm(q_latent) if self.q_a_norm else x)
         q, q_end = jnp.split(q.reshape(len(x), self.dims.heads, -1), [expansion.key_dim], axis=2)
-        q = jnp.concatenate([q, self._rotated(q_end, turns)], axis=2)
-        k_end = self._rotated(k_end[:, None], turns)[:, 0]
-        latents = jnp.concatenate([self.kv_a_norm(latent), k_end], axis=1)
+        rotate = functools.partial(apply_rotary, turns=turns, interleaved=self.interleaved)
+        q = jnp.concatenate([q, rotate(q_end)], axis=2)
+        latents = jnp.concatenate([self.kv_a_norm(latent), rotate(k_end[:, None])[:, 0]], axis=1)
         attended = attend.latent_attention(q, latents, expansion)
         return self.merge_heads(attended, self.output)
-
-    def _rotated(self, x: jax.Array, turns: jax.Array) -> jax.Array:
-        """Rotates x [tokens, heads, any]. Q and K are reordered alike, which changes no score."""
-        if self.interleaved:  # The checkpoint pairs each dimension with its neighbour.
-            x = x.reshape(*x.shape[:2], -1, 2).swapaxes(2, 3).reshape(x.shape)
-        return apply_rotary(x, turns)
 
     def cache_spec(self, dims: ModelDims) -> KVSpec:
         sizes = dims.heads, dims.kv_heads, dims.head_dim, dims.attention_scale

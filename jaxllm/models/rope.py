@@ -81,13 +81,19 @@ class RotaryEmbedding:
         return current_ops().cos_sin(angles) * self.magnitude
 
 
-def apply_rotary(x: jax.Array, turns: jax.Array) -> jax.Array:
+def apply_rotary(x: jax.Array, turns: jax.Array, *, interleaved: bool = False) -> jax.Array:
     """Rotates x [tokens, heads, head_dim] by the cosines and sines in `turns`.
 
     Each dimension in the first half of the rotated width is paired with its match in the second
-    half. Dimensions that `turns` does not reach stay as they are.
+    half. Dimensions that `turns` does not reach stay as they are. If `interleaved`, each is paired
+    with its neighbour instead, and `turns` must reach them all.
     """
-    return current_ops().rotate(x, turns)
+    if not interleaved:
+        return current_ops().rotate(x, turns)
+    cos, sin = turns[:, :, None, :, None]
+    pairs, sign = x.reshape(*x.shape[:2], -1, 2), np.array([-1, 1], np.float32)
+    turned: jax.Array = pairs * cos + jnp.flip(pairs, 3) * (sin * sign)
+    return turned.reshape(x.shape).astype(x.dtype)
 
 
 def softmax_gain(settings: Mapping[str, Any]) -> float:
