@@ -170,7 +170,7 @@ def spellings(module: str) -> set[str]:
     usual = usual_name(module)
     inner = usual.removeprefix("model.")
     wrapped = (f"model.{name}.{inner}" for name in ("language_model", "text_model"))
-    return {module, usual, f"language_model.{usual}", *wrapped}
+    return {module, usual, f"language_model.{usual}", f"backbone.{inner}", *wrapped}
 
 
 def matches_any(patterns: Iterable[str], module: str) -> bool:
