@@ -35,7 +35,7 @@ def shares(workload: str, model_name: str, job: race.Job, tokens_per_s: float) -
     dims, shared = model.dimensions, race.WORKLOADS[workload].shared_prefix
     prompts, outputs = np.array([(len(ids), n) for ids, n in job]).T
     ends = prompts + outputs - 1
-    depth = sum(isinstance(spec, KVSpec) for spec in model.cache_specs())
+    specs = [spec for spec in model.cache_specs() if isinstance(spec, KVSpec)]
     sizes = [each.sizes for each in modules(model, Experts)]
     unchosen = sum(
         3 * (experts - top_k) * hidden * inner for experts, top_k, hidden, inner in sizes
@@ -44,8 +44,11 @@ def shares(workload: str, model_name: str, job: race.Job, tokens_per_s: float) -
     pairs = (ends**2 - shared**2).sum() / 2 + shared**2 / 2
     operations = 2 * layer_weights * (shared + (ends - shared).sum())
     operations += 2 * dims.vocab * dims.hidden * outputs.sum()
-    operations += 4 * pairs * dims.heads * dims.head_dim * depth
-    token_bytes = 2 * dims.kv_heads * dims.head_dim * depth * jax.numpy.dtype(race.DTYPE).itemsize
+    operations += (
+        2 * pairs * sum(s.heads * (s.head_dim + (s.latent_dim or s.head_dim)) for s in specs)
+    )
+    cached = sum(s.kv_heads * s.head_dim * (1 if s.latent_dim else 2) for s in specs)
+    token_bytes = cached * jax.numpy.dtype(race.DTYPE).itemsize
     read = (outputs * (prompts - shared + outputs / 2)).sum() + outputs.max() * shared
     weights = sum(leaf.size for leaf in jax.tree.leaves(model)) - unchosen
     moved = outputs.max() * 2 * weights  # The checkpoints have 16 bits.

@@ -76,6 +76,9 @@ SHAPES: dict[str, Mapping[str, Any]] = {
         "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
         "moe_intermediate_size": 704, "final_logit_softcapping": 30.0,
     },
+    # These two are transformers' defaults.
+    "glm-4.7-flash": {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite"},
+    "deepseek-v3": {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"},
     "minilm": {
         "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6,

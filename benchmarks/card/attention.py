@@ -71,7 +71,7 @@ class Problem:
     def operations(self) -> float:
         seen = (np.arange(n - q, n).clip(max=(self.spec.window or n) - 1) + 1 for q, n in self.seqs)
         pairs = sum(int(each.sum()) for each in seen)
-        return 4 * pairs * self.spec.kv_heads * self.spec.group * self.spec.head_dim
+        return 2 * pairs * self.spec.heads * (self.spec.head_dim + self.spec.value_dim)
 
     def paged(self, backend: PagedAttention) -> Callable[[], jax.Array]:
         """Returns a function that makes the calls of the backend, over shuffled pages."""
@@ -97,7 +97,10 @@ class Problem:
 
         @jax.jit
         def layers(q: jax.Array, kv_caches: list[jax.Array], *step: jax.Array | None) -> jax.Array:
-            return functools.reduce(lambda q, p: jax.jit(backend.attend)(q, p, *step), kv_caches, q)
+            for kv_cache in kv_caches:  # Each result becomes the start of the next queries.
+                out = jax.jit(backend.attend)(q, kv_cache, *step)
+                q = q.at[..., : spec.latent_dim].set(out) if spec.latent_dim else out
+            return q
 
         step = jax.device_put((tables, backend.list_work(queries, self.tokens, tables)))
         return functools.partial(layers, q, kv_caches, *step, sinks)
