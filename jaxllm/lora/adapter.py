@@ -5,15 +5,16 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxllm._utils.arrays import check_floats, on_host
 from jaxllm._utils.checks import check_integer, check_number
-from jaxllm.errors import VLLMValidationError, invalid, unsupported
+from jaxllm.errors import invalid, unsupported
+from jaxllm.lora.experts import ExpertTargets
+from jaxllm.lora.factors import Factors, bad, read_pair, shaped
 from jaxllm.models.names import NOT_TEXT, VISION, usual_name
 
 PREFIX = "base_model.model."  # PEFT puts this before the model's own tensor names.
@@ -23,7 +24,7 @@ _EMBEDDINGS = re.compile(
 )
 _VARIANTS = re.compile(
     r"use_(?!rslora$)\w+|(?!(eva|corda|loftq|lora_ga|megatron|runtime)_)\w+_config|lora_bias"
-    r"|alora_invocation_tokens|layer_replication|trainable_token_indices|target_parameters"
+    r"|alora_invocation_tokens|layer_replication|trainable_token_indices"
 )
 # The other keys of PEFT's LoraConfig: those that are applied, those whose effect the saved tensors
 # show, and those that matter only in training.
@@ -35,26 +36,13 @@ _UNDERSTOOD = frozenset(
         *("init_lora_weights", "lora_dropout", "inference_mode", "qalora_group_size"),
         *("eva_config", "corda_config", "loftq_config", "lora_ga_config", "megatron_config"),
         *("megatron_core", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
-        "runtime_config",
+        *("runtime_config", "target_parameters"),
     )
 )
-_EXPERTS = re.compile(r"\.(experts|block_sparse_moe|mlp\.gate|router)\.")
 _BESIDE_LAYERS = re.compile(r"\.(per_layer_model_projection|project_in|project_out)\.")
 _POOLER = re.compile(r"(\w+\.)?pooler\.dense\.")
-_NOT_ON_EXPERTS = (
-    "Adapters may not change experts or their router. Merge it into the model with PEFT, or train "
-    "one for the attention alone."
-)
 # These values of `init_lora_weights` leave the base weights unchanged.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-
-
-class Factors(NamedTuple):
-    """Holds the low-rank factors of one weight [out, in], whose update is scale * b @ a."""
-
-    a: NDArray[Any]  # [rank, in]
-    b: NDArray[Any]  # [out, rank]
-    scale: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +57,7 @@ class Targets:
     holds: Callable[[str, NDArray[Any]], bool]  # Whether the model has an equal tensor by name.
     is_needless: Callable[[str], bool]  # Whether the model computes nothing with a tensor.
     dtype: str  # That in which adapters run.
+    experts: ExpertTargets
 
     def resolve(self, name: str) -> str | None:
         """Returns the model's name for an adapter's layer or tensor, or None if it has none.
@@ -90,6 +79,7 @@ class Adapter:
     # The base model and the task type that the adapter's configuration names.
     origin: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
     changes_tower: bool = False  # It came with tensors for the vision tower, which it has left out.
+    routers: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     @classmethod
     def build(
@@ -98,38 +88,40 @@ class Adapter:
         """Validates a PEFT configuration and its tensors, and copies the tensors to the host."""
         _check_config(config)
         halves: dict[str, dict[str, NDArray[Any]]] = {}
+        on_experts: dict[str, dict[str, NDArray[Any]]] = {}
         heads, unmatched = {}, []
         keys: dict[Any, str] = {}
         for key, tensor in given.items():
             name = str(key).removeprefix(PREFIX)
             match = _FACTOR.fullmatch(name)
             target = targets.resolve(match[1] if match else name)
-            if target is None or target not in (targets.linears if match else targets.heads):
+            located = targets.experts.locate(match[1]) if match and not target else None
+            is_known = located or target in (targets.linears if match else targets.heads)
+            if not (is_known and (target := target or located)):
                 if not _changes_nothing(name, tensor, targets):
                     unmatched.append(str(key))
                 continue
             if (other := keys.setdefault((target, match and match[2]), key)) != key:
-                raise _bad(f"{other} and {key} are the same tensor. Give those of one adapter.")
+                raise bad(f"{other} and {key} are the same tensor. Give those of one adapter.")
             check_floats(key, tensor)
             if not np.isfinite(array := np.array(on_host(tensor))).all():
-                raise _bad(f"Tensor {key} is not finite. Use an earlier checkpoint.")
+                raise bad(f"Tensor {key} is not finite. Use an earlier checkpoint.")
             if match:
-                halves.setdefault(match[1], {})[match[2]] = array
+                (on_experts if located else halves).setdefault(match[1], {})[match[2]] = array
             else:
                 heads[target] = array
-        _check_matched(unmatched, bool(halves))
+        _check_matched(unmatched, bool(halves or on_experts))
         _check_heads(heads, {targets.resolve(name) for name in halves}, targets)
-        factors = {
-            targets.resolve(name) or name: _factors(name, pair, config, targets)
-            for name, pair in halves.items()
-        }
+        factors = {}
+        for name, pair in halves.items():
+            shape = targets.linears[target := targets.resolve(name) or name]
+            factors[target] = read_pair(name, pair, config, shape, targets.dtype)
+        factors |= targets.experts.read(on_experts, config, targets.dtype)
+        _check_ranks(factors, targets.max_rank)
         origin = {name: config.get(name) for name in ("base_model_name_or_path", "task_type")}
         changes_tower = any(_changes_tower(str(key), tensor) for key, tensor in given.items())
-        return cls(_digest(factors, heads), factors, heads, origin, changes_tower)
-
-
-def _bad(message: str) -> VLLMValidationError:
-    return VLLMValidationError(message, parameter="lora_request")
+        routers = frozenset(factors.keys() & targets.experts.routers.keys())
+        return cls(_digest(factors, heads), factors, heads, origin, changes_tower, routers)
 
 
 def _changes_tower(key: str, tensor: Any) -> bool:
@@ -164,12 +156,12 @@ def _check_heads(heads: Mapping[str, NDArray[Any]], adapted: set[Any], targets: 
     last = [name for name in targets.heads if name.rpartition(".")[0] == targets.last_head]
     given = [name for name in last if name in heads]
     if given and given != last and targets.last_head not in targets.linears:
-        raise _bad(f"It has only {given} of the head {last}. Save it again.")
+        raise bad(f"It has only {given} of the head {last}. Save it again.")
     own_labels = given and given == last and targets.last_head not in adapted
     for name, array in heads.items():
         shape = targets.heads[name]
         rows = heads[last[0]].shape[:1] if own_labels and name in last else shape[:1]
-        _shaped(name, array, (*rows, *shape[1:]))
+        shaped(name, array, (*rows, *shape[1:]))
 
 
 def _check_config(config: Mapping[str, Any]) -> None:
@@ -179,14 +171,16 @@ def _check_config(config: Mapping[str, Any]) -> None:
         raise unsupported("peft_type", kind, plain)
     for name, value in config.items():
         if (value and _VARIANTS.fullmatch(name)) or (name == "bias" and value != "none"):
-            on_experts = name == "target_parameters" and re.search("gate|down_proj", str(value))
-            raise unsupported(name, value, _NOT_ON_EXPERTS if on_experts else plain)
+            raise unsupported(name, value, plain)
         if value and name not in _UNDERSTOOD:
             way_out = "If it changes no result, remove it from the adapter's configuration."
             raise unsupported(name, value, way_out)
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         way_out = "It changes the base weights. Have PEFT convert it to a plain LoRA when saving."
         raise unsupported("init_lora_weights", start, way_out)
+    parameters = config.get("target_parameters")
+    if parameters and not isinstance(parameters, list | tuple | set):
+        raise invalid("target_parameters", parameters, "be a list of names")
     check_integer("r", config.get("r"), 1)
     check_number("lora_alpha", config.get("lora_alpha"), -math.inf)
 
@@ -194,71 +188,28 @@ def _check_config(config: Mapping[str, Any]) -> None:
 def _check_matched(unmatched: list[str], any_factor: bool) -> None:
     """Raises if some tensors match no layer of the model, or if there are no LoRA factors."""
     if embeddings := [key for key in unmatched if _EMBEDDINGS.search(key)]:
-        raise _bad(
+        raise bad(
             f"Adapters that change an embedding or lm_head are not supported: {embeddings[:4]}. "
             "Merge it into the model with PEFT."
         )
-    if experts := [key for key in unmatched if _EXPERTS.search(key)]:
-        raise _bad(f"{_NOT_ON_EXPERTS} This one has {experts[:4]}.")
     if beside := [key for key in unmatched if _BESIDE_LAYERS.search(key)]:
-        raise _bad(
+        raise bad(
             f"Adapters may not change a projection outside the layers: {beside[:4]}. Merge it into "
             "the model with PEFT, or train one with that module in exclude_modules."
         )
     if unmatched:
-        raise _bad(
+        raise bad(
             f"{len(unmatched)} keys match no linear layer of this model, such as {unmatched[:4]}. "
             "Check that it was made for this model, and without other modules_to_save."
         )
     if not any_factor:
-        raise _bad("It has no lora_A and lora_B tensors. Save it again.")
+        raise bad("It has no lora_A and lora_B tensors. Save it again.")
 
 
-def _shaped(name: str, array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    if array.shape != shape:
-        raise _bad(
-            f"Tensor {name} has shape {array.shape}, but this model and the adapter's rank need "
-            f"{shape}. Check that it was made for this model."
-        )
-    return array
-
-
-def _factors(
-    name: str, pair: Mapping[str, NDArray[Any]], config: Mapping[str, Any], targets: Targets
-) -> Factors:
-    if len(pair) < 2:
-        raise _bad(f"{name} has only lora_{min(pair)}. Save it again.")
-    rank = _setting(config, "rank_pattern", "r", name)
-    alpha = _setting(config, "alpha_pattern", "lora_alpha", name)
-    if rank > targets.max_rank:
-        raise _bad(f"{name} has rank {rank}, above max_lora_rank={targets.max_rank}. Raise that.")
-    outputs, inputs = targets.linears[targets.resolve(name) or name]
-    factors = Factors(
-        _shaped(f"{name}.lora_A", pair["A"], (rank, inputs)),
-        _shaped(f"{name}.lora_B", pair["B"], (outputs, rank)),
-        alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
-    )
-    # An infinity in one slot would reach the other requests of a step, as 0 times infinity.
-    sizes = float(abs(factors.a).max()), float(abs(factors.b).max()) * abs(factors.scale)
-    if max(sizes) > float(ml_dtypes.finfo(targets.dtype).max):
-        problem = f"{name} has values up to {max(sizes):.3g} after scaling"
-        raise _bad(f"{problem}, which {targets.dtype} cannot hold. Check its lora_alpha.")
-    return factors
-
-
-def _setting(config: Mapping[str, Any], patterns: str, default: str, module: str) -> Any:
-    """Returns a module's rank or alpha, from `config[patterns]` or else `config[default]`.
-
-    The first pattern wins that matches the module's whole name, or its end from a dot on.
-    """
-    try:
-        for pattern, value in (config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                check_number(patterns, value, 1 if default == "r" else -math.inf)
-                return value
-    except (re.error, AttributeError):
-        raise invalid(patterns, config[patterns], "map regular expressions to numbers") from None
-    return config[default]
+def _check_ranks(factors: Mapping[str, Factors], most: int) -> None:
+    for name, each in factors.items():
+        if each.a.ndim == 2 and each.rank > most:
+            raise bad(f"{name} has rank {each.rank}, above max_lora_rank={most}. Raise that.")
 
 
 def _digest(factors: Mapping[str, Factors], heads: Mapping[str, NDArray[Any]]) -> bytes:

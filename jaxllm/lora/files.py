@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import re
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from jaxllm.lora.adapter import PREFIX, Adapter
+from jaxllm.lora.factors import peft_form
 from jaxllm.models.loader.source import Source
 
 NAMES = _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -51,25 +50,18 @@ def write(
     adapter's own configuration has none.
     """
     own, saved = prefixes
-    factors = {
-        saved + name.removeprefix(own) if name.startswith(own) else name: each
-        for name, each in adapter.factors.items()
-    }
-    tensors = dict(adapter.heads)
-    for name, (a, b, _) in factors.items():
-        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
-    ranks = {re.escape(name): len(each.a) for name, each in factors.items()}
-    alphas = {re.escape(name): float(each.scale * len(each.a)) for name, each in factors.items()}
-    rank, alpha = (statistics.mode(values.values()) for values in (ranks, alphas))
+
+    def renamed(name: str) -> str:
+        return saved + name.removeprefix(own) if name.startswith(own) else name
+
+    factors = {renamed(name): each for name, each in adapter.factors.items()}
+    tensors, settings = peft_form(factors, frozenset(map(renamed, adapter.routers)))
+    tensors |= adapter.heads
     config = {
         "peft_type": "LORA",
         **{name: adapter.origin.get(name) or value for name, value in origin.items()},
-        "target_modules": list(factors),
         "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.heads}) or None,
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {name: its for name, its in ranks.items() if its != rank},
-        "alpha_pattern": {name: its for name, its in alphas.items() if its != alpha},
+        **settings,
     }
     (folder / _CONFIG).write_text(json.dumps(config, indent=2))
     stored = {PREFIX + name: np.ascontiguousarray(array) for name, array in tensors.items()}

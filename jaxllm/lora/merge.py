@@ -10,6 +10,7 @@ from jaxllm.errors import unsupported
 from jaxllm.lora.adapter import Adapter
 from jaxllm.models.base import Model
 from jaxllm.models.layers.common import linears
+from jaxllm.models.layers.experts import adaptable
 
 
 def merged(adapter: Adapter, model: Model, tensor: Callable[[str], NDArray[Any]]) -> dict[str, Any]:
@@ -18,7 +19,14 @@ def merged(adapter: Adapter, model: Model, tensor: Callable[[str], NDArray[Any]]
     `tensor` gives one of the model's own, laid out as in a checkpoint.
     """
     matrices = linears(model.layers)
-    if adapter.changes_tower or not all(each.format.trainable for each in matrices):
+    of_experts = {
+        (prefix := model.layer_prefix.format(n)) + each.adapter_name: (prefix, each.weight)
+        for n, layer in enumerate(model.layers)
+        for each in adaptable(layer)[len(linears(layer)) :]
+    }
+    weights = [each.weight for each in matrices]
+    weights += [weight for name, (_, weight) in of_experts.items() if name in adapter.factors]
+    if adapter.changes_tower or not all(each.format.trainable for each in weights):
         why = "It changes the vision tower" if adapter.changes_tower else "Quantising would undo it"
         raise unsupported("adapter", "…", f"{why}. Merge it into the unquantised model, with PEFT.")
     # GPT-2's checkpoint holds the layers' matrices as [in, out].
@@ -28,6 +36,13 @@ def merged(adapter: Adapter, model: Model, tensor: Callable[[str], NDArray[Any]]
     tensors = dict(adapter.heads)
     for module, (a, b, scale) in adapter.factors.items():
         name, update = f"{module}.weight", scale * b.astype(np.float32) @ a.astype(np.float32)
+        if module in of_experts:
+            prefix, weight = of_experts[module]
+            name = module if weight.parts[1:] else prefix + weight.parts[0][0]
+            update = update.swapaxes(-1, -2) if weight.transposed else update
+            # Experts are most of a model, so the host keeps them in no wider type than it must.
+            tensors[name] = (tensor(name).astype(np.float32) + update).astype(weight.format.dtype)
+            continue
         own = tensors[name] if name in tensors else tensor(name)
         tensors[name] = own.astype(np.float32) + (update.T if name.endswith(transposed) else update)
     return tensors

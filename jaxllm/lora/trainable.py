@@ -12,6 +12,7 @@ import numpy as np
 from jaxllm._utils.checks import as_list, check_integer, check_number
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.adapter import Adapter, Targets
+from jaxllm.lora.factors import Factors, peft_form
 from jaxllm.lora.request import LoRARequest
 
 __all__ = ["TrainableAdapter"]
@@ -23,27 +24,17 @@ class TrainableAdapter:
     """Adds alpha / rank * lora_B @ lora_A to some linear layers. Its leaves are those factors."""
 
     # By the module's name in the checkpoint: "lora_A" [rank, in] and "lora_B" [out, rank].
+    # Those of experts have the name of transformers' stack, and a first axis for the expert.
     factors: dict[str, dict[str, Any]]
     alphas: tuple[tuple[str, float], ...] = dataclasses.field(metadata={"static": True})
 
     def request(self, lora_int_id: int = 1, lora_name: str = "trained") -> LoRARequest:
         """Returns a `LoRARequest` for the present values. It replaces any adapter with that id."""
-        factors, alphas = jax.device_get(self.factors), dict(self.alphas)
-        tensors = {
-            f"{name}.{side}.weight": np.array(array)
-            for name, pair in factors.items()
-            for side, array in pair.items()
-        }
-        ranks = {name: len(pair["lora_A"]) for name, pair in factors.items()}
-        config: dict[str, Any] = {}
-        for key, patterns, values in (
-            ("r", "rank_pattern", ranks),
-            ("lora_alpha", "alpha_pattern", alphas),
-        ):
-            config[key] = usual = next(iter(values.values()))
-            config[patterns] = {
-                re.escape(name): its for name, its in values.items() if its != usual
-            }
+        arrays, factors = jax.device_get(self.factors), {}
+        for name, alpha in self.alphas:
+            a, b = (np.array(arrays[name][side]) for side in ("lora_A", "lora_B"))
+            factors[name] = Factors(a, b, alpha / b.shape[-1])
+        tensors, config = peft_form(factors)
         return LoRARequest(
             lora_name, lora_int_id, load_inplace=True, lora_tensors=tensors, peft_config=config
         )
@@ -56,7 +47,7 @@ class TrainableAdapter:
         """Returns each module's factors a and b, with the scale in b."""
         pairs = ((name, self.factors[name], alpha) for name, alpha in self.alphas)
         return {
-            name: (pair["lora_A"], pair["lora_B"] * (alpha / len(pair["lora_A"])))
+            name: (pair["lora_A"], pair["lora_B"] * (alpha / pair["lora_B"].shape[-1]))
             for name, pair, alpha in pairs
         }
 
@@ -74,17 +65,27 @@ def create_adapter(
         raise invalid("rank", rank, f"be at most the engine's max_lora_rank={targets.max_rank}")
     check_number("alpha", alpha := rank if alpha is None else alpha, -math.inf)
     check_integer("seed", seed, 0)
-    rng, factors = np.random.default_rng(seed), {}
+    rng, factors, alphas, experts = np.random.default_rng(seed), {}, {}, targets.experts
     for name in _matching(targets, target_modules):
-        outputs, inputs = targets.linears[name]
-        a = rng.uniform(-(inputs**-0.5), inputs**-0.5, (rank, inputs)).astype(np.float32)
-        factors[name] = {"lora_A": a, "lora_B": np.zeros((outputs, rank), np.float32)}
-    return TrainableAdapter(factors, tuple((name, float(alpha)) for name in factors))
+        if stack := experts.stacks.get(name):
+            (*lead, outputs, inputs), own = stack.shape, min(rank, experts.max_rank or 0)
+        else:
+            lead, (outputs, inputs), own = (
+                [],
+                targets.linears.get(name) or experts.routers[name],
+                rank,
+            )
+        a = rng.uniform(-(inputs**-0.5), inputs**-0.5, (*lead, own, inputs)).astype(np.float32)
+        factors[name] = {"lora_A": a, "lora_B": np.zeros((*lead, outputs, own), np.float32)}
+        alphas[name] = float(alpha * own / rank)
+    return TrainableAdapter(factors, tuple(alphas.items()))
 
 
 def _matching(targets: Targets, wanted: Any) -> list[str]:
     """Returns the modules that PEFT's `target_modules` means: a list of endings, or one regex."""
     names = [name for name in targets.linears if f"{name}.weight" not in targets.heads]
+    if (experts := targets.experts).max_rank:
+        names += [*experts.stacks, *(() if wanted == "all-linear" else experts.routers)]
     if isinstance(wanted, str):
         patterns = {wanted: ".*" if wanted == "all-linear" else wanted}
     else:
@@ -92,6 +93,8 @@ def _matching(targets: Targets, wanted: Any) -> list[str]:
         patterns = {each: rf"(.*\.)?{re.escape(str(each))}" for each in listed}
     endings = sorted({name.rpartition(".")[2] for name in names})
     rule = f"name linear layers, in a list of endings such as {endings} or as one whole regex"
+    if experts.stacks and not experts.max_rank:
+        rule += " (experts and routers need an engine with max_expert_lora_rank)"
     try:
         found = {key: {n for n in names if re.fullmatch(its, n)} for key, its in patterns.items()}
     except re.error:
@@ -109,5 +112,5 @@ def as_trainable(adapter: Adapter, heads: Mapping[str, Any]) -> TrainableAdapter
         name: {"lora_A": a.astype(np.float32), "lora_B": b.astype(np.float32)}
         for name, (a, b, _) in adapter.factors.items()
     }
-    alphas = tuple((name, float(scale * len(a))) for name, (a, _, scale) in adapter.factors.items())
+    alphas = tuple((name, float(each.scale * each.rank)) for name, each in adapter.factors.items())
     return TrainableAdapter(factors, alphas)

@@ -6,8 +6,10 @@ tile reads only its own slot's matrices, so the cost follows the tokens.
 
 import abc
 import dataclasses
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.attention.base import Ints, expand
@@ -42,6 +44,29 @@ class GroupedProduct(abc.ABC):
         work = np.zeros((3, self.work_size(tokens) // 3), np.int32)
         work[:, : len(slot)] = starts, np.minimum(edges[slot + 1] - starts, size), slot
         return work.reshape(-1)
+
+    def for_experts(self, experts: int, choices: int) -> Self:
+        """Returns the product with a slot for each expert of each adapter, for so many choices."""
+        return dataclasses.replace(self, slots=self.slots * experts)
+
+    def most_tiles(self, rows: int, used: int) -> int:
+        """Counts the tiles that `find_work` lists."""
+        return -(-rows // self.tile(rows)) + min(self.slots, used)
+
+    def find_work(self, slots: jax.Array, used: int) -> jax.Array:
+        """Builds a work list on the device, from each row's slot [rows] or -1.
+
+        A slot's rows must lie together, and at most `used` rows may have one. No tile crosses a
+        multiple of the tiles' size. A padding tile has a slot that is out of range.
+        """
+        places, count = jnp.arange(len(slots)), self.most_tiles(len(slots), used)
+        begins = (slots != jnp.roll(slots, 1)) | (places % self.tile(len(slots)) == 0)
+        begins &= slots >= 0
+        tile = jnp.where(slots >= 0, begins.cumsum() - 1, count)
+        # Each row adds 1 to its tile's length, and the first also supplies its start and its slot.
+        terms = jnp.stack([begins * places, jnp.ones_like(places), begins * (slots - self.slots)])
+        blank = jnp.zeros((3, count), jnp.int32).at[2].set(self.slots)
+        return blank.at[:, tile].add(terms, mode="drop").reshape(-1)
 
     def tiles(self, work: jax.Array) -> jax.Array:
         """Returns each tile's start, length and slot [3, tiles] from a work list."""

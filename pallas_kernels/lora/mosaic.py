@@ -31,7 +31,7 @@ class MosaicProduct(XlaProduct):
     card: GroupedMatmul = dataclasses.field(default_factory=GroupedMatmul)
 
     def tile(self, tokens: int) -> int:
-        return 16 if tokens <= 512 else 64
+        return 16 if tokens <= 512 else min(self.tallest, 64)
 
     def work_size(self, tokens: int) -> int:
         return _FIELDS * (-(-tokens // self.tile(tokens)) + min(self.slots, tokens) - 1)
@@ -46,6 +46,12 @@ class MosaicProduct(XlaProduct):
         work[4] = np.bincount(starts // size, minlength=work.shape[1])
         work[3] = work[4].cumsum() - work[4]
         return work.reshape(-1)
+
+    def find_work(self, slots: jax.Array, used: int) -> jax.Array:
+        tiles = super().find_work(slots, used).reshape(3, -1)
+        blocks = tiles[0] // self.tile(len(slots))
+        counts = jnp.zeros_like(blocks).at[blocks].add(jnp.sign(tiles[1]))
+        return jnp.concatenate([tiles.reshape(-1), counts.cumsum() - counts, counts])
 
     def tiles(self, work: jax.Array) -> jax.Array:
         return work.reshape(_FIELDS, -1)[:3]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,15 @@ class XlaProduct(GroupedProduct):
     """Applies LoRA adapters in XLA: tile by tile on the CPU, and all tiles at once on a card."""
 
     on_gpu: bool = False
+    tallest: int = dataclasses.field(default=128, kw_only=True)  # The most rows of a card's tile.
+
+    def for_experts(self, experts: int, choices: int) -> Self:
+        slots = self.slots * experts  # Each may have a tile that is mostly padding.
+        return dataclasses.replace(self, slots=slots, tallest=64 if choices >= 32 * slots else 16)
 
     def tile(self, tokens: int) -> int:
         if self.on_gpu:
-            return min(max(tokens // 8, 16), 128, tokens)
+            return min(max(tokens // 8, 16), self.tallest, tokens)
         return min(tokens, 8) if tokens <= 64 else 16 if tokens <= 128 else 32
 
     def add(

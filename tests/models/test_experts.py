@@ -3,9 +3,8 @@
 import pytest
 from safetensors.numpy import load_file
 
-from jaxllm.lora.request import LoRARequest
 from tests import support
-from tests.lora.support import assert_scores, random_adapter
+from tests.lora.support import assert_scores
 from tests.support import NATIVE, greedy, random_prompts, run, tiny_llm
 
 [PROMPT] = random_prompts([40])
@@ -43,15 +42,6 @@ def test_int8_gives_what_transformers_does_with_the_rounded_weights(checkpoint, 
     ours, theirs = (each.model.layers[0].mlp for each in (rounded, exact))
     assert ours.gate.weight.equal(theirs.gate.weight)
     assert 0 < (ours.experts.down_proj - theirs.experts.down_proj).abs().max() < 0.005
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_an_adapter_on_experts_is_refused_by_name(checkpoint, tmp_path):
-    folder, model = checkpoint("mixtral")
-    random_adapter(model, tmp_path, target_modules=[], target_parameters=["experts.down_proj"])
-    llm = tiny_llm(folder, enable_lora=True)
-    with pytest.raises(ValueError, match="may not change experts"):
-        run(llm, PROMPT, greedy(1), lora_request=LoRARequest("a", 1, tmp_path))
 
 
 def test_more_choices_than_experts_are_refused(checkpoint):

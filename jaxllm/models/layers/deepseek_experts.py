@@ -145,7 +145,7 @@ class NemotronExperts(_GroupedExperts):
         hidden, latent, bias = config.hidden_size, config.moe_latent_size, config.mlp_bias
         names, activate = _NEMOTRON_EXPERTS, activation("mlp_hidden_act", config.mlp_hidden_act)
         super().__init__(config, names, latent or hidden, activate, dtype, softmax=False)
-        self.router = Router(names.router, config.n_routed_experts, hidden, dtype)
+        self.router = Router(names, config.n_routed_experts, hidden, dtype)
         inner = config.moe_shared_expert_intermediate_size
         self.shared = UngatedMLP("mixer.shared_experts", hidden, inner, activate, dtype, bias=bias)
         self.to_latent, self.from_latent = (

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxllm.errors import invalid
-from jaxllm.models.layers.common import Matrix, Module, RMSNorm, weight
+from jaxllm.models.layers.common import Matrix, Module, RMSNorm, linears, modules, weight
 from jaxllm.models.layers.common import activation as activation_named
 from jaxllm.models.layers.ops import Ops
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
@@ -29,6 +29,7 @@ class ExpertNames(NamedTuple):
     transposed: bool = False  # An expert's matrix is stored as [in, out].
     module: str = "mlp.experts"  # The module in which transformers holds them all.
     gated: bool = True  # Otherwise `gate_up` is only an up projection, whose result is activated.
+    router_module: str | None = None  # transformers' name for the router, where that differs.
 
 
 QWEN_EXPERTS = ExpertNames(
@@ -54,8 +55,13 @@ class ExpertSizes(NamedTuple):
 class Router(Matrix):
     """Scores the experts. It is never rounded on loading, as errors would change the choice."""
 
-    def __init__(self, name: str, experts: int, hidden: int, dtype: DTypeLike) -> None:
-        self.weight = weight({name: experts}, hidden, dtype=dtype)
+    def __init__(self, names: ExpertNames, experts: int, hidden: int, dtype: DTypeLike) -> None:
+        self.weight = weight({names.router: experts}, hidden, dtype=dtype)
+        self.adapter_name = names.router_module or names.router.removesuffix(".weight")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Maps x [tokens, hidden] to float32 logits [tokens, experts]."""
+        return self._edited(self.matmul(x, jnp.float32), x)
 
 
 class ExpertMatrix(Matrix):
@@ -83,6 +89,12 @@ class ExpertMatrix(Matrix):
             tensors = {name: experts * rows for name, rows in parts.items()}
         self.weight = weight(tensors, inputs, dtype=dtype, transposed=transposed)
         self.weight.set_metadata("stacked", (stacked, experts))
+        self.adapter_name = stacked
+
+    def grouped(self, ops: Ops, x: jax.Array, routes: Routes, dtype: DTypeLike) -> jax.Array:
+        """Multiplies each row of x [rows, in] by its expert's matrix, with any adapter's update."""
+        y, edit = ops.grouped_matmul(x, self.stored, routes, dtype), self.ops.edits.get(self)
+        return edit(y, x, routes) if edit else y
 
 
 class Experts(Module):
@@ -102,7 +114,7 @@ class Experts(Module):
         if not 0 < top_k <= experts:
             raise invalid("num_experts_per_tok", top_k, f"be from 1 to the {experts} experts")
         self.top_k, self.renormalise, self.activation = top_k, renormalise, activation
-        self.router = Router(names.router, experts, hidden, dtype)
+        self.router = Router(names, experts, hidden, dtype)
         self.gated = names.gated
         first, width = ("gate_up_proj", 2 * inner) if names.gated else ("up_proj", inner)
         gate_up = dict.fromkeys(names.gate_up, width // len(names.gate_up))
@@ -126,12 +138,13 @@ class Experts(Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Maps float32 x [tokens, hidden] to the same."""
-        return self.mix(x, self.router.matmul(x, jnp.float32))
+        return self.mix(x, self.router(x))
 
     def after(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
         """Returns `self(norm(x))`. On a card, the norm may share the router's launch."""
         ops, router = self._expert_ops, self.router.stored
-        fused = ops.normed_router(x, norm.gain, norm.eps, router) if norm.is_plain else None
+        is_plain = norm.is_plain and self.router not in self.ops.edits
+        fused = ops.normed_router(x, norm.gain, norm.eps, router) if is_plain else None
         return self.mix(*fused) if fused else self(norm(x))
 
     def mix(self, x: jax.Array, logits: jax.Array) -> jax.Array:
@@ -151,12 +164,12 @@ class Experts(Module):
         """Maps rows [rows, hidden] to the weighted sums of their results [tokens, hidden]."""
         ops, gate_up, inner = self._expert_ops, self.gate_up.stored, None
         dtype = ops.dtype_of(self.down.stored)
-        if gating := self.gating:
+        if (gating := self.gating) and self.gate_up not in self.ops.edits:
             bias = None if self.gate_up.bias is None else self.gate_up.bias[...]
             inner = ops.grouped_gated_matmul(rows, gate_up, routes, gating, bias)
         if inner is None:
-            inner = self.activate(ops.grouped_matmul(rows, gate_up, routes, dtype), routes)
-        y = routes.combine(ops.grouped_matmul(inner, self.down.stored, routes, jnp.float32))
+            inner = self.activate(self.gate_up.grouped(ops, rows, routes, dtype), routes)
+        y = routes.combine(self.down.grouped(ops, inner, routes, jnp.float32))
         return self.down.total(y, dtype) if self.down.total else y
 
     def activate(self, gate_up: jax.Array, routes: Routes) -> jax.Array:
@@ -174,3 +187,16 @@ class Experts(Module):
             (self.gate_up, Split(OUTPUTS, sections, multiple=multiple)),
             (self.down, Split(INPUTS, (inner,), multiple=multiple)),
         ]
+
+
+def adaptable(layer: Any) -> list[Any]:
+    """Lists what an adapter may change: the linear layers, then any router and its experts."""
+    own = ((each.router, each.gate_up, each.down) for each in modules(layer, Experts))
+    return [*linears(layer), *(matrix for matrices in own for matrix in matrices)]
+
+
+def adapter_parts(matrix: Any) -> dict[str, int]:
+    """Maps an adapter's name for each fused part of an `adaptable` matrix to the part's rows."""
+    if isinstance(matrix, Router | ExpertMatrix):
+        return {matrix.adapter_name: sum(rows for _, rows in matrix.weight.parts)}
+    return {name.removesuffix(".weight"): rows for name, rows in matrix.weight.parts}

@@ -23,7 +23,8 @@ from pallas_kernels.experts import Gating, Routes, route, xla
 T = TypeVar("T")
 Activation = Callable[[jax.Array], jax.Array]
 # Maps a matrix's result [tokens, out] and its input to the result that the layer goes on with.
-Edit = Callable[[jax.Array, jax.Array], jax.Array]
+# The experts' matrices pass their routes too.
+Edit = Callable[..., jax.Array]
 # Maps the name of a layer's part and its activations [tokens, ...] to those that it goes on with.
 Probe = Callable[[str, jax.Array], jax.Array]
 

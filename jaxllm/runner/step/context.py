@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import ForwardContext, share_of
+from jaxllm.models.layers.experts import ExpertMatrix, adaptable
 from jaxllm.models.layers.latent import LatentExpansion
 from jaxllm.models.layers.ops import Edit, current_ops
 from jaxllm.models.parallel.placement import OWN, SAME
@@ -19,6 +19,7 @@ from pallas_kernels.attention import PagedAttention, Projection, float8
 from pallas_kernels.attention.native import NativeAttention
 from pallas_kernels.delta_net import DeltaNet, DeltaNetInputs
 from pallas_kernels.lora import GroupedProduct
+from pallas_kernels.lora.experts import ExpertUpdate
 from pallas_kernels.lora.headwise import HeadwiseUpdate
 
 
@@ -141,14 +142,18 @@ class PagedContext(ForwardContext):
             self.block_table = self.block_table * parts + part
 
     def adapters(self, layer: Any, product: GroupedProduct) -> dict[Any, Edit]:
-        """Returns how each token's adapter edits the results of the layer's linear layers."""
-        add = functools.partial(product.add, work=self.lora_tiles)
-        return {
-            linear: HeadwiseUpdate(product, self.lora_tiles, a, b)
-            if isinstance(linear, LatentExpansion)
-            else functools.partial(add, a=a, b=b, widths=linear.widths)
-            for linear, (a, b) in zip(linears(layer), self.lora_weights, strict=True)
-        }
+        """Returns how each token's adapter edits the results of the layer's matrices."""
+        edits: dict[Any, Edit] = {}
+        # Experts come last, and have no slots unless the engine has made room for them.
+        for matrix, (a, b) in zip(adaptable(layer), self.lora_weights, strict=False):
+            if isinstance(matrix, ExpertMatrix):
+                edits[matrix] = ExpertUpdate(product, self.lora_tiles, a, b)
+            elif isinstance(matrix, LatentExpansion):
+                edits[matrix] = HeadwiseUpdate(product, self.lora_tiles, a, b)
+            else:
+                own = {"widths": getattr(matrix, "widths", b.shape[1:2]), "work": self.lora_tiles}
+                edits[matrix] = functools.partial(product.add, a=a, b=b, **own)
+        return edits
 
 
 @jax.tree_util.register_dataclass
