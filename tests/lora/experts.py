@@ -3,9 +3,14 @@
 import copy
 
 import numpy as np
+import pytest
 
 from jaxllm.lora.request import LoRARequest
-from tests.lora.support import random_adapter
+from tests.lora.support import assert_scores, random_adapter
+from tests.support import greedy, random_prompts, run
+
+PROMPTS = random_prompts([1, 30, 7, 45, 12, 3], shared=20)
+SCORED = greedy(5, logprobs=5)
 
 
 def stacked_adapter(base, folder, seed=0, *, router=True, stacks=("up_proj", "down_proj"), **more):
@@ -40,3 +45,20 @@ def paired_adapter(base, number, spelling="mlp.experts.{}.{}", parts=None, rank=
                 tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
     config = {"r": rank, "lora_alpha": 3, "rank_pattern": {r"experts\.2\.\w+": 1}}
     return LoRARequest(str(number), number, lora_tensors=tensors, peft_config=config), model
+
+
+def assert_a_mixed_batch(llm, base, folder, *more, tolerance=3e-4):
+    """It has more adapters than slots, one that leaves the experts alone, and a plain request."""
+    options = [{}, {"stacks": "down_proj", "router": False}, {"stacks": (), "router": False}]
+    cases = [(None, base), *more]
+    for n, own in enumerate(options, 1):
+        model = stacked_adapter(base, folder / str(n), n, **own)
+        cases.append((LoRARequest(str(folder), n, str(folder / str(n)), load_inplace=True), model))
+    cases = [cases[n % len(cases)] for n in range(len(PROMPTS))]
+    outputs = run(llm, PROMPTS, SCORED, lora_request=[request for request, _ in cases])
+    for output, (request, model) in zip(outputs, cases, strict=True):
+        assert_scores(model, output, tolerance)
+        if request:
+            with pytest.raises(AssertionError):
+                assert_scores(base, output, tolerance)
+    return outputs, [model for _, model in cases]
