@@ -121,7 +121,8 @@ class InputProcessor:
         self._library = None
         if args.enable_lora:
             capacity = max(args.max_cpu_loras or 0, args.max_loras)
-            targets = targets_of(self._model, args.max_lora_rank, store.holds, config.dtype)
+            checks = args.max_lora_rank, store.holds, config.dtype, args.max_expert_lora_rank
+            targets = targets_of(self._model, *checks)
             self._library = Library(targets, capacity, source, BaseModel(config.model, store))
         vision = None if isinstance(config._vision, str) else config._vision
         self.sites = SiteChecker(

@@ -32,7 +32,9 @@ from jaxllm.models.llama import windows_of
 from jaxllm.models.parallel.splits import INPUTS, OUTPUTS, Split
 from jaxllm.models.rope import RotaryEmbedding, apply_rotary
 
-_EXPERTS = ExpertNames("router.proj.weight", ("experts.gate_up_proj",), "experts.down_proj")
+_EXPERTS = ExpertNames(
+    "router.proj.weight", ("experts.gate_up_proj",), "experts.down_proj", module="experts"
+)
 _KV_TENSOR = re.compile(r"\blayers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
@@ -93,7 +95,7 @@ class Gemma4Experts(Experts):
     def beside(self, x: jax.Array, mlp_output: jax.Array) -> jax.Array:
         """Joins the MLP's output with the experts' for the residual x. All are [tokens, hidden]."""
         scored = self.ops.rms_norm(x, None, self.input_norm.eps) * self.router_gain()
-        logits = self.router.matmul(scored * x.shape[1] ** -0.5, jnp.float32)
+        logits = self.router(scored * x.shape[1] ** -0.5)
         rows, routes = self.route(self.input_norm(x), logits)
         weights = routes.weights * self.expert_gain()[routes.choices]
         routed = self.compute(rows, dataclasses.replace(routes, weights=weights))

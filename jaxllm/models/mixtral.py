@@ -12,6 +12,7 @@ _NAMES = ExpertNames(
     router="block_sparse_moe.gate.weight",
     gate_up=(_EXPERT + "w1.weight", _EXPERT + "w3.weight"),
     down=_EXPERT + "w2.weight",
+    router_module="mlp.gate",
 )
 
 

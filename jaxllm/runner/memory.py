@@ -290,6 +290,8 @@ class MemoryFootprint:
         rows = max(padded_rows(choices, experts, tile) for tile in tiles)
         width = max(format.product_copies for format in formats) * (2 * inner + hidden) + hidden
         pairs = 0 if on_gpu else tokens * experts**2  # Only a card ranks without storing them.
+        if self.layout:
+            copied += _WORD * self.layout.expert_temporaries(rows, choices, on_gpu=on_gpu)
         return copied + _WORD * (max(rows * width, pairs) + tokens * experts * (top_k + 8))
 
     def _attention(self, spec: AttentionSpec, tokens: int) -> int:

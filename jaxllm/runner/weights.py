@@ -172,7 +172,9 @@ class WeightStore:
         return next((name for name in spellings if name in self._places), None)
 
     def tensor(self, name: str) -> NDArray[Any]:
-        """Returns one tensor on the host, laid out as in a checkpoint."""
+        """Returns one tensor on the host, laid out as in a checkpoint or as a stack of experts."""
+        if name not in self._places and (stack := self._stacks.get(usual_name(name))):
+            return self._on_host(stack.leaf).reshape(stack.shape)
         return self._part(name, self._on_host(self._places[name].leaf))
 
     def tensors(self, *, packed: bool = False, stacked: bool = False) -> Iterator[tuple[str, Any]]:

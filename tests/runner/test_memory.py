@@ -312,6 +312,8 @@ _WIDE_VOCABULARY = {"vocab_size": 30011}
 _WIDE_LAYERS = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 16}
 _EXPERTS = {"architectures": ["MixtralForCausalLM"], "hidden_size": 256, "intermediate_size": 512}
 _EXPERTS |= {"num_local_experts": 64, "num_experts_per_tok": 6}
+_FOR_ROLLOUTS = {"enable_lora": True, "max_expert_lora_rank": 8}
+_FOR_ROLLOUTS |= {"enable_return_routed_experts": True}
 _RECURRENT = {"architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 4}
 _OWN_INPUTS = {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
 _OWN_INPUTS |= {"num_hidden_layers": 12, "vocab_size_per_layer_input": 512}
@@ -331,6 +333,8 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
         slow_case(_WIDE_LAYERS | _WIDE_VOCABULARY, {"dtype": "float16"}),
         slow_case(_DEEP, {}),
         slow_case(_EXPERTS, {}),
+        slow_case(_EXPERTS, _FOR_ROLLOUTS),
+        slow_case(_EXPERTS, _FOR_ROLLOUTS | {"dtype": "bfloat16", "attention_backend": "xla"}),
         slow_case(_RECURRENT, {}),
         slow_case(_RECURRENT, {"attention_backend": "xla"}),
         slow_case(_OWN_INPUTS, {}),

@@ -20,6 +20,8 @@ from tests.engine.test_bursts import assert_transformers_agrees, mixed_params
 from tests.engine.test_kv_cache_dtype import assert_scaled, with_scales
 from tests.images.support import Family
 from tests.images.test_families import check_chunked_cached_and_preempted
+from tests.lora.experts import assert_a_mixed_batch
+from tests.models.routers import assert_routed
 from tests.quantisation.support import LINEAR, assert_scores, quantised_pair, scores
 from tests.speculation.heads import DFlash, Eagle3
 from tests.speculation.support import assert_same
@@ -377,6 +379,17 @@ def test_sites_inside_layers(tmp_path, name):
     if name == "qwen2":
         assert_grid_agrees(llm, model, "heads", length=7)
         assert_gradients_agree(llm, model)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss"])
+def test_adapters_on_experts_and_routed_experts(tmp_path, name):
+    model, room = saved(name, tmp_path), {"max_expert_lora_rank": 3, "max_loras": 2}
+    options = {"enable_lora": True, "enable_return_routed_experts": True, **room}
+    llm = tiny_llm(str(tmp_path), tensor_parallel_size=4, **options)
+    for output, adapted in zip(*assert_a_mixed_batch(llm, model, tmp_path), strict=True):
+        assert_routed(adapted, output)
 
 
 @slow

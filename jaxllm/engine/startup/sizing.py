@@ -294,7 +294,8 @@ class Sizing:
         if not args.enable_lora:
             return None
         rank, dtype = args.max_lora_rank, self.config.dtype
-        return SlotLayout.of(self._sharded, 1, rank, dtype, on_gpu=self.hardware.is_gpu)
+        on_gpu, expert_rank = self.hardware.is_gpu, args.max_expert_lora_rank
+        return SlotLayout.of(self._sharded, 1, rank, dtype, on_gpu=on_gpu, expert_rank=expert_rank)
 
     def fits(self, footprint: MemoryFootprint) -> bool:
         limits, limit = footprint.limits, self.limit

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.errors import invalid
-from jaxllm.models.layers.common import linears
+from jaxllm.models.formats import Dense
 from jaxllm.models.layers.context import ForwardContext
-from jaxllm.models.layers.ops import Edit, Ops
+from jaxllm.models.layers.experts import ExpertMatrix, adaptable, adapter_parts
+from jaxllm.models.layers.ops import Edit, Ops, Stored
 from jaxllm.models.training.steering import Change, steered
 from pallas_kernels.delta_net import DeltaNetInputs, chunked
 
-# An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's tensors, by name.
+# An adapter's a [rank, in] and scaled b [out, rank] for some of a layer's modules, by name.
+# Those of experts have a first axis for the expert.
 Updates = dict[str, tuple[jax.Array, jax.Array]]
 PATTERN = "pattern"
 
@@ -30,6 +32,14 @@ def _adapted(parts: list[tuple[Any, int]], y: jax.Array, x: jax.Array) -> jax.Ar
         for pair, n in parts
     ]
     return (y + jnp.concatenate(updates, axis=1)).astype(y.dtype)
+
+
+def _adapted_rows(pair: Any, y: jax.Array, x: jax.Array, routes: Any) -> jax.Array:
+    """Adds to y [rows, out] the update of each row of x [rows, in] by its expert's factors."""
+    for factor in pair:
+        stack = Stored(factor.reshape(-1, factor.shape[2]), Dense(jnp.dtype(jnp.float32)))
+        x = Ops().grouped_matmul(x.astype(jnp.float32), stack, routes, jnp.float32)
+    return (y + x).astype(y.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -59,12 +69,14 @@ class DenseContext(ForwardContext):
         return x
 
     def adapters(self, layer: Any) -> dict[Any, Edit]:
-        """Returns how the updates edit the results of the layer's linear layers."""
+        """Returns how the updates edit the results of the layer's matrices."""
         edits: dict[Any, Edit] = {}
-        for linear in linears(layer) if self.updates else ():
-            parts = [(self.updates.get(name), width) for name, width in linear.weight.parts]
-            if any(pair for pair, _ in parts):
-                edits[linear] = functools.partial(_adapted, parts)
+        for matrix in adaptable(layer) if self.updates else ():
+            parts = [(self.updates.get(name), rows) for name, rows in adapter_parts(matrix).items()]
+            if isinstance(matrix, ExpertMatrix) and parts[0][0]:
+                edits[matrix] = functools.partial(_adapted_rows, parts[0][0])
+            elif any(pair for pair, _ in parts):
+                edits[matrix] = functools.partial(_adapted, parts)
         return edits
 
     def shared_attention(self, q: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ the final states into its result.
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from jax import lax
 
 from jaxllm._utils.checks import as_list
 from jaxllm.errors import invalid, unsupported
-from jaxllm.models.layers.common import linears
 from jaxllm.models.layers.context import share_of
+from jaxllm.models.layers.experts import adaptable, adapter_parts
 from jaxllm.models.layers.ops import Ops
 from jaxllm.models.training import dense
 from jaxllm.models.training.steering import changes_by_layer, steered
@@ -166,14 +167,11 @@ def _updates_by_layer(model: Any, adapter: Any) -> list[dense.Updates]:
     updates, found = adapter.updates(), []
     for n, layer in enumerate(model.layers):
         prefix, own = model.layer_prefix.format(n), {}
-        for linear in linears(layer):
-            for name, outputs in linear.weight.parts:
-                pair = updates.get(module := prefix + name.removesuffix(".weight"))
-                if pair and (len(pair[1]), pair[0].shape[1]) == (
-                    outputs,
-                    linear.weight.get_value().shape[1],
-                ):
-                    own[name] = updates.pop(module)
+        for matrix in adaptable(layer):
+            for name, rows in adapter_parts(matrix).items():
+                pair, shape = updates.get(prefix + name), (rows, matrix.weight.get_value().shape[1])
+                if pair and (math.prod(pair[1].shape[:-1]), pair[0].shape[-1]) == shape:
+                    own[name] = updates.pop(prefix + name)
         found.append(own)
     if updates:
         raise invalid("adapter", [*updates][:4], "have been made for this model's layers")
