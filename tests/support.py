@@ -193,6 +193,7 @@ TINY = {
     "deepseek_v2": ("deepseek_v2", {
         **_LATENT, "q_lora_rank": None, "first_k_dense_replace": 1,
         "topk_method": "group_limited_greedy", "rope_parameters": _DEEPSEEK_YARN,
+        "kv_lora_rank": 30, "qk_nope_head_dim": 10,  # torch's complex numbers need even sizes.
     }),
     "deepseek_v3": ("deepseek_v3", {
         **_LATENT, "first_k_dense_replace": 1, "attention_bias": True,

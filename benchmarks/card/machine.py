@@ -29,6 +29,7 @@ SPECIAL_LAYERS = {
     "gpt-oss": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, sinks=True),
     "gpt-oss window": AttentionSpec(8, 8, 64, 16, 512, "", 0.125, window=128, sinks=True),
     "gemma-4 full": AttentionSpec(2, 8, 512, 16, 512, "", 1.0),
+    "glm-4.7-flash": AttentionSpec(1, 20, 576, 16, 512, "", 0.0625, latent_dim=512),
 }
 
 

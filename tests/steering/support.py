@@ -23,7 +23,7 @@ def _tap(model, name, change):
     layers = _first(base, "layers", "h", "encoder.layer")
 
     def changed(x):
-        size = _first(mixer, "head_v_dim", "head_dim", "head_size") if head else 0
+        size = _first(mixer, "head_v_dim", "v_head_dim", "head_dim", "head_size") if head else 0
         columns = slice(head[0] * size, (head[0] + 1) * size) if head else slice(None)
         rows = x.clone() if x.ndim == 3 else x[None].clone()
         rows[..., columns] = change(rows[..., columns].clone())
