@@ -138,6 +138,24 @@ def test_mixed_precision_as_in_qwen3_6(tmp_path):
 
 
 @pytest.mark.slow
+def test_as_in_nemotron_3_nano(checkpoint, tmp_path):
+    """Its settings are in a file of their own, and attention is unquantised but has KV scales."""
+    source, _ = checkpoint("nemotron_h-moe")
+    tensors, plain = quantised_tensors(source, "nvfp4", r"\.(in|out|up|down)_proj\.weight")
+    tensors = {re.sub(r"^model\.", "backbone.", name): its for name, its in tensors.items()}
+    attention, scales = "backbone.layers.2.mixer", (0.011, 0.0063)
+    for part, scale in zip("kv", scales, strict=True):
+        tensors[f"{attention}.{part}_proj.{part}_scale"] = np.float32(scale)
+    kept = ["lm_head", "*_latent_proj", *(f"{attention}.{part}_proj" for part in "qkvo")]
+    folder = write_folder(source, tmp_path / "a", tensors)
+    with_own_file(folder, quant_algo="NVFP4", group_size=16, exclude_modules=kept)
+    model = unpacked_model(write_folder(source, tmp_path / "b", plain))
+    assert_scores(llm := tiny_llm(folder), model, tolerance=1e-3)
+    llm.save(tmp_path / "saved")
+    assert_scaled(str(tmp_path / "saved"), model, scales, attention_backend="xla")
+
+
+@pytest.mark.slow
 def test_mixed_precision_in_compressed_tensors(checkpoint, tmp_path):
     source, _ = checkpoint("qwen3")
     wide, narrow = ("fp8-channel", r"attn\.[qko]_proj"), ("nvfp4-packed", r"mlp|v_proj")
