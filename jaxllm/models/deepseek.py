@@ -99,6 +99,10 @@ class DeepseekV2(DeepseekV3):
 
     model_type = "deepseek_v2"
 
+    def __init__(self, config: Any, dtype: DTypeLike) -> None:
+        super().__init__(config, dtype)
+        self.draft_layers = range(0)  # They came with V3.
+
     def layout(self, config: Any) -> LlamaVariant:
         return LlamaVariant(mlp_bias=config.mlp_bias)
 
