@@ -15,6 +15,7 @@ from jaxllm.engine.startup.build import plan_memory
 from pallas_kernels.quantised import Code
 from tests.engine.test_kv_cache_dtype import assert_scaled
 from tests.images.support import Family, picture, scoring, with_pictures
+from tests.lora.experts import assert_a_mixed_batch
 from tests.quantisation.support import (
     FORMATS,
     LINEAR,
@@ -170,6 +171,13 @@ def test_mixed_precision_in_compressed_tensors(checkpoint, tmp_path):
     folder = write_folder(source, tmp_path / "a", tensors, quantization_config=config)
     model = unpacked_model(write_folder(source, tmp_path / "b", plain))
     assert_scores(tiny_llm(folder), model, tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_adapters_on_its_experts(checkpoint, tmp_path):
+    folder, model = quantised_pair(checkpoint("qwen3_moe")[0], tmp_path, "nvfp4")
+    llm = tiny_llm(folder, enable_lora=True, max_loras=2, max_expert_lora_rank=8)
+    assert_a_mixed_batch(llm, model, tmp_path, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("family", [slow_case("qwen2"), slow_case("qwen3_moe")])
