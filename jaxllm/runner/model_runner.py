@@ -85,6 +85,7 @@ class ModelRunner:
     _cache: KVCache
     _layout: SlotLayout | None
     returns_candidates = False
+    latest: jax.Array  # A result of the last step or burst that has been dispatched whole.
 
     def __init__(
         self,
@@ -153,6 +154,7 @@ class ModelRunner:
     def release(self) -> None:
         """Frees everything but the weights, until `reset`."""
         state = [vars(self).pop(name, None) for name in ("_cache", "_last_sampled")]
+        vars(self).pop("latest", None)
         for array in jax.tree.leaves((state, self._slots)):
             array.delete()  # A traceback may keep them alive, and two KV caches need not fit.
         self._slots, self._arranged = self._places.adapters, None
@@ -255,7 +257,7 @@ class ModelRunner:
 
     def sample_tokens(self, forward: ForwardOutput, edits: LogitsEdits) -> ModelRunnerOutput:
         """Edits the logits, samples, and starts copying the tokens and logprobs to the host."""
-        routed = forward.routed_experts
+        routed, self.latest = forward.routed_experts, forward.draws
         if (logits := forward.logits) is None:
             return ModelRunnerOutput(None, None, {}, forward.prompt_outputs, routed_experts=routed)
         kinds = options_of(edits)
@@ -273,6 +275,7 @@ class ModelRunner:
         with self._compiling((len(logits), *forward.modes), "the sampler for {} rows", len(logits)):
             tokens, floor = self._draw(logits, forward)
         tokens.copy_to_host_async()
+        self.latest = tokens
         candidates = functions.candidates(logits, floor) if self.returns_candidates else None
         if reported:
             source = functions.as_sampled(logits, forward.draws, floor) if raw is None else raw
@@ -305,7 +308,7 @@ class ModelRunner:
             self._bursts.count(shape, len(steps), lambda: self._burst_arguments(shape, []))
             return None
         self._prepare_device(first)
-        buffers = self._burst(shape, steps)
+        self.latest = buffers = self._burst(shape, steps)
         buffers.copy_to_host_async()
         return (
             ModelRunnerOutput(tokens, report, {}, [], routed_experts=routed)

@@ -1,6 +1,7 @@
 """Orders the waiting sequences by priority and arrival: all together, and for each adapter."""
 
 import heapq
+from collections.abc import Set
 from typing import Generic
 
 from jaxllm.scheduler.output import S
@@ -19,10 +20,20 @@ class WaitingQueue(Generic[S]):
     def sequences(self) -> set[S]:
         return {seq for _, seq in self._all if _waits(seq)}
 
+    def about_size(self) -> int:
+        """Counts its sequences at once, with any that were aborted and are not yet pruned."""
+        return len(self._all) if self.first() else 0
+
     def add(self, seq: S) -> None:
         heapq.heappush(self._all, (seq.queue_order, seq))
         if self._by_adapter is not None:
             heapq.heappush(self._by_adapter.setdefault(seq.adapter, []), (seq.queue_order, seq))
+
+    def remove(self, gone: Set[S]) -> None:
+        """Takes out sequences that another scheduler will run."""
+        for heap in self._all, *(self._by_adapter or {}).values():
+            heap[:] = [entry for entry in heap if entry[1] not in gone]
+            heapq.heapify(heap)
 
     def first(self) -> S | None:
         return _first(self._all)

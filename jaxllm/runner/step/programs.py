@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.models.parallel.placement import OWN, SAME
+from jaxllm.models.parallel.placement import OWN, SAME, Placement
 from jaxllm.runner.devices.hardware import Hardware
 from jaxllm.runner.kv_cache.arrays import KVCache, read_pages, write_pages
 from jaxllm.runner.step import functions
@@ -106,7 +106,9 @@ class Programs:
         result: ForwardResult = whole(packing.tokens, Route(route.captures), *arguments)
         return result
 
-    def lower_forward(self, packing: Packing, *arguments: Any) -> list[jax.stages.Lowered]:
+    def lower_forward(
+        self, placement: Placement, packing: Packing, *arguments: Any
+    ) -> list[jax.stages.Lowered]:
         """Lowers what `forward` would run for arguments of these types."""
         whole, parts, _ = self._forward_with(packing)
         if self.runs_whole(packing.tokens):
@@ -116,7 +118,7 @@ class Programs:
         def lower(part: Any, *types: Any) -> Any:
             if part not in lowered:
                 lowered[part] = part.lower(*types)
-            return jax.tree.map(self._structure.placement.shared_type, lowered[part].out_info)
+            return jax.tree.map(placement.shared_type, lowered[part].out_info)
 
         lowering = jax.tree.map(lambda part: functools.partial(lower, part), parts)
         _forward(self._structure, lowering, packing.tokens, *arguments)
