@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.compiling import jit
+from pallas_kernels.experts import route
 from pallas_kernels.lora.base import GroupedProduct
+from pallas_kernels.lora.experts import ExpertUpdate
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 EVEN_SIZES = 640, (128, 64, 64)  # Inputs and widths that a card's kernels take.
@@ -42,3 +45,30 @@ def error(
     out = jit(product.add, static_argnums=4)(y, x, a, b, widths, work)
     distance = np.linalg.norm(np.asarray(out, np.float64)[:count] - expected, axis=1)
     return float(np.max(distance / np.linalg.norm(expected, axis=1)))
+
+
+def expert_error(
+    product: GroupedProduct, slots: Sequence[int], tokens: int, dtype: str, tile: int
+) -> float:
+    """Does what `error` does for tokens that each choose 3 of 5 experts, in tiles of this size."""
+    rng, count, experts, rank = np.random.default_rng(0), len(slots), 5, 16
+    shapes = (tokens, 128), (product.slots, experts, rank, 128), (product.slots, experts, 64, rank)
+    x, a, b = (rng.normal(0, 0.3, shape).astype(jnp.dtype(dtype)) for shape in shapes)
+    logits = rng.normal(size=(tokens, experts)).astype(np.float32)
+    unused = ~np.isin(np.arange(product.slots), slots)
+    x[count:] = a[unused] = b[unused] = np.nan
+    expected = np.ones((count, 3, 64))
+    for token, slot in enumerate(slots):
+        for n, expert in enumerate(np.argsort(-logits[token])[:3] if slot >= 0 else ()):
+            down, up = (each[slot, expert].astype(np.float64) for each in (a, b))
+            expected[token, n] += up @ down @ x[token].astype(np.float64)
+
+    def updated(x: jax.Array, logits: jax.Array, *arrays: jax.Array) -> jax.Array:
+        rows, routes = route(x, logits, 3, tile, renormalise=True, count=jnp.array([count]))
+        y = ExpertUpdate(product, *arrays)(jnp.ones((len(rows), 64), dtype), rows, routes)
+        return y[routes.places[:count]]
+
+    work = product.list_work(np.array(slots, np.int32), tokens)
+    found = jit(updated)(x, logits, work, a.reshape(-1, 1, rank, 128), b.reshape(-1, 64, rank))
+    distance = np.linalg.norm(np.asarray(found, np.float64) - expected, axis=2)
+    return float(np.max(distance / np.linalg.norm(expected, axis=2)))
