@@ -67,7 +67,8 @@ def generate(
         )
     if not ray.is_initialized():
         ray.init()
-    cards = args.tensor_parallel_size if ray.cluster_resources().get("GPU") else 0
+    cards = args.tensor_parallel_size * args.data_parallel_size
+    cards = cards if ray.cluster_resources().get("GPU") else 0
     options: Row = {"compute": ray.data.ActorPoolStrategy(size=workers), "num_gpus": cards}
     # This is Ray's default. Naming it keeps Ray from numbering the rows inside the workers' tasks,
     # where the numbers would depend on `batch_size`.

@@ -335,11 +335,11 @@ def drain(engine):
 
 def assert_idle(llm):
     assert not llm.llm_engine.has_unfinished_requests()
-    scheduler = llm._core.scheduler
-    assert scheduler.schedule() is None
-    assert scheduler.kv_cache_manager.allocator.available == scheduler.config.total_pages
-    if states := scheduler.kv_cache_manager.states:
-        assert states.allocator.reclaimable == scheduler.config.state_slots
+    for scheduler in llm._core.replicas.schedulers:
+        assert scheduler.schedule() is None
+        assert scheduler.kv_cache_manager.allocator.available == scheduler.config.total_pages
+        if states := scheduler.kv_cache_manager.states:
+            assert states.allocator.reclaimable == scheduler.config.state_slots
 
 
 def finish_precompiling():

@@ -69,7 +69,8 @@ class Run:
         self, lines: Iterator[Line], early: EarlyResults
     ) -> Iterator[list[tuple[int, Json]]]:
         """Runs the lines, and yields lists of (line index, result) pairs in input order."""
-        batch, self._known = self._engine.memory_plan.max_num_seqs, early.read()
+        batch = self._engine.memory_plan.max_num_seqs * self._args.data_parallel_size
+        self._known = early.read()
         while True:
             room = _AHEAD * batch - len(self._finished) - len(self._running)
             is_low = len(self._running) <= _LOW * batch and room >= _WINDOW * batch

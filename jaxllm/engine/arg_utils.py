@@ -142,6 +142,12 @@ class EngineArgs(VllmKeywords):  # type: ignore[misc]
         1, "[Shards the model](scaling.md) over this many devices", group="memory", least=1
     )
     mesh: Any = _setting(None, "The JAX mesh of those devices; only from Python")
+    data_parallel_size: int = _setting(
+        1,
+        "Runs this many [replicas](scaling.md#replicas), which share the prompts",
+        group="memory",
+        least=1,
+    )
     max_model_len: int | None = _shaping(
         None, "Prompt plus output. Unset or -1, the model's context or what the cache holds"
     )

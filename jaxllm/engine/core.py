@@ -1,8 +1,9 @@
 """Builds an engine's parts, and guards every change to its requests and its loop."""
 
 import dataclasses
+import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from jaxllm.engine.loop import Loop
 from jaxllm.engine.metrics.statistics import Statistics
 from jaxllm.engine.output_processor import OutputProcessor
 from jaxllm.engine.progress import BarOption, open_bar
+from jaxllm.engine.replicas import OneReplica, Replicas
 from jaxllm.engine.requests.base import OutputQueue, Request
 from jaxllm.engine.requests.duplicates import Duplicates
 from jaxllm.engine.requests.outcomes import Outcome
-from jaxllm.engine.speculation.build import start_speculator
+from jaxllm.engine.speculation.build import start_speculators
 from jaxllm.engine.speculation.loop import SpeculativeLoop
 from jaxllm.engine.startup import build, model_config
 from jaxllm.engine.startup.drafter import describe_speculation
@@ -28,7 +30,7 @@ from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
 from jaxllm.models.names import VISION
 from jaxllm.multimodal.inputs import UnreadablePicture
-from jaxllm.runner.devices.choice import outside_any_mesh
+from jaxllm.runner.devices.choice import idle_cards_notice, outside_any_mesh
 from jaxllm.runner.weights import CLOSED, Update, as_tensors_or_tree
 from jaxllm.scheduler import job_order
 from jaxllm.scheduler.scheduler import Scheduler
@@ -65,14 +67,22 @@ class EngineCore:
         self.tower = tower = TowerSource(self.origin, config)
         with outside_any_mesh():
             described = args, config, model, kernels, notices, tower, speculation
-            runner, config = build.start_runner(*described)
-            speculator = speculation and start_speculator(
-                speculation, runner, self.tokenizer, kernels, notices
+            runners, config = build.start_runners(*described)
+            speculators = speculation and start_speculators(
+                speculation, runners, self.tokenizer, kernels, notices
             )
-        self.model_runner, runner.returns_candidates = runner, args.return_sampling_mask
-        parts = runner, self.output_processor, self.statistics, self.args.async_scheduling
-        self.loop = SpeculativeLoop(speculator, *parts) if speculator else Loop(*parts)
-        self.runners = self.loop.runners  # The second, if any, is that of a drafter.
+        loops, parts = [], (self.output_processor, self.statistics, self.args.async_scheduling)
+        for runner, speculator in itertools.zip_longest(runners, speculators or ()):
+            runner.returns_candidates = args.return_sampling_mask
+            own = runner, *parts
+            loops.append(SpeculativeLoop(speculator, *own) if speculator else Loop(*own))
+        self.replicas = Replicas(loops) if loops[1:] else OneReplica(loops)
+        # The first replica holds the weights that are read and replaced. The others copy them.
+        self.loop, self.model_runner = loops[0], (runner := runners[0])
+        self.runners = [each for loop in loops for each in loop.runners]  # Drafters' are included.
+        self.encoders = [each.images for each in runners if each.images]
+        if runner.hardware.is_gpu and (idle := idle_cards_notice(runner.placement, len(loops))):
+            notices.say(idle)
         self.config = config = dataclasses.replace(config, model=name)
         loaded = source, runner.store, runner.limits, self.tokenizer, self.generation
         sizes = images.sizes if (images := self.model_runner.images) else None
@@ -92,7 +102,7 @@ class EngineCore:
         """Runs one step. The caller holds the lock."""
         self.check_awake()
         try:
-            self.lock.mutate(self.loop.step)
+            self.lock.mutate(self.replicas.step)
         except UnreadablePicture as error:
             self._fail_unreadable(error)
 
@@ -106,13 +116,14 @@ class EngineCore:
                     request.abort_reason = f"Picture at index {number}: {problem}"
                     failed.append(name)
                     break
-        if self.model_runner.images:  # Another file may have the same content.
-            self.model_runner.images.look_ahead.drop(error.picture.digest)
+        for images in self.encoders:  # Another file may have the same content.
+            images.look_ahead.drop(error.picture.digest)
         self.abort(failed, report=True)
         self.output_processor.outcomes[Outcome.UNREADABLE] += len(failed)
 
     @property
     def scheduler(self) -> Scheduler[Any]:
+        """The first replica's scheduler."""
         return self.loop.scheduler
 
     @property
@@ -151,23 +162,21 @@ class EngineCore:
 
     def _add(self, requests: list[Request], output_queue: OutputQueue) -> None:
         self.output_processor.add_requests(requests, output_queue)
-        for request in requests:
-            if not (self._duplicates and self._duplicates.follows_another(request)):
-                for seq in request.sequences:
-                    self.scheduler.add(seq)
-        if images := self.model_runner.images:
-            images.look_ahead.expect(each.sequences[0] for each in requests)
+        known = self._duplicates
+        leaders = (each for each in requests if not (known and known.follows_another(each)))
+        self.replicas.add([seq for request in leaders for seq in request.sequences])
 
     def abort(self, request_ids: Iterable[str], *, report: bool = False) -> None:
         """Ends requests. With `report` each gives a last output, and otherwise none remains."""
         self.lock.run(self._abort, set(request_ids), report, mutates=True)
 
     def _abort(self, request_ids: set[str], report: bool) -> None:
+        self.replicas.settle(only_drafts=True)
         if not report:
             waiting = self.output_queue.outputs
             self.output_queue.outputs = [o for o in waiting if o.request_id not in request_ids]
-        self.loop.update(self.output_processor.abort(request_ids, report=report))
-        if images := self.model_runner.images:
+        self.replicas.free(self.output_processor.abort(request_ids, report=report).finished)
+        for images in self.encoders:
             images.look_ahead.advance()
 
     def withdraw(self, output_queue: OutputQueue) -> None:
@@ -197,31 +206,38 @@ class EngineCore:
         self.reset_scheduler()
         self.model_runner.forget_weights()
         self.model_runner.store.apply(update)
-        if tower and (images := self.model_runner.images):
-            images.release()
-            images.weights().apply(tower)
+        self.replicas.copy_weights()
+        if tower:
+            for images in self.encoders:
+                images.release()
+            self.encoders[0].weights().apply(tower)
 
     def warmup(self, use_tqdm: BarOption) -> None:
         self.check_awake()
         generates = "generate" in self.config.supported_tasks
-        tasks = self.model_runner.warmup_tasks(generates=generates)
-        if generates and len(self.runners) == 1:  # A drafter's model rules bursts out.
-            tasks += self.loop.bursts.warmup_tasks()
-        tasks += [
-            task for runner in self.runners[1:] for task in runner.warmup_tasks(generates=True)
-        ]
+        tasks = []
+        for loop in self.replicas.loops:
+            tasks += loop.runner.warmup_tasks(generates=generates)
+            for drafter in loop.runners[1:]:
+                tasks += drafter.warmup_tasks(generates=True)
+            if generates and not loop.runners[1:]:  # A drafter's model rules bursts out.
+                tasks += loop.bursts.warmup_tasks()
         with open_bar(use_tqdm, len(tasks), "Compiling") as bar:
             for task in tasks:
-                self.lock.run(task, mutates=True)
+                self.lock.run(self._between_steps, task, mutates=True)
                 bar.update()
+
+    def _between_steps(self, task: Callable[[], object]) -> None:
+        self.replicas.settle()
+        task()
 
     def reset_scheduler(self) -> None:
         """Forgets every page of the KV cache. The host has all tokens, so requests recompute."""
-        self.loop.reset()
-        for request in self.requests.values():
-            for seq in request.sequences:
-                seq.twins = seq.leader = None  # An exception may have left one a token ahead.
-                self.scheduler.add(seq)
+        self.replicas.reset()
+        sequences = [seq for request in self.requests.values() for seq in request.sequences]
+        for seq in sequences:
+            seq.twins = seq.leader = None  # An exception may have left one a token ahead.
+        self.replicas.add(sequences)
 
     def rebuild_from_host(self) -> None:
         """Recovers from an exception in the middle of a change, such as a second Ctrl-C."""
@@ -238,7 +254,7 @@ class EngineCore:
         self.lock.run(lambda: None)  # Giving the lock back calls `free_memory`.
 
     def free_memory(self) -> None:
-        self.loop.reset()
+        self.replicas.reset()
         self.requests.clear()
         self.output_queue.take()
         for runner in self.runners:

@@ -110,7 +110,7 @@ class LLMEngine:
     @_locked
     def get_metrics(self) -> list[Metric]:
         """Returns a snapshot of the engine's counters, gauges and histograms."""
-        return self._core.statistics.metrics(self._core.scheduler)
+        return self._core.statistics.metrics(self._core.replicas.schedulers)
 
     def get_tokenizer(self) -> Any:
         if self._core.tokenizer is None:
@@ -181,7 +181,8 @@ class LLMEngine:
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Empties the prefix cache. While requests run, that needs `reset_running_requests`."""
-        if self._core.scheduler.batch.running and not reset_running_requests:
+        runs = any(each.batch.running for each in self._core.replicas.schedulers)
+        if runs and not reset_running_requests:
             return False
         self._core.lock.run(self._core.reset_scheduler, mutates=True)
         self.reset_mm_cache()
@@ -190,7 +191,7 @@ class LLMEngine:
     @_locked
     def reset_mm_cache(self) -> None:
         """Forgets the vision tower's results, as `reset_prefix_cache` does too."""
-        if images := self._core.model_runner.images:
+        for images in self._core.encoders:
             images.release()
 
     @_locked
@@ -220,8 +221,9 @@ class LLMEngine:
         return self.input_processor.library().ids()
 
     def _share_pins(self) -> None:
-        """Tells the scheduler which adapters are pinned."""
-        self._core.scheduler.batch.adapters.pinned = self.input_processor.library().pinned()
+        """Tells the schedulers which adapters are pinned."""
+        for scheduler in self._core.replicas.schedulers:
+            scheduler.batch.adapters.pinned = self.input_processor.library().pinned()
 
     @_locked
     def update_weights(self, weights: Any) -> None:

@@ -6,7 +6,9 @@ For each of them, None means the default.
 import dataclasses
 from typing import Any
 
-_ONE_PROCESS = "An engine is one process. Use tensor_parallel_size, or jaxllm.ray_data."
+_ONE_PROCESS = (
+    "An engine is one process. Use data_parallel_size, tensor_parallel_size or jaxllm.ray_data."
+)
 _NO_WORKERS = "jaxllm has none of vLLM's workers. llm.model and update_weights() reach the weights."
 _NO_CONNECTORS = "The KV cache stays inside the engine. Leave it unset."
 
@@ -19,7 +21,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "quantization_config": ("Pass quantization='int8', 'int4' or 'fp8'.", None),
     "kv_cache_dtype_skip_layers": ("All layers have the one kv_cache_dtype.", None, []),
     "pipeline_parallel_size": (_ONE_PROCESS, 1),
-    "data_parallel_size": (_ONE_PROCESS, 1),
     "data_parallel_size_local": (_ONE_PROCESS, None, 1),
     "data_parallel_rank": (_ONE_PROCESS, None, 0),
     "nnodes": (_ONE_PROCESS, 1),

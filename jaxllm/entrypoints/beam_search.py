@@ -121,7 +121,7 @@ def beam_search(
     # With recurrent layers, each needs a slot for its parent's state and one for its own.
     limits = core.model_runner.limits
     most = min(limits.state_slots // 2 or limits.max_seqs, limits.max_seqs)
-    size = concurrency_limit or max(most // params.beam_width, 1)
+    size = concurrency_limit or max(most // params.beam_width, 1) * core.args.data_parallel_size
     with call.caller.keeping(finished):
         searches += core.lock.run(_searches, dataclasses.replace(call, params=branch), params)
         with open_bar(use_tqdm, len(searches), "Beam search") as bar:

@@ -173,7 +173,7 @@ class Call:
         have finished.
         """
         core, queue, raw_requests = self.core, OutputQueue(), self.raw_requests()
-        window, error, more = 2 * core.model_runner.limits.max_seqs, None, True
+        window, error, more = 2 * core.replicas.max_seqs, None, True
         try:
             core.lock.run(core.check_awake)
             while more or queue.unfinished or queue.outputs:

@@ -39,6 +39,7 @@ class WeightStore:
     def __init__(self, sharded: Sharded, arrays: list[Any], placement: Placement) -> None:
         self.arrays = arrays  # Each leaf's stacked weight, or None if it is not on the device.
         self.version = 0  # Changes whenever `arrays` does.
+        self.sharded = sharded
         self.skeleton = model = sharded.whole
         self._types, self._indices = places.numbered(model)
         self._formats = places.formats(model)
@@ -95,7 +96,7 @@ class WeightStore:
     def _widen(self) -> None:
         """Gives a trainer's dtype to weights that were kept in 16 bits for the native kernels."""
         for leaf, format in enumerate(self._formats):
-            if _gone(stored := self.arrays[leaf]):
+            if is_gone(stored := self.arrays[leaf]):
                 continue
             with jax.ensure_compile_time_eval():  # The caller may be inside a jitted function.
                 wide = jax.block_until_ready(format.widened(stored))
@@ -124,7 +125,7 @@ class WeightStore:
         self._check_whole()
         if self._parked:
             raise RuntimeError("The weights are asleep on the host. Call wake_up().")
-        if self._shared and (gone := [n for n, array in enumerate(self.arrays) if _gone(array)]):
+        if self._shared and (gone := [n for n, array in enumerate(self.arrays) if is_gone(array)]):
             names = [
                 name
                 for leaf in gone
@@ -145,7 +146,7 @@ class WeightStore:
 
     @property
     def lacks_weights(self) -> bool:
-        return bool(self._unfinished) or any(map(_gone, self.arrays))
+        return bool(self._unfinished) or any(map(is_gone, self.arrays))
 
     @property
     def names(self) -> list[str]:
@@ -223,7 +224,7 @@ class WeightStore:
     def _host_parts(self, leaf: int) -> list[Any]:
         if leaf in self._parked:
             return self._parked[leaf][0]
-        if _gone(self.arrays[leaf]):
+        if is_gone(self.arrays[leaf]):
             self.check()
         return self.placement.host_parts(self.arrays[leaf])
 
@@ -326,7 +327,7 @@ class WeightStore:
         parts = self._partial.get(leaf, {}) | {name: on_host(t) for name, t in given.items()}
         if len(parts) == len(names):
             whole = np.empty(self._types[leaf].shape, self._formats[leaf].dtype)
-        elif leaf not in self._parked and _gone(self.arrays[leaf]):
+        elif leaf not in self._parked and is_gone(self.arrays[leaf]):
             self._partial[leaf] = {name: part.copy() for name, part in parts.items()}
             return None
         elif (format := self._formats[leaf]).is_shard_independent:
@@ -347,7 +348,7 @@ class WeightStore:
         for leaf, array in enumerate(self.arrays):
             if leaf in self._constants and not self._closed:
                 continue
-            if keep and not _gone(array):
+            if keep and not is_gone(array):
                 self._parked[leaf] = self._host_parts(leaf), weakref.ref(array)
             self.arrays[leaf] = None
         if not keep:
@@ -368,7 +369,7 @@ class WeightStore:
         """Moves sleeping weights back to the device, reusing any that a trainer has kept alive."""
         self.version += 1
         for leaf, (parts, reference) in list(self._parked.items()):
-            if _gone(array := reference()):
+            if is_gone(array := reference()):
                 array = self.placement.stacked(lambda n, to, own=parts: jax.device_put(own[n], to))  # type: ignore[misc]
             self.arrays[leaf] = array
             del self._parked[leaf]
@@ -382,7 +383,7 @@ def as_tensors_or_tree(weights: Any) -> Mapping[Any, Any] | nnx.Module:
         raise TypeError("update_weights() takes a model, or tensors by name.") from None
 
 
-def _gone(array: Any) -> bool:
+def is_gone(array: Any) -> bool:
     """Returns whether an array was released or donated."""
     first = jax.tree.leaves(array)[0] if is_packed(array) else array
     return first is None or (isinstance(first, jax.Array) and first.is_deleted())

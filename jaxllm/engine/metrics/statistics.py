@@ -144,19 +144,19 @@ class Statistics:
                 histograms[f"{name}_seconds"].add(value)
         self._tracing.end(request, seconds, reasons)
 
-    def metrics(self, scheduler: Scheduler[Any]) -> list[Metric]:
-        """Returns a snapshot of all metrics under vLLM's names."""
+    def metrics(self, schedulers: list[Scheduler[Any]]) -> list[Metric]:
+        """Returns a snapshot of all metrics under vLLM's names, summed over the replicas."""
         if not self._logs:
             raise invalid("disable_log_stats", True, "be False to use get_metrics()")
-        labels, batch = self._labels, scheduler.batch
-        free_pages = scheduler.kv_cache_manager.allocator.available
+        labels = self._labels
+        free_pages = sum(each.kv_cache_manager.allocator.available for each in schedulers)
         gauges = {
-            "num_requests_running": _with_twins(batch.running.values()),
-            "num_requests_waiting": _with_twins(scheduler.waiting.sequences()),
-            "kv_cache_usage_perc": 1 - free_pages / scheduler.config.total_pages,
+            "num_requests_running": sum(_with_twins(s.batch.running.values()) for s in schedulers),
+            "num_requests_waiting": sum(_with_twins(s.waiting.sequences()) for s in schedulers),
+            "kv_cache_usage_perc": 1 - free_pages / sum(s.config.total_pages for s in schedulers),
         }
         counters = {name: self._counts[name] for name in _COUNTERS}
-        counters["num_preemptions"] = scheduler.preemptions
+        counters["num_preemptions"] = sum(each.preemptions for each in schedulers)
         vectors = []
         if self._accepted_at:
             counters |= {f"spec_decode_num_{name}": self._counts[name] for name in _DRAFT_COUNTERS}

@@ -1,5 +1,6 @@
 """Starts an engine's speculator, and any model that drafts for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxllm._utils.notices import Notices
@@ -17,27 +18,36 @@ from jaxllm.runner.kernels.native import NativeKernels
 from jaxllm.runner.model_runner import ModelRunner
 
 
-def start_speculator(
+def start_speculators(
     speculation: Speculation,
-    target: ModelRunner,
+    targets: list[ModelRunner],
     tokenizer: Any,
     kernels: NativeKernels | None,
     notices: Notices,
-) -> Speculator | None:
-    """Returns the speculator for a model runner, or None after a warning that it cannot start."""
-    config, cost = speculation.config, StepCost(target)
-    proposer: Proposer = NgramProposer(config.prompt_lookup)
+) -> list[Speculator]:
+    """Returns each replica's speculator, or none after a warning that they cannot start."""
+    drafters: Sequence[ModelRunner | None] = [None] * len(targets)
     if speculation.drafter:
-        if not target.memory_plan.drafter:
-            return None  # The memory plan has warned that it does not fit.
+        if not targets[0].memory_plan.drafter:
+            return []  # The memory plan has warned that it does not fit.
         try:
-            runner = build.start_drafter(speculation, target, kernels, notices)
+            drafters = build.start_drafters(speculation, targets, kernels, notices)
         except DRAFTER_ERRORS as error:
             warn_of_no_speculation(error)
-            target.head_layers = ()
-            return None
-        if isinstance(runner, HeadRunner):
-            proposer = (ChainProposer if runner.model.mask_token is None else BlockProposer)(runner)
-        else:
-            proposer = DraftModelProposer(runner, cost, target.store.skeleton.dimensions.vocab)
+            for target in targets:
+                target.head_layers = ()
+            return []
+    pairs = zip(targets, drafters, strict=True)
+    return [_speculator(speculation, *pair, tokenizer) for pair in pairs]
+
+
+def _speculator(
+    speculation: Speculation, target: ModelRunner, drafter: ModelRunner | None, tokenizer: Any
+) -> Speculator:
+    config, cost = speculation.config, StepCost(target)
+    proposer: Proposer = NgramProposer(config.prompt_lookup)
+    if isinstance(drafter, HeadRunner):
+        proposer = (ChainProposer if drafter.model.mask_token is None else BlockProposer)(drafter)
+    elif drafter:
+        proposer = DraftModelProposer(drafter, cost, target.store.skeleton.dimensions.vocab)
     return Speculator(config, proposer, cost, tokenizer)

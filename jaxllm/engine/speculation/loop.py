@@ -23,10 +23,11 @@ class SpeculativeLoop(Loop):
         self._drafts: dict[Any, Draft] = {}  # Those of the step that is being run, by sequence.
         self._steps_since_drafts = math.inf
 
+    def _needs_tokens(self) -> bool:
+        return self.speculator.is_worth_waiting(self.scheduler)
+
     def _schedule(self) -> SchedulerOutput[Any] | None:
         scheduler, speculator = self.scheduler, self.speculator
-        if self._pending and speculator.is_worth_waiting(scheduler):
-            self._finish_pending()
         if self._pending:  # A draft needs every token that was sampled.
             return scheduler.schedule()
         scheduler.plan()
@@ -49,8 +50,6 @@ class SpeculativeLoop(Loop):
     def _sample(self, scheduled: SchedulerOutput[Any], forward: ForwardOutput) -> ModelRunnerOutput:
         output = super()._sample(scheduled, forward)
         self.speculator.proposer.follow(scheduled, forward, output, self.scheduler)
-        if scheduled.drafts:
-            self._finish_pending()
         return output
 
     def _edits(self, scheduled: SchedulerOutput[Any]) -> LogitsEdits:

@@ -35,7 +35,7 @@ from jaxllm.runner.compilation.head_blueprint import HeadBlueprint
 from jaxllm.runner.compilation.precompiler import Precompiler
 from jaxllm.runner.compilation.step_check import StepCheck
 from jaxllm.runner.devices import pool
-from jaxllm.runner.devices.choice import choose_placement, default_device
+from jaxllm.runner.devices.choice import choose_placement, default_device, replicas_of
 from jaxllm.runner.devices.free_memory import free_bytes
 from jaxllm.runner.devices.hardware import (
     CARDS,
@@ -53,6 +53,7 @@ from jaxllm.runner.memory import MemoryFootprint
 from jaxllm.runner.model_runner import CacheDoesNotFit, ModelRunner
 from jaxllm.runner.vision.encoder import ImageEncoder
 from jaxllm.runner.vision.tower import TowerRunner
+from jaxllm.runner.weight_copy import WeightCopy
 from jaxllm.runner.weights import WeightStore
 
 logger = logging.getLogger(__name__)
@@ -89,12 +90,15 @@ def _wants_native(args: EngineArgs) -> bool:
 
 def _sizing_here(
     args: EngineArgs, config: ModelConfig, model: Model, *, native: bool
-) -> tuple[Sizing, Placement]:
-    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
-    hardware, free = Hardware.of(placement.devices[0], native=native), free_bytes(placement.devices)
+) -> tuple[Sizing, list[Placement]]:
+    """Returns the sizing that fits each device, and the devices of each replica."""
+    first = choose_placement(model, args.tensor_parallel_size, args.mesh)
+    placements = replicas_of(first, args.data_parallel_size)
+    devices = [device for each in placements for device in each.devices]
+    hardware, free = Hardware.of(devices[0], native=native), free_bytes(devices)
     last = page_counts.read_count(_count_file(args, hardware))
-    piece = pool.largest_piece(placement.devices)
-    return Sizing(args, config, model, placement.shards, hardware, free, last, piece), placement
+    piece = pool.largest_piece(devices)
+    return Sizing(args, config, model, first.shards, hardware, free, last, piece), placements
 
 
 def _count_file(args: EngineArgs, hardware: Hardware) -> Path | None:
@@ -119,7 +123,7 @@ def prepare_kernels(args: EngineArgs) -> NativeKernels | None:
     return NativeKernels(_cache_folder(args), required=args.attention_backend == "native")
 
 
-def start_runner(
+def start_runners(
     args: EngineArgs,
     config: ModelConfig,
     model: Model,
@@ -128,8 +132,8 @@ def start_runner(
     tower: TowerSource,
     speculation: Speculation | None = None,
     lost: int = 0,
-) -> tuple[ModelRunner, ModelConfig]:
-    """Plans the memory, then loads the weights and allocates the KV cache.
+) -> tuple[list[ModelRunner], ModelConfig]:
+    """Plans the memory, then loads the weights and allocates the KV cache, for each replica.
 
     The configuration that it returns has what the memory and the checkpoint turned out to allow.
     `lost` is the free memory that an earlier try found to be in pieces too small to use.
@@ -137,7 +141,7 @@ def start_runner(
     # JAX imports some of itself for its first program, and cannot repeat that after a Ctrl-C.
     uninterrupted(jax.jit(lambda: 0).lower)
     native = kernels is not None and kernels.expected()
-    sizing, placement = _sizing_here(args, config, model, native=native)
+    sizing, placements = _sizing_here(args, config, model, native=native)
     if lost and sizing.free:
         sizing = dataclasses.replace(sizing, free=max(sizing.free - lost, 0))
     sizing = speculation.sizing_of_target(sizing) if speculation else sizing
@@ -164,39 +168,46 @@ def start_runner(
         f"Planned {size_text(plan.weights)} of weights and {size_text(plan.cache)} of KV cache on "
         f"{plan.device}, with max_model_len={plan.max_model_len}"
     )
-    chosen, sharded = _design(args, model, footprint, placement, notices)
-    blueprint = Blueprint(sharded.part, placement, chosen, footprint)
+    chosen, sharded = _design(args, model, footprint, placements[0], notices)
+    blueprint = Blueprint(sharded.part, placements[0], chosen, footprint)
     if speculation and speculation.head and plan.drafter:
         blueprint.head_layers = tuple(sorted({*speculation.head.target_layers}))
-    for device in placement.devices if sizing.hardware.is_gpu else ():
+    blueprints = [blueprint.on(each) for each in placements]
+    for device in (d for each in placements for d in each.devices if sizing.hardware.is_gpu):
         uninterrupted(functools.partial(pool.grow_once, device, plan.total, plan.limit or 0))
-    weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
+    weights, precompiler = _load(args, config, sharded, opened, blueprints, kernels, notices)
     with notices.if_slow("Building the CPU kernels, once for this machine"):
         failed = kernels and native and not kernels.wait()
     if failed:
         precompiler.stop()
         del weights  # The native build failed, so plan and load again for XLA.
         config = dataclasses.replace(config, max_model_len=plan.max_model_len)
-        return start_runner(args, config, model, None, notices, tower, speculation)
-    store = WeightStore(sharded, weights, placement)
-    parts = blueprint, store, precompiler, plan, args.logprobs_mode, notices
+        return start_runners(args, config, model, None, notices, tower, speculation)
+    stores, runners = _stores(sharded, weights, placements), []
+    shared = precompiler, plan, args.logprobs_mode, notices
+    encoders = _encoders(args, tower, footprint, placements, notices)
     try:
-        runner = ModelRunner(*parts, images=_encoder(args, tower, footprint, placement, notices))
+        for own, store, images in zip(blueprints, stores, encoders, strict=True):
+            runners.append(ModelRunner(own, store, *shared, images=images))
     except CacheDoesNotFit:
         precompiler.stop()
-        store.close()
+        for runner in runners:
+            runner.close()
+        for store in stores:
+            store.close()
         if sizing.sets_cache:
             raise
-        runner = None
-    if runner is None:  # Outside the handler, no traceback keeps the first try's arrays alive.
+        runners = []
+    if not runners:  # Outside the handler, no traceback keeps the first try's arrays alive.
         del weights
         notices.say("The card's free memory is in small pieces, so trying a smaller KV cache")
         lost = lost + (sizing.limit or 0) - plan.total + plan.cache // 4
-        return start_runner(args, config, model, kernels, notices, tower, speculation, lost)
+        return start_runners(args, config, model, kernels, notices, tower, speculation, lost)
     names = " and ".join(chosen.names)
     notices.say(
         f"{args.model} in {config.dtype} on {plan.device}, with {names} "
         f"{'kernels' if native else 'attention'} and a cache of {plan.cached_tokens} tokens"
+        + (f", in each of {len(runners)} replicas" if runners[1:] else "")
     )
     config = dataclasses.replace(
         config,
@@ -204,24 +215,32 @@ def start_runner(
         runner_type=config.runner_type if model.generates else "pooling",
         supported_tasks=tasks_of(model),
     )
-    return runner, config
+    return runners, config
 
 
-def _encoder(
+def _stores(model: Sharded, weights: list[Any], placements: list[Placement]) -> list[WeightStore]:
+    """Returns each replica's store. The first has the weights that were read."""
+    first = WeightStore(model, weights, placements[0])
+    return [first, *(WeightCopy(first, each) for each in placements[1:])]
+
+
+def _encoders(
     args: EngineArgs,
     tower: TowerSource,
     footprint: MemoryFootprint,
-    placement: Placement,
+    placements: list[Placement],
     notices: Notices,
-) -> ImageEncoder | None:
-    """Returns what encodes pictures. It loads the tower and checks its kernel on first use."""
+) -> list[ImageEncoder | None]:
+    """Returns what encodes each replica's pictures. The tower loads and is checked on first use."""
     if not (sizes := footprint.encoder):
-        return None
+        return [None] * len(placements)
+    placement = placements[0]
 
     def load() -> WeightStore:
         notices.say("Loading the vision tower")
         return tower.load(placement, narrow=sizes.hardware.native)
 
+    @functools.cache
     def build_runner() -> TowerRunner:
         with notices.if_slow("Checking the vision tower's attention kernel, once for this card"):
             where = placement.devices[0], _cache_folder(args)
@@ -229,13 +248,24 @@ def _encoder(
         # A tower's products are large and unquantised, so on a card they all go to cuBLAS.
         return TowerRunner(sizes, attention, ops_with(None, footprint), placement)
 
-    return ImageEncoder(sizes, placement, load, build_runner)
+    def replica(own: Placement) -> ImageEncoder:
+        return ImageEncoder(
+            sizes, own, lambda: WeightCopy(first.weights(), own), lambda: build_runner().on(own)
+        )
+
+    first = ImageEncoder(sizes, placement, load, build_runner)
+    return [first, *map(replica, placements[1:])]
 
 
-def start_drafter(
-    speculation: Speculation, target: ModelRunner, kernels: NativeKernels | None, notices: Notices
-) -> ModelRunner:
-    """Loads the model that drafts, in the memory that its target's plan has left for it."""
+def start_drafters(
+    speculation: Speculation,
+    targets: list[ModelRunner],
+    kernels: NativeKernels | None,
+    notices: Notices,
+) -> list[ModelRunner]:
+    """Loads the model that drafts for each replica, in the memory that the plan has left for it."""
+    target, placements = targets[0], [each.placement for each in targets]
+    placement = target.placement
     sizes = target.placement.shards, target.limits, target.memory_plan.cache
     sizing = speculation.sizing_of_drafter(target.hardware, *sizes)
     args, config, model = sizing.args, sizing.config, sizing.model
@@ -245,7 +275,6 @@ def start_drafter(
         speculation.head.match_tables(target.store.skeleton)
     footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     model.fit_context(plan.max_model_len)
-    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
     chosen, sharded = _design(args, model, footprint, placement, notices)
     blueprint: Blueprint
     if isinstance(part := sharded.part, DraftHead):
@@ -253,12 +282,16 @@ def start_drafter(
         blueprint = HeadBlueprint(*about, part, placement, chosen, footprint)
     else:
         blueprint = Blueprint(part, placement, chosen, footprint)
-    weights, precompiler = _load(args, config, sharded, opened, blueprint, kernels, notices)
-    store = WeightStore(sharded, weights, placement)
-    parts = store, precompiler, plan, args.logprobs_mode, notices, True
-    if isinstance(blueprint, HeadBlueprint):
-        return HeadRunner(target, blueprint, *parts)
-    return ModelRunner(blueprint, *parts)
+    blueprints = [blueprint.on(each) for each in placements]
+    weights, precompiler = _load(args, config, sharded, opened, blueprints, kernels, notices)
+
+    def runner(target: ModelRunner, own: Blueprint, store: WeightStore) -> ModelRunner:
+        parts = store, precompiler, plan, args.logprobs_mode, notices, True
+        if isinstance(own, HeadBlueprint):
+            return HeadRunner(target, own, *parts)
+        return ModelRunner(own, *parts)
+
+    return list(map(runner, targets, blueprints, _stores(sharded, weights, placements)))
 
 
 def _design(
@@ -282,7 +315,7 @@ def _load(
     config: ModelConfig,
     model: Sharded,
     opened: Opened | None,
-    blueprint: Blueprint,
+    blueprints: list[Blueprint],
     kernels: NativeKernels | None,
     notices: Notices,
 ) -> tuple[list[Any], Precompiler]:
@@ -290,11 +323,13 @@ def _load(
 
     On a CPU the steps need every core, so only a few programs are compiled ahead.
     """
-    placement, native = blueprint.placement, blueprint.hardware.native
+    placement, hardware = blueprints[0].placement, blueprints[0].hardware
+    native = hardware.native
     # If config.json misstates the stored dtype, steps compile their programs again.
     stored = str(config.hf_config.dtype).removeprefix("torch.") if opened and native else None
     types = loading.expected_types(model.part, stored)
-    lowerings = blueprint.lowerings(types, every=blueprint.hardware.is_gpu)
+    # On cards, the later replicas then find the first one's programs in the compilation cache.
+    lowerings = [each for own in blueprints for each in own.lowerings(types, every=hardware.is_gpu)]
     precompiler = Precompiler(kernels.build if kernels and native else None)
     with late_bar(notices.shown, len(lowerings), "Loading and compiling") as bar:
         try:

@@ -30,7 +30,7 @@ def host_copy(array: jax.Array) -> NDArray[Any]:
 class Placement:
     """Holds an engine's devices, and builds arrays and functions that are sharded over them."""
 
-    devices: tuple[jax.Device, ...]  # Shard after shard, and again for each replica.
+    devices: tuple[jax.Device, ...]  # Shard after shard, and again along a mesh's other axes.
     shards: int = 1
     # The caller's mesh, if it gave one, and those of its axes that count the shards.
     given: tuple[jax.sharding.Mesh, tuple[str, ...]] | None = None
@@ -73,15 +73,18 @@ class Placement:
         """Returns the type of an array like `array` when every device has all of it."""
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.everywhere)
 
+    def part(self, tree: Any, shard: int) -> Any:
+        """Returns a shard's part of a stacked pytree, on that shard's device."""
+
+        def own(array: jax.Array) -> Any:
+            [found] = (s.data for s in array.addressable_shards if s.device == self.devices[shard])
+            return found
+
+        return jax.tree.map(own, tree)
+
     def host_parts(self, tree: Any) -> list[Any]:
         """Returns a host copy of each shard's part of a stacked pytree."""
-
-        def copied(array: jax.Array, device: jax.Device) -> Any:
-            [part] = (each.data for each in array.addressable_shards if each.device == device)
-            return host_copy(part)
-
-        first = self.devices[: self.shards]
-        return [jax.tree.map(functools.partial(copied, device=device), tree) for device in first]
+        return [jax.tree.map(host_copy, self.part(tree, shard)) for shard in range(self.shards)]
 
     def per_shard(
         self, function: Callable[..., Any], takes: Sequence[jax.P], gives: Any = SAME
@@ -98,7 +101,7 @@ class Placement:
             static, data = args[: -len(takes)], args[-len(takes) :]
             return jax.shard_map(
                 functools.partial(function, *static),
-                mesh=self.mesh,
+                mesh=self.mesh.abstract_mesh,  # So replicas on other devices share its trace.
                 in_specs=tuple(takes),
                 out_specs=gives,
                 check_vma=False,  # Pallas kernels do not say how their results vary.

@@ -1,8 +1,9 @@
 """Lists an engine's programs and their argument types, so that they compile while weights load."""
 
+import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -95,6 +96,12 @@ class Blueprint:
         rows = chunk_rows(draws if self.hardware.is_gpu or self.fixed_order else 0)
         self.chunk_buckets = self.hardware.buckets(rows, footprint.spec.dtype)[kept]
 
+    def on(self, placement: Placement) -> Self:
+        """Returns the blueprint of a replica. It shares the programs, so each is traced once."""
+        replica = copy.copy(self)
+        replica.placement = placement
+        return replica
+
     def packings(self) -> list[Packing]:
         """Lists each bucket's usual forward pass, then those with other forms of the backends."""
         usual = [self.structure.packing(tokens) for tokens in self.limits.token_buckets]
@@ -136,7 +143,7 @@ class Blueprint:
                 weights,
                 *self.step_types(packing),
             )
-            return self.programs.lower_forward(packing, *arguments)
+            return self.programs.lower_forward(self.placement, packing, *arguments)
 
         packings, buckets = self.packings(), limits.token_buckets
         rows = self.row_buckets if self._generates else ()

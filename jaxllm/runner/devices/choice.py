@@ -49,14 +49,18 @@ def _warn_of_unseen_card() -> None:
         )
 
 
+def _local_devices() -> tuple[jax.Device, ...]:
+    """Lists this process's devices of the default one's platform, beginning with that one."""
+    local = jax.local_devices(backend=(first := default_device()).platform)
+    start = local.index(first)
+    return (*local[start:], *local[:start])
+
+
 def choose_placement(model: Model, size: int, mesh: Any) -> Placement:
     """Returns the engine's devices, from the settings `tensor_parallel_size` and `mesh`."""
     if mesh is None:
-        first = default_device()
-        local = jax.local_devices(backend=first.platform)
-        check_size(model, size, len(local))
-        start = local.index(first)
-        return Placement(tuple(local[start:] + local[:start])[:size], size)
+        check_size(model, size, len(local := _local_devices()))
+        return Placement(local[:size], size)
     if not isinstance(mesh, jax.sharding.Mesh) or mesh.empty or mesh.is_multi_process:
         raise invalid("mesh", mesh, "be a jax.sharding.Mesh of this process's devices")
     devices, shards = mesh.devices, mesh.size
@@ -66,6 +70,38 @@ def choose_placement(model: Model, size: int, mesh: Any) -> Placement:
         raise invalid("tensor_parallel_size", size, f"be unset, or the mesh's {shards}")
     check_size(model, shards)
     return Placement(tuple(devices.flat), shards, (mesh, (axis,) if axis else mesh.axis_names))
+
+
+def replicas_of(first: Placement, count: int) -> list[Placement]:
+    """Returns the devices of each replica, given the first one's and `data_parallel_size`."""
+    if count == 1:
+        return [first]
+    if first.given:
+        raise invalid("data_parallel_size", count, "be 1 with a mesh. Use tensor_parallel_size")
+    alike, size = _devices_like(first), first.shards
+    if count > (most := len(alike) // size):
+        found = f"JAX has {len(alike)} {first.devices[0].device_kind} device(s)"
+        rule = f"be at most {most} ({found}, and a replica takes {size})"
+        raise invalid("data_parallel_size", count, rule)
+    return [first, *(Placement(alike[n * size : (n + 1) * size], size) for n in range(1, count))]
+
+
+def idle_cards_notice(first: Placement, replicas: int) -> str | None:
+    """Returns the advice for an engine that leaves enough cards idle for another replica."""
+    cards, used = len(_devices_like(first)), replicas * first.shards
+    if first.given or cards < used + first.shards:
+        return None
+    return (
+        f"This engine uses {used} of {cards} cards. data_parallel_size={cards // first.shards} "
+        "would divide the prompts among more of them."
+    )
+
+
+def _devices_like(placement: Placement) -> tuple[jax.Device, ...]:
+    """Lists the devices that can run the same plan and programs, beginning with its own."""
+    own = placement.devices
+    others = (each for each in _local_devices() if each not in own)
+    return (*own, *(each for each in others if each.device_kind == own[0].device_kind))
 
 
 def outside_any_mesh() -> contextlib.AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ A layer first stores the keys and values of every chunk, and then attends each c
 the programs' shapes and their temporaries do not depend on the size of any picture.
 """
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -124,6 +125,12 @@ class TowerRunner:
             for modules in ([tower.stem], tower.layers, tower.mergers)
         ]
         self._kv_cache: jax.Array | None = None
+
+    def on(self, where: Placement) -> "TowerRunner":
+        """Returns a runner for a replica. It shares the programs, so each is traced once."""
+        replica = copy.copy(self)
+        replica._placement, replica._kv_cache = where, None
+        return replica
 
     def release(self) -> None:
         self._kv_cache = None
