@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _METHODS = {
     **dict.fromkeys(("ngram", "[ngram]", "ngram_gpu"), "ngram"),
     **dict.fromkeys(("mtp", "qwen3_5_mtp", "qwen3_next_mtp"), "mtp"),
+    **dict.fromkeys(("deepseek_mtp", "glm4_moe_mtp", "glm4_moe_lite_mtp"), "mtp"),
     **{method: method for method in ("draft_model", "eagle3", "dflash")},
 }
 _LONGEST_DRAFT = 64

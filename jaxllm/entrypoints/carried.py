@@ -43,20 +43,23 @@ class Carried:
         self._names: list[str] = []
         self._has_towers = False
         self._loaded: dict[str, str] = {}  # The loaded tower's names, by the stored ones.
-        fields = vars(core.config.hf_config)  # Only Qwen and Nemotron may have the head.
-        has_head = "linear_num_key_heads" in fields or (
-            "mamba_num_heads" in fields and fields.get("num_nextn_predict_layers")
+        fields, model = vars(core.config.hf_config), core.model_runner.store.skeleton
+        # DeepSeek and GLM have the head as layers after the last. Qwen's config does not show it.
+        self._head = (
+            *_DRAFT_HEAD,
+            *map(model.layer_prefix.format, getattr(model, "draft_layers", ())),
         )
+        has_head = "linear_num_key_heads" in fields or fields.get("num_nextn_predict_layers")
         if self._args.load_format == "dummy" or not (core.config._wrapper or has_head):
             return
         try:
-            self._checkpoint = checkpoint_of(self._args, core.model_runner.store.skeleton)
+            self._checkpoint = checkpoint_of(self._args, model)
         except (OSError, ValueError) as error:  # The weights may be hours of training.
             logger.warning(
                 "The checkpoint is gone, so its towers or mtp head are left out: %s", error
             )
             return
-        head = [name for name in self._checkpoint.names() if name.startswith(_DRAFT_HEAD)]
+        head = [name for name in self._checkpoint.names() if name.startswith(self._head)]
         towers = [name for name in self._checkpoint.names() if NOT_TEXT.match(name)]
         if not (core.config._wrapper and keeps_heads(self._args)):
             towers = []  # They belong to an architecture that the saved model no longer has.
@@ -96,9 +99,9 @@ class Carried:
             yield from ((name, checkpoint.read(name)) for name in self._names)
         for stored, name in self._loaded.items() if self._has_towers else ():
             yield stored, np.array(self._tower.tensor(name), order="C")
-        if not any(name.startswith(_DRAFT_HEAD) for name in self._names):
+        if not any(name.startswith(self._head) for name in self._names):
             for store in self._drafts():
-                yield from ((n, store.tensor(n)) for n in store.names if n.startswith(_DRAFT_HEAD))
+                yield from ((n, store.tensor(n)) for n in store.names if n.startswith(self._head))
 
     @property
     def stacks(self) -> bool:

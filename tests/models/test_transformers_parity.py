@@ -49,6 +49,8 @@ def logits_error(llm, model, seen, length=100):
             (name, backend) if name == "llama3" else support.slow_case(name, backend)
             for backend in ("xla", "interpret")
             for name in support.TINY
+            # No card's kernel takes latents in float32.
+            if backend == "xla" or "kv_lora_rank" not in support.TINY[name][1]
         ),
         *(support.on_any_card(name, "auto") for name in support.TINY),
     ],
