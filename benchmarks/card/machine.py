@@ -70,12 +70,17 @@ def expert_kernel(hardware: Hardware, dtype: str) -> GroupedMatmul | None:
 
 
 def delta_nets(hardware: Hardware, *, small: bool = False) -> dict[str, DeltaNet]:
-    """Returns the backends here for a recurrent layer of Qwen3.5-9B, by name."""
+    """Returns the backends here for a recurrent layer of Qwen3.5-9B and of Nemotron 3 Nano 4B."""
     dim = 8 if small and not hardware.is_gpu else 128
     spec = DeltaNetSpec(*((1, 2) if small else (16, 32)), dim, dim, 4)
-    nets: dict[str, DeltaNet] = {"xla": XlaDeltaNet(spec, 64, decode_tokens=64)}
-    if (capability := hardware.capability or 0) >= 75 and TiledDeltaNet.supports(spec):
-        nets["mosaic"] = TiledDeltaNet(spec, 64, decode_tokens=64, capability=capability)
+    mamba = DeltaNetSpec(*((1, 8) if small else (8, 96)), dim, min(dim, 80), 4, corrects=False)
+    nets: dict[str, DeltaNet] = {}
+    for ending, each in ("", spec), ("_mamba", mamba):
+        nets[f"xla{ending}"] = XlaDeltaNet(each, 64, decode_tokens=64)
+        if (capability := hardware.capability or 0) >= 75 and TiledDeltaNet.supports(each):
+            nets[f"mosaic{ending}"] = TiledDeltaNet(
+                each, 64, decode_tokens=64, capability=capability
+            )
     return nets
 
 

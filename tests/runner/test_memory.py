@@ -315,6 +315,8 @@ _EXPERTS |= {"num_local_experts": 64, "num_experts_per_tok": 6}
 _FOR_ROLLOUTS = {"enable_lora": True, "max_expert_lora_rank": 8}
 _FOR_ROLLOUTS |= {"enable_return_routed_experts": True}
 _RECURRENT = {"architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 4}
+_MAMBA = {"architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h"}
+_MAMBA |= {"hybrid_override_pattern": "M-*M", "num_hidden_layers": 4, "mamba_num_heads": 32}
 _OWN_INPUTS = {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
 _OWN_INPUTS |= {"num_hidden_layers": 12, "vocab_size_per_layer_input": 512}
 _SINKS = _EXPERTS | {"architectures": ["GptOssForCausalLM"]}
@@ -337,6 +339,8 @@ _DEEP = {"hidden_size": 1024, "num_hidden_layers": 12}
         slow_case(_EXPERTS, _FOR_ROLLOUTS | {"dtype": "bfloat16", "attention_backend": "xla"}),
         slow_case(_RECURRENT, {}),
         slow_case(_RECURRENT, {"attention_backend": "xla"}),
+        slow_case(_MAMBA, {}),
+        slow_case(_MAMBA, {"attention_backend": "xla", "quantization": "int8"}),
         slow_case(_OWN_INPUTS, {}),
         slow_case(_SINKS, {}),
         slow_case(_EXPERTS, {"dtype": "bfloat16", "attention_backend": "xla"}),
