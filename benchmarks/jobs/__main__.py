@@ -33,12 +33,18 @@ class Race(NamedTuple):
 
 _GENERATING = "choices", "extract", "label", "perplexity", "chat", "rollouts", "penalties", "beams"
 _HOST = "host-logprobs", "host-logprobs-read", "host-penalties"
+_EMBEDDERS = {
+    "embed-mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "embed-granite": "ibm-granite/granite-embedding-small-english-r2",
+    "embed-modernbert": "answerdotai/ModernBERT-base",
+}
 RACES = {
     **{job: Race(job, "vllm") for job in _GENERATING},
     "likelihood": Race("likelihood", "jaxllm", peer_job="token-ids"),
     **{f"drafts-{job}": Race(job, _PLAIN) for job in ("prose", "chat", "rollouts", "extract")},
     "documents": Race("documents", "vllm", "small cache"),
     **{job: Race(job, "sentence_transformers", job) for job in ("embed", "score")},
+    **{name: Race("embed", "sentence_transformers", name) for name in _EMBEDDERS},
     **{
         f"{job}-{peer}": Race(job, peer, "pictures")
         for job in pictures.JOBS
@@ -50,6 +56,7 @@ RACES = {
 _MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "score": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    **_EMBEDDERS,
     "pictures": pictures.MODEL,
     "tiny": "tiny",
 }

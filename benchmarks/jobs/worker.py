@@ -29,7 +29,7 @@ def start(api: Any, model: str, dtype: str, options: dict[str, Any], folder: str
     if model in SHAPES:
         options |= {"load_format": "dummy", "skip_tokenizer_init": True}
         write_config(model, model := folder)
-    pools = "MiniLM" in model
+    pools = any(name in model for name in ("MiniLM", "mpnet", "embedding", "BERT"))
     return api.LLM(model, dtype=dtype, **({} if pools else {"max_model_len": MAX_LEN}) | options)
 
 
