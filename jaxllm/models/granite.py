@@ -15,6 +15,8 @@ EXPERTS = ExpertNames(
     router="block_sparse_moe.router.layer.weight",
     gate_up=("block_sparse_moe.input_linear.weight",),
     down="block_sparse_moe.output_linear.weight",
+    module="block_sparse_moe.experts",
+    router_module="block_sparse_moe.router",
 )
 
 
