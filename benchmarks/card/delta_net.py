@@ -1,4 +1,4 @@
-"""Times one recurrent layer of Qwen3.5-9B, with the Mosaic kernels and with XLA."""
+"""Times a layer of the gated delta net and one of Mamba-2, with the Mosaic kernels and with XLA."""
 
 import time
 from collections.abc import Iterator
@@ -24,8 +24,10 @@ def time_steps(machine: Machine) -> Iterator[Result]:
         result: Result = {"sequences": seqs, "tokens_each": length}
         for name, net in nets.items():
             result[f"{name}_us"] = 1e6 * _seconds(net, seqs, length, machine.dtype)
-        moved = 2 * seqs * nets["xla"].spec.state_bytes
-        yield result | {"roofline_us": 1e6 * moved / machine.ceilings.bytes_per_s}
+        for ending in "", "_mamba":
+            moved = 2 * seqs * nets[f"xla{ending}"].spec.state_bytes
+            result[f"roofline{ending}_us"] = 1e6 * moved / machine.ceilings.bytes_per_s
+        yield result
 
 
 def _seconds(net: DeltaNet, seqs: int, length: int, dtype: str) -> float:
@@ -33,7 +35,7 @@ def _seconds(net: DeltaNet, seqs: int, length: int, dtype: str) -> float:
     segments = np.array([(n * length, length, n, n) for n in range(seqs)], np.int32)
     form = net.form_for(segments, tokens)
     inputs = reference.random_inputs(np.random.default_rng(0), spec, tokens, dtype)
-    taps = normal((spec.channels, spec.conv_width), "float32")
+    taps = normal(spec.taps_shape, "float32")
     given = jax.device_put((taps, inputs, form.list_work(segments, tokens)))
     state = jax.tree.map(jnp.zeros_like, net.state_type(seqs))
     run, times = jax.jit(form.run, donate_argnums=0), []

@@ -30,7 +30,8 @@ def with_skip(spec: DeltaNetSpec, taps: jax.Array, v: jax.Array, outputs: jax.Ar
     """Adds Mamba-2's share of v [tokens, ...] to outputs [tokens, value_heads, value_dim]."""
     if spec.corrects:
         return outputs
-    return outputs + v.reshape(outputs.shape) * taps[spec.first_value :: spec.value_dim, SKIP:]
+    shape = outputs.shape
+    return outputs + v.reshape(shape) * taps[spec.first_value :, SKIP].reshape(shape[1:])
 
 
 def heads(

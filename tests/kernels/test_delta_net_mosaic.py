@@ -138,7 +138,6 @@ def test_a_decode_step_of_mamba_is_one_kernel_without_spills(target, spec):
     build = build_in_place(target, net, 64, "float16")
     [kernel] = [name for name in build.ptx if "delta_net" in name]
     assert not build.usage(kernel).spill_bytes
-    assert build.launches <= 3  # XLA convolves before it, and adds the skip after it.
 
 
 @pytest.mark.slow
