@@ -142,6 +142,8 @@ def test_beside_a_site_that_is_read_and_steered(engine):
         slow_case("gpt_oss", {"num_gpu_blocks_override": 12}),
         slow_case("gemma4-moe", {"enable_prefix_caching": False}),
         slow_case("qwen3_5_moe", {}),
+        slow_case("nemotron_h-moe", {}),
+        slow_case("deepseek_v3", {}),
         slow_case("olmoe", {"attention_backend": "xla", "max_num_batched_tokens": 512}),
         slow_case("qwen3_moe", {"batch_invariant": True, "async_scheduling": False}),
     ],
