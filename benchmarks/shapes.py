@@ -79,6 +79,20 @@ SHAPES: dict[str, Mapping[str, Any]] = {
     # These two are transformers' defaults.
     "glm-4.7-flash": {"architectures": ["Glm4MoeLiteForCausalLM"], "model_type": "glm4_moe_lite"},
     "deepseek-v3": {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"},
+    # The heads, the groups and the state's size that these leave out are transformers' defaults.
+    "nemotron-3-nano-4b": {
+        "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "hidden_size": 3136,
+        "hybrid_override_pattern": "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-",
+        "intermediate_size": 12544, "num_attention_heads": 40, "mamba_num_heads": 96,
+        "mamba_head_dim": 80, "max_position_embeddings": 262144,
+    },
+    "nemotron-3-nano-30b-a3b": {
+        "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "hidden_size": 2688,
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "num_key_value_heads": 2, "mamba_num_heads": 64, "n_routed_experts": 128,
+        "num_experts_per_tok": 6, "moe_intermediate_size": 1856, "routed_scaling_factor": 2.5,
+        "moe_shared_expert_intermediate_size": 3712, "max_position_embeddings": 262144,
+    },
     "minilm": {
         "architectures": ["BertModel"], "hidden_size": 384, "intermediate_size": 1536,
         "num_hidden_layers": 6,
