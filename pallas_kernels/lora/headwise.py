@@ -1,11 +1,11 @@
 """Applies adapters to a matrix that is multiplied head by head, as in latent attention."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.lora.base import GroupedProduct
 
@@ -19,9 +19,7 @@ class HeadwiseUpdate:
     a: jax.Array  # [slots, 1, rank, in]
     b: jax.Array  # [slots, heads * outputs, rank]
 
-    def __call__(
-        self, y: jax.Array, x: jax.Array, rows: slice = slice(None), *, transposed: bool = False
-    ) -> jax.Array:
+    def __call__(self, y: jax.Array, x: jax.Array, rows: slice, *, transposed: bool) -> jax.Array:
         """Adds to y [tokens, heads, n] the update of these rows of each head, for x [..., in].
 
         If `transposed`, x is [tokens, heads, n] and y is [tokens, heads, in]. Padding tiles are
@@ -30,17 +28,25 @@ class HeadwiseUpdate:
         (start, length, slot), size = self.product.tiles(self.work), self.product.tile(len(x))
         a, b = (each.at[slot].get(mode="clip") for each in (self.a[:, 0], self.b))
         b = b.reshape(len(slot), x.shape[1], -1, b.shape[2])[:, :, rows]
-        precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-        product = functools.partial(
-            jnp.einsum, precision=precision, preferred_element_type=jnp.float32
-        )
         tokens = start[:, None] + jnp.arange(size)
-        tiled = x.at[tokens].get(mode="clip").astype(a.dtype)
+        tiled = x.at[tokens].get(mode="clip")
         if transposed:
-            low = product("ntho,nhor->nthr", tiled, b).astype(a.dtype)
-            updates = product("nthr,nri->nthi", low, a)
+            updates = _product("nthr,nri->nthi", _product("ntho,nhor->nthr", tiled, b), a)
         else:
-            low = product("nthi,nri->nthr", tiled, a).astype(a.dtype)
-            updates = product("nthr,nhor->ntho", low, b)
+            updates = _product("nthr,nhor->ntho", _product("nthi,nri->nthr", tiled, a), b)
         owners = jnp.where(jnp.arange(size) < length[:, None], tokens, len(x))
         return y.at[owners].add(updates.astype(y.dtype), mode="drop")
+
+
+def _product(axes: str, x: jax.Array, factor: jax.Array) -> jax.Array:
+    """Returns a float32 product. The CPU has no batched one for 16-bit operands."""
+
+    def in_type(dtype: DTypeLike) -> jax.Array:
+        precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
+        operands = x.astype(dtype), factor.astype(dtype)
+        return jnp.einsum(axes, *operands, precision=precision, preferred_element_type=jnp.float32)
+
+    y: jax.Array = lax.platform_dependent(
+        cpu=lambda: in_type(jnp.float32), default=lambda: in_type(factor.dtype)
+    )
+    return y

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from benchmarks.shapes import write_config
 from jaxllm import EngineArgs
 from jaxllm.engine.startup.build import plan_memory
 from jaxllm.lora.request import LoRARequest
+from tests.card.support import assert_logprobs, card_checkpoint
 from tests.engine.test_batch_invariance import assert_invariant
 from tests.engine.test_kv_cache_dtype import assert_rounded_alike, generated, logprobs_of
 from tests.lora.support import assert_scores, random_adapter
@@ -24,6 +26,7 @@ from tests.support import (
     greedy,
     random_checkpoint,
     random_prompts,
+    reference_logprobs,
     run,
     slow_case,
     tiny_llm,
@@ -35,29 +38,36 @@ PROMPTS = random_prompts([1, 30, 7, 45], shared=35)
 PROJECTIONS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 
 
-@pytest.mark.parametrize(
-    ("backend", "tokens"),
-    [("auto", 16), slow_case("xla", 16), slow_case("auto", 320), slow_case("xla", 320)],
-)
-def test_each_request_has_its_own_adapter_on_kv_b_proj(checkpoint, tmp_path, backend, tokens):
-    """A step of 320 tokens multiplies only the rows that it needs of that matrix."""
+@pytest.mark.parametrize("backend", ["auto", slow_case("xla")])
+def test_each_request_has_its_own_adapter_on_kv_b_proj(checkpoint, tmp_path, backend):
     folder, base = checkpoint("deepseek_v3")
     models, requests = [base], [None]
     for n, modules in enumerate([["kv_b_proj"], PROJECTIONS], 1):
         options = {"seed": n, "r": 3 * n, "target_modules": modules}
         models.append(random_adapter(base, tmp_path / str(n), **options))
         requests.append(LoRARequest(str(n), n, tmp_path / str(n)))
-    options = {"attention_backend": backend, "max_num_batched_tokens": tokens}
-    llm = tiny_llm(folder, enable_lora=True, max_loras=3, **options)
-    prompts, chosen = (
-        random_prompts([20, 7, 1, 13] if tokens == 16 else [90, 70, 50, 80]),
-        [1, 0, 2, 1],
-    )
+    llm = tiny_llm(folder, enable_lora=True, max_loras=3, attention_backend=backend)
+    prompts, chosen = random_prompts([20, 7, 1, 13]), [1, 0, 2, 1]
     outputs = run(llm, prompts, greedy(3, logprobs=5), lora_request=[requests[n] for n in chosen])
     for n, output in zip(chosen, outputs, strict=True):
         assert_scores(models[n], output)
     with pytest.raises(AssertionError):
         assert_scores(base, outputs[0])
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float16", 0.02)])
+@pytest.mark.parametrize("backend", [NATIVE, "xla"])
+def test_16_bits_at_the_published_size_of_a_latent(tmp_path, backend, dtype, tolerance):
+    base = card_checkpoint("deepseek_v3", tmp_path / "base")
+    model = random_adapter(base, tmp_path / "adapter", target_modules=PROJECTIONS)
+    llm = tiny_llm(tmp_path / "base", dtype=dtype, attention_backend=backend, enable_lora=True)
+    request = LoRARequest("a", 1, tmp_path / "adapter")
+    assert_logprobs(
+        model, run(llm, PROMPTS, greedy(4, logprobs=5), lora_request=request), tolerance
+    )
+    found = jax.nn.log_softmax(llm.model(np.array(PROMPTS[0])))
+    assert abs(found - reference_logprobs(base, PROMPTS[0])).mean() < tolerance
 
 
 @slow

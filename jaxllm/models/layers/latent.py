@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.models.layers.common import Linear
 
-# Up to this many tokens, computing rows in vain costs less than copying out the wanted ones.
+# Up to this many tokens, a card multiplies by unwanted rows, which saves copying out the others.
 _FEW_TOKENS = 256
 
 
@@ -40,43 +40,52 @@ class LatentExpansion(Linear):
 
     def fold_queries(self, q: jax.Array) -> jax.Array:
         """Maps q [tokens, heads, key_dim + rotated] to [tokens, heads, rank + rotated]."""
-        keys, plain = slice(self.key_dim), q[..., : self.key_dim]
-        if len(q) > _FEW_TOKENS:
-            folded = self._by_head("thn,hnc->thc", plain, keys)
-        else:
-            padded = jnp.pad(plain, ((0, 0), (0, 0), (0, self.value_dim)))
-            folded = self._by_head("thn,hnc->thc", padded)
-        if (update := self._update) is not None:
-            folded = update(folded, plain, keys, transposed=True)
-        return jnp.concatenate([folded, q[..., self.key_dim :].astype(folded.dtype)], axis=2)
+        plain, rotated = jnp.split(q, [self.key_dim], axis=2)
+        folded = self._by_head(plain, slice(0, self.key_dim), transposed=True)
+        return jnp.concatenate([folded, rotated.astype(folded.dtype)], axis=2)
 
     def values_of(self, latents: jax.Array) -> jax.Array:
         """Maps each head's sum of latents [tokens, heads, rank] to [tokens, heads, value_dim]."""
-        values = slice(self.key_dim, None)
-        if len(latents) > _FEW_TOKENS:
-            found = self._by_head("thc,hnc->thn", latents, values)
-        else:
-            found = self._by_head("thc,hnc->thn", latents)[..., values]
-        return found if self._update is None else self._update(found, latents, values)  # type: ignore[no-any-return]
+        rows = slice(self.key_dim, self.key_dim + self.value_dim)
+        return self._by_head(latents, rows, transposed=False)
 
-    @property
-    def _update(self) -> Any:
-        """The `HeadwiseUpdate` that a step with adapters has for this matrix."""
-        return self.ops.edits.get(self)
-
-    def _by_head(self, axes: str, x: jax.Array, rows: slice = slice(None)) -> jax.Array:
-        """Multiplies x [tokens, heads, any] and these rows of each head."""
-        matrix = self.weight.get_value().reshape(x.shape[1], -1, self.rank)[:, rows]
-        dtype, result = self.format.dtype, self.ops.dtype_of(self.stored)
-        precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-        def product(sums: DTypeLike) -> jax.Array:
-            operands = x.astype(dtype), matrix.astype(dtype)
-            y = jnp.einsum(axes, *operands, precision=precision, preferred_element_type=sums)
-            return y.astype(result)
-
-        # The CPU's 16-bit products only give float32, and a card's round their own results.
+    def _by_head(self, x: jax.Array, rows: slice, *, transposed: bool) -> jax.Array:
+        """Multiplies x [tokens, heads, any] by these rows of each head, or by their transpose."""
+        matrices = self.weight.get_value().reshape(x.shape[1], -1, self.rank)
+        dtype, options = self.ops.dtype_of(self.stored), (matrices, rows, transposed)
         y: jax.Array = lax.platform_dependent(
-            cpu=lambda: product(jnp.float32), default=lambda: product(result)
+            cpu=lambda: _on_cpu(x, *options).astype(dtype),
+            default=lambda: _on_a_card(x, *options).astype(dtype),
         )
-        return y
+        update: Any = self.ops.edits.get(self)  # In a step with adapters, a `HeadwiseUpdate`.
+        return update(y, x, rows, transposed=transposed) if update else y
+
+
+def _on_a_card(x: jax.Array, matrices: jax.Array, rows: slice, transposed: bool) -> jax.Array:
+    axes, x = "thn,hnc->thc" if transposed else "thc,hnc->thn", x.astype(matrices.dtype)
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    if len(x) > _FEW_TOKENS:
+        return jnp.einsum(axes, x, matrices[:, rows], precision=precision)
+    if transposed:
+        x = jnp.pad(x, ((0, 0), (0, 0), (rows.start, matrices.shape[1] - rows.stop)))
+    y = jnp.einsum(axes, x, matrices, precision=precision)
+    return y if transposed else y[..., rows]
+
+
+def _on_cpu(x: jax.Array, matrices: jax.Array, rows: slice, transposed: bool) -> jax.Array:
+    """Takes the heads in turn, so that each one's float32 copy is used while it is in the cache.
+
+    The loop gets the floats' bits, or else XLA would widen them all before it starts.
+    """
+
+    def of_head(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        own, bits = pair[0], pair[1][rows]
+        if matrices.dtype == jnp.bfloat16:  # The same as converting, in code that is vectorised.
+            matrix = (bits.astype(jnp.uint32) << 16).view(jnp.float32)
+        else:
+            matrix = bits.view(matrices.dtype).astype(jnp.float32)
+        return own @ (matrix if transposed else matrix.T)
+
+    bits = matrices.view(f"uint{8 * matrices.dtype.itemsize}")
+    y: jax.Array = lax.map(of_head, (x.astype(jnp.float32).swapaxes(0, 1), bits))
+    return y.swapaxes(0, 1)
