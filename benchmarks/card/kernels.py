@@ -77,6 +77,8 @@ def _adapters(machine: Machine, name: str) -> Errors:
             product, slots, tokens, machine.dtype, 16, *lora_reference.EVEN_SIZES
         )
         yield f"{tokens} tokens", error, lora_reference.TOLERANCE[machine.dtype]
+        error = lora_reference.expert_error(product, slots, tokens, machine.dtype, 16)
+        yield f"{tokens} tokens on experts", error, lora_reference.TOLERANCE[machine.dtype]
 
 
 def _experts(machine: Machine, name: str) -> Errors:
