@@ -43,6 +43,7 @@ CASES = {
     "gemma-4": ("t4 l4", "gemma-4-e2b", _GEMMA_4, {}),
     "gpt-oss": ("t4 h100", "gpt-oss-20b", TWO | {"quantization_config": QUANTISED["mxfp4"]}, {}),
     "experts": ("l4 h100", "qwen3-30b-a3b", TWO, {}),
+    "latent": ("l4 h100", "glm-4.7-flash", TWO, {}),
     "encoder": ("t4 a100", "minilm", {}, {}),
 }  # fmt: skip
 

@@ -104,6 +104,7 @@ def test_an_8_bit_kv_cache_with_scales(tmp_path):
     ("family", "format", "pattern", "backend"),
     [
         ("qwen2", "gptq-own-orders", LINEAR, "auto"),
+        pytest.param("deepseek_v3", "fp8-block", LINEAR, "auto", marks=slow),
         pytest.param("granitemoehybrid-dense", "fp8-channel", r"_proj\.weight", "auto", marks=slow),
         pytest.param("qwen3_moe", "gptq-desc-act", f"{LINEAR}|lm_head", "xla", marks=slow),
         pytest.param("qwen3_moe", "nvfp4", f"{LINEAR}|lm_head", "auto", marks=slow),
@@ -188,6 +189,7 @@ def test_an_encoder_with_a_classifier(tmp_path, name):
     [
         ("qwen2", "auto"),
         pytest.param("phi3", "auto", marks=slow),
+        pytest.param("deepseek_v3", "auto", marks=slow),
         pytest.param("granitemoehybrid-dense", "auto", marks=slow),
         pytest.param("qwen3", "interpret", marks=slow),
     ],
@@ -431,3 +433,9 @@ def test_a_heads_draft_logits(family, tmp_path, monkeypatch):
 def test_pictures(name, tmp_path):
     own = Family.save(name, tmp_path)
     check_chunked_cached_and_preempted(own, tensor_parallel_size=2)
+
+
+@slow
+def test_sites_and_patterns_of_latent_attention(tmp_path):
+    model = saved("glm4_moe_lite", tmp_path, hidden_size=320)
+    assert_readings_agree(tiny_llm(tmp_path, tensor_parallel_size=4), model)
