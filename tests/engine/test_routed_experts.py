@@ -11,7 +11,7 @@ from jaxllm.engine.requests.routed_experts import RoutingLog
 from jaxllm.entrypoints.openai.bodies import COMPLETIONS, Form
 from jaxllm.entrypoints.openai.responses import Response
 from jaxllm.runner.model_runner import ModelRunner
-from jaxllm.sampling_params import RequestOutputKind
+from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tests import support
 from tests.engine.bursts import compiled_bursts, without_drafts
 from tests.models.routers import assert_routed
@@ -163,6 +163,17 @@ def test_more_than_256_experts_and_a_model_that_drafts(tmp_path, checkpoint):
         [output] = run(llm, PROMPTS[1], greedy(8))
     assert output.outputs[0].routed_experts.max() > 255
     assert_routed(model, output)
+
+
+@pytest.mark.slow
+def test_text_that_a_constraint_forces(tmp_path):
+    model = support.random_checkpoint("olmoe", tmp_path, vocab_size=50257, pad_token_id=None)
+    forms = {"choice": ["a long and fixed answer, to its end"]}, {"regex": r"[ab]{3}-7=[cd]!7"}
+    params = [greedy(20, structured_outputs=StructuredOutputsParams(**each)) for each in forms]
+    with tiny_llm(tmp_path, tokenizer=support.GPT2, skip_tokenizer_init=False, **ON) as llm:
+        for output in run(llm, PROMPTS[:2], params):
+            assert output.outputs[0].finish_reason == "stop"
+            assert_routed(model, output)
 
 
 def test_openais_form_is_an_npy_file_in_base64(engine):
