@@ -93,7 +93,7 @@ def test_prompts_with_a_common_prefix_go_to_one_replica(checkpoint, runs_on):
 
 
 def test_an_idle_replica_takes_waiting_work(engines, runs_on):
-    llm, one, _ = engines
+    llm = engines[0]
     llm.reset_prefix_cache()
     prompts = random_prompts([4] * 32, seed=2)
     # In order of arrival they are dealt in turn, so the first replica gets all the long ones.
