@@ -31,7 +31,7 @@ test test-newest test-middle test-cards test-xla test-slow: \
 	export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.test-cache
 
 .PHONY: demo docs lint test test-newest test-middle test-cards test-xla test-gpu test-simulated \
-	test-simulated-quick test-slow test-clients test-all release-check
+	test-simulated-quick test-simulated-more test-slow test-clients test-all release-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/jaxllm generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-tokens 64 \
@@ -83,14 +83,20 @@ simulate-%-oldest: $(VENV)/installed
 
 # The README's example on a T4, and on the other cards each kind of copy, product and 8-bit float.
 test-simulated-quick: .venv-simulated-$(NEWEST_JAX)/installed
-	$(call simulate,$(<D),t4) tests/card tests/kernels/test_mosaic.py -k "readme or test_mosaic.py or gpt_oss-mxfp4"
+	$(call simulate,$(<D),t4) tests/card tests/kernels/test_mosaic.py -k "readme or test_mosaic.py"
 	$(call simulate,$(<D),a100) tests/simulator tests/kernels \
 		-k "simulator or test_mosaic.py or (on_this_card and fp8) or in_flight"
-	$(call simulate,$(<D),h100) tests/card -k "few_pages and (mosaic or wgmma)"
+	$(call simulate,$(<D),h100) tests/card -k "few_pages and wgmma"
+
+# An engine with each other kind of kernel.
+test-simulated-more: .venv-simulated-$(NEWEST_JAX)/installed
+	$(call simulate,$(<D),t4) tests/card tests/kernels/test_encoder_attention.py -k "gpt_oss-mxfp4 or encoder_attention"
+	$(call simulate,$(<D),h100) tests/card -k "(few_pages and mosaic) or (test_in_float16 and nemotron_h and not moe)"
 
 # Two parts run at a time, the longest first, so that no core waits for a part's last tests.
 test-all: $(VENV)/ray
-	$(MAKE) --jobs=2 --output-sync=target lint docs test-cards test-slow test test-xla test-simulated-quick
+	$(MAKE) --jobs=2 --output-sync=target lint docs test-cards test-slow test test-xla test-simulated-quick \
+		test-simulated-more
 
 test-slow: $(VENV)/ray
 	$(VENV)/bin/pytest -m "slow and not release" $(if $(CUDA),,-n 2)

@@ -118,6 +118,7 @@ def test_a_wrong_kernel_reports_every_case_and_fails(monkeypatch):
         next(results)
 
 
+@pytest.mark.slow
 def test_every_stage_runs_on_a_cpu_without_the_optional_packages_or_the_network(tmp_path):
     hidden = ["llguidance", "jsonschema", "referencing", "pydantic", "xgrammar", "outlines_core"]
     (tmp_path / "sitecustomize.py").write_text(

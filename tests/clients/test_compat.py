@@ -34,6 +34,7 @@ def test_a_script_or_a_module_runs_with_its_arguments(tmp_path, target):
     assert (result.stdout, result.returncode) == ("__main__ 0.35.0 ['--help', '-x']\n", 3), result
 
 
+@pytest.mark.slow
 def test_only_the_alias_gives_an_engine_vllms_private_path_to_its_weights(dummy_folder):
     code = f"""
 import numpy as np, jaxllm, jaxllm.compat

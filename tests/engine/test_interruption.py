@@ -288,6 +288,7 @@ def test_a_ctrl_c_while_prompts_are_read_keeps_nothing_of_an_earlier_call(llm, c
     assert llm.partial_outputs == {}
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     report = soak(150, seconds_between_interrupts=0.15, compared=30)
     counts = report.counts

@@ -129,6 +129,7 @@ def test_an_engine_with_a_faulty_kernel_ends_on_xla_with_one_warning(
         dummy(attention_backend="mosaic")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_passes_alone_and_fails_in_a_step_gives_way_to_the_next(
     offer, dummy, tmp_path, monkeypatch, caplog
 ):
@@ -178,6 +179,7 @@ def test_a_slow_device_is_not_timed_in_full(monkeypatch):
     assert 0 < check.run()[0][0] < math.inf and max(lengths) == 4095
 
 
+@pytest.mark.slow
 def test_a_kernel_that_aborts_does_not_take_the_others_with_it(offer, tmp_path, caplog):
     offer(mosaic=faulty("aborts"), triton=faulty("does not compile", "none"))
     chosen = choose("auto", tmp_path)

@@ -117,10 +117,8 @@ def start(options="{}", **variables):
     return [json.loads(line) for line in lines.splitlines()]
 
 
-@pytest.mark.parametrize(
-    "variable",
-    ["XDG_CACHE_HOME", pytest.param("JAX_COMPILATION_CACHE_DIR", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"])
 def test_a_second_process_compiles_nothing_and_new_sampling_values_are_data(tmp_path, variable):
     # The native kernels have tests of their own, so the ones that this run has built are lent.
     folder = tmp_path / "jaxllm" if variable == "XDG_CACHE_HOME" else tmp_path

@@ -210,6 +210,7 @@ print(len(start().generate([[1, 2]], use_tqdm=False)[0].outputs[0].token_ids))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_build_at_once_through_a_ctrl_c_in_the_build_and_one_in_allocation(
     folder, tmp_path
 ):

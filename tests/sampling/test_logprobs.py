@@ -151,6 +151,7 @@ def test_prompt_logprobs_of_a_cached_prefix(gpt2):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_long_prompts_never_have_all_their_logits_at_once(monkeypatch):
     # GPT-2's vocabulary and context, which are what count, without its depth.
     options = {"hf_overrides": {"n_layer": 1, "n_embd": 48}, "load_format": "dummy"}

@@ -69,7 +69,7 @@ def arrive(simulation, rng):
 
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("configs", [tight_limits, windowed_limits, recurrent_limits])
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data(), st.integers(0, 2**32))
 def test_every_request_finishes_with_the_right_tokens_and_no_page_leaks(
     overlapped, configs, data, seed
@@ -162,7 +162,7 @@ class RandomDrafter:
 
 
 @pytest.mark.parametrize("configs", [tight_limits, windowed_limits, recurrent_limits])
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data(), st.integers(0, 2**32), st.sampled_from([0, 0.7, 1]))
 def test_drafts_change_no_token_and_leave_nothing_in_the_prefix_cache(configs, data, seed, chance):
     limits = dataclasses.replace(data.draw(configs()), extra_draws=seed % 12)

@@ -148,6 +148,7 @@ def test_ctrl_c_keeps_the_finished_outputs_and_the_engine(engines, monkeypatch, 
     assert_right_on_every_replica(llm, model)
 
 
+@slow
 def test_a_failing_request_and_a_failing_step_leave_the_others(engines, monkeypatch):
     (llm, one, _), execute = engines, ModelRunner.execute_model
     spoilt = greedy(9, logits_processors=[lambda history, logits: logits * np.nan])
@@ -168,7 +169,8 @@ def test_a_failing_request_and_a_failing_step_leave_the_others(engines, monkeypa
     assert_idle(llm)
 
 
-@pytest.mark.parametrize("shards", [1, support.slow_case(2)])
+@pytest.mark.parametrize("shards", [1, 2])
+@slow
 def test_weights_are_read_once_and_programs_are_traced_once(checkpoint, monkeypatch, shards):
     (folder, model), counts = checkpoint("qwen2"), {}
 
@@ -195,6 +197,7 @@ def test_weights_are_read_once_and_programs_are_traced_once(checkpoint, monkeypa
     assert len(set().union(*held)) == 4
 
 
+@slow
 def test_adapters_reach_every_replica(engines, tmp_path):
     llm, _, base = engines
     model = random_adapter(base, tmp_path)
@@ -232,6 +235,7 @@ def test_updates_and_sleep_reach_every_replica(checkpoint, shards):
 
 
 @pytest.mark.parametrize(("owner", "name"), [(WeightCopy, "_copied"), (loading, "stacked")])
+@slow
 def test_an_update_that_is_cut_short_never_leaves_different_weights(
     checkpoint, monkeypatch, owner, name
 ):
@@ -254,6 +258,7 @@ def test_an_update_that_is_cut_short_never_leaves_different_weights(
     assert_right_on_every_replica(llm, new)
 
 
+@slow
 def test_streams_beams_and_embeddings(engines):
     llm, one, _ = engines
     streamed = sorted(llm.stream(iter(PROMPTS * 5), greedy(4)), key=lambda o: o.prompt_index)

@@ -37,7 +37,7 @@ def test_a_mixed_batch_with_chunks_preemption_and_a_shared_prefix(paired):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3_5", *(slow_case(n) for n in TINY if n not in ("qwen3_5", "qwen2", *WITHOUT_HOOKS))],
+    [slow_case(n) for n in TINY if n not in ("qwen2", *WITHOUT_HOOKS)],
 )
 def test_every_family(checkpoint, name):
     folder, model = checkpoint(name)

@@ -58,6 +58,7 @@ def test_steered_rollouts_are_scored_as_they_were_sampled(paired):
     np.testing.assert_allclose(found, batch.logprobs, atol=3e-4)
 
 
+@pytest.mark.slow
 def test_constrained_rollouts_bring_their_masks(gpt2):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     kinds = (
