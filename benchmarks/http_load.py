@@ -8,10 +8,13 @@ from typing import Any
 from benchmarks import race
 
 
-async def post(port: int, path: str, body: bytes, *, leave_after: int | None = None) -> bytes:
+async def post(
+    port: int, path: str, body: bytes, *, leave_after: int | None = None, key: str = "none"
+) -> bytes:
     """Returns the raw response, or leaves once it has read `leave_after` bytes."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    head = f"POST {path} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"  # So nothing is chunked.
+    head = f"POST {path} HTTP/1.0\r\n"  # So nothing is chunked.
+    head += f"Authorization: Bearer {key}\r\nContent-Length: {len(body)}\r\n\r\n"
     writer.write(head.encode() + body)
     try:
         await writer.drain()

@@ -5,8 +5,10 @@ from typing import Any
 
 from jaxllm.batch.cells import as_json
 from jaxllm.entrypoints.asks import Ask, Json, given
-from jaxllm.entrypoints.openai.bodies import INPUTS, read_body
-from jaxllm.entrypoints.openai.responses import Response
+from jaxllm.entrypoints.openai.bodies import EMBEDDINGS, INPUTS, OPENAI_URLS, RESPONSES, read_body
+from jaxllm.entrypoints.openai.choices import ChoicesWriter
+from jaxllm.entrypoints.openai.pooled import pooled_body
+from jaxllm.entrypoints.openai.responses_output import ResponsesWriter, as_choice
 from jaxllm.entrypoints.openai.scores import OpenAiScores, finite, own_scores
 from jaxllm.errors import invalid, unsupported
 from jaxllm.outputs import CompletionOutput, SelectionOutput
@@ -60,8 +62,8 @@ class OpenAiFormat(OwnFormat):
         self._name = f"batch-{index}"
 
     def ask(self, fields: Mapping[str, Any], parses: bool) -> Ask:
-        if (url := fields.get("url")) not in (urls := tuple(INPUTS)):
-            raise invalid("url", url, f"be one of {urls}")
+        if (url := fields.get("url")) not in OPENAI_URLS:
+            raise invalid("url", url, f"be one of {OPENAI_URLS}")
         if fields.get("method") not in ("POST", None):
             raise invalid("method", fields["method"], "be 'POST'")
         if not isinstance(fields.get("body"), dict):
@@ -81,7 +83,11 @@ class OpenAiFormat(OwnFormat):
         return self.head | {"response": None, "error": error}
 
     def result(self, output: Any, model: str, scores: OpenAiScores) -> Json:
-        body = Response(self._form, self._name, model, scores).whole([output])
+        if self._form.url == EMBEDDINGS:
+            body = pooled_body(self._form, self._name, model, [output])
+        else:
+            writer = ResponsesWriter if self._form.url == RESPONSES else ChoicesWriter
+            body = writer(self._form, self._name, model, scores).whole([output])
         response = {"status_code": 200, "request_id": self._name, "body": body}
         return self.head | {"response": response, "error": None}
 
@@ -90,6 +96,11 @@ def format_of(fields: Mapping[str, Any], index: int) -> OwnFormat:
     """Returns OpenAI's format if a line has `custom_id`, `url` or `body`, or else jaxllm's."""
     theirs = not given(fields).keys().isdisjoint({"custom_id", "url", "body"})
     return (OpenAiFormat if theirs else OwnFormat)(fields, index)
+
+
+def choices_of(body: Json) -> list[Json]:
+    """Returns the samples in the body of an OpenAI line's result, in the form of choices."""
+    return [as_choice(body)] if body.get("object") == "response" else body.get("choices", [])
 
 
 def _parts(sample: CompletionOutput) -> Json:

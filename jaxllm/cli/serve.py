@@ -13,6 +13,7 @@ _IDLE_SERVER_SWITCHES = (
     *("--enable-log-requests", "--disable-log-requests", "--enable-log-outputs"),
     *("--disable-uvicorn-access-log", "--disable-fastapi-docs", "--log-error-stack"),
     "--disable-frontend-multiprocessing",
+    "--enable-prompt-tokens-details",  # A reply's usage always has them.
 )
 _IDLE_SERVER_FLAGS = "--uvicorn-log-level", "--max-log-len", "--api-server-count"
 
@@ -36,6 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--api-key", nargs="+", help="what clients must send; else $VLLM_API_KEY")
     meaning = "without a key, the other names that a request's Host or Origin may have"
     group.add_argument("--allowed-hosts", nargs="+", default=[], metavar="NAME", help=meaning)
+    meaning = "let whoever has a key load adapters and put the engine to sleep"
+    group.add_argument("--enable-admin-routes", action="store_true", help=meaning)
     for flag in _IDLE_SERVER_SWITCHES:
         group.add_argument(flag, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     for flag in *_IDLE_SERVER_FLAGS, "--config":
@@ -50,4 +53,5 @@ def run(args: argparse.Namespace, settings: EngineArgs) -> None:
     adapters = list(declared(args.lora_modules).values())
     settings.enable_lora |= bool(adapters)
     own = args.host, args.port, args.api_key, adapters, args.max_body_bytes, args.max_pending
-    run_command(settings, Settings(*own, args.allowed_hosts), quiet=args.quiet)
+    access = args.allowed_hosts, args.enable_admin_routes
+    run_command(settings, Settings(*own, *access), quiet=args.quiet)

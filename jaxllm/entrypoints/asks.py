@@ -30,7 +30,9 @@ OWNERS_SETTINGS = {
     "enable_prompt_embeds": "This engine takes no prompt_embeds. Send text or token ids.",
     "enable_mm_embeds": "This engine takes no image_embeds. Send the picture.",
     "enable_in_reasoning": "This engine takes no thinking_token_budget beside a constraint.",
-    "task": "This model gives no embeddings.",
+    "task": "This model cannot do that. A classifier takes /classify, and others /v1/embeddings.",
+    "num_labels": "This model has several labels, so it gives no one score. Use /classify.",
+    "enable_lora": "This engine takes no adapters. It would need --enable-lora.",
     "pooling_type": "This engine gives no embedding of a whole text.",
 }
 _NESTED = {
@@ -47,10 +49,11 @@ class Ask:
     messages: Any = None
     template: Json = dataclasses.field(default_factory=dict)  # The chat template's variables.
     options: Json = dataclasses.field(default_factory=dict)  # Sampling or pooling options.
-    embeds: bool = False
+    task: str = "generate"  # Or else "embed", "classify" or "score".
     tool_choice: Any = None
     parallel_tool_calls: Any = True
     labels: Any = None  # If set, these texts are scored, and nothing is sampled.
+    queries: list[Any] = dataclasses.field(default_factory=list)  # To score the prompts against.
     tokenization: Json = dataclasses.field(init=False)
     adapter: Any = dataclasses.field(init=False)
     model: Any = dataclasses.field(init=False)
@@ -84,7 +87,7 @@ class Ask:
                 key, keywords[key], "A request can set only the template's variables."
             )
         calls = options.pop("tool_choice", None), options.pop("parallel_tool_calls", True)
-        return cls([], messages, template | keywords, options, False, *calls)
+        return cls([], messages, template | keywords, options, "generate", *calls)
 
 
 def conversation(prompt: str | None, system_prompt: str | None) -> list[Json]:

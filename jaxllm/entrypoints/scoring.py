@@ -2,17 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxllm._utils.columns import is_many
 from jaxllm.engine.progress import BarOption
-from jaxllm.engine.requests.pooling import unit_length
+from jaxllm.engine.requests.pooling import PoolingParamsProcessor, unit_length
 from jaxllm.engine.text.prompts import Prompt
 from jaxllm.entrypoints.offline import Call, listed
 from jaxllm.errors import BAD_INPUT, VLLMValidationError, at_index, invalid, unsupported
+from jaxllm.lora.adapter import Adapter
+from jaxllm.models.loader.config import ModelConfig
 from jaxllm.outputs import PoolingOutput, ScoringOutput, ScoringRequestOutput
 from jaxllm.pooling_params import PoolingParams
 from jaxllm.tables import Outputs
@@ -56,10 +58,8 @@ def score(
         )
     if not isinstance(call.params, PoolingParams | None):
         raise TypeError(f"score() takes one PoolingParams, got {type(call.params)}.")
-    processor = call.core.input_processor.pooling
-    if processor.classifier or processor.pipeline.scores_pairs:
-        template = None if chat_template is None else processor.texts.pair_template(chat_template)
-        return _score_by_cross_encoder(call, queries, documents, use_tqdm, template)
+    if CrossEncoder.serves(call.core.input_processor.pooling):
+        return _score_by_cross_encoder(call, queries, documents, use_tqdm, chat_template)
     if chat_template is not None:
         way_out = (
             "This model embeds each text alone. A reranker that is a decoder needs "
@@ -73,16 +73,13 @@ def _score_by_embeddings(
     call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption
 ) -> Outputs[ScoringRequestOutput]:
     """Embeds the queries and then the documents, and returns the similarity of each pair."""
-    pipeline = call.core.input_processor.pooling.pipeline
-    similarity = pipeline.general.get("similarity_fn_name") or "cosine"
-    if (measure := _SIMILARITIES.get(similarity)) is None:
-        raise unsupported("similarity_fn_name", similarity, "Use embed(), and compare the vectors.")
+    measure = similarity(call.core.input_processor.pooling)
     call = dataclasses.replace(call, params=with_task(call.params, "embed"))
     bar = use_tqdm if queries[1:] else False
-    embedded = _one_each(dataclasses.replace(call, prompts=queries).outputs(bar), documents)
+    embedded = one_each(dataclasses.replace(call, prompts=queries).outputs(bar), documents)
     call = dataclasses.replace(call, prompts=documents)
     return call.run(
-        use_tqdm, lambda document: _compared(measure, embedded[document.prompt_index], document)
+        use_tqdm, lambda document: compared(measure, embedded[document.prompt_index], document)
     )
 
 
@@ -90,39 +87,65 @@ def _score_by_cross_encoder(
     call: Call, queries: list[Any], documents: list[Any], use_tqdm: BarOption, template: str | None
 ) -> Outputs[ScoringRequestOutput]:
     """Runs each query and its document through the model as one prompt, and returns the scores."""
-    processor = call.core.input_processor.pooling
-    if (labels := _num_labels(call)) != 1:
-        raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
-    pairs = enumerate(zip(_one_each(queries, documents), documents, strict=True))
-    prompts = [_pair(*texts, index, template) for index, texts in pairs]
-    params = with_task(call.params, "classify" if processor.classifier else "embed")
-    activates = not processor.classifier and params.use_activation is not False
-    if not processor.classifier:
-        params.use_activation = False  # For an embedding it would mean unit length.
+    core, processor = call.core, call.core.input_processor
+    encoder = CrossEncoder(processor.pooling, call.params)
+    prompts = encoder.prompts(queries, documents, template)
+    requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
+    adapters = (each and core.lock.run(processor.library().get, each) for each in requests)
+    encoder.check_labels(core.config, adapters)
+    call = dataclasses.replace(call, prompts=prompts, params=encoder.params)
+    return call.run(use_tqdm, encoder.score)
 
-    def convert(output: Any) -> ScoringRequestOutput:
-        if activates:
-            activated = PoolingOutput(processor.pair_activation(output.outputs.data))
+
+class CrossEncoder:
+    """Makes the prompts and the params of a model that reads a pair at once, and its scores."""
+
+    def __init__(self, processor: PoolingParamsProcessor, params: PoolingParams | None) -> None:
+        self._processor, has_head = processor, bool(processor.classifier)
+        self.params: PoolingParams = with_task(params, "classify" if has_head else "embed")
+        self._activates = not has_head and self.params.use_activation is not False
+        if not has_head:
+            self.params.use_activation = False  # For an embedding it would mean unit length.
+
+    @staticmethod
+    def serves(processor: PoolingParamsProcessor) -> bool:
+        """Returns whether a model is a cross-encoder. Any other embeds each text alone."""
+        return bool(processor.classifier or processor.pipeline.scores_pairs)
+
+    def check_labels(self, config: ModelConfig, adapters: Iterable[Adapter | None]) -> None:
+        """Raises unless the model gives a pair one value, with each of these adapters."""
+        if classifier := self._processor.classifier:
+            labels = max(map(classifier.labels, adapters), default=1)
+        else:
+            dense = self._processor.pipeline.dense
+            labels = len(dense[-1].weight) if dense else config.get_hidden_size()
+        if labels != 1:
+            raise invalid("num_labels", labels, "be 1 for a cross-encoder to score. Use classify()")
+
+    def prompts(
+        self, queries: list[Any], documents: list[Any], chat_template: str | None
+    ) -> list[Prompt | Exception]:
+        texts = self._processor.texts
+        template = None if chat_template is None else texts.pair_template(chat_template)
+        pairs = enumerate(zip(one_each(queries, documents), documents, strict=True))
+        return [_pair(*pair, index, template) for index, pair in pairs]
+
+    def score(self, output: Any) -> ScoringRequestOutput:
+        if self._activates:
+            activated = PoolingOutput(self._processor.pair_activation(output.outputs.data))
             output = output.like(output, outputs=activated)
         return ScoringRequestOutput.from_base(output)
 
-    return dataclasses.replace(call, prompts=prompts, params=params).run(use_tqdm, convert)
+
+def similarity(processor: PoolingParamsProcessor) -> Callable[[Any, Any], Any]:
+    """Returns the function with which a model's embeddings are compared."""
+    name = processor.pipeline.general.get("similarity_fn_name") or "cosine"
+    if (measure := _SIMILARITIES.get(name)) is None:
+        raise unsupported("similarity_fn_name", name, "Use embed(), and compare the vectors.")
+    return measure
 
 
-def _num_labels(call: Call) -> int:
-    """Returns how many values a cross-encoder gives a pair, at most over the call's adapters."""
-    core, processor = call.core, call.core.input_processor.pooling
-    if not processor.classifier:
-        dense = processor.pipeline.dense
-        return len(dense[-1].weight) if dense else core.config.get_hidden_size()
-    requests = call.lora_request if is_many(call.lora_request) else [call.lora_request]
-    adapters = [
-        each and core.lock.run(core.input_processor.library().get, each) for each in requests
-    ]
-    return max(map(processor.classifier.labels, adapters), default=1)
-
-
-def _one_each(queries: list[Any], documents: list[Any]) -> list[Any]:
+def one_each(queries: list[Any], documents: list[Any]) -> list[Any]:
     """Returns a query for each document, by repeating a single one."""
     return queries * len(documents) if len(queries) == 1 else queries
 
@@ -142,9 +165,7 @@ def _pair(query: Any, document: Any, index: int, template: str | None) -> Prompt
     return dataclasses.replace(first, second_text=second.text, pair_template=template)
 
 
-def _compared(
-    measure: Callable[[Any, Any], Any], query: Any, document: Any
-) -> ScoringRequestOutput:
+def compared(measure: Callable[[Any, Any], Any], query: Any, document: Any) -> ScoringRequestOutput:
     """Returns the score of two embedding outputs, which is NaN if either has an error."""
     error, value = query.error or document.error, math.nan
     if not error:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxllm._utils import request_limits
+from jaxllm._utils.checks import check_size
 from jaxllm.engine.arg_utils import EngineArgs
 from jaxllm.engine.input_processor import RawRequest
 from jaxllm.engine.llm_engine import LLMEngine
@@ -12,6 +14,7 @@ from jaxllm.entrypoints.asks import Ask, Json, sampling_params
 from jaxllm.entrypoints.chat.messages import conversations_of
 from jaxllm.entrypoints.chat_processor import ChatProcessor
 from jaxllm.entrypoints.replies.conventions import Replies
+from jaxllm.entrypoints.scoring import CrossEncoder, compared, one_each, similarity
 from jaxllm.errors import invalid, unsupported
 from jaxllm.lora.request import LoRARequest
 from jaxllm.pooling_params import PoolingParams
@@ -24,6 +27,11 @@ _PYTHON_ONLY = {
     *("hidden_states", "prompt_hidden_states", "prompt_attentions", "prompt_positions", "entropy"),
 }
 _OPTIONS = {field.name for field in dataclasses.fields(SamplingParams)} - _PYTHON_ONLY
+_POOLING_OPTIONS = {
+    "embed": {"dimensions"},
+    "classify": {"use_activation"},
+    "score": {"use_activation"},
+}
 
 
 class Translation(NamedTuple):
@@ -67,10 +75,13 @@ class Translator:
             )
             if isinstance(prompts[0], Exception):
                 raise prompts[0]
+        prompts = [_salted(prompt, ask.cache_salt) for prompt in prompts]
+        if ask.task == "score":
+            prompts, params = self._to_score(ask, prompts, params, adapter)
         raw_requests = [
             RawRequest(
                 f"{name}-{n}" if n else name,
-                _salted(prompt, ask.cache_salt),
+                prompt,
                 params,
                 adapter,
                 ask.priority,
@@ -83,6 +94,35 @@ class Translator:
         ]
         return Translation(raw_requests, tokenization, replies)
 
+    def _to_score(
+        self, ask: Ask, documents: list[Any], params: Any, adapter: LoRARequest | None
+    ) -> tuple[list[Any], PoolingParams]:
+        """Returns each pair's prompt for a cross-encoder, or else the documents and the queries."""
+        processor = self._engine.input_processor
+        queries = [_salted(query, ask.cache_salt) for query in ask.queries]
+        if not CrossEncoder.serves(processor.pooling):
+            similarity(processor.pooling)  # This raises if it is unknown.
+            return documents + queries, dataclasses.replace(params, task="embed")
+        # A body has its one query once, and the tokenizer gets it with every document.
+        size = sum(map(len, one_each(ask.queries, documents) + ask.prompts))
+        check_size("documents", size, request_limits.PROMPT_BYTES, "characters with their queries")
+        encoder = CrossEncoder(processor.pooling, params)
+        encoder.check_labels(
+            self._engine.model_config, [processor.library().get(adapter) if adapter else None]
+        )
+        return encoder.prompts(queries, documents, self._args.chat_template), encoder.params
+
+    def results(self, ask: Ask, outputs: list[Any]) -> list[Any]:
+        """Turns the final outputs of a request's prompts, in order, into what it asked for."""
+        if ask.task != "score":
+            return outputs
+        pooling, count = self._engine.input_processor.pooling, len(ask.prompts)
+        if CrossEncoder.serves(pooling):
+            return list(map(CrossEncoder(pooling, PoolingParams(**ask.options)).score, outputs))
+        measure, documents = similarity(pooling), outputs[:count]
+        pairs = zip(one_each(outputs[count:], documents), documents, strict=True)
+        return [compared(measure, *pair) for pair in pairs]
+
     def _params(
         self, ask: Ask, seed: int | None, output_kind: RequestOutputKind
     ) -> SamplingParams | PoolingParams | SelectionParams:
@@ -90,10 +130,10 @@ class Translator:
             raise unsupported(
                 name, ask.options[name], "Check its spelling, or move it into 'metadata'."
             )
-        if ask.embeds:
-            return PoolingParams(task="embed", **ask.options)
+        if ask.task != "generate":
+            return PoolingParams(task=None if ask.task == "score" else ask.task, **ask.options)
         if "generate" not in self._engine.get_supported_tasks():
-            raise ValueError("This model only pools. Use OpenAI's requests for /v1/embeddings.")
+            raise ValueError("This model only pools. Use /v1/embeddings, /classify or /score.")
         if ask.labels is not None:
             for name in ask.options.keys() & {"structured_outputs", "steering_vectors"}:
                 raise unsupported(name, ask.options[name], "A request with labels cannot have it.")
@@ -109,7 +149,7 @@ def served_names(args: EngineArgs) -> list[str]:
 
 
 def unknown_keys(ask: Ask) -> list[str]:
-    return sorted(ask.options.keys() - ({"dimensions"} if ask.embeds else _OPTIONS))
+    return sorted(ask.options.keys() - _POOLING_OPTIONS.get(ask.task, _OPTIONS))
 
 
 def _salted(prompt: Any, cache_salt: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -44,6 +45,11 @@ class Connection(H11Protocol):
 class Uvicorn(uvicorn.Server):
     """Ends at once on a second SIGTERM, as uvicorn does on a second Ctrl-C."""
 
+    def __init__(self, config: uvicorn.Config, is_asleep: Callable[[], bool]) -> None:
+        """It also ends at once if the engine `is_asleep`, as no request could then finish."""
+        super().__init__(config)
+        self._is_asleep = is_asleep
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.force_exit = self.force_exit or self.should_exit
         super().handle_exit(sig, frame)
@@ -52,6 +58,7 @@ class Uvicorn(uvicorn.Server):
         """From Python 3.12, uvicorn waits for open connections even when it is forced to end."""
         ending = asyncio.ensure_future(super().shutdown(sockets))
         while not ending.done():
+            self.force_exit = self.force_exit or self._is_asleep()
             await asyncio.wait([ending], timeout=_POLL_SECONDS)
             for connection in list(self.server_state.connections) if self.force_exit else ():
                 if not ending.done() or connection.transport.get_write_buffer_size():

@@ -1,7 +1,6 @@
 """Starts and stops the server: in the background of a program, or as a command."""
 
 import dataclasses
-import functools
 import gc
 import ipaddress
 import logging
@@ -16,7 +15,7 @@ from typing import Self
 
 import uvicorn
 
-from jaxllm._utils.checks import as_list, check_integer
+from jaxllm._utils.checks import as_list, check_integer, check_switch
 from jaxllm._utils.request_limits import SERVER_BODY_BYTES, SERVER_PENDING
 from jaxllm.async_llm import AsyncLLM
 from jaxllm.engine.arg_utils import EngineArgs
@@ -26,6 +25,7 @@ from jaxllm.entrypoints.translator import Translator
 from jaxllm.errors import invalid
 from jaxllm.llm import LLM
 from jaxllm.lora.request import LoRARequest
+from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.app import build_app
 from jaxllm.server.connections import Connection, Uvicorn
 from jaxllm.server.guards import Guard, name_in
@@ -45,6 +45,7 @@ class Settings:
     max_body_bytes: int
     max_pending: int
     allowed_hosts: Sequence[str] = ()
+    enable_admin_routes: bool = False
 
     def __post_init__(self) -> None:
         check_integer("port", self.port, 0, 65535)
@@ -54,6 +55,10 @@ class Settings:
         self.keys = as_list("api_key", [given] if isinstance(given, str) else given)
         if given is not None and not (self.keys and all(map(_is_key, self.keys))):
             raise invalid("api_key", "…", "be text with no white space at its ends, and not empty")
+        check_switch("enable_admin_routes", self.enable_admin_routes)
+        if self.enable_admin_routes and not self.keys:
+            rule = "be set with enable_admin_routes, whose routes read files and stop the engine"
+            raise invalid("api_key", None, rule)
         hosts = self.allowed_hosts
         self.allowed_hosts = as_list("allowed_hosts", [hosts] if isinstance(hosts, str) else hosts)
         if not all(isinstance(each, str) and name_in(each) for each in self.allowed_hosts):
@@ -92,25 +97,15 @@ def _url(listener: socket.socket) -> str:
 def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
     engine, translator = llm._engine, Translator(llm._engine, {})
     engine.check_health()
-    for what, values in (
-        ("name", [*translator.names, *(each.name for each in settings.adapters)]),
-        ("id", [each.adapter_id for each in settings.adapters]),
-    ):
-        if len(set(values)) < len(values):
-            raise invalid("adapters", values, f"each have a {what} of their own")
-    adapters = {}
-    for each in settings.adapters:
-        library = engine.input_processor.library()
-        library.served.add(each.adapter_id)
-        engine.add_lora(each)
-        adapters[each.name] = functools.partial(library.request_for, each.adapter_id)
+    adapters = ServedAdapters(engine, translator.names, [*settings.adapters])
     engine.enable_log_stats()
-    limits = engine.model_config.get_vocab_size(), settings.max_body_bytes, settings.max_pending
-    scores = OpenAiScores(engine.tokenizer)
-    service = Service(llm._pump, translator, scores, adapters, *limits)
-    app = Guard(build_app(engine, service), settings.keys, settings.host, settings.allowed_hosts)
+    limits = engine.model_config, settings.max_body_bytes, settings.max_pending
+    service = Service(llm._pump, translator, OpenAiScores(engine.tokenizer), adapters, *limits)
+    routes = build_app(llm, service, enable_admin_routes=settings.enable_admin_routes)
+    app = Guard(routes, settings.keys, settings.host, settings.allowed_hosts)
     options = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-    return Uvicorn(uvicorn.Config(app, http=Connection, timeout_keep_alive=60, **options))  # type: ignore[arg-type]
+    config = uvicorn.Config(app, http=Connection, timeout_keep_alive=60, **options)  # type: ignore[arg-type]
+    return Uvicorn(config, engine.is_sleeping)
 
 
 class Server:
@@ -118,7 +113,7 @@ class Server:
 
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
         self._server = server = _build(llm, settings)
-        self._llm, listener = llm, settings.bind()
+        listener = settings.bind()
         self.url = _url(listener)  # OpenAI's clients take this, with "/v1" after it.
 
         def run() -> None:
@@ -142,7 +137,6 @@ class Server:
         self._server.should_exit = True
         try:
             while self._thread.is_alive():
-                self._server.force_exit |= self._llm._engine.is_sleeping()
                 self._thread.join(0.1)
         finally:
             self._server.force_exit = True
@@ -167,13 +161,16 @@ def serve(
     max_body_bytes: int = SERVER_BODY_BYTES,
     max_pending: int = SERVER_PENDING,
     allowed_hosts: Sequence[str] = (),
+    enable_admin_routes: bool = False,
 ) -> Server:
     """Serves an engine that is loaded, in the background. The caller can go on using it.
 
     Port 0 takes any that is free. A request picks one of the `adapters` by its name. Without a
     key, `allowed_hosts` are the other names that a request may have as its `Host` or `Origin`.
+    `enable_admin_routes` lets whoever has a key load adapters and put the engine to sleep.
     """
-    settings = Settings(host, port, api_key, adapters, max_body_bytes, max_pending, allowed_hosts)
+    limits = max_body_bytes, max_pending
+    settings = Settings(host, port, api_key, adapters, *limits, allowed_hosts, enable_admin_routes)
     return Server(AsyncLLM(llm._engine if isinstance(llm, AsyncLLM) else llm), settings)
 
 

@@ -1,18 +1,22 @@
 """Holds what all the requests to one server share: its models and its limits."""
 
+import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.pump import Pump
-from jaxllm.entrypoints.asks import Ask
+from jaxllm.engine.workers import Workers
 from jaxllm.entrypoints.openai.scores import OpenAiScores
 from jaxllm.entrypoints.translator import Translator
 from jaxllm.errors import shown
-from jaxllm.lora.request import LoRARequest
+from jaxllm.models.loader.config import ModelConfig
+from jaxllm.server.adapters import ServedAdapters
 from jaxllm.server.errors import HttpError
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,19 +37,20 @@ class Service:
     pump: Pump
     translator: Translator
     scores: OpenAiScores
-    adapters: Mapping[str, Callable[[], LoRARequest | None]]  # Each gives what its id now means.
-    vocab_size: int
+    adapters: ServedAdapters
+    config: ModelConfig
     max_body_bytes: int
     max_pending: int
     _holds: set[Hold] = dataclasses.field(default_factory=set)
+    _workers: Workers = dataclasses.field(default_factory=Workers)
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[Hold]:
+    def holding(self, hold: Hold) -> Iterator[None]:
         """Gives a request a place for one sample, which `enlarge` can add to."""
-        self.enlarge(hold := Hold(), 1)
+        self.enlarge(hold, 1)
         self._holds.add(hold)
         try:
-            yield hold
+            yield
         finally:
             self._holds.discard(hold)
 
@@ -58,21 +63,20 @@ class Service:
                 raise HttpError(429, message, "queue_full")
             hold.samples = samples
 
-    def name_of(self, ask: Ask) -> str:
+    async def aside(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs slow work on threads that no request of the model waits for."""
+        return await asyncio.wrap_future(self._workers.submit(function, *args))
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.translator.names, *self.adapters.ids]
+
+    def name_of(self, given: Any) -> str:
         """Returns the name of the model or the adapter to answer with."""
-        name = ask.adapter or ask.model or self.translator.names[0]
-        if name not in [*self.translator.names, *self.adapters]:
+        if (name := given or self.translator.names[0]) not in self.names:
             raise self.no_model(name)
         return str(name)
 
-    def adapter_for(self, name: str) -> LoRARequest | None:
-        if name not in self.adapters:
-            return None
-        if (request := self.adapters[name]()) is None:
-            raise HttpError(404, f"The adapter {name!r} was removed.", "model_not_found", "model")
-        return request
-
     def no_model(self, name: Any) -> HttpError:
-        names = [*self.translator.names, *self.adapters]
-        message = f"There is no model {shown(name)}. The models are {names}."
+        message = f"There is no model {shown(name)}. The models are {self.names}."
         return HttpError(404, message, "model_not_found", "model")

@@ -59,8 +59,9 @@ def read(replies, params, output, pieces):
         )
         found.append(reader.read(sample))
     reasoning, content = ("".join(each[n] for each in found) for n in (0, 1))
-    assert not any(each.tool_calls or each.error for each in found[:-1])
-    return reasoning or None, content, called(found[-1].tool_calls), found[-1].error
+    assert not any(each.error for each in found[:-1])
+    calls = [call for each in found for call in each.tool_calls]
+    return reasoning or None, content, called(calls), found[-1].error
 
 
 @pytest.mark.parametrize("name", CALLERS)
@@ -100,7 +101,7 @@ def test_deltas_carry_the_special_tokens_that_their_text_skips(family, name, opt
     found = [reader.read(output.outputs[0]) for output in outputs]
     assert "".join(each.reasoning for each in found) == "Hm, so."
     assert sum(bool(each.reasoning) for each in found) > 2 and not any(f.content for f in found)
-    assert called(found[-1].tool_calls) == expected(name, True)[2]
+    assert called(call for each in found for call in each.tool_calls) == expected(name, True)[2]
 
 
 @pytest.mark.parametrize("name", CALLERS)

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.replies.support import build
+from tests.replies.support import FAMILIES, build
 from tests.support import assert_idle
 
 if not all(map(importlib.util.find_spec, ("fastapi", "openai", "pydantic"))):
@@ -42,3 +42,22 @@ def _server(_llm):
 @pytest.fixture
 def url(_server, llm):
     return _server.url
+
+
+@pytest.fixture(scope="session")
+def _agent_server(tmp_path_factory):
+    from jaxllm.server import serve
+    from tests.server.support import scripted_llm
+
+    words = FAMILIES["qwen3"]
+    texts = words.thought + "So." + words.calls, words.thought + '{"answer": "mild"}'
+    llm = scripted_llm("qwen3", tmp_path_factory.mktemp("agent"), *texts)
+    with serve(llm, port=0, api_key="none") as server:
+        yield server, llm
+
+
+@pytest.fixture
+def agent_server(_agent_server):
+    """Serves a model "m" that thinks and makes two calls, and answers once it has seen a "~"."""
+    yield _agent_server[0]
+    assert_idle(_agent_server[1])

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 import openai
 
 TEXT, CHAT, EMBED = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
+RESPONSES = "/v1/responses"
 SHORT = {"prompt": "a", "max_tokens": 3, "ignore_eos": True}
 
 
@@ -38,3 +39,24 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def scripted_llm(name, folder, first, then=None, **options):
+    """Returns a tiny model that writes `first`, or `then` once its prompt has a "~" in it."""
+    import jax.numpy as jnp
+    from jax.tree_util import Partial
+
+    from tests.replies.support import build, scripted
+
+    plain = build(name, folder)
+    [mark] = plain.get_tokenizer().encode("~", add_special_tokens=False)
+    scripts = (scripted(plain, text) for text in (first, first if then is None else then))
+    processor = Partial(_either, jnp.array(mark), *scripts)
+    return build(name, folder, logits_processors=[processor], served_model_name="m", **options)
+
+
+def _either(mark, first, then, history, logits):
+    import jax.numpy as jnp
+
+    seen = (history.tokens == mark) & (jnp.arange(len(history.tokens)) < history.prompt_length)
+    return jnp.where(seen.any(), then(history, logits), first(history, logits))

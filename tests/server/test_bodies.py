@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from jaxllm.server import exchange, serve
+from jaxllm.server import inference, serve
 from tests.replies.support import TOOLS, USER
 from tests.server.support import CHAT, EMBED, SHORT, TEXT, events, fetch
 
@@ -73,8 +73,8 @@ def test_a_text_that_the_template_drops_is_refused_each_time(llm, monkeypatch):
     ],
 )
 def test_a_reply_may_repeat_only_so_much_of_its_prompts(url, monkeypatch, path, fields, key):
-    monkeypatch.setattr(exchange, "SERVER_PROMPT_SCORES", 100)
-    monkeypatch.setattr(exchange, "PROMPT_TOKENS", 100)
+    monkeypatch.setattr(inference, "SERVER_PROMPT_SCORES", 100)
+    monkeypatch.setattr(inference, "PROMPT_TOKENS", 100)
     body = SHORT | {"prompt": [7] * 10} | fields
     status, found = fetch(url, path, body)
     assert (status, found["error"]["param"]) == (400, key)

@@ -12,8 +12,8 @@ import pytest
 
 from jaxllm.engine.requests.restrictions import RulesBuilder
 from jaxllm.entrypoints.chat.renderer import Renderer
-from jaxllm.entrypoints.openai.responses import Response
-from jaxllm.server import connections, exchange, running, serve
+from jaxllm.entrypoints.openai.choices import ChoicesWriter
+from jaxllm.server import connections, inference, running, serve
 from tests.replies.support import USER
 from tests.server.support import CHAT, SHORT, TEXT, begin, events, fetch, until
 
@@ -21,11 +21,11 @@ from tests.server.support import CHAT, SHORT, TEXT, begin, events, fetch, until
 @pytest.mark.parametrize(
     ("owner", "stage", "fields"),
     [
-        (exchange, "read_body", {"user": "a" * 10**5}),
+        (inference, "read_body", {"user": "a" * 10**5}),
         (Renderer, "render", {}),
         (RulesBuilder, "rules", {}),
-        (Response, "whole", {}),
-        (Response, "chunks", {"stream": True, "logprobs": True}),
+        (ChoicesWriter, "whole", {}),
+        (ChoicesWriter, "chunks", {"stream": True, "logprobs": True}),
     ],
 )
 def test_others_are_answered_while_one_request_is_slow(url, monkeypatch, owner, stage, fields):

@@ -43,7 +43,7 @@ def test_chat_whole_and_streamed_with_logprobs(client, smol):
     with client.chat.completions.stream(**GREEDY, **options, **usage) as stream:
         deltas = [event.delta for event in stream if event.type == "content.delta"]
         final = stream.current_completion_snapshot
-    assert "".join(deltas) == sample.text and final.usage == whole.usage
+    assert "".join(deltas) == sample.text and final.usage.total_tokens == whole.usage.total_tokens
     assert final.choices[0].finish_reason == choice.finish_reason == sample.finish_reason
     scores = [each.logprob for each in final.choices[0].logprobs.content]
     assert scores == pytest.approx(wanted, abs=1e-4)
@@ -174,3 +174,15 @@ def test_adapters_are_models_which_are_all_kept_and_can_be_replaced(dummy_folder
         llm.llm_engine.remove_lora(2)
         with pytest.raises(openai.NotFoundError, match="was removed"):
             total("2")
+
+
+def test_a_chat_stream_has_the_calls_of_the_whole_reply_with_their_ids(agent_server):
+    options = {"model": "m", "messages": families.USER, "tools": families.TOOLS, "n": 2}
+    chat = client_of(agent_server).chat.completions
+    choices = [chunk.choices[0] for chunk in chat.create(**options, stream=True)]
+    for whole in chat.create(**options).choices:
+        own = [choice for choice in choices if choice.index == whole.index]
+        calls = [call.to_dict() for choice in own for call in choice.delta.tool_calls or ()]
+        wanted = enumerate(whole.message.tool_calls)
+        assert calls == [call.to_dict() | {"index": n} for n, call in wanted] and len(calls) == 2
+        assert [c.finish_reason for c in own if c.finish_reason] == ["tool_calls"]

@@ -1,1 +1,1 @@
-"""Translates OpenAI's requests and responses, for batch files and for the server."""
+"""Translates OpenAI's and vLLM's requests and responses, for batch files and for the server."""

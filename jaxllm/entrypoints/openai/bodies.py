@@ -1,15 +1,32 @@
-"""Reads the body of a request in OpenAI's protocol."""
+"""Reads the body of a request in OpenAI's protocol, or in vLLM's additions to it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm._utils.checks import check_switch
+from jaxllm._utils.checks import check_integer, check_switch
 from jaxllm.entrypoints.asks import Ask, Json, given
+from jaxllm.entrypoints.openai import responses_input
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-INPUTS = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+RESPONSES, CLASSIFY, SCORE, RERANK = "/v1/responses", "/classify", "/score", "/rerank"
+OPENAI_URLS = CHAT, RESPONSES, COMPLETIONS, EMBEDDINGS
+ALIASES = {"/v1/score": SCORE, "/v1/rerank": RERANK, "/v2/rerank": RERANK}
+# The key under which each route's body has its prompts.
+INPUTS = {CHAT: "messages", RESPONSES: "input", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+INPUTS |= {CLASSIFY: "input", SCORE: "documents", RERANK: "documents"}
+POOLING_TASKS = {EMBEDDINGS: "embed", CLASSIFY: "classify", SCORE: "score", RERANK: "score"}
+# vLLM takes any of these names for the queries and the documents.
+_PAIR_KEYS = {
+    SCORE: [
+        ("queries", "documents"),
+        ("queries", "items"),
+        ("text_1", "text_2"),
+        ("data_1", "data_2"),
+    ],
+    RERANK: [("query", "documents")],
+}
 # These keys change no result, so they are ignored.
 _IDLE_KEYS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
@@ -19,6 +36,7 @@ _IDLE_KEYS = (
 _NEUTRAL: Json = {
     **{"modalities": ["text"], "verbosity": "medium", "suffix": "", "use_beam_search": False},
     **{"length_penalty": 1, "kv_transfer_params": {}, "vllm_xargs": {}},
+    **{"max_tokens_per_query": 0, "max_tokens_per_doc": 0},
 }
 _STREAM_SWITCHES = "include_usage", "continuous_usage_stats"
 _ONLY_FOR = {"echo": COMPLETIONS, "tool_choice": CHAT}
@@ -41,10 +59,17 @@ class Form:
     continuous_usage_stats: bool = False
     return_tokens_as_token_ids: bool = False
     parses: bool = True  # Whether a chat's message has its parts, or else all the text as content.
+    input_key: str = ""  # The body's key for its prompts, if that is not the route's usual one.
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)  # The body's key, by option.
+    repeated: Json = dataclasses.field(default_factory=dict)  # What /v1/responses sends back.
+    seals_reasoning: bool = False  # Whether its reasoning items have an `encrypted_content`.
+    top_n: int = 0  # How many documents a ranking keeps, or 0 for all.
+    documents: list[str] | None = None  # The texts that a ranking repeats.
 
 
 def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
+    if url == RESPONSES:
+        return _read_responses(given(fields))
     body = {key: value for key, value in given(fields).items() if key not in _IDLE_KEYS}
     neutral = _NEUTRAL | {"echo": False, "tool_choice": "auto"}
     for key in (key for key in neutral if _ONLY_FOR.get(key) != url):
@@ -53,17 +78,61 @@ def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
     if url != CHAT:
         body.pop("parallel_tool_calls", None)  # There are no tools.
     form = _form(url, body)
+    if url in _PAIR_KEYS:
+        return _read_pairs(body, form), form
     if (needed := INPUTS[url]) not in body:
         raise VLLMValidationError(f"A body for {url} needs {needed!r}.", parameter=needed)
     inputs = body[needed]
     several = isinstance(inputs, list) and any(isinstance(each, str | list) for each in inputs)
-    if url == EMBEDDINGS:
+    if url in POOLING_TASKS:
         del body[needed]
-        return Ask(inputs if several else [inputs], options=body, embeds=True), form
+        return Ask(inputs if several else [inputs], options=body, task=POOLING_TASKS[url]), form
     _translate_options(body, form)
     ask = Ask.of(body)
     ask.prompts = inputs if several and url != CHAT else ask.prompts
     return ask, form
+
+
+def _read_responses(fields: Json) -> tuple[Ask, Form]:
+    """Reads a body for /v1/responses as the body of a chat that asks for the same."""
+    ask, form = read_body(CHAT, responses_input.as_chat(fields))
+    form.url, form.repeated = RESPONSES, responses_input.repeated(fields)
+    form.seals_reasoning = responses_input.SEALED in fields.get("include", ())
+    names = responses_input.RENAMED
+    form.renamed = names | {option: names.get(key, key) for option, key in form.renamed.items()}
+    return ask, form
+
+
+def _read_pairs(body: Json, form: Form) -> Ask:
+    """Reads a body that scores documents against one query, or against one each."""
+    choices = _PAIR_KEYS[form.url]
+    keys = next((pair for pair in choices if body.keys() >= {*pair}), None)
+    if keys is None:
+        first, second = choices[0]
+        message = f"A body for {form.url} needs {first!r} and {second!r}."
+        raise VLLMValidationError(message, parameter=second if first in body else first)
+    queries, documents = (_texts(key, body.pop(key)) for key in keys)
+    if len(queries) not in (1, len(documents)) or (form.url == RERANK and queries[1:]):
+        each = f", or one for each of the {len(documents)} in {keys[1]}" * (form.url == SCORE)
+        raise invalid(keys[0], queries, f"be one text{each}")
+    if form.url == RERANK:
+        form.top_n, repeats = body.pop("top_n", 0), body.pop("return_documents", True)
+        check_integer("top_n", form.top_n, 0)
+        check_switch("return_documents", repeats)
+        form.documents = documents if repeats else None
+    form.input_key = keys[1]
+    return Ask(documents, options=body, task="score", queries=queries)
+
+
+def _texts(key: str, value: Any) -> list[str]:
+    """Takes a text or a list of them. Jina's and Cohere's clients may wrap each in an object."""
+    texts = [
+        each["text"] if isinstance(each, dict) and each.keys() == {"text"} else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    if not (texts and all(isinstance(each, str) for each in texts)):
+        raise invalid(key, value, "be a text, or a list of one or more")
+    return texts
 
 
 def _form(url: str, body: Json) -> Form:
@@ -79,8 +148,8 @@ def _form(url: str, body: Json) -> Form:
     switches |= {key: options.get(key) or False for key in _STREAM_SWITCHES}
     for key, value in switches.items():
         check_switch(key, value)
-    if url == EMBEDDINGS and switches["stream"]:
-        raise unsupported("stream", True, "Embeddings come whole.")
+    if url in POOLING_TASKS and switches["stream"]:
+        raise unsupported("stream", True, f"The response of {url} comes whole.")
     if (encoding := body.pop("encoding_format", "float")) not in ("float", "base64"):
         raise invalid("encoding_format", encoding, "be 'float' or 'base64'")
     if not isinstance(name := body.pop("request_id", ""), str) or len(name) > 256:

@@ -65,6 +65,10 @@ class OpenAiScores:
             content.append(entry(token, position[token]) | {"top_logprobs": others})
         return {"content": content}
 
+    def count(self, text: str) -> int:
+        """Returns how many tokens a text has."""
+        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def prompt_text(self, output: RequestOutput) -> str:
         """Returns the text that `echo` repeats."""
         return self._decoded(output.prompt_token_ids) if output.prompt is None else output.prompt

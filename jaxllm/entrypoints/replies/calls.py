@@ -35,8 +35,13 @@ class Calls(NamedTuple):
     problem: str | None
 
 
-def read_calls(text: str, format: CallFormat, check: Callable[[Any, Any], Call]) -> Calls:
-    """Reads a text that begins with a call. `check` takes a name and arguments, and may raise."""
+def read_calls(
+    text: str, format: CallFormat, check: Callable[[Any, Any], Call], *, may_grow: bool = False
+) -> Calls:
+    """Reads a text that begins with a call. `check` takes a name and arguments, and may raise.
+
+    With `may_grow`, a call counts only if no further text could spoil it.
+    """
     syntax, calls, rest, at = format.syntax, list[Call](), "", 0
     lead = regex.compile(syntax.lead.replace("NAME", f"(?P<name>{NAME_PATTERN})"))
     head = lead.match(text)
@@ -48,6 +53,8 @@ def read_calls(text: str, format: CallFormat, check: Callable[[Any, Any], Call])
             # A call that lacks only its closing marker is whole.
             if not (tail := regex.compile(syntax.trail).match(text, end, partial=True)):
                 raise ValueError(f"{shown(text[end:], 40)} follows its arguments.")
+            if may_grow and (tail.partial or not text[end:].strip()):
+                raise ValueError(_INCOMPLETE)
             calls.append(check(*_name_and_arguments(head.groupdict().get("name"), body)))
         except (ValueError, RecursionError) as error:
             return Calls(calls, rest + text[at:], str(error))

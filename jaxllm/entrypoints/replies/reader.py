@@ -11,14 +11,26 @@ from jaxllm.errors import shown
 from jaxllm.outputs import CompletionOutput
 from jaxllm.structured.replies.reply_formats import CallFormat
 
+# Past this many characters, a stream's calls are read again only once they have grown by a
+# sixteenth. Otherwise a long argument would take quadratic time.
+_SHORT_CALLS = 256
+
 
 class Reply(NamedTuple):
-    """Holds what a piece of a reply adds. Calls and errors come only with the last piece."""
+    """Holds what a piece of a reply adds. A call comes whole, and an error only at the end."""
 
     reasoning: str
     content: str
     tool_calls: list[dict[str, Any]]
     error: str | None = None
+
+    @classmethod
+    def of(cls, sample: CompletionOutput) -> "Reply":
+        """Returns the parts of a finished sample. If it was not parsed, all its text is content."""
+        if sample.content is None:
+            return cls("", sample.text, [])
+        parts = sample.reasoning or "", sample.content, sample.tool_calls or []
+        return cls(*parts, sample.parse_error)
 
 
 class Reading(NamedTuple):
@@ -49,6 +61,8 @@ class ReplyReader:
         self._thinks = any(map(_is_thought, getattr(self._parser, "initial_events", ())))
         self._calls: list[Any] | None = None  # A list from the moment when a call begins.
         self._problem: str | None = None
+        self._calls_start: int | None = None  # Where they begin in the text.
+        self._calls_due, self._calls_sent = 0, 0  # The former is a length of the text.
 
     def read(self, sample: CompletionOutput) -> Reply:
         """Takes a whole sample, or its next delta."""
@@ -66,7 +80,7 @@ class ReplyReader:
         except (ValueError, KeyError, RecursionError) as error:
             self._problem = str(error).rpartition("\nError: ")[2]
         if not last:
-            return self._unsent([], None, last=False)
+            return self._unsent(self._settled_calls(), sample.index, None, last=False)
         calls = self._last_calls(has_ended)
         self._parts["content"] = self._parts["content"].removesuffix(closer)
         failure = None
@@ -76,8 +90,7 @@ class ReplyReader:
                 failure += " The reply was cut off, so raise max_tokens."
         elif not calls and self._call_in_reasoning() is not None:
             failure = "The reply has no answer, and a tool call stands inside its reasoning."
-        found = [self._with_id(call, sample.index, n) for n, call in enumerate(calls)]
-        return self._unsent(found, failure or sample.parse_error, last=True)
+        return self._unsent(calls, sample.index, failure or sample.parse_error, last=True)
 
     def _with_markers(self, sample: CompletionOutput) -> str:
         """Returns the sample's text, with the special tokens that it skipped put back."""
@@ -101,6 +114,19 @@ class ReplyReader:
                 self._calls += value if isinstance(value, list) else [value]
             elif event["type"] == "region_chunk":
                 self._parts["reasoning" if _is_thought(event) else "content"] += event["text"]
+
+    def _settled_calls(self) -> list[Call]:
+        """Returns calls that the finished reply will have too, whatever the model writes next."""
+        format, template, text = self._reading.format, self._reading.template, self._text
+        if self._calls is None or not (format and template) or len(text) < self._calls_due:
+            return []
+        if self._calls_start is None:  # A parser tells where they begin only when it ends.
+            parser = self._reading.parser(template)
+            parser.feed(text)
+            part = parser.finalize()[0]["tool_calls"]
+            self._calls_start = len(text) - len(part["opening"] + part["rest"])
+        self._calls_due = len(text) + (len(text) - self._calls_start - _SHORT_CALLS) // 16
+        return read_calls(text[self._calls_start :], format, self._checked, may_grow=True).calls
 
     def _last_calls(self, has_ended: bool) -> list[Call]:
         """Returns a finished reply's whole calls, and adds what else stood there to the content."""
@@ -174,25 +200,28 @@ class ReplyReader:
 
     def _with_id(self, call: Call, sample: int, number: int) -> dict[str, Any]:
         # Mistral's templates want ids of nine characters. The same reply gets the same ids.
-        source = repr((self._reading.prompt, sample, number, self._text)).encode()
+        source = repr((self._reading.prompt, sample, number, call)).encode()
         identifier = hashlib.blake2b(source).hexdigest()[:9]
         return {"id": identifier, "type": "function", "function": call._asdict()}
 
-    def _unsent(self, calls: list[dict[str, Any]], error: str | None, *, last: bool) -> Reply:
+    def _unsent(self, calls: list[Call], sample: int, error: str | None, *, last: bool) -> Reply:
         reasoning, content = self._parts["reasoning"].lstrip(), self._parts["content"]
         if self._thinks and not self._reading.exact:
             content = content.lstrip()
-        if not last:
+        if not last and self._calls is None:
             reasoning = reasoning[: self._call_in_reasoning(partial=True)]
-            if self._calls is not None or self._problem:
-                content = ""  # What follows a call waits, as the call may yet turn out to be text.
+        if not last and (self._problem or (self._calls is not None and not self._reading.format)):
+            content = ""  # A checkpoint's template goes on after a call, which may yet become text.
         if not last or (calls and not error):
             content = content.rstrip()
         new = []
         for name, whole in ("reasoning", reasoning.rstrip()), ("content", content):
             new.append(whole[self._sent[name] :])
             self._sent[name] += len(new[-1])
-        return Reply(new[0], new[1], calls, error)
+        unsent = enumerate(calls[self._calls_sent :], self._calls_sent)
+        found = [self._with_id(call, sample, number) for number, call in unsent]
+        self._calls_sent += len(found)
+        return Reply(new[0], new[1], found, error)
 
 
 def _is_thought(event: Mapping[str, Any]) -> bool:

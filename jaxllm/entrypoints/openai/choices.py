@@ -1,4 +1,4 @@
-"""Writes outputs as the responses of OpenAI's protocol, whole or in chunks."""
+"""Writes outputs as OpenAI's completions or chat completions, whole or in chunks."""
 
 import base64
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxllm.entrypoints.asks import Json
 from jaxllm.entrypoints.chat.messages import openai_call
-from jaxllm.entrypoints.openai.bodies import CHAT, EMBEDDINGS, Form
+from jaxllm.entrypoints.openai.bodies import CHAT, Form
 from jaxllm.entrypoints.openai.scores import OpenAiScores, own_scores
 from jaxllm.entrypoints.replies.reader import Reply, ReplyReader
 from jaxllm.outputs import CompletionOutput, RequestOutput
@@ -23,9 +23,10 @@ class _Choice:
 
     reader: ReplyReader | None
     offset: int = 0  # Where its next token begins. The text that was sent may lag behind that.
+    calls: int = 0
 
 
-class Response:
+class ChoicesWriter:
     """Writes the response to one request, which may have several prompts."""
 
     def __init__(self, form: Form, name: str, model: str, scores: OpenAiScores) -> None:
@@ -33,14 +34,13 @@ class Response:
         kind = "chat.completion" + ".chunk" * form.stream if self._chat else "text_completion"
         self._head: Json = {"id": name, "object": kind, "created": int(time.time()), "model": model}
         self._read: dict[int, int] = {}  # The tokens of each prompt.
+        self._cached: dict[int, int] = {}  # Those of them that came from the prefix cache.
         self._written = 0
         self._choices: dict[int, _Choice] = {}
         self._prompt_scores: dict[int, Any] = {}
 
     def whole(self, outputs: list[Any]) -> Json:
         """Returns the body for the final outputs of all the prompts, in order."""
-        if self._form.url == EMBEDDINGS:
-            return self._embeddings(outputs)
         choices: list[Json] = []
         for number, output in enumerate(outputs):
             self._note_prompt(number, output)
@@ -50,6 +50,9 @@ class Response:
         if self._chat or not outputs[1:]:
             body |= self._of_prompt(0, outputs[0])
         return body
+
+    def first_chunks(self) -> list[Json]:
+        return []
 
     def chunks(
         self, output: RequestOutput, n: int, reader: Callable[[], ReplyReader] | None
@@ -72,14 +75,23 @@ class Response:
         usage = {"choices": [], "usage": self._usage()}
         return [self._head | usage] if self._form.include_usage else []
 
+    def failing_chunks(self, error: Json) -> list[Json]:
+        return [{"error": error}]
+
     def _note_prompt(self, number: int, output: RequestOutput) -> None:
+        self._cached[number] = output.num_cached_tokens
         self._read[number] = len(output.prompt_token_ids)
         if output.prompt_logprobs:  # Only the first delta has them.
             self._prompt_scores[number] = output.prompt_logprobs
 
     def _usage(self) -> Json:
         read, written = sum(self._read.values()), self._written
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }
 
     def _of_prompt(self, number: int, output: RequestOutput) -> Json:
         fields: Json = {}
@@ -112,7 +124,7 @@ class Response:
         if self._form.return_token_ids:
             choice["token_ids"] = sample.token_ids
         if self._chat:
-            return choice | self._message(sample, state.reader, first)
+            return choice | self._message(sample, state, first)
         echoes, text = self._form.echo and first, sample.text
         if echoes:
             text = self._scores.prompt_text(output) + text
@@ -127,14 +139,10 @@ class Response:
             )
         return choice | {"text": text} | (self._of_prompt(number, output) if first else {})
 
-    def _message(self, sample: CompletionOutput, reader: ReplyReader | None, first: bool) -> Json:
+    def _message(self, sample: CompletionOutput, state: _Choice, first: bool) -> Json:
         """Returns a choice's `message` or `delta`, and the fields that go with that."""
-        reply = Reply("", sample.text, [])
-        if reader:
-            reply = reader.read(sample)
-        elif self._form.parses and sample.content is not None:
-            parts = sample.reasoning or "", sample.content, sample.tool_calls or []
-            reply = Reply(*parts, sample.parse_error)
+        reply = Reply.of(sample) if self._form.parses else Reply("", sample.text, [])
+        reply = state.reader.read(sample) if state.reader else reply
         message: Json = {"role": "assistant", "content": reply.content} if first else {}
         fields: Json = {"delta" if self._form.stream else "message": message}
         parts_given = (
@@ -145,9 +153,11 @@ class Response:
         if reply.tool_calls:
             message["tool_calls"] = list(map(openai_call, reply.tool_calls))
             for number, call in enumerate(message["tool_calls"] if self._form.stream else ()):
-                call["index"] = number
+                call["index"] = state.calls + number
             message["content"] = reply.content or None
-            fields |= {"finish_reason": "tool_calls"} if sample.finish_reason == "stop" else {}
+            state.calls += len(reply.tool_calls)
+        if state.calls and sample.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
         if reply.error:
             fields["parse_error"] = reply.error
         if sample.logprobs is not None:
@@ -155,13 +165,3 @@ class Response:
                 sample, self._form.top_logprobs, self._form.return_tokens_as_token_ids
             )
         return fields
-
-    def _embeddings(self, outputs: list[Any]) -> Json:
-        data = []
-        for index, output in enumerate(outputs):
-            vector, plain = output.outputs.data.astype("<f4"), self._form.encoding == "float"
-            written = vector.tolist() if plain else base64.b64encode(vector).decode()
-            data.append({"object": "embedding", "index": index, "embedding": written})
-        read = sum(len(output.prompt_token_ids) for output in outputs)
-        usage = {"prompt_tokens": read, "total_tokens": read}
-        return {"object": "list", "data": data, "model": self._head["model"], "usage": usage}
