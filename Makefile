@@ -134,7 +134,7 @@ lint: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
+	$(@D)/bin/$(INSTALL) -e ".[test,reference,serve,agents,bench,lint,xgrammar,outlines,otel,$(or $(CUDA),cross)]" $(PINS)
 	# The tests read only the published chat templates that TRL ships.
 	$(@D)/bin/$(INSTALL) --no-deps trl==1.20.0
 	touch $@

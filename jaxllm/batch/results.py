@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from jaxllm._utils.files import lock, replacing
+from jaxllm.batch.formats import choices_of
 from jaxllm.batch.lines import check_is_regular
 from jaxllm.batch.state import State, state_of
 
@@ -92,7 +93,7 @@ class Results:
 
     def _note_closing(self, index: int, result: Mapping[str, Any]) -> None:
         body = (result.get("response") or {}).get("body", {})
-        if any(each.get("force_closed") for each in result.get("outputs", body.get("choices", ()))):
+        if any(each.get("force_closed") for each in result.get("outputs", choices_of(body))):
             self.force_closed.add(index)
 
     def begin(self, state: State) -> None:

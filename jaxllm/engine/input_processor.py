@@ -95,7 +95,8 @@ def _in_batches(raw_requests: list[RawRequest]) -> Iterator[range]:
     start = characters = 0
     for stop, raw in enumerate(raw_requests, 1):
         text = raw.prompt.get("prompt") if isinstance(raw.prompt, Mapping) else raw.prompt
-        characters += len(text) if isinstance(text, str) else 0
+        texts = (text.text, text.second_text) if isinstance(text, Prompt) else (text,)
+        characters += sum(len(each) for each in texts if isinstance(each, str))
         if characters >= _CHARACTERS_A_BATCH or stop == len(raw_requests):
             yield range(start, stop)
             start, characters = stop, 0

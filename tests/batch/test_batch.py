@@ -75,6 +75,7 @@ def test_openais_lines(batch):
     assert [(r["id"], r["custom_id"]) for r in results] == [(r["custom_id"],) * 2 for r in requests]
     chat, text, shaped, vector = (result["response"]["body"] for result in results[:4])
     assert chat["choices"][0]["message"] == {"role": "assistant", "content": " four,"}
+    assert chat["usage"].pop("prompt_tokens_details").keys() == {"cached_tokens"}
     assert chat["usage"] == {"prompt_tokens": 6, "completion_tokens": 2, "total_tokens": 8}
     score = chat["choices"][0]["logprobs"]["content"][0]
     assert (

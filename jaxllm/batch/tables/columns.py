@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from jaxllm.batch.formats import choices_of
 from jaxllm.batch.tables.arrays import ColumnType
 from jaxllm.entrypoints.asks import Json
 
@@ -32,7 +33,7 @@ def samples_of(result: Json) -> list[Json]:
     body = (result.get("response") or {}).get("body", {})
     if "data" in body:
         return [{"embedding": body["data"][0]["embedding"]}]
-    samples = result.get("outputs") or [c | c.get("message", {}) for c in body["choices"]]
+    samples = result.get("outputs") or [c | c.get("message", {}) for c in choices_of(body)]
     return [
         {
             "sample": number,
