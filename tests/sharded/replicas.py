@@ -27,6 +27,8 @@ from tests.images.support import Family, scoring
 from tests.images.test_families import mixed
 from tests.lora.support import assert_scores, random_adapter
 from tests.models.routers import assert_routed
+from tests.replies.support import build
+from tests.server.support import client_of
 from tests.speculation.heads import Eagle3
 from tests.speculation.support import counters, speculating
 from tests.support import assert_idle, drain, greedy, random_prompts, run, tiny_llm
@@ -288,6 +290,22 @@ def test_async_requests(checkpoint, engines):
     found = asyncio.run(main(engine := AsyncLLM.from_engine_args(args)))
     engine.shutdown()
     assert samples(found) == samples(run(engines[1], PROMPTS, greedy(20)))
+
+
+@slow
+def test_the_server(tmp_path, monkeypatch, runs_on):
+    from jaxllm.server import serve
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    llm = build("qwen3", tmp_path, data_parallel_size=4, served_model_name="m")
+    prompts = [f"{n} apples" for n in range(12)]
+    expected = [each.outputs[0].text for each in run(llm, prompts, greedy(20))]
+    runs_on.clear()
+    with serve(llm, port=0, api_key="none") as server:
+        options = {"model": "m", "prompt": prompts, "temperature": 0, "max_tokens": 20}
+        found = client_of(server).completions.create(**options).choices
+    assert [each.text for each in found] == expected
+    assert set().union(*runs_on.values()) == {0, 1, 2, 3}
 
 
 @slow
