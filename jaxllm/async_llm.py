@@ -108,7 +108,9 @@ class AsyncLLM:
         A reader that falls behind gets the latest cumulative output, or its deltas joined.
         """
         if data_parallel_rank:
-            raise unsupported("data_parallel_rank", data_parallel_rank, "The engine picks the replica.")
+            raise unsupported(
+                "data_parallel_rank", data_parallel_rank, "The engine picks the replica."
+            )
         if isinstance(sampling_params, PoolingParams):
             raise TypeError("Generating takes SamplingParams. Pass PoolingParams to encode().")
         options = lora_request, priority, None, prompt_text, trace_headers

@@ -28,6 +28,7 @@ from jaxllm.engine.startup.generation_config import GenerationConfig
 from jaxllm.engine.startup.tower import TowerSource
 from jaxllm.engine.text.tokenizer import load_tokenizer
 from jaxllm.errors import VLLMValidationError
+from jaxllm.models.loader.label_tokens import with_classifier
 from jaxllm.models.names import VISION
 from jaxllm.multimodal.inputs import UnreadablePicture
 from jaxllm.runner.devices.choice import idle_cards_notice, outside_any_mesh
@@ -194,6 +195,8 @@ class EngineCore:
         """Replaces weights. Unfinished requests are computed again under the new ones."""
         runner, tower = self.model_runner, None
         weights = as_tensors_or_tree(weights)
+        if isinstance(weights, Mapping):
+            weights = with_classifier(self.config.hf_config, runner.store.skeleton, weights)
         if runner.images and isinstance(weights, Mapping):
             own = {name: each for name, each in weights.items() if VISION.match(str(name))}
             if own and self.tower.is_usable():  # Text goes on without it.

@@ -1,6 +1,7 @@
 """Frees the engine's device memory, for example for a trainer, and takes it back later."""
 
 import collections
+import functools
 import threading
 from collections.abc import Collection, Iterable
 
@@ -31,6 +32,8 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
 
 def _abort_all(core: EngineCore) -> None:
     """Ends every request with an error, since its caller may not be the one who asked to sleep."""
+    # The outputs of a step that `abort` would finish must not get the reason.
+    core.lock.run(functools.partial(core.replicas.settle, only_drafts=True), mutates=True)
     unfinished = 0
     for request in core.requests.values():
         request.abort_reason = ABORTED

@@ -20,8 +20,8 @@ class DeepseekExpertsModel(Llama):
 
     def __init__(self, config: Any, dtype: DTypeLike) -> None:
         super().__init__(config, dtype)
-        depth = len(self.layers)
-        self.draft_layers = range(depth, depth + (getattr(config, "num_mtp_layers", 1) or 0))
+        depth, count = len(self.layers), getattr(config, "num_nextn_predict_layers", 1) or 0
+        self.draft_layers = range(depth, depth + count)
         for n, layer in enumerate(self.layers):
             if experts := self.build_experts(config, n, dtype):
                 del layer.gate_up, layer.down

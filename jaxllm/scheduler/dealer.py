@@ -24,6 +24,7 @@ class Dealer:
         loads, shares = [*map(_load, schedulers)], [list[Any]() for _ in schedulers]
         fair, config = (sum(loads) + len(sequences)) / len(loads), schedulers[0].config
         replicas, per_page = range(len(loads)), config.page_size / _TOKENS_WORTH_A_SEQUENCE
+        homes: dict[object, int] = {}  # By bundle.
         for seq in sorted(sequences, key=_ORDER):
             depths = self._depths(names := _names(seq, schedulers[0]), len(loads))
             idlest = min(replicas, key=loads.__getitem__)
@@ -31,6 +32,7 @@ class Dealer:
                 n for n in replicas if loads[n] < fair + (depths[n] - depths[idlest]) * per_page
             )
             chosen = max(takers, key=lambda n: (depths[n], -loads[n]))
+            chosen = homes.setdefault(seq.bundle, chosen) if seq.bundle else chosen
             shares[chosen].append(seq)
             loads[chosen] += 1
             self._record(names, chosen, schedulers)
@@ -40,7 +42,8 @@ class Dealer:
         """Takes the last of a replica's waiting sequences out, for one that has none waiting.
 
         They are neighbours in the job's order, so those with a common prefix mostly stay together.
-        One that has run stays, since its newest token may still be on its device.
+        One that has run stays, since its newest token may still be on its device. So does one
+        that is in a bundle.
         """
         loads, queue = [*map(_load, schedulers)], schedulers[giver].waiting
         fair = -(-sum(loads) // len(loads))
@@ -55,7 +58,8 @@ class Dealer:
             lost = (own.tokens - its.tokens) / _TOKENS_WORTH_A_SEQUENCE
             return lost < loads[giver] - loads[taker]
 
-        taken = sorted((seq for seq in queue.sequences() if seq.cached_tokens is None), key=_ORDER)
+        movable = (seq for seq in queue.sequences() if seq.cached_tokens is None and not seq.bundle)
+        taken = sorted(movable, key=_ORDER)
         if taken := [seq for seq in taken[-count:] if not loads[taker] or is_worth_moving(seq)]:
             queue.remove(set(taken))
         for seq in taken:

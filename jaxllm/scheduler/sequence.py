@@ -55,6 +55,7 @@ class Sequence:
     sampled_sites: tuple[Site, ...] = ()  # The sites to report with each sampled token.
     # The sites that its steps must keep, each with its size in residuals.
     captures: tuple[tuple[Site, int], ...] = ()
+    bundle: object = None  # Sequences that have the same one must run on the same replica.
     output: list[int] = dataclasses.field(default_factory=list)
 
     finish_reason: str | None = None  # It is set while a step's outputs are processed.

@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 from jaxllm import LLM
 from jaxllm.lora.request import LoRARequest
 from tests.lora.support import random_adapter
-from tests.support import GPT2, greedy, random_checkpoint, reference_logits, run
+from tests.support import GPT2, greedy, perturb, random_checkpoint, reference_logits, run
 
 QUERY, DOCUMENTS = "How big is {{ Berlin }}?", ["It has 3.7 million people.", "", "long, " * 30]
 TEMPLATE = (
@@ -109,6 +109,21 @@ def test_it_is_saved_and_exported_as_a_classifier(qwen, tmp_path):
     exported = AutoModelForSequenceClassification.from_pretrained(tmp_path / "exported")
     found = exported(torch.tensor([tokenizer.encode(QUERY + DOCUMENTS[0])])).logits.item()
     assert expit(found) == pytest.approx(expected[0], abs=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_updates_reach_the_classifier_and_a_save_keeps_it(tmp_path, tied):
+    folder, model, tokenizer = decoder(tmp_path / "base", tie_word_embeddings=tied)
+    llm = LLM(folder, hf_overrides=QWEN, **SIZES)
+    llm.update_weights(dict(perturb(model).named_parameters()))
+    expected = softmax(logits(model, tokenizer), axis=1)[:, 1]
+    assert_scores(llm, expected, chat_template=TEMPLATE)
+    no, yes = model.lm_head.weight[tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    llm.update_weights({"score.weight": (no - yes)[None]})
+    llm.save(tmp_path / "saved")
+    again = LLM(tmp_path / "saved", hf_overrides=QWEN, **SIZES)
+    assert_scores(again, 1 - expected, chat_template=TEMPLATE)
 
 
 @pytest.mark.slow

@@ -276,6 +276,12 @@ def test_streams_beams_and_embeddings(engines):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+def test_a_stream_of_several_samples_begins_with_the_prompts_logprobs(engines):
+    params = SamplingParams(n=4, max_tokens=5, prompt_logprobs=0)
+    outputs = list(engines[0].stream(random_prompts([70], seed=9), params))
+    assert {len(each.prompt_logprobs) for each in outputs} == {70}
+
+
 @slow
 def test_async_requests(checkpoint, engines):
     options = {"dtype": "float32", "skip_tokenizer_init": True, **support.TIGHT}
@@ -334,8 +340,14 @@ def test_drafts(checkpoint, tmp_path, monkeypatch, kind):
         proposer.draft_cost = proposer.pass_cost = proposer.token_cost = 0
     assert_aborts_change_nothing(llm, tiny_llm(str(tmp_path)), random.Random(0))
     assert counters(llm)[0]
-    llm.sleep()
-    llm.wake_up()
+    for steps in range(4, 12):  # Some of these sleeps come while a step checks drafts.
+        for number, prompt in enumerate(PROMPTS[:4]):
+            llm.llm_engine.add_request(str(number), prompt * 2, greedy(9))
+        outputs = [output for _ in range(steps) for output in llm.llm_engine.step()]
+        llm.sleep()
+        llm.wake_up()
+        for output in outputs + drain(llm.llm_engine):
+            assert bool(output.error) == (output.outputs[0].finish_reason == "abort")
     assert_right_on_every_replica(llm, model)
 
 

@@ -122,6 +122,9 @@ class GenerationFactory(RequestFactory):
         # The first sequence is the most urgent, so the prompt's outputs come before any token.
         if self.readings or self.prompt_top is not None:
             self._ask_about_prompt(request.sequences[0])
+            bundle = object() if params.n > 1 else None  # That order holds within one replica.
+            for seq in request.sequences:
+                seq.bundle = bundle
         for seq in request.sequences if processor.returns_experts else ():
             if not seq.is_beam and seq.depth is None:
                 seq.routed_experts = RoutedExperts(seq.limit)

@@ -4,17 +4,22 @@ The classifier's weights are those tokens' rows of the language head. The fields
 configuration that ask for this are vLLM's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from jaxllm._utils.arrays import on_host
 from jaxllm._utils.checks import is_integer
 from jaxllm.errors import invalid, unsupported
 from jaxllm.models.base import Model
 from jaxllm.models.loader.checkpoints import Checkpoint
+from jaxllm.models.names import usual_name
 
 _TOKENS, _QWEN = "classifier_from_token", "is_original_qwen3_reranker"
+_IDS = "classifier_token_ids"  # `make_classifier` leaves the tokens' ids in this field.
+_HEAD, _SCORE = "lm_head.weight", "score.weight"
 _DIFFERENCE, _EACH = "from_2_way_softmax", "no_post_processing"
 
 
@@ -51,20 +56,51 @@ def check(config: Any, model: Model, suffix: str, convert: str) -> None:
 def make_classifier(
     config: Any, model: Model, checkpoint: Checkpoint, tokenizer: Callable[[], Any]
 ) -> None:
-    """Has the checkpoint offer the classifier's weights. The tokenizer is loaded only if needed."""
+    """Has the checkpoint offer the classifier's weights, unless it was saved with its own.
+
+    The tokenizer is loaded only if needed.
+    """
     tokens, dims = getattr(config, _TOKENS), model.dimensions
     vocabulary = tokenizer().get_vocab() if any(isinstance(t, str) for t in tokens) else {}
     ids = [vocabulary.get(token, -1) if isinstance(token, str) else token for token in tokens]
     for token, found in zip(tokens, ids, strict=True):
         if not 0 <= found < dims.vocab:
             raise invalid(_TOKENS, token, "hold single tokens, spelled as in the vocabulary")
-    is_tied = config.tie_word_embeddings and "lm_head.weight" not in checkpoint
-    head = model.stem.embedding.weight.parts[0][0] if is_tied else "lm_head.weight"
-    checkpoint.check(head, (dims.vocab, dims.final_width))
-    read, columns = checkpoint.reader(head), slice(0, dims.final_width)
-    rows = np.concatenate([read((slice(n, n + 1), columns)) for n in ids]).astype(np.float32)
+    setattr(config, _IDS, ids)
+    if _SCORE not in checkpoint:
+        head = next(filter(checkpoint.has, _heads(config, model)), _HEAD)
+        checkpoint.check(head, (dims.vocab, dims.final_width))
+        read, columns = checkpoint.reader(head), slice(0, dims.final_width)
+        checkpoint.offer(_SCORE, _weights(config, model, lambda rows: read((rows, columns))))
+
+
+def with_classifier(config: Any, model: Model, tensors: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Adds to an update of a language model's tensors the classifier that follows from them."""
+    if not hasattr(config, _IDS) or _SCORE in tensors:
+        return tensors
+    given, dims = {usual_name(str(name)): each for name, each in tensors.items()}, model.dimensions
+    names = (
+        name
+        for head in _heads(config, model)
+        for name in (head, head.removeprefix(model.base_prefix))
+    )
+    if (name := next(filter(given.__contains__, names), None)) is None:
+        return tensors
+    if (shape := np.shape(head := given[name])) != (dims.vocab, dims.final_width):
+        raise invalid(name, list(shape), f"have the shape {[dims.vocab, dims.final_width]}")
+    return {**tensors, _SCORE: _weights(config, model, lambda rows: on_host(head[rows]))}
+
+
+def _heads(config: Any, model: Model) -> list[str]:
+    """Lists the tensors that may serve as the language head, the first being preferred."""
+    return [_HEAD, *[model.stem.embedding.weight.parts[0][0]] * bool(config.tie_word_embeddings)]
+
+
+def _weights(config: Any, model: Model, read: Callable[[slice], Any]) -> NDArray[np.float32]:
+    """Returns the classifier [labels, hidden], given a function that reads rows of the head."""
+    rows = np.concatenate([read(slice(n, n + 1)) for n in getattr(config, _IDS)]).astype(np.float32)
     rows = rows[1:] - rows[:1] if config.method == _DIFFERENCE else rows
-    checkpoint.offer("score.weight", rows * np.float32(dims.logit_scale))
+    return np.asarray(rows * np.float32(model.dimensions.logit_scale))
 
 
 def separates_pairs(config: Any) -> bool:
@@ -77,5 +113,5 @@ def forget(config: Any) -> None:
     """Makes a configuration that of a plain classifier, to be saved beside its weights."""
     if are_named(config):
         config.use_sep_token = separates_pairs(config)
-        for name in _TOKENS, _QWEN, "method":
+        for name in _TOKENS, _QWEN, _IDS, "method":
             vars(config).pop(name, None)
