@@ -19,6 +19,13 @@ from benchmarks.shapes import write_config
 from jaxllm import LLM, SamplingParams
 from jaxllm.runner.model_runner import ModelRunner
 
+# Simulated devices share the host's cores, so the model must give them next to nothing to do.
+_LEAST: dict[str, Any] = {
+    "architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 16,
+    "vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "head_dim": 16,
+    "num_attention_heads": 1,
+}  # fmt: skip
+
 
 class Late:
     """Stands for a device's array that is ready at a given time."""
@@ -55,7 +62,7 @@ def slow_down(runner: ModelRunner, seconds: float) -> None:
 def start(replicas: int, args: argparse.Namespace) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         llm = LLM(
-            write_config("tiny", folder),
+            write_config("tiny", folder, **_LEAST),
             load_format="dummy",
             skip_tokenizer_init=True,
             data_parallel_size=replicas,

@@ -113,8 +113,8 @@ def test_timings_end_by_themselves_before_their_job_is_killed(monkeypatch):
 def test_a_wrong_kernel_reports_every_case_and_fails(monkeypatch):
     monkeypatch.setattr(XlaProduct, "add", lambda self, y, *args, **options: y)
     results = kernels.check(Machine(Hardware(), "float32", None, 0, "tiny", True), "adapters/xla")
-    assert next(results)["error"] > 0.1 and next(results)["error"] > 0.1
-    with pytest.raises(SystemExit, match="wrong for 16 tokens; 1024 tokens"):
+    assert all(next(results)["error"] > 0.1 for _ in range(4))
+    with pytest.raises(SystemExit, match=r"wrong for 16 tokens; .*1024 tokens on experts"):
         next(results)
 
 

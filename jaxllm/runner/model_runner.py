@@ -238,7 +238,7 @@ class ModelRunner:
 
     def _last_layer(self, scheduled: SchedulerOutput[Any], packing: Packing) -> LastLayer | None:
         bucket = self._programs.last_layer_bucket(packing.tokens)
-        if bucket is None or self.head_layers:
+        if bucket is None or self.head_layers or len(scheduled.sampled) > bucket:
             return None
         smaller = dataclasses.replace(packing, tokens=bucket)
         return last_layer(scheduled, smaller, causal=not self.limits.whole_prompts)
