@@ -19,6 +19,8 @@ class SchedulerConfig:
     # Fewer tokens are computed again, which costs less than copying a page or waiting for a step.
     fewest_shared: int = 4
     whole_prompts: bool = False  # An encoder cannot take a prompt in chunks.
+    # Its budget holds its longest prompt. A step of several ends here, as larger ones are slower.
+    usual_tokens: int = 2**62
     adapter_slots: int = 0
     max_captured_rows: int = 2**62  # This bounds a step's padded tokens times its captured size.
     # LongRoPE rotates all the keys of a longer sequence differently, so one that grows past this

@@ -214,7 +214,7 @@ class Scheduler(Generic[S]):
             if self._postponed and len(self._postponed) >= len(batch.free_rows):
                 admitting = False  # The rows that are left are kept for those.
             head = self._next_waiting() if admitting else None
-            if head and self.config.whole_prompts and len(head) > left:
+            if head and self.config.whole_prompts and not self._fits_whole(head, left):
                 break
             if head and not (prefilling and prefilling[-1].queue_order < head.queue_order):
                 seq, admitting = head, self._admit(head)
@@ -232,6 +232,10 @@ class Scheduler(Generic[S]):
         if admitting and not rows and (head := self._next_waiting()):
             self._preempt_for(head)  # Decodes took the whole budget, so it runs in the next step.
         return rows
+
+    def _fits_whole(self, seq: S, left: int) -> bool:
+        used = int(self.batch.num_scheduled_tokens.sum())
+        return len(seq) <= (min(left, self.config.usual_tokens - used) if used else left)
 
     def _budget_left(self) -> int:
         budget = self.config.token_budget(self.batch.captured_size)

@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from jaxllm import LLM, PoolingParams, SteeringVector
 from jaxllm.lora.request import LoRARequest
+from jaxllm.runner.model_runner import ModelRunner
 from tests.lora.support import random_adapter
 from tests.pooling.test_transformers import assert_close, encoded, forward
 from tests.support import random_checkpoint, random_prompts, slow_case, tiny_llm
@@ -199,3 +200,18 @@ def test_published_encoders(name, head, task, caplog):
     for text, ours in zip(TEXTS, found, strict=True):
         np.testing.assert_allclose(ours, forward(model, tokenizer(text).input_ids), atol=2e-3)
     assert not [each for each in caplog.records if each.name.startswith("jaxllm")]
+
+
+def test_short_texts_do_not_fill_the_step_that_the_longest_would_need(tmp_path, monkeypatch):
+    model, sizes = random_checkpoint("modernbert", tmp_path, ""), []
+    execute = ModelRunner.execute_model
+
+    def noting(runner, scheduled):
+        sizes.append(len(scheduled.rows))
+        return execute(runner, scheduled)
+
+    monkeypatch.setattr(ModelRunner, "execute_model", noting)
+    prompts = random_prompts([190, 30, 30, 30, 30])
+    found = states(tiny_llm(tmp_path, max_model_len=192, max_num_batched_tokens=64), prompts)
+    assert_close(found, [forward(model, prompt) for prompt in prompts])
+    assert sizes == [190, 60, 60]

@@ -196,7 +196,7 @@ class Sizing:
         # A view whose tokens see each other runs in one step, beside the decodes.
         view = vision.processor.largest_view if vision and vision.tower.two_way else 0
         room = 0 if args.batch_invariant or not view else -(-(view + seqs) // 64) * 64
-        tokens = args.max_num_batched_tokens or max(tokens, seqs, room)
+        usual = tokens = args.max_num_batched_tokens or max(tokens, seqs, room)
         tokens = tokens if model.causal else max(tokens, context)
         seqs = min(seqs, tokens)
         tokens = min(tokens, seqs * context)
@@ -215,6 +215,7 @@ class Sizing:
             cheap_padding=self.hardware.cheap_padding,
             prefix_caching=args.enable_prefix_caching and model.causal,
             whole_prompts=not model.causal,
+            usual_tokens=tokens if args.batch_invariant else usual,  # That has only one bucket.
             adapter_slots=slots,
             max_captured_rows=max(2 * tokens, len(model.layers) * whole),
             short_context=model.stem.short_context,
