@@ -25,7 +25,9 @@ class Stack(NamedTuple):
 
     shape: tuple[int, int, int]  # [experts, out, in]
     parts: tuple[str, ...]  # Those among "gate", "up" and "down" that it fuses, in order.
-    in_turn: bool  # The parts' rows alternate, so no adapter has a pair for one of them.
+    # transformers stores it as [experts, in, out], with the parts' columns in turn. So no adapter
+    # has a pair for one part.
+    transposed: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +66,8 @@ class ExpertTargets:
     def _stack_with(self, part: str, expert: int, names: list[str]) -> str | None:
         """Returns which of these stacks holds one expert's projection."""
         for name in names:
-            shape, parts, in_turn = self.stacks[name]
-            if part in parts and expert < shape[0] and not in_turn:
+            shape, parts, transposed = self.stacks[name]
+            if part in parts and expert < shape[0] and not transposed:
                 return name
         return None
 
@@ -89,6 +91,7 @@ class ExpertTargets:
                 shape = outputs // len(parts), inputs
                 singles[stack][expert, match[4]] = read_pair(name, pair, config, shape, dtype)
                 continue
+            _check_version(config.get("peft_version"), self.stacks[names[0]])
             stack = names[0] if match[2] else self._outermost(names, pair, config)
             key = name.removesuffix(".base_layer") + stack[stack.rindex(".") :]
             if stack in factors:
@@ -117,6 +120,16 @@ class ExpertTargets:
                 f"It changes experts or their router, and the engine's max_expert_lora_rank is "
                 f"{self.max_rank}. Start an engine with max_expert_lora_rank={needed}."
             )
+
+
+def _check_version(version: object, stack: Stack) -> None:
+    """Refuses a pair whose PEFT gave A the stack's outputs. A square stack's shape hides that."""
+    swapping = ("0.19.0", "0.19.1.dev", "0.18.2.dev" if stack.transposed else "0.18.")
+    if str(version).startswith(swapping):
+        raise bad(
+            f"PEFT {version} saved its pairs for the experts with inputs and outputs exchanged. "
+            "Merge it into the model with that version, or train it with PEFT 0.19.1 or newer."
+        )
 
 
 def _joined(stack: Stack, singles: Mapping[tuple[int, str], Factors]) -> Factors:

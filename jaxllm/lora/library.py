@@ -26,6 +26,11 @@ class _Origin(NamedTuple):
     digest: bytes
     request: "weakref.ref[LoRARequest]"
 
+    def is_of(self, request: LoRARequest) -> bool:
+        """Returns whether a request names the same files, or is the one that brought the arrays."""
+        is_same_source = (self.name, self.path) == (request.lora_name, request.lora_path)
+        return is_same_source and (bool(self.path) or self.request() is request)
+
 
 class Library:
     """Caches adapters by id, and evicts the least recently used ones that are not pinned.
@@ -43,6 +48,8 @@ class Library:
         self._pinned: set[int] = set()
         self.served: set[int] = set()  # A server's adapters are never evicted either.
         self._lock = threading.RLock()  # Requests are prepared on several threads.
+        # One adapter is read at a time. Only threads that need to read one wait for this lock.
+        self._reading = threading.RLock()
 
     def ids(self) -> set[int]:
         with self._lock:
@@ -69,39 +76,52 @@ class Library:
         if not isinstance(request, LoRARequest):
             raise TypeError(f"Expected jaxllm's LoRARequest, got {type(request)}.")
         request.check()
-        with self._lock:
-            number = int(request.lora_int_id)
-            adapter = self._read_if_need_be(number, request)
-            self._kept[number] = self._alive[number] = adapter
-            self._kept.move_to_end(number)
-            needed = {*self._pinned, *self.served, number}
-            spare = [n for n in self._kept if n not in needed]
-            for other in spare[: max(len(self._kept) - self._capacity, 0)]:
-                del self._kept[other]
-            return adapter
-
-    def _read_if_need_be(self, number: int, request: LoRARequest) -> Adapter:
-        known, then = self._alive.get(number), self._origins.get(number)
-        name, path, stamp = request.lora_name, request.lora_path, files.stamp(request.lora_path)
-        if not path and request.lora_tensors is None:
-            if not (known and then and then.name == name):
-                raise invalid("lora_path", path, "be set, unless the engine has this name and id")
+        if known := self._cached(request):
             return known
+        with self._reading:
+            if known := self._cached(request):  # Another thread may just have read it.
+                return known
+            stamp, adapter = files.stamp(request.lora_path), self._read(request)
+            with self._lock:
+                return self._keep(int(request.lora_int_id), self._admit(request, adapter, stamp))
+
+    def _keep(self, number: int, adapter: Adapter) -> Adapter:
+        self._kept[number] = self._alive[number] = adapter
+        self._kept.move_to_end(number)
+        needed = {*self._pinned, *self.served, number}
+        spare = [n for n in self._kept if n not in needed]
+        for other in spare[: max(len(self._kept) - self._capacity, 0)]:
+            del self._kept[other]
+        return adapter
+
+    def _cached(self, request: LoRARequest) -> Adapter | None:
+        """Returns a request's adapter, or None if it must be read."""
+        number, path = int(request.lora_int_id), request.lora_path
+        with self._lock:
+            known, then = self._alive.get(number), self._origins.get(number)
+            if not path and request.lora_tensors is None:
+                if not (known and then and then.name == request.lora_name):
+                    rule = "be set, unless the engine has this name and id"
+                    raise invalid("lora_path", path, rule)
+                return self._keep(number, known)
+            if request.load_inplace or not (known and then and then.is_of(request)):
+                return None
+            return self._keep(number, known) if files.stamp(path) in (None, then.stamp) else None
+
+    def _admit(self, request: LoRARequest, adapter: Adapter, stamp: object) -> Adapter:
+        """Checks an adapter that was just read against what its id stood for, and records it."""
+        number, name, path = int(request.lora_int_id), request.lora_name, request.lora_path
+        known, then = self._alive.get(number), self._origins.get(number)
         if request.load_inplace:
             then = None
-        is_same_source = then is not None and (then.name, then.path) == (name, path)
-        is_same_object = then is not None and (bool(path) or then.request() is request)
-        if known and then and is_same_source and is_same_object and stamp in (None, then.stamp):
-            return known
-        adapter = self._read(request)
-        if then and is_same_source and is_same_object and adapter.digest != then.digest:
+        if then and then.is_of(request) and adapter.digest != then.digest:
             message = f"Adapter {name!r} has changed since it was first read."
             raise VLLMValidationError(
                 f"{message} Pass load_inplace=True to use it as it is now, or give it a new id.",
                 parameter="lora_request",
                 in_json=f"{message} Put it back as it was.",
             )
-        if then and number in self._kept and not (is_same_source and adapter == known):
+        if then and number in self._kept and not (then[:2] == (name, path) and adapter == known):
             rule = f"not be that of another adapter, {then[:2]}, unless load_inplace=True"
             raise invalid("lora_int_id", number, rule)
         self._origins[number] = _Origin(name, path, stamp, adapter.digest, weakref.ref(request))

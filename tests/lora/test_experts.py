@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +55,15 @@ def test_all_linear_as_peft_reads_it(engine, tmp_path):
     assert shapes["base_model.model.model.layers.0.mlp.experts.base_layer.lora_A.weight"][0] == 42
     request = LoRARequest("all", 20, str(tmp_path))
     assert_scores(model, run(llm, PROMPTS[1], SCORED, lora_request=request)[0])
+
+
+@pytest.mark.parametrize("version", ["0.18.1", "0.19.0"])
+def test_a_stack_from_a_peft_that_exchanged_its_sides_is_refused(engine, tmp_path, version):
+    stacked_adapter(engine[1], tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"peft_version": version}))
+    with pytest.raises(ValueError, match=f"PEFT {version} saved .* exchanged"):
+        engine[0].llm_engine.add_lora(LoRARequest("old", 24, str(tmp_path)))
 
 
 def test_peft_loads_an_export_of_pairs(engine, tmp_path):

@@ -5,11 +5,13 @@ import dataclasses
 import json
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxllm.lora import files
 from jaxllm.lora.base_model import BaseModel
 from jaxllm.lora.request import LoRARequest
 from jaxllm.sampling_params import BeamSearchParams
@@ -33,6 +35,23 @@ def test_add_list_pin_and_remove(adapted, tmp_path):
     assert [engine.remove_lora(number) for number in (1, 1, 2)] == [True, False, False]
     with pytest.raises(ValueError, match=r"list_loras\(\), \[5, 6\]"):
         engine.pin_lora(1)
+
+
+def test_a_slow_read_holds_up_no_adapter_that_is_cached(adapted, tmp_path, monkeypatch):
+    library, read = adapted[0].llm_engine.input_processor.library(), files.read
+    random_adapter(adapted[1], tmp_path)
+    first, second = (LoRARequest(str(number), number, tmp_path) for number in (71, 72))
+    cached, found = library.get(first), []
+
+    def read_while_another_asks(source):
+        found.append(pool.submit(library.get, first).result(timeout=30))
+        return read(source)
+
+    monkeypatch.setattr(files, "read", read_while_another_asks)
+    with ThreadPoolExecutor() as pool:
+        assert [*pool.map(library.get, [second] * 3)] == [cached] * 3
+    assert found == [cached]  # Three threads wanted the second, and one read it.
+    assert library.remove(71) and library.remove(72)
 
 
 def test_replacing_or_removing_an_adapter_spares_its_running_requests(adapted, tmp_path):
