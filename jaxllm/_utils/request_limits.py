@@ -15,7 +15,8 @@ ATTENTION_WEIGHTS = 2**30  # In the patterns of one prompt.
 SERVER_BODY_BYTES = 2**24  # This and the next are defaults.
 SERVER_PENDING = 4096
 SERVER_BYTES_A_VALUE = 32  # A body may have one JSON value for so many bytes of its limit.
-SERVER_PROMPT_SCORES = 2**20  # In one reply.
+SERVER_PROMPT_SCORES = 2**20  # In one reply, as is the next.
+SERVER_ROUTED_EXPERTS = 2**28
 BATCH_LINE_CHARACTERS = 2**25
 BATCH_ARRAY_CHARACTERS = 2**30  # A JSON array is read whole.
 

@@ -85,6 +85,12 @@ class LLMEngine:
         return self._core.model_runner.memory_plan
 
     @property
+    def routed_experts_a_token(self) -> int:
+        """The number of ids that `routed_experts` has for one token, or 0 if outputs have none."""
+        shape = self._core.model_runner.routed_shape
+        return shape.layers * shape.top_k if shape else 0
+
+    @property
     def model_config(self) -> ModelConfig:
         return self._core.config
 

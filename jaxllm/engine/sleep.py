@@ -25,7 +25,7 @@ def sleep(core: EngineCore, level: int, mode: str) -> None:
         _abort_all(core)
     if mode == "wait" and core.asleep == {"scheduling"}:
         core.asleep.clear()
-    while mode == "wait" and core.requests:
+    while mode == "wait" and core.requests and not core.is_paused:
         core.step()
     core.lock.run(_release, core, level, mutates=True)
 

@@ -10,10 +10,10 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from jaxllm._utils.checks import is_integer
-from jaxllm._utils.request_limits import PROMPT_TOKENS, SERVER_PROMPT_SCORES
+from jaxllm._utils.request_limits import PROMPT_TOKENS, SERVER_PROMPT_SCORES, SERVER_ROUTED_EXPERTS
 from jaxllm.engine.mailbox import Mailbox
 from jaxllm.engine.requests.base import ABORTED
-from jaxllm.entrypoints.asks import Json, failure_of
+from jaxllm.entrypoints.asks import BAD_REQUEST, Json, failure_of
 from jaxllm.entrypoints.openai.bodies import (
     CHAT,
     CLASSIFY,
@@ -83,15 +83,21 @@ class Inference(Exchange):
             results = service.translator.results(ask, outputs)
             return whole(pooled_body(form, name, model, results, labels))
 
-        check = functools.partial(_check_size, form, service.config.get_vocab_size())
-        async with service.pump.requests(prepare, own_name, check) as hold.mailbox:
-            if form.stream:
-                its = writer(form, name, model, service.scores)
-                await self._stream(hold.mailbox, translated[0], form, its, send)
-                return None
-            outputs: list[Any] = []
-            while len(outputs) < len(translated[0].raw_requests):
-                outputs += map(_checked, await hold.mailbox.take())
+        check = functools.partial(_check_size, form, service)
+        try:
+            async with service.pump.requests(prepare, own_name, check) as hold.mailbox:
+                if form.stream:
+                    its = writer(form, name, model, service.scores)
+                    await self._stream(hold.mailbox, translated[0], form, its, send)
+                    return None
+                outputs: list[Any] = []
+                while len(outputs) < len(translated[0].raw_requests):
+                    outputs += map(_checked, await hold.mailbox.take())
+        except BAD_REQUEST as error:
+            # A model that embeds gets the queries as prompts of their own, behind the documents.
+            if form.query_key and (index := getattr(error, "index", 0) - len(ask.prompts)) >= 0:
+                vars(error)["index"], self.prompt_key = index, form.query_key
+            raise
         return await on_a_thread(written, outputs)
 
     async def fail(self, error: HttpError, scope: Scope, receive: Receive, send: Send) -> None:
@@ -146,26 +152,31 @@ def _is_small(outputs: list[Any]) -> bool:
     return sum(len(sample.token_ids) + 1 for sample in samples) <= _SMALL_CHUNK_TOKENS
 
 
-def _check_size(form: Form, vocab_size: int, requests: list[Any]) -> None:
+def _check_size(form: Form, service: Service, requests: list[Any]) -> None:
     """Refuses a body whose reply would repeat more of its prompts than memory allows."""
     if form.url in POOLING_TASKS:
         return
     params = requests[0].options.params
-    copies = (
-        params.n if form.url == COMPLETIONS else 1
-    )  # Each choice of a completion has its prompt.
-    count = copies * sum(len(request.input.ids) for request in requests)
+    tokens = sum(len(request.input.ids) for request in requests)
+    if service.experts_a_token:
+        start = "routed_experts_prompt_start"
+        count = params.n * (tokens - len(requests) * (params.routed_experts_prompt_start or 0))
+        count *= service.experts_a_token
+        _check_count(count, "routed experts", SERVER_ROUTED_EXPERTS, start, "raise")
+    if form.url == COMPLETIONS:  # Each choice of a completion has its prompt.
+        tokens *= params.n
     if (top := params.prompt_logprobs) is not None:
-        count *= vocab_size if top == -1 else top + 1
-        what, most, key = "scores", SERVER_PROMPT_SCORES, "prompt_logprobs"
+        count = tokens * (service.config.get_vocab_size() if top == -1 else top + 1)
+        key = form.renamed.get("prompt_logprobs", "prompt_logprobs")
+        _check_count(count, "scores", SERVER_PROMPT_SCORES, key)
     elif form.echo or form.return_token_ids:
-        what, most, key = "tokens", PROMPT_TOKENS, "echo" if form.echo else "return_token_ids"
-    else:
-        return
+        _check_count(tokens, "tokens", PROMPT_TOKENS, "echo" if form.echo else "return_token_ids")
+
+
+def _check_count(count: int, what: str, most: int, key: str, how: str = "ask for less in") -> None:
     if count > most:
-        key = form.renamed.get(key, key)
         problem = f"The reply would have {count:,} {what} of its prompts, and the limit is {most:,}"
-        advice = f"Lower n, send fewer or shorter prompts, or ask for less in {key}."
+        advice = f"Lower n, send fewer or shorter prompts, or {how} {key}."
         raise HttpError(400, f"{problem}. {advice}", parameter=key)
 
 

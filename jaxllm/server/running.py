@@ -100,7 +100,8 @@ def _build(llm: AsyncLLM, settings: Settings) -> uvicorn.Server:
     adapters = ServedAdapters(engine, translator.names, [*settings.adapters])
     engine.enable_log_stats()
     limits = engine.model_config, settings.max_body_bytes, settings.max_pending
-    service = Service(llm._pump, translator, OpenAiScores(engine.tokenizer), adapters, *limits)
+    scores, experts = OpenAiScores(engine.tokenizer), engine.routed_experts_a_token
+    service = Service(llm._pump, translator, scores, adapters, *limits, experts)
     routes = build_app(llm, service, enable_admin_routes=settings.enable_admin_routes)
     app = Guard(routes, settings.keys, settings.host, settings.allowed_hosts)
     options = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}

@@ -41,6 +41,7 @@ class Service:
     config: ModelConfig
     max_body_bytes: int
     max_pending: int
+    experts_a_token: int  # The ids in `routed_experts` for one token, or 0 if there are none.
     _holds: set[Hold] = dataclasses.field(default_factory=set)
     _workers: Workers = dataclasses.field(default_factory=Workers)
 

@@ -8,13 +8,13 @@ import pytest
 
 from jaxllm import SamplingParams, SteeringVector
 from jaxllm.engine.requests.routed_experts import RoutingLog
-from jaxllm.entrypoints.openai.bodies import COMPLETIONS, Form
-from jaxllm.entrypoints.openai.responses import Response
 from jaxllm.runner.model_runner import ModelRunner
 from jaxllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from jaxllm.server import inference, serve
 from tests import support
 from tests.engine.bursts import compiled_bursts, without_drafts
 from tests.models.routers import assert_routed
+from tests.server.support import TEXT, fetch
 from tests.speculation.support import Oracle, counters, plainly, proposing, speculating
 from tests.support import drain, greedy, random_prompts, run, slow_case, tiny_llm
 
@@ -176,11 +176,22 @@ def test_text_that_a_constraint_forces(tmp_path):
             assert_routed(model, output)
 
 
-def test_openais_form_is_an_npy_file_in_base64(engine):
-    [output] = run(engine[0], PROMPTS[0], greedy(2))
-    [choice] = Response(Form(COMPLETIONS), "id", "model", None).whole([output])["choices"]
-    found = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
-    np.testing.assert_array_equal(found, output.outputs[0].routed_experts, strict=True)
+def test_the_server_sends_an_npy_file_in_base64_up_to_a_limit(engine, monkeypatch):
+    llm, prompt = engine[0], PROMPTS[0]
+    with serve(llm, port=0) as server:
+        for tokens in 2, 0:
+            [output] = run(llm, prompt, greedy(tokens, prompt_logprobs=0))
+            assert_routed(engine[1], output)
+            body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "echo": not tokens}
+            [choice] = fetch(server.url, TEXT, body | {"ignore_eos": True})[1]["choices"]
+            found = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+            np.testing.assert_array_equal(found, output.outputs[0].routed_experts, strict=True)
+        monkeypatch.setattr(inference, "SERVER_ROUTED_EXPERTS", 2 * len(prompt) * found[0].size)
+        body = {"prompt": prompt, "max_tokens": 1, "n": 3}
+        status, refusal = fetch(server.url, TEXT, body)
+        assert (status, refusal["error"]["param"]) == (400, "routed_experts_prompt_start")
+        for smaller in {"n": 2}, {"routed_experts_prompt_start": 20}:
+            assert fetch(server.url, TEXT, body | smaller)[0] == 200
 
 
 def test_what_is_refused(engine, paired, checkpoint):

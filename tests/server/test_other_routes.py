@@ -47,7 +47,7 @@ def test_tokenize_gives_what_the_model_gets_and_detokenize_undoes_it(llm, url):
     given = fetch(url, CHAT, chat | {"max_tokens": 1, "return_token_ids": True})[1]
     assert fetch(url, "/tokenize", chat)[1]["tokens"] == given["prompt_token_ids"]
     assert fetch(url, "/tokenize", {"prompt": ""})[1]["count"] == 0
-    assert fetch(url, "/detokenize", {"tokens": []})[1] == {"prompt": ""}
+    assert fetch(url, "/detokenize", {"tokens": [], "user": "u"})[1] == {"prompt": ""}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +63,8 @@ def test_tokenize_gives_what_the_model_gets_and_detokenize_undoes_it(llm, url):
         ("/score", {"queries": "a"}, 400, "documents"),
         ("/score", PAIRS | {"queries": ["a", "b"]}, 400, "queries"),
         ("/score", {"text_1": "a", "text_2": ["b", "orbit " * 600]}, 400, "text_2"),
+        ("/score", {"text_1": "orbit " * 600, "text_2": ["a", "b"]}, 400, "text_1"),
+        ("/rerank", RANK | {"query": "orbit " * 600}, 400, "query"),
         ("/score", PAIRS | {"stream": True}, 400, "stream"),
         ("/rerank", RANK | {"documents": []}, 400, "documents"),
         ("/rerank", RANK | {"top_n": -1}, 400, "top_n"),
@@ -250,6 +252,7 @@ def test_sleep_and_wake_up_even_with_the_queue_full(llm):
         assert ask("/sleep") == (200, "") and "weights" in llm._core.asleep
         waiting = begin(server.url, TEXT, SHORT | {"seed": 0}, KEY)
         until(lambda: llm._core.requests)
+        assert ask("/sleep?mode=wait")[0] == 200  # It has nothing to wait for while it sleeps.
         assert ask("/wake_up?tags=weights")[0] == 200
         assert ask("/is_sleeping", None)[1] == {"is_sleeping": True}
         assert ask("/wake_up")[0] == 200

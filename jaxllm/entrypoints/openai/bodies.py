@@ -60,6 +60,7 @@ class Form:
     return_tokens_as_token_ids: bool = False
     parses: bool = True  # Whether a chat's message has its parts, or else all the text as content.
     input_key: str = ""  # The body's key for its prompts, if that is not the route's usual one.
+    query_key: str = ""  # Its key for the queries of a score or a ranking.
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)  # The body's key, by option.
     repeated: Json = dataclasses.field(default_factory=dict)  # What /v1/responses sends back.
     seals_reasoning: bool = False  # Whether its reasoning items have an `encrypted_content`.
@@ -67,10 +68,15 @@ class Form:
     documents: list[str] | None = None  # The texts that a ranking repeats.
 
 
+def effective(fields: Mapping[str, Any]) -> Json:
+    """Returns the keys of a body that are given and can change its result."""
+    return {key: value for key, value in given(fields).items() if key not in _IDLE_KEYS}
+
+
 def read_body(url: str, fields: Mapping[str, Any]) -> tuple[Ask, Form]:
     if url == RESPONSES:
         return _read_responses(given(fields))
-    body = {key: value for key, value in given(fields).items() if key not in _IDLE_KEYS}
+    body = effective(fields)
     neutral = _NEUTRAL | {"echo": False, "tool_choice": "auto"}
     for key in (key for key in neutral if _ONLY_FOR.get(key) != url):
         if (value := body.pop(key, neutral[key])) != neutral[key]:
@@ -120,7 +126,7 @@ def _read_pairs(body: Json, form: Form) -> Ask:
         check_integer("top_n", form.top_n, 0)
         check_switch("return_documents", repeats)
         form.documents = documents if repeats else None
-    form.input_key = keys[1]
+    form.query_key, form.input_key = keys
     return Ask(documents, options=body, task="score", queries=queries)
 
 

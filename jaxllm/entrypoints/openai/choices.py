@@ -112,7 +112,10 @@ class ChoicesWriter:
     ) -> Json:
         if self._form.only_echo:
             scores: Any = None if sample.logprobs is None else []
+            # The engine sampled one token, which is dropped. So the prompt's last is no input.
+            routed = None if sample.routed_experts is None else sample.routed_experts[:-1]
             sample = CompletionOutput(sample.index, "", [], None, scores, "length")
+            sample.routed_experts = routed
         self._written += len(sample.token_ids)
         choice: Json = {"index": index, "finish_reason": sample.finish_reason, "logprobs": None}
         if sample.finish_reason:

@@ -6,7 +6,8 @@ from typing import Any
 from jaxllm._utils.checks import check_size, check_switch
 from jaxllm.engine.llm_engine import LLMEngine
 from jaxllm.engine.text.prompts import Prompt, Tokenization, checked_ids, tokenise
-from jaxllm.entrypoints.asks import Ask, Json, given
+from jaxllm.entrypoints.asks import Ask, Json
+from jaxllm.entrypoints.openai.bodies import effective
 from jaxllm.entrypoints.translator import Translator
 from jaxllm.errors import VLLMValidationError, invalid, unsupported
 
@@ -22,7 +23,7 @@ class Tokens:
         self._engine, self._translator, self._config = engine, translator, engine.model_config
 
     def tokenize(self, fields: Json) -> Json:
-        tokenizer, body, context = self._tokenizer(), given(fields), self._config.max_model_len
+        tokenizer, body, context = self._tokenizer(), effective(fields), self._config.max_model_len
         check_switch("return_token_strs", spells := body.pop("return_token_strs", False))
         check_switch("add_special_tokens", body.get("add_special_tokens", True))
         if "messages" not in body and not isinstance(body.get("prompt"), str):
@@ -50,7 +51,7 @@ class Tokens:
         return list(prompt.ids)
 
     def detokenize(self, fields: Json) -> Json:
-        tokenizer, body = self._tokenizer(), given(fields)
+        tokenizer, body = self._tokenizer(), effective(fields)
         if not isinstance(ids := body.pop("tokens", None), list):
             raise invalid("tokens", ids, "be a list of token ids")
         for key in sorted(body.keys() - {"model"}):
