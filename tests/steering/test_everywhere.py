@@ -35,7 +35,7 @@ def with_words(folder, **options):
 def label_logprob(model, prompt, label, vectors=None):
     ids = [int(word[1:]) for word in label.split()]
     with hooked(model, vectors, len(prompt)):
-        rows = reference_logprobs(model, prompt + ids)[len(prompt) - 1 : -1]
+        rows = reference_logprobs(model, prompt + ids[:-1])[len(prompt) - 1 :]
     return rows[np.arange(len(ids)), ids].sum()
 
 
@@ -148,6 +148,13 @@ def test_a_grid_of_patches(worded, part):
 def test_grids_of_other_families(checkpoint, name, options, part):
     folder, model = checkpoint(name)
     assert_grid_agrees(with_words(folder, **options), model, part, length=37)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "part"), [(62, "heads"), (63, "residual"), (65, "heads")])
+def test_grids_around_longropes_short_context(checkpoint, length, part):
+    folder, model = checkpoint("phi3-longrope")  # Its short context is 64.
+    assert_grid_agrees(with_words(folder), model, part, length=length)
 
 
 def test_a_grid_needs_prompts_of_one_length_and_a_known_part(worded):
