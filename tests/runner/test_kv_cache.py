@@ -71,6 +71,15 @@ def test_recurrent_states_are_planned_and_shrink_the_batch_on_a_small_card(tmp_p
     assert small.max_num_seqs < 64 < large.max_num_seqs
 
 
+@pytest.mark.parametrize(
+    ("shape", "card", "tokens"), [("nemotron-3-nano-4b", "l4", 2048), ("qwen3.5-9b", "h100", 8192)]
+)
+def test_states_that_shrink_the_batch_leave_a_step_its_tokens(tmp_path, shape, card, tokens):
+    plan = plan_memory(EngineArgs(write_config(shape, tmp_path), max_model_len=32768), card)
+    assert plan.max_num_seqs <= 256 and plan.max_num_batched_tokens == tokens
+    assert plan.total <= plan.limit
+
+
 def test_recurrent_states_count_against_the_bytes_that_the_cache_is_given(tmp_path):
     folder, sizes = write_config("qwen3.5-0.8b", tmp_path), {"kv_cache_memory_bytes": 2**28}
     plan = plan_memory(EngineArgs(folder, max_model_len=2048, **sizes), "h100")

@@ -116,14 +116,23 @@ class Sizing:
         seqs, tokens = hardware.default_max_seqs, hardware.default_token_budget
         if args.batch_invariant:  # It has one bucket, so that rounding never varies.
             return self._with_cache(hardware.invariant_batch, hardware.invariant_batch)
-        while True:
-            footprint = self._with_cache(seqs, tokens)
-            spare = (self.limit or 2**63) - footprint.total + footprint.cache - footprint.states
-            batched = footprint.working + footprint.states
-            roomy = self.fits(footprint) and (self.sets_cache or spare >= batched)
-            if roomy or (seqs, tokens) == (_FEWEST_SEQS, _FEWEST_TOKENS):
-                return footprint
+        footprint = self._with_cache(seqs, tokens)
+        while not self._is_roomy(footprint) and (seqs, tokens) != (_FEWEST_SEQS, _FEWEST_TOKENS):
             seqs, tokens = max(seqs // 2, _FEWEST_SEQS), max(tokens // 2, _FEWEST_TOKENS)
+            footprint = self._with_cache(seqs, tokens)
+        # States grow with the sequences alone, so steps take back the tokens that have room.
+        while footprint.states and (tokens := 2 * tokens) <= hardware.default_token_budget:
+            wider = self._with_cache(seqs, tokens)
+            shorter = wider.limits.max_model_len < footprint.limits.max_model_len
+            if shorter or not self._is_roomy(wider):
+                break
+            footprint = wider
+        return footprint
+
+    def _is_roomy(self, footprint: MemoryFootprint) -> bool:
+        spare = (self.limit or 2**63) - footprint.total + footprint.cache - footprint.states
+        batched = footprint.working + footprint.states
+        return self.fits(footprint) and (self.sets_cache or spare >= batched)
 
     def _with_cache(self, seqs: int, tokens: int) -> MemoryFootprint:
         """Adds as many pages as there is room and use for. The arguments are default limits."""
