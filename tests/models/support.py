@@ -12,7 +12,9 @@ def assert_adds_olmo2(code, folder):
         patch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
         del registry._FAMILIES["Olmo2ForCausalLM"]
         model = support.random_checkpoint("olmo2", folder, tie_word_embeddings=False)
-        with pytest.raises(ValueError, match=r"Olmo2ForCausalLM.*ModelRegistry.*Adding a family"):
+        with pytest.raises(
+            ValueError, match=r"Olmo2ForCausalLM.*Olmo3ForCausalLM.*Adding a family"
+        ):
             tiny_llm(folder)
         exec(code, {"__name__": "example"})
         assert "Olmo2ForCausalLM" in ModelRegistry.get_supported_archs()

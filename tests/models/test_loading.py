@@ -122,7 +122,7 @@ def test_json_of_the_wrong_form_is_named(folder, name, text):
         ({"architectures": None, "model_type": "mamba"}, "mamba.*LlamaForCausalLM"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"num_local_experts": 8}, "num_local_experts.*Qwen2 has no experts"),
-        ({"architectures": ["DeepseekV3ForCausalLM"], "n_routed_experts": 8}, "Adding a family"),
+        ({"architectures": ["Dots1ForCausalLM"], "n_routed_experts": 8}, "Adding a family"),
         ({"vision_config": {"patch_size": 14}}, "vision_config.*Multimodal"),
         ({"is_causal": False}, "is_causal"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -337,7 +337,7 @@ def test_the_check_times_no_more_sequences_than_the_engine_has():
 
 
 class WithoutSinks(XlaAttention):
-    def attend(self, q, kv_cache, tables, work, sinks=None):
+    def attend(self, q, kv_cache, tables, work, sinks=None, bias=None):
         return super().attend(q, kv_cache, tables, work)
 
 
