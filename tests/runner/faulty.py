@@ -21,7 +21,7 @@ class Faulty(XlaAttention):
     def variants(self):
         return [self, *(Faulty(self.spec, fault=fault) for fault in self.others)]
 
-    def attend(self, q, *arrays):
+    def attend(self, q, *arrays, **named):
         if self.fault == "hangs":
             time.sleep(600)
         if self.fault == "aborts":
@@ -39,7 +39,7 @@ class Faulty(XlaAttention):
         if self.fault == "fails in large steps" and tall:
             raise RuntimeError("not aligned")
         factors = {"wrong": 1.1, "nan": np.nan, "wrong in prefill": 1.1 if tall else 1}
-        return super().attend(q, *arrays) * factors.get(self.fault, 1)
+        return super().attend(q, *arrays, **named) * factors.get(self.fault, 1)
 
 
 @dataclasses.dataclass(frozen=True)
