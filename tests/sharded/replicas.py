@@ -326,6 +326,27 @@ def test_a_batch_file(checkpoint, engines, tmp_path):
 
 
 @slow
+def test_a_draft_model_on_fewer_devices_than_its_replica(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(Acceptance, "rate", lambda self, evidence: 1.0)
+    folder, model = checkpoint("qwen3")
+
+    def build(target, drafter):
+        config = {"model": folder, "num_speculative_tokens": 3}
+        options = speculating(config | {"draft_tensor_parallel_size": drafter})
+        return tiny_llm(folder, data_parallel_size=2, tensor_parallel_size=target, **options)
+
+    build(1, 2)
+    assert "draft_tensor_parallel_size must be at most" in caplog.text
+    llm = build(2, 1)
+    proposers = [loop.speculator.proposer for loop in llm._core.replicas.loops]
+    assert [each.runner.placement.devices for each in proposers] == [*zip(jax.devices()[::2])]
+    for proposer in proposers:
+        proposer.draft_cost = proposer.pass_cost = proposer.token_cost = 0
+    assert_right_on_every_replica(llm, model)
+    assert counters(llm)[0]
+
+
+@slow
 @pytest.mark.parametrize("kind", ["ngram", "model", "eagle3"])
 def test_drafts(checkpoint, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(Acceptance, "rate", lambda self, evidence: 1.0)

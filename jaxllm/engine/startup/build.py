@@ -264,8 +264,7 @@ def start_drafters(
     notices: Notices,
 ) -> list[ModelRunner]:
     """Loads the model that drafts for each replica, in the memory that the plan has left for it."""
-    target, placements = targets[0], [each.placement for each in targets]
-    placement = target.placement
+    target = targets[0]
     sizes = target.placement.shards, target.limits, target.memory_plan.cache
     sizing = speculation.sizing_of_drafter(target.hardware, *sizes)
     args, config, model = sizing.args, sizing.config, sizing.model
@@ -275,6 +274,10 @@ def start_drafters(
         speculation.head.match_tables(target.store.skeleton)
     footprint, plan = plan_or_refuse(dataclasses.replace(sizing))
     model.fit_context(plan.max_model_len)
+    placement = choose_placement(model, args.tensor_parallel_size, args.mesh)
+    shards = placement.shards  # A draft model may take fewer devices than its target.
+    others = (Placement(each.placement.devices[:shards], shards) for each in targets[1:])
+    placements = [placement, *others]
     chosen, sharded = _design(args, model, footprint, placement, notices)
     blueprint: Blueprint
     if isinstance(part := sharded.part, DraftHead):

@@ -238,5 +238,8 @@ def _draft_model(
     if not model.generates or abs(sizes[0] - sizes[1]) > VOCABULARY_PADDING:
         rule = "generate with the target's tokenizer (it has {} tokens, and the target {})"
         raise invalid("The draft model", config.model_args["model"], rule.format(*sizes))
-    check_size(model, own.tensor_parallel_size)
+    check_size(model, shards := own.tensor_parallel_size)
+    if args.data_parallel_size > 1 and shards > args.tensor_parallel_size:
+        rule = f"be at most tensor_parallel_size={args.tensor_parallel_size}, with replicas"
+        raise invalid("draft_tensor_parallel_size", shards, rule)
     return own, described, model

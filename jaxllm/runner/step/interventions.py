@@ -88,7 +88,9 @@ def steer(
 ) -> jax.Array:
     """Changes the float32 activations x [tokens, width] of one part of a layer []."""
     columns = jnp.arange(x.shape[1])
-    for slots in steering.slots[layer]:
+    # This is a gather like those below. In a step of one token they all become slices, and XLA's
+    # CPU compiler may give one of them the same name as a slice that JAX wrote, and then fail.
+    for slots in jnp.take(steering.slots, layer, axis=0, mode="clip"):
         vectors, factors = (table.at[slots].get(mode="clip") for table in steering[:2])
         vectors = vectors[:, : x.shape[1]]
         kept, added, removed, its_part, start, stop = factors.T[:, :, None]
