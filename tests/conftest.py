@@ -96,6 +96,15 @@ def _stop_once_the_card_is_spoilt(request):
             request.session.shouldstop = f"{request.node.name} spoilt the card"
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _forget_programs():
+    """JAX's caches keep thousands of programs of closed engines, which take a few MiB each."""
+    yield
+    if len(jax.devices()[0].client.live_executables()) > 300:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(autouse=True)
 def _forget_chat_warnings():
     """An engine gives each warning about a template once, and tests share engines."""
