@@ -1,6 +1,6 @@
 """Races jaxllm against its peers on this machine's CPU, and prints the ratios.
 
-    python -m benchmarks.races --vllm vllm-env/bin/python --plot docs/races.png
+    python -m benchmarks.races --vllm vllm-env/bin/python --plot races.png
 
 Each engine runs `benchmarks.race` in a process of its own. They take turns, pass by pass, and
 the others are suspended meanwhile. `docs/performance.md` says how to set up the peers.
